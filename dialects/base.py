@@ -1,0 +1,349 @@
+"""What all of opfuse's ops share: one syntax, plain-Python attributes, and checks with readable errors."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple, Self
+
+from xdsl.dialects import builtin
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DenseArrayBase,
+    DictionaryAttr,
+    FloatAttr,
+    IndexType,
+    IntegerAttr,
+    StringAttr,
+    SymbolRefAttr,
+    TensorType,
+    UnitAttr,
+)
+from xdsl.ir import Attribute, Region, SSAValue
+from xdsl.irdl import BaseAttr, IRDLOperation, OptionalDef, VariadicDef, traits_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import Pure
+from xdsl.utils.exceptions import VerifyException
+
+from opfuse.dialects.shapes import HasShapeRule, Shapes
+from opfuse.dialects.sizes import Shape
+from opfuse.dialects.values import element, rank, tensor_type
+from opfuse.support.elements import Element, Kind
+from opfuse.support.errors import counted, did_you_mean
+
+_DESCRIPTIONS: dict[type, str] = {
+    IntegerAttr: "an integer",
+    FloatAttr: "a float",
+    StringAttr: "a string",
+    UnitAttr: "a flag",
+    ArrayAttr: "a list",
+    DictionaryAttr: "a dictionary",
+    SymbolRefAttr: "a symbol",
+    TensorType: "a tensor",
+    IndexType: "an index",
+}
+
+
+def describe(attribute_class: type) -> str:
+    return _DESCRIPTIONS[attribute_class]
+
+
+def to_attribute(value: Any) -> Attribute:
+    if isinstance(value, Attribute):
+        return value
+    if value is True:
+        return UnitAttr()
+    if isinstance(value, int):
+        return IntegerAttr(value, 64)
+    if isinstance(value, float):
+        return FloatAttr(value, builtin.f64)
+    if isinstance(value, str):
+        return StringAttr(value)
+    if isinstance(value, Mapping):
+        return DictionaryAttr(to_attributes(value))
+    return ArrayAttr([to_attribute(item) for item in value])
+
+
+def to_attributes(values: Mapping[str, Any]) -> dict[str, Attribute]:
+    """None and False mean that the attribute is left out."""
+    present = {name: value for name, value in values.items() if value is not None and value is not False}
+    return {name: to_attribute(value) for name, value in present.items()}
+
+
+def from_attribute(attribute: Attribute | None) -> Any:
+    match attribute:
+        case UnitAttr():
+            return True
+        case IntegerAttr() | FloatAttr():
+            return attribute.value.data
+        case StringAttr():
+            return attribute.data
+        case ArrayAttr():
+            return [from_attribute(item) for item in attribute]
+        case DictionaryAttr():
+            return {name: from_attribute(item) for name, item in attribute.data.items()}
+    return attribute
+
+
+def _respell(attribute: Attribute, wanted: type) -> Attribute | None:
+    """Accepts the other ways to write a value: `flag = true`, `eps = 1`, `array<i64: 1, 0>`."""
+    if isinstance(attribute, IntegerAttr):
+        if wanted is UnitAttr and attribute.type == builtin.i1:
+            return UnitAttr() if attribute.value.data else None
+        if wanted is FloatAttr and attribute.type != builtin.i1:
+            return to_attribute(float(attribute.value.data))
+    if isinstance(attribute, DenseArrayBase) and wanted is ArrayAttr:
+        return to_attribute(attribute.get_values())
+    return attribute
+
+
+def spelled_for(value: Any, wanted: type) -> bool:
+    """Whether a Python value can stand for an attribute of that class."""
+    return value is None or value is False or isinstance(_respell(to_attribute(value), wanted), wanted)
+
+
+class Slots(NamedTuple):
+    """The operands or the results that an op defines. Only the last may be optional or variadic."""
+
+    names: tuple[str, ...]
+    classes: tuple[type, ...]
+    least: int
+    most: float
+
+    @staticmethod
+    def of(definitions: Sequence[tuple[str, Any]]) -> "Slots":
+        names = tuple(name for name, _ in definitions)
+        classes = tuple(_class_of(definition.constr) for _, definition in definitions)
+        last = definitions[-1][1] if definitions else None
+        if isinstance(last, OptionalDef):
+            return Slots(names, classes, len(names) - 1, len(names))
+        if isinstance(last, VariadicDef):
+            return Slots(names, classes, len(names) - 1, float("inf"))
+        return Slots(names, classes, len(names), len(names))
+
+    def expectation(self, noun: str) -> str:
+        if self.most == self.least:
+            amount = counted(self.least, noun)
+        else:
+            amount = f"{self.least} or {'more' if self.most > len(self.names) else self.most} {noun}s"
+        return f"{amount} ({', '.join(self.names)})" if self.names else amount
+
+    def check(self, values: Sequence[SSAValue], noun: str) -> None:
+        if not self.least <= len(values) <= self.most:
+            raise VerifyException(f"expected {self.expectation(noun)}, got {len(values)}")
+        for position, value in enumerate(values):
+            slot = min(position, len(self.names) - 1)
+            if not isinstance(value.type, self.classes[slot]):
+                wanted = describe(self.classes[slot])
+                raise VerifyException(
+                    f"expected {noun} '{self.names[slot]}' to be {wanted}, got {value.type}"
+                )
+
+
+class Signature(NamedTuple):
+    operands: Slots
+    results: Slots
+    attributes: dict[str, type]
+    required: tuple[str, ...]
+
+
+def _class_of(constraint: Any) -> type:
+    inner = getattr(constraint, "constr", constraint)  # operands wrap theirs in a range constraint
+    return inner.attr if isinstance(inner, BaseAttr) else Attribute
+
+
+@cache
+def signature(op_class: type[IRDLOperation]) -> Signature:
+    definition = op_class.get_irdl_definition()
+    return Signature(
+        Slots.of(definition.operands),
+        Slots.of(definition.results),
+        {name: _class_of(held.constr) for name, held in definition.properties.items()},
+        tuple(name for name, held in definition.properties.items() if not isinstance(held, OptionalDef)),
+    )
+
+
+class Op(IRDLOperation, HasShapeRule):
+    """An op written `operands {attributes} : (types) -> types`, then its region if it has one."""
+
+    @classmethod
+    def create(  # type: ignore[override]
+        cls,
+        *,
+        properties: Mapping[str, Attribute] = {},
+        attributes: Mapping[str, Attribute] = {},
+        **rest: Any,
+    ) -> Self:
+        known = signature(cls).attributes
+        given = {**attributes, **properties}
+        respelled = {name: _respell(given[name], known[name]) for name in given if name in known}
+        return super().create(
+            properties={name: held for name, held in respelled.items() if held is not None},
+            attributes={name: held for name, held in given.items() if name not in known},
+            **rest,
+        )
+
+    @classmethod
+    def of(
+        cls,
+        operands: Sequence[SSAValue],
+        result_types: Sequence[Attribute] | None = None,
+        region: Region | None = None,
+        **attributes: Any,
+    ) -> Self:
+        """Builds the op from Python attribute values. Result types are inferred unless given."""
+        properties = to_attributes(attributes)
+        if result_types is None:
+            draft = cls.create(operands=operands, properties=properties)
+            try:
+                draft.check_operands()
+                typed = zip(draft.result_shapes(Shapes()), draft.result_elements(), strict=False)
+                result_types = [tensor_type(*pair) for pair in typed][: signature(cls).results.least or 1]
+            finally:
+                draft.erase()
+        regions = [] if region is None else [region]
+        return cls.create(
+            operands=operands, result_types=result_types, properties=properties, regions=regions
+        )
+
+    def option(self, name: str, default: Any = None) -> Any:
+        """An attribute as a Python value."""
+        return from_attribute(self.properties[name]) if name in self.properties else default
+
+    def options(self) -> dict[str, Any]:
+        return {name: from_attribute(held) for name, held in self.properties.items()}
+
+    def result_elements(self) -> Sequence[Element]:
+        """Checks the operands' elements, and gives those of the results."""
+        return [element(self.operands[0])]
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        return [shapes[self.operands[0]]]
+
+    def check_operands(self) -> None:
+        """The checks that need no result: the number and kinds of operands and attributes."""
+        expected = signature(type(self))
+        expected.operands.check(self.operands, "operand")
+        for name in self.attributes:
+            if "." not in name:  # as in MLIR, anyone may add attributes under a dialect's prefix
+                raise VerifyException(f"has no attribute '{name}'{did_you_mean(name, expected.attributes)}")
+        for name, wanted in expected.attributes.items():
+            held = self.properties.get(name)
+            if held is None and name in expected.required:
+                raise VerifyException(f"expected the attribute '{name}', {describe(wanted)}")
+            if held is not None and not isinstance(held, wanted):
+                raise VerifyException(f"expected '{name}' to be {describe(wanted)}, got {held}")
+
+    def check(self) -> None:
+        """Verifies this op alone. xDSL's own checks repeat some of this, in harder words."""
+        self.check_operands()
+        signature(type(self)).results.check(self.results, "result")
+        for result, wanted in zip(self.results, self.result_elements(), strict=False):
+            if element(result) is not wanted:
+                raise VerifyException(f"expected a result with {wanted} elements, got {result.type}")
+        Shapes().visit(self)
+
+    def verify_(self) -> None:
+        self.check()
+
+    def choice(self, name: str, choices: Collection[str]) -> Any:
+        """A string attribute that must be one of `choices`, or None if it is left out."""
+        chosen = self.option(name)
+        if chosen is not None and chosen not in choices:
+            listed = ", ".join(f'"{choice}"' for choice in choices)
+            raise VerifyException(f"expected '{name}' to be one of {listed}, got \"{chosen}\"")
+        return chosen
+
+    def axis_of(self, value: SSAValue) -> int:
+        """The `axis` attribute, counted from the front of `value`."""
+        return normalize_axes([self.option("axis")], rank(value))[0]
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        operands = parser.parse_optional_undelimited_comma_separated_list(
+            parser.parse_optional_unresolved_operand, parser.parse_unresolved_operand
+        )
+        attributes = parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":", " and then (operand types) -> result types")
+        position = parser.pos
+        types = parser.parse_function_type()
+        regions = []
+        for keyword, _ in cls.get_irdl_definition().regions:
+            parser.parse_keyword(keyword)
+            arguments = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_argument)
+            regions.append(parser.parse_region(arguments))
+        return cls.create(
+            operands=parser.resolve_operands(operands or [], types.inputs.data, position),
+            result_types=types.outputs.data,
+            attributes=attributes,
+            regions=regions,
+        )
+
+    def print(self, printer: Printer) -> None:
+        if self.operands:
+            printer.print_string(" ")
+            printer.print_list(self.operands, printer.print_operand)
+        printer.print_op_attributes(self.properties | self.attributes)
+        printer.print_string(" : ")
+        printer.print_function_type(self.operand_types, self.result_types)
+        for (keyword, _), region in zip(self.get_irdl_definition().regions, self.regions, strict=True):
+            with printer.indented():
+                printer.print_string(f"\n{keyword}")
+                with printer.in_parens():
+                    printer.print_list(region.block.args, printer.print_block_argument)
+                printer.print_string(" ")
+                printer.print_region(region, print_entry_block_args=False)
+
+
+class PureOp(Op):
+    traits = traits_def(Pure())
+
+
+class Statement(Op):
+    """An op with no results."""
+
+    def result_elements(self) -> Sequence[Element]:
+        return []
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        return []
+
+
+def normalize_axes(axes: Sequence[object], rank: int) -> list[int]:
+    normal = []
+    for axis in axes:
+        if not isinstance(axis, int) or not -rank <= axis < rank:
+            choices = f"an axis from {-rank} to {rank - 1}" if rank else "no axis for a tensor of rank 0"
+            raise VerifyException(f"expected {choices}, got {axis}")
+        normal.append(axis % rank)
+    if len(set(normal)) != len(normal):
+        raise VerifyException(f"expected distinct axes, got {list(axes)}")
+    return normal
+
+
+def expect_kind(value: SSAValue, kind: Kind, subject: str) -> Element:
+    if element(value).kind not in kind:
+        raise VerifyException(f"expected {subject} to have {kind.describe()} elements, got {value.type}")
+    return element(value)
+
+
+def expect_element(value: SSAValue, wanted: Element, subject: str) -> None:
+    if element(value) is not wanted:
+        raise VerifyException(f"expected {subject} to have {wanted} elements, got {value.type}")
+
+
+def expect_rank(value: SSAValue, wanted: int, subject: str) -> None:
+    if rank(value) != wanted:
+        raise VerifyException(f"expected {subject} to have rank {wanted}, got {value.type}")
+
+
+def expect_least_rank(value: SSAValue, least: int, subject: str) -> None:
+    if rank(value) < least:
+        raise VerifyException(f"expected {subject} to have rank {least} or more, got {value.type}")
+
+
+def common_element(values: Sequence[SSAValue], kind: Kind = Kind.ANY) -> Element:
+    first = expect_kind(values[0], kind, "operands")
+    for value in values[1:]:
+        if element(value) is not first:
+            raise VerifyException(f"expected operands of one element type, got {first} and {element(value)}")
+    return first

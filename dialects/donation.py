@@ -1,0 +1,55 @@
+"""Which value each `{opf.donate}` argument holds after a call."""
+
+from collections.abc import Iterator
+
+from xdsl.dialects import func
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+
+from opfuse.dialects import kernel, launch, opf
+from opfuse.dialects.shapes import argument_attribute
+
+
+def is_donated(value: SSAValue) -> bool:
+    return argument_attribute(value, "opf.donate") is not None
+
+
+def _previous_version(value: SSAValue) -> SSAValue | None:
+    if not isinstance(value, OpResult):
+        return None
+    if isinstance(value.op, opf.ReshapeOp | opf.PutOp | launch.CopyOp):
+        return value.op.operands[0]
+    return value.op.scatter_target(value.index) if isinstance(value.op, kernel.MapOp) else None
+
+
+def versions(value: SSAValue) -> Iterator[SSAValue]:
+    """The value, then each earlier one that it is a reshape or an update of."""
+    current: SSAValue | None = value
+    while current is not None:
+        yield current
+        current = _previous_version(current)
+
+
+def updates_donation(op: Operation) -> bool:
+    """Whether the op stores into a donated argument, which matters even if nothing reads the result."""
+    if not isinstance(op, opf.PutOp | kernel.MapOp) or not all(region.blocks for region in op.regions):
+        return False
+    return any(is_donated([*versions(result)][-1]) for result in op.results)
+
+
+def final_values(function: func.FuncOp) -> dict[BlockArgument, SSAValue]:
+    """For each donated argument, the last update of it; failing that, a result of its type."""
+    donated = [argument for argument in function.args if is_donated(argument)]
+    terminator = function.get_return_op()
+    if not donated or terminator is None:
+        return {}
+    updates = [result for op in function.body.block.ops if updates_donation(op) for result in op.results]
+    final: dict[BlockArgument, SSAValue] = {}
+    for value in [*updates, *reversed(terminator.operands)]:  # later ones win, so results do
+        *_, origin = versions(value)
+        if isinstance(origin, BlockArgument) and origin in donated:
+            final[origin] = value
+    for argument in donated:
+        free = [value for value in terminator.operands if value not in final.values()]
+        if argument not in final and (same := [value for value in free if value.type == argument.type]):
+            final[argument] = same[0]
+    return final

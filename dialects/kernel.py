@@ -1,0 +1,242 @@
+"""The `kernel` dialect: one op for each kernel, with the elementwise work fused into it as a region.
+
+Nothing here knows of CUDA.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr, TensorType, UnitAttr
+from xdsl.ir import Block, BlockArgument, Dialect, SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.traits import IsolatedFromAbove, Pure
+from xdsl.utils.exceptions import VerifyException
+
+from opfuse.dialects.base import Op, common_element, normalize_axes
+from opfuse.dialects.opf.attention import LAYOUTS, Attention
+from opfuse.dialects.opf.elementwise import ElementwiseOp
+from opfuse.dialects.opf.layers import accumulated_element, product_shape
+from opfuse.dialects.opf.scans import Ranking, Sampling, Scan
+from opfuse.dialects.region import ConvertOp, FoldOp, IndexOp, LoadOp, ScatterOp, YieldOp
+from opfuse.dialects.shapes import Shapes
+from opfuse.dialects.sizes import Shape
+from opfuse.dialects.values import element, is_index, is_tensor, rank, static_shape
+from opfuse.support.elements import Element, Kind
+
+
+class RegionKernel(Op):
+    """A kernel that runs its region at every point of a domain.
+
+    Its operands are its own (a product's factors), then the *inputs*, then any sizes of the domain. The
+    region's arguments are the kernel's own (the product), then one for each input: a scalar for an input
+    read at the point, with broadcasting; a tensor for one read by `kernel.load`; or an `index`.
+    """
+
+    REGION_OPS: ClassVar[tuple[type, ...]] = ()  # beyond the elementwise ops
+
+    outputs = var_result_def(TensorType)
+    traits = traits_def(Pure(), IsolatedFromAbove())
+
+    @property
+    def own_arguments(self) -> int:
+        return 0
+
+    @property
+    def own_operands(self) -> int:
+        return 0
+
+    @property
+    def block(self) -> Block:
+        return self.regions[0].block
+
+    @property
+    def yielded(self) -> Sequence[SSAValue]:
+        assert self.block.last_op is not None
+        return self.block.last_op.operands
+
+    def inputs(self) -> Iterator[tuple[SSAValue, BlockArgument]]:
+        """Each input, with the region's argument for it."""
+        return zip(self.operands[self.own_operands :], self.block.args[self.own_arguments :], strict=False)
+
+    def pointwise_inputs(self) -> list[SSAValue]:
+        return [value for value, argument in self.inputs() if is_tensor(value) and not is_tensor(argument)]
+
+    def sizes(self) -> Sequence[SSAValue]:
+        return self.operands[self.own_operands + len(self.block.args) - self.own_arguments :]
+
+    def scatter_target(self, result: int) -> SSAValue | None:
+        """The operand that a scattered result starts from."""
+        scatter = self.yielded[result].owner
+        if not isinstance(scatter, ScatterOp):
+            return None
+        return next(value for value, argument in self.inputs() if argument is scatter.tensor)
+
+    @abstractmethod
+    def domain(self, shapes: Shapes) -> Shape: ...
+
+    def result_elements(self) -> Sequence[Element]:
+        self._check_region()
+        return [element(value) for value in self.yielded]
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        domain = self.domain(shapes)
+        for value in self.pointwise_inputs():
+            shapes.broadcast_to(shapes[value], domain, f"operand {list(self.operands).index(value)}")
+        targets = map(self.scatter_target, range(len(self.results)))
+        return [domain if target is None else shapes[target] for target in targets]
+
+    def _check_region(self) -> None:
+        if len(self.regions) != 1 or len(self.regions[0].blocks) != 1:
+            raise VerifyException("expected a region of one block")
+        if not isinstance(self.block.last_op, YieldOp) or not 0 < len(self.yielded) == len(self.results):
+            raise VerifyException("expected the region to end in a kernel.yield with a value for each result")
+        inputs = len(self.block.args) - self.own_arguments
+        if not 0 <= inputs <= len(self.operands) - self.own_operands or not all(map(is_index, self.sizes())):
+            raise VerifyException("expected the region to have an argument for each input")
+        for value, argument in self.inputs():
+            is_whole = argument.type == value.type and (
+                isinstance(self, FreeDomainKernel) if is_index(value) else LoadOp in self.REGION_OPS
+            )
+            if not is_whole and not (is_tensor(value) and argument.type == element(value).type):
+                raise VerifyException(f"cannot pass {value.type} to the region as {argument.type}")
+        for op in self.block.ops:
+            if not isinstance(op, (ElementwiseOp, ConvertOp, arith.ConstantOp, YieldOp, *self.REGION_OPS)):
+                raise VerifyException(f"cannot hold {op.name} in its region")
+        for value in self.yielded:
+            scatter = value.owner
+            if is_tensor(value) and not (
+                isinstance(scatter, ScatterOp) and scatter.tensor.owner is self.block
+            ):
+                raise VerifyException("expected to yield scalars, or a kernel.scatter into an argument")
+
+
+@irdl_op_definition
+class GemmOp(RegionKernel):
+    """A matrix product whose epilogue turns each element into the results.
+
+    With `products = 2`, a second right operand follows b, and the epilogue gets both products.
+    """
+
+    name = "kernel.gemm"
+    a = operand_def(TensorType)
+    b = operand_def(TensorType)
+    others = var_operand_def(TensorType)
+    products = opt_prop_def(IntegerAttr)
+    epilogue = region_def()
+
+    @property
+    def own_arguments(self) -> int:
+        return self.option("products", 1)
+
+    @property
+    def own_operands(self) -> int:
+        return 1 + self.own_arguments
+
+    def domain(self, shapes: Shapes) -> Shape:
+        products = self.block.args[: self.own_arguments]
+        if self.own_arguments not in (1, 2) or any(map(is_tensor, products)):
+            raise VerifyException("expected the epilogue to take one product or two, then each input")
+        factor = common_element(self.operands[: self.own_operands], Kind.NUMBER)
+        common_element(products)
+        accumulated_element(factor, products[0])
+        shapes.same(shapes[self.operands[self.own_arguments]], shapes[self.b], "the second right operand")
+        return product_shape(shapes, self.a, self.b)
+
+
+class FreeDomainKernel(RegionKernel):
+    """A kernel whose domain is given as sizes, one for each axis, or else is its inputs' broadcast shape."""
+
+    arguments = var_operand_def()
+    body = region_def()
+
+    def domain(self, shapes: Shapes) -> Shape:
+        return shapes.nonnegative(self.sizes()) or shapes.broadcast(
+            *(shapes[value] for value in self.pointwise_inputs())
+        )
+
+
+@irdl_op_definition
+class MapOp(FreeDomainKernel):
+    """Independent work at every point: elementwise ops, gathers and scatters."""
+
+    name = "kernel.map"
+    REGION_OPS: ClassVar[tuple[type, ...]] = (IndexOp, LoadOp, ScatterOp)
+
+    def domain(self, shapes: Shapes) -> Shape:
+        domain = super().domain(shapes)
+        for op in self.block.ops:
+            if isinstance(op, IndexOp) and op.option("axis") not in range(len(domain)):
+                raise VerifyException(f"has no axis {op.option('axis')} for kernel.index")
+        return domain
+
+
+@irdl_op_definition
+class ReduceOp(FreeDomainKernel):
+    """Work on rows, which run along `axes`. A result has a value for each point, or one for each row."""
+
+    name = "kernel.reduce"
+    REGION_OPS: ClassVar[tuple[type, ...]] = (FoldOp,)
+    axes = prop_def(ArrayAttr)
+
+    def is_per_row(self, result: int) -> bool:
+        shape = static_shape(self.results[result])
+        return all(shape[axis] == 1 for axis in normalize_axes(self.option("axes"), len(shape)))
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        domain = super().result_shapes(shapes)[0]
+        axes = normalize_axes(self.option("axes"), len(domain))
+        rows = tuple(1 if axis in axes else size for axis, size in enumerate(domain))
+        per_row = [rank(result) == len(rows) and self.is_per_row(result.index) for result in self.results]
+        return [rows if is_per_row else domain for is_per_row in per_row]
+
+
+@irdl_op_definition
+class AttentionOp(Attention):
+    name = "kernel.attention"
+    q = operand_def(TensorType)
+    k = operand_def(TensorType)
+    v = operand_def(TensorType)
+    others = var_operand_def(TensorType)
+    layout = prop_def(StringAttr)
+
+    def key_layout(self) -> str:
+        return self.choice("layout", LAYOUTS)
+
+
+@irdl_op_definition
+class ScanOp(Scan):
+    name = "kernel.scan"
+    kind = prop_def(StringAttr)
+
+    def result_elements(self) -> Sequence[Element]:
+        self.choice("kind", ("sum", "prod"))
+        return super().result_elements()
+
+
+@irdl_op_definition
+class SortOp(Ranking):
+    name = "kernel.sort"
+    axis = prop_def(IntegerAttr)
+    descending = opt_prop_def(UnitAttr)
+    k = opt_prop_def(IntegerAttr)
+
+
+@irdl_op_definition
+class SampleOp(Sampling):
+    name = "kernel.sample"
+
+
+KERNEL_OPS = (GemmOp, AttentionOp, ScanOp, SortOp, SampleOp, MapOp, ReduceOp)
+POINT_OPS = (IndexOp, ConvertOp, LoadOp, FoldOp, ScatterOp, YieldOp)
+KERNEL = Dialect("kernel", [*KERNEL_OPS, *POINT_OPS])

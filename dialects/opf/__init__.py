@@ -1,0 +1,32 @@
+"""The `opf` dialect: the tensor ops that users write. docs/dialect.md gives their meanings."""
+
+from xdsl.ir import Dialect
+
+from opfuse.dialects.opf.attention import Attention, AttentionOp, PagedAttentionOp, VarlenAttentionOp
+from opfuse.dialects.opf.elementwise import TABLE_OPS, CastOp, ElementwiseOp, TableOp
+from opfuse.dialects.opf.layers import LayerNormOp, MatmulOp, NormOp, ReduceOp, RmsNormOp, RopeOp, SoftmaxOp
+from opfuse.dialects.opf.movement import (
+    BroadcastOp,
+    ConcatOp,
+    IotaOp,
+    PutOp,
+    ReshapeOp,
+    SliceOp,
+    TakeAlongOp,
+    TakeOp,
+    TransposeOp,
+    ViewOp,
+)
+from opfuse.dialects.opf.scans import CumprodOp, CumsumOp, Ranking, SampleOp, Sampling, Scan, SortOp, TopkOp
+
+OPF = Dialect(
+    "opf",
+    [
+        *TABLE_OPS.values(),
+        CastOp,
+        *(ReshapeOp, BroadcastOp, TransposeOp, SliceOp, ConcatOp, IotaOp, TakeOp, TakeAlongOp, PutOp),
+        *(MatmulOp, ReduceOp, SoftmaxOp, RmsNormOp, LayerNormOp, RopeOp),
+        *(CumsumOp, CumprodOp, SortOp, TopkOp, SampleOp),
+        *(AttentionOp, VarlenAttentionOp, PagedAttentionOp),
+    ],
+)

@@ -1,0 +1,131 @@
+"""Attention over dense, packed and paged keys."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, StringAttr, TensorType
+from xdsl.ir import SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    opt_prop_def,
+    opt_result_def,
+    result_def,
+)
+from xdsl.utils.exceptions import VerifyException
+
+from opfuse.dialects.base import PureOp, common_element, expect_element, expect_kind, expect_rank
+from opfuse.dialects.opf.layers import expect_positive
+from opfuse.dialects.shapes import Shapes
+from opfuse.dialects.sizes import Shape
+from opfuse.support.elements import F32, I32, Element, Kind
+
+# The operands after q, k and v. The last of each is optional.
+LAYOUTS = {
+    "dense": ("mask",),
+    "packed": ("q_starts", "k_starts", "parents"),
+    "paged": ("q_starts", "page_table", "kv_lens", "parents"),
+}
+
+
+class Attention(PureOp):
+    """What the three layouts share, at the `opf` and `kernel` levels."""
+
+    LAYOUT: ClassVar[str]
+
+    result = result_def(TensorType)
+    lse = opt_result_def(TensorType)
+    scale = opt_prop_def(FloatAttr)
+    softcap = opt_prop_def(FloatAttr)
+    causal = opt_prop_def(StringAttr)
+    window = opt_prop_def(IntegerAttr)
+    rope_theta = opt_prop_def(FloatAttr)
+
+    def key_layout(self) -> str:
+        return self.LAYOUT
+
+    def extras(self) -> dict[str, SSAValue]:
+        """The operands after q, k and v, by name."""
+        names, given = LAYOUTS[self.key_layout()], self.operands[3:]
+        if len(given) not in (len(names) - 1, len(names)):
+            raise VerifyException(f"expected the operands q, k, v, {', '.join(names)}?")
+        return dict(zip(names, given, strict=False))
+
+    def result_elements(self) -> Sequence[Element]:
+        for name, operand in self.extras().items():
+            if name == "mask":
+                expect_kind(operand, Kind.BOOL | Kind.FLOAT, "'mask'")
+            else:
+                expect_element(operand, I32, f"'{name}'")
+        return [common_element(self.operands[:3], Kind.FLOAT), F32]
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        layout, extras = self.key_layout(), self.extras()
+        for name in ("softcap", "window", "rope_theta"):
+            expect_positive(self, name)
+        if self.choice("causal", ("bottom_right", "top_left")) and "parents" in extras:
+            raise VerifyException("expected either 'parents' or 'causal': a tree takes the place of causal")
+        ranks = {"dense": (4, 4, 4), "packed": (3, 3, 3), "paged": (3, 4, 4)}[layout]
+        for name, operand, wanted in zip("qkv", self.operands, ranks, strict=False):
+            expect_rank(operand, wanted, f"'{name}'")
+
+        q, k, v = (shapes[operand] for operand in self.operands[:3])
+        shapes.equal(k[-1], q[-1], "the head size of 'k'")
+        shapes.same(v[:-1], k[:-1], "'v'")
+        shapes.require(q[-2], "a multiple of", k[-2], "the number of query heads")
+        if self.rope_theta is not None:
+            shapes.require(q[-1], "a multiple of", 2, "the head size")
+        if layout == "dense":
+            shapes.equal(k[0], q[0], "the batch size of 'k'")
+            if "mask" in extras:
+                shapes.broadcast_to(shapes[extras["mask"]], (q[0], q[2], q[1], k[1]), "'mask'")
+        else:
+            self._check_index_operands(shapes, extras, q)
+        return [(*q[:-1], v[-1]), q[:-1]]
+
+    @staticmethod
+    def _check_index_operands(shapes: Shapes, extras: dict[str, SSAValue], q: Shape) -> None:
+        for name, operand in extras.items():
+            expect_rank(operand, 2 if name == "page_table" else 1, f"'{name}'")
+        starts = shapes[extras["q_starts"]][0]
+        shapes.require(starts, "at least", 1, "the length of 'q_starts'")
+        lengths = {"k_starts": starts, "page_table": starts - 1, "kv_lens": starts - 1, "parents": q[0]}
+        for name, length in lengths.items():
+            if name in extras:
+                shapes.equal(shapes[extras[name]][0], length, f"the length of '{name}'")
+
+
+@irdl_op_definition
+class AttentionOp(Attention):
+    name = "opf.attention"
+    LAYOUT: ClassVar[str] = "dense"
+    q = operand_def(TensorType)
+    k = operand_def(TensorType)
+    v = operand_def(TensorType)
+    mask = opt_operand_def(TensorType)
+
+
+@irdl_op_definition
+class VarlenAttentionOp(Attention):
+    name = "opf.varlen_attention"
+    LAYOUT: ClassVar[str] = "packed"
+    q = operand_def(TensorType)
+    k = operand_def(TensorType)
+    v = operand_def(TensorType)
+    q_starts = operand_def(TensorType)
+    k_starts = operand_def(TensorType)
+    parents = opt_operand_def(TensorType)
+
+
+@irdl_op_definition
+class PagedAttentionOp(Attention):
+    name = "opf.paged_attention"
+    LAYOUT: ClassVar[str] = "paged"
+    q = operand_def(TensorType)
+    k = operand_def(TensorType)
+    v = operand_def(TensorType)
+    q_starts = operand_def(TensorType)
+    page_table = operand_def(TensorType)
+    kv_lens = operand_def(TensorType)
+    parents = opt_operand_def(TensorType)

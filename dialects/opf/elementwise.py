@@ -1,0 +1,182 @@
+"""The elementwise ops. Each is one row of `TABLE`, which gives its op, its reference and its CUDA.
+
+They take tensors, or scalars inside a kernel's region.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from xdsl.dialects.builtin import StringAttr
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def
+from xdsl.utils.exceptions import VerifyException
+
+from opfuse.dialects.base import PureOp, common_element, expect_element
+from opfuse.dialects.shapes import Shapes
+from opfuse.dialects.sizes import Shape
+from opfuse.dialects.values import element, is_index, is_tensor
+from opfuse.support.elements import I1, Array, Element, Kind
+
+ANY, BITS, FLOAT, NUMBER = Kind.ANY, Kind.BITS, Kind.FLOAT, Kind.NUMBER
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """One elementwise function.
+
+    `numpy` gets floats as float64, and attributes by keyword. `cuda` is an expression in `{0}`, `{1}`
+    and the attributes (`none` if left out), over `float`, `double`, `bool` or an integer type;
+    it may call math.cuh.
+    """
+
+    name: str
+    arity: int
+    kinds: Kind
+    numpy: Callable[..., Any]
+    cuda: str
+    cuda_half: str | None = None  # a faster approximation, used for 16-bit results only
+    attributes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)  # None: may be left out
+    result: Element | None = None  # the operands' element, unless given
+    commutative: bool = False
+    condition: bool = False  # the first operand is an i1
+
+
+def _erfc(x: Array) -> Array:
+    return np.fromiter(map(math.erfc, np.ravel(x)), np.float64).reshape(np.shape(x))
+
+
+def _erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, np.ravel(x)), np.float64).reshape(np.shape(x))
+
+
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + np.exp(-x))
+
+
+def _gelu(x: Array, approximate: str | None = None) -> Array:
+    if approximate:
+        return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+    return 0.5 * x * _erfc(-x / math.sqrt(2))
+
+
+def _divide(a: Array, b: Array) -> Array:
+    # NumPy's integer fmod and floor division both give 0 for a divisor of 0.
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _power(a: Array, b: Array) -> Array:
+    if a.dtype.kind == "f":
+        return np.power(a, b)
+    whole = np.power(a, np.where(b < 0, b & 1, b))
+    return np.where((b < 0) & (a != 1) & (a != -1), 0, whole)  # a negative power truncates to 0
+
+
+_PREDICATES = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+
+TABLE = (
+    Elementwise("neg", 1, NUMBER, np.negative, "op::neg({0})"),
+    Elementwise("abs", 1, NUMBER, np.abs, "op::abs({0})"),
+    Elementwise("exp", 1, FLOAT, np.exp, "exp({0})", "approx::exp({0})"),
+    Elementwise("log", 1, FLOAT, np.log, "log({0})"),
+    Elementwise("sqrt", 1, FLOAT, np.sqrt, "sqrt({0})"),
+    Elementwise("rsqrt", 1, FLOAT, lambda x: 1 / np.sqrt(x), "rsqrt({0})"),
+    Elementwise("tanh", 1, FLOAT, np.tanh, "tanh({0})", "approx::tanh({0})"),
+    Elementwise("erf", 1, FLOAT, _erf, "erf({0})"),
+    Elementwise("sin", 1, FLOAT, np.sin, "sin({0})"),
+    Elementwise("cos", 1, FLOAT, np.cos, "cos({0})"),
+    Elementwise("sigmoid", 1, FLOAT, _sigmoid, "op::sigmoid({0})", "approx::sigmoid({0})"),
+    Elementwise("relu", 1, NUMBER, lambda x: np.maximum(x, 0), "op::relu({0})"),
+    Elementwise("silu", 1, FLOAT, lambda x: x * _sigmoid(x), "{0} * op::sigmoid({0})", "approx::silu({0})"),
+    Elementwise("not", 1, BITS, np.invert, "op::invert({0})"),
+    Elementwise(
+        "gelu",
+        1,
+        FLOAT,
+        _gelu,
+        "op::gelu_{approximate}({0})",
+        "approx::gelu_{approximate}({0})",
+        attributes={"approximate": (None, "tanh")},
+    ),
+    Elementwise("add", 2, NUMBER, np.add, "op::add({0}, {1})", commutative=True),
+    Elementwise("sub", 2, NUMBER, np.subtract, "op::sub({0}, {1})"),
+    Elementwise("mul", 2, NUMBER, np.multiply, "op::mul({0}, {1})", commutative=True),
+    Elementwise("div", 2, NUMBER, _divide, "op::div({0}, {1})", "approx::div({0}, {1})"),
+    Elementwise("rem", 2, NUMBER, np.fmod, "op::rem({0}, {1})"),
+    Elementwise("pow", 2, NUMBER, _power, "op::pow({0}, {1})"),
+    Elementwise("max", 2, ANY, np.maximum, "op::max({0}, {1})", commutative=True),
+    Elementwise("min", 2, ANY, np.minimum, "op::min({0}, {1})", commutative=True),
+    Elementwise("and", 2, BITS, np.bitwise_and, "{0} & {1}", commutative=True),
+    Elementwise("or", 2, BITS, np.bitwise_or, "{0} | {1}", commutative=True),
+    Elementwise("xor", 2, BITS, np.bitwise_xor, "{0} ^ {1}", commutative=True),
+    Elementwise(
+        "compare",
+        2,
+        ANY,
+        lambda a, b, predicate: _PREDICATES[predicate](a, b),
+        "op::is_{predicate}({0}, {1})",
+        attributes={"predicate": tuple(_PREDICATES)},
+        result=I1,
+    ),
+    Elementwise("select", 3, ANY, np.where, "{0} ? {1} : {2}", condition=True),
+)
+
+
+class ElementwiseOp(PureOp):
+    """An op whose result at each point depends only on its operands at that point."""
+
+    result = result_def()
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        return [shapes.broadcast(*(shapes[operand] for operand in self.operands))]
+
+
+class TableOp(ElementwiseOp):
+    """An op made from a row of the table."""
+
+    ROW: ClassVar[Elementwise]
+
+    def result_elements(self) -> Sequence[Element]:
+        row, operands = self.ROW, list(self.operands)
+        for name, choices in row.attributes.items():
+            self.choice(name, [choice for choice in choices if choice])
+        if any(map(is_index, operands)):
+            raise VerifyException("expected tensors, got an index; opf.cast turns one into a tensor")
+        if row.condition:
+            expect_element(operands.pop(0), I1, "the condition")
+        shared = common_element(operands, row.kinds)
+        return [row.result or shared]
+
+
+def define(row: Elementwise) -> type[TableOp]:
+    names = {1: ["x"], 2: ["a", "b"], 3: ["cond" if row.condition else "x", "a", "b"]}[row.arity]
+    fields: dict[str, Any] = {"name": f"opf.{row.name}"} | {name: operand_def() for name in names}
+    for name, choices in row.attributes.items():
+        fields[name] = opt_prop_def(StringAttr) if None in choices else prop_def(StringAttr)
+    op_class: type[TableOp] = irdl_op_definition(type(f"{row.name.title()}Op", (TableOp,), fields))
+    op_class.ROW = row
+    return op_class
+
+
+TABLE_OPS = {row.name: define(row) for row in TABLE}
+
+
+@irdl_op_definition
+class CastOp(ElementwiseOp):
+    """Converts to the result's element. It is the one place where rounding is promised."""
+
+    name = "opf.cast"
+    x = operand_def()
+
+    def result_elements(self) -> Sequence[Element]:
+        if is_index(self.result) or (is_tensor(self.x) and not is_tensor(self.result)):
+            raise VerifyException(f"expected a tensor result, got {self.result.type}")
+        return [element(self.result)]

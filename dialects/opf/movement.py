@@ -1,0 +1,214 @@
+"""Ops that rearrange, gather or make up elements, and compute nothing."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from xdsl.dialects.builtin import ArrayAttr, IndexType, IntegerAttr, TensorType
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def, var_operand_def
+from xdsl.utils.exceptions import VerifyException
+
+from opfuse.dialects.base import PureOp, common_element, expect_kind, expect_rank, normalize_axes
+from opfuse.dialects.shapes import Shapes
+from opfuse.dialects.sizes import Dim, Shape, Size, count, maximum, minimum
+from opfuse.dialects.values import rank, static_shape
+from opfuse.support.elements import Element, Kind
+
+_Size = TypeVar("_Size", bound=Dim)
+
+
+def with_size(shape: Shape, axis: int, *sizes: Dim) -> Shape:
+    """`shape` with one axis replaced by `sizes`."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+class ViewOp(PureOp):
+    """An op that strides and an offset can express, so that no kernel need run. It exists at every level."""
+
+    x = operand_def(TensorType)
+    result = result_def(TensorType)
+
+
+@irdl_op_definition
+class ReshapeOp(ViewOp):
+    name = "opf.reshape"
+    x = operand_def(TensorType)
+    sizes = var_operand_def(IndexType)
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        total, declared = count(shapes[self.x]), static_shape(self.result)
+        if self.sizes or declared.count(None) != 1:
+            shape = shapes.with_sizes(self.result, self.sizes)
+            shapes.equal(count(shape), total, "the result's number of elements")
+            return [shape]
+        stated = count(tuple(size for size in declared if size is not None))
+        if stated == 0:
+            raise VerifyException("expected an index operand for the ?, since another size is 0")
+        shapes.require(total, "a multiple of", stated, "the number of elements")
+        return [tuple(total // stated if size is None else size for size in declared)]
+
+
+@irdl_op_definition
+class BroadcastOp(ViewOp):
+    name = "opf.broadcast"
+    x = operand_def(TensorType)
+    sizes = var_operand_def(IndexType)
+
+    def target_shape(self, source: Sequence[_Size], sizes: Sequence[_Size]) -> tuple[_Size | int, ...]:
+        """The result's shape, from x's and the `sizes` operands, which may also repeat what x determines."""
+        declared = static_shape(self.result)
+        added = len(declared) - rank(self.x)
+        if added < 0:
+            raise VerifyException(f"expected a result of rank {rank(self.x)} or more, got {self.result.type}")
+        stretchy = (1,) * added + static_shape(self.x)
+        unknown = [axis for axis, size in enumerate(declared) if size is None]
+        free = unknown if len(sizes) == len(unknown) else [axis for axis in unknown if stretchy[axis] == 1]
+        if len(sizes) != len(free):
+            raise VerifyException(
+                f"expected an index operand for each ? that x does not determine ({len(free)}), got {len(sizes)}"
+            )
+        given = dict(zip(free, sizes, strict=True))
+        return tuple(
+            size if size is not None else given[axis] if axis in given else source[axis - added]
+            for axis, size in enumerate(declared)
+        )
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        shape = self.target_shape(shapes[self.x], shapes.nonnegative(self.sizes))
+        shapes.broadcast_to(shapes[self.x], shape, "'x'")
+        return [shape]
+
+
+@irdl_op_definition
+class TransposeOp(ViewOp):
+    name = "opf.transpose"
+    perm = prop_def(ArrayAttr)
+
+    def permutation(self) -> list[int]:
+        perm = self.option("perm")
+        if len(perm) != rank(self.x):
+            raise VerifyException(f"expected 'perm' to list all {rank(self.x)} axes, got {perm}")
+        return normalize_axes(perm, rank(self.x))
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        return [tuple(shapes[self.x][axis] for axis in self.permutation())]
+
+
+@irdl_op_definition
+class SliceOp(ViewOp):
+    """Python's slice, on one axis."""
+
+    name = "opf.slice"
+    x = operand_def(TensorType)
+    bounds = var_operand_def(IndexType)
+    axis = prop_def(IntegerAttr)
+    start = opt_prop_def(IntegerAttr)
+    stop = opt_prop_def(IntegerAttr)
+    step = opt_prop_def(IntegerAttr)
+
+    def as_slice(self, bounds: Sequence[int]) -> slice:
+        """The slice, given the values of the `bounds` operands."""
+        start, stop = bounds or (self.option("start"), self.option("stop"))
+        return slice(start, stop, self.option("step"))
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        if len(self.bounds) not in (0, 2) or (self.bounds and {"start", "stop"} & set(self.properties)):
+            raise VerifyException("expected the bounds either as attributes or as two index operands")
+        step, axis = self.option("step", 1), self.axis_of(self.x)
+        if step == 0:
+            raise VerifyException("expected a 'step' other than 0")
+        size = shapes[self.x][axis]
+        first, last = (0, size) if step > 0 else (-1, size - 1)
+
+        def resolve(bound: Dim | None, default: Dim) -> Dim:
+            if bound is None:
+                return default
+            is_negative = minimum(maximum(bound * -1, 0), 1)
+            return minimum(maximum(bound + is_negative * size, first), last)
+
+        bounds = [shapes.size(bound) for bound in self.bounds] or [self.option("start"), self.option("stop")]
+        start = resolve(bounds[0], first if step > 0 else last)
+        stop = resolve(bounds[1], last if step > 0 else first)
+        span = stop - start if step > 0 else start - stop
+        length = maximum((span + abs(step) - 1) // abs(step), 0)
+        return [with_size(shapes[self.x], axis, Size.of(length) if self.bounds else length)]
+
+
+@irdl_op_definition
+class ConcatOp(PureOp):
+    name = "opf.concat"
+    first = operand_def(TensorType)
+    others = var_operand_def(TensorType)
+    result = result_def(TensorType)
+    axis = prop_def(IntegerAttr)
+
+    def result_elements(self) -> Sequence[Element]:
+        return [common_element(self.operands)]
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        axis, shape = self.axis_of(self.first), shapes[self.first]
+        for number, other in enumerate(self.others, start=1):
+            expect_rank(other, len(shape), f"operand {number}")
+            total = shape[axis] + shapes[other][axis]
+            shape = shapes.same(
+                with_size(shapes[other], axis, total), with_size(shape, axis, total), f"operand {number}"
+            )
+        return [shape]
+
+
+@irdl_op_definition
+class IotaOp(PureOp):
+    name = "opf.iota"
+    sizes = var_operand_def(IndexType)
+    result = result_def(TensorType)
+    axis = prop_def(IntegerAttr)
+
+    def result_elements(self) -> Sequence[Element]:
+        return [expect_kind(self.result, Kind.NUMBER, "the result")]
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        self.axis_of(self.result)
+        return [shapes.with_sizes(self.result, self.sizes)]
+
+
+class IndexedOp(PureOp):
+    """An op that addresses one axis of x by `indices`. One out of range reads 0 and writes nothing."""
+
+    x = operand_def(TensorType)
+    indices = operand_def(TensorType)
+    result = result_def(TensorType)
+    axis = prop_def(IntegerAttr)
+
+    def result_elements(self) -> Sequence[Element]:
+        expect_kind(self.indices, Kind.INTEGER, "'indices'")
+        return [common_element([self.x, *self.operands[2:]])]
+
+
+@irdl_op_definition
+class TakeOp(IndexedOp):
+    name = "opf.take"
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        return [with_size(shapes[self.x], self.axis_of(self.x), *shapes[self.indices])]
+
+
+@irdl_op_definition
+class TakeAlongOp(IndexedOp):
+    name = "opf.take_along"
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        expect_rank(self.indices, rank(self.x), "'indices'")
+        return [shapes.broadcast(with_size(shapes[self.x], self.axis_of(self.x), 1), shapes[self.indices])]
+
+
+@irdl_op_definition
+class PutOp(IndexedOp):
+    name = "opf.put"
+    x = operand_def(TensorType)
+    indices = operand_def(TensorType)
+    updates = operand_def(TensorType)
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        expect_rank(self.indices, 1, "'indices'")
+        slices = with_size(shapes[self.x], self.axis_of(self.x), *shapes[self.indices])
+        shapes.same(shapes[self.updates], slices, "'updates'")
+        return [shapes[self.x]]

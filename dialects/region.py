@@ -1,0 +1,126 @@
+"""The `kernel` dialect's ops for use inside a region, beside the elementwise ops and scalar constants.
+
+A region describes one point of its kernel's domain. Floats in it are held at compute precision, whatever
+their type says: only `opf.cast` and the final store round.
+"""
+
+from collections.abc import Sequence
+from typing import Self
+
+from xdsl.dialects.builtin import IntegerAttr, StringAttr, TensorType
+from xdsl.ir import SSAValue
+from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, traits_def, var_operand_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import IsTerminator
+from xdsl.utils.exceptions import VerifyException
+
+from opfuse.dialects.base import PureOp, Statement, expect_element, expect_kind
+from opfuse.dialects.opf.layers import REDUCTIONS
+from opfuse.dialects.shapes import Shapes
+from opfuse.dialects.sizes import Shape
+from opfuse.dialects.values import element, is_tensor, rank
+from opfuse.support.elements import I64, Element, Kind
+
+
+class PointOp(PureOp):
+    """An op that gives one scalar at each point."""
+
+    result = result_def()
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        return [()]
+
+
+@irdl_op_definition
+class IndexOp(PointOp):
+    """The point's coordinate along one axis."""
+
+    name = "kernel.index"
+    axis = prop_def(IntegerAttr)
+
+    def result_elements(self) -> Sequence[Element]:
+        return [I64]
+
+
+@irdl_op_definition
+class ConvertOp(PointOp):
+    """Reads a number as a float of the result's type, without the rounding that `opf.cast` promises."""
+
+    name = "kernel.convert"
+    x = operand_def()
+
+    def result_elements(self) -> Sequence[Element]:
+        return [expect_kind(self.result, Kind.FLOAT, "the result")]
+
+
+def _check_coordinates(tensor: SSAValue, coordinates: Sequence[SSAValue]) -> None:
+    if len(coordinates) != rank(tensor):
+        raise VerifyException(f"expected {rank(tensor)} coordinates, got {len(coordinates)}")
+    for coordinate in coordinates:
+        if is_tensor(coordinate) or element(coordinate) is not I64:
+            raise VerifyException(f"expected i64 coordinates, got {coordinate.type}")
+
+
+@irdl_op_definition
+class LoadOp(PointOp):
+    """The element at computed coordinates, or 0 outside the tensor."""
+
+    name = "kernel.load"
+    tensor = operand_def(TensorType)
+    coordinates = var_operand_def()
+
+    def result_elements(self) -> Sequence[Element]:
+        _check_coordinates(self.tensor, self.coordinates)
+        return [element(self.tensor)]
+
+
+@irdl_op_definition
+class FoldOp(PointOp):
+    """Combines x over the axes of the `kernel.reduce` around it. Every point of a row gets the result."""
+
+    name = "kernel.fold"
+    x = operand_def()
+    kind = prop_def(StringAttr)
+
+    def result_elements(self) -> Sequence[Element]:
+        return [I64 if self.choice("kind", REDUCTIONS).startswith("arg") else element(self.x)]
+
+
+@irdl_op_definition
+class ScatterOp(PureOp):
+    """The tensor with each point's value stored at computed coordinates; those outside it are dropped."""
+
+    name = "kernel.scatter"
+    tensor = operand_def(TensorType)
+    value = operand_def()
+    coordinates = var_operand_def()
+    result = result_def(TensorType)
+
+    def result_elements(self) -> Sequence[Element]:
+        _check_coordinates(self.tensor, self.coordinates)
+        expect_element(self.value, element(self.tensor), "'value'")
+        return [element(self.tensor)]
+
+
+@irdl_op_definition
+class YieldOp(Statement):
+    """Gives the point's element of each result."""
+
+    name = "kernel.yield"
+    values = var_operand_def()
+    traits = traits_def(IsTerminator())
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        position = parser.pos
+        values = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_unresolved_operand)
+        parser.parse_punctuation(":")
+        types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+        return cls.create(operands=parser.resolve_operands(values, types, position))
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_list(self.operands, printer.print_operand)
+        printer.print_string(" : ")
+        printer.print_list(self.operand_types, printer.print_attribute)

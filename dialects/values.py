@@ -1,0 +1,110 @@
+"""Questions about one value or op: its static shape, element, constant contents and place."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    BytesAttr,
+    DenseIntOrFPElementsAttr,
+    FileLineColLoc,
+    FloatAttr,
+    IndexType,
+    IntegerAttr,
+    TensorType,
+)
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from opfuse.support.elements import BY_TYPE, I1, I64, Array, Element, Kind
+from opfuse.support.errors import Location, OpfuseError
+
+StaticShape = tuple[int | None, ...]  # None is `?`
+
+
+def is_tensor(value: SSAValue) -> bool:
+    return isinstance(value.type, TensorType)
+
+
+def is_index(value: SSAValue) -> bool:
+    return isinstance(value.type, IndexType)
+
+
+def static_shape(value: SSAValue) -> StaticShape:
+    """The shape that the type states; a scalar's is empty."""
+    if not isinstance(value.type, TensorType):
+        return ()
+    return tuple(None if size == DYNAMIC_INDEX else size for size in value.type.get_shape())
+
+
+def rank(value: SSAValue) -> int:
+    return len(value.type.shape) if isinstance(value.type, TensorType) else 0
+
+
+def element(value: SSAValue) -> Element:
+    """The element of a tensor, or the type of a scalar; an `index` counts as `i64`."""
+    if isinstance(value.type, TensorType):
+        return BY_TYPE[value.type.element_type]
+    return I64 if is_index(value) else BY_TYPE[value.type]
+
+
+def tensor_type(shape: Sequence[object], of: Element) -> TensorType:
+    """Every size that is not a Python int becomes `?`."""
+    return TensorType(of.type, [size if isinstance(size, int) else DYNAMIC_INDEX for size in shape])
+
+
+def stretches(shape: StaticShape, to: StaticShape) -> bool:
+    """Whether broadcasting `shape` to `to` may add axes or repeat elements."""
+    return len(shape) != len(to) or any(a == 1 and b != 1 for a, b in zip(shape, to, strict=True))
+
+
+def constant_array(value: SSAValue) -> Array | None:
+    """The contents of an `arith.constant`, in its own element type."""
+    if not isinstance(value.owner, arith.ConstantOp):
+        return None
+    held, of = value.owner.value, element(value)
+    if isinstance(held, DenseIntOrFPElementsAttr):
+        flat = np.frombuffer(held.data.data, np.uint8 if of is I1 else of.dtype)
+        return flat.astype(of.dtype, copy=False).reshape(held.get_shape())
+    assert isinstance(held, IntegerAttr | FloatAttr)
+    return np.array(held.value.data).astype(of.dtype)
+
+
+def splat(value: SSAValue) -> float | int | None:
+    """The one number that a constant repeats, if it is such a constant."""
+    array = constant_array(value)
+    if array is None or array.size == 0:
+        return None
+    bits = array.reshape(-1).view(f"u{array.itemsize}")  # as bits, NaN equals NaN and -0 differs from 0
+    if (bits != bits[0]).any():
+        return None
+    return float(array.flat[0]) if element(value).kind is Kind.FLOAT else int(array.flat[0])
+
+
+def make_constant(contents: float | Array, type: Attribute) -> arith.ConstantOp:
+    """A constant of a tensor, scalar or `index` type."""
+    if isinstance(type, TensorType):
+        with np.errstate(over="ignore"):
+            array = np.asarray(contents).astype(BY_TYPE[type.element_type].dtype)
+        data = np.broadcast_to(array, type.get_shape()).tobytes()
+        return arith.ConstantOp(DenseIntOrFPElementsAttr(type, BytesAttr(data)))
+    if isinstance(type, IndexType):
+        return arith.ConstantOp(IntegerAttr(int(contents), type))
+    of = BY_TYPE[type]
+    if of.kind is Kind.FLOAT:
+        return arith.ConstantOp(FloatAttr(float(contents), of.type))
+    return arith.ConstantOp(IntegerAttr(int(contents), of.type))
+
+
+def location(op: Operation) -> Location | None:
+    """Where the op, or else the nearest op around it, was written."""
+    around: Operation | None = op
+    while around is not None:
+        if isinstance(place := around.location, FileLineColLoc):
+            return Location(place.filename.data, place.line.data, place.column.data)
+        around = around.parent_op()
+    return None
+
+
+def error_at(op: Operation, message: str) -> OpfuseError:
+    return OpfuseError(f"'{op.name}' {message}", location(op))

@@ -1,0 +1,1 @@
+"""The commands: opfuse-opt and opfuse-run."""

@@ -1,0 +1,148 @@
+"""opfuse-run: compiles a program, runs it, and checks or times it."""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import func
+
+from opfuse.cli.common import ArgumentParser, exit_status, read_source, write_output
+from opfuse.dialects import launch
+from opfuse.dialects.values import location
+from opfuse.program import TARGET_CHOICES, Program, compile, entry_function
+from opfuse.reference.compare import compare, tolerance_of
+from opfuse.reference.inputs import defaults_in, make_arguments, parse_input
+from opfuse.reference.interpreter import interpret
+from opfuse.runtime.toolkit import current_gpu
+from opfuse.support.elements import BF16, BY_DTYPE
+from opfuse.support.errors import OpfuseError, quoting
+from opfuse.text.module import Module
+from opfuse.text.parser import parse_source
+
+_SHOWN_VALUES = 16
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        "opfuse-run", "Compiles a program and runs it. Arguments given no value are seeded random."
+    )
+    add = parser.add_argument
+    add(
+        "--input",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="x=512x4096, lens=[5,3,8] or w=@w.npy",
+    )
+    add("-o", "--output", metavar="FILE.npz", help="save the results as result0, result1, ...")
+    add(
+        "--check", action="store_true", help="compare with the unfused program in NumPy; exit 1 on a mismatch"
+    )
+    add("--bench", action="store_true", help="time each kernel on the GPU")
+    add("--target", choices=TARGET_CHOICES, default="auto", help="default: the GPU if there is one, else cpu")
+    add("--entry", default="main", metavar="NAME", help="the function to run (default: main)")
+    add(
+        "-p",
+        "--passes",
+        "--pass-pipeline",
+        default="to-kernels",
+        metavar="PIPELINE",
+        help="default: to-kernels",
+    )
+    add("--seed", type=int, default=0, help="for the random arguments (default: 0)")
+    add("--tf32", action="store_true", help="let f32 products round their operands, to use tensor cores")
+    return parser
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    options = _parser().read(arguments)
+    source = read_source(options.file)
+    module = parse_source(source)
+    with quoting(source):
+        return _run_module(module, options)
+
+
+def _run_module(module: Module, options: argparse.Namespace) -> int:
+    function = entry_function(module, options.entry)
+    if options.seed < 0:
+        raise OpfuseError(f"expected a --seed of 0 or more, got {options.seed}")
+    if options.check and launch.VERSION_STAMP in module.attributes:
+        raise OpfuseError("--check needs the program before lower-to-cuda, to interpret it")
+    given = defaults_in(module.source, function) | dict(parse_input(text, function) for text in options.input)
+    program = compile(
+        module, entry=options.entry, target=options.target, pipeline=options.passes, tf32=options.tf32
+    )
+    if options.bench and program.target == "cpu":
+        raise OpfuseError("--bench times kernels on a GPU, and this would run on the cpu target")
+    arguments = make_arguments(function, given, options.seed)
+
+    returned = program(*(np.copy(each) if isinstance(each, np.ndarray) else each for each in arguments))
+    results = [np.asarray(result) for result in (returned if isinstance(returned, tuple) else [returned])]
+    where = "the NumPy interpreter" if program.target == "cpu" else current_gpu().name
+    print(f"ran @{function.sym_name.data} on {program.target} ({where})")
+    for index, result in enumerate(results):
+        print(f"result {index}: {_summary(result)}")
+    if options.check:
+        _check(module, function, arguments, results, options.tf32)
+    if options.bench:
+        _bench(program, arguments)
+    if options.output:
+        archive = io.BytesIO()  # .npz has no bf16, and f32 holds it exactly
+        widened = (result.astype(np.float32) if result.dtype == BF16.dtype else result for result in results)
+        named: dict[str, Any] = {f"result{index}": result for index, result in enumerate(widened)}
+        np.savez(archive, **named)
+        write_output(options.output, archive.getvalue())
+    return 0
+
+
+def _summary(result: np.ndarray) -> str:
+    kind = "x".join([*map(str, result.shape), BY_DTYPE[result.dtype].name])
+    shown = result.reshape(-1)[: _SHOWN_VALUES if result.size <= _SHOWN_VALUES else 4]
+    values = [
+        f"{float(value):.6g}" if BY_DTYPE[result.dtype].tolerance else str(value).lower() for value in shown
+    ]
+    return f"tensor<{kind}> [{', '.join(values)}{', ...' if len(shown) < result.size else ''}]"
+
+
+def _check(
+    module: Module, function: func.FuncOp, arguments: Sequence[Any], results: Sequence[np.ndarray], tf32: bool
+) -> None:
+    tolerance = tolerance_of(module, tf32)
+    outcome = compare(results, interpret(function, arguments, exact=True), tolerance)
+    if outcome.mismatch:
+        raise OpfuseError(f"check failed: {outcome.mismatch}", location(function.get_return_op() or function))
+    print(
+        f"check passed: relative error {outcome.error:.2g}, within {tolerance:g} of the unfused program in f64"
+    )
+
+
+def _bench(program: Program, arguments: Sequence[Any]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table("kernel", "line", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("time, us", "TFLOP/s", "TB/s"):
+        table.add_column(heading, justify="right")
+    timed = program._time_steps(arguments)
+    for step, seconds in timed:
+        flops, moved = (
+            f"{amount / seconds / 1e12:.{digits}f}" if amount else ""
+            for amount, digits in ((step.flops, 1), (step.bytes, 2))
+        )
+        table.add_row(
+            step.name, str(step.place.line) if step.place else "", f"{seconds * 1e6:.1f}", flops, moved
+        )
+    table.add_row("total", "", f"{sum(seconds for _, seconds in timed) * 1e6:.1f}")
+    Console().print(table)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return exit_status(lambda: _run(arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,110 @@
+"""The menu of GEMM tilings on Hopper, and the model that ranks it for given sizes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from opfuse.cuda.plan import ceil_div
+
+SHARED_LIMIT = 232_448
+_SLAB_ROW = 128  # bytes of K in one step
+
+
+@dataclass(frozen=True)
+class Sizes:
+    batch: int
+    m: int
+    n: int
+    k_bytes: int
+    products: int
+    a_is_k_major: bool
+    b_is_k_major: bool
+
+
+@dataclass(frozen=True)
+class Tiling:
+    m: int
+    n: int  # over all products
+    k_slabs: int = 1
+    cluster: int = 1
+    splits: int = 1
+
+    @property
+    def consumers(self) -> int:
+        return ceil_div(self.m, 64)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.k_slabs * (self.m + self.n) * _SLAB_ROW
+
+    def tiles(self, sizes: Sizes) -> int:
+        """One for each block and turn."""
+        down = ceil_div(sizes.m, self.m * self.cluster) * self.cluster
+        return sizes.batch * self.splits * down * ceil_div(sizes.n, self.n // sizes.products)
+
+    def stages_of_k(self, sizes: Sizes) -> int:
+        """For one split."""
+        return ceil_div(ceil_div(sizes.k_bytes, self.k_slabs * _SLAB_ROW), self.splits)
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}" + ("_pairs" if self.cluster > 1 else "")
+
+
+_MENU = (
+    Tiling(128, 256, cluster=2),
+    Tiling(128, 256),
+    Tiling(128, 192, cluster=2),
+    Tiling(128, 192),
+    Tiling(128, 128, cluster=2),
+    Tiling(128, 128),
+    Tiling(128, 64),
+    Tiling(64, 256),
+    Tiling(64, 128),
+    Tiling(64, 64, k_slabs=2),
+    Tiling(64, 32, k_slabs=2),
+    Tiling(32, 128, k_slabs=2),
+    Tiling(32, 64, k_slabs=2),
+    Tiling(32, 32, k_slabs=4),
+    Tiling(16, 128, k_slabs=2),
+    Tiling(16, 64, k_slabs=2),
+    Tiling(16, 32, k_slabs=4),
+)
+
+
+def _fits(tiling: Tiling, sizes: Sizes) -> bool:
+    columns = tiling.n // sizes.products
+    if tiling.m < 64 and (sizes.m > tiling.m or not sizes.a_is_k_major):
+        return False
+    if not sizes.b_is_k_major and (columns % 64 or tiling.n // 64 % tiling.cluster):
+        return False
+    return (columns < 64 or columns % 64 == 0) and (tiling.cluster == 1 or sizes.m > tiling.m)
+
+
+def _candidates(sizes: Sizes, multiprocessors: int) -> Iterator[Tiling]:
+    for tiling in _MENU:
+        if _fits(tiling, sizes):
+            yield tiling
+            # Splitting K fills the multiprocessors that too few tiles would leave idle.
+            stages = tiling.stages_of_k(sizes)
+            most = min(multiprocessors // tiling.tiles(sizes), stages // 2)
+            if most > 1:
+                splits = ceil_div(stages, ceil_div(stages, most))  # none may be empty
+                yield Tiling(tiling.m, tiling.n, tiling.k_slabs, tiling.cluster, splits)
+
+
+def _cycles(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
+    """A step of K takes as long as the slowest of tensor cores, shared memory and the path from L2."""
+    tensor_cores = tiling.consumers * tiling.n * 2
+    shared_memory = tiling.consumers * (64 + tiling.n)
+    arriving = (tiling.m + tiling.n) * _SLAB_ROW / (52 if tiling.cluster == 1 else 56)
+    step = max(tensor_cores, shared_memory, arriving) + 0.05 * arriving
+    tile = tiling.stages_of_k(sizes) * tiling.k_slabs * step + 600 + 6 * tiling.consumers * tiling.n
+    partials = tiling.splits * sizes.batch * sizes.m * sizes.n * sizes.products * 8
+    summing = 4000 + partials / 2500 if tiling.splits > 1 else 0
+    return ceil_div(tiling.tiles(sizes), multiprocessors) * tile + summing + 1000 * (tiling.cluster - 1)
+
+
+def ranked(sizes: Sizes, multiprocessors: int) -> list[Tiling]:
+    """The tilings that can do the job, the likeliest to be fastest first."""
+    return sorted(
+        _candidates(sizes, multiprocessors), key=lambda tiling: _cycles(tiling, sizes, multiprocessors)
+    )

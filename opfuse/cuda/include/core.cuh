@@ -1,0 +1,123 @@
+// Element types, compile-time lists and the entry point. No CUDA header is needed, here or anywhere.
+#pragma once
+
+#define DEV __device__ __forceinline__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i1 = bool;
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using f32 = float;
+using f64 = double;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+constexpr u32 ALL_LANES = 0xffffffff;
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+template <class T> constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
+template <class T> constexpr bool is_float = is_half<T> || is_same<T, f32> || is_same<T, f64>;
+
+template <bool FIRST, class A, class B> struct Choose { using Type = A; };
+template <class A, class B> struct Choose<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Either = typename Choose<FIRST, A, B>::Type;
+
+// The type that arithmetic on T is done in, and the one that long totals are kept in.
+template <class T> using Compute = Either<is_half<T>, f32, T>;
+template <class T> using Total = Either<is_float<T>, f64, T>;
+
+template <class T> DEV constexpr T least(T a, T b) { return a < b ? a : b; }
+template <class T> DEV constexpr T greatest(T a, T b) { return a < b ? b : a; }
+template <class T> DEV constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+DEV f32 infinity() { return __int_as_float(0x7f800000); }
+
+template <class T> DEV Compute<T> widen(T x) {
+  if constexpr (is_same<T, f16>) {
+    f32 wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+  } else if constexpr (is_same<T, bf16>) {
+    return __uint_as_float(u32(x.bits) << 16);
+  } else {
+    return x;
+  }
+}
+
+template <class T> DEV T narrow(Compute<T> x) {
+  T rounded;
+  if constexpr (is_same<T, f16>) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
+  else if constexpr (is_same<T, bf16>) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
+  else rounded = x;
+  return rounded;
+}
+
+// Two 16-bit floats in one register, the first in the low half.
+template <class T> DEV u32 pack(f32 low, f32 high) {
+  u32 pair;
+  if constexpr (is_same<T, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+template <class T> DEV f32 unpack(u32 pair, int half) {
+  if constexpr (is_same<T, bf16>) return __uint_as_float(half ? pair & 0xffff0000 : pair << 16);
+  else return widen(T{u16(half ? pair >> 16 : pair)});
+}
+
+// COUNT elements that move in one access.
+template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T at[COUNT]; };
+
+template <class... Each> struct Types { static constexpr int COUNT = sizeof...(Each); };
+
+template <int I, class List> struct Pick;
+template <class First, class... Rest> struct Pick<0, Types<First, Rest...>> { using Type = First; };
+template <int I, class First, class... Rest> struct Pick<I, Types<First, Rest...>> : Pick<I - 1, Types<Rest...>> {};
+template <int I, class List> using TypeAt = typename Pick<I, List>::Type;
+
+// One value, at compute precision, for each type of a list.
+template <class List> struct Values {};
+template <class First, class... Rest> struct Values<Types<First, Rest...>> {
+  Compute<First> first;
+  Values<Types<Rest...>> rest;
+};
+
+template <int I, class Held> DEV auto& get(Held& values) {
+  if constexpr (I == 0) return values.first;
+  else return get<I - 1>(values.rest);
+}
+
+template <int I> struct Constant { DEV constexpr operator int() const { return I; } };
+
+// Calls step(0) ... step(COUNT - 1), with an argument that can index a list of types.
+template <int COUNT, int I = 0, class Step> DEV void static_for(Step step) {
+  if constexpr (I < COUNT) {
+    step(Constant<I>{});
+    static_for<COUNT, I + 1>(step);
+  }
+}
+
+template <class T> DEV T shuffle(T x, int lane) { return T(__shfl_sync(ALL_LANES, +x, lane)); }
+template <class T> DEV T shuffle_up(T x, int distance) { return T(__shfl_up_sync(ALL_LANES, +x, distance)); }
+template <class T> DEV T shuffle_xor(T x, int mask) { return T(__shfl_xor_sync(ALL_LANES, +x, mask)); }
+
+// On Hopper a kernel starts while the one before it drains. It must touch no global memory until here.
+DEV void wait_for_previous_kernel() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// The host packs a kernel's Params as 8-byte words, and says how many bytes that makes.
+#define OPFUSE_KERNEL(name, Kernel, PARAM_BYTES)                                                   \
+  static_assert(sizeof(Kernel::Params) == PARAM_BYTES, "the host packs other parameters");         \
+  extern "C" __global__ void __launch_bounds__(Kernel::THREADS, Kernel::BLOCKS_PER_SM)             \
+      name(const __grid_constant__ Kernel::Params params) {                                        \
+    Kernel::run(params);                                                                           \
+  }

@@ -1,0 +1,145 @@
+// What the GEMM kernels share: the problem, the order of tiles, and the epilogue on one fragment.
+#pragma once
+#include "point.cuh"
+
+// The domain is [outer batch, inner batch, m, n]. With several splits, each takes a range of K and
+// writes its own copy of the outer batch.
+template <class Body> struct GemmProblem {
+  i64 sizes[4], k, splits, k_per_split;
+  Operand<4> a, b[Body::PRODUCTS];  // as [., ., m, k] and [., ., n, k]
+  Operands<Body, 4> operands;
+
+  DEV int m() const { return int(sizes[2]); }
+  DEV int n() const { return int(sizes[3]); }
+};
+
+struct GemmTile {
+  int outer, inner, row, column, first_k, last_k;
+  int out_outer;  // the outer batch of the outputs
+};
+
+// Numbers the tiles so that those which run together form a near-square patch, and share the L2 cache.
+template <int ROWS, int COLUMNS> struct TileOrder {
+  static constexpr int BAND = 2048 / ROWS;
+  u32 down, across, count;
+
+  template <class Problem> DEV TileOrder(const Problem& p)
+      : down(ceil_div(p.m(), ROWS)), across(ceil_div(p.n(), COLUMNS)),
+        count(down * across * u32(p.sizes[0] * p.sizes[1] * p.splits)) {}
+
+  template <class Problem> DEV GemmTile locate(const Problem& p, u32 number) const {
+    const u32 matrix = number / (down * across), within = number % (down * across);
+    const u32 band = within / (BAND * across), in_band = within % (BAND * across);
+    const u32 band_rows = least<u32>(BAND, down - band * BAND);
+    const u32 out_outer = matrix / u32(p.sizes[1]), split = out_outer / u32(p.sizes[0]);
+    const int first_k = split * int(p.k_per_split);
+    return {int(out_outer % u32(p.sizes[0])), int(matrix % u32(p.sizes[1])),
+            int(band * BAND + in_band % band_rows) * ROWS, int(in_band / band_rows) * COLUMNS,
+            first_k, least(first_k + int(p.k_per_split), int(p.k)), int(out_outer)};
+  }
+};
+
+// How the epilogue reaches an operand. The host picks from the strides; the last three are Hopper's.
+enum Access {
+  SINGLY,  // from global memory, at any strides
+  PAIRS,   // from global memory, two columns at a time
+  ROW,     // the same in every row: through shared memory, once for a tile
+  COLUMN,  // the same in every column: in registers
+  TILE,    // through shared memory, by TMA
+};
+
+template <Access... EACH> struct Accesses {
+  static DEV constexpr Access at(int i) {
+    constexpr Access all[] = {EACH..., SINGLY};
+    return all[i];
+  }
+  static DEV constexpr int count(Access kind, int among_first = sizeof...(EACH)) {
+    return among_first ? count(kind, among_first - 1) + (at(among_first - 1) == kind) : 0;
+  }
+};
+
+// A thread's eight points of a fragment. This moves the operands that live in global memory.
+template <class Body, class InputAccess, class OutputAccess> struct EpilogueFragment {
+  template <int I> using In = TypeAt<I, typename Body::Inputs>;
+  template <int I> using Out = TypeAt<I, typename Body::Outputs>;
+
+  struct Point {
+    Values<typename Body::Inputs> inputs;
+    Values<typename Body::Outputs> outputs;
+
+    template <int I> DEV auto read() { return get<I>(inputs); }
+    template <int I> DEV void write(Compute<Out<I>> value) { get<I>(outputs) = value; }
+  } points[8];
+
+  // Calls step(first point, address, column stride, columns left) for each pair whose row exists.
+  template <Access HOW, class T, class Step>
+  static DEV void each_pair(const GemmProblem<Body>& p, const Operand<4>& operand, int4 corner, Step step) {
+    const int lane = threadIdx.x % 32, row = corner.z + lane / 4, column = corner.w + lane % 4 * 2;
+    const i64 stride = HOW == PAIRS ? 1 : operand.strides[3];
+    const int matrix_row[] = {corner.x, corner.y, row};
+    T* first = operand.template address<T>(matrix_row) + column * stride;
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const int down = pair % 2 * 8, across = pair / 2 * 8;
+      step(2 * pair, first + down * operand.strides[2] + across * stride, stride,
+           row + down < p.m() ? p.n() - column - across : 0);
+    }
+  }
+
+  // `corner` is the fragment's first point: outer batch, inner batch, row and column.
+  DEV void load(const GemmProblem<Body>& p, int4 corner) {
+    static_for<Body::Inputs::COUNT>([&](auto i) {
+      constexpr Access HOW = InputAccess::at(i);
+      using Pair = Vector<In<i>, 2>;
+      if constexpr (HOW == SINGLY || HOW == PAIRS)
+        each_pair<HOW, In<i>>(p, p.operands.input(i), corner, [&](int point, In<i>* source, i64 stride, int left) {
+          Pair pair = {};
+          if (HOW == PAIRS && left > 0) pair = *reinterpret_cast<Pair*>(source);
+          if (HOW == SINGLY && left > 0) pair.at[0] = source[0];
+          if (HOW == SINGLY && left > 1) pair.at[1] = source[stride];
+          get<i>(points[point].inputs) = widen(pair.at[0]);
+          get<i>(points[point + 1].inputs) = widen(pair.at[1]);
+        });
+    });
+  }
+
+  // `second` is the other product, where there are two.
+  template <class Accumulator> DEV void compute(const Accumulator* first, const Accumulator* second) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if constexpr (Body::PRODUCTS == 2) Body::apply(points[i], first[i], second[i]);
+      else Body::apply(points[i], first[i]);
+    }
+  }
+
+  DEV void store(const GemmProblem<Body>& p, int4 corner) {
+    static_for<Body::Outputs::COUNT>([&](auto i) {
+      constexpr Access HOW = OutputAccess::at(i);
+      using Pair = Vector<Out<i>, 2>;
+      if constexpr (HOW == SINGLY || HOW == PAIRS)
+        each_pair<HOW, Out<i>>(p, p.operands.output(i), corner, [&](int point, Out<i>* target, i64 stride, int left) {
+          const Pair pair = {narrow<Out<i>>(get<i>(points[point].outputs)), narrow<Out<i>>(get<i>(points[point + 1].outputs))};
+          if (HOW == PAIRS && left > 0) *reinterpret_cast<Pair*>(target) = pair;
+          if (HOW == SINGLY && left > 0) target[0] = pair.at[0];
+          if (HOW == SINGLY && left > 1) target[stride] = pair.at[1];
+        });
+    });
+  }
+};
+
+// What tensor cores accumulate factors of type T in.
+template <class T> using TensorCoreSum = Either<is_float<T>, f32, i32>;
+
+// The epilogue of one split of K: it stores the sums as they are, for SumPartials.
+template <class T, int COUNT> struct PartialProducts {
+  using Factor = T;
+  using Sum = TensorCoreSum<T>;
+  using Inputs = Types<>;
+  using Outputs = Either<COUNT == 2, Types<Sum, Sum>, Types<Sum>>;
+  static constexpr int PRODUCTS = COUNT;
+
+  template <class Point> static DEV void apply(Point& at, Sum first, Sum second = 0) {
+    write<0>(at, first);
+    if constexpr (COUNT == 2) write<1>(at, second);
+  }
+};

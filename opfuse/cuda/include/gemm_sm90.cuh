@@ -1,0 +1,293 @@
+// GEMM on Hopper: persistent blocks, a producer thread that feeds a ring of stages by TMA, and one or two
+// consumer warpgroups that each own 64 rows of the tile.
+//
+// The epilogue has no staging memory of its own: it takes the next stages of the ring. The producer fills
+// them with the residual while the last products run, the consumers overwrite that with the result, and
+// TMA stores it. Meanwhile the other stages are already filling with the next tile's operands.
+#pragma once
+#include "gemm.cuh"
+#include "hopper.cuh"
+#include "wgmma.cuh"
+
+// TILE_N counts the columns of all products. Few rows of A load fewer than a warpgroup's 64: the rows
+// after them then multiply whatever follows in shared memory, and are never stored.
+template <int TILE_M_, int TILE_N_, int K_SLABS_, int STAGES_, int CLUSTER_> struct Tiling {
+  static constexpr int TILE_M = TILE_M_, TILE_N = TILE_N_, K_SLABS = K_SLABS_, STAGES = STAGES_, CLUSTER = CLUSTER_;
+};
+
+template <class Body, class Tiles, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class OutputAccess>
+struct HopperGemm {
+  using T = typename Body::Factor;
+  using Fragment = EpilogueFragment<Body, InputAccess, OutputAccess>;
+  using Position = RingPosition<Tiles::STAGES>;
+
+  static constexpr int TILE_M = Tiles::TILE_M, TILE_N = Tiles::TILE_N, CLUSTER = Tiles::CLUSTER;
+  static constexpr int CONSUMERS = ceil_div(TILE_M, 64), THREADS = (1 + CONSUMERS) * WARPGROUP, BLOCKS_PER_SM = 1;
+  static constexpr int COLUMNS = TILE_N / Body::PRODUCTS;  // of the results
+  static constexpr int SLAB_K = SLAB_ROW_BYTES / sizeof(T), STAGE_K = Tiles::K_SLABS * SLAB_K;
+  static constexpr int A_SLAB = TILE_M * SLAB_ROW_BYTES, B_SLAB = TILE_N * SLAB_ROW_BYTES;
+  static constexpr int A_BYTES = Tiles::K_SLABS * A_SLAB, STAGE_BYTES = Tiles::K_SLABS * (A_SLAB + B_SLAB);
+  static constexpr int SQUARE_SLAB = 64 * SLAB_ROW_BYTES;
+
+  static constexpr bool LOADS_TILE = InputAccess::count(TILE), STORES_TILE = OutputAccess::count(TILE);
+  static constexpr bool BORROWS_STAGES = LOADS_TILE || STORES_TILE;
+  static constexpr int RESULT_SLABS = ceil_div(COLUMNS, 64), SLABS_PER_STAGE = 2;
+  static constexpr int ROW_INPUTS = InputAccess::count(ROW);
+
+  struct Params {
+    TensorMap a, b[Body::PRODUCTS], tile_in, tile_out;
+    GemmProblem<Body> problem;
+  };
+
+  struct Shared {
+    u8 stages[Tiles::STAGES][STAGE_BYTES];
+    float2 rows[CONSUMERS][greatest(ROW_INPUTS, 1)][COLUMNS / 2];
+    Ring<Tiles::STAGES, CLUSTER> ring;
+
+    DEV u32 stage(Position at) { return shared_address(stages[at.stage]); }
+  };
+  static constexpr int SHARED_BYTES = sizeof(Shared) + 1024;
+
+  // The blocks of a cluster take tiles one above another, and share their loads of B.
+  template <class Step> static DEV void each_tile(const GemmProblem<Body>& problem, Step step) {
+    const TileOrder<TILE_M * CLUSTER, COLUMNS> order(problem);
+    for (u32 number = blockIdx.x / CLUSTER; number < order.count; number += gridDim.x / CLUSTER) {
+      GemmTile tile = order.locate(problem, number);
+      tile.row += blockIdx.x % CLUSTER * TILE_M;
+      step(tile);
+    }
+  }
+
+  // A broadcast batch axis has size 1 in its tensor map.
+  static DEV int4 box(const Operand<4>& operand, const GemmTile& tile, int along_rows, int down_rows) {
+    return {along_rows, down_rows, operand.strides[1] ? tile.inner : 0, operand.strides[0] ? tile.outer : 0};
+  }
+
+  static DEV void load_factors(const Params& p, const GemmTile& tile, int k, u32 a_slab, u32 b_slab, Barrier& full) {
+    if constexpr (A_K_MAJOR) {
+      p.a.load(a_slab, full, box(p.problem.a, tile, k, tile.row));
+    } else {
+#pragma unroll
+      for (int part = 0; part < CONSUMERS; ++part)
+        p.a.load(a_slab + part * SQUARE_SLAB, full, box(p.problem.a, tile, tile.row + part * 64, k));
+    }
+    constexpr int PARTS = B_K_MAJOR ? greatest(CLUSTER, Body::PRODUCTS) : TILE_N / 64, PART_N = TILE_N / PARTS;
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) {
+      if (part * CLUSTER / PARTS != blockIdx.x % CLUSTER) continue;
+      const int product = part * PART_N / COLUMNS, n = tile.column + part * PART_N % COLUMNS;
+      const int4 at = box(p.problem.b[product], tile, B_K_MAJOR ? k : n, B_K_MAJOR ? n : k);
+      p.b[product].template load_for_cluster<CLUSTER>(b_slab + part * PART_N * SLAB_ROW_BYTES, full, at);
+    }
+  }
+
+  static DEV int4 tile_in_box(const Params& p, const GemmTile& tile, int slab) {
+    int4 at = {};
+    static_for<Body::Inputs::COUNT>([&](auto i) {
+      if constexpr (InputAccess::at(i) == TILE) at = box(p.problem.operands.input(i), tile, tile.column + slab * 64, tile.row);
+    });
+    return at;
+  }
+
+  static DEV void produce(const Params& p, Shared& shared) {
+    Position at;
+    each_tile(p.problem, [&](const GemmTile& tile) {
+      // The residual starts on its way to L2 early enough to have arrived, and late enough to stay.
+      const int prefetch_k = tile.first_k + greatest(ceil_div(tile.last_k - tile.first_k, STAGE_K) - 8, 0) * STAGE_K;
+      for (int k = tile.first_k; k < tile.last_k; k += STAGE_K, at.advance()) {
+        Barrier& full = shared.ring.acquire(at, STAGE_BYTES);
+#pragma unroll
+        for (int slab = 0; slab < Tiles::K_SLABS; ++slab)
+          load_factors(p, tile, k + slab * SLAB_K, shared.stage(at) + slab * A_SLAB, shared.stage(at) + A_BYTES + slab * B_SLAB, full);
+        if (LOADS_TILE && k == prefetch_k)
+          for (int slab = 0; slab < RESULT_SLABS; ++slab) p.tile_in.prefetch_to_l2(tile_in_box(p, tile, slab));
+      }
+      for (int first = 0; BORROWS_STAGES && first < RESULT_SLABS; first += SLABS_PER_STAGE, at.advance()) {
+        const int slabs = LOADS_TILE ? least(SLABS_PER_STAGE, RESULT_SLABS - first) : 0;
+        Barrier& full = shared.ring.acquire(at, slabs * A_SLAB);
+        for (int slab = 0; slab < slabs; ++slab)
+          p.tile_in.load(shared.stage(at) + slab * A_SLAB, full, tile_in_box(p, tile, first + slab));
+      }
+    });
+  }
+
+  struct Consumer {
+    const Params& p;
+    Shared& shared;
+    const int group;  // which 64 rows of the tile
+    Position at;
+    int held_stage = -1;  // the one before `at`, until nothing reads it any more
+    TensorCoreSum<T> sums[TILE_N / 2];
+    Values<typename Body::Inputs> early[2];  // ROW and COLUMN inputs, loaded before the products
+
+    DEV int thread() const { return threadIdx.x % WARPGROUP; }
+    DEV int first_row() const { return group * 64 + thread() / 32 * 16; }  // of this warp, in the tile
+
+    DEV void release_held() {
+      if (held_stage >= 0) shared.ring.release(held_stage);
+      held_stage = -1;
+    }
+
+    DEV void hold_and_advance() {
+      held_stage = at.stage;
+      at.advance();
+    }
+
+    DEV void load_early(const GemmTile& tile) {
+      static_for<Body::Inputs::COUNT>([&](auto i) {
+        constexpr Access HOW = InputAccess::at(i);
+        if constexpr (HOW == ROW || HOW == COLUMN) {
+#pragma unroll
+          for (int j = 0; j < 2; ++j) {
+            const int row = least(tile.row + first_row() + thread() % 32 / 4 + 8 * j, p.problem.m() - 1);
+            const int column = least(tile.column + 2 * thread() + j, p.problem.n() - 1);
+            const int where[] = {tile.outer, tile.inner, HOW == ROW ? 0 : row, HOW == ROW ? column : 0};
+            get<i>(early[j]) = widen(*p.problem.operands.input(i).template address<typename Fragment::template In<i>>(where));
+          }
+        }
+      });
+    }
+
+    DEV void multiply(const GemmTile& tile) {
+      for (int k = tile.first_k; k < tile.last_k; k += STAGE_K) {
+        const wgmma::Descriptor<A_K_MAJOR> a(shared.stage(at) + group * SQUARE_SLAB, SQUARE_SLAB);
+        const wgmma::Descriptor<B_K_MAJOR> b(shared.stage(at) + A_BYTES, SQUARE_SLAB);
+        shared.ring.wait_until_full(at);
+        wgmma::fence();
+#pragma unroll
+        for (int step = 0; step < 4 * Tiles::K_SLABS; ++step)
+          wgmma::multiply<T, A_K_MAJOR, B_K_MAJOR>(sums, a.at(step % 4, step / 4 * A_SLAB), b.at(step % 4, step / 4 * B_SLAB),
+                                                   step || k != tile.first_k);
+        wgmma::commit();
+        if (STORES_TILE && k == tile.first_k) wait_for_store_reads<0>();
+        wgmma::wait<1>();
+        release_held();
+        hold_and_advance();
+      }
+    }
+
+    DEV void share_rows() {
+      if constexpr (ROW_INPUTS > 0) {
+        sync_threads(1 + group, WARPGROUP);  // the last tile's are no longer read
+        static_for<Body::Inputs::COUNT>([&](auto i) {
+          if constexpr (InputAccess::at(i) == ROW)
+            if (thread() < COLUMNS / 2)
+              shared.rows[group][InputAccess::count(ROW, i)][thread()] = {get<i>(early[0]), get<i>(early[1])};
+        });
+        sync_threads(1 + group, WARPGROUP);
+      }
+    }
+
+    // Fills in the inputs that are already on the chip.
+    DEV void gather(Fragment& fragment, int column, u32 address) {
+      static_for<Body::Inputs::COUNT>([&](auto i) {
+        constexpr Access HOW = InputAccess::at(i);
+        u32 pairs[4];
+        if constexpr (HOW == TILE) load_fragment(pairs, address);
+#pragma unroll
+        for (int point = 0; point < 8; ++point) {
+          auto& input = get<i>(fragment.points[point].inputs);
+          if constexpr (HOW == TILE) input = unpack<typename Fragment::template In<i>>(pairs[point / 2], point % 2);
+          if constexpr (HOW == COLUMN) input = get<i>(early[point / 2 % 2]);
+          if constexpr (HOW == ROW) {
+            const float2 two = shared.rows[group][InputAccess::count(ROW, i)][column / 2 + point / 4 * 4 + thread() % 4];
+            input = point % 2 ? two.y : two.x;
+          }
+        }
+      });
+    }
+
+    DEV void stage_result(Fragment& fragment, u32 address) {
+      static_for<Body::Outputs::COUNT>([&](auto i) {
+        if constexpr (OutputAccess::at(i) == TILE) {
+          u32 pairs[4];
+#pragma unroll
+          for (int pair = 0; pair < 4; ++pair)
+            pairs[pair] = pack<typename Fragment::template Out<i>>(get<i>(fragment.points[2 * pair].outputs),
+                                                                   get<i>(fragment.points[2 * pair + 1].outputs));
+          store_fragment(address, pairs);
+        }
+      });
+    }
+
+    // Up to 64 columns. Fragments go in batches: all the loads, then all the arithmetic.
+    template <int SLAB> DEV void finish_slab(const GemmTile& tile, u32 slab) {
+      constexpr int FRAGMENTS = least(COLUMNS, 64) / 16, INPUTS = Body::Inputs::COUNT - InputAccess::count(COLUMN);
+      constexpr int BATCH = least(FRAGMENTS, INPUTS <= 1 || (INPUTS <= 2 && TILE_N <= 128) ? 4 : INPUTS <= 3 ? 2 : 1);
+#pragma unroll
+      for (int first = 0; first < FRAGMENTS; first += BATCH) {
+        Fragment fragments[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+          const int column = SLAB * 64 + (first + i) * 16;
+          fragments[i].load(p.problem, {tile.outer, tile.inner, tile.row + first_row(), tile.column + column});
+          gather(fragments[i], column, slab + fragment_offset(first_row(), first + i));
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+          const int column = SLAB * 64 + (first + i) * 16;
+          fragments[i].compute(sums + column / 2, sums + (column + COLUMNS) / 2);
+          fragments[i].store(p.problem, {tile.out_outer, tile.inner, tile.row + first_row(), tile.column + column});
+          stage_result(fragments[i], slab + fragment_offset(first_row(), first + i));
+        }
+      }
+    }
+
+    // Each warp stores its own 16 rows, so that warps need not wait for one another.
+    DEV void finish(const GemmTile& tile) {
+      static_for<RESULT_SLABS>([&](auto index) {
+        constexpr int IN_STAGE = index % SLABS_PER_STAGE;
+        const u32 slab = shared.stage(at) + IN_STAGE * A_SLAB;
+        if (BORROWS_STAGES && IN_STAGE == 0) shared.ring.wait_until_full(at);
+        finish_slab<index>(tile, slab);
+        if constexpr (STORES_TILE) {
+          fence_for_async_reads();
+          __syncwarp();
+          if (thread() % 32 == 0)
+            p.tile_out.store(slab + first_row() * SLAB_ROW_BYTES,
+                             {tile.column + index * 64, tile.row + first_row(), tile.inner, tile.out_outer});
+        }
+        if constexpr (BORROWS_STAGES && IN_STAGE == 0 && index > 0) {
+          wait_for_store_reads<1>();
+          release_held();
+        }
+        if (BORROWS_STAGES && (IN_STAGE == SLABS_PER_STAGE - 1 || index == RESULT_SLABS - 1)) hold_and_advance();
+      });
+    }
+
+    DEV void run() {
+      each_tile(p.problem, [&](const GemmTile& tile) {
+        load_early(tile);
+        multiply(tile);
+        share_rows();
+        wgmma::wait<0>();
+        wgmma::pin(sums);
+        release_held();
+        finish(tile);
+      });
+      if constexpr (STORES_TILE) wait_for_store_reads<0>();
+    }
+  };
+
+  static DEV void run(const Params& p) {
+    static_assert(!BORROWS_STAGES || (COLUMNS % 64 == 0 && TILE_M % 64 == 0 && least(SLABS_PER_STAGE, RESULT_SLABS) * A_SLAB <= STAGE_BYTES));
+    Shared& shared = dynamic_shared<Shared>();
+    if (threadIdx.x == 0) {
+      p.a.prefetch_descriptor();
+      p.b[0].prefetch_descriptor();
+      shared.ring.init(4 * CONSUMERS);
+      Barrier::publish_inits();
+    }
+    sync_cluster<CLUSTER>();
+    wait_for_previous_kernel();
+    const int group = warpgroup_index();
+    if (group == 0) {
+      if constexpr (CONSUMERS > 1) give_up_registers<40>();
+      if (threadIdx.x == 0) produce(p, shared);
+    } else {
+      if constexpr (CONSUMERS > 1) claim_registers<232>();
+      Consumer{p, shared, group - 1}.run();
+    }
+    if constexpr (CLUSTER > 1) sync_cluster<CLUSTER>();  // the other block may still arrive on our barriers
+  }
+};

@@ -1,0 +1,51 @@
+// The running softmax of a thread's two rows of scores, which arrive a block of keys at a time.
+#pragma once
+#include "math.cuh"
+
+// The row of a thread's ith accumulator, and its column less the lane's own 2 * (lane % 4).
+DEV constexpr int row_of(int i) { return i / 2 % 2; }
+DEV constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+// Raw scores get `scale` here, folded into the exponent's one FMA. SCALED ones already have it, and may
+// be as low as a float goes, which that FMA would overflow on.
+template <bool SCALED> struct OnlineSoftmax {
+  f32 to_exponent;
+  f32 peak[2] = {-infinity(), -infinity()};
+  f32 total[2] = {};  // this thread's share of it, until `finish`
+  f32 decay[2];       // what the sums so far must shrink by, after the latest block
+
+  DEV OnlineSoftmax(f32 scale) : to_exponent((SCALED ? 1.f : scale) * approx::LOG2_E) {}
+
+  // Turns scores into weights, in place.
+  template <int COUNT> DEV void absorb(f32 (&scores)[COUNT]) {
+    f32 higher[2] = {peak[0], peak[1]}, base[2];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) higher[row_of(i)] = fmaxf(higher[row_of(i)], scores[i]);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      higher[row] = fmaxf(higher[row], shuffle_xor(higher[row], 1));
+      higher[row] = fmaxf(higher[row], shuffle_xor(higher[row], 2));
+      base[row] = higher[row] == -infinity() ? 0.f : higher[row];  // no key has been visible yet
+      decay[row] = approx::exp2((peak[row] - base[row]) * to_exponent);
+      peak[row] = higher[row];
+      total[row] *= decay[row];
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const f32 own_base = base[row_of(i)];
+      scores[i] = approx::exp2(SCALED ? (scores[i] - own_base) * to_exponent : fmaf(scores[i], to_exponent, -own_base * to_exponent));
+      total[row_of(i)] += scores[i];
+    }
+  }
+
+  DEV void finish() {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      total[row] += shuffle_xor(total[row], 1);
+      total[row] += shuffle_xor(total[row], 2);
+    }
+  }
+
+  DEV f32 normalizer(int row) const { return total[row] == 0.f ? 0.f : approx::reciprocal(total[row]); }
+  DEV f32 log_sum(int row) const { return peak[row] * (to_exponent / approx::LOG2_E) + __logf(total[row]); }
+};

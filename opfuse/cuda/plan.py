@@ -1,0 +1,179 @@
+"""A plan: the buffers and launches of one call, for given sizes and layouts. It holds no address."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from opfuse.cuda.views import ALIGNMENT, View, contiguous_strides
+from opfuse.support.elements import Array, Element
+from opfuse.support.errors import Location
+
+_Option = TypeVar("_Option")
+
+TARGETS = ("sm_80", "sm_90a")
+MAX_BLOCKS = 2**31 - 1
+TENSOR_MAP_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: str = "sm_90a"
+    multiprocessors: int = 132
+    tf32: bool = False  # whether f32 products may use tensor cores
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.target == "sm_90a"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A launch.run, with its operands as this call has them."""
+
+    name: str
+    source: str  # defines Body, or Spec, for the family's templates
+    settings: Mapping[str, Any]
+    inputs: Sequence[View | int]
+    outputs: Sequence[View]
+
+    def tensors(self) -> list[View]:
+        return [operand for operand in self.inputs if isinstance(operand, View)]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One instantiation of a template: what is compiled, and cached."""
+
+    name: str
+    header: str
+    source: str
+    instance: str  # a C++ type with Params, THREADS, BLOCKS_PER_SM and run()
+    param_bytes: int
+    threads: int
+    shared_bytes: int
+    is_tuned: bool  # a fast path, in which a spill is a fault
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor for a view of rank 4. `box` runs from the outermost axis in, as the view does."""
+
+    view: View
+    box: tuple[int, ...]
+    tf32: bool = False
+
+    @staticmethod
+    def can_address(view: View) -> bool:
+        outer = zip(view.shape[:-1], view.strides, strict=False)
+        fits = all(size == 1 or 0 < stride * view.element.size < 2**40 for size, stride in outer)
+        return fits and view.has_aligned_rows() and max(view.shape) < 2**31 - 2**10
+
+
+Word = int | float | View | None  # a view stands for its address, and None for a null pointer
+
+
+def operand_words(operand: View | int | None, rank: int) -> list[Word]:
+    """An `Operand<rank>` of point.cuh."""
+    if not isinstance(operand, View):
+        return [operand, *[0] * (2 * rank)]
+    padding = [0] * (rank - len(operand.shape))
+    return [operand, *operand.shape, *padding, *operand.strides, *padding]
+
+
+def operands_words(operands: Sequence[View | int | None], rank: int) -> list[Word]:
+    return [word for operand in operands for word in operand_words(operand, rank)]
+
+
+@dataclass(frozen=True)
+class Launch:
+    variant: Variant
+    blocks: int
+    cluster: int
+    maps: tuple[TensorMap | None, ...]  # the parameters begin with these
+    words: tuple[Word, ...]
+
+
+@dataclass
+class Step:
+    """The launches of one op, and the least work that they must do."""
+
+    name: str
+    place: Location | None
+    launches: list[Launch] = field(default_factory=list)
+    flops: int | None = None
+    bytes: int = 0
+    choice: tuple[str, int] | None = None  # what it chose a variant for, and out of how many
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that the plan allocates or uploads. The arguments' buffers come first, and are None."""
+
+    element: Element
+    count: int
+    contents: Array | None = None  # of a constant
+
+
+class Plan:
+    def __init__(self, machine: Machine, tuning: Mapping[str, int] | None = None) -> None:
+        self.machine = machine
+        self.buffers: list[Buffer | None] = []
+        self.steps: list[Step] = []
+        self.results: list[
+            View | int
+        ] = []  # each view is the whole of its own buffer, or is a donated argument
+        self._tuning = tuning or {}
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for step in self.steps for launch in step.launches]
+
+    def allocate(self, shape: Sequence[int], of: Element, contents: Array | None = None) -> View:
+        self.buffers.append(Buffer(of, math.prod(shape), contents))
+        return View(len(self.buffers) - 1, of, tuple(shape), contiguous_strides(shape))
+
+    def allocate_aligned_rows(self, shape: Sequence[int], of: Element) -> View:
+        width = ALIGNMENT // of.size
+        padded = self.allocate((*shape[:-1], ceil_div(shape[-1], width) * width), of)
+        return padded.sliced(len(shape) - 1, slice(shape[-1]))
+
+    def choose(self, problem: str, options: Sequence[_Option]) -> _Option:
+        """The first option, unless tuning has found a better one for this problem."""
+        self.steps[-1].choice = (problem, len(options))
+        return options[min(self._tuning.get(problem, 0), len(options) - 1)]
+
+    def launch(
+        self,
+        name: str,
+        header: str,
+        source: str,
+        instance: str,
+        *,
+        blocks: int,
+        threads: int,
+        words: Sequence[Word],
+        maps: Sequence[TensorMap | None] = (),
+        shared_bytes: int = 0,
+        cluster: int = 1,
+        is_tuned: bool = False,
+    ) -> None:
+        size = 8 * len(words) + TENSOR_MAP_BYTES * len(maps)
+        size = ceil_div(size, 64) * 64 if maps else size  # a struct with a tensor map is aligned like one
+        variant = Variant(name, header, source, instance, size, threads, shared_bytes, is_tuned)
+        if blocks:
+            self.steps[-1].launches.append(Launch(variant, blocks, cluster, tuple(maps), tuple(words)))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def instance(template: str, *arguments: object) -> str:
+    """`template<arguments>` in C++."""
+    spelled = (
+        str(argument).lower() if isinstance(argument, bool) else str(argument) for argument in arguments
+    )
+    return f"{template}<{', '.join(spelled)}>"

@@ -1,0 +1,132 @@
+"""Tensors as one call sees them: a buffer, an offset and strides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from opfuse.support.elements import Element
+
+ALIGNMENT = 16  # the widest access, and what TMA asks of an address
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a plan needs to know of an argument."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    misalignment: int = 0  # the address, modulo ALIGNMENT
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: int  # its number in the plan
+    element: Element
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements; always 0 along an axis of size 1
+    offset: int = 0  # in elements
+    misalignment: int = 0  # of the buffer
+
+    def __post_init__(self) -> None:
+        strides = tuple(
+            0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)
+        )
+        object.__setattr__(self, "strides", strides)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.count == 0 or self == replace(self, strides=contiguous_strides(self.shape))
+
+    @property
+    def distinct_bytes(self) -> int:
+        """What reading every element once must move."""
+        sizes = (
+            size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides, strict=True)
+        )
+        return math.prod(sizes) * self.element.size
+
+    def has_aligned_rows(self, width: int = ALIGNMENT) -> bool:
+        """Whether the last axis is contiguous, and every row starts at a multiple of `width` bytes."""
+        size = self.element.size
+        starts = (self.misalignment + self.offset * size, *(stride * size for stride in self.strides[:-1]))
+        return (self.shape[-1] == 1 or self.strides[-1] == 1) and all(start % width == 0 for start in starts)
+
+    def permuted(self, order: Sequence[int]) -> View:
+        shape, strides = (tuple(values[axis] for axis in order) for values in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def transposed(self) -> View:
+        """With the last two axes swapped."""
+        return self.permuted([*range(len(self.shape) - 2), -1, -2])
+
+    def sliced(self, axis: int, part: slice) -> View:
+        start, stop, step = part.indices(self.shape[axis])
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = len(range(start, stop, step)), strides[axis] * step
+        offset = self.offset + (start * self.strides[axis] if shape[axis] else 0)
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+    def broadcast(self, shape: Sequence[int]) -> View:
+        return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(self.shape)) + self.strides)
+
+    def unbroadcast(self, axes: int) -> View:
+        """With size 1 along those of the first `axes` axes that only repeat."""
+        repeats = [axis < axes and stride == 0 for axis, stride in enumerate(self.strides)]
+        return replace(
+            self, shape=tuple(1 if repeats[axis] else size for axis, size in enumerate(self.shape))
+        )
+
+    def with_axis(self, axis: int) -> View:
+        """With a new axis of size 1, which will be number `axis`."""
+        shape, strides = ((*values[:axis], 1, *values[axis:]) for values in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def reshaped(self, shape: Sequence[int]) -> View | None:
+        """None where no strides can express it."""
+        if self.count == 0:
+            return replace(self, shape=tuple(shape), strides=contiguous_strides(shape))
+        (merged,) = merge_axes([self], 0, len(self.shape))
+        runs = list(zip(merged.shape, merged.strides, strict=True))
+        left, stride = runs.pop()
+        strides = []
+        for size in reversed(shape):
+            if left == 1 and runs:
+                left, stride = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return replace(self, shape=tuple(shape), strides=tuple(reversed(strides)))
+
+
+def merge_axes(views: Sequence[View], first: int, last: int) -> list[View]:
+    """The views with their common axes from `first` up to `last` made as few as all allow, and at least one."""
+    sizes: list[int] = []
+    strides: list[list[int]] = []  # for each axis, of each view
+    for axis in range(first, last):
+        size, steps = views[0].shape[axis], [view.strides[axis] for view in views]
+        if sizes and strides[-1] == [step * size for step in steps]:
+            sizes[-1], strides[-1] = sizes[-1] * size, steps
+        elif size != 1:
+            sizes.append(size)
+            strides.append(steps)
+    if not sizes:
+        sizes, strides = [1], [[0] * len(views)]
+    return [
+        replace(
+            view,
+            shape=(*view.shape[:first], *sizes, *view.shape[last:]),
+            strides=(*view.strides[:first], *(steps[number] for steps in strides), *view.strides[last:]),
+        )
+        for number, view in enumerate(views)
+    ]

@@ -1,0 +1,225 @@
+"""A compiled function, called like a Python one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.rewriter import Rewriter
+
+from opfuse.cuda.plan import TARGETS, Step
+from opfuse.dialects import launch
+from opfuse.dialects.donation import final_values
+from opfuse.dialects.values import element, is_index, location
+from opfuse.passes.lower_to_cuda import needs_kernel
+from opfuse.passes.registry import ONE_KERNEL_EACH
+from opfuse.pipeline import PassList, Pipeline
+from opfuse.reference.interpreter import interpret
+from opfuse.runtime import arrays
+from opfuse.runtime.arrays import DeviceFramework, Held
+from opfuse.runtime.executable import Executable
+from opfuse.runtime.signature import Signature
+from opfuse.runtime.timing import time_steps
+from opfuse.runtime.toolkit import current_gpu, has_gpu
+from opfuse.support.errors import OpfuseError, did_you_mean
+from opfuse.text.module import Module, copy_of, functions
+from opfuse.text.parser import load, parse
+
+TARGET_CHOICES = ("auto", "cpu", "cuda", *TARGETS)
+
+
+def compile(
+    source: str | Path | ModuleOp,
+    *,
+    entry: str = "main",
+    target: str = "auto",
+    pipeline: Pipeline | PassList = "to-kernels",
+    tf32: bool = False,
+) -> "Program":
+    """Compiles one function of a program's text, file or module. A module is left unchanged.
+
+    Kernels are built at the first call that needs them, and kept on disk.
+    """
+    module = _own_module(source)
+    try:
+        return Program(module, entry, _resolve_target(target, module), pipeline, tf32)
+    except OpfuseError as error:
+        error.quote(module.source)
+        raise
+
+
+def _own_module(source: object) -> Module:
+    if isinstance(source, ModuleOp):
+        return copy_of(source)
+    if isinstance(source, Path):
+        return load(source)
+    if not isinstance(source, str):
+        raise OpfuseError(f"expected a program's text, a Path or a module, got {type(source).__name__}")
+    if source.endswith(".mlir") and "\n" not in source:
+        raise OpfuseError(f"a string is read as the program's text; for a file, pass Path({source!r})")
+    return parse(source)
+
+
+def _resolve_target(target: str, module: Module) -> str:
+    if target not in TARGET_CHOICES:
+        hint = did_you_mean(str(target), TARGET_CHOICES)
+        raise OpfuseError(f"expected one of the targets {', '.join(TARGET_CHOICES)}, got '{target}'{hint}")
+    if isinstance(stamp := module.attributes.get(launch.TARGET_STAMP), StringAttr):
+        if target not in ("auto", "cuda", stamp.data):
+            raise OpfuseError(
+                f"this program is already lowered for {stamp.data}, so it cannot run on {target}"
+            )
+        return stamp.data
+    if target == "auto" and not has_gpu():
+        return "cpu"
+    return current_gpu().best_target if target in ("auto", "cuda") else target
+
+
+def entry_function(module: ModuleOp, name: str = "main") -> func.FuncOp:
+    """The function of that name. With no @main, the only public function stands in for it."""
+    by_name = {function.sym_name.data: function for function in functions(module)}
+    public = [function for function in by_name.values() if function.sym_visibility != StringAttr("private")]
+    if name == "main" and name not in by_name and len(public) == 1:
+        return public[0]
+    if name not in by_name:
+        known = ", ".join(f"@{each}" for each in by_name) or "no functions"
+        raise OpfuseError(f"there is no function @{name}; the program has {known}", location(module))
+    return by_name[name]
+
+
+class Program:
+    """What `compile` returns. `target` says where it runs, and `module` is the IR that it runs."""
+
+    def __init__(
+        self, module: Module, entry: str, target: str, pipeline: Pipeline | PassList, tf32: bool
+    ) -> None:
+        self.module, self.target = module, target
+        entry = entry_function(module, entry).sym_name.data
+        Pipeline("inline").run(module)
+        function = entry_function(module, entry)
+        for other in functions(module):
+            if other is not function:
+                Rewriter.erase_op(other)
+        self._result_count = len(function.function_type.outputs)
+        self._donations = _return_donated_values(function)
+        # Rewrites may drop a check that the program as written calls for, so calls are held to this copy.
+        self._signature = Signature(entry_function(copy_of(module), entry))
+
+        gpu_target = "sm_90a" if target == "cpu" else target
+        (pipeline if isinstance(pipeline, Pipeline) else Pipeline(pipeline, target=gpu_target)).run(module)
+        self._function = entry_function(module, entry)
+        self._executable = None
+        if target != "cpu":
+            is_unfinished = any(map(needs_kernel, self._function.body.block.ops))
+            Pipeline([ONE_KERNEL_EACH if is_unfinished else "", "lower-to-cuda"], target=target).run(module)
+            current_gpu().architecture_for(target)
+            self._executable = Executable(
+                self._function, target, self._donations, self._signature.check_sizes, tf32
+            )
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        """One array, or a tuple for any other number of results, of the same kind as the first array given."""
+        try:
+            given = self._signature.arrange(positional, named)
+            held = self._signature.hold_all(given)
+            first = next((number for number, each in enumerate(held) if isinstance(each, Held)), None)
+            model = None if first is None else held[first]
+            assert not isinstance(model, int)
+            results = (
+                self._run_on_cpu(held, model) if self._executable is None else self._run_on_gpu(held, model)
+            )
+        except OpfuseError as error:
+            error.quote(self.module.source)
+            raise
+        except MemoryError as error:
+            raise OpfuseError(f"out of memory: {error}") from None
+        if first is not None and model is not None and given[first] is not model.array:
+            results = [arrays.like(given[first], result) for result in results]
+        return results[0] if self._result_count == 1 else tuple(results[: self._result_count])
+
+    def _time_steps(self, arguments: Sequence[Any]) -> list[tuple[Step, float]]:
+        assert self._executable is not None
+        placed, _, device = self._on_one_device(self._signature.hold_all(arguments))
+        return time_steps(self._executable.plan_for(placed, device), placed)
+
+    def _run_on_cpu(self, held: Sequence[Held | int], model: Held | None) -> list[Any]:
+        self._signature.check_sizes([each.shape if isinstance(each, Held) else each for each in held])
+        computed = interpret(
+            self._function,
+            [each.framework.to_host(each.array) if isinstance(each, Held) else each for each in held],
+        )
+        with np.errstate(over="ignore"):
+            results = [
+                int(array) if is_index(value) else np.array(array, element(value).dtype, order="C")
+                for value, array in zip(_returned(self._function), computed, strict=True)
+            ]
+        return self._from_host(results, held, model)
+
+    def _from_host(self, results: list[Any], held: Sequence[Held | int], model: Held | None) -> list[Any]:
+        handed = []
+        for position, result in enumerate(results):
+            donated = held[self._donations[position]] if position in self._donations else None
+            if isinstance(donated, Held) and isinstance(result, np.ndarray):
+                donated.framework.overwrite(donated, result)
+                result = donated.array if donated.shape == result.shape else result
+            is_placed = not isinstance(result, np.ndarray) or (
+                isinstance(donated, Held) and result is donated.array
+            )
+            handed.append(
+                result if is_placed or model is None else model.framework.from_host(result, model.device)
+            )
+        return handed
+
+    def _run_on_gpu(self, held: Sequence[Held | int], model: Held | None) -> list[Any]:
+        assert self._executable is not None
+        placed, framework, device = self._on_one_device(held)
+        results = self._executable.run(placed, framework, device)
+        if placed is held and model is not None:
+            return results
+        for position, result in enumerate(results):  # the caller is on the host, for some arrays at least
+            owner = held[self._donations[position]] if position in self._donations else model
+            if not isinstance(result, int) and not (isinstance(owner, Held) and owner.device is not None):
+                results[position] = framework.to_host(result)
+        return self._from_host(results, held, model)
+
+    def _on_one_device(self, held: Sequence[Held | int]) -> tuple[Sequence[Held | int], DeviceFramework, int]:
+        tensors = [each for each in held if isinstance(each, Held)]
+        leader = next((each for each in tensors if each.device is not None), None)
+        framework = arrays.cupy_framework() if leader is None else leader.framework
+        device = current_gpu().index if leader is None else leader.device
+        assert isinstance(framework, DeviceFramework) and device is not None
+        if all(each.device == device for each in tensors):
+            return held, framework, device
+        placed = list(held)
+        for number, each in enumerate(held):
+            if isinstance(each, Held) and each.device is None:
+                contents = each.framework.to_host(each.array).astype(
+                    element(self._function.args[number]).dtype, copy=False
+                )
+                placed[number] = framework.hold(framework.from_host(contents, device))
+            elif isinstance(each, Held) and each.device != device:
+                name = self._signature.names[number]
+                raise OpfuseError(
+                    f"the argument '{name}' is on GPU {each.device}, and an earlier one is on GPU {device}"
+                )
+        return placed, framework, device
+
+
+def _returned(function: func.FuncOp) -> Sequence[Any]:
+    terminator = function.get_return_op()
+    assert terminator is not None
+    return terminator.operands
+
+
+def _return_donated_values(function: func.FuncOp) -> dict[int, int]:
+    """Makes each donated argument's last value a result, if it is not one, and maps result to argument."""
+    final, terminator = final_values(function), function.get_return_op()
+    assert terminator is not None
+    terminator.operands = [
+        *terminator.operands,
+        *(value for value in final.values() if value not in terminator.operands),
+    ]
+    function.update_function_type()
+    return {list(terminator.operands).index(value): argument.index for argument, value in final.items()}

@@ -1,0 +1,181 @@
+"""Arguments for a program that was given few or none: sizes that fit together, and seeded contents."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import func
+from xdsl.ir import SSAValue
+
+from opfuse.dialects import kernel, opf
+from opfuse.dialects.shapes import Requirement, Shapes
+from opfuse.dialects.sizes import Evaluator, Size, Symbol
+from opfuse.dialects.values import element, is_index, rank, static_shape
+from opfuse.support.elements import Array, Element, Kind
+from opfuse.support.errors import OpfuseError, Source, did_you_mean
+
+_DEFAULT = re.compile(r"^[ \t]*//[ \t]*input:[ \t]*(\S.*?)\s*$", re.MULTILINE)
+_SHAPE = re.compile(r"\d+(x\d+)*")
+
+Given = Array | tuple[int, ...] | int  # contents, only a shape, or the value of an index
+
+
+def argument_names(function: func.FuncOp) -> list[str]:
+    return [argument.name_hint or f"arg{argument.index}" for argument in function.args]
+
+
+def defaults_in(source: Source | None, function: func.FuncOp) -> dict[str, Given]:
+    """What the file's `// input: name=...` comments give."""
+    given: dict[str, Given] = {}
+    if source is not None:
+        for match in _DEFAULT.finditer(source.text):
+            try:
+                given.update([parse_input(match[1], function, Path(source.name).parent)])
+            except OpfuseError as error:
+                raise OpfuseError(error.message, source.locate(match.start(1))) from None
+    return given
+
+
+def parse_input(text: str, function: func.FuncOp, folder: Path = Path()) -> tuple[str, Given]:
+    """Reads `x=512x4096`, `lens=[5,3,8]`, `n=7` or `w=@w.npy`."""
+    name, equals, value = (part.strip() for part in text.partition("="))
+    name, names = name.removeprefix("%"), argument_names(function)
+    if not equals:
+        raise OpfuseError(f"expected an input as name=512x64, name=[1,2] or name=@file.npy, got '{text}'")
+    if name not in names:
+        raise OpfuseError(f"@{function.sym_name.data} has no argument '{name}'{did_you_mean(name, names)}")
+    argument = function.args[names.index(name)]
+    if value.startswith("@"):
+        return name, _load_array(folder / value[1:], element(argument))
+    if rank(argument) and _SHAPE.fullmatch(value):
+        return name, tuple(int(size) for size in value.split("x"))
+    try:
+        contents = json.loads(value)
+    except (ValueError, RecursionError):
+        raise OpfuseError(f"expected sizes, a list or @file.npy for '{name}', got '{value}'") from None
+    array = from_python(contents, element(argument), name)
+    return name, int(array) if is_index(argument) and array.ndim == 0 else array
+
+
+def from_python(contents: Any, of: Element, name: str) -> Array:
+    """Numbers or nested lists as an array of the argument's element, if they are exact for an integer."""
+    try:
+        array = np.array(contents)
+    except ValueError:
+        raise OpfuseError(f"expected the rows of '{name}' to have equal lengths") from None
+    if array.dtype.kind not in "biuf":
+        raise OpfuseError(f"expected '{name}' to hold {of} numbers")
+    with np.errstate(all="ignore"):
+        converted = array.astype(of.dtype)
+    if of.kind is not Kind.FLOAT and (converted != array).any():
+        raise OpfuseError(f"expected '{name}' to hold {of} numbers, got {array[converted != array].flat[0]}")
+    return converted
+
+
+def _load_array(path: Path, of: Element) -> Array:
+    try:
+        array = np.load(path, allow_pickle=False)
+    except OSError as error:
+        raise OpfuseError(f"cannot read {path}: {error.strerror or error}") from None
+    except (ValueError, EOFError):
+        raise OpfuseError(f"expected {path} to be a .npy file of numbers; pickles are refused") from None
+    if not isinstance(array, np.ndarray):
+        raise OpfuseError(f"expected {path} to be a .npy file of one array")
+    if of.name == "bf16" and array.dtype in (np.dtype("V2"), np.float32):  # .npy has no bf16 of its own
+        return array.view(of.dtype) if array.itemsize == 2 else array.astype(of.dtype)
+    return array.astype(array.dtype.newbyteorder("="))
+
+
+def open_symbols(argument: SSAValue) -> list[Symbol]:
+    if is_index(argument):
+        return [Symbol(argument)]
+    return [Symbol(argument, axis) for axis, size in enumerate(static_shape(argument)) if size is None]
+
+
+def choose_sizes(
+    function: func.FuncOp, shapes: Shapes, fixed: Mapping[Symbol, int], default: int
+) -> dict[Symbol, int]:
+    """A value for every `?` and index: `default`, except where a requirement calls for another."""
+    sizes = {symbol: default for argument in function.args for symbol in open_symbols(argument)} | dict(fixed)
+    settled = set(fixed)
+    for _ in range(len(sizes) + 1):  # each round settles a symbol, which may break an earlier requirement
+        broken = [need for need in shapes.requirements if not need.holds(Evaluator(sizes))]
+        if not any(_repair(need, sizes, settled) for need in broken):
+            break
+    return sizes
+
+
+def _repair(need: Requirement, sizes: dict[Symbol, int], settled: set[Symbol]) -> bool:
+    gap = Size.of(need.left) - need.right
+    free = [symbol for symbol in dict.fromkeys(gap.symbols()) if symbol in sizes and symbol not in settled]
+    for symbol in free:
+        at_one, at_two = (Evaluator(sizes | {symbol: trial})(gap) for trial in (1, 2))
+        root = [1 - at_one // (at_two - at_one)] if at_two != at_one else []  # most gaps are linear
+        for trial in [*root, *range(sizes[symbol], sizes[symbol] + 256), *range(1, 256)]:
+            if trial > 0 and need.holds(Evaluator(sizes | {symbol: trial})):
+                sizes[symbol] = trial
+                settled.add(symbol)
+                return True
+    if len(free) > 1:  # such as n * m = 48: give one up, so that the other can be solved for
+        sizes[free[0]] = 1
+        settled.add(free[0])
+    return len(free) > 1
+
+
+def make_arguments(
+    function: func.FuncOp, given: Mapping[str, Given], seed: int = 0, default_size: int = 8
+) -> list[Array | int]:
+    """An argument for each parameter: the given contents, or else seeded random ones."""
+    named = dict(zip(argument_names(function), function.args, strict=True))
+    fixed: dict[Symbol, int] = {}
+    for name, value in given.items():
+        shape = value if isinstance(value, tuple) else np.shape(value)
+        if len(shape) == rank(named[name]):  # the call reports any other rank
+            for symbol in open_symbols(named[name]):
+                fixed[symbol] = int(np.asarray(value)) if symbol.axis is None else shape[symbol.axis]
+    shapes = Shapes.of_function(function)
+    evaluate = Evaluator(choose_sizes(function, shapes, fixed, default_size))
+
+    arguments: list[Array | int] = []
+    for position, (name, argument) in enumerate(named.items()):
+        if is_index(argument) and name not in given:
+            arguments.append(evaluate(shapes.size(argument)))
+        elif isinstance(chosen := given.get(name, tuple(map(evaluate, shapes[argument]))), tuple):
+            generator = np.random.default_rng([seed, position])
+            arguments.append(_random(argument, chosen, generator, shapes, evaluate))
+        else:
+            arguments.append(chosen)
+    return arguments
+
+
+def _random(
+    argument: SSAValue,
+    shape: tuple[int, ...],
+    generator: np.random.Generator,
+    shapes: Shapes,
+    evaluate: Evaluator,
+) -> Array:
+    of = element(argument)
+    if of.kind is Kind.BOOL:
+        return np.asarray(generator.random(shape) < 0.5)
+    if of.kind is Kind.FLOAT:
+        normal = generator.standard_normal(shape, np.float64 if of.size == 8 else np.float32)
+        return np.asarray(normal * _weight_scale(argument, shapes, evaluate)).astype(of.dtype)
+    for use in argument.uses:
+        if isinstance(use.operation, opf.PutOp) and use.index == 1:  # these must be distinct
+            return generator.permutation(math.prod(shape)).reshape(shape).astype(of.dtype)
+    return np.asarray(generator.integers(0, 8, shape)).astype(of.dtype)
+
+
+def _weight_scale(value: SSAValue, shapes: Shapes, evaluate: Evaluator) -> float:
+    """Weights shrink with the contracted size, as trained ones do, so that a deep program stays in range."""
+    for use in value.uses:
+        if isinstance(use.operation, opf.MatmulOp | kernel.GemmOp) and use.index == 1:
+            return max(evaluate(shapes[use.operation.a][-1]), 1) ** -0.5
+        if isinstance(use.operation, opf.TransposeOp):
+            return _weight_scale(use.operation.result, shapes, evaluate)
+    return 1.0

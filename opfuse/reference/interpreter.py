@@ -1,0 +1,277 @@
+"""Runs a function of the `opf` or `kernel` level in NumPy."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import arith, func, tensor
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.traits import SymbolTable
+
+from opfuse.dialects import kernel, opf, region
+from opfuse.dialects.base import normalize_axes
+from opfuse.dialects.sizes import SIZE_ARITHMETIC
+from opfuse.dialects.values import constant_array, element, error_at, is_index, is_tensor, static_shape
+from opfuse.reference import attention, layers
+from opfuse.reference.numerics import convert, fold, load, round_to, scatter, widen
+from opfuse.support.elements import Array
+
+
+@dataclass(frozen=True)
+class _Frame:
+    exact: bool
+    domain: tuple[int, ...] | None = None  # inside a region, which runs on all its points at once
+    axes: Sequence[int] = ()
+
+
+def interpret(function: func.FuncOp, arguments: Sequence[Any], *, exact: bool = False) -> list[Array]:
+    """The function's results, floats as float64. Sizes must have been checked.
+
+    Each op's results are rounded to their type. With `exact`, only `opf.cast` rounds: that is the reference.
+    """
+    held = [widen(value, element(argument)) for argument, value in zip(function.args, arguments, strict=True)]
+    with np.errstate(all="ignore"):
+        return _run(function.body.block, held, _Frame(exact))
+
+
+def evaluate_alone(op: Operation, operands: Sequence[Any]) -> Array:
+    """The exact result of one op."""
+    held = [widen(array, element(operand)) for operand, array in zip(op.operands, operands, strict=True)]
+    with np.errstate(all="ignore"):
+        return widen(evaluate(op, _Frame(exact=True), *held), element(op.results[0]))
+
+
+def _run(block: Block, arguments: Sequence[Array], frame: _Frame) -> list[Array]:
+    values: dict[SSAValue, Array] = dict(zip(block.args, arguments, strict=True))
+    *body, terminator = block.ops
+    uses_left = Counter(operand for op in block.ops for operand in op.operands)
+    for op in body:
+        results = evaluate(op, frame, *(values[operand] for operand in op.operands))
+        keeps_precision = frame.exact or frame.domain is not None or isinstance(op, opf.ViewOp)
+        finish = widen if keeps_precision else round_to
+        for result, array in zip(
+            op.results, results if isinstance(results, tuple) else [results], strict=False
+        ):
+            values[result] = finish(array, element(result))
+        for operand in op.operands:  # a deep model's intermediates would not all fit
+            uses_left[operand] -= 1
+            if not uses_left[operand]:
+                del values[operand]
+    return [values[operand] for operand in terminator.operands]
+
+
+@singledispatch
+def evaluate(op: Operation, frame: _Frame, *operands: Array) -> Any:
+    """The op's result, or a tuple of them."""
+    if type(op) in SIZE_ARITHMETIC:
+        left, right = map(int, operands)
+        if isinstance(op, arith.FloorDivSIOp) and right == 0:
+            raise error_at(op, "divides a size by zero")
+        return SIZE_ARITHMETIC[type(op)](left, right)
+    raise error_at(op, "does not run on the CPU target, which takes the opf and kernel levels")
+
+
+@evaluate.register
+def _constant(op: arith.ConstantOp, frame: _Frame) -> Any:
+    return constant_array(op.result)
+
+
+@evaluate.register
+def _dim(op: tensor.DimOp, frame: _Frame, x: Array, axis: Array) -> int:
+    return x.shape[int(axis)]
+
+
+@evaluate.register
+def _call(op: func.CallOp, frame: _Frame, *arguments: Array) -> tuple[Array, ...]:
+    callee = SymbolTable.lookup_symbol(op, op.callee)
+    assert isinstance(callee, func.FuncOp)
+    return tuple(_run(callee.body.block, arguments, frame))
+
+
+@evaluate.register
+def _elementwise(op: opf.TableOp, frame: _Frame, *operands: Array) -> Array:
+    return op.ROW.numpy(*operands, **op.options())
+
+
+@evaluate.register
+def _cast(op: opf.CastOp, frame: _Frame, x: Array) -> Array:
+    return round_to(convert(x, element(op.result)), element(op.result))
+
+
+def _declared_shape(result: SSAValue, sizes: Sequence[Array]) -> list[int]:
+    given = iter(map(int, sizes))
+    return [next(given, -1) if size is None else size for size in static_shape(result)]
+
+
+@evaluate.register
+def _reshape(op: opf.ReshapeOp, frame: _Frame, x: Array, *sizes: Array) -> Array:
+    return x.reshape(_declared_shape(op.result, sizes))
+
+
+@evaluate.register
+def _broadcast(op: opf.BroadcastOp, frame: _Frame, x: Array, *sizes: Array) -> Array:
+    return np.broadcast_to(x, op.target_shape(x.shape, [int(size) for size in sizes]))
+
+
+@evaluate.register
+def _transpose(op: opf.TransposeOp, frame: _Frame, x: Array) -> Array:
+    return x.transpose(op.permutation())
+
+
+@evaluate.register
+def _slice(op: opf.SliceOp, frame: _Frame, x: Array, *bounds: Array) -> Array:
+    return x[(slice(None),) * op.axis_of(op.x) + (op.as_slice([int(bound) for bound in bounds]),)]
+
+
+@evaluate.register
+def _concat(op: opf.ConcatOp, frame: _Frame, *parts: Array) -> Array:
+    return np.concatenate(parts, op.option("axis"))
+
+
+def _coordinates(shape: Sequence[int]) -> list[Array]:
+    return list(np.indices(shape, sparse=True))
+
+
+@evaluate.register
+def _iota(op: opf.IotaOp, frame: _Frame, *sizes: Array) -> Array:
+    shape = _declared_shape(op.result, sizes)
+    return np.broadcast_to(_coordinates(shape)[op.option("axis")], shape)
+
+
+@evaluate.register
+def _take(op: opf.TakeOp, frame: _Frame, x: Array, indices: Array) -> Array:
+    axis = op.axis_of(op.x)
+    at = _coordinates([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
+    at[axis : axis + indices.ndim] = [indices.reshape(indices.shape + (1,) * (x.ndim - axis - 1))]
+    return load(x, at)
+
+
+@evaluate.register
+def _take_along(op: opf.TakeAlongOp, frame: _Frame, x: Array, indices: Array) -> Array:
+    at = _coordinates(x.shape)
+    at[op.option("axis")] = indices
+    return load(x, at)
+
+
+@evaluate.register
+def _put(op: opf.PutOp, frame: _Frame, x: Array, indices: Array, updates: Array) -> Array:
+    at = _coordinates(updates.shape)
+    at[op.option("axis")] = indices[at[op.option("axis")]]
+    return scatter(x, updates, at)
+
+
+@evaluate.register
+def _reduce(op: opf.ReduceOp, frame: _Frame, x: Array) -> Array:
+    folded = fold(op.option("kind"), x, op.reduced_axes())
+    return folded if op.option("keepdims") else folded.squeeze(tuple(op.reduced_axes()))
+
+
+@evaluate.register
+def _matmul(op: opf.MatmulOp, frame: _Frame, a: Array, b: Array) -> Array:
+    return widen(a, element(op.result)) @ widen(b, element(op.result))
+
+
+@evaluate.register
+def _softmax(op: opf.SoftmaxOp, frame: _Frame, x: Array) -> Array:
+    return layers.softmax(x, op.option("axis"))
+
+
+@evaluate.register
+def _norm(op: opf.NormOp, frame: _Frame, x: Array, weight: Array, bias: Array | None = None) -> Array:
+    if bias is not None:
+        x = x - x.sum(-1, keepdims=True) / x.shape[-1]
+    normed = x / np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + op.option("eps")) * weight
+    return normed if bias is None else normed + bias
+
+
+@evaluate.register
+def _rope(
+    op: opf.RopeOp, frame: _Frame, x: Array, positions: Array, frequencies: Array | None = None
+) -> Array:
+    if frequencies is None:
+        frequencies = layers.theta_frequencies(op.option("theta"), x.shape[-1])
+    return layers.rope(x, positions, frequencies, op.option("interleaved"))
+
+
+@evaluate.register
+def _scan(op: opf.Scan, frame: _Frame, x: Array) -> Array:
+    kind = op.option("kind", "prod" if isinstance(op, opf.CumprodOp) else "sum")
+    x = convert(x, element(op.result))
+    return layers.scan(x, kind, op.option("axis"), op.option("exclusive"), op.option("reverse"))
+
+
+@evaluate.register
+def _sort(op: opf.Ranking, frame: _Frame, x: Array) -> tuple[Array, Array]:
+    descending = op.option("descending", isinstance(op, opf.TopkOp))
+    return layers.sort(x, op.sorted_axis(), descending, op.option("k"))
+
+
+@evaluate.register
+def _sample(op: opf.Sampling, frame: _Frame, *operands: Array) -> Array:
+    return np.array([layers.sample(*row) for row in zip(*operands, strict=True)])
+
+
+@evaluate.register
+def _attention(op: opf.Attention, frame: _Frame, q: Array, k: Array, v: Array, *extras: Array) -> Any:
+    return attention.attention(q, k, v, dict(zip(op.extras(), extras, strict=True)), op.options())
+
+
+@evaluate.register
+def _gemm(op: kernel.GemmOp, frame: _Frame, a: Array, *others: Array) -> tuple[Array, ...]:
+    accumulator = element(op.block.args[0])
+    products = [np.asarray(widen(a, accumulator) @ widen(b, accumulator)) for b in others[: op.own_arguments]]
+    domain = products[0].shape
+    results = _run(op.block, [*products, *others[op.own_arguments :]], _Frame(frame.exact, domain))
+    return tuple(np.broadcast_to(result, domain) for result in results)
+
+
+@evaluate.register
+def _map_or_reduce(op: kernel.FreeDomainKernel, frame: _Frame, *operands: Array) -> tuple[Array, ...]:
+    inputs, sizes = operands[: len(op.block.args)], operands[len(op.block.args) :]
+    pointwise = [
+        array.shape
+        for array, argument in zip(inputs, op.block.args, strict=True)
+        if not is_tensor(argument) and not is_index(argument)
+    ]
+    domain = tuple(map(int, sizes)) or np.broadcast_shapes(*pointwise)
+    axes = normalize_axes(op.option("axes", []), len(domain))
+    rows = tuple(1 if axis in axes else size for axis, size in enumerate(domain))
+
+    def spread(index: int, result: Array) -> Array:
+        if op.scatter_target(index) is not None:
+            return result
+        return np.broadcast_to(
+            result, rows if isinstance(op, kernel.ReduceOp) and op.is_per_row(index) else domain
+        )
+
+    return tuple(
+        spread(*pair) for pair in enumerate(_run(op.block, inputs, _Frame(frame.exact, domain, axes)))
+    )
+
+
+@evaluate.register
+def _index(op: region.IndexOp, frame: _Frame) -> Array:
+    return _coordinates(frame.domain or ())[op.option("axis")]
+
+
+@evaluate.register
+def _convert(op: region.ConvertOp, frame: _Frame, x: Array) -> Array:
+    return x
+
+
+@evaluate.register
+def _load(op: region.LoadOp, frame: _Frame, source: Array, *coordinates: Array) -> Array:
+    return load(source, coordinates)
+
+
+@evaluate.register
+def _fold(op: region.FoldOp, frame: _Frame, x: Array) -> Array:
+    return fold(op.option("kind"), np.broadcast_to(x, frame.domain or ()), frame.axes)
+
+
+@evaluate.register
+def _scatter(op: region.ScatterOp, frame: _Frame, target: Array, values: Array, *coordinates: Array) -> Array:
+    return scatter(target, np.broadcast_to(values, frame.domain or ()), coordinates)

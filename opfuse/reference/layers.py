@@ -1,0 +1,70 @@
+"""The reference for rope, scans, sorting and sampling."""
+
+import numpy as np
+
+from opfuse.reference.numerics import fold
+from opfuse.support.elements import Array
+
+
+def softmax(x: Array, axis: int) -> Array:
+    weights = np.exp(x - fold("max", x, [axis]))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def theta_frequencies(theta: float, features: int) -> Array:
+    return theta ** (-np.arange(0, features, 2) / max(features, 1))
+
+
+def rope(x: Array, positions: Array, frequencies: Array, interleaved: bool = False) -> Array:
+    pairs = len(frequencies)
+    first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
+    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
+    angles = positions[..., None, None] * frequencies
+    cos, sin = np.cos(angles), np.sin(angles)
+    turned = x.copy()
+    turned[..., first] = x[..., first] * cos - x[..., second] * sin
+    turned[..., second] = x[..., second] * cos + x[..., first] * sin
+    return turned
+
+
+def scan(x: Array, kind: str, axis: int | None, exclusive: bool, reverse: bool) -> Array:
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    rows = np.moveaxis(x, axis, -1)[..., :: -1 if reverse else 1]
+    combine = np.add if kind == "sum" else np.multiply
+    totals = combine.accumulate(rows, axis=-1, dtype=x.dtype)
+    if exclusive:
+        totals = np.roll(totals, 1, axis=-1)
+        totals[..., :1] = combine.identity
+    return np.moveaxis(totals[..., :: -1 if reverse else 1], -1, axis)
+
+
+def sort(x: Array, axis: int, descending: bool, keep: int | None) -> tuple[Array, Array]:
+    """NumPy's order is ours: NaN is the greatest, and -0 equals 0."""
+    rows = np.moveaxis(x, axis, -1)
+    if descending:  # sorting backwards and reading backwards keeps ties in their order
+        order = rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
+    else:
+        order = np.argsort(rows, kind="stable")
+    order = np.moveaxis(order[..., :keep], -1, axis)
+    return np.take_along_axis(x, order, axis), order.astype(np.int32)
+
+
+def sample(logits: Array, u: float, temperature: float, top_k: int, top_p: float) -> int:
+    """The token drawn from one row."""
+    if temperature == 0:
+        return int(np.argmax(logits))
+    scaled = logits / temperature
+    mass = softmax(scaled, 0)
+    if np.isnan(mass).any():  # a bad row still gives an index in range
+        return int(np.argmax(logits))
+    ascending = np.sort(scaled)
+    if 0 < top_k < len(scaled):
+        mass = np.where(scaled >= ascending[-top_k], mass, 0)
+        mass /= mass.sum()
+    mass_of_top = np.concatenate([[0], np.cumsum(np.sort(mass)[::-1])])
+    likelier = len(scaled) - np.searchsorted(ascending, scaled, side="right")
+    mass = np.where((mass_of_top[likelier] < top_p) | (likelier == 0), mass, 0)
+    running = np.cumsum(mass)
+    beyond = np.flatnonzero((running > u * running[-1]) & (mass > 0))
+    return int(beyond[0] if len(beyond) else np.flatnonzero(mass)[-1])

@@ -1,0 +1,70 @@
+"""How the interpreter holds numbers: every float as float64, integers and i1 in their own types."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opfuse.support.elements import Array, Element, Kind
+
+
+def working_dtype(of: Element) -> np.dtype:
+    return np.dtype(np.float64) if of.kind is Kind.FLOAT else of.dtype
+
+
+def widen(array: Array, of: Element) -> Array:
+    return np.asarray(array).astype(working_dtype(of), copy=False)
+
+
+def round_to(array: Array, of: Element) -> Array:
+    return widen(np.asarray(array).astype(of.dtype, copy=False), of)
+
+
+def convert(array: Array, to: Element) -> Array:
+    """`opf.cast`, less the rounding of a float result."""
+    if to.kind is Kind.BOOL:
+        return array != 0
+    if to.kind is Kind.INTEGER and array.dtype.kind == "f":
+        limits = np.iinfo(to.dtype)
+        too_high = array >= float(limits.max)  # as a float, i64's limit is itself out of range
+        inside = np.where(too_high | np.isnan(array), 0, np.maximum(array, float(limits.min)))
+        return np.where(too_high, to.dtype.type(limits.max), inside.astype(to.dtype))
+    return widen(array, to)
+
+
+def fold(kind: str, x: Array, axes: Sequence[int]) -> Array:
+    """A reduction that keeps its axes. Over no elements it gives the identity."""
+    over = tuple(axes)
+    if kind in ("argmax", "argmin"):
+        (axis,) = over
+        return getattr(np, kind)(x, axis=axis, keepdims=True)
+    if kind in ("sum", "prod"):
+        return getattr(np, kind)(x, axis=over, keepdims=True, dtype=x.dtype)
+    if x.dtype.kind == "i":
+        least, greatest = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+    else:
+        least, greatest = (-np.inf, np.inf) if x.dtype.kind == "f" else (False, True)  # type: ignore[assignment]
+    return getattr(np, kind)(x, axis=over, keepdims=True, initial=least if kind == "max" else greatest)
+
+
+def _inside(shape: Sequence[int], coordinates: Sequence[Array]) -> Array:
+    inside = np.array(True)
+    for size, at in zip(shape, coordinates, strict=True):
+        inside = inside & (at >= 0) & (at < size)
+    return inside
+
+
+def load(tensor: Array, coordinates: Sequence[Array]) -> Array:
+    """The elements at the coordinates, which broadcast together; 0 outside the tensor."""
+    inside = _inside(tensor.shape, coordinates)
+    if tensor.size == 0:
+        return np.zeros(inside.shape, tensor.dtype)
+    loaded = tensor[tuple(np.where(inside, at, 0) for at in coordinates)]
+    return np.where(inside, loaded, tensor.dtype.type(0))
+
+
+def scatter(tensor: Array, values: Array, coordinates: Sequence[Array]) -> Array:
+    """A copy of the tensor with the values stored at those coordinates that lie inside it."""
+    values, inside, *spread = np.broadcast_arrays(values, _inside(tensor.shape, coordinates), *coordinates)
+    updated = tensor.copy()
+    updated[tuple(at[inside] for at in spread)] = values[inside]
+    return updated

@@ -1,0 +1,171 @@
+"""Applies rules to a function until none fits."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+from xdsl.ir import Operation
+from xdsl.utils.exceptions import VerifyException
+
+from opfuse.dialects.base import Op
+from opfuse.dialects.values import location
+from opfuse.rules.checker import root_calls
+from opfuse.rules.evaluator import emit, evaluate
+from opfuse.rules.matcher import Bindings, matches
+from opfuse.rules.rewrite import Rewrite
+from opfuse.rules.syntax import Condition, Rule
+from opfuse.rules.vocabulary import find_op_or_class
+from opfuse.support.errors import Location, OpfuseError
+
+# Rules that rewrite their own output this many times over are taken to loop.
+MAX_GENERATIONS = 100
+
+
+@dataclass(frozen=True)
+class Event:
+    """A rule's pattern fitted at an op, and the rule was applied or, for `reason`, was not."""
+
+    rule: Rule
+    op_name: str
+    place: Location | None
+    function: func.FuncOp
+    reason: str | None = None
+
+
+class Observer:
+    def applied(self, event: Event) -> None:
+        """Called after each rewrite."""
+
+    def missed(self, event: Event) -> None:
+        """Called for each rule that fitted an op which no rule then rewrote."""
+
+
+_observers: ContextVar[Sequence[Observer]] = ContextVar("observers", default=())
+
+
+@contextmanager
+def observing(observers: Sequence[Observer]) -> Iterator[None]:
+    token = _observers.set(observers)
+    try:
+        yield
+    finally:
+        _observers.reset(token)
+
+
+def first_failure(rule: Rule, bindings: Bindings) -> Condition | None:
+    return next((condition for condition in rule.conditions if not evaluate(condition.test, bindings)), None)
+
+
+class RuleSet:
+    """Rules in order of priority, indexed by the op that each starts from."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = tuple(rules)
+        self._by_root: dict[type, list[Rule]] = {}
+
+    def rules_for(self, op_class: type) -> list[Rule]:
+        if op_class not in self._by_root:
+            self._by_root[op_class] = [rule for rule in self.rules if _starts_at(rule, op_class)]
+        return self._by_root[op_class]
+
+    def apply(self, function: func.FuncOp) -> None:
+        if self.rules:
+            _Run(self, function).to_fixed_point()
+
+
+def _starts_at(rule: Rule, op_class: type) -> bool:
+    return any(
+        issubclass(op_class, find_op_or_class(call.name) or ()) for call in root_calls(rule.steps[-1].term)
+    )
+
+
+class _Run:
+    def __init__(self, rules: RuleSet, function: func.FuncOp) -> None:
+        self._rules = rules
+        self._function = function
+        self._observers = _observers.get()
+        self._generations: Counter[Operation] = Counter()  # how many rewrites in a row led to an op
+        self._recent: deque[Rule] = deque(maxlen=MAX_GENERATIONS // 2)
+        self._misses: list[Event] = []
+
+    def to_fixed_point(self) -> None:
+        while self._sweep():  # a rewrite can settle a condition far away, by dropping a use
+            self._misses.clear()
+        for observer in self._observers:
+            for miss in self._misses:
+                observer.missed(miss)
+
+    def _sweep(self) -> bool:
+        """Goes through the ops in order, taking up new ones before going on."""
+        stack = list(self._function.body.block.ops)[::-1]
+        waiting = set(stack)
+        changed = False
+        while stack:
+            op = stack.pop()
+            waiting.discard(op)
+            if op.parent is None or not isinstance(op, Op) or not (rewrite := self._rewrite(op)):
+                continue
+            changed = True
+            generation = self._generations.pop(op, 0) + 1
+            if generation > MAX_GENERATIONS:
+                raise _loop_error(self._recent, op)
+            for other in reversed(rewrite.inserted + rewrite.touched):
+                if other not in waiting:
+                    self._generations[other] = max(generation, self._generations[other])
+                    waiting.add(other)
+                    stack.append(other)
+        return changed
+
+    def _rewrite(self, op: Op) -> Rewrite | None:
+        for rule in self._rules.rules_for(type(op)):
+            try:
+                outcome = try_rule(rule, op)
+            except OpfuseError as error:
+                error.quote(rule.source)
+                raise
+            if isinstance(outcome, Rewrite):
+                self._recent.append(rule)
+                for observer in self._observers:
+                    observer.applied(Event(rule, op.name, location(op), self._function))
+                return outcome
+            if outcome is not None and self._observers:
+                self._misses.append(Event(rule, op.name, location(op), self._function, outcome.reason))
+        return None
+
+
+@dataclass(frozen=True)
+class Miss:
+    conditions_met: int
+    reason: str
+
+
+def try_rule(rule: Rule, op: Op) -> Rewrite | Miss | None:
+    """Applies the rule at the op. Failing that, says why its nearest match fell short, if it has one."""
+    nearest: Miss | None = None
+    for bindings in matches(rule, op):
+        if failed := first_failure(rule, bindings):
+            miss = Miss(rule.conditions.index(failed), failed.reason or f"'{failed.text}' does not hold")
+        else:
+            rewrite = Rewrite(op)
+            try:
+                values = emit(rule, bindings, rewrite)
+            except VerifyException as error:
+                rewrite.undo()
+                miss = Miss(len(rule.conditions), str(error))
+            else:
+                rewrite.replace(op, [*values, *[None] * (len(op.results) - len(values))])
+                return rewrite
+        if nearest is None or miss.conditions_met > nearest.conditions_met:
+            nearest = miss
+    return nearest
+
+
+def _loop_error(recent: Iterable[Rule], op: Operation) -> OpfuseError:
+    looping = sorted(set(recent), key=lambda rule: (rule.place.file, rule.place.line))
+    names = " and ".join(f"'{rule.name}'" for rule in looping)
+    subject = f"the rules {names} loop" if len(looping) > 1 else f"the rule {names} loops"
+    message = f"{subject}: the op at {location(op)} was rewritten {MAX_GENERATIONS} times"
+    return OpfuseError(message, looping[0].place).quote(looping[0].source)

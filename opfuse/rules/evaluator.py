@@ -1,0 +1,160 @@
+"""Evaluates a rule's conditions, and builds what it emits."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xdsl.ir import Attribute, SSAValue
+from xdsl.utils.exceptions import VerifyException
+
+from opfuse.dialects import opf
+from opfuse.dialects.base import Op, signature
+from opfuse.dialects.values import element, is_tensor, static_shape, tensor_type
+from opfuse.rules.matcher import Bindings
+from opfuse.rules.rewrite import Rewrite
+from opfuse.rules.syntax import Call, Items, Literal, Name, Operator, Rest, Rule, Term
+from opfuse.rules.vocabulary import BUILDERS, PREDICATES, find_op
+from opfuse.support.elements import Element, Kind
+from opfuse.support.errors import OpfuseError
+
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": lambda a, b: a / b if b else None,
+}
+
+
+def emit(rule: Rule, bindings: Bindings, rewrite: Rewrite) -> list[SSAValue]:
+    """Builds the values that replace the root's results. A VerifyException says that they do not fit."""
+    bindings = dict(bindings)
+    for step in rule.definitions:
+        bindings[step.name] = evaluate(step.term, bindings, rewrite)
+    wanted, term = rewrite.root.result_types, rule.emitted
+    if isinstance(term, Call) and (op_class := find_op(term.name)):
+        several = signature(op_class).results.most >= len(wanted) >= signature(op_class).results.least
+        made: Any = _build_op(op_class, term, bindings, rewrite, wanted if several else None).results
+    else:
+        made = evaluate(term, bindings, rewrite)
+    if isinstance(made, int | float):
+        if None in static_shape(root := rewrite.root.results[0]):
+            scalar = _constant(made, element(root), rewrite)
+            sizes = [size for size in rewrite.result_shape() if not isinstance(size, int)]
+            made = rewrite.op(opf.BroadcastOp, scalar, *map(rewrite.index, sizes), type=root.type)
+        else:
+            made = rewrite.constant(_fitting(made, element(root)), root.type)
+    values = [made] if isinstance(made, SSAValue) else made
+    if not isinstance(values, Sequence) or not all(isinstance(value, SSAValue) for value in values):
+        raise OpfuseError(f"expected the rule to emit a value, got {made!r}", term.place)
+    for value, type in zip(values, wanted, strict=False):
+        if value.type != type:
+            raise VerifyException(f"it would give {value.type} in place of {type}")
+    if any(result.first_use for result in rewrite.root.results[len(values) :]):
+        raise VerifyException("it gives nothing in place of the second result")
+    return list(values[: len(wanted)])
+
+
+def evaluate(term: Term, bindings: Bindings, rewrite: Rewrite | None = None) -> Any:
+    """Ops and builders need the `rewrite`. Arithmetic on an unbound or unknown number gives None."""
+    if isinstance(term, Name | Rest):
+        return bindings.get(term.name)
+    if isinstance(term, Literal):
+        return term.value
+    if isinstance(term, Items):
+        return _spread(term.parts, bindings, rewrite)
+    if isinstance(term, Operator):
+        return _operate(term, bindings)
+    assert isinstance(term, Call)
+    if rewrite is not None and (op_class := find_op(term.name)):
+        return _build_op(op_class, term, bindings, rewrite, None).results[0]
+    arguments = _spread(term.arguments, bindings, rewrite)
+    keywords = {name: evaluate(value, bindings, rewrite) for name, value in term.keywords.items()}
+    try:
+        if rewrite is not None and term.name in BUILDERS:
+            return BUILDERS[term.name](rewrite, *arguments, **keywords)
+        return PREDICATES[term.name](*arguments, **keywords)
+    except (VerifyException, OpfuseError):
+        raise
+    except Exception as error:  # it may be a user's function, or be given the wrong kind of thing
+        raise OpfuseError(f"'{term.name}' raised {type(error).__name__}: {error}", term.place) from error
+
+
+def _spread(terms: Sequence[Term], bindings: Bindings, rewrite: Rewrite | None) -> list[Any]:
+    spread = []
+    for term in terms:
+        value = evaluate(term, bindings, rewrite)
+        spread += (value or []) if isinstance(term, Rest) else [value]
+    return spread
+
+
+def _operate(term: Operator, bindings: Bindings) -> Any:
+    left = evaluate(term.parts[0], bindings)
+    if term.symbol == "not":
+        return not left
+    if term.symbol in ("and", "or"):
+        return left if bool(left) == (term.symbol == "or") else evaluate(term.parts[1], bindings)
+    right = evaluate(term.parts[1], bindings)
+    if (left is None or right is None) and term.symbol not in ("==", "!="):
+        return None
+    try:
+        return _OPERATORS[term.symbol](left, right)
+    except TypeError:
+        message = (
+            f"'{term.symbol}' takes numbers: value(c) is a constant's, and ops such as add(a, b) take tensors"
+        )
+        raise OpfuseError(message, term.place) from None
+
+
+def _fitting(number: float, of: Element) -> float:
+    if of.kind is not Kind.FLOAT and not (abs(number) < 2 ** (8 * of.size - 1) and number == int(number)):
+        raise VerifyException(f"{number} is not an {of}")
+    return number
+
+
+def _constant(number: float, of: Element, rewrite: Rewrite) -> SSAValue:
+    return rewrite.constant(_fitting(number, of), tensor_type((), of))
+
+
+def _build_op(
+    op_class: type[Op], call: Call, bindings: Bindings, rewrite: Rewrite, types: Sequence[Attribute] | None
+) -> Op:
+    given = [operand for operand in _spread(call.arguments, bindings, rewrite) if operand is not None]
+    if not all(isinstance(operand, SSAValue | int | float) for operand in given):
+        raise OpfuseError(f"expected the operands of '{call.name}' to be values or numbers", call.place)
+    # A number takes the element of the tensor beside it; a select's condition does not count.
+    skipped = issubclass(op_class, opf.TableOp) and op_class.ROW.condition
+    beside = [value for value in given[skipped:] if isinstance(value, SSAValue) and is_tensor(value)]
+    of = element([*beside, rewrite.root.results[0]][0])
+    operands = [value if isinstance(value, SSAValue) else _constant(value, of, rewrite) for value in given]
+
+    attributes = dict(evaluate(call.other_attributes, bindings) or {}) if call.other_attributes else {}
+    attributes |= {name: evaluate(value, bindings) for name, value in call.attributes.items()}
+    try:
+        if "like" in call.keywords:
+            types = [_type_like(evaluate(call.keywords["like"], bindings), op_class, operands, call)]
+        elif types is None and op_class in (opf.CastOp, opf.ReshapeOp, opf.BroadcastOp, opf.IotaOp):
+            raise OpfuseError(
+                f"cannot tell the result type of '{call.name}': add like = <a value>", call.place
+            )
+        op = rewrite.insert(op_class.of(operands, types, **attributes))
+        op.check()
+    except VerifyException as error:
+        raise VerifyException(f"'{op_class.name}' {error}") from None
+    return op
+
+
+def _type_like(model: Any, op_class: type[Op], operands: Sequence[SSAValue], call: Call) -> Attribute:
+    """A cast takes the model's element, a view its shape, and any other op its whole type."""
+    if not isinstance(model, SSAValue):
+        raise OpfuseError("expected 'like' to be a matched value", call.place)
+    if op_class is opf.CastOp:
+        return tensor_type(static_shape(operands[0]), element(model))
+    if issubclass(op_class, opf.ViewOp):
+        return tensor_type(static_shape(model), element(operands[0]))
+    return model.type

@@ -1,0 +1,103 @@
+"""Finds the ways in which a rule's pattern fits the program at one op."""
+
+from collections.abc import Iterator, Sequence
+from itertools import permutations
+from typing import Any
+
+from xdsl.ir import OpResult, SSAValue
+
+from opfuse.dialects import opf
+from opfuse.dialects.base import Op
+from opfuse.rules.predicates import equals
+from opfuse.rules.syntax import Call, Choice, Items, Literal, Name, Rule, Term
+from opfuse.rules.vocabulary import find_op_or_class
+
+Bindings = dict[str, Any]
+
+
+def matches(rule: Rule, root: Op) -> Iterator[Bindings]:
+    """Each binding of the rule's names, in the order that its alternatives are written."""
+    return _Matcher(rule).operand(Name(rule.place, rule.steps[-1].name), root.results[0], {})
+
+
+def _bind(name: str, value: Any, bindings: Bindings) -> Iterator[Bindings]:
+    if name == "_" or (name in bindings and bindings[name] == value):
+        yield bindings
+    elif name not in bindings:
+        yield bindings | {name: value}
+
+
+class _Matcher:
+    """Backtracks through generators: each method yields the bindings that it can extend."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._steps = {step.name: step.term for step in rule.steps}
+
+    def operand(self, term: Term, value: SSAValue, bindings: Bindings) -> Iterator[Bindings]:
+        if isinstance(term, Name):
+            if term.name in self._steps and term.name not in bindings:
+                yield from self.operand(self._steps[term.name], value, bindings | {term.name: value})
+            else:
+                yield from _bind(term.name, value, bindings)
+        elif isinstance(term, Call):
+            op_class = find_op_or_class(term.name)
+            assert op_class is not None
+            if isinstance(value, OpResult) and isinstance(value.op, op_class):
+                # A kernel's results are all alike; another op's first is the one that its name means.
+                if value.index == 0 or value.op.regions:
+                    yield from self._op(term, value.op, bindings)
+        elif isinstance(term, Choice):
+            for option in term.parts:
+                yield from self.operand(option, value, bindings)
+        elif isinstance(term, Literal) and equals(value, term.value):
+            yield bindings
+
+    def _op(self, call: Call, op: Op, bindings: Bindings) -> Iterator[Bindings]:
+        fixed = call.arguments[: -1 if call.rest else None]
+        operands = list(op.operands)
+        if len(operands) < len(fixed) or (len(operands) > len(fixed) and call.rest is None):
+            return
+        any_order = call.any_order or (isinstance(op, opf.TableOp) and op.ROW.commutative)
+        orders = permutations(range(len(operands)), len(fixed)) if any_order else [tuple(range(len(fixed)))]
+        for order in orders:
+            others = [operand for position, operand in enumerate(operands) if position not in order]
+            for with_attributes in self._attributes(call, op, bindings):
+                for with_rest in _bind(call.rest.name if call.rest else "_", others, with_attributes):
+                    yield from self._operands(fixed, [operands[position] for position in order], with_rest)
+
+    def _operands(
+        self, terms: Sequence[Term], values: Sequence[SSAValue], bindings: Bindings
+    ) -> Iterator[Bindings]:
+        if not terms:
+            yield bindings
+            return
+        for extended in self.operand(terms[0], values[0], bindings):
+            yield from self._operands(terms[1:], values[1:], extended)
+
+    def _attributes(self, call: Call, op: Op, bindings: Bindings) -> Iterator[Bindings]:
+        """An attribute that the pattern does not mention must be absent: gelu(x) is not the tanh form."""
+        others = op.options()
+        mentioned = [others.pop(name, None) for name in call.attributes]
+        is_open = call.name == "elementwise" or (call.rest is not None and call.rest.name == "_")
+        if others and call.other_attributes is None and not is_open:
+            return
+        for extended in _bind(call.other_attributes.name if call.other_attributes else "_", others, bindings):
+            yield from self._attribute(
+                Items(call.place, tuple(call.attributes.values())), mentioned, extended
+            )
+
+    def _attribute(self, term: Term, value: Any, bindings: Bindings) -> Iterator[Bindings]:
+        if isinstance(term, Name):
+            yield from _bind(term.name, value, bindings)
+        elif isinstance(term, Choice):
+            for option in term.parts:
+                yield from self._attribute(option, value, bindings)
+        elif isinstance(term, Literal):
+            if value == term.value or (value is None and term.value is False):
+                yield bindings
+        elif isinstance(term, Items) and isinstance(value, list) and len(value) == len(term.parts):
+            if not value:
+                yield bindings
+                return
+            for extended in self._attribute(term.parts[0], value[0], bindings):
+                yield from self._attribute(Items(term.place, term.parts[1:]), value[1:], extended)

@@ -1,0 +1,117 @@
+"""The predicates that any rule may use. A name that the match left unbound arrives as None."""
+
+import math
+from typing import Any
+
+from xdsl.dialects import tensor
+from xdsl.ir import SSAValue
+
+from opfuse.dialects import values
+from opfuse.rules.vocabulary import predicate
+from opfuse.support.elements import Kind
+
+
+def _bound(*given: SSAValue | list[SSAValue] | None) -> list[SSAValue]:
+    listed = [value for item in given for value in (item if isinstance(item, list) else [item])]
+    return [value for value in listed if value is not None]
+
+
+@predicate
+def matched(name: Any) -> bool:
+    """Whether the alternative that was taken binds the name."""
+    return name is not None
+
+
+@predicate
+def single_use(*each: SSAValue | None) -> bool:
+    """Whether each value is read by one op only. Asking for its size is not reading it."""
+    for value in _bound(*each):
+        if len({use.operation for use in value.uses if not isinstance(use.operation, tensor.DimOp)}) != 1:
+            return False
+    return True
+
+
+@predicate
+def rank(x: SSAValue) -> int:
+    return values.rank(x)
+
+
+@predicate
+def dim(x: SSAValue, axis: int) -> int | None:
+    """A static size; none for a `?` or an axis that x lacks."""
+    shape = values.static_shape(x)
+    return shape[axis] if -len(shape) <= axis < len(shape) else None
+
+
+@predicate
+def element(x: SSAValue) -> str:
+    """The element type's name, such as "f16"."""
+    return values.element(x).name
+
+
+@predicate
+def is_float(*each: SSAValue | None) -> bool:
+    return all(values.element(value).kind is Kind.FLOAT for value in _bound(*each))
+
+
+@predicate
+def is_integer(*each: SSAValue | None) -> bool:
+    return all(values.element(value).kind is Kind.INTEGER for value in _bound(*each))
+
+
+@predicate
+def is_constant(*each: SSAValue | None) -> bool:
+    return all(values.constant_array(value) is not None for value in _bound(*each))
+
+
+@predicate
+def is_splat(*each: SSAValue | None) -> bool:
+    """Whether each value is a constant that repeats one finite number."""
+    return all(
+        (number := values.splat(value)) is not None and math.isfinite(number) for value in _bound(*each)
+    )
+
+
+@predicate
+def value(constant: SSAValue | None, default: float | None = None) -> float | None:
+    """The number that a constant repeats; `default` if the name is unbound."""
+    return default if constant is None else values.splat(constant)
+
+
+@predicate
+def equals(constant: SSAValue | None, number: float | None) -> bool:
+    """Whether a constant repeats `number`: exactly, unless its type has to round that number."""
+    held = None if constant is None else values.splat(constant)
+    if constant is None or held is None or number is None:
+        return False
+    of = values.element(constant)
+    if held == number or of.kind is not Kind.FLOAT or not abs(number) < 1e4:
+        return held == number
+    rounded = float(of.dtype.type(number))
+    return rounded != number and (
+        held == rounded != 0 or math.isclose(held, number, rel_tol=of.tolerance / 8)
+    )
+
+
+@predicate
+def same_type(a: SSAValue, b: SSAValue) -> bool:
+    return a.type == b.type
+
+
+@predicate
+def same_element(*each: SSAValue | None) -> bool:
+    return len({values.element(value) for value in _bound(*each)}) <= 1
+
+
+@predicate
+def same_shape(result: SSAValue, operand: SSAValue) -> bool:
+    """Whether the operand reaches the result's shape with no broadcasting."""
+    wide, narrow = values.static_shape(result), values.static_shape(operand)
+    agree = all(None in (a, b) or a == b for a, b in zip(wide, narrow, strict=False))
+    return agree and not values.stretches(narrow, wide) and not values.stretches(wide, narrow)
+
+
+@predicate
+def is_last_axis(x: SSAValue, axis: int | list[int]) -> bool:
+    """Whether `axis`, or the one entry of a list of axes, is x's last."""
+    return axis in (-1, rank(x) - 1, [-1], [rank(x) - 1])

@@ -1,0 +1,94 @@
+"""One change to the program, as builders see it."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.traits import is_side_effect_free
+
+from opfuse.dialects import opf
+from opfuse.dialects.base import Op
+from opfuse.dialects.donation import updates_donation
+from opfuse.dialects.shapes import Shapes
+from opfuse.dialects.sizes import Dim, Materializer, Shape
+from opfuse.dialects.values import element, make_constant, tensor_type
+from opfuse.support.elements import Array
+
+_Operation = TypeVar("_Operation", bound=Operation)
+
+
+class Rewrite:
+    """Inserts ops before `root`, at its location, and keeps the account that the driver needs."""
+
+    def __init__(self, root: Operation) -> None:
+        self.root = root
+        self.inserted: list[Operation] = []
+        self.touched: list[Operation] = []  # ops with a new operand, which may match anew
+        self.shapes = Shapes()
+        self.index = Materializer(self.insert)  # turns a size into an `index` value
+
+    def insert(self, op: _Operation) -> _Operation:
+        op.location = self.root.location
+        Rewriter.insert_op(op, InsertPoint.before(self.root))
+        self.inserted.append(op)
+        return op
+
+    def op(
+        self, op_class: type[Op], *operands: SSAValue, type: Attribute | None = None, **attributes: Any
+    ) -> SSAValue:
+        """A new op's first result. Its type is inferred unless given."""
+        return self.insert(op_class.of(operands, None if type is None else [type], **attributes)).results[0]
+
+    def constant(self, contents: float | Array, type: Attribute) -> SSAValue:
+        return self.insert(make_constant(contents, type)).result
+
+    def result_shape(self) -> Shape:
+        """The shape of the root's first result, in terms of its operands."""
+        self.shapes.visit(self.root)
+        return self.shapes[self.root.results[0]]
+
+    def reshape(self, x: SSAValue, shape: Sequence[Dim], type: Attribute | None = None) -> SSAValue:
+        """x in another shape. A `type`, if given, says which of the sizes are static."""
+        type = type or tensor_type(shape, element(x))
+        stated = type.get_shape()  # type: ignore[attr-defined]
+        unknown = [size for size, static in zip(shape, stated, strict=True) if static < 0]
+        sizes = [] if len(unknown) == 1 and 0 not in stated else map(self.index, unknown)
+        return self.op(opf.ReshapeOp, x, *sizes, type=type)
+
+    def redirect(self, old: SSAValue, new: SSAValue) -> None:
+        self.touched += [use.operation for use in old.uses]
+        if new.name_hint is None and new.owner in self.inserted:
+            new.name_hint = old.name_hint
+        old.replace_all_uses_with(new)
+
+    def replace(self, op: Operation, values: Sequence[SSAValue | None]) -> None:
+        """Redirects the uses of the op's results, and erases it. None stands for a result with no uses."""
+        for old, new in zip(op.results, values, strict=True):
+            if new is not None:
+                self.redirect(old, new)
+        self.erase(op)
+        kept = [value.owner for value in values if value is not None]
+        for other in reversed(self.inserted):
+            if other.parent is not None and other not in kept and is_dead(other):
+                self.erase(other)
+
+    def erase(self, op: Operation) -> None:
+        """Erases the op, and whatever only it needed."""
+        doomed = [op]
+        while doomed:
+            current = doomed.pop()
+            producers = [operand.owner for operand in current.operands]
+            Rewriter.erase_op(current)
+            for producer in dict.fromkeys(producers):
+                if isinstance(producer, Operation) and is_dead(producer):
+                    doomed.append(producer)
+
+    def undo(self) -> None:
+        for op in reversed(self.inserted):
+            Rewriter.erase_op(op)
+
+
+def is_dead(op: Operation) -> bool:
+    is_unused = bool(op.results) and all(result.first_use is None for result in op.results)
+    return is_unused and is_side_effect_free(op) and not updates_donation(op)

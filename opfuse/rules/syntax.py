@@ -1,0 +1,110 @@
+"""The tree that a .rules file parses to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from opfuse.support.errors import Location, Source
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    place: Location
+
+    def children(self) -> tuple[Term, ...]:
+        return ()
+
+    def walk(self) -> Iterator[Term]:
+        yield self
+        for child in self.children():
+            yield from child.walk()
+
+
+@dataclass(frozen=True, eq=False)
+class Name(Term):
+    name: str  # `_` matches anything and binds nothing
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(Term):
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Rest(Term):
+    """`others...`: the remaining operands or attributes."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Compound(Term):
+    parts: tuple[Term, ...]
+
+    def children(self) -> tuple[Term, ...]:
+        return self.parts
+
+
+@dataclass(frozen=True, eq=False)
+class Choice(Compound):
+    """`a | b`. An optional step `f(x)?` is `f(x) | x`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Items(Compound):
+    """`[a, b]`"""
+
+
+@dataclass(frozen=True, eq=False)
+class Operator(Compound):
+    symbol: str
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Term):
+    """An op, a class of ops, a predicate or a builder, with its arguments."""
+
+    name: str
+    arguments: tuple[Term, ...]
+    keywords: dict[str, Term] = field(default_factory=dict)
+    attributes: dict[str, Term] = field(default_factory=dict)
+    other_attributes: Rest | None = None
+    any_order: bool = False
+
+    @property
+    def rest(self) -> Rest | None:
+        last = self.arguments[-1] if self.arguments else None
+        return last if isinstance(last, Rest) else None
+
+    def children(self) -> tuple[Term, ...]:
+        others = () if self.other_attributes is None else (self.other_attributes,)
+        return (*self.arguments, *self.keywords.values(), *self.attributes.values(), *others)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """`name = term`"""
+
+    place: Location
+    name: str
+    term: Term
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    test: Term
+    reason: str | None  # the text after `else`
+    text: str  # the test as it was written
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    name: str
+    place: Location
+    source: Source
+    steps: tuple[Step, ...]  # the last is the root, which the rule replaces
+    conditions: tuple[Condition, ...]
+    definitions: tuple[Step, ...]  # named parts of what is emitted
+    emitted: Term

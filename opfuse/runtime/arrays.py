@@ -1,0 +1,188 @@
+"""The caller's arrays: where each one's memory is, and how to make more of the same kind."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opfuse.runtime.toolkit import load_cupy
+from opfuse.support.elements import BF16, BY_DTYPE, ELEMENTS, I8, Array, Element
+
+_DLPACK_CUDA = (2, 13)  # device memory, and managed memory
+
+
+class Held(NamedTuple):
+    """An array, and what a call needs to know of it."""
+
+    framework: Framework
+    array: Any
+    element: Element | str  # or the name of a type that opfuse lacks
+    shape: tuple[int, ...]
+    device: int | None = None  # None on the host
+    address: int = 0
+    strides: tuple[int, ...] = ()  # in elements
+
+
+class Framework(ABC):
+    @abstractmethod
+    def to_host(self, array: Any) -> Array: ...
+
+    @abstractmethod
+    def from_host(self, array: Array, device: int | None) -> Any: ...
+
+    def is_writable(self, held: Held) -> bool:
+        """A broadcast array is not: its elements share memory."""
+        return 0 in held.shape or all(
+            stride or size == 1 for size, stride in zip(held.shape, held.strides, strict=False)
+        )
+
+    def overwrite(self, held: Held, contents: Array) -> None:
+        held.array[...] = self.from_host(contents.reshape(held.shape), held.device)
+
+
+class DeviceFramework(Framework):
+    """Results and scratch come from its allocator, on its current stream, so that its CUDA graphs work."""
+
+    @abstractmethod
+    def hold(self, array: Any) -> Held: ...
+
+    @abstractmethod
+    def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:
+        """An array and its address."""
+
+    def scratch(self, size: int, device: int) -> tuple[Any, int]:
+        return self.empty((size,), I8, device)
+
+    @abstractmethod
+    def stream(self, device: int) -> int: ...
+
+
+class _NumPy(Framework):
+    def is_writable(self, held: Held) -> bool:
+        return held.array.flags.writeable
+
+    def to_host(self, array: Any) -> Array:
+        return array
+
+    def from_host(self, array: Array, device: int | None) -> Any:
+        return array
+
+
+class _Torch(DeviceFramework):
+    def __init__(self) -> None:
+        self.torch = sys.modules["torch"]
+        self._dtypes = {of: getattr(self.torch, of.dtype.name) for of in ELEMENTS}
+        self._elements = {dtype: of for of, dtype in self._dtypes.items()}
+
+    def hold(self, array: Any) -> Held:
+        of = self._elements.get(array.dtype) or str(array.dtype)
+        if array.is_neg():  # a lazy negation is not in the memory
+            array = array.resolve_neg()
+        if not array.is_cuda:
+            return Held(self, array, of, tuple(array.shape), strides=array.stride())
+        return Held(self, array, of, tuple(array.shape), array.get_device(), array.data_ptr(), array.stride())
+
+    def to_host(self, array: Any) -> Array:
+        array = array.detach().cpu()
+        return (
+            array.view(self.torch.int16).numpy().view(BF16.dtype)
+            if array.dtype is self.torch.bfloat16
+            else array.numpy()
+        )
+
+    def from_host(self, array: Array, device: int | None) -> Any:
+        bits = np.array(array, order="C").view(f"i{array.itemsize}")
+        tensor = self.torch.from_numpy(bits).view(self._dtypes[BY_DTYPE[array.dtype]])
+        return tensor if device is None else tensor.cuda(device)
+
+    def overwrite(self, held: Held, contents: Array) -> None:
+        super().overwrite(held._replace(array=held.array.detach()), contents)
+
+    def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:
+        array = self.torch.empty(shape, dtype=self._dtypes[of], device=device)
+        return array, array.data_ptr()
+
+    def stream(self, device: int) -> int:
+        return self.torch.cuda.current_stream(device).cuda_stream
+
+
+class _CuPy(DeviceFramework):
+    def __init__(self) -> None:
+        self.cupy = load_cupy()
+        self._captured: list[Any] = []
+
+    def hold(self, array: Any) -> Held:
+        of: Element | str = BY_DTYPE.get(array.dtype) or str(array.dtype)
+        if any(stride % array.itemsize for stride in (array.data.ptr, *array.strides)):
+            of = f"misaligned {of}"
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        return Held(self, array, of, array.shape, array.device.id, array.data.ptr, strides)
+
+    def to_host(self, array: Any) -> Array:
+        """Copies the span of memory that the array covers, since gathering it would need a CuPy kernel."""
+        if array.flags.c_contiguous or array.size == 0:
+            return array.get()
+        reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+        below = -sum(reach for reach in reaches if reach < 0)
+        span = self.cupy.ndarray(sum(map(abs, reaches)) + array.itemsize, np.uint8, array.data - below).get()
+        return np.ndarray(array.shape, array.dtype, span, below, array.strides)
+
+    def from_host(self, array: Array, device: int | None) -> Any:
+        with self.cupy.cuda.Device(device):
+            return self.cupy.asarray(np.array(array, order="C"))
+
+    def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:
+        array = self.cupy.empty(shape, of.dtype)
+        return array, array.data.ptr
+
+    def scratch(self, size: int, device: int) -> tuple[Any, int]:
+        array, address = super().scratch(size, device)
+        stream = self.cupy.cuda.get_current_stream(device)
+        if (
+            stream.ptr and stream.is_capturing()
+        ):  # unlike torch's, this pool would reuse what a graph still writes
+            self._captured.append(array)
+        return array, address
+
+    def stream(self, device: int) -> int:
+        return self.cupy.cuda.get_current_stream(device).ptr
+
+
+NUMPY = _NumPy()
+_torch = cache(_Torch)
+cupy_framework = cache(_CuPy)
+
+
+def hold(array: Any) -> Held | None:
+    """None for what is not an array. Another library's array is seen through NumPy or CuPy."""
+    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+        return _torch().hold(array)
+    if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
+        return cupy_framework().hold(array)
+    if not isinstance(array, np.ndarray | np.generic):
+        if not hasattr(array, "__dlpack_device__"):
+            return None
+        if array.__dlpack_device__()[0] in _DLPACK_CUDA:
+            return cupy_framework().hold(load_cupy().from_dlpack(array))
+        array = array if hasattr(array, "__array__") else np.from_dlpack(array)  # this one lacks bf16
+    array = np.asarray(array)
+    return Held(
+        NUMPY,
+        array,
+        BY_DTYPE.get(array.dtype.newbyteorder("=")) or BY_DTYPE.get(array.dtype) or str(array.dtype),
+        array.shape,
+    )
+
+
+def like(original: Any, result: Any) -> Any:
+    """Hands a NumPy or CuPy result to the library of `original`, if that is another with the array API."""
+    is_ours = type(original).__module__.partition(".")[0] in ("numpy", "cupy", "torch")
+    if is_ours or not hasattr(original, "__array_namespace__"):
+        return result
+    namespace = original.__array_namespace__()
+    return namespace.asarray(result) if isinstance(result, np.ndarray) else namespace.from_dlpack(result)

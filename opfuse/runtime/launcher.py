@@ -1,0 +1,118 @@
+"""Loads a plan's kernels, packs their parameters for given addresses, and launches them."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opfuse.cuda.plan import TENSOR_MAP_BYTES, Launch, TensorMap, Variant, Word
+from opfuse.cuda.views import ALIGNMENT, View
+from opfuse.runtime.nvrtc import compile_variants
+from opfuse.runtime.toolkit import checked, load_driver
+
+_functions: dict[tuple[int, str, Variant], Any] = {}  # by device and architecture; modules stay loaded
+_loading = threading.Lock()
+
+
+def load(variants: Iterable[Variant], device: int, architecture: str) -> dict[Variant, Any]:
+    """The driver's function for each variant, on the current device."""
+    driver, wanted = load_driver(), list(dict.fromkeys(variants))
+    with _loading:
+        missing = [variant for variant in wanted if (device, architecture, variant) not in _functions]
+        for variant, binary in compile_variants(missing, architecture).items():
+            module = checked(driver.cuModuleLoadData(binary.contents), f"loading {variant.name}")
+            function = checked(
+                driver.cuModuleGetFunction(module, variant.name.encode()), f"loading {variant.name}"
+            )
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(
+                driver.cuFuncSetAttribute(function, limit, variant.shared_bytes), "reserving shared memory"
+            )
+            _functions[device, architecture, variant] = function
+    return {variant: _functions[device, architecture, variant] for variant in wanted}
+
+
+def _address(view: View, addresses: Sequence[int]) -> int:
+    return addresses[view.buffer] + view.offset * view.element.size
+
+
+@lru_cache(maxsize=4096)
+def _encode(tensor_map: TensorMap, address: int) -> bytes:
+    driver, view = load_driver(), tensor_map.view
+    kind = "TFLOAT32" if tensor_map.tf32 else f"UINT{8 * view.element.size}"  # TMA only moves bits, or rounds
+    encoded = driver.cuTensorMapEncodeTiled(
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+        len(view.shape),
+        address,
+        [driver.cuuint64_t(size) for size in reversed(view.shape)],
+        [
+            driver.cuuint64_t(stride * view.element.size or ALIGNMENT)
+            for stride in reversed(view.strides[:-1])
+        ],
+        [driver.cuuint32_t(size) for size in reversed(tensor_map.box)],
+        [driver.cuuint32_t(1)] * len(view.shape),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    descriptor = checked(encoded, "describing a tensor to TMA")
+    return ctypes.string_at(descriptor.getPtr(), TENSOR_MAP_BYTES)
+
+
+def _pack(word: Word, addresses: Sequence[int]) -> bytes:
+    if isinstance(word, float):
+        return struct.pack("<d", word)
+    return struct.pack("<q", _address(word, addresses) if isinstance(word, View) else word or 0)
+
+
+class Ready(NamedTuple):
+    """The arguments of cuLaunchKernelEx, and the memory that they point into."""
+
+    config: Any
+    function: Any
+    parameters: int
+    memory: object
+
+
+def prepare(launch: Launch, function: Any, addresses: Sequence[int], stream: int, overlaps: bool) -> Ready:
+    """With `overlaps`, the kernel may start while the one before it drains; see wait_for_previous_kernel."""
+    maps = (
+        _encode(each, _address(each.view, addresses)) if each else bytes(TENSOR_MAP_BYTES)
+        for each in launch.maps
+    )
+    packed = b"".join([*maps, *(_pack(word, addresses) for word in launch.words)])
+    block = np.frombuffer(packed.ljust(launch.variant.param_bytes, b"\0"), np.uint8)
+    pointers = np.array([block.ctypes.data], np.uint64)
+
+    driver = load_driver()
+    attributes = []
+    if overlaps:
+        attributes.append(early := driver.CUlaunchAttribute())
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+    if launch.cluster > 1:
+        attributes.append(cluster := driver.CUlaunchAttribute())
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = (
+            launch.cluster,
+            1,
+            1,
+        )
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.variant.threads, 1, 1
+    config.sharedMemBytes, config.hStream = launch.variant.shared_bytes, stream
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return Ready(config, function, pointers.ctypes.data, (block, pointers))
+
+
+def start(launches: Iterable[Ready]) -> None:
+    launch_kernel = load_driver().cuLaunchKernelEx
+    for config, function, parameters, _ in launches:
+        checked(launch_kernel(config, function, parameters, 0), "launching a kernel")

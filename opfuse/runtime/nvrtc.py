@@ -1,0 +1,74 @@
+"""Compiles CUDA through CuPy's binding of NVRTC, which needs no GPU."""
+
+import os
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from opfuse.cuda.assemble import assemble, without_places
+from opfuse.cuda.plan import Variant
+from opfuse.runtime import cache
+from opfuse.runtime.toolkit import INSTALL_HINT, load_cupy
+from opfuse.support.errors import OpfuseError
+
+_OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
+# ptxas reports these as mere information: spills, wgmma made serial (C75xx), and an ignored setmaxnreg.
+_SLOWDOWN = re.compile(r".*(?:[1-9]\d* bytes (?:spill|stack frame)|\(C75\d\d\)|Potential Performance Loss).*")
+
+
+@dataclass(frozen=True)
+class Binary:
+    contents: bytes
+    log: str
+
+    def slowdowns(self) -> list[str]:
+        return [line.strip() for line in _SLOWDOWN.findall(self.log)]
+
+
+def _nvrtc() -> Any:
+    binding = load_cupy().cuda.nvrtc
+    try:
+        binding.getVersion()
+    except (RuntimeError, OSError, ImportError):
+        raise OpfuseError(f"CUDA targets need NVRTC; {INSTALL_HINT}") from None
+    return binding
+
+
+def compile_source(source: str, architecture: str, form: str = "cubin") -> Binary:
+    """The source as a cubin or as PTX, from the cache if it is there."""
+    binding = _nvrtc()  # cupy.RawModule would add its own -arch, and flush denormals
+    options = [f"-arch={architecture}", *_OPTIONS, *os.environ.get("OPFUSE_NVRTC_OPTIONS", "").split()]
+    key = repr((binding.getVersion(), options, form, source))
+    if (stored := cache.read(key)) is not None:
+        log, _, contents = stored.partition(b"\0")
+        return Binary(contents, log.decode())
+    program = binding.createProgram(source, "opfuse.cu", (), ())
+    try:
+        binding.compileProgram(program, options)
+        contents = binding.getCUBIN(program) if form == "cubin" else binding.getPTX(program)
+        binary = Binary(contents, binding.getProgramLog(program))
+    except binding.NVRTCError as error:
+        raise OpfuseError(
+            f"NVRTC could not compile a kernel ({error}):\n{binding.getProgramLog(program)}"
+        ) from None
+    finally:
+        binding.destroyProgram(program)
+    cache.write(key, binary.log.encode() + b"\0" + binary.contents)
+    return binary
+
+
+def compile_variants(variants: Iterable[Variant], architecture: str) -> dict[Variant, Binary]:
+    """Each variant as a module of its own, in parallel."""
+    sources = {variant: without_places(assemble([variant])) for variant in variants}
+    distinct = list(dict.fromkeys(sources.values()))
+    if distinct:
+        _nvrtc()  # load the library once, before the threads race to
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        built = dict(
+            zip(
+                distinct, pool.map(lambda source: compile_source(source, architecture), distinct), strict=True
+            )
+        )
+    return {variant: built[source] for variant, source in sources.items()}

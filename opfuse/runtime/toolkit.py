@@ -1,0 +1,105 @@
+"""Finds CuPy, the driver and the GPU, and says what is missing when it cannot."""
+
+import ctypes
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from opfuse.support.errors import OpfuseError
+
+INSTALL_HINT = 'install opfuse with its extra: pip install ".[cuda13]", or ".[cuda12]" for an older driver'
+_OLD_DRIVER, _NO_DEVICE = 35, 100  # cudaErrorInsufficientDriver, cudaErrorNoDevice
+
+
+def load_cupy() -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # CuPy warns when it finds no toolkit, which we do not need
+            import cupy
+    except ImportError:
+        raise OpfuseError(f"CUDA targets need CuPy; {INSTALL_HINT}") from None
+    return cupy
+
+
+def load_driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise OpfuseError(f"CUDA targets need cuda-bindings; {INSTALL_HINT}") from None
+    return driver
+
+
+def checked(outcome: tuple[Any, ...], doing: str) -> Any:
+    """The value of a driver call, which returns its status first."""
+    status, *values = outcome
+    if status:
+        raise OpfuseError(f"CUDA failed while {doing}: {status.name}")
+    return values[0] if values else None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    name: str
+    capability: int  # such as 90
+    multiprocessors: int
+
+    @property
+    def best_target(self) -> str:
+        return "sm_90a" if self.capability == 90 else "sm_80"
+
+    def architecture_for(self, target: str) -> str:
+        """What to compile for. The sm_80 kernels are built for the card itself, so any later one runs them."""
+        if self.capability < 80:
+            raise OpfuseError(f"{self.name} is sm_{self.capability}, and opfuse needs sm_80 or later")
+        if target == "sm_90a" and self.capability != 90:
+            raise OpfuseError(f"the target sm_90a needs a Hopper GPU, and {self.name} is not one; use sm_80")
+        return target if target == "sm_90a" else f"sm_{self.capability}"
+
+
+def has_gpu() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")  # spares importing CuPy
+        return current_gpu().capability >= 80
+    except (OSError, OpfuseError):
+        return False
+
+
+def current_gpu() -> Gpu:
+    runtime = load_cupy().cuda.runtime
+    load_driver()
+    try:
+        runtime.getDeviceCount()
+        return gpu(runtime.getDevice())
+    except runtime.CUDARuntimeError as error:
+        if error.status == _OLD_DRIVER and (version := runtime.driverGetVersion()):
+            raise OpfuseError(
+                f"the driver is for CUDA {version // 1000}, too old for this CuPy; {INSTALL_HINT}"
+            ) from None
+        reason = {_OLD_DRIVER: "no NVIDIA driver is installed", _NO_DEVICE: "the driver sees no device"}
+        raise OpfuseError(f"no GPU: {reason.get(error.status, error)}; the target cpu needs none") from None
+
+
+@cache
+def gpu(index: int) -> Gpu:
+    found = load_cupy().cuda.runtime.getDeviceProperties(index)
+    return Gpu(
+        index, found["name"].decode(), 10 * found["major"] + found["minor"], found["multiProcessorCount"]
+    )
+
+
+@contextmanager
+def on_device(cupy: Any, index: int) -> Iterator[None]:
+    """Always sets the device: on a new thread, that is what gives the driver a context."""
+    runtime = cupy.cuda.runtime
+    previous = runtime.getDevice()
+    runtime.setDevice(index)
+    try:
+        yield
+    finally:
+        if previous != index:
+            runtime.setDevice(previous)

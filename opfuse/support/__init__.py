@@ -1,0 +1,1 @@
+"""What every layer needs: errors with locations, and element types."""

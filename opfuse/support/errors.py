@@ -1,0 +1,106 @@
+"""Errors that say where they happened."""
+
+from __future__ import annotations
+
+import bisect
+import codecs
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+_EXCERPT_WIDTH = 240  # a dense constant can make a line of megabytes
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+    column: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}"
+
+
+class OpfuseError(Exception):
+    """Any failure that a user can cause. It prints as `file:line:col: error: ...` and a caret."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.location = location
+        self.excerpt = ""
+
+    def quote(self, source: Source | None) -> OpfuseError:
+        """Adds the offending line, if the error points into `source`."""
+        if source is not None and not self.excerpt:
+            self.excerpt = source.excerpt(self.location)
+        return self
+
+    def __str__(self) -> str:
+        place = f"{self.location}: " if self.location else ""
+        return f"{place}error: {self.message}{self.excerpt}"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A text and the name that errors call it by."""
+
+    name: str
+    text: str
+
+    @staticmethod
+    def decode(name: str, data: bytes) -> Source:
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        try:
+            return Source(name, data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        except UnicodeDecodeError as error:
+            place = Location(name, data.count(b"\n", 0, error.start) + 1, 1)
+            raise OpfuseError("expected text in UTF-8", place) from None
+
+    @staticmethod
+    def read(path: str | Path) -> Source:
+        try:
+            return Source.decode(str(path), Path(path).read_bytes())
+        except OSError as error:
+            raise OpfuseError(f"cannot read {path}: {error.strerror}") from None
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *(match.end() for match in re.finditer("\n", self.text))]
+
+    def locate(self, offset: int) -> Location:
+        line = bisect.bisect_right(self._line_starts, offset)
+        return Location(self.name, line, offset - self._line_starts[line - 1] + 1)
+
+    def excerpt(self, place: Location | None) -> str:
+        """The line at `place` over a caret, or nothing if the place is not in this text."""
+        if place is None or place.file != self.name or not 0 < place.line <= len(self._line_starts):
+            return ""
+        line = self.text[self._line_starts[place.line - 1] :].partition("\n")[0].rstrip()
+        first = max(0, place.column - _EXCERPT_WIDTH // 2)
+        indent = re.sub(r"[^\t]", " ", line[first : place.column - 1])
+        return f"\n{line[first : first + _EXCERPT_WIDTH]}\n{indent}^"
+
+
+@contextmanager
+def quoting(source: Source | None) -> Iterator[None]:
+    """Adds the offending line to errors that point into `source`."""
+    try:
+        yield
+    except OpfuseError as error:
+        error.quote(source)
+        raise
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: a suggestion, if one is close."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean '{close[0]}'?" if close else ""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

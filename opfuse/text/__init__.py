@@ -1,0 +1,1 @@
+"""Parsing, verifying and printing."""

@@ -1,0 +1,111 @@
+"""A module that prints and clones with its argument names intact, since calls bind by them."""
+
+from __future__ import annotations
+
+from io import StringIO
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.dialects import arith, builtin, func, tensor
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.printer import Printer
+from xdsl.traits import IsolatedFromAbove
+
+from opfuse.dialects.kernel import KERNEL
+from opfuse.dialects.launch import LAUNCH
+from opfuse.dialects.opf import OPF
+from opfuse.support.errors import Source
+
+
+def make_context() -> Context:
+    context = Context()
+    for dialect in (builtin.Builtin, func.Func, arith.Arith, tensor.Tensor, OPF, KERNEL, LAUNCH):
+        context.load_dialect(dialect)
+    return context
+
+
+def name_exactly(value: SSAValue, name: str | None) -> None:
+    """xDSL's `name_hint` setter would turn both `w_1` and `w_2` into `w`."""
+    value._name = name
+
+
+def functions(module: ModuleOp) -> list[func.FuncOp]:
+    """The functions that have a body."""
+    return [op for op in module.ops if isinstance(op, func.FuncOp) and not op.is_declaration]
+
+
+class Module(ModuleOp):
+    """An xDSL `ModuleOp` that also remembers its text, for the carets in later errors."""
+
+    source: Source | None = None
+
+    @staticmethod
+    def adopt(plain: ModuleOp, source: Source | None) -> Module:
+        """Takes over the contents of `plain`."""
+        module = Module.create(
+            properties=plain.properties,
+            attributes=plain.attributes,
+            location=plain.location,
+            regions=[plain.detach_region(0)],
+        )
+        module.source = source
+        return module
+
+    def clone(self, *args: Any, **options: Any) -> Module:
+        return copy_of(self)
+
+    def __str__(self) -> str:
+        return to_text(self)
+
+
+def copy_of(module: ModuleOp) -> Module:
+    copy = Module.adopt(ModuleOp.clone(module), source_of(module))
+    for old, new in zip(functions(module), functions(copy), strict=True):
+        for old_argument, new_argument in zip(old.args, new.args, strict=True):
+            name_exactly(new_argument, old_argument.name_hint)
+    return copy
+
+
+def source_of(module: ModuleOp) -> Source | None:
+    return module.source if isinstance(module, Module) else None
+
+
+class _Printer(Printer):
+    """Gives a name to the first value that asks for it, and never gives one name twice in a scope."""
+
+    def __init__(self, stream: StringIO, generic: bool) -> None:
+        super().__init__(stream, print_generic_format=generic)
+        self._taken: list[dict[str, int]] = [{}]  # for each open scope: name -> the next suffix to try
+
+    def print_op(self, op: Operation) -> None:
+        for result in op.results:  # they belong to the scope around the op
+            self._name(result)
+        opens_scope = op.has_trait(IsolatedFromAbove)
+        if opens_scope:
+            self._taken.append({})
+        super().print_op(op)
+        if opens_scope:
+            self._taken.pop()
+
+    def print_ssa_value(self, value: SSAValue) -> str:
+        self._name(value)
+        return super().print_ssa_value(value)
+
+    def _name(self, value: SSAValue) -> None:
+        if value in self._ssa_values:
+            return
+        taken, name = self._taken[-1], value.name_hint or ""
+        stem = "" if name.isdigit() else name
+        while not name or any(name in scope for scope in self._taken):
+            number = max(scope.get(stem, 0) for scope in self._taken)
+            taken[stem] = number + 1
+            name = f"{stem}_{number}" if stem else str(number)
+        taken.setdefault(name, 1)
+        self._ssa_values[value] = name
+
+
+def to_text(op: Operation, generic: bool = False) -> str:
+    stream = StringIO()
+    _Printer(stream, generic).print_op(op)
+    return stream.getvalue()

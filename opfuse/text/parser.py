@@ -1,0 +1,129 @@
+"""xDSL's parser, with a place for every op, clearer errors, and its silent misreads mended."""
+
+import re
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import (
+    AnyFloat,
+    FileLineColLoc,
+    IntAttr,
+    IntegerType,
+    ModuleOp,
+    StringAttr,
+    TensorType,
+)
+from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue, TypeAttribute
+from xdsl.parser import Parser, UnresolvedOperand
+from xdsl.utils.exceptions import DiagnosticException, ParseError
+from xdsl.utils.lexer import Span
+from xdsl.utils.mlir_lexer import MLIRTokenKind
+
+from opfuse.support.errors import OpfuseError, Source, did_you_mean, quoting
+from opfuse.text.module import Module, make_context, name_exactly
+from opfuse.text.verify import verify
+
+_SIMPLE_TENSOR = re.compile(r"tensor<[\w?]*>")
+_FLOAT_TAIL = re.compile(r"\.[0-9]*([eE][+-]?[0-9]+)?|[eE][+-]?[0-9]+")  # xDSL's lacks the second half
+
+
+class _Parser(Parser):
+    def __init__(self, source: Source) -> None:
+        super().__init__(make_context(), source.text, source.name)
+        self.lexer._fractional_suffix_regex = _FLOAT_TAIL  # type: ignore[attr-defined]
+        self._source = source
+        self._file = StringAttr(source.name)
+        self._tensor_types: dict[str, TypeAttribute] = {}
+
+    def parse_operation(self) -> Operation:
+        place = self._source.locate(self.pos)
+        op = super().parse_operation()
+        if not isinstance(op.location, FileLineColLoc):
+            op.location = FileLineColLoc(self._file, IntAttr(place.line), IntAttr(place.column))
+        return op
+
+    def parse_optional_type(self) -> TypeAttribute | None:
+        """Most of a file is the same few tensor types, so each is parsed once."""
+        match = _SIMPLE_TENSOR.match(self._source.text, self.pos)
+        if match and match[0] in self._tensor_types:
+            self._resume_from(match.end())
+            return self._tensor_types[match[0]]
+        parsed = super().parse_optional_type()
+        if match and isinstance(parsed, TensorType):
+            self._tensor_types[match[0]] = parsed
+        return parsed
+
+    def resolve_operand(self, operand: UnresolvedOperand, type: Attribute) -> Any:
+        name = operand.operand_name
+        if name not in self.ssa_values:  # xDSL would wait for a later definition, and so allow cycles
+            hint = did_you_mean(f"%{name}", (f"%{known}" for known in self.ssa_values))
+            self.raise_error(f"%{name} is not defined before this use{hint}", operand.span)
+        return super().resolve_operand(operand, type)
+
+    def _register_ssa_definition(self, name: str, values: Sequence[SSAValue], span: Span) -> None:
+        super()._register_ssa_definition(name, values, span)
+        if isinstance(values[0], BlockArgument):
+            name_exactly(values[0], name)
+
+    def _get_op_by_name(self, name: str) -> type[Operation]:
+        if found := self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack):
+            return found
+        known = [op.name for op in self.ctx.loaded_ops]
+        hint = did_you_mean(name if "." in name else f"opf.{name}", known)
+        start = self._source.text.rfind(name, 0, self.pos)
+        self.raise_error(f"unknown op '{name}'{hint}", start if start >= 0 else self.pos)
+
+    class _TensorLiteralElement(Parser._TensorLiteralElement):
+        def to_type(self, parser: Any, type: Any) -> Any:
+            is_bit_pattern = isinstance(type, AnyFloat) and self.span.text[:2] in ("0x", "0X")
+            try:
+                if is_bit_pattern and isinstance(self.value, int):  # xDSL would read it as a number
+                    return type.unpack(self.value.to_bytes(type.size, "little"), 1)[0]
+                value = super().to_type(parser, type)
+                if isinstance(type, IntegerType):
+                    type.verify_value(value)
+                else:
+                    type.pack([value])
+            except (OverflowError, struct.error, DiagnosticException):
+                parser.raise_error(f"{self.span.text} does not fit in {type}", self.span)
+            return value
+
+    def parse_all(self) -> ModuleOp:
+        if self._current_token.kind is MLIRTokenKind.EOF:
+            return ModuleOp([])
+        try:
+            return self.parse_module()
+        except RecursionError:
+            self.raise_error("brackets are nested too deeply")
+        except MemoryError:
+            self.raise_error("a constant is too large for memory")
+        except (DiagnosticException, ValueError, OverflowError, AssertionError, NotImplementedError) as error:
+            # xDSL's attributes reject bad contents with these, and no position.
+            self.raise_error(str(error).partition("\n")[0] or "malformed attribute or type")
+
+
+def parse_source(source: Source) -> Module:
+    with quoting(source):
+        try:
+            module = Module.adopt(_Parser(source).parse_all(), source)
+        except ParseError as error:
+            message = error.msg[:1].lower() + error.msg[1:].rstrip("!.")
+            if message == "could not parse entire input":
+                message = "expected an op, such as func.func"
+            raise OpfuseError(message, source.locate(min(error.span.start, len(source.text)))) from None
+        verify(module)
+    return module
+
+
+def parse(text: str) -> Module:
+    """Parses and verifies a program at any of the three levels."""
+    if not isinstance(text, str):
+        raise OpfuseError(f"expected the program's text, got {type(text).__name__}; load() reads a file")
+    return parse_source(Source("<string>", text.removeprefix("\ufeff")))
+
+
+def load(path: str | Path) -> Module:
+    """Parses and verifies the program in a file."""
+    return parse_source(Source.read(path))

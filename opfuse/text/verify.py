@@ -1,0 +1,179 @@
+"""Verifies a module one op at a time, so that an error can name its op and its place."""
+
+from xdsl.dialects import arith, func, tensor
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DenseIntOrFPElementsAttr,
+    FloatAttr,
+    IndexType,
+    IntegerAttr,
+    ModuleOp,
+    NoneAttr,
+    StringAttr,
+    TensorType,
+    UnitAttr,
+    UnrankedTensorType,
+)
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.traits import SymbolTable
+from xdsl.utils.exceptions import VerifyException
+
+from opfuse.dialects import kernel, launch, opf, region
+from opfuse.dialects.base import Op
+from opfuse.dialects.shapes import Shapes, dimension_names
+from opfuse.dialects.sizes import SIZE_ARITHMETIC
+from opfuse.dialects.values import error_at, is_index, is_tensor, location, rank
+from opfuse.support.elements import BY_TYPE, ELEMENTS
+from opfuse.support.errors import OpfuseError, did_you_mean
+from opfuse.support.version import VERSION
+
+_ARGUMENT_ATTRIBUTES = ("opf.dims", "opf.donate")
+
+
+def verify(module: ModuleOp) -> None:
+    _check_stamp(module)
+    names: set[str] = set()
+    for op in module.ops:
+        if not isinstance(op, func.FuncOp | launch.SourceOp):
+            raise error_at(op, "is expected inside a func.func")
+        _verify_op(op)
+        if op.sym_name.data in names:
+            raise error_at(op, f"defines @{op.sym_name.data} a second time")
+        names.add(op.sym_name.data)
+    for op in module.ops:
+        if isinstance(op, func.FuncOp) and not op.is_declaration:
+            _verify_block(op.body.block, in_kernel=False)
+
+
+def _check_stamp(module: ModuleOp) -> None:
+    stamp = module.attributes.get(launch.VERSION_STAMP)
+    if stamp is not None and stamp != StringAttr(VERSION):
+        message = f"this was lowered by opfuse {stamp}, and this is {VERSION}: lower the opf program again"
+        raise OpfuseError(message, location(module))
+
+
+def _verify_block(block: Block, in_kernel: bool) -> None:
+    defined: set[SSAValue] = set(block.args)
+    for op in block.ops:
+        if not defined.issuperset(op.operands):
+            raise error_at(op, "uses a value that is not defined before it, in its own region")
+        _verify_op(op, in_kernel)
+        for nested in op.regions:
+            _verify_block(nested.block, in_kernel=True)
+        defined.update(op.results)
+
+
+def _verify_op(op: Operation, in_kernel: bool = False) -> None:
+    try:
+        for nested in op.regions:
+            for block in nested.blocks:
+                for argument in block.args:
+                    _check_type(argument.type)
+                if isinstance(op, Op) and block.last_op:  # a kernel's own checks look at what it yields
+                    for value in block.last_op.operands:
+                        _check_type(value.type)
+        for result in op.results:
+            _check_type(result.type)
+        if isinstance(op, Op):
+            op.check()
+        else:
+            _check_upstream(op)
+        _check_level(op, in_kernel)
+    except VerifyException as error:
+        raise error_at(op, str(error).partition("\n")[0]) from None
+
+
+def _check_type(type: Attribute) -> None:
+    if isinstance(type, UnrankedTensorType):
+        raise VerifyException(f"expected a ranked tensor, got the unranked {type}; write ? for unknown sizes")
+    if isinstance(type, TensorType) and not isinstance(type.encoding, NoneAttr):
+        raise VerifyException(f"expected a tensor with no encoding, got {type}")
+    inner = type.element_type if isinstance(type, TensorType) else type
+    if inner not in BY_TYPE and not isinstance(type, IndexType):
+        known = ", ".join(element.name for element in ELEMENTS)
+        raise VerifyException(f"expected an index or a tensor of {known}, got {type}")
+
+
+def _check_level(op: Operation, in_kernel: bool) -> None:
+    """Regions hold scalars, and functions hold tensors and sizes."""
+    if not in_kernel:
+        if isinstance(op, kernel.POINT_OPS):
+            raise VerifyException("is expected inside a kernel's region")
+        for value in op.results:
+            if not is_tensor(value) and not is_index(value):
+                raise VerifyException(
+                    f"expected a tensor or an index, got {value.type}; try tensor<{value.type}>"
+                )
+    elif isinstance(op, opf.ElementwiseOp | arith.ConstantOp | region.ConvertOp | region.FoldOp):
+        if any(map(is_tensor, (*op.operands, *op.results))):
+            raise VerifyException("expected scalars inside a kernel's region")
+
+
+def _check_upstream(op: Operation) -> None:
+    if isinstance(op, func.CallOp):
+        _check_call(op)
+    elif isinstance(op, func.ReturnOp):
+        _check_return(op)
+    elif not isinstance(op, (func.FuncOp, launch.SourceOp, arith.ConstantOp, tensor.DimOp, *SIZE_ARITHMETIC)):
+        raise VerifyException("is not supported; docs/dialect.md lists the ops")
+    op.verify_()
+    if isinstance(op, func.FuncOp):
+        _check_function(op)
+    elif isinstance(op, arith.ConstantOp):
+        if not isinstance(op.value, DenseIntOrFPElementsAttr | IntegerAttr | FloatAttr):
+            raise VerifyException("expected a number or a dense<...> value")
+    elif type(op) in SIZE_ARITHMETIC and not is_index(op.results[0]):
+        raise VerifyException(f"expected index operands, got {op.results[0].type}; opf has the tensor ops")
+    elif isinstance(op, tensor.DimOp):
+        Shapes().visit(op)
+
+
+def _check_call(call: func.CallOp) -> None:
+    callee = SymbolTable.lookup_symbol(call, call.callee)
+    if not isinstance(callee, func.FuncOp) or callee.is_declaration:
+        raise VerifyException(f"expected {call.callee} to be a function with a body")
+
+
+def _check_return(op: func.ReturnOp) -> None:
+    function = op.parent_op()
+    if not isinstance(function, func.FuncOp) or op.next_op is not None:
+        raise VerifyException("is expected only at the end of a function")
+    if function.function_type.outputs.data != tuple(op.operand_types):
+        declared, given = (
+            ", ".join(map(str, types)) for types in (function.function_type.outputs, op.operand_types)
+        )
+        raise VerifyException(f"expected the function's result types ({declared}), got ({given})")
+
+
+def _check_function(function: func.FuncOp) -> None:
+    if function.is_declaration:
+        return
+    if len(function.body.blocks) != 1 or function.get_return_op() is None:
+        raise VerifyException("expected a body of one block that ends in return")
+    for argument in function.args:
+        if not is_tensor(argument) and not is_index(argument):
+            raise VerifyException(
+                f"expected %{argument.name_hint} to be a tensor or an index, got {argument.type}"
+            )
+    if function.arg_attrs is None:
+        return
+    if len(function.arg_attrs) != len(function.args):
+        raise VerifyException("expected one entry of arg_attrs for each argument")
+    for argument, attributes in zip(function.args, function.arg_attrs, strict=True):
+        for name, value in attributes.data.items():
+            _check_argument_attribute(argument, name, value)
+
+
+def _check_argument_attribute(argument: SSAValue, name: str, value: Attribute) -> None:
+    if name == "opf.dims":
+        if not isinstance(value, ArrayAttr) or not len(value) == len(dimension_names(argument)) == rank(
+            argument
+        ):
+            raise VerifyException(
+                f"expected opf.dims of %{argument.name_hint} to list {rank(argument)} strings"
+            )
+    elif name == "opf.donate":
+        if not is_tensor(argument) or value not in (UnitAttr(), IntegerAttr.from_bool(True)):
+            raise VerifyException("expected opf.donate to be a flag on a tensor")
+    elif name.startswith("opf.") or "." not in name:
+        raise VerifyException(f"has no argument attribute '{name}'{did_you_mean(name, _ARGUMENT_ATTRIBUTES)}")

@@ -1,0 +1,110 @@
+"""Moves an elementwise op into the region of a kernel that feeds it: the step that all fusion repeats."""
+
+from collections.abc import Sequence
+
+from xdsl.ir import Attribute, Operation, OpResult, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from opfuse.dialects import kernel
+from opfuse.dialects.values import element
+from opfuse.passes.body import Body
+from opfuse.rules.rewrite import Rewrite
+from opfuse.rules.vocabulary import builder, predicate
+
+# Past these, a kernel would run out of registers or parameters, or take long to compile.
+MAX_INPUTS = 12
+MAX_RESULTS = 4
+MAX_REGION_OPS = 96
+
+
+def _kernel_of(value: SSAValue) -> kernel.RegionKernel:
+    assert isinstance(value.owner, kernel.RegionKernel), "expected the result of a kernel with a region"
+    return value.owner
+
+
+def _is_read_elsewhere(result: SSAValue, user: Operation) -> bool:
+    return any(use.operation is not user for use in result.uses)
+
+
+def _dependents_between(producer: Operation, user: Operation) -> list[Operation]:
+    """The ops between the two that need the producer, directly or not."""
+    if not any(_is_read_elsewhere(result, user) for result in producer.results):
+        return []  # the usual case, and no walk: this keeps fusion linear
+    needed, dependents = set(producer.results), []
+    op = producer.next_op
+    while op is not None and op is not user:
+        if not needed.isdisjoint(op.operands):
+            needed.update(op.results)
+            dependents.append(op)
+        op = op.next_op
+    return dependents
+
+
+@predicate
+def only_user(out: OpResult, y: SSAValue) -> bool:
+    """Whether nothing but `out` reads y."""
+    return not _is_read_elsewhere(y, out.op)
+
+
+@predicate
+def is_scattered(y: OpResult) -> bool:
+    """Whether y's kernel stores at computed places, and so has no element of its results at the point."""
+    return any(_kernel_of(y).scatter_target(index) is not None for index in range(len(y.op.results)))
+
+
+@predicate
+def waits_for(out: OpResult, y: SSAValue) -> bool:
+    """Whether another operand of `out` needs y's kernel to finish first."""
+    dependents = _dependents_between(_kernel_of(y), out.op)
+    return any(operand.owner in dependents for operand in out.op.operands)
+
+
+@predicate
+def has_room(out: OpResult, y: SSAValue) -> bool:
+    """Whether y's kernel can take `out` and stay within the limits."""
+    op = _kernel_of(y)
+    results = 1 + sum(_is_read_elsewhere(result, out.op) for result in op.results)
+    inputs = {value for value, _ in op.inputs()} | set(out.op.operands) - set(op.results)
+    return results <= MAX_RESULTS and len(inputs) <= MAX_INPUTS and len(op.block.ops) < MAX_REGION_OPS
+
+
+def inline_elementwise(body: Body, op: Operation, known: dict[SSAValue, SSAValue]) -> SSAValue:
+    """The op on scalars. `known` holds the operands that the region already has."""
+    operands = [known[operand] if operand in known else body.read(operand) for operand in op.operands]
+    scalar = element(op.results[0]).type
+    return body.add(op.create(operands=operands, result_types=[scalar], properties=op.properties))
+
+
+def rebuild(
+    rewrite: Rewrite,
+    op: kernel.RegionKernel,
+    keep: Sequence[OpResult],
+    absorbed: Operation | None = None,
+) -> kernel.RegionKernel:
+    """A kernel with op's region, whose results are those to `keep`, then the absorbed op's."""
+    at_point: dict[SSAValue, SSAValue] = dict(zip(op.results, op.yielded, strict=True))
+    domain = op.domain(rewrite.shapes) if isinstance(op, kernel.FreeDomainKernel) else None
+    body = Body.taken_from(rewrite, op)
+    yielded = [at_point[result] for result in keep]
+    types: list[Attribute] = [result.type for result in keep]
+    if absorbed is not None:
+        yielded.append(inline_elementwise(body, absorbed, at_point))
+        types.append(absorbed.results[0].type)
+    rebuilt = body.finish(type(op), yielded, types, domain, op.operands[: op.own_operands], **op.properties)
+    rebuilt.location = op.location
+    for old, new in zip(keep, rebuilt.results, strict=False):
+        rewrite.redirect(old, new)
+    return rebuilt
+
+
+@builder
+def absorb(rewrite: Rewrite, out: OpResult, into: SSAValue) -> SSAValue:
+    """The kernel moves down to `out`, where all the operands exist; its earlier readers move below it."""
+    op = _kernel_of(into)
+    dependents = _dependents_between(op, out.op)
+    keep = [result for result in op.results if _is_read_elsewhere(result, out.op)]
+    grown = rebuild(rewrite, op, keep, out.op)
+    for dependent in dependents:
+        dependent.detach()
+    Rewriter.insert_op(dependents, InsertPoint.after(grown))
+    return grown.results[-1]

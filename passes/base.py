@@ -1,0 +1,54 @@
+"""What the passes share."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import ClassVar
+
+from xdsl.context import Context
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from opfuse.rules.driver import RuleSet
+from opfuse.rules.parser import parse_rules
+from opfuse.rules.syntax import Rule
+from opfuse.support.errors import OpfuseError, Source, did_you_mean
+from opfuse.text.module import functions
+
+
+@dataclass(frozen=True)
+class FunctionPass(ModulePass):
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in functions(op):
+            self.run(function)
+
+    @abstractmethod
+    def run(self, function: func.FuncOp) -> None: ...
+
+
+@cache
+def _load(file: str) -> list[Rule]:
+    return parse_rules(Source(file, Path(__file__).with_name(file).read_text(encoding="utf-8")))
+
+
+@dataclass(frozen=True)
+class RulePass(FunctionPass):
+    """A pass that applies the rules in a file of this folder."""
+
+    RULES: ClassVar[str]
+
+    skip: tuple[str, ...] = ()  # names of rules to leave out
+
+    @classmethod
+    def rules(cls) -> list[Rule]:
+        return _load(cls.RULES)
+
+    def __post_init__(self) -> None:
+        for name in self.skip:
+            if name not in (known := [rule.name for rule in self.rules()]):
+                raise OpfuseError(f"{self.name} has no rule '{name}'{did_you_mean(name, known)}")
+
+    def run(self, function: func.FuncOp) -> None:
+        RuleSet([rule for rule in self.rules() if rule.name not in self.skip]).apply(function)

@@ -1,0 +1,140 @@
+"""Builds the region of a kernel op."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.dialects.builtin import IndexType
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+
+from opfuse.dialects import kernel, opf, region
+from opfuse.dialects.base import Op
+from opfuse.dialects.shapes import Shapes
+from opfuse.dialects.sizes import Dim, Shape
+from opfuse.dialects.values import element, is_tensor, make_constant, splat, stretches
+from opfuse.rules.rewrite import Rewrite
+from opfuse.support.elements import I1, I64, Element
+
+
+class Body:
+    """A region under construction, and the inputs that it reads. Its methods give scalars."""
+
+    def __init__(self, rewrite: Rewrite) -> None:
+        self.rewrite = rewrite
+        self.block = Block()
+        self._arguments: dict[tuple[SSAValue, Attribute], SSAValue] = {}  # by input, and how it is read
+        self._inputs: list[SSAValue] = []
+
+    @staticmethod
+    def taken_from(rewrite: Rewrite, op: kernel.RegionKernel) -> "Body":
+        """Moves the op's region out, less its yield, so that growing a kernel costs the same at any length."""
+        body = Body(rewrite)
+        body._arguments = {(value, argument.type): argument for value, argument in op.inputs()}
+        body._inputs = [value for value, _ in op.inputs()]
+        body.block = op.regions[0].detach_block(0)
+        assert body.block.last_op is not None
+        body.block.erase_op(body.block.last_op)
+        return body
+
+    def argument(self, type: Attribute, name: str | None) -> SSAValue:
+        argument = self.block.insert_arg(type, len(self.block.args))
+        argument.name_hint = name if SSAValue.is_valid_name(name) else None
+        return argument
+
+    def _input(self, value: SSAValue, type: Attribute) -> SSAValue:
+        if (value, type) not in self._arguments:
+            self._arguments[value, type] = self.argument(type, value.name_hint)
+            self._inputs.append(value)
+        return self._arguments[value, type]
+
+    def read(self, value: SSAValue) -> SSAValue:
+        """The value's element at the point. A constant that repeats one number needs no input."""
+        if not is_tensor(value):
+            return self._input(value, IndexType())
+        if (number := splat(value)) is not None:
+            return self.constant(number, element(value))
+        return self._input(value, element(value).type)
+
+    def whole(self, value: SSAValue) -> SSAValue:
+        return self._input(value, value.type)
+
+    def load(self, value: SSAValue, coordinates: Sequence[SSAValue]) -> SSAValue:
+        return self.make(region.LoadOp, [self.whole(value), *coordinates], element(value))
+
+    def size(self, size: Dim) -> SSAValue:
+        if isinstance(size, int):
+            return self.constant(size, I64)
+        return self.cast(self.read(self.rewrite.index(size)), I64)
+
+    def coordinates(self, rank: int) -> list[SSAValue]:
+        return [self.make(region.IndexOp, [], I64, axis=axis) for axis in range(rank)]
+
+    def constant(self, number: float, of: Element) -> SSAValue:
+        return self.add(make_constant(number, of.type))
+
+    def cast(self, x: SSAValue, to: Element) -> SSAValue:
+        return x if x.type == to.type else self.make(opf.CastOp, [x], to)
+
+    def convert(self, x: SSAValue, to: Element) -> SSAValue:
+        return x if x.type == to.type else self.make(region.ConvertOp, [x], to)
+
+    def fold(self, kind: str, x: SSAValue) -> SSAValue:
+        return self.make(region.FoldOp, [x], I64 if kind.startswith("arg") else element(x), kind=kind)
+
+    def __call__(self, name: str, *operands: SSAValue | float, **attributes: Any) -> SSAValue:
+        """An elementwise op. A Python number takes the type of the last value among the operands."""
+        of = element([operand for operand in operands if isinstance(operand, SSAValue)][-1])
+        values = [
+            operand if isinstance(operand, SSAValue) else self.constant(operand, of) for operand in operands
+        ]
+        return self.make(opf.TABLE_OPS[name], values, I1 if name == "compare" else of, **attributes)
+
+    def make(
+        self, op_class: type[Op], operands: Sequence[SSAValue], of: Element, **attributes: Any
+    ) -> SSAValue:
+        return self.add(op_class.of(operands, [of.type], **attributes))
+
+    def add(self, op: Operation) -> SSAValue:
+        op.location = self.rewrite.root.location
+        self.block.add_op(op)
+        return op.results[0]
+
+    def finish(
+        self,
+        op_class: type[kernel.RegionKernel],
+        yielded: Sequence[SSAValue],
+        result_types: Sequence[Attribute],
+        domain: Shape | None = None,
+        own_operands: Sequence[SSAValue] = (),
+        **attributes: Any,
+    ) -> kernel.RegionKernel:
+        """Inserts the kernel op. A map or a reduce needs its `domain`."""
+        self.block.add_op(region.YieldOp.of(yielded, []))
+        own_arguments = len(self.block.args) - len(self._inputs)
+        self._drop_unused(own_arguments)
+        arguments = self.block.args[own_arguments:]
+        pointwise = [
+            value for value, held in zip(self._inputs, arguments, strict=True) if not is_tensor(held)
+        ]
+        sizes = []
+        if domain is not None and stretches(_static_broadcast(pointwise), _static(domain)):
+            sizes = [self.rewrite.index(size) for size in domain]
+        operands = [*own_operands, *self._inputs, *sizes]
+        return self.rewrite.insert(op_class.of(operands, result_types, Region(self.block), **attributes))
+
+    def _drop_unused(self, own_arguments: int) -> None:
+        for op in reversed(list(self.block.ops)[:-1]):
+            if op.results[0].first_use is None:
+                self.block.erase_op(op)
+        for argument in reversed(self.block.args[own_arguments:]):
+            if argument.first_use is None:
+                del self._inputs[argument.index - own_arguments]
+                self.block.erase_arg(argument)
+
+
+def _static(shape: Shape) -> tuple[int | None, ...]:
+    return tuple(size if isinstance(size, int) else None for size in shape)
+
+
+def _static_broadcast(values: Sequence[SSAValue]) -> tuple[int | None, ...]:
+    shapes = Shapes()
+    return _static(shapes.broadcast(*(shapes[value] for value in values)))

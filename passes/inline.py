@@ -1,0 +1,61 @@
+"""The inline pass."""
+
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+
+from xdsl.context import Context
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+
+from opfuse.dialects.values import error_at
+from opfuse.text.module import functions
+
+MAX_OPS = 1_000_000  # calls that call twice double at each level
+
+
+@dataclass(frozen=True)
+class Inline(ModulePass):
+    """Replaces each func.call with the callee's body, and drops the private functions that were called."""
+
+    name = "inline"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        by_name = {function.sym_name.data: function for function in functions(op)}
+        calls = {
+            name: [call for call in function.body.block.ops if isinstance(call, func.CallOp)]
+            for name, function in by_name.items()
+        }
+        callees = {name: [call.callee.string_value() for call in found] for name, found in calls.items()}
+        try:
+            order = list(TopologicalSorter(callees).static_order())
+        except CycleError as error:
+            cycle = " -> ".join(f"@{name}" for name in reversed(error.args[1]))
+            raise error_at(
+                by_name[error.args[1][0]], f"calls itself, so it cannot be inlined: {cycle}"
+            ) from None
+
+        lengths: dict[str, int] = {}
+        for name in order:
+            lengths[name] = len(by_name[name].body.block.ops) + sum(
+                lengths[callee] for callee in callees[name]
+            )
+            if lengths[name] > MAX_OPS:
+                raise error_at(
+                    by_name[name], f"would have more than {MAX_OPS:,} ops once its calls are inlined"
+                )
+        for name in order:
+            for call, callee in zip(calls[name], callees[name], strict=True):
+                _inline(call, by_name[callee])
+        for name in {callee for found in callees.values() for callee in found}:
+            if by_name[name].sym_visibility == StringAttr("private"):
+                Rewriter.erase_op(by_name[name])
+
+
+def _inline(call: func.CallOp, callee: func.FuncOp) -> None:
+    values: dict[SSAValue, SSAValue] = dict(zip(callee.args, call.operands, strict=True))
+    *body, terminator = callee.body.block.ops
+    copies = [op.clone(values) for op in body]
+    Rewriter.replace_op(call, copies, [values[operand] for operand in terminator.operands])

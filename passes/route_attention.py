@@ -1,0 +1,50 @@
+"""The route-attention pass."""
+
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from opfuse.dialects import opf
+from opfuse.dialects.values import rank, static_shape, stretches
+from opfuse.passes.base import RulePass
+from opfuse.rules.rewrite import Rewrite
+from opfuse.rules.vocabulary import builder, predicate
+
+
+@predicate
+def heads_line_up(q: SSAValue, keys: SSAValue, v: SSAValue) -> bool:
+    """Whether the operands are `[batch, heads, ., .]` or less, with only k's and v's heads broadcast."""
+    q_axes, k_axes, v_axes = (static_shape(operand)[:-2] for operand in (q, keys, v))
+    if not 2 <= rank(q) == rank(keys) == rank(v) <= 4:
+        return False
+    pairs = [(q_axes, k_axes), (k_axes[:-1], q_axes[:-1]), (k_axes, v_axes), (v_axes, k_axes)]
+    return not any(stretches(*pair) for pair in pairs)
+
+
+@builder
+def attention_of(
+    rewrite: Rewrite, q: SSAValue, keys: SSAValue, v: SSAValue, mask: SSAValue | None, scale: float
+) -> SSAValue:
+    """Attention on operands laid out for matmul: heads before tokens, and the keys transposed."""
+
+    def view(x: SSAValue, perm: list[int]) -> SSAValue:
+        if rank(x) < 4:
+            x = rewrite.reshape(x, (1,) * (4 - rank(x)) + rewrite.shapes[x])
+        return rewrite.op(opf.TransposeOp, x, perm=perm)
+
+    swap = [0, 2, 1, 3]
+    operands = [view(q, swap), view(keys, [0, 3, 1, 2]), view(v, swap), *([] if mask is None else [mask])]
+    attended = rewrite.op(opf.AttentionOp, *operands, scale=float(scale))
+    (wanted,) = rewrite.root.result_types
+    if rank(q) == 4:
+        return rewrite.op(opf.TransposeOp, attended, perm=swap, type=wanted)
+    heads_first = rewrite.op(opf.TransposeOp, attended, perm=swap)
+    return rewrite.reshape(heads_first, (*rewrite.shapes[q][:-1], rewrite.shapes[v][-1]), wanted)
+
+
+@dataclass(frozen=True)
+class RouteAttention(RulePass):
+    """Sends the attention ops, and matmul-softmax-matmul spelled out, to kernel.attention."""
+
+    name = "route-attention"
+    RULES = "route_attention.rules"
