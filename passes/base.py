@@ -9,13 +9,26 @@ from typing import ClassVar
 from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from opfuse.rules.driver import RuleSet
 from opfuse.rules.parser import parse_rules
+from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.syntax import Rule
+from opfuse.rules.vocabulary import builder
 from opfuse.support.errors import OpfuseError, Source, did_you_mean
 from opfuse.text.module import functions
+
+
+@builder
+def with_operand(rewrite: Rewrite, old: SSAValue, new: SSAValue) -> SSAValue:
+    """The root op again, reading `new` where it read `old`."""
+    root = rewrite.root
+    operands = [new if operand is old else operand for operand in root.operands]
+    return rewrite.insert(
+        root.create(operands=operands, result_types=root.result_types, properties=root.properties)
+    ).results[0]
 
 
 @dataclass(frozen=True)

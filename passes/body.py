@@ -35,6 +35,13 @@ class Body:
         body.block.erase_op(body.block.last_op)
         return body
 
+    def include(self, op: kernel.RegionKernel, own_arguments: Sequence[SSAValue]) -> list[SSAValue]:
+        """Copies in another kernel's region, and gives what it yields."""
+        copies: dict[SSAValue, SSAValue] = dict(zip(op.block.args, own_arguments, strict=False))
+        copies |= {argument: self._input(value, argument.type) for value, argument in op.inputs()}
+        self.block.add_ops(inner.clone(copies) for inner in list(op.block.ops)[:-1])
+        return [copies[value] for value in op.yielded]
+
     def argument(self, type: Attribute, name: str | None) -> SSAValue:
         argument = self.block.insert_arg(type, len(self.block.args))
         argument.name_hint = name if SSAValue.is_valid_name(name) else None

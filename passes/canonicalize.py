@@ -68,16 +68,6 @@ def pins_a_one(spread: SSAValue, x: SSAValue) -> bool:
 
 
 @builder
-def with_operand(rewrite: Rewrite, old: SSAValue, new: SSAValue) -> SSAValue:
-    """The root op again, reading `new` where it read `old`."""
-    root = rewrite.root
-    operands = [new if operand is old else operand for operand in root.operands]
-    return rewrite.insert(
-        root.create(operands=operands, result_types=root.result_types, properties=root.properties)
-    ).results[0]
-
-
-@builder
 def view_of(rewrite: Rewrite, out: OpResult, x: SSAValue) -> SSAValue:
     """x taken to `out`'s shape by the same kind of view, a reshape or a broadcast."""
     shapes, inner = rewrite.shapes, out.op.operands[0]

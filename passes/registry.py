@@ -35,5 +35,5 @@ PIPELINES = {
 # A kernel for each op that is still without one, and no fusion.
 ONE_KERNEL_EACH = (
     "route-attention{skip=spelled_out_attention},route-scan,"
-    "fuse-gemm{skip=grow_epilogue,grow_shared_epilogue},fuse-elementwise{skip=grow_region}"
+    "fuse-gemm{skip=pair_products,grow_epilogue,grow_shared_epilogue,hoist_over_reshape,unflatten_product},fuse-elementwise{skip=grow_region}"
 )

@@ -9,7 +9,7 @@ from opfuse.dialects.base import PureOp, expect_kind, expect_least_rank, expect_
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape, count
 from opfuse.dialects.values import element
-from opfuse.support.elements import I32, Element, Kind
+from opfuse.support.elements import I1, I32, Element, Kind
 
 
 class Scan(PureOp):
@@ -22,7 +22,9 @@ class Scan(PureOp):
     reverse = opt_prop_def(UnitAttr)
 
     def result_elements(self) -> Sequence[Element]:
-        return [expect_kind(self.result if self.results else self.x, Kind.NUMBER, "the result")]
+        if not self.results:
+            return [I32 if element(self.x) is I1 else element(self.x)]
+        return [expect_kind(self.result, Kind.NUMBER, "the result")]
 
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
         if self.axis is None:

@@ -28,7 +28,7 @@ class _Tiling:
     @property
     def shared_bytes(self) -> int:
         slabs = ceil_div(self.head, 64)
-        return 128 * (slabs * (self.rows + 2 * self.stages * self.keys) + self.rows) + 2048
+        return 128 * (slabs * (self.rows + 2 * self.stages * self.keys) + self.rows) + 256
 
 
 _TILINGS = (_Tiling(32, 128, 4, 2), _Tiling(64, 128, 4, 2), _Tiling(128, 128, 2, 2), _Tiling(256, 64, 2, 2))

@@ -1,11 +1,10 @@
-"""The menu of GEMM tilings on Hopper, and the model that ranks it for given sizes."""
+"""The menu of GEMM tilings, and the model that ranks it for given sizes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from opfuse.cuda.plan import ceil_div
+from opfuse.cuda.plan import Machine, ceil_div
 
-SHARED_LIMIT = 232_448
 _SLAB_ROW = 128  # bytes of K in one step
 
 
@@ -49,6 +48,7 @@ class Tiling:
         return f"{self.m}x{self.n}" + ("_pairs" if self.cluster > 1 else "")
 
 
+_AMPERE = Tiling(128, 128)
 _MENU = (
     Tiling(128, 256, cluster=2),
     Tiling(128, 256),
@@ -79,16 +79,13 @@ def _fits(tiling: Tiling, sizes: Sizes) -> bool:
     return (columns < 64 or columns % 64 == 0) and (tiling.cluster == 1 or sizes.m > tiling.m)
 
 
-def _candidates(sizes: Sizes, multiprocessors: int) -> Iterator[Tiling]:
-    for tiling in _MENU:
-        if _fits(tiling, sizes):
-            yield tiling
-            # Splitting K fills the multiprocessors that too few tiles would leave idle.
-            stages = tiling.stages_of_k(sizes)
-            most = min(multiprocessors // tiling.tiles(sizes), stages // 2)
-            if most > 1:
-                splits = ceil_div(stages, ceil_div(stages, most))  # none may be empty
-                yield Tiling(tiling.m, tiling.n, tiling.k_slabs, tiling.cluster, splits)
+def _with_splits(tiling: Tiling, sizes: Sizes, blocks: int) -> Iterator[Tiling]:
+    """Splitting K gives work to the multiprocessors that too few tiles would leave idle."""
+    yield tiling
+    stages = tiling.stages_of_k(sizes)
+    most = min(blocks // tiling.tiles(sizes), stages // 2)
+    if most > 1:
+        yield replace(tiling, splits=ceil_div(stages, ceil_div(stages, most)))  # none may be empty
 
 
 def _cycles(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
@@ -103,8 +100,8 @@ def _cycles(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
     return ceil_div(tiling.tiles(sizes), multiprocessors) * tile + summing + 1000 * (tiling.cluster - 1)
 
 
-def ranked(sizes: Sizes, multiprocessors: int) -> list[Tiling]:
+def ranked(sizes: Sizes, machine: Machine) -> list[Tiling]:
     """The tilings that can do the job, the likeliest to be fastest first."""
-    return sorted(
-        _candidates(sizes, multiprocessors), key=lambda tiling: _cycles(tiling, sizes, multiprocessors)
-    )
+    menu = [tiling for tiling in _MENU if _fits(tiling, sizes)] if machine.is_hopper else [_AMPERE]
+    candidates = (each for tiling in menu for each in _with_splits(tiling, sizes, machine.multiprocessors))
+    return sorted(candidates, key=lambda tiling: _cycles(tiling, sizes, machine.multiprocessors))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import struct
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from opfuse.support.errors import OpfuseError
 
 _OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 # ptxas reports these as mere information: spills, wgmma made serial (C75xx), and an ignored setmaxnreg.
-_SLOWDOWN = re.compile(r".*(?:[1-9]\d* bytes (?:spill|stack frame)|\(C75\d\d\)|Potential Performance Loss).*")
+_SLOWDOWN = re.compile(r".*(?:[1-9]\d* bytes spill|\(C75\d\d\)|Potential Performance Loss).*")
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,12 @@ class Binary:
     log: str
 
     def slowdowns(self) -> list[str]:
-        return [line.strip() for line in _SLOWDOWN.findall(self.log)]
+        found, kernel = [], ""
+        for line in self.log.splitlines():
+            kernel = line.split()[-1] if "Function properties for" in line else kernel
+            if _SLOWDOWN.fullmatch(line):
+                found.append(f"{kernel}: {line.removeprefix('ptxas').lstrip(' .')}")
+        return found
 
 
 def _nvrtc() -> Any:
@@ -34,6 +40,13 @@ def _nvrtc() -> Any:
     except (RuntimeError, OSError, ImportError):
         raise OpfuseError(f"CUDA targets need NVRTC; {INSTALL_HINT}") from None
     return binding
+
+
+def _whole_elf(cubin: bytes) -> bytes:
+    """CuPy drops a cubin's last byte, a zero, as if it ended a string. Tools that read the file need it."""
+    segments, sections = struct.unpack_from("<QQ", cubin, 32)
+    segment_size, segment_count, section_size, section_count = struct.unpack_from("<HHHH", cubin, 54)
+    return cubin.ljust(max(segments + segment_size * segment_count, sections + section_size * section_count), b"\0")
 
 
 def compile_source(source: str, architecture: str, form: str = "cubin") -> Binary:
@@ -47,8 +60,8 @@ def compile_source(source: str, architecture: str, form: str = "cubin") -> Binar
     program = binding.createProgram(source, "opfuse.cu", (), ())
     try:
         binding.compileProgram(program, options)
-        contents = binding.getCUBIN(program) if form == "cubin" else binding.getPTX(program)
-        binary = Binary(contents, binding.getProgramLog(program))
+        contents = _whole_elf(binding.getCUBIN(program)) if form == "cubin" else binding.getPTX(program)
+        binary = Binary(contents, binding.getProgramLog(program).rstrip("\0"))
     except binding.NVRTCError as error:
         raise OpfuseError(
             f"NVRTC could not compile a kernel ({error}):\n{binding.getProgramLog(program)}"

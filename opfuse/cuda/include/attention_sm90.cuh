@@ -33,7 +33,7 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int CONSUMERS, bool SCALED
     Ring<STAGES> k_ring, v_ring;
     AttentionTile tile;
   };
-  static constexpr int SHARED_BYTES = sizeof(Shared) + 1024;
+  static constexpr int SHARED_BYTES = sizeof(Shared);
 
   // The blocks of keys that a tile needs. They are taken from the last, where the masked ones are.
   struct KeyBlocks {
@@ -207,8 +207,8 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int CONSUMERS, bool SCALED
       finish_scores(blocks.last == blocks.first);
       weigh(softmax, blocks, blocks.last);
       pack_weights();
+      if (blocks.last > blocks.first) shared.k_ring.wait_until_full(k_at);
       for (int block = blocks.last - 1; block >= blocks.first; --block) {
-        shared.k_ring.wait_until_full(k_at);
         wait_for_turn();
         start_scores();
         start_values();
@@ -216,10 +216,19 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int CONSUMERS, bool SCALED
         wgmma::wait<1>();
         finish_scores(block == blocks.first);
         weigh(softmax, blocks, block);
+        // The next wait for K stands here because it is a loop: ptxas would otherwise move the wait for
+        // the values up above the softmax, and nothing would overlap.
+#ifndef LATE_K
+        wgmma::pin(scores);
+        if (block > blocks.first) shared.k_ring.wait_until_full(k_at);
+#endif
         finish_values();
         pack_weights();
 #pragma unroll
         for (int i = 0; i < HEAD / 2; ++i) sums[i] *= softmax.decay[row_of(i)];
+#ifdef LATE_K
+        if (block > blocks.first) shared.k_ring.wait_until_full(k_at);
+#endif
       }
       start_values();
       finish_values();

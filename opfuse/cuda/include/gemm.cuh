@@ -71,34 +71,39 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
     template <int I> DEV void write(Compute<Out<I>> value) { get<I>(outputs) = value; }
   } points[8];
 
-  // Calls step(first point, address, column stride, columns left) for each pair whose row exists.
+  // Calls step(first point, address, column stride, columns left) for each of the thread's four pairs.
   template <Access HOW, class T, class Step>
-  static DEV void each_pair(const GemmProblem<Body>& p, const Operand<4>& operand, int4 corner, Step step) {
-    const int lane = threadIdx.x % 32, row = corner.z + lane / 4, column = corner.w + lane % 4 * 2;
+  static DEV void each_pair(const GemmProblem<Body>& p, const Operand<4>& operand, int4 corner, int right, Step step) {
+    const int lane = threadIdx.x % 32, column = corner.w + lane % 4 * 2;
     const i64 stride = HOW == PAIRS ? 1 : operand.strides[3];
-    const int matrix_row[] = {corner.x, corner.y, row};
-    T* first = operand.template address<T>(matrix_row) + column * stride;
 #pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      const int down = pair % 2 * 8, across = pair / 2 * 8;
-      step(2 * pair, first + down * operand.strides[2] + across * stride, stride,
-           row + down < p.m() ? p.n() - column - across : 0);
+    for (int half = 0; half < 2; ++half) {
+      const int where[] = {corner.x, corner.y, corner.z + lane / 4 + 8 * half};
+      T* row = operand.template address<T>(where) + column * stride;
+      const int left = where[2] < p.m() ? p.n() - column : 0;
+      step(2 * half, row + right * stride, stride, left - right);
+      step(2 * half + 4, row + (right + 8) * stride, stride, left - right - 8);
     }
   }
 
-  // `corner` is the fragment's first point: outer batch, inner batch, row and column.
-  DEV void load(const GemmProblem<Body>& p, int4 corner) {
-    static_for<Body::Inputs::COUNT>([&](auto i) {
-      constexpr Access HOW = InputAccess::at(i);
-      using Pair = Vector<In<i>, 2>;
+  // The fragment starts `right` columns from `corner`, which is outer batch, inner batch, row and column.
+  DEV void load(const GemmProblem<Body>& p, int4 corner, int right) {
+    static_for<Body::Inputs::COUNT>([&](auto index) {
+      constexpr int I = index;
+      constexpr Access HOW = InputAccess::at(I);
+      using T = In<I>;
       if constexpr (HOW == SINGLY || HOW == PAIRS)
-        each_pair<HOW, In<i>>(p, p.operands.input(i), corner, [&](int point, In<i>* source, i64 stride, int left) {
-          Pair pair = {};
-          if (HOW == PAIRS && left > 0) pair = *reinterpret_cast<Pair*>(source);
-          if (HOW == SINGLY && left > 0) pair.at[0] = source[0];
-          if (HOW == SINGLY && left > 1) pair.at[1] = source[stride];
-          get<i>(points[point].inputs) = widen(pair.at[0]);
-          get<i>(points[point + 1].inputs) = widen(pair.at[1]);
+        each_pair<HOW, T>(p, p.operands.input(I), corner, right, [&](int point, T* source, i64 stride, int left) {
+          auto &first = get<I>(points[point].inputs), &second = get<I>(points[point + 1].inputs);
+          if constexpr (HOW == SINGLY) {
+            first = widen(left > 0 ? source[0] : T{}), second = widen(left > 1 ? source[stride] : T{});
+          } else if constexpr (is_half<T>) {
+            const u32 pair = left > 0 ? *reinterpret_cast<u32*>(source) : 0;
+            first = unpack<T>(pair, 0), second = unpack<T>(pair, 1);
+          } else {
+            const Vector<T, 2> pair = left > 0 ? *reinterpret_cast<Vector<T, 2>*>(source) : Vector<T, 2>{};
+            first = pair.at[0], second = pair.at[1];
+          }
         });
     });
   }
@@ -112,16 +117,23 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
     }
   }
 
-  DEV void store(const GemmProblem<Body>& p, int4 corner) {
-    static_for<Body::Outputs::COUNT>([&](auto i) {
-      constexpr Access HOW = OutputAccess::at(i);
-      using Pair = Vector<Out<i>, 2>;
+  DEV void store(const GemmProblem<Body>& p, int4 corner, int right) {
+    static_for<Body::Outputs::COUNT>([&](auto index) {
+      constexpr int I = index;
+      constexpr Access HOW = OutputAccess::at(I);
+      using T = Out<I>;
       if constexpr (HOW == SINGLY || HOW == PAIRS)
-        each_pair<HOW, Out<i>>(p, p.operands.output(i), corner, [&](int point, Out<i>* target, i64 stride, int left) {
-          const Pair pair = {narrow<Out<i>>(get<i>(points[point].outputs)), narrow<Out<i>>(get<i>(points[point + 1].outputs))};
-          if (HOW == PAIRS && left > 0) *reinterpret_cast<Pair*>(target) = pair;
-          if (HOW == SINGLY && left > 0) target[0] = pair.at[0];
-          if (HOW == SINGLY && left > 1) target[stride] = pair.at[1];
+        each_pair<HOW, T>(p, p.operands.output(I), corner, right, [&](int point, T* target, i64 stride, int left) {
+          const auto first = get<I>(points[point].outputs), second = get<I>(points[point + 1].outputs);
+          if constexpr (HOW == SINGLY) {
+            if (left > 0) target[0] = narrow<T>(first);
+            if (left > 1) target[stride] = narrow<T>(second);
+          } else if constexpr (is_half<T>) {
+            const u32 pair = pack<T>(first, second);
+            if (left > 0) *reinterpret_cast<u32*>(target) = pair;
+          } else {
+            if (left > 0) *reinterpret_cast<Vector<T, 2>*>(target) = {first, second};
+          }
         });
     });
   }

@@ -46,7 +46,7 @@ struct HopperGemm {
 
     DEV u32 stage(Position at) { return shared_address(stages[at.stage]); }
   };
-  static constexpr int SHARED_BYTES = sizeof(Shared) + 1024;
+  static constexpr int SHARED_BYTES = sizeof(Shared);
 
   // The blocks of a cluster take tiles one above another, and share their loads of B.
   template <class Step> static DEV void each_tile(const GemmProblem<Body>& problem, Step step) {
@@ -183,16 +183,18 @@ struct HopperGemm {
       static_for<Body::Inputs::COUNT>([&](auto i) {
         constexpr Access HOW = InputAccess::at(i);
         u32 pairs[4];
+        float2 two[2];
         if constexpr (HOW == TILE) load_fragment(pairs, address);
+        if constexpr (HOW == ROW) {
+          const auto* row = shared.rows[group][InputAccess::count(ROW, i)] + column / 2 + thread() % 4;
+          two[0] = row[0], two[1] = row[4];
+        }
 #pragma unroll
         for (int point = 0; point < 8; ++point) {
           auto& input = get<i>(fragment.points[point].inputs);
           if constexpr (HOW == TILE) input = unpack<typename Fragment::template In<i>>(pairs[point / 2], point % 2);
           if constexpr (HOW == COLUMN) input = get<i>(early[point / 2 % 2]);
-          if constexpr (HOW == ROW) {
-            const float2 two = shared.rows[group][InputAccess::count(ROW, i)][column / 2 + point / 4 * 4 + thread() % 4];
-            input = point % 2 ? two.y : two.x;
-          }
+          if constexpr (HOW == ROW) input = point % 2 ? two[point / 4].y : two[point / 4].x;
         }
       });
     }
@@ -220,14 +222,14 @@ struct HopperGemm {
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
           const int column = SLAB * 64 + (first + i) * 16;
-          fragments[i].load(p.problem, {tile.outer, tile.inner, tile.row + first_row(), tile.column + column});
+          fragments[i].load(p.problem, {tile.outer, tile.inner, tile.row + first_row(), tile.column}, column);
           gather(fragments[i], column, slab + fragment_offset(first_row(), first + i));
         }
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
           const int column = SLAB * 64 + (first + i) * 16;
           fragments[i].compute(sums + column / 2, sums + (column + COLUMNS) / 2);
-          fragments[i].store(p.problem, {tile.out_outer, tile.inner, tile.row + first_row(), tile.column + column});
+          fragments[i].store(p.problem, {tile.out_outer, tile.inner, tile.row + first_row(), tile.column}, column);
           stage_result(fragments[i], slab + fragment_offset(first_row(), first + i));
         }
       }

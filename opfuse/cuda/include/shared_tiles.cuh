@@ -12,10 +12,10 @@ constexpr int SLAB_ROW_BYTES = 128;
 
 DEV u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// The block's dynamic shared memory as a T. The host allows 1024 bytes for the alignment.
+// The block's dynamic shared memory as a T. A kernel that uses it may have no static shared memory.
 template <class T> DEV T& dynamic_shared() {
-  extern __shared__ u8 raw_shared[];
-  return *reinterpret_cast<T*>(raw_shared + (-shared_address(raw_shared) & 1023));
+  extern __shared__ __align__(1024) u8 raw_shared[];
+  return *reinterpret_cast<T*>(raw_shared);
 }
 
 DEV u32 slab_offset(int row, int chunk) { return row * SLAB_ROW_BYTES + (chunk ^ row % 8) * 16; }

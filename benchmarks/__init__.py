@@ -1,0 +1,1 @@
+"""opfuse timed beside its peers. Run `python -m benchmarks --help`."""

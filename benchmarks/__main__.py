@@ -1,0 +1,51 @@
+"""Prints the tables of docs/performance.md. It needs a Hopper GPU and a CUDA build of torch."""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+
+from benchmarks import attention, gemm, scan
+
+SUITES = {"gemm": gemm.rows, "gemm-rows": gemm.row_sweep, "attention": attention.rows, "scan": scan.rows}
+
+
+def _cell(heading: str, value: object) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.2f}" if " over " in heading else f"{value:.1f}" if value < 100 else f"{value:.0f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}; default: all")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw gemm-rows; needs matplotlib")
+    options = parser.parse_args()
+    for name in set(options.suites) - SUITES.keys():
+        parser.error(f"unknown suite '{name}'")
+    if not torch.cuda.is_available():
+        parser.error("there is no GPU, or torch was built without CUDA")
+
+    torch.manual_seed(0)
+    card = torch.cuda.get_device_name()
+    print(f"{card}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}; times in microseconds")
+    tables: dict[str, list[dict[str, object]]] = {}
+    for name in options.suites or SUITES:
+        for row in SUITES[name]():
+            if not tables.setdefault(name, []):
+                print(f"\n| {' | '.join(row)} |\n|---{'|--:' * (len(row) - 1)}|")
+            tables[name].append(row)
+            print(f"| {' | '.join(_cell(*item) for item in row.items())} |", flush=True)
+            torch.cuda.empty_cache()
+    if options.json:
+        options.json.write_text(json.dumps({"card": card, **tables}, indent=1))
+    if options.plot and "gemm-rows" in tables:
+        from benchmarks.plot import plot_rows
+
+        plot_rows(tables["gemm-rows"], card, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""Dense attention against cuDNN, and packed attention against FlashAttention-2, both through torch."""
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import opfuse
+from benchmarks.measure import check, input_sets, normal, race
+
+DENSE = """
+!t = tensor<?x?x?x?xbf16>
+func.func @main(%q: !t, %k: !t, %v: !t) -> !t {{
+  %0 = opf.attention %q, %k, %v {} : (!t, !t, !t) -> !t
+  return %0 : !t
+}}
+"""
+
+PACKED = """
+!t = tensor<?x?x?xbf16>
+func.func @main(%q: !t, %k: !t, %v: !t, %starts: tensor<?xi32>) -> !t {
+  %0 = opf.varlen_attention %q, %k, %v, %starts, %starts {causal = "bottom_right"}
+      : (!t, !t, !t, tensor<?xi32>, tensor<?xi32>) -> !t
+  return %0 : !t
+}
+"""
+
+DENSE_CASES = [  # batch, tokens, heads, KV heads, head size, causal
+    (4, 4096, 48, 8, 128, True),
+    (4, 4096, 32, 8, 128, True),
+    (4, 4096, 32, 8, 128, False),
+    (1, 16384, 32, 8, 128, True),
+    (16, 1024, 32, 8, 128, True),
+    (32, 512, 12, 12, 64, False),
+    (4, 4096, 8, 8, 256, True),
+]
+PACKED_CASES = [(2033, 32, 8, 128), (497, 128, 16, 32)]  # the lengths' modulus, heads, KV heads, head size
+
+
+def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, backend: SDPBackend) -> torch.Tensor:
+    with sdpa_kernel(backend):
+        heads_first = (tensor.transpose(-3, -2) for tensor in (q, k, v))
+        return functional.scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=True).transpose(-3, -2)
+
+
+def _check_sequence(result: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> None:
+    """The last KV head's queries against f32: all heads would not fit in memory."""
+    group = q.shape[-2] // k.shape[-2]
+    operands = (q[None, :, -group:].float(), k[None, :, -1:].float(), v[None, :, -1:].float())
+    check(result[:, -group:], _sdpa(*operands, causal, SDPBackend.MATH)[0], 2e-2)
+
+
+def _dense(batch: int, tokens: int, heads: int, groups: int, features: int, causal: bool) -> dict[str, object]:
+    program = opfuse.compile(DENSE.format('{causal = "top_left"}' if causal else ""), target="sm_90a")
+    sets = input_sets(lambda: [normal(batch, tokens, count, features) for count in (heads, groups, groups)])
+
+    def cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return _sdpa(q, k, v, causal, SDPBackend.CUDNN_ATTENTION)
+
+    result = program(*sets[0])
+    _check_sequence(result[-1], *(tensor[-1] for tensor in sets[0]), causal)
+    check(result, cudnn(*sets[0]).float(), 2e-2)
+    times = race({"opfuse": program, "peer": cudnn}, sets)
+    case = f"{batch} x {tokens}, {heads}/{groups} heads of {features}{', causal' if causal else ''}"
+    return {"case": case, "against": "cuDNN", **times, "speed over the peer": times["peer"] / times["opfuse"]}
+
+
+def _packed(modulus: int, heads: int, groups: int, features: int) -> dict[str, object]:
+    lengths = [16 + 37 * i * i % modulus for i in range(32)]
+    bounds, longest = [0, *accumulate(lengths)], max(lengths)
+    starts = torch.tensor(bounds, dtype=torch.int32, device="cuda")
+    program = opfuse.compile(PACKED, target="sm_90a")
+    sets = input_sets(lambda: [*(normal(bounds[-1], count, features) for count in (heads, groups, groups)), starts])
+
+    def flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+        return torch.ops.aten._flash_attention_forward(q, k, v, starts, starts, longest, longest, 0.0, True, False)[0]
+
+    result = program(*sets[0])
+    for first, last in pairwise(bounds):
+        _check_sequence(result[first:last], *(tensor[first:last] for tensor in sets[0][:3]), True)
+    times = race({"opfuse": program, "peer": flash}, sets)
+    case = f"packed, 32 lengths 16 + 37 i^2 mod {modulus}, {heads}/{groups} heads of {features}, causal"
+    return {"case": case, "against": "FlashAttention-2", **times, "speed over the peer": times["peer"] / times["opfuse"]}
+
+
+def rows() -> Iterator[dict[str, object]]:
+    yield from (_dense(*case) for case in DENSE_CASES)
+    yield from (_packed(*case) for case in PACKED_CASES)

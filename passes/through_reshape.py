@@ -1,0 +1,111 @@
+"""Lets an elementwise op reach a kernel.gemm across a reshape, without copying any operand."""
+
+import math
+from collections.abc import Sequence
+
+from xdsl.ir import OpResult, SSAValue
+
+from opfuse.dialects import kernel, opf
+from opfuse.dialects.sizes import Dim, Shape
+from opfuse.dialects.values import StaticShape, element, rank, static_shape, tensor_type
+from opfuse.rules.rewrite import Rewrite
+from opfuse.rules.vocabulary import builder, predicate
+
+
+def _groups(old: StaticShape, new: StaticShape) -> list[tuple[range, range]]:
+    """The runs of axes that hold the same elements in both shapes, counted from the end as -1, -2, ...
+
+    Everything from the last `?` backwards is one run.
+    """
+    groups, done, i, j = [], (0, 0), 1, 1
+    while i <= len(old) and j <= len(new) and all((*old[-i:], *new[-j:])):
+        left, right = (math.prod(size or 0 for size in part) for part in (old[-i:], new[-j:]))
+        if left == right:
+            groups.append((range(-i, -done[0]), range(-j, -done[1])))
+            done = (i, j)
+        i, j = i + (left <= right), j + (right <= left)
+    return [*groups, (range(-len(old), -done[0]), range(-len(new), -done[1]))]
+
+
+def _spanned_axes(operand: SSAValue, old: StaticShape, new: StaticShape) -> set[int] | None:
+    """The axes of `new` along which an operand that broadcasts to `old` varies; None if it splits a run."""
+    shape = (1,) * len(old) + static_shape(operand)
+    spanned: set[int] = set()
+    for old_axes, new_axes in _groups(old, new):
+        varies = {shape[axis] != 1 for axis in old_axes if old[axis] != 1}
+        if len(varies) > 1:
+            return None
+        spanned.update(new_axes if True in varies else ())
+    return spanned
+
+
+def _restate(rewrite: Rewrite, operand: SSAValue, old: StaticShape, new: Shape) -> SSAValue:
+    static = tuple(size if isinstance(size, int) else None for size in new)
+    spanned = _spanned_axes(operand, old, static) or set()
+    shape: list[Dim] = [new[axis] if axis in spanned else 1 for axis in range(min(spanned, default=0), 0)]
+    if isinstance(operand.owner, opf.ReshapeOp):  # undo it: its source may be the product, or another
+        operand = operand.owner.x
+    is_already = (
+        tensor_type(shape, element(operand)) == operand.type and static_shape(operand).count(None) <= 1
+    )
+    return operand if is_already else rewrite.reshape(operand, shape)
+
+
+@predicate
+def survive_reshape(others: Sequence[SSAValue], reshaped: SSAValue, y: SSAValue) -> bool:
+    """Whether operands that broadcast to `reshaped` can be viewed so that they broadcast to y."""
+    return all(_spanned_axes(other, static_shape(reshaped), static_shape(y)) is not None for other in others)
+
+
+@builder
+def before_reshape(rewrite: Rewrite, out: OpResult, reshaped: OpResult) -> SSAValue:
+    """The elementwise op on the reshape's source, and then the reshape."""
+    view = reshaped.op
+    assert isinstance(view, opf.ReshapeOp)
+    rewrite.shapes.visit(view)
+    source_shape = rewrite.shapes[view.x]
+
+    def restated(operand: SSAValue) -> SSAValue:
+        twin = operand.owner
+        if (
+            isinstance(twin, opf.ReshapeOp)
+            and twin.x.owner is view.x.owner
+            and twin.sizes == view.sizes
+            and twin.result.type == reshaped.type
+        ):
+            return twin.x
+        return _restate(rewrite, operand, static_shape(reshaped), source_shape)
+
+    operands = [restated(operand) for operand in out.op.operands]
+    early = out.op.create(
+        operands=operands,
+        result_types=[tensor_type(source_shape, element(out))],
+        properties=out.op.properties,
+    )
+    return rewrite.reshape(rewrite.insert(early).results[0], rewrite.shapes[reshaped], out.type)
+
+
+@predicate
+def splits_rows(reshaped: SSAValue, y: OpResult) -> bool:
+    """Whether the reshape only cuts the rows of a product of two matrices into several axes."""
+    columns = static_shape(y)[-1:]
+    are_matrices = all(rank(factor) == 2 for factor in y.op.operands[:2])
+    return are_matrices and len(y.op.results) == 1 and static_shape(reshaped)[-1:] == columns and all(columns)
+
+
+@builder
+def batched_gemm(rewrite: Rewrite, reshaped: OpResult, y: OpResult) -> SSAValue:
+    """The same kernel on a reshaped left operand, so that it gives the reshaped result itself."""
+    op = y.op
+    assert isinstance(op, kernel.GemmOp)
+    rewrite.shapes.visit(op)
+    rewrite.shapes.visit(reshaped.op)
+    shape = rewrite.shapes[reshaped]
+    a = rewrite.reshape(op.a, (*shape[:-1], rewrite.shapes[op.a][-1]))
+    inputs = [_restate(rewrite, value, static_shape(y), shape) for value, _ in op.inputs()]
+    operands = [a, *op.operands[1 : op.own_operands], *inputs]
+    batched = rewrite.insert(
+        kernel.GemmOp.of(operands, [reshaped.type], op.epilogue.clone(), **op.properties)
+    )
+    batched.location = op.location
+    return batched.results[0]

@@ -1,0 +1,12 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_kernel_cache(tmp_path_factory):
+    """Tests leave the user's cache alone, unless one is chosen for them. xdist's workers share this one."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ.setdefault(
+        "OPFUSE_CACHE_DIR", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels")
+    )

@@ -1,0 +1,86 @@
+"""These tests run on every target: always on cpu, and on the GPU ones where there is a card for them."""
+
+import numpy as np
+import pytest
+
+import opfuse
+from opfuse.runtime import arrays
+from opfuse.runtime.toolkit import current_gpu, has_gpu, load_cupy
+from tests.programs import as_tuple, assert_matches_reference, trace
+
+
+def skip_unless_available(target):
+    if target != "cpu" and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+    if target == "sm_90a" and current_gpu().capability != 90:
+        pytest.skip("needs a Hopper GPU")
+
+
+class Runner:
+    def __init__(self, target):
+        self.target = target
+
+    def place(self, array):
+        """The array on the target, with its strides and its misalignment."""
+        if self.target == "cpu" or not isinstance(array, np.ndarray):
+            return array
+        cupy = load_cupy()
+        owner = array
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        memory = cupy.asarray(np.frombuffer(owner.tobytes("A") + b"\0", np.uint8))
+        offset = array.ctypes.data - owner.ctypes.data if array.size else 0
+        return cupy.ndarray(array.shape, array.dtype, memory.data + offset, array.strides)
+
+    def fetch(self, array):
+        return (
+            array
+            if self.target == "cpu" or isinstance(array, int)
+            else arrays.cupy_framework().to_host(array)
+        )
+
+    def compile(self, text, **options):
+        return opfuse.compile(text, target=self.target, **options)
+
+    def call(self, program, *arguments):
+        return [self.fetch(each) for each in as_tuple(program(*map(self.place, arguments)))]
+
+    def check_text(self, text, *arguments, **options):
+        """Runs the program, holds it to the reference, and returns its results."""
+        before = [np.copy(each) for each in arguments]  # a donated one changes
+        results = self.call(self.compile(text, **options), *arguments)
+        assert_matches_reference(text, before, results, options.get("tf32", False))
+        return results[0] if len(results) == 1 else results
+
+    def check(self, body, *arguments, types=None, **options):
+        return self.check_text(trace(body, *(types or arguments)), *arguments, **options)
+
+
+def _runner(target, monkeypatch):
+    skip_unless_available(target)
+    if target != "cpu":
+        framework = arrays.cupy_framework()
+        allocate = framework.empty
+
+        def poisoned(shape, of, device):  # all ones: NaN, or -1
+            array, address = allocate(shape, of, device)
+            array.data.memset_async(0xFF, array.nbytes)
+            return array, address
+
+        monkeypatch.setattr(framework, "empty", poisoned)
+    return Runner(target)
+
+
+@pytest.fixture(params=["cpu", "sm_80", "sm_90a"])
+def run(request, monkeypatch):
+    return _runner(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["sm_80", "sm_90a"])
+def gpu(request, monkeypatch):
+    return _runner(request.param, monkeypatch)
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    return _runner("sm_90a", monkeypatch)
