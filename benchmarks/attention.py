@@ -42,7 +42,9 @@ PACKED_CASES = [(2033, 32, 8, 128), (497, 128, 16, 32)]  # the lengths' modulus,
 def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, backend: SDPBackend) -> torch.Tensor:
     with sdpa_kernel(backend):
         heads_first = (tensor.transpose(-3, -2) for tensor in (q, k, v))
-        return functional.scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=True).transpose(-3, -2)
+        return functional.scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=True).transpose(
+            -3, -2
+        )
 
 
 def _check_sequence(result: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> None:
@@ -82,7 +84,12 @@ def _packed(modulus: int, heads: int, groups: int, features: int) -> dict[str, o
         _check_sequence(result[first:last], *(tensor[first:last] for tensor in sets[0][:3]), True)
     times = race({"opfuse": program, "peer": flash}, sets)
     case = f"packed, 32 lengths 16 + 37 i^2 mod {modulus}, {heads}/{groups} heads of {features}, causal"
-    return {"case": case, "against": "FlashAttention-2", **times, "speed over the peer": times["peer"] / times["opfuse"]}
+    return {
+        "case": case,
+        "against": "FlashAttention-2",
+        **times,
+        "speed over the peer": times["peer"] / times["opfuse"],
+    }
 
 
 def rows() -> Iterator[dict[str, object]]:

@@ -45,7 +45,9 @@ def race(contenders: Mapping[str, Contender], sets: Sequence[Inputs], replays: i
             marks.append((name, start, end, calls))
     torch.cuda.synchronize()
     return {
-        name: statistics.median(start.elapsed_time(end) * 1e3 / calls for own, start, end, calls in marks if own == name)
+        name: statistics.median(
+            start.elapsed_time(end) * 1e3 / calls for own, start, end, calls in marks if own == name
+        )
         for name in contenders
     }
 

@@ -134,9 +134,7 @@ class Slots(NamedTuple):
             slot = min(position, len(self.names) - 1)
             if not isinstance(value.type, self.classes[slot]):
                 wanted = describe(self.classes[slot])
-                raise VerifyException(
-                    f"expected {noun} '{self.names[slot]}' to be {wanted}, got {value.type}"
-                )
+                raise VerifyException(f"expected {noun} '{self.names[slot]}' to be {wanted}, got {value.type}")
 
 
 class Signature(NamedTuple):
@@ -201,9 +199,7 @@ class Op(IRDLOperation, HasShapeRule):
             finally:
                 draft.erase()
         regions = [] if region is None else [region]
-        return cls.create(
-            operands=operands, result_types=result_types, properties=properties, regions=regions
-        )
+        return cls.create(operands=operands, result_types=result_types, properties=properties, regions=regions)
 
     def option(self, name: str, default: Any = None) -> Any:
         """An attribute as a Python value."""

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr, TensorType, UnitAttr
-from xdsl.ir import Block, BlockArgument, Dialect, SSAValue
+from xdsl.ir import Block, BlockArgument, Dialect, Operation, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -24,6 +24,7 @@ from xdsl.traits import IsolatedFromAbove, Pure
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import Op, common_element, normalize_axes
+from opfuse.dialects.locations import Origin, origins
 from opfuse.dialects.opf.attention import LAYOUTS, Attention
 from opfuse.dialects.opf.elementwise import ElementwiseOp
 from opfuse.dialects.opf.layers import accumulated_element, product_shape
@@ -115,9 +116,7 @@ class RegionKernel(Op):
                 raise VerifyException(f"cannot hold {op.name} in its region")
         for value in self.yielded:
             scatter = value.owner
-            if is_tensor(value) and not (
-                isinstance(scatter, ScatterOp) and scatter.tensor.owner is self.block
-            ):
+            if is_tensor(value) and not (isinstance(scatter, ScatterOp) and scatter.tensor.owner is self.block):
                 raise VerifyException("expected to yield scalars, or a kernel.scatter into an argument")
 
 
@@ -235,6 +234,13 @@ class SortOp(Ranking):
 @irdl_op_definition
 class SampleOp(Sampling):
     name = "kernel.sample"
+
+
+def absorbed(op: Operation) -> list[Origin]:
+    """The ops whose work a kernel does, in order. One that came from text knows only what its region holds."""
+    inner = [each for held in op.regions for each in held.block.ops if not isinstance(each, arith.ConstantOp | YieldOp)]
+    own = [] if isinstance(op, FreeDomainKernel) else origins(op)
+    return list(dict.fromkeys([*own, *(origin for each in inner for origin in origins(each))]))
 
 
 KERNEL_OPS = (GemmOp, AttentionOp, ScanOp, SortOp, SampleOp, MapOp, ReduceOp)

@@ -12,8 +12,9 @@ from xdsl.dialects.builtin import ArrayAttr, StringAttr
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
+from opfuse.dialects.locations import location
 from opfuse.dialects.sizes import SIZE_ARITHMETIC, Dim, Evaluator, Shape, Size, Symbol
-from opfuse.dialects.values import is_index, location, splat, static_shape
+from opfuse.dialects.values import is_index, splat, static_shape
 from opfuse.support.errors import Location, OpfuseError
 
 RELATIONS: dict[str, Callable[[int, int], bool]] = {
@@ -45,9 +46,7 @@ class Requirement:
     def check(self, evaluate: Evaluator) -> None:
         if not self.holds(evaluate):
             left, right = (_explain(side, evaluate) for side in (self.left, self.right))
-            raise OpfuseError(
-                f"expected {self.subject} to be {self.relation} {right}, got {left}", self.place
-            )
+            raise OpfuseError(f"expected {self.subject} to be {self.relation} {right}, got {left}", self.place)
 
 
 def argument_attribute(argument: SSAValue, name: str) -> Attribute | None:
@@ -61,9 +60,7 @@ def argument_attribute(argument: SSAValue, name: str) -> Attribute | None:
 
 def dimension_names(argument: SSAValue) -> list[str]:
     names = argument_attribute(argument, "opf.dims")
-    return (
-        [name.data for name in names if isinstance(name, StringAttr)] if isinstance(names, ArrayAttr) else []
-    )
+    return [name.data for name in names if isinstance(name, StringAttr)] if isinstance(names, ArrayAttr) else []
 
 
 def _explain(size: Dim, evaluate: Evaluator) -> str:
@@ -106,8 +103,7 @@ class Shapes:
     def __getitem__(self, value: SSAValue) -> Shape:
         if value not in self._shapes:
             self._shapes[value] = tuple(
-                Size.of(Symbol(value, axis)) if size is None else size
-                for axis, size in enumerate(static_shape(value))
+                Size.of(Symbol(value, axis)) if size is None else size for axis, size in enumerate(static_shape(value))
             )
         return self._shapes[value]
 
@@ -202,8 +198,7 @@ class Shapes:
         """A result's type may state more than the rule knows, or less."""
         declared = static_shape(result)
         conflict = len(declared) != len(shape) or any(
-            isinstance(size, int) and stated not in (None, size)
-            for stated, size in zip(declared, shape, strict=True)
+            isinstance(size, int) and stated not in (None, size) for stated, size in zip(declared, shape, strict=True)
         )
         if conflict:
             expected = ", ".join(str(size) if isinstance(size, int) else "?" for size in shape)

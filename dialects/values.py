@@ -1,4 +1,4 @@
-"""Questions about one value or op: its static shape, element, constant contents and place."""
+"""Questions about one value: its static shape, element, and constant contents."""
 
 from collections.abc import Sequence
 
@@ -8,16 +8,14 @@ from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
     BytesAttr,
     DenseIntOrFPElementsAttr,
-    FileLineColLoc,
     FloatAttr,
     IndexType,
     IntegerAttr,
     TensorType,
 )
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Attribute, SSAValue
 
 from opfuse.support.elements import BY_TYPE, I1, I64, Array, Element, Kind
-from opfuse.support.errors import Location, OpfuseError
 
 StaticShape = tuple[int | None, ...]  # None is `?`
 
@@ -94,17 +92,3 @@ def make_constant(contents: float | Array, type: Attribute) -> arith.ConstantOp:
     if of.kind is Kind.FLOAT:
         return arith.ConstantOp(FloatAttr(float(contents), of.type))
     return arith.ConstantOp(IntegerAttr(int(contents), of.type))
-
-
-def location(op: Operation) -> Location | None:
-    """Where the op, or else the nearest op around it, was written."""
-    around: Operation | None = op
-    while around is not None:
-        if isinstance(place := around.location, FileLineColLoc):
-            return Location(place.filename.data, place.line.data, place.column.data)
-        around = around.parent_op()
-    return None
-
-
-def error_at(op: Operation, message: str) -> OpfuseError:
-    return OpfuseError(f"'{op.name}' {message}", location(op))

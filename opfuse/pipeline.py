@@ -1,40 +1,86 @@
 """A sequence of passes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from opfuse.passes.apply_rules import ApplyRules, using_rules
 from opfuse.passes.spec import parse_pipeline
-from opfuse.support.errors import OpfuseError, quoting
+from opfuse.rules.driver import observing
+from opfuse.rules.parser import parse_rules
+from opfuse.rules.syntax import Rule
+from opfuse.support.errors import OpfuseError, Source, quoting
 from opfuse.text.module import make_context, source_of
 from opfuse.text.verify import verify
+from opfuse.toolkit.check_each import CheckEach
+from opfuse.toolkit.instruments import Instrument, Remarks, VerifyEach
 
 PassList = str | ModulePass | Sequence[str | ModulePass]
+RuleList = str | Path | Sequence[str | Path]
+
+
+def load_rules(given: RuleList) -> list[Rule]:
+    """A Path is a file, and so is a string of one line that ends in .rules. Any other string is the text."""
+    rules = []
+    for each in given if isinstance(given, list | tuple) else [given]:
+        if not isinstance(each, str | Path):
+            raise OpfuseError(f"expected rules as text or as a Path, got {type(each).__name__}")
+        is_file = isinstance(each, Path) or (each.endswith(".rules") and "\n" not in each)
+        rules += parse_rules(Source.read(each) if is_file else Source("<rules>", str(each)))
+    return rules
 
 
 class Pipeline:
-    """Passes to run in order: a text such as "fuse-gemm,dce", or a list of such texts and xDSL passes."""
+    """Passes to run in order: a text such as "fuse-gemm,dce", or a list of such texts and xDSL passes.
 
-    def __init__(self, passes: PassList = "to-kernels", *, target: str = "sm_90a") -> None:
-        self.passes: list[ModulePass] = []
+    `rules` are applied wherever the pass apply-rules stands, or first if it is not among the passes.
+    `check_each` interprets the program after every rewrite, and raises at the first that changes a value.
+    `remarks` is called with a line for each thing that was fused, and each that was not.
+    """
+
+    def __init__(
+        self,
+        passes: PassList = "to-kernels",
+        *,
+        target: str = "sm_90a",
+        rules: RuleList = (),
+        check_each: bool = False,
+        remarks: Callable[[str], object] | None = None,
+    ) -> None:
+        self._rules = load_rules(rules)
+        self._passes: list[ModulePass] = []
         for entry in passes if isinstance(passes, list | tuple) else [passes]:
             if isinstance(entry, str):
-                self.passes += parse_pipeline(entry, {"target": target})
+                self._passes += parse_pipeline(entry, {"target": target})
             elif isinstance(entry, ModulePass):
-                self.passes.append(entry)
+                self._passes.append(entry)
             else:
                 raise OpfuseError(f"expected the name of a pass or an xDSL ModulePass object, got {entry!r}")
+        if self._rules and ApplyRules() not in self._passes:
+            self._passes.insert(0, ApplyRules())
+        self._check_each, self._remarks = check_each, remarks
 
     def run(self, module: ModuleOp) -> None:
         """Rewrites the module in place."""
+        self._run(module, [])
+
+    def _run(self, module: ModuleOp, instruments: Sequence[Instrument]) -> None:
         if not isinstance(module, ModuleOp):
-            raise OpfuseError(
-                f"expected a module, got {type(module).__name__}; opfuse.parse makes one from text"
-            )
+            raise OpfuseError(f"expected a module, got {type(module).__name__}; opfuse.parse makes one from text")
         context = make_context()
         with quoting(source_of(module)):
             verify(module)
-            for each in self.passes:
-                each.apply(context, module)
-            verify(module)
+            instruments = [*instruments, VerifyEach(only_foreign=True)]
+            if report := self._remarks:
+                instruments.append(Remarks(lambda remark: report(str(remark))))
+            if self._check_each:
+                instruments.append(CheckEach(module))
+            with observing(instruments), using_rules(self._rules):
+                for each in self._passes:
+                    for instrument in reversed(instruments):
+                        instrument.before_pass(each, module)
+                    each.apply(context, module)
+                    for instrument in instruments:
+                        instrument.after_pass(each, module)

@@ -12,10 +12,11 @@ from xdsl.rewriter import Rewriter
 from opfuse.cuda.plan import TARGETS, Step
 from opfuse.dialects import launch
 from opfuse.dialects.donation import final_values
-from opfuse.dialects.values import element, is_index, location
+from opfuse.dialects.locations import location
+from opfuse.dialects.values import element, is_index
 from opfuse.passes.lower_to_cuda import needs_kernel
 from opfuse.passes.registry import ONE_KERNEL_EACH
-from opfuse.pipeline import PassList, Pipeline
+from opfuse.pipeline import PassList, Pipeline, RuleList
 from opfuse.reference.interpreter import interpret
 from opfuse.runtime import arrays
 from opfuse.runtime.arrays import DeviceFramework, Held
@@ -36,6 +37,7 @@ def compile(
     entry: str = "main",
     target: str = "auto",
     pipeline: Pipeline | PassList = "to-kernels",
+    rules: RuleList = (),
     tf32: bool = False,
 ) -> "Program":
     """Compiles one function of a program's text, file or module. A module is left unchanged.
@@ -44,7 +46,12 @@ def compile(
     """
     module = _own_module(source)
     try:
-        return Program(module, entry, _resolve_target(target, module), pipeline, tf32)
+        target = _resolve_target(target, module)
+        if not isinstance(pipeline, Pipeline):
+            pipeline = Pipeline(pipeline, target="sm_90a" if target == "cpu" else target, rules=rules)
+        elif rules:
+            raise OpfuseError("give the rules to the Pipeline, since the pipeline is one")
+        return Program(module, entry, target, pipeline, tf32)
     except OpfuseError as error:
         error.quote(module.source)
         raise
@@ -68,9 +75,7 @@ def _resolve_target(target: str, module: Module) -> str:
         raise OpfuseError(f"expected one of the targets {', '.join(TARGET_CHOICES)}, got '{target}'{hint}")
     if isinstance(stamp := module.attributes.get(launch.TARGET_STAMP), StringAttr):
         if target not in ("auto", "cuda", stamp.data):
-            raise OpfuseError(
-                f"this program is already lowered for {stamp.data}, so it cannot run on {target}"
-            )
+            raise OpfuseError(f"this program is already lowered for {stamp.data}, so it cannot run on {target}")
         return stamp.data
     if target == "auto" and not has_gpu():
         return "cpu"
@@ -90,11 +95,9 @@ def entry_function(module: ModuleOp, name: str = "main") -> func.FuncOp:
 
 
 class Program:
-    """What `compile` returns. `target` says where it runs, and `module` is the IR that it runs."""
+    """What `compile` returns. `target` says where it runs, and `module` holds its kernels' IR."""
 
-    def __init__(
-        self, module: Module, entry: str, target: str, pipeline: Pipeline | PassList, tf32: bool
-    ) -> None:
+    def __init__(self, module: Module, entry: str, target: str, pipeline: Pipeline, tf32: bool) -> None:
         self.module, self.target = module, target
         entry = entry_function(module, entry).sym_name.data
         Pipeline("inline").run(module)
@@ -107,16 +110,16 @@ class Program:
         # Rewrites may drop a check that the program as written calls for, so calls are held to this copy.
         self._signature = Signature(entry_function(copy_of(module), entry))
 
-        gpu_target = "sm_90a" if target == "cpu" else target
-        (pipeline if isinstance(pipeline, Pipeline) else Pipeline(pipeline, target=gpu_target)).run(module)
+        pipeline.run(module)
         self._function = entry_function(module, entry)
         self._executable = None
         if target != "cpu":
+            module = copy_of(module)
             is_unfinished = any(map(needs_kernel, self._function.body.block.ops))
             Pipeline([ONE_KERNEL_EACH if is_unfinished else "", "lower-to-cuda"], target=target).run(module)
             current_gpu().architecture_for(target)
             self._executable = Executable(
-                self._function, target, self._donations, self._signature.check_sizes, tf32
+                entry_function(module, entry), target, self._donations, self._signature.check_sizes, tf32
             )
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
@@ -127,9 +130,7 @@ class Program:
             first = next((number for number, each in enumerate(held) if isinstance(each, Held)), None)
             model = None if first is None else held[first]
             assert not isinstance(model, int)
-            results = (
-                self._run_on_cpu(held, model) if self._executable is None else self._run_on_gpu(held, model)
-            )
+            results = self._run_on_cpu(held, model) if self._executable is None else self._run_on_gpu(held, model)
         except OpfuseError as error:
             error.quote(self.module.source)
             raise
@@ -138,6 +139,9 @@ class Program:
         if first is not None and model is not None and given[first] is not model.array:
             results = [arrays.like(given[first], result) for result in results]
         return results[0] if self._result_count == 1 else tuple(results[: self._result_count])
+
+    def _repr_svg_(self) -> str:
+        return self.module._repr_svg_()
 
     def _time_steps(self, arguments: Sequence[Any]) -> list[tuple[Step, float]]:
         assert self._executable is not None
@@ -164,12 +168,8 @@ class Program:
             if isinstance(donated, Held) and isinstance(result, np.ndarray):
                 donated.framework.overwrite(donated, result)
                 result = donated.array if donated.shape == result.shape else result
-            is_placed = not isinstance(result, np.ndarray) or (
-                isinstance(donated, Held) and result is donated.array
-            )
-            handed.append(
-                result if is_placed or model is None else model.framework.from_host(result, model.device)
-            )
+            is_placed = not isinstance(result, np.ndarray) or (isinstance(donated, Held) and result is donated.array)
+            handed.append(result if is_placed or model is None else model.framework.from_host(result, model.device))
         return handed
 
     def _run_on_gpu(self, held: Sequence[Held | int], model: Held | None) -> list[Any]:

@@ -1,7 +1,7 @@
 """What the passes share."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import ClassVar
@@ -19,6 +19,8 @@ from opfuse.rules.syntax import Rule
 from opfuse.rules.vocabulary import builder
 from opfuse.support.errors import OpfuseError, Source, did_you_mean
 from opfuse.text.module import functions
+
+_FOLDER = "<opfuse>/passes/"
 
 
 @builder
@@ -41,22 +43,26 @@ class FunctionPass(ModulePass):
     def run(self, function: func.FuncOp) -> None: ...
 
 
+def is_built_in(rule: Rule) -> bool:
+    return rule.place.file.startswith(_FOLDER)
+
+
 @cache
 def _load(file: str) -> list[Rule]:
-    return parse_rules(Source(file, Path(__file__).with_name(file).read_text(encoding="utf-8")))
+    return parse_rules(Source(_FOLDER + file, Path(__file__).with_name(file).read_text(encoding="utf-8")))
 
 
 @dataclass(frozen=True)
 class RulePass(FunctionPass):
-    """A pass that applies the rules in a file of this folder."""
+    """A pass that applies the rules in files of this folder."""
 
-    RULES: ClassVar[str]
+    RULES: ClassVar[tuple[str, ...]]
 
-    skip: tuple[str, ...] = ()  # names of rules to leave out
+    skip: tuple[str, ...] = field(default=(), metadata={"help": "the names of rules to leave out"})
 
     @classmethod
     def rules(cls) -> list[Rule]:
-        return _load(cls.RULES)
+        return [rule for file in cls.RULES for rule in _load(file)]
 
     def __post_init__(self) -> None:
         for name in self.skip:

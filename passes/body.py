@@ -8,6 +8,7 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from opfuse.dialects import kernel, opf, region
 from opfuse.dialects.base import Op
+from opfuse.dialects.locations import named_location
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Shape
 from opfuse.dialects.values import element, is_tensor, make_constant, splat, stretches
@@ -90,18 +91,14 @@ class Body:
     def __call__(self, name: str, *operands: SSAValue | float, **attributes: Any) -> SSAValue:
         """An elementwise op. A Python number takes the type of the last value among the operands."""
         of = element([operand for operand in operands if isinstance(operand, SSAValue)][-1])
-        values = [
-            operand if isinstance(operand, SSAValue) else self.constant(operand, of) for operand in operands
-        ]
+        values = [operand if isinstance(operand, SSAValue) else self.constant(operand, of) for operand in operands]
         return self.make(opf.TABLE_OPS[name], values, I1 if name == "compare" else of, **attributes)
 
-    def make(
-        self, op_class: type[Op], operands: Sequence[SSAValue], of: Element, **attributes: Any
-    ) -> SSAValue:
+    def make(self, op_class: type[Op], operands: Sequence[SSAValue], of: Element, **attributes: Any) -> SSAValue:
         return self.add(op_class.of(operands, [of.type], **attributes))
 
     def add(self, op: Operation) -> SSAValue:
-        op.location = self.rewrite.root.location
+        op.location = named_location(self.rewrite.root)
         self.block.add_op(op)
         return op.results[0]
 
@@ -119,9 +116,7 @@ class Body:
         own_arguments = len(self.block.args) - len(self._inputs)
         self._drop_unused(own_arguments)
         arguments = self.block.args[own_arguments:]
-        pointwise = [
-            value for value, held in zip(self._inputs, arguments, strict=True) if not is_tensor(held)
-        ]
+        pointwise = [value for value, held in zip(self._inputs, arguments, strict=True) if not is_tensor(held)]
         sizes = []
         if domain is not None and stretches(_static_broadcast(pointwise), _static(domain)):
             sizes = [self.rewrite.index(size) for size in domain]

@@ -11,6 +11,7 @@ from opfuse.dialects import opf
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Size, Symbol
 from opfuse.dialects.values import constant_array, element, rank, splat, static_shape, stretches, tensor_type
+from opfuse.passes import raise_layers  # noqa: F401 (the rules call it)
 from opfuse.passes.base import RulePass
 from opfuse.reference.interpreter import evaluate_alone
 from opfuse.rules.predicates import is_constant
@@ -56,9 +57,15 @@ def is_spread_by(x: SSAValue, others: list[SSAValue]) -> bool:
     if not others or max(map(rank, others)) < len(shape):
         return False
     spread = [(1,) * len(shape) + static_shape(other) for other in others]
-    return all(
-        size == 1 or any(sizes[axis] != 1 for sizes in spread) for axis, size in enumerate(shape, -len(shape))
-    )
+    return all(size == 1 or any(sizes[axis] != 1 for sizes in spread) for axis, size in enumerate(shape, -len(shape)))
+
+
+@predicate
+def restores_axes(out: SSAValue, x: SSAValue, axes: list[int]) -> bool:
+    """Whether `out` has x's shape with a 1 along each of the axes."""
+    reduced = {axis % rank(x) for axis in axes}
+    kept = tuple(1 if axis in reduced else size for axis, size in enumerate(static_shape(x)))
+    return kept == static_shape(out) and kept.count(None) <= 1 and 0 not in kept
 
 
 @predicate
@@ -76,9 +83,7 @@ def view_of(rewrite: Rewrite, out: OpResult, x: SSAValue) -> SSAValue:
     shape = rewrite.result_shape()
     if isinstance(out.op, opf.ReshapeOp):
         return rewrite.reshape(x, shape, out.type)
-    sizes = [
-        rewrite.index(size) for size, static in zip(shape, static_shape(out), strict=True) if static is None
-    ]
+    sizes = [rewrite.index(size) for size, static in zip(shape, static_shape(out), strict=True) if static is None]
     return rewrite.op(opf.BroadcastOp, x, *sizes, type=out.type)
 
 
@@ -95,13 +100,14 @@ def _folded(out: OpResult) -> np.ndarray | None:
 
 
 @predicate
-def folds_exactly(out: OpResult) -> bool:
-    """Whether the op has small constant operands, and a result that its type holds with no rounding."""
+def can_fold(out: OpResult) -> bool:
+    """Whether the op has small constant operands, and its type holds the result as well as a kernel would."""
     exact = _folded(out)
     if exact is None:
         return False
     with np.errstate(all="ignore"):
-        return np.array_equal(exact.astype(element(out).dtype).astype(exact.dtype), exact, equal_nan=True)
+        held = exact.astype(element(out).dtype).astype(exact.dtype)
+        return bool(np.allclose(held, exact, rtol=2.0**-23, atol=0, equal_nan=True))
 
 
 @builder
@@ -137,10 +143,10 @@ def _resolve_dimensions(function: func.FuncOp) -> None:
 
 @dataclass(frozen=True)
 class Canonicalize(RulePass):
-    """Simplifies chains of views, folds constants, and states sizes in terms of the arguments."""
+    """Simplifies views, sizes and constants, and raises spelled-out activations, softmax and norms to their ops."""
 
     name = "canonicalize"
-    RULES = "canonicalize.rules"
+    RULES = ("canonicalize.rules", "raise_layers.rules")
 
     def run(self, function: func.FuncOp) -> None:
         _resolve_dimensions(function)

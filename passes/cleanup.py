@@ -41,6 +41,4 @@ class Dce(FunctionPass):
                 rewrite.erase(op)
             elif isinstance(op, opf.Attention) and op.lse is not None and op.lse.first_use is None:
                 rewrite = Rewrite(op)
-                rewrite.replace(
-                    op, [rewrite.op(type(op), *op.operands, type=op.result.type, **op.properties), None]
-                )
+                rewrite.replace(op, [rewrite.op(type(op), *op.operands, type=op.result.type, **op.properties), None])

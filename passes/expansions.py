@@ -115,9 +115,7 @@ def _rope(op: opf.RopeOp, body: Body) -> SSAValue:
     cos, sin = (body.convert(body(name, angle), of) for name in ("cos", "sin"))
 
     x, other = body.read(op.x), body.load(op.x, [*leading, head, partner])
-    turned = body(
-        "add", body("mul", x, cos), body("mul", other, body("select", is_first, body("neg", sin), sin))
-    )
+    turned = body("add", body("mul", x, cos), body("mul", other, body("select", is_first, body("neg", sin), sin)))
     if op.frequencies is not None:
         turned = body("select", body("compare", pair, pairs, predicate="lt"), turned, x)
     return _map(body, turned)
@@ -129,11 +127,7 @@ def _reduce(op: opf.ReduceOp, body: Body) -> SSAValue:
     value = body.cast(body.fold(op.option("kind"), body.read(op.x)), element(op.result))
     rows = tensor_type([1 if axis in axes else size for axis, size in enumerate(domain)], element(op.result))
     kept = body.finish(kernel.ReduceOp, [value], [rows], domain, axes=axes).results[0]
-    return (
-        kept
-        if rows == op.result.type
-        else body.rewrite.reshape(kept, body.rewrite.result_shape(), op.result.type)
-    )
+    return kept if rows == op.result.type else body.rewrite.reshape(kept, body.rewrite.result_shape(), op.result.type)
 
 
 @expand.register

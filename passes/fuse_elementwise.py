@@ -36,4 +36,4 @@ class FuseElementwise(RulePass):
     """Makes the remaining ops kernel.map and kernel.reduce, and adds the elementwise ops after them."""
 
     name = "fuse-elementwise"
-    RULES = "fuse_elementwise.rules"
+    RULES = ("fuse_elementwise.rules",)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel
+from opfuse.dialects.locations import fused_location
 from opfuse.dialects.values import element
 from opfuse.passes import through_reshape  # noqa: F401 (the rules call it)
 from opfuse.passes.absorb import MAX_INPUTS, MAX_REGION_OPS
@@ -25,11 +26,7 @@ def bare_gemm(rewrite: Rewrite, a: SSAValue, b: SSAValue) -> SSAValue:
 @predicate
 def can_pair(out: OpResult, y: OpResult, z: OpResult) -> bool:
     """Whether both kernels have one product of one type and one result, and fit in a single epilogue."""
-    pair = [
-        op
-        for op in (y.op, z.op)
-        if isinstance(op, kernel.GemmOp) and op.own_arguments == len(op.results) == 1
-    ]
+    pair = [op for op in (y.op, z.op) if isinstance(op, kernel.GemmOp) and op.own_arguments == len(op.results) == 1]
     if len(pair) != 2 or pair[0].block.args[0].type != pair[1].block.args[0].type:
         return False
     inputs = sum(len(op.others) for op in pair) + len(out.op.operands) - 2
@@ -45,7 +42,7 @@ def paired(rewrite: Rewrite, y: OpResult, z: OpResult) -> SSAValue:
     yielded = [body.include(op, [product])[0] for op, product in zip(pair, products, strict=True)]
     factors = [pair[0].a, pair[0].b, pair[1].b]
     merged = body.finish(kernel.GemmOp, yielded, [y.type, z.type], own_operands=factors, products=2)
-    merged.location = pair[0].location
+    merged.location = fused_location(pair)
     for op, result in zip(pair, merged.results, strict=True):
         rewrite.replace(op, [result])
     return merged.results[0]
@@ -56,4 +53,4 @@ class FuseGemm(RulePass):
     """Makes each matmul a kernel.gemm, with the elementwise ops after it as its epilogue."""
 
     name = "fuse-gemm"
-    RULES = "fuse_gemm.rules"
+    RULES = ("fuse_gemm.rules",)

@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from opfuse.dialects.values import error_at
+from opfuse.dialects.locations import error_at
 from opfuse.text.module import functions
 
 MAX_OPS = 1_000_000  # calls that call twice double at each level
@@ -33,19 +33,13 @@ class Inline(ModulePass):
             order = list(TopologicalSorter(callees).static_order())
         except CycleError as error:
             cycle = " -> ".join(f"@{name}" for name in reversed(error.args[1]))
-            raise error_at(
-                by_name[error.args[1][0]], f"calls itself, so it cannot be inlined: {cycle}"
-            ) from None
+            raise error_at(by_name[error.args[1][0]], f"calls itself, so it cannot be inlined: {cycle}") from None
 
         lengths: dict[str, int] = {}
         for name in order:
-            lengths[name] = len(by_name[name].body.block.ops) + sum(
-                lengths[callee] for callee in callees[name]
-            )
+            lengths[name] = len(by_name[name].body.block.ops) + sum(lengths[callee] for callee in callees[name])
             if lengths[name] > MAX_OPS:
-                raise error_at(
-                    by_name[name], f"would have more than {MAX_OPS:,} ops once its calls are inlined"
-                )
+                raise error_at(by_name[name], f"would have more than {MAX_OPS:,} ops once its calls are inlined")
         for name in order:
             for call, callee in zip(calls[name], callees[name], strict=True):
                 _inline(call, by_name[callee])

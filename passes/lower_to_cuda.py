@@ -1,11 +1,12 @@
 """The lower-to-cuda pass."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects import func, tensor
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr, SymbolRefAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -16,9 +17,10 @@ from opfuse.cuda.plan import TARGETS
 from opfuse.dialects import kernel, launch, opf, region
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.donation import is_donated, versions
+from opfuse.dialects.locations import error_at, file_location
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Materializer
-from opfuse.dialects.values import element, error_at, is_tensor, static_shape
+from opfuse.dialects.values import element, is_tensor, static_shape
 from opfuse.passes.cleanup import Dce
 from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.support.version import VERSION
@@ -31,7 +33,7 @@ class LowerToCuda(ModulePass):
 
     name = "lower-to-cuda"
 
-    target: str = "sm_90a"
+    target: str = field(default="sm_90a", metadata={"help": "sm_90a or sm_80"})
 
     def __post_init__(self) -> None:
         if self.target not in TARGETS:
@@ -66,7 +68,8 @@ class LowerToCuda(ModulePass):
 
 
 def needs_kernel(op: Operation) -> bool:
-    return isinstance(op, func.CallOp) or (op.dialect_name() == "opf" and not isinstance(op, opf.ViewOp))
+    is_compute = op.dialect_name() == "opf" and not isinstance(op, opf.ViewOp)
+    return is_compute or isinstance(op, func.CallOp | opf.ElementwiseOp)
 
 
 class _Sources:
@@ -94,13 +97,8 @@ class _Sources:
 
 def _describe(op: kernel.RegionKernel) -> str:
     """A name for profilers, such as gemm_add_gelu: the kernel, then the first few ops in it."""
-    telling = (opf.ElementwiseOp, region.FoldOp, region.LoadOp, region.ScatterOp)
-    words = [inner.name.partition(".")[2] for inner in op.block.ops if isinstance(inner, telling)]
-    kinds = iter(inner.option("kind") for inner in op.block.ops if isinstance(inner, region.FoldOp))
-    words = [next(kinds) if word == "fold" else word for word in words]
-    return "_".join(
-        [op.name.partition(".")[2], *(words if len(words) <= 4 else list(dict.fromkeys(words))[:5])]
-    )
+    names = [origin.name for origin in kernel.absorbed(op) if origin.name not in ("matmul", "gemm")]
+    return re.sub(r"[^A-Za-z0-9]", "_", "_".join([op.name.partition(".")[2], *names[:4]]))[:64]
 
 
 class _Lowering:
@@ -129,9 +127,7 @@ class _Lowering:
                 subject=need.subject,
             )
             if need.place:
-                check.location = FileLineColLoc(
-                    StringAttr(need.place.file), IntAttr(need.place.line), IntAttr(need.place.column)
-                )
+                check.location = file_location(need.place)
             Rewriter.insert_op(check, InsertPoint.before(anchor))
         kernels = [op for op in self._ops if isinstance(op, kernel.KERNEL_OPS)]
         lowered = [(op, self._lower(op)) for op in kernels]
@@ -155,9 +151,7 @@ class _Lowering:
             made: Operation = launch.CopyOp.of([target], [result.type])
         else:
             unknown = [
-                size
-                for size, static in zip(self._shapes[result], static_shape(result), strict=True)
-                if static is None
+                size for size, static in zip(self._shapes[result], static_shape(result), strict=True) if static is None
             ]
             made = launch.AllocOp.of([self._index(size) for size in unknown], [result.type])
         made.results[0].name_hint = result.name_hint
@@ -194,19 +188,13 @@ class _Lowering:
 
 def _region_settings(op: kernel.RegionKernel, domain: tuple[Dim, ...]) -> dict[str, Any]:
     """A map's or a reduce's operands are its inputs, the domain's sizes, and its outputs."""
-    inputs = [
-        number for number, (value, held) in enumerate(op.inputs()) if is_tensor(value) and not is_tensor(held)
-    ]
-    outputs = [
-        len(op.block.args) + index for index in range(len(op.results)) if op.scatter_target(index) is None
-    ]
+    inputs = [number for number, (value, held) in enumerate(op.inputs()) if is_tensor(value) and not is_tensor(held)]
+    outputs = [len(op.block.args) + index for index in range(len(op.results)) if op.scatter_target(index) is None]
     return {
         "inputs": len(op.block.args),
         "pointwise": inputs + outputs,  # numbered among the inputs and outputs
         "coordinates": any(isinstance(inner, region.IndexOp) for inner in op.block.ops),
-        "axes": sorted(normalize_axes(op.option("axes"), len(domain)))
-        if isinstance(op, kernel.ReduceOp)
-        else None,
+        "axes": sorted(normalize_axes(op.option("axes"), len(domain))) if isinstance(op, kernel.ReduceOp) else None,
     }
 
 

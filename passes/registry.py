@@ -2,6 +2,8 @@
 
 from xdsl.passes import ModulePass
 
+from opfuse.passes.apply_rules import ApplyRules
+from opfuse.passes.base import RulePass
 from opfuse.passes.canonicalize import Canonicalize
 from opfuse.passes.cleanup import Cse, Dce
 from opfuse.passes.fuse_elementwise import FuseElementwise
@@ -10,11 +12,13 @@ from opfuse.passes.inline import Inline
 from opfuse.passes.lower_to_cuda import LowerToCuda
 from opfuse.passes.route_attention import RouteAttention
 from opfuse.passes.route_scan import RouteScan
+from opfuse.rules.syntax import Rule
 
 PASSES: dict[str, type[ModulePass]] = {
     each.name: each
     for each in (
         Inline,
+        ApplyRules,
         Canonicalize,
         Cse,
         Dce,
@@ -27,8 +31,9 @@ PASSES: dict[str, type[ModulePass]] = {
 }
 
 PIPELINES = {
-    "to-kernels": "inline,cse,canonicalize,cse,dce,route-attention,route-scan,fuse-gemm,fuse-elementwise,"
-    "canonicalize,cse,dce",
+    # Users' rules see the program as it was written, and again in its canonical form.
+    "to-kernels": "inline,apply-rules,cse,canonicalize,apply-rules,cse,dce,"
+    "route-attention,route-scan,fuse-gemm,fuse-elementwise,canonicalize,cse,dce",
     "to-cuda": "to-kernels,lower-to-cuda",
 }
 
@@ -37,3 +42,7 @@ ONE_KERNEL_EACH = (
     "route-attention{skip=spelled_out_attention},route-scan,"
     "fuse-gemm{skip=pair_products,grow_epilogue,grow_shared_epilogue,hoist_over_reshape,unflatten_product},fuse-elementwise{skip=grow_region}"
 )
+
+
+def built_in_rules() -> list[Rule]:
+    return [rule for each in PASSES.values() if issubclass(each, RulePass) for rule in each.rules()]

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from xdsl.ir import SSAValue
+from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import opf
+from opfuse.dialects.locations import fused_location
 from opfuse.dialects.values import rank, static_shape, stretches
 from opfuse.passes.base import RulePass
 from opfuse.rules.rewrite import Rewrite
@@ -35,6 +36,8 @@ def attention_of(
     swap = [0, 2, 1, 3]
     operands = [view(q, swap), view(keys, [0, 3, 1, 2]), view(v, swap), *([] if mask is None else [mask])]
     attended = rewrite.op(opf.AttentionOp, *operands, scale=float(scale))
+    assert isinstance(attended, OpResult)
+    attended.op.location = fused_location([value.op for value in rewrite.matched if isinstance(value, OpResult)])
     (wanted,) = rewrite.root.result_types
     if rank(q) == 4:
         return rewrite.op(opf.TransposeOp, attended, perm=swap, type=wanted)
@@ -47,4 +50,4 @@ class RouteAttention(RulePass):
     """Sends the attention ops, and matmul-softmax-matmul spelled out, to kernel.attention."""
 
     name = "route-attention"
-    RULES = "route_attention.rules"
+    RULES = ("route_attention.rules",)

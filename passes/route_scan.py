@@ -10,4 +10,4 @@ class RouteScan(RulePass):
     """Sends cumsum and cumprod to kernel.scan, sort and topk to kernel.sort, and sample to kernel.sample."""
 
     name = "route-scan"
-    RULES = "route_scan.rules"
+    RULES = ("route_scan.rules",)

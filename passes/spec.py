@@ -10,6 +10,7 @@ from xdsl.utils.arg_spec import ArgSpec
 
 from opfuse.passes.registry import PASSES, PIPELINES
 from opfuse.support.errors import OpfuseError, Source, did_you_mean, quoting
+from opfuse.support.plugins import load_installed
 
 _OPENING = re.compile(r"\s*(?:builtin\.module|func\.func|any)\s*\(")  # every pass finds its own functions
 _PASS = re.compile(r'\s*([\w-]+)\s*(?:\{((?:[^}"]|"[^"]*")*)\})?')
@@ -21,6 +22,7 @@ _OPTION = re.compile(rf"[\s,]*([\w-]+)(?:\s*=\s*((?:{_ITEM})(?:,(?![\w-]+=)(?:{_
 
 def parse_pipeline(text: str, defaults: Mapping[str, Any]) -> list[ModulePass]:
     """`defaults` fills the options of those names, in the passes that have them."""
+    load_installed()
     source = Source("<pipeline>", text)
     with quoting(source):
         return [each for match in _entries(source) for each in _instantiate(match, source, defaults)]
@@ -54,9 +56,7 @@ def _instantiate(match: re.Match[str], source: Source, defaults: Mapping[str, An
     if name in PIPELINES:
         for option in options.keys() - ({"target"} if name == "to-cuda" else set()):
             raise OpfuseError(f"'{name}' has no option '{option}'", place)
-        return parse_pipeline(
-            PIPELINES[name], {**defaults, **{option: value[0] for option, value in options.items()}}
-        )
+        return parse_pipeline(PIPELINES[name], {**defaults, **{option: value[0] for option, value in options.items()}})
     known = [field.name for field in dataclasses.fields(PASSES[name])]
     for option in options.keys() - known:
         raise OpfuseError(f"'{name}' has no option '{option}'{did_you_mean(option, known)}", place)

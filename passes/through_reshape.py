@@ -45,9 +45,7 @@ def _restate(rewrite: Rewrite, operand: SSAValue, old: StaticShape, new: Shape) 
     shape: list[Dim] = [new[axis] if axis in spanned else 1 for axis in range(min(spanned, default=0), 0)]
     if isinstance(operand.owner, opf.ReshapeOp):  # undo it: its source may be the product, or another
         operand = operand.owner.x
-    is_already = (
-        tensor_type(shape, element(operand)) == operand.type and static_shape(operand).count(None) <= 1
-    )
+    is_already = tensor_type(shape, element(operand)) == operand.type and static_shape(operand).count(None) <= 1
     return operand if is_already else rewrite.reshape(operand, shape)
 
 
@@ -104,8 +102,6 @@ def batched_gemm(rewrite: Rewrite, reshaped: OpResult, y: OpResult) -> SSAValue:
     a = rewrite.reshape(op.a, (*shape[:-1], rewrite.shapes[op.a][-1]))
     inputs = [_restate(rewrite, value, static_shape(y), shape) for value, _ in op.inputs()]
     operands = [a, *op.operands[1 : op.own_operands], *inputs]
-    batched = rewrite.insert(
-        kernel.GemmOp.of(operands, [reshaped.type], op.epilogue.clone(), **op.properties)
-    )
+    batched = rewrite.insert(kernel.GemmOp.of(operands, [reshaped.type], op.epilogue.clone(), **op.properties))
     batched.location = op.location
     return batched.results[0]

@@ -84,9 +84,9 @@ def random(type, seed=0, scale=1.0):
     generator = np.random.default_rng([seed, *shape])
     if of.tolerance:
         return np.asarray(generator.standard_normal(shape) * scale).astype(of.dtype)
-    return np.asarray(
-        generator.integers(0, 2, shape) if name == "i1" else generator.integers(-9, 10, shape)
-    ).astype(of.dtype)
+    return np.asarray(generator.integers(0, 2, shape) if name == "i1" else generator.integers(-9, 10, shape)).astype(
+        of.dtype
+    )
 
 
 def as_tuple(returned):

@@ -158,7 +158,9 @@ class TableOp(ElementwiseOp):
 
 def define(row: Elementwise) -> type[TableOp]:
     names = {1: ["x"], 2: ["a", "b"], 3: ["cond" if row.condition else "x", "a", "b"]}[row.arity]
-    fields: dict[str, Any] = {"name": f"opf.{row.name}"} | {name: operand_def() for name in names}
+    fields: dict[str, Any] = {"name": row.name if "." in row.name else f"opf.{row.name}"} | {
+        name: operand_def() for name in names
+    }
     for name, choices in row.attributes.items():
         fields[name] = opt_prop_def(StringAttr) if None in choices else prop_def(StringAttr)
     op_class: type[TableOp] = irdl_op_definition(type(f"{row.name.title()}Op", (TableOp,), fields))
@@ -166,7 +168,7 @@ def define(row: Elementwise) -> type[TableOp]:
     return op_class
 
 
-TABLE_OPS = {row.name: define(row) for row in TABLE}
+TABLE_OPS = {row.name: define(row) for row in TABLE}  # plug-ins add to it
 
 
 @irdl_op_definition

@@ -1,6 +1,7 @@
 """The forms that opfuse-opt can write a module in."""
 
 import sys
+from collections.abc import Callable
 
 from xdsl.dialects.builtin import StringAttr
 
@@ -10,14 +11,19 @@ from opfuse.cuda.planner import Planner
 from opfuse.dialects import launch
 from opfuse.runtime.nvrtc import compile_source
 from opfuse.support.errors import OpfuseError
-from opfuse.text.module import Module, functions, to_text
+from opfuse.text.dot import to_dot
+from opfuse.text.graph import graph_of
+from opfuse.text.module import Module, functions
+from opfuse.text.svg import to_svg
 
-FORMS = ("mlir", "cuda", "ptx", "cubin")
+FORMS = ("mlir", "dot", "svg", "cuda", "ptx", "cubin")
 
 
-def emit(module: Module, form: str, generic: bool = False) -> bytes:
+def emit(module: Module, form: str, show: Callable[[Module], str]) -> bytes:
     if form == "mlir":
-        return f"{to_text(module, generic)}\n".encode()
+        return f"{show(module)}\n".encode()
+    if form in ("dot", "svg"):
+        return (to_dot if form == "dot" else to_svg)(graph_of(functions(module))).encode()
     target = module.attributes.get(launch.TARGET_STAMP)
     if not isinstance(target, StringAttr):
         raise OpfuseError(f"--emit {form} needs a lowered program: add -p to-cuda")

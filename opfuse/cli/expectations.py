@@ -2,22 +2,14 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-from opfuse.support.errors import Location, OpfuseError, Source
+from opfuse.support.errors import Diagnostic, OpfuseError, Source
 
 SEPARATOR = "// -----"
 _SEPARATOR_LINE = re.compile(rf"^{SEPARATOR}[ \t\r]*$", re.MULTILINE)
 _EXPECTED = re.compile(
     r"\bexpected-(error|warning|remark|note)(-re)?\s*(?:@\s*([+-]\d+|above|below|unknown))?\s*\{\{(.*)\}\}"
 )
-
-
-@dataclass(frozen=True)
-class Diagnostic:
-    severity: str
-    message: str
-    place: Location | None
 
 
 def split(source: Source) -> Iterator[Source]:
@@ -62,7 +54,5 @@ def unmet(source: Source, diagnostics: Sequence[Diagnostic]) -> list[OpfuseError
                 break
         else:
             problems.append(OpfuseError(f'expected {severity} "{text}" was not produced', place))
-    surprises = [
-        OpfuseError(f"unexpected {each.severity}: {each.message}", each.place) for each in unexpected
-    ]
+    surprises = [OpfuseError(f"unexpected {each.severity}: {each.message}", each.place) for each in unexpected]
     return [problem.quote(source) for problem in (*surprises, *problems)]

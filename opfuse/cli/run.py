@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from xdsl.dialects import func
 
-from opfuse.cli.common import ArgumentParser, exit_status, read_source, write_output
+from opfuse.cli.common import ArgumentParser, exit_status, load_plugins, read_source, write_output
 from opfuse.dialects import launch
-from opfuse.dialects.values import location
+from opfuse.dialects.locations import location
 from opfuse.program import TARGET_CHOICES, Program, compile, entry_function
 from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.inputs import defaults_in, make_arguments, parse_input
@@ -19,16 +19,14 @@ from opfuse.reference.interpreter import interpret
 from opfuse.runtime.toolkit import current_gpu
 from opfuse.support.elements import BF16, BY_DTYPE
 from opfuse.support.errors import OpfuseError, quoting
-from opfuse.text.module import Module
+from opfuse.text.module import Module, functions
 from opfuse.text.parser import parse_source
 
 _SHOWN_VALUES = 16
 
 
 def _parser() -> ArgumentParser:
-    parser = ArgumentParser(
-        "opfuse-run", "Compiles a program and runs it. Arguments given no value are seeded random."
-    )
+    parser = ArgumentParser("opfuse-run", "Compiles a program and runs it. Arguments given no value are seeded random.")
     add = parser.add_argument
     add(
         "--input",
@@ -38,9 +36,7 @@ def _parser() -> ArgumentParser:
         help="x=512x4096, lens=[5,3,8] or w=@w.npy",
     )
     add("-o", "--output", metavar="FILE.npz", help="save the results as result0, result1, ...")
-    add(
-        "--check", action="store_true", help="compare with the unfused program in NumPy; exit 1 on a mismatch"
-    )
+    add("--check", action="store_true", help="compare with the unfused program in NumPy; exit 1 on a mismatch")
     add("--bench", action="store_true", help="time each kernel on the GPU")
     add("--target", choices=TARGET_CHOICES, default="auto", help="default: the GPU if there is one, else cpu")
     add("--entry", default="main", metavar="NAME", help="the function to run (default: main)")
@@ -58,6 +54,7 @@ def _parser() -> ArgumentParser:
 
 
 def _run(arguments: Sequence[str] | None) -> int:
+    load_plugins(arguments)
     options = _parser().read(arguments)
     source = read_source(options.file)
     module = parse_source(source)
@@ -71,9 +68,16 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
         raise OpfuseError(f"expected a --seed of 0 or more, got {options.seed}")
     if options.check and launch.VERSION_STAMP in module.attributes:
         raise OpfuseError("--check needs the program before lower-to-cuda, to interpret it")
-    given = defaults_in(module.source, function) | dict(parse_input(text, function) for text in options.input)
+    given = defaults_in(module.source, function, len(functions(module)) == 1) | dict(
+        parse_input(text, function) for text in options.input
+    )
     program = compile(
-        module, entry=options.entry, target=options.target, pipeline=options.passes, tf32=options.tf32
+        module,
+        entry=options.entry,
+        target=options.target,
+        pipeline=options.passes,
+        rules=options.rules,
+        tf32=options.tf32,
     )
     if options.bench and program.target == "cpu":
         raise OpfuseError("--bench times kernels on a GPU, and this would run on the cpu target")
@@ -101,9 +105,7 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
 def _summary(result: np.ndarray) -> str:
     kind = "x".join([*map(str, result.shape), BY_DTYPE[result.dtype].name])
     shown = result.reshape(-1)[: _SHOWN_VALUES if result.size <= _SHOWN_VALUES else 4]
-    values = [
-        f"{float(value):.6g}" if BY_DTYPE[result.dtype].tolerance else str(value).lower() for value in shown
-    ]
+    values = [f"{float(value):.6g}" if BY_DTYPE[result.dtype].tolerance else str(value).lower() for value in shown]
     return f"tensor<{kind}> [{', '.join(values)}{', ...' if len(shown) < result.size else ''}]"
 
 
@@ -114,9 +116,7 @@ def _check(
     outcome = compare(results, interpret(function, arguments, exact=True), tolerance)
     if outcome.mismatch:
         raise OpfuseError(f"check failed: {outcome.mismatch}", location(function.get_return_op() or function))
-    print(
-        f"check passed: relative error {outcome.error:.2g}, within {tolerance:g} of the unfused program in f64"
-    )
+    print(f"check passed: relative error {outcome.error:.2g}, within {tolerance:g} of the unfused program in f64")
 
 
 def _bench(program: Program, arguments: Sequence[Any]) -> None:
@@ -133,9 +133,7 @@ def _bench(program: Program, arguments: Sequence[Any]) -> None:
             f"{amount / seconds / 1e12:.{digits}f}" if amount else ""
             for amount, digits in ((step.flops, 1), (step.bytes, 2))
         )
-        table.add_row(
-            step.name, str(step.place.line) if step.place else "", f"{seconds * 1e6:.1f}", flops, moved
-        )
+        table.add_row(step.name, str(step.place.line) if step.place else "", f"{seconds * 1e6:.1f}", flops, moved)
     table.add_row("total", "", f"{sum(seconds for _, seconds in timed) * 1e6:.1f}")
     Console().print(table)
 

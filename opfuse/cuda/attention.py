@@ -95,9 +95,7 @@ def _problem(kernel: Kernel) -> _Problem:
     lse = rest[0] if rest else None
     if kernel.settings["layout"] == "packed":
         q, k, v, out = (view.with_axis(0) for view in (q, k, v, out))
-        return _Problem(
-            q, k, v, out, lse and lse.with_axis(0), None, (extras[0], extras[1]), dict(kernel.settings)
-        )
+        return _Problem(q, k, v, out, lse and lse.with_axis(0), None, (extras[0], extras[1]), dict(kernel.settings))
     mask = extras[0].broadcast((q.shape[0], q.shape[2], q.shape[1], k.shape[1])) if extras else None
     return _Problem(q, k, v, out, lse, mask, None, dict(kernel.settings))
 
@@ -179,9 +177,7 @@ def _plan_hopper(plan: Plan, kernel: Kernel, problem: _Problem, tiling: _Tiling)
         f"{kernel.name}_d{tiling.head}",
         "attention_sm90.cuh",
         kernel.source,
-        instance(
-            "HopperAttention", "Spec", tiling.head, tiling.keys, tiling.stages, tiling.consumers, is_scaled
-        ),
+        instance("HopperAttention", "Spec", tiling.head, tiling.keys, tiling.stages, tiling.consumers, is_scaled),
         blocks=min(batch * packs * token_tiles, plan.machine.multiprocessors),
         threads=128 * (1 + tiling.consumers),
         shared_bytes=tiling.shared_bytes,

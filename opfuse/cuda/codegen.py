@@ -8,7 +8,8 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from opfuse.cuda.plan import instance
 from opfuse.dialects import kernel, opf, region
-from opfuse.dialects.values import element, is_index, is_tensor, location, splat
+from opfuse.dialects.locations import location
+from opfuse.dialects.values import element, is_index, is_tensor, splat
 from opfuse.support.elements import F64, Element, Kind
 
 

@@ -51,9 +51,7 @@ def _lay_out(plan: Plan, factors: Sequence[View]) -> tuple[list[View], bool]:
     Tensor cores can transpose 16-bit factors only. A copy keeps the layout where it can, to read in order.
     """
     first = factors[0]
-    is_k_major = (
-        not first.element.is_half or first.strides[2] != 1 or TensorMap.can_address(first.unbroadcast(2))
-    )
+    is_k_major = not first.element.is_half or first.strides[2] != 1 or TensorMap.can_address(first.unbroadcast(2))
     placed = []
     for view in factors:
         stored = addressable(plan, (view if is_k_major else view.transposed()).unbroadcast(2))

@@ -48,9 +48,7 @@ def normalize(plan: Plan, kernel: Kernel) -> Problem:
 
     if len(views[0].shape) > 4:  # broadcasts that alternate over three batch axes or more
         reads = len(views) - len(kernel.outputs)
-        views[:reads] = [
-            contiguous_copy(plan, view) if any(view.strides[:-2]) else view for view in views[:reads]
-        ]
+        views[:reads] = [contiguous_copy(plan, view) if any(view.strides[:-2]) else view for view in views[:reads]]
         views = merge_axes(views, 0, len(views[0].shape) - 2)
     views = _fold_batch_into_rows(views, products)
     a, *rest = (view.broadcast((1,) * (4 - len(view.shape)) + view.shape) for view in views)
@@ -73,9 +71,7 @@ def _fold_batch_into_rows(views: list[View], products: int) -> list[View]:
     if len(folded[0].shape) == len(a.shape) or any(view.strides[inner] for view in weights):
         return views
     weights = [
-        replace(
-            view, shape=view.shape[:inner] + view.shape[-2:], strides=view.strides[:inner] + view.strides[-2:]
-        )
+        replace(view, shape=view.shape[:inner] + view.shape[-2:], strides=view.strides[:inner] + view.strides[-2:])
         for view in weights
     ]
     return [folded[0], *weights, *folded[1:]]

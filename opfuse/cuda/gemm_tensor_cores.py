@@ -48,16 +48,10 @@ def launch_hopper(plan: Plan, problem: Problem, tiling: Tiling, sizes: Sizes) ->
         return TensorMap(stored, (1, 1, rows, slab_k) if is_k_major else (1, 1, slab_k, 64), is_tf32)
 
     def tile_map(views: Sequence[View], accesses: list[str], rows: int) -> TensorMap | None:
-        return (
-            TensorMap(views[accesses.index("TILE")].unbroadcast(2), (1, 1, rows, 64))
-            if "TILE" in accesses
-            else None
-        )
+        return TensorMap(views[accesses.index("TILE")].unbroadcast(2), (1, 1, rows, 64)) if "TILE" in accesses else None
 
     inputs, outputs = _accesses(problem, tiling)
-    besides_stages = (
-        256 + tiling.consumers * max(inputs.count("ROW"), 1) * tiling.n // sizes.products * 4
-    )
+    besides_stages = 256 + tiling.consumers * max(inputs.count("ROW"), 1) * tiling.n // sizes.products * 4
     stages = min((SHARED_LIMIT - besides_stages) // tiling.stage_bytes, _MAX_STAGES)
     tiles = instance("Tiling", tiling.m, tiling.n, tiling.k_slabs, stages, tiling.cluster)
     accesses = (instance("Accesses", *each) for each in (inputs, outputs))
@@ -86,9 +80,7 @@ def launch_hopper(plan: Plan, problem: Problem, tiling: Tiling, sizes: Sizes) ->
 
 
 def launch_ampere(plan: Plan, problem: Problem, tiling: Tiling, sizes: Sizes) -> None:
-    accesses = (
-        instance("Accesses", *map(_global_access, views)) for views in (problem.inputs, problem.outputs)
-    )
+    accesses = (instance("Accesses", *map(_global_access, views)) for views in (problem.inputs, problem.outputs))
     plan.launch(
         f"{problem.name}_mma",
         "gemm_sm80.cuh",

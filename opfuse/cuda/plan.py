@@ -122,9 +122,7 @@ class Plan:
         self.machine = machine
         self.buffers: list[Buffer | None] = []
         self.steps: list[Step] = []
-        self.results: list[
-            View | int
-        ] = []  # each view is the whole of its own buffer, or is a donated argument
+        self.results: list[View | int] = []  # each view is the whole of its own buffer, or is a donated argument
         self._tuning = tuning or {}
 
     @property
@@ -173,7 +171,5 @@ def ceil_div(a: int, b: int) -> int:
 
 def instance(template: str, *arguments: object) -> str:
     """`template<arguments>` in C++."""
-    spelled = (
-        str(argument).lower() if isinstance(argument, bool) else str(argument) for argument in arguments
-    )
+    spelled = (str(argument).lower() if isinstance(argument, bool) else str(argument) for argument in arguments)
     return f"{template}<{', '.join(spelled)}>"

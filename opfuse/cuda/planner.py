@@ -13,9 +13,10 @@ from opfuse.cuda.plan import Kernel, Machine, Plan, Step
 from opfuse.cuda.scan import plan_scan
 from opfuse.cuda.views import Layout, View, contiguous_strides
 from opfuse.dialects import launch, opf
+from opfuse.dialects.locations import error_at, location
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Evaluator, Symbol
-from opfuse.dialects.values import constant_array, element, error_at, is_index, is_tensor, location, splat
+from opfuse.dialects.values import constant_array, element, is_index, is_tensor, splat
 from opfuse.reference.inputs import choose_sizes
 from opfuse.support.errors import OpfuseError
 
@@ -68,8 +69,7 @@ class Planner:
 
         for op in self._function.body.block.ops:
             operands = [
-                views[value] if is_tensor(value) else evaluate(self._shapes.size(value))
-                for value in op.operands
+                views[value] if is_tensor(value) else evaluate(self._shapes.size(value)) for value in op.operands
             ]
             plan.steps.append(Step("copy", location(op)))
             if isinstance(op, launch.RunOp):
@@ -81,13 +81,9 @@ class Planner:
         plan.steps = [step for step in plan.steps if step.launches]
         return plan
 
-    def _plan_results(
-        self, plan: Plan, results: Sequence[View | int], arguments: Sequence[View | None]
-    ) -> None:
+    def _plan_results(self, plan: Plan, results: Sequence[View | int], arguments: Sequence[View | None]) -> None:
         """Gives each result contiguous memory of its own, and leaves each donated argument updated."""
-        donated = {
-            position: view for position, number in self._donations.items() if (view := arguments[number])
-        }
+        donated = {position: view for position, number in self._donations.items() if (view := arguments[number])}
         updates = []
         for position, view in enumerate(results):
             if isinstance(view, int):
@@ -116,9 +112,7 @@ def _plan_run(plan: Plan, op: launch.RunOp, operands: Sequence[View | int]) -> N
     source = SymbolTable.lookup_symbol(op, op.kernel)
     assert isinstance(source, launch.SourceOp)
     outputs = [view for view in operands[len(op.read()) :] if isinstance(view, View)]
-    kernel = Kernel(
-        source.sym_name.data, source.text, op.option("settings"), operands[: len(op.read())], outputs
-    )
+    kernel = Kernel(source.sym_name.data, source.text, op.option("settings"), operands[: len(op.read())], outputs)
     step = plan.steps[-1]
     step.name, step.bytes = kernel.name, sum(view.distinct_bytes for view in (*kernel.tensors(), *outputs))
     if any(view.count for view in outputs):

@@ -34,9 +34,7 @@ class View:
     misalignment: int = 0  # of the buffer
 
     def __post_init__(self) -> None:
-        strides = tuple(
-            0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)
-        )
+        strides = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
         object.__setattr__(self, "strides", strides)
 
     @property
@@ -50,9 +48,7 @@ class View:
     @property
     def distinct_bytes(self) -> int:
         """What reading every element once must move."""
-        sizes = (
-            size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides, strict=True)
-        )
+        sizes = (size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides, strict=True))
         return math.prod(sizes) * self.element.size
 
     def has_aligned_rows(self, width: int = ALIGNMENT) -> bool:
@@ -82,9 +78,7 @@ class View:
     def unbroadcast(self, axes: int) -> View:
         """With size 1 along those of the first `axes` axes that only repeat."""
         repeats = [axis < axes and stride == 0 for axis, stride in enumerate(self.strides)]
-        return replace(
-            self, shape=tuple(1 if repeats[axis] else size for axis, size in enumerate(self.shape))
-        )
+        return replace(self, shape=tuple(1 if repeats[axis] else size for axis, size in enumerate(self.shape)))
 
     def with_axis(self, axis: int) -> View:
         """With a new axis of size 1, which will be number `axis`."""

@@ -67,9 +67,7 @@ def _ancestry(parents: Array) -> Array:
     return sees
 
 
-def _visibility(
-    queries: int, keys: int, parents: Array | None, options: Mapping[str, Any]
-) -> tuple[Array, ...]:
+def _visibility(queries: int, keys: int, parents: Array | None, options: Mapping[str, Any]) -> tuple[Array, ...]:
     """Which keys each query sees, and the positions of both."""
     offset = 0 if options.get("causal") == "top_left" else keys - queries
     q_positions, k_positions = np.arange(queries) + offset, np.arange(keys)

@@ -51,9 +51,7 @@ def _compare_one(result: Array, reference: Array, tolerance: float) -> Compariso
     unit = max(np.abs(result).max(), np.abs(reference).max())  # squares must neither overflow nor vanish
     with np.errstate(divide="ignore"):
         error = float(np.linalg.norm(result / unit - reference / unit) / np.linalg.norm(reference / unit))
-    return Comparison(
-        error, None if error <= tolerance else f"has relative error {error:.2g}, over {tolerance:g}"
-    )
+    return Comparison(error, None if error <= tolerance else f"has relative error {error:.2g}, over {tolerance:g}")
 
 
 def _first_difference(differs: Array, result: Array, reference: Array) -> Comparison:

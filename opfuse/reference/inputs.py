@@ -28,15 +28,16 @@ def argument_names(function: func.FuncOp) -> list[str]:
     return [argument.name_hint or f"arg{argument.index}" for argument in function.args]
 
 
-def defaults_in(source: Source | None, function: func.FuncOp) -> dict[str, Given]:
-    """What the file's `// input: name=...` comments give."""
+def defaults_in(source: Source | None, function: func.FuncOp, strict: bool = True) -> dict[str, Given]:
+    """What the file's `// input: name=...` comments give. Unless `strict`, some may be for other functions."""
     given: dict[str, Given] = {}
     if source is not None:
         for match in _DEFAULT.finditer(source.text):
             try:
                 given.update([parse_input(match[1], function, Path(source.name).parent)])
             except OpfuseError as error:
-                raise OpfuseError(error.message, source.locate(match.start(1))) from None
+                if strict:
+                    raise OpfuseError(error.message, source.locate(match.start(1))) from None
     return given
 
 
@@ -96,9 +97,7 @@ def open_symbols(argument: SSAValue) -> list[Symbol]:
     return [Symbol(argument, axis) for axis, size in enumerate(static_shape(argument)) if size is None]
 
 
-def choose_sizes(
-    function: func.FuncOp, shapes: Shapes, fixed: Mapping[Symbol, int], default: int
-) -> dict[Symbol, int]:
+def choose_sizes(function: func.FuncOp, shapes: Shapes, fixed: Mapping[Symbol, int], default: int) -> dict[Symbol, int]:
     """A value for every `?` and index: `default`, except where a requirement calls for another."""
     sizes = {symbol: default for argument in function.args for symbol in open_symbols(argument)} | dict(fixed)
     settled = set(fixed)

@@ -13,8 +13,9 @@ from xdsl.traits import SymbolTable
 
 from opfuse.dialects import kernel, opf, region
 from opfuse.dialects.base import normalize_axes
+from opfuse.dialects.locations import error_at
 from opfuse.dialects.sizes import SIZE_ARITHMETIC
-from opfuse.dialects.values import constant_array, element, error_at, is_index, is_tensor, static_shape
+from opfuse.dialects.values import constant_array, element, is_index, is_tensor, static_shape
 from opfuse.reference import attention, layers
 from opfuse.reference.numerics import convert, fold, load, round_to, scatter, widen
 from opfuse.support.elements import Array
@@ -52,9 +53,7 @@ def _run(block: Block, arguments: Sequence[Array], frame: _Frame) -> list[Array]
         results = evaluate(op, frame, *(values[operand] for operand in op.operands))
         keeps_precision = frame.exact or frame.domain is not None or isinstance(op, opf.ViewOp)
         finish = widen if keeps_precision else round_to
-        for result, array in zip(
-            op.results, results if isinstance(results, tuple) else [results], strict=False
-        ):
+        for result, array in zip(op.results, results if isinstance(results, tuple) else [results], strict=False):
             values[result] = finish(array, element(result))
         for operand in op.operands:  # a deep model's intermediates would not all fit
             uses_left[operand] -= 1
@@ -188,9 +187,7 @@ def _norm(op: opf.NormOp, frame: _Frame, x: Array, weight: Array, bias: Array | 
 
 
 @evaluate.register
-def _rope(
-    op: opf.RopeOp, frame: _Frame, x: Array, positions: Array, frequencies: Array | None = None
-) -> Array:
+def _rope(op: opf.RopeOp, frame: _Frame, x: Array, positions: Array, frequencies: Array | None = None) -> Array:
     if frequencies is None:
         frequencies = layers.theta_frequencies(op.option("theta"), x.shape[-1])
     return layers.rope(x, positions, frequencies, op.option("interleaved"))
@@ -243,13 +240,9 @@ def _map_or_reduce(op: kernel.FreeDomainKernel, frame: _Frame, *operands: Array)
     def spread(index: int, result: Array) -> Array:
         if op.scatter_target(index) is not None:
             return result
-        return np.broadcast_to(
-            result, rows if isinstance(op, kernel.ReduceOp) and op.is_per_row(index) else domain
-        )
+        return np.broadcast_to(result, rows if isinstance(op, kernel.ReduceOp) and op.is_per_row(index) else domain)
 
-    return tuple(
-        spread(*pair) for pair in enumerate(_run(op.block, inputs, _Frame(frame.exact, domain, axes)))
-    )
+    return tuple(spread(*pair) for pair in enumerate(_run(op.block, inputs, _Frame(frame.exact, domain, axes))))
 
 
 @evaluate.register

@@ -27,9 +27,7 @@ def check_rule(rule: Rule) -> None:
 def _check_root_is_not_an_operand(term: Term, root: str) -> None:
     """Builders and `like` may look at the root, but nothing that replaces it can read it."""
     if isinstance(term, Name) and term.name == root:
-        raise OpfuseError(
-            f"'{root}' is what the rule replaces, so it cannot be part of the result", term.place
-        )
+        raise OpfuseError(f"'{root}' is what the rule replaces, so it cannot be part of the result", term.place)
     if isinstance(term, Call) and find_op(term.name):
         for argument in term.arguments:
             _check_root_is_not_an_operand(argument, root)
@@ -51,13 +49,9 @@ def _check_match(rule: Rule) -> set[str]:
         _check_pattern(step.term)
         mentioned = {term.name for term in step.term.walk() if isinstance(term, Name | Rest)} - {"_"}
         if step.name in bound | mentioned:
-            raise OpfuseError(
-                f"'{step.name}' is already bound; define a name once, before its uses", step.place
-            )
+            raise OpfuseError(f"'{step.name}' is already bound; define a name once, before its uses", step.place)
         bound |= mentioned | {step.name}
-        unused = {name: place for name, place in unused.items() if name not in mentioned} | {
-            step.name: step.place
-        }
+        unused = {name: place for name, place in unused.items() if name not in mentioned} | {step.name: step.place}
     for name, place in list(unused.items())[:-1]:
         raise OpfuseError(f"'{name}' is not used by any later line of the match", place)
     root_calls(rule.steps[-1].term)
@@ -82,9 +76,7 @@ def _check_pattern(term: Term) -> None:
                     raise OpfuseError("expected a name or a literal; compute in 'where'", part.place)
     elif isinstance(term, Rest):
         raise OpfuseError("expected '...' only as the last operand", term.place)
-    elif not isinstance(term, Name) and not (
-        isinstance(term, Literal) and isinstance(term.value, int | float)
-    ):
+    elif not isinstance(term, Name) and not (isinstance(term, Literal) and isinstance(term.value, int | float)):
         raise OpfuseError("expected an op, a name or a number; compute in 'where'", term.place)
 
 
@@ -98,9 +90,7 @@ def _check_op(call: Call, op_class: type[Op] | None, emits: bool) -> None:
     fixed = sum(not isinstance(argument, Rest) for argument in call.arguments)
     is_open = fixed < len(call.arguments)
     if fixed > expected.operands.most or (fixed < expected.operands.least and not is_open):
-        raise OpfuseError(
-            f"'{call.name}' takes {expected.operands.expectation('operand')}, got {fixed}", call.place
-        )
+        raise OpfuseError(f"'{call.name}' takes {expected.operands.expectation('operand')}, got {fixed}", call.place)
     for name, value in call.attributes.items():
         if name not in expected.attributes:
             hint = did_you_mean(name, expected.attributes)
@@ -136,9 +126,7 @@ def _check_call(call: Call, emits: bool) -> None:
     function = BUILDERS[call.name] if is_builder else PREDICATES.get(call.name)
     if function is None:
         kind, known = ("op or builder", [*op_names(), *BUILDERS]) if emits else ("predicate", [])
-        raise OpfuseError(
-            f"unknown {kind} '{call.name}'{did_you_mean(call.name, [*known, *PREDICATES])}", call.place
-        )
+        raise OpfuseError(f"unknown {kind} '{call.name}'{did_you_mean(call.name, [*known, *PREDICATES])}", call.place)
     if call.attributes or call.other_attributes:
         raise OpfuseError(f"'{call.name}' is a function, so it takes no attributes", call.place)
     if not any(isinstance(argument, Rest) for argument in call.arguments):

@@ -11,10 +11,10 @@ from xdsl.ir import Operation
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import Op
-from opfuse.dialects.values import location
+from opfuse.dialects.locations import location
 from opfuse.rules.checker import root_calls
 from opfuse.rules.evaluator import emit, evaluate
-from opfuse.rules.matcher import Bindings, matches
+from opfuse.rules.matcher import Bindings, Matcher
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.syntax import Condition, Rule
 from opfuse.rules.vocabulary import find_op_or_class
@@ -25,14 +25,21 @@ MAX_GENERATIONS = 100
 
 
 @dataclass(frozen=True)
+class Miss:
+    conditions_met: int
+    reason: str
+    is_explained: bool = False  # in the rule's own words
+
+
+@dataclass(frozen=True)
 class Event:
-    """A rule's pattern fitted at an op, and the rule was applied or, for `reason`, was not."""
+    """A rule was tried at an op."""
 
     rule: Rule
     op_name: str
     place: Location | None
     function: func.FuncOp
-    reason: str | None = None
+    miss: Miss | None = None
 
 
 class Observer:
@@ -40,7 +47,7 @@ class Observer:
         """Called after each rewrite."""
 
     def missed(self, event: Event) -> None:
-        """Called for each rule that fitted an op which no rule then rewrote."""
+        """Called for each rule that was tried at an op which no rule then rewrote."""
 
 
 _observers: ContextVar[Sequence[Observer]] = ContextVar("observers", default=())
@@ -77,9 +84,7 @@ class RuleSet:
 
 
 def _starts_at(rule: Rule, op_class: type) -> bool:
-    return any(
-        issubclass(op_class, find_op_or_class(call.name) or ()) for call in root_calls(rule.steps[-1].term)
-    )
+    return any(issubclass(op_class, find_op_or_class(call.name) or ()) for call in root_calls(rule.steps[-1].term))
 
 
 class _Run:
@@ -132,24 +137,20 @@ class _Run:
                     observer.applied(Event(rule, op.name, location(op), self._function))
                 return outcome
             if outcome is not None and self._observers:
-                self._misses.append(Event(rule, op.name, location(op), self._function, outcome.reason))
+                self._misses.append(Event(rule, op.name, location(op), self._function, outcome))
         return None
-
-
-@dataclass(frozen=True)
-class Miss:
-    conditions_met: int
-    reason: str
 
 
 def try_rule(rule: Rule, op: Op) -> Rewrite | Miss | None:
     """Applies the rule at the op. Failing that, says why its nearest match fell short, if it has one."""
     nearest: Miss | None = None
-    for bindings in matches(rule, op):
+    matcher = Matcher(rule)
+    for bindings in matcher.matches(op):
         if failed := first_failure(rule, bindings):
-            miss = Miss(rule.conditions.index(failed), failed.reason or f"'{failed.text}' does not hold")
+            reason = failed.reason or f"'{failed.text}' does not hold"
+            miss = Miss(rule.conditions.index(failed), reason, is_explained=failed.reason is not None)
         else:
-            rewrite = Rewrite(op)
+            rewrite = Rewrite(op, [bindings[name] for name in rule.terms if name in bindings])
             try:
                 values = emit(rule, bindings, rewrite)
             except VerifyException as error:
@@ -160,6 +161,8 @@ def try_rule(rule: Rule, op: Op) -> Rewrite | Miss | None:
                 return rewrite
         if nearest is None or miss.conditions_met > nearest.conditions_met:
             nearest = miss
+    if nearest is None and _observers.get() and (stopped := matcher.nearest_miss()):
+        return Miss(0, stopped)
     return nearest
 
 

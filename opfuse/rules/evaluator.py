@@ -105,9 +105,7 @@ def _operate(term: Operator, bindings: Bindings) -> Any:
     try:
         return _OPERATORS[term.symbol](left, right)
     except TypeError:
-        message = (
-            f"'{term.symbol}' takes numbers: value(c) is a constant's, and ops such as add(a, b) take tensors"
-        )
+        message = f"'{term.symbol}' takes numbers: value(c) is a constant's, and ops such as add(a, b) take tensors"
         raise OpfuseError(message, term.place) from None
 
 
@@ -139,9 +137,7 @@ def _build_op(
         if "like" in call.keywords:
             types = [_type_like(evaluate(call.keywords["like"], bindings), op_class, operands, call)]
         elif types is None and op_class in (opf.CastOp, opf.ReshapeOp, opf.BroadcastOp, opf.IotaOp):
-            raise OpfuseError(
-                f"cannot tell the result type of '{call.name}': add like = <a value>", call.place
-            )
+            raise OpfuseError(f"cannot tell the result type of '{call.name}': add like = <a value>", call.place)
         op = rewrite.insert(op_class.of(operands, types, **attributes))
         op.check()
     except VerifyException as error:

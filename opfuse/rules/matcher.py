@@ -8,16 +8,11 @@ from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import opf
 from opfuse.dialects.base import Op
-from opfuse.rules.predicates import equals
+from opfuse.rules.predicates import constant_number, equals
 from opfuse.rules.syntax import Call, Choice, Items, Literal, Name, Rule, Term
 from opfuse.rules.vocabulary import find_op_or_class
 
 Bindings = dict[str, Any]
-
-
-def matches(rule: Rule, root: Op) -> Iterator[Bindings]:
-    """Each binding of the rule's names, in the order that its alternatives are written."""
-    return _Matcher(rule).operand(Name(rule.place, rule.steps[-1].name), root.results[0], {})
 
 
 def _bind(name: str, value: Any, bindings: Bindings) -> Iterator[Bindings]:
@@ -27,35 +22,70 @@ def _bind(name: str, value: Any, bindings: Bindings) -> Iterator[Bindings]:
         yield bindings | {name: value}
 
 
-class _Matcher:
+class Matcher:
     """Backtracks through generators: each method yields the bindings that it can extend."""
 
     def __init__(self, rule: Rule) -> None:
-        self._steps = {step.name: step.term for step in rule.steps}
+        self._root = Name(rule.place, rule.steps[-1].name)
+        self._steps = rule.terms
+        self._fitted = 0  # ops matched on the way to the current one
+        self._nearest: tuple[int, Term, object] | None = None
+
+    def matches(self, root: Op) -> Iterator[Bindings]:
+        """Each binding of the rule's names, in the order that its alternatives are written."""
+        return self.operand(self._root, root.results[0], {})
+
+    def _miss(self, term: Term, found: object) -> None:
+        if self._fitted and (self._nearest is None or self._fitted > self._nearest[0]):
+            self._nearest = (self._fitted, term, found)
+
+    def nearest_miss(self) -> str | None:
+        """Where the attempt that got furthest stopped."""
+        if self._nearest is None:
+            return None
+        _, term, found = self._nearest
+        if isinstance(found, SSAValue):
+            found = f"'{found.op.name}'" if isinstance(found, OpResult) else f"the argument %{found.name_hint}"
+        if isinstance(term, Name):
+            return f"'{term.name}' ({term.place}) would have to be two different values"
+        wanted = f"'{term.name}'" if isinstance(term, Call) else term.value if isinstance(term, Literal) else "another"
+        return f"expected {wanted} ({term.place}), found {found}"
 
     def operand(self, term: Term, value: SSAValue, bindings: Bindings) -> Iterator[Bindings]:
         if isinstance(term, Name):
             if term.name in self._steps and term.name not in bindings:
                 yield from self.operand(self._steps[term.name], value, bindings | {term.name: value})
-            else:
+            elif bindings.get(term.name, value) is value:
                 yield from _bind(term.name, value, bindings)
+            else:
+                self._miss(term, value)
         elif isinstance(term, Call):
             op_class = find_op_or_class(term.name)
             assert op_class is not None
-            if isinstance(value, OpResult) and isinstance(value.op, op_class):
-                # A kernel's results are all alike; another op's first is the one that its name means.
-                if value.index == 0 or value.op.regions:
-                    yield from self._op(term, value.op, bindings)
+            # A kernel's results are all alike; another op's first is the one that its name means.
+            if (
+                isinstance(value, OpResult)
+                and isinstance(value.op, op_class)
+                and (value.index == 0 or value.op.regions)
+            ):
+                self._fitted += 1
+                yield from self._op(term, value.op, bindings)
+                self._fitted -= 1
+            else:
+                self._miss(term, value)
         elif isinstance(term, Choice):
             for option in term.parts:
                 yield from self.operand(option, value, bindings)
         elif isinstance(term, Literal) and equals(value, term.value):
             yield bindings
+        else:
+            self._miss(term, value if (number := constant_number(value)) is None else number)
 
     def _op(self, call: Call, op: Op, bindings: Bindings) -> Iterator[Bindings]:
         fixed = call.arguments[: -1 if call.rest else None]
         operands = list(op.operands)
         if len(operands) < len(fixed) or (len(operands) > len(fixed) and call.rest is None):
+            self._miss(call, f"one with {len(operands)} operands")
             return
         any_order = call.any_order or (isinstance(op, opf.TableOp) and op.ROW.commutative)
         orders = permutations(range(len(operands)), len(fixed)) if any_order else [tuple(range(len(fixed)))]
@@ -65,9 +95,7 @@ class _Matcher:
                 for with_rest in _bind(call.rest.name if call.rest else "_", others, with_attributes):
                     yield from self._operands(fixed, [operands[position] for position in order], with_rest)
 
-    def _operands(
-        self, terms: Sequence[Term], values: Sequence[SSAValue], bindings: Bindings
-    ) -> Iterator[Bindings]:
+    def _operands(self, terms: Sequence[Term], values: Sequence[SSAValue], bindings: Bindings) -> Iterator[Bindings]:
         if not terms:
             yield bindings
             return
@@ -80,11 +108,10 @@ class _Matcher:
         mentioned = [others.pop(name, None) for name in call.attributes]
         is_open = call.name == "elementwise" or (call.rest is not None and call.rest.name == "_")
         if others and call.other_attributes is None and not is_open:
+            self._miss(call, f"one with the attribute '{next(iter(others))}'")
             return
         for extended in _bind(call.other_attributes.name if call.other_attributes else "_", others, bindings):
-            yield from self._attribute(
-                Items(call.place, tuple(call.attributes.values())), mentioned, extended
-            )
+            yield from self._attribute(Items(call.place, tuple(call.attributes.values())), mentioned, extended)
 
     def _attribute(self, term: Term, value: Any, bindings: Bindings) -> Iterator[Bindings]:
         if isinstance(term, Name):
@@ -95,6 +122,8 @@ class _Matcher:
         elif isinstance(term, Literal):
             if value == term.value or (value is None and term.value is False):
                 yield bindings
+            else:
+                self._miss(term, value)
         elif isinstance(term, Items) and isinstance(value, list) and len(value) == len(term.parts):
             if not value:
                 yield bindings

@@ -23,6 +23,7 @@ from opfuse.rules.syntax import (
     Term,
 )
 from opfuse.support.errors import Location, OpfuseError, Source, counted, quoting
+from opfuse.support.plugins import load_installed
 
 _WORDS = {"true": True, "false": False, "none": None}
 _TOKEN_NAMES = {"NAME": "a name", "NUMBER": "a number", "STRING": "a string", "$END": "the end of the file"}
@@ -48,6 +49,7 @@ def _lark() -> lark.Lark:
 
 
 def parse_rules(source: Source) -> list[Rule]:
+    load_installed()
     with quoting(source):
         try:
             rules = _Builder(source).transform(_lark().parse(source.text))
@@ -73,9 +75,7 @@ def _syntax_error(error: lark.UnexpectedInput, source: Source) -> OpfuseError:
         at = error.pos_in_stream or 0
         return OpfuseError(f"unexpected character {source.text[at]!r}", source.locate(at))
     accepted = (error.accepts or error.expected) - _UNHELPFUL_TOKENS
-    spelled = sorted(
-        _TOKEN_NAMES.get(name) or f"'{_lark().get_terminal(name).pattern.value}'" for name in accepted
-    )
+    spelled = sorted(_TOKEN_NAMES.get(name) or f"'{_lark().get_terminal(name).pattern.value}'" for name in accepted)
     at_end = error.token.type == "$END"
     found = _TOKEN_NAMES["$END"] if at_end else f"'{error.token}'"
     place = source.locate(len(source.text.rstrip()) if at_end else error.token.start_pos or 0)
@@ -124,8 +124,11 @@ class _Builder(lark.Transformer):
     def start(self, meta: Any, *parts: Rule | None) -> list[Rule]:
         return [part for part in parts if part is not None]
 
-    def rule(self, meta: Any, name: lark.Token, steps: Any, conditions: Any, emitted: Any) -> Rule:
-        return Rule(str(name), self._at(name), self._source, steps, conditions, emitted[:-1], emitted[-1])
+    def rule(
+        self, meta: Any, name: lark.Token, about: lark.Token | None, steps: Any, conditions: Any, emitted: Any
+    ) -> Rule:
+        description = about[1:-1] if about else None
+        return Rule(str(name), description, self._at(name), self._source, steps, conditions, emitted[:-1], emitted[-1])
 
     def pattern(self, meta: Any, name: lark.Token, parameters: tuple[lark.Token, ...], body: Term) -> None:
         for term in body.walk():
@@ -143,9 +146,7 @@ class _Builder(lark.Transformer):
 
     def condition(self, meta: Any, test: Term, reason: lark.Token | None = None) -> Condition:
         written = self._source.text[meta.start_pos : reason.start_pos if reason else meta.end_pos]
-        return Condition(
-            test, reason[1:-1] if reason else None, " ".join(written.split()).removesuffix(" else")
-        )
+        return Condition(test, reason[1:-1] if reason else None, " ".join(written.split()).removesuffix(" else"))
 
     def choice(self, meta: Any, *options: Term) -> Term:
         return Choice(self._at(meta), options)

@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from xdsl.dialects import tensor
-from xdsl.ir import SSAValue
+from xdsl.ir import OpResult, SSAValue
 
-from opfuse.dialects import values
+from opfuse.dialects import opf, values
+from opfuse.reference.interpreter import evaluate_alone
 from opfuse.rules.vocabulary import predicate
 from opfuse.support.elements import Kind
 
@@ -14,6 +15,21 @@ from opfuse.support.elements import Kind
 def _bound(*given: SSAValue | list[SSAValue] | None) -> list[SSAValue]:
     listed = [value for item in given for value in (item if isinstance(item, list) else [item])]
     return [value for value in listed if value is not None]
+
+
+def constant_number(x: SSAValue, depth: int = 4) -> float | None:
+    """The number that a constant repeats, looking through a few unfolded steps such as a sqrt."""
+    op = x.owner
+    if depth and isinstance(op, opf.ViewOp):
+        return constant_number(op.x, depth - 1)
+    if not depth or not isinstance(op, opf.ElementwiseOp):
+        return values.splat(x)
+    numbers = []
+    for operand in op.operands:
+        if (number := constant_number(operand, depth - 1)) is None:
+            return None
+        numbers.append(number)
+    return evaluate_alone(op, numbers).item()
 
 
 @predicate
@@ -29,6 +45,12 @@ def single_use(*each: SSAValue | None) -> bool:
         if len({use.operation for use in value.uses if not isinstance(use.operation, tensor.DimOp)}) != 1:
             return False
     return True
+
+
+@predicate
+def is_op(x: SSAValue, name: str) -> bool:
+    """Whether x comes from an op of that name, such as "add"."""
+    return isinstance(x, OpResult) and x.op.name in (name, f"opf.{name}")
 
 
 @predicate
@@ -67,30 +89,25 @@ def is_constant(*each: SSAValue | None) -> bool:
 @predicate
 def is_splat(*each: SSAValue | None) -> bool:
     """Whether each value is a constant that repeats one finite number."""
-    return all(
-        (number := values.splat(value)) is not None and math.isfinite(number) for value in _bound(*each)
-    )
+    return all((number := constant_number(value)) is not None and math.isfinite(number) for value in _bound(*each))
 
 
 @predicate
 def value(constant: SSAValue | None, default: float | None = None) -> float | None:
     """The number that a constant repeats; `default` if the name is unbound."""
-    return default if constant is None else values.splat(constant)
+    return default if constant is None else constant_number(constant)
 
 
 @predicate
 def equals(constant: SSAValue | None, number: float | None) -> bool:
     """Whether a constant repeats `number`: exactly, unless its type has to round that number."""
-    held = None if constant is None else values.splat(constant)
+    held = None if constant is None else constant_number(constant)
     if constant is None or held is None or number is None:
         return False
     of = values.element(constant)
     if held == number or of.kind is not Kind.FLOAT or not abs(number) < 1e4:
         return held == number
-    rounded = float(of.dtype.type(number))
-    return rounded != number and (
-        held == rounded != 0 or math.isclose(held, number, rel_tol=of.tolerance / 8)
-    )
+    return float(of.dtype.type(number)) != number and math.isclose(held, number, rel_tol=of.tolerance / 4)
 
 
 @predicate

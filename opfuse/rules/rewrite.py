@@ -7,9 +7,10 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.traits import is_side_effect_free
 
-from opfuse.dialects import opf
+from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import Op
 from opfuse.dialects.donation import updates_donation
+from opfuse.dialects.locations import named_location
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Materializer, Shape
 from opfuse.dialects.values import element, make_constant, tensor_type
@@ -21,22 +22,21 @@ _Operation = TypeVar("_Operation", bound=Operation)
 class Rewrite:
     """Inserts ops before `root`, at its location, and keeps the account that the driver needs."""
 
-    def __init__(self, root: Operation) -> None:
+    def __init__(self, root: Operation, matched: Sequence[SSAValue] = ()) -> None:
         self.root = root
+        self.matched = matched  # the values of the pattern's lines
         self.inserted: list[Operation] = []
         self.touched: list[Operation] = []  # ops with a new operand, which may match anew
         self.shapes = Shapes()
         self.index = Materializer(self.insert)  # turns a size into an `index` value
 
     def insert(self, op: _Operation) -> _Operation:
-        op.location = self.root.location
+        op.location = named_location(self.root) if isinstance(op, kernel.KERNEL_OPS) else self.root.location
         Rewriter.insert_op(op, InsertPoint.before(self.root))
         self.inserted.append(op)
         return op
 
-    def op(
-        self, op_class: type[Op], *operands: SSAValue, type: Attribute | None = None, **attributes: Any
-    ) -> SSAValue:
+    def op(self, op_class: type[Op], *operands: SSAValue, type: Attribute | None = None, **attributes: Any) -> SSAValue:
         """A new op's first result. Its type is inferred unless given."""
         return self.insert(op_class.of(operands, None if type is None else [type], **attributes)).results[0]
 

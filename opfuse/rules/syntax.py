@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from opfuse.support.errors import Location, Source
@@ -102,9 +103,15 @@ class Condition:
 @dataclass(frozen=True, eq=False)
 class Rule:
     name: str
+    description: str | None  # completes "the op was ...", in remarks
     place: Location
     source: Source
     steps: tuple[Step, ...]  # the last is the root, which the rule replaces
     conditions: tuple[Condition, ...]
     definitions: tuple[Step, ...]  # named parts of what is emitted
     emitted: Term
+
+    @cached_property
+    def terms(self) -> dict[str, Term]:
+        """What each line of the match defines."""
+        return {step.name: step.term for step in self.steps}

@@ -31,6 +31,7 @@ def builder(function: _Function) -> _Function:
 
 def _ops() -> Iterator[type[Op]]:
     yield from (op for op in opf.OPF.operations if issubclass(op, Op))
+    yield from opf.TABLE_OPS.values()
     yield from kernel.KERNEL_OPS
 
 

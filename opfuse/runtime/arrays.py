@@ -143,9 +143,7 @@ class _CuPy(DeviceFramework):
     def scratch(self, size: int, device: int) -> tuple[Any, int]:
         array, address = super().scratch(size, device)
         stream = self.cupy.cuda.get_current_stream(device)
-        if (
-            stream.ptr and stream.is_capturing()
-        ):  # unlike torch's, this pool would reuse what a graph still writes
+        if stream.ptr and stream.is_capturing():  # unlike torch's, this pool would reuse what a graph still writes
             self._captured.append(array)
         return array, address
 

@@ -27,9 +27,7 @@ class LoadedPlan:
         self.plan, self.device = plan, device
         architecture = gpu(device).architecture_for(plan.machine.target)
         self._functions = launcher.load((launch.variant for launch in plan.launches), device, architecture)
-        self._own_results = [
-            view for view in plan.results if isinstance(view, View) and plan.buffers[view.buffer]
-        ]
+        self._own_results = [view for view in plan.results if isinstance(view, View) and plan.buffers[view.buffer]]
         self._constants: dict[int, int] = {}  # buffer -> address
         self._scratch_offsets: dict[int, int] = {}
         self.scratch_bytes = 0
@@ -62,17 +60,13 @@ class LoadedPlan:
                 array, address = framework.empty(view.shape, view.element, self.device)
                 results.append(array)
                 addresses.append(address)
-        scratch, address = (
-            framework.scratch(self.scratch_bytes, self.device) if self.scratch_bytes else (None, 0)
-        )
+        scratch, address = framework.scratch(self.scratch_bytes, self.device) if self.scratch_bytes else (None, 0)
         return results, scratch, (*addresses, address)
 
     def _prepare(self, given: tuple[int, ...], stream: int) -> list[Ready]:
         arguments = len(given) - len(self._own_results) - 1
         addresses = dict(enumerate(given[:arguments])) | self._constants
-        addresses |= {
-            view.buffer: address for view, address in zip(self._own_results, given[arguments:], strict=False)
-        }
+        addresses |= {view.buffer: address for view, address in zip(self._own_results, given[arguments:], strict=False)}
         addresses |= {number: given[-1] + offset for number, offset in self._scratch_offsets.items()}
         table = [addresses[number] for number in range(len(self.plan.buffers))]
         overlaps = self.plan.machine.is_hopper
@@ -95,9 +89,7 @@ class Executable:
         self._target, self._tf32 = target, tf32
         self._check_sizes = check_sizes
         self._cupy = load_cupy()
-        self._constants: dict[
-            tuple[int, bytes], Any
-        ] = {}  # they outlive any plan: a CUDA graph may hold them
+        self._constants: dict[tuple[int, bytes], Any] = {}  # they outlive any plan: a CUDA graph may hold them
         self._loaded = lru_cache(maxsize=256)(self._load)
         self.tuning: dict[str, int] = {}
 
@@ -117,9 +109,7 @@ class Executable:
 
     def plan_for(self, arguments: Sequence[Held | int], device: int) -> LoadedPlan:
         layouts = tuple(
-            (argument.shape, argument.strides, argument.address % ALIGNMENT)
-            if isinstance(argument, Held)
-            else argument
+            (argument.shape, argument.strides, argument.address % ALIGNMENT) if isinstance(argument, Held) else argument
             for argument in arguments
         )
         return self._loaded(device, layouts)

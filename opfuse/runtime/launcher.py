@@ -25,13 +25,9 @@ def load(variants: Iterable[Variant], device: int, architecture: str) -> dict[Va
         missing = [variant for variant in wanted if (device, architecture, variant) not in _functions]
         for variant, binary in compile_variants(missing, architecture).items():
             module = checked(driver.cuModuleLoadData(binary.contents), f"loading {variant.name}")
-            function = checked(
-                driver.cuModuleGetFunction(module, variant.name.encode()), f"loading {variant.name}"
-            )
+            function = checked(driver.cuModuleGetFunction(module, variant.name.encode()), f"loading {variant.name}")
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(
-                driver.cuFuncSetAttribute(function, limit, variant.shared_bytes), "reserving shared memory"
-            )
+            checked(driver.cuFuncSetAttribute(function, limit, variant.shared_bytes), "reserving shared memory")
             _functions[device, architecture, variant] = function
     return {variant: _functions[device, architecture, variant] for variant in wanted}
 
@@ -49,10 +45,7 @@ def _encode(tensor_map: TensorMap, address: int) -> bytes:
         len(view.shape),
         address,
         [driver.cuuint64_t(size) for size in reversed(view.shape)],
-        [
-            driver.cuuint64_t(stride * view.element.size or ALIGNMENT)
-            for stride in reversed(view.strides[:-1])
-        ],
+        [driver.cuuint64_t(stride * view.element.size or ALIGNMENT) for stride in reversed(view.strides[:-1])],
         [driver.cuuint32_t(size) for size in reversed(tensor_map.box)],
         [driver.cuuint32_t(1)] * len(view.shape),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -81,10 +74,7 @@ class Ready(NamedTuple):
 
 def prepare(launch: Launch, function: Any, addresses: Sequence[int], stream: int, overlaps: bool) -> Ready:
     """With `overlaps`, the kernel may start while the one before it drains; see wait_for_previous_kernel."""
-    maps = (
-        _encode(each, _address(each.view, addresses)) if each else bytes(TENSOR_MAP_BYTES)
-        for each in launch.maps
-    )
+    maps = (_encode(each, _address(each.view, addresses)) if each else bytes(TENSOR_MAP_BYTES) for each in launch.maps)
     packed = b"".join([*maps, *(_pack(word, addresses) for word in launch.words)])
     block = np.frombuffer(packed.ljust(launch.variant.param_bytes, b"\0"), np.uint8)
     pointers = np.array([block.ctypes.data], np.uint64)

@@ -63,9 +63,7 @@ def compile_source(source: str, architecture: str, form: str = "cubin") -> Binar
         contents = _whole_elf(binding.getCUBIN(program)) if form == "cubin" else binding.getPTX(program)
         binary = Binary(contents, binding.getProgramLog(program).rstrip("\0"))
     except binding.NVRTCError as error:
-        raise OpfuseError(
-            f"NVRTC could not compile a kernel ({error}):\n{binding.getProgramLog(program)}"
-        ) from None
+        raise OpfuseError(f"NVRTC could not compile a kernel ({error}):\n{binding.getProgramLog(program)}") from None
     finally:
         binding.destroyProgram(program)
     cache.write(key, binary.log.encode() + b"\0" + binary.contents)
@@ -80,8 +78,6 @@ def compile_variants(variants: Iterable[Variant], architecture: str) -> dict[Var
         _nvrtc()  # load the library once, before the threads race to
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         built = dict(
-            zip(
-                distinct, pool.map(lambda source: compile_source(source, architecture), distinct), strict=True
-            )
+            zip(distinct, pool.map(lambda source: compile_source(source, architecture), distinct), strict=True)
         )
     return {variant: built[source] for variant, source in sources.items()}

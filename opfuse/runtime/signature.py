@@ -7,9 +7,10 @@ from typing import Any
 from xdsl.dialects import func
 
 from opfuse.dialects.donation import is_donated
+from opfuse.dialects.locations import location
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Evaluator, Symbol
-from opfuse.dialects.values import element, is_index, location, static_shape
+from opfuse.dialects.values import element, is_index, static_shape
 from opfuse.reference.inputs import argument_names, from_python
 from opfuse.runtime.arrays import Held, hold
 from opfuse.support.errors import OpfuseError, counted, did_you_mean
@@ -47,22 +48,16 @@ class Signature:
         for name, wanted, argument in zip(self.names, self._elements, arguments, strict=True):
             if wanted is None:
                 if not isinstance(argument, Integral) or not -(2**63) <= int(argument) < 2**63:
-                    raise self._error(
-                        f"expected the argument '{name}' to be a 64-bit int, got {argument!r:.40}"
-                    )
+                    raise self._error(f"expected the argument '{name}' to be a 64-bit int, got {argument!r:.40}")
                 all_held.append(int(argument))
                 continue
             held = hold(argument)
             if held is None and isinstance(argument, list | tuple | int | float):
                 held = hold(from_python(argument, wanted, name))
             if held is None:
-                raise self._error(
-                    f"expected the argument '{name}' to be an array, got {type(argument).__name__}"
-                )
+                raise self._error(f"expected the argument '{name}' to be an array, got {type(argument).__name__}")
             if held.element is not wanted:
-                raise self._error(
-                    f"expected the argument '{name}' to have {wanted} elements, got {held.element}"
-                )
+                raise self._error(f"expected the argument '{name}' to have {wanted} elements, got {held.element}")
             all_held.append(held)
         for number in self._donated:
             donated = all_held[number]
@@ -78,12 +73,8 @@ class Signature:
                 sizes[Symbol(parameter)] = given
                 continue
             declared = static_shape(parameter)
-            if len(given) != len(declared) or any(
-                a not in (None, b) for a, b in zip(declared, given, strict=True)
-            ):
-                raise self._error(
-                    f"expected the argument '{name}' to be {parameter.type}, got shape {list(given)}"
-                )
+            if len(given) != len(declared) or any(a not in (None, b) for a, b in zip(declared, given, strict=True)):
+                raise self._error(f"expected the argument '{name}' to be {parameter.type}, got shape {list(given)}")
             sizes |= {Symbol(parameter, axis): size for axis, size in enumerate(given)}
         evaluate = Evaluator(sizes)
         for requirement in self._requirements:

@@ -87,9 +87,7 @@ def current_gpu() -> Gpu:
 @cache
 def gpu(index: int) -> Gpu:
     found = load_cupy().cuda.runtime.getDeviceProperties(index)
-    return Gpu(
-        index, found["name"].decode(), 10 * found["major"] + found["minor"], found["multiProcessorCount"]
-    )
+    return Gpu(index, found["name"].decode(), 10 * found["major"] + found["minor"], found["multiProcessorCount"])
 
 
 @contextmanager

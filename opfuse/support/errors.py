@@ -25,6 +25,16 @@ class Location:
         return f"{self.file}:{self.line}:{self.column}"
 
 
+@dataclass(frozen=True)
+class Diagnostic:
+    severity: str
+    message: str
+    place: Location | None
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.severity}: {self.message}" if self.place else f"{self.severity}: {self.message}"
+
+
 class OpfuseError(Exception):
     """Any failure that a user can cause. It prints as `file:line:col: error: ...` and a caret."""
 
@@ -41,8 +51,7 @@ class OpfuseError(Exception):
         return self
 
     def __str__(self) -> str:
-        place = f"{self.location}: " if self.location else ""
-        return f"{place}error: {self.message}{self.excerpt}"
+        return f"{Diagnostic('error', self.message, self.location)}{self.excerpt}"
 
 
 @dataclass(frozen=True)

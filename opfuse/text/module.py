@@ -14,14 +14,20 @@ from xdsl.traits import IsolatedFromAbove
 
 from opfuse.dialects.kernel import KERNEL
 from opfuse.dialects.launch import LAUNCH
-from opfuse.dialects.opf import OPF
+from opfuse.dialects.opf import OPF, TABLE_OPS
 from opfuse.support.errors import Source
+from opfuse.support.plugins import load_installed
+from opfuse.text.graph import graph_of
+from opfuse.text.svg import to_svg
 
 
 def make_context() -> Context:
+    load_installed()
     context = Context()
     for dialect in (builtin.Builtin, func.Func, arith.Arith, tensor.Tensor, OPF, KERNEL, LAUNCH):
         context.load_dialect(dialect)
+    for added in set(TABLE_OPS.values()) - set(OPF.operations):
+        context.load_op(added)
     return context
 
 
@@ -58,6 +64,10 @@ class Module(ModuleOp):
     def __str__(self) -> str:
         return to_text(self)
 
+    def _repr_svg_(self) -> str:
+        """How a notebook shows it."""
+        return to_svg(graph_of(functions(self)))
+
 
 def copy_of(module: ModuleOp) -> Module:
     copy = Module.adopt(ModuleOp.clone(module), source_of(module))
@@ -74,8 +84,8 @@ def source_of(module: ModuleOp) -> Source | None:
 class _Printer(Printer):
     """Gives a name to the first value that asks for it, and never gives one name twice in a scope."""
 
-    def __init__(self, stream: StringIO, generic: bool) -> None:
-        super().__init__(stream, print_generic_format=generic)
+    def __init__(self, stream: StringIO, generic: bool, locations: bool) -> None:
+        super().__init__(stream, print_generic_format=generic, print_debuginfo=locations)
         self._taken: list[dict[str, int]] = [{}]  # for each open scope: name -> the next suffix to try
 
     def print_op(self, op: Operation) -> None:
@@ -105,7 +115,7 @@ class _Printer(Printer):
         self._ssa_values[value] = name
 
 
-def to_text(op: Operation, generic: bool = False) -> str:
+def to_text(op: Operation, generic: bool = False, locations: bool = False) -> str:
     stream = StringIO()
-    _Printer(stream, generic).print_op(op)
+    _Printer(stream, generic, locations).print_op(op)
     return stream.getvalue()

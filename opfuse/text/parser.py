@@ -21,6 +21,7 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 from xdsl.utils.lexer import Span
 from xdsl.utils.mlir_lexer import MLIRTokenKind
 
+from opfuse.dialects.locations import place_of
 from opfuse.support.errors import OpfuseError, Source, did_you_mean, quoting
 from opfuse.text.module import Module, make_context, name_exactly
 from opfuse.text.verify import verify
@@ -40,7 +41,7 @@ class _Parser(Parser):
     def parse_operation(self) -> Operation:
         place = self._source.locate(self.pos)
         op = super().parse_operation()
-        if not isinstance(op.location, FileLineColLoc):
+        if place_of(op.location) is None:
             op.location = FileLineColLoc(self._file, IntAttr(place.line), IntAttr(place.column))
         return op
 

@@ -20,9 +20,10 @@ from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects import kernel, launch, opf, region
 from opfuse.dialects.base import Op
+from opfuse.dialects.locations import error_at, location
 from opfuse.dialects.shapes import Shapes, dimension_names
 from opfuse.dialects.sizes import SIZE_ARITHMETIC
-from opfuse.dialects.values import error_at, is_index, is_tensor, location, rank
+from opfuse.dialects.values import is_index, is_tensor, rank
 from opfuse.support.elements import BY_TYPE, ELEMENTS
 from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.support.version import VERSION
@@ -101,9 +102,7 @@ def _check_level(op: Operation, in_kernel: bool) -> None:
             raise VerifyException("is expected inside a kernel's region")
         for value in op.results:
             if not is_tensor(value) and not is_index(value):
-                raise VerifyException(
-                    f"expected a tensor or an index, got {value.type}; try tensor<{value.type}>"
-                )
+                raise VerifyException(f"expected a tensor or an index, got {value.type}; try tensor<{value.type}>")
     elif isinstance(op, opf.ElementwiseOp | arith.ConstantOp | region.ConvertOp | region.FoldOp):
         if any(map(is_tensor, (*op.operands, *op.results))):
             raise VerifyException("expected scalars inside a kernel's region")
@@ -139,9 +138,7 @@ def _check_return(op: func.ReturnOp) -> None:
     if not isinstance(function, func.FuncOp) or op.next_op is not None:
         raise VerifyException("is expected only at the end of a function")
     if function.function_type.outputs.data != tuple(op.operand_types):
-        declared, given = (
-            ", ".join(map(str, types)) for types in (function.function_type.outputs, op.operand_types)
-        )
+        declared, given = (", ".join(map(str, types)) for types in (function.function_type.outputs, op.operand_types))
         raise VerifyException(f"expected the function's result types ({declared}), got ({given})")
 
 
@@ -152,9 +149,7 @@ def _check_function(function: func.FuncOp) -> None:
         raise VerifyException("expected a body of one block that ends in return")
     for argument in function.args:
         if not is_tensor(argument) and not is_index(argument):
-            raise VerifyException(
-                f"expected %{argument.name_hint} to be a tensor or an index, got {argument.type}"
-            )
+            raise VerifyException(f"expected %{argument.name_hint} to be a tensor or an index, got {argument.type}")
     if function.arg_attrs is None:
         return
     if len(function.arg_attrs) != len(function.args):
@@ -166,12 +161,8 @@ def _check_function(function: func.FuncOp) -> None:
 
 def _check_argument_attribute(argument: SSAValue, name: str, value: Attribute) -> None:
     if name == "opf.dims":
-        if not isinstance(value, ArrayAttr) or not len(value) == len(dimension_names(argument)) == rank(
-            argument
-        ):
-            raise VerifyException(
-                f"expected opf.dims of %{argument.name_hint} to list {rank(argument)} strings"
-            )
+        if not isinstance(value, ArrayAttr) or not len(value) == len(dimension_names(argument)) == rank(argument):
+            raise VerifyException(f"expected opf.dims of %{argument.name_hint} to list {rank(argument)} strings")
     elif name == "opf.donate":
         if not is_tensor(argument) or value not in (UnitAttr(), IntegerAttr.from_bool(True)):
             raise VerifyException("expected opf.donate to be a flag on a tensor")

@@ -33,11 +33,7 @@ class Runner:
         return cupy.ndarray(array.shape, array.dtype, memory.data + offset, array.strides)
 
     def fetch(self, array):
-        return (
-            array
-            if self.target == "cpu" or isinstance(array, int)
-            else arrays.cupy_framework().to_host(array)
-        )
+        return array if self.target == "cpu" or isinstance(array, int) else arrays.cupy_framework().to_host(array)
 
     def compile(self, text, **options):
         return opfuse.compile(text, target=self.target, **options)

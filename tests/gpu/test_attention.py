@@ -21,9 +21,7 @@ def attend(run, name, q, k, v, *extras, **options):
         type_of(np.empty((*q.shape[:-1], v.shape[-1]), q.dtype)),
         type_of(np.empty(q.shape[:-1], np.float32)),
     ]
-    return run.check(
-        lambda ops, *operands: getattr(ops, name)(*operands, type=types, **options), q, k, v, *extras
-    )
+    return run.check(lambda ops, *operands: getattr(ops, name)(*operands, type=types, **options), q, k, v, *extras)
 
 
 def starts(lengths):
@@ -70,10 +68,7 @@ def test_a_nan_stays_in_its_own_sequence(run):
     q, k, v = qkv(60, 60, 2, 2, 64)
     v[20:40] = np.nan
     out, _ = attend(run, "varlen_attention", q, k, v, starts([20] * 3), starts([20] * 3))
-    assert (
-        np.isnan(out.astype(np.float32)).any(axis=(1, 2)).tolist()
-        == [False] * 20 + [True] * 20 + [False] * 20
-    )
+    assert np.isnan(out.astype(np.float32)).any(axis=(1, 2)).tolist() == [False] * 20 + [True] * 20 + [False] * 20
 
 
 def test_malformed_starts_stay_in_bounds(gpu):
@@ -125,9 +120,7 @@ def test_head_sizes_off_the_tile(run, features, values, element):
 
 def test_operands_that_are_views(run):
     stacked = random("2x3x4x90x64xf16")
-    attend(
-        run, "attention", *(stacked[:, part].transpose(0, 2, 1, 3) for part in range(3)), causal="top_left"
-    )
+    attend(run, "attention", *(stacked[:, part].transpose(0, 2, 1, 3) for part in range(3)), causal="top_left")
 
 
 def flat_scores(values, queries=1, heads=1, groups=1, features=32):

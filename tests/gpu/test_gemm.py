@@ -18,12 +18,10 @@ def laid_out(array, layout):
     if layout == "reversed":
         return np.ascontiguousarray(array[..., ::-1])[..., ::-1]
     width = array.shape[-1]
-    part = {"padded": slice(8, 8 + width), "offset": slice(1, 1 + width), "stepped": slice(0, 2 * width, 2)}[
-        layout
-    ]
-    view = np.full(
-        (*array.shape[:-1], (2 * width + 23) // 8 * 8), np.nan if array.dtype.kind != "i" else 99
-    ).astype(array.dtype)[..., part]
+    part = {"padded": slice(8, 8 + width), "offset": slice(1, 1 + width), "stepped": slice(0, 2 * width, 2)}[layout]
+    view = np.full((*array.shape[:-1], (2 * width + 23) // 8 * 8), np.nan if array.dtype.kind != "i" else 99).astype(
+        array.dtype
+    )[..., part]
     view[...] = array
     return view
 
@@ -36,8 +34,7 @@ def layer_arguments(m, n, k, element="bf16", batch=""):
     types = (f"{batch}{m}x{k}", f"{k}x{n}", f"{n}", f"{batch}{m}x{n}")
     scales = (1, max(k, 1) ** -0.5, 1, 1)
     return [
-        random(f"{type}x{element}", seed, scale)
-        for seed, (type, scale) in enumerate(zip(types, scales, strict=True))
+        random(f"{type}x{element}", seed, scale) for seed, (type, scale) in enumerate(zip(types, scales, strict=True))
     ]
 
 
@@ -75,9 +72,7 @@ def test_every_tiling_of_two_products(hopper, monkeypatch, tiling, splits):
     hopper.check(gated, x, gate, up)
 
 
-@pytest.mark.parametrize(
-    "layouts", [("packed", "packed"), ("transposed", "transposed"), ("packed", "transposed")]
-)
+@pytest.mark.parametrize("layouts", [("packed", "packed"), ("transposed", "transposed"), ("packed", "transposed")])
 def test_two_products_in_any_layouts(run, layouts):
     gate, up = (laid_out(random("200x264xbf16", seed, 0.07), layout) for seed, layout in enumerate(layouts))
     x = random("2x150x200xbf16")
@@ -141,16 +136,12 @@ def test_misaligned_base_after_an_aligned_call(run):
 
 def test_an_empty_contraction_still_runs_its_epilogue(run):
     a, b, bias = np.zeros((1, 0), np.float16), np.zeros((0, 2), np.float16), np.array([-1, 2], np.float16)
-    assert run.check(
-        lambda ops, a, b, bias: ops.relu(ops.add(ops.matmul(a, b), bias)), a, b, bias
-    ).tolist() == [[0, 2]]
+    assert run.check(lambda ops, a, b, bias: ops.relu(ops.add(ops.matmul(a, b), bias)), a, b, bias).tolist() == [[0, 2]]
 
 
 @pytest.mark.parametrize("element", ["f16", "f32"])
 def test_a_batch_beyond_the_grid_limit(run, element):
-    run.check(
-        lambda ops, a, b: ops.matmul(a, b), random(f"65537x2x8x{element}"), random(f"65537x8x8x{element}", 1)
-    )
+    run.check(lambda ops, a, b: ops.matmul(a, b), random(f"65537x2x8x{element}"), random(f"65537x8x8x{element}", 1))
 
 
 @pytest.mark.parametrize("extra", ["2x24x40", "40", "2x1x40", "24x40", "2x24x1", "1x1x1"])
@@ -176,9 +167,7 @@ def test_fusion_through_a_reshape(run, extra):
 @pytest.mark.parametrize("seed", range(80))
 def test_random_shapes_layouts_and_epilogues(run, seed):
     pick = python_random.Random(seed)
-    m, n, k = (
-        pick.choice([pick.randint(1, 40), 8 * pick.randint(1, 50), pick.randint(100, 600)]) for _ in range(3)
-    )
+    m, n, k = (pick.choice([pick.randint(1, 40), 8 * pick.randint(1, 50), pick.randint(100, 600)]) for _ in range(3))
     element, batch = pick.choice(["f16", "bf16", "f16", "bf16", "f32"]), pick.choice(["", "", "3x"])
     shapes = [f"{n}x", f"{m}x1x", "", f"{m}x{n}x", f"{batch}{m}x{n}x", *([f"3x1x{n}x"] if batch else [])]
     steps = [

@@ -47,9 +47,7 @@ def test_every_cast(run, source):
     x = awkward(source, 0)
     if ELEMENT[source].tolerance:
         x[49:57] = np.array([127.5, 128, -128.5, -129, 40000, -40000, 0.99, -0.99]).astype(x.dtype)
-        x[57:61] = np.array(
-            [2.0**31, -(2.0**31), 2.0**63, -(2.0**64)] if source != "f16" else [1] * 4
-        ).astype(x.dtype)
+        x[57:61] = np.array([2.0**31, -(2.0**31), 2.0**63, -(2.0**64)] if source != "f16" else [1] * 4).astype(x.dtype)
     results = run.check(lambda ops, x: [ops.cast(x, to=name) for name in ELEMENT], x)
     if source == "f32":
         assert results[1][28:57:7].tolist() == [0, 127, -128, 127, 0]  # NaN, inf, -inf, 127.5, -0.99 as i8
@@ -67,9 +65,7 @@ MOVES = {
     "empty slice": lambda ops, x, at: ops.slice(x, axis=1, start=4, stop=2),
     "broadcast": lambda ops, x, at: ops.broadcast(at, type="2x3x4xi32"),
     "concat": lambda ops, x, at: ops.concat(x, ops.slice(x, axis=1, stop=0), ops.neg(x), axis=-2),
-    "long concat": lambda ops, x, at: ops.concat(
-        *(ops.slice(x, axis=2, start=-i) for i in range(30)), axis=2
-    ),
+    "long concat": lambda ops, x, at: ops.concat(*(ops.slice(x, axis=2, start=-i) for i in range(30)), axis=2),
     "iota": lambda ops, x, at: (ops.iota(type="3x300xbf16", axis=1), ops.iota(type="300x2xi8", axis=0)),
     "take": lambda ops, x, at: ops.take(x, ops.reshape(at, type="2x2xi32"), axis=1),
     "take from nothing": lambda ops, x, at: ops.take(ops.slice(x, axis=0, stop=0), at, axis=0),
@@ -116,9 +112,7 @@ def test_reductions_of_nan_and_of_nothing(run):
     x = np.array([[1, np.nan, 5, np.nan], [-np.inf] * 4], np.float32)
     top, at = run.check(lambda ops, x: [ops.reduce(x, kind=kind, axes=[1]) for kind in ("max", "argmax")], x)
     assert np.isnan(top[0]) and at.tolist() == [1, 0]
-    empty = run.check(
-        lambda ops, x: [ops.reduce(x, kind=kind, axes=[1]) for kind in ("sum", "prod", "max")], x[:, :0]
-    )
+    empty = run.check(lambda ops, x: [ops.reduce(x, kind=kind, axes=[1]) for kind in ("sum", "prod", "max")], x[:, :0])
     assert [each[0] for each in empty] == [0, 1, -np.inf]
 
 
@@ -145,9 +139,7 @@ def test_rope_at_far_positions(run, interleaved, element):
             x, positions, frequencies, interleaved=interleaved
         )
 
-    run.check(
-        body, random(f"2x4x3x64x{element}"), np.array([0, 1, 131071, 10**6], np.int32), random("12xf32")
-    )
+    run.check(body, random(f"2x4x3x64x{element}"), np.array([0, 1, 131071, 10**6], np.int32), random("12xf32"))
 
 
 def test_a_donated_cache_is_updated_in_place(run):

@@ -149,6 +149,4 @@ def test_running_out_of_memory_is_an_error_and_the_program_still_works(gpu):
 def test_the_command_checks_and_times_on_the_gpu(gpu, capsys):
     assert run_command.main([str(DECODER), "--check", "--bench", "--target", gpu.target]) == 0
     printed = capsys.readouterr().out
-    assert (
-        f"on {gpu.target} (NVIDIA" in printed and "check passed" in printed and "attention_packed" in printed
-    )
+    assert f"on {gpu.target} (NVIDIA" in printed and "check passed" in printed and "attention_packed" in printed

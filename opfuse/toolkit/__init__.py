@@ -1,0 +1,1 @@
+"""Tools for those who write rules and passes: remarks, timings, and checks against the interpreter."""
