@@ -164,7 +164,7 @@ class Op(IRDLOperation, HasShapeRule):
     """An op written `operands {attributes} : (types) -> types`, then its region if it has one."""
 
     @classmethod
-    def create(  # type: ignore[override]
+    def create(
         cls,
         *,
         properties: Mapping[str, Attribute] = {},
@@ -255,6 +255,11 @@ class Op(IRDLOperation, HasShapeRule):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
+        def parse_argument() -> Parser.Argument:
+            argument = parser.parse_argument()
+            argument.location = parser.parse_optional_location()
+            return argument
+
         operands = parser.parse_optional_undelimited_comma_separated_list(
             parser.parse_optional_unresolved_operand, parser.parse_unresolved_operand
         )
@@ -265,7 +270,7 @@ class Op(IRDLOperation, HasShapeRule):
         regions = []
         for keyword, _ in cls.get_irdl_definition().regions:
             parser.parse_keyword(keyword)
-            arguments = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_argument)
+            arguments = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parse_argument)
             regions.append(parser.parse_region(arguments))
         return cls.create(
             operands=parser.resolve_operands(operands or [], types.inputs.data, position),

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import (
+    ArrayAttr,
     CallSiteLoc,
     FileLineColLoc,
     FusedLoc,
@@ -29,13 +30,16 @@ def file_location(place: Location) -> FileLineColLoc:
     return FileLineColLoc(StringAttr(place.file), IntAttr(place.line), IntAttr(place.column))
 
 
+def _parts(held: Attribute) -> Sequence[Attribute]:
+    return held.locations.data if isinstance(held, FusedLoc) and isinstance(held.locations, ArrayAttr) else ()
+
+
 def place_of(held: Attribute) -> Location | None:
     if isinstance(held, FileLineColLoc):
         return Location(held.filename.data, held.line.data, held.column.data)
     if isinstance(held, NameLoc | CallSiteLoc):
         return place_of(held.location if isinstance(held, NameLoc) else held.callee)
-    parts = reversed(held.locations.data) if isinstance(held, FusedLoc) else ()
-    return next(filter(None, map(place_of, parts)), None)
+    return next(filter(None, map(place_of, reversed(_parts(held)))), None)
 
 
 def location(op: Operation) -> Location | None:
@@ -51,9 +55,8 @@ def error_at(op: Operation, message: str) -> OpfuseError:
 def _named(held: Attribute) -> Iterator[Origin]:
     if isinstance(held, NameLoc) and held.desc.data.startswith(_MARK):
         yield Origin(held.desc.data.removeprefix(_MARK), place_of(held))
-    elif isinstance(held, FusedLoc):
-        for part in held.locations:
-            yield from _named(part)
+    for part in _parts(held):
+        yield from _named(part)
 
 
 def origins(op: Operation) -> list[Origin]:
@@ -69,4 +72,4 @@ def named_location(op: Operation) -> LocationAttr:
 
 def fused_location(ops: Sequence[Operation]) -> LocationAttr:
     """The last of the ops gives the place."""
-    return FusedLoc(tuple(map(named_location, dict.fromkeys(ops))), NoneAttr())
+    return FusedLoc(ArrayAttr(map(named_location, dict.fromkeys(ops))), NoneAttr())

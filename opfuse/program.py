@@ -39,6 +39,7 @@ def compile(
     pipeline: Pipeline | PassList = "to-kernels",
     rules: RuleList = (),
     tf32: bool = False,
+    autotune: bool = False,
 ) -> "Program":
     """Compiles one function of a program's text, file or module. A module is left unchanged.
 
@@ -51,7 +52,7 @@ def compile(
             pipeline = Pipeline(pipeline, target="sm_90a" if target == "cpu" else target, rules=rules)
         elif rules:
             raise OpfuseError("give the rules to the Pipeline, since the pipeline is one")
-        return Program(module, entry, target, pipeline, tf32)
+        return Program(module, entry, target, pipeline, tf32, autotune)
     except OpfuseError as error:
         error.quote(module.source)
         raise
@@ -97,7 +98,7 @@ def entry_function(module: ModuleOp, name: str = "main") -> func.FuncOp:
 class Program:
     """What `compile` returns. `target` says where it runs, and `module` holds its kernels' IR."""
 
-    def __init__(self, module: Module, entry: str, target: str, pipeline: Pipeline, tf32: bool) -> None:
+    def __init__(self, module: Module, entry: str, target: str, pipeline: Pipeline, tf32: bool, autotune: bool) -> None:
         self.module, self.target = module, target
         entry = entry_function(module, entry).sym_name.data
         Pipeline("inline").run(module)
@@ -119,7 +120,7 @@ class Program:
             Pipeline([ONE_KERNEL_EACH if is_unfinished else "", "lower-to-cuda"], target=target).run(module)
             current_gpu().architecture_for(target)
             self._executable = Executable(
-                entry_function(module, entry), target, self._donations, self._signature.check_sizes, tf32
+                entry_function(module, entry), target, self._donations, self._signature.check_sizes, tf32, autotune
             )
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:

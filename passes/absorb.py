@@ -8,7 +8,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from opfuse.dialects import kernel
 from opfuse.dialects.values import element
 from opfuse.passes.body import Body
-from opfuse.rules.rewrite import Rewrite
+from opfuse.rules.rewrite import Rewrite, is_dead
 from opfuse.rules.vocabulary import builder, predicate
 
 # Past these, a kernel would run out of registers or parameters, or take long to compile.
@@ -94,6 +94,8 @@ def rebuild(
     rebuilt.location = op.location
     for old, new in zip(keep, rebuilt.results, strict=False):
         rewrite.redirect(old, new)
+    if is_dead(op):  # or else it goes with the absorbed op, its last reader
+        rewrite.erase(op)
     return rebuilt
 
 

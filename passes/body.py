@@ -98,7 +98,8 @@ class Body:
         return self.add(op_class.of(operands, [of.type], **attributes))
 
     def add(self, op: Operation) -> SSAValue:
-        op.location = named_location(self.rewrite.root)
+        root = self.rewrite.root
+        op.location = root.location if op.name == root.name else named_location(root)
         self.block.add_op(op)
         return op.results[0]
 

@@ -1,7 +1,6 @@
 """The inline pass."""
 
 from dataclasses import dataclass
-from graphlib import CycleError, TopologicalSorter
 
 from xdsl.context import Context
 from xdsl.dialects import func
@@ -12,6 +11,7 @@ from xdsl.rewriter import Rewriter
 
 from opfuse.dialects.locations import error_at
 from opfuse.text.module import functions
+from opfuse.text.verify import callees_first
 
 MAX_OPS = 1_000_000  # calls that call twice double at each level
 
@@ -29,12 +29,7 @@ class Inline(ModulePass):
             for name, function in by_name.items()
         }
         callees = {name: [call.callee.string_value() for call in found] for name, found in calls.items()}
-        try:
-            order = list(TopologicalSorter(callees).static_order())
-        except CycleError as error:
-            cycle = " -> ".join(f"@{name}" for name in reversed(error.args[1]))
-            raise error_at(by_name[error.args[1][0]], f"calls itself, so it cannot be inlined: {cycle}") from None
-
+        order = callees_first(op)
         lengths: dict[str, int] = {}
         for name in order:
             lengths[name] = len(by_name[name].body.block.ops) + sum(lengths[callee] for callee in callees[name])

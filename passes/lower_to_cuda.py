@@ -21,7 +21,7 @@ from opfuse.dialects.locations import error_at, file_location
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Materializer
 from opfuse.dialects.values import element, is_tensor, static_shape
-from opfuse.passes.cleanup import Dce
+from opfuse.passes.cleanup import Cse, Dce
 from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.support.version import VERSION
 from opfuse.text.module import functions
@@ -136,6 +136,7 @@ class _Lowering:
             old.replace_all_uses_with(new)
         for op in kernels:
             Rewriter.erase_op(op)
+        Cse().run(self._function)
         Dce().run(self._function)
 
     def _insert(self, new: Operation, before: Operation) -> Operation:

@@ -18,7 +18,9 @@ from opfuse.text.module import to_text
 from opfuse.text.parser import parse_source
 from opfuse.toolkit.instruments import Instrument, PrintIr, Remarks, Statistics, Timing, VerifyEach
 
-_complain = partial(print, file=sys.stderr)
+
+def _complain(message: object) -> None:
+    print(message, file=sys.stderr)
 
 
 def _parser() -> ArgumentParser:

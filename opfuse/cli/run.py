@@ -50,6 +50,7 @@ def _parser() -> ArgumentParser:
     )
     add("--seed", type=int, default=0, help="for the random arguments (default: 0)")
     add("--tf32", action="store_true", help="let f32 products round their operands, to use tensor cores")
+    add("--autotune", action="store_true", help="time the tilings of each product once, and remember the fastest")
     return parser
 
 
@@ -78,6 +79,7 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
         pipeline=options.passes,
         rules=options.rules,
         tf32=options.tf32,
+        autotune=options.autotune,
     )
     if options.bench and program.target == "cpu":
         raise OpfuseError("--bench times kernels on a GPU, and this would run on the cpu target")

@@ -64,7 +64,10 @@ def _plan_tensor_cores(plan: Plan, problem: Problem) -> None:
     problem = replace(problem, a=a, b=b)
     outer, inner, m, n = problem.domain
     sizes = Sizes(outer * inner, m, n, problem.k * a.element.size, len(b), a_is_k_major, b_is_k_major)
-    tiling = plan.choose(f"{problem.name} {a.element} {sizes}", gemm_tiles.ranked(sizes, plan.machine))
+    # What tuning finds holds for nearby numbers of rows too, or each new batch would be tuned afresh.
+    similar = replace(sizes, m=ceil_div(m, 64) * 64 if m > 64 else 1 << (m - 1).bit_length())
+    menu = {f"{each}{'_split' * (each.splits > 1)}": each for each in gemm_tiles.ranked(sizes, plan.machine)}
+    tiling = plan.choose(f"{problem.name} {a.element} {similar}", menu)
     launch = launch_hopper if plan.machine.is_hopper else launch_ampere
     if tiling.splits == 1:
         launch(plan, problem, tiling, sizes)

@@ -96,6 +96,12 @@ class Launch:
     words: tuple[Word, ...]
 
 
+@dataclass(frozen=True)
+class Choice:
+    problem: str
+    options: tuple[str, ...]  # the likeliest to be fastest first
+
+
 @dataclass
 class Step:
     """The launches of one op, and the least work that they must do."""
@@ -105,7 +111,7 @@ class Step:
     launches: list[Launch] = field(default_factory=list)
     flops: int | None = None
     bytes: int = 0
-    choice: tuple[str, int] | None = None  # what it chose a variant for, and out of how many
+    choice: Choice | None = None
 
 
 @dataclass(frozen=True)
@@ -118,7 +124,7 @@ class Buffer:
 
 
 class Plan:
-    def __init__(self, machine: Machine, tuning: Mapping[str, int] | None = None) -> None:
+    def __init__(self, machine: Machine, tuning: Mapping[str, str] | None = None) -> None:
         self.machine = machine
         self.buffers: list[Buffer | None] = []
         self.steps: list[Step] = []
@@ -138,10 +144,10 @@ class Plan:
         padded = self.allocate((*shape[:-1], ceil_div(shape[-1], width) * width), of)
         return padded.sliced(len(shape) - 1, slice(shape[-1]))
 
-    def choose(self, problem: str, options: Sequence[_Option]) -> _Option:
-        """The first option, unless tuning has found a better one for this problem."""
-        self.steps[-1].choice = (problem, len(options))
-        return options[min(self._tuning.get(problem, 0), len(options) - 1)]
+    def choose(self, problem: str, options: Mapping[str, _Option]) -> _Option:
+        """The first of the named options, unless tuning has found a better one for this problem."""
+        self.steps[-1].choice = Choice(problem, tuple(options))
+        return options.get(self._tuning.get(problem, ""), next(iter(options.values())))
 
     def launch(
         self,

@@ -51,7 +51,7 @@ class Planner:
         return self.plan(arguments, machine)
 
     def plan(
-        self, arguments: Sequence[Layout | int], machine: Machine, tuning: Mapping[str, int] | None = None
+        self, arguments: Sequence[Layout | int], machine: Machine, tuning: Mapping[str, str] | None = None
     ) -> Plan:
         plan = Plan(machine, tuning)
         views: dict[SSAValue, View] = {}
@@ -83,7 +83,7 @@ class Planner:
 
     def _plan_results(self, plan: Plan, results: Sequence[View | int], arguments: Sequence[View | None]) -> None:
         """Gives each result contiguous memory of its own, and leaves each donated argument updated."""
-        donated = {position: view for position, number in self._donations.items() if (view := arguments[number])}
+        donated = {position: held for position, number in self._donations.items() if (held := arguments[number])}
         updates = []
         for position, view in enumerate(results):
             if isinstance(view, int):

@@ -32,7 +32,7 @@ def plan_scan(plan: Plan, kernel: Kernel) -> None:
         strategy, template = "rows", instance("ScanRows", "Spec", axes, vectors, is_aligned)
         threads, blocks = _ROW_THREADS, ceil_div(rows * 32, _ROW_THREADS)
     else:
-        warps = plan.choose(f"scan {x.shape}", [_TILE_WARPS, 8, 4])
+        warps = _TILE_WARPS
         strategy, template = "tiles", instance("ScanTiles", "Spec", axes, vectors, warps, is_aligned)
         threads = 32 * warps
         blocks = rows * ceil_div(length, threads * width * vectors)

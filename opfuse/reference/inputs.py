@@ -144,6 +144,8 @@ def make_arguments(
         if is_index(argument) and name not in given:
             arguments.append(evaluate(shapes.size(argument)))
         elif isinstance(chosen := given.get(name, tuple(map(evaluate, shapes[argument]))), tuple):
+            if math.prod(size or 1 for size in chosen) >= 2**48:
+                raise OpfuseError(f"the argument '{name}' of shape {list(chosen)} is too large to make")
             generator = np.random.default_rng([seed, position])
             arguments.append(_random(argument, chosen, generator, shapes, evaluate))
         else:

@@ -7,7 +7,7 @@ from opfuse.dialects.base import Op, describe, signature, spelled_for
 from opfuse.rules import predicates  # noqa: F401 (registers the built-in ones)
 from opfuse.rules.syntax import Call, Choice, Items, Literal, Name, Operator, Rest, Rule, Term
 from opfuse.rules.vocabulary import BUILDERS, OP_CLASSES, PREDICATES, find_op, find_op_or_class, op_names
-from opfuse.support.errors import OpfuseError, did_you_mean
+from opfuse.support.errors import Location, OpfuseError, did_you_mean
 
 
 def check_rule(rule: Rule) -> None:
@@ -37,14 +37,14 @@ def root_calls(term: Term) -> list[Call]:
     """The ops that the last line of a match can start from."""
     if isinstance(term, Choice):
         return [call for option in term.parts for call in root_calls(option)]
-    if not isinstance(term, Call):
+    if not isinstance(term, Call) or term.name == "constant":
         raise OpfuseError("expected an op: the last line of a match is what the rule replaces", term.place)
     return [term]
 
 
 def _check_match(rule: Rule) -> set[str]:
     bound: set[str] = set()
-    unused = {}
+    unused: dict[str, Location] = {}
     for step in rule.steps:
         _check_pattern(step.term)
         mentioned = {term.name for term in step.term.walk() if isinstance(term, Name | Rest)} - {"_"}
@@ -63,11 +63,10 @@ def _check_pattern(term: Term) -> None:
         for option in term.parts:
             _check_pattern(option)
     elif isinstance(term, Call):
-        op_class = find_op_or_class(term.name)
-        if op_class is None:
+        if find_op_or_class(term.name) is None:
             hint = did_you_mean(term.name, [*op_names(), *OP_CLASSES])
             raise OpfuseError(f"unknown op '{term.name}'{hint}", term.place)
-        _check_op(term, None if term.name in OP_CLASSES else op_class, emits=False)
+        _check_op(term, find_op(term.name), emits=False)
         for argument in term.arguments[: -1 if term.rest else None]:
             _check_pattern(argument)
         for value in term.attributes.values():

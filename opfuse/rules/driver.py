@@ -12,12 +12,10 @@ from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import Op
 from opfuse.dialects.locations import location
-from opfuse.rules.checker import root_calls
 from opfuse.rules.evaluator import emit, evaluate
-from opfuse.rules.matcher import Bindings, Matcher
+from opfuse.rules.matcher import Bindings, Matcher, could_match
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.syntax import Condition, Rule
-from opfuse.rules.vocabulary import find_op_or_class
 from opfuse.support.errors import Location, OpfuseError
 
 # Rules that rewrite their own output this many times over are taken to loop.
@@ -43,6 +41,8 @@ class Event:
 
 
 class Observer:
+    wants_misses = False  # finding out why takes time
+
     def applied(self, event: Event) -> None:
         """Called after each rewrite."""
 
@@ -67,24 +67,21 @@ def first_failure(rule: Rule, bindings: Bindings) -> Condition | None:
 
 
 class RuleSet:
-    """Rules in order of priority, indexed by the op that each starts from."""
+    """Rules in order of priority, indexed by the op that each starts from and by what feeds that."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = tuple(rules)
-        self._by_root: dict[type, list[Rule]] = {}
+        self._index: dict[tuple[type, ...], list[Rule]] = {}
 
-    def rules_for(self, op_class: type) -> list[Rule]:
-        if op_class not in self._by_root:
-            self._by_root[op_class] = [rule for rule in self.rules if _starts_at(rule, op_class)]
-        return self._by_root[op_class]
+    def rules_for(self, op: Op, near_misses: bool) -> list[Rule]:
+        key = (type(op), *(() if near_misses else (type(operand.owner) for operand in op.operands)))
+        if key not in self._index:
+            self._index[key] = [rule for rule in self.rules if could_match(rule, key[0], key[1:])]
+        return self._index[key]
 
     def apply(self, function: func.FuncOp) -> None:
         if self.rules:
             _Run(self, function).to_fixed_point()
-
-
-def _starts_at(rule: Rule, op_class: type) -> bool:
-    return any(issubclass(op_class, find_op_or_class(call.name) or ()) for call in root_calls(rule.steps[-1].term))
 
 
 class _Run:
@@ -92,6 +89,7 @@ class _Run:
         self._rules = rules
         self._function = function
         self._observers = _observers.get()
+        self._explains = any(observer.wants_misses for observer in self._observers)
         self._generations: Counter[Operation] = Counter()  # how many rewrites in a row led to an op
         self._recent: deque[Rule] = deque(maxlen=MAX_GENERATIONS // 2)
         self._misses: list[Event] = []
@@ -125,9 +123,9 @@ class _Run:
         return changed
 
     def _rewrite(self, op: Op) -> Rewrite | None:
-        for rule in self._rules.rules_for(type(op)):
+        for rule in self._rules.rules_for(op, self._explains):
             try:
-                outcome = try_rule(rule, op)
+                outcome = try_rule(rule, op, self._explains)
             except OpfuseError as error:
                 error.quote(rule.source)
                 raise
@@ -136,12 +134,12 @@ class _Run:
                 for observer in self._observers:
                     observer.applied(Event(rule, op.name, location(op), self._function))
                 return outcome
-            if outcome is not None and self._observers:
+            if outcome is not None and self._explains:
                 self._misses.append(Event(rule, op.name, location(op), self._function, outcome))
         return None
 
 
-def try_rule(rule: Rule, op: Op) -> Rewrite | Miss | None:
+def try_rule(rule: Rule, op: Op, explains: bool = False) -> Rewrite | Miss | None:
     """Applies the rule at the op. Failing that, says why its nearest match fell short, if it has one."""
     nearest: Miss | None = None
     matcher = Matcher(rule)
@@ -161,13 +159,13 @@ def try_rule(rule: Rule, op: Op) -> Rewrite | Miss | None:
                 return rewrite
         if nearest is None or miss.conditions_met > nearest.conditions_met:
             nearest = miss
-    if nearest is None and _observers.get() and (stopped := matcher.nearest_miss()):
+    if nearest is None and explains and (stopped := matcher.nearest_miss()):
         return Miss(0, stopped)
     return nearest
 
 
 def _loop_error(recent: Iterable[Rule], op: Operation) -> OpfuseError:
-    looping = sorted(set(recent), key=lambda rule: (rule.place.file, rule.place.line))
+    looping = sorted(set(recent), key=lambda rule: (rule.place.file, rule.place.line, rule.place.column))
     names = " and ".join(f"'{rule.name}'" for rule in looping)
     subject = f"the rules {names} loop" if len(looping) > 1 else f"the rule {names} loops"
     message = f"{subject}: the op at {location(op)} was rewritten {MAX_GENERATIONS} times"

@@ -86,7 +86,7 @@ def evaluate(term: Term, bindings: Bindings, rewrite: Rewrite | None = None) -> 
 
 
 def _spread(terms: Sequence[Term], bindings: Bindings, rewrite: Rewrite | None) -> list[Any]:
-    spread = []
+    spread: list[Any] = []
     for term in terms:
         value = evaluate(term, bindings, rewrite)
         spread += (value or []) if isinstance(term, Rest) else [value]

@@ -4,15 +4,36 @@ from collections.abc import Iterator, Sequence
 from itertools import permutations
 from typing import Any
 
-from xdsl.ir import OpResult, SSAValue
+from xdsl.dialects import arith
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from opfuse.dialects import opf
 from opfuse.dialects.base import Op
+from opfuse.rules.checker import root_calls
 from opfuse.rules.predicates import constant_number, equals
 from opfuse.rules.syntax import Call, Choice, Items, Literal, Name, Rule, Term
 from opfuse.rules.vocabulary import find_op_or_class
 
 Bindings = dict[str, Any]
+
+
+def could_match(rule: Rule, root: type, producers: Sequence[type]) -> bool:
+    """A first look, by the classes of the root and of what produces its operands."""
+
+    def could_be(term: Term, found: type) -> bool:
+        if isinstance(term, Name):
+            return term.name not in rule.terms or could_be(rule.terms[term.name], found)
+        if isinstance(term, Choice):
+            return any(could_be(option, found) for option in term.parts)
+        if isinstance(term, Call):
+            return issubclass(found, find_op_or_class(term.name) or ())
+        return not isinstance(term, Literal) or issubclass(found, arith.ConstantOp | opf.ElementwiseOp | opf.ViewOp)
+
+    return any(
+        could_be(call, root)
+        and all(any(could_be(term, found) for found in producers) for term in call.arguments if producers)
+        for call in root_calls(rule.steps[-1].term)
+    )
 
 
 def _bind(name: str, value: Any, bindings: Bindings) -> Iterator[Bindings]:
@@ -81,7 +102,10 @@ class Matcher:
         else:
             self._miss(term, value if (number := constant_number(value)) is None else number)
 
-    def _op(self, call: Call, op: Op, bindings: Bindings) -> Iterator[Bindings]:
+    def _op(self, call: Call, op: Operation, bindings: Bindings) -> Iterator[Bindings]:
+        if not isinstance(op, Op):  # a constant
+            yield bindings
+            return
         fixed = call.arguments[: -1 if call.rest else None]
         operands = list(op.operands)
         if len(operands) < len(fixed) or (len(operands) > len(fixed) and call.rest is None):

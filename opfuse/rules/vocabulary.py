@@ -1,7 +1,11 @@
 """What the names in a rule refer to: ops, classes of ops, predicates and builders."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
+
+from xdsl.dialects import arith
+from xdsl.ir import Operation
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import Op
@@ -10,7 +14,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 PREDICATES: dict[str, Callable[..., Any]] = {}
 BUILDERS: dict[str, Callable[..., Any]] = {}
-OP_CLASSES: dict[str, type[Op]] = {"elementwise": opf.ElementwiseOp, "view": opf.ViewOp}
+OP_CLASSES: dict[str, type[Operation]] = {
+    "elementwise": opf.ElementwiseOp,
+    "view": opf.ViewOp,
+    "constant": arith.ConstantOp,
+}
 
 
 def predicate(function: _Function) -> _Function:
@@ -29,25 +37,20 @@ def builder(function: _Function) -> _Function:
     return function
 
 
-def _ops() -> Iterator[type[Op]]:
-    yield from (op for op in opf.OPF.operations if issubclass(op, Op))
-    yield from opf.TABLE_OPS.values()
-    yield from kernel.KERNEL_OPS
+@cache
+def _ops(elementwise_count: int) -> dict[str, type[Op]]:
+    """By name, with and without `opf.`. The count keys the cache, since plug-ins add ops."""
+    every: list[type[Operation]] = [*opf.OPF.operations, *opf.TABLE_OPS.values(), *kernel.KERNEL_OPS]
+    return {name: op for op in every if issubclass(op, Op) for name in (op.name, op.name.removeprefix("opf."))}
 
 
 def op_names() -> list[str]:
-    return [op.name.removeprefix("opf.") for op in _ops()]
-
-
-_found: dict[str, type[Op]] = {}
+    return [name for name in _ops(len(opf.TABLE_OPS)) if not name.startswith("opf.")]
 
 
 def find_op(name: str) -> type[Op] | None:
-    """The op of that name; `opf.` may be left out."""
-    if name not in _found:  # a plug-in may have added ops since the last look
-        _found.update({spelling: op for op in _ops() for spelling in (op.name, op.name.removeprefix("opf."))})
-    return _found.get(name)
+    return _ops(len(opf.TABLE_OPS)).get(name)
 
 
-def find_op_or_class(name: str) -> type[Op] | None:
+def find_op_or_class(name: str) -> type[Operation] | None:
     return OP_CLASSES.get(name) or find_op(name)

@@ -1,79 +1,22 @@
-"""Runs a launch-level function on the GPU: one plan for each layout of the arguments, kept for the next call."""
+"""Runs a launch-level function on the GPU, with one plan for each layout of the arguments."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from xdsl.dialects import func
 
-from opfuse.cuda.plan import Machine, Plan, ceil_div
+from opfuse.cuda.plan import Machine, Plan
 from opfuse.cuda.planner import Planner
-from opfuse.cuda.views import ALIGNMENT, Layout, View
+from opfuse.cuda.views import ALIGNMENT, Layout
 from opfuse.runtime import launcher
 from opfuse.runtime.arrays import DeviceFramework, Held, cupy_framework
-from opfuse.runtime.launcher import Ready
+from opfuse.runtime.loaded_plan import LoadedPlan
 from opfuse.runtime.toolkit import gpu, load_cupy, on_device
+from opfuse.runtime.tuner import fastest_option
 from opfuse.support.elements import Array
 from opfuse.support.errors import OpfuseError
-
-_SCRATCH_ALIGNMENT = 512
-
-
-class LoadedPlan:
-    """A plan with its kernels loaded, its constants uploaded, and its scratch laid out in one block."""
-
-    def __init__(self, plan: Plan, device: int, upload: Callable[[Array, int], int]) -> None:
-        self.plan, self.device = plan, device
-        architecture = gpu(device).architecture_for(plan.machine.target)
-        self._functions = launcher.load((launch.variant for launch in plan.launches), device, architecture)
-        self._own_results = [view for view in plan.results if isinstance(view, View) and plan.buffers[view.buffer]]
-        self._constants: dict[int, int] = {}  # buffer -> address
-        self._scratch_offsets: dict[int, int] = {}
-        self.scratch_bytes = 0
-        results = {view.buffer for view in self._own_results}
-        for number, buffer in enumerate(plan.buffers):
-            if buffer is not None and buffer.contents is not None:
-                self._constants[number] = upload(buffer.contents, device)
-            elif buffer is not None and number not in results:
-                self._scratch_offsets[number] = self.scratch_bytes
-                self.scratch_bytes += (
-                    ceil_div(buffer.count * buffer.element.size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-                )
-        # Allocators hand out the same addresses again and again, so the packed parameters are worth keeping.
-        self.ready = lru_cache(maxsize=32)(self._prepare)
-
-    def allocate(
-        self, arguments: Sequence[Held | int], framework: DeviceFramework
-    ) -> tuple[list[Any], Any, tuple[int, ...]]:
-        """The results, the scratch, and the addresses of the arguments, the new results and the scratch."""
-        addresses = [argument.address if isinstance(argument, Held) else 0 for argument in arguments]
-        results = []
-        for view in self.plan.results:
-            if isinstance(view, int):
-                results.append(view)
-            elif view.buffer < len(arguments):
-                donated = arguments[view.buffer]
-                assert isinstance(donated, Held)
-                results.append(donated.array)
-            else:
-                array, address = framework.empty(view.shape, view.element, self.device)
-                results.append(array)
-                addresses.append(address)
-        scratch, address = framework.scratch(self.scratch_bytes, self.device) if self.scratch_bytes else (None, 0)
-        return results, scratch, (*addresses, address)
-
-    def _prepare(self, given: tuple[int, ...], stream: int) -> list[Ready]:
-        arguments = len(given) - len(self._own_results) - 1
-        addresses = dict(enumerate(given[:arguments])) | self._constants
-        addresses |= {view.buffer: address for view, address in zip(self._own_results, given[arguments:], strict=False)}
-        addresses |= {number: given[-1] + offset for number, offset in self._scratch_offsets.items()}
-        table = [addresses[number] for number in range(len(self.plan.buffers))]
-        overlaps = self.plan.machine.is_hopper
-        return [
-            launcher.prepare(each, self._functions[each.variant], table, stream, overlaps)
-            for each in self.plan.launches
-        ]
 
 
 class Executable:
@@ -83,15 +26,16 @@ class Executable:
         target: str,
         donations: Mapping[int, int],
         check_sizes: Callable[[Sequence[tuple[int, ...] | int]], None],
-        tf32: bool = False,
+        tf32: bool,
+        autotune: bool,
     ) -> None:
         self._planner = Planner(function, donations)
-        self._target, self._tf32 = target, tf32
+        self._target, self._tf32, self._autotune = target, tf32, autotune
         self._check_sizes = check_sizes
         self._cupy = load_cupy()
         self._constants: dict[tuple[int, bytes], Any] = {}  # they outlive any plan: a CUDA graph may hold them
         self._loaded = lru_cache(maxsize=256)(self._load)
-        self.tuning: dict[str, int] = {}
+        self._tuning: dict[str, str] = {}
 
     def _upload(self, contents: Array, device: int) -> int:
         key = (device, contents.tobytes())
@@ -101,18 +45,26 @@ class Executable:
             self._constants.setdefault(key, array)
         return self._constants[key].data.ptr
 
+    def _plan(self, device: int, layouts: tuple[Any, ...], tuning: Mapping[str, str]) -> Plan:
+        arguments = [layout if isinstance(layout, int) else Layout(*layout) for layout in layouts]
+        return self._planner.plan(arguments, Machine(self._target, gpu(device).multiprocessors, self._tf32), tuning)
+
     def _load(self, device: int, layouts: tuple[Any, ...]) -> LoadedPlan:
         self._check_sizes([layout if isinstance(layout, int) else layout[0] for layout in layouts])
-        arguments = [layout if isinstance(layout, int) else Layout(*layout) for layout in layouts]
-        machine = Machine(self._target, gpu(device).multiprocessors, self._tf32)
-        return LoadedPlan(self._planner.plan(arguments, machine, self.tuning), device, self._upload)
+        return LoadedPlan(self._plan(device, layouts, self._tuning), device, self._upload)
 
     def plan_for(self, arguments: Sequence[Held | int], device: int) -> LoadedPlan:
         layouts = tuple(
             (argument.shape, argument.strides, argument.address % ALIGNMENT) if isinstance(argument, Held) else argument
             for argument in arguments
         )
-        return self._loaded(device, layouts)
+        loaded = self._loaded(device, layouts)
+        for step in loaded.plan.steps if self._autotune else ():
+            if step.choice is not None and step.choice.problem not in self._tuning:
+                plan_with = partial(self._plan, device, layouts)
+                self._tuning[step.choice.problem] = fastest_option(step, plan_with, arguments, device, self._upload)
+                self._loaded.cache_clear()
+        return self._loaded(device, layouts) if self._autotune else loaded
 
     def run(self, arguments: Sequence[Held | int], framework: DeviceFramework, device: int) -> list[Any]:
         """Every array must be on the device already. It returns as soon as the kernels are queued."""

@@ -1,36 +1,56 @@
 """Times the steps of a plan on the GPU."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from opfuse.cuda.plan import Step
 from opfuse.runtime import launcher
 from opfuse.runtime.arrays import Held, cupy_framework
-from opfuse.runtime.executable import LoadedPlan
+from opfuse.runtime.launcher import Ready
+from opfuse.runtime.loaded_plan import LoadedPlan
 from opfuse.runtime.toolkit import load_cupy
 
 _REPEATS, _REPLAYS = 10, 9
 
 
-def time_steps(loaded: LoadedPlan, arguments: Sequence[Held | int]) -> list[tuple[Step, float]]:
-    """Runs the plan, then replays each step alone in a CUDA graph. Gives median seconds, with a warm L2."""
-    cuda = load_cupy().cuda
-    cuda.Device().synchronize()
+def replay_seconds(stream: Any, launch: Callable[[], object]) -> float:
+    """The median time of what `launch` queues, replayed in a CUDA graph."""
+    stream.begin_capture()
+    for _ in range(_REPEATS):
+        launch()
+    graph = stream.end_capture()
+    marks = [stream.record()]
+    for _ in range(_REPLAYS):
+        graph.launch(stream)
+        marks.append(stream.record())
+    stream.synchronize()
+    return statistics.median(map(load_cupy().cuda.get_elapsed_time, marks, marks[1:])) / 1e3 / _REPEATS
+
+
+def time_steps(loaded: LoadedPlan, arguments: Sequence[Held | int], evict: int = 0) -> list[tuple[Step, float]]:
+    """Runs the plan, then times each step alone.
+
+    The L2 cache is warm, unless `evict` bytes are written before each launch; that is then timed as well.
+    """
+    cupy = load_cupy()
+    cupy.cuda.Device().synchronize()
     timed = []
-    with cuda.Stream(non_blocking=True) as stream:
-        _results, _scratch, addresses = loaded.allocate(arguments, cupy_framework())
-        launches = loaded.ready(addresses, stream.ptr)
-        launcher.start(launches)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        *memory, addresses = loaded.allocate(arguments, cupy_framework())
+        memory.append(cupy.cuda.alloc(evict))
+
+        def launch(ready: Sequence[Ready]) -> None:
+            if evict:
+                memory[-1].memset_async(0, evict, stream)
+            launcher.start(ready)
+
+        waiting = loaded.ready(addresses, stream.ptr)
+        launcher.start(waiting)
         for step in loaded.plan.steps:
-            own, launches = launches[: len(step.launches)], launches[len(step.launches) :]
-            stream.begin_capture()
-            launcher.start(own * _REPEATS)
-            graph = stream.end_capture()
-            marks = [stream.record()]
-            for _ in range(_REPLAYS):
-                graph.launch(stream)
-                marks.append(stream.record())
-            stream.synchronize()
-            milliseconds = statistics.median(map(cuda.get_elapsed_time, marks, marks[1:]))
-            timed.append((step, milliseconds / 1e3 / _REPEATS))
+            own, waiting = waiting[: len(step.launches)], waiting[len(step.launches) :]
+            timed.append((step, replay_seconds(stream, partial(launch, own))))
+    memory.clear()
+    cupy.get_default_memory_pool().free_all_blocks(stream)  # the pool would keep them for this stream alone
     return timed

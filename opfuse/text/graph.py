@@ -60,7 +60,7 @@ def _node(op: Operation) -> Node:
 
 def graph_of(functions: Sequence[func.FuncOp]) -> list[Node]:
     """The nodes, each after its inputs. Sizes are left out: they would only add clutter."""
-    nodes = []
+    nodes: list[Node] = []
     for function in functions:
         prefix = f"@{function.sym_name.data} " if len(functions) > 1 else ""
         made: dict[SSAValue, Node] = {

@@ -127,7 +127,8 @@ def _box(spot: _Spot, node: Node) -> list[str]:
     fill, outline = COLORS[node.kind]
 
     def rectangle(inset: float, y: float, height: float, color: str) -> str:
-        place = f'x="{spot.x - spot.width / 2 + inset:.0f}" y="{y:.0f}" width="{spot.width - 2 * inset:.0f}" height="{height:.0f}"'
+        left, width = spot.x - spot.width / 2 + inset, spot.width - 2 * inset
+        place = f'x="{left:.0f}" y="{y:.0f}" width="{width:.0f}" height="{height:.0f}"'
         return f'<rect {place} rx="6" fill="{color}" stroke="{outline}"/>'
 
     def text(words: str, y: float, style: str = "") -> str:

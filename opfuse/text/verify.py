@@ -1,5 +1,7 @@
 """Verifies a module one op at a time, so that an error can name its op and its place."""
 
+from graphlib import CycleError, TopologicalSorter
+
 from xdsl.dialects import arith, func, tensor
 from xdsl.dialects.builtin import (
     ArrayAttr,
@@ -43,7 +45,22 @@ def verify(module: ModuleOp) -> None:
         names.add(op.sym_name.data)
     for op in module.ops:
         if isinstance(op, func.FuncOp) and not op.is_declaration:
-            _verify_block(op.body.block, in_kernel=False)
+            _verify_block(op.body.block, False, set())
+    callees_first(module)
+
+
+def callees_first(module: ModuleOp) -> list[str]:
+    """The names of the functions with bodies. With no branches in the dialect, recursion could never end."""
+    bodies = {op.sym_name.data: op for op in module.ops if isinstance(op, func.FuncOp) and not op.is_declaration}
+    callees = {
+        name: [op.callee.string_value() for op in function.body.block.ops if isinstance(op, func.CallOp)]
+        for name, function in bodies.items()
+    }
+    try:
+        return list(TopologicalSorter(callees).static_order())
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        raise error_at(bodies[cycle[0]], f"calls itself: {' -> '.join(f'@{name}' for name in cycle)}") from None
 
 
 def _check_stamp(module: ModuleOp) -> None:
@@ -53,14 +70,21 @@ def _check_stamp(module: ModuleOp) -> None:
         raise OpfuseError(message, location(module))
 
 
-def _verify_block(block: Block, in_kernel: bool) -> None:
+def _verify_block(block: Block, in_kernel: bool, sound: set[object]) -> None:
+    """`sound` holds the forms of op that have passed: most of a program repeats a few."""
     defined: set[SSAValue] = set(block.args)
     for op in block.ops:
         if not defined.issuperset(op.operands):
             raise error_at(op, "uses a value that is not defined before it, in its own region")
-        _verify_op(op, in_kernel)
+        if isinstance(op, opf.ElementwiseOp | opf.MatmulOp) and not op.properties and not op.attributes:
+            form = (type(op), in_kernel, len(op.results), *(id(value.type) for value in (*op.operands, *op.results)))
+            if form not in sound:
+                _verify_op(op, in_kernel)
+                sound.add(form)
+        else:
+            _verify_op(op, in_kernel)
         for nested in op.regions:
-            _verify_block(nested.block, in_kernel=True)
+            _verify_block(nested.block, True, sound)
         defined.update(op.results)
 
 
@@ -103,9 +127,10 @@ def _check_level(op: Operation, in_kernel: bool) -> None:
         for value in op.results:
             if not is_tensor(value) and not is_index(value):
                 raise VerifyException(f"expected a tensor or an index, got {value.type}; try tensor<{value.type}>")
-    elif isinstance(op, opf.ElementwiseOp | arith.ConstantOp | region.ConvertOp | region.FoldOp):
-        if any(map(is_tensor, (*op.operands, *op.results))):
-            raise VerifyException("expected scalars inside a kernel's region")
+    elif not isinstance(op, region.LoadOp | region.ScatterOp | region.YieldOp) and any(
+        map(is_tensor, (*op.operands, *op.results))
+    ):
+        raise VerifyException("expected scalars inside a kernel's region")
 
 
 def _check_upstream(op: Operation) -> None:

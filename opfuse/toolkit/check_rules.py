@@ -1,12 +1,15 @@
 """Checks a rule on generated instances of its pattern, with no program needed."""
 
 import json
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from random import Random
 from typing import Any
 
 import numpy as np
+from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.exceptions import VerifyException
 
@@ -16,14 +19,14 @@ from opfuse.rules.driver import Miss, try_rule
 from opfuse.rules.syntax import Rule
 from opfuse.support.elements import BY_DTYPE, Array, Kind
 from opfuse.support.errors import OpfuseError, quoting
-from opfuse.text.module import to_text
+from opfuse.text.module import copy_of, functions, to_text
 from opfuse.text.verify import verify
 from opfuse.toolkit.check_each import exact_results
 from opfuse.toolkit.instances import Instance
 
-INSTANCES = 80  # on which the rule must fire, and be right
+INSTANCES = 150  # on which the rule must fire, and be right
 MAX_ATTEMPTS = 6000
-_PATIENCE = 120  # steps of one search, before it starts afresh
+_PATIENCE = 200  # steps of one search, before it starts afresh
 
 
 @dataclass(frozen=True)
@@ -43,33 +46,35 @@ class _Trial:
 
 
 def check_rule(rule: Rule, seed: int = 0) -> Verdict:
-    """Searches by changing one choice at a time, and keeps a change unless fewer conditions are then met."""
-    random = Random(seed)
     seen: set[str] = set()
-    current = _Trial({}, -1)
-    steps_left = 0
     with quoting(rule.source):
-        for _ in range(MAX_ATTEMPTS):
-            if steps_left <= 0 or current.progress < 0:
-                current, steps_left = _Trial({}, -1), _PATIENCE
-            changed = random.sample(list(current.choices), min(random.choice((1, 1, 2, 3)), len(current.choices)))
-            trial = _try(
-                rule,
-                {site: number for site, number in current.choices.items() if site not in changed},
-                random,
-                seen,
-            )
+        for trial in islice(_search(rule, Random(seed), seen), MAX_ATTEMPTS):
             if trial.fault:
                 small = _shrink(rule, trial)
                 header = f"// The rule '{rule.name}' is wrong here: {small.fault}"
                 return Verdict(len(seen) + 1, small.fault, f"{header}\n{small.inputs}{small.text}\n")
-            steps_left -= _PATIENCE // 12 if trial.text else 1  # many searches reach further than one long one
             if trial.text:
                 seen.add(trial.text)
             if len(seen) == INSTANCES:
                 break
-            current = trial if trial.progress >= current.progress else current
     return Verdict(len(seen))
+
+
+def _search(rule: Rule, random: Random, seen: set[str]) -> Iterator[_Trial]:
+    """Climbs from a random start, changing a few choices at a time unless fewer conditions are then met.
+
+    Fresh starts vary the most, so it stays near a match only for as long as the match took to find.
+    """
+    while True:
+        current = _try(rule, {}, random, seen)
+        yield current
+        steps, limit = 0, _PATIENCE if current.progress >= 0 else 0
+        while steps < (limit := min(limit, 2 * steps) if current.text else limit):
+            steps += 1
+            changed = random.sample(list(current.choices), min(random.choice((1, 2, 3)), len(current.choices)))
+            kept = {site: number for site, number in current.choices.items() if site not in changed}
+            yield (trial := _try(rule, kept, random, seen))
+            current = trial if trial.progress >= current.progress else current
 
 
 def _try(rule: Rule, choices: dict[str, int], random: Random, seen: set[str]) -> _Trial:
@@ -78,15 +83,13 @@ def _try(rule: Rule, choices: dict[str, int], random: Random, seen: set[str]) ->
     except VerifyException:
         return _Trial(choices, -1)
     module = ModuleOp([instance.function])
-    original = instance.function.clone()
-    for old, new in zip(instance.function.args, original.args, strict=True):
-        new._name = old.name_hint
+    (original,) = functions(copy_of(module))
     outcome = try_rule(rule, instance.root)
     if outcome is None or isinstance(outcome, Miss):
         return _Trial(instance.choices, outcome.conditions_met if outcome else 0)
 
     text, fired = to_text(original), len(rule.conditions) + 1
-    for arguments in _argument_sets(original) if text not in seen else ():
+    for arguments in _argument_sets(original, zlib.crc32(text.encode())) if text not in seen else ():
         try:
             before = exact_results(original, arguments)
         except OpfuseError:
@@ -108,24 +111,20 @@ def _try(rule: Rule, choices: dict[str, int], random: Random, seen: set[str]) ->
     return _Trial(instance.choices, fired, text)
 
 
-def _argument_sets(function: Any) -> Iterator[list[Any]]:
+def _argument_sets(function: func.FuncOp, seed: int) -> Iterator[list[Any]]:
     """Ordinary numbers; then small whole ones, for ties and zeros; then the same with a NaN."""
+    generator = np.random.default_rng(seed)
 
-    def varied(array: Array | int, step: float, seed: int) -> Array | int:
-        if isinstance(array, int) or BY_DTYPE[array.dtype].kind is Kind.BOOL:
+    def varied(array: Array | int, is_small: bool) -> Array | int:
+        if isinstance(array, int) or array.dtype == bool:
             return array
-        generator = np.random.default_rng([seed, array.size])
-        whole = BY_DTYPE[array.dtype].kind is Kind.INTEGER or step == 1
-        numbers = (
-            generator.integers(-2, 4, array.shape)
-            if whole
-            else np.round(generator.standard_normal(array.shape) / step) * step
-        )
-        return np.asarray(numbers).astype(array.dtype)
+        if is_small or array.dtype.kind == "i":
+            return np.asarray(generator.integers(-2, 3 if is_small else 8, array.shape)).astype(array.dtype)
+        return np.asarray(np.round(generator.standard_normal(array.shape) * 16) / 16).astype(array.dtype)
 
-    shaped = make_arguments(function, {}, default_size=3)
-    yield [varied(array, 1 / 16, number) for number, array in enumerate(shaped)]
-    whole = [varied(array, 1, number) for number, array in enumerate(shaped)]
+    shaped = make_arguments(function, {}, seed, default_size=3)
+    yield [varied(array, False) for array in shaped]
+    whole = [varied(array, True) for array in shaped]
     yield whole
     for number, array in enumerate(whole):
         if not isinstance(array, int) and array.size and BY_DTYPE[array.dtype].kind is Kind.FLOAT:

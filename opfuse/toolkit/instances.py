@@ -32,6 +32,7 @@ _Option = TypeVar("_Option")
 
 _SIZES = (2, 3, 4, 3, 1, 4, None, 8, 6, 2, 64)  # repeats make equal sizes likely
 _ELEMENTS = (F32, F16, F64, BF16, I32, F32, I8, I64, I1)
+_LEAVES = (*["argument"] * 4, "splat", "splat", "dense", "again", "derived")
 _MAX_ELEMENTS = 20_000
 
 # Operands of the ops that are particular about shapes. A letter is a size, and * the other axes.
@@ -100,7 +101,7 @@ class Instance:
         alive = [
             value for value in self._made if isinstance(value.owner, Op) and value.owner.parent and value is not top
         ]
-        extra = [value for number, value in enumerate(alive) if self._pick(f"use{number}", (False,) * 7 + (True,))]
+        extra = [value for number, value in enumerate(alive) if self._pick(f"use{number}", (False,) * 4 + (True,))]
         self._block.add_op(func.ReturnOp(*self.root.results, *extra))
         assert self._block.last_op is not None
         self.function = func.FuncOp(
@@ -122,6 +123,10 @@ class Instance:
             return self._value(term.parts[number], wish, f"{site}|{number}")
         if isinstance(term, Literal):
             return self._constant(term.value, wish, site)
+        if isinstance(term, Call) and term.name == "constant":
+            return self._leaf(
+                Wish(tuple(size or 1 for size in wish.shape), wish.element), site, None, ("splat", "dense")
+            )
         if isinstance(term, Call):
             return self._call(term, wish, site)
         assert isinstance(term, Name)
@@ -141,12 +146,12 @@ class Instance:
         self._block.add_op(op := make_constant(number, tensor_type(shape, wish.element)))
         return op.result
 
-    def _leaf(self, wish: Wish, site: str, name: str | None) -> SSAValue:
+    def _leaf(self, wish: Wish, site: str, name: str | None, kinds: Sequence[str] = _LEAVES) -> SSAValue:
         """An argument, a constant, or something that the program already has."""
         if math.prod(size or 1 for size in wish.shape) > _MAX_ELEMENTS:
             raise VerifyException("too large")
         type = tensor_type(wish.shape, wish.element)
-        kind = self._pick(f"{site}.leaf", ("argument",) * 4 + ("splat", "splat", "dense", "again", "derived"))
+        kind = self._pick(f"{site}.leaf", kinds)
         alike = [
             value
             for value in self._made

@@ -40,6 +40,8 @@ class Remarks(Instrument):
     Built-in rules speak only where they have words for it: a description, and a reason after `else`.
     """
 
+    wants_misses = True
+
     def __init__(self, report: Callable[[Diagnostic], object]) -> None:
         self._report = report
         self._misses: dict[object, Diagnostic] = {}

@@ -7,7 +7,8 @@ import pytest
 
 import opfuse
 from opfuse.cli import run as run_command
-from opfuse.runtime import launcher
+from opfuse.runtime import launcher, tuner
+from opfuse.runtime.timing import time_steps
 from opfuse.runtime.toolkit import load_cupy
 from tests.programs import ROOT, assert_matches_reference, default_arguments, random, trace
 
@@ -150,3 +151,19 @@ def test_the_command_checks_and_times_on_the_gpu(gpu, capsys):
     assert run_command.main([str(DECODER), "--check", "--bench", "--target", gpu.target]) == 0
     printed = capsys.readouterr().out
     assert f"on {gpu.target} (NVIDIA" in printed and "check passed" in printed and "attention_packed" in printed
+
+
+def test_autotuning_times_once_remembers_and_changes_no_argument(hopper, monkeypatch, tmp_path):
+    def body(ops, x, w):
+        return ops.add(ops.matmul(x, w), x)
+
+    timed = []
+    monkeypatch.setenv("OPFUSE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuner, "time_steps", lambda *given: timed.append(given) or time_steps(*given))
+    x, w = random("100x512xf16"), random("512x512xf16", 1, 0.04)
+    text = trace(body, x, w, donate=[0])
+    hopper.check_text(text, x, w, autotune=True)
+    assert len(timed) > 1
+    timed.clear()
+    hopper.check_text(text, x, w, autotune=True)
+    assert not timed

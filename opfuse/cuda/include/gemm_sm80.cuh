@@ -134,7 +134,7 @@ template <class Body, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class O
     multiply(p, tile, sums);
 
     // Sixteen rows a turn, with the later rows' sums moving up: unrolled, this would run out of registers.
-    constexpr int BATCH = Body::Inputs::COUNT <= 2 ? 2 : 1;
+    constexpr int BATCH = Body::Inputs::COUNT <= 2 && !InputAccess::count(SINGLY) ? 2 : 1;
     const int first_row = tile.row + threadIdx.x / 64 * 64, column = tile.column + threadIdx.x / 32 % 2 * 16 * ACROSS;
 #pragma unroll 1
     for (int row = first_row; row < least(first_row + 64, p.m()); row += 16) {

@@ -182,7 +182,7 @@ template <class Carry> struct TileStatus {
 
 // For a few long rows: a block to a tile, and each tile looks back for the total of those before it.
 template <class Spec, int AXES, int VECTORS, int WARPS, bool ALIGNED> struct ScanTiles {
-  static constexpr bool FITS_64_REGISTERS = ALIGNED && sizeof(typename Spec::In) == 4 && sizeof(typename Spec::Out) == 4;
+  static constexpr bool FITS_64_REGISTERS = __CUDA_ARCH__ == 900 && ALIGNED && sizeof(typename Spec::In) == 4 && sizeof(typename Spec::Out) == 4;
   static constexpr int THREADS = 32 * WARPS, BLOCKS_PER_SM = (FITS_64_REGISTERS ? 1024 : 512) / THREADS;
   static constexpr int WINDOWS = 2;  // a look back covers this many times 32 tiles
   using Params = ScanParams<AXES>;

@@ -1,0 +1,50 @@
+"""Times the options for one step on the GPU, and remembers the fastest on disk."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from opfuse.cuda.plan import Plan, Step
+from opfuse.runtime import cache, launcher
+from opfuse.runtime.arrays import Held
+from opfuse.runtime.loaded_plan import LoadedPlan
+from opfuse.runtime.timing import time_steps
+from opfuse.runtime.toolkit import gpu
+from opfuse.support.elements import Array
+from opfuse.support.version import VERSION
+
+_MOST_OPTIONS = 10  # the model's best; the rest of the menu is far behind
+_EVICTED_BYTES = 128 << 20  # in a real program the weights come from memory, not from L2
+
+
+def fastest_option(
+    step: Step,
+    plan_with: Callable[[Mapping[str, str]], Plan],
+    arguments: Sequence[Held | int],
+    device: int,
+    upload: Callable[[Array, int], int],
+) -> str:
+    """The step runs alone, on buffers of its own: it reads the arguments, and changes none."""
+    assert step.choice is not None
+    problem, options = step.choice.problem, step.choice.options[:_MOST_OPTIONS]
+    target = plan_with({}).machine.target
+    key = repr(("tuning", VERSION, gpu(device).name, target, problem))
+    if (remembered := cache.read(key)) is not None:
+        return remembered.decode()
+    if len(options) == 1:
+        return options[0]
+
+    from rich.console import Console
+    from rich.progress import track
+
+    plans = {option: plan_with({problem: option}) for option in options}
+    for plan in plans.values():
+        plan.steps = [other for other in plan.steps if other.choice == step.choice][:1]
+    variants = [launch.variant for plan in plans.values() for launch in plan.launches]
+    launcher.load(variants, device, gpu(device).architecture_for(target))  # all at once, in parallel
+    console, seconds = Console(stderr=True), {}
+    for option in track(
+        options, f"tuning {step.name}", console=console, transient=True, disable=not console.is_terminal
+    ):
+        ((_, seconds[option]),) = time_steps(LoadedPlan(plans[option], device, upload), arguments, _EVICTED_BYTES)
+    best = min(options, key=seconds.__getitem__)
+    cache.write(key, best.encode())
+    return best

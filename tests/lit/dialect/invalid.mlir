@@ -1,0 +1,200 @@
+// RUN: opfuse-opt %s -split-input-file -verify-diagnostics
+
+func.func @contraction(%a: tensor<4x8xf16>, %b: tensor<7x4xf16>) {
+  // expected-error @+1 {{'opf.matmul' expected the contracted size of the right operand to be equal to 8, got 7}}
+  %0 = opf.matmul %a, %b : (tensor<4x8xf16>, tensor<7x4xf16>) -> tensor<4x4xf16>
+  return
+}
+
+// -----
+
+func.func @result_shape(%a: tensor<?x8xf16>, %b: tensor<8x4xf16>) {
+  // expected-error @+1 {{expected a result of shape [?, 4], got tensor<?x5xf16>}}
+  %0 = opf.matmul %a, %b : (tensor<?x8xf16>, tensor<8x4xf16>) -> tensor<?x5xf16>
+  return
+}
+
+// -----
+
+func.func @narrower_product(%a: tensor<8x8xf32>) {
+  // expected-error @+1 {{expected a result with f32 elements or wider ones}}
+  %0 = opf.matmul %a, %a : (tensor<8x8xf32>, tensor<8x8xf32>) -> tensor<8x8xf16>
+  return
+}
+
+// -----
+
+func.func @mixed_elements(%a: tensor<4xf16>, %b: tensor<4xf32>) {
+  // expected-error @+1 {{expected operands of one element type, got f16 and f32}}
+  %0 = opf.add %a, %b : (tensor<4xf16>, tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @broadcast(%a: tensor<4x3xf16>, %b: tensor<4xf16>) {
+  // expected-error @+1 {{expected dimension 0 of operand 1 to be equal to 3, got 4}}
+  %0 = opf.add %a, %b : (tensor<4x3xf16>, tensor<4xf16>) -> tensor<4x3xf16>
+  return
+}
+
+// -----
+
+func.func @integer_exp(%a: tensor<4xi32>) {
+  // expected-error @+1 {{expected operands to have float elements, got tensor<4xi32>}}
+  %0 = opf.exp %a : (tensor<4xi32>) -> tensor<4xi32>
+  return
+}
+
+// -----
+
+func.func @arity(%a: tensor<4xf32>) {
+  // expected-error @+1 {{expected 2 operands (a, b), got 1}}
+  %0 = opf.add %a : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @misspelt_op(%a: tensor<4xf32>) {
+  // expected-error @+1 {{unknown op 'opf.rellu'; did you mean 'opf.relu'?}}
+  %0 = opf.rellu %a : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @misspelt_attribute(%a: tensor<4xf32>) {
+  // expected-error @+1 {{has no attribute 'exlusive'; did you mean 'exclusive'?}}
+  %0 = opf.cumsum %a {exlusive} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @missing_attribute(%a: tensor<4xf32>) {
+  // expected-error @+1 {{expected the attribute 'axis', an integer}}
+  %0 = opf.softmax %a : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @axis(%a: tensor<4xf32>) {
+  // expected-error @+1 {{expected an axis from -1 to 0, got 1}}
+  %0 = opf.softmax %a {axis = 1} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @perm(%a: tensor<4x4xf32>) {
+  // expected-error @+1 {{expected distinct axes, got [1, 1]}}
+  %0 = opf.transpose %a {perm = [1, 1]} : (tensor<4x4xf32>) -> tensor<4x4xf32>
+  return
+}
+
+// -----
+
+func.func @reshape_sizes(%a: tensor<?x4xf32>) {
+  // expected-error @+1 {{expected an index operand for each ? of the result (2), got 0}}
+  %0 = opf.reshape %a : (tensor<?x4xf32>) -> tensor<?x?xf32>
+  return
+}
+
+// -----
+
+func.func @heads(%q: tensor<1x4x5x8xf16>, %k: tensor<1x4x2x8xf16>) {
+  // expected-error @+1 {{expected the number of query heads to be a multiple of 2, got 5}}
+  %0 = opf.attention %q, %k, %k : (tensor<1x4x5x8xf16>, tensor<1x4x2x8xf16>, tensor<1x4x2x8xf16>) -> tensor<1x4x5x8xf16>
+  return
+}
+
+// -----
+
+func.func @causal(%q: tensor<1x4x2x8xf16>) {
+  // expected-error @+1 {{expected 'causal' to be one of "bottom_right", "top_left", got "yes"}}
+  %0 = opf.attention %q, %q, %q {causal = "yes"} : (tensor<1x4x2x8xf16>, tensor<1x4x2x8xf16>, tensor<1x4x2x8xf16>) -> tensor<1x4x2x8xf16>
+  return
+}
+
+// -----
+
+func.func @cycle(%a: tensor<4xf32>) {
+  // expected-error @+1 {{%later is not defined before this use}}
+  %0 = opf.neg %later : (tensor<4xf32>) -> tensor<4xf32>
+  %later = opf.neg %0 : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+// expected-error @+1 {{expected a ranked tensor, got the unranked tensor<*xf32>}}
+func.func @unranked(%a: tensor<*xf32>) {
+  return
+}
+
+// -----
+
+// expected-error @+1 {{got tensor<4xui8>}}
+func.func @unsigned(%a: tensor<4xui8>) {
+  return
+}
+
+// -----
+
+// expected-error @+1 {{did you mean 'opf.donate'?}}
+func.func @argument_attribute(%a: tensor<4xf32> {opf.donated}) {
+  return
+}
+
+// -----
+
+func.func @returns(%a: tensor<4xf32>) -> tensor<4xf16> {
+  // expected-error @+1 {{expected the function's result types (tensor<4xf16>), got (tensor<4xf32>)}}
+  return %a : tensor<4xf32>
+}
+
+// -----
+
+func.func @overflow() {
+  // expected-error @+1 {{1.0e9 does not fit in f16}}
+  %0 = arith.constant dense<1.0e9> : tensor<f16>
+  return
+}
+
+// -----
+
+func.func @tensor_arith(%a: tensor<4xf32>) {
+  // expected-error @+1 {{'arith.addf' is not supported}}
+  %0 = arith.addf %a, %a : tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @region_escapes(%a: tensor<4xf32>, %n: index) {
+  %0 = kernel.map %a : (tensor<4xf32>) -> tensor<4xf32> body(%x: f32) {
+    // expected-error @+1 {{uses a value that is not defined before it, in its own region}}
+    %1 = opf.cast %n : (index) -> f32
+    kernel.yield %1 : f32
+  }
+  return
+}
+
+// -----
+
+func.func @fold_in_a_map(%a: tensor<4xf32>) {
+  // expected-error @+1 {{cannot hold kernel.fold in its region}}
+  %0 = kernel.map %a : (tensor<4xf32>) -> tensor<4xf32> body(%x: f32) {
+    %1 = kernel.fold %x {kind = "sum"} : (f32) -> f32
+    kernel.yield %1 : f32
+  }
+  return
+}
+
+// -----
+
+// expected-error @+1 {{lower the opf program again}}
+module attributes {launch.version = "0.0.0"} {
+}

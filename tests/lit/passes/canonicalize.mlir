@@ -1,0 +1,80 @@
+// RUN: opfuse-opt %s -p canonicalize --check-each | filecheck %s
+
+!t = tensor<2x3x4xf32>
+
+// CHECK-LABEL: @transposes
+// CHECK-NEXT: %[[T:.*]] = opf.transpose %x {perm = [2 : i64, 0 : i64, 1 : i64]}
+// CHECK-NEXT: return %[[T]], %x
+func.func @transposes(%x: !t) -> (tensor<4x2x3xf32>, !t) {
+  %0 = opf.transpose %x {perm = [1, 2, 0]} : (!t) -> tensor<3x4x2xf32>
+  %1 = opf.transpose %0 {perm = [1, 2, 0]} : (tensor<3x4x2xf32>) -> tensor<4x2x3xf32>
+  %2 = opf.transpose %1 {perm = [1, 2, 0]} : (tensor<4x2x3xf32>) -> !t
+  return %1, %2 : tensor<4x2x3xf32>, !t
+}
+
+// CHECK-LABEL: @reshapes
+// CHECK-NEXT: return %x
+func.func @reshapes(%x: tensor<?x8xf32>) -> tensor<?x8xf32> {
+  %0 = opf.reshape %x : (tensor<?x8xf32>) -> tensor<?x2x4xf32>
+  %1 = opf.reshape %0 : (tensor<?x2x4xf32>) -> tensor<?x8xf32>
+  return %1 : tensor<?x8xf32>
+}
+
+// CHECK-LABEL: @spelled_out_bias
+// CHECK-NEXT: opf.add %x, %bias
+func.func @spelled_out_bias(%x: !t, %bias: tensor<4xf32>) -> !t {
+  %0 = opf.reshape %bias : (tensor<4xf32>) -> tensor<1x1x4xf32>
+  %1 = opf.broadcast %0 : (tensor<1x1x4xf32>) -> tensor<1x3x4xf32>
+  %2 = opf.broadcast %1 : (tensor<1x3x4xf32>) -> !t
+  %3 = opf.add %x, %2 : (!t, !t) -> !t
+  return %3 : !t
+}
+
+// CHECK-LABEL: @constants
+// CHECK-NEXT: arith.constant dense<[3.000000e+00, 5.000000e+00]> : tensor<2xf32>
+// CHECK-NEXT: return
+func.func @constants() -> tensor<2xf32> {
+  %0 = arith.constant dense<[1.0, 3.0]> : tensor<2xf32>
+  %1 = arith.constant dense<4.0> : tensor<f32>
+  %2 = opf.sqrt %1 : (tensor<f32>) -> tensor<f32>
+  %3 = opf.add %0, %2 : (tensor<2xf32>, tensor<f32>) -> tensor<2xf32>
+  return %3 : tensor<2xf32>
+}
+
+// CHECK-LABEL: @sizes_come_from_arguments
+// CHECK-NOT: opf.exp
+// CHECK: tensor.dim %x
+func.func @sizes_come_from_arguments(%x: tensor<?xf32>) -> index {
+  %zero = arith.constant 0 : index
+  %0 = opf.exp %x : (tensor<?xf32>) -> tensor<?xf32>
+  %1 = tensor.dim %0, %zero : tensor<?xf32>
+  return %1 : index
+}
+
+// Kept: equal types, but the sizes may swap.
+// CHECK-LABEL: @reshape_of_two_unknowns
+// CHECK-NEXT: opf.reshape
+func.func @reshape_of_two_unknowns(%x: tensor<?x?xf32>, %m: index, %n: index) -> tensor<?x?xf32> {
+  %0 = opf.reshape %x, %m, %n : (tensor<?x?xf32>, index, index) -> tensor<?x?xf32>
+  return %0 : tensor<?x?xf32>
+}
+
+// Kept: the broadcast is what gives the result its shape.
+// CHECK-LABEL: @needed_broadcast
+// CHECK-NEXT: opf.broadcast
+func.func @needed_broadcast(%y: tensor<4xf32>) -> !t {
+  %0 = opf.broadcast %y : (tensor<4xf32>) -> !t
+  %1 = opf.add %0, %y : (!t, tensor<4xf32>) -> !t
+  return %1 : !t
+}
+
+// Kept: a cast promises its rounding, and folding would add one.
+// CHECK-LABEL: @roundings
+// CHECK: opf.sqrt
+// CHECK: opf.cast
+func.func @roundings() -> tensor<f16> {
+  %0 = arith.constant dense<2.0> : tensor<f16>
+  %1 = opf.sqrt %0 : (tensor<f16>) -> tensor<f16>
+  %2 = opf.cast %1 : (tensor<f16>) -> tensor<f16>
+  return %2 : tensor<f16>
+}

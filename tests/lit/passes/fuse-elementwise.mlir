@@ -1,0 +1,63 @@
+// RUN: opfuse-opt %s -p fuse-elementwise --check-each | filecheck %s
+
+!t = tensor<?x4xf32>
+
+// CHECK-LABEL: @chain
+// CHECK-NEXT: kernel.map %x, %y :
+// CHECK-NEXT: body(%{{.*}}: f32, %{{.*}}: f32) {
+// CHECK-NEXT:   opf.exp
+// CHECK-NEXT:   opf.mul
+// CHECK-NEXT:   kernel.yield
+func.func @chain(%x: !t, %y: tensor<4xf32>) -> !t {
+  %0 = opf.exp %x : (!t) -> !t
+  %1 = opf.mul %0, %y : (!t, tensor<4xf32>) -> !t
+  return %1 : !t
+}
+
+// CHECK-LABEL: @softmax_then_more
+// CHECK-NEXT: kernel.reduce %x {axes = [1 : i64]} :
+// CHECK:        kernel.fold %{{.*}} {kind = "max"}
+// CHECK:        kernel.fold %{{.*}} {kind = "sum"}
+// CHECK:        opf.log %{{.*}} : (f32) -> f32
+func.func @softmax_then_more(%x: !t) -> !t {
+  %0 = opf.softmax %x {axis = -1} : (!t) -> !t
+  %1 = opf.log %0 : (!t) -> !t
+  return %1 : !t
+}
+
+// CHECK-LABEL: @gather
+// CHECK: kernel.map
+// CHECK:   kernel.index
+// CHECK:   kernel.load %{{.*}} : (tensor<?x4xf32>, i64, i64) -> f32
+func.func @gather(%table: !t, %ids: tensor<?xi32>) -> !t {
+  %0 = opf.take %table, %ids {axis = 0} : (!t, tensor<?xi32>) -> !t
+  return %0 : !t
+}
+
+// Not merged: a scatter has no value at the point.
+// CHECK-LABEL: @after_a_scatter
+// CHECK:   kernel.scatter
+// CHECK: kernel.map
+// CHECK:   opf.neg
+func.func @after_a_scatter(%x: !t, %at: tensor<2xi32>, %rows: tensor<2x4xf32>) -> !t {
+  %0 = opf.put %x, %at, %rows {axis = 0} : (!t, tensor<2xi32>, tensor<2x4xf32>) -> !t
+  %1 = opf.neg %0 : (!t) -> !t
+  return %1 : !t
+}
+
+// Not merged: the exp would be redone for every row.
+// CHECK-LABEL: @stretched
+// CHECK: kernel.map %y :
+// CHECK: kernel.map %x, %{{.*}} :
+func.func @stretched(%x: !t, %y: tensor<4xf32>) -> !t {
+  %0 = opf.exp %y : (tensor<4xf32>) -> tensor<4xf32>
+  %1 = opf.mul %x, %0 : (!t, tensor<4xf32>) -> !t
+  return %1 : !t
+}
+
+// CHECK-LABEL: @views_need_no_kernel
+// CHECK-NOT: kernel.
+func.func @views_need_no_kernel(%x: !t) -> tensor<4x?xf32> {
+  %0 = opf.transpose %x {perm = [1, 0]} : (!t) -> tensor<4x?xf32>
+  return %0 : tensor<4x?xf32>
+}

@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+
+from opfuse import program
+from opfuse.cli import opt, run
+from tests.programs import ROOT
+
+SCAN = """// input: x=[1,2,3]
+func.func @main(%x: tensor<?xi32>, %scale: tensor<?xi32>) -> tensor<?xi32> {
+  %0 = opf.cumsum %x : (tensor<?xi32>) -> tensor<?xi32>
+  %1 = opf.mul %0, %scale : (tensor<?xi32>, tensor<?xi32>) -> tensor<?xi32>
+  return %1 : tensor<?xi32>
+}
+"""
+
+
+@pytest.fixture
+def scan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "scan.mlir").write_text(SCAN)
+    return "scan.mlir"
+
+
+def test_inputs_come_from_comments_flags_and_files(scan):
+    np.save("scale.npy", np.array([1, 10, 100], ">i4"))
+    assert run.main([scan, "--input", "scale=@scale.npy", "--output", "out.npz", "--target", "cpu"]) == 0
+    assert np.load("out.npz")["result0"].tolist() == [1, 30, 600]
+    assert run.main([scan, "--input", "x=7", "--output", "out.npz", "--target", "cpu"]) == 0
+    assert np.load("out.npz")["result0"].shape == (7,)  # scale's size follows from x's
+
+
+@pytest.mark.parametrize(
+    "given, message",
+    [
+        ("scal=3", "has no argument 'scal'; did you mean 'scale'?"),
+        ("scale", "expected an input as name="),
+        ("scale=[1.5,2,3]", "expected 'scale' to hold i32 numbers, got 1.5"),
+        ("scale=[[1],[2,3]]", "equal lengths"),
+        ("scale=2x2", "to be tensor<?xi32>, got shape [2, 2]"),
+        ("scale=4", "scan.mlir:4:3: error: expected dimension 0 of operand 1 to be equal to 3"),
+        ("scale=@missing.npy", "cannot read missing.npy"),
+        ("scale=@objects.npy", "pickles are refused"),
+        ("scale=" + "9" * 30, "too large"),
+    ],
+)
+def test_bad_inputs(scan, capsys, given, message):
+    np.save("objects.npy", np.array([{}]))
+    assert run.main([scan, "--input", given]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_mismatch_fails_the_check(scan, capsys, monkeypatch):
+    honest = program.interpret
+    monkeypatch.setattr(program, "interpret", lambda *given: [each + 1 for each in honest(*given)])
+    assert run.main([scan, "--check", "--target", "cpu"]) == 1
+    assert "check failed: result 0 is" in capsys.readouterr().err
+
+
+def test_an_error_has_a_caret_and_leaves_the_output_file(tmp_path, capsys):
+    (bad := tmp_path / "bad.mlir").write_text(SCAN.replace("opf.mul", "opf.mull"))
+    (out := tmp_path / "out.mlir").write_text("kept")
+    assert opt.main([str(bad), "-o", str(out)]) == 1
+    heading, line, caret = capsys.readouterr().err.splitlines()
+    assert heading == f"{bad}:4:8: error: unknown op 'opf.mull'; did you mean 'opf.mul'?"
+    assert line[len(caret) - 1 :].startswith("opf.mull") and out.read_text() == "kept"
+
+
+@pytest.mark.parametrize(
+    "comment, message",
+    [("// expected-error {{nothing}}\n", 'expected error "nothing" was not produced'), ("oops\n", "unexpected error")],
+)
+def test_verify_diagnostics_fails_both_ways(tmp_path, capsys, comment, message):
+    (path := tmp_path / "test.mlir").write_text(comment + SCAN)
+    assert opt.main([str(path), "--verify-diagnostics"]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(tmp_path, capsys, encoding):
+    (path := tmp_path / "é scan.mlir").write_bytes(SCAN.replace("\n", "\r\n").encode(encoding))
+    assert run.main([str(path), "--input", "scale=[1,1,1]", "--target", "cpu"]) == 0
+    assert "[1, 3, 6]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (["--emit", "cuda"], "add -p to-cuda"),
+        (["--fuse-gem"], "did you mean '--fuse-gemm'"),
+        (["--lower-to-cuda"], "run to-kernels first"),
+    ],
+)
+def test_bad_flags(capsys, flags, message):
+    assert opt.main([str(ROOT / "examples/residual.mlir"), *flags]) == 1
+    assert message in capsys.readouterr().err

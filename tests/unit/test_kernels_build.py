@@ -1,0 +1,98 @@
+"""NVRTC needs no GPU, so every example's kernels are built here, and the tuned ones must come out clean."""
+
+import importlib.util
+import struct
+
+import pytest
+
+import opfuse
+from opfuse.cli import opt
+from opfuse.cuda.plan import Machine
+from opfuse.cuda.planner import Planner
+from opfuse.program import entry_function
+from opfuse.runtime.nvrtc import compile_source, compile_variants
+from tests.programs import ROOT, trace
+from tests.unit.test_cases import LOWERABLE
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs the cuda12 or cuda13 extra")
+EXAMPLES = sorted((ROOT / "examples").rglob("*.mlir"))
+
+
+def build(text, target, **machine):
+    """The names of the tuned kernels."""
+    module = opfuse.parse(text)
+    opfuse.Pipeline("to-cuda", target=target).run(module)
+    plan = Planner(entry_function(module)).main_plan(Machine(target, **machine))
+    built = compile_variants((launch.variant for launch in plan.launches), target)
+    assert [line for variant, binary in built.items() if variant.is_tuned for line in binary.slowdowns()] == []
+    return [variant.name for variant in built if variant.is_tuned]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("path", EXAMPLES + LOWERABLE, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_it_builds_with_no_spill_and_no_serialised_wgmma(path, target):
+    build(path.read_text(), target)
+
+
+def test_the_decoder_layer_takes_all_three_fast_paths():
+    names = " ".join(build((ROOT / "examples" / "decoder_layer.mlir").read_text(), "sm_90a"))
+    assert all(name in names for name in ("cumsum_", "attention_packed_d64", "gemm_add_128x", "gemm_silu_mul_128x"))
+
+
+@pytest.mark.parametrize("features", [32, 64, 128, 256])
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": "top_left", "window": 99, "softcap": 30.0}], ids=["plain", "options"]
+)
+def test_attention_is_clean_at_every_head_size(features, options):
+    dense = trace(lambda ops, q: ops.attention(q, q, q, **options), f"?x?x8x{features}xbf16")
+    packed = trace(lambda ops, q, at: ops.varlen_attention(q, q, q, at, at, **options), f"?x8x{features}xf16", "?xi32")
+    assert build(dense, "sm_90a") + build(packed, "sm_90a") == [
+        f"attention_{kind}_d{features}" for kind in ("dense", "packed")
+    ]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("factor, result", [("i8", "i32"), ("f32", "f32")])
+def test_integers_and_tf32_reach_tensor_cores(target, factor, result):
+    assert build(trace(lambda ops, a: ops.matmul(a, a, to=result), f"?x?x{factor}"), target, tf32=True)
+
+
+def test_a_spill_is_noticed():
+    source = """extern "C" __global__ void __launch_bounds__(1024, 2) crowded(volatile float* x) {
+      float held[64];
+      for (int i = 0; i < 64; ++i) held[i] = x[i];
+      for (int i = 0; i < 64; ++i) x[i] = held[63 - i];
+    }"""
+    for _ in ("compiled", "from the cache"):
+        assert "crowded" in compile_source(source, "sm_90a").slowdowns()[0]
+
+
+def test_a_serialised_wgmma_is_noticed():
+    headers = "".join(
+        (ROOT / "opfuse/cuda/include" / f"{name}.cuh").read_text() for name in ("core", "shared_tiles", "wgmma")
+    )
+    source = "\n".join(line for line in headers.splitlines() if not line.startswith(("#include", "#pragma once")))
+    source += """
+    extern "C" __global__ void impatient(float* out, u64 a) {
+      float sums[16] = {};
+      wgmma::fence();
+      wgmma::multiply<f16, true, true>(sums, a, a, 1);
+      sums[0] += out[1];
+      wgmma::multiply<f16, true, true>(sums, a, a, 1);
+      wgmma::commit();
+      out[0] = sums[0];
+    }"""
+    assert any("wgmma" in line or "GMMA" in line for line in compile_source(source, "sm_90a").slowdowns())
+
+
+def test_the_command_writes_whole_cubins_and_ptx(tmp_path):
+    for form in ("cubin", "cubin", "ptx"):  # the second comes from the cache
+        assert (
+            opt.main([str(ROOT / "examples/residual.mlir"), "--to-cuda", "--emit", form, "-o", str(tmp_path / form)])
+            == 0
+        )
+    cubin = (tmp_path / "cubin").read_bytes()
+    (segments,), (size, count) = struct.unpack_from("<Q", cubin, 32), struct.unpack_from("<HH", cubin, 54)
+    assert cubin.startswith(b"\x7fELF") and len(cubin) >= segments + size * count
+    ptx = (tmp_path / "ptx").read_text()
+    assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" in ptx and "\0" not in ptx
