@@ -38,8 +38,9 @@ def time_steps(loaded: LoadedPlan, arguments: Sequence[Held | int], evict: int =
     cupy.cuda.Device().synchronize()
     timed = []
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        *memory, addresses = loaded.allocate(arguments, cupy_framework())
-        memory.append(cupy.cuda.alloc(evict))
+        results, scratch, addresses = loaded.allocate(arguments, cupy_framework())
+        memory: list[Any] = [*results, scratch, cupy.cuda.alloc(evict)]
+        del results, scratch
 
         def launch(ready: Sequence[Ready]) -> None:
             if evict:

@@ -45,9 +45,10 @@ class Remarks(Instrument):
     def __init__(self, report: Callable[[Diagnostic], object]) -> None:
         self._report = report
         self._misses: dict[object, Diagnostic] = {}
-        self._said: set[Diagnostic] = set()
+        self._settled: set[object] = set()  # some passes run twice, and meet what they made or refused
 
     def applied(self, event: Event) -> None:
+        self._settled.add(_purpose(event))
         if event.rule.description or not is_built_in(event.rule):
             self._report(_remark(event, "was", ""))
 
@@ -55,15 +56,18 @@ class Remarks(Instrument):
         assert event.miss is not None
         if not is_built_in(event.rule) or (event.rule.description and event.miss.is_explained):
             # Of several rules with one purpose, the last is the most general.
-            purpose = (event.place, event.rule.description or event.rule.name)
-            self._misses[purpose] = _remark(event, "was not", f": {event.miss.reason}")
+            self._misses[_purpose(event)] = _remark(event, "was not", f": {event.miss.reason}")
 
     def after_pass(self, each: ModulePass, module: ModuleOp) -> None:
-        for remark in self._misses.values():
-            if remark not in self._said:  # some passes run twice
-                self._said.add(remark)
+        for purpose, remark in self._misses.items():
+            if purpose not in self._settled:
                 self._report(remark)
+        self._settled.update(self._misses)
         self._misses.clear()
+
+
+def _purpose(event: Event) -> object:
+    return event.place, event.rule.description or event.rule.name
 
 
 def _remark(event: Event, verb: str, reason: str) -> Diagnostic:

@@ -102,6 +102,12 @@ template <int COUNT, int I = 0, class Step> DEV void static_for(Step step) {
   }
 }
 
+// Hides where a value came from, so that the compiler cannot keep everything derived from it in registers.
+template <class T> DEV void forget(T& x) {
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(x));
+  else asm volatile("" : "+r"(x));
+}
+
 template <class T> DEV T shuffle(T x, int lane) { return T(__shfl_sync(ALL_LANES, +x, lane)); }
 template <class T> DEV T shuffle_up(T x, int distance) { return T(__shfl_up_sync(ALL_LANES, +x, distance)); }
 template <class T> DEV T shuffle_xor(T x, int mask) { return T(__shfl_xor_sync(ALL_LANES, +x, mask)); }

@@ -76,7 +76,7 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
   static DEV void each_pair(const GemmProblem<Body>& p, const Operand<4>& operand, int4 corner, int right, Step step) {
     const int lane = threadIdx.x % 32, column = corner.w + lane % 4 * 2;
     i64 stride = HOW == PAIRS ? 1 : operand.strides[3];
-    if constexpr (HOW == SINGLY) asm volatile("" : "+l"(stride));  // or every multiple of it is kept in a register
+    if constexpr (HOW == SINGLY) forget(stride);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int where[] = {corner.x, corner.y, corner.z + lane / 4 + 8 * half};

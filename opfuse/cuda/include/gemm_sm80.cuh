@@ -28,30 +28,33 @@ template <class T, bool K_MAJOR> struct SlabLoader {
   static constexpr int SLAB_K = SLAB_ROW_BYTES / sizeof(T), CHUNK = 16 / sizeof(T);
   const T* source;  // this thread's first chunk
   i64 pitch;
-  int side_left;  // how much of m or n there is from that chunk on
+  int side_left;  // how much of m or n there is from the slab's start on
 
-  DEV SlabLoader(const Operand<4>& factor, const GemmTile& tile, int first) : pitch(factor.strides[K_MAJOR ? 2 : 3]) {
+  DEV SlabLoader(const Operand<4>& factor, const GemmTile& tile, int first)
+      : pitch(factor.strides[K_MAJOR ? 2 : 3]), side_left(int(factor.sizes[2]) - first) {
     const int row = threadIdx.x / 8, column = threadIdx.x % 8 * CHUNK, batch[] = {tile.outer, tile.inner};
     const int side = first + (K_MAJOR ? row : column), k = tile.first_k + (K_MAJOR ? column : row);
     source = factor.address<T>(batch) + (K_MAJOR ? side * pitch + k : k * pitch + side);
-    side_left = int(factor.sizes[2]) - side;
   }
 
-  DEV void load_next(u32 slab, int k_left) {
+  // A copy of variable size takes several more instructions, so only a slab at an EDGE pays for it.
+  template <bool EDGE> DEV void load_next(u32 slab, int k_left) {
     const int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
-    const int rows = K_MAJOR ? side_left : k_left - row, columns = K_MAJOR ? k_left - chunk * CHUNK : side_left;
+    const int rows = (K_MAJOR ? side_left : k_left) - row, columns = (K_MAJOR ? k_left : side_left) - chunk * CHUNK;
     const int bytes = greatest(least(columns, CHUNK), 0) * sizeof(T);
-#pragma unroll
+    const u32 target = slab + slab_offset(row, chunk);
+#pragma unroll(EDGE ? 1 : 4)
     for (int down = 0; down < 64; down += 16)
-      copy_async(slab + slab_offset(row, chunk) + down * SLAB_ROW_BYTES, source + down * pitch, down < rows ? bytes : 0);
+      copy_async(target + down * SLAB_ROW_BYTES, source + down * pitch, !EDGE ? 16 : down < rows ? bytes : 0);
     source += K_MAJOR ? SLAB_K : SLAB_K * pitch;
   }
 
-  // The `index`th 16 of the slab's m or n, at one of its four steps of K.
-  static DEV void read(u32 (&registers)[4], u32 slab, int index, int step) {
-    const int lane = threadIdx.x % 32;
-    if constexpr (K_MAJOR) load_fragment(registers, slab + fragment_offset(16 * index, step));
-    else load_fragment<true>(registers, slab + 16 * step * SLAB_ROW_BYTES + slab_offset(lane / 16 * 8 + lane % 8, 2 * index + lane / 8 % 2));
+  // The `index`th 16 of the slab's m or n, at one of its four steps of K. Of the four 8 x 8 blocks, mma
+  // wants those of A in order of m first, and those of B in order of K first.
+  template <bool IS_B> static DEV void read(u32 (&registers)[4], u32 slab, int index, int step) {
+    const int line = threadIdx.x % 8, block = threadIdx.x % 32 / 8;
+    const int side = 2 * index + (IS_B ? block / 2 : block % 2), k = 2 * step + (IS_B ? block % 2 : block / 2);
+    load_fragment<!K_MAJOR>(registers, slab + (K_MAJOR ? side : k) * 8 * SLAB_ROW_BYTES + slab_offset(line, K_MAJOR ? k : side));
     if constexpr (is_same<T, f32>) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(registers[i]) : "f"(__uint_as_float(registers[i])));
@@ -80,41 +83,50 @@ template <class Body, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class O
       const int down = threadIdx.x / 64, across = threadIdx.x / 32 % 2;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        LoaderA::read(a[i], stage + down * SLAB, i, step);
-        LoaderB::read(b[i], stage + (2 + (IS_PAIR ? i / 2 : across)) * SLAB, IS_PAIR ? 2 * across + i % 2 : i, step);
+        LoaderA::template read<false>(a[i], stage + down * SLAB, i, step);
+        LoaderB::template read<true>(b[i], stage + (2 + (IS_PAIR ? i / 2 : across)) * SLAB, IS_PAIR ? 2 * across + i % 2 : i, step);
       }
     }
 
-    DEV void multiply(TensorCoreSum<T> (&sums)[4][4][8]) const {
+    DEV void multiply(TensorCoreSum<T> (&sums)[16][8]) const {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
 #pragma unroll
-        for (int j = 0; j < 8; ++j) mma<T>(sums[i][j / 2] + j % 2 * 4, a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]);
+        for (int j = 0; j < 8; ++j) mma<T>(sums[4 * i + j / 2] + j % 2 * 4, a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
     }
   };
 
-  static DEV void multiply(const Params& p, const GemmTile& tile, TensorCoreSum<T> (&sums)[4][4][8]) {
+  static DEV void multiply(const Params& p, const GemmTile& tile, TensorCoreSum<T> (&sums)[16][8]) {
     const u32 stages = shared_address(&dynamic_shared<Shared>());
     LoaderA a[] = {{p.a, tile, tile.row}, {p.a, tile, tile.row + 64}};
     LoaderB b[] = {{p.b[0], tile, tile.column}, {p.b[IS_PAIR], tile, tile.column + (IS_PAIR ? 0 : 64)}};
+    const bool is_interior = a[1].side_left >= 64 && b[1].side_left >= 64;
     int k_to_load = tile.last_k - tile.first_k;
-    auto load_part = [&](int stage, int part) {  // past the end of K it loads zeros, which spares a branch
-      const u32 slab = stages + (4 * stage + part) * SLAB;
-      if (part < 2) a[part % 2].load_next(slab, k_to_load);
-      else b[part % 2].load_next(slab, k_to_load);
-      if (part == 3) commit_copies(), k_to_load -= SLAB_K;
-    };
+    auto load_slabs = [&](int stage, auto is_edge) {
 #pragma unroll
-    for (int part = 0; part < 4 * (STAGES - 1); ++part) load_part(part / 4, part % 4);
+      for (int i = 0; i < 2; ++i) {
+        a[i].template load_next<bool(decltype(is_edge){})>(stages + (4 * stage + i) * SLAB, k_to_load);
+        b[i].template load_next<bool(decltype(is_edge){})>(stages + (4 * stage + 2 + i) * SLAB, k_to_load);
+      }
+    };
+    auto load_stage = [&](int stage) {
+      if (is_interior && k_to_load >= SLAB_K) load_slabs(stage, Constant<false>{});
+      else if (k_to_load > 0) load_slabs(stage, Constant<true>{});
+      commit_copies();
+      k_to_load -= SLAB_K;
+    };
+#pragma unroll 1
+    for (int stage = 0; stage < STAGES - 1; ++stage) load_stage(stage);
     wait_for_copies<STAGES - 2>();
     __syncthreads();
 
     Factors factors[2];  // one step's are read while the last step's are multiplied
     factors[0].read(stages, 0);
-    for (int k = tile.first_k, reading = 0, filling = STAGES - 1; k < tile.last_k; k += SLAB_K) {
+    int reading = 0, filling = STAGES - 1;
+    do {
+      load_stage(filling);
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        if (step < 2) load_part(filling, 2 * step), load_part(filling, 2 * step + 1);
         if (step == 3) {
           wait_for_copies<STAGES - 2>();
           __syncthreads();
@@ -123,34 +135,35 @@ template <class Body, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class O
         factors[(step + 1) % 2].read(stages + 4 * reading * SLAB, (step + 1) % 4);
         factors[step % 2].multiply(sums);
       }
-    }
+    } while (k_to_load > -(STAGES - 1) * SLAB_K);
     wait_for_copies<0>();
   }
 
   static DEV void run(const Params& p) {
     wait_for_previous_kernel();
     const GemmTile tile = TileOrder<128, COLUMNS>(p).locate(p, blockIdx.x);
-    TensorCoreSum<T> sums[4][4][8] = {};
+    TensorCoreSum<T> sums[16][8] = {};  // the warp's fragments, four to a row
     multiply(p, tile, sums);
 
-    // Sixteen rows a turn, with the later rows' sums moving up: unrolled, this would run out of registers.
-    constexpr int BATCH = Body::Inputs::COUNT <= 2 && !InputAccess::count(SINGLY) ? 2 : 1;
-    const int first_row = tile.row + threadIdx.x / 64 * 64, column = tile.column + threadIdx.x / 32 % 2 * 16 * ACROSS;
+    // A few fragments a turn, with the later ones' sums moving up: unrolled, this would run out of registers.
+    constexpr int OPERANDS = Body::Inputs::COUNT + Body::Outputs::COUNT;
+    constexpr int BATCH = InputAccess::count(SINGLY) || OutputAccess::count(SINGLY) || OPERANDS > 3 ? 1 : 2;
+    const int first_row = tile.row + threadIdx.x / 64 * 64, first_column = tile.column + threadIdx.x / 32 % 2 * 16 * ACROSS;
 #pragma unroll 1
-    for (int row = first_row; row < least(first_row + 64, p.m()); row += 16) {
-#pragma unroll
-      for (int first = 0; first < ACROSS; first += BATCH) {
+    for (int first = 0; first < 16; first += BATCH) {
+      const int row = first_row + first / 4 * 16, column = first_column + first % 4 * 16;
+      if (first % 4 < ACROSS) {
         EpilogueFragment<Body, InputAccess, OutputAccess> fragments[BATCH];
 #pragma unroll
-        for (int j = first; j < first + BATCH; ++j) fragments[j - first].load(p, {tile.outer, tile.inner, row, column}, 16 * j);
+        for (int i = 0; i < BATCH; ++i) fragments[i].load(p, {tile.outer, tile.inner, row, column}, 16 * i);
 #pragma unroll
-        for (int j = first; j < first + BATCH; ++j) {
-          fragments[j - first].compute(sums[0][j], sums[0][(j + ACROSS) % 4]);
-          fragments[j - first].store(p, {tile.out_outer, tile.inner, row, column}, 16 * j);
+        for (int i = 0; i < BATCH; ++i) {
+          fragments[i].compute(sums[i], sums[i + ACROSS]);
+          fragments[i].store(p, {tile.out_outer, tile.inner, row, column}, 16 * i);
         }
       }
 #pragma unroll
-      for (int i = 0; i < 3 * 32; ++i) sums[i / 32][i / 8 % 4][i % 8] = sums[i / 32 + 1][i / 8 % 4][i % 8];
+      for (int i = 0; i < 8 * (16 - BATCH); ++i) sums[i / 8][i % 8] = sums[i / 8 + BATCH][i % 8];
     }
   }
 };

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+# The major version of CUDA that the driver supports: 13, or 12 for an older one.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo 12 || echo 13)
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.installed
+	@mkdir -p build
+	$(BIN)/opfuse-opt examples/decoder_layer.mlir -p to-cuda --remarks --emit cubin -o build/decoder_layer.cubin
+	$(BIN)/opfuse-run examples/decoder_layer.mlir --check
+
+test: $(VENV)/.installed-torch
+	$(BIN)/pytest -q -n auto
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy opfuse
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed-torch
+	$(BIN)/python -m benchmarks --plot docs/gemm_rows.svg
+
+$(VENV)/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "opfuse needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev,cuda$(CUDA)]'
+	@touch $@
+
+# The interpreter is tested against torch, and the benchmarks' peers come through it.
+$(VENV)/.installed-torch: $(VENV)/.installed
+	$(BIN)/pip install --quiet torch==2.13.0
+	@touch $@
