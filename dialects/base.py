@@ -171,6 +171,8 @@ class Op(IRDLOperation, HasShapeRule):
         attributes: Mapping[str, Attribute] = {},
         **rest: Any,
     ) -> Self:
+        if not properties and not attributes:
+            return super().create(**rest)
         known = signature(cls).attributes
         given = {**attributes, **properties}
         respelled = {name: _respell(given[name], known[name]) for name in given if name in known}

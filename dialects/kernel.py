@@ -68,7 +68,7 @@ class RegionKernel(Op):
 
     def inputs(self) -> Iterator[tuple[SSAValue, BlockArgument]]:
         """Each input, with the region's argument for it."""
-        return zip(self.operands[self.own_operands :], self.block.args[self.own_arguments :], strict=False)
+        return zip(tuple(self.operands)[self.own_operands :], self.block.args[self.own_arguments :], strict=False)
 
     def pointwise_inputs(self) -> list[SSAValue]:
         return [value for value, argument in self.inputs() if is_tensor(value) and not is_tensor(argument)]

@@ -84,14 +84,15 @@ def rebuild(
     """A kernel with op's region, whose results are those to `keep`, then the absorbed op's."""
     at_point: dict[SSAValue, SSAValue] = dict(zip(op.results, op.yielded, strict=True))
     domain = op.domain(rewrite.shapes) if isinstance(op, kernel.FreeDomainKernel) else None
-    body = Body.taken_from(rewrite, op)
+    body = Body.reopened(rewrite, op)
     yielded = [at_point[result] for result in keep]
     types: list[Attribute] = [result.type for result in keep]
     if absorbed is not None:
         yielded.append(inline_elementwise(body, absorbed, at_point))
         types.append(absorbed.results[0].type)
-    rebuilt = body.finish(type(op), yielded, types, domain, op.operands[: op.own_operands], **op.properties)
-    rebuilt.location = op.location
+    rebuilt = body.finish(
+        type(op), yielded, types, domain, op.operands[: op.own_operands], op.location, **op.properties
+    )
     for old, new in zip(keep, rebuilt.results, strict=False):
         rewrite.redirect(old, new)
     if is_dead(op):  # or else it goes with the absorbed op, its last reader
@@ -99,14 +100,29 @@ def rebuild(
     return rebuilt
 
 
+def _grow_in_place(rewrite: Rewrite, op: kernel.RegionKernel, out: OpResult) -> SSAValue:
+    """The usual case, in which the results stay as they are, and the op need not be made anew."""
+    (result,), terminator = op.results, op.block.last_op
+    assert terminator is not None
+    body = Body.reopened(rewrite, op)
+    terminator.operands = [inline_elementwise(body, out.op, {result: terminator.operands[0]})]
+    op.operands = [*op.operands[: op.own_operands], *body.inputs]
+    op.detach()
+    Rewriter.insert_op(op, InsertPoint.before(out.op))
+    result.name_hint = out.name_hint
+    return result
+
+
 @builder
 def absorb(rewrite: Rewrite, out: OpResult, into: SSAValue) -> SSAValue:
     """The kernel moves down to `out`, where all the operands exist; its earlier readers move below it."""
     op = _kernel_of(into)
+    if len(op.results) == 1 and into.type == out.type and only_user(out, into) and not op.sizes():
+        return _grow_in_place(rewrite, op, out)
     dependents = _dependents_between(op, out.op)
     keep = [result for result in op.results if _is_read_elsewhere(result, out.op)]
     grown = rebuild(rewrite, op, keep, out.op)
-    for dependent in dependents:
+    for dependent in reversed(dependents):
         dependent.detach()
-    Rewriter.insert_op(dependents, InsertPoint.after(grown))
+        Rewriter.insert_op(dependent, InsertPoint.after(grown))
     return grown.results[-1]

@@ -1,9 +1,9 @@
 """Builds the region of a kernel op."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from xdsl.dialects.builtin import IndexType
+from xdsl.dialects.builtin import IndexType, LocationAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from opfuse.dialects import kernel, opf, region
@@ -19,21 +19,19 @@ from opfuse.support.elements import I1, I64, Element
 class Body:
     """A region under construction, and the inputs that it reads. Its methods give scalars."""
 
-    def __init__(self, rewrite: Rewrite) -> None:
+    def __init__(self, rewrite: Rewrite, block: Block | None = None) -> None:
         self.rewrite = rewrite
-        self.block = Block()
+        self.block = Block() if block is None else block
+        self._yield = self.block.last_op
         self._arguments: dict[tuple[SSAValue, Attribute], SSAValue] = {}  # by input, and how it is read
-        self._inputs: list[SSAValue] = []
+        self.inputs: list[SSAValue] = []
 
     @staticmethod
-    def taken_from(rewrite: Rewrite, op: kernel.RegionKernel) -> "Body":
-        """Moves the op's region out, less its yield, so that growing a kernel costs the same at any length."""
-        body = Body(rewrite)
+    def reopened(rewrite: Rewrite, op: kernel.RegionKernel) -> "Body":
+        """The op's own region, not a copy, so that growing a kernel costs the same at any length."""
+        body = Body(rewrite, op.block)
         body._arguments = {(value, argument.type): argument for value, argument in op.inputs()}
-        body._inputs = [value for value, _ in op.inputs()]
-        body.block = op.regions[0].detach_block(0)
-        assert body.block.last_op is not None
-        body.block.erase_op(body.block.last_op)
+        body.inputs = [value for value, _ in op.inputs()]
         return body
 
     def include(self, op: kernel.RegionKernel, own_arguments: Sequence[SSAValue]) -> list[SSAValue]:
@@ -51,7 +49,7 @@ class Body:
     def _input(self, value: SSAValue, type: Attribute) -> SSAValue:
         if (value, type) not in self._arguments:
             self._arguments[value, type] = self.argument(type, value.name_hint)
-            self._inputs.append(value)
+            self.inputs.append(value)
         return self._arguments[value, type]
 
     def read(self, value: SSAValue) -> SSAValue:
@@ -100,7 +98,10 @@ class Body:
     def add(self, op: Operation) -> SSAValue:
         root = self.rewrite.root
         op.location = root.location if op.name == root.name else named_location(root)
-        self.block.add_op(op)
+        if self._yield is None:
+            self.block.add_op(op)
+        else:
+            self.block.insert_op_before(op, self._yield)
         return op.results[0]
 
     def finish(
@@ -110,19 +111,25 @@ class Body:
         result_types: Sequence[Attribute],
         domain: Shape | None = None,
         own_operands: Sequence[SSAValue] = (),
+        location: LocationAttr | None = None,
         **attributes: Any,
     ) -> kernel.RegionKernel:
         """Inserts the kernel op. A map or a reduce needs its `domain`."""
-        self.block.add_op(region.YieldOp.of(yielded, []))
-        own_arguments = len(self.block.args) - len(self._inputs)
+        if self._yield is None:
+            self.block.add_op(region.YieldOp.of(yielded, []))
+        else:
+            self._yield.operands = yielded
+            assert self.block.parent is not None
+            self.block.parent.detach_block(self.block)
+        own_arguments = len(self.block.args) - len(self.inputs)
         self._drop_unused(own_arguments)
-        arguments = self.block.args[own_arguments:]
-        pointwise = [value for value, held in zip(self._inputs, arguments, strict=True) if not is_tensor(held)]
+        read = zip(self.inputs, self.block.args[own_arguments:], strict=True)
+        pointwise = (value for value, held in read if not is_tensor(held))
         sizes = []
         if domain is not None and stretches(_static_broadcast(pointwise), _static(domain)):
             sizes = [self.rewrite.index(size) for size in domain]
-        operands = [*own_operands, *self._inputs, *sizes]
-        return self.rewrite.insert(op_class.of(operands, result_types, Region(self.block), **attributes))
+        operands = [*own_operands, *self.inputs, *sizes]
+        return self.rewrite.insert(op_class.of(operands, result_types, Region(self.block), **attributes), location)
 
     def _drop_unused(self, own_arguments: int) -> None:
         for op in reversed(list(self.block.ops)[:-1]):
@@ -130,7 +137,7 @@ class Body:
                 self.block.erase_op(op)
         for argument in reversed(self.block.args[own_arguments:]):
             if argument.first_use is None:
-                del self._inputs[argument.index - own_arguments]
+                del self.inputs[argument.index - own_arguments]
                 self.block.erase_arg(argument)
 
 
@@ -138,6 +145,6 @@ def _static(shape: Shape) -> tuple[int | None, ...]:
     return tuple(size if isinstance(size, int) else None for size in shape)
 
 
-def _static_broadcast(values: Sequence[SSAValue]) -> tuple[int | None, ...]:
+def _static_broadcast(values: Iterable[SSAValue]) -> tuple[int | None, ...]:
     shapes = Shapes()
     return _static(shapes.broadcast(*(shapes[value] for value in values)))

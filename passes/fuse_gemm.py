@@ -41,8 +41,9 @@ def paired(rewrite: Rewrite, y: OpResult, z: OpResult) -> SSAValue:
     products = [body.argument(op.block.args[0].type, "product") for op in pair]
     yielded = [body.include(op, [product])[0] for op, product in zip(pair, products, strict=True)]
     factors = [pair[0].a, pair[0].b, pair[1].b]
-    merged = body.finish(kernel.GemmOp, yielded, [y.type, z.type], own_operands=factors, products=2)
-    merged.location = fused_location(pair)
+    merged = body.finish(
+        kernel.GemmOp, yielded, [y.type, z.type], own_operands=factors, location=fused_location(pair), products=2
+    )
     for op, result in zip(pair, merged.results, strict=True):
         rewrite.replace(op, [result])
     return merged.results[0]

@@ -102,6 +102,7 @@ def batched_gemm(rewrite: Rewrite, reshaped: OpResult, y: OpResult) -> SSAValue:
     a = rewrite.reshape(op.a, (*shape[:-1], rewrite.shapes[op.a][-1]))
     inputs = [_restate(rewrite, value, static_shape(y), shape) for value, _ in op.inputs()]
     operands = [a, *op.operands[1 : op.own_operands], *inputs]
-    batched = rewrite.insert(kernel.GemmOp.of(operands, [reshaped.type], op.epilogue.clone(), **op.properties))
-    batched.location = op.location
+    batched = rewrite.insert(
+        kernel.GemmOp.of(operands, [reshaped.type], op.epilogue.clone(), **op.properties), op.location
+    )
     return batched.results[0]

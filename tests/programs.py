@@ -17,7 +17,7 @@ from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.inputs import defaults_in, make_arguments
 from opfuse.reference.interpreter import interpret
 from opfuse.rules.vocabulary import find_op
-from opfuse.support.elements import BY_DTYPE, ELEMENTS
+from opfuse.support.elements import ELEMENTS, element_of
 from opfuse.text.module import make_context, name_exactly, to_text
 
 ROOT = Path(__file__).parent.parent
@@ -61,7 +61,7 @@ def type_of(array):
         return array
     if isinstance(array, int):
         return "index"
-    return "x".join([*map(str, array.shape), BY_DTYPE[array.dtype].name])
+    return "x".join([*map(str, array.shape), element_of(array).name])
 
 
 def trace(body, *arguments, donate=()):

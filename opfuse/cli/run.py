@@ -17,7 +17,7 @@ from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.inputs import defaults_in, make_arguments, parse_input
 from opfuse.reference.interpreter import interpret
 from opfuse.runtime.toolkit import current_gpu
-from opfuse.support.elements import BF16, BY_DTYPE
+from opfuse.support.elements import BF16, element_of
 from opfuse.support.errors import OpfuseError, quoting
 from opfuse.text.module import Module, functions
 from opfuse.text.parser import parse_source
@@ -97,7 +97,7 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
         _bench(program, arguments)
     if options.output:
         archive = io.BytesIO()  # .npz has no bf16, and f32 holds it exactly
-        widened = (result.astype(np.float32) if result.dtype == BF16.dtype else result for result in results)
+        widened = (result.astype(np.float32) if element_of(result) is BF16 else result for result in results)
         named: dict[str, Any] = {f"result{index}": result for index, result in enumerate(widened)}
         np.savez(archive, **named)
         write_output(options.output, archive.getvalue())
@@ -105,9 +105,9 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
 
 
 def _summary(result: np.ndarray) -> str:
-    kind = "x".join([*map(str, result.shape), BY_DTYPE[result.dtype].name])
+    kind = "x".join([*map(str, result.shape), element_of(result).name])
     shown = result.reshape(-1)[: _SHOWN_VALUES if result.size <= _SHOWN_VALUES else 4]
-    values = [f"{float(value):.6g}" if BY_DTYPE[result.dtype].tolerance else str(value).lower() for value in shown]
+    values = [f"{float(value):.6g}" if element_of(result).tolerance else str(value).lower() for value in shown]
     return f"tensor<{kind}> [{', '.join(values)}{', ...' if len(shown) < result.size else ''}]"
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from xdsl.ir import Operation
 
 from opfuse.dialects.values import element
-from opfuse.support.elements import BY_DTYPE, F16, F64, Array, Kind
+from opfuse.support.elements import F16, F64, Array, Kind, element_of
 
 
 def tolerance_of(program: Operation, tf32: bool = False) -> float:
@@ -38,7 +38,7 @@ def compare(results: Sequence[Array], references: Sequence[Array], tolerance: fl
 def _compare_one(result: Array, reference: Array, tolerance: float) -> Comparison:
     if result.shape != reference.shape:
         return Comparison(np.inf, f"has shape {list(result.shape)}, expected {list(reference.shape)}")
-    if BY_DTYPE[result.dtype].kind is not Kind.FLOAT:
+    if element_of(result).kind is not Kind.FLOAT:
         return _first_difference(result != reference, result, reference)
     result, reference = result.astype(np.float64), reference.astype(np.float64)
     finite = np.isfinite(result) & np.isfinite(reference)

@@ -1,5 +1,6 @@
 """Applies rules to a function until none fits."""
 
+import gc
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -81,7 +82,20 @@ class RuleSet:
 
     def apply(self, function: func.FuncOp) -> None:
         if self.rules:
-            _Run(self, function).to_fixed_point()
+            with _collector_paused():
+                _Run(self, function).to_fixed_point()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Python's cycle collector would walk the whole program again and again, for a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Run:

@@ -29,11 +29,12 @@ def could_match(rule: Rule, root: type, producers: Sequence[type]) -> bool:
             return issubclass(found, find_op_or_class(term.name) or ())
         return not isinstance(term, Literal) or issubclass(found, arith.ConstantOp | opf.ElementwiseOp | opf.ViewOp)
 
-    return any(
-        could_be(call, root)
-        and all(any(could_be(term, found) for found in producers) for term in call.arguments if producers)
-        for call in root_calls(rule.steps[-1].term)
-    )
+    def could_feed(terms: Sequence[Term]) -> bool:
+        if len(producers) > 3:  # too many orders to try
+            return all(any(could_be(term, found) for found in producers) for term in terms)
+        return not producers or any(all(map(could_be, terms, order)) for order in permutations(producers))
+
+    return any(could_be(call, root) and could_feed(call.arguments) for call in root_calls(rule.steps[-1].term))
 
 
 def _bind(name: str, value: Any, bindings: Bindings) -> Iterator[Bindings]:
@@ -113,9 +114,10 @@ class Matcher:
             return
         any_order = call.any_order or (isinstance(op, opf.TableOp) and op.ROW.commutative)
         orders = permutations(range(len(operands)), len(fixed)) if any_order else [tuple(range(len(fixed)))]
+        by_attributes = list(self._attributes(call, op, bindings))
         for order in orders:
             others = [operand for position, operand in enumerate(operands) if position not in order]
-            for with_attributes in self._attributes(call, op, bindings):
+            for with_attributes in by_attributes:
                 for with_rest in _bind(call.rest.name if call.rest else "_", others, with_attributes):
                     yield from self._operands(fixed, [operands[position] for position in order], with_rest)
 
@@ -128,6 +130,9 @@ class Matcher:
 
     def _attributes(self, call: Call, op: Op, bindings: Bindings) -> Iterator[Bindings]:
         """An attribute that the pattern does not mention must be absent: gelu(x) is not the tanh form."""
+        if not (op.properties or call.attributes or call.other_attributes):
+            yield bindings
+            return
         others = op.options()
         mentioned = [others.pop(name, None) for name in call.attributes]
         is_open = call.name == "elementwise" or (call.rest is not None and call.rest.name == "_")

@@ -1,8 +1,10 @@
 """One change to the program, as builders see it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
+from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.traits import is_side_effect_free
@@ -27,11 +29,18 @@ class Rewrite:
         self.matched = matched  # the values of the pattern's lines
         self.inserted: list[Operation] = []
         self.touched: list[Operation] = []  # ops with a new operand, which may match anew
-        self.shapes = Shapes()
-        self.index = Materializer(self.insert)  # turns a size into an `index` value
 
-    def insert(self, op: _Operation) -> _Operation:
-        op.location = named_location(self.root) if isinstance(op, kernel.KERNEL_OPS) else self.root.location
+    @cached_property
+    def shapes(self) -> Shapes:
+        return Shapes()
+
+    @cached_property
+    def index(self) -> Materializer:
+        """Turns a size into an `index` value."""
+        return Materializer(self.insert)
+
+    def insert(self, op: _Operation, location: LocationAttr | None = None) -> _Operation:
+        op.location = location or (named_location(self.root) if type(op) in kernel.KERNEL_OPS else self.root.location)
         Rewriter.insert_op(op, InsertPoint.before(self.root))
         self.inserted.append(op)
         return op

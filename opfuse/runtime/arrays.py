@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opfuse.runtime.toolkit import load_cupy
-from opfuse.support.elements import BF16, BY_DTYPE, ELEMENTS, I8, Array, Element
+from opfuse.support.elements import BF16, ELEMENTS, I8, Array, Element, element_of, find_element
 
 _DLPACK_CUDA = (2, 13)  # device memory, and managed memory
 
@@ -76,7 +76,7 @@ class _NumPy(Framework):
 class _Torch(DeviceFramework):
     def __init__(self) -> None:
         self.torch = sys.modules["torch"]
-        self._dtypes = {of: getattr(self.torch, of.dtype.name) for of in ELEMENTS}
+        self._dtypes = {of: getattr(self.torch, of.dtype_name) for of in ELEMENTS}
         self._elements = {dtype: of for of, dtype in self._dtypes.items()}
 
     def hold(self, array: Any) -> Held:
@@ -97,7 +97,7 @@ class _Torch(DeviceFramework):
 
     def from_host(self, array: Array, device: int | None) -> Any:
         bits = np.array(array, order="C").view(f"i{array.itemsize}")
-        tensor = self.torch.from_numpy(bits).view(self._dtypes[BY_DTYPE[array.dtype]])
+        tensor = self.torch.from_numpy(bits).view(self._dtypes[element_of(array)])
         return tensor if device is None else tensor.cuda(device)
 
     def overwrite(self, held: Held, contents: Array) -> None:
@@ -117,7 +117,7 @@ class _CuPy(DeviceFramework):
         self._captured: list[Any] = []
 
     def hold(self, array: Any) -> Held:
-        of: Element | str = BY_DTYPE.get(array.dtype) or str(array.dtype)
+        of: Element | str = find_element(array.dtype) or str(array.dtype)
         if any(stride % array.itemsize for stride in (array.data.ptr, *array.strides)):
             of = f"misaligned {of}"
         strides = tuple(stride // array.itemsize for stride in array.strides)
@@ -172,7 +172,7 @@ def hold(array: Any) -> Held | None:
     return Held(
         NUMPY,
         array,
-        BY_DTYPE.get(array.dtype.newbyteorder("=")) or BY_DTYPE.get(array.dtype) or str(array.dtype),
+        find_element(array.dtype) or str(array.dtype),
         array.shape,
     )
 

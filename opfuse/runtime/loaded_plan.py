@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from opfuse.cuda.plan import Plan, ceil_div
+from opfuse.cuda.plan import Plan
+from opfuse.cuda.scratch import lay_out_scratch
 from opfuse.cuda.views import View
 from opfuse.runtime import launcher
 from opfuse.runtime.arrays import DeviceFramework, Held
 from opfuse.runtime.launcher import Ready
 from opfuse.runtime.toolkit import gpu
 from opfuse.support.elements import Array
-
-_SCRATCH_ALIGNMENT = 512
 
 
 class LoadedPlan:
@@ -23,18 +22,12 @@ class LoadedPlan:
         architecture = gpu(device).architecture_for(plan.machine.target)
         self._functions = launcher.load((launch.variant for launch in plan.launches), device, architecture)
         self._own_results = [view for view in plan.results if isinstance(view, View) and plan.buffers[view.buffer]]
-        self._constants: dict[int, int] = {}  # buffer -> address
-        self._scratch_offsets: dict[int, int] = {}
-        self.scratch_bytes = 0
-        results = {view.buffer for view in self._own_results}
-        for number, buffer in enumerate(plan.buffers):
-            if buffer is not None and buffer.contents is not None:
-                self._constants[number] = upload(buffer.contents, device)
-            elif buffer is not None and number not in results:
-                self._scratch_offsets[number] = self.scratch_bytes
-                self.scratch_bytes += (
-                    ceil_div(buffer.count * buffer.element.size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-                )
+        self._constants = {  # the address of each
+            number: upload(buffer.contents, device)
+            for number, buffer in enumerate(plan.buffers)
+            if buffer is not None and buffer.contents is not None
+        }
+        self._scratch_offsets, self.scratch_bytes = lay_out_scratch(plan)
         # Allocators hand out the same addresses again and again, so the packed parameters are worth keeping.
         self.ready = lru_cache(maxsize=32)(self._prepare)
 

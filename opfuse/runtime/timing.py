@@ -30,7 +30,7 @@ def replay_seconds(stream: Any, launch: Callable[[], object]) -> float:
 
 
 def time_steps(loaded: LoadedPlan, arguments: Sequence[Held | int], evict: int = 0) -> list[tuple[Step, float]]:
-    """Runs the plan, then times each step alone.
+    """Times each step alone, in order, so that each finds the inputs that the steps before it left.
 
     The L2 cache is warm, unless `evict` bytes are written before each launch; that is then timed as well.
     """
@@ -48,7 +48,6 @@ def time_steps(loaded: LoadedPlan, arguments: Sequence[Held | int], evict: int =
             launcher.start(ready)
 
         waiting = loaded.ready(addresses, stream.ptr)
-        launcher.start(waiting)
         for step in loaded.plan.steps:
             own, waiting = waiting[: len(step.launches)], waiting[len(step.launches) :]
             timed.append((step, replay_seconds(stream, partial(launch, own))))

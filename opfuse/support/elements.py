@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from enum import Flag, auto
+from functools import cache, cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from xdsl.dialects import builtin
@@ -31,12 +31,17 @@ class Element:
     name: str
     kind: Kind
     type: Any  # the xDSL type
-    dtype: np.dtype
+    dtype_name: str
+    size: int  # in bytes
     tolerance: float = 0.0  # the bound on |out - ref| / |ref|
 
-    @property
-    def size(self) -> int:
-        return self.dtype.itemsize
+    @cached_property
+    def dtype(self) -> np.dtype:
+        if self.dtype_name != "bfloat16":
+            return np.dtype(self.dtype_name)
+        import ml_dtypes  # it can take a second to load, and rewriting seldom needs it
+
+        return np.dtype(ml_dtypes.bfloat16)
 
     @property
     def is_half(self) -> bool:
@@ -46,16 +51,27 @@ class Element:
         return self.name
 
 
-I1 = Element("i1", Kind.BOOL, builtin.i1, np.dtype(np.bool_))
-I8 = Element("i8", Kind.INTEGER, builtin.i8, np.dtype(np.int8))
-I16 = Element("i16", Kind.INTEGER, builtin.i16, np.dtype(np.int16))
-I32 = Element("i32", Kind.INTEGER, builtin.i32, np.dtype(np.int32))
-I64 = Element("i64", Kind.INTEGER, builtin.i64, np.dtype(np.int64))
-F16 = Element("f16", Kind.FLOAT, builtin.f16, np.dtype(np.float16), 4e-3)
-BF16 = Element("bf16", Kind.FLOAT, builtin.bf16, np.dtype(ml_dtypes.bfloat16), 2e-2)
-F32 = Element("f32", Kind.FLOAT, builtin.f32, np.dtype(np.float32), 2e-5)
-F64 = Element("f64", Kind.FLOAT, builtin.f64, np.dtype(np.float64), 1e-12)
+I1 = Element("i1", Kind.BOOL, builtin.i1, "bool", 1)
+I8 = Element("i8", Kind.INTEGER, builtin.i8, "int8", 1)
+I16 = Element("i16", Kind.INTEGER, builtin.i16, "int16", 2)
+I32 = Element("i32", Kind.INTEGER, builtin.i32, "int32", 4)
+I64 = Element("i64", Kind.INTEGER, builtin.i64, "int64", 8)
+F16 = Element("f16", Kind.FLOAT, builtin.f16, "float16", 2, 4e-3)
+BF16 = Element("bf16", Kind.FLOAT, builtin.bf16, "bfloat16", 2, 2e-2)
+F32 = Element("f32", Kind.FLOAT, builtin.f32, "float32", 4, 2e-5)
+F64 = Element("f64", Kind.FLOAT, builtin.f64, "float64", 8, 1e-12)
 
 ELEMENTS = (I1, I8, I16, I32, I64, F16, BF16, F32, F64)
 BY_TYPE: dict[Attribute, Element] = {element.type: element for element in ELEMENTS}
-BY_DTYPE = {element.dtype: element for element in ELEMENTS}
+
+
+@cache
+def find_element(dtype: np.dtype) -> Element | None:
+    """The element that a NumPy type holds, in either byte order."""
+    return next((element for element in ELEMENTS if element.dtype_name == dtype.name), None)
+
+
+def element_of(array: Array) -> Element:
+    found = find_element(array.dtype)
+    assert found is not None, array.dtype
+    return found

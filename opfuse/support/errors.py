@@ -65,7 +65,8 @@ class Source:
     def decode(name: str, data: bytes) -> Source:
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
-            return Source(name, data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+            text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+            return Source(name, re.sub("\r\n?", "\n", text))  # a lone CR would not end a comment
         except UnicodeDecodeError as error:
             place = Location(name, data.count(b"\n", 0, error.start) + 1, 1)
             raise OpfuseError("expected text in UTF-8", place) from None

@@ -17,7 +17,7 @@ from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.inputs import argument_names, make_arguments
 from opfuse.rules.driver import Miss, try_rule
 from opfuse.rules.syntax import Rule
-from opfuse.support.elements import BY_DTYPE, Array, Kind
+from opfuse.support.elements import Array, Kind, element_of
 from opfuse.support.errors import OpfuseError, quoting
 from opfuse.text.module import copy_of, functions, to_text
 from opfuse.text.verify import verify
@@ -127,7 +127,7 @@ def _argument_sets(function: func.FuncOp, seed: int) -> Iterator[list[Any]]:
     whole = [varied(array, True) for array in shaped]
     yield whole
     for number, array in enumerate(whole):
-        if not isinstance(array, int) and array.size and BY_DTYPE[array.dtype].kind is Kind.FLOAT:
+        if not isinstance(array, int) and array.size and element_of(array).kind is Kind.FLOAT:
             poisoned = array.copy()
             poisoned.flat[-1] = np.nan
             yield [*whole[:number], poisoned, *whole[number + 1 :]]
@@ -135,7 +135,7 @@ def _argument_sets(function: func.FuncOp, seed: int) -> Iterator[list[Any]]:
 
 def _spelled(value: Array | int) -> str:
     array = np.asarray(value)
-    exact = array.astype(np.float64) if BY_DTYPE[array.dtype].kind is Kind.FLOAT else array
+    exact = array.astype(np.float64) if element_of(array).kind is Kind.FLOAT else array
     return json.dumps(exact.tolist(), separators=(",", ":"))
 
 

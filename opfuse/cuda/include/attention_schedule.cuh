@@ -11,11 +11,11 @@ struct alignas(32) PackedTokens {
 };
 
 struct AttentionSchedule {
-  i64 tokens, heads;     // of one tile
-  i64 section;           // dense: how many (batch, heads) units have keys that fit in L2 together
-  u32* counters;         // null for tiles of equal cost; else [tickets drawn, entries of `list`]
+  i64 tokens, heads;  // of one tile
+  i64 section;        // dense: how many (batch, heads) units have keys that fit in L2 together
+  u32* counters;      // null for tiles of equal cost; else [tickets drawn, entries of `list`]
   PackedTokens* list;
-  i64 capacity;          // of `list`
+  i64 capacity;  // of `list`
 };
 
 struct AttentionTile {
@@ -46,8 +46,11 @@ template <bool PACKED> struct TileSource {
       const u32 section = u32(schedule.section), first_unit = ticket / (section * per_unit) * section;
       const u32 within = ticket - first_unit * per_unit, width = least(section, units - first_unit);
       const u32 unit = first_unit + within % width;
-      return {{0, int(p.q.sizes[1])}, {0, int(p.k.sizes[1])}, int((per_unit - 1 - within / width) * u32(schedule.tokens)),
-              int(unit / packs), int(unit % packs * u32(schedule.heads))};
+      return {{0, int(p.q.sizes[1])},
+              {0, int(p.k.sizes[1])},
+              int((per_unit - 1 - within / width) * u32(schedule.tokens)),
+              int(unit / packs),
+              int(unit % packs * u32(schedule.heads))};
     }
   }
 };

@@ -48,20 +48,23 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int CONSUMERS, bool SCALED
       first_clear = bottom.first, last_clear = top.last;
     }
 
-    DEV bool is_clear(int block) const { return (!Spec::WINDOWED || block * KEYS >= first_clear) && block * KEYS + KEYS <= last_clear; }
+    DEV bool is_clear(int block) const {
+      return (!Spec::WINDOWED || block * KEYS >= first_clear) && block * KEYS + KEYS <= last_clear;
+    }
   };
 
   // A weight of 0 would not hide a NaN in the next sequence's values, so a packed block must stop at its
   // sequence's end. Its tensor map has two axes along the keys for that: one only KEYS long, which TMA
   // clips at, and one that slides it.
-  static DEV void load_block(const TensorMap& map, Ring<STAGES>& ring, Position& at, u8 (&stages)[STAGES][SLABS][KV_SLAB],
-                             const AttentionTile& tile, int kv_head, int block) {
+  static DEV void load_block(const TensorMap& map, Ring<STAGES>& ring, Position& at,
+                             u8 (&stages)[STAGES][SLABS][KV_SLAB], const AttentionTile& tile, int kv_head, int block) {
     Barrier& full = ring.acquire(at, SLABS * KV_SLAB);
     const int present = least(tile.keys.length - block * KEYS, KEYS);
     const int key = Spec::PACKED ? KEYS - present : block * KEYS;
     const int batch_or_end = Spec::PACKED ? tile.keys.start + block * KEYS + present : tile.batch;
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) map.load(shared_address(stages[at.stage][slab]), full, {slab * 64, key, kv_head, batch_or_end});
+    for (int slab = 0; slab < SLABS; ++slab)
+      map.load(shared_address(stages[at.stage][slab]), full, {slab * 64, key, kv_head, batch_or_end});
     at.advance();
   }
 
@@ -82,7 +85,8 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int CONSUMERS, bool SCALED
       full.arrive_expecting(SLABS * SLAB_ROW_BYTES * u32(p.schedule.tokens * p.schedule.heads));
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab)
-        p.q.load(shared_address(shared.q[slab]), full, {slab * 64, tile.first_head, tile.queries.start + tile.first_token, tile.batch});
+        p.q.load(shared_address(shared.q[slab]), full,
+                 {slab * 64, tile.first_head, tile.queries.start + tile.first_token, tile.batch});
 
       for (int block = blocks.last; block >= blocks.first; --block) {  // K stays a block ahead of V
         if (block > blocks.first) load_block(p.k, shared.k_ring, k_at, shared.k, tile, kv_head, block - 1);
@@ -131,11 +135,13 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int CONSUMERS, bool SCALED
     DEV void pass_turn() { signal_threads(1 + (group + 1) % CONSUMERS, 2 * WARPGROUP); }
 
     DEV void start_scores() {
-      const wgmma::Descriptor<true> q(shared_address(shared.q) + group * 64 * SLAB_ROW_BYTES), k(shared_address(shared.k[k_at.stage]));
+      const wgmma::Descriptor<true> q(shared_address(shared.q) + group * 64 * SLAB_ROW_BYTES),
+          k(shared_address(shared.k[k_at.stage]));
       wgmma::fence();
 #pragma unroll
       for (int step = 0; step < HEAD / 16; ++step)
-        wgmma::multiply<T, true, true>(scores, q.at(step % 4, step / 4 * Q_SLAB), k.at(step % 4, step / 4 * KV_SLAB), step);
+        wgmma::multiply<T, true, true>(scores, q.at(step % 4, step / 4 * Q_SLAB), k.at(step % 4, step / 4 * KV_SLAB),
+                                       step);
       wgmma::commit();
     }
 
@@ -167,7 +173,8 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int CONSUMERS, bool SCALED
       const f32 scale = f32(p.problem.scale), cap = f32(p.problem.softcap);
 #pragma unroll
       for (int i = 0; i < KEYS / 2; ++i)  // tanh.approx, times a cap of 50, would be too coarse
-        scores[i] = Spec::CAPPED ? cap - 2.f * cap * approx::sigmoid(scores[i] * (-2.f * scale / cap)) : scores[i] * scale;
+        scores[i] =
+            Spec::CAPPED ? cap - 2.f * cap * approx::sigmoid(scores[i] * (-2.f * scale / cap)) : scores[i] * scale;
       if constexpr (!is_same<Mask, void>) {
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
@@ -252,7 +259,8 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int CONSUMERS, bool SCALED
           const f32* values = sums + slab * 32 + fragment * 8;
           u32 pairs[4];
 #pragma unroll
-          for (int i = 0; i < 4; ++i) pairs[i] = pack<T>(values[2 * i] * normalizer[i % 2], values[2 * i + 1] * normalizer[i % 2]);
+          for (int i = 0; i < 4; ++i)
+            pairs[i] = pack<T>(values[2 * i] * normalizer[i % 2], values[2 * i + 1] * normalizer[i % 2]);
           store_fragment(shared_address(staging) + fragment_offset(0, fragment), pairs);
         }
         __syncwarp();
@@ -260,13 +268,15 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int CONSUMERS, bool SCALED
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           if (targets[i] && has_features)
-            *reinterpret_cast<uint4*>(targets[i] + slab * 64) = *reinterpret_cast<uint4*>(staging + slab_offset(4 * i + lane() / 8, lane() % 8));
+            *reinterpret_cast<uint4*>(targets[i] + slab * 64) =
+                *reinterpret_cast<uint4*>(staging + slab_offset(4 * i + lane() / 8, lane() % 8));
         __syncwarp();
       }
       if (p.problem.lse.data && lane() % 4 == 0) {
 #pragma unroll
         for (int row = 0; row < 2; ++row)
-          if (const Query query = own_query(row); query.exists) *address<f32>(p.problem.lse, query) = softmax.log_sum(row);
+          if (const Query query = own_query(row); query.exists)
+            *address<f32>(p.problem.lse, query) = softmax.log_sum(row);
       }
     }
 

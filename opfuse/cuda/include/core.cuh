@@ -14,8 +14,12 @@ using i32 = int;
 using i64 = long long;
 using f32 = float;
 using f64 = double;
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
 
 constexpr u32 ALL_LANES = 0xffffffff;
 
@@ -24,8 +28,12 @@ template <class A> constexpr bool is_same<A, A> = true;
 template <class T> constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
 template <class T> constexpr bool is_float = is_half<T> || is_same<T, f32> || is_same<T, f64>;
 
-template <bool FIRST, class A, class B> struct Choose { using Type = A; };
-template <class A, class B> struct Choose<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> struct Choose {
+  using Type = A;
+};
+template <class A, class B> struct Choose<false, A, B> {
+  using Type = B;
+};
 template <bool FIRST, class A, class B> using Either = typename Choose<FIRST, A, B>::Type;
 
 // The type that arithmetic on T is done in, and the one that long totals are kept in.
@@ -71,12 +79,18 @@ template <class T> DEV f32 unpack(u32 pair, int half) {
 }
 
 // COUNT elements that move in one access.
-template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T at[COUNT]; };
+template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector {
+  T at[COUNT];
+};
 
-template <class... Each> struct Types { static constexpr int COUNT = sizeof...(Each); };
+template <class... Each> struct Types {
+  static constexpr int COUNT = sizeof...(Each);
+};
 
 template <int I, class List> struct Pick;
-template <class First, class... Rest> struct Pick<0, Types<First, Rest...>> { using Type = First; };
+template <class First, class... Rest> struct Pick<0, Types<First, Rest...>> {
+  using Type = First;
+};
 template <int I, class First, class... Rest> struct Pick<I, Types<First, Rest...>> : Pick<I - 1, Types<Rest...>> {};
 template <int I, class List> using TypeAt = typename Pick<I, List>::Type;
 
@@ -92,7 +106,9 @@ template <int I, class Held> DEV auto& get(Held& values) {
   else return get<I - 1>(values.rest);
 }
 
-template <int I> struct Constant { DEV constexpr operator int() const { return I; } };
+template <int I> struct Constant {
+  DEV constexpr operator int() const { return I; }
+};
 
 // Calls step(0) ... step(COUNT - 1), with an argument that can index a list of types.
 template <int COUNT, int I = 0, class Step> DEV void static_for(Step step) {
@@ -121,9 +137,9 @@ DEV void wait_for_previous_kernel() {
 }
 
 // The host packs a kernel's Params as 8-byte words, and says how many bytes that makes.
-#define OPFUSE_KERNEL(name, Kernel, PARAM_BYTES)                                                   \
-  static_assert(sizeof(Kernel::Params) == PARAM_BYTES, "the host packs other parameters");         \
-  extern "C" __global__ void __launch_bounds__(Kernel::THREADS, Kernel::BLOCKS_PER_SM)             \
-      name(const __grid_constant__ Kernel::Params params) {                                        \
-    Kernel::run(params);                                                                           \
+#define OPFUSE_KERNEL(name, Kernel, PARAM_BYTES)                                           \
+  static_assert(sizeof(Kernel::Params) == PARAM_BYTES, "the host packs other parameters"); \
+  extern "C" __global__ void __launch_bounds__(Kernel::THREADS, Kernel::BLOCKS_PER_SM)     \
+      name(const __grid_constant__ Kernel::Params params) {                                \
+    Kernel::run(params);                                                                   \
   }

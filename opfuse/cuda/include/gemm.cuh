@@ -23,8 +23,10 @@ template <int ROWS, int COLUMNS> struct TileOrder {
   static constexpr int BAND = 2048 / ROWS;
   u32 down, across, count;
 
-  template <class Problem> DEV TileOrder(const Problem& p)
-      : down(ceil_div(p.m(), ROWS)), across(ceil_div(p.n(), COLUMNS)),
+  template <class Problem>
+  DEV TileOrder(const Problem& p)
+      : down(ceil_div(p.m(), ROWS)),
+        across(ceil_div(p.n(), COLUMNS)),
         count(down * across * u32(p.sizes[0] * p.sizes[1] * p.splits)) {}
 
   template <class Problem> DEV GemmTile locate(const Problem& p, u32 number) const {
@@ -33,9 +35,13 @@ template <int ROWS, int COLUMNS> struct TileOrder {
     const u32 band_rows = least<u32>(BAND, down - band * BAND);
     const u32 out_outer = matrix / u32(p.sizes[1]), split = out_outer / u32(p.sizes[0]);
     const int first_k = split * int(p.k_per_split);
-    return {int(out_outer % u32(p.sizes[0])), int(matrix % u32(p.sizes[1])),
-            int(band * BAND + in_band % band_rows) * ROWS, int(in_band / band_rows) * COLUMNS,
-            first_k, least(first_k + int(p.k_per_split), int(p.k)), int(out_outer)};
+    return {int(out_outer % u32(p.sizes[0])),
+            int(matrix % u32(p.sizes[1])),
+            int(band * BAND + in_band % band_rows) * ROWS,
+            int(in_band / band_rows) * COLUMNS,
+            first_k,
+            least(first_k + int(p.k_per_split), int(p.k)),
+            int(out_outer)};
   }
 };
 

@@ -86,7 +86,8 @@ template <class Body> struct SumPartials {
       const Sum* partial = p.partials[product].template address<Sum>(where);
       const i64 between_splits = p.problem.sizes[0] * p.partials[product].strides[0];
 #pragma unroll 8
-      for (int split = 0; split < int(p.problem.splits); ++split) sums[product] = op::add(sums[product], partial[split * between_splits]);
+      for (int split = 0; split < int(p.problem.splits); ++split)
+        sums[product] = op::add(sums[product], partial[split * between_splits]);
     }
     finish_point(p.problem, {where[0], where[1], where[2], where[3]}, sums);
   }

@@ -14,7 +14,8 @@ template <int PENDING> DEV void wait_for_copies() { asm volatile("cp.async.wait_
 // D[16 x 8] += A[16 x 32 bytes] B[32 bytes x 8]
 #define MMA(shape_and_types, as)                                                                             \
   asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : as(d[0]), as(d[1]), as(d[2]), as(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+      : as(d[0]), as(d[1]), as(d[2]), as(d[3])                                                               \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 template <class T> DEV void mma(TensorCoreSum<T>* d, const u32 (&a)[4], u32 b0, u32 b1) {
   if constexpr (is_same<T, f16>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
@@ -54,10 +55,12 @@ template <class T, bool K_MAJOR> struct SlabLoader {
   template <bool IS_B> static DEV void read(u32 (&registers)[4], u32 slab, int index, int step) {
     const int line = threadIdx.x % 8, block = threadIdx.x % 32 / 8;
     const int side = 2 * index + (IS_B ? block / 2 : block % 2), k = 2 * step + (IS_B ? block % 2 : block / 2);
-    load_fragment<!K_MAJOR>(registers, slab + (K_MAJOR ? side : k) * 8 * SLAB_ROW_BYTES + slab_offset(line, K_MAJOR ? k : side));
+    load_fragment<!K_MAJOR>(registers,
+                            slab + (K_MAJOR ? side : k) * 8 * SLAB_ROW_BYTES + slab_offset(line, K_MAJOR ? k : side));
     if constexpr (is_same<T, f32>) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(registers[i]) : "f"(__uint_as_float(registers[i])));
+      for (int i = 0; i < 4; ++i)
+        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(registers[i]) : "f"(__uint_as_float(registers[i])));
     }
   }
 };
@@ -67,7 +70,8 @@ template <class Body, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class O
   using Params = GemmProblem<Body>;
   using LoaderA = SlabLoader<T, A_K_MAJOR>;
   using LoaderB = SlabLoader<T, B_K_MAJOR>;
-  static constexpr int THREADS = 128, BLOCKS_PER_SM = 2, STAGES = 3, SLAB = 64 * SLAB_ROW_BYTES, SLAB_K = LoaderA::SLAB_K;
+  static constexpr int THREADS = 128, BLOCKS_PER_SM = 2, STAGES = 3, SLAB = 64 * SLAB_ROW_BYTES,
+                       SLAB_K = LoaderA::SLAB_K;
   static constexpr bool IS_PAIR = Body::PRODUCTS == 2;  // then each slab of B is one product's
   static constexpr int COLUMNS = 128 / Body::PRODUCTS, ACROSS = 4 / Body::PRODUCTS;
 
@@ -84,7 +88,8 @@ template <class Body, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class O
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         LoaderA::template read<false>(a[i], stage + down * SLAB, i, step);
-        LoaderB::template read<true>(b[i], stage + (2 + (IS_PAIR ? i / 2 : across)) * SLAB, IS_PAIR ? 2 * across + i % 2 : i, step);
+        LoaderB::template read<true>(b[i], stage + (2 + (IS_PAIR ? i / 2 : across)) * SLAB,
+                                     IS_PAIR ? 2 * across + i % 2 : i, step);
       }
     }
 
@@ -92,7 +97,8 @@ template <class Body, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class O
 #pragma unroll
       for (int i = 0; i < 4; ++i)
 #pragma unroll
-        for (int j = 0; j < 8; ++j) mma<T>(sums[4 * i + j / 2] + j % 2 * 4, a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+        for (int j = 0; j < 8; ++j)
+          mma<T>(sums[4 * i + j / 2] + j % 2 * 4, a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
     }
   };
 
@@ -148,7 +154,8 @@ template <class Body, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class O
     // A few fragments a turn, with the later ones' sums moving up: unrolled, this would run out of registers.
     constexpr int OPERANDS = Body::Inputs::COUNT + Body::Outputs::COUNT;
     constexpr int BATCH = InputAccess::count(SINGLY) || OutputAccess::count(SINGLY) || OPERANDS > 3 ? 1 : 2;
-    const int first_row = tile.row + threadIdx.x / 64 * 64, first_column = tile.column + threadIdx.x / 32 % 2 * 16 * ACROSS;
+    const int first_row = tile.row + threadIdx.x / 64 * 64,
+              first_column = tile.column + threadIdx.x / 32 % 2 * 16 * ACROSS;
 #pragma unroll 1
     for (int first = 0; first < 16; first += BATCH) {
       const int row = first_row + first / 4 * 16, column = first_column + first % 4 * 16;

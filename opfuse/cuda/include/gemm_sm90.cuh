@@ -84,7 +84,8 @@ struct HopperGemm {
   static DEV int4 tile_in_box(const Params& p, const GemmTile& tile, int slab) {
     int4 at = {};
     static_for<Body::Inputs::COUNT>([&](auto i) {
-      if constexpr (InputAccess::at(i) == TILE) at = box(p.problem.operands.input(i), tile, tile.column + slab * 64, tile.row);
+      if constexpr (InputAccess::at(i) == TILE)
+        at = box(p.problem.operands.input(i), tile, tile.column + slab * 64, tile.row);
     });
     return at;
   }
@@ -98,7 +99,8 @@ struct HopperGemm {
         Barrier& full = shared.ring.acquire(at, STAGE_BYTES);
 #pragma unroll
         for (int slab = 0; slab < Tiles::K_SLABS; ++slab)
-          load_factors(p, tile, k + slab * SLAB_K, shared.stage(at) + slab * A_SLAB, shared.stage(at) + A_BYTES + slab * B_SLAB, full);
+          load_factors(p, tile, k + slab * SLAB_K, shared.stage(at) + slab * A_SLAB,
+                       shared.stage(at) + A_BYTES + slab * B_SLAB, full);
         if (LOADS_TILE && k == prefetch_k)
           for (int slab = 0; slab < RESULT_SLABS; ++slab) p.tile_in.prefetch_to_l2(tile_in_box(p, tile, slab));
       }
@@ -142,7 +144,8 @@ struct HopperGemm {
             const int row = least(tile.row + first_row() + thread() % 32 / 4 + 8 * j, p.problem.m() - 1);
             const int column = least(tile.column + 2 * thread() + j, p.problem.n() - 1);
             const int where[] = {tile.outer, tile.inner, HOW == ROW ? 0 : row, HOW == ROW ? column : 0};
-            get<i>(early[j]) = widen(*p.problem.operands.input(i).template address<typename Fragment::template In<i>>(where));
+            get<i>(early[j]) =
+                widen(*p.problem.operands.input(i).template address<typename Fragment::template In<i>>(where));
           }
         }
       });
@@ -156,8 +159,8 @@ struct HopperGemm {
         wgmma::fence();
 #pragma unroll
         for (int step = 0; step < 4 * Tiles::K_SLABS; ++step)
-          wgmma::multiply<T, A_K_MAJOR, B_K_MAJOR>(sums, a.at(step % 4, step / 4 * A_SLAB), b.at(step % 4, step / 4 * B_SLAB),
-                                                   step || k != tile.first_k);
+          wgmma::multiply<T, A_K_MAJOR, B_K_MAJOR>(sums, a.at(step % 4, step / 4 * A_SLAB),
+                                                   b.at(step % 4, step / 4 * B_SLAB), step || k != tile.first_k);
         wgmma::commit();
         if (STORES_TILE && k == tile.first_k) wait_for_store_reads<0>();
         wgmma::wait<1>();
@@ -272,7 +275,8 @@ struct HopperGemm {
   };
 
   static DEV void run(const Params& p) {
-    static_assert(!BORROWS_STAGES || (COLUMNS % 64 == 0 && TILE_M % 64 == 0 && least(SLABS_PER_STAGE, RESULT_SLABS) * A_SLAB <= STAGE_BYTES));
+    static_assert(!BORROWS_STAGES || (COLUMNS % 64 == 0 && TILE_M % 64 == 0 &&
+                                      least(SLABS_PER_STAGE, RESULT_SLABS) * A_SLAB <= STAGE_BYTES));
     Shared& shared = dynamic_shared<Shared>();
     if (threadIdx.x == 0) {
       p.a.prefetch_descriptor();

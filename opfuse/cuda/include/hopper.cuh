@@ -19,15 +19,18 @@ template <int CLUSTER> DEV void sync_cluster() {
 DEV void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEV void store_fragment(u32 address, const u32 (&pairs)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pairs[0]),
+               "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
 }
 
 struct Barrier {
   u64 state;
 
   DEV u32 address() const { return shared_address(this); }
-  DEV void init(int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)); }
+  DEV void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
   static DEV void publish_inits() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
   DEV void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
 
@@ -46,7 +49,9 @@ struct Barrier {
   DEV bool has_passed(u32 parity) {
     u32 passed;
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-                 : "=r"(passed) : "r"(address()), "r"(parity) : "memory");
+                 : "=r"(passed)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
     return passed;
   }
 
@@ -55,7 +60,8 @@ struct Barrier {
     for (const i64 start = clock64(); !has_passed(parity);)
       if (clock64() - start > 1ll << 31) __trap();
 #else
-    while (!has_passed(parity)) {}
+    while (!has_passed(parity)) {
+    }
 #endif
   }
 };
@@ -109,29 +115,34 @@ struct alignas(64) TensorMap {
   DEV void prefetch_descriptor() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 
   DEV void load(u32 target, Barrier& done, int4 at) const {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%3, %4, %5, %6}], [%2];"
-                 ::"r"(target), "l"(this), "r"(done.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target),
+        "l"(this), "r"(done.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+        : "memory");
   }
 
   // Delivers the box to the same place, and signals the same barrier, in every block of the cluster.
   template <int CLUSTER> DEV void load_for_cluster(u32 target, Barrier& done, int4 at) const {
     if constexpr (CLUSTER == 1) load(target, done, at);
     else
-      asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                   " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
-                   ::"r"(target), "l"(this), "r"(done.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
-                     "h"(u16((1 << CLUSTER) - 1)) : "memory");
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+          " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(target),
+          "l"(this), "r"(done.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(u16((1 << CLUSTER) - 1))
+          : "memory");
   }
 
   DEV void prefetch_to_l2(int4 at) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
-                 ::"l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(this), "r"(at.x), "r"(at.y),
+                 "r"(at.z), "r"(at.w)
+                 : "memory");
   }
 
   DEV void store(u32 source, int4 at) const {
-    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];"
-                 ::"l"(this), "r"(source), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(this),
+                 "r"(source), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+                 : "memory");
     asm volatile("cp.async.bulk.commit_group;");
   }
 };

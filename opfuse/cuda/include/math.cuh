@@ -116,7 +116,8 @@ DEV f32 silu(f32 x) { return x * sigmoid(x); }
 // The normal distribution's tail by Abramowitz and Stegun's 7.1.26, good to 1e-7.
 DEV f32 gelu_none(f32 x) {
   const f32 t = reciprocal(fmaf(0.2316419f, fabsf(x), 1.f));
-  const f32 series = t * fmaf(t, fmaf(t, fmaf(t, fmaf(t, 0.530702714f, -0.726576014f), 0.710706871f), -0.142248368f), 0.127414796f);
+  const f32 series =
+      t * fmaf(t, fmaf(t, fmaf(t, fmaf(t, 0.530702714f, -0.726576014f), 0.710706871f), -0.142248368f), 0.127414796f);
   const f32 tail = series * exp2(x * x * (-0.5f * LOG2_E));
   return x * (x > 0.f ? 1.f - tail : tail);
 }

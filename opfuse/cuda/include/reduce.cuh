@@ -75,7 +75,8 @@ template <class Body, int OUTER, int INNER, int ROW_THREADS> struct Reduce {
   static DEV void run(const Params& p) {
     wait_for_previous_kernel();
     constexpr int ROWS = THREADS / ROW_THREADS;
-    for (i64 index = i64(blockIdx.x) * ROWS + threadIdx.x / ROW_THREADS; index < p.rows; index += i64(gridDim.x) * ROWS) {
+    for (i64 index = i64(blockIdx.x) * ROWS + threadIdx.x / ROW_THREADS; index < p.rows;
+         index += i64(gridDim.x) * ROWS) {
       Row row{p, Point{&p.operands}, int(threadIdx.x % ROW_THREADS)};
       unravel<0, OUTER>(index, p.sizes, row.first.coordinates);
       Body::apply(row);

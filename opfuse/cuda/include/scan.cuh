@@ -37,7 +37,9 @@ template <class Spec, int VECTORS, bool ALIGNED> struct WarpSpan {
   T items[VECTORS][WIDTH];
 
   // How much of the row is left at this lane's first element, kept in 32 bits.
-  static DEV int remaining(const ScanRow<Spec>& row, i64 first) { return int(greatest<i64>(least<i64>(row.length - first, LENGTH), 0)); }
+  static DEV int remaining(const ScanRow<Spec>& row, i64 first) {
+    return int(greatest<i64>(least<i64>(row.length - first, LENGTH), 0));
+  }
 
   DEV void load(const ScanRow<Spec>& row, i64 start) {
     const i64 first = start + threadIdx.x % 32 * WIDTH, step = ALIGNED ? 1 : row.x_step;
@@ -46,7 +48,8 @@ template <class Spec, int VECTORS, bool ALIGNED> struct WarpSpan {
     Vector<In, WIDTH> raw[VECTORS] = {};
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v)
-      if (ALIGNED && v * 32 * WIDTH + WIDTH <= left) raw[v] = reinterpret_cast<const Vector<In, WIDTH>*>(source)[v * 32];
+      if (ALIGNED && v * 32 * WIDTH + WIDTH <= left)
+        raw[v] = reinterpret_cast<const Vector<In, WIDTH>*>(source)[v * 32];
     if (!ALIGNED || left % WIDTH) {
 #pragma unroll
       for (int v = 0; v < VECTORS; ++v)
@@ -167,7 +170,8 @@ template <class Carry> struct TileStatus {
     u64 bits = u64(value);
     if constexpr (is_float<Carry>) bits = __double_as_longlong(value);
     const u64 tag = u64(status) << 32;
-    asm volatile("st.relaxed.gpu.v2.u64 [%0], {%1, %2};" ::"l"(words), "l"(tag | u32(bits)), "l"(tag | bits >> 32) : "memory");
+    asm volatile("st.relaxed.gpu.v2.u64 [%0], {%1, %2};" ::"l"(words), "l"(tag | u32(bits)), "l"(tag | bits >> 32)
+                 : "memory");
   }
 
   static DEV TileStatus peek(const u64* words) {
@@ -182,7 +186,8 @@ template <class Carry> struct TileStatus {
 
 // For a few long rows: a block to a tile, and each tile looks back for the total of those before it.
 template <class Spec, int AXES, int VECTORS, int WARPS, bool ALIGNED> struct ScanTiles {
-  static constexpr bool FITS_64_REGISTERS = __CUDA_ARCH__ == 900 && ALIGNED && sizeof(typename Spec::In) == 4 && sizeof(typename Spec::Out) == 4;
+  static constexpr bool FITS_64_REGISTERS =
+      __CUDA_ARCH__ == 900 && ALIGNED && sizeof(typename Spec::In) == 4 && sizeof(typename Spec::Out) == 4;
   static constexpr int THREADS = 32 * WARPS, BLOCKS_PER_SM = (FITS_64_REGISTERS ? 1024 : 512) / THREADS;
   static constexpr int WINDOWS = 2;  // a look back covers this many times 32 tiles
   using Params = ScanParams<AXES>;

@@ -33,7 +33,8 @@ template <bool SCALED> struct OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       const f32 own_base = base[row_of(i)];
-      scores[i] = approx::exp2(SCALED ? (scores[i] - own_base) * to_exponent : fmaf(scores[i], to_exponent, -own_base * to_exponent));
+      scores[i] = approx::exp2(SCALED ? (scores[i] - own_base) * to_exponent
+                                      : fmaf(scores[i], to_exponent, -own_base * to_exponent));
       total[row_of(i)] += scores[i];
     }
   }

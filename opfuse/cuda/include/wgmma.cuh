@@ -33,6 +33,7 @@ template <bool K_MAJOR> struct Descriptor {
   }
 };
 
+// clang-format off
 // PTX wants every accumulator named, so the operand lists are built up by macro.
 #define SLOTS_10(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
 #define SLOTS_30 SLOTS_10() SLOTS_10(1) SLOTS_10(2)
@@ -86,5 +87,6 @@ DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37)
 DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69)
 DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101)
 DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133)
+// clang-format on
 
 }  // namespace wgmma
