@@ -17,18 +17,18 @@ MAX_RESULTS = 4
 MAX_REGION_OPS = 96
 
 
-def _kernel_of(value: SSAValue) -> kernel.RegionKernel:
+def kernel_of(value: SSAValue) -> kernel.RegionKernel:
     assert isinstance(value.owner, kernel.RegionKernel), "expected the result of a kernel with a region"
     return value.owner
 
 
-def _is_read_elsewhere(result: SSAValue, user: Operation) -> bool:
+def is_read_elsewhere(result: SSAValue, user: Operation) -> bool:
     return any(use.operation is not user for use in result.uses)
 
 
-def _dependents_between(producer: Operation, user: Operation) -> list[Operation]:
+def dependents_between(producer: Operation, user: Operation) -> list[Operation]:
     """The ops between the two that need the producer, directly or not."""
-    if not any(_is_read_elsewhere(result, user) for result in producer.results):
+    if not any(is_read_elsewhere(result, user) for result in producer.results):
         return []  # the usual case, and no walk: this keeps fusion linear
     needed, dependents = set(producer.results), []
     op = producer.next_op
@@ -40,30 +40,36 @@ def _dependents_between(producer: Operation, user: Operation) -> list[Operation]
     return dependents
 
 
+def move_after(anchor: Operation, ops: Sequence[Operation]) -> None:
+    for op in reversed(ops):
+        op.detach()
+        Rewriter.insert_op(op, InsertPoint.after(anchor))
+
+
 @predicate
 def only_user(out: OpResult, y: SSAValue) -> bool:
     """Whether nothing but `out` reads y."""
-    return not _is_read_elsewhere(y, out.op)
+    return not is_read_elsewhere(y, out.op)
 
 
 @predicate
 def is_scattered(y: OpResult) -> bool:
     """Whether y's kernel stores at computed places, and so has no element of its results at the point."""
-    return any(_kernel_of(y).scatter_target(index) is not None for index in range(len(y.op.results)))
+    return any(kernel_of(y).scatter_target(index) is not None for index in range(len(y.op.results)))
 
 
 @predicate
 def waits_for(out: OpResult, y: SSAValue) -> bool:
     """Whether another operand of `out` needs y's kernel to finish first."""
-    dependents = _dependents_between(_kernel_of(y), out.op)
+    dependents = dependents_between(kernel_of(y), out.op)
     return any(operand.owner in dependents for operand in out.op.operands)
 
 
 @predicate
 def has_room(out: OpResult, y: SSAValue) -> bool:
     """Whether y's kernel can take `out` and stay within the limits."""
-    op = _kernel_of(y)
-    results = 1 + sum(_is_read_elsewhere(result, out.op) for result in op.results)
+    op = kernel_of(y)
+    results = 1 + sum(is_read_elsewhere(result, out.op) for result in op.results)
     inputs = {value for value, _ in op.inputs()} | set(out.op.operands) - set(op.results)
     return results <= MAX_RESULTS and len(inputs) <= MAX_INPUTS and len(op.block.ops) < MAX_REGION_OPS
 
@@ -116,13 +122,11 @@ def _grow_in_place(rewrite: Rewrite, op: kernel.RegionKernel, out: OpResult) -> 
 @builder
 def absorb(rewrite: Rewrite, out: OpResult, into: SSAValue) -> SSAValue:
     """The kernel moves down to `out`, where all the operands exist; its earlier readers move below it."""
-    op = _kernel_of(into)
+    op = kernel_of(into)
     if len(op.results) == 1 and into.type == out.type and only_user(out, into) and not op.sizes():
         return _grow_in_place(rewrite, op, out)
-    dependents = _dependents_between(op, out.op)
-    keep = [result for result in op.results if _is_read_elsewhere(result, out.op)]
+    dependents = dependents_between(op, out.op)
+    keep = [result for result in op.results if is_read_elsewhere(result, out.op)]
     grown = rebuild(rewrite, op, keep, out.op)
-    for dependent in reversed(dependents):
-        dependent.detach()
-        Rewriter.insert_op(dependent, InsertPoint.after(grown))
+    move_after(grown, dependents)
     return grown.results[-1]

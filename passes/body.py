@@ -1,6 +1,6 @@
 """Builds the region of a kernel op."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from xdsl.dialects.builtin import IndexType, LocationAttr
@@ -34,10 +34,12 @@ class Body:
         body.inputs = [value for value, _ in op.inputs()]
         return body
 
-    def include(self, op: kernel.RegionKernel, own_arguments: Sequence[SSAValue]) -> list[SSAValue]:
-        """Copies in another kernel's region, and gives what it yields."""
+    def include(
+        self, op: kernel.RegionKernel, own_arguments: Sequence[SSAValue] = (), known: Mapping[SSAValue, SSAValue] = {}
+    ) -> list[SSAValue]:
+        """Copies in another kernel's region, and gives what it yields. `known` inputs are already computed here."""
         copies: dict[SSAValue, SSAValue] = dict(zip(op.block.args, own_arguments, strict=False))
-        copies |= {argument: self._input(value, argument.type) for value, argument in op.inputs()}
+        copies |= {held: known.get(value) or self._input(value, held.type) for value, held in op.inputs()}
         self.block.add_ops(inner.clone(copies) for inner in list(op.block.ops)[:-1])
         return [copies[value] for value in op.yielded]
 

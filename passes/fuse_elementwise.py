@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import opf
+from opfuse.passes import merge  # noqa: F401 (the rules call it)
 from opfuse.passes.absorb import MAX_INPUTS
 from opfuse.passes.base import RulePass
 from opfuse.passes.body import Body
@@ -33,7 +34,7 @@ def concat_in_groups(rewrite: Rewrite, parts: list[SSAValue], axis: int) -> SSAV
 
 @dataclass(frozen=True)
 class FuseElementwise(RulePass):
-    """Makes the remaining ops kernel.map and kernel.reduce, and adds the elementwise ops after them."""
+    """Makes the remaining ops kernel.map and kernel.reduce, and merges those that feed one another."""
 
     name = "fuse-elementwise"
     RULES = ("fuse_elementwise.rules",)

@@ -169,6 +169,7 @@ def try_rule(rule: Rule, op: Op, explains: bool = False) -> Rewrite | Miss | Non
                 rewrite.undo()
                 miss = Miss(len(rule.conditions), str(error))
             else:
+                rewrite.replacement = values
                 rewrite.replace(op, [*values, *[None] * (len(op.results) - len(values))])
                 return rewrite
         if nearest is None or miss.conditions_met > nearest.conditions_met:

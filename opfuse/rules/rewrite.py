@@ -27,6 +27,7 @@ class Rewrite:
     def __init__(self, root: Operation, matched: Sequence[SSAValue] = ()) -> None:
         self.root = root
         self.matched = matched  # the values of the pattern's lines
+        self.replacement: Sequence[SSAValue] = ()  # of the root's results, once a rule has been applied
         self.inserted: list[Operation] = []
         self.touched: list[Operation] = []  # ops with a new operand, which may match anew
 
@@ -76,13 +77,13 @@ class Rewrite:
         for old, new in zip(op.results, values, strict=True):
             if new is not None:
                 self.redirect(old, new)
-        self.erase(op)
-        kept = [value.owner for value in values if value is not None]
+        kept = [value.owner for value in values if value is not None]  # even if nothing reads them
+        self.erase(op, kept)
         for other in reversed(self.inserted):
             if other.parent is not None and other not in kept and is_dead(other):
-                self.erase(other)
+                self.erase(other, kept)
 
-    def erase(self, op: Operation) -> None:
+    def erase(self, op: Operation, kept: Sequence[object] = ()) -> None:
         """Erases the op, and whatever only it needed."""
         doomed = [op]
         while doomed:
@@ -90,7 +91,7 @@ class Rewrite:
             producers = [operand.owner for operand in current.operands]
             Rewriter.erase_op(current)
             for producer in dict.fromkeys(producers):
-                if isinstance(producer, Operation) and is_dead(producer):
+                if isinstance(producer, Operation) and producer not in kept and is_dead(producer):
                     doomed.append(producer)
 
     def undo(self) -> None:

@@ -70,10 +70,10 @@ class Module(ModuleOp):
 
 
 def copy_of(module: ModuleOp) -> Module:
-    copy = Module.adopt(ModuleOp.clone(module), source_of(module))
-    for old, new in zip(functions(module), functions(copy), strict=True):
-        for old_argument, new_argument in zip(old.args, new.args, strict=True):
-            name_exactly(new_argument, old_argument.name_hint)
+    copies: dict[SSAValue, SSAValue] = {}
+    copy = Module.adopt(ModuleOp.clone(module, copies, clone_name_hints=False), source_of(module))
+    for old, new in copies.items():
+        name_exactly(new, old.name_hint)
     return copy
 
 

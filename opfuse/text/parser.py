@@ -1,5 +1,6 @@
 """xDSL's parser, with a place for every op, clearer errors, and its silent misreads mended."""
 
+import math
 import re
 import struct
 from collections.abc import Sequence
@@ -8,12 +9,17 @@ from typing import Any
 
 from xdsl.dialects.builtin import (
     AnyFloat,
+    ArrayAttr,
     FileLineColLoc,
+    FusedLoc,
     IntAttr,
     IntegerType,
+    LocationAttr,
     ModuleOp,
+    NoneAttr,
     StringAttr,
     TensorType,
+    UnknownLoc,
 )
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue, TypeAttribute
 from xdsl.parser import Parser, UnresolvedOperand
@@ -26,6 +32,7 @@ from opfuse.support.errors import OpfuseError, Source, did_you_mean, quoting
 from opfuse.text.module import Module, make_context, name_exactly
 from opfuse.text.verify import verify
 
+MAX_CONSTANT_ELEMENTS = 2**24
 _SIMPLE_TENSOR = re.compile(r"tensor<[\w?]*>")
 _FLOAT_TAIL = re.compile(r"\.[0-9]*([eE][+-]?[0-9]+)?|[eE][+-]?[0-9]+")  # xDSL's lacks the second half
 
@@ -65,7 +72,8 @@ class _Parser(Parser):
 
     def _register_ssa_definition(self, name: str, values: Sequence[SSAValue], span: Span) -> None:
         super()._register_ssa_definition(name, values, span)
-        if isinstance(values[0], BlockArgument):
+        in_function = self._parser_state.dialect_stack[-1] == "func"
+        if values and isinstance(values[0], BlockArgument) and (in_function or not name.isdigit()):
             name_exactly(values[0], name)
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
@@ -75,6 +83,33 @@ class _Parser(Parser):
         hint = did_you_mean(name if "." in name else f"opf.{name}", known)
         start = self._source.text.rfind(name, 0, self.pos)
         self.raise_error(f"unknown op '{name}'{hint}", start if start >= 0 else self.pos)
+
+    def _parse_dense_literal_type(self) -> Any:
+        """xDSL is about to hold every element, even of a constant that repeats one."""
+        start, parsed = self.pos, super()._parse_dense_literal_type()
+        if math.prod(parsed.get_shape()) > MAX_CONSTANT_ELEMENTS:
+            hint = "use opf.broadcast of a smaller one, or an argument"
+            self.raise_error(f"expected a constant of at most {MAX_CONSTANT_ELEMENTS:,} elements; {hint}", start)
+        return parsed
+
+    def _parse_location(self) -> LocationAttr:
+        """Takes three forms that MLIR prints and xDSL does not: ranges, metadata, and aliases defined later."""
+        token = self._current_token
+        if token.kind is MLIRTokenKind.HASH_IDENT and token.text not in self.attribute_aliases:
+            self._consume_token()
+            return UnknownLoc()
+        if self.parse_optional_keyword("fused"):
+            if self.parse_optional_punctuation("<"):
+                self.parse_attribute()
+                self.parse_punctuation(">")
+            parts = self.parse_comma_separated_list(self.Delimiter.SQUARE, self._parse_location)
+            return FusedLoc(ArrayAttr(parts), NoneAttr())
+        parsed = super()._parse_location()
+        if isinstance(parsed, FileLineColLoc) and self.parse_optional_keyword("to"):
+            self.parse_optional_integer()
+            self.parse_punctuation(":")
+            self.parse_integer()
+        return parsed
 
     class _TensorLiteralElement(Parser._TensorLiteralElement):
         def to_type(self, parser: Any, type: Any) -> Any:

@@ -30,6 +30,7 @@ from opfuse.support.elements import BY_TYPE, ELEMENTS
 from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.support.version import VERSION
 
+MAX_RANK = 16
 _ARGUMENT_ATTRIBUTES = ("opf.dims", "opf.donate")
 
 
@@ -113,6 +114,8 @@ def _check_type(type: Attribute) -> None:
         raise VerifyException(f"expected a ranked tensor, got the unranked {type}; write ? for unknown sizes")
     if isinstance(type, TensorType) and not isinstance(type.encoding, NoneAttr):
         raise VerifyException(f"expected a tensor with no encoding, got {type}")
+    if isinstance(type, TensorType) and (len(type.shape) > MAX_RANK or any(size >= 2**62 for size in type.get_shape())):
+        raise VerifyException(f"expected a tensor of rank {MAX_RANK} or less, with sizes below 2^62")
     inner = type.element_type if isinstance(type, TensorType) else type
     if inner not in BY_TYPE and not isinstance(type, IndexType):
         known = ", ".join(element.name for element in ELEMENTS)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -21,6 +22,7 @@ from opfuse.text.verify import verify
 from opfuse.toolkit.instruments import Instrument
 
 _OPEN_SIZES = (5, 3)  # each `?`, in the two sets of inputs
+_MAY_CLEAR_NAN = ("spelled_out_attention",)  # the dialect lets a fully masked row become zeros
 
 
 def exact_results(function: func.FuncOp, arguments: Sequence[Any]) -> list[Array]:
@@ -46,13 +48,13 @@ class CheckEach(Instrument):
 
     def applied(self, event: Event) -> None:
         culprit = f"the rule '{event.rule.name}' ({event.rule.place})"
-        self._check(event.function, culprit, event.place)
+        self._check(event.function, culprit, event.place, may_clear_nan=event.rule.name in _MAY_CLEAR_NAN)
 
     def after_pass(self, each: ModulePass, module: ModuleOp) -> None:
         for function in functions(module) if launch.VERSION_STAMP not in module.attributes else ():
             self._check(function, f"the pass '{each.name}'", location(function))
 
-    def _check(self, function: func.FuncOp, culprit: str, place: Location | None) -> None:
+    def _check(self, function: func.FuncOp, culprit: str, place: Location | None, may_clear_nan: bool = False) -> None:
         runs = self._runs.get(function.sym_name.data, [])
         for number, (arguments, before) in enumerate(runs):
             try:
@@ -60,6 +62,8 @@ class CheckEach(Instrument):
                 after = exact_results(function, arguments)
             except OpfuseError as error:
                 raise OpfuseError(f"{culprit} broke the program: {error.message}", place) from None
+            if may_clear_nan:
+                before = [np.where(old != old, new, old) for old, new in zip(before, after, strict=True)]
             if mismatch := compare(after, before, self._tolerance).mismatch:
                 raise OpfuseError(f"{culprit} changed a value: {mismatch}", place)
             runs[number] = (arguments, after)

@@ -96,7 +96,7 @@ def _try(rule: Rule, choices: dict[str, int], random: Random, seen: set[str]) ->
             return _Trial(instance.choices, -1)
         try:
             verify(module)
-            fault = compare(exact_results(instance.function, arguments), before, tolerance_of(original)).mismatch
+            fault = _mismatch(exact_results(instance.function, arguments), before, tolerance_of(original))
         except OpfuseError as error:
             fault = f"it breaks the program: {error.message}"
         if fault:
@@ -109,6 +109,17 @@ def _try(rule: Rule, choices: dict[str, int], random: Random, seen: set[str]) ->
                 "".join(f"// input: {name}={_spelled(value)}\n" for name, value in named),
             )
     return _Trial(instance.choices, fired, text)
+
+
+def _mismatch(after: list[Array], before: list[Array], tolerance: float) -> str | None:
+    """The inputs are of size 1, so a far smaller difference is noise, even in a result that cancels to 0."""
+
+    def denoised(new: Array, old: Array) -> Array:
+        with np.errstate(invalid="ignore"):
+            is_comparable = new.dtype.kind == "f" and new.shape == old.shape
+            return np.where(abs(new - old) < tolerance / 100, old, new) if is_comparable else new
+
+    return compare(list(map(denoised, after, before)), before, tolerance).mismatch
 
 
 def _argument_sets(function: func.FuncOp, seed: int) -> Iterator[list[Any]]:

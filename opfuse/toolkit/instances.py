@@ -44,7 +44,7 @@ _OPERANDS = {
     "take": ["*", "n:i32"],
     "take_along": ["*", "*:i32"],
     "put": ["*n", "m:i32", "*m"],
-    "attention": ["bs42", "bt22", "bt2e"],
+    "attention": ["bs42", "bt22", "bt2e", "st:i1"],
     "varlen_attention": ["n42", "m22", "m2e", "3:i32", "3:i32"],
     "paged_attention": ["n42", "8p22", "8p2e", "3:i32", "24:i32", "2:i32"],
     "sample": ["bv", "b", "b", "b:i32", "b"],
@@ -162,6 +162,8 @@ class Instance:
             return self._constant(self._pick(f"{site}.number", (length, 1 / length, 0.25, 0, 1, 2, -1)), wish, site)
         if kind == "dense" and None not in wish.shape:
             contents = np.arange(math.prod(size or 1 for size in wish.shape)).reshape(wish.shape) % 5 - 2  # type: ignore[arg-type]
+            if wish.element is I1 and len(wish.shape) > 1:
+                contents = np.tri(contents.shape[-2], contents.shape[-1], dtype=int)  # a causal mask
             self._block.add_op(op := make_constant(contents, type))
             return op.result
         if kind in ("again", "derived") and alike:
@@ -224,7 +226,7 @@ class Instance:
             if template is not None:
                 shape, of = (
                     self._from_template(template, sizes, here),
-                    I32 if template.endswith(":i32") else of,
+                    {"i32": I32, "i1": I1}.get(template.partition(":")[2], of),
                 )
             elif issubclass(op_class, opf.ElementwiseOp | opf.BroadcastOp):
                 widest = max(map(static_shape, made.values()), key=len, default=shape)
@@ -340,7 +342,7 @@ class Instance:
                 None,
             )
             made = self._apply(self._add(opf.TABLE_OPS["add"].of([made, addend])), ("grow_",))
-        self._made.append(made)
+        self._made += [made] * (made not in self._made)
         return made
 
     def _apply(self, result: SSAValue, rule_names: Sequence[str]) -> SSAValue:
@@ -348,9 +350,8 @@ class Instance:
         assert isinstance(op, Op)
         for rule in built_in_rules():
             if any(part in rule.name for part in rule_names) and isinstance(done := try_rule(rule, op), Rewrite):
-                return next(each for each in done.inserted if isinstance(each, kernel.KERNEL_OPS)).results[
-                    -1 if op.regions else 0
-                ]
+                made = done.replacement[0]
+                return made.owner.x if isinstance(made.owner, opf.ReshapeOp) else made
         raise VerifyException("no kernel for it")
 
 

@@ -33,6 +33,11 @@ def test_names_survive_printing_and_cloning():
     assert isinstance(module, ModuleOp) and on_cpu(module)(w_2=THREE, w_1=FIVE) == 2
 
 
+def test_arguments_may_be_numbered():
+    text = DIFFERENCE.replace("%0", "%out").replace("%w_", "%")
+    assert on_cpu(text)(**{"1": FIVE, "2": THREE}) == 2
+
+
 def test_compile_leaves_a_module_as_it_was():
     module = opfuse.load(ROOT / "examples" / "decoder_layer.mlir")
     before = str(module)

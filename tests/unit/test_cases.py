@@ -11,8 +11,8 @@ from opfuse.text.module import to_text
 from tests.programs import CASES, kernels_of
 
 LOWERABLE = [case for case in CASES if not case.stem.startswith(("paged_", "sort_", "sample_"))]
-# Elementwise work does not fuse into a scan, nor into a reduction that follows it.
-UNFUSED = ("cumsum_middle_axis", "norm_spelled_out")
+# Elementwise work does not fuse into a scan.
+UNFUSED = ("cumsum_middle_axis",)
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda path: path.stem)
 
 

@@ -225,17 +225,12 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int CONSUMERS, bool SCALED
         weigh(softmax, blocks, block);
         // The next wait for K stands here because it is a loop: ptxas would otherwise move the wait for
         // the values up above the softmax, and nothing would overlap.
-#ifndef LATE_K
         wgmma::pin(scores);
         if (block > blocks.first) shared.k_ring.wait_until_full(k_at);
-#endif
         finish_values();
         pack_weights();
 #pragma unroll
         for (int i = 0; i < HEAD / 2; ++i) sums[i] *= softmax.decay[row_of(i)];
-#ifdef LATE_K
-        if (block > blocks.first) shared.k_ring.wait_until_full(k_at);
-#endif
       }
       start_values();
       finish_values();

@@ -33,3 +33,14 @@ func.func @bit_patterns() {
   %1 = arith.constant dense<[0x3F80, 0x7F80]> : tensor<2xbf16>
   return
 }
+
+// CHECK-LABEL: @locations
+// CHECK-COUNT-4: opf.neg
+func.func @locations(%x: tensor<f32> loc(#later)) {
+  %0 = opf.neg %x : (tensor<f32>) -> tensor<f32> loc("model.py":3:4 to :9)
+  %1 = opf.neg %x : (tensor<f32>) -> tensor<f32> loc(fused<"cse">["model.py":3:4 to 5:1, unknown])
+  %2 = opf.neg %x : (tensor<f32>) -> tensor<f32> loc(callsite("inner"(#later) at "model.py":1:1))
+  %3 = opf.neg %x : (tensor<f32>) -> tensor<f32> loc(#later)
+  return
+}
+#later = loc("model.py":7:1)

@@ -34,6 +34,36 @@ func.func @gather(%table: !t, %ids: tensor<?xi32>) -> !t {
   return %0 : !t
 }
 
+// CHECK-LABEL: @add_then_norm
+// CHECK-NOT: kernel.map
+// CHECK: %[[NORMED:.*]], %[[SUM:.*]] = kernel.reduce %x, %y, %weight {axes
+// CHECK: return %[[NORMED]], %[[SUM]]
+func.func @add_then_norm(%x: !t, %y: !t, %weight: tensor<4xf32>) -> (!t, !t) {
+  %0 = opf.add %x, %y : (!t, !t) -> !t
+  %1 = opf.rms_norm %0, %weight {eps = 0.5} : (!t, tensor<4xf32>) -> !t
+  return %1, %0 : !t, !t
+}
+
+// CHECK-LABEL: @two_branches
+// CHECK: kernel.map
+// CHECK-NOT: kernel.map
+func.func @two_branches(%x: !t, %y: !t) -> !t {
+  %0 = opf.exp %x : (!t) -> !t
+  %1 = opf.tanh %y : (!t) -> !t
+  %2 = opf.mul %0, %1 : (!t, !t) -> !t
+  return %2 : !t
+}
+
+// Not merged: the gather reads other points than its own.
+// CHECK-LABEL: @before_a_gather
+// CHECK: kernel.map
+// CHECK: kernel.map
+func.func @before_a_gather(%x: !t, %ids: tensor<?xi32>) -> !t {
+  %0 = opf.exp %x : (!t) -> !t
+  %1 = opf.take %0, %ids {axis = 0} : (!t, tensor<?xi32>) -> !t
+  return %1 : !t
+}
+
 // Not merged: a scatter has no value at the point.
 // CHECK-LABEL: @after_a_scatter
 // CHECK:   kernel.scatter

@@ -68,3 +68,80 @@ func.func @weights_on_the_right(%q: !t) -> !t {
   %2 = opf.matmul %q, %1 : (!t, !t) -> !t
   return %2 : !t
 }
+
+// CHECK-LABEL: @scale_on_the_operands_and_casts_around_the_softmax
+// CHECK-NOT: opf.mul
+// CHECK: kernel.attention {{.*}} {scale = 1.250000e-01 : f64, layout = "dense"}
+func.func @scale_on_the_operands_and_casts_around_the_softmax(%q: !t, %k: !t) -> !t {
+  %half = arith.constant dense<0.5> : !s
+  %four = arith.constant dense<4.0> : !s
+  %0 = opf.mul %half, %q : (!s, !t) -> !t
+  %1 = opf.div %k, %four : (!t, !s) -> !t
+  %2 = opf.transpose %1 {perm = [0, 1, 3, 2]} : (!t) -> !t
+  %3 = opf.matmul %0, %2 : (!t, !t) -> !t
+  %4 = opf.cast %3 : (!t) -> tensor<2x4x8x8xf32>
+  %5 = opf.softmax %4 {axis = -1} : (tensor<2x4x8x8xf32>) -> tensor<2x4x8x8xf32>
+  %6 = opf.cast %5 : (tensor<2x4x8x8xf32>) -> !t
+  %7 = opf.matmul %6, %k : (!t, !t) -> !t
+  return %7 : !t
+}
+
+// Some row of this mask hides every key, and its NaN becomes zeros.
+// CHECK-LABEL: @mask_by_select
+// CHECK: %[[VISIBLE:.*]] = opf.not %hidden
+// CHECK: kernel.attention %{{.*}}, %[[VISIBLE]] {
+func.func @mask_by_select(%q: !t, %hidden: tensor<2x4x8x1xi1>) -> !t {
+  %fill = arith.constant dense<0xFC00> : !s
+  %0 = opf.matmul %q, %q : (!t, !t) -> !t
+  %1 = opf.select %hidden, %fill, %0 : (tensor<2x4x8x1xi1>, !s, !t) -> !t
+  %2 = opf.softmax %1 {axis = -1} : (!t) -> !t
+  %3 = opf.matmul %2, %q : (!t, !t) -> !t
+  return %3 : !t
+}
+
+// CHECK-LABEL: @causal_from_iota
+// CHECK-NOT: opf.iota
+// CHECK: kernel.attention %{{[0-9]+, %[0-9]+, %[0-9]+}} {scale = 1.000000e+00 : f64, causal = "top_left"
+func.func @causal_from_iota(%q: !t) -> !t {
+  %fill = arith.constant dense<-1.0e4> : !s
+  %keys = opf.iota {axis = 0} : () -> tensor<8xi32>
+  %queries = opf.reshape %keys : (tensor<8xi32>) -> tensor<8x1xi32>
+  %later = opf.compare %keys, %queries {predicate = "gt"} : (tensor<8xi32>, tensor<8x1xi32>) -> tensor<8x8xi1>
+  %0 = opf.matmul %q, %q : (!t, !t) -> !t
+  %1 = opf.select %later, %fill, %0 : (tensor<8x8xi1>, !s, !t) -> !t
+  %2 = opf.softmax %1 {axis = -1} : (!t) -> !t
+  %3 = opf.matmul %2, %q : (!t, !t) -> !t
+  return %3 : !t
+}
+
+// CHECK-LABEL: @causal_added
+// CHECK-NOT: opf.select
+// CHECK: causal = "top_left"
+func.func @causal_added(%q: !t) -> !t {
+  %zero = arith.constant dense<0.0> : !s
+  %fill = arith.constant dense<-6.0e4> : !s
+  %queries = opf.iota {axis = 0} : () -> tensor<8x8xi64>
+  %keys = opf.iota {axis = 1} : () -> tensor<8x8xi64>
+  %seen = opf.compare %queries, %keys {predicate = "ge"} : (tensor<8x8xi64>, tensor<8x8xi64>) -> tensor<8x8xi1>
+  %mask = opf.select %seen, %zero, %fill : (tensor<8x8xi1>, !s, !s) -> tensor<8x8xf16>
+  %0 = opf.matmul %q, %q : (!t, !t) -> !t
+  %1 = opf.add %0, %mask : (!t, tensor<8x8xf16>) -> !t
+  %2 = opf.softmax %1 {axis = -1} : (!t) -> !t
+  %3 = opf.matmul %2, %q : (!t, !t) -> !t
+  return %3 : !t
+}
+
+// One step off the diagonal, the first row keeps no key, and averages the fills.
+// CHECK-LABEL: @strictly_earlier_keys
+// CHECK-NOT: kernel.attention
+func.func @strictly_earlier_keys(%q: !t) -> !t {
+  %fill = arith.constant dense<-1.0e4> : !s
+  %queries = opf.iota {axis = 0} : () -> tensor<8x8xi32>
+  %keys = opf.iota {axis = 1} : () -> tensor<8x8xi32>
+  %seen = opf.compare %queries, %keys {predicate = "gt"} : (tensor<8x8xi32>, tensor<8x8xi32>) -> tensor<8x8xi1>
+  %0 = opf.matmul %q, %q : (!t, !t) -> !t
+  %1 = opf.select %seen, %0, %fill : (tensor<8x8xi1>, !t, !s) -> !t
+  %2 = opf.softmax %1 {axis = -1} : (!t) -> !t
+  %3 = opf.matmul %2, %q : (!t, !t) -> !t
+  return %3 : !t
+}
