@@ -6,9 +6,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, gemm, scan
+from benchmarks import attention, gemm, maps, sampling, scan, serving
 
-SUITES = {"gemm": gemm.rows, "gemm-rows": gemm.row_sweep, "attention": attention.rows, "scan": scan.rows}
+SUITES = {
+    "gemm": gemm.rows,
+    "gemm-rows": gemm.row_sweep,
+    "attention": attention.rows,
+    "serving": serving.rows,
+    "scan": scan.large_rows,
+    "small-scans": scan.small_rows,
+    "sampling": sampling.rows,
+    "maps": maps.rows,
+}
 
 
 def _cell(heading: str, value: object) -> str:

@@ -39,38 +39,49 @@ DENSE_CASES = [  # batch, tokens, heads, KV heads, head size, causal
 PACKED_CASES = [(2033, 32, 8, 128), (497, 128, 16, 32)]  # the lengths' modulus, heads, KV heads, head size
 
 
-def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, backend: SDPBackend) -> torch.Tensor:
+def sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, backend: SDPBackend, **options: object) -> torch.Tensor:
     with sdpa_kernel(backend):
         heads_first = (tensor.transpose(-3, -2) for tensor in (q, k, v))
-        return functional.scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=True).transpose(
-            -3, -2
-        )
+        return functional.scaled_dot_product_attention(*heads_first, enable_gqa=True, **options).transpose(-3, -2)
 
 
 def _check_sequence(result: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> None:
     """The last KV head's queries against f32: all heads would not fit in memory."""
     group = q.shape[-2] // k.shape[-2]
     operands = (q[None, :, -group:].float(), k[None, :, -1:].float(), v[None, :, -1:].float())
-    check(result[:, -group:], _sdpa(*operands, causal, SDPBackend.MATH)[0], 2e-2)
+    check(result[:, -group:], sdpa(*operands, SDPBackend.MATH, is_causal=causal)[0], 2e-2)
 
 
-def _dense(batch: int, tokens: int, heads: int, groups: int, features: int, causal: bool) -> dict[str, object]:
-    program = opfuse.compile(DENSE.format('{causal = "top_left"}' if causal else ""), target="sm_90a")
+def table_row(case: str, against: str, times: dict[str, float]) -> dict[str, object]:
+    return {"case": case, "against": against, **times, "speed over the peer": times["peer"] / times["opfuse"]}
+
+
+def _dense(
+    batch: int, tokens: int, heads: int, groups: int, features: int, causal: bool, target: str = "sm_90a"
+) -> dict[str, object]:
+    program = opfuse.compile(DENSE.format('{causal = "top_left"}' if causal else ""), target=target)
+    backend = SDPBackend.CUDNN_ATTENTION if target == "sm_90a" else SDPBackend.FLASH_ATTENTION
     sets = input_sets(lambda: [normal(batch, tokens, count, features) for count in (heads, groups, groups)])
 
-    def cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        return _sdpa(q, k, v, causal, SDPBackend.CUDNN_ATTENTION)
+    def peer(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return sdpa(q, k, v, backend, is_causal=causal)
 
     result = program(*sets[0])
     _check_sequence(result[-1], *(tensor[-1] for tensor in sets[0]), causal)
-    check(result, cudnn(*sets[0]).float(), 2e-2)
-    times = race({"opfuse": program, "peer": cudnn}, sets)
+    check(result, peer(*sets[0]).float(), 2e-2)
+    times = race({"opfuse": program, "peer": peer}, sets)
     case = f"{batch} x {tokens}, {heads}/{groups} heads of {features}{', causal' if causal else ''}"
-    return {"case": case, "against": "cuDNN", **times, "speed over the peer": times["peer"] / times["opfuse"]}
+    if target == "sm_90a":
+        return table_row(case, "cuDNN", times)
+    return table_row(f"{case}, target {target}", "FlashAttention-2", times)
+
+
+def packed_lengths(modulus: int) -> list[int]:
+    return [16 + 37 * i * i % modulus for i in range(32)]
 
 
 def _packed(modulus: int, heads: int, groups: int, features: int) -> dict[str, object]:
-    lengths = [16 + 37 * i * i % modulus for i in range(32)]
+    lengths = packed_lengths(modulus)
     bounds, longest = [0, *accumulate(lengths)], max(lengths)
     starts = torch.tensor(bounds, dtype=torch.int32, device="cuda")
     program = opfuse.compile(PACKED, target="sm_90a")
@@ -84,14 +95,10 @@ def _packed(modulus: int, heads: int, groups: int, features: int) -> dict[str, o
         _check_sequence(result[first:last], *(tensor[first:last] for tensor in sets[0][:3]), True)
     times = race({"opfuse": program, "peer": flash}, sets)
     case = f"packed, 32 lengths 16 + 37 i^2 mod {modulus}, {heads}/{groups} heads of {features}, causal"
-    return {
-        "case": case,
-        "against": "FlashAttention-2",
-        **times,
-        "speed over the peer": times["peer"] / times["opfuse"],
-    }
+    return table_row(case, "FlashAttention-2", times)
 
 
 def rows() -> Iterator[dict[str, object]]:
     yield from (_dense(*case) for case in DENSE_CASES)
     yield from (_packed(*case) for case in PACKED_CASES)
+    yield from (_dense(*DENSE_CASES[number], target="sm_80") for number in (1, 2, 5))

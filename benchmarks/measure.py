@@ -30,13 +30,13 @@ def capture(contender: Contender, sets: Sequence[Inputs]) -> tuple[torch.cuda.CU
     return graph, rounds * len(sets)
 
 
-def race(contenders: Mapping[str, Contender], sets: Sequence[Inputs], replays: int = _REPLAYS) -> dict[str, float]:
+def race(contenders: Mapping[str, Contender], sets: Sequence[Inputs], replays: int | None = None) -> dict[str, float]:
     """The median microseconds of one call. The order turns each round, since the card throttles as it heats."""
     graphs = [(name, *capture(contender, sets)) for name, contender in contenders.items()]
     torch.cuda.synchronize()
     time.sleep(0.1)
     marks = []
-    for turn in range(replays):
+    for turn in range(replays or _REPLAYS):
         for name, graph, calls in graphs[turn % len(graphs) :] + graphs[: turn % len(graphs)]:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()

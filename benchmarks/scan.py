@@ -1,46 +1,60 @@
-"""cumsum along the last axis, against torch (CUB, for one row) and a kernel that only streams the same bytes."""
+"""cumsum against torch, torch.compile, CUB and a kernel that only streams the same bytes."""
 
 from collections.abc import Iterator
 
 import torch
 
 import opfuse
+from benchmarks import cub
 from benchmarks.measure import check, input_sets, normal, race
 
 CUMSUM = """
 func.func @main(%x: tensor<?x?x{0}>) -> tensor<?x?x{0}> {{
-  %0 = opf.cumsum %x {{axis = -1}} : (tensor<?x?x{0}>) -> tensor<?x?x{0}>
+  %0 = opf.cumsum %x {{axis = {1}}} : (tensor<?x?x{0}>) -> tensor<?x?x{0}>
   return %0 : tensor<?x?x{0}>
 }}
 """
 
-CASES = [
-    (1, 2**28, "i32"),
-    (1, 2**28, "f32"),
-    (8, 2**22, "f32"),
-    (4096, 4096, "f32"),
-    (2**20, 64, "f32"),
-    (64, 128256, "f32"),
+LARGE = [  # the shape, the axis, the element
+    (1, 2**28, 1, "i32"),
+    (1, 2**28, 1, "f32"),
+    (8, 2**22, 1, "f32"),
+    (4096, 4096, 1, "f32"),
+    (2**20, 64, 1, "f32"),
+    (16384, 4096, 0, "f32"),
+    (64, 128256, 1, "f32"),
 ]
+SMALL = [(1, 2**20, 1, "f32"), (1, 128256, 1, "f32"), (8, 2000, 1, "f32")]
 
 
-def _case(rows: int, length: int, element: str) -> dict[str, object]:
+def _times(rows: int, length: int, axis: int, element: str, is_small: bool) -> dict[str, float]:
     dtype = torch.int32 if element == "i32" else torch.float32
-    program = opfuse.compile(CUMSUM.format(element), target="sm_90a")
+    program = opfuse.compile(CUMSUM.format(element, axis), target="sm_90a")
     sets = input_sets(lambda: [normal(rows, length, scale=3, dtype=dtype)])
-    check(
-        program(*sets[0]),
-        sets[0][0].squeeze(0).cumsum(-1, dtype=torch.float64),
-        0 if element == "i32" else 2e-5,
-    )
-    peers = {"torch": lambda x: x.squeeze(0).cumsum(-1, dtype=dtype), "streaming": lambda x: x + 1}
-    times = race({"opfuse": program, **peers}, sets)
-    return {
-        "case": f"{rows} x {length} {element}",
-        **times,
-        "speed over streaming": times["streaming"] / times["opfuse"],
-    }
+    check(program(*sets[0]), sets[0][0].cumsum(axis, dtype=torch.float64), 0 if element == "i32" else 2e-5)
+    contenders = {"opfuse": program, "torch": lambda x: x.cumsum(axis, dtype=dtype)}
+    if is_small:
+        contenders["torch.compile"] = torch.compile(contenders["torch"], dynamic=False)
+    else:
+        contenders["streaming"] = lambda x: x + 1
+    if rows == 1:
+        contenders["CUB"] = cub.cumsum
+    return race(contenders, sets)
 
 
-def rows() -> Iterator[dict[str, object]]:
-    yield from (_case(*case) for case in CASES)
+def _row(case: tuple[int, int, int, str], times: dict[str, float], *columns: str) -> dict[str, object]:
+    name = f"{case[0]} x {case[1]} {case[3]}{', axis 0' * (case[2] == 0)}"
+    return {"case": name, **{column: times.get(column, "") for column in ("opfuse", "torch", "CUB", *columns)}}
+
+
+def large_rows() -> Iterator[dict[str, object]]:
+    for case in LARGE:
+        times = _times(*case, is_small=False)
+        yield _row(case, times, "streaming") | {"speed over streaming": times["streaming"] / times["opfuse"]}
+
+
+def small_rows() -> Iterator[dict[str, object]]:
+    for case in SMALL:
+        times = _times(*case, is_small=True)
+        best = min(time for name, time in times.items() if name != "opfuse")
+        yield _row(case, times, "torch.compile") | {"speed over the best peer": best / times["opfuse"]}

@@ -28,8 +28,8 @@ from opfuse.dialects.locations import Origin, origins
 from opfuse.dialects.opf.attention import LAYOUTS, Attention
 from opfuse.dialects.opf.elementwise import ElementwiseOp
 from opfuse.dialects.opf.layers import accumulated_element, product_shape
-from opfuse.dialects.opf.scans import Ranking, Sampling, Scan
-from opfuse.dialects.region import ConvertOp, FoldOp, IndexOp, LoadOp, ScatterOp, YieldOp
+from opfuse.dialects.opf.scans import Ranking, Sampling
+from opfuse.dialects.region import ConvertOp, FoldOp, IndexOp, LoadOp, RunningOp, ScatterOp, YieldOp
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element, is_index, is_tensor, rank, static_shape
@@ -160,9 +160,13 @@ class FreeDomainKernel(RegionKernel):
     body = region_def()
 
     def domain(self, shapes: Shapes) -> Shape:
-        return shapes.nonnegative(self.sizes()) or shapes.broadcast(
+        domain = shapes.nonnegative(self.sizes()) or shapes.broadcast(
             *(shapes[value] for value in self.pointwise_inputs())
         )
+        for op in self.block.ops:
+            if isinstance(op, IndexOp) and op.option("axis") not in range(len(domain)):
+                raise VerifyException(f"has no axis {op.option('axis')} for kernel.index")
+        return domain
 
 
 @irdl_op_definition
@@ -172,20 +176,13 @@ class MapOp(FreeDomainKernel):
     name = "kernel.map"
     REGION_OPS: ClassVar[tuple[type, ...]] = (IndexOp, LoadOp, ScatterOp)
 
-    def domain(self, shapes: Shapes) -> Shape:
-        domain = super().domain(shapes)
-        for op in self.block.ops:
-            if isinstance(op, IndexOp) and op.option("axis") not in range(len(domain)):
-                raise VerifyException(f"has no axis {op.option('axis')} for kernel.index")
-        return domain
-
 
 @irdl_op_definition
 class ReduceOp(FreeDomainKernel):
     """Work on rows, which run along `axes`. A result has a value for each point, or one for each row."""
 
     name = "kernel.reduce"
-    REGION_OPS: ClassVar[tuple[type, ...]] = (FoldOp,)
+    REGION_OPS: ClassVar[tuple[type, ...]] = (IndexOp, LoadOp, FoldOp)
     axes = prop_def(ArrayAttr)
 
     def is_per_row(self, result: int) -> bool:
@@ -201,6 +198,29 @@ class ReduceOp(FreeDomainKernel):
 
 
 @irdl_op_definition
+class ScanOp(FreeDomainKernel):
+    """Work on rows, which run along `axis`, around one running total."""
+
+    name = "kernel.scan"
+    REGION_OPS: ClassVar[tuple[type, ...]] = (IndexOp, LoadOp, RunningOp)
+    axis = prop_def(IntegerAttr)
+    reverse = opt_prop_def(UnitAttr)
+
+    def running(self) -> RunningOp | None:
+        """None once nothing reads the total, which leaves a map."""
+        found = [op for op in self.block.ops if isinstance(op, RunningOp)]
+        if len(found) > 1:
+            raise VerifyException("expected one kernel.running in its region")
+        return found[0] if found else None
+
+    def domain(self, shapes: Shapes) -> Shape:
+        domain = super().domain(shapes)
+        normalize_axes([self.option("axis")], len(domain))
+        self.running()
+        return domain
+
+
+@irdl_op_definition
 class AttentionOp(Attention):
     name = "kernel.attention"
     q = operand_def(TensorType)
@@ -211,16 +231,6 @@ class AttentionOp(Attention):
 
     def key_layout(self) -> str:
         return self.choice("layout", LAYOUTS)
-
-
-@irdl_op_definition
-class ScanOp(Scan):
-    name = "kernel.scan"
-    kind = prop_def(StringAttr)
-
-    def result_elements(self) -> Sequence[Element]:
-        self.choice("kind", ("sum", "prod"))
-        return super().result_elements()
 
 
 @irdl_op_definition
@@ -244,5 +254,5 @@ def absorbed(op: Operation) -> list[Origin]:
 
 
 KERNEL_OPS = (GemmOp, AttentionOp, ScanOp, SortOp, SampleOp, MapOp, ReduceOp)
-POINT_OPS = (IndexOp, ConvertOp, LoadOp, FoldOp, ScatterOp, YieldOp)
+POINT_OPS = (IndexOp, ConvertOp, LoadOp, FoldOp, RunningOp, ScatterOp, YieldOp)
 KERNEL = Dialect("kernel", [*KERNEL_OPS, *POINT_OPS])

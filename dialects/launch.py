@@ -40,7 +40,7 @@ from opfuse.support.elements import Element
 VERSION_STAMP = "launch.version"
 TARGET_STAMP = "launch.target"
 
-FAMILIES = ("gemm", "attention", "scan", "map", "reduce")
+FAMILIES = ("gemm", "attention", "scan", "sort", "sample", "map", "reduce")
 
 
 @irdl_op_definition
@@ -86,7 +86,7 @@ class SourceOp(IRDLOperation):
 
 @irdl_op_definition
 class AllocOp(Op):
-    """A contiguous buffer whose contents are not yet set."""
+    """A buffer whose contents are not yet set."""
 
     name = "launch.alloc"
     sizes = var_operand_def(IndexType)

@@ -7,9 +7,9 @@ their type says: only `opf.cast` and the final store round.
 from collections.abc import Sequence
 from typing import Self
 
-from xdsl.dialects.builtin import IntegerAttr, StringAttr, TensorType
+from xdsl.dialects.builtin import IntegerAttr, StringAttr, TensorType, UnitAttr
 from xdsl.ir import SSAValue
-from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, traits_def, var_operand_def
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def, traits_def, var_operand_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import IsTerminator
@@ -85,6 +85,20 @@ class FoldOp(PointOp):
 
     def result_elements(self) -> Sequence[Element]:
         return [I64 if self.choice("kind", REDUCTIONS).startswith("arg") else element(self.x)]
+
+
+@irdl_op_definition
+class RunningOp(PointOp):
+    """Combines x along the axis of the `kernel.scan` around it, up to this point or, if exclusive, the one before."""
+
+    name = "kernel.running"
+    x = operand_def()
+    kind = prop_def(StringAttr)
+    exclusive = opt_prop_def(UnitAttr)
+
+    def result_elements(self) -> Sequence[Element]:
+        self.choice("kind", ("sum", "prod"))
+        return [expect_kind(self.x, Kind.NUMBER, "'x'")]
 
 
 @irdl_op_definition

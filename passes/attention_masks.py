@@ -82,4 +82,6 @@ def is_causal_mask(mask: SSAValue) -> bool:
     if contents is None or contents.ndim < 2 or min(contents.shape[-2:]) < 2:
         return False
     numbers = contents.astype(np.float64)
-    return bool(np.where(np.tri(contents.shape[-2], contents.shape[-1], dtype=bool), numbers == 0, numbers <= LOW_FILL).all())
+    return bool(
+        np.where(np.tri(contents.shape[-2], contents.shape[-1], dtype=bool), numbers == 0, numbers <= LOW_FILL).all()
+    )

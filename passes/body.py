@@ -11,7 +11,7 @@ from opfuse.dialects.base import Op
 from opfuse.dialects.locations import named_location
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Shape
-from opfuse.dialects.values import element, is_tensor, make_constant, splat, stretches
+from opfuse.dialects.values import element, is_tensor, make_constant, rank, splat, static_shape, stretches
 from opfuse.rules.rewrite import Rewrite
 from opfuse.support.elements import I1, I64, Element
 
@@ -39,7 +39,7 @@ class Body:
     ) -> list[SSAValue]:
         """Copies in another kernel's region, and gives what it yields. `known` inputs are already computed here."""
         copies: dict[SSAValue, SSAValue] = dict(zip(op.block.args, own_arguments, strict=False))
-        copies |= {held: known.get(value) or self._input(value, held.type) for value, held in op.inputs()}
+        copies |= {held: known.get(value) or self.input(value, held.type) for value, held in op.inputs()}
         self.block.add_ops(inner.clone(copies) for inner in list(op.block.ops)[:-1])
         return [copies[value] for value in op.yielded]
 
@@ -48,7 +48,7 @@ class Body:
         argument.name_hint = name if SSAValue.is_valid_name(name) else None
         return argument
 
-    def _input(self, value: SSAValue, type: Attribute) -> SSAValue:
+    def input(self, value: SSAValue, type: Attribute) -> SSAValue:
         if (value, type) not in self._arguments:
             self._arguments[value, type] = self.argument(type, value.name_hint)
             self.inputs.append(value)
@@ -57,16 +57,24 @@ class Body:
     def read(self, value: SSAValue) -> SSAValue:
         """The value's element at the point. A constant that repeats one number needs no input."""
         if not is_tensor(value):
-            return self._input(value, IndexType())
+            return self.input(value, IndexType())
         if (number := splat(value)) is not None:
             return self.constant(number, element(value))
-        return self._input(value, element(value).type)
+        return self.input(value, element(value).type)
 
     def whole(self, value: SSAValue) -> SSAValue:
-        return self._input(value, value.type)
+        return self.input(value, value.type)
 
     def load(self, value: SSAValue, coordinates: Sequence[SSAValue]) -> SSAValue:
         return self.make(region.LoadOp, [self.whole(value), *coordinates], element(value))
+
+    def broadcast_coordinates(self, value: SSAValue, at: Sequence[SSAValue]) -> list[SSAValue]:
+        """Where `value` is read when it is broadcast against the coordinates `at`."""
+        pairs = zip(static_shape(value), at[len(at) - rank(value) :], strict=True)
+        return [self.constant(0, I64) if size == 1 else coordinate for size, coordinate in pairs]
+
+    def load_broadcast(self, value: SSAValue, at: Sequence[SSAValue]) -> SSAValue:
+        return self.load(value, self.broadcast_coordinates(value, at))
 
     def size(self, size: Dim) -> SSAValue:
         if isinstance(size, int):
@@ -116,7 +124,7 @@ class Body:
         location: LocationAttr | None = None,
         **attributes: Any,
     ) -> kernel.RegionKernel:
-        """Inserts the kernel op. A map or a reduce needs its `domain`."""
+        """Inserts the kernel op. Any but a gemm needs its `domain`."""
         if self._yield is None:
             self.block.add_op(region.YieldOp.of(yielded, []))
         else:

@@ -11,7 +11,7 @@ from opfuse.dialects import opf
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Size, Symbol
 from opfuse.dialects.values import constant_array, element, rank, splat, static_shape, stretches, tensor_type
-from opfuse.passes import raise_layers  # noqa: F401 (the rules call it)
+from opfuse.passes import raise_layers, simplify_scans  # noqa: F401 (the rules call them)
 from opfuse.passes.base import RulePass
 from opfuse.reference.interpreter import evaluate_alone
 from opfuse.rules.predicates import is_constant
@@ -41,6 +41,8 @@ def keeps_shape(out: OpResult) -> bool:
     """Whether a view's result has its operand's type and, at every call, its sizes."""
     x = out.op.operands[0]
     one_unknown = static_shape(x).count(None) == 1 and 0 not in static_shape(x)
+    if isinstance(out.op, opf.SliceOp):
+        return out.type == x.type and static_shape(x)[out.op.axis_of(x)] is not None and out.op.option("step", 1) > 0
     return out.type == x.type and (is_static(x) or one_unknown or isinstance(out.op, opf.BroadcastOp))
 
 
@@ -146,7 +148,7 @@ class Canonicalize(RulePass):
     """Simplifies views, sizes and constants, and raises spelled-out activations, softmax and norms to their ops."""
 
     name = "canonicalize"
-    RULES = ("canonicalize.rules", "raise_layers.rules")
+    RULES = ("canonicalize.rules", "raise_layers.rules", "simplify_scans.rules")
 
     def run(self, function: func.FuncOp) -> None:
         _resolve_dimensions(function)

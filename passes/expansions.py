@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from opfuse.dialects import kernel, opf, region
 from opfuse.dialects.sizes import Dim, Shape
-from opfuse.dialects.values import element, rank, static_shape, tensor_type
+from opfuse.dialects.values import element, rank, tensor_type
 from opfuse.passes.absorb import inline_elementwise
 from opfuse.passes.body import Body
 from opfuse.support.elements import F32, F64, I64, Element
@@ -33,12 +33,6 @@ def _rows(body: Body, value: SSAValue, axes: Sequence[int]) -> SSAValue:
 def _real(body: Body, number: float, of: Element) -> SSAValue:
     """A constant that a 16-bit type could not hold."""
     return body.convert(body.constant(number, F64), of)
-
-
-def _broadcast_coordinates(body: Body, value: SSAValue, at: Sequence[SSAValue]) -> list[SSAValue]:
-    """Where `value` is read when it is broadcast against the coordinates `at`."""
-    pairs = zip(static_shape(value), at[len(at) - rank(value) :], strict=True)
-    return [body.constant(0, I64) if size == 1 else coordinate for size, coordinate in pairs]
 
 
 @expand.register
@@ -75,7 +69,7 @@ def _take(op: opf.TakeOp, body: Body) -> SSAValue:
 
 @expand.register
 def _take_along(op: opf.TakeAlongOp, body: Body) -> SSAValue:
-    at = _broadcast_coordinates(body, op.x, body.coordinates(rank(op.x)))
+    at = body.broadcast_coordinates(op.x, body.coordinates(rank(op.x)))
     at[op.option("axis")] = body.cast(body.read(op.indices), I64)
     return _map(body, body.load(op.x, at))
 
@@ -107,7 +101,7 @@ def _rope(op: opf.RopeOp, body: Body) -> SSAValue:
         frequency = body("exp", body("mul", body.convert(pair, F64), decay))
     else:
         frequency = body.convert(body.load(op.frequencies, [pair]), F64)
-    position = body.load(op.positions, _broadcast_coordinates(body, op.positions, leading))
+    position = body.load_broadcast(op.positions, leading)
     angle = body("mul", body.convert(position, F64), frequency)
     if of is not F64:
         turns = body.convert(body.cast(body("mul", angle, 1 / math.tau), I64), F64)
@@ -134,7 +128,7 @@ def _reduce(op: opf.ReduceOp, body: Body) -> SSAValue:
 def _softmax(op: opf.SoftmaxOp, body: Body) -> SSAValue:
     x = body.read(op.x)
     weight = body("exp", body("sub", x, body.fold("max", x)))
-    return _rows(body, body("div", weight, body.fold("sum", weight)), [op.axis_of(op.x)])
+    return _rows(body, body("mul", weight, body("div", 1, body.fold("sum", weight))), [op.axis_of(op.x)])
 
 
 @expand.register

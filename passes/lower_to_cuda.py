@@ -46,25 +46,13 @@ class LowerToCuda(ModulePass):
             return
         for function in functions(op):  # before any change, so that a refusal leaves the module as it was
             for inner in function.body.block.ops:
-                self._check_supported(inner)
+                if needs_kernel(inner):
+                    raise error_at(inner, "is not in a kernel: run to-kernels first, or use to-cuda")
         sources = _Sources(op)
         for function in functions(op):
             _Lowering(function, sources).run()
         op.attributes[launch.VERSION_STAMP] = StringAttr(VERSION)
         op.attributes[launch.TARGET_STAMP] = StringAttr(self.target)
-
-    def _check_supported(self, op: Operation) -> None:
-        missing = None
-        if isinstance(op, kernel.SortOp | kernel.SampleOp):
-            missing = "sampling" if isinstance(op, kernel.SampleOp) else "sorting"
-        elif isinstance(op, kernel.AttentionOp) and op.key_layout() == "paged":
-            missing = "paged attention"
-        elif isinstance(op, kernel.AttentionOp) and "parents" in op.extras():
-            missing = "tree attention"
-        if missing:
-            raise error_at(op, f"is not yet on this target: {missing} runs on cpu, and not on {self.target}")
-        if needs_kernel(op):
-            raise error_at(op, "is not in a kernel: run to-kernels first, or use to-cuda")
 
 
 def needs_kernel(op: Operation) -> bool:
@@ -162,9 +150,10 @@ class _Lowering:
         operands, settings = list(op.operands), dict[str, Any](op.properties)
         if isinstance(op, kernel.AttentionOp):
             stem, text = f"attention_{op.key_layout()}", codegen.attention_source(op)
-        elif isinstance(op, kernel.ScanOp):
-            stem, text = f"cum{op.option('kind')}", codegen.scan_source(op)
-            settings["axis"] = None if op.axis is None else op.axis_of(op.x)
+        elif isinstance(op, kernel.SortOp):
+            stem, text = "sort" if op.k is None else "topk", codegen.sort_source(op)
+        elif isinstance(op, kernel.SampleOp):
+            stem, text = "sample", codegen.sample_source(op)
         else:
             assert isinstance(op, kernel.RegionKernel)
             stem, text = _describe(op), codegen.body_source(op)
@@ -179,7 +168,7 @@ class _Lowering:
             [*operands, *buffers],
             [],
             kernel=SymbolRefAttr(self._sources.name_for(stem, text, op)),
-            family=op.name.partition(".")[2],
+            family="map" if isinstance(op, kernel.ScanOp) and op.running() is None else op.name.partition(".")[2],
             outputs=len(buffers),
             settings=settings,
         )
@@ -188,15 +177,19 @@ class _Lowering:
 
 
 def _region_settings(op: kernel.RegionKernel, domain: tuple[Dim, ...]) -> dict[str, Any]:
-    """A map's or a reduce's operands are its inputs, the domain's sizes, and its outputs."""
+    """The operands of a map, a reduce or a scan are its inputs, the domain's sizes, and its outputs."""
     inputs = [number for number, (value, held) in enumerate(op.inputs()) if is_tensor(value) and not is_tensor(held)]
     outputs = [len(op.block.args) + index for index in range(len(op.results)) if op.scatter_target(index) is None]
-    return {
+    settings = {
         "inputs": len(op.block.args),
         "pointwise": inputs + outputs,  # numbered among the inputs and outputs
         "coordinates": any(isinstance(inner, region.IndexOp) for inner in op.block.ops),
-        "axes": sorted(normalize_axes(op.option("axes"), len(domain))) if isinstance(op, kernel.ReduceOp) else None,
     }
+    if isinstance(op, kernel.ReduceOp):
+        settings["axes"] = sorted(normalize_axes(op.option("axes"), len(domain)))
+    if isinstance(op, kernel.ScanOp) and (running := op.running()) is not None:
+        settings |= {"axis": op.option("axis") % len(domain), "reverse": op.reverse, "sum": element(running.x).name}
+    return settings
 
 
 def _may_overwrite(target: SSAValue) -> bool:

@@ -1,13 +1,13 @@
-"""Merges a kernel.map into the kernel.map or kernel.reduce that reads it."""
+"""Merges a kernel.map with the map, reduce or scan beside it."""
 
 from collections.abc import Sequence
 
-from xdsl.ir import OpResult, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 
-from opfuse.dialects import kernel, region
+from opfuse.dialects import kernel, opf, region
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Size
-from opfuse.dialects.values import is_tensor, static_shape, stretches
+from opfuse.dialects.values import StaticShape, element, is_index, is_tensor, rank, static_shape, stretches
 from opfuse.passes.absorb import (
     MAX_INPUTS,
     MAX_REGION_OPS,
@@ -21,32 +21,42 @@ from opfuse.passes.body import Body
 from opfuse.rules.rewrite import Rewrite, is_dead
 from opfuse.rules.vocabulary import builder, predicate
 
+MAX_GATHERED_OPS = 8  # a gather may repeat them, and a concat does every part's at every point
+
+
+def _static_domain(op: kernel.RegionKernel) -> StaticShape:
+    return tuple(Size.of(size).constant for size in op.domain(Shapes()))
+
+
+def _loads_of(reader: kernel.RegionKernel, y: SSAValue) -> list[Operation]:
+    held = [argument for value, argument in reader.inputs() if value is y and is_tensor(argument)]
+    return [use.operation for argument in held for use in argument.uses]
+
 
 @predicate
 def reads_each_once(out: OpResult, y: OpResult) -> bool:
-    """Whether out's kernel reads the results of y's at its own point only, and with no broadcasting."""
+    """Whether out's kernel reads the results of y's at its own point only, and has the same points."""
     reader = kernel_of(out)
-    domain = tuple(Size.of(size).constant for size in reader.domain(Shapes()))
     is_pointwise = all(not is_tensor(argument) for value, argument in reader.inputs() if value.owner is y.op)
-    return is_pointwise and not stretches(static_shape(y), domain)
+    own, other = _static_domain(reader), _static_domain(kernel_of(y))
+    return is_pointwise and not stretches(other, own) and not stretches(own, other)
 
 
 @predicate
 def can_hold(out: OpResult, y: OpResult) -> bool:
-    """Whether out's kind of kernel takes the ops of y's, and has room for them."""
+    """Whether one kernel has room for both regions."""
     reader, producer = kernel_of(out), kernel_of(y)
-    gathers = any(isinstance(op, region.IndexOp | region.LoadOp) for op in producer.block.ops)
     inputs = {value for op in (reader, producer) for value, _ in op.inputs()} - set(producer.results)
     results = len(reader.results) + sum(is_read_elsewhere(result, reader) for result in producer.results)
     length = len(reader.block.ops) + len(producer.block.ops)
-    fits = len(inputs) <= MAX_INPUTS and results <= MAX_RESULTS and length <= MAX_REGION_OPS
-    return fits and (isinstance(reader, kernel.MapOp) or not gathers)
+    return len(inputs) <= MAX_INPUTS and results <= MAX_RESULTS and length <= MAX_REGION_OPS
 
 
 @builder
 def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
     """One kernel with both regions. What others read of y's kernel becomes further results."""
     reader, producer = kernel_of(out), kernel_of(y)
+    host = producer if isinstance(reader, kernel.MapOp) else reader
     dependents = dependents_between(producer, reader)
     keep = [result for result in producer.results if is_read_elsewhere(result, reader)]
     rewrite.shapes.visit(producer)  # so that no size is asked of its results
@@ -55,7 +65,7 @@ def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
     at_point: dict[SSAValue, SSAValue] = dict(zip(producer.results, body.include(producer), strict=True))
     yielded = [*body.include(reader, known=at_point), *(at_point[result] for result in keep)]
     types = [result.type for result in (*reader.results, *keep)]
-    both = body.finish(type(reader), yielded, types, reader.domain(rewrite.shapes), **reader.options())
+    both = body.finish(type(host), yielded, types, reader.domain(rewrite.shapes), **host.options())
 
     for old, new in zip(keep, both.results[len(reader.results) :], strict=True):
         rewrite.redirect(old, new)
@@ -63,3 +73,75 @@ def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
     if is_dead(producer):
         rewrite.erase(producer)
     return both.results[: len(reader.results)]
+
+
+@predicate
+def gathers_once(out: OpResult, y: OpResult) -> bool:
+    """Whether one kernel.load in out's kernel is all that reads y's kernel."""
+    loads = _loads_of(kernel_of(out), y)
+    return len(y.op.results) == len(list(y.uses)) == len(loads) == 1 and isinstance(loads[0], region.LoadOp)
+
+
+@predicate
+def is_cheap(y: OpResult) -> bool:
+    return len(kernel_of(y).block.ops) - 1 <= MAX_GATHERED_OPS
+
+
+def _computed_at(body: Body, producer: kernel.RegionKernel, at: Sequence[SSAValue]) -> SSAValue:
+    """The map's result at these coordinates, and 0 outside it, as a load would give."""
+    copies: dict[SSAValue, SSAValue] = {}
+    for value, held in producer.inputs():
+        is_pointwise = not is_tensor(held) and not is_index(held)
+        copies[held] = body.load_broadcast(value, at) if is_pointwise else body.whole(value)
+    for inner in list(producer.block.ops)[:-1]:
+        if isinstance(inner, region.IndexOp):
+            copies[inner.result] = at[inner.option("axis")]
+        else:
+            body.block.add_op(inner.clone(copies))
+    value, zero = copies[producer.yielded[0]], body.constant(0, element(producer.results[0]))
+    for coordinate, size in zip(at, producer.domain(body.rewrite.shapes), strict=True):
+        is_low, is_high = (
+            body("compare", coordinate, bound, predicate=name) for name, bound in (("lt", 0), ("ge", body.size(size)))
+        )
+        value = body("select", body("or", is_low, is_high), zero, value)
+    return value
+
+
+@builder
+def computed_where_gathered(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
+    reader, producer = kernel_of(out), kernel_of(y)
+    rewrite.shapes.visit(producer)
+    (load,), body = _loads_of(reader, y), Body(rewrite)
+    copies: dict[SSAValue, SSAValue] = {held: body.input(value, held.type) for value, held in reader.inputs()}
+    for inner in list(reader.block.ops)[:-1]:
+        if inner is load:
+            copies[load.results[0]] = _computed_at(body, producer, [copies[each] for each in load.operands[1:]])
+        else:
+            body.block.add_op(inner.clone(copies))
+    yielded = [copies[value] for value in reader.yielded]
+    domain = reader.domain(rewrite.shapes)
+    return body.finish(type(reader), yielded, reader.result_types, domain, **reader.options()).results
+
+
+@predicate
+def ignores_shape(y: OpResult) -> bool:
+    """Whether y's kernel would do the same work in any shape: each input is whole, or is one number."""
+    op = kernel_of(y)
+    is_plain = not any(isinstance(inner, region.IndexOp | region.ScatterOp) for inner in op.block.ops)
+    fits = all(
+        rank(value) == 0 or not stretches(static_shape(value), static_shape(y)) for value in op.pointwise_inputs()
+    )
+    return is_plain and fits and len(op.results) == 1
+
+
+@builder
+def moved_past(rewrite: Rewrite, reshaped: OpResult, y: OpResult) -> Sequence[SSAValue]:
+    """The reader anew, after a copy of y's kernel that has reshaped inputs, and gives the reshaped result itself."""
+    op, view = kernel_of(y), reshaped.op
+    assert isinstance(view, opf.ReshapeOp)
+    rewrite.shapes.visit(op)
+    rewrite.shapes.visit(view)
+    shape, body = rewrite.shapes[reshaped], Body(rewrite)
+    known = {value: body.read(rewrite.reshape(value, shape)) for value in op.pointwise_inputs() if rank(value)}
+    moved = body.finish(kernel.MapOp, body.include(op, known=known), [reshaped.type], shape, location=op.location)
+    return rewrite.insert(rewrite.root.clone({reshaped: moved.results[0]}), rewrite.root.location).results

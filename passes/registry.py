@@ -39,8 +39,9 @@ PIPELINES = {
 
 # A kernel for each op that is still without one, and no fusion.
 ONE_KERNEL_EACH = (
-    "route-attention{skip=mask_is_causal,spelled_out_attention},route-scan,"
-    "fuse-gemm{skip=pair_products,grow_epilogue,grow_shared_epilogue,hoist_over_reshape,unflatten_product},fuse-elementwise{skip=grow_region,merge_kernels}"
+    "route-attention{skip=mask_is_causal,group_repeated_heads,spelled_out_attention},route-scan,"
+    "fuse-gemm{skip=pair_products,grow_epilogue,grow_shared_epilogue,hoist_over_reshape,unflatten_product},"
+    "fuse-elementwise{skip=grow_region,merge_kernels,merge_into_rows,merge_into_gather,map_after_reshape}"
 )
 
 

@@ -7,7 +7,7 @@ from xdsl.ir import OpResult, SSAValue
 from opfuse.dialects import opf
 from opfuse.dialects.locations import fused_location
 from opfuse.dialects.values import rank, static_shape, stretches
-from opfuse.passes import attention_masks  # noqa: F401 (the rules call it)
+from opfuse.passes import attention_masks, repeated_heads  # noqa: F401 (the rules call them)
 from opfuse.passes.base import RulePass
 from opfuse.rules.predicates import constant_number, is_splat
 from opfuse.rules.rewrite import Rewrite

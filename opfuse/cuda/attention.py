@@ -1,190 +1,124 @@
 """Launches for kernel.attention."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any
 
-from opfuse.cuda.maps import addressable, contiguous_copy, zeroed_words
-from opfuse.cuda.plan import Kernel, Plan, TensorMap, Word, ceil_div, instance, operands_words
-from opfuse.cuda.views import View
-from opfuse.support.elements import I64
-from opfuse.support.errors import OpfuseError
+from opfuse.cuda.attention_problem import Problem
+from opfuse.cuda.attention_schedule import schedule
+from opfuse.cuda.maps import addressable, contiguous_copy
+from opfuse.cuda.plan import Kernel, Plan, TensorMap, ceil_div, instance
 
 _PLAIN_THREADS = 128
-_L2_BUDGET = 32 << 20  # for the keys and values of the heads that run together
-_MAX_TOKENS = 2**30
+_HEADS = (32, 64, 96, 128, 192, 256)  # other head sizes round up
+_PER_SM = 1
+_SMALLEST_BOX = 1  # keys in one TMA copy
 
 
 @dataclass(frozen=True)
-class _Tiling:
-    head: int
+class _HopperTiling:
     keys: int
     stages: int
+    q_stages: int
     consumers: int
 
-    @property
-    def rows(self) -> int:
-        return 64 * self.consumers
-
-    @property
-    def shared_bytes(self) -> int:
-        slabs = ceil_div(self.head, 64)
-        return 128 * (slabs * (self.rows + 2 * self.stages * self.keys) + self.rows) + 256
+    def shared_bytes(self, head: int) -> int:
+        rows = 64 * self.consumers
+        staging = rows if self.consumers > 1 else 0
+        return 128 * (ceil_div(head, 64) * (self.q_stages * rows + 2 * self.stages * self.keys) + staging) + 512
 
 
-_TILINGS = (_Tiling(32, 128, 4, 2), _Tiling(64, 128, 4, 2), _Tiling(128, 128, 2, 2), _Tiling(256, 64, 2, 2))
-
-
-@dataclass(frozen=True)
-class _Problem:
-    """An AttentionProblem of attention.cuh."""
-
-    q: View
-    k: View
-    v: View
-    out: View
-    lse: View | None
-    mask: View | None
-    starts: tuple[View, View] | None
-    settings: dict[str, Any]
-
-    @property
-    def scale(self) -> float:
-        return float(self.settings.get("scale", max(self.q.shape[3], 1) ** -0.5))
-
-    def words(self) -> list[Word]:
-        return [
-            *operands_words([self.q, self.k, self.v, self.out, self.lse, self.mask], 4),
-            *operands_words(self.starts or (None, None), 1),
-            self.scale,
-            float(self.settings.get("softcap", 0)),
-            float(self.settings.get("rope_theta", 0)),
-            min(self.settings.get("window", 0), 2**32),
-        ]
+_MANY_ROWS = {
+    32: _HopperTiling(128, 4, 2, 2),
+    64: _HopperTiling(128, 4, 2, 2),
+    96: _HopperTiling(128, 2, 2, 2),
+    128: _HopperTiling(128, 2, 2, 2),
+    192: _HopperTiling(96, 2, 1, 2),
+    256: _HopperTiling(64, 2, 1, 2),
+}
+_FEW_ROWS = {  # in half the shared memory, where the head allows
+    32: _HopperTiling(128, 3, 2, 1),
+    64: _HopperTiling(128, 3, 2, 1),
+    96: _HopperTiling(64, 3, 1, 1),
+    128: _HopperTiling(64, 3, 1, 1),
+    192: _HopperTiling(64, 3, 2, 1),
+    256: _HopperTiling(64, 3, 1, 1),
+}
 
 
 def plan_attention(plan: Plan, kernel: Kernel) -> None:
-    problem = _problem(kernel)
-    batch, queries, heads, features = problem.q.shape
-    keys, value_features = problem.k.shape[1], problem.v.shape[3]
-    if max(queries, keys) >= _MAX_TOKENS:
-        raise OpfuseError(f"attention on the GPU takes fewer than {_MAX_TOKENS:,} tokens")
-    if problem.starts is None:
-        pairs = _visible_pairs(queries, keys, problem.settings.get("causal"))
-        plan.steps[-1].flops = 2 * batch * heads * pairs * (features + value_features)
-
-    tiling = next((tiling for tiling in _TILINGS if max(features, value_features) <= tiling.head), None)
-    suits_tensor_cores = problem.q.element.is_half and problem.k.count and problem.v.count
-    is_supported = "rope_theta" not in problem.settings and value_features % 8 == 0
-    if plan.machine.is_hopper and tiling and suits_tensor_cores and is_supported:
-        _plan_hopper(plan, kernel, problem, tiling)
+    problem = Problem.of(kernel)
+    plan.steps[-1].flops = problem.flops()
+    head = next((head for head in _HEADS if max(problem.q.shape[3], problem.v.shape[3]) <= head), None)
+    if head is None or not problem.q.element.is_half or not problem.k.count or not problem.v.count:
+        plan.launch(
+            f"{kernel.name}_plain",
+            "attention_plain.cuh",
+            kernel.source,
+            instance("PlainAttention", "Spec"),
+            blocks=ceil_div(math.prod(problem.q.shape[:3]) * 32, _PLAIN_THREADS),
+            threads=_PLAIN_THREADS,
+            words=problem.words(),
+        )
         return
+    mask = problem.extras.get("mask")
+    if mask is not None and mask.strides[3] != 1 and mask.shape[3] > 1:
+        problem = replace(problem, extras={"mask": contiguous_copy(plan, mask.unbroadcast(3)).broadcast(mask.shape)})
+    has_few_rows = problem.mean_queries * problem.group <= 64 and problem.group <= 64
+    tiling = (_FEW_ROWS if has_few_rows else _MANY_ROWS)[head]
+    if plan.machine.is_hopper and _suits_tma(problem, tiling):
+        _plan_hopper(plan, problem, head, tiling)
+    else:
+        _plan_ampere(plan, problem, head, has_few_rows)
+
+
+def _box(problem: Problem, tiling: _HopperTiling) -> int:
+    return math.gcd(problem.k.shape[1], tiling.keys) if problem.layout == "paged" else tiling.keys
+
+
+def _suits_tma(problem: Problem, tiling: _HopperTiling) -> bool:
+    """Keys that TMA cannot address are worth a padded copy, unless that means copying a whole pool."""
+    can_load = problem.layout != "paged" or all(map(TensorMap.can_address, (problem.k, problem.v)))
+    return can_load and _box(problem, tiling) >= _SMALLEST_BOX and "rope_theta" not in problem.settings
+
+
+def _plan_hopper(plan: Plan, problem: Problem, head: int, tiling: _HopperTiling) -> None:
+    q, k, v = (addressable(plan, view) for view in (problem.q, problem.k, problem.v))
+    problem, box = replace(problem, q=q, k=k, v=v), _box(problem, tiling)
+    tiles = schedule(plan, problem, 64 * tiling.consumers, tiling.keys, head, plan.machine.multiprocessors * _PER_SM)
+    sizes = (head, tiling.keys, tiling.stages, tiling.q_stages, tiling.consumers)
     plan.launch(
-        f"{kernel.name}_plain",
-        "attention_plain.cuh",
-        kernel.source,
-        instance("PlainAttention", "Spec"),
-        blocks=ceil_div(batch * queries * heads * 32, _PLAIN_THREADS),
-        threads=_PLAIN_THREADS,
-        words=problem.words(),
+        f"{problem.name}_d{head}",
+        "attention_sm90.cuh",
+        problem.source,
+        instance("HopperAttention", "Spec", *sizes, problem.is_scaled),
+        blocks=tiles.blocks,
+        threads=128 * (1 + tiling.consumers),
+        shared_bytes=tiling.shared_bytes(head),
+        maps=[TensorMap(q, (1, tiles.tokens, tiles.heads, 64)), *(TensorMap(view, (1, box, 1, 64)) for view in (k, v))],
+        words=[*problem.words(), *tiles.words, box],
+        is_tuned=True,
     )
 
 
-def _problem(kernel: Kernel) -> _Problem:
-    q, k, v, *extras = kernel.tensors()
-    out, *rest = kernel.outputs
-    lse = rest[0] if rest else None
-    if kernel.settings["layout"] == "packed":
-        q, k, v, out = (view.with_axis(0) for view in (q, k, v, out))
-        return _Problem(q, k, v, out, lse and lse.with_axis(0), None, (extras[0], extras[1]), dict(kernel.settings))
-    mask = extras[0].broadcast((q.shape[0], q.shape[2], q.shape[1], k.shape[1])) if extras else None
-    return _Problem(q, k, v, out, lse, mask, None, dict(kernel.settings))
+def _ampere_tiling(problem: Problem, head: int, has_few_rows: bool) -> tuple[int, int]:
+    """The keys in a block, and the rows in a tile: as many as the registers hold."""
+    if head > 128:
+        return 32, 64
+    return (64, 64) if has_few_rows else (64 if head <= 64 else 48, 128)
 
 
-def _visible_pairs(queries: int, keys: int, causal: str | None) -> int:
-    side = min(queries, keys)
-    triangle = side * (side + 1) // 2
-    if causal == "top_left":
-        return triangle + (queries - side) * keys
-    return triangle + (keys - side) * queries if causal else queries * keys
-
-
-def _heads_per_tile(problem: _Problem, rows: int) -> int:
-    """The divisor of the group size that needs the fewest tiles; on a tie, the largest."""
-    group, queries = problem.q.shape[2] // problem.k.shape[2], problem.q.shape[1]
-    sequences = problem.starts[0].shape[0] - 1 if problem.starts else 0
-
-    def tiles(heads: int) -> float:  # a packed sequence leaves half a tile empty, on average
-        tokens = rows // heads
-        return (queries / tokens + sequences / 2 if problem.starts else ceil_div(queries, tokens)) / heads
-
-    return min((heads for heads in range(min(group, rows), 0, -1) if group % heads == 0), key=tiles)
-
-
-def _key_map(view: View, tiling: _Tiling, is_packed: bool) -> TensorMap:
-    """Axes [batch or end of block, head, key, feature]; load_block says why packed keys have two."""
-    view = view.permuted([0, 2, 1, 3])
-    if is_packed:
-        _, heads, keys, features = view.shape
-        step = view.strides[2] or 8  # a single key has no stride of its own
-        view = replace(
-            view,
-            shape=(keys + 1, heads, tiling.keys, features),
-            strides=(step, view.strides[1], step, 1),
-            offset=view.offset - tiling.keys * step,
-        )
-    return TensorMap(view, (1, 1, tiling.keys, 64))
-
-
-def _plan_hopper(plan: Plan, kernel: Kernel, problem: _Problem, tiling: _Tiling) -> None:
-    q, k, v = (addressable(plan, view) for view in (problem.q, problem.k, problem.v))
-    mask = problem.mask
-    if mask is not None and mask.strides[3] != 1 and mask.shape[3] > 1:
-        mask = contiguous_copy(plan, mask.unbroadcast(3)).broadcast(mask.shape)
-    problem = replace(problem, q=q, k=k, v=v, mask=mask)
-
-    batch, queries, query_heads, _ = q.shape
-    heads = _heads_per_tile(problem, tiling.rows)
-    tokens, packs = tiling.rows // heads, query_heads // heads
-    token_tiles = ceil_div(queries, tokens)
-    if problem.starts is not None:
-        token_tiles += problem.starts[0].shape[0] + 1  # each sequence may end in a partial tile
-        schedule: list[Word] = [
-            tokens,
-            heads,
-            0,
-            plan.allocate([1], I64),
-            plan.allocate([token_tiles, 4], I64),
-            token_tiles,
-        ]
-        plan.launch(
-            "list_packed_tiles",
-            "attention_schedule.cuh",
-            "",
-            "ListPackedTiles",
-            blocks=1,
-            threads=256,
-            words=[*problem.words(), *schedule],
-        )
-    else:
-        head_bytes = k.shape[1] * (k.shape[3] + v.shape[3]) * k.element.size
-        section = min(max(_L2_BUDGET // head_bytes, 1) * (packs // k.shape[2]), batch * packs)
-        costs_vary = "causal" in problem.settings or "window" in problem.settings
-        needs_tickets = costs_vary and batch * packs * token_tiles > plan.machine.multiprocessors
-        schedule = [tokens, heads, section, zeroed_words(plan, 1) if needs_tickets else None, None, 0]
-
-    is_scaled = mask is not None or "softcap" in problem.settings or not 1e-20 < problem.scale < 1e20
+def _plan_ampere(plan: Plan, problem: Problem, head: int, has_few_rows: bool) -> None:
+    keys, rows = _ampere_tiling(problem, head, has_few_rows)
+    is_aligned = all(view.has_aligned_rows() and view.shape[3] % 8 == 0 for view in (problem.q, problem.k, problem.v))
+    tiles = schedule(plan, problem, rows, keys, head, 2 * plan.machine.multiprocessors)
     plan.launch(
-        f"{kernel.name}_d{tiling.head}",
-        "attention_sm90.cuh",
-        kernel.source,
-        instance("HopperAttention", "Spec", tiling.head, tiling.keys, tiling.stages, tiling.consumers, is_scaled),
-        blocks=min(batch * packs * token_tiles, plan.machine.multiprocessors),
-        threads=128 * (1 + tiling.consumers),
-        shared_bytes=tiling.shared_bytes,
-        maps=[
-            TensorMap(q, (1, tokens, heads, 64)),
-            *(_key_map(view, tiling, bool(problem.starts)) for view in (k, v)),
-        ],
-        words=[*problem.words(), *schedule],
-        is_tuned=True,
+        f"{problem.name}_mma_d{head}",
+        "attention_sm80.cuh",
+        problem.source,
+        instance("AmpereAttention", "Spec", head, keys, rows // 64, problem.is_scaled, is_aligned),
+        blocks=tiles.blocks,
+        threads=128,
+        shared_bytes=128 * ceil_div(head, 64) * (rows + 2 * keys) + 2 * head + 128,
+        words=[*problem.words(), *tiles.words],
+        is_tuned=is_aligned,
     )

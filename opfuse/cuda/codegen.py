@@ -8,8 +8,9 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from opfuse.cuda.plan import instance
 from opfuse.dialects import kernel, opf, region
+from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.locations import location
-from opfuse.dialects.values import element, is_index, is_tensor, splat
+from opfuse.dialects.values import element, is_index, is_tensor, rank, splat
 from opfuse.support.elements import F64, Element, Kind
 
 
@@ -48,7 +49,10 @@ class _BodyWriter:
         self._op = op
         self._values = [*op.block.args, *(result for inner in op.block.ops for result in inner.results)]
         self._names = {value: f"v{number}" for number, value in enumerate(self._values)}
-        self._own = op.block.args[: op.own_arguments]
+        self._own: Sequence[SSAValue] = op.block.args[: op.own_arguments]  # what `apply` is given
+        self._running = op.running() if isinstance(op, kernel.ScanOp) else None
+        if self._running is not None:
+            self._own = self._running.results
 
     def members(self) -> list[str]:
         op = self._op
@@ -69,6 +73,8 @@ class _BodyWriter:
                 f"using Product = {element(self._own[0])};",
                 f"static constexpr int PRODUCTS = {len(self._own)};",
             ]
+        if self._running is not None:
+            lines += self._terms(self._running)
         products = "".join(f", {_compute_type(element(value))} {self._names[value]}" for value in self._own)
         statements = _indented(self._writes(range(len(op.results))))
         return [
@@ -77,6 +83,25 @@ class _BodyWriter:
             *statements,
             "}",
         ]
+
+    def _terms(self, running: region.RunningOp) -> list[str]:
+        return [
+            f"using Sum = {element(running.x)};",
+            f"using Fold = fold::{running.option('kind').title()};{_place_comment(running)}",
+            *_flags(EXCLUSIVE=running.option("exclusive")),
+            "template <class Point> static DEV auto term(Point& at) {",
+            *_indented([*self._statements([running.x]), f"return {self._names[running.x]};"]),
+            "}",
+        ]
+
+    def _coordinate(self, axis: int) -> str:
+        """The kernel has the axes that pick a row first, and at least one of them."""
+        op, count = self._op, rank(self._op.results[0])
+        if self._running is None and not isinstance(op, kernel.ReduceOp):
+            return f"coordinate<{axis}>(at)"
+        along = sorted(normalize_axes(op.option("axes", [op.option("axis")]), count))
+        order = [*([other for other in range(count) if other not in along] or [-1]), *along]
+        return f"coordinate{'_from_end' if axis in along and op.option('reverse') else ''}<{order.index(axis)}>(at)"
 
     def _rows(self, op: kernel.ReduceOp) -> list[str]:
         """A sweep for each fold and one for the results, each redoing the work that it needs."""
@@ -106,7 +131,7 @@ class _BodyWriter:
         return self._statements(needed) + lines
 
     def _statements(self, wanted: Sequence[SSAValue]) -> list[str]:
-        """Defines `wanted`, and all that they need short of folds and products."""
+        """Defines `wanted`, and all that they need short of folds, running totals and products."""
         needed, lines = set(wanted), []
         for value in reversed(self._values):
             if value in needed and value not in self._own and not is_tensor(value):
@@ -120,7 +145,7 @@ class _BodyWriter:
 
     def _input_number(self, argument: SSAValue) -> int:
         assert isinstance(argument, BlockArgument)
-        return argument.index - len(self._own)
+        return argument.index - self._op.own_arguments
 
     def _declare(self, value: SSAValue) -> str:
         return f"const {_compute_type(element(value))} {self._names[value]}"
@@ -136,7 +161,7 @@ class _BodyWriter:
         if isinstance(op, opf.CastOp | region.ConvertOp):
             return f"op::{'cast' if isinstance(op, opf.CastOp) else 'convert'}<{of}>({operands[0]})"
         if isinstance(op, region.IndexOp):
-            return f"coordinate<{op.option('axis')}>(at)"
+            return self._coordinate(op.option("axis"))
         if isinstance(op, region.LoadOp):
             return f"load<{self._input_number(op.tensor)}>({self._listed('at', op.coordinates)})"
         number = splat(op.results[0])
@@ -152,21 +177,24 @@ def _flags(**flags: object) -> list[str]:
     return [f"static constexpr bool {name} = {str(bool(value)).lower()};" for name, value in flags.items()]
 
 
-def scan_source(op: kernel.ScanOp) -> str:
-    types = [f"using In = {element(op.x)};", f"using Out = {element(op.result)};"]
-    fold = f"using Fold = fold::{op.option('kind').title()};"
-    return _struct("Spec", op, [*types, fold, *_flags(EXCLUSIVE=op.option("exclusive"))])
+def sort_source(op: kernel.SortOp) -> str:
+    return _struct("Spec", op, [f"using T = {element(op.x)};", *_flags(DESCENDING=op.option("descending"))])
+
+
+def sample_source(op: kernel.SampleOp) -> str:
+    names = zip(("Logit", "U", "Temperature", "TopK", "TopP"), op.operands, strict=True)
+    return _struct("Spec", op, [f"using {name} = {element(operand)};" for name, operand in names])
 
 
 def attention_source(op: kernel.AttentionOp) -> str:
     mask = op.extras().get("mask")
     types = [f"using T = {element(op.q)};", f"using Mask = {'void' if mask is None else element(mask)};"]
     flags = _flags(
-        PACKED=op.key_layout() == "packed",
         CAUSAL=op.option("causal"),
         TOP_LEFT=op.option("causal") == "top_left",
+        TREE="parents" in op.extras(),
         WINDOWED=op.option("window"),
         CAPPED=op.option("softcap"),
         ROPE=op.option("rope_theta"),
     )
-    return _struct("Spec", op, [*types, *flags])
+    return _struct("Spec", op, [*types, f"static constexpr KeyLayout LAYOUT = {op.key_layout().upper()};", *flags])

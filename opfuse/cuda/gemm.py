@@ -9,11 +9,12 @@ from opfuse.cuda.gemm_problem import Problem, normalize
 from opfuse.cuda.gemm_tensor_cores import launch_ampere, launch_hopper
 from opfuse.cuda.gemm_tiles import Sizes
 from opfuse.cuda.maps import addressable
-from opfuse.cuda.plan import Kernel, Plan, TensorMap, ceil_div, instance, operands_words
+from opfuse.cuda.plan import Kernel, Plan, TensorMap, ceil_div, instance, operands_words, power_of_two
 from opfuse.cuda.views import View
 from opfuse.support.elements import F32, I8, I32, Kind
 
 _PLAIN_SIDE, _PLAIN_THREADS = 64, 256
+_LINE_BYTES = 128
 
 
 def plan_gemm(plan: Plan, kernel: Kernel) -> None:
@@ -63,9 +64,10 @@ def _plan_tensor_cores(plan: Plan, problem: Problem) -> None:
     ((a,), a_is_k_major), (b, b_is_k_major) = _lay_out(plan, [problem.a]), _lay_out(plan, problem.b)
     problem = replace(problem, a=a, b=b)
     outer, inner, m, n = problem.domain
-    sizes = Sizes(outer * inner, m, n, problem.k * a.element.size, len(b), a_is_k_major, b_is_k_major)
+    straddles = any(max(view.strides[2:]) * view.element.size % _LINE_BYTES for view in (a, *b))
+    sizes = Sizes(outer * inner, m, n, problem.k * a.element.size, len(b), a_is_k_major, b_is_k_major, straddles)
     # What tuning finds holds for nearby numbers of rows too, or each new batch would be tuned afresh.
-    similar = replace(sizes, m=ceil_div(m, 64) * 64 if m > 64 else 1 << (m - 1).bit_length())
+    similar = replace(sizes, m=ceil_div(m, 64) * 64 if m > 64 else power_of_two(m))
     menu = {f"{each}{'_split' * (each.splits > 1)}": each for each in gemm_tiles.ranked(sizes, plan.machine)}
     tiling = plan.choose(f"{problem.name} {a.element} {similar}", menu)
     launch = launch_hopper if plan.machine.is_hopper else launch_ampere

@@ -19,7 +19,8 @@ def _global_access(view: View) -> str:
 
 def _accesses(problem: Problem, tiling: Tiling) -> tuple[list[str], list[str]]:
     """How the epilogue reaches each input and output; see Access in gemm.cuh."""
-    can_stage = tiling.m % 64 == 0 and tiling.n // len(problem.b) % 64 == 0
+    columns = tiling.n // len(problem.b)
+    can_stage = tiling.m % 64 == 0 and (columns % 64 == 0 or (columns > 64 and problem.domain[3] % 2 == 0))
 
     def tile_or_global(view: View, so_far: list[str]) -> str:
         stages = can_stage and "TILE" not in so_far and view.element.is_half
@@ -66,7 +67,7 @@ def launch_hopper(plan: Plan, problem: Problem, tiling: Tiling, sizes: Sizes) ->
         cluster=tiling.cluster,
         shared_bytes=stages * tiling.stage_bytes + besides_stages,
         maps=[
-            factor_map(problem.a, sizes.a_is_k_major, tiling.m),
+            factor_map(problem.a, sizes.a_is_k_major, min(tiling.m, sizes.m)),
             *(
                 factor_map(view, sizes.b_is_k_major, tiling.n // max(tiling.cluster, sizes.products))
                 for view in problem.b

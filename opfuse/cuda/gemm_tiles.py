@@ -17,6 +17,7 @@ class Sizes:
     products: int
     a_is_k_major: bool
     b_is_k_major: bool
+    straddles_lines: bool = False  # the factors' rows do not start on cache lines, which halves TMA's rate
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,14 @@ _AMPERE = Tiling(128, 128)
 _MENU = (
     Tiling(128, 256, cluster=2),
     Tiling(128, 256),
+    Tiling(128, 224, cluster=2),
+    Tiling(128, 224),
+    Tiling(128, 208, cluster=2),
+    Tiling(128, 208),
     Tiling(128, 192, cluster=2),
     Tiling(128, 192),
+    Tiling(128, 160, cluster=2),
+    Tiling(128, 160),
     Tiling(128, 128, cluster=2),
     Tiling(128, 128),
     Tiling(128, 64),
@@ -76,7 +83,7 @@ def _fits(tiling: Tiling, sizes: Sizes) -> bool:
         return False
     if not sizes.b_is_k_major and (columns % 64 or tiling.n // 64 % tiling.cluster):
         return False
-    return (columns < 64 or columns % 64 == 0) and (tiling.cluster == 1 or sizes.m > tiling.m)
+    return columns % 16 == 0 and (tiling.cluster == 1 or sizes.m > tiling.m)
 
 
 def _with_splits(tiling: Tiling, sizes: Sizes, blocks: int) -> Iterator[Tiling]:
@@ -88,20 +95,25 @@ def _with_splits(tiling: Tiling, sizes: Sizes, blocks: int) -> Iterator[Tiling]:
         yield replace(tiling, splits=ceil_div(stages, ceil_div(stages, most)))  # none may be empty
 
 
-def _cycles(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
-    """A step of K takes as long as the slowest of tensor cores, shared memory and the path from L2."""
-    tensor_cores = tiling.consumers * tiling.n * 2
-    shared_memory = tiling.consumers * (64 + tiling.n)
-    arriving = (tiling.m + tiling.n) * _SLAB_ROW / (52 if tiling.cluster == 1 else 56)
-    step = max(tensor_cores, shared_memory, arriving) + 0.05 * arriving
-    tile = tiling.stages_of_k(sizes) * tiling.k_slabs * step + 600 + 6 * tiling.consumers * tiling.n
+def _nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
+    """A step of K takes as long as the slowest of tensor cores, shared memory and the path from L2.
+
+    The constants are a least-squares fit to the whole menu's times on an H200, over two dozen shapes.
+    """
+    tensor_cores = 1.215 * tiling.consumers * tiling.n
+    shared_memory = 0.68 * tiling.consumers * (64 + tiling.n)
+    arriving = (min(tiling.m, sizes.m) + tiling.n / tiling.cluster) * (3.0 if sizes.straddles_lines else 1.04)
+    step = max(tensor_cores, shared_memory, arriving) + 0.04 * arriving
+    tile = tiling.stages_of_k(sizes) * tiling.k_slabs * step + 760 + 5.8 * tiling.consumers * tiling.n
+    busy = ceil_div(tiling.tiles(sizes), multiprocessors) * tile
+    memory = sizes.batch * (sizes.m + sizes.n * sizes.products) * sizes.k_bytes / 3600
     partials = tiling.splits * sizes.batch * sizes.m * sizes.n * sizes.products * 8
-    summing = 4000 + partials / 2500 if tiling.splits > 1 else 0
-    return ceil_div(tiling.tiles(sizes), multiprocessors) * tile + summing + 1000 * (tiling.cluster - 1)
+    summing = 2000 + partials / 2300 if tiling.splits > 1 else 0
+    return (busy**4 + memory**4) ** 0.25 + summing + 160 * (tiling.cluster - 1)
 
 
 def ranked(sizes: Sizes, machine: Machine) -> list[Tiling]:
     """The tilings that can do the job, the likeliest to be fastest first."""
     menu = [tiling for tiling in _MENU if _fits(tiling, sizes)] if machine.is_hopper else [_AMPERE]
     candidates = (each for tiling in menu for each in _with_splits(tiling, sizes, machine.multiprocessors))
-    return sorted(candidates, key=lambda tiling: _cycles(tiling, sizes, machine.multiprocessors))
+    return sorted(candidates, key=lambda tiling: _nanoseconds(tiling, sizes, machine.multiprocessors))

@@ -1,62 +1,77 @@
-"""Launches for kernel.map and kernel.reduce, and the copies that other kernels need."""
+"""Launches for kernel.map, and the copies that other kernels need."""
 
 import math
 from collections.abc import Sequence
 
-from opfuse.cuda.plan import MAX_BLOCKS, Kernel, Plan, TensorMap, ceil_div, instance, operands_words
-from opfuse.cuda.views import View, merge_axes
-from opfuse.support.elements import I64
+from opfuse.cuda.domain import Domain
+from opfuse.cuda.plan import Kernel, Plan, TensorMap, ceil_div, instance
+from opfuse.cuda.views import View
 
-_MAP_THREADS, _MAP_POINTS = 256, 4
-
-
-def _split(kernel: Kernel) -> tuple[tuple[int, ...], list[View | int], list[int]]:
-    """The domain; the operands, those read at the point broadcast to it; and which those are."""
-    pointwise: list[int] = kernel.settings["pointwise"]
-    operands = [*kernel.inputs[: kernel.settings["inputs"]], *kernel.outputs]
-    domain = tuple(size for size in kernel.inputs[kernel.settings["inputs"] :] if isinstance(size, int))
-    for number in pointwise:
-        view = operands[number]
-        assert isinstance(view, View)
-        operands[number] = view.broadcast(domain)
-    return domain, operands, pointwise
-
-
-def _merge(operands: list[View | int], which: Sequence[int], first: int, last: int) -> tuple[int, ...]:
-    """Merges axes of the chosen operands, in place, and returns their new shape."""
-    merged = merge_axes([view for number in which if isinstance(view := operands[number], View)], first, last)
-    for number, view in zip(which, merged, strict=True):
-        operands[number] = view
-    return merged[0].shape
+_THREADS, _SQUARES_ACROSS = 256, 16
 
 
 def plan_map(plan: Plan, kernel: Kernel) -> None:
-    domain, operands, pointwise = _split(kernel)
-    if not kernel.settings.get("coordinates") and pointwise:
-        domain = _merge(operands, pointwise, 0, len(domain))
-    _launch_map(plan, kernel.name, kernel.source, "Body", domain or (1,), operands)
+    _plan_points(plan, kernel.name, kernel.source, "Body", Domain.of(kernel))
 
 
-def _launch_map(
-    plan: Plan, name: str, source: str, body: str, domain: Sequence[int], operands: Sequence[View | int]
-) -> None:
-    count = math.prod(domain)
-    rank = max(len(domain), *(len(view.shape) for view in operands if isinstance(view, View)))
+def _plan_points(plan: Plan, name: str, source: str, body: str, domain: Domain) -> None:
+    if 0 in domain.shape:
+        return
+    domain = domain.merged(0, len(domain.shape))
+    if (turned := _with_contiguous_axes_last(domain)) is not None:
+        _plan_transposing(plan, name, source, body, turned)
+        return
+    width = domain.run_width()
+    runs = domain.runs(width)
+    fills_the_card = runs > 4 * _THREADS * plan.machine.multiprocessors
+    each = 1 if not fills_the_card or len(domain.operands) > 4 else 2 if width > 1 else 4
     plan.launch(
         name,
         "map.cuh",
         source,
-        instance("Map", body, len(domain), rank, "u32" if count < 2**31 else "u64"),
-        blocks=ceil_div(count, _MAP_THREADS * _MAP_POINTS),
-        threads=_MAP_THREADS,
-        words=[count, *domain, *operands_words(operands, rank)],
+        instance("Map", body, len(domain.shape), domain.rank, domain.index_type, domain.reaches(width), each),
+        blocks=ceil_div(runs, _THREADS * each),
+        threads=_THREADS,
+        words=[*domain.words(width), runs],
+    )
+
+
+def _with_contiguous_axes_last(domain: Domain) -> Domain | None:
+    """If a large input is contiguous along another axis than the last, the domain with that one next to last."""
+    last = len(domain.shape) - 1
+    if domain.keeps_axes or len(domain.pointwise) < len(domain.operands) or domain.shape[last] < 16:
+        return None
+    for view in domain.views[: domain.inputs]:
+        if abs(view.strides[last]) > 1 and 1 in view.strides and view.shape[axis := view.strides.index(1)] >= 16:
+            order = [*(other for other in range(last) if other != axis), axis, last]
+            return domain.changed(lambda view: view.permuted(order))  # noqa: B023 (it is called at once)
+    return None
+
+
+def _plan_transposing(plan: Plan, name: str, source: str, body: str, domain: Domain) -> None:
+    down = [view for view in domain.views[: domain.inputs] if view.strides[-2] == 1 and abs(view.strides[-1]) > 1]
+    width = min(domain.widest_run(), 8 if domain.inputs <= 2 else 4 if domain.inputs <= 6 else 2)
+    while (
+        domain.shape[-1] % width
+        or domain.shape[-2] % width
+        or not all(view.transposed().has_aligned_rows(width * view.element.size) for view in down)
+    ):
+        width //= 2
+    blocks = [*domain.shape[:-2], *(ceil_div(size, _SQUARES_ACROSS * width) for size in domain.shape[-2:])]
+    plan.launch(
+        f"{name}_transposing",
+        "map.cuh",
+        source,
+        instance("TransposingMap", body, len(domain.shape), domain.reaches(width, down)),
+        blocks=math.prod(blocks),
+        threads=_THREADS,
+        words=[*domain.words(width), *blocks],
     )
 
 
 def copy(plan: Plan, source: View, target: View) -> View:
-    views = merge_axes([source, target], 0, len(source.shape))
-    bits = f"u{8 * source.element.size}"
-    _launch_map(plan, "copy", "", instance("Copy", bits), views[0].shape, views)
+    body = instance("Copy", f"u{8 * source.element.size}")
+    _plan_points(plan, "copy", "", body, Domain(source.shape, (source, target), 1, (0, 1)))
     return target
 
 
@@ -76,35 +91,3 @@ def addressable(plan: Plan, source: View) -> View:
     if TensorMap.can_address(source):
         return source
     return copy(plan, source, plan.allocate_aligned_rows(source.shape, source.element))
-
-
-def zeroed_words(plan: Plan, count: int) -> View:
-    words = plan.allocate([count], I64)
-    _launch_map(plan, "clear", "", "Clear", [count], [words])
-    return words
-
-
-def plan_reduce(plan: Plan, kernel: Kernel) -> None:
-    domain, operands, pointwise = _split(kernel)
-    axes: list[int] = kernel.settings["axes"]
-    order = [axis for axis in range(len(domain)) if axis not in axes] + axes
-    for number in pointwise:
-        view = operands[number]
-        assert isinstance(view, View)
-        operands[number] = view.permuted(order)
-    outer = len(domain) - len(axes)
-    inner = len(_merge(operands, pointwise, outer, len(domain))) - outer
-    sizes = _merge(operands, pointwise, 0, outer)
-    rows, length = math.prod(sizes[:-inner]), math.prod(sizes[-inner:])
-
-    row_threads = 32 if length <= 512 else 256 if length <= 16384 else 1024
-    threads = max(row_threads, 128)
-    plan.launch(
-        kernel.name,
-        "reduce.cuh",
-        kernel.source,
-        instance("Reduce", "Body", len(sizes) - inner, inner, row_threads),
-        blocks=min(ceil_div(rows * row_threads, threads), MAX_BLOCKS),
-        threads=threads,
-        words=[rows, length, *sizes, *operands_words(operands, len(sizes))],
-    )

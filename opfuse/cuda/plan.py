@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from opfuse.cuda.views import ALIGNMENT, View, contiguous_strides
-from opfuse.support.elements import Array, Element
+from opfuse.support.elements import I8, Array, Element
 from opfuse.support.errors import Location
 
 _Option = TypeVar("_Option")
 
 TARGETS = ("sm_80", "sm_90a")
-MAX_BLOCKS = 2**31 - 1
+COUNTER_BYTES = 1 << 15
 TENSOR_MAP_BYTES = 128
 
 
@@ -129,6 +129,8 @@ class Plan:
         self.buffers: list[Buffer | None] = []
         self.steps: list[Step] = []
         self.results: list[View | int] = []  # each view is the whole of its own buffer, or is a donated argument
+        self.lasting_buffer: int | None = None  # memory that outlives the call, so that no launch need clear it
+        self.lasting_bytes = 0
         self._tuning = tuning or {}
 
     @property
@@ -140,9 +142,25 @@ class Plan:
         return View(len(self.buffers) - 1, of, tuple(shape), contiguous_strides(shape))
 
     def allocate_aligned_rows(self, shape: Sequence[int], of: Element) -> View:
-        width = ALIGNMENT // of.size
+        width = (128 if shape[-1] * of.size > 512 else ALIGNMENT) // of.size  # TMA is fastest on whole cache lines
         padded = self.allocate((*shape[:-1], ceil_div(shape[-1], width) * width), of)
         return padded.sliced(len(shape) - 1, slice(shape[-1]))
+
+    def counters(self, count: int) -> View:
+        """32-bit counters that a kernel finds zeroed, and must leave so. All kernels get the same ones."""
+        assert 4 * count <= COUNTER_BYTES
+        return self._lasting(0, COUNTER_BYTES)
+
+    def tagged(self, size: int) -> View:
+        """Bytes for look_back.cuh: zeros at first, and then whatever earlier scans left."""
+        return self._lasting(COUNTER_BYTES, size)
+
+    def _lasting(self, offset: int, size: int) -> View:
+        if self.lasting_buffer is None:
+            self.lasting_buffer = len(self.buffers)
+            self.buffers.append(None)
+        self.lasting_bytes = max(self.lasting_bytes, offset + size)
+        return View(self.lasting_buffer, I8, (size,), (1,), offset)
 
     def choose(self, problem: str, options: Mapping[str, _Option]) -> _Option:
         """The first of the named options, unless tuning has found a better one for this problem."""
@@ -173,6 +191,11 @@ class Plan:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def power_of_two(least: int) -> int:
+    """The smallest that is at least that much."""
+    return 1 << max(least - 1, 0).bit_length()
 
 
 def instance(template: str, *arguments: object) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from xdsl.dialects import arith, func
+from xdsl.dialects import arith, func, tensor
 from xdsl.ir import Operation, SSAValue
 from xdsl.traits import SymbolTable
 
@@ -10,13 +10,15 @@ from opfuse.cuda import maps
 from opfuse.cuda.attention import plan_attention
 from opfuse.cuda.gemm import plan_gemm
 from opfuse.cuda.plan import Kernel, Machine, Plan, Step
+from opfuse.cuda.ranking import plan_sample, plan_sort
+from opfuse.cuda.reduce import plan_reduce
 from opfuse.cuda.scan import plan_scan
 from opfuse.cuda.views import Layout, View, contiguous_strides
 from opfuse.dialects import launch, opf
 from opfuse.dialects.locations import error_at, location
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Evaluator, Symbol
-from opfuse.dialects.values import constant_array, element, is_index, is_tensor, splat
+from opfuse.dialects.values import constant_array, element, is_index, is_tensor, rank, splat
 from opfuse.reference.inputs import choose_sizes
 from opfuse.support.errors import OpfuseError
 
@@ -25,7 +27,9 @@ _FAMILIES: dict[str, Callable[[Plan, Kernel], None]] = {
     "attention": plan_attention,
     "scan": plan_scan,
     "map": maps.plan_map,
-    "reduce": maps.plan_reduce,
+    "reduce": plan_reduce,
+    "sort": plan_sort,
+    "sample": plan_sample,
 }
 _LARGE = 4096  # every `?` of the main variants
 
@@ -122,10 +126,23 @@ def _plan_run(plan: Plan, op: launch.RunOp, operands: Sequence[View | int]) -> N
             raise OpfuseError(error.message, step.place) from None
 
 
+def _wanted_order(buffer: SSAValue) -> Sequence[int]:
+    """The order of its axes in memory. Attention writes whole rows anywhere, so its reader may choose."""
+    users = [use.operation for use in buffer.uses]
+    writers = [user for user in users if isinstance(user, launch.RunOp) and buffer in user.written()]
+    readers = [user for user in users if user not in writers and not isinstance(user, tensor.DimOp)]
+    if len(readers) == 1 and isinstance(reader := readers[0], opf.TransposeOp):
+        order = reader.permutation()
+        if order[-1:] == [len(order) - 1] and all(writer.option("family") == "attention" for writer in writers):
+            return order
+    return range(rank(buffer))
+
+
 def _plan_tensor(plan: Plan, op: Operation, operands: Sequence[View | int], shape: tuple[int, ...]) -> View:
     of = element(op.results[0])
     if isinstance(op, launch.AllocOp):
-        return plan.allocate(shape, of)
+        order = _wanted_order(op.result)
+        return plan.allocate([shape[axis] for axis in order], of).permuted(sorted(order, key=order.__getitem__))
     if isinstance(op, arith.ConstantOp):
         contents = constant_array(op.result)
         assert contents is not None

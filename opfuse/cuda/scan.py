@@ -1,50 +1,99 @@
 """Launches for kernel.scan."""
 
-from opfuse.cuda.maps import reshape, zeroed_words
-from opfuse.cuda.plan import Kernel, Plan, ceil_div, instance, operands_words
-from opfuse.cuda.views import merge_axes
+import math
+from dataclasses import dataclass
+
+from opfuse.cuda.domain import Domain
+from opfuse.cuda.plan import Kernel, Plan, ceil_div, instance, power_of_two
+from opfuse.support.elements import ELEMENTS
 
 _ROW_THREADS = 128
-_TILE_WARPS = 16
+_TILE_WARPS = 8
+_COLUMN_WARPS, _COLUMN_DEPTH, _STRIP_BYTES = 16, 8, 128
+_AHEAD_BYTES = 8 << 20  # of inputs on their way to L2
+_STATUS_BYTES = 16
+
+
+@dataclass(frozen=True)
+class _Strategy:
+    name: str
+    arguments: tuple[object, ...]  # of the template, after those that all take
+    width: int
+    threads: int
+    blocks: int
+    rows: int
+    tiles: int = 1
+    ahead: int = 0
+    statuses: int = 0
 
 
 def plan_scan(plan: Plan, kernel: Kernel) -> None:
-    (x,), (out,) = kernel.tensors(), kernel.outputs
-    axis = kernel.settings.get("axis")
-    if axis is None:
-        x, axis = reshape(plan, x, out.shape), 0
-    order = [*(other for other in range(len(x.shape)) if other != axis), axis]
+    domain, axis = Domain.of(kernel), kernel.settings["axis"]
     along = slice(None, None, -1 if kernel.settings.get("reverse") else 1)
-    x, out = merge_axes([view.sliced(axis, along).permuted(order) for view in (x, out)], 0, len(order) - 1)
-    axes, length = len(x.shape) - 1, x.shape[-1]
-    rows = x.count // length
+    order = [*(other for other in range(len(domain.shape)) if other != axis), axis]
+    domain = domain.changed(lambda view: view.sliced(axis, along).permuted(order)).merged(0, len(order) - 1)
+    sum_bytes = next(max(of.size, 4) for of in ELEMENTS if of.name == kernel.settings["sum"])
+    items = 128 // sum_bytes  # that a thread holds
+    rows, length = math.prod(domain.shape[:-1]), domain.shape[-1]
 
-    widest = max(x.element.size, out.element.size)
-    width = min(16 // widest, 8)  # elements in one access, as WarpSpan has it
-    is_aligned = all(view.has_aligned_rows(width * view.element.size) for view in (x, out))
-    vectors = (16 if widest == 8 else 32) // width
-    state = None
-    if abs(out.strides[-1]) > 1 and (length <= 64 or rows >= 32 * plan.machine.multiprocessors):
-        strategy, template = "columns", instance("ScanColumns", "Spec", axes)
-        threads, blocks = _ROW_THREADS, ceil_div(rows, _ROW_THREADS)
-    elif length <= 32 * width * vectors or rows >= 16 * plan.machine.multiprocessors:
-        vectors = 1 if length <= 32 * width else vectors
-        strategy, template = "rows", instance("ScanRows", "Spec", axes, vectors, is_aligned)
-        threads, blocks = _ROW_THREADS, ceil_div(rows * 32, _ROW_THREADS)
+    if domain.traffic_along(-2) <= domain.traffic_along(-1) or domain.keeps_axes:
+        strategy = _along_rows(plan, domain, items)
+    elif length <= 64 or rows >= 1024 * plan.machine.multiprocessors:
+        runs = min(power_of_two(length), 16)
+        strategy = _Strategy("rows", (1, runs), 1, _ROW_THREADS, ceil_div(rows, _ROW_THREADS), rows)
     else:
-        warps = _TILE_WARPS
-        strategy, template = "tiles", instance("ScanTiles", "Spec", axes, vectors, warps, is_aligned)
-        threads = 32 * warps
-        blocks = rows * ceil_div(length, threads * width * vectors)
-        if blocks > rows:
-            state = zeroed_words(plan, 2 + 2 * blocks)
+        domain = domain.changed(lambda view: view.transposed())
+        domain = domain.changed(lambda view: view.with_axis(0)) if len(domain.shape) == 2 else domain
+        strategy = _down_columns(plan, domain, items)
+
+    layout = (len(domain.shape), domain.rank, domain.reaches(strategy.width))
+    state = plan.tagged(_STATUS_BYTES * (1 + strategy.statuses)) if strategy.statuses else None
     plan.launch(
-        f"{kernel.name}_{strategy}",
-        "scan.cuh",
+        f"{kernel.name}_{strategy.name}",
+        "scan_columns.cuh" if strategy.name == "columns" else "scan.cuh",
         kernel.source,
-        template,
-        blocks=blocks,
-        threads=threads,
-        words=[rows, length, *operands_words([x, out], axes + 1), state],
-        is_tuned=is_aligned,
+        instance(f"Scan{strategy.name.title()}", "Body", *layout, *strategy.arguments),
+        blocks=strategy.blocks,
+        threads=strategy.threads,
+        words=[*domain.words(strategy.width), strategy.rows, strategy.tiles, strategy.ahead, state],
+        is_tuned=domain.is_wide(strategy.width),
+    )
+
+
+def _along_rows(plan: Plan, domain: Domain, items: int) -> _Strategy:
+    """The order of the arithmetic follows from the shape and types alone, and never from alignment."""
+    width, multiprocessors = domain.widest_run(), plan.machine.multiprocessors
+    rows, runs = math.prod(domain.shape[:-1]), ceil_div(domain.shape[-1], width)
+    most = max(items // width // (2 if domain.inputs > 2 else 1), 1)
+    if runs <= 128 or rows >= 16 * multiprocessors:
+        each = min(most, 2 if runs <= 16 else 4 if runs <= 128 else 8)
+        lanes = min(power_of_two(ceil_div(runs, each)), 32)
+        return _Strategy("rows", (lanes, each), width, _ROW_THREADS, ceil_div(rows * lanes, _ROW_THREADS), rows)
+
+    # Smaller tiles finish a small scan sooner, but not so much as to be worth a look back.
+    threads = 32 * _TILE_WARPS
+    each = most if runs <= threads * most else power_of_two(ceil_div(rows * runs, threads * multiprocessors))
+    each = min(max(each, 2), most, power_of_two(ceil_div(runs, threads)))
+    tiles = ceil_div(runs, threads * each)
+    is_light = plan.machine.is_hopper and domain.is_wide(width) and len(domain.operands) == 2 and width == 4
+    resident = (1024 if is_light and domain.shape[-1] % width == 0 else 512) // threads
+    tile_bytes = threads * each * width * max(view.element.size for view in domain.views)
+    ahead = _AHEAD_BYTES // tile_bytes if rows * tiles > resident * multiprocessors else 0
+    statuses = rows * tiles if tiles > 1 else 0
+    return _Strategy("tiles", (_TILE_WARPS, each, resident), width, threads, rows * tiles, rows, tiles, ahead, statuses)
+
+
+def _down_columns(plan: Plan, domain: Domain, items: int) -> _Strategy:
+    *outer, length, columns = domain.shape
+    width, threads = math.gcd(domain.widest_run(), columns), 32 * _COLUMN_WARPS
+    element_bytes = max(view.element.size for view in domain.views)
+    across = min(power_of_two(columns // width), _STRIP_BYTES // (width * element_bytes), 32)
+    depth = max(min(items // width // (2 if domain.inputs > 2 else 1), _COLUMN_DEPTH), 1)
+    depth = min(depth, power_of_two(ceil_div(length * across, threads)))
+    strips, tiles = math.prod(outer) * ceil_div(columns, across * width), ceil_div(length * across, threads * depth)
+    walks = tiles <= 4 or strips >= plan.machine.multiprocessors // 2
+    blocks, statuses = (strips, 0) if walks else (strips * tiles, strips * tiles * across * width)
+    ahead = ceil_div(_AHEAD_BYTES, strips * threads * depth * width * element_bytes)
+    return _Strategy(
+        "columns", (_COLUMN_WARPS, across, depth, walks), width, threads, blocks, strips, tiles, ahead, statuses
     )

@@ -26,6 +26,7 @@ class _Frame:
     exact: bool
     domain: tuple[int, ...] | None = None  # inside a region, which runs on all its points at once
     axes: Sequence[int] = ()
+    reverse: bool = False
 
 
 def interpret(function: func.FuncOp, arguments: Sequence[Any], *, exact: bool = False) -> list[Array]:
@@ -195,7 +196,7 @@ def _rope(op: opf.RopeOp, frame: _Frame, x: Array, positions: Array, frequencies
 
 @evaluate.register
 def _scan(op: opf.Scan, frame: _Frame, x: Array) -> Array:
-    kind = op.option("kind", "prod" if isinstance(op, opf.CumprodOp) else "sum")
+    kind = "prod" if isinstance(op, opf.CumprodOp) else "sum"
     x = convert(x, element(op.result))
     return layers.scan(x, kind, op.option("axis"), op.option("exclusive"), op.option("reverse"))
 
@@ -226,7 +227,7 @@ def _gemm(op: kernel.GemmOp, frame: _Frame, a: Array, *others: Array) -> tuple[A
 
 
 @evaluate.register
-def _map_or_reduce(op: kernel.FreeDomainKernel, frame: _Frame, *operands: Array) -> tuple[Array, ...]:
+def _over_points(op: kernel.FreeDomainKernel, frame: _Frame, *operands: Array) -> tuple[Array, ...]:
     inputs, sizes = operands[: len(op.block.args)], operands[len(op.block.args) :]
     pointwise = [
         array.shape
@@ -234,7 +235,7 @@ def _map_or_reduce(op: kernel.FreeDomainKernel, frame: _Frame, *operands: Array)
         if not is_tensor(argument) and not is_index(argument)
     ]
     domain = tuple(map(int, sizes)) or np.broadcast_shapes(*pointwise)
-    axes = normalize_axes(op.option("axes", []), len(domain))
+    axes = normalize_axes([op.option("axis")] if isinstance(op, kernel.ScanOp) else op.option("axes", []), len(domain))
     rows = tuple(1 if axis in axes else size for axis, size in enumerate(domain))
 
     def spread(index: int, result: Array) -> Array:
@@ -242,7 +243,8 @@ def _map_or_reduce(op: kernel.FreeDomainKernel, frame: _Frame, *operands: Array)
             return result
         return np.broadcast_to(result, rows if isinstance(op, kernel.ReduceOp) and op.is_per_row(index) else domain)
 
-    return tuple(spread(*pair) for pair in enumerate(_run(op.block, inputs, _Frame(frame.exact, domain, axes))))
+    inside = _Frame(frame.exact, domain, axes, bool(op.option("reverse")))
+    return tuple(spread(*pair) for pair in enumerate(_run(op.block, inputs, inside)))
 
 
 @evaluate.register
@@ -263,6 +265,12 @@ def _load(op: region.LoadOp, frame: _Frame, source: Array, *coordinates: Array) 
 @evaluate.register
 def _fold(op: region.FoldOp, frame: _Frame, x: Array) -> Array:
     return fold(op.option("kind"), np.broadcast_to(x, frame.domain or ()), frame.axes)
+
+
+@evaluate.register
+def _running(op: region.RunningOp, frame: _Frame, x: Array) -> Array:
+    terms = np.broadcast_to(x, frame.domain or ())
+    return layers.scan(terms, op.option("kind"), frame.axes[0], op.option("exclusive"), frame.reverse)
 
 
 @evaluate.register

@@ -15,6 +15,7 @@ from opfuse.runtime.nvrtc import compile_variants
 from opfuse.runtime.toolkit import checked, load_driver
 
 _functions: dict[tuple[int, str, Variant], Any] = {}  # by device and architecture; modules stay loaded
+_PROMOTION = "L2_256B"
 _loading = threading.Lock()
 
 
@@ -50,7 +51,7 @@ def _encode(tensor_map: TensorMap, address: int) -> bytes:
         [driver.cuuint32_t(1)] * len(view.shape),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        getattr(driver.CUtensorMapL2promotion, "CU_TENSOR_MAP_L2_PROMOTION_" + _PROMOTION),
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     descriptor = checked(encoded, "describing a tensor to TMA")

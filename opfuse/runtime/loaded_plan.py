@@ -9,6 +9,7 @@ from opfuse.cuda.scratch import lay_out_scratch
 from opfuse.cuda.views import View
 from opfuse.runtime import launcher
 from opfuse.runtime.arrays import DeviceFramework, Held
+from opfuse.runtime.lasting import lasting_memory
 from opfuse.runtime.launcher import Ready
 from opfuse.runtime.toolkit import gpu
 from opfuse.support.elements import Array
@@ -34,7 +35,7 @@ class LoadedPlan:
     def allocate(
         self, arguments: Sequence[Held | int], framework: DeviceFramework
     ) -> tuple[list[Any], Any, tuple[int, ...]]:
-        """The results, the scratch, and the addresses of the arguments, the new results and the scratch."""
+        """The results, the scratch, and the addresses of the arguments, new results, scratch and lasting memory."""
         addresses = [argument.address if isinstance(argument, Held) else 0 for argument in arguments]
         results = []
         for view in self.plan.results:
@@ -49,14 +50,19 @@ class LoadedPlan:
                 results.append(array)
                 addresses.append(address)
         scratch, address = framework.scratch(self.scratch_bytes, self.device) if self.scratch_bytes else (None, 0)
-        return results, scratch, (*addresses, address)
+        size = self.plan.lasting_bytes
+        lasting = lasting_memory(size, self.device, framework.stream(self.device)) if size else 0
+        return results, scratch, (*addresses, address, lasting)
 
     def _prepare(self, given: tuple[int, ...], stream: int) -> list[Ready]:
-        arguments = len(given) - len(self._own_results) - 1
+        arguments = len(given) - len(self._own_results) - 2
         addresses = dict(enumerate(given[:arguments])) | self._constants
         addresses |= {view.buffer: address for view, address in zip(self._own_results, given[arguments:], strict=False)}
-        addresses |= {number: given[-1] + offset for number, offset in self._scratch_offsets.items()}
-        table = [addresses[number] for number in range(len(self.plan.buffers))]
+        addresses |= {number: given[-2] + offset for number, offset in self._scratch_offsets.items()}
+        table = [
+            given[-1] if number == self.plan.lasting_buffer else addresses[number]
+            for number in range(len(self.plan.buffers))
+        ]
         overlaps = self.plan.machine.is_hopper
         return [
             launcher.prepare(each, self._functions[each.variant], table, stream, overlaps)

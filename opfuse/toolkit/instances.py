@@ -163,7 +163,7 @@ class Instance:
         if kind == "dense" and None not in wish.shape:
             contents = np.arange(math.prod(size or 1 for size in wish.shape)).reshape(wish.shape) % 5 - 2  # type: ignore[arg-type]
             if wish.element is I1 and len(wish.shape) > 1:
-                contents = np.tri(contents.shape[-2], contents.shape[-1], dtype=int)  # a causal mask
+                contents = np.tril(np.ones_like(contents))  # a causal mask
             self._block.add_op(op := make_constant(contents, type))
             return op.result
         if kind in ("again", "derived") and alike:

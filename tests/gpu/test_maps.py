@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from opfuse.dialects.opf.elementwise import TABLE
-from tests.programs import ELEMENT, random, trace
+from tests.gpu.test_gemm import LAYOUTS, laid_out
+from tests.programs import ELEMENT, kernels_of, random, trace
 
 
 def awkward(element, seed):
@@ -165,3 +166,48 @@ def test_other_results_see_a_donated_argument_as_it_was(run):
     placed = run.place(x.copy())
     _, first_row = run.compile(text)(placed)
     assert run.fetch(placed).tolist() == [[0, 2], [1, 3]] and run.fetch(first_row).tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", ["3x40x136", "2x33x77", "1x700x1600"])
+@pytest.mark.parametrize("element", ["i8", "bf16", "f32"])
+def test_wide_accesses_in_any_layout(run, element, shape, layout):
+    x, y = laid_out(random(f"{shape}x{element}"), layout), random(f"{shape}x{element}", 1)
+    run.check(lambda ops, x, y, row: (ops.add(ops.mul(x, row), y), x), x, y, y[0, 0])
+
+
+@pytest.mark.parametrize("shape, axes", [("3000x40", [0]), ("5x70x33", [1]), ("6x64x10", [0, 2]), ("40000x8", [1])])
+@pytest.mark.parametrize("kind", ["sum", "max"])
+def test_rows_that_lie_side_by_side_or_in_pieces(run, shape, axes, kind):
+    def body(ops, x):
+        folded = ops.reduce(x, kind=kind, axes=axes, keepdims=True)
+        return folded, ops.softmax(x, axis=axes[0])
+
+    run.check(body, random(f"{shape}xf32"))
+
+
+def _rotate_half(ops, x, at):
+    halves = ops.neg(ops.slice(x, axis=1, start=32)), ops.slice(x, axis=1, stop=32)
+    return ops.add(x, ops.concat(*halves, axis=1))
+
+
+FUSED = {
+    "an embedding and its norm": ("reduce", lambda ops, x, at: ops.softmax(ops.take(x, at, axis=0), axis=1)),
+    "a gather from a map": ("map", lambda ops, x, at: ops.take(ops.exp(x), at, axis=0)),
+    "a concat of maps": ("map", lambda ops, x, at: ops.concat(ops.exp(x), ops.sigmoid(x), axis=0)),
+    "rotate half": ("map", _rotate_half),
+    "a map beside a reduction": ("reduce", lambda ops, x, at: ops.mul(ops.exp(x), ops.softmax(x, axis=0))),
+    "a reshape between": ("reduce", lambda ops, x, at: ops.softmax(ops.reshape(ops.exp(x), type="36x16xf16"), axis=1)),
+    "coordinates in a reduction": (
+        "reduce",
+        lambda ops, x, at: ops.reduce(ops.mul(x, ops.iota(type="9x64xf16", axis=0)), kind="sum", axes=[0]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_gathers_concats_and_reductions_merge(run, name):
+    kernel, body = FUSED[name]
+    arguments = random("9x64xf16"), np.array([3, -1, 99, 0, 3], np.int32)
+    assert kernels_of(trace(body, *arguments)) == [kernel]
+    run.check(body, *arguments)

@@ -1,7 +1,11 @@
+import random as python_random
+
 import numpy as np
 import pytest
 
-from tests.programs import ELEMENT, random, trace
+from opfuse.runtime.toolkit import load_cupy
+from tests.gpu.test_gemm import LAYOUTS, laid_out
+from tests.programs import ELEMENT, kernels_of, random, trace
 
 
 def cumsum(**options):
@@ -11,24 +15,7 @@ def cumsum(**options):
 @pytest.mark.parametrize("element", ["i32", "f32"])
 def test_lengths_around_every_boundary(run, element):
     text = trace(cumsum(axis=-1), f"?x?x{element}")
-    for length in (
-        0,
-        1,
-        3,
-        127,
-        128,
-        129,
-        1023,
-        1024,
-        1025,
-        4097,
-        16383,
-        16384,
-        16385,
-        16388,
-        70001,
-        2**21 + 4,
-    ):
+    for length in (0, 1, 3, 127, 128, 129, 1023, 1024, 1025, 4097, 16383, 16384, 16385, 16388, 70001, 2**21 + 4):
         for rows in (1, 3):
             run.check_text(text, random(f"{rows}x{length}x{element}"))
 
@@ -91,3 +78,72 @@ def test_floats_get_the_same_bits_on_every_run_and_alignment(gpu):
     runs = [gpu.call(program, x[4:].copy())[0] for _ in range(20)]
     misaligned = np.concatenate([x[:1], x[4:]])[1:]
     assert len({each.tobytes() for each in [*runs, gpu.call(program, misaligned)[0]]}) == 1
+
+
+@pytest.mark.parametrize("shape", ["40000x64", "700x4100", "300000x2"])
+def test_columns_get_the_same_bits_on_every_run(gpu, shape):
+    x = random(f"{shape}xf32")
+    program, placed = gpu.compile(trace(cumsum(axis=0), x)), gpu.place(x)
+    assert len({gpu.fetch(program(placed)).tobytes() for _ in range(10)}) == 1
+
+
+def test_two_streams_scan_at_once(gpu):
+    cupy, program = load_cupy(), gpu.compile(trace(cumsum(axis=0), "?xi32"))
+    inputs = [np.full(3_000_000, number, np.int32) for number in (1, 2)]
+    placed, streams = [gpu.place(x) for x in inputs], [cupy.cuda.Stream(non_blocking=True) for _ in inputs]
+    cupy.cuda.Device().synchronize()
+    results = []
+    for turn in range(20):
+        with streams[turn % 2]:
+            results.append(program(placed[turn % 2]))
+    cupy.cuda.Device().synchronize()
+    for turn, result in enumerate(results):
+        assert np.array_equal(gpu.fetch(result), inputs[turn % 2].cumsum())
+
+
+@pytest.mark.parametrize(
+    "shape, axis", [("3x70x8", 1), ("5x9000", 1), ("5000x40", 0), ("600x30", 1), ("9x300", 0), ("50x70", None)]
+)
+@pytest.mark.parametrize("element", ["f32", "bf16"])
+def test_work_before_and_after_is_one_kernel(run, shape, axis, element):
+    def body(ops, x, scale):
+        weights = ops.exp(x)
+        totals = ops.mul(ops.cumsum(weights, axis=axis, reverse=True), scale)
+        return totals if axis is None else (ops.sub(totals, x), weights)
+
+    x = random(f"{shape}x{element}")
+    scale = random(f"{1 if axis is None else x.shape[-1]}x{element}", 1)
+    assert kernels_of(trace(body, x, scale)) == ["scan"]
+    run.check(body, x, scale)
+
+
+@pytest.mark.parametrize("axis, reverse", [(0, False), (0, True), (1, False), (1, True)])
+def test_gathers_and_coordinates_before_a_scan(run, axis, reverse):
+    def body(ops, x, rows):
+        terms = ops.add(ops.take(x, rows, axis=0), ops.iota(type="150x700xi32", axis=axis))
+        return ops.cumsum(terms, axis=axis, reverse=reverse)
+
+    arguments = random("9x700xi32"), random("150xi32")
+    assert kernels_of(trace(body, *arguments)) == ["scan"]
+    run.check(body, *arguments)
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 5000])
+def test_offsets_from_lengths_are_one_scan(run, count):
+    def body(ops, lengths):
+        return ops.concat(ops.constant(0, "1xi32"), ops.cumsum(lengths, axis=0), axis=0)
+
+    assert kernels_of(trace(body, "?xi32")) == ["scan"]
+    run.check(body, random(f"{count}xi32"), types=["?xi32"])
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_scans_around_the_tile_boundaries(run, seed):
+    pick = python_random.Random(seed)
+    length = max(2 ** pick.randint(1, 19) + pick.choice([-4, -1, 0, 0, 1, 8]), 1)
+    room = max(2**20 // length, 1)
+    inner = min(pick.choice([1, 1, 1, 3, 8, 36, 256, 2300]), room)
+    outer = min(pick.choice([1, 2, 70, 2200]), max(room // inner, 1))
+    source, result = pick.choice([("i32", "i32"), ("f32", "f32"), ("f32", "f32"), ("bf16", "bf16"), ("i8", "i64")])
+    x = laid_out(random(f"{outer}x{length}x{inner}x{source}"), pick.choice(LAYOUTS[:1] * 6 + LAYOUTS))
+    run.check(cumsum(axis=1, to=result, exclusive=pick.random() < 0.4, reverse=pick.random() < 0.4), x)

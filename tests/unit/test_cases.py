@@ -10,16 +10,11 @@ from opfuse.passes.registry import PASSES
 from opfuse.text.module import to_text
 from tests.programs import CASES, kernels_of
 
-LOWERABLE = [case for case in CASES if not case.stem.startswith(("paged_", "sort_", "sample_"))]
-# Elementwise work does not fuse into a scan.
-UNFUSED = ("cumsum_middle_axis",)
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda path: path.stem)
 
 
 @each_case
-def test_it_has_the_kernels_that_its_header_lists(case, request):
-    if case.stem in UNFUSED:
-        request.applymarker(pytest.mark.xfail(strict=True, reason="takes more kernels than its header lists"))
+def test_it_has_the_kernels_that_its_header_lists(case):
     text = case.read_text()
     listed, found = Counter(re.search(r"// kernels:(.*)", text)[1].split()), Counter(kernels_of(text))
     assert found >= listed if listed.pop("...", 0) else found == listed
@@ -28,7 +23,7 @@ def test_it_has_the_kernels_that_its_header_lists(case, request):
 @each_case
 def test_every_level_prints_and_parses_back(case):
     module = opfuse.load(case)
-    for pipeline in ["", "to-kernels", *["to-cuda"] * (case in LOWERABLE)]:
+    for pipeline in ["", "to-kernels", "to-cuda"]:
         opfuse.Pipeline(pipeline, check_each=True).run(module)
         assert str(opfuse.parse(str(module))) == str(module)
         assert str(opfuse.parse(to_text(module, generic=True, locations=True))) == str(module)
@@ -36,7 +31,7 @@ def test_every_level_prints_and_parses_back(case):
 
 @each_case
 def test_each_pass_runs_alone_and_twice_changes_nothing(case):
-    for name in [*(PASSES.keys() - {"lower-to-cuda"}), "to-kernels", *["to-cuda"] * (case in LOWERABLE)]:
+    for name in [*(PASSES.keys() - {"lower-to-cuda"}), "to-kernels", "to-cuda"]:
         module = opfuse.load(case)
         opfuse.Pipeline(name).run(module)
         once = str(module)

@@ -11,8 +11,7 @@ from opfuse.cuda.plan import Machine
 from opfuse.cuda.planner import Planner
 from opfuse.program import entry_function
 from opfuse.runtime.nvrtc import compile_source, compile_variants
-from tests.programs import ROOT, trace
-from tests.unit.test_cases import LOWERABLE
+from tests.programs import CASES, ROOT, trace
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs the cuda12 or cuda13 extra")
 EXAMPLES = sorted((ROOT / "examples").rglob("*.mlir"))
@@ -29,14 +28,14 @@ def build(text, target, **machine):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-@pytest.mark.parametrize("path", EXAMPLES + LOWERABLE, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.parametrize("path", EXAMPLES + CASES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_it_builds_with_no_spill_and_no_serialised_wgmma(path, target):
     build(path.read_text(), target)
 
 
 def test_the_decoder_layer_takes_all_three_fast_paths():
     names = " ".join(build((ROOT / "examples" / "decoder_layer.mlir").read_text(), "sm_90a"))
-    assert all(name in names for name in ("cumsum_", "attention_packed_d64", "gemm_add_128x", "gemm_silu_mul_128x"))
+    assert all(name in names for name in ("scan_", "attention_packed_d64", "gemm_add_128x", "gemm_silu_mul_128x"))
 
 
 @pytest.mark.parametrize("features", [32, 64, 128, 256])
@@ -69,7 +68,8 @@ def test_a_spill_is_noticed():
 
 def test_a_serialised_wgmma_is_noticed():
     headers = "".join(
-        (ROOT / "opfuse/cuda/include" / f"{name}.cuh").read_text() for name in ("core", "shared_tiles", "wgmma")
+        (ROOT / "opfuse/cuda/include" / f"{name}.cuh").read_text()
+        for name in ("core", "threads", "shared_tiles", "wgmma")
     )
     source = "\n".join(line for line in headers.splitlines() if not line.startswith(("#include", "#pragma once")))
     source += """

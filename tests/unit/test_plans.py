@@ -8,7 +8,7 @@ from opfuse.cuda.planner import Planner
 from opfuse.cuda.scratch import lay_out_scratch
 from opfuse.cuda.views import Layout, contiguous_strides
 from opfuse.program import entry_function
-from tests.programs import trace
+from tests.programs import ROOT, trace
 
 
 def planner(body, *types):
@@ -17,8 +17,12 @@ def planner(body, *types):
     return Planner(entry_function(module))
 
 
+def contiguous(shape):
+    return Layout(shape, contiguous_strides(shape))
+
+
 def launched(planner, *layouts):
-    layouts = [each if isinstance(each, Layout) else Layout(each, contiguous_strides(each)) for each in layouts]
+    layouts = [each if isinstance(each, Layout) else contiguous(each) for each in layouts]
     return [launch.variant for launch in planner.plan(layouts, Machine()).launches]
 
 
@@ -62,3 +66,35 @@ def test_a_small_result_of_a_long_contraction_is_split():
         "partial",
         "sum",
     ]
+
+
+def test_attention_on_views_copies_nothing_and_writes_its_readers_layout():
+    def body(ops, stacked):
+        parts = (ops.reshape(ops.slice(stacked, axis=1, start=i, stop=i + 1), type="2x8x90x64xf16") for i in range(3))
+        q, k, v = (ops.transpose(part, perm=[0, 2, 1, 3]) for part in parts)
+        return ops.transpose(ops.attention(q, k, v), perm=[0, 2, 1, 3])
+
+    assert [each.name for each in launched(planner(body, "2x3x8x90x64xf16"), (2, 3, 8, 90, 64))] == [
+        "attention_dense_d64"
+    ]
+
+
+def test_appending_to_a_donated_pool_touches_only_the_new_slots():
+    module = opfuse.load(ROOT / "tests/cases/attention/paged_append_then_decode.mlir")
+    opfuse.Pipeline("to-cuda").run(module)
+    plan = Planner(entry_function(module), {1: 1, 2: 3}).main_plan(Machine())
+    assert "copy" not in [launch.variant.name for launch in plan.launches]
+
+
+def test_attentions_scratch_does_not_grow_with_the_lengths():
+    decode = planner(lambda ops, q, k: ops.attention(q, k, k), "1x?x32x128xbf16", "1x?x8x128xbf16")
+    sizes = [(1, 2**13), (1, 2**20), (2**7, 2**20), (2**20, 2**20)]
+    plans = [decode.plan([contiguous((1, s, 32, 128)), contiguous((1, t, 8, 128))], Machine()) for s, t in sizes]
+    assert max(lay_out_scratch(plan)[1] for plan in plans) < 32 << 20
+
+
+@pytest.mark.parametrize("shape, axis", [((1, 2**28), 1), ((8, 2**22), 1), ((16384, 4096), 0), ((2**22, 64), 0)])
+def test_a_scan_is_one_launch_with_under_a_hundredth_of_its_input_besides(shape, axis):
+    plan = planner(lambda ops, x: ops.cumsum(x, axis=axis), "?x?xf32").plan([contiguous(shape)], Machine())
+    assert len(plan.launches) == 1
+    assert plan.lasting_bytes + lay_out_scratch(plan)[1] < 0.01 * 4 * shape[0] * shape[1]

@@ -1,98 +1,175 @@
-// Cuts attention into tiles of queries, and hands them out. The host never reads a length.
+// Cuts attention into tiles, and hands them out longest first. The host never reads a length: one warp of
+// each block works out the same schedule from them, and draws tickets into it.
 //
-// A tile's rows are `tokens` consecutive queries times `heads` query heads that share one KV head.
+// A tile's rows are `tokens` consecutive queries times `heads` query heads that share one KV head. Where
+// tiles are few or uneven, the keys of the long ones are split, and each split is a tile of its own.
 #pragma once
 #include "attention.cuh"
 
-// A tile's tokens in a packed batch.
-struct alignas(32) PackedTokens {
-  Span queries, keys;
-  int first;
-};
-
 struct AttentionSchedule {
   i64 tokens, heads;  // of one tile
-  i64 section;        // dense: how many (batch, heads) units have keys that fit in L2 together
-  u32* counters;      // null for tiles of equal cost; else [tickets drawn, entries of `list`]
-  PackedTokens* list;
-  i64 capacity;  // of `list`
+  i64 l2_keys;        // how many keys of one head, with their values, L2 can keep
+  u32* counters;      // zero between launches: tickets drawn, blocks done, then four for each slot
+  f32* partials;      // [slots, slot_rows, features + 4], for the results of splits
+  i64 slots, slot_rows;
+  i64 merge_cost;  // in blocks of keys
 };
 
-struct AttentionTile {
-  Span queries, keys;
-  int first_token;  // in its sequence; negative once there are no tiles left
-  int batch, first_head;
+struct TileRow {
+  int token, head;
+  bool exists;
 };
 
-template <bool PACKED> struct TileSource {
-  const AttentionProblem& p;
-  const AttentionSchedule& schedule;
+template <class Spec> struct AttentionTile {
+  Sequence<Spec> sequence;
+  int first_token, tokens;      // there are none once the work is done
+  int first_head, kv_head;
+  int first_block, last_block;  // of keys, both needed; none if last < first
+  int first_clear, end_clear;   // every row sees the keys between these
+  int first_slot, split, splits;
 
-  // A block's first ticket is its own number. Drawing the rest lets blocks with short tiles take more.
-  DEV u32 ticket_after(u32 ticket) const {
-    return gridDim.x + (schedule.counters ? atomicAdd(schedule.counters, 1u) : ticket);
+  DEV TileRow row(const AttentionSchedule& schedule, int number) const {
+    const int heads = int(schedule.heads), token = int(__fdividef(number + 0.5f, heads));  // exact at these sizes
+    return {first_token + least(token, tokens - 1), first_head + number - token * heads, token < tokens};
   }
+};
 
-  DEV AttentionTile tile(u32 ticket) const {
-    const u32 packs = u32(p.q.sizes[2]) / u32(schedule.heads);
-    if constexpr (PACKED) {
-      if (ticket / packs >= schedule.counters[1]) return {{}, {}, -1};
-      const PackedTokens tokens = schedule.list[ticket / packs];
-      return {tokens.queries, tokens.keys, tokens.first, 0, int(ticket % packs * u32(schedule.heads))};
-    } else {
-      // Within a section the last tokens come first, since under a causal mask they take longest.
-      const u32 units = u32(p.q.sizes[0]) * packs, per_unit = ceil_div(u32(p.q.sizes[1]), u32(schedule.tokens));
-      if (ticket >= units * per_unit) return {{}, {}, -1};
-      const u32 section = u32(schedule.section), first_unit = ticket / (section * per_unit) * section;
-      const u32 within = ticket - first_unit * per_unit, width = least(section, units - first_unit);
-      const u32 unit = first_unit + within % width;
-      return {{0, int(p.q.sizes[1])},
-              {0, int(p.k.sizes[1])},
-              int((per_unit - 1 - within / width) * u32(schedule.tokens)),
-              int(unit / packs),
-              int(unit % packs * u32(schedule.heads))};
+// Every method needs a whole warp.
+template <class Spec, int KEYS> struct TileSource {
+  using Tile = AttentionTile<Spec>;
+  static constexpr int SPLIT_CLASS = 31, MOST_SPLITS = 64;
+
+  u32 piece;  // the most blocks of keys that one tile takes
+
+  // Sequences go in classes: the split ones, so that a ticket can serve as a slot, and then by the power of two
+  // of their length. Tickets only grow, so a cursor finds them all in one sweep for each class.
+  u32 classes, cursor, tickets_before;
+
+  struct Work {
+    Sequence<Spec> sequence;
+    u32 units, per_unit;  // a unit is one batch and pack of heads
+    u32 blocks;           // about what its longest tile takes
+
+    DEV Work(const AttentionProblem& p, const AttentionSchedule& schedule, int index)
+        : sequence(Sequence<Spec>::at(p, index)),
+          units(u32(p.q.sizes[0]) * (u32(p.q.sizes[2]) / u32(schedule.heads))),
+          per_unit(ceil_div<u32>(sequence.queries.length, schedule.tokens)) {
+      const i64 keys = sequence.end_key(sequence.queries.length - 1);
+      const bool slides = Spec::WINDOWED && Spec::CAUSAL;
+      blocks = per_unit ? ceil_div<u32>(slides ? least(keys, p.window + schedule.tokens) : keys, KEYS) : 0;
     }
-  }
-};
 
-// One block lists the tiles of a packed batch, and resets the ticket counter.
-struct ListPackedTiles {
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1;
-
-  struct Params {
-    AttentionProblem problem;
-    AttentionSchedule schedule;
+    DEV u32 tiles() const { return units * per_unit; }
+    DEV u32 splits(u32 piece) const { return blocks > piece ? ceil_div(blocks, piece) : 1; }
+    DEV int length_class(u32 piece) const { return blocks > piece ? SPLIT_CLASS : 32 - __clz(blocks); }
   };
 
-  // The rows before the first start and after the last count as two more sequences, which have no keys.
-  static DEV PackedTokens sequence(const AttentionProblem& p, int index) {
-    const int rows = int(p.q.sizes[1]), count = p.sequences();
-    if (index < count) return {Span::of(p.q_starts, index, rows), Span::of(p.k_starts, index, p.k.sizes[1])};
-    if (index == count) return {{0, Span::bound(p.q_starts, 0, rows)}};
-    const int end = Span::bound(p.q_starts, count, rows);
-    return {{end, index == count + 1 ? rows - end : 0}};
+  static DEV int lane() { return threadIdx.x % 32; }
+
+  // A dense batch counts as one sequence.
+  static DEV u32 sequences(const AttentionProblem& p) { return Spec::LAYOUT == DENSE ? 1 : p.sequences() + 2; }
+
+  DEV void plan(const AttentionProblem& p, const AttentionSchedule& schedule) {
+    f32 tiles = 0, blocks = 0;
+    u32 longest = 0, present = 0;
+#pragma unroll 1
+    for (u32 index = lane(); index < sequences(p); index += 32) {
+      const Work work(p, schedule, index);
+      tiles += work.tiles(), blocks += f32(work.tiles()) * work.blocks;
+      longest = greatest(longest, work.blocks);
+      if (work.tiles()) present |= 1 << work.length_class(~0u);
+    }
+    longest = __reduce_max_sync(ALL_LANES, longest);
+    piece = schedule.slots ? best_piece(p, schedule, warp_sum(tiles), warp_sum(blocks), longest) : longest;
+    classes = __reduce_or_sync(ALL_LANES, present) | u32(piece < longest) << SPLIT_CLASS;
+    cursor = tickets_before = 0;
   }
 
-  static DEV void run(const Params& p) {
-    __shared__ u64 listed;
-    if (threadIdx.x == 0) listed = 0;
-    __syncthreads();
-    wait_for_previous_kernel();
-    const int lane = threadIdx.x % 32, tokens = int(p.schedule.tokens);
-    // The order of the list may vary from run to run. No result depends on it.
-    for (int index = threadIdx.x / 32; index < p.problem.sequences() + 2; index += THREADS / 32) {
-      PackedTokens entry = sequence(p.problem, index);
-      const int count = ceil_div(entry.queries.length, tokens);
-      const i64 first = shuffle(lane == 0 ? i64(atomicAdd(&listed, u64(count))) : 0, 0);
-      for (int i = lane; i < count && first + i < p.schedule.capacity; i += 32) {
-        entry.first = (count - 1 - i) * tokens;
-        p.schedule.list[first + i] = entry;
+  // Tries pieces of about one block's share of all the work, and smaller, and estimates the time of each.
+  static DEV u32 best_piece(const AttentionProblem& p, const AttentionSchedule& schedule, f32 tiles, f32 blocks,
+                            u32 longest) {
+    const f32 share = __fdividef(blocks, gridDim.x);
+    auto time_of = [&](f32 items, u32 piece) {
+      const f32 rounds = ceilf(__fdividef(items - 0.5f, gridDim.x));
+      return fmaxf(piece, rounds * __fdividef(blocks, items)) + rounds;
+    };
+    u32 best = longest;
+    f32 best_time = time_of(tiles, longest);
+#pragma unroll 1
+    for (int trial = 0; trial < 4 && best_time > 1.1f * share + 2 + schedule.merge_cost; ++trial) {
+      const f32 fraction = trial == 0 ? 1.f : trial == 1 ? 1.2f : trial == 2 ? 0.5f : 0.25f;
+      const u32 piece = greatest(u32(ceilf(share * fraction)), ceil_div<u32>(longest, MOST_SPLITS));
+      f32 whole = 0, split = 0;
+#pragma unroll 1
+      for (u32 index = lane(); index < sequences(p); index += 32) {
+        const Work work(p, schedule, index);
+        if (work.blocks > piece) split += f32(work.tiles()) * work.splits(piece);
+        else whole += work.tiles();
+      }
+      split = warp_sum(split);
+      const f32 time = time_of(split + warp_sum(whole), piece) + schedule.merge_cost;
+      if (split <= schedule.slots && time < best_time) best = piece, best_time = time;
+    }
+    return best;
+  }
+
+  // A block's first ticket is its own number. Drawing the rest lets blocks with short tiles take more.
+  static DEV u32 draw_ticket(const AttentionSchedule& schedule) {
+    return gridDim.x + shuffle(lane() == 0 ? atomicAdd(schedule.counters, 1u) : 0, 0);
+  }
+
+  static DEV void leave(const AttentionSchedule& schedule) {
+    if (lane() == 0 && count_arrival(schedule.counters + 1, gridDim.x)) schedule.counters[0] = 0;
+  }
+
+  // Writes the ticket's tile, and says whether there is one.
+  DEV bool find(const AttentionProblem& p, const AttentionSchedule& schedule, u32 ticket, Tile& tile) {
+    if constexpr (Spec::LAYOUT == DENSE) {
+      const Work work(p, schedule, 0);
+      if (ticket / work.splits(piece) < work.tiles()) return describe(p, schedule, work, ticket, ticket, tile), true;
+    } else {
+      for (; classes; classes ^= 1 << (31 - __clz(classes)), cursor = 0) {
+        for (; cursor < sequences(p); cursor += 32) {
+          const Work work(p, schedule, cursor + lane());
+          const u32 own = work.length_class(piece) == 31 - __clz(classes) ? work.tiles() * work.splits(piece) : 0;
+          const u32 through = warp_prefix_sum(own), within = ticket - tickets_before - (through - own);
+          if (const u32 owners = __ballot_sync(ALL_LANES, within < own)) {
+            if (lane() == __ffs(owners) - 1) describe(p, schedule, work, ticket, within, tile);
+            return true;
+          }
+          tickets_before += shuffle(through, 31);
+        }
       }
     }
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      p.schedule.counters[0] = 0;
-      p.schedule.counters[1] = u32(least<i64>(listed, p.schedule.capacity));  // overlapping starts ask for more
-    }
+    tile.tokens = 0;
+    return false;
+  }
+
+  // Units go in sections whose keys fit in L2 together. Within a section the last tokens come first, since
+  // under a causal mask they take longest.
+  DEV void describe(const AttentionProblem& p, const AttentionSchedule& schedule, const Work& work, u32 ticket,
+                    u32 within, Tile& tile) const {
+    Sequence<Spec> sequence = work.sequence;
+    const u32 splits = work.splits(piece), number = within / splits, split = within % splits;
+    const u32 heads = u32(schedule.heads), packs = u32(p.q.sizes[2]) / heads, packs_per_key = p.group() / heads;
+    const u32 kept = greatest(u32(schedule.l2_keys) / greatest(sequence.keys.length, 1), 1u);
+    const u32 section = least(kept, work.units / packs_per_key) * packs_per_key;
+    const u32 first_unit = number / (section * work.per_unit) * section, width = least(section, work.units - first_unit);
+    const u32 in_section = number - first_unit * work.per_unit, unit = first_unit + in_section % width;
+    if constexpr (Spec::LAYOUT == DENSE) sequence.index = unit / packs;
+    tile.sequence = sequence;
+    tile.first_head = unit % packs * heads, tile.kv_head = unit % packs / packs_per_key;
+    tile.first_slot = ticket - split, tile.split = split, tile.splits = splits;
+
+    const int top = (work.per_unit - 1 - in_section / width) * u32(schedule.tokens);
+    const int bottom = least(top + int(schedule.tokens), sequence.queries.length) - 1;
+    tile.first_token = top, tile.tokens = bottom - top + 1;
+
+    // No query of a tree stands before its root.
+    const int first_key = sequence.first_key(p, Spec::TREE ? 0 : top), end_key = sequence.end_key(bottom);
+    const u32 first = first_key / KEYS, blocks = first_key < end_key ? ceil_div(end_key, KEYS) - first : 0;
+    tile.first_block = first + blocks * split / splits, tile.last_block = first + blocks * (split + 1) / splits - 1;
+    tile.first_clear = Spec::TREE ? sequence.keys.length : sequence.first_key(p, bottom);
+    tile.end_clear = Spec::TREE ? sequence.prefix() : sequence.end_key(top);
   }
 };

@@ -1,142 +1,170 @@
-// Attention on Hopper: persistent blocks, a producer thread that streams K and V by TMA, and consumer
-// warpgroups that each own 64 rows of a tile of queries.
+// Attention on Hopper: persistent blocks, in which one warp finds the next tile and loads its queries, two
+// more stream K and V by TMA, and consumer warpgroups each own 64 rows of the tile.
 //
 // Tensor cores are kept busy twice over. A warpgroup does the softmax of one block of keys while it
 // multiplies the block before by V; and the warpgroups take turns at issuing their products.
 #pragma once
-#include "attention_schedule.cuh"
+#include "attention_rows.cuh"
 #include "hopper.cuh"
-#include "softmax.cuh"
 #include "wgmma.cuh"
 
-// HEAD covers both head sizes; TMA fills the rest with zeros. With SCALED, the scores are worked on
-// before the softmax: capped, masked by a tensor, or given a scale that is not positive.
-template <class Spec, int HEAD, int KEYS, int STAGES, int CONSUMERS, bool SCALED> struct HopperAttention {
+#ifndef LATE
+#define LATE 1
+#endif
+#ifndef PREFETCH_KEYS
+#define PREFETCH_KEYS 128
+#endif
+#ifndef TURNS
+#define TURNS 1
+#endif
+// HEAD covers both head sizes; TMA fills the rest with zeros.
+template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMERS, bool SCALED> struct HopperAttention {
   using T = typename Spec::T;
-  using Mask = typename Spec::Mask;
+  using Tile = AttentionTile<Spec>;
+  using Rows = QueryRows<Spec, HEAD, KEYS, SCALED>;
   using Position = RingPosition<STAGES>;
 
-  static constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP, BLOCKS_PER_SM = 1;
+  // With few rows, a block leaves half the multiprocessor for the next kernel to get ready in.
+  static constexpr bool IS_DECODE = CONSUMERS == 1, SHARES = IS_DECODE && HEAD <= 128;
+  static constexpr bool MOVES_REGISTERS = SHARES || CONSUMERS > 1;
+  static constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP, BLOCKS_PER_SM = SHARES ? 2 : 1;
+  static constexpr int PRODUCER_REGISTERS = CONSUMERS > 2 ? 32 : 56;
+  static constexpr int CONSUMER_REGISTERS = IS_DECODE ? 200 : CONSUMERS == 2 ? 224 : CONSUMERS == 3 ? 160 : 112;
+  static constexpr int K = 0, V = 1;
   static constexpr int ROWS = 64 * CONSUMERS, SLABS = ceil_div(HEAD, 64);
   static constexpr int Q_SLAB = ROWS * SLAB_ROW_BYTES, KV_SLAB = KEYS * SLAB_ROW_BYTES;
+  static constexpr int LOOKAHEAD = 2;  // blocks left to load when the next ticket is drawn
 
   struct Params {
-    TensorMap q, k, v;
+    TensorMap q, keys_and_values[2];
     AttentionProblem problem;
     AttentionSchedule schedule;
+    i64 box;  // the keys in one copy: it divides both KEYS and a page
   };
 
   struct Shared {
-    u8 q[SLABS][Q_SLAB], k[STAGES][SLABS][KV_SLAB], v[STAGES][SLABS][KV_SLAB];
-    u8 out[Q_SLAB];
-    Ring<1> q_ring;  // it guards `tile` too
-    Ring<STAGES> k_ring, v_ring;
-    AttentionTile tile;
+    u8 q[Q_STAGES][SLABS][Q_SLAB], keys_and_values[2][STAGES][SLABS][KV_SLAB];
+    u8 out[IS_DECODE ? 16 : Q_SLAB];
+    Ring<Q_STAGES> q_ring;
+    Ring<STAGES> kv_rings[2];
+    Ring<1> streamers_ring;  // it tells them of the next tile
+    // Consumers still read a tile after they release its queries, and the next is written before it has a stage.
+    Tile tiles[Q_STAGES + 2];
   };
   static constexpr int SHARED_BYTES = sizeof(Shared);
+  using TilePosition = RingPosition<Q_STAGES + 2>;
 
-  // The blocks of keys that a tile needs. They are taken from the last, where the masked ones are.
-  struct KeyBlocks {
-    int first, last;              // both are needed; none if last < first
-    int first_clear, last_clear;  // every row of the tile sees the keys between these
+  static DEV int lane() { return threadIdx.x % 32; }
+  static DEV int box(const Params& p) { return Spec::LAYOUT == PAGED ? int(p.box) : KEYS; }
 
-    DEV KeyBlocks(const Params& p, const AttentionTile& tile) {
-      const int last_token = least(tile.first_token + int(p.schedule.tokens), tile.queries.length) - 1;
-      const Visible<Spec> top(p.problem, tile.first_token, tile.queries.length, tile.keys.length);
-      const Visible<Spec> bottom(p.problem, last_token, tile.queries.length, tile.keys.length);
-      first = top.first / KEYS, last = top.first < bottom.last ? (bottom.last - 1) / KEYS : -1;
-      first_clear = bottom.first, last_clear = top.last;
+  // Calls step(first row in the block, coordinates) for this lane's share of the boxes that hold any key.
+  template <class Step>
+  static DEV void each_box(const Params& p, const Sequence<Spec>& sequence, int head, int block, Step step) {
+    const int rows = least(sequence.keys.length - block * KEYS, KEYS);
+    for (int row = lane() * box(p); row < rows; row += 32 * box(p)) {
+      const KeyPlace place = sequence.place_of(p.problem, block * KEYS + row);
+      step(row, int4{0, head, place.row, place.page});
     }
-
-    DEV bool is_clear(int block) const {
-      return (!Spec::WINDOWED || block * KEYS >= first_clear) && block * KEYS + KEYS <= last_clear;
-    }
-  };
-
-  // A weight of 0 would not hide a NaN in the next sequence's values, so a packed block must stop at its
-  // sequence's end. Its tensor map has two axes along the keys for that: one only KEYS long, which TMA
-  // clips at, and one that slides it.
-  static DEV void load_block(const TensorMap& map, Ring<STAGES>& ring, Position& at,
-                             u8 (&stages)[STAGES][SLABS][KV_SLAB], const AttentionTile& tile, int kv_head, int block) {
-    Barrier& full = ring.acquire(at, SLABS * KV_SLAB);
-    const int present = least(tile.keys.length - block * KEYS, KEYS);
-    const int key = Spec::PACKED ? KEYS - present : block * KEYS;
-    const int batch_or_end = Spec::PACKED ? tile.keys.start + block * KEYS + present : tile.batch;
-#pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab)
-      map.load(shared_address(stages[at.stage][slab]), full, {slab * 64, key, kv_head, batch_or_end});
-    at.advance();
   }
 
-  static DEV void produce(const Params& p, Shared& shared) {
-    const TileSource<Spec::PACKED> source{p.problem, p.schedule};
-    const int group = int(p.problem.q.sizes[2]) / int(p.problem.k.sizes[2]);
-    RingPosition<1> q_at;
-    Position k_at, v_at;
-    u32 ticket = blockIdx.x;
-    for (AttentionTile tile = source.tile(ticket); tile.first_token >= 0; q_at.advance()) {
-      const KeyBlocks blocks(p, tile);
-      const int kv_head = tile.first_head / group;
-      if (blocks.last >= blocks.first) load_block(p.k, shared.k_ring, k_at, shared.k, tile, kv_head, blocks.last);
+  // Memory would stand idle between two kernels, so the first keys start for L2 before the last kernel ends.
+  // That one may still be writing the lengths, but then the only harm is a wasted prefetch.
+  static DEV void prefetch(const Params& p, const Tile& tile) {
+    for (int block = tile.last_block; block > tile.last_block - PREFETCH_KEYS / KEYS && block >= tile.first_block; --block)
+      each_box(p, tile.sequence, tile.kv_head, block, [&](int, int4 at) {
+        for (at.x = 0; at.x < HEAD; at.x += 64)
+          p.keys_and_values[K].prefetch_to_l2(at), p.keys_and_values[V].prefetch_to_l2(at);
+      });
+  }
 
-      shared.q_ring.wait_until_empty(q_at);
-      shared.tile = tile;
-      Barrier& full = shared.q_ring.full[0];
-      full.arrive_expecting(SLABS * SLAB_ROW_BYTES * u32(p.schedule.tokens * p.schedule.heads));
-#pragma unroll
-      for (int slab = 0; slab < SLABS; ++slab)
-        p.q.load(shared_address(shared.q[slab]), full,
-                 {slab * 64, tile.first_head, tile.queries.start + tile.first_token, tile.batch});
+  static DEV void load_queries(const Params& p, Shared& shared, RingPosition<Q_STAGES> at, const Tile& tile) {
+    const u32 bytes = tile.tokens ? SLABS * SLAB_ROW_BYTES * u32(p.schedule.tokens * p.schedule.heads) : 0;
+    Barrier& full = shared.q_ring.acquire(at, bytes);
+    for (int slab = 0; bytes && slab < SLABS; ++slab)
+      p.q.load(shared_address(shared.q[at.stage][slab]), full,
+               {slab * 64, tile.first_head, tile.sequence.queries.start + tile.first_token, tile.sequence.batch()});
+  }
 
-      for (int block = blocks.last; block >= blocks.first; --block) {  // K stays a block ahead of V
-        if (block > blocks.first) load_block(p.k, shared.k_ring, k_at, shared.k, tile, kv_head, block - 1);
-        load_block(p.v, shared.v_ring, v_at, shared.v, tile, kv_head, block);
+  static DEV void schedule(const Params& p, Shared& shared) {
+    TileSource<Spec, KEYS> source;
+    RingPosition<Q_STAGES> q_at;
+    RingPosition<1> told;
+    TilePosition at;
+    bool is_rehearsal = IS_DECODE && PREFETCH_KEYS;
+    if (!is_rehearsal) wait_for_previous_kernel<false>();
+    for (u32 ticket = blockIdx.x;;) {
+      if (ticket == blockIdx.x) source.plan(p.problem, p.schedule);
+      Tile& tile = shared.tiles[at.stage];
+      const bool found = source.find(p.problem, p.schedule, ticket, tile);
+      __syncwarp();
+      if (is_rehearsal) {
+        if (found) prefetch(p, tile);
+        __syncwarp();
+        wait_for_previous_kernel<false>();
+        is_rehearsal = false;
+        continue;
       }
-      ticket = source.ticket_after(ticket);
-      tile = source.tile(ticket);
+      if (lane() == 0) shared.streamers_ring.full[0].arrive(), load_queries(p, shared, q_at, tile);
+      __syncwarp();
+      if (!found) return source.leave(p.schedule);
+      at.advance(), q_at.advance(), told.advance();
+      shared.streamers_ring.wait_until_empty(told);
+      ticket = source.draw_ticket(p.schedule);
     }
-    shared.q_ring.wait_until_empty(q_at);
-    shared.tile.first_token = -1;
-    shared.q_ring.full[0].arrive();
+  }
+
+  static DEV void stream(const Params& p, Shared& shared, int which) {
+    const TensorMap& map = p.keys_and_values[which];
+    Ring<STAGES>& ring = shared.kv_rings[which];
+    Position at;
+    TilePosition tile_at;
+    for (RingPosition<1> told;; told.advance(), tile_at.advance()) {
+      shared.streamers_ring.wait_until_full(told);
+      const Tile& tile = shared.tiles[tile_at.stage];
+      if (tile.tokens == 0) return start_next_kernel();
+      const Sequence<Spec> sequence = tile.sequence;
+      const int head = tile.kv_head, first = tile.first_block, last = tile.last_block;
+      __syncwarp();
+      if (last < first) shared.streamers_ring.release(0);
+      for (int block = last; block >= first; --block, at.advance()) {
+        if (block == least(first + LOOKAHEAD - 1, last)) shared.streamers_ring.release(0);
+        const u32 boxes = ceil_div<u32>(least(sequence.keys.length - block * KEYS, KEYS), box(p));
+        each_box(p, sequence, head, block, [&](int row, int4 corner) {
+          if (row < 32 * box(p)) ring.wait_until_empty(at);
+          if (row == 0) ring.full[at.stage].arrive_expecting(boxes * box(p) * SLABS * SLAB_ROW_BYTES);
+#pragma unroll
+          for (int slab = 0; slab < SLABS; ++slab, corner.x += 64) {
+            const u32 target = shared_address(shared.keys_and_values[which][at.stage][slab]) + row * SLAB_ROW_BYTES;
+            if constexpr (IS_DECODE) map.stream(target, ring.full[at.stage], corner);
+            else map.load(target, ring.full[at.stage], corner);
+          }
+        });
+        __syncwarp();
+      }
+    }
   }
 
   struct Consumer {
     const Params& p;
     Shared& shared;
     const int group;
+    RingPosition<Q_STAGES> q_at;
     Position k_at, v_at;
-    AttentionTile tile;
-    int first_key[2], last_key[2];  // what this thread's rows see, less its first column
-    f32 scores[KEYS / 2], sums[HEAD / 2];
+    f32 scores[KEYS / 2];
     u32 weights[KEYS / 4];
 
-    DEV int lane() const { return threadIdx.x % 32; }
-    DEV int first_row() const { return threadIdx.x / 32 * 16 - 64; }  // of this warp, in the tile
-
-    struct Query {
-      int token, head;
-      bool exists;
-    };
-
-    DEV Query query_at(int row) const {
-      const int heads = int(p.schedule.heads), token = int(__fdividef(row + 0.5f, heads));  // exact at these sizes
-      const bool exists = token < int(p.schedule.tokens) && tile.first_token + token < tile.queries.length;
-      return {tile.first_token + token, tile.first_head + row - token * heads, exists};
+    DEV int own_barrier() const { return 1 + CONSUMERS + group; }
+    DEV void wait_for_turn() {
+      if constexpr (CONSUMERS > 1 && TURNS) sync_threads(1 + group, 2 * WARPGROUP);
     }
-
-    DEV Query own_query(int row) const { return query_at(first_row() + lane() / 4 + 8 * row); }
-
-    template <class Element> DEV Element* address(const Operand<4>& operand, Query query) const {
-      const int where[] = {tile.batch, tile.queries.start + query.token, query.head};
-      return operand.address<Element>(where);
+    DEV void pass_turn() {
+      if constexpr (CONSUMERS > 1 && TURNS) signal_threads(1 + (group + 1) % CONSUMERS, 2 * WARPGROUP);
     }
-
-    DEV void wait_for_turn() { sync_threads(1 + group, 2 * WARPGROUP); }
-    DEV void pass_turn() { signal_threads(1 + (group + 1) % CONSUMERS, 2 * WARPGROUP); }
+    DEV void wait_for_keys() { shared.kv_rings[K].wait_until_full(k_at); }
 
     DEV void start_scores() {
-      const wgmma::Descriptor<true> q(shared_address(shared.q) + group * 64 * SLAB_ROW_BYTES),
-          k(shared_address(shared.k[k_at.stage]));
+      const wgmma::Descriptor<true> q(shared_address(shared.q[q_at.stage]) + group * 64 * SLAB_ROW_BYTES),
+          k(shared_address(shared.keys_and_values[K][k_at.stage]));
       wgmma::fence();
 #pragma unroll
       for (int step = 0; step < HEAD / 16; ++step)
@@ -147,154 +175,84 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int CONSUMERS, bool SCALED
 
     DEV void finish_scores(bool is_last) {
       wgmma::pin(scores);
-      shared.k_ring.release(k_at.stage);
+      shared.kv_rings[K].release(k_at.stage);
       k_at.advance();
-      if (is_last) shared.q_ring.release(0);
+      if (is_last) shared.q_ring.release(q_at.stage);
     }
 
-    DEV void start_values() {
-      const wgmma::Descriptor<false> v(shared_address(shared.v[v_at.stage]), KV_SLAB);
-      shared.v_ring.wait_until_full(v_at);
+    DEV void start_values(Rows& rows) {
+      const wgmma::Descriptor<false> v(shared_address(shared.keys_and_values[V][v_at.stage]), KV_SLAB);
+      shared.kv_rings[V].wait_until_full(v_at);
       wgmma::fence();
 #pragma unroll
-      for (int step = 0; step < KEYS / 16; ++step) wgmma::multiply_fragment<T>(sums, weights + 4 * step, v.at(step));
+      for (int step = 0; step < KEYS / 16; ++step)
+        wgmma::multiply_fragment<T>(rows.sums, weights + 4 * step, v.at(step));
       wgmma::commit();
     }
 
-    DEV void finish_values() {
+    DEV void finish_values(Rows& rows) {
       wgmma::wait<0>();
-      wgmma::pin(sums);
+      wgmma::pin(rows.sums);
       wgmma::pin(weights);
-      shared.v_ring.release(v_at.stage);
+      shared.kv_rings[V].release(v_at.stage);
       v_at.advance();
     }
 
-    DEV void transform_scores(int block) {
-      const f32 scale = f32(p.problem.scale), cap = f32(p.problem.softcap);
+    // A weight of 0 would not hide a NaN in what lies past the sequence's end. Each warpgroup clears all of it,
+    // so that none waits for another.
+    DEV void clear_values_from(int first_row) {
+      if (first_row >= KEYS) return;
+      shared.kv_rings[V].wait_until_full(v_at);
+      for (int chunk = first_row * 8 + threadIdx.x % WARPGROUP; chunk < KEYS * 8; chunk += WARPGROUP)
 #pragma unroll
-      for (int i = 0; i < KEYS / 2; ++i)  // tanh.approx, times a cap of 50, would be too coarse
-        scores[i] =
-            Spec::CAPPED ? cap - 2.f * cap * approx::sigmoid(scores[i] * (-2.f * scale / cap)) : scores[i] * scale;
-      if constexpr (!is_same<Mask, void>) {
-#pragma unroll
-        for (int row = 0; row < 2; ++row) {
-          const Query query = own_query(row);
-          const int where[] = {tile.batch, query.head, query.token, block * KEYS + lane() % 4 * 2};
-          const Mask* mask = p.problem.mask.template address<Mask>(where);
-          const int left = query.exists ? tile.keys.length - where[3] : 0;
-#pragma unroll
-          for (int i = 0; i < KEYS / 2; ++i)
-            if (row_of(i) == row) scores[i] = masked(scores[i], column_of(i) < left ? mask[column_of(i)] : Mask{});
-        }
-      }
+        for (int slab = 0; slab < SLABS; ++slab)
+          reinterpret_cast<uint4*>(shared.keys_and_values[V][v_at.stage][slab])[chunk] = {};
+      fence_for_async_reads();
+      sync_threads(own_barrier(), WARPGROUP);
     }
 
-    DEV void weigh(OnlineSoftmax<SCALED>& softmax, const KeyBlocks& blocks, int block) {
-      if constexpr (SCALED) transform_scores(block);
-      if (!blocks.is_clear(block)) {
-#pragma unroll
-        for (int i = 0; i < KEYS / 2; ++i) {
-          const bool is_late = column_of(i) >= last_key[row_of(i)] - block * KEYS;
-          const bool is_early = Spec::WINDOWED && column_of(i) < first_key[row_of(i)] - block * KEYS;
-          if (is_late || is_early) scores[i] = -infinity();
-        }
-      }
-      softmax.absorb(scores);
-    }
-
-    DEV void pack_weights() {
-#pragma unroll
-      for (int i = 0; i < KEYS / 4; ++i) weights[i] = pack<T>(scores[2 * i], scores[2 * i + 1]);
-    }
-
-    DEV void attend(OnlineSoftmax<SCALED>& softmax, const KeyBlocks& blocks) {
-      shared.k_ring.wait_until_full(k_at);
+    DEV void attend(Rows& rows, int first, int last) {
+      wait_for_keys();
       start_scores();
       wgmma::wait<0>();
-      finish_scores(blocks.last == blocks.first);
-      weigh(softmax, blocks, blocks.last);
-      pack_weights();
-      if (blocks.last > blocks.first) shared.k_ring.wait_until_full(k_at);
-      for (int block = blocks.last - 1; block >= blocks.first; --block) {
+      finish_scores(last == first);
+      rows.weigh(scores, last);
+      Rows::pack_weights(weights, scores);
+      if constexpr (Spec::LAYOUT != DENSE) clear_values_from(rows.tile.sequence.keys.length - last * KEYS);
+      if (last > first) wait_for_keys();
+      for (int block = last - 1; block >= first; --block) {
         wait_for_turn();
         start_scores();
-        start_values();
+        start_values(rows);
         pass_turn();
         wgmma::wait<1>();
-        finish_scores(block == blocks.first);
-        weigh(softmax, blocks, block);
+        finish_scores(block == first);
+        rows.weigh(scores, block);
         // The next wait for K stands here because it is a loop: ptxas would otherwise move the wait for
         // the values up above the softmax, and nothing would overlap.
         wgmma::pin(scores);
-        if (block > blocks.first) shared.k_ring.wait_until_full(k_at);
-        finish_values();
-        pack_weights();
-#pragma unroll
-        for (int i = 0; i < HEAD / 2; ++i) sums[i] *= softmax.decay[row_of(i)];
+        if (block > first) wait_for_keys();
+        finish_values(rows);
+        Rows::pack_weights(weights, scores);
+        rows.decay_sums();
       }
-      start_values();
-      finish_values();
-    }
-
-    // Through shared memory, so that each row goes out in whole cache lines. TMA cannot do it: it would
-    // write on into the next sequence.
-    DEV void store(const OnlineSoftmax<SCALED>& softmax) {
-      u8* staging = shared.out + first_row() * SLAB_ROW_BYTES;
-      const f32 normalizer[] = {softmax.normalizer(0), softmax.normalizer(1)};
-      T* targets[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const Query query = query_at(first_row() + 4 * i + lane() / 8);
-        targets[i] = query.exists ? address<T>(p.problem.out, query) + lane() % 8 * 8 : nullptr;
-      }
-#pragma unroll
-      for (int slab = 0; slab < SLABS; ++slab) {
-#pragma unroll
-        for (int fragment = 0; fragment < least(HEAD, 64) / 16; ++fragment) {
-          const f32* values = sums + slab * 32 + fragment * 8;
-          u32 pairs[4];
-#pragma unroll
-          for (int i = 0; i < 4; ++i)
-            pairs[i] = pack<T>(values[2 * i] * normalizer[i % 2], values[2 * i + 1] * normalizer[i % 2]);
-          store_fragment(shared_address(staging) + fragment_offset(0, fragment), pairs);
-        }
-        __syncwarp();
-        const bool has_features = slab * 64 + lane() % 8 * 8 < int(p.problem.out.sizes[3]);
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          if (targets[i] && has_features)
-            *reinterpret_cast<uint4*>(targets[i] + slab * 64) =
-                *reinterpret_cast<uint4*>(staging + slab_offset(4 * i + lane() / 8, lane() % 8));
-        __syncwarp();
-      }
-      if (p.problem.lse.data && lane() % 4 == 0) {
-#pragma unroll
-        for (int row = 0; row < 2; ++row)
-          if (const Query query = own_query(row); query.exists)
-            *address<f32>(p.problem.lse, query) = softmax.log_sum(row);
-      }
+      start_values(rows);
+      finish_values(rows);
     }
 
     DEV void run() {
+      const int first_row = threadIdx.x / 32 * 16 - 64;
       if (group == CONSUMERS - 1) pass_turn();
-      for (RingPosition<1> q_at;; q_at.advance()) {
+      for (TilePosition at;; at.advance(), q_at.advance()) {
         shared.q_ring.wait_until_full(q_at);
-        tile = shared.tile;
-        if (tile.first_token < 0) return;
-#pragma unroll
-        for (int row = 0; row < 2; ++row) {
-          const Visible<Spec> visible(p.problem, own_query(row).token, tile.queries.length, tile.keys.length);
-          first_key[row] = visible.first - lane() % 4 * 2, last_key[row] = visible.last - lane() % 4 * 2;
-        }
-#pragma unroll
-        for (int i = 0; i < HEAD / 2; ++i) sums[i] = 0.f;
-        OnlineSoftmax<SCALED> softmax(f32(p.problem.scale));
-        const KeyBlocks blocks(p, tile);
-        __syncwarp();  // every lane has its copy of the tile, before one of them releases it
-        if (blocks.last >= blocks.first) attend(softmax, blocks);
-        else shared.q_ring.release(0);
-        softmax.finish();
-        store(softmax);
+        const Tile& tile = shared.tiles[at.stage];
+        if (tile.tokens == 0) return;
+        Rows rows(p.problem, p.schedule, tile, first_row);
+        if (tile.last_block >= tile.first_block) attend(rows, tile.first_block, tile.last_block);
+        else shared.q_ring.release(q_at.stage);
+        rows.template finish<!IS_DECODE>(shared.out + first_row * SLAB_ROW_BYTES);
+        Rows::Partials::template merge_if_last<SCALED>(p.problem, p.schedule, tile, group, own_barrier());
+        __syncwarp();
       }
     }
   };
@@ -303,21 +261,24 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int CONSUMERS, bool SCALED
     Shared& shared = dynamic_shared<Shared>();
     if (threadIdx.x == 0) {
       p.q.prefetch_descriptor();
-      p.k.prefetch_descriptor();
-      p.v.prefetch_descriptor();
       shared.q_ring.init(4 * CONSUMERS);
-      shared.k_ring.init(4 * CONSUMERS);
-      shared.v_ring.init(4 * CONSUMERS);
+      shared.streamers_ring.init(2);
+      for (int which = 0; which < 2; ++which) {
+        p.keys_and_values[which].prefetch_descriptor();
+        shared.kv_rings[which].init(4 * CONSUMERS);
+      }
       Barrier::publish_inits();
     }
     __syncthreads();
-    wait_for_previous_kernel();
+    if (threadIdx.x >= 32) wait_for_previous_kernel<!LATE>();
     const int group = warpgroup_index();
     if (group == 0) {
-      give_up_registers<CONSUMERS == 2 ? 40 : 32>();
-      if (threadIdx.x == 0) produce(p, shared);
+      if constexpr (MOVES_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();
+      const int warp = shuffle(int(threadIdx.x / 32), 0);
+      if (warp == 0) schedule(p, shared);
+      else if (warp < 3) stream(p, shared, warp - 1);
     } else {
-      claim_registers<CONSUMERS == 2 ? 232 : 160>();
+      if constexpr (MOVES_REGISTERS) claim_registers<CONSUMER_REGISTERS>();
       Consumer{p, shared, group - 1}.run();
     }
   }

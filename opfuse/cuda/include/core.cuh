@@ -22,6 +22,11 @@ struct bf16 {
 };
 
 constexpr u32 ALL_LANES = 0xffffffff;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool IS_HOPPER = true;
+#else
+constexpr bool IS_HOPPER = false;
+#endif
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
@@ -35,6 +40,22 @@ template <class A, class B> struct Choose<false, A, B> {
   using Type = B;
 };
 template <bool FIRST, class A, class B> using Either = typename Choose<FIRST, A, B>::Type;
+
+template <class T> using Bits = Either<sizeof(T) == 1, u8, Either<sizeof(T) == 2, u16, Either<sizeof(T) == 4, u32, u64>>>;
+
+template <class T> DEV Bits<T> bits_of(T x) {
+  if constexpr (is_half<T>) return x.bits;
+  else if constexpr (is_same<T, f32>) return __float_as_uint(x);
+  else if constexpr (is_same<T, f64>) return __double_as_longlong(x);
+  else return Bits<T>(x);
+}
+
+template <class T> DEV T from_bits(Bits<T> bits) {
+  if constexpr (is_half<T>) return T{bits};
+  else if constexpr (is_same<T, f32>) return __uint_as_float(bits);
+  else if constexpr (is_same<T, f64>) return __longlong_as_double(bits);
+  else return T(bits);
+}
 
 // The type that arithmetic on T is done in, and the one that long totals are kept in.
 template <class T> using Compute = Either<is_half<T>, f32, T>;
@@ -94,11 +115,11 @@ template <class First, class... Rest> struct Pick<0, Types<First, Rest...>> {
 template <int I, class First, class... Rest> struct Pick<I, Types<First, Rest...>> : Pick<I - 1, Types<Rest...>> {};
 template <int I, class List> using TypeAt = typename Pick<I, List>::Type;
 
-// One value, at compute precision, for each type of a list.
-template <class List> struct Values {};
-template <class First, class... Rest> struct Values<Types<First, Rest...>> {
-  Compute<First> first;
-  Values<Types<Rest...>> rest;
+// One value for each type of a list: at compute precision, unless Held says otherwise.
+template <class List, template <class> class Held = Compute> struct Values {};
+template <class First, class... Rest, template <class> class Held> struct Values<Types<First, Rest...>, Held> {
+  Held<First> first;
+  Values<Types<Rest...>, Held> rest;
 };
 
 template <int I, class Held> DEV auto& get(Held& values) {
@@ -122,18 +143,6 @@ template <int COUNT, int I = 0, class Step> DEV void static_for(Step step) {
 template <class T> DEV void forget(T& x) {
   if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(x));
   else asm volatile("" : "+r"(x));
-}
-
-template <class T> DEV T shuffle(T x, int lane) { return T(__shfl_sync(ALL_LANES, +x, lane)); }
-template <class T> DEV T shuffle_up(T x, int distance) { return T(__shfl_up_sync(ALL_LANES, +x, distance)); }
-template <class T> DEV T shuffle_xor(T x, int mask) { return T(__shfl_xor_sync(ALL_LANES, +x, mask)); }
-
-// On Hopper a kernel starts while the one before it drains. It must touch no global memory until here.
-DEV void wait_for_previous_kernel() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
 }
 
 // The host packs a kernel's Params as 8-byte words, and says how many bytes that makes.

@@ -67,3 +67,10 @@ using Argmax = Position<Max>;
 using Argmin = Position<Min>;
 
 }  // namespace fold
+
+// Each of the LANES neighbouring lanes gets the same bits.
+template <class Fold, int LANES, class State> DEV State across_lanes(State state) {
+#pragma unroll
+  for (int mask = LANES / 2; mask; mask /= 2) state = Fold::combine(state, Fold::exchange(state, mask));
+  return state;
+}

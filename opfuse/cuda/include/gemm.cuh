@@ -124,10 +124,10 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
     }
   }
 
-  DEV void store(const GemmProblem<Body>& p, int4 corner, int right) {
+  template <Access FOR_TILE = TILE> DEV void store(const GemmProblem<Body>& p, int4 corner, int right) {
     static_for<Body::Outputs::COUNT>([&](auto index) {
       constexpr int I = index;
-      constexpr Access HOW = OutputAccess::at(I);
+      constexpr Access HOW = OutputAccess::at(I) == TILE ? FOR_TILE : OutputAccess::at(I);
       using T = Out<I>;
       if constexpr (HOW == SINGLY || HOW == PAIRS)
         each_pair<HOW, T>(p, p.operands.output(I), corner, right, [&](int point, T* target, i64 stride, int left) {

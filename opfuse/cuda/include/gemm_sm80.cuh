@@ -1,28 +1,8 @@
 // GEMM on tensor cores for sm_80 and later: a block to a 128 x 128 tile, a warp to 64 x 64 of it, operands
 // through three stages of cp.async. The slabs and fragments are Hopper's, and so is the epilogue.
 #pragma once
+#include "ampere.cuh"
 #include "gemm.cuh"
-#include "shared_tiles.cuh"
-
-// Copies `bytes` of 16, and fills the rest with zeros.
-DEV void copy_async(u32 target, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
-}
-DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> DEV void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
-
-// D[16 x 8] += A[16 x 32 bytes] B[32 bytes x 8]
-#define MMA(shape_and_types, as)                                                                             \
-  asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : as(d[0]), as(d[1]), as(d[2]), as(d[3])                                                               \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-
-template <class T> DEV void mma(TensorCoreSum<T>* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  if constexpr (is_same<T, f16>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
-  else if constexpr (is_same<T, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
-  else if constexpr (is_same<T, f32>) MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
-  else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
-}
 
 // 64 of m or n, and one stage's worth of K, on its way from global memory to a slab.
 template <class T, bool K_MAJOR> struct SlabLoader {
@@ -49,20 +29,6 @@ template <class T, bool K_MAJOR> struct SlabLoader {
       copy_async(target + down * SLAB_ROW_BYTES, source + down * pitch, !EDGE ? 16 : down < rows ? bytes : 0);
     source += K_MAJOR ? SLAB_K : SLAB_K * pitch;
   }
-
-  // The `index`th 16 of the slab's m or n, at one of its four steps of K. Of the four 8 x 8 blocks, mma
-  // wants those of A in order of m first, and those of B in order of K first.
-  template <bool IS_B> static DEV void read(u32 (&registers)[4], u32 slab, int index, int step) {
-    const int line = threadIdx.x % 8, block = threadIdx.x % 32 / 8;
-    const int side = 2 * index + (IS_B ? block / 2 : block % 2), k = 2 * step + (IS_B ? block % 2 : block / 2);
-    load_fragment<!K_MAJOR>(registers,
-                            slab + (K_MAJOR ? side : k) * 8 * SLAB_ROW_BYTES + slab_offset(line, K_MAJOR ? k : side));
-    if constexpr (is_same<T, f32>) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(registers[i]) : "f"(__uint_as_float(registers[i])));
-    }
-  }
 };
 
 template <class Body, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class OutputAccess> struct AmpereGemm {
@@ -87,8 +53,8 @@ template <class Body, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class O
       const int down = threadIdx.x / 64, across = threadIdx.x / 32 % 2;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        LoaderA::template read<false>(a[i], stage + down * SLAB, i, step);
-        LoaderB::template read<true>(b[i], stage + (2 + (IS_PAIR ? i / 2 : across)) * SLAB,
+        load_factor<T, A_K_MAJOR, false>(a[i], stage + down * SLAB, i, step);
+        load_factor<T, B_K_MAJOR, true>(b[i], stage + (2 + (IS_PAIR ? i / 2 : across)) * SLAB,
                                      IS_PAIR ? 2 * across + i % 2 : i, step);
       }
     }
@@ -97,8 +63,7 @@ template <class Body, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class O
 #pragma unroll
       for (int i = 0; i < 4; ++i)
 #pragma unroll
-        for (int j = 0; j < 8; ++j)
-          mma<T>(sums[4 * i + j / 2] + j % 2 * 4, a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+        for (int j = 0; j < 4; ++j) multiply_fragments<T>(sums[4 * i + j], a[i], b[j]);
     }
   };
 

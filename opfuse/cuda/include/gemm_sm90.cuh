@@ -9,6 +9,10 @@
 #include "hopper.cuh"
 #include "wgmma.cuh"
 
+#ifndef LATE
+#define LATE 0
+#define PREFETCH_BYTES 0
+#endif
 // TILE_N counts the columns of all products. Few rows of A load fewer than a warpgroup's 64: the rows
 // after them then multiply whatever follows in shared memory, and are never stored.
 template <int TILE_M_, int TILE_N_, int K_SLABS_, int STAGES_, int CLUSTER_> struct Tiling {
@@ -48,19 +52,42 @@ struct HopperGemm {
   };
   static constexpr int SHARED_BYTES = sizeof(Shared);
 
+  // TMA is slow outside a tensor, so a tile at the edge moves back over its neighbour, and writes the same bits
+  // there. For the same reason a factor with fewer rows than a tile has a shorter box.
+  static DEV int kept_inside(int first, int side, int size) { return least(first, greatest(size - side + 7, 0) / 8 * 8); }
+  static DEV u32 stage_bytes_loaded(const GemmProblem<Body>& problem) {
+    return STAGE_BYTES - (A_K_MAJOR ? greatest(TILE_M - problem.m(), 0) * Tiles::K_SLABS * SLAB_ROW_BYTES : 0);
+  }
+
   // The blocks of a cluster take tiles one above another, and share their loads of B.
+  using Order = TileOrder<TILE_M * CLUSTER, COLUMNS>;
+  static DEV GemmTile locate(const GemmProblem<Body>& problem, u32 number) {
+    GemmTile tile = Order(problem).locate(problem, number);
+    tile.row = kept_inside(tile.row + blockIdx.x % CLUSTER * TILE_M, TILE_M, problem.m());
+    tile.column = kept_inside(tile.column, COLUMNS, problem.n());
+    return tile;
+  }
+
   template <class Step> static DEV void each_tile(const GemmProblem<Body>& problem, Step step) {
-    const TileOrder<TILE_M * CLUSTER, COLUMNS> order(problem);
-    for (u32 number = blockIdx.x / CLUSTER; number < order.count; number += gridDim.x / CLUSTER) {
-      GemmTile tile = order.locate(problem, number);
-      tile.row += blockIdx.x % CLUSTER * TILE_M;
-      step(tile);
-    }
+    for (u32 number = blockIdx.x / CLUSTER; number < Order(problem).count; number += gridDim.x / CLUSTER)
+      step(locate(problem, number));
   }
 
   // A broadcast batch axis has size 1 in its tensor map.
   static DEV int4 box(const Operand<4>& operand, const GemmTile& tile, int along_rows, int down_rows) {
     return {along_rows, down_rows, operand.strides[1] ? tile.inner : 0, operand.strides[0] ? tile.outer : 0};
+  }
+
+  // This block's share of one slab of B.
+  template <class Step> static DEV void each_box_of_b(const Params& p, const GemmTile& tile, int k, Step step) {
+    constexpr int PARTS = B_K_MAJOR ? greatest(CLUSTER, Body::PRODUCTS) : TILE_N / 64, PART_N = TILE_N / PARTS;
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) {
+      if (part * CLUSTER / PARTS != blockIdx.x % CLUSTER) continue;
+      const int product = part * PART_N / COLUMNS, n = tile.column + part * PART_N % COLUMNS;
+      step(p.b[product], box(p.problem.b[product], tile, B_K_MAJOR ? k : n, B_K_MAJOR ? n : k),
+           part * PART_N * SLAB_ROW_BYTES);
+    }
   }
 
   static DEV void load_factors(const Params& p, const GemmTile& tile, int k, u32 a_slab, u32 b_slab, Barrier& full) {
@@ -71,14 +98,18 @@ struct HopperGemm {
       for (int part = 0; part < CONSUMERS; ++part)
         p.a.load(a_slab + part * SQUARE_SLAB, full, box(p.problem.a, tile, tile.row + part * 64, k));
     }
-    constexpr int PARTS = B_K_MAJOR ? greatest(CLUSTER, Body::PRODUCTS) : TILE_N / 64, PART_N = TILE_N / PARTS;
-#pragma unroll
-    for (int part = 0; part < PARTS; ++part) {
-      if (part * CLUSTER / PARTS != blockIdx.x % CLUSTER) continue;
-      const int product = part * PART_N / COLUMNS, n = tile.column + part * PART_N % COLUMNS;
-      const int4 at = box(p.problem.b[product], tile, B_K_MAJOR ? k : n, B_K_MAJOR ? n : k);
-      p.b[product].template load_for_cluster<CLUSTER>(b_slab + part * PART_N * SLAB_ROW_BYTES, full, at);
-    }
+    each_box_of_b(p, tile, k, [&](const TensorMap& map, int4 at, int offset) {
+      if constexpr (TILE_M < 64) map.stream(b_slab + offset, full, at);
+      else map.load_for_cluster<CLUSTER>(b_slab + offset, full, at);
+    });
+  }
+
+  // Memory would stand idle between two kernels. L2 is coherent, so this is safe before the last one ends.
+  static DEV void prefetch_weights(const Params& p) {
+    const GemmTile tile = locate(p.problem, blockIdx.x / CLUSTER);
+    const int slab = threadIdx.x % 32, k = tile.first_k + slab * SLAB_K;
+    if (slab < PREFETCH_BYTES / B_SLAB && k < tile.last_k)
+      each_box_of_b(p, tile, k, [](const TensorMap& map, int4 at, int) { map.prefetch_to_l2(at); });
   }
 
   static DEV int4 tile_in_box(const Params& p, const GemmTile& tile, int slab) {
@@ -96,7 +127,7 @@ struct HopperGemm {
       // The residual starts on its way to L2 early enough to have arrived, and late enough to stay.
       const int prefetch_k = tile.first_k + greatest(ceil_div(tile.last_k - tile.first_k, STAGE_K) - 8, 0) * STAGE_K;
       for (int k = tile.first_k; k < tile.last_k; k += STAGE_K, at.advance()) {
-        Barrier& full = shared.ring.acquire(at, STAGE_BYTES);
+        Barrier& full = shared.ring.acquire(at, stage_bytes_loaded(p.problem));
 #pragma unroll
         for (int slab = 0; slab < Tiles::K_SLABS; ++slab)
           load_factors(p, tile, k + slab * SLAB_K, shared.stage(at) + slab * A_SLAB,
@@ -215,10 +246,15 @@ struct HopperGemm {
       });
     }
 
+    // TMA would store a slab that the tile only partly covers on into the next tile.
+    static DEV constexpr bool is_whole(int slab) { return slab * 64 + 64 <= COLUMNS; }
+
     // Up to 64 columns. Fragments go in batches: all the loads, then all the arithmetic.
     template <int SLAB> DEV void finish_slab(const GemmTile& tile, u32 slab) {
-      constexpr int FRAGMENTS = least(COLUMNS, 64) / 16, INPUTS = Body::Inputs::COUNT - InputAccess::count(COLUMN);
-      constexpr int BATCH = least(FRAGMENTS, INPUTS <= 1 || (INPUTS <= 2 && TILE_N <= 128) ? 4 : INPUTS <= 3 ? 2 : 1);
+      constexpr int FRAGMENTS = least(COLUMNS - SLAB * 64, 64) / 16;
+      constexpr int INPUTS = Body::Inputs::COUNT - InputAccess::count(COLUMN);
+      constexpr int MOST = INPUTS <= 1 || (INPUTS <= 2 && TILE_N <= 128) ? 4 : INPUTS <= 3 ? 2 : 1;
+      constexpr int BATCH = FRAGMENTS % 2 ? 1 : least(FRAGMENTS, MOST);
 #pragma unroll
       for (int first = 0; first < FRAGMENTS; first += BATCH) {
         Fragment fragments[BATCH];
@@ -232,8 +268,9 @@ struct HopperGemm {
         for (int i = 0; i < BATCH; ++i) {
           const int column = SLAB * 64 + (first + i) * 16;
           fragments[i].compute(sums + column / 2, sums + (column + COLUMNS) / 2);
-          fragments[i].store(p.problem, {tile.out_outer, tile.inner, tile.row + first_row(), tile.column}, column);
-          stage_result(fragments[i], slab + fragment_offset(first_row(), first + i));
+          const int4 corner = {tile.out_outer, tile.inner, tile.row + first_row(), tile.column};
+          fragments[i].template store<is_whole(SLAB) ? TILE : PAIRS>(p.problem, corner, column);
+          if constexpr (is_whole(SLAB)) stage_result(fragments[i], slab + fragment_offset(first_row(), first + i));
         }
       }
     }
@@ -245,7 +282,7 @@ struct HopperGemm {
         const u32 slab = shared.stage(at) + IN_STAGE * A_SLAB;
         if (BORROWS_STAGES && IN_STAGE == 0) shared.ring.wait_until_full(at);
         finish_slab<index>(tile, slab);
-        if constexpr (STORES_TILE) {
+        if constexpr (STORES_TILE && is_whole(index)) {
           fence_for_async_reads();
           __syncwarp();
           if (thread() % 32 == 0)
@@ -253,7 +290,7 @@ struct HopperGemm {
                              {tile.column + index * 64, tile.row + first_row(), tile.inner, tile.out_outer});
         }
         if constexpr (BORROWS_STAGES && IN_STAGE == 0 && index > 0) {
-          wait_for_store_reads<1>();
+          wait_for_store_reads<is_whole(index)>();
           release_held();
         }
         if (BORROWS_STAGES && (IN_STAGE == SLABS_PER_STAGE - 1 || index == RESULT_SLABS - 1)) hold_and_advance();
@@ -275,7 +312,7 @@ struct HopperGemm {
   };
 
   static DEV void run(const Params& p) {
-    static_assert(!BORROWS_STAGES || (COLUMNS % 64 == 0 && TILE_M % 64 == 0 &&
+    static_assert(!BORROWS_STAGES || (TILE_M % 64 == 0 &&
                                       least(SLABS_PER_STAGE, RESULT_SLABS) * A_SLAB <= STAGE_BYTES));
     Shared& shared = dynamic_shared<Shared>();
     if (threadIdx.x == 0) {
@@ -284,12 +321,16 @@ struct HopperGemm {
       shared.ring.init(4 * CONSUMERS);
       Barrier::publish_inits();
     }
+    if (threadIdx.x / 32 == 1) prefetch_weights(p);
     sync_cluster<CLUSTER>();
-    wait_for_previous_kernel();
+    wait_for_previous_kernel<!LATE>();
     const int group = warpgroup_index();
     if (group == 0) {
       if constexpr (CONSUMERS > 1) give_up_registers<40>();
-      if (threadIdx.x == 0) produce(p, shared);
+      if (threadIdx.x == 0) {
+        produce(p, shared);
+        if (LATE) start_next_kernel();
+      }
     } else {
       if constexpr (CONSUMERS > 1) claim_registers<232>();
       Consumer{p, shared, group - 1}.run();

@@ -15,14 +15,18 @@ template <int CLUSTER> DEV void sync_cluster() {
   else __syncthreads();
 }
 
+// The same word of another block's shared memory.
+DEV u64 read_from_block(const u64* own, int block) {
+  u64 value;
+  asm volatile("{.reg .u32 a; mapa.shared::cluster.u32 a, %1, %2; ld.shared::cluster.u64 %0, [a];}"
+               : "=l"(value)
+               : "r"(shared_address(own)), "r"(block)
+               : "memory");
+  return value;
+}
+
 // Ordinary writes to shared memory need this before TMA or wgmma reads them.
 DEV void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-DEV void store_fragment(u32 address, const u32 (&pairs)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pairs[0]),
-               "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-               : "memory");
-}
 
 struct Barrier {
   u64 state;
@@ -108,7 +112,7 @@ template <int STAGES, int CLUSTER = 1> struct Ring {
 };
 
 // A tensor of rank 4, and the box of it that one copy moves. Coordinates run from the innermost axis out.
-// Loads read zeros outside the tensor, and stores are clipped.
+// Loads read zeros outside the tensor, though slowly, and stores are clipped.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 
@@ -119,6 +123,20 @@ struct alignas(64) TensorMap {
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target),
         "l"(this), "r"(done.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+        : "memory");
+  }
+
+  // For what nothing will read again soon: it leaves L2 first.
+  DEV void stream(u32 target, Barrier& done, int4 at) const {
+#ifdef NO_HINT
+    return load(target, done, at);
+#endif
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(target),
+        "l"(this), "r"(done.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(policy)
         : "memory");
   }
 

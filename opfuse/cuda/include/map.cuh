@@ -1,28 +1,74 @@
-// kernel.map: a few points to a thread, over operands of any strides.
+// kernel.map: a few runs of points to a thread.
 #pragma once
-#include "point.cuh"
+#include "run.cuh"
 
-template <class Body, int AXES, int RANK, class Index> struct Map {
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, POINTS = 4;
+template <class Body, int AXES, int RANK, class Index, class How, int RUNS> struct Map {
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1;
 
   struct Params {
-    i64 count, sizes[AXES];
-    Operands<Body, RANK> operands;
+    Domain<Body, AXES, RANK> domain;
+    i64 runs;
   };
 
   static DEV void run(const Params& p) {
     wait_for_previous_kernel();
-    const Index first = Index(blockIdx.x) * (THREADS * POINTS) + threadIdx.x, count = Index(p.count);
-    StridedPoint<Body, AXES, RANK, Index> points[POINTS];
+    Run<Body, AXES, RANK, Index, How> runs[RUNS];
 #pragma unroll
-    for (int i = 0; i < POINTS; ++i) {  // past the end it repeats the last point, which spares a branch
-      points[i].operands = &p.operands;
-      unravel<0, AXES>(least<Index>(first + i * THREADS, count - 1), p.sizes, points[i].coordinates);
-      Body::apply(points[i]);
+    for (int i = 0; i < RUNS; ++i) {
+      const Index number = (Index(blockIdx.x) * RUNS + i) * THREADS + threadIdx.x;
+      p.domain.template place<0>(runs[i], number, number < Index(p.runs));
+      runs[i].load();
     }
 #pragma unroll
-    for (int i = 0; i < POINTS; ++i)
-      if (first + i * THREADS < count) points[i].store();
+    for (int i = 0; i < RUNS; ++i) runs[i].finish([](auto& at) { Body::apply(at); });
+  }
+};
+
+// For inputs that are contiguous along the axis before the last. A thread takes a square of points, and turns
+// it in registers; a warp takes 4 squares down by 8 across, so that accesses both ways fill their sectors.
+template <class Body, int AXES, class How> struct TransposingMap {
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, SIDE = 16, WIDTH = How::WIDTH;
+  using Row = Run<Body, AXES, AXES, i64, How>;
+
+  struct Params {
+    Domain<Body, AXES, AXES> domain;
+    i64 blocks[AXES];
+  };
+
+  static DEV void run(const Params& p) {
+    wait_for_previous_kernel();
+    u32 block[AXES];
+    unravel<0, AXES>(blockIdx.x, p.blocks, block);
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    Row rows[WIDTH];
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) {
+      rows[i] = {&p.domain.operands, {}, WIDTH};
+#pragma unroll
+      for (int axis = 0; axis < AXES - 2; ++axis) rows[i].coordinates[axis] = block[axis];
+      rows[i].coordinates[AXES - 2] = (i64(block[AXES - 2]) * SIDE + warp % 4 * 4 + lane / 8) * WIDTH + i;
+      rows[i].coordinates[AXES - 1] = (i64(block[AXES - 1]) * SIDE + warp / 4 * 8 + lane % 8) * WIDTH;
+    }
+    const auto& corner = rows[0].coordinates;
+    if (corner[AXES - 2] >= p.domain.sizes[AXES - 2] || corner[AXES - 1] >= p.domain.length) return;
+
+    static_for<Body::Inputs::COUNT>([&](auto index) {
+      if constexpr (How::at(index) == DOWN) {
+        using T = TypeAt<index, typename Body::Inputs>;
+        const Operand<AXES>& operand = p.domain.operands.input(index);
+        Packed<T, WIDTH> columns[WIDTH];
+#pragma unroll
+        for (int j = 0; j < WIDTH; ++j)
+          columns[j] = *reinterpret_cast<Packed<T, WIDTH>*>(operand.template address<T>(corner) + j * operand.strides[AXES - 1]);
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i)
+          get<index>(rows[i].inputs) = Packed<T, WIDTH>::of([&](int j) { return columns[j].at(i); });
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) rows[i].load();
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) rows[i].finish([](auto& at) { Body::apply(at); });
   }
 };
 
@@ -30,10 +76,4 @@ template <class T> struct Copy {
   using Inputs = Types<T>;
   using Outputs = Types<T>;
   template <class Point> static DEV void apply(Point& at) { write<0>(at, read<0>(at)); }
-};
-
-struct Clear {
-  using Inputs = Types<>;
-  using Outputs = Types<i64>;
-  template <class Point> static DEV void apply(Point& at) { write<0>(at, i64(0)); }
 };

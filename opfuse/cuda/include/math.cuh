@@ -1,6 +1,6 @@
 // The elementwise ops that C++'s operators get wrong for us: integers wrap, and max and min keep NaN.
 #pragma once
-#include "core.cuh"
+#include "threads.cuh"
 
 template <class T> DEV constexpr T highest() {
   if constexpr (is_same<T, i1>) return true;

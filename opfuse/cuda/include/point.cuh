@@ -5,6 +5,9 @@
 template <int I, class Point> DEV auto read(Point& at) { return at.template read<I>(); }
 template <int I, class Point> DEV i64 scalar(Point& at) { return at.template scalar<I>(); }
 template <int AXIS, class Point> DEV i64 coordinate(Point& at) { return at.coordinates[AXIS]; }
+template <int AXIS, class Point> DEV i64 coordinate_from_end(Point& at) {
+  return at.operands->output(0).sizes[AXIS] - 1 - at.coordinates[AXIS];
+}
 template <int I, class Point, class T> DEV void write(Point& at, T value) { at.template write<I>(value); }
 
 template <int I, class Point, class... Where> DEV auto load(Point& at, Where... where) {

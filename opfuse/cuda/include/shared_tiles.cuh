@@ -6,7 +6,7 @@
 // A *fragment* is a warp's 16 x 16 piece of an accumulator, eight values to a thread. Value i lies in row
 // lane / 4 + 8 * (i / 2 % 2) and column 2 * (lane % 4) + 8 * (i / 4) + i % 2.
 #pragma once
-#include "core.cuh"
+#include "threads.cuh"
 
 constexpr int SLAB_ROW_BYTES = 128;
 
@@ -39,9 +39,32 @@ template <bool TRANSPOSED = false> DEV void load_fragment(u32 (&pairs)[4], u32 a
                  : "memory");
 }
 
+DEV void store_fragment(u32 address, const u32 (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pairs[0]),
+               "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+// As the `index`th across 16 rows of a slab. Only Hopper has the instruction for it.
+DEV void store_fragment(u8* rows, int index, const u32 (&pairs)[4]) {
+  if constexpr (IS_HOPPER) return store_fragment(shared_address(rows) + fragment_offset(0, index), pairs);
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    reinterpret_cast<u32*>(rows + slab_offset(lane / 4 + i % 2 * 8, 2 * index + i / 2))[lane % 4] = pairs[i];
+}
+
 // Barriers 1 to 15; __syncthreads() has 0.
 DEV void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+DEV bool any_thread(int barrier, int threads, bool holds) {
+  u32 any;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+               : "=r"(any)
+               : "r"(barrier), "r"(threads), "r"(int(holds))
+               : "memory");
+  return any;
 }
 DEV void signal_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

@@ -16,6 +16,22 @@ template <bool SCALED> struct OnlineSoftmax {
 
   DEV OnlineSoftmax(f32 scale) : to_exponent((SCALED ? 1.f : scale) * approx::LOG2_E) {}
 
+  // Returns what to measure new scores from.
+  DEV f32 raise_peak(int row, f32 higher) {
+    const f32 base = higher == -infinity() ? 0.f : higher;  // no key has been visible yet
+    decay[row] = approx::exp2((peak[row] - base) * to_exponent);
+    peak[row] = higher;
+    total[row] *= decay[row];
+    return base;
+  }
+
+  // Takes a finished softmax over other keys into the first row, and returns the weight of its sums.
+  DEV f32 join(f32 other_peak, f32 other_total) {
+    const f32 weight = approx::exp2((other_peak - raise_peak(0, fmaxf(peak[0], other_peak))) * to_exponent);
+    total[0] += other_total * weight;
+    return weight;
+  }
+
   // Turns scores into weights, in place.
   template <int COUNT> DEV void absorb(f32 (&scores)[COUNT]) {
     f32 higher[2] = {peak[0], peak[1]}, base[2];
@@ -25,10 +41,7 @@ template <bool SCALED> struct OnlineSoftmax {
     for (int row = 0; row < 2; ++row) {
       higher[row] = fmaxf(higher[row], shuffle_xor(higher[row], 1));
       higher[row] = fmaxf(higher[row], shuffle_xor(higher[row], 2));
-      base[row] = higher[row] == -infinity() ? 0.f : higher[row];  // no key has been visible yet
-      decay[row] = approx::exp2((peak[row] - base[row]) * to_exponent);
-      peak[row] = higher[row];
-      total[row] *= decay[row];
+      base[row] = raise_peak(row, higher[row]);
     }
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {

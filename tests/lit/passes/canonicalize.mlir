@@ -78,3 +78,42 @@ func.func @roundings() -> tensor<f16> {
   %2 = opf.cast %1 : (tensor<f16>) -> tensor<f16>
   return %2 : tensor<f16>
 }
+
+// CHECK-LABEL: @sort_then_slice
+// CHECK-NEXT: %{{.*}}, %[[ORDER:.*]] = opf.topk %x {k = 3 : i64}
+// CHECK-NEXT: opf.slice
+// CHECK-NEXT: return %{{.*}}, %[[ORDER]]
+func.func @sort_then_slice(%x: tensor<?x9xf32>) -> (tensor<?x2xf32>, tensor<?x3xi32>) {
+  %0, %1 = opf.sort %x {axis = 1, descending} : (tensor<?x9xf32>) -> (tensor<?x9xf32>, tensor<?x9xi32>)
+  %2 = opf.slice %0 {axis = 1, stop = 2} : (tensor<?x9xf32>) -> tensor<?x2xf32>
+  %3 = opf.slice %1 {axis = -1, stop = 3} : (tensor<?x9xi32>) -> tensor<?x3xi32>
+  return %2, %3 : tensor<?x2xf32>, tensor<?x3xi32>
+}
+
+// CHECK-LABEL: @sorts_that_are_no_topk
+// CHECK-NOT: opf.topk
+// CHECK: return
+func.func @sorts_that_are_no_topk(%x: tensor<9xf32>, %y: tensor<9xf32>)
+    -> (tensor<2xf32>, tensor<2xf32>, tensor<2xf32>, tensor<9xi32>) {
+  %ascending, %0 = opf.sort %x {axis = 0} : (tensor<9xf32>) -> (tensor<9xf32>, tensor<9xi32>)
+  %least = opf.slice %ascending {axis = 0, stop = 2} : (tensor<9xf32>) -> tensor<2xf32>
+  %descending, %1 = opf.sort %x {axis = 0, descending} : (tensor<9xf32>) -> (tensor<9xf32>, tensor<9xi32>)
+  %middle = opf.slice %descending {axis = 0, start = 1, stop = 3} : (tensor<9xf32>) -> tensor<2xf32>
+  %values, %order = opf.sort %y {axis = 0, descending} : (tensor<9xf32>) -> (tensor<9xf32>, tensor<9xi32>)
+  %top = opf.slice %values {axis = 0, stop = 2} : (tensor<9xf32>) -> tensor<2xf32>
+  return %least, %middle, %top, %order : tensor<2xf32>, tensor<2xf32>, tensor<2xf32>, tensor<9xi32>
+}
+
+// CHECK-LABEL: @offsets
+// CHECK: opf.concat
+// CHECK-NEXT: opf.cumsum {{.*}} : (tensor<5xi8>) -> tensor<5xi32>
+// CHECK: opf.cumsum %x {axis = 0 : i64, reverse}
+// CHECK-NEXT: opf.concat
+func.func @offsets(%x: tensor<4xi8>) -> (tensor<5xi32>, tensor<5xi32>) {
+  %zero = arith.constant dense<0> : tensor<1xi32>
+  %0 = opf.cumsum %x {axis = 0} : (tensor<4xi8>) -> tensor<4xi32>
+  %1 = opf.concat %zero, %0 {axis = 0} : (tensor<1xi32>, tensor<4xi32>) -> tensor<5xi32>
+  %2 = opf.cumsum %x {axis = 0, reverse} : (tensor<4xi8>) -> tensor<4xi32>
+  %3 = opf.concat %zero, %2 {axis = 0} : (tensor<1xi32>, tensor<4xi32>) -> tensor<5xi32>
+  return %1, %3 : tensor<5xi32>, tensor<5xi32>
+}

@@ -54,10 +54,22 @@ func.func @two_branches(%x: !t, %y: !t) -> !t {
   return %2 : !t
 }
 
-// Not merged: the gather reads other points than its own.
+// Not merged: the map's result is stored anyway.
+// CHECK-LABEL: @gathered_and_returned
+// CHECK: kernel.map
+// CHECK: kernel.map
+func.func @gathered_and_returned(%x: !t, %ids: tensor<?xi32>) -> (!t, !t) {
+  %0 = opf.exp %x : (!t) -> !t
+  %1 = opf.take %0, %ids {axis = 0} : (!t, tensor<?xi32>) -> !t
+  return %0, %1 : !t, !t
+}
+
+// An index out of range still reads 0, and not exp(0).
 // CHECK-LABEL: @before_a_gather
 // CHECK: kernel.map
-// CHECK: kernel.map
+// CHECK:   opf.exp
+// CHECK:   opf.select
+// CHECK-NOT: kernel.map
 func.func @before_a_gather(%x: !t, %ids: tensor<?xi32>) -> !t {
   %0 = opf.exp %x : (!t) -> !t
   %1 = opf.take %0, %ids {axis = 0} : (!t, tensor<?xi32>) -> !t

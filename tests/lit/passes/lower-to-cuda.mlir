@@ -38,11 +38,3 @@ func.func @donated_and_read(%cache: !t {opf.donate}, %at: tensor<4xi32>) -> !t {
   %0 = opf.put %cache, %at, %cache {axis = 0} : (!t, tensor<4xi32>, !t) -> !t
   return %0 : !t
 }
-
-// -----
-
-func.func @sort(%x: tensor<4xf32>) -> tensor<4xf32> {
-  // expected-error @+1 {{is not yet on this target: sorting runs on cpu, and not on sm_90a}}
-  %0, %1 = opf.sort %x {axis = 0} : (tensor<4xf32>) -> (tensor<4xf32>, tensor<4xi32>)
-  return %0 : tensor<4xf32>
-}

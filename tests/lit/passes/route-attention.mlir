@@ -145,3 +145,27 @@ func.func @strictly_earlier_keys(%q: !t) -> !t {
   %3 = opf.matmul %2, %q : (!t, !t) -> !t
   return %3 : !t
 }
+
+// CHECK-LABEL: @repeated_heads
+// CHECK: kernel.attention {{.*}} : (tensor<?x5x6x8xf32>, tensor<?x7x2x8xf32>, tensor<?x7x2x8xf32>)
+func.func @repeated_heads(%q: tensor<?x6x5x8xf32>, %kv: tensor<?x2x1x7x8xf32>) -> tensor<?x6x5x8xf32> {
+  %zero = arith.constant 0 : index
+  %batch = tensor.dim %kv, %zero : tensor<?x2x1x7x8xf32>
+  %0 = opf.broadcast %kv, %batch : (tensor<?x2x1x7x8xf32>, index) -> tensor<?x2x3x7x8xf32>
+  %1 = opf.reshape %0 : (tensor<?x2x3x7x8xf32>) -> tensor<?x6x7x8xf32>
+  %2 = opf.transpose %1 {perm = [0, 1, 3, 2]} : (tensor<?x6x7x8xf32>) -> tensor<?x6x8x7xf32>
+  %3 = opf.matmul %q, %2 : (tensor<?x6x5x8xf32>, tensor<?x6x8x7xf32>) -> tensor<?x6x5x7xf32>
+  %4 = opf.softmax %3 {axis = -1} : (tensor<?x6x5x7xf32>) -> tensor<?x6x5x7xf32>
+  %5 = opf.matmul %4, %1 : (tensor<?x6x5x7xf32>, tensor<?x6x7x8xf32>) -> tensor<?x6x5x8xf32>
+  return %5 : tensor<?x6x5x8xf32>
+}
+
+// Heads that cycle, 0 1 0 1 0 1, are not the groups that attention reads.
+// CHECK-LABEL: @tiled_heads
+// CHECK: kernel.attention {{.*}} : (tensor<1x5x6x8xf32>, tensor<1x7x6x8xf32>, tensor<1x7x6x8xf32>)
+func.func @tiled_heads(%q: tensor<1x5x6x8xf32>, %kv: tensor<1x7x1x2x8xf32>) -> tensor<1x5x6x8xf32> {
+  %0 = opf.broadcast %kv : (tensor<1x7x1x2x8xf32>) -> tensor<1x7x3x2x8xf32>
+  %1 = opf.reshape %0 : (tensor<1x7x3x2x8xf32>) -> tensor<1x7x6x8xf32>
+  %2 = opf.attention %q, %1, %1 : (tensor<1x5x6x8xf32>, tensor<1x7x6x8xf32>, tensor<1x7x6x8xf32>) -> tensor<1x5x6x8xf32>
+  return %2 : tensor<1x5x6x8xf32>
+}

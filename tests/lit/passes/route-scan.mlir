@@ -1,10 +1,14 @@
 // RUN: opfuse-opt %s -p route-scan --check-each | filecheck %s
+// RUN: opfuse-opt %s -p to-kernels --check-each | filecheck %s --check-prefix FUSED
 
 !t = tensor<?x9xf32>
 
 // CHECK-LABEL: @scans
-// CHECK-NEXT: kernel.scan %x {axis = 0 : i64, exclusive, reverse, kind = "sum"}
-// CHECK-NEXT: kernel.scan %x {kind = "prod"} : (tensor<?x9xf32>) -> tensor<?xf64>
+// CHECK-NEXT: kernel.scan %x {axis = 0 : i64, reverse}
+// CHECK: kernel.running %x_1 {kind = "sum", exclusive}
+// CHECK: opf.reshape %x
+// CHECK: kernel.convert
+// CHECK-NEXT: kernel.running {{.*}} {kind = "prod"} : (f64) -> f64
 func.func @scans(%x: !t) -> (!t, tensor<?xf64>) {
   %0 = opf.cumsum %x {axis = 0, exclusive, reverse} : (!t) -> !t
   %1 = opf.cumprod %x : (!t) -> tensor<?xf64>
@@ -23,4 +27,28 @@ func.func @topk(%x: !t) -> tensor<?x2xi32> {
 func.func @a_sum_is_no_scan(%x: !t) -> tensor<?xf32> {
   %0 = opf.reduce %x {kind = "sum", axes = [1]} : (!t) -> tensor<?xf32>
   return %0 : tensor<?xf32>
+}
+
+// FUSED-LABEL: @before_and_after
+// FUSED-NEXT: kernel.scan
+// FUSED: opf.exp
+// FUSED-NEXT: kernel.running
+// FUSED-NEXT: opf.mul
+// FUSED-NEXT: kernel.yield
+// FUSED-NEXT: }
+// FUSED-NEXT: return
+func.func @before_and_after(%x: !t, %s: tensor<9xf32>) -> !t {
+  %0 = opf.exp %x : (!t) -> !t
+  %1 = opf.cumsum %0 {axis = 1} : (!t) -> !t
+  %2 = opf.mul %1, %s : (!t, tensor<9xf32>) -> !t
+  return %2 : !t
+}
+
+// FUSED-LABEL: @two_scans_stay_two
+// FUSED: kernel.scan
+// FUSED: kernel.scan
+func.func @two_scans_stay_two(%x: !t) -> !t {
+  %0 = opf.cumsum %x {axis = 1} : (!t) -> !t
+  %1 = opf.cumsum %0 {axis = 1} : (!t) -> !t
+  return %1 : !t
 }
