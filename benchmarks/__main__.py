@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, gemm, maps, sampling, scan, serving
+from benchmarks import attention, gemm, host, layer, maps, sampling, scan, serving
 
 SUITES = {
     "gemm": gemm.rows,
@@ -17,6 +17,9 @@ SUITES = {
     "small-scans": scan.small_rows,
     "sampling": sampling.rows,
     "maps": maps.rows,
+    "layer": layer.rows,
+    "compile": host.compile_rows,
+    "calls": host.call_rows,
 }
 
 

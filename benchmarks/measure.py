@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 import torch
 
@@ -19,24 +20,35 @@ def input_sets(make: Callable[[], Inputs]) -> list[Inputs]:
     return [first, *(make() for _ in range(min(max(count, 2), 64) - 1))]
 
 
+@cache
+def _capturing_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
 def capture(contender: Contender, sets: Sequence[Inputs]) -> tuple[torch.cuda.CUDAGraph, int]:
     """A graph of calls, and their number. Each set writes its own result, so results rotate too."""
-    contender(*sets[0])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capturing_stream()):
+        contender(*sets[0])
     rounds = -(-8 // len(sets))
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capturing_stream()):
+        graph.capture_begin()
         for _ in range(rounds):
             results = [contender(*inputs) for inputs in sets]
             del results
+        graph.capture_end()
     return graph, rounds * len(sets)
 
 
-def race(contenders: Mapping[str, Contender], sets: Sequence[Inputs], replays: int | None = None) -> dict[str, float]:
+def race(contenders: Mapping[str, Contender], sets: Sequence[Inputs], replays: int = _REPLAYS) -> dict[str, float]:
     """The median microseconds of one call. The order turns each round, since the card throttles as it heats."""
     graphs = [(name, *capture(contender, sets)) for name, contender in contenders.items()]
     torch.cuda.synchronize()
     time.sleep(0.1)
     marks = []
-    for turn in range(replays or _REPLAYS):
+    for turn in range(replays):
         for name, graph, calls in graphs[turn % len(graphs) :] + graphs[: turn % len(graphs)]:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()

@@ -10,7 +10,8 @@ from benchmarks.measure import Contender, Inputs, input_sets, normal, race
 SAMPLE = """
 !row = tensor<?xf32>
 func.func @main(%logits: tensor<?x?xf32>, %u: !row, %temperature: !row, %k: tensor<?xi32>, %p: !row) -> tensor<?xi32> {
-  %0 = opf.sample %logits, %u, %temperature, %k, %p : (tensor<?x?xf32>, !row, !row, tensor<?xi32>, !row) -> tensor<?xi32>
+  %0 = opf.sample %logits, %u, %temperature, %k, %p
+      : (tensor<?x?xf32>, !row, !row, tensor<?xi32>, !row) -> tensor<?xi32>
   return %0 : tensor<?xi32>
 }
 """

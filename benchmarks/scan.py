@@ -23,6 +23,7 @@ LARGE = [  # the shape, the axis, the element
     (2**20, 64, 1, "f32"),
     (16384, 4096, 0, "f32"),
     (64, 128256, 1, "f32"),
+    (2**20, 64, 0, "f32"),
 ]
 SMALL = [(1, 2**20, 1, "f32"), (1, 128256, 1, "f32"), (8, 2000, 1, "f32")]
 
@@ -31,8 +32,14 @@ def _times(rows: int, length: int, axis: int, element: str, is_small: bool) -> d
     dtype = torch.int32 if element == "i32" else torch.float32
     program = opfuse.compile(CUMSUM.format(element, axis), target="sm_90a")
     sets = input_sets(lambda: [normal(rows, length, scale=3, dtype=dtype)])
-    check(program(*sets[0]), sets[0][0].cumsum(axis, dtype=torch.float64), 0 if element == "i32" else 2e-5)
+    check(
+        program(*sets[0]),
+        sets[0][0].movedim(axis, 1).contiguous().cumsum(1, dtype=torch.float64).movedim(1, axis),
+        0 if element == "i32" else 2e-5,
+    )
     contenders = {"opfuse": program, "torch": lambda x: x.cumsum(axis, dtype=dtype)}
+    if axis == 0 and rows > 2**16:  # torch walks each column with one thread, for far too long
+        del contenders["torch"]
     if is_small:
         contenders["torch.compile"] = torch.compile(contenders["torch"], dynamic=False)
     else:

@@ -18,7 +18,7 @@ def _previous_version(value: SSAValue) -> SSAValue | None:
         return None
     if isinstance(value.op, opf.ReshapeOp | opf.PutOp | launch.CopyOp):
         return value.op.operands[0]
-    return value.op.scatter_target(value.index) if isinstance(value.op, kernel.MapOp) else None
+    return value.op.scatter_target(value.index) if isinstance(value.op, kernel.MapOp | kernel.GemmOp) else None
 
 
 def versions(value: SSAValue) -> Iterator[SSAValue]:
@@ -29,11 +29,15 @@ def versions(value: SSAValue) -> Iterator[SSAValue]:
         current = _previous_version(current)
 
 
+def is_update_of_donation(value: SSAValue) -> bool:
+    return is_donated([*versions(value)][-1])
+
+
 def updates_donation(op: Operation) -> bool:
     """Whether the op stores into a donated argument, which matters even if nothing reads the result."""
-    if not isinstance(op, opf.PutOp | kernel.MapOp) or not all(region.blocks for region in op.regions):
+    if not isinstance(op, opf.PutOp | kernel.MapOp | kernel.GemmOp) or not all(region.blocks for region in op.regions):
         return False
-    return any(is_donated([*versions(result)][-1]) for result in op.results)
+    return any(map(is_update_of_donation, op.results))
 
 
 def final_values(function: func.FuncOp) -> dict[BlockArgument, SSAValue]:

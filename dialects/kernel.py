@@ -3,8 +3,8 @@
 Nothing here knows of CUDA.
 """
 
-from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 from xdsl.dialects import arith
@@ -23,13 +23,23 @@ from xdsl.irdl import (
 from xdsl.traits import IsolatedFromAbove, Pure
 from xdsl.utils.exceptions import VerifyException
 
-from opfuse.dialects.base import Op, common_element, normalize_axes
+from opfuse.dialects.base import Op, common_element, expect_rank, normalize_axes
 from opfuse.dialects.locations import Origin, origins
 from opfuse.dialects.opf.attention import LAYOUTS, Attention
 from opfuse.dialects.opf.elementwise import ElementwiseOp
 from opfuse.dialects.opf.layers import accumulated_element, product_shape
 from opfuse.dialects.opf.scans import Ranking, Sampling
-from opfuse.dialects.region import ConvertOp, FoldOp, IndexOp, LoadOp, RunningOp, ScatterOp, YieldOp
+from opfuse.dialects.region import (
+    ConvertOp,
+    FoldOp,
+    IndexOp,
+    LoadOp,
+    PartnerOp,
+    RotateOp,
+    RunningOp,
+    ScatterOp,
+    YieldOp,
+)
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element, is_index, is_tensor, rank, static_shape
@@ -83,19 +93,9 @@ class RegionKernel(Op):
             return None
         return next(value for value, argument in self.inputs() if argument is scatter.tensor)
 
-    @abstractmethod
-    def domain(self, shapes: Shapes) -> Shape: ...
-
     def result_elements(self) -> Sequence[Element]:
         self._check_region()
         return [element(value) for value in self.yielded]
-
-    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
-        domain = self.domain(shapes)
-        for value in self.pointwise_inputs():
-            shapes.broadcast_to(shapes[value], domain, f"operand {list(self.operands).index(value)}")
-        targets = map(self.scatter_target, range(len(self.results)))
-        return [domain if target is None else shapes[target] for target in targets]
 
     def _check_region(self) -> None:
         if len(self.regions) != 1 or len(self.regions[0].blocks) != 1:
@@ -106,13 +106,11 @@ class RegionKernel(Op):
         if not 0 <= inputs <= len(self.operands) - self.own_operands or not all(map(is_index, self.sizes())):
             raise VerifyException("expected the region to have an argument for each input")
         for value, argument in self.inputs():
-            is_whole = argument.type == value.type and (
-                isinstance(self, FreeDomainKernel) if is_index(value) else LoadOp in self.REGION_OPS
-            )
+            is_whole = argument.type == value.type and (isinstance(self, FreeDomainKernel) or not is_index(value))
             if not is_whole and not (is_tensor(value) and argument.type == element(value).type):
                 raise VerifyException(f"cannot pass {value.type} to the region as {argument.type}")
         for op in self.block.ops:
-            if not isinstance(op, (ElementwiseOp, ConvertOp, arith.ConstantOp, YieldOp, *self.REGION_OPS)):
+            if not isinstance(op, (ElementwiseOp, ConvertOp, RotateOp, arith.ConstantOp, YieldOp, *self.REGION_OPS)):
                 raise VerifyException(f"cannot hold {op.name} in its region")
         for value in self.yielded:
             scatter = value.owner
@@ -120,18 +118,33 @@ class RegionKernel(Op):
                 raise VerifyException("expected to yield scalars, or a kernel.scatter into an argument")
 
 
+@dataclass(frozen=True)
+class Part:
+    """Those products of a kernel.gemm that share one domain, and the share of its epilogue that is theirs."""
+
+    products: Sequence[BlockArgument]
+    head: int  # 0 for columns that are not cut into heads
+    inputs: Sequence[BlockArgument]  # those read at the point
+    results: Sequence[int]
+
+
 @irdl_op_definition
 class GemmOp(RegionKernel):
     """A matrix product whose epilogue turns each element into the results.
 
-    With `products = 2`, a second right operand follows b, and the epilogue gets both products.
+    With several `products`, more right operands follow b. The epilogue combines two of one shape, unless they are
+    `separate`: then each result comes from one product alone, and has its shape. `heads` has a size for each
+    product, or 0: its columns are cut into heads of that size, which gives its domain one more axis.
     """
 
     name = "kernel.gemm"
+    REGION_OPS: ClassVar[tuple[type, ...]] = (PartnerOp, ScatterOp)
     a = operand_def(TensorType)
     b = operand_def(TensorType)
     others = var_operand_def(TensorType)
     products = opt_prop_def(IntegerAttr)
+    separate = opt_prop_def(UnitAttr)
+    heads = opt_prop_def(ArrayAttr)
     epilogue = region_def()
 
     @property
@@ -142,15 +155,77 @@ class GemmOp(RegionKernel):
     def own_operands(self) -> int:
         return 1 + self.own_arguments
 
-    def domain(self, shapes: Shapes) -> Shape:
-        products = self.block.args[: self.own_arguments]
-        if self.own_arguments not in (1, 2) or any(map(is_tensor, products)):
+    def operand_for(self, argument: BlockArgument) -> SSAValue:
+        """An input, or a product's right operand."""
+        return self.operands[1 + argument.index]
+
+    def is_open(self) -> bool:
+        """Whether every result has an element at the point, so that more work can follow."""
+        return self.separate is None and not any(map(is_tensor, self.yielded))
+
+    def parts(self) -> list[Part]:
+        products, arguments = self.block.args[: self.own_arguments], self.block.args[self.own_arguments :]
+        heads, pointwise = (
+            self.option("heads", [0] * len(products)),
+            [each for each in arguments if not is_tensor(each)],
+        )
+        if self.separate is None:
+            return [Part(products, heads[0], pointwise, range(len(self.results)))]
+        sources: dict[SSAValue, set[SSAValue]] = {argument: {argument} for argument in self.block.args}
+        for op in self.block.ops:
+            for result in op.results:
+                sources[result] = {each for operand in op.operands for each in sources.get(operand, ())}
+        needs = [sources.get(value, set()) for value in self.yielded]
+        if any(len(needed.intersection(products)) != 1 for needed in needs):
+            raise VerifyException("expected each result to come from exactly one of the separate products")
+        parts = []
+        for product, head in zip(products, heads, strict=True):
+            results = [number for number, needed in enumerate(needs) if product in needed]
+            inputs = [each for each in pointwise if any(each in needs[number] for number in results)]
+            parts += [Part([product], head, inputs, results)] if results else []
+        return parts
+
+    def _check_products(self, shapes: Shapes) -> None:
+        products, most = self.block.args[: self.own_arguments], 2 if self.separate is None else len(self.block.args)
+        if not 1 <= self.own_arguments <= most or any(map(is_tensor, products)):
             raise VerifyException("expected the epilogue to take one product or two, then each input")
-        factor = common_element(self.operands[: self.own_operands], Kind.NUMBER)
         common_element(products)
-        accumulated_element(factor, products[0])
-        shapes.same(shapes[self.operands[self.own_arguments]], shapes[self.b], "the second right operand")
-        return product_shape(shapes, self.a, self.b)
+        accumulated_element(common_element(self.operands[: self.own_operands], Kind.NUMBER), products[0])
+        heads = self.option("heads", [0] * len(products))
+        if len(heads) != len(products) or not all(
+            isinstance(size, int) and size >= 0 and size % 2 == 0 for size in heads
+        ):
+            raise VerifyException("expected 'heads' to have an even size, or 0, for each product")
+        partners = [op for op in self.block.ops if isinstance(op, PartnerOp)]
+        if len(partners) > sum(map(bool, heads)) or (any(heads) and len(products) > 1 and self.separate is None):
+            raise VerifyException("expected each kernel.partner to have a product of its own, cut into heads")
+        if self.separate is None:
+            shapes.same(shapes[self.operands[self.own_arguments]], shapes[self.b], "the second right operand")
+
+    def _domain_of(self, part: Part, shapes: Shapes) -> Shape:
+        b = self.operand_for(part.products[0])
+        shape = product_shape(shapes, self.a, b)
+        if not part.head:
+            return shape
+        if rank(b) != 2 or not 2 <= rank(self.a) <= 4:
+            raise VerifyException("expected a product that is cut into heads to be of rank 2 to 4, times a matrix")
+        shapes.require(shape[-1], "a multiple of", part.head, "the number of columns")
+        return (*shape[:-1], shape[-1] // part.head, part.head)
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        self._check_products(shapes)
+        found: dict[int, Shape] = {}
+        for part in self.parts():
+            domain = self._domain_of(part, shapes)
+            for argument in part.inputs:
+                shapes.broadcast_to(shapes[self.operand_for(argument)], domain, f"operand {1 + argument.index}")
+            for number in part.results:
+                target = self.scatter_target(number)
+                found[number] = domain if target is None else shapes[target]
+                if target is not None:
+                    expect_rank(self.a, 2, "'a' of a product that scatters")
+                    shapes.same(shapes[target][1:], domain[1:], "a slice of the scatter's tensor")
+        return [found[number] for number in range(len(self.results))]
 
 
 class FreeDomainKernel(RegionKernel):
@@ -167,6 +242,13 @@ class FreeDomainKernel(RegionKernel):
             if isinstance(op, IndexOp) and op.option("axis") not in range(len(domain)):
                 raise VerifyException(f"has no axis {op.option('axis')} for kernel.index")
         return domain
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        domain = self.domain(shapes)
+        for value in self.pointwise_inputs():
+            shapes.broadcast_to(shapes[value], domain, f"operand {list(self.operands).index(value)}")
+        targets = map(self.scatter_target, range(len(self.results)))
+        return [domain if target is None else shapes[target] for target in targets]
 
 
 @irdl_op_definition
@@ -254,5 +336,5 @@ def absorbed(op: Operation) -> list[Origin]:
 
 
 KERNEL_OPS = (GemmOp, AttentionOp, ScanOp, SortOp, SampleOp, MapOp, ReduceOp)
-POINT_OPS = (IndexOp, ConvertOp, LoadOp, FoldOp, RunningOp, ScatterOp, YieldOp)
+POINT_OPS = (IndexOp, ConvertOp, LoadOp, FoldOp, RunningOp, PartnerOp, RotateOp, ScatterOp, YieldOp)
 KERNEL = Dialect("kernel", [*KERNEL_OPS, *POINT_OPS])

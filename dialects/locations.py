@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import (
     NameLoc,
     NoneAttr,
     StringAttr,
+    UnknownLoc,
 )
 from xdsl.ir import Attribute, Operation
 
@@ -73,3 +74,10 @@ def named_location(op: Operation) -> LocationAttr:
 def fused_location(ops: Sequence[Operation]) -> LocationAttr:
     """The last of the ops gives the place."""
     return FusedLoc(ArrayAttr(map(named_location, dict.fromkeys(ops))), NoneAttr())
+
+
+def location_of(gathered: Sequence[Origin]) -> LocationAttr:
+    """The inverse of `origins`."""
+    places = (file_location(each.place) if each.place else UnknownLoc() for each in gathered)
+    named = (NameLoc(StringAttr(_MARK + each.name), place) for each, place in zip(gathered, places, strict=True))
+    return FusedLoc(ArrayAttr(named), NoneAttr())

@@ -15,12 +15,12 @@ from xdsl.printer import Printer
 from xdsl.traits import IsTerminator
 from xdsl.utils.exceptions import VerifyException
 
-from opfuse.dialects.base import PureOp, Statement, expect_element, expect_kind
+from opfuse.dialects.base import PureOp, Statement, common_element, expect_element, expect_kind
 from opfuse.dialects.opf.layers import REDUCTIONS
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element, is_tensor, rank
-from opfuse.support.elements import I64, Element, Kind
+from opfuse.support.elements import F64, I64, Element, Kind
 
 
 class PointOp(PureOp):
@@ -54,9 +54,9 @@ class ConvertOp(PointOp):
         return [expect_kind(self.result, Kind.FLOAT, "the result")]
 
 
-def _check_coordinates(tensor: SSAValue, coordinates: Sequence[SSAValue]) -> None:
-    if len(coordinates) != rank(tensor):
-        raise VerifyException(f"expected {rank(tensor)} coordinates, got {len(coordinates)}")
+def _check_coordinates(coordinates: Sequence[SSAValue], count: int) -> None:
+    if len(coordinates) != count:
+        raise VerifyException(f"expected {count} coordinates, got {len(coordinates)}")
     for coordinate in coordinates:
         if is_tensor(coordinate) or element(coordinate) is not I64:
             raise VerifyException(f"expected i64 coordinates, got {coordinate.type}")
@@ -71,7 +71,7 @@ class LoadOp(PointOp):
     coordinates = var_operand_def()
 
     def result_elements(self) -> Sequence[Element]:
-        _check_coordinates(self.tensor, self.coordinates)
+        _check_coordinates(self.coordinates, rank(self.tensor))
         return [element(self.tensor)]
 
 
@@ -102,8 +102,36 @@ class RunningOp(PointOp):
 
 
 @irdl_op_definition
+class PartnerOp(PointOp):
+    """In a product that is cut into heads: x at the feature half a head away or, if interleaved, next door."""
+
+    name = "kernel.partner"
+    x = operand_def()
+    interleaved = opt_prop_def(UnitAttr)
+
+
+@irdl_op_definition
+class RotateOp(PointOp):
+    """`x cos(a) + y sin(a)`, for the angle `a = position * frequency`."""
+
+    name = "kernel.rotate"
+    x = operand_def()
+    y = operand_def()
+    position = operand_def()
+    frequency = operand_def()
+
+    def result_elements(self) -> Sequence[Element]:
+        for name in ("position", "frequency"):
+            expect_element(getattr(self, name), F64, f"'{name}'")
+        return [common_element([self.x, self.y], Kind.FLOAT)]
+
+
+@irdl_op_definition
 class ScatterOp(PureOp):
-    """The tensor with each point's value stored at computed coordinates; those outside it are dropped."""
+    """The tensor with each point's value stored at computed coordinates; those outside it are dropped.
+
+    In a product's epilogue only the first coordinate is computed, and the others are the point's own.
+    """
 
     name = "kernel.scatter"
     tensor = operand_def(TensorType)
@@ -112,7 +140,8 @@ class ScatterOp(PureOp):
     result = result_def(TensorType)
 
     def result_elements(self) -> Sequence[Element]:
-        _check_coordinates(self.tensor, self.coordinates)
+        is_by_row = (kernel := self.parent_op()) is not None and kernel.name == "kernel.gemm"
+        _check_coordinates(self.coordinates, 1 if is_by_row else rank(self.tensor))
         expect_element(self.value, element(self.tensor), "'value'")
         return [element(self.tensor)]
 

@@ -10,20 +10,22 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.rewriter import Rewriter
 
 from opfuse.cuda.plan import TARGETS, Step
-from opfuse.dialects import launch
-from opfuse.dialects.donation import final_values
+from opfuse.dialects import launch, opf
+from opfuse.dialects.donation import final_values, versions
 from opfuse.dialects.locations import location
 from opfuse.dialects.values import element, is_index
 from opfuse.passes.lower_to_cuda import needs_kernel
 from opfuse.passes.registry import ONE_KERNEL_EACH
 from opfuse.pipeline import PassList, Pipeline, RuleList
 from opfuse.reference.interpreter import interpret
+from opfuse.rules.rewrite import Rewrite
 from opfuse.runtime import arrays
 from opfuse.runtime.arrays import DeviceFramework, Held
-from opfuse.runtime.executable import Executable
+from opfuse.runtime.executable import Executable, Options
 from opfuse.runtime.signature import Signature
 from opfuse.runtime.timing import time_steps
 from opfuse.runtime.toolkit import current_gpu, has_gpu
+from opfuse.support.collector import collector_paused
 from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.text.module import Module, copy_of, functions
 from opfuse.text.parser import load, parse
@@ -31,6 +33,7 @@ from opfuse.text.parser import load, parse
 TARGET_CHOICES = ("auto", "cpu", "cuda", *TARGETS)
 
 
+@collector_paused()
 def compile(
     source: str | Path | ModuleOp,
     *,
@@ -40,6 +43,7 @@ def compile(
     rules: RuleList = (),
     tf32: bool = False,
     autotune: bool = False,
+    graph: bool = False,
 ) -> "Program":
     """Compiles one function of a program's text, file or module. A module is left unchanged.
 
@@ -52,7 +56,7 @@ def compile(
             pipeline = Pipeline(pipeline, target="sm_90a" if target == "cpu" else target, rules=rules)
         elif rules:
             raise OpfuseError("give the rules to the Pipeline, since the pipeline is one")
-        return Program(module, entry, target, pipeline, tf32, autotune)
+        return Program(module, entry, target, pipeline, Options(tf32, autotune, graph))
     except OpfuseError as error:
         error.quote(module.source)
         raise
@@ -98,7 +102,7 @@ def entry_function(module: ModuleOp, name: str = "main") -> func.FuncOp:
 class Program:
     """What `compile` returns. `target` says where it runs, and `module` holds its kernels' IR."""
 
-    def __init__(self, module: Module, entry: str, target: str, pipeline: Pipeline, tf32: bool, autotune: bool) -> None:
+    def __init__(self, module: Module, entry: str, target: str, pipeline: Pipeline, options: Options) -> None:
         self.module, self.target = module, target
         entry = entry_function(module, entry).sym_name.data
         Pipeline("inline").run(module)
@@ -120,26 +124,30 @@ class Program:
             Pipeline([ONE_KERNEL_EACH if is_unfinished else "", "lower-to-cuda"], target=target).run(module)
             current_gpu().architecture_for(target)
             self._executable = Executable(
-                entry_function(module, entry), target, self._donations, self._signature.check_sizes, tf32, autotune
+                entry_function(module, entry), target, self._donations, self._signature.check_sizes, options
             )
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """One array, or a tuple for any other number of results, of the same kind as the first array given."""
         try:
             given = self._signature.arrange(positional, named)
-            held = self._signature.hold_all(given)
-            first = next((number for number, each in enumerate(held) if isinstance(each, Held)), None)
-            model = None if first is None else held[first]
-            assert not isinstance(model, int)
-            results = self._run_on_cpu(held, model) if self._executable is None else self._run_on_gpu(held, model)
+            results = (self._executable and self._executable.run_again(given)) or self._run(given)
         except OpfuseError as error:
             error.quote(self.module.source)
             raise
         except MemoryError as error:
             raise OpfuseError(f"out of memory: {error}") from None
+        return results[0] if self._result_count == 1 else tuple(results[: self._result_count])
+
+    def _run(self, given: Sequence[Any]) -> list[Any]:
+        held = self._signature.hold_all(given)
+        first = next((number for number, each in enumerate(held) if isinstance(each, Held)), None)
+        model = None if first is None else held[first]
+        assert not isinstance(model, int)
+        results = self._run_on_cpu(held, model) if self._executable is None else self._run_on_gpu(held, model)
         if first is not None and model is not None and given[first] is not model.array:
             results = [arrays.like(given[first], result) for result in results]
-        return results[0] if self._result_count == 1 else tuple(results[: self._result_count])
+        return results
 
     def _repr_svg_(self) -> str:
         return self.module._repr_svg_()
@@ -218,9 +226,11 @@ def _return_donated_values(function: func.FuncOp) -> dict[int, int]:
     """Makes each donated argument's last value a result, if it is not one, and maps result to argument."""
     final, terminator = final_values(function), function.get_return_op()
     assert terminator is not None
-    terminator.operands = [
-        *terminator.operands,
-        *(value for value in final.values() if value not in terminator.operands),
-    ]
+    rewrite = Rewrite(terminator)
+    for argument, value in final.items():
+        if value not in terminator.operands:
+            if any(isinstance(each.owner, opf.ReshapeOp) for each in versions(value)):  # in another shape, it is copied
+                final[argument] = rewrite.reshape(value, rewrite.shapes[argument], argument.type)
+            terminator.operands = [*terminator.operands, final[argument]]
     function.update_function_type()
     return {list(terminator.operands).index(value): argument.index for argument, value in final.items()}

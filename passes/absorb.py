@@ -1,6 +1,6 @@
 """Moves an elementwise op into the region of a kernel that feeds it: the step that all fusion repeats."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -71,7 +71,8 @@ def has_room(out: OpResult, y: SSAValue) -> bool:
     op = kernel_of(y)
     results = 1 + sum(is_read_elsewhere(result, out.op) for result in op.results)
     inputs = {value for value, _ in op.inputs()} | set(out.op.operands) - set(op.results)
-    return results <= MAX_RESULTS and len(inputs) <= MAX_INPUTS and len(op.block.ops) < MAX_REGION_OPS
+    is_open = not isinstance(op, kernel.GemmOp) or op.is_open()
+    return is_open and results <= MAX_RESULTS and len(inputs) <= MAX_INPUTS and len(op.block.ops) < MAX_REGION_OPS
 
 
 def inline_elementwise(body: Body, op: Operation, known: dict[SSAValue, SSAValue]) -> SSAValue:
@@ -85,17 +86,20 @@ def rebuild(
     rewrite: Rewrite,
     op: kernel.RegionKernel,
     keep: Sequence[OpResult],
-    absorbed: Operation | None = None,
+    compute: Callable[[Body, dict[SSAValue, SSAValue]], SSAValue] | None = None,
 ) -> kernel.RegionKernel:
-    """A kernel with op's region, whose results are those to `keep`, then the absorbed op's."""
+    """A kernel with op's region, whose results are those to `keep`, then the root's.
+
+    `compute` makes the latter, given each of op's results at the point.
+    """
     at_point: dict[SSAValue, SSAValue] = dict(zip(op.results, op.yielded, strict=True))
     domain = op.domain(rewrite.shapes) if isinstance(op, kernel.FreeDomainKernel) else None
     body = Body.reopened(rewrite, op)
     yielded = [at_point[result] for result in keep]
     types: list[Attribute] = [result.type for result in keep]
-    if absorbed is not None:
-        yielded.append(inline_elementwise(body, absorbed, at_point))
-        types.append(absorbed.results[0].type)
+    if compute is not None:
+        yielded.append(compute(body, at_point))
+        types.append(rewrite.root.results[0].type)
     rebuilt = body.finish(
         type(op), yielded, types, domain, op.operands[: op.own_operands], op.location, **op.properties
     )
@@ -127,6 +131,6 @@ def absorb(rewrite: Rewrite, out: OpResult, into: SSAValue) -> SSAValue:
         return _grow_in_place(rewrite, op, out)
     dependents = dependents_between(op, out.op)
     keep = [result for result in op.results if is_read_elsewhere(result, out.op)]
-    grown = rebuild(rewrite, op, keep, out.op)
+    grown = rebuild(rewrite, op, keep, lambda body, at_point: inline_elementwise(body, out.op, at_point))
     move_after(grown, dependents)
     return grown.results[-1]

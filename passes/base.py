@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
+from opfuse.dialects import launch
 from opfuse.rules.driver import RuleSet
 from opfuse.rules.parser import parse_rules
 from opfuse.rules.rewrite import Rewrite
@@ -36,6 +37,8 @@ def with_operand(rewrite: Rewrite, old: SSAValue, new: SSAValue) -> SSAValue:
 @dataclass(frozen=True)
 class FunctionPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if launch.VERSION_STAMP in op.attributes:  # its tensors are buffers now, and no longer values
+            return
         for function in functions(op):
             self.run(function)
 

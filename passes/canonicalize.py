@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from xdsl.dialects import func, tensor
+from xdsl.dialects import func
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import opf
 from opfuse.dialects.shapes import Shapes
-from opfuse.dialects.sizes import Size, Symbol
 from opfuse.dialects.values import constant_array, element, rank, splat, static_shape, stretches, tensor_type
 from opfuse.passes import raise_layers, simplify_scans  # noqa: F401 (the rules call them)
 from opfuse.passes.base import RulePass
+from opfuse.passes.dimensions import resolve_dimensions
 from opfuse.reference.interpreter import evaluate_alone
 from opfuse.rules.predicates import is_constant
 from opfuse.rules.rewrite import Rewrite
@@ -131,18 +131,6 @@ def scalar_of(rewrite: Rewrite, constant: SSAValue) -> SSAValue:
     return rewrite.constant(np.array(number), tensor_type((), element(constant)))
 
 
-def _resolve_dimensions(function: func.FuncOp) -> None:
-    """Restates each tensor.dim in the arguments' sizes, so that asking for a size does not count as a use."""
-    asks = [op for op in function.body.block.ops if isinstance(op, tensor.DimOp)]
-    shapes = Shapes.of_function(function) if asks else Shapes()
-    for ask in asks:
-        size = shapes.size(ask.result)
-        if size == Size.of(Symbol(ask.source, shapes.size(ask.index).constant)):
-            continue
-        rewrite = Rewrite(ask)
-        rewrite.replace(ask, [rewrite.index(size)])
-
-
 @dataclass(frozen=True)
 class Canonicalize(RulePass):
     """Simplifies views, sizes and constants, and raises spelled-out activations, softmax and norms to their ops."""
@@ -151,6 +139,6 @@ class Canonicalize(RulePass):
     RULES = ("canonicalize.rules", "raise_layers.rules", "simplify_scans.rules")
 
     def run(self, function: func.FuncOp) -> None:
-        _resolve_dimensions(function)
+        resolve_dimensions(function)
         super().run(function)
-        _resolve_dimensions(function)
+        resolve_dimensions(function)

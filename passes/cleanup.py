@@ -8,6 +8,7 @@ from xdsl.rewriter import Rewriter
 from xdsl.traits import is_side_effect_free
 
 from opfuse.dialects import kernel, opf
+from opfuse.dialects.donation import is_update_of_donation
 from opfuse.passes.absorb import rebuild
 from opfuse.passes.base import FunctionPass
 from opfuse.rules.rewrite import Rewrite, is_dead
@@ -20,15 +21,15 @@ class Cse(FunctionPass):
     name = "cse"
 
     def run(self, function: func.FuncOp) -> None:
-        _merge_equal_ops(function.body.block)
+        merge_equal_ops(function.body.block)
 
 
-def _merge_equal_ops(block: Block) -> None:
+def merge_equal_ops(block: Block) -> None:
     """xDSL's own cse hashes every type of every op, and takes several times as long."""
     seen: dict[object, list[Operation]] = {}
     for op in list(block.ops):
         for region in op.regions:
-            _merge_equal_ops(region.block)
+            merge_equal_ops(region.block)
         alike = seen.setdefault((type(op), *op.operands, *op.properties.values()), [])
         earlier = next((other for other in alike if _is_same(other, op)), None)
         if earlier is None:
@@ -56,7 +57,7 @@ class Dce(FunctionPass):
         for op in reversed(list(function.body.block.ops)):
             if op.parent is None:
                 continue
-            read = [result for result in op.results if result.first_use is not None]
+            read = [result for result in op.results if result.first_use is not None or is_update_of_donation(result)]
             if is_dead(op):
                 Rewriter.erase_op(op)
             elif isinstance(op, kernel.RegionKernel) and 0 < len(read) < len(op.results):

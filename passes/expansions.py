@@ -8,10 +8,11 @@ from xdsl.ir import Operation, SSAValue
 
 from opfuse.dialects import kernel, opf, region
 from opfuse.dialects.sizes import Dim, Shape
-from opfuse.dialects.values import element, rank, tensor_type
+from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.passes.absorb import inline_elementwise
 from opfuse.passes.body import Body
-from opfuse.support.elements import F32, F64, I64, Element
+from opfuse.passes.rope import signed_frequencies
+from opfuse.support.elements import F64, I64, Element
 
 
 @singledispatch
@@ -95,21 +96,18 @@ def _rope(op: opf.RopeOp, body: Body) -> SSAValue:
         pair = body("select", is_first, feature, body("sub", feature, pairs))
         partner = body("select", is_first, body("add", feature, pairs), pair)
 
-    # The angle grows with the position, so it is taken in f64, and loses its whole turns there.
-    if op.frequencies is None:
-        decay = body("div", -math.log(op.option("theta")), body.convert(pairs, F64))
-        frequency = body("exp", body("mul", body.convert(pair, F64), decay))
+    if op.frequencies is None and static_shape(op.x)[-1]:
+        frequency = body.read(signed_frequencies(body.rewrite, op))
     else:
-        frequency = body.convert(body.load(op.frequencies, [pair]), F64)
-    position = body.load_broadcast(op.positions, leading)
-    angle = body("mul", body.convert(position, F64), frequency)
-    if of is not F64:
-        turns = body.convert(body.cast(body("mul", angle, 1 / math.tau), I64), F64)
-        angle = body.convert(body("sub", angle, body("mul", turns, math.tau)), F32)
-    cos, sin = (body.convert(body(name, angle), of) for name in ("cos", "sin"))
-
+        if op.frequencies is None:
+            decay = body("div", -math.log(op.option("theta")), body.convert(pairs, F64))
+            frequency = body("exp", body("mul", body.convert(pair, F64), decay))
+        else:
+            frequency = body.convert(body.load(op.frequencies, [pair]), F64)
+        frequency = body("select", is_first, body("neg", frequency), frequency)
+    position = body.convert(body.load_broadcast(op.positions, leading), F64)
     x, other = body.read(op.x), body.load(op.x, [*leading, head, partner])
-    turned = body("add", body("mul", x, cos), body("mul", other, body("select", is_first, body("neg", sin), sin)))
+    turned = body.make(region.RotateOp, [x, other, position, frequency], of)
     if op.frequencies is not None:
         turned = body("select", body("compare", pair, pairs, predicate="lt"), turned, x)
     return _map(body, turned)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from xdsl.dialects import func
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import opf
@@ -9,6 +10,7 @@ from opfuse.passes import merge  # noqa: F401 (the rules call it)
 from opfuse.passes.absorb import MAX_INPUTS
 from opfuse.passes.base import RulePass
 from opfuse.passes.body import Body
+from opfuse.passes.dimensions import resolve_dimensions
 from opfuse.passes.expansions import expand
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
@@ -38,3 +40,8 @@ class FuseElementwise(RulePass):
 
     name = "fuse-elementwise"
     RULES = ("fuse_elementwise.rules",)
+
+    def run(self, function: func.FuncOp) -> None:
+        super().run(function)
+        while resolve_dimensions(function):
+            super().run(function)

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 
+from xdsl.dialects import func
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel
 from opfuse.dialects.locations import fused_location
 from opfuse.dialects.values import element
-from opfuse.passes import through_reshape  # noqa: F401 (the rules call it)
+from opfuse.passes import heads, through_reshape  # noqa: F401 (the rules call them)
 from opfuse.passes.absorb import MAX_INPUTS, MAX_REGION_OPS
 from opfuse.passes.base import RulePass
 from opfuse.passes.body import Body
+from opfuse.passes.dimensions import remembering_shapes
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
 
@@ -27,7 +29,9 @@ def bare_gemm(rewrite: Rewrite, a: SSAValue, b: SSAValue) -> SSAValue:
 def can_pair(out: OpResult, y: OpResult, z: OpResult) -> bool:
     """Whether both kernels have one product of one type and one result, and fit in a single epilogue."""
     pair = [op for op in (y.op, z.op) if isinstance(op, kernel.GemmOp) and op.own_arguments == len(op.results) == 1]
-    if len(pair) != 2 or pair[0].block.args[0].type != pair[1].block.args[0].type:
+    if len(pair) != 2 or not all(op.is_open() and op.heads is None for op in pair):
+        return False
+    if pair[0].block.args[0].type != pair[1].block.args[0].type:
         return False
     inputs = sum(len(op.others) for op in pair) + len(out.op.operands) - 2
     return inputs <= MAX_INPUTS and sum(len(op.block.ops) for op in pair) < MAX_REGION_OPS
@@ -51,7 +55,11 @@ def paired(rewrite: Rewrite, y: OpResult, z: OpResult) -> SSAValue:
 
 @dataclass(frozen=True)
 class FuseGemm(RulePass):
-    """Makes each matmul a kernel.gemm, with the elementwise ops after it as its epilogue."""
+    """Makes each matmul a kernel.gemm, with the work after it as its epilogue."""
 
     name = "fuse-gemm"
-    RULES = ("fuse_gemm.rules",)
+    RULES = ("fuse_gemm.rules", "fuse_heads.rules")
+
+    def run(self, function: func.FuncOp) -> None:
+        with remembering_shapes():
+            super().run(function)

@@ -17,7 +17,7 @@ from opfuse.cuda.plan import TARGETS
 from opfuse.dialects import kernel, launch, opf, region
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.donation import is_donated, versions
-from opfuse.dialects.locations import error_at, file_location
+from opfuse.dialects.locations import error_at, file_location, location_of, origins
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Materializer
 from opfuse.dialects.values import element, is_tensor, static_shape
@@ -86,7 +86,7 @@ class _Sources:
 def _describe(op: kernel.RegionKernel) -> str:
     """A name for profilers, such as gemm_add_gelu: the kernel, then the first few ops in it."""
     names = [origin.name for origin in kernel.absorbed(op) if origin.name not in ("matmul", "gemm")]
-    return re.sub(r"[^A-Za-z0-9]", "_", "_".join([op.name.partition(".")[2], *names[:4]]))[:64]
+    return re.sub(r"[^A-Za-z0-9]", "_", "_".join([op.name.partition(".")[2], *list(dict.fromkeys(names))[:4]]))[:64]
 
 
 class _Lowering:
@@ -99,7 +99,7 @@ class _Lowering:
         self._in_place = {
             result
             for op in self._ops
-            if isinstance(op, kernel.MapOp)
+            if isinstance(op, kernel.RegionKernel)
             for result in op.results
             if (target := op.scatter_target(result.index)) is not None and _may_overwrite(target)
         }
@@ -133,7 +133,7 @@ class _Lowering:
         return new
 
     def _buffer_for(self, op: Operation, result: SSAValue, position: int) -> SSAValue:
-        target = op.scatter_target(position) if isinstance(op, kernel.MapOp) else None
+        target = op.scatter_target(position) if isinstance(op, kernel.RegionKernel) else None
         if target is not None and result in self._in_place and target.type == result.type:
             return target
         if target is not None:
@@ -158,8 +158,9 @@ class _Lowering:
             assert isinstance(op, kernel.RegionKernel)
             stem, text = _describe(op), codegen.body_source(op)
             if isinstance(op, kernel.GemmOp):
-                settings = {"products": op.own_arguments, "product": element(op.block.args[0]).name}
+                settings = _gemm_settings(op)
             else:
+                assert isinstance(op, kernel.FreeDomainKernel)
                 domain = op.domain(self._shapes)
                 operands = [*(value for value, _ in op.inputs()), *map(self._index, domain)]
                 settings = _region_settings(op, domain)
@@ -172,8 +173,25 @@ class _Lowering:
             outputs=len(buffers),
             settings=settings,
         )
-        self._insert(run, op)
+        self._insert(run, op).location = location_of([*kernel.absorbed(op), *origins(op)])
         return buffers
+
+
+def _gemm_settings(op: kernel.GemmOp) -> dict[str, Any]:
+    """Each part numbers its operands among all those of the launch, except that `scattered` counts its own."""
+    parts = [
+        {
+            "body": codegen.body_name(op, part),
+            "weights": [1 + product.index for product in part.products],
+            "inputs": [1 + argument.index for argument in part.inputs],
+            "outputs": [len(op.operands) + number for number in part.results],
+            "scattered": [len(part.inputs) + own for own in codegen.scattered(op, part)],
+            "head": part.head,
+            "partner": codegen.partner_distance(op, part),
+        }
+        for part in op.parts()
+    ]
+    return {"product": element(op.block.args[0]).name, "parts": parts}
 
 
 def _region_settings(op: kernel.RegionKernel, domain: tuple[Dim, ...]) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from opfuse.passes.absorb import (
     MAX_RESULTS,
     dependents_between,
     is_read_elsewhere,
-    kernel_of,
     move_after,
 )
 from opfuse.passes.body import Body
@@ -24,8 +23,13 @@ from opfuse.rules.vocabulary import builder, predicate
 MAX_GATHERED_OPS = 8  # a gather may repeat them, and a concat does every part's at every point
 
 
-def _static_domain(op: kernel.RegionKernel) -> StaticShape:
+def _static_domain(op: kernel.FreeDomainKernel) -> StaticShape:
     return tuple(Size.of(size).constant for size in op.domain(Shapes()))
+
+
+def _kernel_of(value: SSAValue) -> kernel.FreeDomainKernel:
+    assert isinstance(value.owner, kernel.FreeDomainKernel)
+    return value.owner
 
 
 def _loads_of(reader: kernel.RegionKernel, y: SSAValue) -> list[Operation]:
@@ -36,16 +40,16 @@ def _loads_of(reader: kernel.RegionKernel, y: SSAValue) -> list[Operation]:
 @predicate
 def reads_each_once(out: OpResult, y: OpResult) -> bool:
     """Whether out's kernel reads the results of y's at its own point only, and has the same points."""
-    reader = kernel_of(out)
+    reader = _kernel_of(out)
     is_pointwise = all(not is_tensor(argument) for value, argument in reader.inputs() if value.owner is y.op)
-    own, other = _static_domain(reader), _static_domain(kernel_of(y))
+    own, other = _static_domain(reader), _static_domain(_kernel_of(y))
     return is_pointwise and not stretches(other, own) and not stretches(own, other)
 
 
 @predicate
 def can_hold(out: OpResult, y: OpResult) -> bool:
     """Whether one kernel has room for both regions."""
-    reader, producer = kernel_of(out), kernel_of(y)
+    reader, producer = _kernel_of(out), _kernel_of(y)
     inputs = {value for op in (reader, producer) for value, _ in op.inputs()} - set(producer.results)
     results = len(reader.results) + sum(is_read_elsewhere(result, reader) for result in producer.results)
     length = len(reader.block.ops) + len(producer.block.ops)
@@ -55,7 +59,7 @@ def can_hold(out: OpResult, y: OpResult) -> bool:
 @builder
 def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
     """One kernel with both regions. What others read of y's kernel becomes further results."""
-    reader, producer = kernel_of(out), kernel_of(y)
+    reader, producer = _kernel_of(out), _kernel_of(y)
     host = producer if isinstance(reader, kernel.MapOp) else reader
     dependents = dependents_between(producer, reader)
     keep = [result for result in producer.results if is_read_elsewhere(result, reader)]
@@ -78,16 +82,16 @@ def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
 @predicate
 def gathers_once(out: OpResult, y: OpResult) -> bool:
     """Whether one kernel.load in out's kernel is all that reads y's kernel."""
-    loads = _loads_of(kernel_of(out), y)
+    loads = _loads_of(_kernel_of(out), y)
     return len(y.op.results) == len(list(y.uses)) == len(loads) == 1 and isinstance(loads[0], region.LoadOp)
 
 
 @predicate
 def is_cheap(y: OpResult) -> bool:
-    return len(kernel_of(y).block.ops) - 1 <= MAX_GATHERED_OPS
+    return len(_kernel_of(y).block.ops) - 1 <= MAX_GATHERED_OPS
 
 
-def _computed_at(body: Body, producer: kernel.RegionKernel, at: Sequence[SSAValue]) -> SSAValue:
+def _computed_at(body: Body, producer: kernel.FreeDomainKernel, at: Sequence[SSAValue]) -> SSAValue:
     """The map's result at these coordinates, and 0 outside it, as a load would give."""
     copies: dict[SSAValue, SSAValue] = {}
     for value, held in producer.inputs():
@@ -109,7 +113,7 @@ def _computed_at(body: Body, producer: kernel.RegionKernel, at: Sequence[SSAValu
 
 @builder
 def computed_where_gathered(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
-    reader, producer = kernel_of(out), kernel_of(y)
+    reader, producer = _kernel_of(out), _kernel_of(y)
     rewrite.shapes.visit(producer)
     (load,), body = _loads_of(reader, y), Body(rewrite)
     copies: dict[SSAValue, SSAValue] = {held: body.input(value, held.type) for value, held in reader.inputs()}
@@ -126,7 +130,7 @@ def computed_where_gathered(rewrite: Rewrite, out: OpResult, y: OpResult) -> Seq
 @predicate
 def ignores_shape(y: OpResult) -> bool:
     """Whether y's kernel would do the same work in any shape: each input is whole, or is one number."""
-    op = kernel_of(y)
+    op = _kernel_of(y)
     is_plain = not any(isinstance(inner, region.IndexOp | region.ScatterOp) for inner in op.block.ops)
     fits = all(
         rank(value) == 0 or not stretches(static_shape(value), static_shape(y)) for value in op.pointwise_inputs()
@@ -137,7 +141,7 @@ def ignores_shape(y: OpResult) -> bool:
 @builder
 def moved_past(rewrite: Rewrite, reshaped: OpResult, y: OpResult) -> Sequence[SSAValue]:
     """The reader anew, after a copy of y's kernel that has reshaped inputs, and gives the reshaped result itself."""
-    op, view = kernel_of(y), reshaped.op
+    op, view = _kernel_of(y), reshaped.op
     assert isinstance(view, opf.ReshapeOp)
     rewrite.shapes.visit(op)
     rewrite.shapes.visit(view)

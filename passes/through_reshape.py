@@ -39,7 +39,7 @@ def _spanned_axes(operand: SSAValue, old: StaticShape, new: StaticShape) -> set[
     return spanned
 
 
-def _restate(rewrite: Rewrite, operand: SSAValue, old: StaticShape, new: Shape) -> SSAValue:
+def restate(rewrite: Rewrite, operand: SSAValue, old: StaticShape, new: Shape) -> SSAValue:
     static = tuple(size if isinstance(size, int) else None for size in new)
     spanned = _spanned_axes(operand, old, static) or set()
     shape: list[Dim] = [new[axis] if axis in spanned else 1 for axis in range(min(spanned, default=0), 0)]
@@ -72,7 +72,7 @@ def before_reshape(rewrite: Rewrite, out: OpResult, reshaped: OpResult) -> SSAVa
             and twin.result.type == reshaped.type
         ):
             return twin.x
-        return _restate(rewrite, operand, static_shape(reshaped), source_shape)
+        return restate(rewrite, operand, static_shape(reshaped), source_shape)
 
     operands = [restated(operand) for operand in out.op.operands]
     early = out.op.create(
@@ -88,7 +88,8 @@ def splits_rows(reshaped: SSAValue, y: OpResult) -> bool:
     """Whether the reshape only cuts the rows of a product of two matrices into several axes."""
     columns = static_shape(y)[-1:]
     are_matrices = all(rank(factor) == 2 for factor in y.op.operands[:2])
-    return are_matrices and len(y.op.results) == 1 and static_shape(reshaped)[-1:] == columns and all(columns)
+    is_plain = isinstance(y.op, kernel.GemmOp) and y.op.is_open() and y.op.heads is None and len(y.op.results) == 1
+    return are_matrices and is_plain and static_shape(reshaped)[-1:] == columns and all(columns)
 
 
 @builder
@@ -100,7 +101,7 @@ def batched_gemm(rewrite: Rewrite, reshaped: OpResult, y: OpResult) -> SSAValue:
     rewrite.shapes.visit(reshaped.op)
     shape = rewrite.shapes[reshaped]
     a = rewrite.reshape(op.a, (*shape[:-1], rewrite.shapes[op.a][-1]))
-    inputs = [_restate(rewrite, value, static_shape(y), shape) for value, _ in op.inputs()]
+    inputs = [restate(rewrite, value, static_shape(y), shape) for value, _ in op.inputs()]
     operands = [a, *op.operands[1 : op.own_operands], *inputs]
     batched = rewrite.insert(
         kernel.GemmOp.of(operands, [reshaped.type], op.epilogue.clone(), **op.properties), op.location

@@ -2,12 +2,14 @@
 
 from random import Random
 
+import numpy as np
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.values import element, rank, static_shape
 from tests.programs import trace
 
 ROWS = 3  # what every ? is
+WITH_INDICES = 100_000  # seeds from here on also gather, scatter and rope
 
 
 def _type(shape, name):
@@ -54,6 +56,26 @@ def _step(ops, pick, x, others):
     return ops.concat(x, y, axis=axis) if pick.random() < 0.5 else ops.select(ops.compare(x, x, predicate="ge"), x, y)
 
 
+def _indexed_step(ops, pick, x, others):
+    """The same, for ops that compute where they read or write."""
+    shape, name, y = static_shape(x), element(x).name, pick.choice(others)
+    axis = pick.randrange(rank(x)) if shape else 0
+    at = ops.constant(np.array(pick.sample(range(-1, 6), 4)), "4xi32")
+    heads = _type((*shape[:-1], 2, 2), name)
+    return pick.choice(
+        [
+            lambda: ops.take(x, at, axis=axis),
+            lambda: ops.put(y, at, x, axis=0),
+            lambda: ops.rope(ops.reshape(x, type=heads), at, theta=10.0, interleaved=pick.random() < 0.5),
+            lambda: ops.rope(x, ops.constant(3, "i32"), theta=10.0),
+            lambda: ops.concat(ops.neg(ops.slice(x, axis=-1, start=2)), ops.slice(x, axis=-1, stop=2), axis=-1),
+            lambda: ops.add(x, ops.iota(type=_type(shape[-1:], name), axis=0)),
+            lambda: ops.cumsum(x, exclusive=True),
+            lambda: ops.slice(ops.sort(x, axis=axis, descending=True)[0], axis=axis, stop=2),
+        ]
+    )()
+
+
 def random_program(seed, name="f32"):
     """The text, and the shape of each argument. A program may still ask for sizes that do not agree."""
     pick = Random(seed)
@@ -65,7 +87,8 @@ def random_program(seed, name="f32"):
         for _ in range(pick.randint(5, 40)):
             length = len(ops.block.ops)
             try:
-                value = _step(ops, pick, pick.choice(values[-2:] if pick.random() < 0.7 else values), values)
+                step = _indexed_step if seed >= WITH_INDICES and pick.random() < 0.3 else _step
+                value = step(ops, pick, pick.choice(values[-2:] if pick.random() < 0.7 else values), values)
                 value.owner.check()
                 if rank(value) > 4:
                     raise VerifyException("too large")

@@ -4,15 +4,17 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
 from xdsl.dialects import func
 
+from opfuse.cli import bench
 from opfuse.cli.common import ArgumentParser, exit_status, load_plugins, read_source, write_output
 from opfuse.dialects import launch
 from opfuse.dialects.locations import location
-from opfuse.program import TARGET_CHOICES, Program, compile, entry_function
+from opfuse.program import TARGET_CHOICES, compile, entry_function
 from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.inputs import defaults_in, make_arguments, parse_input
 from opfuse.reference.interpreter import interpret
@@ -38,6 +40,7 @@ def _parser() -> ArgumentParser:
     add("-o", "--output", metavar="FILE.npz", help="save the results as result0, result1, ...")
     add("--check", action="store_true", help="compare with the unfused program in NumPy; exit 1 on a mismatch")
     add("--bench", action="store_true", help="time each kernel on the GPU")
+    add("--json", action="store_true", help="with --bench, print the timings as JSON, and nothing else")
     add("--target", choices=TARGET_CHOICES, default="auto", help="default: the GPU if there is one, else cpu")
     add("--entry", default="main", metavar="NAME", help="the function to run (default: main)")
     add(
@@ -67,6 +70,8 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
     function = entry_function(module, options.entry)
     if options.seed < 0:
         raise OpfuseError(f"expected a --seed of 0 or more, got {options.seed}")
+    if options.json and not options.bench:
+        raise OpfuseError("--json prints the timings, so it needs --bench")
     if options.check and launch.VERSION_STAMP in module.attributes:
         raise OpfuseError("--check needs the program before lower-to-cuda, to interpret it")
     given = defaults_in(module.source, function, len(functions(module)) == 1) | dict(
@@ -88,13 +93,16 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
     returned = program(*(np.copy(each) if isinstance(each, np.ndarray) else each for each in arguments))
     results = [np.asarray(result) for result in (returned if isinstance(returned, tuple) else [returned])]
     where = "the NumPy interpreter" if program.target == "cpu" else current_gpu().name
-    print(f"ran @{function.sym_name.data} on {program.target} ({where})")
-    for index, result in enumerate(results):
-        print(f"result {index}: {_summary(result)}")
-    if options.check:
-        _check(module, function, arguments, results, options.tf32)
-    if options.bench:
-        _bench(program, arguments)
+    with redirect_stdout(sys.stderr if options.json else sys.stdout):
+        print(f"ran @{function.sym_name.data} on {program.target} ({where})")
+        for index, result in enumerate(results):
+            print(f"result {index}: {_summary(result)}")
+        if options.check:
+            _check(module, function, arguments, results, options.tf32)
+    if options.json:
+        print(bench.measure(program, arguments).as_json())
+    elif options.bench:
+        bench.measure(program, arguments).show()
     if options.output:
         archive = io.BytesIO()  # .npz has no bf16, and f32 holds it exactly
         widened = (result.astype(np.float32) if element_of(result) is BF16 else result for result in results)
@@ -119,25 +127,6 @@ def _check(
     if outcome.mismatch:
         raise OpfuseError(f"check failed: {outcome.mismatch}", location(function.get_return_op() or function))
     print(f"check passed: relative error {outcome.error:.2g}, within {tolerance:g} of the unfused program in f64")
-
-
-def _bench(program: Program, arguments: Sequence[Any]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
-    table = Table("kernel", "line", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("time, us", "TFLOP/s", "TB/s"):
-        table.add_column(heading, justify="right")
-    timed = program._time_steps(arguments)
-    for step, seconds in timed:
-        flops, moved = (
-            f"{amount / seconds / 1e12:.{digits}f}" if amount else ""
-            for amount, digits in ((step.flops, 1), (step.bytes, 2))
-        )
-        table.add_row(step.name, str(step.place.line) if step.place else "", f"{seconds * 1e6:.1f}", flops, moved)
-    table.add_row("total", "", f"{sum(seconds for _, seconds in timed) * 1e6:.1f}")
-    Console().print(table)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
+from opfuse.cuda.assemble import without_places
 from opfuse.cuda.plan import instance
 from opfuse.dialects import kernel, opf, region
 from opfuse.dialects.base import normalize_axes
@@ -44,69 +45,66 @@ def _struct(name: str, op: Operation, members: Iterable[str]) -> str:
     return "\n".join([f"struct {name} {{{_place_comment(op)}", *_indented(members), "};"])
 
 
+def _in_order_of_need(wanted: Sequence[SSAValue]) -> list[SSAValue]:
+    """These and all that they need, operands first. Equal work comes out equal, however the region lists it."""
+    ordered: dict[SSAValue, None] = {}
+    waiting = list(reversed(wanted))
+    while waiting:
+        owner = waiting[-1].owner
+        missing = [each for each in owner.operands if each not in ordered] if isinstance(owner, Operation) else []
+        if missing:
+            waiting += reversed(missing)
+        else:
+            ordered[waiting.pop()] = None
+    return list(ordered)
+
+
 class _BodyWriter:
-    def __init__(self, op: kernel.RegionKernel) -> None:
-        self._op = op
-        self._values = [*op.block.args, *(result for inner in op.block.ops for result in inner.results)]
+    """Writes a region, or one part of an epilogue. `given` are the values that the kernel hands to `apply`."""
+
+    def __init__(
+        self,
+        op: kernel.RegionKernel,
+        inputs: Sequence[SSAValue],
+        results: Sequence[int],
+        given: Sequence[SSAValue] = (),
+    ) -> None:
+        self._op, self._inputs, self._results, self._given = op, inputs, results, given
+        self._values = _in_order_of_need([*given, *(op.yielded[number] for number in results)])
         self._names = {value: f"v{number}" for number, value in enumerate(self._values)}
-        self._own: Sequence[SSAValue] = op.block.args[: op.own_arguments]  # what `apply` is given
-        self._running = op.running() if isinstance(op, kernel.ScanOp) else None
-        if self._running is not None:
-            self._own = self._running.results
 
-    def members(self) -> list[str]:
-        op = self._op
-        lines = [
-            f"using Inputs = {instance('Types', *(element(value) for value, _ in op.inputs()))};",
-            f"using Outputs = {instance('Types', *map(element, op.results))};",
-        ]
-        if isinstance(op, kernel.ReduceOp):
-            return [
-                *lines,
-                "template <class Row> static DEV void apply(Row& row) {",
-                *_indented(self._rows(op)),
-                "}",
-            ]
-        if isinstance(op, kernel.GemmOp):
-            lines += [
-                f"using Factor = {element(op.a)};",
-                f"using Product = {element(self._own[0])};",
-                f"static constexpr int PRODUCTS = {len(self._own)};",
-            ]
-        if self._running is not None:
-            lines += self._terms(self._running)
-        products = "".join(f", {_compute_type(element(value))} {self._names[value]}" for value in self._own)
-        statements = _indented(self._writes(range(len(op.results))))
+    def types(self) -> list[str]:
         return [
-            *lines,
-            f"template <class Point> static DEV void apply(Point& at{products}) {{",
-            *statements,
-            "}",
+            f"using Inputs = {instance('Types', *map(element, self._inputs))};",
+            f"using Outputs = {instance('Types', *(element(self._op.results[number]) for number in self._results))};",
         ]
 
-    def _terms(self, running: region.RunningOp) -> list[str]:
-        return [
-            f"using Sum = {element(running.x)};",
-            f"using Fold = fold::{running.option('kind').title()};{_place_comment(running)}",
-            *_flags(EXCLUSIVE=running.option("exclusive")),
-            "template <class Point> static DEV auto term(Point& at) {",
-            *_indented([*self._statements([running.x]), f"return {self._names[running.x]};"]),
-            "}",
-        ]
+    def _function(self, head: str, given: Sequence[SSAValue], lines: Iterable[str]) -> list[str]:
+        parameters = "".join(f", {_compute_type(element(value))} {self._names[value]}" for value in given)
+        return [f"template <class Point> static DEV {head}(Point& at{parameters}) {{", *_indented(lines), "}"]
+
+    def apply(self) -> list[str]:
+        return self._function("void apply", self._given, self._writes(self._results))
+
+    def term(self, value: SSAValue) -> list[str]:
+        """The value that the kernel takes from other points, to make the last of what it hands to `apply`."""
+        return self._function(
+            "auto term", self._given[:-1], [*self._statements([value]), f"return {self._names[value]};"]
+        )
 
     def _coordinate(self, axis: int) -> str:
         """The kernel has the axes that pick a row first, and at least one of them."""
         op, count = self._op, rank(self._op.results[0])
-        if self._running is None and not isinstance(op, kernel.ReduceOp):
+        if not self._given and not isinstance(op, kernel.ReduceOp):
             return f"coordinate<{axis}>(at)"
         along = sorted(normalize_axes(op.option("axes", [op.option("axis")]), count))
         order = [*([other for other in range(count) if other not in along] or [-1]), *along]
         return f"coordinate{'_from_end' if axis in along and op.option('reverse') else ''}<{order.index(axis)}>(at)"
 
-    def _rows(self, op: kernel.ReduceOp) -> list[str]:
+    def rows(self, op: kernel.ReduceOp) -> list[str]:
         """A sweep for each fold and one for the results, each redoing the work that it needs."""
         lines = []
-        for fold in op.block.ops:
+        for fold in (value.owner for value in self._values):
             if isinstance(fold, region.FoldOp):
                 kind = f"fold::{fold.option('kind').title()}{{}}"
                 lines += [
@@ -117,7 +115,7 @@ class _BodyWriter:
         for method, per_row in (("each_point", False), ("once", True)):
             if results := [index for index in range(len(op.results)) if op.is_per_row(index) == per_row]:
                 lines += [f"row.{method}([&](auto& at) {{", *_indented(self._writes(results)), "});"]
-        return lines
+        return ["template <class Row> static DEV void apply(Row& row) {", *_indented(lines), "}"]
 
     def _writes(self, results: Iterable[int]) -> list[str]:
         needed: list[SSAValue] = []
@@ -127,14 +125,16 @@ class _BodyWriter:
             scatters = isinstance(value.owner, region.ScatterOp)
             operands = value.owner.operands[1:] if isinstance(value.owner, region.ScatterOp) else [value]
             needed += operands
-            lines.append(f"{'scatter' if scatters else 'write'}<{index}>({self._listed('at', operands)});")
+            lines.append(
+                f"{'scatter' if scatters else 'write'}<{self._results.index(index)}>({self._listed('at', operands)});"
+            )
         return self._statements(needed) + lines
 
     def _statements(self, wanted: Sequence[SSAValue]) -> list[str]:
-        """Defines `wanted`, and all that they need short of folds, running totals and products."""
+        """Defines `wanted`, and all that they need short of folds and what is given."""
         needed, lines = set(wanted), []
         for value in reversed(self._values):
-            if value in needed and value not in self._own and not is_tensor(value):
+            if value in needed and value not in self._given and not is_tensor(value):
                 if isinstance(value, BlockArgument):
                     method = "scalar" if is_index(value) else "read"
                     lines.append(f"{self._declare(value)} = {method}<{self._input_number(value)}>(at);")
@@ -144,8 +144,7 @@ class _BodyWriter:
         return lines[::-1]
 
     def _input_number(self, argument: SSAValue) -> int:
-        assert isinstance(argument, BlockArgument)
-        return argument.index - self._op.own_arguments
+        return self._inputs.index(argument)
 
     def _declare(self, value: SSAValue) -> str:
         return f"const {_compute_type(element(value))} {self._names[value]}"
@@ -160,6 +159,8 @@ class _BodyWriter:
             return template.format(*operands, **{name: op.option(name, "none") for name in op.ROW.attributes})
         if isinstance(op, opf.CastOp | region.ConvertOp):
             return f"op::{'cast' if isinstance(op, opf.CastOp) else 'convert'}<{of}>({operands[0]})"
+        if isinstance(op, region.RotateOp):
+            return f"rotate<{of}>({', '.join(operands)})"
         if isinstance(op, region.IndexOp):
             return self._coordinate(op.option("axis"))
         if isinstance(op, region.LoadOp):
@@ -170,7 +171,71 @@ class _BodyWriter:
 
 
 def body_source(op: kernel.RegionKernel) -> str:
-    return _struct("Body", op, _BodyWriter(op).members())
+    if isinstance(op, kernel.GemmOp):
+        return _epilogues_source(op)
+    running = op.running() if isinstance(op, kernel.ScanOp) else None
+    writer = _BodyWriter(op, op.block.args, range(len(op.results)), running.results if running else ())
+    members = writer.types()
+    if running is not None:
+        members += [
+            f"using Sum = {element(running.x)};",
+            f"using Fold = fold::{running.option('kind').title()};{_place_comment(running)}",
+            *_flags(EXCLUSIVE=running.option("exclusive")),
+            *writer.term(running.x),
+        ]
+    return _struct("Body", op, members + (writer.rows(op) if isinstance(op, kernel.ReduceOp) else writer.apply()))
+
+
+def body_name(op: kernel.GemmOp, part: kernel.Part) -> str:
+    return "Body" if op.separate is None else f"Body{part.products[0].index}"
+
+
+def scattered(op: kernel.GemmOp, part: kernel.Part) -> list[int]:
+    return [own for own, number in enumerate(part.results) if op.scatter_target(number) is not None]
+
+
+def _partner(op: kernel.GemmOp, part: kernel.Part) -> region.PartnerOp | None:
+    needed = {op.yielded[number] for number in part.results}
+    for inner in reversed(op.block.ops) if part.head else ():
+        if not needed.isdisjoint(inner.results):
+            if isinstance(inner, region.PartnerOp):
+                return inner
+            needed.update(inner.operands)
+    return None
+
+
+def partner_distance(op: kernel.GemmOp, part: kernel.Part) -> int:
+    partner = _partner(op, part)
+    return 0 if partner is None else part.head // 2 if partner.interleaved is None else 1
+
+
+def _epilogues_source(op: kernel.GemmOp) -> str:
+    """Equal parts, such as Q's and K's, are one type, and so compile once."""
+    texts, first_with = [], dict[str, str]()
+    for part in op.parts():
+        name, members = body_name(op, part), _epilogue_members(op, part)
+        first = first_with.setdefault(without_places("\n".join(members)), name)
+        texts.append(_struct(f"{name} : PlainEpilogue", op, members) if first == name else f"using {name} = {first};")
+    return "\n".join(texts)
+
+
+def _epilogue_members(op: kernel.GemmOp, part: kernel.Part) -> list[str]:
+    partner = _partner(op, part)
+    writer = _BodyWriter(op, part.inputs, part.results, [*part.products, *(partner.results if partner else ())])
+    constants = {
+        "int PRODUCTS": len(part.products),
+        "int HEAD": part.head,
+        "int PARTNER": partner_distance(op, part),
+        "u32 SCATTERED": sum(1 << own for own in scattered(op, part)),
+    }
+    return [
+        *writer.types(),
+        f"using Factor = {element(op.a)};",
+        f"using Product = {element(part.products[0])};",
+        *(f"static constexpr {name} = {number};" for name, number in constants.items() if number),
+        *(writer.term(partner.x) if partner else ()),
+        *writer.apply(),
+    ]
 
 
 def _flags(**flags: object) -> list[str]:

@@ -61,6 +61,16 @@ class Domain:
         views = merge_axes(self.views, first, last)
         return self._with(views[0].shape, views)
 
+    @property
+    def moved_bytes(self) -> int:
+        """A gather or a scatter touches no more elements than there are points."""
+        views = (view for view in self.operands if isinstance(view, View))
+        distinct = {
+            (view.buffer, view.offset): min(view.distinct_bytes, math.prod(self.shape) * view.element.size)
+            for view in views
+        }
+        return sum(distinct.values())
+
     def traffic_along(self, axis: int) -> int:
         """The bytes of the operands that are contiguous along the axis."""
         return sum(view.distinct_bytes for view in self.views if abs(view.strides[axis]) == 1)

@@ -18,6 +18,8 @@ class Sizes:
     a_is_k_major: bool
     b_is_k_major: bool
     straddles_lines: bool = False  # the factors' rows do not start on cache lines, which halves TMA's rate
+    partners: tuple[int, ...] = ()  # distances between columns that the epilogue pairs
+    may_split: bool = True
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,16 @@ class Tiling:
     @property
     def stage_bytes(self) -> int:
         return self.k_slabs * (self.m + self.n) * _SLAB_ROW
+
+    def spreads(self, partner: int) -> bool:
+        """Whether the tile is narrower than a head, and so takes half its columns from each half of one."""
+        return self.n < 2 * partner
+
+    def holds(self, partner: int, is_k_major: bool) -> bool:
+        """Whether each column's partner falls to the same thread."""
+        if self.spreads(partner):
+            return is_k_major and 2 * partner % self.n == 0 and self.n % 32 == 0
+        return partner == 1 or (partner % 16 == 0 and self.n % (2 * partner) == 0)
 
     def tiles(self, sizes: Sizes) -> int:
         """One for each block and turn."""
@@ -63,6 +75,7 @@ _MENU = (
     Tiling(128, 160),
     Tiling(128, 128, cluster=2),
     Tiling(128, 128),
+    Tiling(128, 96),
     Tiling(128, 64),
     Tiling(64, 256),
     Tiling(64, 128),
@@ -81,9 +94,17 @@ def _fits(tiling: Tiling, sizes: Sizes) -> bool:
     columns = tiling.n // sizes.products
     if tiling.m < 64 and (sizes.m > tiling.m or not sizes.a_is_k_major):
         return False
+    if tiling.m >= 2 * max(sizes.m, 16 if sizes.a_is_k_major else 64):  # a shorter one will do
+        return False
     if not sizes.b_is_k_major and (columns % 64 or tiling.n // 64 % tiling.cluster):
         return False
+    if not all(tiling.holds(partner, sizes.b_is_k_major) for partner in sizes.partners):
+        return False
     return columns % 16 == 0 and (tiling.cluster == 1 or sizes.m > tiling.m)
+
+
+def has_tiling(sizes: Sizes) -> bool:
+    return any(_fits(tiling, sizes) for tiling in _MENU)
 
 
 def _with_splits(tiling: Tiling, sizes: Sizes, blocks: int) -> Iterator[Tiling]:
@@ -91,7 +112,7 @@ def _with_splits(tiling: Tiling, sizes: Sizes, blocks: int) -> Iterator[Tiling]:
     yield tiling
     stages = tiling.stages_of_k(sizes)
     most = min(blocks // tiling.tiles(sizes), stages // 2)
-    if most > 1:
+    if most > 1 and sizes.may_split:
         yield replace(tiling, splits=ceil_div(stages, ceil_div(stages, most)))  # none may be empty
 
 
@@ -103,7 +124,7 @@ def _nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
     tensor_cores = 1.215 * tiling.consumers * tiling.n
     shared_memory = 0.68 * tiling.consumers * (64 + tiling.n)
     arriving = (min(tiling.m, sizes.m) + tiling.n / tiling.cluster) * (3.0 if sizes.straddles_lines else 1.04)
-    step = max(tensor_cores, shared_memory, arriving) + 0.04 * arriving
+    step = max(tensor_cores, shared_memory, arriving) + 0.12 * arriving
     tile = tiling.stages_of_k(sizes) * tiling.k_slabs * step + 760 + 5.8 * tiling.consumers * tiling.n
     busy = ceil_div(tiling.tiles(sizes), multiprocessors) * tile
     memory = sizes.batch * (sizes.m + sizes.n * sizes.products) * sizes.k_bytes / 3600

@@ -7,11 +7,13 @@ from opfuse.cuda.domain import Domain
 from opfuse.cuda.plan import Kernel, Plan, TensorMap, ceil_div, instance
 from opfuse.cuda.views import View
 
-_THREADS, _SQUARES_ACROSS = 256, 16
+_THREADS, _SQUARES_ACROSS, _BAND = 256, 16, 32
 
 
 def plan_map(plan: Plan, kernel: Kernel) -> None:
-    _plan_points(plan, kernel.name, kernel.source, "Body", Domain.of(kernel))
+    domain = Domain.of(kernel)
+    plan.steps[-1].bytes = domain.moved_bytes
+    _plan_points(plan, kernel.name, kernel.source, "Body", domain)
 
 
 def _plan_points(plan: Plan, name: str, source: str, body: str, domain: Domain) -> None:
@@ -57,7 +59,9 @@ def _plan_transposing(plan: Plan, name: str, source: str, body: str, domain: Dom
         or not all(view.transposed().has_aligned_rows(width * view.element.size) for view in down)
     ):
         width //= 2
-    blocks = [*domain.shape[:-2], *(ceil_div(size, _SQUARES_ACROSS * width) for size in domain.shape[-2:])]
+    high, wide = (ceil_div(size, _SQUARES_ACROSS * width) for size in domain.shape[-2:])
+    bands = ceil_div(high, _BAND)
+    blocks = [*domain.shape[:-2], bands, wide, ceil_div(high, bands)]
     plan.launch(
         f"{name}_transposing",
         "map.cuh",

@@ -72,7 +72,17 @@ class TensorMap:
         return fits and view.has_aligned_rows() and max(view.shape) < 2**31 - 2**10
 
 
-Word = int | float | View | None  # a view stands for its address, and None for a null pointer
+Word = int | float | View | TensorMap | None  # a view stands for its address, and None for a null pointer
+NO_TENSOR_MAP: Sequence[Word] = (None,) * (TENSOR_MAP_BYTES // 8)
+
+
+def _size(words: Sequence[Word]) -> int:
+    return sum(TENSOR_MAP_BYTES if isinstance(word, TensorMap) else 8 for word in words)
+
+
+def aligned_like_a_tensor_map(words: Sequence[Word]) -> list[Word]:
+    """Padded as a struct that holds one is."""
+    return [*words, *[None] * (-_size(words) % 64 // 8)]
 
 
 def operand_words(operand: View | int | None, rank: int) -> list[Word]:
@@ -92,7 +102,6 @@ class Launch:
     variant: Variant
     blocks: int
     cluster: int
-    maps: tuple[TensorMap | None, ...]  # the parameters begin with these
     words: tuple[Word, ...]
 
 
@@ -109,8 +118,9 @@ class Step:
     name: str
     place: Location | None
     launches: list[Launch] = field(default_factory=list)
+    lines: Sequence[int] = ()  # of the source ops whose work it does
     flops: int | None = None
-    bytes: int = 0
+    bytes: int | None = None
     choice: Choice | None = None
 
 
@@ -177,16 +187,13 @@ class Plan:
         blocks: int,
         threads: int,
         words: Sequence[Word],
-        maps: Sequence[TensorMap | None] = (),
         shared_bytes: int = 0,
         cluster: int = 1,
         is_tuned: bool = False,
     ) -> None:
-        size = 8 * len(words) + TENSOR_MAP_BYTES * len(maps)
-        size = ceil_div(size, 64) * 64 if maps else size  # a struct with a tensor map is aligned like one
-        variant = Variant(name, header, source, instance, size, threads, shared_bytes, is_tuned)
+        variant = Variant(name, header, source, instance, _size(words), threads, shared_bytes, is_tuned)
         if blocks:
-            self.steps[-1].launches.append(Launch(variant, blocks, cluster, tuple(maps), tuple(words)))
+            self.steps[-1].launches.append(Launch(variant, blocks, cluster, tuple(words)))
 
 
 def ceil_div(a: int, b: int) -> int:

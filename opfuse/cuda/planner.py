@@ -9,13 +9,14 @@ from xdsl.traits import SymbolTable
 from opfuse.cuda import maps
 from opfuse.cuda.attention import plan_attention
 from opfuse.cuda.gemm import plan_gemm
+from opfuse.cuda.in_place import buffers_in_place
 from opfuse.cuda.plan import Kernel, Machine, Plan, Step
 from opfuse.cuda.ranking import plan_sample, plan_sort
 from opfuse.cuda.reduce import plan_reduce
 from opfuse.cuda.scan import plan_scan
 from opfuse.cuda.views import Layout, View, contiguous_strides
 from opfuse.dialects import launch, opf
-from opfuse.dialects.locations import error_at, location
+from opfuse.dialects.locations import error_at, location, origins
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Evaluator, Symbol
 from opfuse.dialects.values import constant_array, element, is_index, is_tensor, rank, splat
@@ -40,6 +41,7 @@ class Planner:
         self._function = function
         self._shapes = Shapes.of_function(function)
         self._donations = donations or {}
+        self._in_place = buffers_in_place(function, self._donations)
 
     def main_plan(self, machine: Machine) -> Plan:
         """The plan for large, aligned, contiguous arguments."""
@@ -81,7 +83,9 @@ class Planner:
             elif isinstance(op, func.ReturnOp):
                 self._plan_results(plan, operands, [views.get(argument) for argument in self._function.args])
             elif op.results and is_tensor(result := op.results[0]):
-                views[result] = _plan_tensor(plan, op, operands, tuple(map(evaluate, self._shapes[result])))
+                shape, spent = tuple(map(evaluate, self._shapes[result])), views.get(self._in_place.get(result, result))
+                fits = spent is not None and spent.is_contiguous and spent.shape == shape and not spent.misalignment
+                views[result] = spent if spent and fits else _plan_tensor(plan, op, operands, shape)
         plan.steps = [step for step in plan.steps if step.launches]
         return plan
 
@@ -119,6 +123,7 @@ def _plan_run(plan: Plan, op: launch.RunOp, operands: Sequence[View | int]) -> N
     kernel = Kernel(source.sym_name.data, source.text, op.option("settings"), operands[: len(op.read())], outputs)
     step = plan.steps[-1]
     step.name, step.bytes = kernel.name, sum(view.distinct_bytes for view in (*kernel.tensors(), *outputs))
+    step.lines = sorted({origin.place.line for origin in origins(op) if origin.place})
     if any(view.count for view in outputs):
         try:
             _FAMILIES[op.option("family")](plan, kernel)

@@ -9,7 +9,8 @@ from opfuse.support.elements import ELEMENTS
 
 _ROW_THREADS = 128
 _TILE_WARPS = 8
-_COLUMN_WARPS, _COLUMN_DEPTH, _STRIP_BYTES = 16, 8, 128
+_CHAINED_WARPS, _LOOKING_WARPS, _COLUMN_DEPTH, _STRIP_COLUMNS = 8, 16, 8, 32
+_LEAST_CHAINS = 32
 _AHEAD_BYTES = 8 << 20  # of inputs on their way to L2
 _STATUS_BYTES = 16
 
@@ -65,35 +66,45 @@ def _along_rows(plan: Plan, domain: Domain, items: int) -> _Strategy:
     width, multiprocessors = domain.widest_run(), plan.machine.multiprocessors
     rows, runs = math.prod(domain.shape[:-1]), ceil_div(domain.shape[-1], width)
     most = max(items // width // (2 if domain.inputs > 2 else 1), 1)
-    if runs <= 128 or rows >= 16 * multiprocessors:
+    if runs <= 256 or rows >= 128 * multiprocessors:
         each = min(most, 2 if runs <= 16 else 4 if runs <= 128 else 8)
         lanes = min(power_of_two(ceil_div(runs, each)), 32)
         return _Strategy("rows", (lanes, each), width, _ROW_THREADS, ceil_div(rows * lanes, _ROW_THREADS), rows)
 
     # Smaller tiles finish a small scan sooner, but not so much as to be worth a look back.
-    threads = 32 * _TILE_WARPS
+    warps = _TILE_WARPS * (2 if 1 < runs / (32 * _TILE_WARPS * most) <= 2 else 1)
+    threads = 32 * warps
     each = most if runs <= threads * most else power_of_two(ceil_div(rows * runs, threads * multiprocessors))
     each = min(max(each, 2), most, power_of_two(ceil_div(runs, threads)))
-    tiles = ceil_div(runs, threads * each)
-    is_light = plan.machine.is_hopper and domain.is_wide(width) and len(domain.operands) == 2 and width == 4
-    resident = (1024 if is_light and domain.shape[-1] % width == 0 else 512) // threads
-    tile_bytes = threads * each * width * max(view.element.size for view in domain.views)
-    ahead = _AHEAD_BYTES // tile_bytes if rows * tiles > resident * multiprocessors else 0
+    tiles, resident = ceil_div(runs, threads * each), _resident_blocks(plan, domain, width, threads)
+    ahead = _blocks_ahead(domain, rows * tiles, threads * each * width) if tiles > 1 else 0
     statuses = rows * tiles if tiles > 1 else 0
-    return _Strategy("tiles", (_TILE_WARPS, each, resident), width, threads, rows * tiles, rows, tiles, ahead, statuses)
+    return _Strategy("tiles", (warps, each, resident), width, threads, rows * tiles, rows, tiles, ahead, statuses)
 
 
 def _down_columns(plan: Plan, domain: Domain, items: int) -> _Strategy:
     *outer, length, columns = domain.shape
-    width, threads = math.gcd(domain.widest_run(), columns), 32 * _COLUMN_WARPS
-    element_bytes = max(view.element.size for view in domain.views)
-    across = min(power_of_two(columns // width), _STRIP_BYTES // (width * element_bytes), 32)
+    width = math.gcd(domain.widest_run(), columns)
+    across = min(power_of_two(columns // width), _STRIP_COLUMNS // width)
+    strips = math.prod(outer) * ceil_div(columns, across * width)
     depth = max(min(items // width // (2 if domain.inputs > 2 else 1), _COLUMN_DEPTH), 1)
+    is_chained = strips >= _LEAST_CHAINS or length * across <= 4 * 32 * _CHAINED_WARPS * depth
+    warps = _CHAINED_WARPS if is_chained else _LOOKING_WARPS
+    threads = 32 * warps
     depth = min(depth, power_of_two(ceil_div(length * across, threads)))
-    strips, tiles = math.prod(outer) * ceil_div(columns, across * width), ceil_div(length * across, threads * depth)
-    walks = tiles <= 4 or strips >= plan.machine.multiprocessors // 2
-    blocks, statuses = (strips, 0) if walks else (strips * tiles, strips * tiles * across * width)
-    ahead = ceil_div(_AHEAD_BYTES, strips * threads * depth * width * element_bytes)
-    return _Strategy(
-        "columns", (_COLUMN_WARPS, across, depth, walks), width, threads, blocks, strips, tiles, ahead, statuses
-    )
+    tiles = ceil_div(length * across, threads * depth)
+    arguments = (warps, across, depth, is_chained, _resident_blocks(plan, domain, width, threads) if is_chained else 1)
+    ahead = 0 if is_chained else _blocks_ahead(domain, strips * tiles, threads * depth * width)
+    statuses = 0 if tiles == 1 else strips * across * width * (1 if is_chained else tiles)
+    return _Strategy("columns", arguments, width, threads, strips * tiles, strips, tiles, ahead, statuses)
+
+
+def _resident_blocks(plan: Plan, domain: Domain, width: int, threads: int) -> int:
+    """A plain scan of 32-bit elements fits in 64 registers. Others get 128."""
+    is_plain = len(domain.operands) == 2 and domain.is_wide(width) and width == 4 and domain.shape[-1] % width == 0
+    return (1024 if is_plain and plan.machine.is_hopper else 512) // threads
+
+
+def _blocks_ahead(domain: Domain, blocks: int, tile_points: int) -> int:
+    ahead = _AHEAD_BYTES // (tile_points * max(view.element.size for view in domain.views))
+    return ahead if blocks > 2 * ahead else 0

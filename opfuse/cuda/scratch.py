@@ -4,7 +4,7 @@ from bisect import insort
 from collections import defaultdict
 from collections.abc import Iterator
 
-from opfuse.cuda.plan import Plan, Step, ceil_div
+from opfuse.cuda.plan import Plan, Step, TensorMap, ceil_div
 from opfuse.cuda.views import View
 
 _ALIGNMENT = 512
@@ -12,7 +12,7 @@ _ALIGNMENT = 512
 
 def _buffers_of(step: Step) -> Iterator[int]:
     for launch in step.launches:
-        views = (*launch.words, *(each.view for each in launch.maps if each))
+        views = (word.view if isinstance(word, TensorMap) else word for word in launch.words)
         yield from (view.buffer for view in views if isinstance(view, View))
 
 

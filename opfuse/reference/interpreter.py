@@ -219,11 +219,18 @@ def _attention(op: opf.Attention, frame: _Frame, q: Array, k: Array, v: Array, *
 
 @evaluate.register
 def _gemm(op: kernel.GemmOp, frame: _Frame, a: Array, *others: Array) -> tuple[Array, ...]:
-    accumulator = element(op.block.args[0])
-    products = [np.asarray(widen(a, accumulator) @ widen(b, accumulator)) for b in others[: op.own_arguments]]
-    domain = products[0].shape
-    results = _run(op.block, [*products, *others[op.own_arguments :]], _Frame(frame.exact, domain))
-    return tuple(np.broadcast_to(result, domain) for result in results)
+    accumulator, count = element(op.block.args[0]), op.own_arguments
+    products = [np.asarray(widen(a, accumulator) @ widen(b, accumulator)) for b in others[:count]]
+    for number, head in enumerate(op.option("heads", [])):
+        if head:
+            *rows, columns = products[number].shape
+            products[number] = products[number].reshape(*rows, columns // head, head)
+    results = _run(op.block, [*products, *others[count:]], _Frame(frame.exact, products[0].shape))
+    for part in op.parts():
+        for number in part.results:
+            if op.scatter_target(number) is None:
+                results[number] = np.broadcast_to(results[number], products[part.products[0].index].shape)
+    return tuple(results)
 
 
 @evaluate.register
@@ -275,4 +282,17 @@ def _running(op: region.RunningOp, frame: _Frame, x: Array) -> Array:
 
 @evaluate.register
 def _scatter(op: region.ScatterOp, frame: _Frame, target: Array, values: Array, *coordinates: Array) -> Array:
+    if isinstance(op.parent_op(), kernel.GemmOp):
+        return scatter(target, values, [*coordinates, *_coordinates(target.shape)[1:]])
     return scatter(target, np.broadcast_to(values, frame.domain or ()), coordinates)
+
+
+@evaluate.register
+def _partner(op: region.PartnerOp, frame: _Frame, x: Array) -> Array:
+    features = np.arange(x.shape[-1])
+    return x[..., np.roll(features, len(features) // 2) if op.interleaved is None else features ^ 1]
+
+
+@evaluate.register
+def _rotate(op: region.RotateOp, frame: _Frame, x: Array, y: Array, position: Array, frequency: Array) -> Array:
+    return x * np.cos(position * frequency) + y * np.sin(position * frequency)

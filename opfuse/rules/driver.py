@@ -1,6 +1,5 @@
 """Applies rules to a function until none fits."""
 
-import gc
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from opfuse.rules.evaluator import emit, evaluate
 from opfuse.rules.matcher import Bindings, Matcher, could_match
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.syntax import Condition, Rule
+from opfuse.support.collector import collector_paused
 from opfuse.support.errors import Location, OpfuseError
 
 # Rules that rewrite their own output this many times over are taken to loop.
@@ -82,20 +82,8 @@ class RuleSet:
 
     def apply(self, function: func.FuncOp) -> None:
         if self.rules:
-            with _collector_paused():
+            with collector_paused():
                 _Run(self, function).to_fixed_point()
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Python's cycle collector would walk the whole program again and again, for a third of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Run:

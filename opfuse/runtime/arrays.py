@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opfuse.cuda.views import ALIGNMENT
 from opfuse.runtime.toolkit import load_cupy
 from opfuse.support.elements import BF16, ELEMENTS, I8, Array, Element, element_of, find_element
 
@@ -52,6 +53,10 @@ class DeviceFramework(Framework):
     def hold(self, array: Any) -> Held: ...
 
     @abstractmethod
+    def glance(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
+        """All that a plan depends on, as cheaply as can be, and the addresses; None unless every array is ours."""
+
+    @abstractmethod
     def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:
         """An array and its address."""
 
@@ -77,6 +82,7 @@ class _Torch(DeviceFramework):
     def __init__(self) -> None:
         self.torch = sys.modules["torch"]
         self._dtypes = {of: getattr(self.torch, of.dtype_name) for of in ELEMENTS}
+        self._device = cache(partial(self.torch.device, "cuda"))
         self._elements = {dtype: of for of, dtype in self._dtypes.items()}
 
     def hold(self, array: Any) -> Held:
@@ -86,6 +92,20 @@ class _Torch(DeviceFramework):
         if not array.is_cuda:
             return Held(self, array, of, tuple(array.shape), strides=array.stride())
         return Held(self, array, of, tuple(array.shape), array.get_device(), array.data_ptr(), array.stride())
+
+    def glance(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
+        layouts: list[Any] = []
+        addresses, tensor = [], self.torch.Tensor
+        for each in arguments:
+            if isinstance(each, tensor) and not each.is_neg():
+                addresses.append(address := each.data_ptr())
+                layouts.append((each.dtype, each.shape, each.stride(), each.get_device(), address % ALIGNMENT))
+            elif type(each) is int:
+                addresses.append(0)
+                layouts.append(each)
+            else:
+                return None
+        return tuple(layouts), addresses
 
     def to_host(self, array: Any) -> Array:
         array = array.detach().cpu()
@@ -104,11 +124,11 @@ class _Torch(DeviceFramework):
         super().overwrite(held._replace(array=held.array.detach()), contents)
 
     def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:
-        array = self.torch.empty(shape, dtype=self._dtypes[of], device=device)
+        array = self.torch.empty(size=shape, dtype=self._dtypes[of], device=self._device(device))
         return array, array.data_ptr()
 
     def stream(self, device: int) -> int:
-        return self.torch.cuda.current_stream(device).cuda_stream
+        return self.torch._C._cuda_getCurrentRawStream(device)  # as Triton does: the public call takes microseconds
 
 
 class _CuPy(DeviceFramework):
@@ -122,6 +142,20 @@ class _CuPy(DeviceFramework):
             of = f"misaligned {of}"
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return Held(self, array, of, array.shape, array.device.id, array.data.ptr, strides)
+
+    def glance(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
+        layouts: list[Any] = []
+        addresses, ndarray = [], self.cupy.ndarray
+        for each in arguments:
+            if isinstance(each, ndarray):
+                addresses.append(address := (memory := each.data).ptr)
+                layouts.append((each.dtype, each.shape, each.strides, memory.device_id, address % ALIGNMENT))
+            elif type(each) is int:
+                addresses.append(0)
+                layouts.append(each)
+            else:
+                return None
+        return tuple(layouts), addresses
 
     def to_host(self, array: Any) -> Array:
         """Copies the span of memory that the array covers, since gathering it would need a CuPy kernel."""
@@ -175,6 +209,11 @@ def hold(array: Any) -> Held | None:
         find_element(array.dtype) or str(array.dtype),
         array.shape,
     )
+
+
+def arrays_and_addresses(arguments: Sequence[Held | int]) -> tuple[list[Any], list[int]]:
+    pairs = [(each.array, each.address) if isinstance(each, Held) else (each, 0) for each in arguments]
+    return [array for array, _ in pairs], [address for _, address in pairs]
 
 
 def like(original: Any, result: Any) -> Any:

@@ -1,7 +1,8 @@
 """Runs a launch-level function on the GPU, with one plan for each layout of the arguments."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,12 +12,24 @@ from opfuse.cuda.plan import Machine, Plan
 from opfuse.cuda.planner import Planner
 from opfuse.cuda.views import ALIGNMENT, Layout
 from opfuse.runtime import launcher
-from opfuse.runtime.arrays import DeviceFramework, Held, cupy_framework
+from opfuse.runtime.arrays import DeviceFramework, Held, arrays_and_addresses, cupy_framework
 from opfuse.runtime.loaded_plan import LoadedPlan
 from opfuse.runtime.toolkit import gpu, load_cupy, on_device
 from opfuse.runtime.tuner import fastest_option
+from opfuse.support.collector import collector_paused
 from opfuse.support.elements import Array
 from opfuse.support.errors import OpfuseError
+
+_KEPT_PLANS = 256
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of `compile` that matter only on a GPU."""
+
+    tf32: bool = False
+    autotune: bool = False
+    graph: bool = False
 
 
 class Executable:
@@ -26,16 +39,18 @@ class Executable:
         target: str,
         donations: Mapping[int, int],
         check_sizes: Callable[[Sequence[tuple[int, ...] | int]], None],
-        tf32: bool,
-        autotune: bool,
+        options: Options,
     ) -> None:
         self._planner = Planner(function, donations)
-        self._target, self._tf32, self._autotune = target, tf32, autotune
+        self._target, self._options = target, options
         self._check_sizes = check_sizes
         self._cupy = load_cupy()
         self._constants: dict[tuple[int, bytes], Any] = {}  # they outlive any plan: a CUDA graph may hold them
-        self._loaded = lru_cache(maxsize=256)(self._load)
+        self._loaded = lru_cache(maxsize=_KEPT_PLANS)(self._load)
         self._tuning: dict[str, str] = {}
+        self._warm: dict[tuple[Any, ...], LoadedPlan] = {}
+        self._thread = threading.local()  # the framework of its latest call, which also gave it a CUDA context
+        self._current_device = self._cupy.cuda.runtime.getDevice
 
     def _upload(self, contents: Array, device: int) -> int:
         key = (device, contents.tobytes())
@@ -47,8 +62,11 @@ class Executable:
 
     def _plan(self, device: int, layouts: tuple[Any, ...], tuning: Mapping[str, str]) -> Plan:
         arguments = [layout if isinstance(layout, int) else Layout(*layout) for layout in layouts]
-        return self._planner.plan(arguments, Machine(self._target, gpu(device).multiprocessors, self._tf32), tuning)
+        return self._planner.plan(
+            arguments, Machine(self._target, gpu(device).multiprocessors, self._options.tf32), tuning
+        )
 
+    @collector_paused()
     def _load(self, device: int, layouts: tuple[Any, ...]) -> LoadedPlan:
         self._check_sizes([layout if isinstance(layout, int) else layout[0] for layout in layouts])
         return LoadedPlan(self._plan(device, layouts, self._tuning), device, self._upload)
@@ -59,28 +77,45 @@ class Executable:
             for argument in arguments
         )
         loaded = self._loaded(device, layouts)
-        for step in loaded.plan.steps if self._autotune else ():
+        for step in loaded.plan.steps if self._options.autotune else ():
             if step.choice is not None and step.choice.problem not in self._tuning:
                 plan_with = partial(self._plan, device, layouts)
                 self._tuning[step.choice.problem] = fastest_option(step, plan_with, arguments, device, self._upload)
                 self._loaded.cache_clear()
-        return self._loaded(device, layouts) if self._autotune else loaded
+        return self._loaded(device, layouts) if self._options.autotune else loaded
 
     def run(self, arguments: Sequence[Held | int], framework: DeviceFramework, device: int) -> list[Any]:
         """Every array must be on the device already. It returns as soon as the kernels are queued."""
-        with on_device(self._cupy, device), _reporting_exhaustion():
+        arrays, addresses = arrays_and_addresses(arguments)
+        with on_device(self._cupy, device):
             loaded = self.plan_for(arguments, device)
-            # Freeing the scratch on return is safe: allocators reuse memory in the order of its stream.
-            results, _scratch, addresses = loaded.allocate(arguments, framework)
-            launcher.start(loaded.ready(addresses, framework.stream(device)))
+            if (seen := framework.glance(arrays)) is not None:
+                if len(self._warm) >= _KEPT_PLANS:
+                    self._warm.clear()
+                self._warm[seen[0]], self._thread.framework = loaded, framework
+            return self._launch(loaded, arrays, addresses, framework)
+
+    def run_again(self, arguments: Sequence[Any]) -> list[Any] | None:
+        """The short way for arguments like those of an earlier call, which has checked them; None for any others."""
+        framework = getattr(self._thread, "framework", None)
+        seen = None if framework is None else framework.glance(arguments)
+        if framework is None or seen is None or (loaded := self._warm.get(seen[0])) is None:
+            return None
+        return self._launch(loaded, arguments, seen[1], framework) if loaded.device == self._current_device() else None
+
+    def _launch(
+        self, loaded: LoadedPlan, arrays: Sequence[Any], given: Sequence[int], framework: DeviceFramework
+    ) -> list[Any]:
+        """The device must be the current one."""
+        stream = framework.stream(loaded.device)
+        try:  # Freeing the scratch on return is safe: allocators reuse memory in the order of its stream.
+            results, _scratch, addresses = loaded.allocate(arrays, given, framework, stream)
+        except (MemoryError, RuntimeError) as error:
+            if type(error).__name__ != "OutOfMemoryError":  # torch's and CuPy's share only their name
+                raise
+            raise OpfuseError(f"the GPU is out of memory: {str(error).partition(chr(10))[0]}") from None
+        if self._options.graph:
+            loaded.replay(addresses, stream).run(stream)
+        else:
+            launcher.start(loaded.ready(addresses, stream))
         return results
-
-
-@contextmanager
-def _reporting_exhaustion() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if type(error).__name__ != "OutOfMemoryError":  # torch's and CuPy's share only their name
-            raise
-        raise OpfuseError(f"the GPU is out of memory: {str(error).partition(chr(10))[0]}") from None

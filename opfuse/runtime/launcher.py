@@ -15,7 +15,6 @@ from opfuse.runtime.nvrtc import compile_variants
 from opfuse.runtime.toolkit import checked, load_driver
 
 _functions: dict[tuple[int, str, Variant], Any] = {}  # by device and architecture; modules stay loaded
-_PROMOTION = "L2_256B"
 _loading = threading.Lock()
 
 
@@ -29,6 +28,9 @@ def load(variants: Iterable[Variant], device: int, architecture: str) -> dict[Va
             function = checked(driver.cuModuleGetFunction(module, variant.name.encode()), f"loading {variant.name}")
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, limit, variant.shared_bytes), "reserving shared memory")
+            if architecture == "sm_90a":  # clusters of 16 blocks
+                large = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                checked(driver.cuFuncSetAttribute(function, large, 1), "allowing large clusters")
             _functions[device, architecture, variant] = function
     return {variant: _functions[device, architecture, variant] for variant in wanted}
 
@@ -51,7 +53,7 @@ def _encode(tensor_map: TensorMap, address: int) -> bytes:
         [driver.cuuint32_t(1)] * len(view.shape),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        getattr(driver.CUtensorMapL2promotion, "CU_TENSOR_MAP_L2_PROMOTION_" + _PROMOTION),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     descriptor = checked(encoded, "describing a tensor to TMA")
@@ -59,6 +61,8 @@ def _encode(tensor_map: TensorMap, address: int) -> bytes:
 
 
 def _pack(word: Word, addresses: Sequence[int]) -> bytes:
+    if isinstance(word, TensorMap):
+        return _encode(word, _address(word.view, addresses))
     if isinstance(word, float):
         return struct.pack("<d", word)
     return struct.pack("<q", _address(word, addresses) if isinstance(word, View) else word or 0)
@@ -75,9 +79,7 @@ class Ready(NamedTuple):
 
 def prepare(launch: Launch, function: Any, addresses: Sequence[int], stream: int, overlaps: bool) -> Ready:
     """With `overlaps`, the kernel may start while the one before it drains; see wait_for_previous_kernel."""
-    maps = (_encode(each, _address(each.view, addresses)) if each else bytes(TENSOR_MAP_BYTES) for each in launch.maps)
-    packed = b"".join([*maps, *(_pack(word, addresses) for word in launch.words)])
-    block = np.frombuffer(packed.ljust(launch.variant.param_bytes, b"\0"), np.uint8)
+    block = np.frombuffer(b"".join(_pack(word, addresses) for word in launch.words), np.uint8)
     pointers = np.array([block.ctypes.data], np.uint64)
 
     driver = load_driver()
@@ -106,4 +108,5 @@ def prepare(launch: Launch, function: Any, addresses: Sequence[int], stream: int
 def start(launches: Iterable[Ready]) -> None:
     launch_kernel = load_driver().cuLaunchKernelEx
     for config, function, parameters, _ in launches:
-        checked(launch_kernel(config, function, parameters, 0), "launching a kernel")
+        if (outcome := launch_kernel(config, function, parameters, 0))[0]:
+            checked(outcome, "launching a kernel")

@@ -8,11 +8,16 @@ from opfuse.cuda.plan import Plan
 from opfuse.cuda.scratch import lay_out_scratch
 from opfuse.cuda.views import View
 from opfuse.runtime import launcher
-from opfuse.runtime.arrays import DeviceFramework, Held
+from opfuse.runtime.arrays import DeviceFramework
+from opfuse.runtime.graphs import Replay
 from opfuse.runtime.lasting import lasting_memory
 from opfuse.runtime.launcher import Ready
 from opfuse.runtime.toolkit import gpu
 from opfuse.support.elements import Array
+from opfuse.support.errors import OpfuseError
+
+# Allocators hand out the same addresses again and again, so packed parameters and graphs are worth keeping.
+_KEPT_ADDRESS_SETS = 64
 
 
 class LoadedPlan:
@@ -29,33 +34,30 @@ class LoadedPlan:
             if buffer is not None and buffer.contents is not None
         }
         self._scratch_offsets, self.scratch_bytes = lay_out_scratch(plan)
-        # Allocators hand out the same addresses again and again, so the packed parameters are worth keeping.
-        self.ready = lru_cache(maxsize=32)(self._prepare)
+        self.ready = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(self._prepare)
+        self.replay = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(self._replay)
 
     def allocate(
-        self, arguments: Sequence[Held | int], framework: DeviceFramework
+        self, arguments: Sequence[Any], given: Sequence[int], framework: DeviceFramework, stream: int
     ) -> tuple[list[Any], Any, tuple[int, ...]]:
-        """The results, the scratch, and the addresses of the arguments, new results, scratch and lasting memory."""
-        addresses = [argument.address if isinstance(argument, Held) else 0 for argument in arguments]
-        results = []
+        """The results, the scratch, and the addresses `given`, then of new results, scratch and lasting memory."""
+        addresses, results = list(given), []
         for view in self.plan.results:
             if isinstance(view, int):
                 results.append(view)
             elif view.buffer < len(arguments):
-                donated = arguments[view.buffer]
-                assert isinstance(donated, Held)
-                results.append(donated.array)
+                results.append(arguments[view.buffer])
             else:
                 array, address = framework.empty(view.shape, view.element, self.device)
                 results.append(array)
                 addresses.append(address)
         scratch, address = framework.scratch(self.scratch_bytes, self.device) if self.scratch_bytes else (None, 0)
-        size = self.plan.lasting_bytes
-        lasting = lasting_memory(size, self.device, framework.stream(self.device)) if size else 0
+        lasting = lasting_memory(self.plan.lasting_bytes, self.device, stream) if self.plan.lasting_bytes else 0
         return results, scratch, (*addresses, address, lasting)
 
     def _prepare(self, given: tuple[int, ...], stream: int) -> list[Ready]:
         arguments = len(given) - len(self._own_results) - 2
+        self._check_donations(given[:arguments])
         addresses = dict(enumerate(given[:arguments])) | self._constants
         addresses |= {view.buffer: address for view, address in zip(self._own_results, given[arguments:], strict=False)}
         addresses |= {number: given[-2] + offset for number, offset in self._scratch_offsets.items()}
@@ -68,3 +70,13 @@ class LoadedPlan:
             launcher.prepare(each, self._functions[each.variant], table, stream, overlaps)
             for each in self.plan.launches
         ]
+
+    def _check_donations(self, addresses: Sequence[int]) -> None:
+        for view in self.plan.results:
+            is_donated = isinstance(view, View) and view.count and view.buffer < len(addresses)
+            if is_donated and isinstance(view, View) and addresses.count(addresses[view.buffer]) > 1:
+                raise OpfuseError(f"argument {view.buffer} is donated, so no other argument may be the same array")
+
+    def _replay(self, given: tuple[int, ...], _stream: int) -> Replay:
+        """One for each stream, so that no graph runs twice at once."""
+        return Replay(lambda stream: launcher.start(self._prepare(given, stream)))

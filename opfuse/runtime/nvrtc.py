@@ -3,8 +3,9 @@
 import os
 import re
 import struct
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+import sys
+from collections.abc import Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from opfuse.runtime.toolkit import INSTALL_HINT, load_cupy
 from opfuse.support.errors import OpfuseError
 
 _OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
+_PATIENCE_SECONDS = 1
 # ptxas reports these as mere information: spills, wgmma made serial (C75xx), and an ignored setmaxnreg.
 _SLOWDOWN = re.compile(r".*(?:[1-9]\d* bytes spill|\(C75\d\d\)|Potential Performance Loss).*")
 
@@ -53,6 +55,7 @@ def compile_source(source: str, architecture: str, form: str = "cubin") -> Binar
     """The source as a cubin or as PTX, from the cache if it is there."""
     binding = _nvrtc()  # cupy.RawModule would add its own -arch, and flush denormals
     options = [f"-arch={architecture}", *_OPTIONS, *os.environ.get("OPFUSE_NVRTC_OPTIONS", "").split()]
+    options += ["-minimal"] * (binding.getVersion() >= (12, 4))  # it skips headers that we never use
     key = repr((binding.getVersion(), options, form, source))
     if (stored := cache.read(key)) is not None:
         log, _, contents = stored.partition(b"\0")
@@ -77,7 +80,17 @@ def compile_variants(variants: Iterable[Variant], architecture: str) -> dict[Var
     if distinct:
         _nvrtc()  # load the library once, before the threads race to
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        built = dict(
-            zip(distinct, pool.map(lambda source: compile_source(source, architecture), distinct), strict=True)
-        )
-    return {variant: built[source] for variant, source in sources.items()}
+        builds = {source: pool.submit(compile_source, source, architecture) for source in distinct}
+        _show_progress(builds.values())
+    return {variant: builds[source].result() for variant, source in sources.items()}
+
+
+def _show_progress(builds: Collection[Future[Binary]]) -> None:
+    if sys.stderr is not None and sys.stderr.isatty() and wait(builds, _PATIENCE_SECONDS).not_done:
+        from rich.console import Console
+        from rich.progress import track
+
+        for _ in track(
+            as_completed(builds), "compiling kernels", len(builds), console=Console(stderr=True), transient=True
+        ):
+            pass

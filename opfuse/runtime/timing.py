@@ -7,7 +7,7 @@ from typing import Any
 
 from opfuse.cuda.plan import Step
 from opfuse.runtime import launcher
-from opfuse.runtime.arrays import Held, cupy_framework
+from opfuse.runtime.arrays import Held, arrays_and_addresses, cupy_framework
 from opfuse.runtime.launcher import Ready
 from opfuse.runtime.loaded_plan import LoadedPlan
 from opfuse.runtime.toolkit import load_cupy
@@ -38,7 +38,7 @@ def time_steps(loaded: LoadedPlan, arguments: Sequence[Held | int], evict: int =
     cupy.cuda.Device().synchronize()
     timed = []
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        results, scratch, addresses = loaded.allocate(arguments, cupy_framework())
+        results, scratch, addresses = loaded.allocate(*arrays_and_addresses(arguments), cupy_framework(), stream.ptr)
         memory: list[Any] = [*results, scratch, cupy.cuda.alloc(evict)]
         del results, scratch
 

@@ -25,6 +25,7 @@ def load_cupy() -> Any:
     return cupy
 
 
+@cache
 def load_driver() -> Any:
     try:
         from cuda.bindings import driver

@@ -25,7 +25,7 @@ from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue, TypeAttribute
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 from xdsl.utils.lexer import Span
-from xdsl.utils.mlir_lexer import MLIRTokenKind
+from xdsl.utils.mlir_lexer import MLIRLexer, MLIRTokenKind
 
 from opfuse.dialects.locations import place_of
 from opfuse.support.errors import OpfuseError, Source, did_you_mean, quoting
@@ -35,6 +35,9 @@ from opfuse.text.verify import verify
 MAX_CONSTANT_ELEMENTS = 2**24
 _SIMPLE_TENSOR = re.compile(r"tensor<[\w?]*>")
 _FLOAT_TAIL = re.compile(r"\.[0-9]*([eE][+-]?[0-9]+)?|[eE][+-]?[0-9]+")  # xDSL's lacks the second half
+
+# The same strings as xDSL's pattern, which takes exponential time to give up on one that never closes.
+MLIRLexer._unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"')
 
 
 class _Parser(Parser):

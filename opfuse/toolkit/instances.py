@@ -43,7 +43,7 @@ _OPERANDS = {
     "rope": ["*h4", "*:i32"],
     "take": ["*", "n:i32"],
     "take_along": ["*", "*:i32"],
-    "put": ["*n", "m:i32", "*m"],
+    "put": ["n*", "m:i32", "m*"],
     "attention": ["bs42", "bt22", "bt2e", "st:i1"],
     "varlen_attention": ["n42", "m22", "m2e", "3:i32", "3:i32"],
     "paged_attention": ["n42", "8p22", "8p2e", "3:i32", "24:i32", "2:i32"],
@@ -54,9 +54,7 @@ _ATTRIBUTES: dict[str, Sequence[Any]] = {
     "eps": (1e-5, 0.25),
     "theta": (100.0,),
     "k": (1, 2),
-    "start": (None, 1, -2),
-    "stop": (None, 2, -1),
-    "step": (None, 2, -1),
+    "step": (None, None, None, 2, -1),
     "scale": (None, 0.3),
     "softcap": (None, 2.0),
     "causal": (None, "bottom_right", "top_left"),
@@ -216,6 +214,8 @@ class Instance:
 
         made: dict[int, SSAValue] = {}
         sizes: dict[str, Any] = {"*": wish.shape[: -2 if name == "matmul" else -1 if name != "take" else None]}
+        if name == "matmul" and len(wish.shape) > 1 and self._pick(f"{site}.as_wished", (True, False)):
+            sizes |= {"m": wish.shape[-2], "n": wish.shape[-1]}
         is_select = issubclass(op_class, opf.TableOp) and op_class.ROW.condition
         for position in sorted(
             range(len(terms)), key=lambda position: is_free(terms[position]) and name not in _OPERANDS
@@ -266,8 +266,8 @@ class Instance:
         """Another shape for the same elements."""
         options = [shape, (1, *shape), (*shape, 1), tuple(size for size in shape if size != 1)]
         for axis, size in enumerate(shape):
-            if size in (4, 6, 8, 64):
-                options.append((*shape[:axis], 2, size // 2, *shape[axis + 1 :]))
+            if size in (2, 4, 6, 8, 64):
+                options += [(*shape[:axis], *cut, *shape[axis + 1 :]) for cut in ((2, size // 2), (size // 2, 2))]
             if axis:
                 merged = size and shape[axis - 1] and size * (shape[axis - 1] or 1)
                 options.append((*shape[: axis - 1], merged, *shape[axis + 1 :]))
@@ -276,9 +276,12 @@ class Instance:
     def _attributes(self, call: Call, op_class: type[Op], operands: Sequence[SSAValue], site: str) -> dict[str, Any]:
         axes = range(-1, -1 - (rank(operands[0]) if operands else 1), -1)
         both_ways = [*axes, *(axis % len(axes) for axis in axes)]
+        half = (static_shape(operands[0])[-1] or 0) // 2 if operands and axes else 0
         options: dict[str, Sequence[Any]] = {
             **_ATTRIBUTES,
-            "axis": [-1] if op_class is opf.PutOp else both_ways,
+            "start": (None, None, half, half, 1, -2),
+            "stop": (None, None, half, half, 2, -1),
+            "axis": [0] if op_class is opf.PutOp else both_ways,
             "axes": [[axis] for axis in both_ways] + [list(axes)],
             "perm": [list(order) for order in permutations(range(len(axes)))],
             **(op_class.ROW.attributes if issubclass(op_class, opf.TableOp) else {}),
@@ -358,6 +361,9 @@ class Instance:
 def _learn_sizes(template: str, shape: StaticShape, sizes: dict[str, Any]) -> None:
     letters = template.partition(":")[0]
     named = letters.lstrip("*+")
+    if letters[1:] == "*":
+        sizes |= {letters[0]: shape[0], "*": shape[1:]} if shape else {}
+        return
     sizes.update(zip(reversed(named), reversed(shape), strict=False))
     if letters.startswith("*"):
         sizes["*"] = shape[: max(len(shape) - len(named), 0)]

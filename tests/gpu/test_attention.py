@@ -164,3 +164,26 @@ def test_a_batch_beyond_the_grid_limit(gpu):
     q, k, v = qkv("65537x1", "65537x1", 1, 1, 8, "f16")
     text = trace(lambda ops, *operands: ops.attention(*operands), q, k, v)
     assert np.allclose(gpu.call(gpu.compile(text), q, k, v)[0], v, rtol=2e-3)
+
+
+@pytest.mark.parametrize("causal, features", [(None, 64), ("top_left", 32)])
+def test_many_rows_of_a_small_head(run, causal, features):
+    attend(run, "attention", *qkv("9x500", "9x500", 6, 3, features), causal=causal)
+
+
+@pytest.mark.parametrize("step", [-0.3, -0.02, 0.02])
+def test_scores_that_keep_rising_or_falling(run, step):
+    q, k, v = qkv("1x130", "1x900", 1, 1, 128, "f16")
+    q[..., 0], k[0, :, 0, 0] = 8, step * np.arange(900)
+    attend(run, "attention", q, k, v)
+
+
+def test_keys_broadcast_or_repeated_over_the_heads(run):
+    q, k, v = qkv("2x40", "2x90", 6, 1, 64)
+    attend(run, "attention", q, *(np.broadcast_to(each, (2, 90, 6, 64)) for each in (k, v)))
+
+    def body(ops, q, distinct):
+        repeated = ops.reshape(ops.broadcast(distinct, type="2x90x2x3x64xbf16"), type="2x90x6x64xbf16")
+        return ops.transpose(ops.attention(q, repeated, repeated), perm=[0, 2, 1, 3])
+
+    run.check(body, q, random("2x90x2x1x64xbf16"))

@@ -19,13 +19,13 @@ def runnable_program(seed):
     raise AssertionError("no program fits its arguments")
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(40), *range(100, 115)])
 def test_fused_equals_unfused(run, seed):
     text, arguments = runnable_program(seed)
     run.check_text(text, *arguments)
 
 
-@pytest.mark.parametrize("seed", range(40, 140))
+@pytest.mark.parametrize("seed", [*range(40, 140), 5063, 5069])
 def test_fusion_is_idempotent_and_every_level_parses_back(seed):
     module = opfuse.parse(runnable_program(seed)[0])
     for pipeline in ("to-kernels", "to-cuda"):

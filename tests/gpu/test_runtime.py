@@ -1,5 +1,6 @@
 """Streams, graphs, and the kinds of array that a call takes."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -167,3 +168,41 @@ def test_autotuning_times_once_remembers_and_changes_no_argument(hopper, monkeyp
     timed.clear()
     hopper.check_text(text, x, w, autotune=True)
     assert not timed
+
+
+def test_graph_replay_follows_new_contents_and_new_addresses(gpu, torch):
+    text = DECODER.read_text()
+    arguments, program = default_arguments(text), gpu.compile(text, graph=True)
+    tensors = [to_torch(torch, each) for each in arguments]
+    for turn, lengths in enumerate(OTHER_LENGTHS * 3):
+        arguments[2] = np.array(lengths, np.int32)
+        tensors[2] = tensors[2].clone() if turn == 5 else tensors[2]
+        tensors[2].copy_(torch.tensor(lengths))
+        out = program(*tensors).cpu().float().numpy()
+        assert_matches_reference(text, arguments, [out.astype(arguments[0].dtype)])
+    (loaded,) = program._executable._warm.values()
+    assert loaded.replay.cache_info().hits > 3
+    with torch.cuda.graph(outer := torch.cuda.CUDAGraph()):
+        captured = program(*tensors)
+    outer.replay()
+    assert np.array_equal(captured.cpu().float().numpy(), out)
+
+
+def test_a_warm_call_still_checks_its_arguments(gpu, torch):
+    program, x = gpu.compile(CUMSUM), torch.ones(9, dtype=torch.int32, device="cuda")
+    assert [program(each)[-1].item() for each in (x, x, x[1:], x[::2], x.cpu())] == [9, 9, 8, 5, 9]
+    with pytest.raises(opfuse.OpfuseError, match="to have i32 elements, got f32"):
+        program(x.float())
+
+
+def test_a_donated_array_cannot_be_given_twice(gpu):
+    x = gpu.place(np.ones((8, 8), np.float16))
+    with pytest.raises(opfuse.OpfuseError, match="argument 0 is donated"):
+        gpu.compile(trace(lambda ops, x, y: ops.matmul(y, y), "8x8xf16", "8x8xf16", donate=[0]))(x, x)
+
+
+def test_the_command_gives_its_timings_as_json(hopper, capsys):
+    assert run_command.main([str(DECODER), "--bench", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [each["kernel"].partition("_")[0] for each in report["kernels"]].count("gemm") == 4
+    assert report["kernels"][0]["lines"] == [18, 19] and report["peak"]["teraflops"] > 0

@@ -59,3 +59,9 @@ def damaged_pipeline(pick):
 @pytest.mark.parametrize("attempt", [damaged_program, damaged_rules, damaged_pipeline])
 def test_damage_is_reported(attempt):
     assert outcomes(attempt, range(300)) == {True, False}
+
+
+@pytest.mark.parametrize("before", ["", "func.func @main() attributes {a.b = "])
+def test_a_long_string_that_never_closes_is_refused_at_once(before):
+    with pytest.raises(opfuse.OpfuseError, match="before closing string"):
+        opfuse.parse(f'{before}"{"x" * 5000}\n')

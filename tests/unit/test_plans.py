@@ -8,6 +8,7 @@ from opfuse.cuda.planner import Planner
 from opfuse.cuda.scratch import lay_out_scratch
 from opfuse.cuda.views import Layout, contiguous_strides
 from opfuse.program import entry_function
+from tests.gpu.test_projections import IN_PLACE
 from tests.programs import ROOT, trace
 
 
@@ -79,11 +80,28 @@ def test_attention_on_views_copies_nothing_and_writes_its_readers_layout():
     ]
 
 
-def test_appending_to_a_donated_pool_touches_only_the_new_slots():
-    module = opfuse.load(ROOT / "tests/cases/attention/paged_append_then_decode.mlir")
+@pytest.mark.parametrize("path", ["tests/cases/attention/paged_append_then_decode.mlir", "examples/llama_decode.mlir"])
+def test_appending_to_a_donated_pool_copies_nothing(path):
+    program = opfuse.compile(ROOT / path, target="cpu")
+    opfuse.Pipeline("lower-to-cuda").run(program.module)
+    plan = Planner(entry_function(program.module), program._donations).main_plan(Machine())
+    assert len(program._donations) == 2 and "copy" not in [launch.variant.name for launch in plan.launches]
+
+
+@pytest.mark.parametrize(
+    "name, copies", [("map", 0), ("scan", 0), ("residual", 0), ("as a factor", 1), ("reversed", 1)]
+)
+def test_a_result_is_written_into_its_donated_argument_where_that_is_safe(name, copies):
+    module = opfuse.parse(trace(IN_PLACE[name], *["64x64xf16"] * 3, donate=[0]))
     opfuse.Pipeline("to-cuda").run(module)
-    plan = Planner(entry_function(module), {1: 1, 2: 3}).main_plan(Machine())
-    assert "copy" not in [launch.variant.name for launch in plan.launches]
+    assert len(Planner(entry_function(module), {0: 0}).main_plan(Machine()).launches) == 1 + copies
+
+
+def test_q_k_and_v_are_one_launch():
+    for name, count in (("decoder_layer", 8), ("llama_prefill", 7)):
+        module = opfuse.load(ROOT / "examples" / f"{name}.mlir")
+        opfuse.Pipeline("to-cuda").run(module)
+        assert len(Planner(entry_function(module)).main_plan(Machine()).launches) == count
 
 
 def test_attentions_scratch_does_not_grow_with_the_lengths():

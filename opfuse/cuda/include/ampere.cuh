@@ -42,6 +42,7 @@ template <class T, bool K_MAJOR, bool IS_B> DEV void load_factor(u32 (&registers
                           slab + (K_MAJOR ? side : k) * 8 * SLAB_ROW_BYTES + slab_offset(line, K_MAJOR ? k : side));
   if constexpr (is_same<T, f32>) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(registers[i]) : "f"(__uint_as_float(registers[i])));
+    for (int i = 0; i < 4; ++i)
+      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(registers[i]) : "f"(__uint_as_float(registers[i])));
   }
 }

@@ -9,7 +9,7 @@ enum KeyLayout { DENSE, PACKED, PAGED };
 // Tensors are [batch, tokens, heads, features]. Packed ones have a batch of 1, cut up by the starts. Paged
 // keys and values have a batch for each page.
 struct AttentionProblem {
-  Operand<4> q, k, v, out, lse, mask;  // lse.data may be null; the mask is [batch, heads, queries, keys]
+  Operand<4> q, k, v, out, lse, mask;      // lse.data may be null; the mask is [batch, heads, queries, keys]
   Operand<1> q_starts, k_bounds, parents;  // k_bounds are the starts if packed, and the lengths if paged
   Operand<2> page_table;
   f64 scale, softcap, rope_decay;  // the last is log2 of the ratio between neighbouring frequencies
@@ -124,6 +124,4 @@ template <class Mask, class Real> DEV Real masked(Real score, Mask mask) {
 }
 
 // The turns that one position gives a pair of features.
-DEV f64 rope_turns(const AttentionProblem& p, int pair) {
-  return exp2(p.rope_decay * pair) * 0.15915494309189535;
-}
+DEV f64 rope_turns(const AttentionProblem& p, int pair) { return exp2(p.rope_decay * pair) * 0.15915494309189535; }

@@ -11,7 +11,7 @@ template <int COUNT, class T>
 DEV void store_features(const AttentionProblem& p, T* row, int first, const T* values, bool is_wide) {
   const int left = int(p.out.sizes[3]) - first;
   if (is_wide) {
-    if (left > 0) *reinterpret_cast<Vector<T, COUNT>*>(row + first) = *reinterpret_cast<const Vector<T, COUNT>*>(values);
+    if (left > 0) store_whole(row + first, *reinterpret_cast<const Vector<T, COUNT>*>(values));
   } else {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i)

@@ -79,7 +79,8 @@ template <class Spec> struct PlainAttention {
       for (int first = first_key; first < end_key; first += 32) {
         const int count = least(end_key - first, 32);
         const Real score = lane < count ? score_of(first + lane) : Real(-infinity());
-        const Real higher = op::max(peak, across_lanes<fold::Max, 32>(score)), base = higher == -infinity() ? 0 : higher;
+        const Real higher = op::max(peak, across_lanes<fold::Max, 32>(score)),
+                   base = higher == -infinity() ? 0 : higher;
         const Real weight = exp(score - base), decay = exp(peak - base);
         peak = higher;
         total = total * decay + across_lanes<fold::Sum, 32>(weight);

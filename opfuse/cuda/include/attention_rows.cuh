@@ -6,8 +6,9 @@
 #include "softmax.cuh"
 
 // With SCALED, the scores are worked on before the softmax: capped, masked by a tensor, or given a scale
-// that is not positive. Blocks of keys must come from the last to the first.
-template <class Spec, int HEAD, int KEYS, bool SCALED> struct QueryRows {
+// that is not positive. LAZY pays where the sums are wide; see OnlineSoftmax. Blocks of keys must come from the last to
+// the first.
+template <class Spec, int HEAD, int KEYS, bool SCALED, bool LAZY = false> struct QueryRows {
   using T = typename Spec::T;
   using Mask = typename Spec::Mask;
   using Scores = f32[KEYS / 2];
@@ -16,39 +17,28 @@ template <class Spec, int HEAD, int KEYS, bool SCALED> struct QueryRows {
   const AttentionProblem& p;
   const AttentionSchedule& schedule;
   const AttentionTile<Spec>& tile;  // in shared memory, which spares registers
-  const int first_row, first_clear, end_clear;
-  int first_key[2], end_key[2];  // what this thread's rows see, less its first column
-  int ancestor[2];               // in a tree, the latest that no block so far has held
+  const int first_row;
+  int ancestor[2];  // in a tree, the latest that no block so far has held
   OnlineSoftmax<SCALED> softmax;
   f32 sums[HEAD / 2] = {};
 
-  static DEV int lane() { return threadIdx.x % 32; }
+  static DEV int lane() { return thread_index_anew() % 32; }
   static DEV int first_column() { return lane() % 4 * 2; }
   DEV int row_number(int row) const { return first_row + lane() / 4 + 8 * row; }
   DEV TileRow own(int row) const { return tile.row(schedule, row_number(row)); }
 
   DEV QueryRows(const AttentionProblem& p, const AttentionSchedule& schedule, const AttentionTile<Spec>& tile,
                 int first_row)
-      : p(p),
-        schedule(schedule),
-        tile(tile),
-        first_row(first_row),
-        first_clear(tile.first_clear),
-        end_clear(tile.end_clear),
-        softmax(f32(p.scale)) {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int token = ancestor[row] = own(row).token;
-      first_key[row] = tile.sequence.first_key(p, token) - first_column();
-      end_key[row] = tile.sequence.end_key(token) - first_column();
-    }
+      : p(p), schedule(schedule), tile(tile), first_row(first_row), softmax(f32(p.scale)) {
+    if constexpr (Spec::TREE) ancestor[0] = own(0).token, ancestor[1] = own(1).token;
   }
 
   DEV void transform(Scores& scores, int block) const {
     const f32 scale = f32(p.scale), cap = f32(p.softcap);
 #pragma unroll
     for (int i = 0; i < KEYS / 2; ++i)  // tanh.approx, times a cap of 50, would be too coarse
-      scores[i] = Spec::CAPPED ? cap - 2.f * cap * approx::sigmoid(scores[i] * (-2.f * scale / cap)) : scores[i] * scale;
+      scores[i] =
+          Spec::CAPPED ? cap - 2.f * cap * approx::sigmoid(scores[i] * (-2.f * scale / cap)) : scores[i] * scale;
     if constexpr (!is_same<Mask, void>) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
@@ -75,23 +65,29 @@ template <class Spec, int HEAD, int KEYS, bool SCALED> struct QueryRows {
   }
 
   DEV void hide_keys(Scores& scores, int block) {
+    const int column = block * KEYS + first_column();
+    int first[2], end[2];  // what the rows see, from this thread's first column
     u32 related[2] = {};
-    if constexpr (Spec::TREE) related[0] = ancestors_in(block, 0), related[1] = ancestors_in(block, 1);
-    const int prefix = end_clear - first_column();
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int token = own(row).token;
+      first[row] = tile.sequence.first_key(p, token) - column;
+      end[row] = (Spec::TREE ? tile.end_clear : tile.sequence.end_key(token)) - column;
+      if constexpr (Spec::TREE) related[row] = ancestors_in(block, row);
+    }
 #pragma unroll
     for (int i = 0; i < KEYS / 2; ++i) {
-      const bool is_late = column_of(i) >= (Spec::TREE ? prefix : end_key[row_of(i)]) - block * KEYS;
-      const bool is_early = Spec::WINDOWED && column_of(i) < first_key[row_of(i)] - block * KEYS;
+      const bool is_late = column_of(i) >= end[row_of(i)], is_early = Spec::WINDOWED && column_of(i) < first[row_of(i)];
       const bool is_ancestor = Spec::TREE && related[row_of(i)] >> (i / 4 * 2 + i % 2) & 1;
       if ((is_late && !is_ancestor) || is_early) scores[i] = -infinity();
     }
   }
 
   // Turns a block's scores into weights, in place.
-  DEV void weigh(Scores& scores, int block) {
+  DEV void weigh(Scores& scores, int block, bool is_clear) {
     if constexpr (SCALED) transform(scores, block);
-    if ((Spec::WINDOWED && block * KEYS < first_clear) || block * KEYS + KEYS > end_clear) hide_keys(scores, block);
-    softmax.absorb(scores);
+    if (!is_clear) hide_keys(scores, block);
+    softmax.template absorb<LAZY>(scores);
   }
 
   static DEV void pack_weights(u32 (&weights)[KEYS / 4], const Scores& scores) {
@@ -100,6 +96,7 @@ template <class Spec, int HEAD, int KEYS, bool SCALED> struct QueryRows {
   }
 
   DEV void decay_sums() {
+    if (LAZY && __all_sync(ALL_LANES, softmax.decay[0] == 1.f && softmax.decay[1] == 1.f)) return;
 #pragma unroll
     for (int i = 0; i < HEAD / 2; ++i) sums[i] *= softmax.decay[row_of(i)];
   }
@@ -111,7 +108,8 @@ template <class Spec, int HEAD, int KEYS, bool SCALED> struct QueryRows {
     u32 results[HEAD / 16][4];
 #pragma unroll
     for (int i = 0; i < HEAD / 4; ++i)
-      results[i / 4][i % 4] = pack<T>(sums[2 * i] * softmax.normalizer(i % 2), sums[2 * i + 1] * softmax.normalizer(i % 2));
+      results[i / 4][i % 4] =
+          pack<T>(sums[2 * i] * softmax.normalizer(i % 2), sums[2 * i + 1] * softmax.normalizer(i % 2));
     if constexpr (STAGED) store_through(staging, results);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -155,7 +153,8 @@ template <class Spec, int HEAD, int KEYS, bool SCALED> struct QueryRows {
       auto store_rows = [&](int first, bool is_wide) {
         const int row = first + lane() / 8, chunk = lane() % 8;
         if (T* target = reinterpret_cast<T*>(shuffle(own_target, row)))
-          store_features<8>(p, target, slab * 64 + chunk * 8, reinterpret_cast<T*>(staging + slab_offset(row, chunk)), is_wide);
+          store_features<8>(p, target, slab * 64 + chunk * 8, reinterpret_cast<T*>(staging + slab_offset(row, chunk)),
+                            is_wide);
       };
       if (has_wide_rows(p)) {
 #pragma unroll

@@ -22,11 +22,15 @@ struct TileRow {
 
 template <class Spec> struct AttentionTile {
   Sequence<Spec> sequence;
-  int first_token, tokens;      // there are none once the work is done
+  int first_token, tokens;  // there are none once the work is done
   int first_head, kv_head;
   int first_block, last_block;  // of keys, both needed; none if last < first
   int first_clear, end_clear;   // every row sees the keys between these
   int first_slot, split, splits;
+
+  DEV bool is_clear(int first_key, int keys) const {
+    return (!Spec::WINDOWED || first_key >= first_clear) && first_key + keys <= end_clear;
+  }
 
   DEV TileRow row(const AttentionSchedule& schedule, int number) const {
     const int heads = int(schedule.heads), token = int(__fdividef(number + 0.5f, heads));  // exact at these sizes
@@ -68,6 +72,19 @@ template <class Spec, int KEYS> struct TileSource {
 
   // A dense batch counts as one sequence.
   static DEV u32 sequences(const AttentionProblem& p) { return Spec::LAYOUT == DENSE ? 1 : p.sequences() + 2; }
+
+  // A 64-bit hash of all that the schedule reads from memory.
+  static DEV u64 fingerprint(const AttentionProblem& p) {
+    if constexpr (Spec::LAYOUT == DENSE) return 0;
+    auto mixed = [](u64 x) { return (x ^ x >> 32) * 0x9e3779b97f4a7c15ull; };
+    u64 hash = 0;
+#pragma unroll 2
+    for (int index = lane(); index <= p.sequences(); index += 32) {
+      const u32 keys = index < p.k_bounds.sizes[0] ? *p.k_bounds.address<u32>({index}) : 0;
+      hash += mixed(mixed(mixed(u64(*p.q_starts.address<u32>({index})) << 32 | keys) + index));
+    }
+    return warp_sum(hash);
+  }
 
   DEV void plan(const AttentionProblem& p, const AttentionSchedule& schedule) {
     f32 tiles = 0, blocks = 0;
@@ -154,7 +171,8 @@ template <class Spec, int KEYS> struct TileSource {
     const u32 heads = u32(schedule.heads), packs = u32(p.q.sizes[2]) / heads, packs_per_key = p.group() / heads;
     const u32 kept = greatest(u32(schedule.l2_keys) / greatest(sequence.keys.length, 1), 1u);
     const u32 section = least(kept, work.units / packs_per_key) * packs_per_key;
-    const u32 first_unit = number / (section * work.per_unit) * section, width = least(section, work.units - first_unit);
+    const u32 first_unit = number / (section * work.per_unit) * section,
+              width = least(section, work.units - first_unit);
     const u32 in_section = number - first_unit * work.per_unit, unit = first_unit + in_section % width;
     if constexpr (Spec::LAYOUT == DENSE) sequence.index = unit / packs;
     tile.sequence = sequence;

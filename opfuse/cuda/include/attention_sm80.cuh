@@ -7,11 +7,12 @@
 #include "ampere.cuh"
 #include "attention_rows.cuh"
 
-template <class Spec, int HEAD, int KEYS, int FRAGMENTS, bool SCALED, bool ALIGNED> struct AmpereAttention {
+template <class Spec, int HEAD, int KEYS, int FRAGMENTS, int RESIDENT, bool SCALED, bool ALIGNED>
+struct AmpereAttention {
   using T = typename Spec::T;
   using Tile = AttentionTile<Spec>;
   using Rows = QueryRows<Spec, HEAD, KEYS, SCALED>;
-  static constexpr int THREADS = 128, BLOCKS_PER_SM = 2, ROWS = 64 * FRAGMENTS, SLABS = ceil_div(HEAD, 64);
+  static constexpr int THREADS = 128, BLOCKS_PER_SM = RESIDENT, ROWS = 64 * FRAGMENTS, SLABS = ceil_div(HEAD, 64);
 
   struct Params {
     AttentionProblem problem;
@@ -23,25 +24,26 @@ template <class Spec, int HEAD, int KEYS, int FRAGMENTS, bool SCALED, bool ALIGN
   struct Shared {
     Slabs<ROWS> q;  // and then the result, on its way out
     Slabs<KEYS> k, v;
-    Tile tile;
+    Tile tiles[2];  // this one and the next, by turns
     TileSource<Spec, KEYS> source;
     u32 turns[HEAD / 2];  // of each pair for one position, with 2^32 to a whole turn
   };
   static constexpr int SHARED_BYTES = sizeof(Shared);
 
-  // `source_of` gives the start of each row, or null for zeros.
-  template <int COUNT, class Source>
+  // `source_of` gives the start of each of a thread's rows in turn, or null for zeros unless the slabs are FULL.
+  template <int COUNT, bool FULL = false, class Source>
   static DEV void gather(Slabs<COUNT>& slabs, const Operand<4>& operand, Source source_of) {
-    const int chunk = threadIdx.x % 8, features = int(operand.sizes[3]);
-#pragma unroll(ALIGNED ? COUNT / 16 : 1)
+    const u32 thread = thread_index_anew();
+    const int chunk = thread % 8, features = int(operand.sizes[3]);
+#pragma unroll(FULL || (ALIGNED && Spec::LAYOUT == PAGED) ? COUNT / 16 : 1)
     for (int down = 0; down < COUNT; down += 16) {
-      const T* source = source_of(down + threadIdx.x / 8);
+      const T* source = source_of(down + thread / 8);
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) {
-        u8* target = slabs[slab] + down * SLAB_ROW_BYTES + slab_offset(threadIdx.x / 8, chunk);
+        u8* target = slabs[slab] + down * SLAB_ROW_BYTES + slab_offset(thread / 8, chunk);
         const int first = slab * 64 + chunk * 8;
         if constexpr (ALIGNED) {
-          copy_async_or_zeros(shared_address(target), source + first, source && first < features);
+          copy_async_or_zeros(shared_address(target), source + first, (FULL || source) && first < features);
         } else {
           Vector<T, 8> values;
 #pragma unroll
@@ -54,11 +56,19 @@ template <class Spec, int HEAD, int KEYS, int FRAGMENTS, bool SCALED, bool ALIGN
     commit_copies();
   }
 
+  // Only a sequence's last block can be short.
+  template <bool NOT_LAST = false>
   static DEV void gather_keys(const Params& p, const Tile& tile, Slabs<KEYS>& slabs, const Operand<4>& operand,
                               int block) {
     const Sequence<Spec> sequence = tile.sequence;
     const int head = tile.kv_head;
-    gather<KEYS>(slabs, operand, [&](int row) { return sequence.key_row(p.problem, operand, block * KEYS + row, head); });
+    if (Spec::LAYOUT != PAGED && ALIGNED && (NOT_LAST || block * KEYS + KEYS <= sequence.keys.length)) {
+      const int key = sequence.keys.start + block * KEYS + int(thread_index_anew() / 8) - 16;
+      const T* row = operand.address<T>({sequence.batch(), key, head});
+      return gather<KEYS, true>(slabs, operand, [&](int) { return forget(row += 16 * operand.strides[1]), row; });
+    }
+    gather<KEYS>(slabs, operand,
+                 [&](int row) { return sequence.key_row(p.problem, operand, block * KEYS + row, head); });
   }
 
   static DEV void wait_for_gathers() {
@@ -68,7 +78,7 @@ template <class Spec, int HEAD, int KEYS, int FRAGMENTS, bool SCALED, bool ALIGN
 
   // Whole turns drop out of the angle as its integer wraps, so a large position costs no accuracy.
   template <int COUNT, class Position>
-  static DEV void rotate(const Params& p, const Shared& shared, Slabs<COUNT>& slabs, Position position_of) {
+  static DEV void apply_rope(const Params& p, const Shared& shared, Slabs<COUNT>& slabs, Position position_of) {
     constexpr int SHARERS = THREADS / COUNT;  // of one row
     const int row = threadIdx.x % COUNT, pairs = threadIdx.x < SHARERS * COUNT ? int(p.problem.q.sizes[3]) / 2 : 0;
     const u32 position = position_of(row);
@@ -107,60 +117,68 @@ template <class Spec, int HEAD, int KEYS, int FRAGMENTS, bool SCALED, bool ALIGN
         u32 v[4];
         load_factor<T, false, true>(v, shared_address(shared.v[features / 4]), features % 4, step);
 #pragma unroll
-        for (int f = 0; f < FRAGMENTS; ++f) multiply_fragments<T>(rows[f].sums + 8 * features, weights[f] + 4 * step, v);
+        for (int f = 0; f < FRAGMENTS; ++f)
+          multiply_fragments<T>(rows[f].sums + 8 * features, weights[f] + 4 * step, v);
       }
   }
 
-  static DEV void attend(const Params& p, Shared& shared, Rows (&rows)[FRAGMENTS]) {
-    const Tile& tile = shared.tile;
+  static DEV void start_gathers(const Params& p, Shared& shared, const Tile& tile) {
     gather<ROWS>(shared.q, p.problem.q, [&](int row) {
       const TileRow query = tile.row(p.schedule, row);
       return query.exists ? tile.sequence.template query_row<T>(p.problem.q, query.token, query.head) : nullptr;
     });
     gather_keys(p, tile, shared.k, p.problem.k, tile.last_block);
+  }
+
+  static DEV void attend(const Params& p, Shared& shared, const Tile& tile, Rows (&rows)[FRAGMENTS]) {
     if constexpr (Spec::ROPE) {
       wait_for_gathers();
-      rotate<ROWS>(p, shared, shared.q,
-                   [&](int row) { return tile.sequence.query_position(p.problem, tile.row(p.schedule, row).token); });
+      apply_rope<ROWS>(p, shared, shared.q, [&](int row) {
+        return tile.sequence.query_position(p.problem, tile.row(p.schedule, row).token);
+      });
     }
+#pragma unroll 1
     for (int block = tile.last_block; block >= tile.first_block; --block) {
       wait_for_gathers();
       gather_keys(p, tile, shared.v, p.problem.v, block);
       if constexpr (Spec::ROPE)
-        rotate<KEYS>(p, shared, shared.k, [&](int row) {
+        apply_rope<KEYS>(p, shared, shared.k, [&](int row) {
           return tile.sequence.key_position(p.problem, least(block * KEYS + row, tile.sequence.keys.length - 1));
         });
       f32 scores[FRAGMENTS][KEYS / 2] = {};
       make_scores(shared, scores);
       wait_for_gathers();
-      if (block > tile.first_block) gather_keys(p, tile, shared.k, p.problem.k, block - 1);
+      if (block > tile.first_block) gather_keys<true>(p, tile, shared.k, p.problem.k, block - 1);
       u32 weights[FRAGMENTS][KEYS / 4];
 #pragma unroll
       for (int f = 0; f < FRAGMENTS; ++f) {
-        rows[f].weigh(scores[f], block);
-        rows[f].decay_sums();
+        rows[f].weigh(scores[f], block, tile.is_clear(block * KEYS, KEYS));
         Rows::pack_weights(weights[f], scores[f]);
+      }
+      if (block < tile.last_block) {
+#pragma unroll
+        for (int f = 0; f < FRAGMENTS; ++f) rows[f].decay_sums();
       }
       add_values(shared, rows, weights);
     }
   }
 
-  static DEV void do_tile(const Params& p, Shared& shared, Rows (&&rows)[FRAGMENTS]) {
-    if (shared.tile.last_block >= shared.tile.first_block) attend(p, shared, rows);
+  static DEV void do_tile(const Params& p, Shared& shared, const Tile& tile, Rows (&&rows)[FRAGMENTS]) {
+    if (tile.last_block >= tile.first_block) attend(p, shared, tile, rows);
 #pragma unroll
     for (int f = 0; f < FRAGMENTS; ++f) rows[f].template finish<true>(shared.q[0] + rows[f].first_row * SLAB_ROW_BYTES);
 #pragma unroll 1
     for (int f = 0; f < FRAGMENTS; ++f)
-      Rows::Partials::template merge_if_last<SCALED>(p.problem, p.schedule, shared.tile, f, 1);
+      Rows::Partials::template merge_if_last<SCALED>(p.problem, p.schedule, tile, f, 1);
   }
 
   // The first warp does it. The source rests in shared memory, out of the main loop's registers.
-  static DEV void find_tile(const Params& p, Shared& shared, bool is_first) {
+  static DEV void find_tile(const Params& p, Shared& shared, Tile& tile, bool is_first) {
     TileSource<Spec, KEYS> source;
     if (is_first) source.plan(p.problem, p.schedule);
     else source = shared.source;
     const u32 ticket = is_first ? blockIdx.x : source.draw_ticket(p.schedule);
-    if (!source.find(p.problem, p.schedule, ticket, shared.tile)) source.leave(p.schedule);
+    if (!source.find(p.problem, p.schedule, ticket, tile)) source.leave(p.schedule);
     __syncwarp();
     if (threadIdx.x == 0) shared.source = source;
   }
@@ -170,13 +188,16 @@ template <class Spec, int HEAD, int KEYS, int FRAGMENTS, bool SCALED, bool ALIGN
     if (Spec::ROPE && threadIdx.x < HEAD / 2)
       shared.turns[threadIdx.x] = u32(llrint(rope_turns(p.problem, threadIdx.x) * 4294967296.0));
     wait_for_previous_kernel();
-    for (bool is_first = true;; is_first = false) {
-      if (threadIdx.x < 32) find_tile(p, shared, is_first);
-      __syncthreads();
-      if (shared.tile.tokens == 0) return;
-      auto rows = [&](int f) { return Rows(p.problem, p.schedule, shared.tile, 64 * f + threadIdx.x / 32 * 16); };
-      if constexpr (FRAGMENTS == 1) do_tile(p, shared, {rows(0)});
-      else do_tile(p, shared, {rows(0), rows(1)});
+    for (int turn = -1;; turn = (turn + 1) % 2) {  // the next tile is found while this one's first rows arrive
+      const Tile& tile = shared.tiles[turn & 1];
+      if (turn >= 0 && tile.tokens == 0) return;
+      if (turn >= 0 && tile.last_block >= tile.first_block) start_gathers(p, shared, tile);
+      if (threadIdx.x < 32) find_tile(p, shared, shared.tiles[~turn & 1], turn < 0);
+      auto rows = [&](int f) { return Rows(p.problem, p.schedule, tile, 64 * f + thread_index_anew() / 32 * 16); };
+      if (turn >= 0) {
+        if constexpr (FRAGMENTS == 1) do_tile(p, shared, tile, {rows(0)});
+        else do_tile(p, shared, tile, {rows(0), rows(1)});
+      }
       __syncthreads();
     }
   }

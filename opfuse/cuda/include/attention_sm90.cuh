@@ -8,28 +8,19 @@
 #include "hopper.cuh"
 #include "wgmma.cuh"
 
-#ifndef LATE
-#define LATE 1
-#endif
-#ifndef PREFETCH_KEYS
-#define PREFETCH_KEYS 128
-#endif
-#ifndef TURNS
-#define TURNS 1
-#endif
 // HEAD covers both head sizes; TMA fills the rest with zeros.
 template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMERS, bool SCALED> struct HopperAttention {
   using T = typename Spec::T;
   using Tile = AttentionTile<Spec>;
-  using Rows = QueryRows<Spec, HEAD, KEYS, SCALED>;
+  using Rows = QueryRows<Spec, HEAD, KEYS, SCALED, (HEAD > 64)>;
   using Position = RingPosition<STAGES>;
 
-  // With few rows, a block leaves half the multiprocessor for the next kernel to get ready in.
+  // With few rows, a block can leave half the multiprocessor for the next kernel to get ready in.
   static constexpr bool IS_DECODE = CONSUMERS == 1, SHARES = IS_DECODE && HEAD <= 128;
   static constexpr bool MOVES_REGISTERS = SHARES || CONSUMERS > 1;
   static constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP, BLOCKS_PER_SM = SHARES ? 2 : 1;
-  static constexpr int PRODUCER_REGISTERS = CONSUMERS > 2 ? 32 : 56;
-  static constexpr int CONSUMER_REGISTERS = IS_DECODE ? 200 : CONSUMERS == 2 ? 224 : CONSUMERS == 3 ? 160 : 112;
+  static constexpr int PRODUCER_REGISTERS = CONSUMERS == 4 ? 32 : 56;
+  static constexpr int CONSUMER_REGISTERS = IS_DECODE ? 200 : CONSUMERS == 2 ? 224 : 112;
   static constexpr int K = 0, V = 1;
   static constexpr int ROWS = 64 * CONSUMERS, SLABS = ceil_div(HEAD, 64);
   static constexpr int Q_SLAB = ROWS * SLAB_ROW_BYTES, KV_SLAB = KEYS * SLAB_ROW_BYTES;
@@ -55,27 +46,6 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
   using TilePosition = RingPosition<Q_STAGES + 2>;
 
   static DEV int lane() { return threadIdx.x % 32; }
-  static DEV int box(const Params& p) { return Spec::LAYOUT == PAGED ? int(p.box) : KEYS; }
-
-  // Calls step(first row in the block, coordinates) for this lane's share of the boxes that hold any key.
-  template <class Step>
-  static DEV void each_box(const Params& p, const Sequence<Spec>& sequence, int head, int block, Step step) {
-    const int rows = least(sequence.keys.length - block * KEYS, KEYS);
-    for (int row = lane() * box(p); row < rows; row += 32 * box(p)) {
-      const KeyPlace place = sequence.place_of(p.problem, block * KEYS + row);
-      step(row, int4{0, head, place.row, place.page});
-    }
-  }
-
-  // Memory would stand idle between two kernels, so the first keys start for L2 before the last kernel ends.
-  // That one may still be writing the lengths, but then the only harm is a wasted prefetch.
-  static DEV void prefetch(const Params& p, const Tile& tile) {
-    for (int block = tile.last_block; block > tile.last_block - PREFETCH_KEYS / KEYS && block >= tile.first_block; --block)
-      each_box(p, tile.sequence, tile.kv_head, block, [&](int, int4 at) {
-        for (at.x = 0; at.x < HEAD; at.x += 64)
-          p.keys_and_values[K].prefetch_to_l2(at), p.keys_and_values[V].prefetch_to_l2(at);
-      });
-  }
 
   static DEV void load_queries(const Params& p, Shared& shared, RingPosition<Q_STAGES> at, const Tile& tile) {
     const u32 bytes = tile.tokens ? SLABS * SLAB_ROW_BYTES * u32(p.schedule.tokens * p.schedule.heads) : 0;
@@ -90,19 +60,20 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
     RingPosition<Q_STAGES> q_at;
     RingPosition<1> told;
     TilePosition at;
-    bool is_rehearsal = IS_DECODE && PREFETCH_KEYS;
-    if (!is_rehearsal) wait_for_previous_kernel<false>();
+    // The first tile is found while the kernel before still runs, and again only if that changed the lengths.
+    bool is_rehearsal = IS_DECODE;
+    if (!is_rehearsal) wait_for_previous_kernel();
+    const u64 rehearsed = is_rehearsal ? source.fingerprint(p.problem) : 0;
+    __syncwarp();  // the schedule must not be read before its fingerprint
     for (u32 ticket = blockIdx.x;;) {
       if (ticket == blockIdx.x) source.plan(p.problem, p.schedule);
       Tile& tile = shared.tiles[at.stage];
       const bool found = source.find(p.problem, p.schedule, ticket, tile);
       __syncwarp();
       if (is_rehearsal) {
-        if (found) prefetch(p, tile);
-        __syncwarp();
-        wait_for_previous_kernel<false>();
+        wait_for_previous_kernel();
         is_rehearsal = false;
-        continue;
+        if (source.fingerprint(p.problem) != rehearsed) continue;
       }
       if (lane() == 0) shared.streamers_ring.full[0].arrive(), load_queries(p, shared, q_at, tile);
       __syncwarp();
@@ -116,29 +87,32 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
   static DEV void stream(const Params& p, Shared& shared, int which) {
     const TensorMap& map = p.keys_and_values[which];
     Ring<STAGES>& ring = shared.kv_rings[which];
+    const int box = Spec::LAYOUT == PAGED ? int(p.box) : KEYS;
     Position at;
     TilePosition tile_at;
     for (RingPosition<1> told;; told.advance(), tile_at.advance()) {
       shared.streamers_ring.wait_until_full(told);
       const Tile& tile = shared.tiles[tile_at.stage];
-      if (tile.tokens == 0) return start_next_kernel();
+      if (tile.tokens == 0) return;
       const Sequence<Spec> sequence = tile.sequence;
       const int head = tile.kv_head, first = tile.first_block, last = tile.last_block;
       __syncwarp();
       if (last < first) shared.streamers_ring.release(0);
       for (int block = last; block >= first; --block, at.advance()) {
         if (block == least(first + LOOKAHEAD - 1, last)) shared.streamers_ring.release(0);
-        const u32 boxes = ceil_div<u32>(least(sequence.keys.length - block * KEYS, KEYS), box(p));
-        each_box(p, sequence, head, block, [&](int row, int4 corner) {
-          if (row < 32 * box(p)) ring.wait_until_empty(at);
-          if (row == 0) ring.full[at.stage].arrive_expecting(boxes * box(p) * SLABS * SLAB_ROW_BYTES);
+        const int rows = least(sequence.keys.length - block * KEYS, KEYS);
+        for (int row = lane() * box; row < rows; row += 32 * box) {  // a box to a lane
+          const KeyPlace place = sequence.place_of(p.problem, block * KEYS + row);
+          if (row < 32 * box) ring.wait_until_empty(at);
+          if (row == 0) ring.full[at.stage].arrive_expecting(ceil_div<u32>(rows, box) * box * SLABS * SLAB_ROW_BYTES);
 #pragma unroll
-          for (int slab = 0; slab < SLABS; ++slab, corner.x += 64) {
+          for (int slab = 0; slab < SLABS; ++slab) {
             const u32 target = shared_address(shared.keys_and_values[which][at.stage][slab]) + row * SLAB_ROW_BYTES;
+            const int4 corner = {slab * 64, head, place.row, place.page};
             if constexpr (IS_DECODE) map.stream(target, ring.full[at.stage], corner);
             else map.load(target, ring.full[at.stage], corner);
           }
-        });
+        }
         __syncwarp();
       }
     }
@@ -155,10 +129,10 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
 
     DEV int own_barrier() const { return 1 + CONSUMERS + group; }
     DEV void wait_for_turn() {
-      if constexpr (CONSUMERS > 1 && TURNS) sync_threads(1 + group, 2 * WARPGROUP);
+      if constexpr (CONSUMERS > 1) sync_threads(1 + group, 2 * WARPGROUP);
     }
     DEV void pass_turn() {
-      if constexpr (CONSUMERS > 1 && TURNS) signal_threads(1 + (group + 1) % CONSUMERS, 2 * WARPGROUP);
+      if constexpr (CONSUMERS > 1) signal_threads(1 + (group + 1) % CONSUMERS, 2 * WARPGROUP);
     }
     DEV void wait_for_keys() { shared.kv_rings[K].wait_until_full(k_at); }
 
@@ -216,7 +190,7 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
       start_scores();
       wgmma::wait<0>();
       finish_scores(last == first);
-      rows.weigh(scores, last);
+      rows.weigh(scores, last, rows.tile.is_clear(last * KEYS, KEYS));
       Rows::pack_weights(weights, scores);
       if constexpr (Spec::LAYOUT != DENSE) clear_values_from(rows.tile.sequence.keys.length - last * KEYS);
       if (last > first) wait_for_keys();
@@ -225,9 +199,10 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
         start_scores();
         start_values(rows);
         pass_turn();
+        const bool is_clear = rows.tile.is_clear(block * KEYS, KEYS);
         wgmma::wait<1>();
         finish_scores(block == first);
-        rows.weigh(scores, block);
+        rows.weigh(scores, block, is_clear);
         // The next wait for K stands here because it is a loop: ptxas would otherwise move the wait for
         // the values up above the softmax, and nothing would overlap.
         wgmma::pin(scores);
@@ -270,7 +245,7 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
       Barrier::publish_inits();
     }
     __syncthreads();
-    if (threadIdx.x >= 32) wait_for_previous_kernel<!LATE>();
+    if (threadIdx.x >= 32) wait_for_previous_kernel();
     const int group = warpgroup_index();
     if (group == 0) {
       if constexpr (MOVES_REGISTERS) give_up_registers<PRODUCER_REGISTERS>();

@@ -21,7 +21,6 @@ struct bf16 {
   u16 bits;
 };
 
-constexpr u32 ALL_LANES = 0xffffffff;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 constexpr bool IS_HOPPER = true;
 #else
@@ -41,7 +40,8 @@ template <class A, class B> struct Choose<false, A, B> {
 };
 template <bool FIRST, class A, class B> using Either = typename Choose<FIRST, A, B>::Type;
 
-template <class T> using Bits = Either<sizeof(T) == 1, u8, Either<sizeof(T) == 2, u16, Either<sizeof(T) == 4, u32, u64>>>;
+template <class T>
+using Bits = Either<sizeof(T) == 1, u8, Either<sizeof(T) == 2, u16, Either<sizeof(T) == 4, u32, u64>>>;
 
 template <class T> DEV Bits<T> bits_of(T x) {
   if constexpr (is_half<T>) return x.bits;
@@ -103,6 +103,18 @@ template <class T> DEV f32 unpack(u32 pair, int half) {
 template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector {
   T at[COUNT];
 };
+
+// To global memory in one access. The compiler would store a struct member by member.
+template <class Whole> DEV void store_whole(void* target, const Whole& value) {
+  u32 words[4] = {};
+  memcpy(words, &value, sizeof(Whole));
+  if constexpr (sizeof(Whole) == 16)
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+                 "r"(words[3]));
+  else if constexpr (sizeof(Whole) == 8)
+    asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(target), "r"(words[0]), "r"(words[1]));
+  else *static_cast<Bits<Whole>*>(target) = Bits<Whole>(words[0]);
+}
 
 template <class... Each> struct Types {
   static constexpr int COUNT = sizeof...(Each);

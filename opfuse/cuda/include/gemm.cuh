@@ -2,15 +2,56 @@
 #pragma once
 #include "point.cuh"
 
+// What a Body has unless it says otherwise.
+struct PlainEpilogue {
+  static constexpr int HEAD = 0;       // the columns are cut into heads of this many
+  static constexpr int PARTNER = 0;    // `apply` also gets `term` of the column at this distance, in runs of twice it
+  static constexpr u32 SCATTERED = 0;  // a bit for each output whose rows go to slots that the epilogue names
+};
+
+template <class Body> DEV constexpr int partner_of(int column, int distance = Body::PARTNER) {
+  return column % (2 * distance) < distance ? column + distance : column - distance;
+}
+
+struct ExtraStrides {
+  i64 head, slot, slots;
+};
+
 // The domain is [outer batch, inner batch, m, n]. With several splits, each takes a range of K and
 // writes its own copy of the outer batch.
 template <class Body> struct GemmProblem {
+  static constexpr int INPUTS = Body::Inputs::COUNT;
   i64 sizes[4], k, splits, k_per_split;
   Operand<4> a, b[Body::PRODUCTS];  // as [., ., m, k] and [., ., n, k]
   Operands<Body, 4> operands;
+  ExtraStrides extras[INPUTS + Body::Outputs::COUNT];
 
   DEV int m() const { return int(sizes[2]); }
   DEV int n() const { return int(sizes[3]); }
+
+  // Operands are numbered inputs first.
+  template <class Index> DEV i64 column_offset(int operand, Index column, i64 stride) const {
+    if constexpr (Body::HEAD == 0) return column * stride;
+    else return column / Body::HEAD * extras[operand].head + column % Body::HEAD * stride;
+  }
+
+  // Null for a slot that does not exist.
+  template <class T> DEV T* slot_address(int operand, i64 slot) const {
+    return u64(slot) < u64(extras[operand].slots)
+               ? static_cast<T*>(operands.all[operand].data) + slot * extras[operand].slot
+               : nullptr;
+  }
+};
+
+// One point of an epilogue, whose inputs have been loaded.
+template <class Body> struct EpiloguePoint {
+  Values<typename Body::Inputs> inputs;
+  Values<typename Body::Outputs> outputs;
+  i64 slots[Body::Outputs::COUNT];
+
+  template <int I> DEV auto read() { return get<I>(inputs); }
+  template <int I, class T> DEV void write(T value) { get<I>(outputs) = value; }
+  template <int I, class T> DEV void scatter(T value, i64 slot) { get<I>(outputs) = value, slots[I] = slot; }
 };
 
 struct GemmTile {
@@ -69,27 +110,32 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
   template <int I> using In = TypeAt<I, typename Body::Inputs>;
   template <int I> using Out = TypeAt<I, typename Body::Outputs>;
 
-  struct Point {
-    Values<typename Body::Inputs> inputs;
-    Values<typename Body::Outputs> outputs;
+  static constexpr int INPUTS = Body::Inputs::COUNT;
 
-    template <int I> DEV auto read() { return get<I>(inputs); }
-    template <int I> DEV void write(Compute<Out<I>> value) { get<I>(outputs) = value; }
-  } points[8];
+  EpiloguePoint<Body> points[8];
 
   // Calls step(first point, address, column stride, columns left) for each of the thread's four pairs.
-  template <Access HOW, class T, class Step>
-  static DEV void each_pair(const GemmProblem<Body>& p, const Operand<4>& operand, int4 corner, int right, Step step) {
+  template <Access HOW, class T, int OPERAND, class Step>
+  DEV void each_pair(const GemmProblem<Body>& p, int4 corner, int right, Step step) const {
+    const Operand<4>& operand = p.operands.all[OPERAND];
     const int lane = threadIdx.x % 32, column = corner.w + lane % 4 * 2;
     i64 stride = HOW == PAIRS ? 1 : operand.strides[3];
     if constexpr (HOW == SINGLY) forget(stride);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int where[] = {corner.x, corner.y, corner.z + lane / 4 + 8 * half};
-      T* row = operand.template address<T>(where) + column * stride;
-      const int left = where[2] < p.m() ? p.n() - column : 0;
-      step(2 * half, row + right * stride, stride, left - right);
-      step(2 * half + 4, row + (right + 8) * stride, stride, left - right - 8);
+      T* row = operand.template address<T>(where);
+      int left = where[2] < p.m() ? p.n() - column : 0;
+      if constexpr (Body::SCATTERED << INPUTS >> OPERAND & 1) {
+        row = p.template slot_address<T>(OPERAND, points[2 * half].slots[OPERAND - INPUTS]);
+        left = row ? left : 0;
+      }
+      auto at = [&](int across) {
+        return Body::HEAD ? row + p.column_offset(OPERAND, u32(column + across), stride)
+                          : row + column * stride + across * stride;
+      };
+      step(2 * half, at(right), stride, left - right);
+      step(2 * half + 4, at(right + 8), stride, left - right - 8);
     }
   }
 
@@ -100,7 +146,7 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
       constexpr Access HOW = InputAccess::at(I);
       using T = In<I>;
       if constexpr (HOW == SINGLY || HOW == PAIRS)
-        each_pair<HOW, T>(p, p.operands.input(I), corner, right, [&](int point, T* source, i64 stride, int left) {
+        each_pair<HOW, T, I>(p, corner, right, [&](int point, T* source, i64 stride, int left) {
           auto &first = get<I>(points[point].inputs), &second = get<I>(points[point + 1].inputs);
           if constexpr (HOW == SINGLY) {
             first = widen(left > 0 ? source[0] : T{}), second = widen(left > 1 ? source[stride] : T{});
@@ -115,11 +161,14 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
     });
   }
 
-  // `second` is the other product, where there are two.
-  template <class Accumulator> DEV void compute(const Accumulator* first, const Accumulator* second) {
+  // `second` is the other product, where there are two, or else the product at the `partner`'s points.
+  template <class Accumulator>
+  DEV void compute(const Accumulator* first, const Accumulator* second, EpilogueFragment& partner) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if constexpr (Body::PRODUCTS == 2) Body::apply(points[i], first[i], second[i]);
+      else if constexpr (Body::PARTNER == 1) Body::apply(points[i], first[i], Body::term(points[i ^ 1], first[i ^ 1]));
+      else if constexpr (Body::PARTNER > 1) Body::apply(points[i], first[i], Body::term(partner.points[i], second[i]));
       else Body::apply(points[i], first[i]);
     }
   }
@@ -130,7 +179,7 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
       constexpr Access HOW = OutputAccess::at(I) == TILE ? FOR_TILE : OutputAccess::at(I);
       using T = Out<I>;
       if constexpr (HOW == SINGLY || HOW == PAIRS)
-        each_pair<HOW, T>(p, p.operands.output(I), corner, right, [&](int point, T* target, i64 stride, int left) {
+        each_pair<HOW, T, INPUTS + I>(p, corner, right, [&](int point, T* target, i64 stride, int left) {
           const auto first = get<I>(points[point].outputs), second = get<I>(points[point + 1].outputs);
           if constexpr (HOW == SINGLY) {
             if (left > 0) target[0] = narrow<T>(first);
@@ -139,7 +188,7 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
             const u32 pair = pack<T>(first, second);
             if (left > 0) *reinterpret_cast<u32*>(target) = pair;
           } else {
-            if (left > 0) *reinterpret_cast<Vector<T, 2>*>(target) = {first, second};
+            if (left > 0) store_whole(target, Vector<T, 2>{first, second});
           }
         });
     });
@@ -150,9 +199,9 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
 template <class T> using TensorCoreSum = Either<is_float<T>, f32, i32>;
 
 // The epilogue of one split of K: it stores the sums as they are, for SumPartials.
-template <class T, int COUNT> struct PartialProducts {
+template <class T, class Sum, int COUNT> struct PartialProducts : PlainEpilogue {
   using Factor = T;
-  using Sum = TensorCoreSum<T>;
+  using Product = Sum;
   using Inputs = Types<>;
   using Outputs = Either<COUNT == 2, Types<Sum, Sum>, Types<Sum>>;
   static constexpr int PRODUCTS = COUNT;

@@ -2,13 +2,30 @@
 #pragma once
 #include "gemm.cuh"
 
-// Runs the epilogue at one point.
-template <class Body, class Sum>
-DEV void finish_point(const GemmProblem<Body>& p, const i64 (&where)[4], const Sum (&sums)[Body::PRODUCTS]) {
-  StridedPoint<Body, 4, 4, i64> point{&p.operands, {where[0], where[1], where[2], where[3]}};
-  if constexpr (Body::PRODUCTS == 2) Body::apply(point, sums[0], sums[1]);
-  else Body::apply(point, sums[0]);
-  point.store();
+template <class T, class Body> DEV T* address_at(const GemmProblem<Body>& p, int operand, const i64 (&where)[4]) {
+  const Operand<4>& held = p.operands.all[operand];
+  return held.address<T>({where[0], where[1], where[2]}) + p.column_offset(operand, where[3], held.strides[3]);
+}
+
+template <class Body> DEV EpiloguePoint<Body> load_point(const GemmProblem<Body>& p, const i64 (&where)[4]) {
+  EpiloguePoint<Body> point;
+  static_for<Body::Inputs::COUNT>(
+      [&](auto i) { get<i>(point.inputs) = widen(*address_at<TypeAt<i, typename Body::Inputs>>(p, i, where)); });
+  return point;
+}
+
+// Runs the epilogue at one point. `given` is what `apply` takes: the products, and any partner's term.
+template <class Body, class... Given>
+DEV void finish_point(const GemmProblem<Body>& p, const i64 (&where)[4], Given... given) {
+  EpiloguePoint<Body> point = load_point(p, where);
+  Body::apply(point, given...);
+  static_for<Body::Outputs::COUNT>([&](auto i) {
+    using T = TypeAt<i, typename Body::Outputs>;
+    constexpr int OPERAND = Body::Inputs::COUNT + i;
+    if constexpr (!(Body::SCATTERED >> i & 1)) *address_at<T>(p, OPERAND, where) = narrow<T>(get<i>(point.outputs));
+    else if (T* row = p.template slot_address<T>(OPERAND, point.slots[i]))
+      row[p.column_offset(OPERAND, where[3], p.operands.all[OPERAND].strides[3])] = narrow<T>(get<i>(point.outputs));
+  });
 }
 
 // A block takes 64 x 64 results, and a thread 4 x 4 of them.
@@ -60,35 +77,46 @@ template <class Body> struct PlainGemm {
 #pragma unroll
     for (int i = 0; i < EACH * EACH; ++i) {
       const i64 where[] = {tile[0], tile[1], tile[2] * SIDE + row + i / EACH, tile[3] * SIDE + column + i % EACH};
-      if (where[2] < p.sizes[2] && where[3] < p.sizes[3]) finish_point(p, where, sums[i]);
+      if (where[2] >= p.sizes[2] || where[3] >= p.sizes[3]) continue;
+      if constexpr (Body::PRODUCTS == 2) finish_point(p, where, sums[i][0], sums[i][1]);
+      else finish_point(p, where, sums[i][0]);
     }
   }
 };
 
-// Adds up the splits of K, always in the same order, and runs the epilogue.
+// Adds up the splits of K, always in the same order, and runs the epilogue. It also serves an epilogue whose
+// partners the product's own kernel cannot reach.
 template <class Body> struct SumPartials {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 1;
-  using Sum = TensorCoreSum<typename Body::Factor>;
+  using Sum = Compute<typename Body::Product>;
 
   struct Params {
     GemmProblem<Body> problem;
     Operand<4> partials[Body::PRODUCTS];
   };
 
-  static DEV void run(const Params& p) {
-    wait_for_previous_kernel();
-    u32 where[4];
-    unravel<0, 4>(blockIdx.x * THREADS + threadIdx.x, p.problem.sizes, where);
-    if (where[0] >= p.problem.sizes[0]) return;
-    Sum sums[Body::PRODUCTS] = {};
-#pragma unroll
-    for (int product = 0; product < Body::PRODUCTS; ++product) {
-      const Sum* partial = p.partials[product].template address<Sum>(where);
-      const i64 between_splits = p.problem.sizes[0] * p.partials[product].strides[0];
+  static DEV Sum sum_at(const Params& p, int product, const i64 (&where)[4]) {
+    const Sum* partial = p.partials[product].template address<Sum>(where);
+    const i64 between_splits = p.problem.sizes[0] * p.partials[product].strides[0];
+    Sum sum = 0;
 #pragma unroll 8
-      for (int split = 0; split < int(p.problem.splits); ++split)
-        sums[product] = op::add(sums[product], partial[split * between_splits]);
+    for (int split = 0; split < int(p.problem.splits); ++split) sum = op::add(sum, partial[split * between_splits]);
+    return sum;
+  }
+
+  static DEV void run(const Params& p) {
+    i64 where[4];
+    unravel<0, 4>(i64(blockIdx.x) * THREADS + threadIdx.x, p.problem.sizes, where);
+    wait_for_previous_kernel();
+    if (where[0] >= p.problem.sizes[0]) return;
+    if constexpr (Body::PRODUCTS == 2) {
+      finish_point(p.problem, where, sum_at(p, 0, where), sum_at(p, 1, where));
+    } else if constexpr (Body::PARTNER > 0) {
+      const i64 there[] = {where[0], where[1], where[2], partner_of<Body>(int(where[3]))};
+      EpiloguePoint<Body> partner = load_point(p.problem, there);
+      finish_point(p.problem, where, sum_at(p, 0, where), Body::term(partner, sum_at(p, 0, there)));
+    } else {
+      finish_point(p.problem, where, sum_at(p, 0, where));
     }
-    finish_point(p.problem, {where[0], where[1], where[2], where[3]}, sums);
   }
 };

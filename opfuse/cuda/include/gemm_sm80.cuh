@@ -55,7 +55,7 @@ template <class Body, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class O
       for (int i = 0; i < 4; ++i) {
         load_factor<T, A_K_MAJOR, false>(a[i], stage + down * SLAB, i, step);
         load_factor<T, B_K_MAJOR, true>(b[i], stage + (2 + (IS_PAIR ? i / 2 : across)) * SLAB,
-                                     IS_PAIR ? 2 * across + i % 2 : i, step);
+                                        IS_PAIR ? 2 * across + i % 2 : i, step);
       }
     }
 
@@ -130,7 +130,7 @@ template <class Body, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class O
         for (int i = 0; i < BATCH; ++i) fragments[i].load(p, {tile.outer, tile.inner, row, column}, 16 * i);
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
-          fragments[i].compute(sums[i], sums[i + ACROSS]);
+          fragments[i].compute(sums[i], sums[i + ACROSS], fragments[i]);
           fragments[i].store(p, {tile.out_outer, tile.inner, row, column}, 16 * i);
         }
       }

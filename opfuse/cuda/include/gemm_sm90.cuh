@@ -9,10 +9,6 @@
 #include "hopper.cuh"
 #include "wgmma.cuh"
 
-#ifndef LATE
-#define LATE 0
-#define PREFETCH_BYTES 0
-#endif
 // TILE_N counts the columns of all products. Few rows of A load fewer than a warpgroup's 64: the rows
 // after them then multiply whatever follows in shared memory, and are never stored.
 template <int TILE_M_, int TILE_N_, int K_SLABS_, int STAGES_, int CLUSTER_> struct Tiling {
@@ -31,16 +27,26 @@ struct HopperGemm {
   static constexpr int SLAB_K = SLAB_ROW_BYTES / sizeof(T), STAGE_K = Tiles::K_SLABS * SLAB_K;
   static constexpr int A_SLAB = TILE_M * SLAB_ROW_BYTES, B_SLAB = TILE_N * SLAB_ROW_BYTES;
   static constexpr int A_BYTES = Tiles::K_SLABS * A_SLAB, STAGE_BYTES = Tiles::K_SLABS * (A_SLAB + B_SLAB);
-  static constexpr int SQUARE_SLAB = 64 * SLAB_ROW_BYTES;
+  static constexpr int SQUARE_SLAB = 64 * SLAB_ROW_BYTES, PREFETCH_BYTES = 32768;
 
   static constexpr bool LOADS_TILE = InputAccess::count(TILE), STORES_TILE = OutputAccess::count(TILE);
   static constexpr bool BORROWS_STAGES = LOADS_TILE || STORES_TILE;
-  static constexpr int RESULT_SLABS = ceil_div(COLUMNS, 64), SLABS_PER_STAGE = 2;
+  static constexpr int RESULT_SLABS = ceil_div(COLUMNS, 64), SLABS_PER_STAGE = least(2, STAGE_BYTES / A_SLAB);
   static constexpr int ROW_INPUTS = InputAccess::count(ROW);
+
+  // A column and its partner must meet in one thread. So a tile that is narrower than a head SPREADS: it takes
+  // half its columns from each half of the head.
+  static constexpr bool SPREADS = COLUMNS < 2 * Body::PARTNER;
+  static constexpr int TO_PARTNER = SPREADS ? COLUMNS / 2 : Body::PARTNER;  // within the tile
+  static DEV constexpr int spread(int column) {
+    return SPREADS && column >= COLUMNS / 2 ? column - COLUMNS / 2 + Body::PARTNER : column;
+  }
 
   struct Params {
     TensorMap a, b[Body::PRODUCTS], tile_in, tile_out;
     GemmProblem<Body> problem;
+    i64 first_block, blocks;  // of the grid, which other products may share
+    i64 is_in_place;          // an output is also an input
   };
 
   struct Shared {
@@ -54,23 +60,30 @@ struct HopperGemm {
 
   // TMA is slow outside a tensor, so a tile at the edge moves back over its neighbour, and writes the same bits
   // there. For the same reason a factor with fewer rows than a tile has a shorter box.
-  static DEV int kept_inside(int first, int side, int size) { return least(first, greatest(size - side + 7, 0) / 8 * 8); }
+  static DEV int kept_inside(int first, int side, int size) {
+    return least(first, greatest(size - side + 7, 0) / 8 * 8);
+  }
   static DEV u32 stage_bytes_loaded(const GemmProblem<Body>& problem) {
     return STAGE_BYTES - (A_K_MAJOR ? greatest(TILE_M - problem.m(), 0) * Tiles::K_SLABS * SLAB_ROW_BYTES : 0);
   }
 
   // The blocks of a cluster take tiles one above another, and share their loads of B.
   using Order = TileOrder<TILE_M * CLUSTER, COLUMNS>;
-  static DEV GemmTile locate(const GemmProblem<Body>& problem, u32 number) {
-    GemmTile tile = Order(problem).locate(problem, number);
-    tile.row = kept_inside(tile.row + blockIdx.x % CLUSTER * TILE_M, TILE_M, problem.m());
-    tile.column = kept_inside(tile.column, COLUMNS, problem.n());
+  static DEV GemmTile locate(const Params& p, u32 number) {
+    GemmTile tile = Order(p.problem).locate(p.problem, number);
+    tile.row += blockIdx.x % CLUSTER * TILE_M;
+    if constexpr (SPREADS) tile.column -= tile.column % (2 * Body::PARTNER) / 2;
+    if (p.is_in_place) return tile;
+    tile.row = kept_inside(tile.row, TILE_M, p.problem.m());
+    tile.column = kept_inside(tile.column, SPREADS ? 0 : COLUMNS, p.problem.n());
     return tile;
   }
 
-  template <class Step> static DEV void each_tile(const GemmProblem<Body>& problem, Step step) {
-    for (u32 number = blockIdx.x / CLUSTER; number < Order(problem).count; number += gridDim.x / CLUSTER)
-      step(locate(problem, number));
+  static DEV u32 first_tile(const Params& p) { return (blockIdx.x - u32(p.first_block)) / CLUSTER; }
+
+  template <class Step> static DEV void each_tile(const Params& p, Step step) {
+    for (u32 number = first_tile(p); number < Order(p.problem).count; number += u32(p.blocks) / CLUSTER)
+      step(locate(p, number));
   }
 
   // A broadcast batch axis has size 1 in its tensor map.
@@ -80,11 +93,12 @@ struct HopperGemm {
 
   // This block's share of one slab of B.
   template <class Step> static DEV void each_box_of_b(const Params& p, const GemmTile& tile, int k, Step step) {
-    constexpr int PARTS = B_K_MAJOR ? greatest(CLUSTER, Body::PRODUCTS) : TILE_N / 64, PART_N = TILE_N / PARTS;
+    constexpr int PARTS = B_K_MAJOR ? greatest(CLUSTER, Body::PRODUCTS + SPREADS) : TILE_N / 64,
+                  PART_N = TILE_N / PARTS;
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
       if (part * CLUSTER / PARTS != blockIdx.x % CLUSTER) continue;
-      const int product = part * PART_N / COLUMNS, n = tile.column + part * PART_N % COLUMNS;
+      const int product = part * PART_N / COLUMNS, n = tile.column + spread(part * PART_N % COLUMNS);
       step(p.b[product], box(p.problem.b[product], tile, B_K_MAJOR ? k : n, B_K_MAJOR ? n : k),
            part * PART_N * SLAB_ROW_BYTES);
     }
@@ -106,9 +120,9 @@ struct HopperGemm {
 
   // Memory would stand idle between two kernels. L2 is coherent, so this is safe before the last one ends.
   static DEV void prefetch_weights(const Params& p) {
-    const GemmTile tile = locate(p.problem, blockIdx.x / CLUSTER);
-    const int slab = threadIdx.x % 32, k = tile.first_k + slab * SLAB_K;
-    if (slab < PREFETCH_BYTES / B_SLAB && k < tile.last_k)
+    const GemmTile tile = locate(p, first_tile(p));
+    const int end = least(tile.first_k + PREFETCH_BYTES / B_SLAB * SLAB_K, tile.last_k);
+    for (int k = tile.first_k + threadIdx.x % 32 * SLAB_K; k < end; k += 32 * SLAB_K)
       each_box_of_b(p, tile, k, [](const TensorMap& map, int4 at, int) { map.prefetch_to_l2(at); });
   }
 
@@ -123,7 +137,7 @@ struct HopperGemm {
 
   static DEV void produce(const Params& p, Shared& shared) {
     Position at;
-    each_tile(p.problem, [&](const GemmTile& tile) {
+    each_tile(p, [&](const GemmTile& tile) {
       // The residual starts on its way to L2 early enough to have arrived, and late enough to stay.
       const int prefetch_k = tile.first_k + greatest(ceil_div(tile.last_k - tile.first_k, STAGE_K) - 8, 0) * STAGE_K;
       for (int k = tile.first_k; k < tile.last_k; k += STAGE_K, at.advance()) {
@@ -173,7 +187,7 @@ struct HopperGemm {
 #pragma unroll
           for (int j = 0; j < 2; ++j) {
             const int row = least(tile.row + first_row() + thread() % 32 / 4 + 8 * j, p.problem.m() - 1);
-            const int column = least(tile.column + 2 * thread() + j, p.problem.n() - 1);
+            const int column = least(tile.column + spread(2 * thread() + j), p.problem.n() - 1);
             const int where[] = {tile.outer, tile.inner, HOW == ROW ? 0 : row, HOW == ROW ? column : 0};
             get<i>(early[j]) =
                 widen(*p.problem.operands.input(i).template address<typename Fragment::template In<i>>(where));
@@ -252,7 +266,7 @@ struct HopperGemm {
     // Up to 64 columns. Fragments go in batches: all the loads, then all the arithmetic.
     template <int SLAB> DEV void finish_slab(const GemmTile& tile, u32 slab) {
       constexpr int FRAGMENTS = least(COLUMNS - SLAB * 64, 64) / 16;
-      constexpr int INPUTS = Body::Inputs::COUNT - InputAccess::count(COLUMN);
+      constexpr int INPUTS = Body::Inputs::COUNT - InputAccess::count(COLUMN) + (Body::PARTNER ? 3 : 0);
       constexpr int MOST = INPUTS <= 1 || (INPUTS <= 2 && TILE_N <= 128) ? 4 : INPUTS <= 3 ? 2 : 1;
       constexpr int BATCH = FRAGMENTS % 2 ? 1 : least(FRAGMENTS, MOST);
 #pragma unroll
@@ -261,15 +275,22 @@ struct HopperGemm {
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
           const int column = SLAB * 64 + (first + i) * 16;
-          fragments[i].load(p.problem, {tile.outer, tile.inner, tile.row + first_row(), tile.column}, column);
+          fragments[i].load(p.problem, {tile.outer, tile.inner, tile.row + first_row(), tile.column}, spread(column));
           gather(fragments[i], column, slab + fragment_offset(first_row(), first + i));
         }
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
           const int column = SLAB * 64 + (first + i) * 16;
-          fragments[i].compute(sums + column / 2, sums + (column + COLUMNS) / 2);
+          int second = column + COLUMNS;
+          Fragment partner;
+          if constexpr (Body::PARTNER > 1) {
+            second = partner_of<Body>(column, TO_PARTNER);
+            partner.load(p.problem, {tile.outer, tile.inner, tile.row + first_row(), tile.column}, spread(second));
+            gather(partner, second, 0);
+          }
+          fragments[i].compute(sums + column / 2, sums + second / 2, partner);
           const int4 corner = {tile.out_outer, tile.inner, tile.row + first_row(), tile.column};
-          fragments[i].template store<is_whole(SLAB) ? TILE : PAIRS>(p.problem, corner, column);
+          fragments[i].template store<is_whole(SLAB) ? TILE : PAIRS>(p.problem, corner, spread(column));
           if constexpr (is_whole(SLAB)) stage_result(fragments[i], slab + fragment_offset(first_row(), first + i));
         }
       }
@@ -298,7 +319,7 @@ struct HopperGemm {
     }
 
     DEV void run() {
-      each_tile(p.problem, [&](const GemmTile& tile) {
+      each_tile(p, [&](const GemmTile& tile) {
         load_early(tile);
         multiply(tile);
         share_rows();
@@ -312,8 +333,7 @@ struct HopperGemm {
   };
 
   static DEV void run(const Params& p) {
-    static_assert(!BORROWS_STAGES || (TILE_M % 64 == 0 &&
-                                      least(SLABS_PER_STAGE, RESULT_SLABS) * A_SLAB <= STAGE_BYTES));
+    static_assert(!BORROWS_STAGES || TILE_M % 64 == 0);
     Shared& shared = dynamic_shared<Shared>();
     if (threadIdx.x == 0) {
       p.a.prefetch_descriptor();
@@ -323,18 +343,49 @@ struct HopperGemm {
     }
     if (threadIdx.x / 32 == 1) prefetch_weights(p);
     sync_cluster<CLUSTER>();
-    wait_for_previous_kernel<!LATE>();
+    wait_for_previous_kernel();
     const int group = warpgroup_index();
     if (group == 0) {
       if constexpr (CONSUMERS > 1) give_up_registers<40>();
-      if (threadIdx.x == 0) {
-        produce(p, shared);
-        if (LATE) start_next_kernel();
-      }
+      if (threadIdx.x == 0) produce(p, shared);
     } else {
       if constexpr (CONSUMERS > 1) claim_registers<232>();
       Consumer{p, shared, group - 1}.run();
     }
     if constexpr (CLUSTER > 1) sync_cluster<CLUSTER>();  // the other block may still arrive on our barriers
   }
+};
+
+// Several products in one launch, each on its own range of blocks. Neighbours of one type share their code.
+template <class First, class... Rest> struct SideBySide {
+  using Others = SideBySide<Rest...>;
+  using Own = typename First::Params;
+  static constexpr int THREADS = First::THREADS, BLOCKS_PER_SM = First::BLOCKS_PER_SM;
+  static constexpr int SHARED_BYTES = greatest(First::SHARED_BYTES, Others::SHARED_BYTES);
+
+  struct Params {
+    Own first;
+    typename Others::Params rest;
+  };
+
+  static DEV void run(const Params& p) { run_one(p, &p.first); }
+
+  static DEV void run_one(const Params& p, const Own* chosen) {
+    const bool is_later = blockIdx.x >= p.first.first_block + p.first.blocks;
+    if constexpr (is_same<Own, typename Others::Own>) Others::run_one(p.rest, is_later ? &p.rest.first : chosen);
+    else if (is_later) Others::run(p.rest);
+    else First::run(*chosen);
+  }
+};
+
+template <class Last> struct SideBySide<Last> {
+  using Own = typename Last::Params;
+  static constexpr int SHARED_BYTES = Last::SHARED_BYTES;
+
+  struct Params {
+    Own first;
+  };
+
+  static DEV void run(const Params& p) { Last::run(p.first); }
+  static DEV void run_one(const Params&, const Own* chosen) { Last::run(*chosen); }
 };

@@ -128,9 +128,6 @@ struct alignas(64) TensorMap {
 
   // For what nothing will read again soon: it leaves L2 first.
   DEV void stream(u32 target, Barrier& done, int4 at) const {
-#ifdef NO_HINT
-    return load(target, done, at);
-#endif
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile(

@@ -32,13 +32,14 @@ template <class Body, int AXES, class How> struct TransposingMap {
 
   struct Params {
     Domain<Body, AXES, AXES> domain;
-    i64 blocks[AXES];
+    i64 blocks[AXES + 1];  // the last counts a band of them down, so that both sides are read and written in order
   };
 
   static DEV void run(const Params& p) {
     wait_for_previous_kernel();
-    u32 block[AXES];
-    unravel<0, AXES>(blockIdx.x, p.blocks, block);
+    u32 block[AXES + 1];
+    unravel<0, AXES + 1>(blockIdx.x, p.blocks, block);
+    block[AXES - 2] = block[AXES - 2] * u32(p.blocks[AXES]) + block[AXES];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     Row rows[WIDTH];
 #pragma unroll
@@ -46,8 +47,8 @@ template <class Body, int AXES, class How> struct TransposingMap {
       rows[i] = {&p.domain.operands, {}, WIDTH};
 #pragma unroll
       for (int axis = 0; axis < AXES - 2; ++axis) rows[i].coordinates[axis] = block[axis];
-      rows[i].coordinates[AXES - 2] = (i64(block[AXES - 2]) * SIDE + warp % 4 * 4 + lane / 8) * WIDTH + i;
-      rows[i].coordinates[AXES - 1] = (i64(block[AXES - 1]) * SIDE + warp / 4 * 8 + lane % 8) * WIDTH;
+      rows[i].coordinates[AXES - 2] = (i64(block[AXES - 2]) * SIDE + warp % 4 * 4 + lane % 4) * WIDTH + i;
+      rows[i].coordinates[AXES - 1] = (i64(block[AXES - 1]) * SIDE + warp / 4 * 8 + lane / 4) * WIDTH;
     }
     const auto& corner = rows[0].coordinates;
     if (corner[AXES - 2] >= p.domain.sizes[AXES - 2] || corner[AXES - 1] >= p.domain.length) return;
@@ -59,7 +60,8 @@ template <class Body, int AXES, class How> struct TransposingMap {
         Packed<T, WIDTH> columns[WIDTH];
 #pragma unroll
         for (int j = 0; j < WIDTH; ++j)
-          columns[j] = *reinterpret_cast<Packed<T, WIDTH>*>(operand.template address<T>(corner) + j * operand.strides[AXES - 1]);
+          columns[j] =
+              *reinterpret_cast<Packed<T, WIDTH>*>(operand.template address<T>(corner) + j * operand.strides[AXES - 1]);
 #pragma unroll
         for (int i = 0; i < WIDTH; ++i)
           get<index>(rows[i].inputs) = Packed<T, WIDTH>::of([&](int j) { return columns[j].at(i); });

@@ -111,7 +111,7 @@ DEV f32 div(f32 a, f32 b) {
 }
 DEV f32 exp(f32 x) { return exp2(x * LOG2_E); }
 DEV f32 sigmoid(f32 x) { return reciprocal(1.f + exp(-x)); }
-DEV f32 silu(f32 x) { return x * sigmoid(x); }
+DEV f32 silu(f32 x) { return fmaf(0.5f * x, tanh(0.5f * x), 0.5f * x); }
 
 // The normal distribution's tail by Abramowitz and Stegun's 7.1.26, good to 1e-7.
 DEV f32 gelu_none(f32 x) {
@@ -128,3 +128,18 @@ DEV f32 gelu_tanh(f32 x) {
 }
 
 }  // namespace approx
+
+// kernel.rotate. The angle grows with the position, so it is taken in f64, and loses its whole turns there.
+template <class T> DEV Compute<T> rotate(Compute<T> x, Compute<T> y, f64 position, f64 frequency) {
+  Compute<T> sine, cosine;
+  if constexpr (is_same<T, f64>) {
+    sincos(position * frequency, &sine, &cosine);
+  } else {
+    constexpr f64 TURNS_PER_RADIAN = 0.15915494309189535, DROPS_THE_FRACTION = 0x1.8p52;
+    const f64 turns = position * TURNS_PER_RADIAN * frequency;
+    const f32 part = f32(turns - (turns + DROPS_THE_FRACTION - DROPS_THE_FRACTION));
+    if constexpr (is_half<T>) sine = __sinf(6.283185307f * part), cosine = __cosf(6.283185307f * part);
+    else sincospif(2.f * part, &sine, &cosine);
+  }
+  return x * cosine + y * sine;
+}

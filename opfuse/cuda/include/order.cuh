@@ -7,7 +7,11 @@ template <class T, bool DESCENDING> struct Order {
   using Key = Either<sizeof(T) == 8, u64, u32>;
   static constexpr int BITS = 8 * sizeof(T);
   static constexpr Key SIGN = Key(1) << (BITS - 1), ALL = SIGN | (SIGN - 1), FLIP = DESCENDING ? ALL : 0;
-  static constexpr int FRACTION_BITS = is_same<T, f16> ? 10 : is_same<T, bf16> ? 7 : is_same<T, f32> ? 23 : is_same<T, f64> ? 52 : 0;
+  static constexpr int FRACTION_BITS = is_same<T, f16>    ? 10
+                                       : is_same<T, bf16> ? 7
+                                       : is_same<T, f32>  ? 23
+                                       : is_same<T, f64>  ? 52
+                                                          : 0;
   static constexpr Key INFINITE = (SIGN - 1) >> FRACTION_BITS << FRACTION_BITS;
 
   static DEV Key key_of(T x) {

@@ -142,8 +142,8 @@ template <class Body, int AXES, int RANK, class Index, class How> struct Run {
     using T = typename Base::template Out<I>;
     T* target = address<T, HOW>(operands->output(I));
     if ((HOW == WIDE || HOW == BACKWARD) && has(WIDTH - 1)) {
-      *reinterpret_cast<Held<T>*>(HOW == WIDE ? target : target - (WIDTH - 1)) =
-          Held<T>::narrowed([&](int i) { return get<I>(points[HOW == WIDE ? i : WIDTH - 1 - i].results); });
+      store_whole(HOW == WIDE ? target : target - (WIDTH - 1),
+                  Held<T>::narrowed([&](int i) { return get<I>(points[HOW == WIDE ? i : WIDTH - 1 - i].results); }));
     } else {
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i)
@@ -159,11 +159,12 @@ template <class Body, int AXES, int RANK, class Index, class How> struct Run {
 #pragma unroll
     for (int i = 1; i < WIDTH; ++i) is_wide &= points[i].targets[I] == first + i;
     if (is_wide) {
-      *reinterpret_cast<Held<T>*>(first) = Held<T>::narrowed([&](int i) { return get<I>(points[i].results); });
+      store_whole(first, Held<T>::narrowed([&](int i) { return get<I>(points[i].results); }));
     } else {
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i)
-        if (has(i) && points[i].targets[I]) *static_cast<T*>(points[i].targets[I]) = narrow<T>(get<I>(points[i].results));
+        if (has(i) && points[i].targets[I])
+          *static_cast<T*>(points[i].targets[I]) = narrow<T>(get<I>(points[i].results));
     }
   }
 };

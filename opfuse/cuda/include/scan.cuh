@@ -33,19 +33,22 @@ template <class Body, int AXES, int RANK, class How, int LANES, int RUNS> struct
   using OneRun = Run<Body, AXES, RANK, i64, How>;
   static constexpr int WIDTH = How::WIDTH, LENGTH = RUNS * LANES * WIDTH;
 
-  OneRun first;
+  const ScanParams<Body, AXES, RANK>& p;
+  i64 first[AXES];  // this lane's first point
+  int count;        // from there on
   T items[RUNS][WIDTH];
 
-  DEV Stretch(const ScanParams<Body, AXES, RANK>& p, i64 row, i64 start) {
-    first.operands = &p.domain.operands;
-    unravel<0, AXES - 1>(row, p.domain.sizes, first.coordinates);
-    const i64 own_start = first.coordinates[AXES - 1] = start + threadIdx.x % LANES * WIDTH;
-    first.count = row < p.rows ? int(least<i64>(p.domain.length - own_start, LENGTH)) : 0;
+  DEV void place(i64 row, i64 start) {
+    unravel<0, AXES - 1>(row, p.domain.sizes, first);
+    first[AXES - 1] = start + threadIdx.x % LANES * WIDTH;
+    count = row < p.rows ? int(least<i64>(p.domain.length - first[AXES - 1], LENGTH)) : 0;
   }
 
   DEV OneRun run(int number) const {
-    OneRun run = first;
-    run.coordinates[AXES - 1] += number * LANES * WIDTH, run.count -= number * LANES * WIDTH;
+    OneRun run{&p.domain.operands, {}, count - number * LANES * WIDTH};
+#pragma unroll
+    for (int axis = 0; axis < AXES; ++axis) run.coordinates[axis] = first[axis];
+    run.coordinates[AXES - 1] += number * LANES * WIDTH;
     return run;
   }
 
@@ -109,7 +112,8 @@ template <class Body, int AXES, int RANK, class How, int LANES, int RUNS> struct
     Carry carry = Body::Fold::template identity<Carry>();
 #pragma unroll 1
     for (i64 start = 0; start < p.domain.length; start += Part::LENGTH) {
-      Part part(p, (i64(blockIdx.x) * THREADS + threadIdx.x) / LANES, start);
+      Part part{p};
+      part.place((i64(blockIdx.x) * THREADS + threadIdx.x) / LANES, start);
       part.load();
       const Carry total = part.scan();
       part.store(typename Part::T(carry));
@@ -128,32 +132,35 @@ template <class Body, int AXES, int RANK, class How, int WARPS, int RUNS, int RE
   using T = typename Part::T;
   using Carry = Total<T>;
 
-  static DEV Part part_of(const Params& p, u32 block) {
-    return Part(p, block / u32(p.tiles), (i64(block % u32(p.tiles)) * WARPS + threadIdx.x / 32) * Part::LENGTH);
+  static DEV void place(const Params& p, Part& part, u32 block) {
+    forget(block);
+    part.place(block / u32(p.tiles), (i64(block % u32(p.tiles)) * WARPS + threadIdx.x / 32) * Part::LENGTH);
   }
 
   static DEV void run(const Params& p) {
     __shared__ T warp_totals[WARPS];
     __shared__ Carry shared_carry;
     const int warp = threadIdx.x / 32;
-    Part part = part_of(p, blockIdx.x);
+    Part part{p};
+    place(p, part, blockIdx.x);
     wait_for_previous_kernel();
     const u32 launch = p.tiles > 1 && threadIdx.x == 0 ? join_launch(p.state) : 0;
     part.load();
     const T own = part.scan();
     if (threadIdx.x % 32 == 0) warp_totals[warp] = own;
     __syncthreads();
-    if (p.ahead) part_of(p, blockIdx.x + u32(p.ahead)).prefetch();
+    if (p.ahead) place(p, part, blockIdx.x + u32(p.ahead)), part.prefetch();
 
     T total = warp_totals[threadIdx.x % WARPS];
     const T warps_before = shuffle(scan_lanes<Fold, WARPS>(total), warp);
-    if (p.tiles == 1) return part.store(warps_before);
-    if (warp == 0) {
+    if (warp == 0 && p.tiles > 1) {
       const u32 tile = blockIdx.x % u32(p.tiles);
-      const Carry carry = LookBack<Fold, Carry>(p.state, blockIdx.x - tile, shuffle(launch, 0)).total_before(tile, total);
+      const Carry carry =
+          LookBack<Fold, Carry>(p.state, blockIdx.x - tile, shuffle(launch, 0)).total_before(tile, total);
       if (threadIdx.x == 0) shared_carry = carry;
     }
-    __syncthreads();
-    part.store(T(Fold::combine(shared_carry, Carry(warps_before))));
+    if (p.tiles > 1) __syncthreads();
+    place(p, part, blockIdx.x);
+    part.store(p.tiles > 1 ? T(Fold::combine(shared_carry, Carry(warps_before))) : warps_before);
   }
 };

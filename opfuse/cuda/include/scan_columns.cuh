@@ -1,11 +1,13 @@
-// kernel.scan along the axis before the last. A tile is ACROSS runs wide, and each thread takes DEPTH rows of
-// one run. With many strips of columns, a block walks all the way down one. With few, a block takes one tile,
-// and looks back for each of its columns.
+// kernel.scan along the axis before the last: a block to a tile, which is ACROSS runs wide, and in which each
+// thread takes DEPTH rows of one run. Blocks start a whole row of tiles at a time, so memory is read in order.
 #pragma once
 #include "scan.cuh"
 
-template <class Body, int AXES, int RANK, class How, int WARPS, int ACROSS, int DEPTH, bool WALKS> struct ScanColumns {
-  static constexpr int THREADS = 32 * WARPS, BLOCKS_PER_SM = 1, WIDTH = How::WIDTH;
+// With many strips of columns, each tile can simply wait for the one above it, CHAINED. With few, the chains
+// would be too slow, and a tile looks back for each of its columns.
+template <class Body, int AXES, int RANK, class How, int WARPS, int ACROSS, int DEPTH, bool CHAINED, int RESIDENT>
+struct ScanColumns {
+  static constexpr int THREADS = 32 * WARPS, BLOCKS_PER_SM = RESIDENT, WIDTH = How::WIDTH;
   static constexpr int ROWS = THREADS / ACROSS * DEPTH, COLUMNS = ACROSS * WIDTH, ALONG = AXES - 2;
   using Params = ScanParams<Body, AXES, RANK>;
   using OneRun = Run<Body, AXES, RANK, i64, How>;
@@ -29,66 +31,82 @@ template <class Body, int AXES, int RANK, class How, int WARPS, int ACROSS, int 
     return run;
   }
 
-  // Warps share out the columns. For each, a lane stands for one warp's rows.
-  static DEV void scan_warps(const Params& p, Shared& shared, u32 strip, u32 tile, Carry (&carries)[ceil_div(COLUMNS, WARPS)]) {
+  // A thread to a column.
+  static DEV void follow_chain(const Params& p, Shared& shared, u32 strip, u32 tile) {
+    for (int column = threadIdx.x; column < COLUMNS; column += THREADS) {
+      T total = Fold::template identity<T>();
+#pragma unroll 8
+      for (int warp = 0; warp < WARPS; ++warp) total = Fold::combine(total, shared.totals[warp][column]);
+      LookBack<Fold, Carry> chain(p.state, i64(strip) * COLUMNS + column, shared.launch);
+      const Carry carry = p.tiles > 1 ? chain.pass_along(tile, total) : Fold::template identity<Carry>();
+      total = Fold::template identity<T>();
+#pragma unroll 8
+      for (int warp = 0; warp < WARPS; ++warp) {
+        const T own = shared.totals[warp][column];
+        shared.totals[warp][column] = Fold::combine(T(carry), total);
+        total = Fold::combine(total, own);
+      }
+    }
+  }
+
+  // A warp to a column, and a lane for each warp's rows.
+  static DEV void look_back(const Params& p, Shared& shared, u32 strip, u32 tile) {
     const int lane = threadIdx.x % 32;
-#pragma unroll(WALKS ? COLUMNS : 1)
-    for (int turn = 0; turn < ceil_div(COLUMNS, WARPS); ++turn) {
-      const int column = turn * WARPS + threadIdx.x / 32;
-      if (column >= COLUMNS) break;
+    for (int column = threadIdx.x / 32; column < COLUMNS; column += WARPS) {
       T total = shared.totals[lane % WARPS][column];
       const T before = scan_lanes<Fold, WARPS>(total);
-      Carry carry;
-      if constexpr (WALKS) carry = carries[turn], carries[turn] = Fold::combine(carry, Carry(total));
-      else carry = LookBack<Fold, Carry>(p.state, (i64(strip) * COLUMNS + column) * p.tiles, shared.launch).total_before(tile, total);
+      const LookBack<Fold, Carry> chain(p.state, (i64(strip) * COLUMNS + column) * p.tiles, shared.launch);
+      const Carry carry = chain.total_before(tile, total);
       __syncwarp();
-      if (lane < WARPS) shared.totals[lane][column] = T(Fold::combine(carry, Carry(before)));
+      if (lane < WARPS) shared.totals[lane][column] = Fold::combine(T(carry), before);
     }
   }
 
   static DEV void run(const Params& p) {
     __shared__ Shared shared;
-    const u32 strip = blockIdx.x % u32(p.rows);
-    Carry carries[ceil_div(COLUMNS, WARPS)];
-#pragma unroll
-    for (Carry& carry : carries) carry = Fold::template identity<Carry>();
+    const u32 strip = blockIdx.x % u32(p.rows), tile = blockIdx.x / u32(p.rows);
     wait_for_previous_kernel();
-    if (!WALKS && threadIdx.x == 0) shared.launch = join_launch(p.state);
+    const u32 launch = p.tiles > 1 && threadIdx.x == 0 ? join_launch(p.state, CHAINED ? u32(p.tiles) : 1) : 0;
 
-    u32 tile = blockIdx.x / u32(p.rows);
-    do {
-      OneRun runs[DEPTH];
-      T items[DEPTH][WIDTH], lanes_before[WIDTH];
+    OneRun runs[DEPTH];
+    T items[DEPTH][WIDTH], before[WIDTH];
 #pragma unroll
-      for (int d = 0; d < DEPTH; ++d) (runs[d] = run_at(p, strip, tile, d)).load();
-      T* warp_totals = shared.totals[threadIdx.x / 32] + threadIdx.x % ACROSS * WIDTH;
+    for (int d = 0; d < DEPTH; ++d) (runs[d] = run_at(p, strip, tile, d)).load();
+    T* warp_totals = shared.totals[threadIdx.x / 32] + threadIdx.x % ACROSS * WIDTH;
 #pragma unroll
-      for (int i = 0; i < WIDTH; ++i) {
-        T total = Fold::template identity<T>();
-#pragma unroll
-        for (int d = 0; d < DEPTH; ++d) {
-          auto at = runs[d].point(i);
-          const T before = total;
-          total = Fold::combine(total, Body::term(at));
-          items[d][i] = Body::EXCLUSIVE ? before : total;
-        }
-        lanes_before[i] = scan_lanes<Fold, 32, ACROSS>(total);
-        __syncwarp();  // the last tile's have been read
-        if (threadIdx.x % 32 < ACROSS) warp_totals[i] = total;
-      }
-#pragma unroll
-      for (int d = 0; d < DEPTH; ++d)
-        if (p.ahead) run_at(p, strip, i64(tile) + p.ahead, d).prefetch();
-      __syncthreads();
-      scan_warps(p, shared, strip, tile, carries);
-      __syncthreads();
-#pragma unroll
-      for (int i = 0; i < WIDTH; ++i) lanes_before[i] = Fold::combine(warp_totals[i], lanes_before[i]);
+    for (int i = 0; i < WIDTH; ++i) {
+      T total = Fold::template identity<T>();
 #pragma unroll
       for (int d = 0; d < DEPTH; ++d) {
-        runs[d].load();
-        runs[d].finish([&](auto& at) { Body::apply(at, Fold::combine(lanes_before[at.number], items[d][at.number])); });
+        auto at = runs[d].point(i);
+        const T earlier = total;
+        total = Fold::combine(total, Body::term(at));
+        items[d][i] = Body::EXCLUSIVE ? earlier : total;
       }
-    } while (WALKS && ++tile < u32(p.tiles));
+      const T lanes_before = scan_lanes<Fold, 32, ACROSS>(total);
+#pragma unroll
+      for (int d = 0; d < DEPTH; ++d) items[d][i] = Fold::combine(lanes_before, items[d][i]);
+      if (threadIdx.x % 32 < ACROSS) warp_totals[i] = total;
+    }
+    if (threadIdx.x == 0) shared.launch = launch;
+    __syncthreads();
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d)
+      if (const u32 later = blockIdx.x + u32(p.ahead); p.ahead)
+        run_at(p, later % u32(p.rows), later / u32(p.rows), d).prefetch();
+    if constexpr (CHAINED) follow_chain(p, shared, strip, tile);
+    else look_back(p, shared, strip, tile);
+    __syncthreads();
+
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) before[i] = warp_totals[i];
+    u32 own_tile = tile;
+    forget(own_tile);
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d) {
+      OneRun run = run_at(p, strip, own_tile, d);
+      run.load();
+      run.finish([&](auto& at) { Body::apply(at, Fold::combine(before[at.number], items[d][at.number])); });
+    }
   }
 };

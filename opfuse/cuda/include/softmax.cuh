@@ -9,6 +9,9 @@ DEV constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 // Raw scores get `scale` here, folded into the exponent's one FMA. SCALED ones already have it, and may
 // be as low as a float goes, which that FMA would overflow on.
 template <bool SCALED> struct OnlineSoftmax {
+  // A LAZY peak stays put until a weight would pass 2 to this power, so the sums seldom need to shrink.
+  static constexpr f32 HEADROOM = 6.f;
+
   f32 to_exponent;
   f32 peak[2] = {-infinity(), -infinity()};
   f32 total[2] = {};  // this thread's share of it, until `finish`
@@ -33,7 +36,7 @@ template <bool SCALED> struct OnlineSoftmax {
   }
 
   // Turns scores into weights, in place.
-  template <int COUNT> DEV void absorb(f32 (&scores)[COUNT]) {
+  template <bool LAZY, int COUNT> DEV void absorb(f32 (&scores)[COUNT]) {
     f32 higher[2] = {peak[0], peak[1]}, base[2];
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) higher[row_of(i)] = fmaxf(higher[row_of(i)], scores[i]);
@@ -41,7 +44,8 @@ template <bool SCALED> struct OnlineSoftmax {
     for (int row = 0; row < 2; ++row) {
       higher[row] = fmaxf(higher[row], shuffle_xor(higher[row], 1));
       higher[row] = fmaxf(higher[row], shuffle_xor(higher[row], 2));
-      base[row] = raise_peak(row, higher[row]);
+      const bool rises = !LAZY || (higher[row] - peak[row]) * to_exponent > HEADROOM;
+      base[row] = raise_peak(row, rises ? higher[row] : peak[row]);
     }
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {

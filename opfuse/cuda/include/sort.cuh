@@ -137,7 +137,8 @@ template <class Spec, int RANK, int THREADS> struct MergeStretches : MergeSort<S
     __shared__ u32 shares[2];
     const u32 length = u32(p.length), half = u32(p.sorted / 2), row_tiles = ceil_div<u32>(length, TILE);
     const u32 row = blockIdx.x / row_tiles, start = blockIdx.x % row_tiles * TILE, skipped = start & (2 * half - 1);
-    const u32 first = start - skipped, a_length = least(half, length - first), b_length = least(half, length - first - a_length);
+    const u32 first = start - skipped, a_length = least(half, length - first),
+              b_length = least(half, length - first - a_length);
     const int count = least<u32>(TILE, length - start);
     const Item *a = p.source + row * p.length + first, *b = a + a_length;
     wait_for_previous_kernel();

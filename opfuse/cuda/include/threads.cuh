@@ -2,6 +2,15 @@
 #pragma once
 #include "core.cuh"
 
+constexpr u32 ALL_LANES = 0xffffffff;
+
+// For use outside a main loop: the compiler cannot keep what derives from it in registers through the loop.
+DEV u32 thread_index_anew() {
+  u32 index = threadIdx.x;
+  forget(index);
+  return index;
+}
+
 template <class T> DEV T shuffle(T x, int lane) { return T(__shfl_sync(ALL_LANES, +x, lane)); }
 template <class T> DEV T shuffle_up(T x, int distance) { return T(__shfl_up_sync(ALL_LANES, +x, distance)); }
 template <class T> DEV T shuffle_xor(T x, int mask) { return T(__shfl_xor_sync(ALL_LANES, +x, mask)); }
@@ -36,12 +45,7 @@ DEV void load_relaxed(const u64* words, u64& first, u64& second) {
 
 DEV void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-DEV void start_next_kernel() {
-  if constexpr (IS_HOPPER) asm volatile("griddepcontrol.launch_dependents;");
-}
-
 // On Hopper a kernel starts while the one before it drains. It must touch no global memory until here.
-template <bool STARTS_NEXT = true> DEV void wait_for_previous_kernel() {
-  if constexpr (IS_HOPPER) asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (STARTS_NEXT) start_next_kernel();
+DEV void wait_for_previous_kernel() {
+  if constexpr (IS_HOPPER) asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }

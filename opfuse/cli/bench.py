@@ -1,0 +1,104 @@
+"""opfuse-run --bench: each kernel's time, beside what this card can do."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from opfuse.cuda.plan import Step
+from opfuse.program import Program, compile
+from opfuse.runtime.toolkit import current_gpu
+from opfuse.support.elements import BF16
+
+_STREAM = """
+func.func @main(%x: tensor<?xi32>) -> tensor<?xi32> {
+  %0 = opf.neg %x : (tensor<?xi32>) -> tensor<?xi32>
+  return %0 : tensor<?xi32>
+}
+"""
+_PRODUCT = """
+!t = tensor<4096x4096xbf16>
+func.func @main(%x: !t) -> !t {
+  %0 = opf.matmul %x, %x : (!t, !t) -> !t
+  return %0 : !t
+}
+"""
+
+
+@dataclass(frozen=True)
+class Peak:
+    teraflops: float
+    terabytes_per_second: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    kernel: str
+    lines: Sequence[int]
+    microseconds: float
+    teraflops: float | None
+    terabytes_per_second: float | None
+    share_of_peak: float | None  # of whichever of the two it comes closer to
+
+
+@dataclass(frozen=True)
+class Report:
+    card: str
+    target: str
+    peak: Peak
+    kernels: list[Timing]
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self), indent=1)
+
+    def show(self) -> None:
+        from rich import box
+        from rich.console import Console
+        from rich.table import Table
+
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        for heading in ("kernel", "lines"):
+            table.add_column(heading, overflow="fold")
+        for heading in ("time, us", "TFLOP/s", "TB/s", "of peak"):
+            table.add_column(heading, justify="right")
+        for each in self.kernels:
+            figures = (each.microseconds, each.teraflops, each.terabytes_per_second, each.share_of_peak)
+            cells = (
+                "" if figure is None else format(figure, form)
+                for figure, form in zip(figures, (".1f", ".1f", ".2f", ".0%"), strict=True)
+            )
+            table.add_row(each.kernel, _ranges(each.lines), *cells)
+        table.add_row("total", "", f"{sum(each.microseconds for each in self.kernels):.1f}")
+        table.add_row("measured peak", "", "", f"{self.peak.teraflops:.1f}", f"{self.peak.terabytes_per_second:.2f}")
+        Console().print(table)
+
+
+def _ranges(lines: Sequence[int]) -> str:
+    runs = ([line for _, line in run] for _, run in groupby(enumerate(lines), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _rate(amount: int | None, seconds: float) -> float | None:
+    return amount / seconds / 1e12 if amount else None
+
+
+def _measure_peak(target: str) -> Peak:
+    """From opfuse's own kernels: a large product of random numbers, and a map over 256 MB."""
+    factor = np.random.default_rng(0).standard_normal((4096, 4096), np.float32).astype(BF16.dtype)
+    ((product, product_seconds),) = compile(_PRODUCT, target=target)._time_steps([factor])
+    ((stream, stream_seconds),) = compile(_STREAM, target=target)._time_steps([np.ones(1 << 26, np.int32)])
+    return Peak(_rate(product.flops, product_seconds) or 0, _rate(stream.bytes, stream_seconds) or 0)
+
+
+def _timing(step: Step, seconds: float, peak: Peak) -> Timing:
+    flops, moved = _rate(step.flops, seconds), _rate(step.bytes, seconds)
+    share = max((flops or 0) / peak.teraflops, (moved or 0) / peak.terabytes_per_second)
+    return Timing(step.name, step.lines, seconds * 1e6, flops, moved, share or None)
+
+
+def measure(program: Program, arguments: Sequence[Any]) -> Report:
+    timed, peak = program._time_steps(arguments), _measure_peak(program.target)
+    return Report(current_gpu().name, program.target, peak, [_timing(*each, peak) for each in timed])

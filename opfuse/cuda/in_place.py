@@ -1,0 +1,44 @@
+"""Finds the results that a kernel can write straight into the donated argument that they replace."""
+
+from collections.abc import Iterator, Mapping
+
+from xdsl.dialects import func, tensor
+from xdsl.ir import BlockArgument, Operation, SSAValue
+
+from opfuse.dialects import launch, opf
+
+
+def buffers_in_place(function: func.FuncOp, donations: Mapping[int, int]) -> dict[SSAValue, BlockArgument]:
+    """For each launch.alloc that need not be made, the argument that stands in for it."""
+    terminator = function.get_return_op()
+    assert terminator is not None
+    found: dict[SSAValue, BlockArgument] = {}
+    for position, number in donations.items():
+        buffer, argument = terminator.operands[position], function.args[number]
+        users = [use.operation for use in buffer.uses]
+        writer = next((op for op in users if isinstance(op, launch.RunOp) and buffer in op.written()), None)
+        if isinstance(buffer.owner, launch.AllocOp) and writer is not None and _is_spent_by(argument, writer):
+            found.setdefault(buffer, argument)
+    return found
+
+
+def _readers(value: SSAValue) -> Iterator[tuple[Operation, int, SSAValue]]:
+    """Each op that touches the value or a view of it, with the operand's number and the operand."""
+    for use in value.uses:
+        if isinstance(use.operation, opf.ViewOp):
+            yield from _readers(use.operation.results[0])
+        elif not isinstance(use.operation, tensor.DimOp):
+            yield use.operation, use.index, value
+
+
+def _is_spent_by(argument: BlockArgument, writer: launch.RunOp) -> bool:
+    """Whether nothing reads the argument after the writer, which itself reads it only at each result's own point."""
+    settings = writer.option("settings")
+    parts = settings.get("parts", [])
+    at_the_point = parts[0]["inputs"] if len(parts) == 1 and not parts[0]["partner"] else []
+    if "pointwise" in settings and all(each.type == argument.type for each in writer.written()):
+        at_the_point = [number for number in settings["pointwise"] if number < settings["inputs"]]
+    return all(
+        (value is argument and number in at_the_point) if op is writer else op.is_before_in_block(writer)
+        for op, number, value in _readers(argument)
+    )

@@ -1,0 +1,60 @@
+"""Traces sizes back to the arguments, so that they do not stand in the way of fusion."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from xdsl.dialects import func, tensor
+from xdsl.ir import Operation, SSAValue
+
+from opfuse.dialects.shapes import Shapes
+from opfuse.dialects.sizes import Shape, Size, Symbol
+from opfuse.rules.rewrite import Rewrite
+
+
+def resolve_dimensions(function: func.FuncOp) -> bool:
+    """Restates each tensor.dim in the arguments' sizes, so that asking for a size does not count as a use.
+
+    Says whether there was any to restate.
+    """
+    asks = [op for op in function.body.block.ops if isinstance(op, tensor.DimOp)]
+    shapes = Shapes.of_function(function) if asks else Shapes()
+    changed = False
+    for ask in asks:
+        size = shapes.size(ask.result)
+        if size == Size.of(Symbol(ask.source, shapes.size(ask.index).constant)):
+            continue
+        rewrite = Rewrite(ask)
+        rewrite.replace(ask, [rewrite.index(size)])
+        changed = True
+    return changed
+
+
+_traced: ContextVar[tuple[Shapes, set[Operation]] | None] = ContextVar("traced", default=None)
+
+
+@contextmanager
+def remembering_shapes() -> Iterator[None]:
+    """Lets `traced_shapes` visit each op once, however often it is called."""
+    token = _traced.set((Shapes(), set()))
+    try:
+        yield
+    finally:
+        _traced.reset(token)
+
+
+def traced_shapes(*values: SSAValue) -> list[Shape]:
+    """The values' shapes in terms of the function's arguments, so that two `?` can be told to be one."""
+    shapes, visited = _traced.get() or (Shapes(), set())
+    waiting = [value.owner for value in values]
+    while waiting:
+        if not isinstance(op := waiting[-1], Operation) or op in visited:
+            waiting.pop()
+        elif earlier := [
+            each.owner for each in op.operands if isinstance(each.owner, Operation) and each.owner not in visited
+        ]:
+            waiting += earlier
+        else:
+            shapes.visit(op)
+            visited.add(op)
+    return [shapes[value] for value in values]
