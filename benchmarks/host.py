@@ -57,11 +57,12 @@ def _call_microseconds(call: Callable[[], object]) -> float:
 
 
 def compile_rows() -> Iterator[dict[str, object]]:
+    """NVRTC keeps a cache of its own, which would flatter the first figure."""
     for layers in (1, 32):
         with tempfile.TemporaryDirectory() as cache:
             command, environment = (
                 [sys.executable, "-m", __name__, str(layers)],
-                os.environ | {"OPFUSE_CACHE_DIR": cache},
+                os.environ | {"OPFUSE_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"},
             )
             cold, warm = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
         yield {"layers": layers, "ms, empty cache": cold * 1e3, "ms, full cache": warm * 1e3}

@@ -1,5 +1,6 @@
 """How the compiler's own time and memory grow with a program. It needs no GPU: python -m benchmarks.scale"""
 
+import json
 import resource
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 import opfuse
 
 SIZES = (1_000, 3_000, 10_000, 30_000)
+_REPEATS = 3
 _MATRIX, _ROW = "tensor<?x64xf16>", "tensor<64xf16>"
 
 
@@ -24,7 +26,7 @@ def chain(ops: int) -> str:
     return "\n".join([*lines, f"  return %x{ops // 4} : {_MATRIX}", "}"])
 
 
-def _measure(ops: int) -> str:
+def _measure(ops: int) -> list[float]:
     pipeline = opfuse.Pipeline("to-kernels")
     pipeline.run(opfuse.parse(chain(4)))  # loads the rules
     text, resident = chain(ops), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -37,15 +39,17 @@ def _measure(ops: int) -> str:
     marks.append(time.perf_counter())
     assert printed.count("kernel.gemm") == ops // 4 and "kernel.map" not in printed
     grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - resident) / 1024  # Linux counts in KiB
-    seconds = " | ".join(f"{marks[step + 1] - marks[step]:.2f}" for step in range(3))
-    return f"| {ops:,} | {seconds} | {grown:.0f} |"
+    return [*(marks[step + 1] - marks[step] for step in range(3)), grown]
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        print(_measure(int(sys.argv[1])))
+        print(json.dumps(_measure(int(sys.argv[1]))))
     else:
         print("| ops | parse and verify, s | `to-kernels`, s | print, s | peak memory added, MiB |", flush=True)
         print("|--:|--:|--:|--:|--:|", flush=True)
         for size in SIZES:  # a process each, for the sake of the peak
-            subprocess.run([sys.executable, "-m", "benchmarks.scale", str(size)], check=True)
+            command = [sys.executable, "-m", "benchmarks.scale", str(size)]
+            runs = [json.loads(subprocess.check_output(command)) for _ in range(_REPEATS)]
+            *seconds, grown = map(min, zip(*runs, strict=True))
+            print(f"| {size:,} | {' | '.join(f'{each:.2f}' for each in seconds)} | {grown:.0f} |", flush=True)

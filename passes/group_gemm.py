@@ -16,6 +16,7 @@ from opfuse.passes.cleanup import merge_equal_ops
 from opfuse.rules.rewrite import Rewrite
 
 MAX_GROUP = 4  # each product adds its own main loop to the kernel, and to its compile time
+_WINDOW = 8  # how many are tried together, which keeps a long chain of dependent products cheap
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class GroupGemm(FunctionPass):
                 alike.setdefault((op.a, op.block.args[0].type), []).append(op)
         for candidates in alike.values():
             while len(candidates) > 1:
-                group = _independent(sorted(candidates, key=_Order))
-                candidates = [op for op in candidates if op not in group]
+                group = _independent(sorted(candidates[:_WINDOW], key=_Order))
+                candidates[:_WINDOW] = [op for op in candidates[:_WINDOW] if op not in group]
                 if len(group) > 1:
                     _join(group)
 

@@ -18,7 +18,9 @@ def scan_of_concat(rewrite: Rewrite, totals: OpResult, zeros: SSAValue) -> SSAVa
     (x,), (result,) = totals.op.operands, rewrite.root.results
     narrow = rewrite.constant(0, tensor_type(static_shape(zeros), element(x)))
     joined = rewrite.op(opf.ConcatOp, narrow, x, **rewrite.root.properties)
-    return rewrite.insert(opf.CumsumOp.of([joined], [result.type], axis=totals.op.properties["axis"]), totals.op.location).result
+    return rewrite.insert(
+        opf.CumsumOp.of([joined], [result.type], axis=totals.op.properties["axis"]), totals.op.location
+    ).result
 
 
 def _prefix_length(user: Operation, axis: int) -> int | None:

@@ -13,7 +13,7 @@ import opfuse
 from opfuse.cli.emit import emit
 from opfuse.runtime import cache
 from opfuse.runtime.toolkit import has_gpu
-from tests.programs import ROOT, random, trace
+from tests.programs import ROOT, kernels_of, random, trace
 
 DIFFERENCE = """
 func.func @main(%w_1: tensor<?xf32> {opf.dims = ["tokens"]}, %w_2: tensor<?xf32>) -> tensor<?xf32> {
@@ -202,3 +202,12 @@ def test_a_damaged_or_unwritable_cache_is_only_a_miss(tmp_path, monkeypatch):
     monkeypatch.setenv("OPFUSE_CACHE_DIR", str(entry / "under a file"))
     cache.write("key", b"contents")
     assert cache.read("key") is None
+
+
+def test_a_long_chain_of_products_of_one_input_groups_nothing():
+    def body(ops, x, w):
+        for _ in range(200):
+            w = ops.softmax(ops.matmul(x, w), axis=0)
+        return w
+
+    assert kernels_of(trace(body, "4x4xf32", "4x4xf32")).count("gemm") == 200
