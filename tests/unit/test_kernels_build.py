@@ -9,8 +9,8 @@ import opfuse
 from opfuse.cli import opt
 from opfuse.cuda.plan import Machine
 from opfuse.cuda.planner import Planner
-from opfuse.program import entry_function
 from opfuse.runtime.nvrtc import compile_source, compile_variants
+from opfuse.text.module import functions
 from tests.programs import CASES, ROOT, trace
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs the cuda12 or cuda13 extra")
@@ -21,8 +21,8 @@ def build(text, target, **machine):
     """The names of the tuned kernels."""
     module = opfuse.parse(text)
     opfuse.Pipeline("to-cuda", target=target).run(module)
-    plan = Planner(entry_function(module)).main_plan(Machine(target, **machine))
-    built = compile_variants((launch.variant for launch in plan.launches), target)
+    plans = [Planner(function).main_plan(Machine(target, **machine)) for function in functions(module)]
+    built = compile_variants((launch.variant for plan in plans for launch in plan.launches), target)
     assert [line for variant, binary in built.items() if variant.is_tuned for line in binary.slowdowns()] == []
     return [variant.name for variant in built if variant.is_tuned]
 
