@@ -11,7 +11,7 @@ from opfuse.cuda.gemm_tiles import Sizes, Tiling
 from opfuse.cuda.maps import addressable
 from opfuse.cuda.plan import Kernel, Plan, TensorMap, ceil_div, instance, operands_words, power_of_two
 from opfuse.cuda.views import View
-from opfuse.support.elements import ELEMENTS, F32, I8, Element
+from opfuse.support.elements import BF16, ELEMENTS, F32, I8, Element
 
 _PLAIN_SIDE, _PLAIN_THREADS = 64, 256
 _LINE_BYTES = 128
@@ -30,7 +30,7 @@ def plan_gemm(plan: Plan, kernel: Kernel) -> None:
             _plan_plain(plan, problem, sums)
         return
 
-    laid_out = [_laid_out(plan, problem) for problem in problems]
+    laid_out = [_laid_out(plan, problem, product) for problem in problems]
     if len(laid_out) > 1 and (together := _joint_sizes(plan, [sizes for _, sizes in laid_out])):
         launch_hopper(plan, [problem for problem, _ in laid_out], _choose(plan, laid_out[0][0], together), together)
         return
@@ -68,7 +68,14 @@ def _lay_out(plan: Plan, factors: Sequence[View]) -> tuple[list[View], bool]:
     return placed, is_k_major
 
 
-def _laid_out(plan: Plan, problem: Problem) -> tuple[Problem, Sizes]:
+def _may_defer(problem: Problem, product: str) -> bool:
+    """The sums then wait in bf16, which has f32's range, and leave the epilogue few registers."""
+    is_rounded_anyway = product == "bf16" and all(view.element is BF16 for view in problem.outputs)
+    rows = sum(view.strides[2] == 0 for view in problem.inputs)
+    return is_rounded_anyway and len(problem.operands) <= 4 and rows <= 1 and 32 % (problem.partner or 1) == 0
+
+
+def _laid_out(plan: Plan, problem: Problem, product: str) -> tuple[Problem, Sizes]:
     ((a,), a_is_k_major), (b, b_is_k_major) = _lay_out(plan, [problem.a]), _lay_out(plan, problem.b)
     outer, inner, m, n = problem.domain
     straddles = any(max(view.strides[2:]) * view.element.size % _LINE_BYTES for view in (a, *b))
@@ -76,14 +83,15 @@ def _laid_out(plan: Plan, problem: Problem) -> tuple[Problem, Sizes]:
     sizes = Sizes(
         outer * inner, m, n, problem.k * a.element.size, len(b), a_is_k_major, b_is_k_major, straddles, partners
     )
-    return replace(problem, a=a, b=b), sizes
+    return replace(problem, a=a, b=b), replace(sizes, may_defer=plan.machine.is_hopper and _may_defer(problem, product))
 
 
 def _joint_sizes(plan: Plan, each: Sequence[Sizes]) -> Sizes | None:
     """The sizes of the parts as one product, if a single launch can do them all."""
-    alike = len({replace(sizes, n=0, partners=(), straddles_lines=False) for sizes in each}) == 1
+    alike = len({replace(sizes, n=0, partners=(), straddles_lines=False, may_defer=False) for sizes in each}) == 1
     partners = tuple({partner for sizes in each for partner in sizes.partners})
     joint = replace(each[0], n=sum(sizes.n for sizes in each), partners=partners, may_split=False)
+    joint = replace(joint, may_defer=all(sizes.may_defer for sizes in each))
     return joint if plan.machine.is_hopper and alike and gemm_tiles.has_tiling(joint) else None
 
 

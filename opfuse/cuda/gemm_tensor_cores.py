@@ -11,6 +11,7 @@ from opfuse.cuda.views import View
 from opfuse.support.elements import F32, Kind
 
 _SHARED_LIMIT = 232_448
+_BARRIER_BYTES = 384
 _MAX_ROW_INPUTS = 4
 _MAX_STAGES = 12
 
@@ -83,15 +84,16 @@ def _hopper_part(problem: Problem, tiling: Tiling, sizes: Sizes, first_block: in
         return [TensorMap(views[accesses.index("TILE")].unbroadcast(2), (1, 1, rows, 64))]
 
     accesses = _accesses(problem, tiling)
-    besides_stages = 256 + tiling.consumers * max(accesses.count("ROW"), 1) * tiling.n // sizes.products * 4
+    rows = tiling.consumers * max(accesses.count("ROW"), 1) * tiling.n // sizes.products * 4
+    besides_stages = _BARRIER_BYTES + rows + tiling.defers * 2 * tiling.m * 128
     stages = min((_SHARED_LIMIT - besides_stages) // tiling.stage_bytes, _MAX_STAGES)
-    tiles = instance("Tiling", tiling.m, tiling.n, tiling.k_slabs, stages, tiling.cluster)
+    tiles = instance("Tiling", tiling.m, tiling.n, tiling.k_slabs, stages, tiling.cluster, tiling.defers)
     boxes_of_b = max(tiling.cluster, sizes.products, 1 + tiling.spreads(problem.partner))
     is_in_place = any(read.buffer == written.buffer for read in problem.inputs for written in problem.outputs)
     words = [
         factor_map(problem.a, sizes.a_is_k_major, min(tiling.m, sizes.m)),
         *(factor_map(view, sizes.b_is_k_major, tiling.n // boxes_of_b) for view in problem.b),
-        *tile_map(problem.inputs, accesses[:inputs], tiling.m),
+        *tile_map(problem.inputs, accesses[:inputs], 16 if tiling.defers else tiling.m),
         *tile_map(problem.outputs, accesses[inputs:], 16),
         *_words(problem, tiling, sizes),
         *(first_block, blocks, int(is_in_place)),

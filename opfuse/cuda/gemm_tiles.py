@@ -20,6 +20,7 @@ class Sizes:
     straddles_lines: bool = False  # the factors' rows do not start on cache lines, which halves TMA's rate
     partners: tuple[int, ...] = ()  # distances between columns that the epilogue pairs
     may_split: bool = True
+    may_defer: bool = False  # the epilogue can wait, and run during the next tile's products
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Tiling:
     k_slabs: int = 1
     cluster: int = 1
     splits: int = 1
+    defers: bool = False
 
     @property
     def consumers(self) -> int:
@@ -58,7 +60,7 @@ class Tiling:
         return ceil_div(ceil_div(sizes.k_bytes, self.k_slabs * _SLAB_ROW), self.splits)
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n}" + ("_pairs" if self.cluster > 1 else "")
+        return f"{self.m}x{self.n}" + "_pairs" * (self.cluster > 1) + "_deferred" * self.defers
 
 
 _AMPERE = Tiling(128, 128)
@@ -107,9 +109,11 @@ def has_tiling(sizes: Sizes) -> bool:
     return any(_fits(tiling, sizes) for tiling in _MENU)
 
 
-def _with_splits(tiling: Tiling, sizes: Sizes, blocks: int) -> Iterator[Tiling]:
-    """Splitting K gives work to the multiprocessors that too few tiles would leave idle."""
+def _variations(tiling: Tiling, sizes: Sizes, blocks: int) -> Iterator[Tiling]:
+    """With more tiles than blocks, epilogues can hide. With fewer, splitting K gives work to those left idle."""
     yield tiling
+    if sizes.may_defer and tiling.m == 128 and tiling.n >= 128 and tiling.tiles(sizes) > blocks:
+        yield replace(tiling, defers=True)
     stages = tiling.stages_of_k(sizes)
     most = min(blocks // tiling.tiles(sizes), stages // 2)
     if most > 1 and sizes.may_split:
@@ -125,8 +129,9 @@ def _nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
     shared_memory = 0.68 * tiling.consumers * (64 + tiling.n)
     arriving = (min(tiling.m, sizes.m) + tiling.n / tiling.cluster) * (3.0 if sizes.straddles_lines else 1.04)
     step = max(tensor_cores, shared_memory, arriving) + 0.12 * arriving
-    tile = tiling.stages_of_k(sizes) * tiling.k_slabs * step + 760 + 5.8 * tiling.consumers * tiling.n
-    busy = ceil_div(tiling.tiles(sizes), multiprocessors) * tile
+    products, epilogue = tiling.stages_of_k(sizes) * tiling.k_slabs * step + 760, 5.8 * tiling.consumers * tiling.n
+    turns = ceil_div(tiling.tiles(sizes), multiprocessors)
+    busy = turns * products + epilogue * (1 + 0.2 * turns if tiling.defers else turns)
     memory = sizes.batch * (sizes.m + sizes.n * sizes.products) * sizes.k_bytes / 3600
     partials = tiling.splits * sizes.batch * sizes.m * sizes.n * sizes.products * 8
     summing = 2000 + partials / 2300 if tiling.splits > 1 else 0
@@ -136,5 +141,5 @@ def _nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
 def ranked(sizes: Sizes, machine: Machine) -> list[Tiling]:
     """The tilings that can do the job, the likeliest to be fastest first."""
     menu = [tiling for tiling in _MENU if _fits(tiling, sizes)] if machine.is_hopper else [_AMPERE]
-    candidates = (each for tiling in menu for each in _with_splits(tiling, sizes, machine.multiprocessors))
+    candidates = (each for tiling in menu for each in _variations(tiling, sizes, machine.multiprocessors))
     return sorted(candidates, key=lambda tiling: _nanoseconds(tiling, sizes, machine.multiprocessors))

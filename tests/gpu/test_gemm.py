@@ -1,4 +1,5 @@
 import random as python_random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from opfuse.cuda import gemm_tiles
 from tests.programs import kernels_of, random, trace
 
 LAYOUTS = ("packed", "transposed", "padded", "offset", "reversed", "stepped")
+DEFERRED = [replace(tiling, defers=True) for tiling in gemm_tiles._MENU if tiling.m == 128 and tiling.n >= 128]
 
 
 def laid_out(array, layout):
@@ -42,11 +44,12 @@ def gated(ops, x, gate, up):
     return ops.mul(ops.silu(ops.matmul(x, gate)), ops.matmul(x, up))
 
 
-def force_tiling(monkeypatch, tiling, splits):
+def force_tiling(monkeypatch, tiling, splits=False):
     def only(sizes, machine):
         if not gemm_tiles._fits(tiling, sizes):
             pytest.skip("the planner never picks this tiling for this layout")
-        return [[*gemm_tiles._with_splits(tiling, sizes, 10**6)][-1 if splits else 0]]
+        assert sizes.may_defer or not tiling.defers
+        return [[*gemm_tiles._variations(tiling, sizes, 10**6)][-1 if splits else 0]]
 
     monkeypatch.setattr(gemm_tiles, "ranked", only)
 
@@ -70,6 +73,50 @@ def test_every_tiling_of_two_products(hopper, monkeypatch, tiling, splits):
     x = random(f"{tiling.m - 3 if tiling.m < 64 else 300}x1096xf16")
     gate, up = (laid_out(random("1096x328xf16", seed, 0.03), "transposed") for seed in (1, 2))
     hopper.check(gated, x, gate, up)
+
+
+@pytest.mark.parametrize("k", [8, 328, 2312])
+@pytest.mark.parametrize("tiling", DEFERRED, ids=str)
+def test_every_tiling_with_a_deferred_epilogue(hopper, monkeypatch, tiling, k):
+    """Blocks get two tiles or three, with fewer steps of K than the epilogue has fragments, or more."""
+    force_tiling(monkeypatch, tiling)
+    a, b, bias, residual = layer_arguments(128 * 17 + 8, tiling.n * 16 + 40, k)
+    hopper.check(layer, a, laid_out(b, "transposed"), bias, residual)
+
+
+def scaled_rows(ops, a, b, scale, residual):
+    product = ops.matmul(a, b)
+    return ops.add(ops.mul(product, scale), residual), product
+
+
+def turned(ops, a, b, positions):
+    return ops.rope(ops.reshape(ops.matmul(a, b), type="4400x17x64xbf16"), positions, theta=1e4)
+
+
+@pytest.mark.parametrize(
+    "body, others",
+    [
+        (lambda ops, a, b: ops.matmul(a, b), []),
+        (lambda ops, a, b, c: ops.mul(ops.silu(ops.matmul(a, b)), ops.matmul(a, c)), ["200x1088xbf16"]),
+        (scaled_rows, ["4400x1xbf16", "4400x1088xbf16"]),
+        (turned, ["4400xi32"]),
+    ],
+    ids=["bare", "gated", "two results", "rope"],
+)
+def test_other_deferred_epilogues(hopper, monkeypatch, body, others):
+    force_tiling(monkeypatch, DEFERRED[0])
+    hopper.check(body, random("4400x200xbf16"), random("200x1088xbf16", 1, 0.07), *map(random, others))
+
+
+def test_a_deferred_epilogue_updates_its_residual_in_place(hopper, monkeypatch):
+    force_tiling(monkeypatch, DEFERRED[0])
+    arguments = layer_arguments(4400, 1096, 200)
+    hopper.check_text(trace(layer, *arguments, donate=[3]), *arguments)
+
+
+def test_an_f16_product_may_pass_its_range_inside_an_epilogue(hopper):
+    a, b = np.full((4400, 64), 40, np.float16), np.full((64, 1088), 40, np.float16)
+    assert (hopper.check(lambda ops, a, b: ops.mul(ops.matmul(a, b), ops.constant(2**-10, "f16")), a, b) == 100).all()
 
 
 @pytest.mark.parametrize("layouts", [("packed", "packed"), ("transposed", "transposed"), ("packed", "transposed")])
