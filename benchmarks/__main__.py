@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, gemm, host, layer, maps, sampling, scan, serving
+from benchmarks import attention, gemm, host, layer, maps, models, sampling, scan, serving
 
 SUITES = {
     "gemm": gemm.rows,
@@ -18,6 +18,7 @@ SUITES = {
     "sampling": sampling.rows,
     "maps": maps.rows,
     "layer": layer.rows,
+    "models": models.rows,
     "compile": host.compile_rows,
     "calls": host.call_rows,
 }

@@ -1,87 +1,182 @@
-"""Reads what a spelled-out attention's mask means."""
+"""Reads what an attention's mask means."""
 
 import math
+from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
 from xdsl.ir import SSAValue
 
 from opfuse.dialects import opf
-from opfuse.dialects.values import constant_array, element, rank, static_shape
+from opfuse.dialects.values import constant_array, element, static_shape, tensor_type
+from opfuse.passes.layouts import Layout, Sizes, before, broadcast_from, own_layout
 from opfuse.rules.predicates import constant_number
-from opfuse.rules.vocabulary import predicate
-from opfuse.support.elements import I1
+from opfuse.rules.rewrite import Rewrite
+from opfuse.rules.vocabulary import builder, predicate
+from opfuse.support.elements import I1, Array
 
-# A fill this low hides a key, provided that its row keeps another.
-LOW_FILL = -1e4
-_KEY_IS_VISIBLE = {"ge": (-2, -1), "le": (-1, -2)}  # the axes of the two sides, in `query >= key`
-_KEY_IS_HIDDEN = {"lt": (-2, -1), "gt": (-1, -2)}
+LOW_FILL = -1e4  # a fill this low hides a key, provided that its row keeps another
+SWAMPING_FILL = -1e30  # adding a score to one this low does not change it
+_QUERY, _KEY = (-2,), (-1,)
+_KEY_IS_VISIBLE = {"ge": (_QUERY, _KEY), "le": (_KEY, _QUERY)}
+_KEY_IS_HIDDEN = {"lt": (_QUERY, _KEY), "gt": (_KEY, _QUERY)}
 _EXACT_COUNTS = {"i8": 2**7, "i16": 2**15, "f16": 2**11, "bf16": 2**8}
 
 
-def _counted_axis(value: SSAValue) -> int | None:
-    """The axis, from the end, along which the value is 0, 1, 2 and so on, if it is an iota under views."""
-    op, shape = value.owner, static_shape(value)
-    if isinstance(op, opf.IotaOp):
-        axis = op.axis_of(value) - rank(value)
-        is_exact = (
-            element(value).name not in _EXACT_COUNTS or (shape[axis] or math.inf) <= _EXACT_COUNTS[element(value).name]
-        )
-        return axis if is_exact and shape[axis] != 1 else None
-    if isinstance(op, opf.BroadcastOp):
-        return _counted_axis(op.x)
-    if isinstance(op, opf.ReshapeOp) and _counted_axis(op.x) is not None:
-        varying = [at for at in range(-len(shape), 0) if shape[at] != 1]
-        is_line = sum(size != 1 for size in static_shape(op.x)) == 1
-        return varying[0] if is_line and len(varying) == 1 else None
-    return None
+def _under_views(x: SSAValue, layout: Layout, sizes: Sizes) -> tuple[SSAValue, Layout]:
+    """What x is a view of, and where the mask's axes are in that. x may be an operand that is broadcast."""
+    layout = broadcast_from(x, layout)
+    while isinstance(x.owner, opf.ViewOp) and (earlier := before(x.owner, layout, sizes)) is not None:
+        x, layout = x.owner.x, earlier
+    return x, layout
 
 
-def _diagonal(condition: SSAValue) -> bool | None:
+def _counted_axes(x: SSAValue, layout: Layout, sizes: Sizes) -> object:
+    """Those of the mask along which x is 0, 1, 2 and so on, if it is an iota under views."""
+    x, layout = _under_views(x, layout, sizes)
+    if not isinstance(x.owner, opf.IotaOp):
+        return None
+    axis = x.owner.axis_of(x)
+    is_exact = (static_shape(x)[axis] or math.inf) <= _EXACT_COUNTS.get(element(x).name, math.inf)
+    return layout[axis] if is_exact else None
+
+
+def _matrices(x: SSAValue, layout: Layout) -> tuple[Array, Array] | None:
+    """A constant whose last axes are the queries and the keys, and where the key is not after the query."""
+    contents = constant_array(x)
+    if contents is None or layout[-2:] != (_QUERY, _KEY):
+        return None
+    return contents, np.tri(contents.shape[-2], contents.shape[-1], dtype=bool)
+
+
+def _diagonal(condition: SSAValue, layout: Layout, sizes: Sizes) -> bool | None:
     """True if the condition is `query >= key`, False if it is the opposite, and otherwise None."""
+    condition, layout = _under_views(condition, layout, sizes)
     op = condition.owner
-    if isinstance(op, opf.BroadcastOp):
-        return _diagonal(op.x)
     if isinstance(op, opf.TABLE_OPS["not"]):
-        inner = _diagonal(op.operands[0])
+        inner = _diagonal(op.operands[0], layout, sizes)
         return None if inner is None else not inner
     if isinstance(op, opf.TABLE_OPS["compare"]):
-        axes = tuple(map(_counted_axis, op.operands))
-        if axes in (_KEY_IS_VISIBLE.get(op.option("predicate")), _KEY_IS_HIDDEN.get(op.option("predicate"))):
-            return op.option("predicate") in _KEY_IS_VISIBLE
-    contents = constant_array(condition)
-    if contents is not None and contents.ndim >= 2 and min(contents.shape[-2:]) > 1:
-        lower = np.tri(contents.shape[-2], contents.shape[-1], dtype=bool)
-        return True if (contents == lower).all() else False if (contents != lower).all() else None
-    return None
+        axes, name = tuple(_counted_axes(side, layout, sizes) for side in op.operands), op.option("predicate")
+        return name in _KEY_IS_VISIBLE if axes == (_KEY_IS_VISIBLE | _KEY_IS_HIDDEN).get(name) else None
+    if (found := _matrices(condition, layout)) is None:
+        return None
+    return True if (found[0] == found[1]).all() else False if (found[0] != found[1]).all() else None
 
 
-def _is_low(fill: SSAValue) -> bool:
+def _is_at_most(fill: SSAValue, limit: float) -> bool:
     number = constant_number(fill)
-    return number is not None and number <= LOW_FILL
+    return number is not None and number <= limit
 
 
 @predicate
 def hides_later_keys(condition: SSAValue | None, fill: SSAValue | None, keeps_if: bool) -> bool:
     """Whether a select, which keeps the score where the condition is `keeps_if`, is a causal mask."""
-    return condition is not None and fill is not None and _is_low(fill) and _diagonal(condition) is keeps_if
+    if condition is None or fill is None or not _is_at_most(fill, LOW_FILL):
+        return False
+    return _diagonal(condition, *own_layout(condition)) is keeps_if
+
+
+@predicate
+def swamps_scores(fill: SSAValue) -> bool:
+    return _is_at_most(fill, SWAMPING_FILL)
+
+
+@builder
+def mask_operand(
+    rewrite: Rewrite, added: SSAValue | None, visible: SSAValue | None, hidden: SSAValue | None, fill: SSAValue | None
+) -> SSAValue | None:
+    """The mask operand that does what an add or a select on the scores did."""
+    shown = visible if hidden is None else rewrite.op(opf.TABLE_OPS["not"], hidden)
+    if shown is None or fill is None:
+        return added
+    number = constant_number(fill)
+    if number is None or number == -math.inf or _diagonal(shown, *own_layout(shown)):
+        return shown
+    return _added(rewrite, shown, number, fill)
+
+
+def _added(rewrite: Rewrite, shown: SSAValue, fill: float, like: SSAValue) -> SSAValue:
+    numbers = (rewrite.constant(number, tensor_type((), element(like))) for number in (0, fill))
+    return rewrite.op(opf.TABLE_OPS["select"], _without_broadcast(shown), *numbers)
 
 
 @predicate
 def is_causal_mask(mask: SSAValue) -> bool:
     """Whether a mask operand is true, or 0, exactly where the key is not after the query."""
-    op = mask.owner
+    layout, sizes = own_layout(mask)
     if element(mask) is I1:
-        return _diagonal(mask) is True
-    if isinstance(op, opf.BroadcastOp):
-        return is_causal_mask(op.x)
-    if isinstance(op, opf.TABLE_OPS["select"]):
-        condition, then, otherwise = op.operands
-        ways = ((then, otherwise, True), (otherwise, then, False))
-        return any(constant_number(zero) == 0 and hides_later_keys(condition, fill, way) for zero, fill, way in ways)
-    contents = constant_array(mask)
-    if contents is None or contents.ndim < 2 or min(contents.shape[-2:]) < 2:
+        return _diagonal(mask, layout, sizes) is True
+    mask, layout = _under_views(mask, layout, sizes)
+    if isinstance(mask.owner, opf.TABLE_OPS["select"]):
+        condition, then, otherwise = mask.owner.operands
+        zero, fill = (then, otherwise) if (way := _diagonal(condition, layout, sizes)) else (otherwise, then)
+        return way is not None and constant_number(zero) == 0 and _is_at_most(fill, LOW_FILL)
+    if (found := _matrices(mask, layout)) is None:
         return False
-    numbers = contents.astype(np.float64)
-    return bool(
-        np.where(np.tri(contents.shape[-2], contents.shape[-1], dtype=bool), numbers == 0, numbers <= LOW_FILL).all()
-    )
+    numbers = found[0].astype(np.float64)
+    return bool(np.where(found[1], numbers == 0, numbers <= LOW_FILL).all())
+
+
+def _without_broadcast(x: SSAValue) -> SSAValue:
+    while isinstance(x.owner, opf.BroadcastOp):
+        x = x.owner.x
+    return x
+
+
+def _condition_of(mask: SSAValue) -> tuple[SSAValue, float | None] | None:
+    """Where keys are shown, and for a float mask what it adds elsewhere."""
+    if element(mask) is I1:
+        return mask, None
+    select = _without_broadcast(mask).owner
+    if not isinstance(select, opf.TABLE_OPS["select"]) or constant_number(select.operands[1]) != 0:
+        return None
+    fill = constant_number(select.operands[2])
+    return None if fill is None else (select.operands[0], fill)
+
+
+def _conjuncts(condition: SSAValue) -> Iterator[SSAValue]:
+    waiting, seen = [condition], set()
+    while waiting:
+        if (part := _without_broadcast(waiting.pop())) not in seen:
+            seen.add(part)
+            if isinstance(part.owner, opf.TABLE_OPS["and"]):
+                waiting += part.owner.operands
+            else:
+                yield part
+
+
+def _always_holds(condition: SSAValue) -> bool:
+    op = condition.owner
+    if isinstance(op, opf.TABLE_OPS["compare"]) and op.option("predicate") == "ge":
+        return constant_number(op.operands[1]) == 0 and _counted_axes(op.operands[0], *own_layout(condition)) is not None
+    return bool(constant_number(condition))
+
+
+def _sorted_conjuncts(mask: SSAValue) -> tuple[list[SSAValue], list[SSAValue], list[SSAValue]]:
+    """Those that always hold, those that `causal` can stand for, and the others."""
+    condition, fill = _condition_of(mask) or (None, None)
+    kinds: tuple[list[SSAValue], list[SSAValue], list[SSAValue]] = ([], [], [])
+    for part in () if condition is None else _conjuncts(condition):
+        is_causal = fill in (None, -math.inf) and _diagonal(part, *own_layout(part))
+        kinds[0 if _always_holds(part) else 1 if is_causal else 2].append(part)
+    return kinds
+
+
+@predicate
+def has_needless_parts(mask: SSAValue) -> bool:
+    return any(_sorted_conjuncts(mask)[:2])
+
+
+@predicate
+def causal_part(mask: SSAValue) -> str | None:
+    return "top_left" if _sorted_conjuncts(mask)[1] else None
+
+
+@builder
+def other_parts(rewrite: Rewrite, mask: SSAValue) -> SSAValue | None:
+    parts, found = _sorted_conjuncts(mask)[2], _condition_of(mask)
+    if not parts or found is None:
+        return None
+    shown = reduce(lambda a, b: rewrite.op(opf.TABLE_OPS["and"], a, b), parts)
+    return shown if found[1] is None else _added(rewrite, shown, found[1], mask)

@@ -13,6 +13,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from opfuse.dialects import launch
+from opfuse.passes.dimensions import remembering_shapes
 from opfuse.rules.driver import RuleSet
 from opfuse.rules.parser import parse_rules
 from opfuse.rules.rewrite import Rewrite
@@ -73,4 +74,5 @@ class RulePass(FunctionPass):
                 raise OpfuseError(f"{self.name} has no rule '{name}'{did_you_mean(name, known)}")
 
     def run(self, function: func.FuncOp) -> None:
-        RuleSet([rule for rule in self.rules() if rule.name not in self.skip]).apply(function)
+        with remembering_shapes():
+            RuleSet([rule for rule in self.rules() if rule.name not in self.skip]).apply(function)

@@ -10,9 +10,9 @@ from xdsl.ir import OpResult, SSAValue
 from opfuse.dialects import opf
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.values import constant_array, element, rank, splat, static_shape, stretches, tensor_type
-from opfuse.passes import raise_layers, simplify_scans  # noqa: F401 (the rules call them)
+from opfuse.passes import raise_layers, rope, simplify_scans  # noqa: F401 (the rules call them)
 from opfuse.passes.base import RulePass
-from opfuse.passes.dimensions import resolve_dimensions
+from opfuse.passes.dimensions import resolve_dimensions, traced_shapes
 from opfuse.reference.interpreter import evaluate_alone
 from opfuse.rules.predicates import is_constant
 from opfuse.rules.rewrite import Rewrite
@@ -37,13 +37,19 @@ def is_static(x: SSAValue) -> bool:
 
 
 @predicate
+def is_given(x: SSAValue) -> bool:
+    return not isinstance(x, OpResult) or is_constant(x)
+
+
+@predicate
 def keeps_shape(out: OpResult) -> bool:
     """Whether a view's result has its operand's type and, at every call, its sizes."""
     x = out.op.operands[0]
     one_unknown = static_shape(x).count(None) == 1 and 0 not in static_shape(x)
     if isinstance(out.op, opf.SliceOp):
         return out.type == x.type and static_shape(x)[out.op.axis_of(x)] is not None and out.op.option("step", 1) > 0
-    return out.type == x.type and (is_static(x) or one_unknown or isinstance(out.op, opf.BroadcastOp))
+    is_plain = is_static(x) or one_unknown or isinstance(out.op, opf.BroadcastOp)
+    return out.type == x.type and (is_plain or len(set(traced_shapes(out, x))) == 1)
 
 
 @predicate
@@ -83,10 +89,7 @@ def view_of(rewrite: Rewrite, out: OpResult, x: SSAValue) -> SSAValue:
     assert isinstance(inner, OpResult)
     shapes.visit(inner.op)  # so that no size is asked of the view that goes
     shape = rewrite.result_shape()
-    if isinstance(out.op, opf.ReshapeOp):
-        return rewrite.reshape(x, shape, out.type)
-    sizes = [rewrite.index(size) for size, static in zip(shape, static_shape(out), strict=True) if static is None]
-    return rewrite.op(opf.BroadcastOp, x, *sizes, type=out.type)
+    return (rewrite.reshape if isinstance(out.op, opf.ReshapeOp) else rewrite.broadcast)(x, shape, out.type)
 
 
 def _folded(out: OpResult) -> np.ndarray | None:

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from xdsl.dialects import func, tensor
 from xdsl.ir import Operation, SSAValue
 
-from opfuse.dialects.shapes import Shapes
-from opfuse.dialects.sizes import Shape, Size, Symbol
+from opfuse.dialects.shapes import Shapes, dimension_names
+from opfuse.dialects.sizes import Dim, Shape, Size, Symbol
 from opfuse.rules.rewrite import Rewrite
 
 
@@ -30,13 +30,30 @@ def resolve_dimensions(function: func.FuncOp) -> bool:
     return changed
 
 
+class _NamedShapes(Shapes):
+    """Takes the arguments' dimensions that have one name for one size, since every call is held to that."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._named: dict[str, Dim] = {}
+
+    def __getitem__(self, value: SSAValue) -> Shape:
+        shape = super().__getitem__(value)
+        if not (names := dimension_names(value)):
+            return shape
+        return tuple(
+            self._named.setdefault(name, size) if name and not isinstance(size, int) else size
+            for name, size in zip(names, shape, strict=True)
+        )
+
+
 _traced: ContextVar[tuple[Shapes, set[Operation]] | None] = ContextVar("traced", default=None)
 
 
 @contextmanager
 def remembering_shapes() -> Iterator[None]:
     """Lets `traced_shapes` visit each op once, however often it is called."""
-    token = _traced.set((Shapes(), set()))
+    token = _traced.set((_NamedShapes(), set()))
     try:
         yield
     finally:
@@ -45,7 +62,7 @@ def remembering_shapes() -> Iterator[None]:
 
 def traced_shapes(*values: SSAValue) -> list[Shape]:
     """The values' shapes in terms of the function's arguments, so that two `?` can be told to be one."""
-    shapes, visited = _traced.get() or (Shapes(), set())
+    shapes, visited = _traced.get() or (_NamedShapes(), set())
     waiting = [value.owner for value in values]
     while waiting:
         if not isinstance(op := waiting[-1], Operation) or op in visited:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from xdsl.dialects import func
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel
@@ -12,7 +11,6 @@ from opfuse.passes import heads, through_reshape  # noqa: F401 (the rules call t
 from opfuse.passes.absorb import MAX_INPUTS, MAX_REGION_OPS
 from opfuse.passes.base import RulePass
 from opfuse.passes.body import Body
-from opfuse.passes.dimensions import remembering_shapes
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
 
@@ -59,7 +57,3 @@ class FuseGemm(RulePass):
 
     name = "fuse-gemm"
     RULES = ("fuse_gemm.rules", "fuse_heads.rules")
-
-    def run(self, function: func.FuncOp) -> None:
-        with remembering_shapes():
-            super().run(function)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from xdsl.dialects import func
 from xdsl.ir import Operation
 
-from opfuse.dialects import kernel
+from opfuse.dialects import kernel, opf
 from opfuse.dialects.locations import fused_location
-from opfuse.dialects.values import rank
+from opfuse.dialects.values import rank, static_shape
 from opfuse.passes.absorb import dependents_between, move_after
 from opfuse.passes.base import FunctionPass
 from opfuse.passes.body import Body
 from opfuse.passes.cleanup import merge_equal_ops
+from opfuse.passes.through_reshape import splits_rows, with_rows_of
 from opfuse.rules.rewrite import Rewrite
 
 MAX_GROUP = 4  # each product adds its own main loop to the kernel, and to its compile time
@@ -26,6 +27,9 @@ class GroupGemm(FunctionPass):
     name = "group-gemm"
 
     def run(self, function: func.FuncOp) -> None:
+        for op in list(function.body.block.ops):
+            if isinstance(op, kernel.GemmOp):
+                _share_left_operand(op)
         alike: dict[object, list[kernel.GemmOp]] = {}
         for op in function.body.block.ops:
             if isinstance(op, kernel.GemmOp) and op.own_arguments == 1 and rank(op.b) == 2 and rank(op.a) >= 2:
@@ -36,6 +40,19 @@ class GroupGemm(FunctionPass):
                 candidates[:_WINDOW] = [op for op in candidates[:_WINDOW] if op not in group]
                 if len(group) > 1:
                     _join(group)
+
+
+def _share_left_operand(op: kernel.GemmOp) -> None:
+    """Rope makes the products for Q and K read their left operand unflattened, so V's must too."""
+    flattened = op.a.owner
+    if not isinstance(flattened, opf.ReshapeOp) or not splits_rows(op.results[0], op.results[0]):
+        return
+    whole, width = flattened.x, static_shape(op.a)[-1]
+    is_shared = any(isinstance(use.operation, kernel.GemmOp) and use.index == 0 for use in whole.uses)
+    if is_shared and width and rank(whole) > 2 and static_shape(whole)[-1] == width:
+        rewrite = Rewrite(op)
+        rewrite.shapes.visit(flattened)
+        rewrite.replace(op, [rewrite.reshape(with_rows_of(rewrite, op, whole), rewrite.result_shape(), op.result_types[0])])
 
 
 @dataclass(frozen=True)

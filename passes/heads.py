@@ -26,7 +26,7 @@ def _gemm_of(heads: SSAValue) -> kernel.GemmOp:
 
 @predicate
 def splits_into_heads(heads: OpResult) -> bool:
-    """Whether the value is a product whose columns are cut into heads, or a reshape that only cuts them so."""
+    """Whether the value is a product whose columns are cut into heads, or a reshape that cuts them so, and may regroup rows."""
     op = _gemm_of(heads)
     if heads.op is op:
         return op.heads is not None
@@ -34,16 +34,10 @@ def splits_into_heads(heads: OpResult) -> bool:
     if op.heads is not None or op.own_arguments > 1 or rank(op.b) != 2 or not 2 <= rank(op.a) <= 4:
         return False
     *_, count, size = (None, None, *new)
-    if not (count and size and size % 2 == 0 and old == (*new[:-2], count * size)) or 0 in old:
+    if not (count and size and size % 2 == 0 and old[-1] == count * size and 3 <= len(new) <= 5) or 0 in old:
         return False
     is_alone = len(op.results) == 1 and single_use(op.results[0])
-    same_rows = old.count(None) <= 1 or _keeps_sizes(heads, op)
-    return is_alone and same_rows and survive_reshape(op.pointwise_inputs(), op.results[0], heads)
-
-
-def _keeps_sizes(heads: OpResult, op: kernel.GemmOp) -> bool:
-    new, old = traced_shapes(heads, op.results[0])
-    return new[:-2] == old[:-1]
+    return is_alone and survive_reshape(op.pointwise_inputs(), op.results[0], heads)
 
 
 @predicate
@@ -83,7 +77,7 @@ def is_half(part: OpResult, which: int) -> bool:
 def has_one_row_each(rows: OpResult, axis: int) -> bool:
     """Whether a put along that axis stores each row of a product of two matrices whole."""
     op = _gemm_of(rows)
-    return axis % rank(rows) == 0 and rank(op.a) == rank(op.b) == 2
+    return axis % rank(rows) == 0 and rank(op.b) == 2 and rank(rows) == (3 if splits_into_heads(rows) else 2)
 
 
 def _in_heads(rewrite: Rewrite, heads: OpResult) -> OpResult:
@@ -93,9 +87,12 @@ def _in_heads(rewrite: Rewrite, heads: OpResult) -> OpResult:
         return heads
     early = Rewrite(heads.op)
     early.shapes.visit(op)
-    shape = (*early.shapes[op.results[0]][:-1], *(size or 0 for size in static_shape(heads)[-2:]))
+    early.shapes.visit(heads.op)
+    shape, a = early.shapes[heads], op.a
+    if traced_shapes(heads)[0][:-2] != traced_shapes(a)[0][:-1]:
+        a = early.reshape(a, (*shape[:-2], early.shapes[a][-1]))
     inputs = [restate(early, value, static_shape(op.results[0]), shape) for value, _ in op.inputs()]
-    split = kernel.GemmOp.of([op.a, op.b, *inputs], [heads.type], op.epilogue.clone(), heads=[shape[-1]])
+    split = kernel.GemmOp.of([a, op.b, *inputs], [heads.type], op.epilogue.clone(), heads=[shape[-1]])
     early.replace(heads.op, early.insert(split, op.location).results)
     rewrite.touched += early.touched
     return split.results[0]

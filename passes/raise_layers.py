@@ -15,6 +15,11 @@ def same_axis(x: SSAValue, one: int, other: int) -> bool:
 
 
 @predicate
+def begins_with(perm: list[int], others: list[int]) -> bool:
+    return [axis % len(perm) for axis in perm[: len(others)]] == [axis % len(others) for axis in others]
+
+
+@predicate
 def is_mean_of(x: SSAValue, divisor: SSAValue | None, factor: SSAValue | None) -> bool:
     """Whether dividing a row's sum by the one, or multiplying it by the other, gives its mean."""
     length = dim(x, -1)

@@ -35,13 +35,13 @@ PASSES: dict[str, type[ModulePass]] = {
 PIPELINES = {
     # Users' rules see the program as it was written, and again in its canonical form.
     "to-kernels": "inline,apply-rules,cse,canonicalize,apply-rules,cse,dce,"
-    "route-attention,route-scan,fuse-gemm,fuse-elementwise,canonicalize,cse,dce,group-gemm",
+    "route-attention,cse,route-scan,fuse-gemm,fuse-elementwise,canonicalize,cse,dce,group-gemm,canonicalize,cse",
     "to-cuda": "to-kernels,lower-to-cuda",
 }
 
 # A kernel for each op that is still without one, and no fusion.
 ONE_KERNEL_EACH = (
-    "route-attention{skip=mask_is_causal,group_repeated_heads,spelled_out_attention},route-scan,"
+    "route-attention{skip=mask_is_causal,split_mask,group_repeated_heads,spelled_out_attention},route-scan,"
     "fuse-gemm{skip=pair_products,grow_epilogue,grow_shared_epilogue,hoist_over_reshape,unflatten_product,"
     "rope_in_epilogue,rotate_half_in_epilogue,append_in_epilogue},"
     "fuse-elementwise{skip=grow_region,merge_kernels,merge_into_rows,merge_into_gather,map_after_reshape}"

@@ -1,13 +1,29 @@
-"""What a kernel needs to apply rope with `kernel.rotate`."""
+"""What the rules need to move rope, and a kernel to apply it with `kernel.rotate`."""
 
 import numpy as np
 from xdsl.ir import SSAValue
 
 from opfuse.dialects import opf
-from opfuse.dialects.values import static_shape, tensor_type
+from opfuse.dialects.values import rank, static_shape, tensor_type
 from opfuse.reference.layers import theta_frequencies
 from opfuse.rules.rewrite import Rewrite
+from opfuse.rules.vocabulary import builder, predicate
 from opfuse.support.elements import F64
+
+
+@predicate
+def keeps_last_axis(perm: list[int]) -> bool:
+    return perm[-1] % len(perm) == len(perm) - 1
+
+
+@builder
+def untransposed(rewrite: Rewrite, table: SSAValue, perm: list[int]) -> SSAValue:
+    """An operand that is broadcast to a transpose's result, as it would be to its operand."""
+    if rank(table) < 2:
+        return table
+    if rank(table) < len(perm):
+        table = rewrite.reshape(table, (1,) * (len(perm) - rank(table)) + rewrite.shapes[table])
+    return rewrite.op(opf.TransposeOp, table, perm=sorted(range(len(perm)), key=lambda axis: perm[axis] % len(perm)))
 
 
 def signed_frequencies(rewrite: Rewrite, rope: opf.RopeOp) -> SSAValue:

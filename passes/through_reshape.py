@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from xdsl.ir import OpResult, SSAValue
+from xdsl.ir import Attribute, OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.sizes import Dim, Shape
@@ -43,6 +43,8 @@ def restate(rewrite: Rewrite, operand: SSAValue, old: StaticShape, new: Shape) -
     static = tuple(size if isinstance(size, int) else None for size in new)
     spanned = _spanned_axes(operand, old, static) or set()
     shape: list[Dim] = [new[axis] if axis in spanned else 1 for axis in range(min(spanned, default=0), 0)]
+    if static_shape(operand) == old:  # with any leading ones, or it would count as broadcast
+        shape = list(new)
     if isinstance(operand.owner, opf.ReshapeOp):  # undo it: its source may be the product, or another
         operand = operand.owner.x
     is_already = tensor_type(shape, element(operand)) == operand.type and static_shape(operand).count(None) <= 1
@@ -99,11 +101,13 @@ def batched_gemm(rewrite: Rewrite, reshaped: OpResult, y: OpResult) -> SSAValue:
     assert isinstance(op, kernel.GemmOp)
     rewrite.shapes.visit(op)
     rewrite.shapes.visit(reshaped.op)
-    shape = rewrite.shapes[reshaped]
-    a = rewrite.reshape(op.a, (*shape[:-1], rewrite.shapes[op.a][-1]))
+    a = rewrite.reshape(op.a, (*rewrite.shapes[reshaped][:-1], rewrite.shapes[op.a][-1]))
+    return with_rows_of(rewrite, op, a, reshaped.type)
+
+
+def with_rows_of(rewrite: Rewrite, op: kernel.GemmOp, a: SSAValue, type: Attribute | None = None) -> SSAValue:
+    """A product of two matrices again, on a left operand whose rows are cut into several axes."""
+    (y,), shape = op.results, (*rewrite.shapes[a][:-1], rewrite.shapes[op.b][-1])
     inputs = [restate(rewrite, value, static_shape(y), shape) for value, _ in op.inputs()]
-    operands = [a, *op.operands[1 : op.own_operands], *inputs]
-    batched = rewrite.insert(
-        kernel.GemmOp.of(operands, [reshaped.type], op.epilogue.clone(), **op.properties), op.location
-    )
-    return batched.results[0]
+    operands, types = [a, *op.operands[1 : op.own_operands], *inputs], [type or tensor_type(shape, element(y))]
+    return rewrite.insert(kernel.GemmOp.of(operands, types, op.epilogue.clone(), **op.properties), op.location).results[0]

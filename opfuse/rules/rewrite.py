@@ -66,6 +66,12 @@ class Rewrite:
         sizes = [] if len(unknown) == 1 and 0 not in stated else map(self.index, unknown)
         return self.op(opf.ReshapeOp, x, *sizes, type=type)
 
+    def broadcast(self, x: SSAValue, shape: Sequence[Dim], type: Attribute | None = None) -> SSAValue:
+        """x repeated to fill a shape. A `type`, if given, says which of the sizes are static."""
+        type = type or tensor_type(shape, element(x))
+        unknown = [size for size, static in zip(shape, type.get_shape(), strict=True) if static < 0]  # type: ignore[attr-defined]
+        return self.op(opf.BroadcastOp, x, *map(self.index, unknown), type=type)
+
     def redirect(self, old: SSAValue, new: SSAValue) -> None:
         self.touched += [use.operation for use in old.uses]
         if new.name_hint is None and new.owner in self.inserted:

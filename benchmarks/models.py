@@ -1,0 +1,113 @@
+"""Hugging Face models with random weights in bf16, through torch.compile: opfuse against the default back end."""
+
+import copy
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import Any
+
+import torch
+
+from benchmarks.measure import race
+from opfuse.frontends.torch.backend import backend
+
+PROMPT, ROOM = 2048, 256  # each timed step of decode takes a slot of the cache
+
+# Given a model and the function to call in place of its forward, a call of no arguments.
+Job = Callable[[Any, Callable[..., Any]], Callable[[], torch.Tensor]]
+
+
+def llama() -> Any:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    return LlamaForCausalLM(LlamaConfig(**sizes, **heads, tie_word_embeddings=True, max_position_embeddings=4096))
+
+
+def bert() -> Any:
+    from transformers import BertConfig, BertModel
+
+    return BertModel(BertConfig())
+
+
+def _tokens(*shape: int) -> torch.Tensor:
+    return torch.randint(30_000, shape, generator=torch.Generator().manual_seed(0)).cuda()
+
+
+def prefill(model: Any, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
+    tokens = _tokens(1, PROMPT)
+    return lambda: forward(tokens).logits
+
+
+def decode(model: Any, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
+    from transformers import StaticCache
+
+    cache, token = StaticCache(config=model.config, max_cache_len=PROMPT + ROOM), _tokens(1, 1)
+    model(_tokens(1, PROMPT), past_key_values=cache, logits_to_keep=1)
+    return lambda: forward(token, past_key_values=cache).logits
+
+
+def encode(model: Any, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
+    tokens = _tokens(32, 512)
+    mask = (torch.arange(512) < 512 - 8 * torch.arange(32)[:, None]).long().cuda()
+    return lambda: forward(tokens, attention_mask=mask).last_hidden_state
+
+
+CASES: dict[str, tuple[Callable[[], Any], Job]] = {
+    "Llama-3.2-1B, prefill of 2048": (llama, prefill),
+    "Llama-3.2-1B, decode at batch 1": (llama, decode),
+    "BERT-base, 32 x 512, padded": (bert, encode),
+}
+
+
+def _error(result: torch.Tensor, reference: torch.Tensor) -> float:
+    return ((result.float() - reference).norm() / reference.norm()).item()
+
+
+@torch.no_grad()
+def prepare(case: str) -> tuple[dict[str, Callable[[], torch.Tensor]], dict[str, object]]:
+    """opfuse compiles first, and so pays for torch's own warming up. Errors are from eager f32."""
+    make, job = CASES[case]
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = make().bfloat16().eval()
+    exact = copy.deepcopy(model).float()
+    reference = job(exact, exact)()
+    eager_error = _error(job(model, model)(), reference)
+    calls, figures = {}, dict[str, object]()
+    for name, options in (("opfuse", {"backend": backend, "options": {"strict": True}}), ("torch.compile", {})):
+        calls[name] = job(model, torch.compile(model.forward, **options))
+        start = time.perf_counter()
+        result = calls[name]()
+        torch.cuda.synchronize()
+        figures[f"cold compile, s, {name}"] = time.perf_counter() - start
+        if name == "opfuse":
+            figures["error over eager's"] = ratio = _error(result, reference) / eager_error
+            assert ratio <= 2, f"{ratio:.2f} times the error of eager torch"
+    return calls, figures
+
+
+@torch.no_grad()
+def _row(case: str) -> dict[str, object]:
+    calls, figures = prepare(case)
+    times = race(calls, [()])
+    return {"case": case, **times, "speed over torch.compile": times["torch.compile"] / times["opfuse"], **figures}
+
+
+def _use_empty_caches(folder: str) -> None:
+    os.environ["CUDA_CACHE_DISABLE"] = "1"
+    for name in ("OPFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        os.environ[name] = os.path.join(folder, name)
+
+
+def rows() -> Iterator[dict[str, object]]:
+    for case in CASES:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            ProcessPoolExecutor(1, get_context("spawn"), _use_empty_caches, (folder,)) as pool,
+        ):
+            yield pool.submit(_row, case).result()

@@ -1,0 +1,32 @@
+"""Programs from torch and JAX. Each framework is imported only when it is asked for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+from opfuse.support.errors import OpfuseError
+from opfuse.text.module import Module
+
+
+def _require(name: str, hint: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError:
+        raise OpfuseError(f"from_{name} needs {name}: {hint}") from None
+
+
+def from_torch(
+    model: Callable[..., Any], example_args: Sequence[Any] = (), example_kwargs: Mapping[str, Any] | None = None
+) -> tuple[Module, dict[str, Any]]:
+    """The model at the examples' sizes, and its weights by the names of the arguments that take them."""
+    _require("torch", 'pip install ".[torch]"')
+    from opfuse.frontends.torch.export import export
+
+    return export(model, example_args, example_kwargs or {})
+
+
+def from_jax(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+    """The function's StableHLO, in generic form. Its arguments are the arrays among these, used or not."""
+    jax = _require("jax", "pip install jax")
+    lowered = jax.jit(function, keep_unused=True).lower(*args, **kwargs)
+    return lowered.compiler_ir().operation.get_asm(print_generic_op_form=True, enable_debug_info=True, use_local_scope=True)

@@ -1,0 +1,111 @@
+"""`torch.compile(model, backend="opfuse")`."""
+
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from opfuse.dialects import kernel
+from opfuse.frontends.torch.nodes import name_of, place_of
+from opfuse.frontends.torch.partition import Partition
+from opfuse.frontends.torch.table import decompositions
+from opfuse.pipeline import Pipeline
+from opfuse.program import compile
+from opfuse.support.collector import collector_paused
+from opfuse.support.errors import Location, OpfuseError, did_you_mean
+from opfuse.text.module import Module
+
+_OPTIONS = ("strict", "target", "rules", "remarks", "tf32", "autotune", "graph")
+_MODES: dict[str, dict[str, bool]] = {
+    "default": {},
+    "reduce-overhead": {"graph": True},
+    "max-autotune": {"graph": True, "autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
+}
+_GRADIENTS = "a graph that needs gradients"
+_log = logging.getLogger("opfuse")
+
+
+def backend(
+    graph: GraphModule, examples: Sequence[Any], *, mode: str = "default", options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    try:
+        return _Backend(mode, options or {}).compile(graph, examples)
+    except OpfuseError as error:
+        return partial(_raise, error)  # at the call, since torch would wrap one raised here in its own kind
+
+
+def _raise(error: OpfuseError, *_: Any) -> NoReturn:
+    raise error.with_traceback(None)
+
+
+class _Backend:
+    def __init__(self, mode: str, options: Mapping[str, Any]) -> None:
+        for kind, name, known in [("mode", mode, _MODES), *(("option", name, _OPTIONS) for name in options)]:
+            if name not in known:
+                raise OpfuseError(f"opfuse has no {kind} '{name}'{did_you_mean(str(name), known)}")
+        self._options = _MODES[mode] | dict(options)
+        self._reported: set[str] = set()
+
+    def compile(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        results = [node.meta.get("example_value") for node in tree_leaves(graph.graph.output_node().args)  if isinstance(node, Node)]
+        if any(getattr(result, "grad_fn", None) is not None for result in results):
+            return self._with_gradients(graph)
+        return aot_autograd(
+            inference_compiler=lambda inner, _: make_boxed_func(self._inference(inner)),
+            fw_compiler=lambda inner, _: make_boxed_func(self._with_gradients(inner)),
+            decompositions=decompositions(),
+            keep_inference_input_mutations=True,
+        )(graph, examples)
+
+    def _with_gradients(self, graph: GraphModule) -> Callable[..., Any]:
+        self._leave_in_torch(_GRADIENTS, "call the model under torch.no_grad()", None)
+        return graph.forward
+
+    @collector_paused()
+    def _inference(self, graph: GraphModule) -> Callable[..., Any]:
+        def report(node: Node, reason: str) -> None:
+            self._leave_in_torch(name_of(node), reason, place_of(node))
+
+        with unset_fake_temporarily():
+            return Partition(graph, self._program, report).run().forward
+
+    def _leave_in_torch(self, what: str, reason: str, place: Location | None) -> None:
+        reason = reason and f": {reason}"
+        if self._options.get("strict"):
+            raise OpfuseError(f"opfuse cannot compile {what}{reason}", place)
+        if what not in self._reported:
+            self._reported.add(what)
+            warnings.warn(f"opfuse leaves {what} in torch{reason}", stacklevel=2)
+
+    def _program(self, module: Module, device: torch.device) -> Callable[..., Sequence[Any]]:
+        options, on_gpu = self._options, device.type == "cuda"
+        _log.debug("%s", module)
+        with torch.cuda.device(device) if on_gpu else nullcontext():
+            program = compile(
+                module,
+                target=options.get("target", "cuda") if on_gpu else "cpu",
+                pipeline=Pipeline(rules=options.get("rules", ()), remarks=options.get("remarks")),
+                tf32=options.get("tf32", on_gpu and torch.backends.cuda.matmul.fp32_precision == "tf32"),
+                autotune=options.get("autotune", False),
+                graph=options.get("graph", False),
+            )
+        leader = torch.empty(0, dtype=torch.int8, device=device)
+        kernels = Counter(op.name for op in program.module.walk() if isinstance(op, kernel.KERNEL_OPS))
+        _log.info("compiled for %s: %s", program.target, ", ".join(f"{count} {name}" for name, count in kernels.items()))
+
+        def opfuse_program(*arguments: Any) -> Sequence[Any]:
+            results = program(leader, *arguments)
+            return results if isinstance(results, tuple) else (results,)
+
+        return opfuse_program

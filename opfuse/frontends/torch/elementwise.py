@@ -1,0 +1,149 @@
+"""ATen's elementwise ops. torch promotes their operands, and opf does not."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.node import map_arg
+from xdsl.ir import SSAValue
+
+from opfuse.dialects.sizes import Size
+from opfuse.frontends.torch.nodes import element_for, example
+from opfuse.frontends.torch.table import Call, translates
+from opfuse.passes.builder import Operand, Unsupported
+from opfuse.support.elements import F32, I1, Kind
+
+_SAME = ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos", "sigmoid", "relu", "silu")
+_RENAMED = {"maximum": "max", "minimum": "min", "fmod": "rem", "mul": "mul"}
+_ON_BOOLEANS = {"add": "or", "mul": "and"}
+
+
+def _survives_rounding(number: float, call: Call) -> bool:
+    with np.errstate(over="ignore"):
+        rounded = float(np.array(number).astype(call.element.dtype))
+    return math.isnan(number) or math.isclose(rounded, number, rel_tol=call.element.tolerance / 4)
+
+
+def arithmetic(name: str, call: Call, *operands: Operand) -> SSAValue:
+    """torch keeps a 16-bit op's scalar in f32. Here it is rounded like any operand, unless that would ruin it."""
+    if any(isinstance(each, complex) for each in operands):
+        raise Unsupported("opfuse has no complex numbers")
+    of, scalars = call.element, [each for each in operands if not isinstance(each, SSAValue)]
+    if of.is_half and not all(not isinstance(each, Size) and _survives_rounding(each, call) for each in scalars):
+        of = F32
+    name = _ON_BOOLEANS.get(name, name) if of is I1 else name
+    return call.promoted(call.ops(name, *(call.ops.tensor(each, of) for each in operands)))
+
+
+def _logical(name: str, call: Call, *operands: Operand) -> SSAValue:
+    return call.ops(name, *(call.ops.tensor(each, I1) for each in operands))
+
+
+def _compare(predicate: str, call: Call, a: Operand, b: Operand) -> SSAValue:
+    given = [0 if isinstance(each, torch.SymInt) else each for each in map_arg(call.node.args, example)]
+    of = element_for(torch.result_type(*given))
+    if of.kind is Kind.INTEGER and isinstance(b, int) and not -(2 ** (8 * of.size - 1)) <= b < 2 ** (8 * of.size - 1):
+        raise Unsupported(f"{b} is not an {of}")
+    return call.ops.compare(call.ops.tensor(a, of), predicate, call.ops.tensor(b, of))
+
+
+for _name, _own in ({name: name for name in _SAME} | _RENAMED).items():
+    translates(_name)(partial(arithmetic, _own))
+for _name in ("and", "or", "xor", "not"):
+    translates(f"bitwise_{_name}")(partial(arithmetic, _name))
+    translates(f"logical_{_name}")(partial(_logical, _name))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    translates(_name)(partial(_compare, _name))
+
+
+def scaled(call: Call, x: Operand, factor: Any) -> Operand:
+    if factor == 1:
+        return x
+    return arithmetic("mul", call, x, factor) if isinstance(x, SSAValue) else x * factor
+
+
+@translates("add")
+def _add(call: Call, a: Operand, b: Operand, alpha: Any = 1) -> SSAValue:
+    return arithmetic("add", call, a, scaled(call, b, alpha))
+
+
+@translates("sub")
+def _sub(call: Call, a: Operand, b: Operand, alpha: Any = 1) -> SSAValue:
+    return arithmetic("sub", call, a, scaled(call, b, alpha))
+
+
+def _overshoots(call: Call, remainder: SSAValue, divisor: SSAValue) -> SSAValue:
+    """Where truncating a quotient rounded it up."""
+    ops = call.ops
+    signs_differ = ops("xor", ops.compare(remainder, "lt", 0), ops.compare(divisor, "lt", 0))
+    return ops("and", ops.compare(remainder, "ne", 0), signs_differ)
+
+
+@translates("div")
+def _div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> SSAValue:
+    ops = call.ops
+    if rounding_mode is None:
+        return arithmetic("div", call, a, b)
+    if call.element.kind is Kind.FLOAT:
+        raise Unsupported("it rounds a quotient of floats")
+    a, b = call.promoted(a), call.promoted(b)
+    quotient = ops("div", a, b)
+    if rounding_mode == "trunc":
+        return quotient
+    return ops("select", _overshoots(call, ops("rem", a, b), b), ops("sub", quotient, 1), quotient)
+
+
+translates("floor_divide")(partial(_div, rounding_mode="floor"))
+
+
+@translates("remainder")
+def _remainder(call: Call, a: Operand, b: Operand) -> SSAValue:
+    a, b = call.promoted(a), call.promoted(b)
+    remainder = call.ops("rem", a, b)
+    return call.ops("select", _overshoots(call, remainder, b), call.ops("add", remainder, b), remainder)
+
+
+@translates("pow")
+def _pow(call: Call, base: Operand, exponent: Operand) -> SSAValue:
+    scalars = [each for each in (base, exponent) if isinstance(each, int | float)]
+    if not call.element.is_half or all(float(call.element.dtype.type(each)) == each for each in scalars):
+        return arithmetic("pow", call, base, exponent)
+    return call.promoted(call.ops("pow", call.ops.tensor(base, F32), call.ops.tensor(exponent, F32)))
+
+
+@translates("reciprocal")
+def _reciprocal(call: Call, x: SSAValue) -> SSAValue:
+    return arithmetic("div", call, 1, x)
+
+
+@translates("gelu")
+def _gelu(call: Call, x: SSAValue, approximate: str = "none") -> SSAValue:
+    return call.ops("gelu", x, approximate=None if approximate == "none" else approximate)
+
+
+@translates("where.self")
+def _where(call: Call, condition: SSAValue, a: Operand, b: Operand) -> SSAValue:
+    return call.ops("select", call.ops.tensor(condition, I1), call.promoted(a), call.promoted(b))
+
+
+@translates("clamp")
+def _clamp(call: Call, x: SSAValue, min: Operand | None = None, max: Operand | None = None) -> SSAValue:
+    x = x if min is None else arithmetic("max", call, x, min)
+    return x if max is None else arithmetic("min", call, x, max)
+
+
+@translates("isnan")
+def _isnan(call: Call, x: SSAValue) -> SSAValue:
+    return call.ops.compare(x, "ne", x)
+
+
+@translates("sign")
+def _sign(call: Call, x: SSAValue) -> SSAValue:
+    return call.ops("sub", *(call.promoted(call.ops.compare(x, side, 0)) for side in ("gt", "lt")))
+
+
+translates("trunc")(lambda call, x: call.ops.truncated(x))
+translates("floor")(lambda call, x: call.ops.rounded(x, -1))
+translates("ceil")(lambda call, x: call.ops.rounded(x, 1))

@@ -1,0 +1,88 @@
+"""`from_torch`: a whole model as one module, by way of torch.export."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves
+
+from opfuse.frontends.torch.nodes import example, name_of, place_of, tensors_of
+from opfuse.frontends.torch.table import decompositions
+from opfuse.frontends.torch.translation import Translation, is_free
+from opfuse.passes.builder import Unsupported
+from opfuse.support.errors import OpfuseError
+from opfuse.text.module import Module
+
+
+class _TensorsOnly(torch.nn.Module):
+    """torch.export refuses other results, such as a cache object."""
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        super().__init__()
+        self.wrapped = model
+
+    def forward(self, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+        return [each for each in tree_leaves(self.wrapped(*args, **kwargs)) if isinstance(each, torch.Tensor)]
+
+
+def _input_names(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+    """One for each leaf of the examples, after the parameter that takes it."""
+    try:
+        parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
+    except ValueError:  # a built-in
+        parameters = {}.values()
+    known = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    named = [(known[number] if number < len(known) else f"arg{number}", each) for number, each in enumerate(args)]
+    leaves = ((name, tree_flatten_with_path(each)[0]) for name, each in (*named, *kwargs.items()))
+    return [name if len(found) == 1 else f"{name}.{number}" for name, found in leaves for number in range(len(found))]
+
+
+def _distinct(name: str, taken: Sequence[str]) -> str:
+    """The name as MLIR can spell it."""
+    name = re.sub(r"^(?=\d)|[^\w.$-]", "_", name, flags=re.ASCII)
+    while name in taken:
+        name += "_"
+    return name
+
+
+def export(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Module, dict[str, Any]]:
+    args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+    try:
+        with torch.no_grad():
+            exported = torch.export.export(_TensorsOnly(model), args, dict(kwargs), strict=False)
+            exported = exported.run_decompositions(dict(decompositions()))
+    except Exception as error:  # the model's own code runs here
+        reason = str(error).strip().partition("\n")[0]
+        raise OpfuseError(f"torch.export cannot trace the model: {type(error).__name__}: {reason}") from error
+
+    graph, signature, stored = exported.graph, exported.graph_signature, exported.state_dict | exported.constants
+    placeholders = list(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+    given = [node for node, spec in placeholders if spec.kind is InputKind.USER_INPUT]
+    names: dict[Node, str] = {}
+    for node, name in zip(given, _input_names(model, args, kwargs), strict=True):
+        if isinstance(example(node), torch.Tensor):
+            names[node] = _distinct(name, [*names.values()])
+    weights = {}
+    for node, spec in placeholders:
+        if spec.kind is not InputKind.USER_INPUT and (node.users or spec.target in signature.buffers_to_mutate.values()):
+            names[node] = _distinct(spec.target.removeprefix("wrapped."), [*names.values()])
+            weights[names[node]] = stored[spec.target].detach()
+
+    by_target = {spec.target or node.name: node for node, spec in placeholders}
+    outputs = list(zip(graph.output_node().args[0], signature.output_specs, strict=True))
+    updates = {by_target[spec.target]: node for node, spec in outputs if spec.kind is not OutputKind.USER_OUTPUT}
+    translation, node = Translation(), graph.output_node()
+    try:
+        for node in names:
+            translation.argument(node)
+        for node in graph.nodes:
+            if node.op == "call_function" and not is_free(node) and (tensors_of(node) or node.users):
+                translation.add(node)
+        results = [translation.value(node) for node, spec in outputs if spec.kind is OutputKind.USER_OUTPUT]
+    except Unsupported as error:
+        raise OpfuseError(f"opfuse cannot compile {name_of(node) or names.get(node)}{str(error) and f': {error}'}", place_of(node)) from None
+    return translation.finish(results, updates, names)[0], weights

@@ -1,0 +1,150 @@
+"""ATen's gathers and scatters. An index out of range reads 0 and writes nothing, where torch would raise."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from opfuse.dialects.sizes import Dim, Shape, count, maximum, minimum
+from opfuse.dialects.values import element, rank
+from opfuse.frontends.torch.movement import sliced
+from opfuse.frontends.torch.table import Call, translates
+from opfuse.passes.builder import Operand, Unsupported
+from opfuse.support.elements import I1, I64
+
+
+@translates("embedding")
+def _embedding(call: Call, weight: SSAValue, indices: SSAValue, *_: Any) -> SSAValue:
+    return call.ops("take", weight, indices, axis=0)
+
+
+@translates("index_select")
+def _index_select(call: Call, x: SSAValue, dim: int, index: SSAValue) -> SSAValue:
+    return call.ops("take", x, index if rank(index) else call.ops.reshape(index, [1]), axis=dim)
+
+
+def _cut_to(call: Call, x: SSAValue, shape: Shape, wanted: Shape, but: int | None = None) -> SSAValue:
+    for axis, (size, stop) in enumerate(zip(shape, wanted, strict=True)):
+        x = x if axis == but or size == stop else sliced(call, x, axis, 0, stop)
+    return x
+
+
+@translates("gather")
+def _gather(call: Call, x: SSAValue, dim: int, index: SSAValue, sparse_grad: bool = False) -> SSAValue:
+    x = _cut_to(call, x, call.shape_of(0), call.shape, but=dim % max(rank(x), 1))
+    return call.ops("take_along", x, index, axis=dim)
+
+
+@dataclass(frozen=True)
+class _Indexed:
+    """x with its indexed axes brought together and made one, and the positions along that."""
+
+    x: SSAValue
+    axis: int
+    positions: SSAValue
+    order: list[int]  # of the original axes
+
+
+def _indexed(call: Call, x: SSAValue, indices: Sequence[SSAValue | None]) -> _Indexed:
+    """As in NumPy, indexed axes that are apart move to the front."""
+    ops, shape = call.ops, call.shape_of(0)
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(element(index) is I1 for index in given.values()):
+        raise Unsupported("it is indexed by a mask")
+    first = min(given) if max(given) - min(given) < len(given) else 0
+    others = [axis for axis in range(len(shape)) if axis not in given]
+    positions = None
+    for axis, index in given.items():
+        index = ops.tensor(index, I64)
+        index = ops("select", ops.compare(index, "lt", 0), ops("add", index, shape[axis]), index)
+        positions = index if positions is None else ops("add", ops("mul", positions, shape[axis]), index)
+    assert positions is not None
+    x = ops.transposed(x, order := [*others[:first], *given, *others[first:]])
+    if len(given) > 1:
+        sizes = [shape[axis] for axis in others]
+        x = ops.reshape(x, [*sizes[:first], count(tuple(shape[axis] for axis in given)), *sizes[first:]])
+    return _Indexed(x, first, positions, order)
+
+
+@translates("index", "_unsafe_index")
+def _index(call: Call, x: SSAValue, indices: Sequence[SSAValue | None]) -> SSAValue:
+    found = _indexed(call, x, indices)
+    return call.ops("take", found.x, found.positions, axis=found.axis)
+
+
+def _put(call: Call, x: SSAValue, axis: int, positions: SSAValue, updates: Operand) -> SSAValue:
+    """The positions may have any rank, and the updates broadcast."""
+    ops = call.ops
+    before, where, after = ops.shapes[x][:axis], ops.shapes[positions], ops.shapes[x][axis + 1 :]
+    updates = ops.filled((*before, *where, *after), updates, call.element)
+    if len(where) != 1:
+        positions, updates = ops.reshape(positions, [count(where)]), ops.reshape(updates, (*before, count(where), *after))
+    return ops("put", x, positions, updates, axis=axis)
+
+
+@translates("index_put", "_unsafe_index_put")
+def _index_put(
+    call: Call, x: SSAValue, indices: Sequence[SSAValue | None], values: SSAValue, accumulate: bool = False
+) -> SSAValue:
+    ops, first = call.ops, indices[0]
+    if accumulate:
+        raise Unsupported("it accumulates")
+    if len(indices) == 1 and first is not None and element(first) is I1 and rank(values) == 0:
+        mask = ops.reshape(first, (*ops.shapes[first], *[1] * (rank(x) - rank(first))))
+        return ops("select", mask, call.promoted(values), x)
+    found = _indexed(call, x, indices)
+    updated = _put(call, found.x, found.axis, found.positions, values)
+    if rank(updated) < rank(x):
+        updated = ops.reshape(updated, [call.shape[axis] for axis in found.order])
+    return ops.transposed(updated, sorted(range(rank(x)), key=found.order.__getitem__))
+
+
+@translates("scatter.src", "scatter.value")
+def _scatter(call: Call, x: SSAValue, dim: int, index: SSAValue, source: Operand) -> SSAValue:
+    ops, shape, where = call.ops, call.shape, call.shape_of(2)
+    if not shape or len(where) != len(shape):
+        raise Unsupported("it scatters a tensor of rank 0, or nothing")
+    positions = ops.tensor(0, I64)
+    for axis, size in enumerate(shape):
+        own = ops.tensor(index, I64) if axis == dim % len(shape) else ops.along(axis, where[axis], len(shape))
+        positions = ops("add", ops("mul", positions, size), own)
+    if isinstance(source, SSAValue):
+        source = _cut_to(call, source, call.shape_of(3), where)
+    return ops.reshape(_put(call, ops.reshape(x, [count(shape)]), 0, positions, source), shape)
+
+
+def _from_front(index: Dim, size: Dim) -> Dim:
+    """A slice's start, which may count from the end, or lie outside."""
+    is_negative = minimum(maximum(index * -1, 0), 1)
+    return maximum(index + is_negative * size, 0) if index != 0 else 0
+
+
+@translates("slice_scatter")
+def _slice_scatter(
+    call: Call, x: SSAValue, source: SSAValue, dim: int = 0, start: Dim | None = None, _: Any = None, step: int = 1
+) -> SSAValue:
+    ops, dim = call.ops, dim % rank(x)
+    if call.shape_of(1) == call.shape:
+        return call.promoted(source)
+    steps = ops("mul", ops.iota([call.shape_of(1)[dim]]), step)
+    return _put(call, x, dim, ops("add", steps, _from_front(start or 0, call.shape[dim])), source)
+
+
+@translates("select_scatter")
+def _select_scatter(call: Call, x: SSAValue, source: SSAValue, dim: int, index: Dim) -> SSAValue:
+    return _put(call, x, dim % rank(x), call.ops.tensor(_from_front(index, call.shape[dim]), I64), source)
+
+
+@translates("constant_pad_nd")
+def _pad(call: Call, x: SSAValue, pad: Sequence[Dim], value: Operand = 0) -> SSAValue:
+    """The amounts may be negative, or unknown."""
+    ops, old = call.ops, call.shape_of(0)
+    for axis, left, right in zip(reversed(range(rank(x))), pad[::2], pad[1::2], strict=False):
+        if (left, right) != (0, 0):
+            positions = ops("sub", ops.iota([call.shape[axis]]), left)
+            x = ops("take", x, positions, axis=axis)
+            if value != 0:
+                inside = ops("and", ops.compare(positions, "ge", 0), ops.compare(positions, "lt", old[axis]))
+                x = ops("select", ops.reshape(inside, (call.shape[axis], *[1] * (rank(x) - 1 - axis))), x, value)
+    return x

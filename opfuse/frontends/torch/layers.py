@@ -1,0 +1,178 @@
+"""ATen's products, reductions, norms, scans and attention."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from opfuse.dialects.sizes import Dim, count, maximum
+from opfuse.dialects.values import rank, static_shape, tensor_type
+from opfuse.frontends.torch.elementwise import arithmetic, scaled
+from opfuse.frontends.torch.movement import sliced
+from opfuse.frontends.torch.table import Call, translates
+from opfuse.passes.builder import Unsupported
+from opfuse.support.elements import I64
+
+Axes = Sequence[int] | int | None
+_HEADS_FIRST = [0, 2, 1, 3]
+
+
+@translates("mm", "bmm", "mv", "dot")
+def _product(call: Call, a: SSAValue, b: SSAValue, out_dtype: Any = None) -> SSAValue:
+    return call.ops("matmul", a, b, type=call.type)
+
+
+translates("_int_mm")(_product)
+
+
+@translates("addmm.default", "baddbmm.default")
+def _product_plus(call: Call, bias: SSAValue, a: SSAValue, b: SSAValue, beta: Any = 1, alpha: Any = 1) -> Any:
+    """With a beta of 0 the bias is not read, so its NaN does not spread."""
+    product = scaled(call, _product(call, a, b), alpha)
+    return product if beta == 0 else arithmetic("add", call, product, scaled(call, bias, beta))
+
+
+def _axes(x: SSAValue, dim: Axes) -> list[int]:
+    axes = [dim] if isinstance(dim, int) else dim or range(rank(x))
+    return sorted(axis % rank(x) for axis in axes) if rank(x) else []
+
+
+def _reduce(kind: str, call: Call, x: SSAValue, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> SSAValue:
+    x = call.promoted(x)
+    return call.ops("reduce", x, kind=kind, axes=_axes(x, dim), keepdims=keepdim) if rank(x) else x
+
+
+for _kind, _names in {
+    "sum": ("sum",),
+    "prod": ("prod",),
+    "max": ("amax", "max.default", "any"),
+    "min": ("amin", "min.default", "all"),
+}.items():
+    translates(*_names)(partial(_reduce, _kind))
+
+
+def _length(call: Call, x: SSAValue, dim: Axes) -> Dim:
+    return count(tuple(call.shape_of(0)[axis] for axis in _axes(x, dim)))
+
+
+@translates("mean")
+def _mean(call: Call, x: SSAValue, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> SSAValue:
+    return arithmetic("div", call, _reduce("sum", call, x, dim, keepdim), _length(call, x, dim))
+
+
+@translates("var_mean.correction")
+def _var_mean(call: Call, x: SSAValue, dim: Axes = None, correction: Any = None, keepdim: bool = False) -> Any:
+    mean, correction = _mean(call, x, dim, keepdim=True), 1 if correction is None else correction
+    if correction != int(correction):
+        raise Unsupported("its correction is not whole")
+    centred = call.ops("sub", x, mean)
+    squares = _reduce("sum", call, call.ops("mul", centred, centred), dim, keepdim)
+    variance = arithmetic("div", call, squares, maximum(_length(call, x, dim) - int(correction), 0))
+    return variance, call.ops.reshape(mean, call.shape)
+
+
+translates("var.correction")(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
+
+
+def _position(kind: str, call: Call, x: SSAValue, dim: int | None = None, keepdim: bool = False) -> SSAValue:
+    ops = call.ops
+    if dim is None or not rank(x):
+        x, dim = ops.reshape(x, [count(call.shape_of(0))]), 0
+    rows = [size for axis, size in enumerate(static_shape(x)) if axis != dim % rank(x)]
+    found = ops("reduce", x, kind=f"arg{kind}", axes=[dim], type=tensor_type(rows, I64))
+    return ops.reshape(found, call.shape) if keepdim else found
+
+
+def _extreme(kind: str, call: Call, x: SSAValue, dim: int, keepdim: bool = False) -> tuple[SSAValue, SSAValue]:
+    return _reduce(kind, call, x, dim, keepdim), _position(kind, call, x, dim, keepdim)
+
+
+for _kind in ("max", "min"):
+    translates(f"arg{_kind}")(partial(_position, _kind))
+    translates(f"{_kind}.dim")(partial(_extreme, _kind))
+
+
+@translates("_softmax")
+def _softmax(call: Call, x: SSAValue, dim: int, half_to_float: bool = False) -> SSAValue:
+    return call.ops("softmax", call.promoted(x), axis=dim)
+
+
+@translates("_safe_softmax")
+def _safe_softmax(call: Call, x: SSAValue, dim: int, dtype: Any = None) -> SSAValue:
+    """A row that is all -inf gives zeros."""
+    ops, x = call.ops, call.promoted(x)
+    is_void = ops.compare(ops("reduce", x, kind="max", axes=[dim], keepdims=True), "eq", -math.inf)
+    return ops("select", is_void, 0, ops("softmax", x, axis=dim))
+
+
+@translates("_log_softmax")
+def _log_softmax(call: Call, x: SSAValue, dim: int, half_to_float: bool = False) -> SSAValue:
+    ops = call.ops
+    shifted = ops("sub", call.promoted(x), _reduce("max", call, x, dim, keepdim=True))
+    return ops("sub", shifted, ops("log", _reduce("sum", call, ops("exp", shifted), dim, keepdim=True)))
+
+
+@translates("native_layer_norm")
+def _layer_norm(
+    call: Call, x: SSAValue, shape: Sequence[Dim], weight: SSAValue | None, bias: SSAValue | None, eps: float
+) -> list[SSAValue]:
+    ops, row = call.ops, [count(call.shape[-len(shape) :])]
+    parameters = [
+        ops.filled(row, default, call.element) if given is None else ops.reshape(given, row) if len(shape) > 1 else given
+        for given, default in ((weight, 1), (bias, 0))
+    ]
+    if len(shape) == 1:
+        return [ops("layer_norm", x, *parameters, eps=eps)]
+    rows = ops.reshape(x, [*call.shape[: -len(shape)], *row])
+    return [ops.reshape(ops("layer_norm", rows, *parameters, eps=eps), call.shape)]
+
+
+def _scan(name: str, call: Call, x: SSAValue, dim: int, dtype: Any = None) -> SSAValue:
+    return call.ops(name, call.promoted(x), axis=dim) if rank(x) else call.promoted(x)
+
+
+translates("cumsum")(partial(_scan, "cumsum"))
+translates("cumprod")(partial(_scan, "cumprod"))
+
+
+@translates("sort.default", "sort.stable")
+def _sort(call: Call, x: SSAValue, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
+    values, indices = call.ops("sort", x, axis=dim, descending=descending)
+    return values, call.ops.tensor(indices, I64)
+
+
+@translates("topk")
+def _topk(call: Call, x: SSAValue, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    """canonicalize makes a topk of it, where it can."""
+    values, indices = (sliced(call, each, dim, 0, k) for each in call.ops("sort", x, axis=dim, descending=largest))
+    return values, call.ops.tensor(indices, I64)
+
+
+def _attention(
+    call: Call, qkv: Sequence[SSAValue], mask: SSAValue | None, dropout: float, causal: Any, scale: float | None
+) -> list[SSAValue]:
+    if dropout:
+        raise Unsupported("it has dropout")
+    ops, masks = call.ops, [] if mask is None else [mask]
+    attended = ops("attention", *(ops.transposed(x, _HEADS_FIRST) for x in qkv), *masks, causal=causal, scale=scale)
+    return [ops.transposed(attended, _HEADS_FIRST)]
+
+
+@translates("_scaled_dot_product_flash_attention_for_cpu")
+def _cpu_attention(call: Call, *args: Any, attn_mask: SSAValue | None = None, scale: float | None = None) -> Any:
+    dropout, is_causal = (*args[3:], 0, False)[:2]
+    return _attention(call, args[:3], attn_mask, dropout, bool(is_causal) and "top_left", scale)
+
+
+@translates("_scaled_dot_product_flash_attention.default")
+def _flash_attention(call: Call, *args: Any, scale: float | None = None) -> Any:
+    dropout, is_causal = (*args[3:], 0, False)[:2]
+    return _attention(call, args[:3], None, dropout, bool(is_causal) and "bottom_right", scale)
+
+
+@translates("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
+def _biased_attention(call: Call, *args: Any, scale: float | None = None) -> Any:
+    dropout, is_causal = (*args[5:], 0, False)[:2]
+    return _attention(call, args[:3], args[3], dropout, bool(is_causal) and "top_left", scale)

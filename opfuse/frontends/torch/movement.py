@@ -1,0 +1,101 @@
+"""ATen's views, copies and ways to make a tensor. Memory formats do not matter: tensors are values."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from opfuse.dialects.sizes import Dim, Size
+from opfuse.dialects.values import static_shape
+from opfuse.frontends.torch.table import Call, translates
+from opfuse.passes.builder import Operand
+from opfuse.support.elements import F64, I64, Kind
+
+
+@translates("alias", "detach", "clone", "lift_fresh_copy", "_to_copy", "prims.convert_element_type")
+def _same(call: Call, x: SSAValue, *_: Any, **__: Any) -> SSAValue:
+    return call.promoted(x)
+
+
+@translates("view.default", "_unsafe_view", "_reshape_alias", "unsqueeze", "squeeze")
+def _reshape(call: Call, x: SSAValue, *_: Any) -> SSAValue:
+    return x if call.shape == call.shape_of(0) else call.ops.reshape(x, call.shape)
+
+
+@translates("expand")
+def _expand(call: Call, x: SSAValue, *_: Any, **__: Any) -> SSAValue:
+    return call.ops.filled(call.shape, x, call.element)
+
+
+@translates("copy")
+def _copy(call: Call, _: SSAValue, source: SSAValue, non_blocking: bool = False) -> SSAValue:
+    return _expand(call, source)
+
+
+@translates("permute")
+def _permute(call: Call, x: SSAValue, dims: Sequence[int]) -> SSAValue:
+    return call.ops.transposed(x, [axis % len(dims) for axis in dims])
+
+
+def sliced(call: Call, x: SSAValue, axis: int, start: Dim, stop: Dim, step: int = 1) -> SSAValue:
+    if isinstance(start, int) and isinstance(stop, int):
+        is_open = stop >= (static_shape(x)[axis] or 2**62)
+        return call.ops("slice", x, axis=axis, start=start or None, stop=None if is_open else stop, step=step > 1 and step)
+    return call.ops("slice", x, call.ops.index(start), call.ops.index(stop), axis=axis, step=step > 1 and step)
+
+
+@translates("slice")
+def _slice(
+    call: Call, x: SSAValue, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1
+) -> SSAValue:
+    if call.shape == call.shape_of(0):
+        return x
+    return sliced(call, x, dim, start or 0, 2**62 if end is None else end, step)
+
+
+@translates("select.int")
+def _select(call: Call, x: SSAValue, dim: int, index: Dim) -> SSAValue:
+    rest = sliced(call, x, dim, index, 2**62)  # the index may count from either end
+    return call.ops.reshape(sliced(call, rest, dim, 0, 1), call.shape)
+
+
+@translates("split_with_sizes")
+def _split(call: Call, x: SSAValue, sizes: Sequence[Dim], dim: int = 0) -> list[SSAValue]:
+    return [sliced(call, x, dim, stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
+
+
+@translates("flip")
+def _flip(call: Call, x: SSAValue, dims: Sequence[int]) -> SSAValue:
+    return call.ops.reversed(x, dims if call.shape else ())
+
+
+@translates("cat")
+def _cat(call: Call, tensors: Sequence[SSAValue], dim: int = 0) -> SSAValue:
+    """An empty tensor of rank 1 may stand among any others."""
+    parts = [call.promoted(each) for each in tensors if static_shape(each) != (0,)] or [call.promoted(tensors[0])]
+    return parts[0] if len(parts) == 1 else call.ops("concat", *parts, axis=dim, type=call.type)
+
+
+@translates("full", "full_like")
+def _full(call: Call, _: Any, value: Operand, **__: Any) -> SSAValue:
+    return call.ops.filled(call.shape, value, call.element)
+
+
+@translates("scalar_tensor")
+def _scalar(call: Call, value: Operand, **_: Any) -> SSAValue:
+    return call.promoted(value)
+
+
+@translates("empty.memory_format", "empty_permuted", "empty_like", "empty_strided")
+def _empty(call: Call, *_: Any, **__: Any) -> SSAValue:
+    return call.ops.filled(call.shape, 0, call.element)
+
+
+@translates("arange.start_step")
+def _arange(call: Call, start: Operand, _: Operand, step: Operand = 1, **__: Any) -> SSAValue:
+    ops = call.ops
+    if (start, step) == (0, 1) and not call.element.is_half:
+        return ops.iota(call.shape, of=call.element)
+    is_whole = call.element.kind is not Kind.FLOAT and all(isinstance(each, int | Size) for each in (start, step))
+    return call.promoted(ops("add", ops("mul", ops.iota(call.shape, of=I64 if is_whole else F64), step), start))

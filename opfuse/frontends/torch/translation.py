@@ -1,0 +1,220 @@
+"""Turns nodes of an ATen graph into one `opf` function."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+from xdsl.dialects import func
+from xdsl.dialects.builtin import DictionaryAttr, IndexType, ModuleOp, UnknownLoc
+from xdsl.ir import Block, BlockArgument, Region, SSAValue
+
+from opfuse.dialects.base import to_attribute, to_attributes
+from opfuse.dialects.donation import final_values
+from opfuse.dialects.locations import file_location
+from opfuse.dialects.sizes import Dim, Shape, Size, Symbol, maximum, minimum
+from opfuse.dialects.values import element, rank, tensor_type
+from opfuse.frontends.torch import elementwise, indexing, layers, movement  # noqa: F401 (they fill the table)
+from opfuse.frontends.torch.nodes import (
+    element_for,
+    example,
+    is_held_by_opfuse,
+    is_part,
+    is_size_arithmetic,
+    is_view,
+    name_of,
+    place_of,
+)
+from opfuse.frontends.torch.table import Call, translator_for
+from opfuse.passes.builder import Builder, Unsupported
+from opfuse.passes.cleanup import Dce
+from opfuse.runtime.arrays import hold
+from opfuse.text.module import Module, name_exactly
+
+_MOST_EMBEDDED = 4096  # a larger constant is an argument
+
+# By the names of sympy's classes, and of torch's own.
+_SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Dim]] = {
+    "Add": lambda a, b: a + b,
+    "Mul": lambda a, b: a * b,
+    "Pow": lambda a, b: math.prod([a] * b),
+    "Max": maximum,
+    "Min": minimum,
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: a // b),
+    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a - a // b * b),
+}
+
+
+def is_free(node: Node) -> bool:
+    """Whether it does no work, so that each side that needs it can make its own."""
+    source = node.args[0] if is_part(node) else node
+    is_constant = node.op == "get_attr" or name_of(node) == "aten.lift_fresh_copy.default"
+    return is_constant or is_size_arithmetic(node) or (is_view(source) and translator_for(source) is not None)
+
+
+class Translation:
+    """`inputs` are the nodes that its arguments stand for. `outside` are those that sizes may be read from."""
+
+    def __init__(self, outside: Iterable[Node] = ()) -> None:
+        self.inputs: list[Node] = []
+        self._outside = outside
+        self._terminator = func.ReturnOp()
+        self._block = Block([self._terminator])
+        self._ops = Builder(self._terminator)
+        self._values: dict[Node, Any] = {}
+        self._symbols: dict[Any, Size] = {}
+
+    def add(self, node: Node) -> None:
+        """Raises Unsupported, and then leaves only dead ops behind."""
+        if is_part(node):
+            self._values[node] = self.value(node.args[0])[node.args[1]]
+            return
+        if (translate := translator_for(node)) is None:
+            raise Unsupported
+        args, kwargs = map_arg((node.args, node.kwargs), self.value)
+        place = place_of(node)
+        self._terminator.location = file_location(place) if place else UnknownLoc()
+        found = example(node)
+        is_several = isinstance(found, list | tuple)
+        first = next(iter(found), None) if is_several else found
+        made = translate(Call(self._ops, node, self.size, first), *args, **kwargs)
+        if not is_several:
+            self._values[node] = self._conformed(made, found)
+            return
+        needed = {user.args[1] for user in node.users}
+        if any(not is_part(user) or user.args[1] >= len(made) for user in node.users):
+            raise Unsupported("a result is read that opfuse does not compute")
+        self._values[node] = {number: self._conformed(made[number], found[number]) for number in needed}
+
+    def _conformed(self, value: SSAValue, wanted: torch.Tensor) -> SSAValue:
+        """torch may know a size that the shape rules do not."""
+        if not is_held_by_opfuse(wanted):
+            raise Unsupported(f"opfuse has no {wanted.layout} tensors of {wanted.dtype}")
+        assert element(value) is element_for(wanted.dtype) and rank(value) == wanted.ndim
+        shape = self._shape(wanted)
+        return value if value.type == tensor_type(shape, element(value)) else self._ops.reshape(value, shape)
+
+    def value(self, node: Node) -> Any:
+        if node not in self._values:
+            if isinstance(example(node), torch.SymInt | int):
+                return self.size(example(node))
+            if node.op == "get_attr":
+                self._values[node] = self._constant(node)
+            elif is_free(node) and not is_size_arithmetic(node):
+                self.add(node)
+            else:
+                self.argument(node)
+        return self._values[node]
+
+    def _constant(self, node: Node) -> SSAValue:
+        tensor = reduce(getattr, node.target.split("."), node.graph.owning_module)
+        if not is_held_by_opfuse(tensor) or tensor.numel() > _MOST_EMBEDDED:
+            return self.argument(node)
+        held = hold(tensor)
+        assert held is not None
+        contents = held.framework.to_host(held.array)
+        return self._ops.constant(contents, tensor_type(contents.shape, element_for(tensor.dtype)))
+
+    def argument(self, node: Node) -> BlockArgument:
+        given = example(node)
+        if isinstance(given, torch.SymInt):
+            argument = self._block.insert_arg(IndexType(), len(self.inputs))
+        elif is_held_by_opfuse(given):
+            sizes = [_expression(size) for size in given.shape]
+            argument = self._block.insert_arg(tensor_type(sizes, element_for(given.dtype)), len(self.inputs))
+            for axis, size in enumerate(sizes):
+                if not isinstance(size, int) and size.is_Symbol:
+                    self._symbols.setdefault(size, Size.of(Symbol(argument, axis)))
+            self._values[node] = argument
+        else:
+            raise Unsupported(f"opfuse takes no {getattr(given, 'dtype', type(given).__name__)} operands")
+        self.inputs.append(node)
+        return argument
+
+    def _shape(self, tensor: torch.Tensor) -> Shape:
+        return tuple(map(self.size, tensor.shape))
+
+    def size(self, size: Any) -> Dim:
+        """An int, a SymInt or a sympy expression, in terms of the arguments."""
+        size = _expression(size)
+        if isinstance(size, int):
+            return size
+        if size.is_Symbol:
+            return self._symbols.get(size) or self._symbol(size)
+        if type(size).__name__ not in _SIZE_FUNCTIONS or (size.is_Pow and not size.exp.is_positive):
+            raise Unsupported(f"opfuse cannot work out the size {size}")
+        return Size.of(reduce(_SIZE_FUNCTIONS[type(size).__name__], map(self.size, size.args)))
+
+    def _symbol(self, symbol: Any) -> Size:
+        """A tensor's dimension if it can be, since the passes then see which sizes are equal."""
+        for node in self._outside:
+            if is_held_by_opfuse(example(node)) and symbol in map(_expression, example(node).shape):
+                self.argument(node)
+                return self._symbols[symbol]
+        for node in self._outside:
+            if isinstance(example(node), torch.SymInt) and _expression(example(node)) == symbol:
+                return self._symbols.setdefault(symbol, Size.of(Symbol(self.argument(node))))
+        raise Unsupported(f"opfuse cannot work out the size {symbol}")
+
+    def in_memory_order(self, node: Node) -> tuple[SSAValue, list[int]]:
+        """Results are contiguous, so one that torch lays out otherwise is returned transposed."""
+        tensor = example(node)
+        strides, sizes = ([_hint(each) for each in numbers] for numbers in (tensor.stride(), tensor.shape))
+        long = [axis for axis, size in enumerate(sizes) if size != 1]
+        by_stride = iter(long if None in strides else sorted(long, key=lambda axis: -strides[axis]))
+        order = [next(by_stride) if axis in long else axis for axis in range(tensor.ndim)]
+        return self._ops.transposed(self.value(node), order), order
+
+    def finish(
+        self, results: Sequence[SSAValue], updates: Mapping[Node, Node], names: Mapping[Node, str] = {}
+    ) -> tuple[Module, list[Node]]:
+        """The module, and those of the inputs in `updates` that are donated: see `final_values` for which can be.
+
+        The new values come first among the results, those of donated inputs foremost. Arguments that nothing
+        reads go, unless they have `names`.
+        """
+        donated = sorted(updates, key=lambda node: self.value(node).index)
+        while True:
+            new = [self.value(updates[node]) for node in dict.fromkeys([*donated, *updates])]
+            self._terminator.operands = [*new, *results]
+            function = self._function(donated)
+            final = final_values(function)
+            fitting = [
+                node
+                for number, node in enumerate(donated)
+                if final.get(self.value(node)) is new[number] and new[number] not in new[:number]
+            ]
+            if fitting == donated:
+                break
+            donated = fitting
+            function.body.detach_block(self._block)
+        Dce().run(function)
+        for argument, node in reversed(list(zip(self._block.args, self.inputs, strict=True))):
+            name_exactly(argument, names.get(node, node.name))
+            if argument.first_use is None and node not in names and node not in donated:
+                del self.inputs[argument.index]
+                self._block.erase_arg(argument)
+        function.body.detach_block(self._block)
+        return Module.adopt(ModuleOp([self._function(donated)]), None), donated
+
+    def _function(self, donated: Sequence[Node]) -> func.FuncOp:
+        def attributes(node: Node) -> DictionaryAttr:
+            sizes = map(_expression, getattr(example(node), "shape", ()))
+            dims = ["" if isinstance(size, int) else str(size) for size in sizes]
+            return DictionaryAttr(to_attributes({"opf.dims": any(dims) and dims, "opf.donate": node in donated}))
+
+        types = (self._block.arg_types, self._terminator.operand_types)
+        return func.FuncOp("main", types, Region(self._block), arg_attrs=to_attribute([*map(attributes, self.inputs)]))
+
+
+def _expression(size: Any) -> Any:
+    """An int, or a sympy expression. Asking the SymInt itself anything would add a guard."""
+    size = size.node.expr if isinstance(size, torch.SymInt) else size
+    return int(size) if isinstance(size, int) or size.is_Integer else size
+
+
+def _hint(size: Any) -> Any:
+    return size.node.hint if isinstance(size, torch.SymInt) else size
