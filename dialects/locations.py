@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import (
     NoneAttr,
     StringAttr,
     UnknownLoc,
+    UnregisteredOp,
 )
 from xdsl.ir import Attribute, Operation
 
@@ -49,8 +50,12 @@ def location(op: Operation) -> Location | None:
     return place_of(op.location) or (None if around is None else location(around))
 
 
+def name_of(op: Operation) -> str:
+    return op.op_name.data if isinstance(op, UnregisteredOp) else op.name
+
+
 def error_at(op: Operation, message: str) -> OpfuseError:
-    return OpfuseError(f"'{op.name}' {message}", location(op))
+    return OpfuseError(f"'{name_of(op)}' {message}", location(op))
 
 
 def _named(held: Attribute) -> Iterator[Origin]:

@@ -105,7 +105,7 @@ class Program:
     def __init__(self, module: Module, entry: str, target: str, pipeline: Pipeline, options: Options) -> None:
         self.module, self.target = module, target
         entry = entry_function(module, entry).sym_name.data
-        Pipeline("inline").run(module)
+        Pipeline("import-stablehlo,inline").run(module)
         function = entry_function(module, entry)
         for other in functions(module):
             if other is not function:

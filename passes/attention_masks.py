@@ -53,6 +53,8 @@ def _diagonal(condition: SSAValue, layout: Layout, sizes: Sizes) -> bool | None:
     """True if the condition is `query >= key`, False if it is the opposite, and otherwise None."""
     condition, layout = _under_views(condition, layout, sizes)
     op = condition.owner
+    if (essence := _essence(condition)) is not condition:
+        return _diagonal(essence, layout, sizes)
     if isinstance(op, opf.TABLE_OPS["not"]):
         inner = _diagonal(op.operands[0], layout, sizes)
         return None if inner is None else not inner
@@ -87,10 +89,10 @@ def mask_operand(
     rewrite: Rewrite, added: SSAValue | None, visible: SSAValue | None, hidden: SSAValue | None, fill: SSAValue | None
 ) -> SSAValue | None:
     """The mask operand that does what an add or a select on the scores did."""
-    shown = visible if hidden is None else rewrite.op(opf.TABLE_OPS["not"], hidden)
+    shown = visible if hidden is None else rewrite.op(opf.TABLE_OPS["not"], _essence(hidden))
     if shown is None or fill is None:
         return added
-    number = constant_number(fill)
+    shown, number = _essence(shown), constant_number(fill)
     if number is None or number == -math.inf or _diagonal(shown, *own_layout(shown)):
         return shown
     return _added(rewrite, shown, number, fill)
@@ -151,6 +153,12 @@ def _always_holds(condition: SSAValue) -> bool:
     if isinstance(op, opf.TABLE_OPS["compare"]) and op.option("predicate") == "ge":
         return constant_number(op.operands[1]) == 0 and _counted_axes(op.operands[0], *own_layout(condition)) is not None
     return bool(constant_number(condition))
+
+
+def _essence(condition: SSAValue) -> SSAValue:
+    """The one part of a conjunction that can fail, if there is only one. It broadcasts to the whole."""
+    parts = [part for part in _conjuncts(condition) if not _always_holds(part)]
+    return parts[0] if len(parts) == 1 else condition
 
 
 def _sorted_conjuncts(mask: SSAValue) -> tuple[list[SSAValue], list[SSAValue], list[SSAValue]]:

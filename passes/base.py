@@ -13,6 +13,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from opfuse.dialects import launch
+from opfuse.dialects.locations import error_at
 from opfuse.passes.dimensions import remembering_shapes
 from opfuse.rules.driver import RuleSet
 from opfuse.rules.parser import parse_rules
@@ -20,7 +21,7 @@ from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.syntax import Rule
 from opfuse.rules.vocabulary import builder
 from opfuse.support.errors import OpfuseError, Source, did_you_mean
-from opfuse.text.module import functions
+from opfuse.text.module import first_foreign, functions
 
 _FOLDER = "<opfuse>/passes/"
 
@@ -35,11 +36,17 @@ def with_operand(rewrite: Rewrite, old: SSAValue, new: SSAValue) -> SSAValue:
     ).results[0]
 
 
+def expect_imported(module: ModuleOp) -> None:
+    if (foreign := first_foreign(module)) is not None:
+        raise error_at(foreign, "is not in opf: run import-stablehlo first")
+
+
 @dataclass(frozen=True)
 class FunctionPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if launch.VERSION_STAMP in op.attributes:  # its tensors are buffers now, and no longer values
             return
+        expect_imported(op)
         for function in functions(op):
             self.run(function)
 

@@ -20,6 +20,11 @@ class Unsupported(Exception):
     """An op, or a form of one, that opf cannot say. The text, if any, says which form."""
 
 
+def for_element(name: str, of: Element) -> str:
+    """The frameworks add and multiply booleans, and opf does not."""
+    return {"add": "or", "mul": "and"}.get(name, name) if of.kind is Kind.BOOL else name
+
+
 class Builder(Rewrite):
     """`ops("add", x, 1)` inserts a checked op. A number takes the element of the last tensor beside it."""
 

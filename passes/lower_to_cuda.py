@@ -21,6 +21,7 @@ from opfuse.dialects.locations import error_at, file_location, location_of, orig
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Materializer
 from opfuse.dialects.values import element, is_tensor, static_shape
+from opfuse.passes.base import expect_imported
 from opfuse.passes.cleanup import Cse, Dce
 from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.support.version import VERSION
@@ -44,6 +45,7 @@ class LowerToCuda(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if launch.VERSION_STAMP in op.attributes:
             return
+        expect_imported(op)
         for function in functions(op):  # before any change, so that a refusal leaves the module as it was
             for inner in function.body.block.ops:
                 if needs_kernel(inner):

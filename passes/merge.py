@@ -47,6 +47,13 @@ def reads_each_once(out: OpResult, y: OpResult) -> bool:
 
 
 @predicate
+def regathers(out: OpResult, y: OpResult) -> bool:
+    """A row's inputs stay in registers from one fold to the next, but what it gathers does not."""
+    folds = sum(isinstance(inner, region.FoldOp) for inner in _kernel_of(out).block.ops)
+    return folds > 1 and any(isinstance(inner, region.LoadOp) for inner in _kernel_of(y).block.ops)
+
+
+@predicate
 def can_hold(out: OpResult, y: OpResult) -> bool:
     """Whether one kernel has room for both regions."""
     reader, producer = _kernel_of(out), _kernel_of(y)

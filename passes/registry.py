@@ -9,6 +9,7 @@ from opfuse.passes.cleanup import Cse, Dce
 from opfuse.passes.fuse_elementwise import FuseElementwise
 from opfuse.passes.fuse_gemm import FuseGemm
 from opfuse.passes.group_gemm import GroupGemm
+from opfuse.passes.import_stablehlo import ImportStablehlo
 from opfuse.passes.inline import Inline
 from opfuse.passes.lower_to_cuda import LowerToCuda
 from opfuse.passes.route_attention import RouteAttention
@@ -18,6 +19,7 @@ from opfuse.rules.syntax import Rule
 PASSES: dict[str, type[ModulePass]] = {
     each.name: each
     for each in (
+        ImportStablehlo,
         Inline,
         ApplyRules,
         Canonicalize,
@@ -34,7 +36,7 @@ PASSES: dict[str, type[ModulePass]] = {
 
 PIPELINES = {
     # Users' rules see the program as it was written, and again in its canonical form.
-    "to-kernels": "inline,apply-rules,cse,canonicalize,apply-rules,cse,dce,"
+    "to-kernels": "import-stablehlo,inline,apply-rules,cse,canonicalize,apply-rules,cse,dce,"
     "route-attention,cse,route-scan,fuse-gemm,fuse-elementwise,canonicalize,cse,dce,group-gemm,canonicalize,cse",
     "to-cuda": "to-kernels,lower-to-cuda",
 }

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from tests.targets import gpu, hopper, run  # noqa: F401 (fixtures)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):

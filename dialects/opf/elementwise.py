@@ -91,6 +91,7 @@ TABLE = (
     Elementwise("rsqrt", 1, FLOAT, lambda x: 1 / np.sqrt(x), "rsqrt({0})"),
     Elementwise("tanh", 1, FLOAT, np.tanh, "tanh({0})", "approx::tanh({0})"),
     Elementwise("erf", 1, FLOAT, _erf, "erf({0})"),
+    Elementwise("erfc", 1, FLOAT, _erfc, "erfc({0})"),
     Elementwise("sin", 1, FLOAT, np.sin, "sin({0})"),
     Elementwise("cos", 1, FLOAT, np.cos, "cos({0})"),
     Elementwise("sigmoid", 1, FLOAT, _sigmoid, "op::sigmoid({0})", "approx::sigmoid({0})"),

@@ -5,6 +5,7 @@ import io
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,14 @@ from opfuse.cli import bench
 from opfuse.cli.common import ArgumentParser, exit_status, load_plugins, read_source, write_output
 from opfuse.dialects import launch
 from opfuse.dialects.locations import location
+from opfuse.pipeline import Pipeline
 from opfuse.program import TARGET_CHOICES, compile, entry_function
 from opfuse.reference.compare import compare, tolerance_of
-from opfuse.reference.inputs import defaults_in, make_arguments, parse_input
+from opfuse.reference.inputs import argument_names, defaults_in, make_arguments, parse_input, weights_in
 from opfuse.reference.interpreter import interpret
 from opfuse.runtime.toolkit import current_gpu
 from opfuse.support.elements import BF16, element_of
-from opfuse.support.errors import OpfuseError, quoting
+from opfuse.support.errors import OpfuseError, counted, quoting
 from opfuse.text.module import Module, functions
 from opfuse.text.parser import parse_source
 
@@ -36,6 +38,14 @@ def _parser() -> ArgumentParser:
         default=[],
         metavar="NAME=VALUE",
         help="x=512x4096, lens=[5,3,8] or w=@w.npy",
+    )
+    add(
+        "--weights",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="a .safetensors or .npz file with arrays named as the arguments are",
     )
     add("-o", "--output", metavar="FILE.npz", help="save the results as result0, result1, ...")
     add("--check", action="store_true", help="compare with the unfused program in NumPy; exit 1 on a mismatch")
@@ -67,6 +77,7 @@ def _run(arguments: Sequence[str] | None) -> int:
 
 
 def _run_module(module: Module, options: argparse.Namespace) -> int:
+    Pipeline("import-stablehlo").run(module)
     function = entry_function(module, options.entry)
     if options.seed < 0:
         raise OpfuseError(f"expected a --seed of 0 or more, got {options.seed}")
@@ -74,9 +85,12 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
         raise OpfuseError("--json prints the timings, so it needs --bench")
     if options.check and launch.VERSION_STAMP in module.attributes:
         raise OpfuseError("--check needs the program before lower-to-cuda, to interpret it")
-    given = defaults_in(module.source, function, len(functions(module)) == 1) | dict(
-        parse_input(text, function) for text in options.input
-    )
+    given = defaults_in(module.source, function, len(functions(module)) == 1)
+    for path in options.weights:
+        given |= weights_in(path, function)
+    given |= dict(parse_input(text, function) for text in options.input)
+    if options.weights and (missing := [name for name in argument_names(function) if name not in given]):
+        print(f"warning: {counted(len(missing), 'argument')} will be random: {', '.join(missing):.200}", file=sys.stderr)
     program = compile(
         module,
         entry=options.entry,

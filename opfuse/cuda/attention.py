@@ -78,9 +78,8 @@ def _hopper_tiling(plan: Plan, problem: Problem, head: int, has_few_rows: bool) 
         return _SMALL_HEADS if head <= 64 and _fills_four_warpgroups(problem) else _MANY_ROWS[head]
     # Behind another of the plan's kernels, blocks start as multiprocessors fall free, and small ones would
     # crowd onto the first of them.
-    is_first = not any(step.launches for step in reversed(plan.steps))
     tiling = _FEW_ROWS[head]
-    return tiling if is_first or head > 128 else replace(tiling, keys=128, stages=6 if head <= 64 else 3)
+    return tiling if head > 128 or not plan.is_behind_kernel else replace(tiling, keys=128, stages=6 if head <= 64 else 3)
 
 
 def _fills_four_warpgroups(problem: Problem) -> bool:

@@ -72,7 +72,7 @@ def _may_defer(problem: Problem, product: str) -> bool:
     """The sums then wait in bf16, which has f32's range, and leave the epilogue few registers."""
     is_rounded_anyway = product == "bf16" and all(view.element is BF16 for view in problem.outputs)
     rows = sum(view.strides[2] == 0 for view in problem.inputs)
-    return is_rounded_anyway and len(problem.operands) <= 4 and rows <= 1 and 32 % (problem.partner or 1) == 0
+    return is_rounded_anyway and len(problem.operands) <= 4 and rows <= 1 and not problem.partner
 
 
 def _laid_out(plan: Plan, problem: Problem, product: str) -> tuple[Problem, Sizes]:

@@ -109,10 +109,16 @@ def has_tiling(sizes: Sizes) -> bool:
     return any(_fits(tiling, sizes) for tiling in _MENU)
 
 
+def _can_defer(tiling: Tiling, sizes: Sizes) -> bool:
+    """It takes whole slabs of results, and pays only with enough steps of K to hide behind, and no wait for loads."""
+    has_slabs = tiling.m == 128 and tiling.n > 128 and tiling.n // sizes.products % 64 == 0
+    return sizes.may_defer and has_slabs and tiling.stages_of_k(sizes) >= 12 and not sizes.straddles_lines
+
+
 def _variations(tiling: Tiling, sizes: Sizes, blocks: int) -> Iterator[Tiling]:
     """With more tiles than blocks, epilogues can hide. With fewer, splitting K gives work to those left idle."""
     yield tiling
-    if sizes.may_defer and tiling.m == 128 and tiling.n >= 128 and tiling.tiles(sizes) > blocks:
+    if _can_defer(tiling, sizes) and tiling.tiles(sizes) > blocks:
         yield replace(tiling, defers=True)
     stages = tiling.stages_of_k(sizes)
     most = min(blocks // tiling.tiles(sizes), stages // 2)
@@ -123,15 +129,16 @@ def _variations(tiling: Tiling, sizes: Sizes, blocks: int) -> Iterator[Tiling]:
 def _nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
     """A step of K takes as long as the slowest of tensor cores, shared memory and the path from L2.
 
-    The constants are a least-squares fit to the whole menu's times on an H200, over two dozen shapes.
+    The constants come from the menu's times on an H200, over three dozen shapes: most by least squares, and those
+    for straddled lines and deferred epilogues from pairs of runs that differ only in that.
     """
     tensor_cores = 1.215 * tiling.consumers * tiling.n
     shared_memory = 0.68 * tiling.consumers * (64 + tiling.n)
-    arriving = (min(tiling.m, sizes.m) + tiling.n / tiling.cluster) * (3.0 if sizes.straddles_lines else 1.04)
-    step = max(tensor_cores, shared_memory, arriving) + 0.12 * arriving
+    rows, per_row = min(tiling.m, sizes.m), 3.0 if sizes.straddles_lines else 1.04
+    step = max(tensor_cores, shared_memory, (rows + tiling.n / tiling.cluster) * per_row) + 0.12 * (rows + tiling.n)
     products, epilogue = tiling.stages_of_k(sizes) * tiling.k_slabs * step + 760, 5.8 * tiling.consumers * tiling.n
     turns = ceil_div(tiling.tiles(sizes), multiprocessors)
-    busy = turns * products + epilogue * (1 + 0.2 * turns if tiling.defers else turns)
+    busy = turns * products + epilogue * (1.2 + 0.4 * (turns - 1) if tiling.defers else turns)
     memory = sizes.batch * (sizes.m + sizes.n * sizes.products) * sizes.k_bytes / 3600
     partials = tiling.splits * sizes.batch * sizes.m * sizes.n * sizes.products * 8
     summing = 2000 + partials / 2300 if tiling.splits > 1 else 0

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 from opfuse.cuda.views import ALIGNMENT, View, contiguous_strides
 from opfuse.support.elements import I8, Array, Element
@@ -97,12 +97,23 @@ def operands_words(operands: Sequence[View | int | None], rank: int) -> list[Wor
     return [word for operand in operands for word in operand_words(operand, rank)]
 
 
-@dataclass(frozen=True)
-class Launch:
+@dataclass(frozen=True, eq=False)
+class Form:
+    """A launch on buffers that are yet to be named: its views number them from 0. Alike layers share one."""
+
     variant: Variant
     blocks: int
     cluster: int
     words: tuple[Word, ...]
+
+
+class Launch(NamedTuple):
+    form: Form
+    buffers: tuple[int, ...]  # the plan's number for each of the form's
+
+    @property
+    def variant(self) -> Variant:
+        return self.form.variant
 
 
 @dataclass(frozen=True)
@@ -141,7 +152,8 @@ class Plan:
         self.results: list[View | int] = []  # each view is the whole of its own buffer, or is a donated argument
         self.lasting_buffer: int | None = None  # memory that outlives the call, so that no launch need clear it
         self.lasting_bytes = 0
-        self._tuning = tuning or {}
+        self.is_behind_kernel = False  # whether anything has been launched yet
+        self.tuning = tuning or {}
 
     @property
     def launches(self) -> list[Launch]:
@@ -175,7 +187,7 @@ class Plan:
     def choose(self, problem: str, options: Mapping[str, _Option]) -> _Option:
         """The first of the named options, unless tuning has found a better one for this problem."""
         self.steps[-1].choice = Choice(problem, tuple(options))
-        return options.get(self._tuning.get(problem, ""), next(iter(options.values())))
+        return options.get(self.tuning.get(problem, ""), next(iter(options.values())))
 
     def launch(
         self,
@@ -192,8 +204,31 @@ class Plan:
         is_tuned: bool = False,
     ) -> None:
         variant = Variant(name, header, source, instance, _size(words), threads, shared_bytes, is_tuned)
+        numbers: dict[int, int] = {}
+
+        def renumbered(word: Word) -> Word:
+            if isinstance(word, TensorMap):
+                return replace(word, view=word.view.in_buffer(numbers.setdefault(word.view.buffer, len(numbers))))
+            return word.in_buffer(numbers.setdefault(word.buffer, len(numbers))) if isinstance(word, View) else word
+
         if blocks:
-            self.steps[-1].launches.append(Launch(variant, blocks, cluster, tuple(words)))
+            form = Form(variant, blocks, cluster, tuple(map(renumbered, words)))
+            self.steps[-1].launches.append(Launch(form, tuple(numbers)))
+            self.is_behind_kernel = True
+
+    def include(self, part: Plan, operands: Sequence[int]) -> None:
+        """Makes the one step of another plan the last of this one. That plan's first buffers are these `operands`."""
+        (step,), numbers = part.steps, list(operands)
+        for number in range(len(operands), len(part.buffers)):
+            if number == part.lasting_buffer:
+                numbers.append(self._lasting(0, part.lasting_bytes).buffer)
+            else:
+                numbers.append(len(self.buffers))
+                self.buffers.append(part.buffers[number])
+        own = self.steps[-1]
+        own.name, own.flops, own.bytes, own.choice = step.name, step.flops, step.bytes, step.choice
+        own.launches = [Launch(form, tuple([numbers[each] for each in buffers])) for form, buffers in step.launches]
+        self.is_behind_kernel |= part.is_behind_kernel
 
 
 def ceil_div(a: int, b: int) -> int:

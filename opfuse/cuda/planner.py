@@ -1,38 +1,40 @@
 """Makes the plan for one call of a launch-level function."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
 
 from xdsl.dialects import arith, func, tensor
 from xdsl.ir import Operation, SSAValue
-from xdsl.traits import SymbolTable
 
 from opfuse.cuda import maps
-from opfuse.cuda.attention import plan_attention
-from opfuse.cuda.gemm import plan_gemm
+from opfuse.cuda.families import KernelPlanner
 from opfuse.cuda.in_place import buffers_in_place
-from opfuse.cuda.plan import Kernel, Machine, Plan, Step
-from opfuse.cuda.ranking import plan_sample, plan_sort
-from opfuse.cuda.reduce import plan_reduce
-from opfuse.cuda.scan import plan_scan
+from opfuse.cuda.plan import Buffer, Machine, Plan, Step
 from opfuse.cuda.views import Layout, View, contiguous_strides
 from opfuse.dialects import launch, opf
 from opfuse.dialects.locations import error_at, location, origins
 from opfuse.dialects.shapes import Shapes
-from opfuse.dialects.sizes import Evaluator, Symbol
+from opfuse.dialects.sizes import Evaluator, Shape, Size, Symbol
 from opfuse.dialects.values import constant_array, element, is_index, is_tensor, rank, splat
-from opfuse.reference.inputs import choose_sizes
-from opfuse.support.errors import OpfuseError
+from opfuse.reference.inputs import choose_sizes, open_symbols
+from opfuse.support.errors import Location, OpfuseError
 
-_FAMILIES: dict[str, Callable[[Plan, Kernel], None]] = {
-    "gemm": plan_gemm,
-    "attention": plan_attention,
-    "scan": plan_scan,
-    "map": maps.plan_map,
-    "reduce": plan_reduce,
-    "sort": plan_sort,
-    "sample": plan_sample,
-}
 _LARGE = 4096  # every `?` of the main variants
+
+
+@dataclass
+class _Instruction:
+    """An op that makes a tensor, runs a kernel or returns, with all that is the same at every call."""
+
+    op: Operation
+    operands: list[SSAValue | Size]
+    place: Location | None
+    result: SSAValue | None = None
+    shape: Shape = ()
+    kernel: KernelPlanner | None = None
+    lines: Sequence[int] = ()
+    latest: tuple[object, View, list[Buffer | None]] | None = None  # what it was last given, and what it made of that
 
 
 class Planner:
@@ -42,6 +44,22 @@ class Planner:
         self._shapes = Shapes.of_function(function)
         self._donations = donations or {}
         self._in_place = buffers_in_place(function, self._donations)
+        self._parameters = [(argument, element(argument), open_symbols(argument)) for argument in function.args]
+        self._instructions = list(self._read_instructions())
+
+    def _read_instructions(self) -> Iterator[_Instruction]:
+        kernels: dict[object, KernelPlanner] = {}
+        for op in self._function.body.block.ops:
+            operands = [value if is_tensor(value) else self._shapes.size(value) for value in op.operands]
+            if isinstance(op, launch.RunOp):
+                if (alike := tuple(op.properties.values())) not in kernels:
+                    kernels[alike] = KernelPlanner(op)
+                lines = sorted({origin.place.line for origin in origins(op) if origin.place})
+                yield _Instruction(op, operands, location(op), kernel=kernels[alike], lines=lines)
+            elif isinstance(op, func.ReturnOp):
+                yield _Instruction(op, operands, location(op))
+            elif op.results and is_tensor(result := op.results[0]):
+                yield _Instruction(op, operands, location(op), result, self._shapes[result])
 
     def main_plan(self, machine: Machine) -> Plan:
         """The plan for large, aligned, contiguous arguments."""
@@ -62,32 +80,46 @@ class Planner:
         plan = Plan(machine, tuning)
         views: dict[SSAValue, View] = {}
         sizes: dict[Symbol, int] = {}
-        for argument, given in zip(self._function.args, arguments, strict=True):
-            plan.buffers.append(None)
+        for (argument, of, symbols), given in zip(self._parameters, arguments, strict=True):
             if isinstance(given, int):
-                sizes[Symbol(argument)] = given
+                sizes[symbols[0]] = given
             else:
-                views[argument] = View(
-                    argument.index, element(argument), given.shape, given.strides, 0, given.misalignment
-                )
-                sizes |= {Symbol(argument, axis): size for axis, size in enumerate(given.shape)}
-        evaluate = Evaluator(sizes)
+                views[argument] = View(len(plan.buffers), of, given.shape, given.strides, 0, given.misalignment)
+                sizes.update((symbol, given.shape[symbol.axis or 0]) for symbol in symbols)
+            plan.buffers.append(None)
+        evaluate = cache(Evaluator(sizes))
 
-        for op in self._function.body.block.ops:
-            operands = [
-                views[value] if is_tensor(value) else evaluate(self._shapes.size(value)) for value in op.operands
-            ]
-            plan.steps.append(Step("copy", location(op)))
-            if isinstance(op, launch.RunOp):
-                _plan_run(plan, op, operands)
-            elif isinstance(op, func.ReturnOp):
+        for each in self._instructions:
+            operands = [evaluate(held) if isinstance(held, Size) else views[held] for held in each.operands]
+            if each.result is not None:
+                views[each.result] = self._plan_result(plan, each, operands, tuple(map(evaluate, each.shape)), views)
+                continue
+            plan.steps.append(Step("copy", each.place, lines=each.lines))
+            if each.kernel is None:
                 self._plan_results(plan, operands, [views.get(argument) for argument in self._function.args])
-            elif op.results and is_tensor(result := op.results[0]):
-                shape, spent = tuple(map(evaluate, self._shapes[result])), views.get(self._in_place.get(result, result))
-                fits = spent is not None and spent.is_contiguous and spent.shape == shape and not spent.misalignment
-                views[result] = spent if spent and fits else _plan_tensor(plan, op, operands, shape)
+                continue
+            try:
+                each.kernel.add_to(plan, operands)
+            except OpfuseError as error:
+                raise OpfuseError(error.message, each.place) from None
         plan.steps = [step for step in plan.steps if step.launches]
         return plan
+
+    def _plan_result(
+        self, plan: Plan, each: _Instruction, operands: list[View | int], shape: tuple[int, ...], views: Mapping[SSAValue, View]
+    ) -> View:
+        spent = views[self._in_place[each.result]] if each.result in self._in_place else None
+        if spent is not None and spent.is_contiguous and spent.shape == shape and not spent.misalignment:
+            return spent
+        given = (operands, shape, buffers := len(plan.buffers))
+        if (latest := each.latest) is not None and latest[0] == given:
+            plan.buffers += latest[2]
+            return latest[1]
+        plan.steps.append(Step("copy", each.place))
+        view = _plan_tensor(plan, each.op, operands, shape)
+        if not plan.steps[-1].launches:
+            each.latest = given, view, plan.buffers[buffers:]
+        return view
 
     def _plan_results(self, plan: Plan, results: Sequence[View | int], arguments: Sequence[View | None]) -> None:
         """Gives each result contiguous memory of its own, and leaves each donated argument updated."""
@@ -116,24 +148,11 @@ class Planner:
             maps.copy(plan, source, target)
 
 
-def _plan_run(plan: Plan, op: launch.RunOp, operands: Sequence[View | int]) -> None:
-    source = SymbolTable.lookup_symbol(op, op.kernel)
-    assert isinstance(source, launch.SourceOp)
-    outputs = [view for view in operands[len(op.read()) :] if isinstance(view, View)]
-    kernel = Kernel(source.sym_name.data, source.text, op.option("settings"), operands[: len(op.read())], outputs)
-    step = plan.steps[-1]
-    step.name, step.bytes = kernel.name, sum(view.distinct_bytes for view in (*kernel.tensors(), *outputs))
-    step.lines = sorted({origin.place.line for origin in origins(op) if origin.place})
-    if any(view.count for view in outputs):
-        try:
-            _FAMILIES[op.option("family")](plan, kernel)
-        except OpfuseError as error:
-            raise OpfuseError(error.message, step.place) from None
-
-
 def _wanted_order(buffer: SSAValue) -> Sequence[int]:
     """The order of its axes in memory. Attention writes whole rows anywhere, so its reader may choose."""
     users = [use.operation for use in buffer.uses]
+    if not any(isinstance(user, opf.TransposeOp) for user in users):
+        return range(rank(buffer))
     writers = [user for user in users if isinstance(user, launch.RunOp) and buffer in user.written()]
     readers = [user for user in users if user not in writers and not isinstance(user, tensor.DimOp)]
     if len(readers) == 1 and isinstance(reader := readers[0], opf.TransposeOp):

@@ -2,18 +2,11 @@
 
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Iterator
 
-from opfuse.cuda.plan import Plan, Step, TensorMap, ceil_div
+from opfuse.cuda.plan import Plan, ceil_div
 from opfuse.cuda.views import View
 
 _ALIGNMENT = 512
-
-
-def _buffers_of(step: Step) -> Iterator[int]:
-    for launch in step.launches:
-        views = (word.view if isinstance(word, TensorMap) else word for word in launch.words)
-        yield from (view.buffer for view in views if isinstance(view, View))
 
 
 def lay_out_scratch(plan: Plan) -> tuple[dict[int, int], int]:
@@ -28,12 +21,13 @@ def lay_out_scratch(plan: Plan) -> tuple[dict[int, int], int]:
         for number, buffer in enumerate(plan.buffers)
         if buffer is not None and buffer.contents is None and number not in results
     }
-    last_step = {number: position for position, step in enumerate(plan.steps) for number in _buffers_of(step)}
+    touched = [{number for launch in step.launches for number in launch.buffers} for step in plan.steps]
+    last_step = {number: position for position, numbers in enumerate(touched) for number in numbers}
     dying: dict[int, list[tuple[int, int]]] = defaultdict(list)
     live: list[tuple[int, int]] = []  # start and end, in order
     offsets: dict[int, int] = {}
-    for position, step in enumerate(plan.steps):
-        born = {number for number in _buffers_of(step) if number in sizes and number not in offsets}
+    for position, numbers in enumerate(touched):
+        born = {number for number in numbers if number in sizes and number not in offsets}
         for number in sorted(born, key=lambda number: (-sizes[number], number)):
             offsets[number] = _first_gap(live, sizes[number])
             insort(live, span := (offsets[number], offsets[number] + sizes[number]))

@@ -34,8 +34,12 @@ class View:
     misalignment: int = 0  # of the buffer
 
     def __post_init__(self) -> None:
-        strides = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
-        object.__setattr__(self, "strides", strides)
+        if 1 in self.shape:
+            strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+            object.__setattr__(self, "strides", tuple(strides))
+
+    def in_buffer(self, number: int) -> View:
+        return View(number, self.element, self.shape, self.strides, self.offset, self.misalignment)
 
     @property
     def count(self) -> int:

@@ -15,6 +15,7 @@ from opfuse.dialects import kernel, opf
 from opfuse.dialects.shapes import Requirement, Shapes
 from opfuse.dialects.sizes import Evaluator, Size, Symbol
 from opfuse.dialects.values import element, is_index, rank, static_shape
+from opfuse.reference.files import read_archive, read_array
 from opfuse.support.elements import Array, Element, Kind
 from opfuse.support.errors import OpfuseError, Source, did_you_mean
 
@@ -51,7 +52,7 @@ def parse_input(text: str, function: func.FuncOp, folder: Path = Path()) -> tupl
         raise OpfuseError(f"@{function.sym_name.data} has no argument '{name}'{did_you_mean(name, names)}")
     argument = function.args[names.index(name)]
     if value.startswith("@"):
-        return name, _load_array(folder / value[1:], element(argument))
+        return name, read_array(folder / value[1:], name, element(argument))
     if rank(argument) and _SHAPE.fullmatch(value):
         return name, tuple(int(size) for size in value.split("x"))
     try:
@@ -77,18 +78,13 @@ def from_python(contents: Any, of: Element, name: str) -> Array:
     return converted
 
 
-def _load_array(path: Path, of: Element) -> Array:
-    try:
-        array = np.load(path, allow_pickle=False)
-    except OSError as error:
-        raise OpfuseError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, EOFError):
-        raise OpfuseError(f"expected {path} to be a .npy file of numbers; pickles are refused") from None
-    if not isinstance(array, np.ndarray):
-        raise OpfuseError(f"expected {path} to be a .npy file of one array")
-    if of.name == "bf16" and array.dtype in (np.dtype("V2"), np.float32):  # .npy has no bf16 of its own
-        return array.view(of.dtype) if array.itemsize == 2 else array.astype(of.dtype)
-    return array.astype(array.dtype.newbyteorder("="))
+def weights_in(path: Path, function: func.FuncOp) -> dict[str, Given]:
+    """The arrays of an archive that are named as arguments are."""
+    names = argument_names(function)
+    found = read_archive(path, dict(zip(names, map(element, function.args), strict=True)))
+    if not found:
+        raise OpfuseError(f"no array in {path} is named as an argument of @{function.sym_name.data}: {', '.join(names):.200}")
+    return {name: int(array) if is_index(function.args[names.index(name)]) and not array.ndim else array for name, array in found.items()}
 
 
 def open_symbols(argument: SSAValue) -> list[Symbol]:

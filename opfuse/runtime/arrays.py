@@ -53,8 +53,13 @@ class DeviceFramework(Framework):
     def hold(self, array: Any) -> Held: ...
 
     @abstractmethod
-    def glance(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
-        """All that a plan depends on, as cheaply as can be, and the addresses; None unless every array is ours."""
+    def layout(self, array: Any) -> tuple[tuple[Any, ...], int] | None:
+        """All that a plan depends on, as cheaply as can be, and the address; None unless the array is ours."""
+
+    def glance(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Sequence[int]] | None:
+        """The same for all the arguments."""
+        seen = [(each, 0) if type(each) is int else self.layout(each) for each in arguments]
+        return None if None in seen else tuple(zip(*seen, strict=True)) or ((), ())  # type: ignore[return-value]
 
     @abstractmethod
     def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:
@@ -93,19 +98,11 @@ class _Torch(DeviceFramework):
             return Held(self, array, of, tuple(array.shape), strides=array.stride())
         return Held(self, array, of, tuple(array.shape), array.get_device(), array.data_ptr(), array.stride())
 
-    def glance(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
-        layouts: list[Any] = []
-        addresses, tensor = [], self.torch.Tensor
-        for each in arguments:
-            if isinstance(each, tensor) and not each.is_neg():
-                addresses.append(address := each.data_ptr())
-                layouts.append((each.dtype, each.shape, each.stride(), each.get_device(), address % ALIGNMENT))
-            elif type(each) is int:
-                addresses.append(0)
-                layouts.append(each)
-            else:
-                return None
-        return tuple(layouts), addresses
+    def layout(self, array: Any) -> tuple[tuple[Any, ...], int] | None:
+        if not isinstance(array, self.torch.Tensor) or array.is_neg():
+            return None
+        address = array.data_ptr()
+        return (array.dtype, array.shape, array.stride(), array.get_device(), address % ALIGNMENT), address
 
     def to_host(self, array: Any) -> Array:
         array = array.detach().cpu()
@@ -143,19 +140,11 @@ class _CuPy(DeviceFramework):
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return Held(self, array, of, array.shape, array.device.id, array.data.ptr, strides)
 
-    def glance(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
-        layouts: list[Any] = []
-        addresses, ndarray = [], self.cupy.ndarray
-        for each in arguments:
-            if isinstance(each, ndarray):
-                addresses.append(address := (memory := each.data).ptr)
-                layouts.append((each.dtype, each.shape, each.strides, memory.device_id, address % ALIGNMENT))
-            elif type(each) is int:
-                addresses.append(0)
-                layouts.append(each)
-            else:
-                return None
-        return tuple(layouts), addresses
+    def layout(self, array: Any) -> tuple[tuple[Any, ...], int] | None:
+        if not isinstance(array, self.cupy.ndarray):
+            return None
+        memory = array.data
+        return (array.dtype, array.shape, array.strides, memory.device_id, memory.ptr % ALIGNMENT), memory.ptr
 
     def to_host(self, array: Any) -> Array:
         """Copies the span of memory that the array covers, since gathering it would need a CuPy kernel."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opfuse.cuda.plan import TENSOR_MAP_BYTES, Launch, TensorMap, Variant, Word
+from opfuse.cuda.plan import TENSOR_MAP_BYTES, Form, TensorMap, Variant, Word
 from opfuse.cuda.views import ALIGNMENT, View
 from opfuse.runtime.nvrtc import compile_variants
 from opfuse.runtime.toolkit import checked, load_driver
@@ -77,7 +77,8 @@ class Ready(NamedTuple):
     memory: object
 
 
-def prepare(launch: Launch, function: Any, addresses: Sequence[int], stream: int, overlaps: bool) -> Ready:
+@lru_cache(maxsize=4096)
+def prepare(launch: Form, function: Any, addresses: tuple[int, ...], stream: int, overlaps: bool) -> Ready:
     """With `overlaps`, the kernel may start while the one before it drains; see wait_for_previous_kernel."""
     block = np.frombuffer(b"".join(_pack(word, addresses) for word in launch.words), np.uint8)
     pointers = np.array([block.ctypes.data], np.uint64)

@@ -67,8 +67,8 @@ class LoadedPlan:
         ]
         overlaps = self.plan.machine.is_hopper
         return [
-            launcher.prepare(each, self._functions[each.variant], table, stream, overlaps)
-            for each in self.plan.launches
+            launcher.prepare(form, self._functions[form.variant], tuple([table[each] for each in buffers]), stream, overlaps)
+            for form, buffers in self.plan.launches
         ]
 
     def _check_donations(self, addresses: Sequence[int]) -> None:

@@ -77,8 +77,9 @@ def compile_variants(variants: Iterable[Variant], architecture: str) -> dict[Var
     """Each variant as a module of its own, in parallel."""
     sources = {variant: without_places(assemble([variant])) for variant in variants}
     distinct = list(dict.fromkeys(sources.values()))
-    if distinct:
-        _nvrtc()  # load the library once, before the threads race to
+    if not distinct:
+        return {}
+    _nvrtc()  # load the library once, before the threads race to
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         builds = {source: pool.submit(compile_source, source, architecture) for source in distinct}
         _show_progress(builds.values())

@@ -21,6 +21,7 @@ class Signature:
         self._title, self._place = f"@{function.sym_name.data}", location(function)
         self._parameters = function.args
         self._elements = [None if is_index(argument) else element(argument) for argument in function.args]
+        self._shapes = [static_shape(argument) for argument in function.args]
         self._donated = [argument.index for argument in function.args if is_donated(argument)]
         self._requirements = Shapes.of_function(function).requirements
         self.names = argument_names(function)
@@ -68,11 +69,12 @@ class Signature:
     def check_sizes(self, arguments: Sequence[tuple[int, ...] | int]) -> None:
         """Takes each tensor's shape, and each index."""
         sizes: dict[Symbol, int] = {}
-        for name, parameter, given in zip(self.names, self._parameters, arguments, strict=True):
+        for name, parameter, declared, given in zip(self.names, self._parameters, self._shapes, arguments, strict=True):
             if isinstance(given, int):
                 sizes[Symbol(parameter)] = given
                 continue
-            declared = static_shape(parameter)
+            if given == declared:
+                continue
             if len(given) != len(declared) or any(a not in (None, b) for a, b in zip(declared, given, strict=True)):
                 raise self._error(f"expected the argument '{name}' to be {parameter.type}, got shape {list(given)}")
             sizes |= {Symbol(parameter, axis): size for axis, size in enumerate(given)}

@@ -31,6 +31,15 @@ def make_context() -> Context:
     return context
 
 
+def is_foreign(op: Operation) -> bool:
+    """Whether it is of one of the dialects that JAX prints, which only import-stablehlo reads."""
+    return isinstance(op, builtin.UnregisteredOp)
+
+
+def first_foreign(module: ModuleOp) -> Operation | None:
+    return next(filter(is_foreign, (op for each in functions(module) for op in each.body.ops)), None)
+
+
 def name_exactly(value: SSAValue, name: str | None) -> None:
     """xDSL's `name_hint` setter would turn both `w_1` and `w_2` into `w`."""
     value._name = name

@@ -20,6 +20,7 @@ from xdsl.dialects.builtin import (
     StringAttr,
     TensorType,
     UnknownLoc,
+    UnregisteredOp,
 )
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue, TypeAttribute
 from xdsl.parser import Parser, UnresolvedOperand
@@ -33,6 +34,11 @@ from opfuse.text.module import Module, make_context, name_exactly
 from opfuse.text.verify import verify
 
 MAX_CONSTANT_ELEMENTS = 2**24
+_FOREIGN_DIALECTS = ("stablehlo.", "chlo.", "mhlo.", "sdy.")
+_PRETTY_FORM = (
+    "expected StableHLO in generic form: use opfuse.from_jax(fn, *args), or print "
+    "jax.jit(fn).lower(*args).compiler_ir().operation.get_asm(print_generic_op_form=True)"
+)
 _SIMPLE_TENSOR = re.compile(r"tensor<[\w?]*>")
 _FLOAT_TAIL = re.compile(r"\.[0-9]*([eE][+-]?[0-9]+)?|[eE][+-]?[0-9]+")  # xDSL's lacks the second half
 
@@ -44,6 +50,7 @@ class _Parser(Parser):
     def __init__(self, source: Source) -> None:
         super().__init__(make_context(), source.text, source.name)
         self.lexer._fractional_suffix_regex = _FLOAT_TAIL  # type: ignore[attr-defined]
+        self.ctx.allow_unregistered = True  # for StableHLO's attributes; _get_op_by_name is stricter with ops
         self._source = source
         self._file = StringAttr(source.name)
         self._tensor_types: dict[str, TypeAttribute] = {}
@@ -80,11 +87,16 @@ class _Parser(Parser):
             name_exactly(values[0], name)
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
-        if found := self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack):
+        found = self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
+        if found and not issubclass(found, UnregisteredOp):
             return found
-        known = [op.name for op in self.ctx.loaded_ops]
-        hint = did_you_mean(name if "." in name else f"opf.{name}", known)
         start = self._source.text.rfind(name, 0, self.pos)
+        if found and name.startswith(_FOREIGN_DIALECTS):
+            if start > 0 and self._source.text[start - 1] != '"':
+                self.raise_error(_PRETTY_FORM, start)
+            return found
+        known = [op.name for op in self.ctx.loaded_ops if not issubclass(op, UnregisteredOp)]
+        hint = did_you_mean(name if "." in name else f"opf.{name}", known)
         self.raise_error(f"unknown op '{name}'{hint}", start if start >= 0 else self.pos)
 
     def _parse_dense_literal_type(self) -> Any:

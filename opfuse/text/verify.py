@@ -22,13 +22,14 @@ from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects import kernel, launch, opf, region
 from opfuse.dialects.base import Op
-from opfuse.dialects.locations import error_at, location
+from opfuse.dialects.locations import error_at, location, name_of
 from opfuse.dialects.shapes import Shapes, dimension_names
 from opfuse.dialects.sizes import SIZE_ARITHMETIC
 from opfuse.dialects.values import is_index, is_tensor, rank
 from opfuse.support.elements import BY_TYPE, ELEMENTS
 from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.support.version import VERSION
+from opfuse.text.module import first_foreign
 
 MAX_RANK = 16
 _ARGUMENT_ATTRIBUTES = ("opf.dims", "opf.donate")
@@ -37,17 +38,29 @@ _ARGUMENT_ATTRIBUTES = ("opf.dims", "opf.donate")
 def verify(module: ModuleOp) -> None:
     _check_stamp(module)
     names: set[str] = set()
+    is_imported = first_foreign(module) is None  # or else import-stablehlo checks the ops, and their types
     for op in module.ops:
+        if name_of(op) == "sdy.mesh":
+            continue
         if not isinstance(op, func.FuncOp | launch.SourceOp):
             raise error_at(op, "is expected inside a func.func")
-        _verify_op(op)
+        (_verify_op if is_imported else _verify_structure)(op)
         if op.sym_name.data in names:
             raise error_at(op, f"defines @{op.sym_name.data} a second time")
         names.add(op.sym_name.data)
     for op in module.ops:
-        if isinstance(op, func.FuncOp) and not op.is_declaration:
+        if isinstance(op, func.FuncOp) and not op.is_declaration and is_imported:
             _verify_block(op.body.block, False, set())
     callees_first(module)
+
+
+def _verify_structure(function: Operation) -> None:
+    for op in function.walk():
+        try:
+            if isinstance(op, func.FuncOp | func.CallOp | func.ReturnOp):
+                _check_upstream(op)
+        except VerifyException as error:
+            raise error_at(op, str(error).partition("\n")[0]) from None
 
 
 def callees_first(module: ModuleOp) -> list[str]:

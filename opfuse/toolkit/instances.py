@@ -159,7 +159,7 @@ class Instance:
             length = next((static_shape(value)[-1] for value in self._made if rank(value)), None) or 2
             return self._constant(self._pick(f"{site}.number", (length, 1 / length, 0.25, 0, 1, 2, -1)), wish, site)
         if kind == "dense" and None not in wish.shape:
-            contents = np.arange(math.prod(size or 1 for size in wish.shape)).reshape(wish.shape) % 5 - 2  # type: ignore[arg-type]
+            contents = np.arange(math.prod(size or 0 for size in wish.shape)).reshape(wish.shape) % 5 - 2  # type: ignore[arg-type]
             if wish.element is I1 and len(wish.shape) > 1:
                 contents = np.tril(np.ones_like(contents))  # a causal mask
             self._block.add_op(op := make_constant(contents, type))

@@ -1,0 +1,1 @@
+"""The translation of each StableHLO op, for import-stablehlo."""

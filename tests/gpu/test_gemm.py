@@ -8,7 +8,7 @@ from opfuse.cuda import gemm_tiles
 from tests.programs import kernels_of, random, trace
 
 LAYOUTS = ("packed", "transposed", "padded", "offset", "reversed", "stepped")
-DEFERRED = [replace(tiling, defers=True) for tiling in gemm_tiles._MENU if tiling.m == 128 and tiling.n >= 128]
+DEFERRED = [replace(tiling, defers=True) for tiling in gemm_tiles._MENU if tiling.m == 128 and tiling.n in (192, 256)]
 
 
 def laid_out(array, layout):
@@ -89,19 +89,14 @@ def scaled_rows(ops, a, b, scale, residual):
     return ops.add(ops.mul(product, scale), residual), product
 
 
-def turned(ops, a, b, positions):
-    return ops.rope(ops.reshape(ops.matmul(a, b), type="4400x17x64xbf16"), positions, theta=1e4)
-
-
 @pytest.mark.parametrize(
     "body, others",
     [
         (lambda ops, a, b: ops.matmul(a, b), []),
         (lambda ops, a, b, c: ops.mul(ops.silu(ops.matmul(a, b)), ops.matmul(a, c)), ["200x1088xbf16"]),
         (scaled_rows, ["4400x1xbf16", "4400x1088xbf16"]),
-        (turned, ["4400xi32"]),
     ],
-    ids=["bare", "gated", "two results", "rope"],
+    ids=["bare", "gated", "two results"],
 )
 def test_other_deferred_epilogues(hopper, monkeypatch, body, others):
     force_tiling(monkeypatch, DEFERRED[0])

@@ -40,15 +40,33 @@ template <class Spec, int HEAD, int KEYS, bool SCALED, bool LAZY = false> struct
       scores[i] =
           Spec::CAPPED ? cap - 2.f * cap * approx::sigmoid(scores[i] * (-2.f * scale / cap)) : scores[i] * scale;
     if constexpr (!is_same<Mask, void>) {
+      const bool is_of_keys = (p.mask.strides[1] | p.mask.strides[2]) == 0;
+      const Mask* keys = p.mask.address<Mask>({tile.sequence.index, 0, 0, block * KEYS});
+      const bool is_whole = block * KEYS + KEYS <= tile.sequence.keys.length && u64(keys) % (2 * sizeof(Mask)) == 0;
+      if (is_of_keys && is_whole) mask_keys(scores, reinterpret_cast<const Vector<Mask, 2>*>(keys + first_column()));
+      else mask_each<Mask>(scores, block);
+    }
+  }
+
+  // Padding is the same for every query, so a quarter of the loads will do.
+  template <class Pair> static DEV void mask_keys(Scores& scores, const Pair* pairs) {
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const TileRow query = own(row);
-        const int column = block * KEYS + first_column(), left = tile.sequence.keys.length - column;
-        const Mask* mask = p.mask.address<Mask>({tile.sequence.index, query.head, query.token, column});
+    for (int i = 0; i < KEYS / 2; i += 4) {
+      const Pair pair = pairs[column_of(i) / 2];
 #pragma unroll
-        for (int i = 0; i < KEYS / 2; ++i)
-          if (row_of(i) == row) scores[i] = masked(scores[i], column_of(i) < left ? mask[column_of(i)] : Mask{});
-      }
+      for (int j = 0; j < 4; ++j) scores[i + j] = masked(scores[i + j], pair.at[j % 2]);
+    }
+  }
+
+  template <class Mask> DEV void mask_each(Scores& scores, int block) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const TileRow query = own(row);
+      const int column = block * KEYS + first_column(), left = tile.sequence.keys.length - column;
+      const Mask* mask = p.mask.address<Mask>({tile.sequence.index, query.head, query.token, column});
+#pragma unroll
+      for (int i = 0; i < KEYS / 2; ++i)
+        if (row_of(i) == row) scores[i] = masked(scores[i], column_of(i) < left ? mask[column_of(i)] : Mask{});
     }
   }
 

@@ -135,11 +135,15 @@ struct HopperGemm {
       for (u32 number = Layout::first_tile(p);; number = Layout::next_tile(p, number)) {
         const bool exists = Layout::exists(p, number), is_first = number == Layout::first_tile(p);
         const GemmTile tile = Layout::locate(p, exists ? number : 0);
-        const int steps = exists ? steps_of(tile) : 0, span = least(steps, 2 * FRAGMENTS);
+        // The epilogue ends two steps early, so that its staging can be refilled before the next one needs it.
+        const int steps = exists ? steps_of(tile) : 0, span = least(greatest(steps - 2, 0), 2 * FRAGMENTS);
         int done = 0;
         epilogue.load_early(tile);
-        if (!is_first) epilogue.finish([&](u32 fragment) { multiply(done, least<int>(1 + fragment * span / FRAGMENTS, steps)); });
+        if (exists) epilogue.prefetch(tile);
+        if (!is_first)
+          epilogue.finish([&](u32 fragment) { multiply(done, least<int>(1 + fragment * span / FRAGMENTS, steps)); });
         if (!exists) return wgmma::wait<0>();
+        multiply(done, least(done + 1, steps));
         epilogue.prepare(tile);
         multiply(done, steps);
         epilogue.adopt_early();

@@ -88,12 +88,6 @@ template <class Layout> struct TileEpilogue {
   // TMA would store a slab that the tile only partly covers on into the next tile.
   static DEV constexpr bool is_whole(int slab) { return COLUMNS % 64 == 0 || slab < COLUMNS / 64; }
 
-  // It is the same in every slab if partners never cross from one to another.
-  static DEV constexpr int to_partner(int slab, int within) {
-    const int column = 64 % (2 * Layout::TO_PARTNER) ? slab * 64 + within : within;
-    return partner_of<Body>(column, Layout::TO_PARTNER) - column;
-  }
-
   // COUNT fragments of slab `index`: all the loads, then all the arithmetic. `sum_at` gives the thread's sums,
   // counted from the slab's first.
   template <int FIRST, int COUNT, class Sums>
@@ -108,7 +102,7 @@ template <class Layout> struct TileEpilogue {
       int other = own + (Body::PRODUCTS - 1) * COLUMNS;
       Fragment partner;
       if constexpr (Body::PARTNER > 1) {
-        other = own + to_partner(index, own);
+        other = partner_of<Body>(column, Layout::TO_PARTNER) - index * 64;
         load_inputs(partner, tile, index * 64 + other, 0);
       }
       decltype(sum_at(0)) own_sums[8], other_sums[8];
@@ -190,13 +184,16 @@ template <class Layout> struct DeferredEpilogue : TileEpilogue<Layout> {
     parities ^= 1 << slab % 2;
   }
 
+  DEV void prefetch(const GemmTile& next) {
+    const int slab = threadIdx.x % 32;
+    if (Layout::LOADS_TILE && slab < SLABS)
+      this->p.tile_in.prefetch_to_l2(Layout::tile_in_box(this->p, next, slab, this->first_row()));
+  }
+
   // Once the tile before is finished.
   DEV void prepare(const GemmTile& next) {
     wait_for_store_reads<0>();
     fetch(next, 0), fetch(next, 1);
-    if (Layout::LOADS_TILE && this->leads_warp())
-      for (int slab = 2; slab < SLABS; ++slab)
-        this->p.tile_in.prefetch_to_l2(Layout::tile_in_box(this->p, next, slab, this->first_row()));
   }
 
   DEV void hold(const GemmTile& next, const f32* sums) {
@@ -208,11 +205,10 @@ template <class Layout> struct DeferredEpilogue : TileEpilogue<Layout> {
   // Calls `pause` with each fragment's number before it. The slabs share their code, since it takes seconds to
   // compile once for each, and so the sums move up after each slab.
   template <class Pause> DEV void finish(Pause pause) {
-    static_assert(Layout::Body::PARTNER == 0 || 64 % (2 * Layout::TO_PARTNER) == 0);
+    static_assert(Layout::Body::PARTNER == 0 && Layout::COLUMNS % 64 == 0);
 #pragma unroll 1
     for (int slab = 0; slab < SLABS; ++slab) {
       static_for<4>([&](auto i) {
-        if (FRAGMENTS % 4 && 4 * slab + i >= FRAGMENTS) return;
         pause(4 * slab + i);
         if (Layout::LOADS_TILE && i == 0) wait_for_residual(slab);
         this->template finish_fragments<i, 1>(tile, slab, staging(slab),

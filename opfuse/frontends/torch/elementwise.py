@@ -12,12 +12,12 @@ from xdsl.ir import SSAValue
 from opfuse.dialects.sizes import Size
 from opfuse.frontends.torch.nodes import element_for, example
 from opfuse.frontends.torch.table import Call, translates
-from opfuse.passes.builder import Operand, Unsupported
-from opfuse.support.elements import F32, I1, Kind
+from opfuse.passes.builder import Operand, Unsupported, for_element
+from opfuse.support.elements import F32, F64, I1, Kind
 
-_SAME = ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos", "sigmoid", "relu", "silu")
+_SAME = ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "erfc", "sin", "cos", "sigmoid", "relu", "silu")
 _RENAMED = {"maximum": "max", "minimum": "min", "fmod": "rem", "mul": "mul"}
-_ON_BOOLEANS = {"add": "or", "mul": "and"}
+_SYMBOLIC = {torch.SymInt: 0, torch.SymFloat: 0.0}  # numbers that promote as they do
 
 
 def _survives_rounding(number: float, call: Call) -> bool:
@@ -33,8 +33,7 @@ def arithmetic(name: str, call: Call, *operands: Operand) -> SSAValue:
     of, scalars = call.element, [each for each in operands if not isinstance(each, SSAValue)]
     if of.is_half and not all(not isinstance(each, Size) and _survives_rounding(each, call) for each in scalars):
         of = F32
-    name = _ON_BOOLEANS.get(name, name) if of is I1 else name
-    return call.promoted(call.ops(name, *(call.ops.tensor(each, of) for each in operands)))
+    return call.promoted(call.ops(for_element(name, of), *(call.ops.tensor(each, of) for each in operands)))
 
 
 def _logical(name: str, call: Call, *operands: Operand) -> SSAValue:
@@ -42,7 +41,7 @@ def _logical(name: str, call: Call, *operands: Operand) -> SSAValue:
 
 
 def _compare(predicate: str, call: Call, a: Operand, b: Operand) -> SSAValue:
-    given = [0 if isinstance(each, torch.SymInt) else each for each in map_arg(call.node.args, example)]
+    given = [_SYMBOLIC.get(type(each), each) for each in map_arg(call.node.args, example)]
     of = element_for(torch.result_type(*given))
     if of.kind is Kind.INTEGER and isinstance(b, int) and not -(2 ** (8 * of.size - 1)) <= b < 2 ** (8 * of.size - 1):
         raise Unsupported(f"{b} is not an {of}")
@@ -137,6 +136,11 @@ def _clamp(call: Call, x: SSAValue, min: Operand | None = None, max: Operand | N
 @translates("isnan")
 def _isnan(call: Call, x: SSAValue) -> SSAValue:
     return call.ops.compare(x, "ne", x)
+
+
+@translates("isinf")
+def _isinf(call: Call, x: SSAValue) -> SSAValue:
+    return call.ops.compare(call.ops("abs", call.ops.tensor(x, F64)), "eq", math.inf)
 
 
 @translates("sign")

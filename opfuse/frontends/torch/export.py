@@ -54,7 +54,7 @@ def export(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
     try:
         with torch.no_grad():
             exported = torch.export.export(_TensorsOnly(model), args, dict(kwargs), strict=False)
-            exported = exported.run_decompositions(dict(decompositions()))
+            exported = exported.run_decompositions(dict(decompositions(for_export=True)))
     except Exception as error:  # the model's own code runs here
         reason = str(error).strip().partition("\n")[0]
         raise OpfuseError(f"torch.export cannot trace the model: {type(error).__name__}: {reason}") from error

@@ -38,6 +38,7 @@ class Partition:
         self._graph = Graph()
         self._in_torch: dict[Node, Node] = {}
         self._done: set[Node] = set()
+        self._assertions: list[Node] = []  # they can wait until the program that they ask about has ended
         self._has_gpu = any(each.is_cuda for node in source.graph.nodes for each in tensors_of(node))
         self._start_program(None)
 
@@ -50,6 +51,9 @@ class Partition:
         for node in self._source.graph.nodes:
             if node not in self._done and not is_free(node) and not self._joins_program(node):
                 is_ordered = node.op == "output" or name_of(node) == _UPDATE
+                if name_of(node).startswith("aten._assert") and self._needs_program(node):
+                    self._assertions.append(node)
+                    continue
                 if is_ordered or self._needs_program(node):
                     self._finish_program()
                 if node not in self._done:
@@ -129,3 +133,5 @@ class Partition:
         for node, (_, order), result in zip(outputs, ordered, results, strict=False):
             back = sorted(order, key=order.__getitem__)
             self._in_torch[node] = result if back == sorted(back) else self._graph.call_function(torch.permute, (result, back))
+        while self._assertions:
+            self._copy(self._assertions.pop(0))

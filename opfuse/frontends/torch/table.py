@@ -73,7 +73,8 @@ def translator_for(node: Node) -> Translator | None:
 
 
 @cache
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions(for_export: bool = False) -> dict[Any, Callable[..., Any]]:
+    """torch.export keeps composite ops, such as linear, unless it is told otherwise."""
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _MORE_DECOMPOSITIONS])
-    table = {**core_aten_decompositions(), **more}
-    return {op: decompose for op, decompose in table.items() if _lookup(op) is None and "scaled_dot" not in str(op)}
+    usual = torch.export.default_decompositions().materialize() if for_export else core_aten_decompositions()
+    return {op: decompose for op, decompose in {**usual, **more}.items() if _lookup(op) is None}

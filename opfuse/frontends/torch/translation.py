@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ from opfuse.frontends.torch.table import Call, translator_for
 from opfuse.passes.builder import Builder, Unsupported
 from opfuse.passes.cleanup import Dce
 from opfuse.runtime.arrays import hold
+from opfuse.support.elements import F64
 from opfuse.text.module import Module, name_exactly
 
 _MOST_EMBEDDED = 4096  # a larger constant is an argument
@@ -45,6 +46,13 @@ _SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Dim]] = {
     "Min": minimum,
     **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: a // b),
     **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a - a // b * b),
+}
+_REAL_FUNCTIONS = {
+    **{name: name.lower() for name in ("Add", "Mul", "Pow", "Max", "Min")},
+    **dict.fromkeys(("FloatTrueDiv", "IntTrueDiv"), "div"),
+    "FloatPow": "pow",
+    "OpaqueUnaryFn_sqrt": "sqrt",
+    "ToFloat": "cast",
 }
 
 
@@ -101,7 +109,9 @@ class Translation:
         if node not in self._values:
             if isinstance(example(node), torch.SymInt | int):
                 return self.size(example(node))
-            if node.op == "get_attr":
+            if isinstance(example(node), torch.SymFloat):
+                self._values[node] = self._real(example(node).node.expr)
+            elif node.op == "get_attr":
                 self._values[node] = self._constant(node)
             elif is_free(node) and not is_size_arithmetic(node):
                 self.add(node)
@@ -147,6 +157,15 @@ class Translation:
         if type(size).__name__ not in _SIZE_FUNCTIONS or (size.is_Pow and not size.exp.is_positive):
             raise Unsupported(f"opfuse cannot work out the size {size}")
         return Size.of(reduce(_SIZE_FUNCTIONS[type(size).__name__], map(self.size, size.args)))
+
+    def _real(self, number: Any) -> SSAValue:
+        """A float that is worked out from sizes, such as a scale, as a tensor."""
+        if number.is_number or number.is_integer:
+            return self._ops.tensor(float(number) if number.is_number else self.size(number), F64)
+        if (name := _REAL_FUNCTIONS.get(type(number).__name__)) is None:
+            raise Unsupported(f"opfuse cannot work out the number {number}")
+        first, *others = map(self._real, number.args)
+        return reduce(partial(self._ops, name), others, first) if others else self._ops(name, first, type=first.type)
 
     def _symbol(self, symbol: Any) -> Size:
         """A tensor's dimension if it can be, since the passes then see which sizes are equal."""

@@ -1,4 +1,4 @@
-"""These tests run on every target: always on cpu, and on the GPU ones where there is a card for them."""
+"""Fixtures that run a test on every target: always on cpu, and on the GPU ones where there is a card for them."""
 
 import numpy as np
 import pytest
