@@ -17,6 +17,8 @@ from xdsl.ir import Attribute, SSAValue
 
 from opfuse.support.elements import BY_TYPE, I1, I64, Array, Element, Kind
 
+MAX_SPLAT_ELEMENTS = 2**16  # a larger tensor of one number is a broadcast, and never a constant
+
 StaticShape = tuple[int | None, ...]  # None is `?`
 
 

@@ -30,7 +30,9 @@ def main() -> None:
     def generate() -> list[int]:
         settings = {"max_new_tokens": options.tokens, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
         # With a static cache, transformers would otherwise compile the model itself, with the default back end.
-        return model.generate(**prompt, **settings, cache_implementation=options.cache, disable_compile=True)[0].tolist()
+        return model.generate(**prompt, **settings, cache_implementation=options.cache, disable_compile=True)[
+            0
+        ].tolist()
 
     expected = generate() if options.check else None
     # generate() calls forward, so torch.compile(model) would compile nothing.

@@ -8,4 +8,15 @@ from opfuse.support.errors import OpfuseError
 from opfuse.support.version import VERSION as __version__
 from opfuse.text.parser import load, parse
 
-__all__ = ["OpfuseError", "Pipeline", "Program", "__version__", "compile", "extend", "from_jax", "from_torch", "load", "parse"]
+__all__ = [
+    "OpfuseError",
+    "Pipeline",
+    "Program",
+    "__version__",
+    "compile",
+    "extend",
+    "from_jax",
+    "from_torch",
+    "load",
+    "parse",
+]

@@ -21,7 +21,9 @@ from opfuse.reference.interpreter import interpret
 from opfuse.rules.rewrite import Rewrite
 from opfuse.runtime import arrays
 from opfuse.runtime.arrays import DeviceFramework, Held
+from opfuse.runtime.borrowing import borrowing
 from opfuse.runtime.executable import Executable, Options
+from opfuse.runtime.index_checks import IndexChecks
 from opfuse.runtime.signature import Signature
 from opfuse.runtime.timing import time_steps
 from opfuse.runtime.toolkit import current_gpu, has_gpu
@@ -44,6 +46,7 @@ def compile(
     tf32: bool = False,
     autotune: bool = False,
     graph: bool = False,
+    checked: bool = False,
 ) -> "Program":
     """Compiles one function of a program's text, file or module. A module is left unchanged.
 
@@ -56,7 +59,7 @@ def compile(
             pipeline = Pipeline(pipeline, target="sm_90a" if target == "cpu" else target, rules=rules)
         elif rules:
             raise OpfuseError("give the rules to the Pipeline, since the pipeline is one")
-        return Program(module, entry, target, pipeline, Options(tf32, autotune, graph))
+        return Program(module, entry, target, pipeline, Options(tf32, autotune, graph), checked)
     except OpfuseError as error:
         error.quote(module.source)
         raise
@@ -102,7 +105,9 @@ def entry_function(module: ModuleOp, name: str = "main") -> func.FuncOp:
 class Program:
     """What `compile` returns. `target` says where it runs, and `module` holds its kernels' IR."""
 
-    def __init__(self, module: Module, entry: str, target: str, pipeline: Pipeline, options: Options) -> None:
+    def __init__(
+        self, module: Module, entry: str, target: str, pipeline: Pipeline, options: Options, checked: bool
+    ) -> None:
         self.module, self.target = module, target
         entry = entry_function(module, entry).sym_name.data
         Pipeline("import-stablehlo,inline").run(module)
@@ -112,6 +117,7 @@ class Program:
                 Rewriter.erase_op(other)
         self._result_count = len(function.function_type.outputs)
         self._donations = _return_donated_values(function)
+        self._index_checks = IndexChecks(function) if checked else None
         # Rewrites may drop a check that the program as written calls for, so calls are held to this copy.
         self._signature = Signature(entry_function(copy_of(module), entry))
 
@@ -132,6 +138,8 @@ class Program:
         try:
             given = self._signature.arrange(positional, named)
             results = (self._executable and self._executable.run_again(given)) or self._run(given)
+            if self._index_checks is not None:
+                self._index_checks.apply(results)
         except OpfuseError as error:
             error.quote(self.module.source)
             raise
@@ -184,7 +192,8 @@ class Program:
     def _run_on_gpu(self, held: Sequence[Held | int], model: Held | None) -> list[Any]:
         assert self._executable is not None
         placed, framework, device = self._on_one_device(held)
-        results = self._executable.run(placed, framework, device)
+        with borrowing(placed, framework, device):
+            results = self._executable.run(placed, framework, device)
         if placed is held and model is not None:
             return results
         for position, result in enumerate(results):  # the caller is on the host, for some arrays at least

@@ -151,7 +151,9 @@ def _conjuncts(condition: SSAValue) -> Iterator[SSAValue]:
 def _always_holds(condition: SSAValue) -> bool:
     op = condition.owner
     if isinstance(op, opf.TABLE_OPS["compare"]) and op.option("predicate") == "ge":
-        return constant_number(op.operands[1]) == 0 and _counted_axes(op.operands[0], *own_layout(condition)) is not None
+        return (
+            constant_number(op.operands[1]) == 0 and _counted_axes(op.operands[0], *own_layout(condition)) is not None
+        )
     return bool(constant_number(condition))
 
 

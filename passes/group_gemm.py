@@ -52,7 +52,9 @@ def _share_left_operand(op: kernel.GemmOp) -> None:
     if is_shared and width and rank(whole) > 2 and static_shape(whole)[-1] == width:
         rewrite = Rewrite(op)
         rewrite.shapes.visit(flattened)
-        rewrite.replace(op, [rewrite.reshape(with_rows_of(rewrite, op, whole), rewrite.result_shape(), op.result_types[0])])
+        rewrite.replace(
+            op, [rewrite.reshape(with_rows_of(rewrite, op, whole), rewrite.result_shape(), op.result_types[0])]
+        )
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,9 @@ def before(view: object, layout: Layout, sizes: Sizes) -> Layout | None:
 def broadcast_from(x: SSAValue, layout: Layout) -> Layout:
     """The layout of an operand that is broadcast to a result with this one."""
     shape = static_shape(x)
-    return tuple(() if size == 1 else group for size, group in zip(shape, layout[len(layout) - len(shape) :], strict=True))
+    return tuple(
+        () if size == 1 else group for size, group in zip(shape, layout[len(layout) - len(shape) :], strict=True)
+    )
 
 
 def rearranged(

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf, region
-from opfuse.dialects.sizes import Shape
-from opfuse.dialects.values import element, rank, static_shape
+from opfuse.dialects.values import element
 from opfuse.passes.base import RulePass
 from opfuse.passes.body import Body
 from opfuse.rules.rewrite import Rewrite
@@ -14,19 +13,12 @@ from opfuse.rules.vocabulary import builder
 from opfuse.support.elements import Kind
 
 
-def _flattened(rewrite: Rewrite, x: SSAValue, shape: Shape) -> SSAValue:
-    """By one reshape at most, since more would hide the work before it from fusion."""
-    while isinstance(x.owner, opf.ReshapeOp):
-        x = x.owner.x
-    return x if rank(x) == 1 and static_shape(x) == static_shape(rewrite.root.results[0]) else rewrite.reshape(x, shape)
-
-
 @builder
 def bare_scan(rewrite: Rewrite, out: OpResult, kind: str) -> SSAValue:
     """A kernel.scan whose region holds the running total, and nothing else yet."""
     op, of, shape = out.op, element(out), rewrite.result_shape()
     assert isinstance(op, opf.Scan)
-    x, axis = (_flattened(rewrite, op.x, shape), 0) if op.axis is None else (op.x, op.axis_of(op.x))
+    x, axis = (rewrite.reshape(op.x, shape), 0) if op.axis is None else (op.x, op.axis_of(op.x))
     body = Body(rewrite)
     term = (body.convert if of.kind is Kind.FLOAT else body.cast)(body.read(x), of)
     total = body.make(region.RunningOp, [term], of, kind=kind, exclusive=op.exclusive)

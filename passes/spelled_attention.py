@@ -11,7 +11,17 @@ from opfuse.dialects.locations import fused_location
 from opfuse.dialects.sizes import Dim
 from opfuse.dialects.values import rank, static_shape
 from opfuse.passes.dimensions import traced_shapes
-from opfuse.passes.layouts import Group, Layout, after, before, broadcast_from, names_in, own_layout, rearranged, shape_of
+from opfuse.passes.layouts import (
+    Group,
+    Layout,
+    after,
+    before,
+    broadcast_from,
+    names_in,
+    own_layout,
+    rearranged,
+    shape_of,
+)
 from opfuse.rules.predicates import constant_number, is_splat
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
@@ -58,7 +68,13 @@ def _factor(product: SSAValue, side: int, batch: Layout, free: Group, contracted
 
 
 def _find(
-    scores: OpResult, spread: SSAValue, scaled: SSAValue, turned: SSAValue, rounded: SSAValue, moved: SSAValue, out: OpResult
+    scores: OpResult,
+    spread: SSAValue,
+    scaled: SSAValue,
+    turned: SSAValue,
+    rounded: SSAValue,
+    moved: SSAValue,
+    out: OpResult,
 ) -> _Operands | None:
     if min(map(rank, (*scores.op.operands, *out.op.operands))) < 2:
         return None

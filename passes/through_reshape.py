@@ -45,10 +45,7 @@ def restate(rewrite: Rewrite, operand: SSAValue, old: StaticShape, new: Shape) -
     shape: list[Dim] = [new[axis] if axis in spanned else 1 for axis in range(min(spanned, default=0), 0)]
     if static_shape(operand) == old:  # with any leading ones, or it would count as broadcast
         shape = list(new)
-    if isinstance(operand.owner, opf.ReshapeOp):  # undo it: its source may be the product, or another
-        operand = operand.owner.x
-    is_already = tensor_type(shape, element(operand)) == operand.type and static_shape(operand).count(None) <= 1
-    return operand if is_already else rewrite.reshape(operand, shape)
+    return rewrite.reshape(operand, shape)
 
 
 @predicate
@@ -110,4 +107,6 @@ def with_rows_of(rewrite: Rewrite, op: kernel.GemmOp, a: SSAValue, type: Attribu
     (y,), shape = op.results, (*rewrite.shapes[a][:-1], rewrite.shapes[op.b][-1])
     inputs = [restate(rewrite, value, static_shape(y), shape) for value, _ in op.inputs()]
     operands, types = [a, *op.operands[1 : op.own_operands], *inputs], [type or tensor_type(shape, element(y))]
-    return rewrite.insert(kernel.GemmOp.of(operands, types, op.epilogue.clone(), **op.properties), op.location).results[0]
+    return rewrite.insert(kernel.GemmOp.of(operands, types, op.epilogue.clone(), **op.properties), op.location).results[
+        0
+    ]

@@ -44,7 +44,7 @@ class Ops:
 
         def build(*operands, type=None, to=None, **attributes):
             types = type and [parse_type(each) for each in ([type] if isinstance(type, str) else type)]
-            if name == "cast":
+            if name == "cast" and to:
                 types = [tensor_type(static_shape(operands[0]), ELEMENT[to])]
             elif to:
                 draft = op_class.of(operands, **attributes)

@@ -49,6 +49,7 @@ def _parser() -> ArgumentParser:
     )
     add("-o", "--output", metavar="FILE.npz", help="save the results as result0, result1, ...")
     add("--check", action="store_true", help="compare with the unfused program in NumPy; exit 1 on a mismatch")
+    add("--checked", action="store_true", help="fail at an index out of range, or a malformed index operand")
     add("--bench", action="store_true", help="time each kernel on the GPU")
     add("--json", action="store_true", help="with --bench, print the timings as JSON, and nothing else")
     add("--target", choices=TARGET_CHOICES, default="auto", help="default: the GPU if there is one, else cpu")
@@ -90,7 +91,9 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
         given |= weights_in(path, function)
     given |= dict(parse_input(text, function) for text in options.input)
     if options.weights and (missing := [name for name in argument_names(function) if name not in given]):
-        print(f"warning: {counted(len(missing), 'argument')} will be random: {', '.join(missing):.200}", file=sys.stderr)
+        print(
+            f"warning: {counted(len(missing), 'argument')} will be random: {', '.join(missing):.200}", file=sys.stderr
+        )
     program = compile(
         module,
         entry=options.entry,
@@ -99,6 +102,7 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
         rules=options.rules,
         tf32=options.tf32,
         autotune=options.autotune,
+        checked=options.checked,
     )
     if options.bench and program.target == "cpu":
         raise OpfuseError("--bench times kernels on a GPU, and this would run on the cpu target")

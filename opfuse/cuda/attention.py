@@ -79,7 +79,9 @@ def _hopper_tiling(plan: Plan, problem: Problem, head: int, has_few_rows: bool) 
     # Behind another of the plan's kernels, blocks start as multiprocessors fall free, and small ones would
     # crowd onto the first of them.
     tiling = _FEW_ROWS[head]
-    return tiling if head > 128 or not plan.is_behind_kernel else replace(tiling, keys=128, stages=6 if head <= 64 else 3)
+    return (
+        tiling if head > 128 or not plan.is_behind_kernel else replace(tiling, keys=128, stages=6 if head <= 64 else 3)
+    )
 
 
 def _fills_four_warpgroups(problem: Problem) -> bool:

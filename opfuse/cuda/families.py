@@ -53,14 +53,21 @@ class KernelPlanner:
         plan.include(alone, list(numbers))
 
     def _plan_alone(
-        self, described: Sequence[Any], buffers: int, machine: Machine, is_behind: bool, tuning: Sequence[tuple[str, str]]
+        self,
+        described: Sequence[Any],
+        buffers: int,
+        machine: Machine,
+        is_behind: bool,
+        tuning: Sequence[tuple[str, str]],
     ) -> Plan:
         operands = [each if isinstance(each, int) else View(*each) for each in described]
         outputs = [view for view in operands[-self._outputs :] if isinstance(view, View)]
         kernel = Kernel(self._name, self._source, self._settings, operands[: -self._outputs], outputs)
         plan = Plan(machine, dict(tuning))
         plan.buffers, plan.is_behind_kernel = [None] * buffers, is_behind
-        plan.steps.append(Step(self._name, None, bytes=sum(view.distinct_bytes for view in (*kernel.tensors(), *outputs))))
+        plan.steps.append(
+            Step(self._name, None, bytes=sum(view.distinct_bytes for view in (*kernel.tensors(), *outputs)))
+        )
         if any(view.count for view in outputs):
             self._family(plan, kernel)
         return plan

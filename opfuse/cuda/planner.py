@@ -106,7 +106,12 @@ class Planner:
         return plan
 
     def _plan_result(
-        self, plan: Plan, each: _Instruction, operands: list[View | int], shape: tuple[int, ...], views: Mapping[SSAValue, View]
+        self,
+        plan: Plan,
+        each: _Instruction,
+        operands: list[View | int],
+        shape: tuple[int, ...],
+        views: Mapping[SSAValue, View],
     ) -> View:
         spent = views[self._in_place[each.result]] if each.result in self._in_place else None
         if spent is not None and spent.is_contiguous and spent.shape == shape and not spent.misalignment:

@@ -29,4 +29,6 @@ def from_jax(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """The function's StableHLO, in generic form. Its arguments are the arrays among these, used or not."""
     jax = _require("jax", "pip install jax")
     lowered = jax.jit(function, keep_unused=True).lower(*args, **kwargs)
-    return lowered.compiler_ir().operation.get_asm(print_generic_op_form=True, enable_debug_info=True, use_local_scope=True)
+    return lowered.compiler_ir().operation.get_asm(
+        print_generic_op_form=True, enable_debug_info=True, use_local_scope=True
+    )

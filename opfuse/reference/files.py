@@ -23,7 +23,18 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise OpfuseError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, TypeError, AttributeError, EOFError, SyntaxError, NotImplementedError, TokenError, BadZipFile, ZlibError, SafetensorError):
+    except (
+        ValueError,
+        TypeError,
+        AttributeError,
+        EOFError,
+        SyntaxError,
+        NotImplementedError,
+        TokenError,
+        BadZipFile,
+        ZlibError,
+        SafetensorError,
+    ):
         raise OpfuseError(f"expected {path} to be {kind} of numbers; pickles are refused") from None
 
 

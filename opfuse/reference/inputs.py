@@ -83,8 +83,13 @@ def weights_in(path: Path, function: func.FuncOp) -> dict[str, Given]:
     names = argument_names(function)
     found = read_archive(path, dict(zip(names, map(element, function.args), strict=True)))
     if not found:
-        raise OpfuseError(f"no array in {path} is named as an argument of @{function.sym_name.data}: {', '.join(names):.200}")
-    return {name: int(array) if is_index(function.args[names.index(name)]) and not array.ndim else array for name, array in found.items()}
+        raise OpfuseError(
+            f"no array in {path} is named as an argument of @{function.sym_name.data}: {', '.join(names):.200}"
+        )
+    return {
+        name: int(array) if is_index(function.args[names.index(name)]) and not array.ndim else array
+        for name, array in found.items()
+    }
 
 
 def open_symbols(argument: SSAValue) -> list[Symbol]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
+from itertools import islice
 from typing import Any
 
 import lark
@@ -25,6 +26,7 @@ from opfuse.rules.syntax import (
 from opfuse.support.errors import Location, OpfuseError, Source, counted, quoting
 from opfuse.support.plugins import load_installed
 
+MAX_TERMS = 10_000
 _WORDS = {"true": True, "false": False, "none": None}
 _TOKEN_NAMES = {"NAME": "a name", "NUMBER": "a number", "STRING": "a string", "$END": "the end of the file"}
 _UNHELPFUL_TOKENS = {
@@ -191,7 +193,10 @@ class _Builder(lark.Transformer):
             if not len(given) == len(arguments) == len(pattern.parameters) or attributes is not None:
                 takes = counted(len(pattern.parameters), "argument")
                 raise OpfuseError(f"the pattern '{name}' takes {takes} and no attributes", self._at(name))
-            return _substitute(pattern.body, dict(zip(pattern.parameters, arguments, strict=True)))
+            expanded = _substitute(pattern.body, dict(zip(pattern.parameters, arguments, strict=True)))
+            if next(islice(expanded.walk(), MAX_TERMS, None), None) is not None:  # each use of another can double it
+                raise OpfuseError(f"the pattern '{name}' expands to more than {MAX_TERMS:,} terms", self._at(name))
+            return expanded
         return Call(
             self._at(name),
             str(name),

@@ -1,10 +1,12 @@
 """One change to the program, as builders see it."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from xdsl.dialects.builtin import LocationAttr
+import numpy as np
+from xdsl.dialects.builtin import LocationAttr, TensorType
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.traits import is_side_effect_free
@@ -15,7 +17,7 @@ from opfuse.dialects.donation import updates_donation
 from opfuse.dialects.locations import named_location
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Materializer, Shape
-from opfuse.dialects.values import element, make_constant, tensor_type
+from opfuse.dialects.values import MAX_SPLAT_ELEMENTS, element, make_constant, tensor_type
 from opfuse.support.elements import Array
 
 _Operation = TypeVar("_Operation", bound=Operation)
@@ -51,6 +53,9 @@ class Rewrite:
         return self.insert(op_class.of(operands, None if type is None else [type], **attributes)).results[0]
 
     def constant(self, contents: float | Array, type: Attribute) -> SSAValue:
+        shape = type.get_shape() if isinstance(type, TensorType) else ()
+        if np.ndim(contents) == 0 and math.prod(shape) > MAX_SPLAT_ELEMENTS and isinstance(type, TensorType):
+            return self.broadcast(self.constant(contents, TensorType(type.element_type, ())), shape)
         return self.insert(make_constant(contents, type)).result
 
     def result_shape(self) -> Shape:
@@ -59,11 +64,16 @@ class Rewrite:
         return self.shapes[self.root.results[0]]
 
     def reshape(self, x: SSAValue, shape: Sequence[Dim], type: Attribute | None = None) -> SSAValue:
-        """x in another shape. A `type`, if given, says which of the sizes are static."""
+        """x in another shape, by one reshape at most. A `type`, if given, says which of the sizes are static."""
+        while isinstance(x.owner, opf.ReshapeOp):  # a second one would hide x from the rules until canonicalize
+            x = x.owner.x
         type = type or tensor_type(shape, element(x))
         stated = type.get_shape()  # type: ignore[attr-defined]
         unknown = [size for size, static in zip(shape, stated, strict=True) if static < 0]
-        sizes = [] if len(unknown) == 1 and 0 not in stated else map(self.index, unknown)
+        is_implied = not unknown or (len(unknown) == 1 and 0 not in stated)
+        if is_implied and x.type == type:
+            return x
+        sizes = [] if is_implied else map(self.index, unknown)
         return self.op(opf.ReshapeOp, x, *sizes, type=type)
 
     def broadcast(self, x: SSAValue, shape: Sequence[Dim], type: Attribute | None = None) -> SSAValue:

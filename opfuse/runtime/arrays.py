@@ -27,6 +27,7 @@ class Held(NamedTuple):
     device: int | None = None  # None on the host
     address: int = 0
     strides: tuple[int, ...] = ()  # in elements
+    is_lent: bool = False  # by another library, through DLPack
 
 
 class Framework(ABC):
@@ -92,6 +93,9 @@ class _Torch(DeviceFramework):
 
     def hold(self, array: Any) -> Held:
         of = self._elements.get(array.dtype) or str(array.dtype)
+        if array.layout is not self.torch.strided or array.is_nested or not (array.is_cuda or array.is_cpu):
+            kind = "nested" if array.is_nested else array.layout
+            return Held(self, array, f"a {kind} tensor on {array.device}, not a dense one on a CPU or CUDA device", ())
         if array.is_neg():  # a lazy negation is not in the memory
             array = array.resolve_neg()
         if not array.is_cuda:
@@ -101,8 +105,11 @@ class _Torch(DeviceFramework):
     def layout(self, array: Any) -> tuple[tuple[Any, ...], int] | None:
         if not isinstance(array, self.torch.Tensor) or array.is_neg():
             return None
-        address = array.data_ptr()
-        return (array.dtype, array.shape, array.stride(), array.get_device(), address % ALIGNMENT), address
+        try:
+            address = array.data_ptr()
+            return (array.dtype, array.shape, array.stride(), array.get_device(), address % ALIGNMENT), address
+        except RuntimeError:  # a sparse or a nested one
+            return None
 
     def to_host(self, array: Any) -> Array:
         array = array.detach().cpu()
@@ -188,9 +195,12 @@ def hold(array: Any) -> Held | None:
     if not isinstance(array, np.ndarray | np.generic):
         if not hasattr(array, "__dlpack_device__"):
             return None
-        if array.__dlpack_device__()[0] in _DLPACK_CUDA:
-            return cupy_framework().hold(load_cupy().from_dlpack(array))
-        array = array if hasattr(array, "__array__") else np.from_dlpack(array)  # this one lacks bf16
+        try:
+            if array.__dlpack_device__()[0] in _DLPACK_CUDA:
+                return cupy_framework().hold(load_cupy().from_dlpack(array))._replace(is_lent=True)
+            array = np.asarray(array) if hasattr(array, "__array__") else np.from_dlpack(array)  # this one lacks bf16
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            return Held(NUMPY, array, f"a {type(array).__name__} that DLPack cannot pass: {error}", ())
     array = np.asarray(array)
     return Held(
         NUMPY,

@@ -67,7 +67,9 @@ class LoadedPlan:
         ]
         overlaps = self.plan.machine.is_hopper
         return [
-            launcher.prepare(form, self._functions[form.variant], tuple([table[each] for each in buffers]), stream, overlaps)
+            launcher.prepare(
+                form, self._functions[form.variant], tuple([table[each] for each in buffers]), stream, overlaps
+            )
             for form, buffers in self.plan.launches
         ]
 

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from xdsl.dialects import arith
 from xdsl.dialects.builtin import (
     AnyFloat,
     ArrayAttr,
+    DenseIntOrFPElementsAttr,
     FileLineColLoc,
     FusedLoc,
     IntAttr,
@@ -24,11 +26,14 @@ from xdsl.dialects.builtin import (
 )
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue, TypeAttribute
 from xdsl.parser import Parser, UnresolvedOperand
+from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 from xdsl.utils.lexer import Span
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRTokenKind
 
-from opfuse.dialects.locations import place_of
+from opfuse.dialects.locations import error_at, name_of, place_of
+from opfuse.dialects.opf import BroadcastOp
+from opfuse.dialects.values import MAX_SPLAT_ELEMENTS
 from opfuse.support.errors import OpfuseError, Source, did_you_mean, quoting
 from opfuse.text.module import Module, make_context, name_exactly
 from opfuse.text.verify import verify
@@ -40,6 +45,7 @@ _PRETTY_FORM = (
     "jax.jit(fn).lower(*args).compiler_ir().operation.get_asm(print_generic_op_form=True)"
 )
 _SIMPLE_TENSOR = re.compile(r"tensor<[\w?]*>")
+_SPLAT = re.compile(r'<\s*(?:[\w.+-]+|"0x\w{1,16}")\s*>\s*:')
 _FLOAT_TAIL = re.compile(r"\.[0-9]*([eE][+-]?[0-9]+)?|[eE][+-]?[0-9]+")  # xDSL's lacks the second half
 
 # The same strings as xDSL's pattern, which takes exponential time to give up on one that never closes.
@@ -53,6 +59,7 @@ class _Parser(Parser):
         self.ctx.allow_unregistered = True  # for StableHLO's attributes; _get_op_by_name is stricter with ops
         self._source = source
         self._file = StringAttr(source.name)
+        self._has_large_splats = False
         self._tensor_types: dict[str, TypeAttribute] = {}
 
     def parse_operation(self) -> Operation:
@@ -99,11 +106,24 @@ class _Parser(Parser):
         hint = did_you_mean(name if "." in name else f"opf.{name}", known)
         self.raise_error(f"unknown op '{name}'{hint}", start if start >= 0 else self.pos)
 
+    def parse_dense_int_or_fp_elements_attr(self, type: Any) -> DenseIntOrFPElementsAttr:
+        """xDSL would hold every element of a constant that repeats one. A large one keeps only that, for now."""
+        literal = _SPLAT.match(self._source.text, start := self.pos)
+        if type is not None or literal is None:
+            return super().parse_dense_int_or_fp_elements_attr(type)
+        self._resume_from(literal.end())
+        type, end = super()._parse_dense_literal_type(), self.pos
+        self._resume_from(start)
+        is_large = math.prod(type.get_shape()) > MAX_SPLAT_ELEMENTS
+        parsed = super().parse_dense_int_or_fp_elements_attr(TensorType(type.element_type, ()) if is_large else type)
+        self._resume_from(end)
+        self._has_large_splats |= is_large
+        return DenseIntOrFPElementsAttr(type, parsed.data)
+
     def _parse_dense_literal_type(self) -> Any:
-        """xDSL is about to hold every element, even of a constant that repeats one."""
         start, parsed = self.pos, super()._parse_dense_literal_type()
         if math.prod(parsed.get_shape()) > MAX_CONSTANT_ELEMENTS:
-            hint = "use opf.broadcast of a smaller one, or an argument"
+            hint = "pass a larger one as an argument"
             self.raise_error(f"expected a constant of at most {MAX_CONSTANT_ELEMENTS:,} elements; {hint}", start)
         return parsed
 
@@ -145,7 +165,10 @@ class _Parser(Parser):
         if self._current_token.kind is MLIRTokenKind.EOF:
             return ModuleOp([])
         try:
-            return self.parse_module()
+            module = self.parse_module()
+            for op in list(module.walk()) if self._has_large_splats else ():
+                _broadcast_large_splat(op)
+            return module
         except RecursionError:
             self.raise_error("brackets are nested too deeply")
         except MemoryError:
@@ -153,6 +176,17 @@ class _Parser(Parser):
         except (DiagnosticException, ValueError, OverflowError, AssertionError, NotImplementedError) as error:
             # xDSL's attributes reject bad contents with these, and no position.
             self.raise_error(str(error).partition("\n")[0] or "malformed attribute or type")
+
+
+def _broadcast_large_splat(op: Operation) -> None:
+    value = op.get_attr_or_prop("value")
+    if isinstance(value, DenseIntOrFPElementsAttr) and len(value) < math.prod(value.get_shape()):
+        if name_of(op) not in ("arith.constant", "stablehlo.constant") or op.result_types != (value.type,):
+            raise error_at(op, f"expected to be a constant of type {value.type}")
+        scalar = arith.ConstantOp(DenseIntOrFPElementsAttr(TensorType(value.get_element_type(), ()), value.data))
+        spread = BroadcastOp.of([scalar.result], op.result_types)
+        scalar.location = spread.location = op.location
+        Rewriter.replace_op(op, [scalar, spread])
 
 
 def parse_source(source: Source) -> Module:

@@ -45,7 +45,7 @@ class _Trial:
     inputs: str = ""
 
 
-def check_rule(rule: Rule, seed: int = 0) -> Verdict:
+def check_rule(rule: Rule, seed: int = 0, instances: int = INSTANCES) -> Verdict:
     seen: set[str] = set()
     with quoting(rule.source):
         for trial in islice(_search(rule, Random(seed), seen), MAX_ATTEMPTS):
@@ -55,7 +55,7 @@ def check_rule(rule: Rule, seed: int = 0) -> Verdict:
                 return Verdict(len(seen) + 1, small.fault, f"{header}\n{small.inputs}{small.text}\n")
             if trial.text:
                 seen.add(trial.text)
-            if len(seen) == INSTANCES:
+            if len(seen) == instances:
                 break
     return Verdict(len(seen))
 

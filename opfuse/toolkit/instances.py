@@ -291,6 +291,8 @@ class Instance:
             or call.name != op_class.name.removeprefix("opf.")
             or (call.rest and call.rest.name == "_")
         )
+        if op_class is opf.SliceOp and is_open and not call.attributes and self._pick(f"{site}.halved", (False, True)):
+            return {"axis": -1, self._pick(f"{site}.half", ("start", "stop")): half}
         attributes = {}
         for name in signature(op_class).attributes:
             choices = options.get(name, (None, True))

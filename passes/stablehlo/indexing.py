@@ -59,10 +59,17 @@ def _slices(
     clamps: bool,
 ) -> _Slices:
     ops, (window_axes, collapsed, batch_axes, index_batch_axes, indexed) = source.ops, numbers
-    indices = ops.reshape(indices, [*shape(indices), 1]) if vector_axis == rank(indices) else ops.moved(indices, vector_axis, -1)
+    indices = (
+        ops.reshape(indices, [*shape(indices), 1])
+        if vector_axis == rank(indices)
+        else ops.moved(indices, vector_axis, -1)
+    )
     kept = [axis for axis in range(rank(x)) if axis not in (*collapsed, *batch_axes)]
     whole = [axis for axis in kept if sizes[axis] == shape(x)[axis] and (clamps or axis not in indexed)]
-    partial, picked = [axis for axis in kept if axis not in whole], [axis for axis in range(rank(x)) if axis not in whole]
+    partial, picked = (
+        [axis for axis in kept if axis not in whole],
+        [axis for axis in range(rank(x)) if axis not in whole],
+    )
     batch = shape(indices)[:-1]
     grid = [*batch, *(sizes[axis] for axis in partial)]
 
@@ -98,7 +105,13 @@ def _inverse(order: Sequence[int]) -> list[int]:
 @translates("gather")
 def _gather(source: Source, x: SSAValue, indices: SSAValue) -> SSAValue:
     given = source("dimension_numbers")
-    names = ("offset_dims", "collapsed_slice_dims", "operand_batching_dims", "start_indices_batching_dims", "start_index_map")
+    names = (
+        "offset_dims",
+        "collapsed_slice_dims",
+        "operand_batching_dims",
+        "start_indices_batching_dims",
+        "start_index_map",
+    )
     numbers = [given.get(name, []) for name in names]
     found = _slices(source, x, indices, source("slice_sizes"), numbers, given.get("index_vector_dim", 0), clamps=True)
     return source.ops.transposed(source.ops("take", found.rows, found.positions, axis=0), _inverse(found.axes))

@@ -106,6 +106,9 @@ def _sort(source: Source, keys: SSAValue, *others: SSAValue) -> list[SSAValue]:
         for order in ("LT", "GT"):
             if formulas(source) == [f"{order}({key.format('$0')}, {key.format('$1')})"]:
                 values, at = ops("sort", keys, axis=axis, descending=order == "GT")
-                moved = (ops.tensor(at, element(x)) if _is_iota(x, axis) else ops("take_along", x, at, axis=axis) for x in others)
+                moved = (
+                    ops.tensor(at, element(x)) if _is_iota(x, axis) else ops("take_along", x, at, axis=axis)
+                    for x in others
+                )
                 return [values, *moved]
     raise Unsupported("it does not order by its first operand alone")

@@ -178,5 +178,7 @@ def test_pretty_form_is_told_how_to_print_the_generic_one():
     ],
 )
 def test_an_unsupported_op_is_named_with_its_place(function, message):
-    with pytest.raises(opfuse.OpfuseError, match=rf"test_jax.py:{function.__code__.co_firstlineno}:\d+: error: {message}"):
+    with pytest.raises(
+        opfuse.OpfuseError, match=rf"test_jax.py:{function.__code__.co_firstlineno}:\d+: error: {message}"
+    ):
         opfuse.compile(opfuse.from_jax(function, random("70xf32")), target="cpu")

@@ -19,7 +19,9 @@ def test_inputs_are_updated_in_place(compiler):
         count.add_(1)
         return cache.sum(1), other + 1
 
-    given = [each.to(compiler.device) for each in (torch.zeros(2, 5), torch.tensor(1), torch.ones(2, 5), torch.ones(2, 1))]
+    given = [
+        each.to(compiler.device) for each in (torch.zeros(2, 5), torch.tensor(1), torch.ones(2, 5), torch.ones(2, 1))
+    ]
     copies, compiled = [each.clone() for each in given], compiler(step)
     for _ in range(3):
         torch.testing.assert_close((compiled(*given), given), (step(*copies), copies))
@@ -76,7 +78,11 @@ def test_views_among_the_results_alias_their_bases(compiler):
 
 def test_sizes_are_symbolic(compiler):
     def function(x, n):
-        return (x.flatten()[1:n] * n + x.shape[0] // 2).softmax(0), torch.full((n % 4, len(x)), n, device=x.device), n + 1
+        return (
+            (x.flatten()[1:n] * n + x.shape[0] // 2).softmax(0),
+            torch.full((n % 4, len(x)), n, device=x.device),
+            n + 1,
+        )
 
     compiled = compiler(function, dynamic=True)
     for rows, n in ((4, 7), (6, 11), (9, 6)):
@@ -86,7 +92,10 @@ def test_sizes_are_symbolic(compiler):
 
 
 def test_a_float_argument_may_change(compiler):
-    compiled, x = compiler(lambda x, factor: (x * factor).exp() + 1, dynamic=True), torch.ones(3, device=compiler.device)
+    compiled, x = (
+        compiler(lambda x, factor: (x * factor).exp() + 1, dynamic=True),
+        torch.ones(3, device=compiler.device),
+    )
     for factor in (0.5, 1.5, -2.0):
         torch.testing.assert_close(compiled(x, factor), (x * factor).exp() + 1)
 
@@ -161,9 +170,20 @@ def test_tensors_on_another_gpu_run_there(compiler):
 
 def test_two_ranks_match_the_unsharded_layer(compiler):
     ranks = 2 if compiler.device == "cpu" else min(torch.cuda.device_count(), 2)
-    command = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), "--local-addr", "127.0.0.1", "--standalone"]
+    command = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        str(ranks),
+        "--local-addr",
+        "127.0.0.1",
+        "--standalone",
+    ]
     done = subprocess.run(
-        [sys.executable, *command, ROOT / "examples" / "tensor_parallel.py"], capture_output=True, text=True, timeout=240
+        [sys.executable, *command, ROOT / "examples" / "tensor_parallel.py"],
+        capture_output=True,
+        text=True,
+        timeout=240,
     )
     assert done.stdout.count("matches the unsharded layer") == ranks, done.stderr
     assert done.stderr.count("compiled for") == 3 * ranks and "opfuse leaves" not in done.stderr

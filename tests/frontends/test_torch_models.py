@@ -31,7 +31,9 @@ CONFIGS = {
 
 
 def tiny(name, device, attention="sdpa"):
-    config = transformers.AutoConfig.for_model(name, **SIZES, **CONFIGS[name], bos_token_id=0, eos_token_id=0, pad_token_id=1)
+    config = transformers.AutoConfig.for_model(
+        name, **SIZES, **CONFIGS[name], bos_token_id=0, eos_token_id=0, pad_token_id=1
+    )
     family = transformers.AutoModel if "bert" in name else transformers.AutoModelForCausalLM
     return family.from_config(config, attn_implementation=attention).to(device).eval()
 
@@ -82,7 +84,9 @@ def test_relatives(compiler, name):
     assert compiler.kernels()["attention"] == LAYERS
 
 
-@pytest.mark.parametrize("name, cache, graphs", [("llama", "static", 2), ("llama", "dynamic", 3), ("gpt2", "dynamic", 3)])
+@pytest.mark.parametrize(
+    "name, cache, graphs", [("llama", "static", 2), ("llama", "dynamic", 3), ("gpt2", "dynamic", 3)]
+)
 def test_decoding_does_not_recompile(compiler, name, cache, graphs):
     model, inputs = tiny(name, compiler.device), batch(2, 7, compiler.device)
     inputs["attention_mask"][1] = 1
@@ -121,7 +125,14 @@ def test_from_torch_gives_a_module_and_weights_for_the_commands(tmp_path, capsys
     (tmp_path / "model.mlir").write_text(str(module))
     save_file(weights, tmp_path / "model.safetensors")
     np.savez(tmp_path / "batch.npz", **{name: each.numpy() for name, each in inputs.items()})
-    files = ["--weights", tmp_path / "model.safetensors", "--weights", tmp_path / "batch.npz", "-o", tmp_path / "out.npz"]
+    files = [
+        "--weights",
+        tmp_path / "model.safetensors",
+        "--weights",
+        tmp_path / "batch.npz",
+        "-o",
+        tmp_path / "out.npz",
+    ]
     assert run_command.main(list(map(str, [tmp_path / "model.mlir", "--target", "cpu", *files]))) == 0
     assert np.array_equal(np.load(tmp_path / "out.npz")["result0"], logits.float().numpy())
     assert "random" not in capsys.readouterr().err

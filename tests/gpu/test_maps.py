@@ -192,7 +192,10 @@ def _rotate_half(ops, x, at):
 
 
 FUSED = {
-    "an embedding and its norm": ("reduce", lambda ops, x, at: ops.rms_norm(ops.take(x, at, axis=0), ops.constant(2, "24xf16"), eps=1e-5)),
+    "an embedding and its norm": (
+        "reduce",
+        lambda ops, x, at: ops.rms_norm(ops.take(x, at, axis=0), ops.constant(2, "64xf16"), eps=1e-5),
+    ),
     "a gather from a map": ("map", lambda ops, x, at: ops.take(ops.exp(x), at, axis=0)),
     "a concat of maps": ("map", lambda ops, x, at: ops.concat(ops.exp(x), ops.sigmoid(x), axis=0)),
     "rotate half": ("map", _rotate_half),

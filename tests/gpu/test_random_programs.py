@@ -1,36 +1,118 @@
+"""Properties of every program. OPFUSE_TEST_EXAMPLES and OPFUSE_TEST_SEEDS ask for a longer search."""
+
+import os
+import re
+
+import numpy as np
 import pytest
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 
 import opfuse
+from opfuse.cuda.plan import Machine
+from opfuse.cuda.planner import Planner
+from opfuse.cuda.views import Layout, contiguous_strides
+from opfuse.dialects.opf import OPF
+from opfuse.passes.registry import PASSES
 from opfuse.program import entry_function
-from opfuse.runtime.signature import Signature
-from tests.programs import random
-from tests.random_programs import random_program
+from opfuse.reference.compare import compare, tolerance_of
+from opfuse.reference.interpreter import interpret
+from opfuse.runtime.nvrtc import compile_variants
+from opfuse.text.module import to_text
+from tests.random_programs import programs
+
+EXAMPLES = int(os.environ.get("OPFUSE_TEST_EXAMPLES", 0))
+FIRST, _, LAST = os.environ.get("OPFUSE_TEST_SEEDS", "0").partition("-")
+seeds = pytest.mark.parametrize("number", range(int(FIRST), int(LAST or FIRST) + 1))
 
 
-def runnable_program(seed):
-    """The first from this seed on whose sizes agree, and its arguments."""
-    for attempt in range(1000 * seed, 1000 * seed + 1000):
-        text, shapes = random_program(attempt)
-        try:
-            Signature(entry_function(opfuse.parse(text))).check_sizes(shapes)
-        except opfuse.OpfuseError:
-            continue
-        return text, [random("x".join([*map(str, shape), "f32"]), number) for number, shape in enumerate(shapes)]
-    raise AssertionError("no program fits its arguments")
+def search(check, number, examples):
+    """A long search does not shrink what it finds: that takes minutes for each."""
+    phases = [Phase.generate] if EXAMPLES else [Phase.generate, Phase.shrink]
+    options = settings(
+        max_examples=EXAMPLES or examples,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        phases=phases,
+    )
+    seed(number)(options(given(programs())(check)))()
 
 
-@pytest.mark.parametrize("seed", [*range(40), *range(100, 115)])
-def test_fused_equals_unfused(run, seed):
-    text, arguments = runnable_program(seed)
-    run.check_text(text, *arguments)
+def exact(module, case):
+    return interpret(entry_function(module), case.arguments, exact=True)
 
 
-@pytest.mark.parametrize("seed", [*range(40, 140), 5063, 5069])
-def test_fusion_is_idempotent_and_every_level_parses_back(seed):
-    module = opfuse.parse(runnable_program(seed)[0])
-    for pipeline in ("to-kernels", "to-cuda"):
-        opfuse.Pipeline(pipeline).run(module)
-        once = str(module)
-        assert str(opfuse.parse(once)) == once
-        opfuse.Pipeline(pipeline).run(module)
-        assert str(module) == once
+def plan_for(module, case, target="sm_90a"):
+    layouts = [x if isinstance(x, int) else Layout(x.shape, contiguous_strides(x.shape)) for x in case.arguments]
+    return Planner(entry_function(module)).plan(layouts, Machine(target))
+
+
+def run_twice(passes, module):
+    opfuse.Pipeline(passes).run(module)
+    once = str(module)
+    opfuse.Pipeline(passes).run(module)
+    assert str(module) == once, f"{passes} is not idempotent"
+    return once
+
+
+@seeds
+def test_fusion_keeps_values_is_idempotent_and_parses_back(number):
+    def check(case):
+        module = opfuse.parse(case.text)
+        expected, tolerance = exact(module, case), tolerance_of(module)
+        assert str(module) == case.text == str(opfuse.parse(to_text(module, generic=True)))
+        run_twice([*PASSES][len(case.text) % (len(PASSES) - 1)], module.clone())
+        fused = run_twice("to-kernels", module)
+        assert str(module := opfuse.parse(fused)) == fused
+        assert_equal_or_cancelled(exact(module, case), expected, tolerance)
+        lowered = run_twice("to-cuda", module)
+        assert str(module := opfuse.parse(lowered)) == lowered
+        assert [view.shape for view in plan_for(module, case).results] == [each.shape for each in expected]
+
+    search(check, number, 80)
+
+
+def assert_equal_or_cancelled(results, expected, tolerance):
+    """The inputs are of size 1, so what differs by less than f64's noise on that has cancelled."""
+    with np.errstate(invalid="ignore"):
+        pairs = zip(results, expected, strict=True)
+        results = [
+            np.where(abs(a - b) < 1e-13, b, a) if a.dtype.kind == "f" and a.shape == b.shape else a for a, b in pairs
+        ]
+    assert compare(results, expected, tolerance).mismatch is None
+
+
+@seeds
+def test_the_cuda_compiles(number):
+    pytest.importorskip("cupy", reason="needs the cuda12 or cuda13 extra")
+
+    def check(case):
+        module, target = opfuse.parse(case.text), ("sm_90a", "sm_80")[len(case.text) % 2]
+        opfuse.Pipeline("to-cuda", target=target).run(module)
+        built = compile_variants((launch.variant for launch in plan_for(module, case, target).launches), target)
+        assert all(binary.contents.startswith(b"\x7fELF") for binary in built.values())
+
+    search(check, number, 6)
+
+
+def is_well_conditioned(module, case):
+    """Whether every value, rounded as the types say, stays well within the bound: none cancels or overflows."""
+    function = entry_function(module := module.clone())
+    function.get_return_op().operands = [result for op in function.body.block.ops for result in op.results]
+    rounded = interpret(function, case.arguments)
+    return compare(rounded, exact(module, case), tolerance_of(module) / 3).mismatch is None
+
+
+@seeds
+def test_the_gpu_equals_the_interpreter(gpu, number):
+    def check(case):
+        assume(is_well_conditioned(opfuse.parse(case.text), case))
+        gpu.check_text(case.text, *(x if isinstance(x, int) else x.copy() for x in case.arguments))
+
+    search(check, number + 1000 * (gpu.target == "sm_80"), 12)
+
+
+def test_the_programs_cover_the_dialect():
+    seen = set()
+    search(lambda case: seen.update(re.findall(r"opf\.\w+", case.text)), 0, 400)
+    assert {op.name for op in OPF.operations} - seen == set()

@@ -11,7 +11,6 @@ from xdsl.passes import ModulePass
 
 import opfuse
 from opfuse.cli.emit import emit
-from opfuse.runtime import cache
 from opfuse.runtime.toolkit import has_gpu
 from tests.programs import ROOT, kernels_of, random, trace
 
@@ -192,16 +191,11 @@ def test_users_text_stays_text_in_cuda_and_in_pictures():
     assert "// at a__error _:1:1\n" in emit(module, "cuda", str).decode()
 
 
-def test_a_damaged_or_unwritable_cache_is_only_a_miss(tmp_path, monkeypatch):
-    monkeypatch.setenv("OPFUSE_CACHE_DIR", str(tmp_path))
-    cache.write("key", b"contents")
-    assert cache.read("key") == b"contents"
-    (entry,) = tmp_path.iterdir()
-    entry.write_bytes(entry.read_bytes()[:-1])
-    assert cache.read("key") is None
-    monkeypatch.setenv("OPFUSE_CACHE_DIR", str(entry / "under a file"))
-    cache.write("key", b"contents")
-    assert cache.read("key") is None
+def test_tensors_that_have_no_plain_memory_are_refused():
+    torch, program = pytest.importorskip("torch"), opfuse.compile(DIFFERENCE, target="cpu")
+    for odd in (torch.ones(2).to_sparse(), torch.ones(2, device="meta")):
+        with pytest.raises(opfuse.OpfuseError, match=r"'w_2' .* not a dense one on a CPU or CUDA device"):
+            program(torch.ones(2), odd)
 
 
 def test_a_long_chain_of_products_of_one_input_groups_nothing():

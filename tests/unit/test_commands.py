@@ -1,9 +1,11 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from opfuse import program
 from opfuse.cli import opt, run
-from tests.programs import ROOT
+from tests.programs import ROOT, trace
 
 SCAN = """// input: x=[1,2,3]
 func.func @main(%x: tensor<?xi32>, %scale: tensor<?xi32>) -> tensor<?xi32> {
@@ -72,6 +74,41 @@ def test_an_error_has_a_caret_and_leaves_the_output_file(tmp_path, capsys):
 def test_verify_diagnostics_fails_both_ways(tmp_path, capsys, comment, message):
     (path := tmp_path / "test.mlir").write_text(comment + SCAN)
     assert opt.main([str(path), "--verify-diagnostics"]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_an_empty_file_and_a_module_wrapper(scan, capsys):
+    Path("empty.mlir").write_bytes(b"")
+    assert opt.main(["empty.mlir", "--to-cuda"]) == 0 and run.main(["empty.mlir"]) == 1
+    assert "the program has no functions" in capsys.readouterr().err
+    Path(scan).write_text(f"// déjà vu\nmodule @wrapped attributes {{my.note}} {{\n{SCAN}}}", "utf-8")
+    assert run.main([scan, "--input", "scale=[1,1,1]", "--target", "cpu"]) == 0
+    assert "[1, 3, 6]" in capsys.readouterr().out
+
+
+def test_arrays_in_fortran_order_and_in_archives(scan, capsys):
+    Path(scan).write_text(trace(lambda ops, x, y: (ops.cumsum(x), y), "2x2xf32", "2xbf16"))
+    x = np.asfortranarray([[1, 2], [3, 4]], ">f4")
+    np.save("x.npy", x)
+    np.savez_compressed("both.npz", arg0=x, arg1=np.array([0.5, 7], np.float32), other=x)
+    for flags in (["--input", "arg0=@x.npy", "--input", "arg1=@both.npz"], ["--weights", "both.npz"]):
+        assert run.main([scan, *flags, "--target", "cpu"]) == 0
+        assert "[1, 3, 6, 10]\nresult 1: tensor<2xbf16> [0.5, 7]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "name, message",
+    [
+        ("others.npz", "no array in others.npz is named as"),
+        ("objects.npz", "pickles are refused"),
+        ("scan.mlir", "to be a .safetensors or .npz"),
+        ("none.safetensors", "cannot read"),
+    ],
+)
+def test_bad_weights(scan, capsys, name, message):
+    np.savez("others.npz", y=np.ones(3))
+    np.savez("objects.npz", x=np.array([{}]))
+    assert run.main([scan, "--weights", name]) == 1
     assert message in capsys.readouterr().err
 
 

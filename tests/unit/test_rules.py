@@ -13,8 +13,8 @@ def rule(match, emit="x", where=""):
 
 @pytest.mark.parametrize("each", built_in_rules(), ids=lambda each: each.name)
 def test_every_built_in_rule_holds(each):
-    verdict = check_rule(each)
-    assert verdict.counterexample is None and verdict.instances >= 30
+    verdict = check_rule(each, instances=30)  # opfuse-opt --check-rules tries five times as many
+    assert verdict.counterexample is None and verdict.instances == 30
 
 
 @pytest.mark.parametrize(

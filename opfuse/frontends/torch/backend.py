@@ -58,7 +58,11 @@ class _Backend:
         self._reported: set[str] = set()
 
     def compile(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        results = [node.meta.get("example_value") for node in tree_leaves(graph.graph.output_node().args)  if isinstance(node, Node)]
+        results = [
+            node.meta.get("example_value")
+            for node in tree_leaves(graph.graph.output_node().args)
+            if isinstance(node, Node)
+        ]
         if any(getattr(result, "grad_fn", None) is not None for result in results):
             return self._with_gradients(graph)
         return aot_autograd(
@@ -102,7 +106,9 @@ class _Backend:
             )
         leader = torch.empty(0, dtype=torch.int8, device=device)
         kernels = Counter(op.name for op in program.module.walk() if isinstance(op, kernel.KERNEL_OPS))
-        _log.info("compiled for %s: %s", program.target, ", ".join(f"{count} {name}" for name, count in kernels.items()))
+        _log.info(
+            "compiled for %s: %s", program.target, ", ".join(f"{count} {name}" for name, count in kernels.items())
+        )
 
         def opfuse_program(*arguments: Any) -> Sequence[Any]:
             results = program(leader, *arguments)

@@ -68,7 +68,9 @@ def export(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
             names[node] = _distinct(name, [*names.values()])
     weights = {}
     for node, spec in placeholders:
-        if spec.kind is not InputKind.USER_INPUT and (node.users or spec.target in signature.buffers_to_mutate.values()):
+        if spec.kind is not InputKind.USER_INPUT and (
+            node.users or spec.target in signature.buffers_to_mutate.values()
+        ):
             names[node] = _distinct(spec.target.removeprefix("wrapped."), [*names.values()])
             weights[names[node]] = stored[spec.target].detach()
 
@@ -84,5 +86,7 @@ def export(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
                 translation.add(node)
         results = [translation.value(node) for node, spec in outputs if spec.kind is OutputKind.USER_OUTPUT]
     except Unsupported as error:
-        raise OpfuseError(f"opfuse cannot compile {name_of(node) or names.get(node)}{str(error) and f': {error}'}", place_of(node)) from None
+        raise OpfuseError(
+            f"opfuse cannot compile {name_of(node) or names.get(node)}{str(error) and f': {error}'}", place_of(node)
+        ) from None
     return translation.finish(results, updates, names)[0], weights

@@ -79,7 +79,10 @@ def _put(call: Call, x: SSAValue, axis: int, positions: SSAValue, updates: Opera
     before, where, after = ops.shapes[x][:axis], ops.shapes[positions], ops.shapes[x][axis + 1 :]
     updates = ops.filled((*before, *where, *after), updates, call.element)
     if len(where) != 1:
-        positions, updates = ops.reshape(positions, [count(where)]), ops.reshape(updates, (*before, count(where), *after))
+        positions, updates = (
+            ops.reshape(positions, [count(where)]),
+            ops.reshape(updates, (*before, count(where), *after)),
+        )
     return ops("put", x, positions, updates, axis=axis)
 
 

@@ -120,7 +120,11 @@ def _layer_norm(
 ) -> list[SSAValue]:
     ops, row = call.ops, [count(call.shape[-len(shape) :])]
     parameters = [
-        ops.filled(row, default, call.element) if given is None else ops.reshape(given, row) if len(shape) > 1 else given
+        ops.filled(row, default, call.element)
+        if given is None
+        else ops.reshape(given, row)
+        if len(shape) > 1
+        else given
         for given, default in ((weight, 1), (bias, 0))
     ]
     if len(shape) == 1:

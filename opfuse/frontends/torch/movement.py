@@ -41,7 +41,9 @@ def _permute(call: Call, x: SSAValue, dims: Sequence[int]) -> SSAValue:
 def sliced(call: Call, x: SSAValue, axis: int, start: Dim, stop: Dim, step: int = 1) -> SSAValue:
     if isinstance(start, int) and isinstance(stop, int):
         is_open = stop >= (static_shape(x)[axis] or 2**62)
-        return call.ops("slice", x, axis=axis, start=start or None, stop=None if is_open else stop, step=step > 1 and step)
+        return call.ops(
+            "slice", x, axis=axis, start=start or None, stop=None if is_open else stop, step=step > 1 and step
+        )
     return call.ops("slice", x, call.ops.index(start), call.ops.index(stop), axis=axis, step=step > 1 and step)
 
 

@@ -8,7 +8,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from opfuse.frontends.torch.nodes import example, is_collective, is_held_by_opfuse, is_part, is_view, name_of, tensors_of
+from opfuse.frontends.torch.nodes import (
+    example,
+    is_collective,
+    is_held_by_opfuse,
+    is_part,
+    is_view,
+    name_of,
+    tensors_of,
+)
 from opfuse.frontends.torch.translation import Translation, is_free
 from opfuse.passes.builder import Unsupported
 from opfuse.text.module import Module
@@ -94,7 +102,9 @@ class Partition:
         return device if device.type == ("cuda" if self._has_gpu else "cpu") and not is_transfer else None
 
     def _needs_program(self, node: Node) -> bool:
-        return any(each in self._members or (is_free(each) and self._needs_program(each)) for each in node.all_input_nodes)
+        return any(
+            each in self._members or (is_free(each) and self._needs_program(each)) for each in node.all_input_nodes
+        )
 
     def _copy(self, node: Node) -> Node:
         if node not in self._in_torch:
@@ -109,7 +119,9 @@ class Partition:
             for update in readers
             if name_of(update) == _UPDATE
             and update.args[0].op == "placeholder"
-            and all(is_held_by_opfuse(example(each)) and example(each).device == self._device for each in update.args[:2])
+            and all(
+                is_held_by_opfuse(example(each)) and example(each).device == self._device for each in update.args[:2]
+            )
             and all(each is update or (each in self._done and not is_view(each)) for each in _readers(update.args[0]))
         }
 
@@ -132,6 +144,8 @@ class Partition:
             self._done.add(updates[target])
         for node, (_, order), result in zip(outputs, ordered, results, strict=False):
             back = sorted(order, key=order.__getitem__)
-            self._in_torch[node] = result if back == sorted(back) else self._graph.call_function(torch.permute, (result, back))
+            self._in_torch[node] = (
+                result if back == sorted(back) else self._graph.call_function(torch.permute, (result, back))
+            )
         while self._assertions:
             self._copy(self._assertions.pop(0))

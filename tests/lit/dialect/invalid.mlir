@@ -202,7 +202,7 @@ module attributes {launch.version = "0.0.0"} {
 // -----
 
 func.func @huge_constant() {
-  // expected-error @+1 {{expected a constant of at most 16,777,216 elements; use opf.broadcast}}
-  %0 = arith.constant dense<0.0> : tensor<100000x100000xf32>
+  // expected-error @+1 {{expected a constant of at most 16,777,216 elements; pass a larger}}
+  %0 = arith.constant dense<[0.0, 1.0]> : tensor<100000x100000xf32>
   return
 }

@@ -34,6 +34,16 @@ func.func @bit_patterns() {
   return
 }
 
+// CHECK-LABEL: @huge_splat
+// CHECK-NEXT: %[[ONE:.*]] = arith.constant dense<1.500000e+00> : tensor<f32>
+// CHECK-NEXT: opf.broadcast %[[ONE]] : (tensor<f32>) -> tensor<1000000x1000000xf32>
+// CHECK-NEXT: dense<-1> : tensor<i8>
+func.func @huge_splat() {
+  %0 = arith.constant dense<1.5> : tensor<1000000x1000000xf32>
+  %1 = "arith.constant"() <{value = dense<"0xFF"> : tensor<99999999999xi8>}> : () -> tensor<99999999999xi8>
+  return
+}
+
 // CHECK-LABEL: @locations
 // CHECK-COUNT-4: opf.neg
 func.func @locations(%x: tensor<f32> loc(#later)) {

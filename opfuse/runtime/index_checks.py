@@ -1,0 +1,98 @@
+"""`checked=True`: the program also returns its index operands, and the host looks them over after each call."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import func
+from xdsl.ir import Operation, SSAValue
+
+from opfuse.dialects import kernel, launch, opf
+from opfuse.dialects.locations import error_at, location
+from opfuse.dialects.opf.movement import IndexedOp
+from opfuse.dialects.shapes import Shapes
+from opfuse.dialects.sizes import Dim
+from opfuse.rules.rewrite import Rewrite
+from opfuse.runtime.arrays import hold
+from opfuse.support.elements import Array
+from opfuse.support.errors import OpfuseError
+
+Check = Callable[..., Iterator[str]]  # it yields what is wrong
+
+
+def _faults(name: str, values: Array, is_bad: Array, wanted: str) -> Iterator[str]:
+    for at in np.argwhere(is_bad)[:1]:
+        yield f"expected {name}{at.tolist() if len(at) else ''} to be {wanted}, got {values[tuple(at)]}"
+
+
+def _in_range(name: str, least: int, values: Array, end: int) -> Iterator[str]:
+    return _faults(name, values, (values < least) | (values >= end), f"from {least} to {end - 1}")
+
+
+def _distinct(indices: Array) -> Iterator[str]:
+    is_repeat = np.ones(indices.shape, bool)
+    is_repeat[np.unique(indices, return_index=True)[1]] = False
+    return _faults("indices", indices, is_repeat & (indices != -1), "unlike the earlier ones")
+
+
+def _starts(name: str, starts: Array, rows: int) -> Iterator[str]:
+    yield from _in_range(name, 0, starts, rows + 1)
+    yield from _faults(name, starts, np.diff(starts, prepend=0) < 0, "at least the one before it")
+
+
+def _pages(table: Array, lengths: Array, pages: int, page_size: int) -> Iterator[str]:
+    yield from _in_range("kv_lens", 0, lengths, table.shape[1] * page_size + 1)
+    is_used = np.arange(table.shape[1]) * page_size < lengths[:, None]
+    yield from _faults("page_table", table, is_used & ((table < 0) | (table >= pages)), f"from 0 to {pages - 1}")
+
+
+def _parents(parents: Array, starts: Array) -> Iterator[str]:
+    rows = np.arange(len(parents))
+    own = rows - starts[np.searchsorted(starts, rows, "right") - 1]
+    is_bad = (rows >= starts[0]) & (rows < starts[-1]) & ((parents < -1) | (parents >= own))
+    return _faults("parents", parents, is_bad, "-1 or an earlier query of its sequence")
+
+
+def _checks_for(op: Operation, shapes: Shapes) -> Iterator[tuple[Check, Sequence[SSAValue | Dim]]]:
+    if isinstance(op, IndexedOp):
+        is_put = isinstance(op, opf.PutOp)
+        yield partial(_in_range, "indices", -is_put), [op.indices, shapes[op.x][op.axis_of(op.x)]]
+        if is_put:
+            yield _distinct, [op.indices]
+    elif isinstance(op, opf.Attention) and "q_starts" in (extras := op.extras()):
+        q, k = (shapes[operand] for operand in op.operands[:2])
+        yield partial(_starts, "q_starts"), [extras["q_starts"], q[0]]
+        if "k_starts" in extras:
+            yield partial(_starts, "k_starts"), [extras["k_starts"], k[0]]
+        else:
+            yield _pages, [extras["page_table"], extras["kv_lens"], *k[:2]]
+        if "parents" in extras:
+            yield _parents, [extras["parents"], extras["q_starts"]]
+    elif isinstance(op, kernel.RegionKernel | launch.RunOp):
+        raise error_at(op, "cannot be checked: checked=True needs the program before it is fused")
+
+
+class IndexChecks:
+    def __init__(self, function: func.FuncOp) -> None:
+        """Adds what the checks need to the function's results."""
+        terminator, shapes = function.get_return_op(), Shapes.of_function(function)
+        assert terminator is not None
+        index, results = Rewrite(terminator).index, list(terminator.operands)
+        self._checks = []
+        for op in list(function.body.block.ops):
+            for check, needed in _checks_for(op, shapes):
+                self._checks.append((check, slice(len(results), len(results) + len(needed)), op.name, location(op)))
+                results += [each if isinstance(each, SSAValue) else index(each) for each in needed]
+        terminator.operands = results
+        function.update_function_type()
+
+    def apply(self, results: Sequence[Any]) -> None:
+        for check, needed, name, place in self._checks:
+            for fault in check(*map(_on_host, results[needed])):
+                raise OpfuseError(f"'{name}' {fault}", place)
+
+
+def _on_host(result: Any) -> Array | int:
+    held = hold(result)
+    return result if held is None else held.framework.to_host(held.array).astype(np.int64)

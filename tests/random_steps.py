@@ -1,0 +1,294 @@
+"""The steps of a random program. Each adds an op, or a pattern of them that the passes look for."""
+
+import math
+
+import numpy as np
+
+from opfuse.dialects import opf
+from opfuse.dialects.opf.layers import REDUCTIONS
+from opfuse.dialects.values import element, rank
+from opfuse.support.elements import F32, I1, I32, I64, Kind
+
+STEPS = []
+_HAVE_STEPS = ("compare", "rem")
+_HAVE_POLES = ("log", "sqrt", "rsqrt", "div", "pow")  # a rounding could change the side that the operand is on
+
+
+def step(weight):
+    def register(function):
+        STEPS.extend([function] * weight)
+        return function
+
+    return register
+
+
+@step(8)
+def arithmetic(make):
+    x = make.source(Kind.NUMBER)
+    operands = [x, make.partner(x)]
+    make(make.pick("add", "mul", "sub", "max"), *make.pick(operands, operands[::-1]))
+
+
+@step(6)
+def product(make):
+    a = make.source(Kind.FLOAT if not make.chance(6) else Kind.INTEGER, least_rank=1)
+    *batch, k = make.shape(a)
+    n, batch = make.size(), batch[:-1]
+    if make.chance(3):
+        b = make("transpose", make.operand((n, k), element(a)), perm=[1, 0])
+    else:
+        b = make.operand(make.pick((k, n), (k, k), (k, n), (*batch, k, n), (k,), (2, k, n)), element(a))
+    is_wider = make.chance(6) and element(a).size < 4
+    return make("matmul", a, b, to=is_wider and ("f32" if element(a).tolerance else "i32"))
+
+
+@step(6)
+def any_elementwise(make):
+    row = make.pick(*(each.ROW for each in opf.TABLE_OPS.values() if each in opf.OPF.operations))
+    is_touchy = row.name in _HAVE_STEPS + _HAVE_POLES
+    x = make.source(row.kinds, exact=is_touchy)
+    others = [make.partner(x) for _ in range(row.arity - 1 - row.condition)]
+    others = [y if y in make.exact or not is_touchy else make.argument(make.shape(y), element(y)) for y in others]
+    attributes = {name: make.pick(*choices) for name, choices in row.attributes.items()}
+    make(row.name, *([make.partner(x, I1)] if row.condition else []), x, *others, **attributes)
+
+
+@step(2)
+def cast(make):
+    to = make.any_element()
+    if make.chance(8):
+        make("cast", make.index(make.size()), type=to.name)
+    else:
+        make("cast", make.source(exact=to.kind is not Kind.FLOAT), to=to.name)
+
+
+@step(3)
+def reshape(make):
+    shape = make.shape(x := make.source())
+    options = [(1, *shape), (*shape, 1), (math.prod(shape),), shape[::-1]]
+    for axis, size in enumerate(shape):
+        options += [
+            (*shape[:axis], *cut, *shape[axis + 1 :]) for cut in ((2, size // 2), (size // 2, 2)) if size % 2 == 0
+        ]
+        options += [(*shape[: axis - 1], shape[axis - 1] * size, *shape[axis + 1 :])] if axis else []
+    make.shaped("reshape", x, make.pick(*reversed(options)))
+
+
+@step(2)
+def transpose(make):
+    x = make.source(least_rank=2)
+    make("transpose", x, perm=make.generator.permutation(rank(x)).tolist())
+
+
+@step(1)
+def broadcast(make):
+    x = make.source()
+    make.shaped(
+        "broadcast", x, [*make.pick((), (2,), (1,)), *(make.size() if size == 1 else size for size in make.shape(x))]
+    )
+
+
+@step(2)
+def cut(make):
+    x, step = make.source(least_rank=1), make.pick(None, None, -1, 2)
+    if make.chance(4):
+        make("slice", x, make.index(make.pick(0, 1, -2)), make.index(make.size()), axis=make.axis(x), step=step)
+    else:
+        make("slice", x, axis=make.axis(x), start=make.pick(None, 1, -2, 2), stop=make.pick(None, 2, -1, 1), step=step)
+
+
+def _resized(shape, axis, size):
+    return [size if other == axis % len(shape) else own for other, own in enumerate(shape)]
+
+
+@step(2)
+def concat(make):
+    axis = make.axis(x := make.source(least_rank=1))
+    shapes = (make.shape(x), _resized(make.shape(x), axis, make.size()))
+    parts = [x, *(make.operand(make.pick(*shapes), element(x)) for _ in range(make.pick(1, 1, 2)))]
+    make("concat", *make.pick(parts, parts[::-1]), axis=axis)
+
+
+@step(1)
+def iota(make):
+    x = make.source(Kind.NUMBER, least_rank=1)
+    make("add", x, make.shaped("iota", None, make.shape(x), element(x), axis=make.axis(x)))
+
+
+@step(2)
+def gather(make):
+    axis, of = make.axis(x := make.source(least_rank=1)), make.pick(I32, I64)
+    if make.chance(2):
+        make("take", x, make.operand(make.pick((make.size(),), (), (2, 2)), of), axis=axis)
+    else:
+        make("take_along", x, make.operand(_resized(make.shape(x), axis, make.size()), of), axis=axis)
+
+
+def _put_into(make, updates, axis):
+    count, slots = make.shape(updates)[axis], make.size()
+    indices = make.argument([count], I32, make.generator.permutation(max(count, slots + 2))[:count] - 1)
+    make("put", make.operand(_resized(make.shape(updates), axis, slots), element(updates)), indices, updates, axis=axis)
+
+
+@step(1)
+def put(make):
+    x = make.source(least_rank=1)
+    _put_into(make, x, make.pick(0, make.axis(x)))
+
+
+@step(3)
+def reduce(make):
+    kind = make.pick(*REDUCTIONS)
+    x = make.source(least_rank=1, exact=kind.startswith("arg"))
+    axes = make.pick([make.axis(x)], [make.axis(x)], list(range(rank(x))), [0, -1])
+    make("reduce", x, kind=kind, axes=axes, keepdims=not make.chance(3))
+
+
+@step(3)
+def layer(make):
+    x, name = make.source(Kind.FLOAT, least_rank=1), make.pick("softmax", "rms_norm", "layer_norm")
+    rows = [
+        make.operand(make.shape(x)[-1:], element(x)) for _ in range(["softmax", "rms_norm", "layer_norm"].index(name))
+    ]
+    make(name, x, *rows, **({"eps": 0.25} if rows else {"axis": make.axis(x)}))
+
+
+@step(2)
+def scan(make):
+    x = make.source(least_rank=1)
+    to = make.pick(None, "i64" if not element(x).tolerance else "f64" if element(x).size == 8 else "f32")
+    options = {
+        "axis": make.pick(make.axis(x), make.axis(x), None),
+        "exclusive": make.chance(3),
+        "reverse": make.chance(3),
+    }
+    make(make.pick("cumsum", "cumsum", "cumprod"), x, to=to, **options)
+
+
+@step(1)
+def ranking(make):
+    axis = make.axis(x := make.source(least_rank=1, exact=True))
+    if make.chance(3):
+        make("topk", x, k=make.pick(1, 2, 0))
+    else:
+        ordered = make("sort", x, axis=axis, descending=make.chance(2))
+        make("slice", make.pick(*ordered.owner.results), axis=axis, stop=make.pick(2, None))
+
+
+@step(1)
+def sample(make):
+    rows = make.size()
+    u, temperature, top_p = (make.argument([rows], F32, make.generator.uniform(0.1, 1, rows)) for _ in range(3))
+    logits = make.argument([rows, make.size()], make.float)
+    make("sample", logits, u, temperature, make.argument([rows], I32), top_p)
+
+
+@step(2)
+def heads(make):
+    """A projection, cut into heads, turned, and perhaps stored in a cache."""
+    a, count, size = make.source(Kind.FLOAT, least_rank=2), make.pick(2, 1), make.pick(4, 2, 32)
+    rows, of = make.shape(a)[:-1], element(a)
+    y = make("matmul", a, make.operand((make.shape(a)[-1], count * size), of))
+    rows = make.pick(rows, rows, (1, *rows), (math.prod(rows),))
+    y = make.shaped("reshape", y, (*rows, count, size))
+    if make.chance(2):
+        frequencies = [make.argument([make.pick(size // 2, 1)], F32)] if make.chance(3) else []
+        y = make(
+            "rope", y, make.operand(rows, I32), *frequencies, theta=not frequencies and 50.0, interleaved=make.chance(2)
+        )
+    else:
+        y = make("transpose", y, perm=[*range(len(rows) - 1), -2, -3, -1]) if make.chance(2) else y
+        low, high = make("slice", y, axis=-1, stop=size // 2), make("slice", y, axis=-1, start=size // 2)
+        turned = make("mul", make("concat", make("neg", high), low, axis=-1), make.partner(y))
+        y = make("add", make("mul", y, make.partner(y)), turned)
+    if make.chance(2):
+        _put_into(make, y, 0)
+
+
+@step(2)
+def gated(make):
+    a = make.source(Kind.FLOAT, least_rank=1)
+    shape = (make.shape(a)[-1], make.size())
+    gate, up = (make("matmul", a, make.operand(shape, element(a))) for _ in range(2))
+    make(make.pick("mul", "sub"), make(make.pick("silu", "gelu"), gate), up)
+
+
+@step(1)
+def spelled_out_norm(make):
+    x = make.source(Kind.FLOAT, least_rank=1)
+    axis, of = make.pick(-1, -1, 0), element(x)
+
+    def mean(y):
+        total = make("reduce", y, kind="sum", axes=[axis], keepdims=True)
+        return make("div", total, make.constant(make.pick(*[make.shape(x)[axis]] * 3, 5), of))
+
+    x = make("sub", x, mean(x)) if make.chance(2) else x
+    normed = make("mul", x, make("rsqrt", make("add", mean(make("mul", x, x)), make.constant(0.25, of))))
+    make("mul", normed, make.partner(normed))
+
+
+@step(2)
+def spelled_out_attention(make):
+    """Masks are finite, since routing may turn a fully masked row's NaN into zeros."""
+    batch, count, queries, keys, size = make.pick(2, 1), make.pick(2, 1), make.size(), make.size(), make.pick(4, 8)
+    of, groups = make.float, make.pick(count, 1)
+
+    def finite(*shape):
+        return make.argument(shape, of, np.round(make.generator.standard_normal(shape) * 32) / 32)
+
+    q, k, v = finite(batch, count, queries, size), finite(batch, groups, size, keys), finite(batch, groups, keys, 4)
+    is_folded = groups == count and make.chance(2)
+
+    def multiplied(a, b):
+        if not is_folded:
+            return make("matmul", a, b)
+        flat = make("matmul", *(make.shaped("reshape", x, (batch * count, *make.shape(x)[2:])) for x in (a, b)))
+        return make.shaped("reshape", flat, (batch, count, *make.shape(flat)[1:]))
+
+    scores = make("mul", multiplied(q, k), make.constant(make.pick(0.5, -0.25), of))
+    if make.chance(3):
+        scores = make("add", scores, finite(*make.pick((queries, keys), (batch, 1, 1, keys), (count, queries, 1))))
+    elif make.chance(2):
+        at = [make.shaped("iota", None, (queries, keys), I32, axis=axis) for axis in make.pick((0, 1), (1, 0))]
+        scores = make("select", make("compare", *at, predicate=make.pick("ge", "le")), scores, make.constant(-3e4, of))
+    scores = make("transpose", scores, perm=[1, 0, 2, 3]) if make.chance(6) else scores
+    multiplied(make("softmax", scores, axis=make.pick(-1, -1, -1, -2)), v)
+
+
+@step(2)
+def attention(make):
+    groups, size, of = make.pick(1, 2), make.pick(8, 4, 64), make.float
+    count, batch, queries, keys = groups * make.pick(1, 2, 3), make.pick(2, 1, 0), make.size(), make.size()
+    options = {"scale": make.pick(None, 0.5), "softcap": make.pick(None, None, 2.0), "window": make.pick(None, None, 2)}
+    options |= {"causal": make.pick(None, "bottom_right", "top_left"), "rope_theta": make.pick(None, None, None, 50.0)}
+
+    def finite(*shape):  # what hidden keys and values do with NaN is not defined
+        return make.argument(shape, of, np.round(make.generator.standard_normal(shape) * 32) / 32)
+
+    def starts(total):
+        return make.argument([batch + 1], I32, np.sort(make.generator.integers(0, total + 1, batch + 1)))
+
+    layout = make.pick("attention", "varlen_attention", "paged_attention")
+    if layout == "attention":
+        operands = [finite(batch, queries, count, size), *(finite(batch, keys, groups, size) for _ in "kv")]
+        shape = make.pick((queries, keys), (batch, 1, 1, keys), (batch, count, queries, keys))
+        operands += make.pick([], [make.operand(shape, I1)], [finite(*shape)])
+    elif layout == "varlen_attention":
+        operands = [
+            finite(queries, count, size),
+            *(finite(keys, groups, size) for _ in "kv"),
+            starts(queries),
+            starts(keys),
+        ]
+    else:
+        page = make.pick(4, 1, 16)
+        table = make.argument([batch, 2], I32, make.generator.integers(0, 5, 2 * batch))
+        lengths = make.argument([batch], I32, make.generator.integers(0, 2 * page + 1, batch))
+        operands = [
+            finite(queries, count, size),
+            *(finite(5, page, groups, size) for _ in "kv"),
+            starts(queries),
+            table,
+            lengths,
+        ]
+    make(layout, *operands, **options)
