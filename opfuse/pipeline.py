@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from opfuse.passes.apply_rules import ApplyRules, using_rules
-from opfuse.passes.spec import parse_pipeline
+from opfuse.passes.spec import Settling, in_turn, parse_pipeline
 from opfuse.rules.driver import observing
 from opfuse.rules.parser import parse_rules
 from opfuse.rules.syntax import Rule
@@ -50,7 +50,7 @@ class Pipeline:
         remarks: Callable[[str], object] | None = None,
     ) -> None:
         self._rules = load_rules(rules)
-        self._passes: list[ModulePass] = []
+        self._passes: list[ModulePass | Settling] = []
         for entry in passes if isinstance(passes, list | tuple) else [passes]:
             if isinstance(entry, str):
                 self._passes += parse_pipeline(entry, {"target": target})
@@ -78,7 +78,7 @@ class Pipeline:
             if self._check_each:
                 instruments.append(CheckEach(module))
             with observing(instruments), using_rules(self._rules):
-                for each in self._passes:
+                for each in in_turn(self._passes, module):
                     for instrument in reversed(instruments):
                         instrument.before_pass(each, module)
                     each.apply(context, module)

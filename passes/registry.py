@@ -37,9 +37,12 @@ PASSES: dict[str, type[ModulePass]] = {
 PIPELINES = {
     # Users' rules see the program as it was written, and again in its canonical form.
     "to-kernels": "import-stablehlo,inline,apply-rules,cse,canonicalize,apply-rules,cse,dce,"
-    "route-attention,cse,route-scan,fuse-gemm,fuse-elementwise,canonicalize,cse,dce,group-gemm,canonicalize,cse",
+    "route-attention,cse,route-scan,fuse-gemm,fuse-elementwise",
     "to-cuda": "to-kernels,lower-to-cuda",
 }
+
+# Tidying can make way for more fusion, so to-kernels ends by taking turns at the two until tidying changes nothing.
+TIDYING, FUSING = "canonicalize,cse,dce,group-gemm", "fuse-gemm,fuse-elementwise"
 
 # A kernel for each op that is still without one, and no fusion.
 ONE_KERNEL_EACH = (

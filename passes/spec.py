@@ -2,15 +2,18 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_type_hints
 
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpec
 
-from opfuse.passes.registry import PASSES, PIPELINES
+from opfuse.passes.registry import FUSING, PASSES, PIPELINES, TIDYING
 from opfuse.support.errors import OpfuseError, Source, did_you_mean, quoting
 from opfuse.support.plugins import load_installed
+from opfuse.text.module import functions
 
 _OPENING = re.compile(r"\s*(?:builtin\.module|func\.func|any)\s*\(")  # every pass finds its own functions
 _PASS = re.compile(r'\s*([\w-]+)\s*(?:\{((?:[^}"]|"[^"]*")*)\})?')
@@ -18,9 +21,36 @@ _CLOSING = re.compile(r"\s*\)")
 _COMMA = re.compile(r"\s*,")
 _ITEM = r'"[^"]*"|[^\s,"=]+'
 _OPTION = re.compile(rf"[\s,]*([\w-]+)(?:\s*=\s*((?:{_ITEM})(?:,(?![\w-]+=)(?:{_ITEM}))*))?")
+_MOST_TURNS = 20
 
 
-def parse_pipeline(text: str, defaults: Mapping[str, Any]) -> list[ModulePass]:
+@dataclasses.dataclass(frozen=True)
+class Settling:
+    """The end of to-kernels."""
+
+    tidying: Sequence[ModulePass]
+    fusing: Sequence[ModulePass]
+
+
+def in_turn(steps: Sequence[ModulePass | Settling], module: ModuleOp) -> Iterator[ModulePass]:
+    """Each pass must have run before the next is asked for."""
+
+    def state() -> list[tuple[Operation, int]]:
+        return [(op, len(op.operands)) for function in functions(module) for op in function.body.block.ops]
+
+    for step in steps:
+        if not isinstance(step, Settling):
+            yield step
+            continue
+        for _ in range(_MOST_TURNS):
+            before = state()
+            yield from step.tidying
+            if state() == before:
+                break
+            yield from step.fusing
+
+
+def parse_pipeline(text: str, defaults: Mapping[str, Any]) -> list[ModulePass | Settling]:
     """`defaults` fills the options of those names, in the passes that have them."""
     load_installed()
     source = Source("<pipeline>", text)
@@ -48,7 +78,7 @@ def _entries(source: Source) -> Iterator[re.Match[str]]:
         raise OpfuseError("expected ')'", source.locate(len(text)))
 
 
-def _instantiate(match: re.Match[str], source: Source, defaults: Mapping[str, Any]) -> list[ModulePass]:
+def _instantiate(match: re.Match[str], source: Source, defaults: Mapping[str, Any]) -> list[ModulePass | Settling]:
     name, place = match[1], source.locate(match.start(1))
     if name not in PASSES and name not in PIPELINES:
         raise OpfuseError(f"unknown pass '{name}'{did_you_mean(name, [*PASSES, *PIPELINES])}", place)
@@ -56,7 +86,9 @@ def _instantiate(match: re.Match[str], source: Source, defaults: Mapping[str, An
     if name in PIPELINES:
         for option in options.keys() - ({"target"} if name == "to-cuda" else set()):
             raise OpfuseError(f"'{name}' has no option '{option}'", place)
-        return parse_pipeline(PIPELINES[name], {**defaults, **{option: value[0] for option, value in options.items()}})
+        steps = parse_pipeline(PIPELINES[name], {**defaults, **{option: value[0] for option, value in options.items()}})
+        ending = ([PASSES[each]() for each in names.split(",")] for names in (TIDYING, FUSING))
+        return [*steps, Settling(*ending)] if name == "to-kernels" else steps
     known = [field.name for field in dataclasses.fields(PASSES[name])]
     for option in options.keys() - known:
         raise OpfuseError(f"'{name}' has no option '{option}'{did_you_mean(option, known)}", place)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from opfuse.passes.base import RulePass
-from opfuse.passes.registry import PASSES, PIPELINES
+from opfuse.passes.registry import FUSING, PASSES, PIPELINES, TIDYING
 from opfuse.pipeline import load_rules
 from opfuse.support.errors import Diagnostic, OpfuseError, counted
 from opfuse.toolkit.check_rules import check_rule
@@ -27,7 +27,8 @@ def list_passes() -> str:
         if issubclass(each, RulePass):
             lines.append(wrapped(f"rules: {', '.join(rule.name for rule in each.rules())}"))
     for name, passes in PIPELINES.items():
-        lines += [name, wrapped(f"The pipeline {passes.replace(',', ', ')}.")]
+        ending = f"; then {TIDYING}, in turns with {FUSING} until they change nothing" * (name == "to-kernels")
+        lines += [name, wrapped(f"The pipeline {passes}{ending}.".replace(", ", ",").replace(",", ", "))]
     return "\n".join(lines)
 
 

@@ -169,3 +169,74 @@ func.func @tiled_heads(%q: tensor<1x5x6x8xf32>, %kv: tensor<1x7x1x2x8xf32>) -> t
   %2 = opf.attention %q, %1, %1 : (tensor<1x5x6x8xf32>, tensor<1x7x6x8xf32>, tensor<1x7x6x8xf32>) -> tensor<1x5x6x8xf32>
   return %2 : tensor<1x5x6x8xf32>
 }
+
+// As torch's bmm has it. The names of the sizes show that the reshapes only fold heads into the batch.
+!bh = tensor<?x4x?x8xf16>
+!flat = tensor<?x?x8xf16>
+// CHECK-LABEL: @heads_folded_into_the_batch
+// CHECK: kernel.attention {{.*}} (tensor<?x?x4x8xf16>, tensor<?x?x4x8xf16>, tensor<?x?x4x8xf16>)
+// CHECK-NOT: opf.matmul
+func.func @heads_folded_into_the_batch(%q: !bh {opf.dims = ["b", "", "s", ""]}, %k: !bh {opf.dims = ["b", "", "s", ""]}) -> !flat {
+  %c0 = arith.constant 0 : index
+  %c2 = arith.constant 2 : index
+  %c4 = arith.constant 4 : index
+  %b = tensor.dim %q, %c0 : !bh
+  %s = tensor.dim %k, %c2 : !bh
+  %n = arith.muli %b, %c4 : index
+  %qs = opf.reshape %q, %n, %s : (!bh, index, index) -> !flat
+  %ks = opf.reshape %k, %n, %s : (!bh, index, index) -> !flat
+  %kt = opf.transpose %ks {perm = [0, 2, 1]} : (!flat) -> tensor<?x8x?xf16>
+  %0 = opf.matmul %qs, %kt : (!flat, tensor<?x8x?xf16>) -> tensor<?x?x?xf16>
+  %1 = opf.reshape %0, %b, %s, %s : (tensor<?x?x?xf16>, index, index, index) -> tensor<?x4x?x?xf16>
+  %2 = opf.softmax %1 {axis = -1} : (tensor<?x4x?x?xf16>) -> tensor<?x4x?x?xf16>
+  %3 = opf.reshape %2, %n, %s, %s : (tensor<?x4x?x?xf16>, index, index, index) -> tensor<?x?x?xf16>
+  %4 = opf.matmul %3, %ks : (tensor<?x?x?xf16>, !flat) -> !flat
+  return %4 : !flat
+}
+
+// CHECK-LABEL: @values_on_the_left
+// CHECK: kernel.attention
+// CHECK-NOT: opf.matmul
+func.func @values_on_the_left(%q: !t, %keys: !t, %v: !t) -> !t {
+  %0 = opf.matmul %q, %keys : (!t, !t) -> !t
+  %1 = opf.softmax %0 {axis = -1} : (!t) -> !t
+  %2 = opf.transpose %1 {perm = [0, 1, 3, 2]} : (!t) -> !t
+  %3 = opf.matmul %v, %2 : (!t, !t) -> !t
+  return %3 : !t
+}
+
+// CHECK-LABEL: @summed_over_the_queries
+// CHECK-NOT: kernel.attention
+func.func @summed_over_the_queries(%q: !t, %keys: !t, %v: !t) -> !t {
+  %0 = opf.matmul %q, %keys : (!t, !t) -> !t
+  %1 = opf.softmax %0 {axis = -1} : (!t) -> !t
+  %2 = opf.matmul %v, %1 : (!t, !t) -> !t
+  return %2 : !t
+}
+
+// CHECK-LABEL: @values_have_heads_that_keys_lack
+// CHECK-NOT: kernel.attention
+func.func @values_have_heads_that_keys_lack(%q: !t, %keys: tensor<2x1x8x8xf16>, %v: !t) -> !t {
+  %0 = opf.matmul %q, %keys : (!t, tensor<2x1x8x8xf16>) -> !t
+  %1 = opf.softmax %0 {axis = -1} : (!t) -> !t
+  %2 = opf.matmul %1, %v : (!t, !t) -> !t
+  return %2 : !t
+}
+
+// A row that the lowest float hides wholly averages every value, later ones too, so that mask stays whole.
+!both = tensor<2x1x4x4xi1>
+// CHECK-LABEL: @causal_and_padding
+// CHECK: kernel.attention %q, %q, %q, %padding {causal = "top_left", layout = "dense"}
+// CHECK: kernel.attention %q, %q, %q, %added {layout = "dense"}
+func.func @causal_and_padding(%q: !t, %padding: tensor<2x1x1x4xi1>) -> (!t, !t) {
+  %rows = opf.iota {axis = 0} : () -> tensor<4x1xi32>
+  %columns = opf.iota {axis = 0} : () -> tensor<4xi32>
+  %causal = opf.compare %columns, %rows {predicate = "le"} : (tensor<4xi32>, tensor<4x1xi32>) -> tensor<4x4xi1>
+  %both = opf.and %causal, %padding : (tensor<4x4xi1>, tensor<2x1x1x4xi1>) -> !both
+  %zero = arith.constant dense<0.0> : !s
+  %lowest = arith.constant dense<-65504.0> : !s
+  %added = opf.select %both, %zero, %lowest : (!both, !s, !s) -> tensor<2x1x4x4xf16>
+  %0 = opf.attention %q, %q, %q, %both : (!t, !t, !t, !both) -> !t
+  %1 = opf.attention %q, %q, %q, %added : (!t, !t, !t, tensor<2x1x4x4xf16>) -> !t
+  return %0, %1 : !t, !t
+}
