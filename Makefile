@@ -29,7 +29,7 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[dev,cuda$(CUDA)]'
 	@touch $@
 
-# The interpreter is tested against torch, and the benchmarks' peers come through it.
+# The interpreter and the front ends are tested against these, and the benchmarks' peers come through torch.
 $(VENV)/.installed-torch: $(VENV)/.installed
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet torch==2.13.0 'transformers==5.*' jax
 	@touch $@

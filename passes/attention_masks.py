@@ -100,7 +100,7 @@ def mask_operand(
 
 def _added(rewrite: Rewrite, shown: SSAValue, fill: float, like: SSAValue) -> SSAValue:
     numbers = (rewrite.constant(number, tensor_type((), element(like))) for number in (0, fill))
-    return rewrite.op(opf.TABLE_OPS["select"], _without_broadcast(shown), *numbers)
+    return rewrite.op(opf.TABLE_OPS["select"], without_broadcast(shown), *numbers)
 
 
 @predicate
@@ -120,7 +120,7 @@ def is_causal_mask(mask: SSAValue) -> bool:
     return bool(np.where(found[1], numbers == 0, numbers <= LOW_FILL).all())
 
 
-def _without_broadcast(x: SSAValue) -> SSAValue:
+def without_broadcast(x: SSAValue) -> SSAValue:
     while isinstance(x.owner, opf.BroadcastOp):
         x = x.owner.x
     return x
@@ -130,7 +130,7 @@ def _condition_of(mask: SSAValue) -> tuple[SSAValue, float | None] | None:
     """Where keys are shown, and for a float mask what it adds elsewhere."""
     if element(mask) is I1:
         return mask, None
-    select = _without_broadcast(mask).owner
+    select = without_broadcast(mask).owner
     if not isinstance(select, opf.TABLE_OPS["select"]) or constant_number(select.operands[1]) != 0:
         return None
     fill = constant_number(select.operands[2])
@@ -140,7 +140,7 @@ def _condition_of(mask: SSAValue) -> tuple[SSAValue, float | None] | None:
 def _conjuncts(condition: SSAValue) -> Iterator[SSAValue]:
     waiting, seen = [condition], set()
     while waiting:
-        if (part := _without_broadcast(waiting.pop())) not in seen:
+        if (part := without_broadcast(waiting.pop())) not in seen:
             seen.add(part)
             if isinstance(part.owner, opf.TABLE_OPS["and"]):
                 waiting += part.owner.operands

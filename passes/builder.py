@@ -6,7 +6,6 @@ from typing import Any
 from xdsl.ir import Attribute, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
-from opfuse.dialects import opf
 from opfuse.dialects.sizes import Dim, Size
 from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.rules.rewrite import Rewrite

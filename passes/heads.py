@@ -26,7 +26,7 @@ def _gemm_of(heads: SSAValue) -> kernel.GemmOp:
 
 @predicate
 def splits_into_heads(heads: OpResult) -> bool:
-    """Whether the value is a product whose columns are cut into heads, or a reshape that cuts them so, and may regroup rows."""
+    """Whether the value is a product whose columns are cut into heads, or a reshape that cuts them so."""
     op = _gemm_of(heads)
     if heads.op is op:
         return op.heads is not None

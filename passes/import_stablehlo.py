@@ -11,7 +11,7 @@ from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.locations import error_at, name_of
-from opfuse.dialects.values import is_tensor, static_shape
+from opfuse.dialects.values import static_shape
 from opfuse.passes.builder import Builder, Unsupported
 from opfuse.passes.cleanup import Dce
 from opfuse.passes.inline import Inline
@@ -61,7 +61,7 @@ def _translate(op: Operation) -> None:
         if (translate := TRANSLATORS.get(name_of(op).removeprefix("stablehlo."))) is None:
             raise Unsupported
         for value in (*op.operands, *op.results):
-            if not is_tensor(value) or value.type.element_type not in BY_TYPE or None in static_shape(value):  # type: ignore[attr-defined]
+            if getattr(value.type, "element_type", None) not in BY_TYPE or None in static_shape(value):
                 raise Unsupported(f"it has a value of type {value.type}")
         made = translate(Source(Builder(op), op), *op.operands)
         results = [made] if isinstance(made, SSAValue) else list(made)

@@ -70,12 +70,15 @@ def broadcast_from(x: SSAValue, layout: Layout) -> Layout:
     )
 
 
+def _one_name_each(layout: Layout) -> list[Group]:
+    return [group[at : at + 1] for group in layout for at in range(len(group) or 1)]
+
+
 def rearranged(
     rewrite: Rewrite, x: SSAValue, layout: Layout, wanted: Layout, sizes: Sizes, type: Attribute | None = None
 ) -> SSAValue:
     """x in another layout of the same names: a transpose, with a reshape on either side where it needs one."""
-    targets = [piece for group in wanted for piece in ([(name,) for name in group] or [()])]
-    pieces = [piece for group in layout for piece in ([(name,) for name in group] or [()])]
+    pieces, targets = _one_name_each(layout), _one_name_each(wanted)
     while pieces.count(()) > targets.count(()):
         pieces.remove(())
     pieces[:0] = [()] * (len(targets) - len(pieces))

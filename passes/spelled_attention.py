@@ -10,6 +10,7 @@ from opfuse.dialects import opf
 from opfuse.dialects.locations import fused_location
 from opfuse.dialects.sizes import Dim
 from opfuse.dialects.values import rank, static_shape
+from opfuse.passes.attention_masks import without_broadcast
 from opfuse.passes.dimensions import traced_shapes
 from opfuse.passes.layouts import (
     Group,
@@ -150,9 +151,8 @@ def _unscaled(x: SSAValue) -> tuple[SSAValue, float] | None:
 
 def _placed_mask(rewrite: Rewrite, mask: SSAValue, found: _Operands, wanted: Layout) -> SSAValue:
     """The mask over `wanted`, with size 1 wherever it can have it."""
+    mask = without_broadcast(mask)
     layout = broadcast_from(mask, found.weights)
-    while isinstance(mask.owner, opf.BroadcastOp):
-        mask, layout = mask.owner.x, broadcast_from(mask.owner.x, layout)
     varying = set(names_in(layout))
     wanted = tuple(group if varying.intersection(group) else () for group in wanted)
     if layout == wanted[len(wanted) - len(layout) :] and len(varying) == len(names_in(wanted)):

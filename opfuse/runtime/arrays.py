@@ -60,7 +60,10 @@ class DeviceFramework(Framework):
     def glance(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Sequence[int]] | None:
         """The same for all the arguments."""
         seen = [(each, 0) if type(each) is int else self.layout(each) for each in arguments]
-        return None if None in seen else tuple(zip(*seen, strict=True)) or ((), ())  # type: ignore[return-value]
+        if not seen or None in seen:
+            return None
+        layouts, addresses = zip(*seen, strict=True)
+        return layouts, addresses
 
     @abstractmethod
     def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:

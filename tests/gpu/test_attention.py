@@ -97,7 +97,9 @@ def test_options(run, options, element):
     attend(run, "attention", *qkv("1x300", "1x450", 3, 1, 64, element), **options)
 
 
-@pytest.mark.parametrize("mask", ["2x1x70x200xi1", "200xi1", "70x1xi1", "2x4x70x200xf16", "4x1x200xf32", "2x1x1x200xf16", "2x1x1x200xi1"])
+@pytest.mark.parametrize(
+    "mask", ["2x1x70x200xi1", "200xi1", "70x1xi1", "2x4x70x200xf16", "4x1x200xf32", "2x1x1x200xf16", "2x1x1x200xi1"]
+)
 def test_masks(run, mask):
     attend(run, "attention", *qkv("2x70", "2x200", 4, 2, 64, "f16"), random(mask, 5))
 

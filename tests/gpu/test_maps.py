@@ -214,3 +214,21 @@ def test_gathers_concats_and_reductions_merge(run, name):
     arguments = random("9x64xf16"), np.array([3, -1, 99, 0, 3], np.int32)
     assert kernels_of(trace(body, *arguments)) == [kernel]
     run.check(body, *arguments)
+
+
+def test_a_gather_from_a_map_reads_zero_just_past_its_end(run):
+    x, at = np.zeros(3, np.float32), np.array([-1, 0, 2, 3], np.int32)
+    assert run.check(lambda ops, x, at: ops.take(ops.exp(x), at, axis=0), x, at).tolist() == [0, 1, 1, 0]
+
+
+def test_transposes_that_do_not_commute(run):
+    run.check(lambda ops, x: ops.transpose(ops.transpose(x, perm=[1, 0, 2]), perm=[0, 2, 1]), random("3x3x3xf32"))
+
+
+def test_rope_moves_before_a_transpose_that_is_not_its_own_inverse(run):
+    def body(ops, x, cos, sin):
+        heads = ops.transpose(x, perm=[1, 2, 0, 3])
+        other = ops.concat(ops.neg(ops.slice(heads, axis=3, start=2)), ops.slice(heads, axis=3, stop=2), axis=3)
+        return ops.add(ops.mul(heads, cos), ops.mul(other, sin))
+
+    run.check(body, *(random("3x3x3x4xf32", seed) for seed in range(3)))

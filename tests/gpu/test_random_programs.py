@@ -63,10 +63,12 @@ def test_fusion_keeps_values_is_idempotent_and_parses_back(number):
         assert str(module) == case.text == str(opfuse.parse(to_text(module, generic=True)))
         run_twice([*PASSES][len(case.text) % (len(PASSES) - 1)], module.clone())
         fused = run_twice("to-kernels", module)
-        assert str(module := opfuse.parse(fused)) == fused
+        module = opfuse.parse(fused)
+        assert str(module) == fused
         assert_equal_or_cancelled(exact(module, case), expected, tolerance)
         lowered = run_twice("to-cuda", module)
-        assert str(module := opfuse.parse(lowered)) == lowered
+        module = opfuse.parse(lowered)
+        assert str(module) == lowered
         assert [view.shape for view in plan_for(module, case).results] == [each.shape for each in expected]
 
     search(check, number, 80)

@@ -54,7 +54,7 @@ class _Backend:
         for kind, name, known in [("mode", mode, _MODES), *(("option", name, _OPTIONS) for name in options)]:
             if name not in known:
                 raise OpfuseError(f"opfuse has no {kind} '{name}'{did_you_mean(str(name), known)}")
-        self._options = _MODES[mode] | dict(options)
+        self._options: dict[str, Any] = {**_MODES[mode], **options}
         self._reported: set[str] = set()
 
     def compile(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:

@@ -9,10 +9,10 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 from xdsl.dialects import func
-from xdsl.dialects.builtin import DictionaryAttr, IndexType, ModuleOp, UnknownLoc
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IndexType, ModuleOp, UnknownLoc
 from xdsl.ir import Block, BlockArgument, Region, SSAValue
 
-from opfuse.dialects.base import to_attribute, to_attributes
+from opfuse.dialects.base import to_attributes
 from opfuse.dialects.donation import final_values
 from opfuse.dialects.locations import file_location
 from opfuse.dialects.sizes import Dim, Shape, Size, Symbol, maximum, minimum
@@ -226,7 +226,7 @@ class Translation:
             return DictionaryAttr(to_attributes({"opf.dims": any(dims) and dims, "opf.donate": node in donated}))
 
         types = (self._block.arg_types, self._terminator.operand_types)
-        return func.FuncOp("main", types, Region(self._block), arg_attrs=to_attribute([*map(attributes, self.inputs)]))
+        return func.FuncOp("main", types, Region(self._block), arg_attrs=ArrayAttr(map(attributes, self.inputs)))
 
 
 def _expression(size: Any) -> Any:
