@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opfuse.cuda.plan import TENSOR_MAP_BYTES, Form, TensorMap, Variant, Word
+from opfuse.cuda.plan import TENSOR_MAP_BYTES, Form, TensorMap, Variant
 from opfuse.cuda.views import ALIGNMENT, View
 from opfuse.runtime.nvrtc import compile_variants
 from opfuse.runtime.toolkit import checked, load_driver
@@ -60,12 +60,28 @@ def _encode(tensor_map: TensorMap, address: int) -> bytes:
     return ctypes.string_at(descriptor.getPtr(), TENSOR_MAP_BYTES)
 
 
-def _pack(word: Word, addresses: Sequence[int]) -> bytes:
-    if isinstance(word, TensorMap):
-        return _encode(word, _address(word.view, addresses))
-    if isinstance(word, float):
-        return struct.pack("<d", word)
-    return struct.pack("<q", _address(word, addresses) if isinstance(word, View) else word or 0)
+@lru_cache(maxsize=4096)
+def _template(form: Form) -> tuple[bytes, list[tuple[int, View | TensorMap]]]:
+    """The parameters with zeros for whatever holds an address, and where each of those goes."""
+    packed, gaps = bytearray(), []
+    for word in form.words:
+        if isinstance(word, View | TensorMap):
+            gaps.append((len(packed), word))
+            packed += bytes(8 if isinstance(word, View) else TENSOR_MAP_BYTES)
+        else:
+            packed += struct.pack("<d" if isinstance(word, float) else "<q", 0 if word is None else word)
+    return bytes(packed), gaps
+
+
+def _pack(form: Form, addresses: Sequence[int]) -> bytearray:
+    template, gaps = _template(form)
+    packed = bytearray(template)
+    for at, word in gaps:
+        if isinstance(word, View):
+            struct.pack_into("<q", packed, at, _address(word, addresses))
+        else:
+            packed[at : at + TENSOR_MAP_BYTES] = _encode(word, _address(word.view, addresses))
+    return packed
 
 
 class Ready(NamedTuple):
@@ -80,7 +96,7 @@ class Ready(NamedTuple):
 @lru_cache(maxsize=4096)
 def prepare(launch: Form, function: Any, addresses: tuple[int, ...], stream: int, overlaps: bool) -> Ready:
     """With `overlaps`, the kernel may start while the one before it drains; see wait_for_previous_kernel."""
-    block = np.frombuffer(b"".join(_pack(word, addresses) for word in launch.words), np.uint8)
+    block = np.frombuffer(_pack(launch, addresses), np.uint8)
     pointers = np.array([block.ctypes.data], np.uint64)
 
     driver = load_driver()
