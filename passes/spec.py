@@ -6,14 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_type_hints
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpec
 
 from opfuse.passes.registry import FUSING, PASSES, PIPELINES, TIDYING
 from opfuse.support.errors import OpfuseError, Source, did_you_mean, quoting
 from opfuse.support.plugins import load_installed
-from opfuse.text.module import functions
 
 _OPENING = re.compile(r"\s*(?:builtin\.module|func\.func|any)\s*\(")  # every pass finds its own functions
 _PASS = re.compile(r'\s*([\w-]+)\s*(?:\{((?:[^}"]|"[^"]*")*)\})?')
@@ -35,17 +33,14 @@ class Settling:
 def in_turn(steps: Sequence[ModulePass | Settling], module: ModuleOp) -> Iterator[ModulePass]:
     """Each pass must have run before the next is asked for."""
 
-    def state() -> list[tuple[Operation, int]]:
-        return [(op, len(op.operands)) for function in functions(module) for op in function.body.block.ops]
-
     for step in steps:
         if not isinstance(step, Settling):
             yield step
             continue
         for _ in range(_MOST_TURNS):
-            before = state()
+            before = list(module.walk())
             yield from step.tidying
-            if state() == before:
+            if list(module.walk()) == before:
                 break
             yield from step.fusing
 

@@ -54,6 +54,12 @@ def survive_reshape(others: Sequence[SSAValue], reshaped: SSAValue, y: SSAValue)
     return all(_spanned_axes(other, static_shape(reshaped), static_shape(y)) is not None for other in others)
 
 
+@predicate
+def follows_all(y: OpResult, others: Sequence[SSAValue]) -> bool:
+    """Whether y's product comes after any among the others. An op that neither can take would go to and fro."""
+    return not any(isinstance(each.owner, kernel.GemmOp) and y.op.is_before_in_block(each.owner) for each in others)
+
+
 @builder
 def before_reshape(rewrite: Rewrite, out: OpResult, reshaped: OpResult) -> SSAValue:
     """The elementwise op on the reshape's source, and then the reshape."""

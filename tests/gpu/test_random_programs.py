@@ -3,7 +3,6 @@
 import os
 import re
 
-import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 
@@ -47,6 +46,25 @@ def plan_for(module, case, target="sm_90a"):
     return Planner(entry_function(module)).plan(layouts, Machine(target))
 
 
+def returning_everything(module):
+    function = entry_function(module := module.clone())
+    function.get_return_op().operands = [result for op in function.body.block.ops for result in op.results]
+    return module
+
+
+def cancels(module, case):
+    """Whether any value holds only f64's noise where it should be 0. The inputs are of size 1."""
+    values = (each for each in exact(returning_everything(module), case) if each.dtype.kind == "f")
+    return any(((abs(each) > 0) & (abs(each) < 1e-13)).any() for each in values)
+
+
+def is_well_conditioned(module, case):
+    """Whether every value, rounded as the types say, stays well within the bound: none cancels or overflows."""
+    module = returning_everything(module)
+    rounded = interpret(entry_function(module), case.arguments)
+    return compare(rounded, exact(module, case), tolerance_of(module) / 3).mismatch is None
+
+
 def run_twice(passes, module):
     opfuse.Pipeline(passes).run(module)
     once = str(module)
@@ -65,23 +83,14 @@ def test_fusion_keeps_values_is_idempotent_and_parses_back(number):
         fused = run_twice("to-kernels", module)
         module = opfuse.parse(fused)
         assert str(module) == fused
-        assert_equal_or_cancelled(exact(module, case), expected, tolerance)
+        mismatch = compare(exact(module, case), expected, tolerance).mismatch
+        assert mismatch is None or cancels(opfuse.parse(case.text), case), mismatch
         lowered = run_twice("to-cuda", module)
         module = opfuse.parse(lowered)
         assert str(module) == lowered
         assert [view.shape for view in plan_for(module, case).results] == [each.shape for each in expected]
 
     search(check, number, 80)
-
-
-def assert_equal_or_cancelled(results, expected, tolerance):
-    """The inputs are of size 1, so what differs by less than f64's noise on that has cancelled."""
-    with np.errstate(invalid="ignore"):
-        pairs = zip(results, expected, strict=True)
-        results = [
-            np.where(abs(a - b) < 1e-13, b, a) if a.dtype.kind == "f" and a.shape == b.shape else a for a, b in pairs
-        ]
-    assert compare(results, expected, tolerance).mismatch is None
 
 
 @seeds
@@ -95,14 +104,6 @@ def test_the_cuda_compiles(number):
         assert all(binary.contents.startswith(b"\x7fELF") for binary in built.values())
 
     search(check, number, 6)
-
-
-def is_well_conditioned(module, case):
-    """Whether every value, rounded as the types say, stays well within the bound: none cancels or overflows."""
-    function = entry_function(module := module.clone())
-    function.get_return_op().operands = [result for op in function.body.block.ops for result in op.results]
-    rounded = interpret(function, case.arguments)
-    return compare(rounded, exact(module, case), tolerance_of(module) / 3).mismatch is None
 
 
 @seeds

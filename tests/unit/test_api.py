@@ -205,3 +205,16 @@ def test_a_long_chain_of_products_of_one_input_groups_nothing():
         return w
 
     assert kernels_of(trace(body, "4x4xf32", "4x4xf32")).count("gemm") == 200
+
+
+def test_an_op_between_two_full_epilogues_stays_put():
+    def body(ops, x, w, *extras):
+        def full(rows):
+            y = ops.matmul(ops.reshape(x, type=f"{rows}x4xf32"), w)
+            for extra in extras:
+                y = ops.add(y, extra)
+            return ops.reshape(y, type="24xf32")
+
+        return ops.mul(full("6"), full("2x3"))
+
+    assert kernels_of(trace(body, "24xf32", "4x4xf32", *["4xf32"] * 12)) == ["gemm", "gemm", "map"]
