@@ -217,4 +217,4 @@ def test_an_op_between_two_full_epilogues_stays_put():
 
         return ops.mul(full("6"), full("2x3"))
 
-    assert kernels_of(trace(body, "24xf32", "4x4xf32", *["4xf32"] * 12)) == ["gemm", "gemm", "map"]
+    assert kernels_of(trace(body, "24xf32", "4x4xf32", *["4xf32"] * 12)) == ["gemm", "map"]
