@@ -9,7 +9,7 @@ from xdsl.ir import OpResult, SSAValue
 from opfuse.dialects import opf
 from opfuse.dialects.locations import fused_location
 from opfuse.dialects.sizes import Dim
-from opfuse.dialects.values import rank, static_shape
+from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.passes.attention_masks import without_broadcast
 from opfuse.passes.dimensions import traced_shapes
 from opfuse.passes.layouts import (
@@ -71,7 +71,7 @@ def _factor(product: SSAValue, side: int, batch: Layout, free: Group, contracted
 def _find(
     scores: OpResult,
     spread: SSAValue,
-    scaled: SSAValue,
+    capped: SSAValue,
     turned: SSAValue,
     rounded: SSAValue,
     moved: SSAValue,
@@ -82,7 +82,7 @@ def _find(
     weights, sizes = own_layout(rounded)
     first: Layout | None = weights
     second: Layout | None = weights
-    for view in (*_views_between(turned, scaled), *_views_between(spread, scores)):
+    for view in (*_views_between(turned, capped), *_views_between(spread, scores)):
         first = first and before(view, first, sizes)
     for view in reversed(_views_between(moved, rounded)):
         second = second and after(view, second, sizes)
@@ -163,23 +163,51 @@ def _placed_mask(rewrite: Rewrite, mask: SSAValue, found: _Operands, wanted: Lay
     return rearranged(rewrite, mask, layout, wanted, found.sizes)
 
 
+@predicate
+def is_one_number(*scales: SSAValue | None) -> bool:
+    """Whether each is a finite constant, or has rank 0 and is known at the call."""
+    return all(x is None or is_splat(x) or (rank(x) == 0 and constant_number(x) is None) for x in scales)
+
+
+def _scaled(rewrite: Rewrite, q: SSAValue, name: str, by: SSAValue) -> SSAValue:
+    """The attention's own scale must be a constant, so any other goes on the queries."""
+
+    def as_element_of(x: SSAValue, model: SSAValue) -> SSAValue:
+        type = tensor_type(static_shape(x), element(model))
+        return x if type == x.type else rewrite.op(opf.CastOp, x, type=type)
+
+    return as_element_of(rewrite.op(opf.TABLE_OPS[name], as_element_of(q, by), by), q)
+
+
 @builder
-def attention_of(rewrite: Rewrite, *steps: OpResult, mask: SSAValue | None, scale: float) -> SSAValue:
+def attention_of(
+    rewrite: Rewrite,
+    *steps: OpResult,
+    mask: SSAValue | None,
+    factor: SSAValue | None,
+    divisor: SSAValue | None,
+    softcap: float | None,
+) -> SSAValue:
     found = _find(*steps)
     assert found is not None
     batch, tokens, kv_heads, more_heads = found.batch_and_heads()
-    keys, heads, operands = found.weights[-1], kv_heads + more_heads, []
+    keys, heads, operands, scale = found.weights[-1], kv_heads + more_heads, [], 1.0
     for placed, wanted in (
         (found.q, (batch, tokens, heads, (_FEATURES,))),
         (found.k, (batch, keys, kv_heads, (_FEATURES,))),
         (found.v, (batch, keys, kv_heads, (_VALUES,))),
     ):
-        x, layout, factor = _peeled(placed, found.sizes, may_scale=placed is not found.v)
+        x, layout, own = _peeled(placed, found.sizes, may_scale=placed is not found.v)
         operands.append(rearranged(rewrite, x, layout, wanted, found.sizes))
-        scale *= factor
+        scale *= own
+    for name, by in (("mul", factor), ("div", divisor)):
+        if by is not None and (number := constant_number(by)) is not None:
+            scale = scale * number if name == "mul" else scale / number
+        elif by is not None:
+            operands[0] = _scaled(rewrite, operands[0], name, by)
     if mask is not None:
         operands.append(_placed_mask(rewrite, mask, found, (batch, heads, tokens, keys)))
-    attended = rewrite.op(opf.AttentionOp, *operands, scale=float(scale))
+    attended = rewrite.op(opf.AttentionOp, *operands, scale=scale, softcap=softcap)
     assert isinstance(attended, OpResult)
     attended.op.location = fused_location([value.op for value in rewrite.matched if isinstance(value, OpResult)])
     layout = (batch, tokens, heads, (_VALUES,))

@@ -28,7 +28,11 @@ def from_torch(
 def from_jax(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """The function's StableHLO, in generic form. Its arguments are the arrays among these, used or not."""
     jax = _require("jax", "pip install jax")
-    lowered = jax.jit(function, keep_unused=True).lower(*args, **kwargs)
+    try:
+        lowered = jax.jit(function, keep_unused=True).lower(*args, **kwargs)
+    except Exception as error:  # the function's own code runs here
+        reason = str(error).strip().partition("\n")[0]
+        raise OpfuseError(f"JAX cannot trace the function: {type(error).__name__}: {reason}") from error
     return lowered.compiler_ir().operation.get_asm(
         print_generic_op_form=True, enable_debug_info=True, use_local_scope=True
     )

@@ -182,3 +182,8 @@ def test_an_unsupported_op_is_named_with_its_place(function, message):
         opfuse.OpfuseError, match=rf"test_jax.py:{function.__code__.co_firstlineno}:\d+: error: {message}"
     ):
         opfuse.compile(opfuse.from_jax(function, random("70xf32")), target="cpu")
+
+
+def test_a_function_that_jax_cannot_trace():
+    with pytest.raises(opfuse.OpfuseError, match="JAX cannot trace the function: TracerBoolConversionError"):
+        opfuse.from_jax(lambda x: x if x[0] else -x, random("2xf32"))

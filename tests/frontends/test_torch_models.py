@@ -77,6 +77,12 @@ def test_one_sequence_in_bf16_has_at_most_twice_the_error_of_torch(compiler, nam
     assert compiler.kernels()["gemm"] <= 4 * LAYERS + 2 and residuals_in_products(compiler.calls[0]) == 2 * LAYERS
 
 
+def test_with_dynamic_true_even_the_scale_is_an_argument(compiler):
+    model, inputs = tiny("gpt2", compiler.device, "eager"), batch(2, 7, compiler.device)
+    assert error(compiler(model, dynamic=True)(**inputs)[0], model(**inputs)[0].double()) < 2e-5
+    assert compiler.kernels()["attention"] == LAYERS and len(compiler.calls) == 1
+
+
 @pytest.mark.parametrize("name", list(CONFIGS)[3:])
 def test_relatives(compiler, name):
     model, inputs = tiny(name, compiler.device), batch(2, 7, compiler.device)

@@ -80,7 +80,7 @@ def _overshoots(call: Call, remainder: SSAValue, divisor: SSAValue) -> SSAValue:
     return ops("and", ops.compare(remainder, "ne", 0), signs_differ)
 
 
-@translates("div")
+@translates("div", "true_divide")
 def _div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> SSAValue:
     ops = call.ops
     if rounding_mode is None:

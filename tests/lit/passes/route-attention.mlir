@@ -50,8 +50,32 @@ func.func @weights_are_wanted(%q: !t) -> (!t, !t) {
   return %2, %1 : !t, !t
 }
 
-// CHECK-LABEL: @scale_is_an_argument
+// CHECK-LABEL: @scale_differs_by_key
 // CHECK-NOT: kernel.attention
+func.func @scale_differs_by_key(%q: !t, %scale: tensor<8xf16>) -> !t {
+  %0 = opf.matmul %q, %q : (!t, !t) -> !t
+  %1 = opf.mul %0, %scale : (!t, tensor<8xf16>) -> !t
+  %2 = opf.softmax %1 {axis = -1} : (!t) -> !t
+  %3 = opf.matmul %2, %q : (!t, !t) -> !t
+  return %3 : !t
+}
+
+// CHECK-LABEL: @capped
+// CHECK: kernel.attention {{.*}}softcap = 2.000000e+00
+func.func @capped(%q: !t) -> !t {
+  %cap = arith.constant dense<2.0> : !s
+  %0 = opf.matmul %q, %q : (!t, !t) -> !t
+  %1 = opf.div %0, %cap : (!t, !s) -> !t
+  %2 = opf.tanh %1 : (!t) -> !t
+  %3 = opf.mul %2, %cap : (!t, !s) -> !t
+  %4 = opf.softmax %3 {axis = -1} : (!t) -> !t
+  %5 = opf.matmul %4, %q : (!t, !t) -> !t
+  return %5 : !t
+}
+
+// CHECK-LABEL: @scale_is_an_argument
+// CHECK: %[[Q:.*]] = opf.mul %{{.*}}, %scale
+// CHECK: kernel.attention %[[Q]]
 func.func @scale_is_an_argument(%q: !t, %scale: !s) -> !t {
   %0 = opf.matmul %q, %q : (!t, !t) -> !t
   %1 = opf.mul %0, %scale : (!t, !s) -> !t
