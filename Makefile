@@ -12,7 +12,7 @@ demo: $(VENV)/.installed
 	$(BIN)/opfuse-run examples/decoder_layer.mlir --check
 
 test: $(VENV)/.installed-torch
-	$(BIN)/pytest -q -n auto
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -31,5 +31,5 @@ $(VENV)/.installed: pyproject.toml
 
 # The interpreter and the front ends are tested against these, and the benchmarks' peers come through torch.
 $(VENV)/.installed-torch: $(VENV)/.installed
-	$(BIN)/pip install --quiet torch==2.13.0 'transformers==5.*' jax
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 'transformers==5.*' jax
 	@touch $@

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from opfuse.dialects import opf
+from opfuse.dialects.opf.elementwise import TABLE
 from opfuse.dialects.opf.layers import REDUCTIONS
 from opfuse.dialects.values import element, rank
 from opfuse.support.elements import F32, I1, I32, I64, Kind
@@ -44,7 +44,7 @@ def product(make):
 
 @step(6)
 def any_elementwise(make):
-    row = make.pick(*(each.ROW for each in opf.TABLE_OPS.values() if each in opf.OPF.operations))
+    row = TABLE[make.generator.integers(len(TABLE))]  # hypothesis would seldom get to the last rows
     is_touchy = row.name in _HAVE_STEPS + _HAVE_POLES
     x = make.source(row.kinds, exact=is_touchy)
     others = [make.partner(x) for _ in range(row.arity - 1 - row.condition)]

@@ -7,6 +7,8 @@ from typing import Any
 from opfuse.support.errors import OpfuseError
 from opfuse.text.module import Module
 
+_FRAMES = "jax_traceback_in_locations_limit"
+
 
 def _require(name: str, hint: str) -> Any:
     try:
@@ -28,11 +30,14 @@ def from_torch(
 def from_jax(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """The function's StableHLO, in generic form. Its arguments are the arrays among these, used or not."""
     jax = _require("jax", "pip install jax")
+    frames = getattr(jax.config, _FRAMES)
     try:
+        jax.config.update(_FRAMES, 1)  # ten frames in each location would be most of the text
         lowered = jax.jit(function, keep_unused=True).lower(*args, **kwargs)
     except Exception as error:  # the function's own code runs here
         reason = str(error).strip().partition("\n")[0]
         raise OpfuseError(f"JAX cannot trace the function: {type(error).__name__}: {reason}") from error
-    return lowered.compiler_ir().operation.get_asm(
-        print_generic_op_form=True, enable_debug_info=True, use_local_scope=True
-    )
+    finally:
+        jax.config.update(_FRAMES, frames)
+    operation = lowered.compiler_ir().operation
+    return operation.get_asm(print_generic_op_form=True, enable_debug_info=True, use_local_scope=True)

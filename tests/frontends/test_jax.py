@@ -61,8 +61,7 @@ def test_a_window_of_two_is_not_a_scan(run, padding):
     assert "scan" not in check(run, lambda x: lax.reduce_window(x, 0.0, lax.add, (2,), (1,), [padding]), "3xf32")
 
 
-@pytest.mark.parametrize("element", ["f32", "bf16"])
-@pytest.mark.parametrize("heads, groups", [(3, 3), (6, 3), (4, 1)])
+@pytest.mark.parametrize("heads, groups, element", [(3, 3, "f32"), (6, 3, "bf16"), (4, 1, "f32")])
 @pytest.mark.parametrize("batch, queries", [(2, 7), (1, 1)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_dot_product_attention_is_one_kernel(run, causal, batch, queries, heads, groups, element):

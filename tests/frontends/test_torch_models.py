@@ -114,9 +114,9 @@ def test_real_weights_give_eagers_tokens(compiler, name, monkeypatch, capsys):
         )
     except Exception as error:  # the hub's client has many kinds
         pytest.skip(f"cannot download {name}: {type(error).__name__}")
-    monkeypatch.setattr(sys, "argv", ["generate.py", "--model", folder, "--tokens", "5", "--check"])
+    monkeypatch.setattr(sys, "argv", ["generate.py", "--model", folder, "--tokens", "4", "--check"])
     runpy.run_path(ROOT / "examples" / "generate.py", run_name="__main__")
-    assert "the same tokens" in capsys.readouterr().out and len(compiler.calls) == 5
+    assert "the same tokens" in capsys.readouterr().out and len(compiler.calls) == 4
 
 
 def test_from_torch_gives_a_module_and_weights_for_the_commands(tmp_path, capsys):

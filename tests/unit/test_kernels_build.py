@@ -2,12 +2,13 @@
 
 import importlib.util
 import struct
+from itertools import cycle, product
 
 import pytest
 
 import opfuse
 from opfuse.cli import opt
-from opfuse.cuda.plan import Machine
+from opfuse.cuda.plan import TARGETS, Machine
 from opfuse.cuda.planner import Planner
 from opfuse.runtime.nvrtc import compile_source, compile_variants
 from opfuse.text.module import functions
@@ -27,8 +28,11 @@ def build(text, target, **machine):
     return [variant.name for variant in built if variant.is_tuned]
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-@pytest.mark.parametrize("path", EXAMPLES + CASES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.parametrize(
+    "path, target",
+    [*product(EXAMPLES, TARGETS), *zip(CASES, cycle(TARGETS))],  # the GPU tests run each case on both
+    ids=lambda each: getattr(each, "stem", each),
+)
 def test_it_builds_with_no_spill_and_no_serialised_wgmma(path, target):
     build(path.read_text(), target)
 
