@@ -42,16 +42,16 @@ class Case:
 class Maker:
     """What the steps of random_steps.py build with."""
 
-    def __init__(self, draw):
-        self.draw, self.block = draw, Block()
+    def __init__(self, integer):
+        self.integer, self.block = integer, Block()
         self.ops = Ops(self.block)
         self.contents, self.exact, self.values = {}, set(), []
-        self.generator = np.random.default_rng(draw(strategies.integers(0, 2**32)))
+        self.generator = np.random.default_rng(integer(0, 2**32))
         self.float = ELEMENT[self.pick("f32", "bf16", "f16", "f32", "f64")]
         self.has_unknowns, self.has_specials = self.chance(2), self.chance(4)
 
     def pick(self, *options):
-        return options[self.draw(strategies.integers(0, len(options) - 1))]
+        return options[self.integer(0, len(options) - 1)]
 
     def chance(self, one_in):
         return self.pick(*range(one_in)) == one_in - 1
@@ -209,9 +209,14 @@ class Maker:
         return Case(to_text(ModuleOp([function])), [self.contents[x] for x in self.block.args])
 
 
-@strategies.composite
-def programs(draw):
-    maker = Maker(draw)
+def program_from(integer):
+    """`integer(least, most)` makes every choice."""
+    maker = Maker(integer)
     for _ in range(maker.pick(*range(2, 15))):
         maker.step()
     return maker.finish()
+
+
+@strategies.composite
+def programs(draw):
+    return program_from(lambda least, most: draw(strategies.integers(least, most)))

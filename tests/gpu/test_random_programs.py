@@ -2,6 +2,7 @@
 
 import os
 import re
+from random import Random
 
 import pytest
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
@@ -17,7 +18,7 @@ from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.interpreter import interpret
 from opfuse.runtime.nvrtc import compile_variants
 from opfuse.text.module import to_text
-from tests.random_programs import programs
+from tests.random_programs import program_from, programs
 
 EXAMPLES = int(os.environ.get("OPFUSE_TEST_EXAMPLES", 0))
 FIRST, _, LAST = os.environ.get("OPFUSE_TEST_SEEDS", "0").partition("-")
@@ -116,6 +117,7 @@ def test_the_gpu_equals_the_interpreter(gpu, number):
 
 
 def test_the_programs_cover_the_dialect():
-    seen = set()
-    search(lambda case: seen.update(re.findall(r"opf\.\w+", case.text)), 0, 400)
+    seen = {
+        name for number in range(300) for name in re.findall(r"opf\.\w+", program_from(Random(number).randint).text)
+    }
     assert {op.name for op in OPF.operations} - seen == set()
