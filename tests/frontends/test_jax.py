@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from random import Random
 
 import numpy as np
 import pytest
@@ -96,6 +97,28 @@ def test_hand_written_attention(run):
         return jnp.einsum("bhst,bthd->bshd", weights, v)
 
     assert check(run, attend, *["2x7x3x16xf32"] * 3) == {"attention": 1}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("OPFUSE_TEST_EXAMPLES", 12))))
+def test_attention_by_einsum_with_its_axes_in_any_order(run, seed):
+    pick = Random(seed)
+    sizes = {axis: pick.choice([1, 2, 2, 3]) for axis in "bhgstde"}
+
+    def shuffled(axes):
+        return "".join(pick.sample(axes, len(axes)))
+
+    def operand(axes):
+        return "x".join([*(str(sizes[axis]) for axis in axes), "f32"])
+
+    q, k, v, out, weights = *map(shuffled, ("bhgsd", "bhtd", "bhte", "bhgse")), shuffled("bhgs") + "t"
+    mask = "x".join([*(str(pick.choice([1, sizes[axis]])) for axis in weights), "f32"])
+
+    def attend(queries, keys, values, mask):
+        scores = jnp.einsum(f"{q},{k}->{weights}", queries, keys) * 0.5 + mask
+        return jnp.einsum(f"{weights},{v}->{out}", nn.softmax(scores), values)
+
+    kernels = check(run, attend, *map(operand, (q, k, v)), mask)
+    assert kernels["attention"] == 1 or 1 in sizes.values()
 
 
 def by_threshold(logits):
