@@ -1,5 +1,6 @@
 """Turns the text of a .rules file into checked rules."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
@@ -25,6 +26,7 @@ from opfuse.rules.syntax import (
 )
 from opfuse.support.errors import Location, OpfuseError, Source, counted, quoting
 from opfuse.support.plugins import load_installed
+from opfuse.text.nesting import MAX_NESTING
 
 MAX_TERMS = 10_000
 _WORDS = {"true": True, "false": False, "none": None}
@@ -58,11 +60,7 @@ def parse_rules(source: Source) -> list[Rule]:
         except lark.UnexpectedInput as error:
             raise _syntax_error(error, source) from None
         except lark.exceptions.VisitError as error:
-            if isinstance(error.orig_exc, RecursionError):
-                raise OpfuseError("a rule is nested too deeply", source.locate(0)) from None
             raise error.orig_exc from None
-        except RecursionError:
-            raise OpfuseError("a rule is nested too deeply", source.locate(0)) from None
         names: set[str] = set()
         for rule in rules:
             if rule.name in names:
@@ -106,8 +104,17 @@ def _substitute(term: Term, values: dict[str, Term]) -> Term:
     return term
 
 
+def _check_nesting(terms: Iterable[Term]) -> None:
+    """Everything after this recurses. Each operator of a chain is one more level."""
+    level = dict.fromkeys(terms)
+    for _ in range(MAX_NESTING + 1):
+        level = dict.fromkeys(child for term in level for child in term.children())
+    for term in level:
+        raise OpfuseError(f"terms are nested too deeply: the limit is {MAX_NESTING}", term.place)
+
+
 @lark.v_args(meta=True, inline=True)
-class _Builder(lark.Transformer):
+class _Builder(lark.visitors.Transformer_NonRecursive):
     """One method for each production of grammar.lark."""
 
     def __init__(self, source: Source) -> None:
@@ -129,10 +136,13 @@ class _Builder(lark.Transformer):
     def rule(
         self, meta: Any, name: lark.Token, about: lark.Token | None, steps: Any, conditions: Any, emitted: Any
     ) -> Rule:
+        terms = [*(step.term for step in (*steps, *emitted[:-1])), *(each.test for each in conditions), emitted[-1]]
+        _check_nesting(terms)
         description = about[1:-1] if about else None
         return Rule(str(name), description, self._at(name), self._source, steps, conditions, emitted[:-1], emitted[-1])
 
     def pattern(self, meta: Any, name: lark.Token, parameters: tuple[lark.Token, ...], body: Term) -> None:
+        _check_nesting([body])
         for term in body.walk():
             if isinstance(term, Name | Rest) and term.name not in ("_", *parameters):
                 raise OpfuseError(f"'{term.name}' is not a parameter of the pattern '{name}'", term.place)
@@ -194,6 +204,7 @@ class _Builder(lark.Transformer):
                 takes = counted(len(pattern.parameters), "argument")
                 raise OpfuseError(f"the pattern '{name}' takes {takes} and no attributes", self._at(name))
             expanded = _substitute(pattern.body, dict(zip(pattern.parameters, arguments, strict=True)))
+            _check_nesting([expanded])
             if next(islice(expanded.walk(), MAX_TERMS, None), None) is not None:  # each use of another can double it
                 raise OpfuseError(f"the pattern '{name}' expands to more than {MAX_TERMS:,} terms", self._at(name))
             return expanded

@@ -11,6 +11,7 @@ from xdsl.dialects import arith
 from xdsl.dialects.builtin import (
     AnyFloat,
     ArrayAttr,
+    CallSiteLoc,
     DenseIntOrFPElementsAttr,
     FileLineColLoc,
     FusedLoc,
@@ -18,6 +19,7 @@ from xdsl.dialects.builtin import (
     IntegerType,
     LocationAttr,
     ModuleOp,
+    NameLoc,
     NoneAttr,
     StringAttr,
     TensorType,
@@ -31,11 +33,12 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 from xdsl.utils.lexer import Span
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRTokenKind
 
-from opfuse.dialects.locations import error_at, name_of, place_of
+from opfuse.dialects.locations import error_at, file_location, name_of, place_of
 from opfuse.dialects.opf import BroadcastOp
 from opfuse.dialects.values import MAX_SPLAT_ELEMENTS
 from opfuse.support.errors import OpfuseError, Source, did_you_mean, quoting
 from opfuse.text.module import Module, make_context, name_exactly
+from opfuse.text.nesting import MAX_ALIAS_PARTS, MAX_NESTING, TOO_DEEP, AliasSizes, check_brackets
 from opfuse.text.verify import verify
 
 MAX_CONSTANT_ELEMENTS = 2**24
@@ -46,6 +49,7 @@ _PRETTY_FORM = (
 )
 _SIMPLE_TENSOR = re.compile(r"tensor<[\w?]*>")
 _SPLAT = re.compile(r'<\s*(?:[\w.+-]+|"0x\w{1,16}")\s*>\s*:')
+_AFFINE_OPERATOR = re.compile(r"[-+*]|div|mod")
 _FLOAT_TAIL = re.compile(r"\.[0-9]*([eE][+-]?[0-9]+)?|[eE][+-]?[0-9]+")  # xDSL's lacks the second half
 
 # The same strings as xDSL's pattern, which takes exponential time to give up on one that never closes.
@@ -61,6 +65,7 @@ class _Parser(Parser):
         self._file = StringAttr(source.name)
         self._has_large_splats = False
         self._tensor_types: dict[str, TypeAttribute] = {}
+        self._alias_sizes = AliasSizes()
 
     def parse_operation(self) -> Operation:
         place = self._source.locate(self.pos)
@@ -68,6 +73,29 @@ class _Parser(Parser):
         if place_of(op.location) is None:
             op.location = FileLineColLoc(self._file, IntAttr(place.line), IntAttr(place.column))
         return op
+
+    def _parse_alias_def(self) -> None:
+        name = self._current_token
+        super()._parse_alias_def()
+        if self._alias_sizes.fits(value := self.attribute_aliases[name.text]):
+            return
+        if not isinstance(value, CallSiteLoc | FusedLoc | NameLoc):
+            limits = f"{MAX_NESTING} levels and {MAX_ALIAS_PARTS:,} parts"
+            self.raise_error(f"expected {name.text} to expand to at most {limits}", name.span)
+        place = place_of(value)  # of a long call stack, only this is ever shown
+        self.attribute_aliases[name.text] = file_location(place) if place else UnknownLoc()
+
+    def _parse_builtin_affine_map(self) -> Any:
+        return self._short_expression(self.pos, super()._parse_builtin_affine_map())
+
+    def _parse_builtin_affine_set(self) -> Any:
+        return self._short_expression(self.pos, super()._parse_builtin_affine_set())
+
+    def _short_expression(self, start: int, parsed: Attribute) -> Attribute:
+        """Each operator nests one deeper, with no bracket to show for it."""
+        if len(_AFFINE_OPERATOR.findall(self._source.text, start, self.pos)) > MAX_NESTING:
+            self.raise_error(f"expected at most {MAX_NESTING} operators", start)
+        return parsed
 
     def parse_optional_type(self) -> TypeAttribute | None:
         """Most of a file is the same few tensor types, so each is parsed once."""
@@ -169,8 +197,8 @@ class _Parser(Parser):
             for op in list(module.walk()) if self._has_large_splats else ():
                 _broadcast_large_splat(op)
             return module
-        except RecursionError:
-            self.raise_error("brackets are nested too deeply")
+        except RecursionError:  # the caller was deep already
+            self.raise_error(TOO_DEEP)
         except MemoryError:
             self.raise_error("a constant is too large for memory")
         except (DiagnosticException, ValueError, OverflowError, AssertionError, NotImplementedError) as error:
@@ -191,6 +219,7 @@ def _broadcast_large_splat(op: Operation) -> None:
 
 def parse_source(source: Source) -> Module:
     with quoting(source):
+        check_brackets(source)
         try:
             module = Module.adopt(_Parser(source).parse_all(), source)
         except ParseError as error:

@@ -109,17 +109,50 @@ def test_damage_is_reported(attempt):
     assert outcomes(attempt, range(int(os.environ.get("OPFUSE_TEST_EXAMPLES", 150)))) == {True, False}
 
 
-def test_64_levels_of_nesting_are_read_and_thousands_refused():
+def test_100_levels_of_nesting_are_read_and_no_more():
     def program(depth):
-        return f"func.func @main() attributes {{a.b = {'[' * depth}{']' * depth}}} {{ return }}"
+        return f"func.func @main() attributes {{a.b = {'[' * (depth - 1)}{']' * (depth - 1)}}} {{ return }}"
 
     def rule(depth):
         return f"rule deep {{ match out = {'neg(' * depth}x{')' * depth} emit x }}"
 
-    assert "[" * 64 in str(opfuse.parse(program(64))) and len(load_rules(rule(64))) == 1
-    for read, text in ((opfuse.parse, program), (load_rules, rule)):
-        with pytest.raises(opfuse.OpfuseError, match="nested too deeply"):
-            read(text(5000))
+    def chain(depth):
+        return f"rule long {{ match out = neg(x) where 0{' + 1' * (depth - 1)} == 0 emit x }}"
+
+    def patterns(depth):
+        return "pattern p0(x) = x\n" + "".join(f"pattern p{n + 1}(x) = neg(p{n}(x))\n" for n in range(depth))
+
+    assert "[" * 99 in str(opfuse.parse(program(100)))
+    assert len(load_rules(rule(100) + chain(100) + patterns(100))) == 2
+    for read, text in ((opfuse.parse, program), (load_rules, rule), (load_rules, chain), (load_rules, patterns)):
+        for depth in (101, 3000):
+            with pytest.raises(opfuse.OpfuseError, match="nested too deeply: the limit is 100"):
+                read(text(depth))
+
+
+def test_brackets_in_strings_and_comments_do_not_nest():
+    assert "(" * 200 in str(opfuse.parse(f'// {"[" * 200}\nfunc.func @"\\"{"(" * 200}"() {{ return }}'))
+
+
+@pytest.mark.parametrize(
+    "name, first, step", [("#a", "1", "[{0}]"), ("#a", "1", "[{0}, {0}]"), ("!a", "f32", "tuple<{0}, {0}>")]
+)
+def test_aliases_that_nest_or_double_are_refused(name, first, step):
+    aliases = "".join(f"{name}{n + 1} = {step.format(f'{name}{n}')}\n" for n in range(200))
+    with pytest.raises(opfuse.OpfuseError, match="to expand to at most 100 levels and 100,000 parts"):
+        opfuse.parse(f"{name}0 = {first}\n{aliases}func.func @main() attributes {{a.b = {name}200}} {{ return }}")
+
+
+@pytest.mark.parametrize("step", ["callsite({0} at unknown)", "fused[{0}, {0}]"])
+def test_a_location_that_nests_or_doubles_keeps_its_place(step):
+    aliases = "".join(f"#a{n + 1} = loc({step.format(f'#a{n}')})\n" for n in range(600))
+    with pytest.raises(opfuse.OpfuseError, match=r"^model.py:7:3: error"):
+        opfuse.parse(f'#a0 = loc("model.py":7:3)\n{aliases}func.func @main() -> index {{ return loc(#a600) }}')
+
+
+def test_a_long_affine_expression_is_refused():
+    with pytest.raises(opfuse.OpfuseError, match="at most 100 operators"):
+        opfuse.parse(f"#map = affine_map<(i) -> (i{' floordiv 2 + i' * 2000})>")
 
 
 def test_patterns_that_double_are_refused():
