@@ -19,9 +19,10 @@ from opfuse.passes.registry import ONE_KERNEL_EACH
 from opfuse.pipeline import PassList, Pipeline, RuleList
 from opfuse.reference.interpreter import interpret
 from opfuse.rules.rewrite import Rewrite
-from opfuse.runtime import arrays
+from opfuse.runtime import arrays, dlpack
 from opfuse.runtime.arrays import DeviceFramework, Held
 from opfuse.runtime.borrowing import borrowing
+from opfuse.runtime.driver import explained
 from opfuse.runtime.executable import Executable, Options
 from opfuse.runtime.index_checks import IndexChecks
 from opfuse.runtime.signature import Signature
@@ -130,7 +131,7 @@ class Program:
             Pipeline([ONE_KERNEL_EACH if is_unfinished else "", "lower-to-cuda"], target=target).run(module)
             current_gpu().architecture_for(target)
             self._executable = Executable(
-                entry_function(module, entry), target, self._donations, self._signature.check_sizes, options
+                entry_function(module, entry), target, self._donations, self._signature, options
             )
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
@@ -143,18 +144,24 @@ class Program:
         except OpfuseError as error:
             error.quote(self.module.source)
             raise
-        except MemoryError as error:
-            raise OpfuseError(f"out of memory: {error}") from None
+        except (MemoryError, RuntimeError) as error:
+            if failure := explained(error):
+                raise failure from None
+            raise
         return results[0] if self._result_count == 1 else tuple(results[: self._result_count])
 
     def _run(self, given: Sequence[Any]) -> list[Any]:
         held = self._signature.hold_all(given)
+        is_on_host = any(isinstance(each, Held) and each.device is None for each in held)
+        if is_on_host or self._executable is None:  # otherwise the plan checks them
+            layouts = [(each.shape, each.strides) if isinstance(each, Held) else each for each in held]
+            self._signature.address_check(layouts)(arrays.arrays_and_addresses(held)[1])
         first = next((number for number, each in enumerate(held) if isinstance(each, Held)), None)
         model = None if first is None else held[first]
         assert not isinstance(model, int)
         results = self._run_on_cpu(held, model) if self._executable is None else self._run_on_gpu(held, model)
         if first is not None and model is not None and given[first] is not model.array:
-            results = [arrays.like(given[first], result) for result in results]
+            results = [dlpack.like(given[first], result) for result in results]
         return results
 
     def _repr_svg_(self) -> str:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opfuse.cuda.views import ALIGNMENT
+from opfuse.runtime import dlpack
+from opfuse.runtime.footprints import Footprint
 from opfuse.runtime.toolkit import load_cupy
 from opfuse.support.elements import BF16, ELEMENTS, I8, Array, Element, element_of, find_element
-
-_DLPACK_CUDA = (2, 13)  # device memory, and managed memory
 
 
 class Held(NamedTuple):
@@ -27,21 +27,19 @@ class Held(NamedTuple):
     device: int | None = None  # None on the host
     address: int = 0
     strides: tuple[int, ...] = ()  # in elements
+    is_writable: bool = True  # not if it is read-only, or only a copy of what the caller gave
     is_lent: bool = False  # by another library, through DLPack
 
 
 class Framework(ABC):
     @abstractmethod
+    def hold(self, array: Any) -> Held: ...
+
+    @abstractmethod
     def to_host(self, array: Any) -> Array: ...
 
     @abstractmethod
     def from_host(self, array: Array, device: int | None) -> Any: ...
-
-    def is_writable(self, held: Held) -> bool:
-        """A broadcast array is not: its elements share memory."""
-        return 0 in held.shape or all(
-            stride or size == 1 for size, stride in zip(held.shape, held.strides, strict=False)
-        )
 
     def overwrite(self, held: Held, contents: Array) -> None:
         held.array[...] = self.from_host(contents.reshape(held.shape), held.device)
@@ -49,9 +47,6 @@ class Framework(ABC):
 
 class DeviceFramework(Framework):
     """Results and scratch come from its allocator, on its current stream, so that its CUDA graphs work."""
-
-    @abstractmethod
-    def hold(self, array: Any) -> Held: ...
 
     @abstractmethod
     def layout(self, array: Any) -> tuple[tuple[Any, ...], int] | None:
@@ -77,8 +72,13 @@ class DeviceFramework(Framework):
 
 
 class _NumPy(Framework):
-    def is_writable(self, held: Held) -> bool:
-        return held.array.flags.writeable
+    def hold(self, array: Any) -> Held:
+        is_writable, array = array.flags.writeable, np.asarray(array)  # a scalar is not
+        size = array.itemsize or 1
+        if any(stride % size for stride in array.strides):  # a field of packed records
+            is_writable, array = False, array.copy()
+        of, strides = find_element(array.dtype) or str(array.dtype), tuple(stride // size for stride in array.strides)
+        return Held(self, array, of, array.shape, None, array.ctypes.data, strides, is_writable)
 
     def to_host(self, array: Any) -> Array:
         return array
@@ -95,15 +95,24 @@ class _Torch(DeviceFramework):
         self._elements = {dtype: of for of, dtype in self._dtypes.items()}
 
     def hold(self, array: Any) -> Held:
-        of = self._elements.get(array.dtype) or str(array.dtype)
-        if array.layout is not self.torch.strided or array.is_nested or not (array.is_cuda or array.is_cpu):
-            kind = "nested" if array.is_nested else array.layout
+        if kind := self._odd_kind(array):
             return Held(self, array, f"a {kind} tensor on {array.device}, not a dense one on a CPU or CUDA device", ())
-        if array.is_neg():  # a lazy negation is not in the memory
-            array = array.resolve_neg()
-        if not array.is_cuda:
-            return Held(self, array, of, tuple(array.shape), strides=array.stride())
-        return Held(self, array, of, tuple(array.shape), array.get_device(), array.data_ptr(), array.stride())
+        resolved = array.resolve_neg()  # a lazy negation is not in the memory
+        of, device = self._elements.get(array.dtype) or str(array.dtype), array.get_device() if array.is_cuda else None
+        address, strides = resolved.data_ptr(), resolved.stride()
+        return Held(self, resolved, of, tuple(array.shape), device, address, strides, not array.is_neg())
+
+    def _odd_kind(self, array: Any) -> str:
+        """What it is, unless its elements simply lie in memory."""
+        if array.layout is not self.torch.strided or array.is_nested or not (array.is_cuda or array.is_cpu):
+            return "nested" if array.is_nested else str(array.layout)
+        if type(array).__torch_dispatch__ is not self.torch.Tensor.__torch_dispatch__:  # such as DTensor
+            return type(array).__name__
+        try:
+            array.data_ptr()
+        except RuntimeError:  # as under torch.vmap
+            return "wrapped"
+        return ""
 
     def layout(self, array: Any) -> tuple[tuple[Any, ...], int] | None:
         if not isinstance(array, self.torch.Tensor) or array.is_neg():
@@ -145,7 +154,7 @@ class _CuPy(DeviceFramework):
 
     def hold(self, array: Any) -> Held:
         of: Element | str = find_element(array.dtype) or str(array.dtype)
-        if any(stride % array.itemsize for stride in (array.data.ptr, *array.strides)):
+        if any(stride % array.itemsize for stride in array.strides):
             of = f"misaligned {of}"
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return Held(self, array, of, array.shape, array.device.id, array.data.ptr, strides)
@@ -158,16 +167,16 @@ class _CuPy(DeviceFramework):
 
     def to_host(self, array: Any) -> Array:
         """Copies the span of memory that the array covers, since gathering it would need a CuPy kernel."""
-        if array.flags.c_contiguous or array.size == 0:
-            return array.get()
-        reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-        below = -sum(reach for reach in reaches if reach < 0)
-        span = self.cupy.ndarray(sum(map(abs, reaches)) + array.itemsize, np.uint8, array.data - below).get()
-        return np.ndarray(array.shape, array.dtype, span, below, array.strides)
+        with self.cupy.cuda.Device(array.device.id):  # `get` uses the current device's stream
+            if array.flags.c_contiguous or array.size == 0:
+                return array.get()
+            bounds = Footprint(array.shape, self.hold(array).strides, array.itemsize).bounds
+            span = self.cupy.ndarray(len(bounds), np.uint8, array.data + bounds.start).get()
+        return np.ndarray(array.shape, array.dtype, span, -bounds.start, array.strides)
 
     def from_host(self, array: Array, device: int | None) -> Any:
-        with self.cupy.cuda.Device(device):
-            return self.cupy.asarray(np.array(array, order="C"))
+        with self.cupy.cuda.Device(device):  # flat, since for rank 0 CuPy would compile and run a kernel of its own
+            return self.cupy.asarray(array.flatten()).reshape(array.shape)
 
     def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:
         array = self.cupy.empty(shape, of.dtype)
@@ -195,33 +204,18 @@ def hold(array: Any) -> Held | None:
         return _torch().hold(array)
     if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
         return cupy_framework().hold(array)
-    if not isinstance(array, np.ndarray | np.generic):
-        if not hasattr(array, "__dlpack_device__"):
-            return None
-        try:
-            if array.__dlpack_device__()[0] in _DLPACK_CUDA:
-                return cupy_framework().hold(load_cupy().from_dlpack(array))._replace(is_lent=True)
-            array = np.asarray(array) if hasattr(array, "__array__") else np.from_dlpack(array)  # this one lacks bf16
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            return Held(NUMPY, array, f"a {type(array).__name__} that DLPack cannot pass: {error}", ())
-    array = np.asarray(array)
-    return Held(
-        NUMPY,
-        array,
-        find_element(array.dtype) or str(array.dtype),
-        array.shape,
-    )
+    if isinstance(array, np.ndarray | np.generic):
+        return NUMPY.hold(array)
+    if not hasattr(array, "__dlpack_device__"):
+        return None
+    try:
+        lent, is_writable = dlpack.borrow(array)
+    except dlpack.REFUSALS as error:
+        return Held(NUMPY, array, f"a {type(array).__name__} that DLPack cannot pass: {error}", ())
+    held = (NUMPY if isinstance(lent, np.ndarray) else cupy_framework()).hold(lent)
+    return held._replace(is_writable=is_writable and held.is_writable, is_lent=True)
 
 
 def arrays_and_addresses(arguments: Sequence[Held | int]) -> tuple[list[Any], list[int]]:
     pairs = [(each.array, each.address) if isinstance(each, Held) else (each, 0) for each in arguments]
     return [array for array, _ in pairs], [address for _, address in pairs]
-
-
-def like(original: Any, result: Any) -> Any:
-    """Hands a NumPy or CuPy result to the library of `original`, if that is another with the array API."""
-    is_ours = type(original).__module__.partition(".")[0] in ("numpy", "cupy", "torch")
-    if is_ours or not hasattr(original, "__array_namespace__"):
-        return result
-    namespace = original.__array_namespace__()
-    return namespace.asarray(result) if isinstance(result, np.ndarray) else namespace.from_dlpack(result)

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from opfuse.runtime.arrays import DeviceFramework, Held
-from opfuse.runtime.toolkit import checked, load_cupy, load_driver, on_device
+from opfuse.runtime.driver import beside_captures, checked
+from opfuse.runtime.toolkit import load_driver, on_device
 
 _DOING = "ordering streams"
 _in_use: list[tuple[Any, list[Held]]] = []  # arrays, and the event after which the GPU is done with them
@@ -36,7 +37,7 @@ def borrowing(arguments: Sequence[Held | int], framework: DeviceFramework, devic
         each for each in arguments if isinstance(each, Held) and (each.is_lent or each.framework is not framework)
     ]
     driver, own = load_driver(), framework.stream(device)
-    with on_device(load_cupy(), device):
+    with on_device(device):
         if not others or checked(driver.cuStreamIsCapturing(own), _DOING):
             yield
             return
@@ -46,7 +47,7 @@ def borrowing(arguments: Sequence[Held | int], framework: DeviceFramework, devic
         yield
         for stream in streams - {own}:  # it may be about to read a donated array, or to write any
             _wait(stream, own)
-        with _lock:
+        with _lock, beside_captures():
             for finished in [each for each in _in_use if not driver.cuEventQuery(each[0])[0]]:
                 _in_use[:] = [each for each in _in_use if each is not finished]
                 driver.cuEventDestroy(finished[0])

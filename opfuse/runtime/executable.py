@@ -1,7 +1,7 @@
 """Runs a launch-level function on the GPU, with one plan for each layout of the arguments."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -12,13 +12,13 @@ from opfuse.cuda.plan import Machine, Plan
 from opfuse.cuda.planner import Planner
 from opfuse.cuda.views import ALIGNMENT, Layout
 from opfuse.runtime import launcher
-from opfuse.runtime.arrays import DeviceFramework, Held, arrays_and_addresses, cupy_framework
+from opfuse.runtime.arrays import DeviceFramework, Held, arrays_and_addresses
+from opfuse.runtime.constants import Constants
 from opfuse.runtime.loaded_plan import LoadedPlan
+from opfuse.runtime.signature import Signature
 from opfuse.runtime.toolkit import gpu, load_cupy, on_device
 from opfuse.runtime.tuner import fastest_option
 from opfuse.support.collector import collector_paused
-from opfuse.support.elements import Array
-from opfuse.support.errors import OpfuseError
 
 _KEPT_PLANS = 256
 
@@ -38,27 +38,17 @@ class Executable:
         function: func.FuncOp,
         target: str,
         donations: Mapping[int, int],
-        check_sizes: Callable[[Sequence[tuple[int, ...] | int]], None],
+        signature: Signature,
         options: Options,
     ) -> None:
         self._planner = Planner(function, donations)
-        self._target, self._options = target, options
-        self._check_sizes = check_sizes
-        self._cupy = load_cupy()
-        self._constants: dict[tuple[int, bytes], Any] = {}  # they outlive any plan: a CUDA graph may hold them
+        self._target, self._signature, self._options = target, signature, options
+        self._constants = Constants()
         self._loaded = lru_cache(maxsize=_KEPT_PLANS)(self._load)
         self._tuning: dict[str, str] = {}
         self._warm: dict[tuple[Any, ...], LoadedPlan] = {}
         self._thread = threading.local()  # the framework of its latest call, which also gave it a CUDA context
-        self._current_device = self._cupy.cuda.runtime.getDevice
-
-    def _upload(self, contents: Array, device: int) -> int:
-        key = (device, contents.tobytes())
-        if key not in self._constants:
-            array = cupy_framework().from_host(contents, device)
-            self._cupy.cuda.get_current_stream().synchronize()  # any stream may read it from now on
-            self._constants.setdefault(key, array)
-        return self._constants[key].data.ptr
+        self._current_device = load_cupy().cuda.runtime.getDevice
 
     def _plan(self, device: int, layouts: tuple[Any, ...], tuning: Mapping[str, str]) -> Plan:
         arguments = [layout if isinstance(layout, int) else Layout(*layout) for layout in layouts]
@@ -68,8 +58,9 @@ class Executable:
 
     @collector_paused()
     def _load(self, device: int, layouts: tuple[Any, ...]) -> LoadedPlan:
-        self._check_sizes([layout if isinstance(layout, int) else layout[0] for layout in layouts])
-        return LoadedPlan(self._plan(device, layouts, self._tuning), device, self._upload)
+        self._signature.check_sizes([layout if isinstance(layout, int) else layout[0] for layout in layouts])
+        check_addresses = self._signature.address_check(layouts)
+        return LoadedPlan(self._plan(device, layouts, self._tuning), device, self._constants, check_addresses)
 
     def plan_for(self, arguments: Sequence[Held | int], device: int) -> LoadedPlan:
         layouts = tuple(
@@ -80,14 +71,14 @@ class Executable:
         for step in loaded.plan.steps if self._options.autotune else ():
             if step.choice is not None and step.choice.problem not in self._tuning:
                 plan_with = partial(self._plan, device, layouts)
-                self._tuning[step.choice.problem] = fastest_option(step, plan_with, arguments, device, self._upload)
+                self._tuning[step.choice.problem] = fastest_option(step, plan_with, arguments, loaded)
                 self._loaded.cache_clear()
         return self._loaded(device, layouts) if self._options.autotune else loaded
 
     def run(self, arguments: Sequence[Held | int], framework: DeviceFramework, device: int) -> list[Any]:
         """Every array must be on the device already. It returns as soon as the kernels are queued."""
         arrays, addresses = arrays_and_addresses(arguments)
-        with on_device(self._cupy, device):
+        with on_device(device):
             loaded = self.plan_for(arguments, device)
             if (seen := framework.glance(arrays)) is not None:
                 if len(self._warm) >= _KEPT_PLANS:
@@ -108,12 +99,8 @@ class Executable:
     ) -> list[Any]:
         """The device must be the current one."""
         stream = framework.stream(loaded.device)
-        try:  # Freeing the scratch on return is safe: allocators reuse memory in the order of its stream.
-            results, _scratch, addresses = loaded.allocate(arrays, given, framework, stream)
-        except (MemoryError, RuntimeError) as error:
-            if type(error).__name__ != "OutOfMemoryError":  # torch's and CuPy's share only their name
-                raise
-            raise OpfuseError(f"the GPU is out of memory: {str(error).partition(chr(10))[0]}") from None
+        # Freeing the scratch on return is safe: allocators reuse memory in the order of its stream.
+        results, _scratch, addresses = loaded.allocate(arrays, given, framework, stream)
         if self._options.graph:
             loaded.replay(addresses, stream).run(stream)
         else:

@@ -1,10 +1,14 @@
 """Replays a call's launches as one CUDA graph."""
 
+import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from opfuse.runtime.toolkit import checked, load_driver
+from opfuse.runtime.driver import beside_captures, checked, side_stream
+from opfuse.runtime.toolkit import load_driver
+from opfuse.support.errors import OpfuseError
 
 
 class Replay:
@@ -14,6 +18,7 @@ class Replay:
         self._launch_on = launch_on
         self._graph: Any = None
         self._has_run = False
+        self._lock = threading.Lock()
 
     def run(self, stream: int) -> None:
         driver = load_driver()
@@ -21,25 +26,29 @@ class Replay:
             self._has_run = True
             self._launch_on(stream)
             return
-        if self._graph is None:
-            self._graph = self._capture()
-            weakref.finalize(self, driver.cuGraphExecDestroy, self._graph).atexit = False
-        checked(driver.cuGraphLaunch(self._graph, stream), "launching a graph")
+        with self._lock:  # graphs are not safe for threads
+            if self._graph is None:
+                self._graph = self._capture()
+                weakref.finalize(self, _destroy, self._graph).atexit = False
+            checked(driver.cuGraphLaunch(self._graph, stream), "launching a graph")
 
     def _capture(self) -> Any:
         """On a stream of its own, since the default one cannot be captured."""
         driver, doing = load_driver(), "capturing a graph"
-        aside = checked(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)), doing)
-        try:
-            checked(
-                driver.cuStreamBeginCapture(aside, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED), doing
-            )
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with beside_captures(), side_stream() as aside:
+            checked(driver.cuStreamBeginCapture(aside, relaxed), doing)
             try:
                 self._launch_on(int(aside))
             finally:
                 recorded = checked(driver.cuStreamEndCapture(aside), doing)
-            graph = checked(driver.cuGraphInstantiate(recorded, 0), doing)
-            checked(driver.cuGraphDestroy(recorded), doing)
-        finally:
-            driver.cuStreamDestroy(aside)
-        return graph
+            try:
+                return checked(driver.cuGraphInstantiate(recorded, 0), doing)
+            finally:
+                driver.cuGraphDestroy(recorded)
+
+
+def _destroy(graph: Any) -> None:
+    """The garbage collector may call this at any time, and on a thread that has no CUDA context."""
+    with suppress(OpfuseError), beside_captures():
+        load_driver().cuGraphExecDestroy(graph)

@@ -5,19 +5,21 @@ replayed on any stream, so each capture gets its own. Areas are small, and last 
 """
 
 import threading
+from collections.abc import Hashable
 
-from opfuse.runtime.toolkit import checked, load_driver
+from opfuse.runtime.driver import beside_captures, checked, side_stream
+from opfuse.runtime.toolkit import load_driver
 
 _PER_THREAD_STREAM = 2  # this handle means another stream on each thread
 
-_areas: dict[tuple[int, ...], tuple[int, int]] = {}  # the address and size of each
+_areas: dict[Hashable, tuple[int, int]] = {}  # the address and size of each
 
 
 def lasting_memory(size: int, device: int, stream: int) -> int:
     """The address of at least `size` bytes, for the kernels about to be launched on the stream."""
     status, is_capturing, capture, *_ = load_driver().cuStreamGetCaptureInfo(stream)
     checked((status,), "asking about a stream")
-    thread = threading.get_ident() if stream == _PER_THREAD_STREAM else 0
+    thread = threading.current_thread() if stream == _PER_THREAD_STREAM else None  # its number may be used again
     key = (device, stream, thread, int(capture) if is_capturing else 0)
     address, held = _areas.get(key, (0, 0))
     if held < size:  # the smaller one stays allocated, since queued kernels may still use it
@@ -29,14 +31,8 @@ def lasting_memory(size: int, device: int, stream: int) -> int:
 def _allocate(size: int) -> int:
     """A capture would forbid these calls, or record them; they must happen now, and once."""
     driver, doing = load_driver(), "allocating counters"
-    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    previous = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed), doing)
-    try:
+    with beside_captures(), side_stream() as aside:
         address = checked(driver.cuMemAlloc(size), doing)
-        aside = checked(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)), doing)
         checked(driver.cuMemsetD8Async(address, 0, size, aside), doing)
         checked(driver.cuStreamSynchronize(aside), doing)
-        checked(driver.cuStreamDestroy(aside), doing)
-    finally:
-        driver.cuThreadExchangeStreamCaptureMode(previous)
     return int(address)

@@ -1,6 +1,5 @@
 """Loads a plan's kernels, packs their parameters for given addresses, and launches them."""
 
-import ctypes
 import struct
 import threading
 from collections.abc import Iterable, Sequence
@@ -10,10 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opfuse.cuda.plan import TENSOR_MAP_BYTES, Form, TensorMap, Variant
-from opfuse.cuda.views import ALIGNMENT, View
+from opfuse.cuda.views import View
+from opfuse.runtime import tensor_maps
+from opfuse.runtime.driver import checked
 from opfuse.runtime.nvrtc import compile_variants
-from opfuse.runtime.toolkit import checked, load_driver
+from opfuse.runtime.toolkit import load_driver
+from opfuse.support.errors import OpfuseError
 
+_MOST_BLOCKS = 2**31 - 1
 _functions: dict[tuple[int, str, Variant], Any] = {}  # by device and architecture; modules stay loaded
 _loading = threading.Lock()
 
@@ -40,27 +43,6 @@ def _address(view: View, addresses: Sequence[int]) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _encode(tensor_map: TensorMap, address: int) -> bytes:
-    driver, view = load_driver(), tensor_map.view
-    kind = "TFLOAT32" if tensor_map.tf32 else f"UINT{8 * view.element.size}"  # TMA only moves bits, or rounds
-    encoded = driver.cuTensorMapEncodeTiled(
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
-        len(view.shape),
-        address,
-        [driver.cuuint64_t(size) for size in reversed(view.shape)],
-        [driver.cuuint64_t(stride * view.element.size or ALIGNMENT) for stride in reversed(view.strides[:-1])],
-        [driver.cuuint32_t(size) for size in reversed(tensor_map.box)],
-        [driver.cuuint32_t(1)] * len(view.shape),
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    descriptor = checked(encoded, "describing a tensor to TMA")
-    return ctypes.string_at(descriptor.getPtr(), TENSOR_MAP_BYTES)
-
-
-@lru_cache(maxsize=4096)
 def _template(form: Form) -> tuple[bytes, list[tuple[int, View | TensorMap]]]:
     """The parameters with zeros for whatever holds an address, and where each of those goes."""
     packed, gaps = bytearray(), []
@@ -80,7 +62,7 @@ def _pack(form: Form, addresses: Sequence[int]) -> bytearray:
         if isinstance(word, View):
             struct.pack_into("<q", packed, at, _address(word, addresses))
         else:
-            packed[at : at + TENSOR_MAP_BYTES] = _encode(word, _address(word.view, addresses))
+            packed[at : at + TENSOR_MAP_BYTES] = tensor_maps.encode(word, _address(word.view, addresses))
     return packed
 
 
@@ -96,6 +78,8 @@ class Ready(NamedTuple):
 @lru_cache(maxsize=4096)
 def prepare(launch: Form, function: Any, addresses: tuple[int, ...], stream: int, overlaps: bool) -> Ready:
     """With `overlaps`, the kernel may start while the one before it drains; see wait_for_previous_kernel."""
+    if launch.blocks > _MOST_BLOCKS:
+        raise OpfuseError(f"{launch.variant.name} needs {launch.blocks:,} blocks, and CUDA allows {_MOST_BLOCKS:,}")
     block = np.frombuffer(_pack(launch, addresses), np.uint8)
     pointers = np.array([block.ctypes.data], np.uint64)
 
@@ -108,11 +92,8 @@ def prepare(launch: Form, function: Any, addresses: tuple[int, ...], stream: int
     if launch.cluster > 1:
         attributes.append(cluster := driver.CUlaunchAttribute())
         cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = (
-            launch.cluster,
-            1,
-            1,
-        )
+        sizes = cluster.value.clusterDim
+        sizes.x, sizes.y, sizes.z = launch.cluster, 1, 1
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.variant.threads, 1, 1

@@ -9,12 +9,11 @@ from opfuse.cuda.scratch import lay_out_scratch
 from opfuse.cuda.views import View
 from opfuse.runtime import launcher
 from opfuse.runtime.arrays import DeviceFramework
+from opfuse.runtime.constants import Constants
 from opfuse.runtime.graphs import Replay
 from opfuse.runtime.lasting import lasting_memory
 from opfuse.runtime.launcher import Ready
 from opfuse.runtime.toolkit import gpu
-from opfuse.support.elements import Array
-from opfuse.support.errors import OpfuseError
 
 # Allocators hand out the same addresses again and again, so packed parameters and graphs are worth keeping.
 _KEPT_ADDRESS_SETS = 64
@@ -23,19 +22,26 @@ _KEPT_ADDRESS_SETS = 64
 class LoadedPlan:
     """A plan with its kernels loaded, its constants uploaded, and its scratch laid out in one block."""
 
-    def __init__(self, plan: Plan, device: int, upload: Callable[[Array, int], int]) -> None:
+    def __init__(
+        self, plan: Plan, device: int, constants: Constants, check_addresses: Callable[[Sequence[int]], None]
+    ) -> None:
         self.plan, self.device = plan, device
+        self._constants, self._check_addresses = constants, check_addresses
         architecture = gpu(device).architecture_for(plan.machine.target)
         self._functions = launcher.load((launch.variant for launch in plan.launches), device, architecture)
         self._own_results = [view for view in plan.results if isinstance(view, View) and plan.buffers[view.buffer]]
-        self._constants = {  # the address of each
-            number: upload(buffer.contents, device)
+        self._constant_addresses = {
+            number: constants.address_of(buffer.contents, device)
             for number, buffer in enumerate(plan.buffers)
             if buffer is not None and buffer.contents is not None
         }
         self._scratch_offsets, self.scratch_bytes = lay_out_scratch(plan)
         self.ready = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(self._prepare)
         self.replay = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(self._replay)
+
+    def with_plan(self, plan: Plan) -> "LoadedPlan":
+        """Another plan for the same arguments."""
+        return LoadedPlan(plan, self.device, self._constants, self._check_addresses)
 
     def allocate(
         self, arguments: Sequence[Any], given: Sequence[int], framework: DeviceFramework, stream: int
@@ -57,8 +63,8 @@ class LoadedPlan:
 
     def _prepare(self, given: tuple[int, ...], stream: int) -> list[Ready]:
         arguments = len(given) - len(self._own_results) - 2
-        self._check_donations(given[:arguments])
-        addresses = dict(enumerate(given[:arguments])) | self._constants
+        self._check_addresses(given[:arguments])
+        addresses = dict(enumerate(given[:arguments])) | self._constant_addresses
         addresses |= {view.buffer: address for view, address in zip(self._own_results, given[arguments:], strict=False)}
         addresses |= {number: given[-2] + offset for number, offset in self._scratch_offsets.items()}
         table = [
@@ -72,12 +78,6 @@ class LoadedPlan:
             )
             for form, buffers in self.plan.launches
         ]
-
-    def _check_donations(self, addresses: Sequence[int]) -> None:
-        for view in self.plan.results:
-            is_donated = isinstance(view, View) and view.count and view.buffer < len(addresses)
-            if is_donated and isinstance(view, View) and addresses.count(addresses[view.buffer]) > 1:
-                raise OpfuseError(f"argument {view.buffer} is donated, so no other argument may be the same array")
 
     def _replay(self, given: tuple[int, ...], _stream: int) -> Replay:
         """One for each stream, so that no graph runs twice at once."""

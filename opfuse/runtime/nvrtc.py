@@ -60,6 +60,9 @@ def compile_source(source: str, architecture: str, form: str = "cubin") -> Binar
     if (stored := cache.read(key)) is not None:
         log, _, contents = stored.partition(b"\0")
         return Binary(contents, log.decode())
+    if int(architecture.strip("sm_a")) not in binding.getSupportedArchs():
+        version = ".".join(map(str, binding.getVersion()))
+        raise OpfuseError(f"NVRTC {version} is older than this GPU, {architecture}; {INSTALL_HINT}")
     program = binding.createProgram(source, "opfuse.cu", (), ())
     try:
         binding.compileProgram(program, options)

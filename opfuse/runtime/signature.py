@@ -1,19 +1,24 @@
 """Checks a call against a function's parameters, before anything runs."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 from xdsl.dialects import func
 
 from opfuse.dialects.donation import is_donated
-from opfuse.dialects.locations import location
+from opfuse.dialects.locations import error_at, location
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Evaluator, Symbol
 from opfuse.dialects.values import element, is_index, static_shape
 from opfuse.reference.inputs import argument_names, from_python
 from opfuse.runtime.arrays import Held, hold
+from opfuse.runtime.footprints import Footprint, may_share_memory, neighbours
 from opfuse.support.errors import OpfuseError, counted, did_you_mean
+
+MAX_ELEMENTS = 2**59  # past it a count of bytes could overflow, which CuPy would not notice
 
 
 class Signature:
@@ -23,7 +28,11 @@ class Signature:
         self._elements = [None if is_index(argument) else element(argument) for argument in function.args]
         self._shapes = [static_shape(argument) for argument in function.args]
         self._donated = [argument.index for argument in function.args if is_donated(argument)]
-        self._requirements = Shapes.of_function(function).requirements
+        shapes = Shapes.of_function(function)
+        self._requirements = shapes.requirements
+        values = [value for op in function.body.block.ops for value in op.results][::-1]  # so that the first is kept
+        self._tensors = {shapes[value]: value.op for value in values if not is_index(value)}
+        self._indices = {shapes.size(value): value.op for value in values if is_index(value)}
         self.names = argument_names(function)
 
     def arrange(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
@@ -44,11 +53,11 @@ class Signature:
         return [given[name] if name in given else named[name] for name in self.names]
 
     def hold_all(self, arguments: Sequence[Any]) -> list[Held | int]:
-        """Checks kinds and element types. Sizes are for `check_sizes`."""
+        """Checks kinds and element types. The rest is for `check_sizes` and `address_check`."""
         all_held: list[Held | int] = []
         for name, wanted, argument in zip(self.names, self._elements, arguments, strict=True):
             if wanted is None:
-                if not isinstance(argument, Integral) or not -(2**63) <= int(argument) < 2**63:
+                if not isinstance(argument, Integral) or not _fits_64_bits(int(argument)):
                     raise self._error(f"expected the argument '{name}' to be a 64-bit int, got {argument!r:.40}")
                 all_held.append(int(argument))
                 continue
@@ -59,11 +68,13 @@ class Signature:
                 raise self._error(f"expected the argument '{name}' to be an array, got {type(argument).__name__}")
             if held.element is not wanted:
                 raise self._error(f"expected the argument '{name}' to have {wanted} elements, got {held.element}")
+            if held.device is not None and held.address % wanted.size:
+                raise self._error(f"expected the argument '{name}' to start at a multiple of {wanted.size} bytes")
             all_held.append(held)
         for number in self._donated:
             donated = all_held[number]
-            if isinstance(donated, Held) and not donated.framework.is_writable(donated):
-                raise self._error(f"the argument '{self.names[number]}' is donated, so it must be writable")
+            if isinstance(donated, Held) and not donated.is_writable:
+                raise self._unwritable(number)
         return all_held
 
     def check_sizes(self, arguments: Sequence[tuple[int, ...] | int]) -> None:
@@ -81,6 +92,41 @@ class Signature:
         evaluate = Evaluator(sizes)
         for requirement in self._requirements:
             requirement.check(evaluate)
+        for index, op in self._indices.items():
+            if not _fits_64_bits(evaluate(index)):
+                raise error_at(op, f"expected to give an index that fits in 64 bits, got {evaluate(index)}")
+        for shape, op in self._tensors.items():
+            if math.prod(evaluate(size) or 1 for size in shape) > MAX_ELEMENTS:
+                raise error_at(op, f"expected to give at most 2^59 elements, got shape {list(map(evaluate, shape))}")
+
+    def address_check(self, layouts: Sequence[Sequence[Any] | int]) -> Callable[[Sequence[int]], None]:
+        """For tensors of these shapes and strides, a check of their addresses. Each index has a place in both lists."""
+        footprints = {
+            number: Footprint(layout[0], layout[1], of.size)
+            for number, (layout, of) in enumerate(zip(layouts, self._elements, strict=True))
+            if of is not None and not isinstance(layout, int) and 0 not in layout[0]
+        }
+        for number in self._donated:
+            if number in footprints and footprints[number].may_overlap_itself:
+                raise self._unwritable(number)
+        return partial(self._check_addresses, footprints)
+
+    def _check_addresses(self, footprints: Mapping[int, Footprint], addresses: Sequence[int]) -> None:
+        for number in footprints:
+            if not addresses[number]:  # such as a torch tensor whose storage was resized to 0
+                raise self._error(f"the argument '{self.names[number]}' has no memory")
+        for pair in neighbours(footprints, addresses) if self._donated else ():
+            donated, other = pair if pair[0] in self._donated else pair[::-1]
+            if donated in self._donated and may_share_memory(*(footprints[each].at(addresses[each]) for each in pair)):
+                names = self.names[donated], self.names[other]
+                raise self._error("the argument '{}' is donated, so it must share no memory with '{}'".format(*names))
+
+    def _unwritable(self, number: int) -> OpfuseError:
+        return self._error(f"the argument '{self.names[number]}' is donated, so it must be writable")
 
     def _error(self, message: str) -> OpfuseError:
         return OpfuseError(message, self._place)
+
+
+def _fits_64_bits(number: int) -> bool:
+    return -(2**63) <= number < 2**63

@@ -15,6 +15,7 @@ INSTALL_HINT = 'install opfuse with its extra: pip install ".[cuda13]", or ".[cu
 _OLD_DRIVER, _NO_DEVICE = 35, 100  # cudaErrorInsufficientDriver, cudaErrorNoDevice
 
 
+@cache
 def load_cupy() -> Any:
     try:
         with warnings.catch_warnings():
@@ -34,12 +35,9 @@ def load_driver() -> Any:
     return driver
 
 
-def checked(outcome: tuple[Any, ...], doing: str) -> Any:
-    """The value of a driver call, which returns its status first."""
-    status, *values = outcome
-    if status:
-        raise OpfuseError(f"CUDA failed while {doing}: {status.name}")
-    return values[0] if values else None
+@cache
+def driver_library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ class Gpu:
 
 def has_gpu() -> bool:
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")  # spares importing CuPy
+        driver_library()  # spares importing CuPy
         return current_gpu().capability >= 80
     except (OSError, OpfuseError):
         return False
@@ -92,9 +90,9 @@ def gpu(index: int) -> Gpu:
 
 
 @contextmanager
-def on_device(cupy: Any, index: int) -> Iterator[None]:
+def on_device(index: int) -> Iterator[None]:
     """Always sets the device: on a new thread, that is what gives the driver a context."""
-    runtime = cupy.cuda.runtime
+    runtime = load_cupy().cuda.runtime
     previous = runtime.getDevice()
     runtime.setDevice(index)
     try:

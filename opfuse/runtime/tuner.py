@@ -8,7 +8,6 @@ from opfuse.runtime.arrays import Held
 from opfuse.runtime.loaded_plan import LoadedPlan
 from opfuse.runtime.timing import time_steps
 from opfuse.runtime.toolkit import gpu
-from opfuse.support.elements import Array
 from opfuse.support.version import VERSION
 
 _MOST_OPTIONS = 10  # the model's best; the rest of the menu is far behind
@@ -16,16 +15,12 @@ _EVICTED_BYTES = 128 << 20  # in a real program the weights come from memory, no
 
 
 def fastest_option(
-    step: Step,
-    plan_with: Callable[[Mapping[str, str]], Plan],
-    arguments: Sequence[Held | int],
-    device: int,
-    upload: Callable[[Array, int], int],
+    step: Step, plan_with: Callable[[Mapping[str, str]], Plan], arguments: Sequence[Held | int], loaded: LoadedPlan
 ) -> str:
     """The step runs alone, on buffers of its own: it reads the arguments, and changes none."""
     assert step.choice is not None
     problem, options = step.choice.problem, step.choice.options[:_MOST_OPTIONS]
-    target = plan_with({}).machine.target
+    target, device = loaded.plan.machine.target, loaded.device
     key = repr(("tuning", VERSION, gpu(device).name, target, problem))
     if (remembered := cache.read(key)) is not None:
         return remembered.decode()
@@ -44,7 +39,10 @@ def fastest_option(
     for option in track(
         options, f"tuning {step.name}", console=console, transient=True, disable=not console.is_terminal
     ):
-        ((_, seconds[option]),) = time_steps(LoadedPlan(plans[option], device, upload), arguments, _EVICTED_BYTES)
+        try:
+            ((_, seconds[option]),) = time_steps(loaded.with_plan(plans[option]), arguments, _EVICTED_BYTES)
+        except MemoryError:  # such as for a copy of a donated pool; the call itself may well fit
+            return options[0]
     best = min(options, key=seconds.__getitem__)
     cache.write(key, best.encode())
     return best

@@ -195,10 +195,21 @@ def test_a_warm_call_still_checks_its_arguments(gpu, torch):
         program(x.float())
 
 
-def test_a_donated_array_cannot_be_given_twice(gpu):
-    x = gpu.place(np.ones((8, 8), np.float16))
-    with pytest.raises(opfuse.OpfuseError, match="argument 0 is donated"):
-        gpu.compile(trace(lambda ops, x, y: ops.matmul(y, y), "8x8xf16", "8x8xf16", donate=[0]))(x, x)
+def test_a_donated_array_may_interleave_with_another_but_not_overlap_it(run):
+    program = run.compile(trace(lambda ops, x, y: ops.add(x, y), "4xi32", "4xi32", donate=[0]))
+    x = run.place(np.arange(8, dtype=np.int32))
+    program(x[::2], x[1::2])
+    for other in (x[::2], x[2:6], x[::-1][1::2]):
+        with pytest.raises(opfuse.OpfuseError, match="'arg0' is donated, so it must share no memory with 'arg1'"):
+            program(x[::2], other)
+    assert run.fetch(x).tolist() == [1, 1, 5, 3, 9, 5, 13, 7]
+
+
+def test_autotuning_adds_to_a_donated_residual_once(hopper, monkeypatch, tmp_path):
+    monkeypatch.setenv("OPFUSE_CACHE_DIR", str(tmp_path))
+    arguments = random("100x512xf16"), random("512x512xf16", 1, 0.04), random("100x512xf16", 2)
+    text = trace(lambda ops, a, w, x: ops.add(ops.matmul(a, w), x), *arguments, donate=[2])
+    hopper.check_text(text, *arguments, autotune=True)
 
 
 def test_the_command_gives_its_timings_as_json(hopper, capsys):

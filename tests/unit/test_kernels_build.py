@@ -100,3 +100,8 @@ def test_the_command_writes_whole_cubins_and_ptx(tmp_path):
     assert cubin.startswith(b"\x7fELF") and len(cubin) >= segments + size * count
     ptx = (tmp_path / "ptx").read_text()
     assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" in ptx and "\0" not in ptx
+
+
+def test_a_gpu_that_nvrtc_does_not_know_gets_one_line():
+    with pytest.raises(opfuse.OpfuseError, match=r"^error: NVRTC [\d.]+ is older than this GPU, sm_990; install"):
+        compile_source("", "sm_990")

@@ -62,6 +62,7 @@ def test_drivers_and_cards(machine, state, target, message):
 
 def test_without_cupy_a_gpu_target_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "cupy", None)
+    toolkit.load_cupy.cache_clear()
     assert 'pip install ".[cuda13]"' in complaint("cuda") and opfuse.compile(TEXT).target == "cpu"
     assert opt.main([str(ROOT / "examples/residual.mlir"), "--to-cuda", "--emit", "ptx"]) == 1
     assert capsys.readouterr().err.startswith("error: CUDA targets need CuPy; install")

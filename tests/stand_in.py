@@ -1,0 +1,111 @@
+"""Stand-ins for CuPy and the driver, so that the runtime's own logic is tested with no GPU.
+
+Device memory is host memory, and a kernel does nothing but get recorded.
+"""
+
+import ctypes
+import gc
+import re
+import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock, Mock
+
+import numpy as np
+import pytest
+
+from opfuse.runtime import arrays, borrowing, constants, lasting, launcher, tensor_maps, toolkit
+from opfuse.runtime.nvrtc import Binary
+
+_CACHES = (toolkit.load_cupy, toolkit.gpu, arrays.cupy_framework, launcher.prepare, tensor_maps.encode)
+
+
+class DeviceArray:
+    device = SimpleNamespace(id=0)
+
+    def __init__(self, host):
+        self._host = host
+        self.data = SimpleNamespace(ptr=host.ctypes.data, device_id=0, mem=SimpleNamespace(size=host.nbytes))
+
+    def __getattr__(self, name):
+        return getattr(self._host, name)
+
+    def __getitem__(self, where):
+        return DeviceArray(self._host[where])
+
+    def reshape(self, shape):
+        return DeviceArray(self._host.reshape(shape))
+
+    def get(self):
+        return self._host.copy()
+
+
+class StandIn:
+    """`cupy` and `driver` are mocks. `launches` holds the words of each launch's parameters."""
+
+    def __init__(self, bindings):
+        self.launches, self.descriptions = [], []
+        self.cupy, self.driver = self._cupy(), self._driver(bindings)
+
+    def place(self, host):
+        return DeviceArray(host)
+
+    def _cupy(self):
+        def allocate(size):
+            memory = np.empty(size, np.uint8)
+            return Mock(ptr=memory.ctypes.data, memory=memory)
+
+        cupy = MagicMock(ndarray=DeviceArray, asarray=DeviceArray, empty=lambda *given: DeviceArray(np.zeros(*given)))
+        cupy.from_dlpack = lambda lender: DeviceArray(np.from_dlpack(lender))
+        cupy.cuda.alloc, cupy.cuda.get_elapsed_time = allocate, lambda *_: 1.0
+        cupy.cuda.get_current_stream().ptr = 0
+        cupy.cuda.Stream().__enter__().ptr = 16
+        card = {"name": b"A stand-in", "major": 9, "minor": 0, "multiProcessorCount": 132}
+        cupy.cuda.runtime.configure_mock(getDevice=int, getDeviceProperties=lambda _: card)
+        cupy.cuda.runtime.memcpyAsync = lambda target, source, size, *_: ctypes.memmove(target, source, size)
+        return cupy
+
+    def _driver(self, bindings):
+        def launch(config, function, parameters, extra):
+            words = ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, int(function))
+            self.launches.append(np.frombuffer(words, np.int64).tolist())
+            return (0,)
+
+        calls = [
+            name for name in dir(bindings) if re.match("cu(Event|Func|Graph|Launch|Mem|Module|Stream|Thread)", name)
+        ]
+        driver = SimpleNamespace(**{name: Mock(return_value=(0, 0, 0)) for name in calls})
+        driver.cuMemAlloc.side_effect = lambda _: (0, driver.cuMemAlloc.call_count << 32)
+        # A cubin, its module and its function are all just the size of the parameters.
+        driver.cuModuleLoadData = driver.cuModuleGetFunction = lambda size, *_: (0, size)
+        driver.cuLaunchKernelEx.side_effect = launch
+        return driver
+
+    def cuTensorMapEncodeTiled(self, description, kind, rank, address, *arrays_and_modes):
+        self.descriptions.append((description.value, *map(list, arrays_and_modes[:3])))
+        ctypes.c_void_p.from_address(description.value).value = address.value
+        return 0
+
+
+def _clear_caches():
+    for each in _CACHES:
+        each.cache_clear()
+
+
+@pytest.fixture
+def stand_in(monkeypatch, tmp_path):
+    bindings = pytest.importorskip("cuda.bindings.driver", reason="needs the cuda12 or cuda13 extra")
+    machine = StandIn(bindings)
+    monkeypatch.setitem(sys.modules, "cupy", machine.cupy)
+    for name, call in vars(machine.driver).items():
+        monkeypatch.setattr(bindings, name, call)
+    monkeypatch.setattr(tensor_maps, "driver_library", lambda: machine)
+    monkeypatch.setattr(launcher, "compile_variants", lambda each, _: {v: Binary(v.param_bytes, "") for v in each})
+    monkeypatch.setattr(launcher, "_functions", {})
+    monkeypatch.setattr(lasting, "_areas", {})
+    monkeypatch.setenv("OPFUSE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(borrowing, "_in_use", [])
+    monkeypatch.setattr(constants, "_retired", [])
+    _clear_caches()
+    yield machine
+    gc.collect()  # no graph of a stand-in's may reach the real driver
+    _clear_caches()
