@@ -51,6 +51,7 @@ CASES = {
         lambda x: (x.floor(), x.ceil(), x.trunc(), x.sign(), x.isnan(), x.isinf(), x.nan_to_num(), x.bool()),
         SPECIAL,
     ),
+    "roots": (lambda x: (x**0.5, x**-0.5), SPECIAL),
     "selects": (
         lambda x: (x.masked_fill(x > 0, -math.inf), x.where(x > 0, 2), x.tril(), x.triu(1), x.maximum(x[0])),
         X,
@@ -76,6 +77,7 @@ CASES = {
             torch.zeros_like(x),
             x + torch.arange(len(x), 0, -1, device=x.device)[:, None],
             torch.arange(0.5, 2, 0.25, device=x.device),
+            torch.arange(-1.5, 6, 2.5, dtype=torch.int32, device=x.device),
             x[0, :2] * x.new_tensor([1, 2]),
         ),
         X,
@@ -91,6 +93,11 @@ CASES = {
         lambda x, i: (x.gather(1, i), x.index_select(1, i[0]), F.embedding(i, x), x.take_along_dim(i[:1], 1)),
         X,
         integers(0, 5, 3, 4),
+    ),
+    "gathers of rank 0": (
+        lambda x, i: (x[0].gather(0, i), x[0].gather(0, i[0]), x.gather(0, i[1] + 2), x[None].gather(1, i[:0])),
+        floats(3),
+        given(0, 0),
     ),
     "puts": (
         lambda x, i: (
@@ -135,7 +142,9 @@ CASES = {
             (x > 0).sum(0),
             (x > 1).any(1),
             (x > -1).all(2),
+            (x > 0).any(()),
             x.var(1),
+            x.var(correction=x.shape[0]),
             x.std(correction=0),
             x.logsumexp(0),
         ),
@@ -153,6 +162,7 @@ CASES = {
         CUBE,
         floats(6),
     ),
+    "batch norm": (lambda x, w: (F.batch_norm(x, w, w * w, -w, w), F.instance_norm(x)), CUBE, floats(5)),
     "scans": (
         lambda x, n: (x.cumsum(0), x.cumprod(-1), n.cumsum(0), (x > 0).cumsum(1)),
         X,
@@ -223,3 +233,18 @@ def test_a_scalar_that_f16_cannot_hold_is_not_rounded_to_it(compiler):
     x = torch.tensor([0.25], dtype=torch.float16, device=compiler.device)
     for result, wanted in zip(compiler(function)(x), function(x), strict=True):
         torch.testing.assert_close(result, wanted, rtol=1e-3, atol=0)
+
+
+def test_a_step_that_f16_cannot_hold_is_not_rounded_to_it(compiler):
+    def function(x):
+        return x.mean(), x.var(), x / x.float().sum()
+
+    x = torch.tensor([100.0, 300] * 500, dtype=torch.float16, device=compiler.device)
+    for result, wanted in zip(compiler(function)(x), function(x.float()), strict=True):
+        torch.testing.assert_close(result, wanted.half(), rtol=1e-3, atol=0)
+
+
+def test_attention_in_f16_with_a_tensor_for_its_scale_is_one_kernel(compiler):
+    q, scale = Q().half().to(compiler.device), torch.tensor(0.25, device=compiler.device)
+    compiler(lambda q, scale: (q @ q.mT * scale).softmax(-1) @ q)(q, scale)
+    assert compiler.kernels()["attention"] == 1

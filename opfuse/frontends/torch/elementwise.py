@@ -1,6 +1,7 @@
 """ATen's elementwise ops. torch promotes their operands, and opf does not."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,31 +10,45 @@ import torch
 from torch.fx.node import map_arg
 from xdsl.ir import SSAValue
 
+from opfuse.dialects import opf
 from opfuse.dialects.sizes import Size
+from opfuse.dialects.values import element, rank
 from opfuse.frontends.torch.nodes import element_for, example
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.builder import Operand, Unsupported, for_element
-from opfuse.support.elements import F32, F64, I1, Kind
+from opfuse.support.elements import F16, F32, F64, I1, Element, Kind
 
-_SAME = ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "erfc", "sin", "cos", "sigmoid", "relu", "silu")
-_RENAMED = {"maximum": "max", "minimum": "min", "fmod": "rem", "mul": "mul"}
+_UNARY = ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "erfc", "sin", "cos", "sigmoid", "relu", "silu")
+_BINARY = {"maximum": "max", "minimum": "min", "fmod": "rem", "mul": "mul"}
+_ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}  # torch takes these powers so, which matters at -0 and -inf
 _SYMBOLIC = {torch.SymInt: 0, torch.SymFloat: 0.0}  # numbers that promote as they do
 
 
-def _survives_rounding(number: float, call: Call) -> bool:
+def _is_product(x: Operand) -> bool:
+    while isinstance(x, SSAValue) and isinstance(x.owner, opf.ViewOp):
+        x = x.owner.operands[0]
+    return isinstance(x, SSAValue) and isinstance(x.owner, opf.MatmulOp)
+
+
+def _may_round(x: Operand, of: Element, operands: Sequence[Operand]) -> bool:
+    """Whether a 16-bit op may round x, one of its operands. torch keeps a scalar in f32."""
+    if isinstance(x, SSAValue):
+        may_overflow = of is F16 and rank(x) == 0 and element(x) not in (F16, I1)
+        return not may_overflow or any(map(_is_product, operands))  # casts around its scale would hide an attention
+    if isinstance(x, Size):
+        return False
     with np.errstate(over="ignore"):
-        rounded = float(np.array(number).astype(call.element.dtype))
-    return math.isnan(number) or math.isclose(rounded, number, rel_tol=call.element.tolerance / 4)
+        rounded = float(np.array(x).astype(of.dtype))
+    return math.isnan(x) or math.isclose(rounded, x, rel_tol=of.tolerance / 4)
 
 
-def arithmetic(name: str, call: Call, *operands: Operand) -> SSAValue:
-    """torch keeps a 16-bit op's scalar in f32. Here it is rounded like any operand, unless that would ruin it."""
+def arithmetic(name: str, call: Call, *operands: Operand, result: Element | None = None) -> SSAValue:
+    """Computes in the element of the result, or in f32 if a scalar needs that."""
     if any(isinstance(each, complex) for each in operands):
         raise Unsupported("opfuse has no complex numbers")
-    of, scalars = call.element, [each for each in operands if not isinstance(each, SSAValue)]
-    if of.is_half and not all(not isinstance(each, Size) and _survives_rounding(each, call) for each in scalars):
-        of = F32
-    return call.promoted(call.ops(for_element(name, of), *(call.ops.tensor(each, of) for each in operands)))
+    ops, result = call.ops, result or call.element
+    of = F32 if result.is_half and not all(_may_round(each, result, operands) for each in operands) else result
+    return ops.tensor(ops(for_element(name, of), *(ops.tensor(each, of) for each in operands)), result)
 
 
 def _logical(name: str, call: Call, *operands: Operand) -> SSAValue:
@@ -48,7 +63,7 @@ def _compare(predicate: str, call: Call, a: Operand, b: Operand) -> SSAValue:
     return call.ops.compare(call.ops.tensor(a, of), predicate, call.ops.tensor(b, of))
 
 
-for _name, _own in ({name: name for name in _SAME} | _RENAMED).items():
+for _name, _own in ({name: name for name in _UNARY} | _BINARY).items():
     translates(_name)(partial(arithmetic, _own))
 for _name in ("and", "or", "xor", "not"):
     translates(f"bitwise_{_name}")(partial(arithmetic, _name))
@@ -60,7 +75,8 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 def scaled(call: Call, x: Operand, factor: Any) -> Operand:
     if factor == 1:
         return x
-    return arithmetic("mul", call, x, factor) if isinstance(x, SSAValue) else x * factor
+    are_numbers = isinstance(x, int | float) and isinstance(factor, int | float)
+    return x * factor if are_numbers else arithmetic("mul", call, x, factor)
 
 
 @translates("add")
@@ -106,6 +122,8 @@ def _remainder(call: Call, a: Operand, b: Operand) -> SSAValue:
 
 @translates("pow")
 def _pow(call: Call, base: Operand, exponent: Operand) -> SSAValue:
+    if isinstance(exponent, float) and exponent in _ROOTS:
+        return arithmetic(_ROOTS[exponent], call, base)
     scalars = [each for each in (base, exponent) if isinstance(each, int | float)]
     if not call.element.is_half or all(float(call.element.dtype.type(each)) == each for each in scalars):
         return arithmetic("pow", call, base, exponent)

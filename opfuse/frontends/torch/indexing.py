@@ -1,4 +1,4 @@
-"""ATen's gathers and scatters. An index out of range reads 0 and writes nothing, where torch would raise."""
+"""ATen's gathers and scatters. Indices are not checked, and those of several axes become one position."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,9 @@ def _cut_to(call: Call, x: SSAValue, shape: Shape, wanted: Shape, but: int | Non
 
 @translates("gather")
 def _gather(call: Call, x: SSAValue, dim: int, index: SSAValue, sparse_grad: bool = False) -> SSAValue:
-    x = _cut_to(call, x, call.shape_of(0), call.shape, but=dim % max(rank(x), 1))
+    if rank(x) != rank(index) or not rank(x):  # torch takes rank 0 for rank 1, and an empty index of any rank
+        return call.ops("take", call.ops.reshape(x, [count(call.shape_of(0))]), index, axis=0)
+    x = _cut_to(call, x, call.shape_of(0), call.shape, but=dim % rank(x))
     return call.ops("take_along", x, index, axis=dim)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from opfuse.dialects.sizes import Dim, count, maximum
-from opfuse.dialects.values import rank, static_shape, tensor_type
+from opfuse.dialects.sizes import Dim, Size, count, maximum
+from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.frontends.torch.elementwise import arithmetic, scaled
 from opfuse.frontends.torch.movement import sliced
 from opfuse.frontends.torch.table import Call, translates
@@ -19,12 +19,9 @@ Axes = Sequence[int] | int | None
 _HEADS_FIRST = [0, 2, 1, 3]
 
 
-@translates("mm", "bmm", "mv", "dot")
+@translates("mm", "bmm", "mv", "dot", "_int_mm")
 def _product(call: Call, a: SSAValue, b: SSAValue, out_dtype: Any = None) -> SSAValue:
     return call.ops("matmul", a, b, type=call.type)
-
-
-translates("_int_mm")(_product)
 
 
 @translates("addmm.default", "baddbmm.default")
@@ -39,38 +36,49 @@ def _axes(x: SSAValue, dim: Axes) -> list[int]:
     return sorted(axis % rank(x) for axis in axes) if rank(x) else []
 
 
-def _reduce(kind: str, call: Call, x: SSAValue, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> SSAValue:
-    x = call.promoted(x)
+def _folded(kind: str, call: Call, x: SSAValue, dim: Axes, keepdim: bool) -> SSAValue:
+    """In x's own element."""
     return call.ops("reduce", x, kind=kind, axes=_axes(x, dim), keepdims=keepdim) if rank(x) else x
 
 
-for _kind, _names in {
-    "sum": ("sum",),
-    "prod": ("prod",),
-    "max": ("amax", "max.default", "any"),
-    "min": ("amin", "min.default", "all"),
-}.items():
-    translates(*_names)(partial(_reduce, _kind))
+def _reduce(kind: str, call: Call, x: SSAValue, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> SSAValue:
+    return _folded(kind, call, call.promoted(x), dim, keepdim)
 
 
-def _length(call: Call, x: SSAValue, dim: Axes) -> Dim:
-    return count(tuple(call.shape_of(0)[axis] for axis in _axes(x, dim)))
+def _any_or_all(kind: str, call: Call, x: SSAValue, dim: Axes = None, keepdim: bool = False) -> SSAValue:
+    """To these alone, an empty list means no axis rather than every axis."""
+    return call.promoted(x) if dim == [] else _reduce(kind, call, x, dim, keepdim)
+
+
+translates("sum")(partial(_reduce, "sum"))
+translates("prod")(partial(_reduce, "prod"))
+translates("any")(partial(_any_or_all, "max"))
+translates("all")(partial(_any_or_all, "min"))
+
+
+def _average(call: Call, x: SSAValue, dim: Axes, keepdim: bool, correction: Dim = 0) -> SSAValue:
+    """In x's own element. x has the shape of the op's first operand."""
+    length = count(tuple(call.shape_of(0)[axis] for axis in _axes(x, dim)))
+    divisor = length if correction == 0 else maximum(length - correction, 0)
+    return arithmetic("div", call, _folded("sum", call, x, dim, keepdim), divisor, result=element(x))
 
 
 @translates("mean")
 def _mean(call: Call, x: SSAValue, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> SSAValue:
-    return arithmetic("div", call, _reduce("sum", call, x, dim, keepdim), _length(call, x, dim))
+    return call.promoted(_average(call, call.ops.tensor(x, call.roomy_element), dim, keepdim))
 
 
 @translates("var_mean.correction")
 def _var_mean(call: Call, x: SSAValue, dim: Axes = None, correction: Any = None, keepdim: bool = False) -> Any:
-    mean, correction = _mean(call, x, dim, keepdim=True), 1 if correction is None else correction
-    if correction != int(correction):
+    if isinstance(correction, float) and correction.is_integer():
+        correction = int(correction)
+    if not isinstance(correction, int | Size | None):
         raise Unsupported("its correction is not whole")
-    centred = call.ops("sub", x, mean)
-    squares = _reduce("sum", call, call.ops("mul", centred, centred), dim, keepdim)
-    variance = arithmetic("div", call, squares, maximum(_length(call, x, dim) - int(correction), 0))
-    return variance, call.ops.reshape(mean, call.shape)
+    ops, x = call.ops, call.ops.tensor(x, call.roomy_element)
+    mean = _average(call, x, dim, keepdim=True)
+    centred = ops("sub", x, mean)
+    variance = _average(call, ops("mul", centred, centred), dim, keepdim, 1 if correction is None else correction)
+    return call.promoted(variance), call.promoted(ops.reshape(mean, call.shape))
 
 
 translates("var.correction")(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
@@ -90,6 +98,7 @@ def _extreme(kind: str, call: Call, x: SSAValue, dim: int, keepdim: bool = False
 
 
 for _kind in ("max", "min"):
+    translates(f"a{_kind}", f"{_kind}.default")(partial(_reduce, _kind))
     translates(f"arg{_kind}")(partial(_position, _kind))
     translates(f"{_kind}.dim")(partial(_extreme, _kind))
 
@@ -119,18 +128,16 @@ def _layer_norm(
     call: Call, x: SSAValue, shape: Sequence[Dim], weight: SSAValue | None, bias: SSAValue | None, eps: float
 ) -> list[SSAValue]:
     ops, row = call.ops, [count(call.shape[-len(shape) :])]
+
+    def reshaped(x: SSAValue, sizes: Sequence[Dim]) -> SSAValue:
+        return x if len(shape) == 1 else ops.reshape(x, sizes)
+
     parameters = [
-        ops.filled(row, default, call.element)
-        if given is None
-        else ops.reshape(given, row)
-        if len(shape) > 1
-        else given
+        ops.filled(row, default, call.element) if given is None else reshaped(given, row)
         for given, default in ((weight, 1), (bias, 0))
     ]
-    if len(shape) == 1:
-        return [ops("layer_norm", x, *parameters, eps=eps)]
-    rows = ops.reshape(x, [*call.shape[: -len(shape)], *row])
-    return [ops.reshape(ops("layer_norm", rows, *parameters, eps=eps), call.shape)]
+    rows = reshaped(x, [*call.shape[: -len(shape)], *row])
+    return [reshaped(ops("layer_norm", rows, *parameters, eps=eps), call.shape)]
 
 
 def _scan(name: str, call: Call, x: SSAValue, dim: int, dtype: Any = None) -> SSAValue:

@@ -97,6 +97,8 @@ def _empty(call: Call, *_: Any, **__: Any) -> SSAValue:
 @translates("arange.start_step")
 def _arange(call: Call, start: Operand, _: Operand, step: Operand = 1, **__: Any) -> SSAValue:
     ops = call.ops
+    if call.element.kind is not Kind.FLOAT:  # torch truncates these, and not the terms
+        start, step = (int(each) if isinstance(each, float) else each for each in (start, step))
     if (start, step) == (0, 1) and not call.element.is_half:
         return ops.iota(call.shape, of=call.element)
     is_whole = call.element.kind is not Kind.FLOAT and all(isinstance(each, int | Size) for each in (start, step))

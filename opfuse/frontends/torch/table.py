@@ -15,13 +15,20 @@ from opfuse.dialects.sizes import Dim, Shape
 from opfuse.dialects.values import tensor_type
 from opfuse.frontends.torch.nodes import element_for, example
 from opfuse.passes.builder import Builder, Operand
-from opfuse.support.elements import Element
+from opfuse.support.elements import F16, F32, Element
 
 Translator = Callable[..., Any]
 _Translator = TypeVar("_Translator", bound=Translator)
 
 TRANSLATORS: dict[str, Translator] = {}  # by names such as "sum", or "max.dim" for one overload
-_MORE_DECOMPOSITIONS = ("leaky_relu", "hardtanh", "native_group_norm", "_native_batch_norm_legit_no_training", "repeat")
+_MORE_DECOMPOSITIONS = (
+    "leaky_relu",
+    "hardtanh",
+    "repeat",
+    "native_group_norm",
+    "_native_batch_norm_legit_no_training",
+    "_native_batch_norm_legit",  # the one above becomes this, which may not be left in a functional graph
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,11 @@ class Call:
     @property
     def element(self) -> Element:
         return element_for(self.result.dtype)
+
+    @property
+    def roomy_element(self) -> Element:
+        """For a step on the way to the result, which may overflow f16 although the result does not."""
+        return F32 if self.element is F16 else self.element
 
     @property
     def shape(self) -> Shape:
