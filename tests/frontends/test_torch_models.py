@@ -158,9 +158,24 @@ def test_from_torch_donates_a_buffer_that_the_model_updates():
     assert [program(torch.ones(2), **weights)[-1].tolist() for _ in range(2)] == [[10, 10], [20, 20]]
 
 
+def test_from_torch_warns_of_an_update_that_is_not_in_place():
+    with pytest.warns(UserWarning, match="cannot update 'y' in place: copy result 1 into it"):
+        module, _ = opfuse.from_torch(lambda x, y: y.copy_(x.add_(1)).sum(), [torch.ones(2), torch.ones(2)])
+    assert opfuse.compile(module, target="cpu")(torch.ones(2), torch.ones(2))[1].tolist() == [2, 2]
+
+
+def test_from_torch_keeps_parameters_apart_that_have_the_same_example():
+    x = torch.ones(1)
+    module, _ = opfuse.from_torch(lambda a, b, c: a + 10 * b + 100 * c, [x, x], {"c": x})
+    assert opfuse.compile(module, target="cpu")(x, 2 * x, 3 * x).item() == 321
+
+
 @pytest.mark.parametrize(
     "function, message",
-    [(lambda x: x.atan(), r"cannot compile aten\.atan"), (lambda x: x @ x[:1], "torch.export cannot trace the model")],
+    [
+        (lambda x: x.atan(), r"^error: opfuse cannot compile aten\.atan"),
+        (lambda x: x @ x[:1], "torch.export cannot trace the model"),
+    ],
 )
 def test_from_torch_says_what_it_cannot_do(function, message):
     with pytest.raises(opfuse.OpfuseError, match=message):

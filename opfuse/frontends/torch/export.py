@@ -2,13 +2,14 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only
 
 from opfuse.frontends.torch.nodes import example, name_of, place_of, tensors_of
 from opfuse.frontends.torch.table import decompositions
@@ -53,7 +54,9 @@ def export(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
     try:
         with torch.no_grad():
-            exported = torch.export.export(_TensorsOnly(model), args, dict(kwargs), strict=False)
+            # Given one tensor for two parameters, torch.export would read both from the same argument.
+            copies = tree_map_only(torch.Tensor, torch.clone, (args, dict(kwargs)))
+            exported = torch.export.export(_TensorsOnly(model), *copies, strict=False)
             exported = exported.run_decompositions(dict(decompositions(for_export=True)))
     except Exception as error:  # the model's own code runs here
         reason = str(error).strip().partition("\n")[0]
@@ -89,4 +92,7 @@ def export(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
         raise OpfuseError(
             f"opfuse cannot compile {name_of(node) or names.get(node)}{str(error) and f': {error}'}", place_of(node)
         ) from None
-    return translation.finish(results, updates, names)[0], weights
+    module, donated = translation.finish(results, updates, names)
+    for number, node in enumerate((node for node in updates if node not in donated), len(donated)):
+        warnings.warn(f"opfuse cannot update '{names[node]}' in place: copy result {number} into it", stacklevel=3)
+    return module, weights

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from opfuse.support.errors import Location
 
 _ELEMENTS = {getattr(torch, of.dtype_name): of for of in ELEMENTS}
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
+_OWN_FOLDER = str(Path(__file__).parent)
 _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor")
 
 
@@ -64,5 +66,6 @@ def is_collective(node: Node) -> bool:
 def place_of(node: Node) -> Location | None:
     """The innermost line of the model that made it."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith((_OWN_FOLDER, "<eval_with_key>"))]
     outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])] or frames
     return Location(outside[-1][0], int(outside[-1][1]), 1) if outside else None
