@@ -10,7 +10,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
 
-from opfuse.dialects.locations import error_at, name_of
+from opfuse.dialects.locations import error_at, location, name_of
 from opfuse.dialects.values import static_shape
 from opfuse.passes.builder import Builder, Unsupported
 from opfuse.passes.cleanup import Dce
@@ -36,6 +36,7 @@ class ImportStablehlo(ModulePass):
                 _call_decomposition(each)
             elif each.parent_op() is op and is_foreign(each):
                 Rewriter.erase_op(each)
+        _place_callees_at_their_calls(op)
         verify(op)
         Inline().apply(ctx, op)  # first, since a reduction's start or a sort's iota may come from the caller
         op.attributes = {name: held for name, held in op.attributes.items() if not name.startswith("mhlo.")}
@@ -54,6 +55,21 @@ def _call_decomposition(composite: Operation) -> None:
     call = func.CallOp(callee, composite.operands, composite.result_types)
     call.location = composite.location
     Rewriter.replace_op(composite, call)
+
+
+def _place_callees_at_their_calls(module: ModuleOp) -> None:
+    """The ops of jax.numpy's own functions have no place in Python, only in the text. JAX prints callers first."""
+    text = location(module)
+
+    def is_in_text(op: Operation) -> bool:
+        place = location(op)
+        return place is None or (text is not None and place.file == text.file)
+
+    uncalled = {function.sym_name.data: function for function in functions(module)}
+    for call in module.walk():
+        if isinstance(call, func.CallOp) and not is_in_text(call) and call.callee.string_value() in uncalled:
+            for each in filter(is_in_text, uncalled.pop(call.callee.string_value()).walk()):
+                each.location = call.location
 
 
 def _translate(op: Operation) -> None:

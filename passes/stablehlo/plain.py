@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from opfuse.dialects.values import element, rank, tensor_type
 from opfuse.passes.builder import Unsupported, for_element
 from opfuse.passes.stablehlo.table import Source, shape, translates
-from opfuse.support.elements import Kind
+from opfuse.support.elements import I32, Kind
 
 ELEMENTWISE = {
     **{name: name for name in ("abs", "add", "and", "log", "not", "or", "rsqrt", "select", "sqrt", "tanh", "xor")},
@@ -114,6 +114,7 @@ def _pad(source: Source, x: SSAValue, fill: SSAValue) -> SSAValue:
 def _dot(source: Source, a: SSAValue, b: SSAValue) -> SSAValue:
     numbers, factors = source("dot_dimension_numbers"), []
     of = element(a) if element(a) is element(b) and element(a).kind is source.element.kind else source.element
+    of = I32 if of.kind is Kind.BOOL else of  # it counts the pairs that are both true
     for side, x in (("lhs", a), ("rhs", b)):
         batch, summed = (numbers.get(f"{side}_{kind}_dimensions", []) for kind in ("batching", "contracting"))
         free = [axis for axis in range(rank(x)) if axis not in batch + summed]
@@ -122,7 +123,7 @@ def _dot(source: Source, a: SSAValue, b: SSAValue) -> SSAValue:
         sizes = [math.prod(shape(x)[axis] for axis in group) for group in groups]
         x = source.ops.transposed(source.ops.tensor(x, of), [axis for group in groups for axis in group])
         factors.append(source.reshaped(x, sizes))
-    wider = source.element if source.element.size > of.size and of.kind is not Kind.BOOL else of
+    wider = source.element if source.element.size > of.size else of
     product = source.ops("matmul", *factors, type=tensor_type([*shape(factors[0])[:-1], shape(factors[1])[-1]], wider))
     return source.reshaped(source.ops.tensor(product, source.element), source.shape)
 

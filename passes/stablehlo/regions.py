@@ -56,13 +56,13 @@ def _is_iota(x: SSAValue, axis: int) -> bool:
 
 
 def _position(source: Source, x: SSAValue, positions: SSAValue) -> tuple[SSAValue, SSAValue]:
-    (axis,), ops = source("dimensions"), source.ops
+    axes, ops = source("dimensions"), source.ops
     for kind, beats in (("max", "GT"), ("min", "LT")):
         wins = f"or({beats}($0, $2), NE($0, $0))"
         wanted = [f"select({wins}, $0, $2)", f"select(or({wins}, and(EQ($0, $2), LT($1, $3))), $1, $3)"]
-        if formulas(source) == wanted and _is_iota(positions, axis):
-            found = ops("reduce", x, kind=f"arg{kind}", axes=[axis], type=source.op.result_types[1])
-            return ops("reduce", x, kind=kind, axes=[axis]), found
+        if formulas(source) == wanted and len(axes) == 1 and _is_iota(positions, axes[0]):
+            found = ops("reduce", x, kind=f"arg{kind}", axes=axes, type=source.op.result_types[1])
+            return ops("reduce", x, kind=kind, axes=axes), found
     raise Unsupported("it reduces two tensors, and is not an argmax or an argmin")
 
 
@@ -77,7 +77,7 @@ def _reduce(source: Source, x: SSAValue, *others: SSAValue) -> SSAValue | tuple[
 @translates("reduce_window")
 def _reduce_window(source: Source, x: SSAValue, *others: SSAValue) -> SSAValue:
     """JAX's cumsum is a window as long as the axis, which would take quadratic time as it stands."""
-    name, (start,), ones = _combiner(source), others, [1] * rank(x)
+    name, start, ones = _combiner(source), others[0], [1] * rank(x)
     window, strides, padding = source("window_dimensions"), source("window_strides", ones), source("padding")
     lows, highs = (padding[::2], padding[1::2]) if padding else ([0] * rank(x), [0] * rank(x))
     if source("base_dilations", ones) != ones or source("window_dilations", ones) != ones:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import DenseArrayBase, DenseIntOrFPElementsAttr, UnregisteredAttr
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from opfuse.dialects.base import from_attribute
 from opfuse.dialects.values import element, static_shape
@@ -53,10 +53,6 @@ class Source:
 
     def __call__(self, name: str, default: Any = None) -> Any:
         return attribute(self.op, name, default)
-
-    @property
-    def type(self) -> Attribute:
-        return self.op.result_types[0]
 
     @property
     def shape(self) -> list[int]:

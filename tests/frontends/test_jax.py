@@ -162,6 +162,7 @@ OTHERS = {
     "einsum": (lambda a, b: jnp.einsum("abcd,dbef->feca", a, b), "2x3x4x5xf32", "5x3x2x6xf32"),
     "outer and inner": (lambda a, b: (jnp.einsum("i,j->ij", a, b), a @ b), "5xf32", "5xf32"),
     "wider product": (lambda a: jnp.dot(a, a.T, preferred_element_type=jnp.int32), "4x32xi8"),
+    "product of booleans": (lambda a: a @ a.T, np.array([[1, 1], [0, 1], [0, 0]], bool)),
     "an unused argument": (lambda a, b: -b, "2xf32", "3xf32"),
 }
 
@@ -193,6 +194,8 @@ def test_pretty_form_is_told_how_to_print_the_generic_one():
     [
         (lambda x: x.astype(jnp.uint8), "'stablehlo.convert' is not supported: .*ui8"),
         (lambda x: jnp.arctan2(x, x), "'stablehlo.atan2' is not supported"),
+        (lambda x: jnp.round(x), "'stablehlo.round_nearest_even' is not supported"),
+        (lambda x: x // x, "'stablehlo.round_nearest_afz' is not supported"),
         (lambda x: lax.cummax(x), "'stablehlo.reduce_window' is not supported: it is not a cumsum"),
         (lambda x: x.at[x.astype(int)].add(x), "'stablehlo.scatter' is not supported: it combines"),
         (lambda x: lax.sort((x, -x), num_keys=2), "'stablehlo.sort' is not supported"),
