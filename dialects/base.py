@@ -1,5 +1,6 @@
 """What all of opfuse's ops share: one syntax, plain-Python attributes, and checks with readable errors."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, Self
@@ -18,7 +19,7 @@ from xdsl.dialects.builtin import (
     UnitAttr,
 )
 from xdsl.ir import Attribute, Region, SSAValue
-from xdsl.irdl import BaseAttr, IRDLOperation, OptionalDef, VariadicDef, traits_def
+from xdsl.irdl import BaseAttr, IRDLOperation, OptionalDef, RangeLengthConstraint, RangeOf, VariadicDef, traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import Pure
@@ -142,11 +143,19 @@ class Signature(NamedTuple):
     results: Slots
     attributes: dict[str, type]
     required: tuple[str, ...]
+    regions: int
 
 
 def _class_of(constraint: Any) -> type:
-    inner = getattr(constraint, "constr", constraint)  # operands wrap theirs in a range constraint
-    return inner.attr if isinstance(inner, BaseAttr) else Attribute
+    """An operand's or a result's constraint is inside a range, and a single one's range is inside a length."""
+    match constraint:
+        case RangeLengthConstraint():
+            return _class_of(constraint.constraint)
+        case RangeOf():
+            return _class_of(constraint.constr)
+        case BaseAttr():
+            return constraint.attr
+    return Attribute
 
 
 @cache
@@ -157,6 +166,7 @@ def signature(op_class: type[IRDLOperation]) -> Signature:
         Slots.of(definition.results),
         {name: _class_of(held.constr) for name, held in definition.properties.items()},
         tuple(name for name, held in definition.properties.items() if not isinstance(held, OptionalDef)),
+        len(definition.regions),
     )
 
 
@@ -165,11 +175,7 @@ class Op(IRDLOperation, HasShapeRule):
 
     @classmethod
     def create(
-        cls,
-        *,
-        properties: Mapping[str, Attribute] = {},
-        attributes: Mapping[str, Attribute] = {},
-        **rest: Any,
+        cls, *, properties: Mapping[str, Attribute] = {}, attributes: Mapping[str, Attribute] = {}, **rest: Any
     ) -> Self:
         if not properties and not attributes:
             return super().create(**rest)
@@ -234,6 +240,8 @@ class Op(IRDLOperation, HasShapeRule):
     def check(self) -> None:
         """Verifies this op alone. xDSL's own checks repeat some of this, in harder words."""
         self.check_operands()
+        if len(self.regions) != (wanted_regions := signature(type(self)).regions):
+            raise VerifyException(f"expected {counted(wanted_regions, 'region')}, got {len(self.regions)}")
         signature(type(self)).results.check(self.results, "result")
         for result, wanted in zip(self.results, self.result_elements(), strict=False):
             if element(result) is not wanted:
@@ -314,7 +322,7 @@ class Statement(Op):
 def normalize_axes(axes: Sequence[object], rank: int) -> list[int]:
     normal = []
     for axis in axes:
-        if not isinstance(axis, int) or not -rank <= axis < rank:
+        if type(axis) is not int or not -rank <= axis < rank:
             choices = f"an axis from {-rank} to {rank - 1}" if rank else "no axis for a tensor of rank 0"
             raise VerifyException(f"expected {choices}, got {axis}")
         normal.append(axis % rank)
@@ -342,6 +350,12 @@ def expect_rank(value: SSAValue, wanted: int, subject: str) -> None:
 def expect_least_rank(value: SSAValue, least: int, subject: str) -> None:
     if rank(value) < least:
         raise VerifyException(f"expected {subject} to have rank {least} or more, got {value.type}")
+
+
+def expect_positive(op: Op, name: str) -> None:
+    """The attribute may also be left out."""
+    if not 0 < op.option(name, 1) < math.inf:
+        raise VerifyException(f"expected '{name}' to be positive and finite, got {op.option(name)}")
 
 
 def common_element(values: Sequence[SSAValue], kind: Kind = Kind.ANY) -> Element:

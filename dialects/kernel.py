@@ -3,6 +3,7 @@
 Nothing here knows of CUDA.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -27,7 +28,7 @@ from opfuse.dialects.base import Op, common_element, expect_rank, normalize_axes
 from opfuse.dialects.locations import Origin, origins
 from opfuse.dialects.opf.attention import LAYOUTS, Attention
 from opfuse.dialects.opf.elementwise import ElementwiseOp
-from opfuse.dialects.opf.layers import accumulated_element, product_shape
+from opfuse.dialects.opf.layers import SEARCHES, accumulated_element, expect_searchable, product_shape
 from opfuse.dialects.opf.scans import Ranking, Sampling
 from opfuse.dialects.region import (
     ConvertOp,
@@ -93,12 +94,23 @@ class RegionKernel(Op):
             return None
         return next(value for value, argument in self.inputs() if argument is scatter.tensor)
 
+    def _sources(self) -> defaultdict[SSAValue, set[SSAValue]]:
+        """For each value of the region, the arguments and coordinates that it comes from, other than through a fold."""
+        sources = defaultdict[SSAValue, set[SSAValue]](set, {argument: {argument} for argument in self.block.args})
+        for op in self.block.ops:
+            if isinstance(op, IndexOp):
+                sources[op.result] = {op.result}
+            elif not isinstance(op, FoldOp):
+                for result in op.results:
+                    sources[result] = {each for operand in op.operands for each in sources[operand]}
+        return sources
+
     def result_elements(self) -> Sequence[Element]:
         self._check_region()
         return [element(value) for value in self.yielded]
 
     def _check_region(self) -> None:
-        if len(self.regions) != 1 or len(self.regions[0].blocks) != 1:
+        if len(self.regions[0].blocks) != 1:
             raise VerifyException("expected a region of one block")
         if not isinstance(self.block.last_op, YieldOp) or not 0 < len(self.yielded) == len(self.results):
             raise VerifyException("expected the region to end in a kernel.yield with a value for each result")
@@ -163,19 +175,16 @@ class GemmOp(RegionKernel):
         """Whether every result has an element at the point, so that more work can follow."""
         return self.separate is None and not any(map(is_tensor, self.yielded))
 
+    def _head_sizes(self) -> list[int]:
+        return self.option("heads", [0] * self.own_arguments)
+
     def parts(self) -> list[Part]:
         products, arguments = self.block.args[: self.own_arguments], self.block.args[self.own_arguments :]
-        heads, pointwise = (
-            self.option("heads", [0] * len(products)),
-            [each for each in arguments if not is_tensor(each)],
-        )
+        heads, pointwise = self._head_sizes(), [each for each in arguments if not is_tensor(each)]
         if self.separate is None:
             return [Part(products, heads[0], pointwise, range(len(self.results)))]
-        sources: dict[SSAValue, set[SSAValue]] = {argument: {argument} for argument in self.block.args}
-        for op in self.block.ops:
-            for result in op.results:
-                sources[result] = {each for operand in op.operands for each in sources.get(operand, ())}
-        needs = [sources.get(value, set()) for value in self.yielded]
+        sources = self._sources()
+        needs = [sources[value] for value in self.yielded]
         if any(len(needed.intersection(products)) != 1 for needed in needs):
             raise VerifyException("expected each result to come from exactly one of the separate products")
         parts = []
@@ -191,16 +200,24 @@ class GemmOp(RegionKernel):
             raise VerifyException("expected the epilogue to take one product or two, then each input")
         common_element(products)
         accumulated_element(common_element(self.operands[: self.own_operands], Kind.NUMBER), products[0])
-        heads = self.option("heads", [0] * len(products))
-        if len(heads) != len(products) or not all(
-            isinstance(size, int) and size >= 0 and size % 2 == 0 for size in heads
-        ):
-            raise VerifyException("expected 'heads' to have an even size, or 0, for each product")
-        partners = [op for op in self.block.ops if isinstance(op, PartnerOp)]
-        if len(partners) > sum(map(bool, heads)) or (any(heads) and len(products) > 1 and self.separate is None):
-            raise VerifyException("expected each kernel.partner to have a product of its own, cut into heads")
+        self._check_heads()
         if self.separate is None:
             shapes.same(shapes[self.operands[self.own_arguments]], shapes[self.b], "the second right operand")
+
+    def _check_heads(self) -> None:
+        heads = self._head_sizes()
+        are_even = all(isinstance(size, int) and size >= 0 and size % 2 == 0 for size in heads)
+        if len(heads) != self.own_arguments or not are_even:
+            raise VerifyException("expected 'heads' to have an even size, or 0, for each product")
+        if any(heads) and self.own_arguments > 1 and self.separate is None:
+            raise VerifyException("expected several products to be separate, if any is cut into heads")
+        if partners := [op for op in self.block.ops if isinstance(op, PartnerOp)]:
+            sources = self._sources()
+            unpaired = {product for product, size in zip(self.block.args, heads, strict=False) if size}
+            for partner in partners:
+                if unpaired.isdisjoint(sources[partner.x]):
+                    raise VerifyException("expected each kernel.partner to have a product of its own, cut into heads")
+                unpaired -= sources[partner.x]
 
     def _domain_of(self, part: Part, shapes: Shapes) -> Shape:
         b = self.operand_for(part.products[0])
@@ -274,9 +291,22 @@ class ReduceOp(FreeDomainKernel):
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
         domain = super().result_shapes(shapes)[0]
         axes = normalize_axes(self.option("axes"), len(domain))
-        rows = tuple(1 if axis in axes else size for axis, size in enumerate(domain))
-        per_row = [rank(result) == len(rows) and self.is_per_row(result.index) for result in self.results]
-        return [rows if is_per_row else domain for is_per_row in per_row]
+        if any(isinstance(op, FoldOp) and op.option("kind") in SEARCHES for op in self.block.ops):
+            expect_searchable(shapes, domain, axes)
+        sources, found = self._sources(), []
+        for result, value in zip(self.results, self.yielded, strict=True):
+            is_per_row = rank(result) == len(domain) and self.is_per_row(result.index)
+            folded = set(axes) - self._varying_axes(sources[value], len(domain)) if is_per_row else set()
+            found.append(tuple(1 if axis in folded else size for axis, size in enumerate(domain)))
+        return found
+
+    def _varying_axes(self, sources: set[SSAValue], rank: int) -> set[int]:
+        axes = {each.owner.option("axis") for each in sources if isinstance(each.owner, IndexOp)}
+        for value, argument in self.inputs():
+            if argument in sources and not is_tensor(argument):
+                shape = static_shape(value)
+                axes.update(axis for axis, size in enumerate(shape, rank - len(shape)) if size != 1)
+        return axes
 
 
 @irdl_op_definition

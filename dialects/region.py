@@ -16,7 +16,7 @@ from xdsl.traits import IsTerminator
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import PureOp, Statement, common_element, expect_element, expect_kind
-from opfuse.dialects.opf.layers import REDUCTIONS
+from opfuse.dialects.opf.layers import REDUCTIONS, SEARCHES
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element, is_tensor, rank
@@ -84,7 +84,7 @@ class FoldOp(PointOp):
     kind = prop_def(StringAttr)
 
     def result_elements(self) -> Sequence[Element]:
-        return [I64 if self.choice("kind", REDUCTIONS).startswith("arg") else element(self.x)]
+        return [I64 if self.choice("kind", REDUCTIONS) in SEARCHES else element(self.x)]
 
 
 @irdl_op_definition

@@ -5,18 +5,10 @@ from typing import ClassVar
 
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr, StringAttr, TensorType
 from xdsl.ir import SSAValue
-from xdsl.irdl import (
-    irdl_op_definition,
-    operand_def,
-    opt_operand_def,
-    opt_prop_def,
-    opt_result_def,
-    result_def,
-)
+from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, opt_prop_def, opt_result_def, result_def
 from xdsl.utils.exceptions import VerifyException
 
-from opfuse.dialects.base import PureOp, common_element, expect_element, expect_kind, expect_rank
-from opfuse.dialects.opf.layers import expect_positive
+from opfuse.dialects.base import PureOp, common_element, expect_element, expect_kind, expect_positive, expect_rank
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.support.elements import F32, I32, Element, Kind

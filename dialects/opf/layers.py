@@ -12,6 +12,7 @@ from opfuse.dialects.base import (
     common_element,
     expect_kind,
     expect_least_rank,
+    expect_positive,
     expect_rank,
     normalize_axes,
 )
@@ -20,7 +21,8 @@ from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element, rank
 from opfuse.support.elements import I32, Element, Kind
 
-REDUCTIONS = ("sum", "prod", "max", "min", "argmax", "argmin")
+SEARCHES = ("argmax", "argmin")
+REDUCTIONS = ("sum", "prod", "max", "min", *SEARCHES)
 
 
 def product_shape(shapes: Shapes, a: SSAValue, b: SSAValue) -> Shape:
@@ -39,6 +41,12 @@ def accumulated_element(operand: Element, result: SSAValue) -> Element:
     if wanted is not operand and (wanted.kind is not operand.kind or wanted.size <= operand.size):
         raise VerifyException(f"expected a result with {operand} elements or wider ones, got {result.type}")
     return wanted
+
+
+def expect_searchable(shapes: Shapes, shape: Shape, axes: Sequence[int]) -> None:
+    if len(axes) != 1:
+        raise VerifyException(f"expected one axis for argmax or argmin, got {len(axes)}")
+    shapes.require(shape[axes[0]], "at least", 1, "the searched size")
 
 
 @irdl_op_definition
@@ -70,16 +78,14 @@ class ReduceOp(PureOp):
 
     def result_elements(self) -> Sequence[Element]:
         kind = self.choice("kind", REDUCTIONS)
-        if kind.startswith("arg"):
+        if kind in SEARCHES:
             return [expect_kind(self.result, Kind.INTEGER, "the result") if self.results else I32]
         return [expect_kind(self.x, Kind.NUMBER if kind in ("sum", "prod") else Kind.ANY, "'x'")]
 
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
         axes, shape = self.reduced_axes(), shapes[self.x]
-        if self.option("kind").startswith("arg"):
-            if len(axes) != 1:
-                raise VerifyException(f"expected one axis for {self.option('kind')}, got {len(axes)}")
-            shapes.require(shape[axes[0]], "at least", 1, "the searched size")
+        if self.option("kind") in SEARCHES:
+            expect_searchable(shapes, shape, axes)
         if self.keepdims is not None:
             return [tuple(1 if axis in axes else size for axis, size in enumerate(shape))]
         return [tuple(size for axis, size in enumerate(shape) if axis not in axes)]
@@ -158,8 +164,3 @@ class RopeOp(PureOp):
             expect_rank(self.frequencies, 1, "'frequencies'")
             shapes.require(shape[-1], "at least", 2 * shapes[self.frequencies][0], "the head size")
         return [shape]
-
-
-def expect_positive(op: PureOp, name: str) -> None:
-    if not op.option(name, 1) > 0:
-        raise VerifyException(f"expected '{name}' to be positive, got {op.option(name)}")

@@ -1,5 +1,7 @@
 """Verifies a module one op at a time, so that an error can name its op and its place."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from graphlib import CycleError, TopologicalSorter
 
 from xdsl.dialects import arith, func, tensor
@@ -12,6 +14,7 @@ from xdsl.dialects.builtin import (
     ModuleOp,
     NoneAttr,
     StringAttr,
+    SymbolRefAttr,
     TensorType,
     UnitAttr,
     UnrankedTensorType,
@@ -44,7 +47,11 @@ def verify(module: ModuleOp) -> None:
             continue
         if not isinstance(op, func.FuncOp | launch.SourceOp):
             raise error_at(op, "is expected inside a func.func")
-        (_verify_op if is_imported else _verify_structure)(op)
+        if is_imported:
+            _verify_arguments(op)
+            _verify_op(op)
+        else:
+            _verify_structure(op)
         if op.sym_name.data in names:
             raise error_at(op, f"defines @{op.sym_name.data} a second time")
         names.add(op.sym_name.data)
@@ -54,13 +61,19 @@ def verify(module: ModuleOp) -> None:
     callees_first(module)
 
 
+@contextmanager
+def _blaming(op: Operation) -> Iterator[None]:
+    try:
+        yield
+    except VerifyException as error:
+        raise error_at(op, str(error).partition("\n")[0]) from None
+
+
 def _verify_structure(function: Operation) -> None:
     for op in function.walk():
-        try:
-            if isinstance(op, func.FuncOp | func.CallOp | func.ReturnOp):
+        if isinstance(op, func.FuncOp | func.CallOp | func.ReturnOp):
+            with _blaming(op):
                 _check_upstream(op)
-        except VerifyException as error:
-            raise error_at(op, str(error).partition("\n")[0]) from None
 
 
 def callees_first(module: ModuleOp) -> list[str]:
@@ -90,27 +103,33 @@ def _verify_block(block: Block, in_kernel: bool, sound: set[object]) -> None:
     for op in block.ops:
         if not defined.issuperset(op.operands):
             raise error_at(op, "uses a value that is not defined before it, in its own region")
-        if isinstance(op, opf.ElementwiseOp | opf.MatmulOp) and not op.properties and not op.attributes:
+        if isinstance(op, opf.ElementwiseOp | opf.MatmulOp) and not (op.properties or op.attributes or op.regions):
             form = (type(op), in_kernel, len(op.results), *(id(value.type) for value in (*op.operands, *op.results)))
             if form not in sound:
                 _verify_op(op, in_kernel)
                 sound.add(form)
         else:
+            if isinstance(op, kernel.RegionKernel):  # first, since the kernel's own checks look into its region
+                _verify_arguments(op)
+                for inner in _blocks_of(op):
+                    _verify_block(inner, True, sound)
             _verify_op(op, in_kernel)
-        for nested in op.regions:
-            _verify_block(nested.block, True, sound)
         defined.update(op.results)
 
 
+def _blocks_of(op: Operation) -> list[Block]:
+    return [block for nested in op.regions for block in nested.blocks]
+
+
+def _verify_arguments(op: Operation) -> None:
+    with _blaming(op):
+        for block in _blocks_of(op):
+            for argument in block.args:
+                _check_type(argument.type)
+
+
 def _verify_op(op: Operation, in_kernel: bool = False) -> None:
-    try:
-        for nested in op.regions:
-            for block in nested.blocks:
-                for argument in block.args:
-                    _check_type(argument.type)
-                if isinstance(op, Op) and block.last_op:  # a kernel's own checks look at what it yields
-                    for value in block.last_op.operands:
-                        _check_type(value.type)
+    with _blaming(op):
         for result in op.results:
             _check_type(result.type)
         if isinstance(op, Op):
@@ -118,8 +137,6 @@ def _verify_op(op: Operation, in_kernel: bool = False) -> None:
         else:
             _check_upstream(op)
         _check_level(op, in_kernel)
-    except VerifyException as error:
-        raise error_at(op, str(error).partition("\n")[0]) from None
 
 
 def _check_type(type: Attribute) -> None:
@@ -154,6 +171,8 @@ def _check_upstream(op: Operation) -> None:
         _check_call(op)
     elif isinstance(op, func.ReturnOp):
         _check_return(op)
+    elif isinstance(op, func.FuncOp | launch.SourceOp) and not isinstance(op.parent_op(), ModuleOp):
+        raise VerifyException("is expected outside any function")
     elif not isinstance(op, (func.FuncOp, launch.SourceOp, arith.ConstantOp, tensor.DimOp, *SIZE_ARITHMETIC)):
         raise VerifyException("is not supported; docs/dialect.md lists the ops")
     op.verify_()
@@ -169,6 +188,8 @@ def _check_upstream(op: Operation) -> None:
 
 
 def _check_call(call: func.CallOp) -> None:
+    if not isinstance(call.properties.get("callee"), SymbolRefAttr):
+        raise VerifyException("expected the attribute 'callee', a symbol")
     callee = SymbolTable.lookup_symbol(call, call.callee)
     if not isinstance(callee, func.FuncOp) or callee.is_declaration:
         raise VerifyException(f"expected {call.callee} to be a function with a body")

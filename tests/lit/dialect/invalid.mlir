@@ -206,3 +206,104 @@ func.func @huge_constant() {
   %0 = arith.constant dense<[0.0, 1.0]> : tensor<100000x100000xf32>
   return
 }
+
+// -----
+
+func.func @size_for_a_tensor(%x: tensor<4xi64>, %n: index) {
+  // expected-error @+1 {{expected operand 'indices' to be a tensor, got index}}
+  %0 = opf.take %x, %n {axis = 0} : (tensor<4xi64>, index) -> tensor<i64>
+  return
+}
+
+// -----
+
+func.func @size_from_contents(%x: tensor<4xi64>) {
+  // expected-error @+1 {{expected result 'result' to be a tensor, got index}}
+  %0 = opf.reduce %x {kind = "sum", axes = [0]} : (tensor<4xi64>) -> index
+  return
+}
+
+// -----
+
+func.func @flag_for_an_axis(%x: tensor<4x4xf32>) {
+  // expected-error @+1 {{expected an axis from -2 to 1}}
+  %0 = opf.transpose %x {perm = [unit, 0]} : (tensor<4x4xf32>) -> tensor<4x4xf32>
+  return
+}
+
+// -----
+
+func.func @infinite_cap(%q: tensor<1x1x1x4xf32>) {
+  // expected-error @+1 {{expected 'softcap' to be positive and finite, got inf}}
+  %0 = opf.attention %q, %q, %q {softcap = 1e999} : (tensor<1x1x1x4xf32>, tensor<1x1x1x4xf32>, tensor<1x1x1x4xf32>) -> tensor<1x1x1x4xf32>
+  return
+}
+
+// -----
+
+func.func @row_result_that_varies(%x: tensor<2x4xf32>) {
+  // expected-error @+1 {{expected a result of shape [2, 4], got tensor<2x1xf32>}}
+  %0 = kernel.reduce %x {axes = [1]} : (tensor<2x4xf32>) -> tensor<2x1xf32> body(%a: f32) {
+    kernel.yield %a : f32
+  }
+  return
+}
+
+// -----
+
+func.func @search_along_two_axes(%x: tensor<2x4xf32>) {
+  // expected-error @+1 {{expected one axis for argmax or argmin, got 2}}
+  %0 = kernel.reduce %x {axes = [0, 1]} : (tensor<2x4xf32>) -> tensor<1x1xi64> body(%a: f32) {
+    %1 = kernel.fold %a {kind = "argmax"} : (f32) -> i64
+    kernel.yield %1 : i64
+  }
+  return
+}
+
+// -----
+
+func.func @partner_of_a_constant(%x: tensor<4x4xf32>) {
+  // expected-error @+1 {{expected each kernel.partner to have a product of its own}}
+  %0 = kernel.gemm %x, %x {heads = [2]} : (tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x2x2xf32> epilogue(%p: f32) {
+    %one = arith.constant 1.0 : f32
+    %1 = kernel.partner %one : (f32) -> f32
+    kernel.yield %1 : f32
+  }
+  return
+}
+
+// -----
+
+func.func @partner_of_nothing(%x: tensor<4x4xf32>) {
+  %0 = kernel.gemm %x, %x {heads = [2]} : (tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x2x2xf32> epilogue(%p: f32) {
+    // expected-error @+1 {{expected 1 operand (x), got 0}}
+    %1 = kernel.partner : () -> f32
+    kernel.yield %1 : f32
+  }
+  return
+}
+
+// -----
+
+func.func @region_on_a_plain_op(%x: tensor<4xf32>) {
+  %0 = opf.neg %x : (tensor<4xf32>) -> tensor<4xf32>
+  // expected-error @+1 {{expected 0 regions, got 1}}
+  %1 = "opf.neg"(%x) ({}) : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @call_to_nothing() {
+  // expected-error @+1 {{expected the attribute 'callee'}}
+  "func.call"() : () -> ()
+  return
+}
+
+// -----
+
+func.func @outer() {
+  // expected-error @+1 {{'func.func' is expected outside any function}}
+  func.func @inner() { return }
+  return
+}
