@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
@@ -17,10 +18,10 @@ from opfuse.support.elements import I1, Array
 
 LOW_FILL = -1e4  # a fill this low hides a key, provided that its row keeps another
 SWAMPING_FILL = -1e30  # adding a score to one this low does not change it
-_QUERY, _KEY = (-2,), (-1,)
+_QUERY, _KEY = (-2,), (-1,)  # as `own_layout` names a mask's last two axes
 _KEY_IS_VISIBLE = {"ge": (_QUERY, _KEY), "le": (_KEY, _QUERY)}
 _KEY_IS_HIDDEN = {"lt": (_QUERY, _KEY), "gt": (_KEY, _QUERY)}
-_EXACT_COUNTS = {"i8": 2**7, "i16": 2**15, "f16": 2**11, "bf16": 2**8}
+_EXACT_COUNTS = {"i8": 2**7, "i16": 2**15, "f16": 2**11, "bf16": 2**8}  # how far an iota counts truly
 
 
 def _under_views(x: SSAValue, layout: Layout, sizes: Sizes) -> tuple[SSAValue, Layout]:
@@ -163,29 +164,38 @@ def _essence(condition: SSAValue) -> SSAValue:
     return parts[0] if len(parts) == 1 else condition
 
 
-def _sorted_conjuncts(mask: SSAValue) -> tuple[list[SSAValue], list[SSAValue], list[SSAValue]]:
-    """Those that always hold, those that `causal` can stand for, and the others."""
+@dataclass
+class _Parts:
+    """The conditions whose conjunction a mask is."""
+
+    always_true: list[SSAValue] = field(default_factory=list)
+    causal: list[SSAValue] = field(default_factory=list)  # those that the attribute can stand for
+    others: list[SSAValue] = field(default_factory=list)
+
+
+def _parts_of(mask: SSAValue) -> _Parts:
     condition, fill = _condition_of(mask) or (None, None)
-    kinds: tuple[list[SSAValue], list[SSAValue], list[SSAValue]] = ([], [], [])
+    parts = _Parts()
     for part in () if condition is None else _conjuncts(condition):
         is_causal = fill in (None, -math.inf) and _diagonal(part, *own_layout(part))
-        kinds[0 if _always_holds(part) else 1 if is_causal else 2].append(part)
-    return kinds
+        (parts.always_true if _always_holds(part) else parts.causal if is_causal else parts.others).append(part)
+    return parts
 
 
 @predicate
 def has_needless_parts(mask: SSAValue) -> bool:
-    return any(_sorted_conjuncts(mask)[:2])
+    parts = _parts_of(mask)
+    return bool(parts.always_true or parts.causal)
 
 
 @predicate
 def causal_part(mask: SSAValue) -> str | None:
-    return "top_left" if _sorted_conjuncts(mask)[1] else None
+    return "top_left" if _parts_of(mask).causal else None
 
 
 @builder
 def other_parts(rewrite: Rewrite, mask: SSAValue) -> SSAValue | None:
-    parts, found = _sorted_conjuncts(mask)[2], _condition_of(mask)
+    parts, found = _parts_of(mask).others, _condition_of(mask)
     if not parts or found is None:
         return None
     shown = reduce(lambda a, b: rewrite.op(opf.TABLE_OPS["and"], a, b), parts)

@@ -9,7 +9,9 @@ from xdsl.ir import Operation, SSAValue
 
 from opfuse.dialects.shapes import Shapes, dimension_names
 from opfuse.dialects.sizes import Dim, Shape, Size, Symbol
+from opfuse.dialects.values import rank, static_shape, stretches
 from opfuse.rules.rewrite import Rewrite
+from opfuse.rules.vocabulary import predicate
 
 
 def resolve_dimensions(function: func.FuncOp) -> bool:
@@ -52,7 +54,7 @@ _traced: ContextVar[tuple[Shapes, set[Operation]] | None] = ContextVar("traced",
 
 @contextmanager
 def remembering_shapes() -> Iterator[None]:
-    """Lets `traced_shapes` visit each op once, however often it is called."""
+    """Lets `trace_sizes` visit each op once, however often it is called."""
     token = _traced.set((_NamedShapes(), set()))
     try:
         yield
@@ -60,8 +62,8 @@ def remembering_shapes() -> Iterator[None]:
         _traced.reset(token)
 
 
-def traced_shapes(*values: SSAValue) -> list[Shape]:
-    """The values' shapes in terms of the function's arguments, so that two `?` can be told to be one."""
+def trace_sizes(*values: SSAValue) -> Shapes:
+    """Sizes in terms of the function's arguments, for these values and all that they come from."""
     shapes, visited = _traced.get() or (_NamedShapes(), set())
     waiting = [value.owner for value in values]
     while waiting:
@@ -74,4 +76,16 @@ def traced_shapes(*values: SSAValue) -> list[Shape]:
         else:
             shapes.visit(op)
             visited.add(op)
+    return shapes
+
+
+def traced_shapes(*values: SSAValue) -> list[Shape]:
+    """The values' shapes in terms of the function's arguments, so that two `?` can be told to be one."""
+    shapes = trace_sizes(*values)
     return [shapes[value] for value in values]
+
+
+@predicate
+def pins_a_one(result: SSAValue, *operands: SSAValue) -> bool:
+    """Whether the result's type calls a `?` of an operand a static 1, which alone may stretch further."""
+    return any(stretches(static_shape(result)[rank(result) - rank(x) :], static_shape(x)) for x in operands)

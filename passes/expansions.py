@@ -12,7 +12,7 @@ from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.passes.absorb import inline_elementwise
 from opfuse.passes.body import Body
 from opfuse.passes.rope import signed_frequencies
-from opfuse.support.elements import F64, I64, Element
+from opfuse.support.elements import F64, I64, Element, Kind
 
 
 @singledispatch
@@ -44,7 +44,7 @@ def _elementwise(op: opf.ElementwiseOp, body: Body) -> SSAValue:
 @expand.register
 def _iota(op: opf.IotaOp, body: Body) -> SSAValue:
     position, of = body.coordinates(rank(op.result))[op.option("axis")], element(op.result)
-    return _map(body, body.convert(position, of) if of.tolerance else body.cast(position, of))
+    return _map(body, body.convert(position, of) if of.kind is Kind.FLOAT else body.cast(position, of))
 
 
 @expand.register

@@ -13,7 +13,7 @@ from opfuse.passes.absorb import dependents_between, move_after
 from opfuse.passes.base import FunctionPass
 from opfuse.passes.body import Body
 from opfuse.passes.cleanup import merge_equal_ops
-from opfuse.passes.through_reshape import splits_rows, with_rows_of
+from opfuse.passes.through_reshape import can_cut_rows, with_rows_of
 from opfuse.rules.rewrite import Rewrite
 
 MAX_GROUP = 4  # each product adds its own main loop to the kernel, and to its compile time
@@ -45,7 +45,7 @@ class GroupGemm(FunctionPass):
 def _share_left_operand(op: kernel.GemmOp) -> None:
     """Rope makes the products for Q and K read their left operand unflattened, so V's must too."""
     flattened = op.a.owner
-    if not isinstance(flattened, opf.ReshapeOp) or not splits_rows(op.results[0], op.results[0]):
+    if not isinstance(flattened, opf.ReshapeOp) or not can_cut_rows(op):
         return
     whole, width = flattened.x, static_shape(op.a)[-1]
     is_shared = any(isinstance(use.operation, kernel.GemmOp) and use.index == 0 for use in whole.uses)
@@ -59,7 +59,7 @@ def _share_left_operand(op: kernel.GemmOp) -> None:
 
 @dataclass(frozen=True)
 class _Order:
-    """Joining an earlier group may have moved ops."""
+    """A sort key for where ops stand now: joining an earlier group may have moved them."""
 
     op: Operation
 

@@ -17,6 +17,7 @@ from opfuse.passes.absorb import (
     move_after,
 )
 from opfuse.passes.body import Body
+from opfuse.passes.dimensions import trace_sizes
 from opfuse.rules.rewrite import Rewrite, is_dead
 from opfuse.rules.vocabulary import builder, predicate
 
@@ -37,13 +38,24 @@ def _loads_of(reader: kernel.RegionKernel, y: SSAValue) -> list[Operation]:
     return [use.operation for argument in held for use in argument.uses]
 
 
+def _spellings(op: kernel.FreeDomainKernel, axis: int) -> set[Size]:
+    """Sizes that equal the domain's along an axis, counted from the end, at every call."""
+    shapes = trace_sizes(*op.operands)
+    spanning = [op.domain(shapes), *(shapes[value] for value in op.pointwise_inputs())]
+    return {Size.of(shape[axis]) for shape in spanning if len(shape) >= -axis and shape[axis] != 1}
+
+
 @predicate
 def reads_each_once(out: OpResult, y: OpResult) -> bool:
     """Whether out's kernel reads the results of y's at its own point only, and has the same points."""
-    reader = _kernel_of(out)
-    is_pointwise = all(not is_tensor(argument) for value, argument in reader.inputs() if value.owner is y.op)
-    own, other = _static_domain(reader), _static_domain(_kernel_of(y))
-    return is_pointwise and not stretches(other, own) and not stretches(own, other)
+    reader, producer = _kernel_of(out), _kernel_of(y)
+    read = [(value, argument) for value, argument in reader.inputs() if value.owner is producer]
+    own, other = _static_domain(reader), _static_domain(producer)
+    if any(is_tensor(argument) for _, argument in read) or stretches(other, own) or stretches(own, other):
+        return False
+    # Along an axis where what it reads has size 1, as a row's sum does, only their other inputs can tie the two.
+    untied = [axis for axis in range(-len(own), 0) if all(static_shape(value)[axis] == 1 for value, _ in read)]
+    return all(own[axis] == 1 or _spellings(reader, axis) & _spellings(producer, axis) for axis in untied)
 
 
 @predicate

@@ -23,7 +23,9 @@ def begins_with(perm: list[int], others: list[int]) -> bool:
 def is_mean_of(x: SSAValue, divisor: SSAValue | None, factor: SSAValue | None) -> bool:
     """Whether dividing a row's sum by the one, or multiplying it by the other, gives its mean."""
     length = dim(x, -1)
-    return bool(length) and is_float(x) and (equals(divisor, length) or equals(factor, 1 / (length or 1)))
+    if not length or not is_float(x):
+        return False
+    return equals(divisor, length) or equals(factor, 1 / length)
 
 
 @predicate

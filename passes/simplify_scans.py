@@ -8,11 +8,6 @@ from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
 
 
-@predicate
-def is_same_axis(x: SSAValue, one: int, other: int) -> bool:
-    return one % rank(x) == other % rank(x)
-
-
 @builder
 def scan_of_concat(rewrite: Rewrite, totals: OpResult, zeros: SSAValue) -> SSAValue:
     (x,), (result,) = totals.op.operands, rewrite.root.results

@@ -40,6 +40,7 @@ def _spanned_axes(operand: SSAValue, old: StaticShape, new: StaticShape) -> set[
 
 
 def restate(rewrite: Rewrite, operand: SSAValue, old: StaticShape, new: Shape) -> SSAValue:
+    """An operand that broadcasts to the shape `old`, viewed so that it broadcasts to `new`, a reshape of that."""
     static = tuple(size if isinstance(size, int) else None for size in new)
     spanned = _spanned_axes(operand, old, static) or set()
     shape: list[Dim] = [new[axis] if axis in spanned else 1 for axis in range(min(spanned, default=0), 0)]
@@ -81,20 +82,23 @@ def before_reshape(rewrite: Rewrite, out: OpResult, reshaped: OpResult) -> SSAVa
 
     operands = [restated(operand) for operand in out.op.operands]
     early = out.op.create(
-        operands=operands,
-        result_types=[tensor_type(source_shape, element(out))],
-        properties=out.op.properties,
+        operands=operands, result_types=[tensor_type(source_shape, element(out))], properties=out.op.properties
     )
     return rewrite.reshape(rewrite.insert(early).results[0], rewrite.shapes[reshaped], out.type)
+
+
+def can_cut_rows(op: kernel.GemmOp) -> bool:
+    """Whether `with_rows_of` takes the kernel: it multiplies two matrices, into one result of a static width."""
+    is_plain = op.is_open() and op.heads is None and len(op.results) == 1
+    return is_plain and rank(op.a) == rank(op.b) == 2 and bool(static_shape(op.results[0])[-1])
 
 
 @predicate
 def splits_rows(reshaped: SSAValue, y: OpResult) -> bool:
     """Whether the reshape only cuts the rows of a product of two matrices into several axes."""
-    columns = static_shape(y)[-1:]
-    are_matrices = all(rank(factor) == 2 for factor in y.op.operands[:2])
-    is_plain = isinstance(y.op, kernel.GemmOp) and y.op.is_open() and y.op.heads is None and len(y.op.results) == 1
-    return are_matrices and is_plain and static_shape(reshaped)[-1:] == columns and all(columns)
+    return (
+        isinstance(y.op, kernel.GemmOp) and can_cut_rows(y.op) and static_shape(reshaped)[-1:] == static_shape(y)[-1:]
+    )
 
 
 @builder
@@ -113,6 +117,5 @@ def with_rows_of(rewrite: Rewrite, op: kernel.GemmOp, a: SSAValue, type: Attribu
     (y,), shape = op.results, (*rewrite.shapes[a][:-1], rewrite.shapes[op.b][-1])
     inputs = [restate(rewrite, value, static_shape(y), shape) for value, _ in op.inputs()]
     operands, types = [a, *op.operands[1 : op.own_operands], *inputs], [type or tensor_type(shape, element(y))]
-    return rewrite.insert(kernel.GemmOp.of(operands, types, op.epilogue.clone(), **op.properties), op.location).results[
-        0
-    ]
+    batched = kernel.GemmOp.of(operands, types, op.epilogue.clone(), **op.properties)
+    return rewrite.insert(batched, op.location).results[0]

@@ -103,3 +103,35 @@ func.func @views_need_no_kernel(%x: !t) -> tensor<4x?xf32> {
   %0 = opf.transpose %x {perm = [1, 0]} : (!t) -> tensor<4x?xf32>
   return %0 : tensor<4x?xf32>
 }
+
+// Not merged: a row's sum stretches to any length, so y's need not be x's.
+// CHECK-LABEL: @sum_beside_other_rows
+// CHECK: kernel.reduce %x {
+// CHECK: kernel.map
+func.func @sum_beside_other_rows(%x: !t, %y: !t) -> !t {
+  %0 = opf.reduce %x {kind = "sum", axes = [0], keepdims} : (!t) -> tensor<1x4xf32>
+  %1 = opf.add %0, %y : (tensor<1x4xf32>, !t) -> !t
+  return %1 : !t
+}
+
+// CHECK-LABEL: @sum_beside_its_own_rows
+// CHECK: kernel.reduce %x, %y {
+// CHECK-NOT: kernel.map
+func.func @sum_beside_its_own_rows(%x: !t, %y: !t) -> !t {
+  %0 = opf.mul %x, %y : (!t, !t) -> !t
+  %1 = opf.reduce %0 {kind = "sum", axes = [0], keepdims} : (!t) -> tensor<1x4xf32>
+  %2 = opf.div %y, %1 : (!t, tensor<1x4xf32>) -> !t
+  return %2 : !t
+}
+
+// Not merged: only the types say that y has one row, and it is not one of x's.
+// CHECK-LABEL: @one_row_by_its_type
+// CHECK: kernel.reduce %x {
+// CHECK: kernel.map
+// CHECK: kernel.map
+func.func @one_row_by_its_type(%x: !t, %y: !t) -> !t {
+  %0 = opf.reduce %x {kind = "sum", axes = [0], keepdims} : (!t) -> tensor<1x4xf32>
+  %1 = opf.add %0, %y : (tensor<1x4xf32>, !t) -> tensor<1x4xf32>
+  %2 = opf.mul %1, %x : (tensor<1x4xf32>, !t) -> !t
+  return %2 : !t
+}
