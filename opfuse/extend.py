@@ -1,53 +1,88 @@
 """Adds predicates, elementwise ops, rules and passes to opfuse. docs/extending.md has examples."""
 
+import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from xdsl.passes import ModulePass
 
 from opfuse.dialects.opf import elementwise
 from opfuse.passes.apply_rules import PLUGIN_RULES
 from opfuse.passes.registry import PASSES, PIPELINES
 from opfuse.pipeline import load_rules
-from opfuse.rules.vocabulary import find_op, predicate
-from opfuse.support.elements import Kind
+from opfuse.rules.vocabulary import BUILDERS, PREDICATES, find_op_or_class
+from opfuse.support.elements import Array, Kind
 from opfuse.support.errors import OpfuseError
 
 __all__ = ["add_elementwise", "add_pass", "add_rules", "predicate"]
 
 _Pass = TypeVar("_Pass", bound=type[ModulePass])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _KINDS = {"float": Kind.FLOAT, "integer": Kind.INTEGER, "number": Kind.NUMBER, "any": Kind.ANY}
+_DIALECTS = ("kernel", "launch", "builtin", "func", "arith", "tensor", "stablehlo", "chlo", "mhlo", "sdy")
+_BUILT_IN_PREDICATES = frozenset(PREDICATES)  # a second meaning would change what the built-in rules do
+
+
+def predicate(function: _Function) -> _Function:
+    """Makes a function callable from rules, under its own name. It suits a decorator.
+
+    It gets matched operands as xDSL values, attributes as Python values, and None for a name that the match
+    left unbound. It must not change the program.
+    """
+    if not callable(function) or not getattr(function, "__name__", "").isidentifier():
+        raise OpfuseError(f"expected a function with a name, as `def` makes, got {function!r}")
+    if function.__name__ in _BUILT_IN_PREDICATES:
+        raise OpfuseError(f"the name '{function.__name__}' is taken")
+    PREDICATES[function.__name__] = function
+    return function
 
 
 def add_elementwise(
-    name: str,
-    *,
-    arity: int,
-    numpy: Callable[..., Any],
-    cuda: str,
-    elements: str = "float",
-    commutative: bool = False,
+    name: str, *, arity: int, numpy: Callable[..., Any], cuda: str, elements: str = "float", commutative: bool = False
 ) -> None:
     """Defines an op such as "mylib.softplus", which then parses, interprets, fuses and compiles.
 
     `numpy` gets its floats as float64 arrays. `cuda` is an expression in {0}, {1} and {2}.
     """
-    if not re.fullmatch(r"([a-z_][a-z0-9_]*\.)?[a-z_][a-z0-9_]*", name):
-        raise OpfuseError(f"expected a name such as 'mylib.softplus', got '{name}'")
-    if find_op(name) or name.partition(".")[0] in ("kernel", "launch", "builtin", "func", "arith", "tensor"):
+    if not isinstance(name, str) or not re.fullmatch(r"([a-z_][a-z0-9_]*\.)?[a-z_][a-z0-9_]*", name):
+        raise OpfuseError(f"expected a name such as 'mylib.softplus', got {name!r}")
+    short_name = name.removeprefix("opf.")
+    is_function = short_name in BUILDERS or short_name in _BUILT_IN_PREDICATES
+    if is_function or find_op_or_class(short_name) or name.partition(".")[0] in _DIALECTS:
         raise OpfuseError(f"the name '{name}' is taken")
-    if arity not in (1, 2, 3) or elements not in _KINDS:
+    if type(arity) is not int or not 1 <= arity <= 3 or elements not in tuple(_KINDS):
         raise OpfuseError(f"expected an arity from 1 to 3, and elements among {', '.join(_KINDS)}")
+    if not callable(numpy):
+        raise OpfuseError(f"expected the NumPy of '{name}' to be a function, got {numpy!r}")
     try:
-        cuda.format(*range(arity))
-    except (IndexError, KeyError, ValueError):
-        raise OpfuseError(f"expected the CUDA of '{name}' to use only {{0}} to {{{arity - 1}}} in braces") from None
+        str.format(cuda, *["x"] * arity)
+    except (IndexError, KeyError, ValueError, TypeError, AttributeError):
+        wanted = f"a string with only {{0}} to {{{arity - 1}}} in braces"
+        raise OpfuseError(f"expected the CUDA of '{name}' to be {wanted}") from None
     row = elementwise.Elementwise(
-        name.removeprefix("opf."), arity, _KINDS[elements], numpy, cuda, commutative=commutative
+        short_name, arity, _KINDS[elements], _guarded(name, numpy), cuda, commutative=commutative
     )
     elementwise.TABLE_OPS[row.name] = elementwise.define(row)
+
+
+def _guarded(name: str, numpy: Callable[..., Any]) -> Callable[..., Array]:
+    """The function gets copies, all of the result's shape, and is held to that shape."""
+
+    def call(*operands: Array) -> Array:
+        copies = [np.array(operand) for operand in np.broadcast_arrays(*operands)]
+        try:
+            result = np.asarray(numpy(*copies))
+        except Exception as error:
+            raise OpfuseError(f"the NumPy of '{name}' raised {type(error).__name__}: {error}") from error
+        if result.shape != copies[0].shape or result.dtype.kind not in "biuf":
+            wanted, given = f"real numbers of shape {list(copies[0].shape)}", f"{result.dtype} of {list(result.shape)}"
+            raise OpfuseError(f"expected the NumPy of '{name}' to give {wanted}, got {given}")
+        return result
+
+    return call
 
 
 def add_rules(rules: str | Path) -> None:
@@ -57,8 +92,10 @@ def add_rules(rules: str | Path) -> None:
 
 def add_pass(pass_class: _Pass) -> _Pass:
     """Makes an xDSL pass available by its name. Its dataclass fields are its options. It suits a decorator."""
-    if not (isinstance(pass_class, type) and issubclass(pass_class, ModulePass) and hasattr(pass_class, "name")):
-        raise OpfuseError(f"expected a subclass of xDSL's ModulePass with a name, got {pass_class!r}")
+    if not (isinstance(pass_class, type) and issubclass(pass_class, ModulePass)) or inspect.isabstract(pass_class):
+        raise OpfuseError(f"expected a subclass of xDSL's ModulePass that defines apply, got {pass_class!r}")
+    if not isinstance(name := getattr(pass_class, "name", None), str) or not re.fullmatch(r"[\w-]+", name):
+        raise OpfuseError(f"expected {pass_class.__name__} to have a name such as 'count-ops', got {name!r}")
     if pass_class.name in PIPELINES or PASSES.setdefault(pass_class.name, pass_class) is not pass_class:
         raise OpfuseError(f"there is already a pass named '{pass_class.name}'")
     return pass_class

@@ -1,17 +1,20 @@
 """A sequence of passes."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from opfuse.passes.apply_rules import ApplyRules, using_rules
+from opfuse.passes.base import is_built_in_pass
 from opfuse.passes.spec import Settling, in_turn, parse_pipeline
 from opfuse.rules.driver import observing
 from opfuse.rules.parser import parse_rules
 from opfuse.rules.syntax import Rule
-from opfuse.support.errors import OpfuseError, Source, quoting
+from opfuse.support.errors import Location, OpfuseError, Source, quoting
 from opfuse.text.module import make_context, source_of
 from opfuse.text.verify import verify
 from opfuse.toolkit.check_each import CheckEach
@@ -32,6 +35,20 @@ def load_rules(given: RuleList) -> list[Rule]:
     return rules
 
 
+def _apply(each: ModulePass, context: Context, module: ModuleOp) -> None:
+    try:
+        each.apply(context, module)
+    except Exception as error:
+        if isinstance(error, OpfuseError) or is_built_in_pass(each):
+            raise
+        frames = traceback.extract_tb(error.__traceback__)[1:]  # from the pass's own `apply` on
+        places = [
+            Location(frame.filename, frame.lineno or 1, 1) for frame in frames if frame.filename == frames[0].filename
+        ]
+        message = f"the pass '{each.name}' raised {type(error).__name__}: {error}"
+        raise OpfuseError(message, places[-1] if places else None) from error
+
+
 class Pipeline:
     """Passes to run in order: a text such as "fuse-gemm,dce", or a list of such texts and xDSL passes.
 
@@ -49,12 +66,16 @@ class Pipeline:
         check_each: bool = False,
         remarks: Callable[[str], object] | None = None,
     ) -> None:
+        if remarks is not None and not callable(remarks):
+            raise OpfuseError(f"expected remarks to be a function of a line, such as print, got {remarks!r}")
         self._rules = load_rules(rules)
         self._passes: list[ModulePass | Settling] = []
         for entry in passes if isinstance(passes, list | tuple) else [passes]:
             if isinstance(entry, str):
                 self._passes += parse_pipeline(entry, {"target": target})
             elif isinstance(entry, ModulePass):
+                if not hasattr(entry, "name"):
+                    raise OpfuseError(f"expected {type(entry).__name__} to have a name such as 'count-ops'")
                 self._passes.append(entry)
             else:
                 raise OpfuseError(f"expected the name of a pass or an xDSL ModulePass object, got {entry!r}")
@@ -72,7 +93,7 @@ class Pipeline:
         context = make_context()
         with quoting(source_of(module)):
             verify(module)
-            instruments = [*instruments, VerifyEach(only_foreign=True)]
+            instruments = [*instruments, VerifyEach(skip_built_in=True)]
             if report := self._remarks:
                 instruments.append(Remarks(lambda remark: report(str(remark))))
             if self._check_each:
@@ -81,6 +102,6 @@ class Pipeline:
                 for each in in_turn(self._passes, module):
                     for instrument in reversed(instruments):
                         instrument.before_pass(each, module)
-                    each.apply(context, module)
+                    _apply(each, context, module)
                     for instrument in instruments:
                         instrument.after_pass(each, module)

@@ -54,7 +54,11 @@ class FunctionPass(ModulePass):
     def run(self, function: func.FuncOp) -> None: ...
 
 
-def is_built_in(rule: Rule) -> bool:
+def is_built_in_pass(each: ModulePass) -> bool:
+    return type(each).__module__.startswith("opfuse.")
+
+
+def is_built_in_rule(rule: Rule) -> bool:
     return rule.place.file.startswith(_FOLDER)
 
 

@@ -13,12 +13,13 @@ from xdsl.traits import SymbolTable
 
 from opfuse.dialects import kernel, opf, region
 from opfuse.dialects.base import normalize_axes
-from opfuse.dialects.locations import error_at
+from opfuse.dialects.locations import error_at, location
 from opfuse.dialects.sizes import SIZE_ARITHMETIC
 from opfuse.dialects.values import constant_array, element, is_index, is_tensor, static_shape
 from opfuse.reference import attention, layers
 from opfuse.reference.numerics import convert, fold, load, round_to, scatter, widen
 from opfuse.support.elements import Array
+from opfuse.support.errors import OpfuseError
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,11 @@ def _call(op: func.CallOp, frame: _Frame, *arguments: Array) -> tuple[Array, ...
 
 @evaluate.register
 def _elementwise(op: opf.TableOp, frame: _Frame, *operands: Array) -> Array:
-    return op.ROW.numpy(*operands, **op.options())
+    try:
+        return op.ROW.numpy(*operands, **op.options())
+    except OpfuseError as error:  # from a plug-in's function
+        error.location = location(op)
+        raise
 
 
 @evaluate.register

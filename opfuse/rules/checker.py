@@ -24,10 +24,14 @@ def check_rule(rule: Rule) -> None:
         _check_root_is_not_an_operand(term, rule.steps[-1].name)
 
 
+def emits_its_root(root: str, term: Term) -> OpfuseError:
+    return OpfuseError(f"'{root}' is what the rule replaces, so it cannot be part of the result", term.place)
+
+
 def _check_root_is_not_an_operand(term: Term, root: str) -> None:
     """Builders and `like` may look at the root, but nothing that replaces it can read it."""
     if isinstance(term, Name) and term.name == root:
-        raise OpfuseError(f"'{root}' is what the rule replaces, so it cannot be part of the result", term.place)
+        raise emits_its_root(root, term)
     if isinstance(term, Call) and find_op(term.name):
         for argument in term.arguments:
             _check_root_is_not_an_operand(argument, root)
@@ -48,6 +52,8 @@ def _check_match(rule: Rule) -> set[str]:
     for step in rule.steps:
         _check_pattern(step.term)
         mentioned = {term.name for term in step.term.walk() if isinstance(term, Name | Rest)} - {"_"}
+        if step.name == "_":
+            raise OpfuseError("expected a name for the line: '_' binds nothing", step.place)
         if step.name in bound | mentioned:
             raise OpfuseError(f"'{step.name}' is already bound; define a name once, before its uses", step.place)
         bound |= mentioned | {step.name}
@@ -55,7 +61,30 @@ def _check_match(rule: Rule) -> set[str]:
     for name, place in list(unused.items())[:-1]:
         raise OpfuseError(f"'{name}' is not used by any later line of the match", place)
     root_calls(rule.steps[-1].term)
+    _check_roles(rule)
     return bound
+
+
+def _check_roles(rule: Rule) -> None:
+    """A name that stood for two kinds of thing could never match."""
+    roles = dict.fromkeys(rule.terms, "a value")
+
+    def visit(term: Term, role: str) -> None:
+        if isinstance(term, Name | Rest) and term.name != "_" and roles.setdefault(term.name, role) != role:
+            raise OpfuseError(f"'{term.name}' stands for {roles[term.name]}, so not for {role}", term.place)
+        if not isinstance(term, Call):
+            for part in term.children():
+                visit(part, role)
+            return
+        for argument in term.arguments:
+            visit(argument, "several operands" if isinstance(argument, Rest) else "a value")
+        for value in term.attributes.values():
+            visit(value, "an attribute")
+        if term.other_attributes is not None:
+            visit(term.other_attributes, "several attributes")
+
+    for step in rule.steps:
+        visit(step.term, "a value")
 
 
 def _check_pattern(term: Term) -> None:
@@ -84,6 +113,8 @@ def _check_op(call: Call, op_class: type[Op] | None, emits: bool) -> None:
         if not (emits and name == "like"):
             raise OpfuseError(f"attributes go in braces: {call.name}(...) {{{name} = ...}}", value.place)
     if op_class is None:
+        if call.name == "constant" and (call.attributes or any(each is not call.rest for each in call.arguments)):
+            raise OpfuseError("'constant' takes nothing; name it on a line of its own: c = constant()", call.place)
         return
     expected = signature(op_class)
     fixed = sum(not isinstance(argument, Rest) for argument in call.arguments)
@@ -113,8 +144,11 @@ def _check_expression(term: Term, bound: set[str], emits: bool) -> None:
         raise OpfuseError("'|', '?' and 'in any order' belong in the match", term.place)
     if isinstance(term, Call):
         _check_call(term, emits)
-    for child in term.children():
-        _check_expression(child, bound, emits and not isinstance(term, Operator))
+    is_op = isinstance(term, Call) and emits and find_op(term.name) is not None
+    operands = term.arguments if isinstance(term, Call) else ()
+    for child in term.children():  # no op is built under an operator, or for another's attribute or `like`
+        is_read_only = isinstance(term, Operator) or (is_op and child not in operands)
+        _check_expression(child, bound, emits and not is_read_only)
 
 
 def _check_call(call: Call, emits: bool) -> None:
@@ -123,6 +157,9 @@ def _check_call(call: Call, emits: bool) -> None:
         return
     is_builder = emits and call.name in BUILDERS
     function = BUILDERS[call.name] if is_builder else PREDICATES.get(call.name)
+    if function is None and find_op(call.name):
+        hint = "an op belongs in the match, or in 'emit' as an operand or on a line of its own"
+        raise OpfuseError(f"'{call.name}' is not a predicate: {hint}", call.place)
     if function is None:
         kind, known = ("op or builder", [*op_names(), *BUILDERS]) if emits else ("predicate", [])
         raise OpfuseError(f"unknown {kind} '{call.name}'{did_you_mean(call.name, [*known, *PREDICATES])}", call.place)

@@ -2,28 +2,33 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from numbers import Real
 from typing import Any
 
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects import opf
 from opfuse.dialects.base import Op, signature
-from opfuse.dialects.values import element, is_tensor, static_shape, tensor_type
+from opfuse.dialects.shapes import Shapes
+from opfuse.dialects.sizes import Size
+from opfuse.dialects.values import can_hold, element, is_tensor, static_shape, tensor_type
+from opfuse.rules.checker import emits_its_root
 from opfuse.rules.matcher import Bindings
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.syntax import Call, Items, Literal, Name, Operator, Rest, Rule, Term
 from opfuse.rules.vocabulary import BUILDERS, PREDICATES, find_op
-from opfuse.support.elements import Element, Kind
+from opfuse.support.elements import Element
 from opfuse.support.errors import OpfuseError
 
-_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,
     ">=": operator.ge,
+}
+_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -38,26 +43,44 @@ def emit(rule: Rule, bindings: Bindings, rewrite: Rewrite) -> list[SSAValue]:
         bindings[step.name] = evaluate(step.term, bindings, rewrite)
     wanted, term = rewrite.root.result_types, rule.emitted
     if isinstance(term, Call) and (op_class := find_op(term.name)):
-        several = signature(op_class).results.most >= len(wanted) >= signature(op_class).results.least
-        made: Any = _build_op(op_class, term, bindings, rewrite, wanted if several else None).results
+        results = signature(op_class).results
+        op = _build_op(
+            op_class, term, bindings, rewrite, wanted if results.least <= len(wanted) <= results.most else None
+        )
+        _check_stretching(op, rewrite.root)
+        made: Any = op.results
     else:
         made = evaluate(term, bindings, rewrite)
     if isinstance(made, int | float):
-        if None in static_shape(root := rewrite.root.results[0]):
-            scalar = _constant(made, element(root), rewrite)
-            sizes = [size for size in rewrite.result_shape() if not isinstance(size, int)]
-            made = rewrite.op(opf.BroadcastOp, scalar, *map(rewrite.index, sizes), type=root.type)
-        else:
-            made = rewrite.constant(_fitting(made, element(root)), root.type)
+        made = _filled_like_root(made, rewrite)
     values = [made] if isinstance(made, SSAValue) else made
-    if not isinstance(values, Sequence) or not all(isinstance(value, SSAValue) for value in values):
+    if not isinstance(values, Sequence) or not values or not all(isinstance(value, SSAValue) for value in values):
         raise OpfuseError(f"expected the rule to emit a value, got {made!r}", term.place)
+    read = [operand for op in rewrite.inserted for operand in op.operands]
+    if any(value.owner is rewrite.root for value in (*values, *read)):
+        raise emits_its_root(rule.steps[-1].name, term)
     for value, type in zip(values, wanted, strict=False):
         if value.type != type:
             raise VerifyException(f"it would give {value.type} in place of {type}")
     if any(result.first_use for result in rewrite.root.results[len(values) :]):
         raise VerifyException("it gives nothing in place of the second result")
     return list(values[: len(wanted)])
+
+
+def _check_stretching(op: Op, root: Operation) -> None:
+    """The op has the root's type, in which a `?` may hide that the root stretched a size of 1 and the op does not."""
+    if None in static_shape(root.results[0]) and isinstance(root, Op):
+        new, old = op.result_shapes(Shapes())[0], root.result_shapes(Shapes())[0]
+        for axis, (size, wanted, stated) in enumerate(zip(new, old, static_shape(root.results[0]), strict=False)):
+            if stated is None and size == 1 and Size.of(wanted).constant != 1:
+                raise VerifyException(f"it would give a size of 1 along axis {axis}")
+
+
+def _filled_like_root(number: float, rewrite: Rewrite) -> SSAValue:
+    root = rewrite.root.results[0]
+    if None in static_shape(root):
+        return rewrite.broadcast(_constant(number, element(root), rewrite), rewrite.result_shape(), root.type)
+    return rewrite.constant(_fitting(number, element(root)), root.type)
 
 
 def evaluate(term: Term, bindings: Bindings, rewrite: Rewrite | None = None) -> Any:
@@ -89,6 +112,8 @@ def _spread(terms: Sequence[Term], bindings: Bindings, rewrite: Rewrite | None) 
     spread: list[Any] = []
     for term in terms:
         value = evaluate(term, bindings, rewrite)
+        if isinstance(term, Rest) and not isinstance(value, list | None):
+            raise OpfuseError(f"expected '{term.name}...' to stand for operands or a list", term.place)
         spread += (value or []) if isinstance(term, Rest) else [value]
     return spread
 
@@ -100,17 +125,22 @@ def _operate(term: Operator, bindings: Bindings) -> Any:
     if term.symbol in ("and", "or"):
         return left if bool(left) == (term.symbol == "or") else evaluate(term.parts[1], bindings)
     right = evaluate(term.parts[1], bindings)
-    if (left is None or right is None) and term.symbol not in ("==", "!="):
+    if term.symbol in ("==", "!="):
+        return (left == right) == (term.symbol == "==")
+    if left is None or right is None:
         return None
-    try:
-        return _OPERATORS[term.symbol](left, right)
-    except TypeError:
-        message = f"'{term.symbol}' takes numbers: value(c) is a constant's, and ops such as add(a, b) take tensors"
-        raise OpfuseError(message, term.place) from None
+    with suppress(TypeError):
+        if term.symbol in _COMPARISONS:
+            return _COMPARISONS[term.symbol](left, right)
+        if term.symbol != "*" or (isinstance(left, Real) and isinstance(right, Real)):  # not Python's repetition
+            result = _ARITHMETIC[term.symbol](left, right)
+            return float(result) if isinstance(result, int) and result.bit_length() > 64 else result
+    message = f"'{term.symbol}' takes numbers: value(c) is a constant's, and ops such as add(a, b) take tensors"
+    raise OpfuseError(message, term.place)
 
 
 def _fitting(number: float, of: Element) -> float:
-    if of.kind is not Kind.FLOAT and not (abs(number) < 2 ** (8 * of.size - 1) and number == int(number)):
+    if not can_hold(of, number):
         raise VerifyException(f"{number} is not an {of}")
     return number
 
@@ -131,10 +161,10 @@ def _build_op(
     of = element([*beside, rewrite.root.results[0]][0])
     operands = [value if isinstance(value, SSAValue) else _constant(value, of, rewrite) for value in given]
 
-    attributes = dict(evaluate(call.other_attributes, bindings) or {}) if call.other_attributes else {}
-    attributes |= {name: evaluate(value, bindings) for name, value in call.attributes.items()}
+    attributes = _attributes(call, bindings)
     try:
         if "like" in call.keywords:
+            signature(op_class).operands.check(operands, "operand")
             types = [_type_like(evaluate(call.keywords["like"], bindings), op_class, operands, call)]
         elif types is None and op_class in (opf.CastOp, opf.ReshapeOp, opf.BroadcastOp, opf.IotaOp):
             raise OpfuseError(f"cannot tell the result type of '{call.name}': add like = <a value>", call.place)
@@ -143,6 +173,23 @@ def _build_op(
     except VerifyException as error:
         raise VerifyException(f"'{op_class.name}' {error}") from None
     return op
+
+
+def _attributes(call: Call, bindings: Bindings) -> dict[str, Any]:
+    def is_plain(value: Any) -> bool:
+        return all(map(is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | str)
+
+    attributes: dict[str, Any] = {}
+    if (rest := call.other_attributes) is not None:
+        if not isinstance(others := evaluate(rest, bindings), dict | None):
+            raise OpfuseError(f"expected '{rest.name}...' to stand for attributes", rest.place)
+        attributes |= others or {}
+    for name, term in call.attributes.items():
+        attributes[name] = value = evaluate(term, bindings)
+        if value is not None and not is_plain(value):
+            hint = "; value(c) is a constant's number" if isinstance(value, SSAValue) else ""
+            raise OpfuseError(f"expected '{name}' to be a number, a string, a flag or a list of them{hint}", term.place)
+    return attributes
 
 
 def _type_like(model: Any, op_class: type[Op], operands: Sequence[SSAValue], call: Call) -> Attribute:

@@ -1,7 +1,6 @@
 """What the names in a rule refer to: ops, classes of ops, predicates and builders."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, TypeVar
 
 from xdsl.dialects import arith
@@ -19,14 +18,12 @@ OP_CLASSES: dict[str, type[Operation]] = {
     "view": opf.ViewOp,
     "constant": arith.ConstantOp,
 }
+_DEFINED: list[type[Operation]] = [*opf.OPF.operations, *kernel.KERNEL_OPS]
+_OPS = {op.name: op for op in _DEFINED if issubclass(op, Op)}
 
 
 def predicate(function: _Function) -> _Function:
-    """Makes a function callable from rules, under its own name.
-
-    It gets matched operands as xDSL values, attributes as Python values, and None for a name that the match
-    left unbound. It must not change the program.
-    """
+    """Makes a function callable from rules. It gets what `extend.predicate` describes."""
     PREDICATES[function.__name__] = function
     return function
 
@@ -37,19 +34,13 @@ def builder(function: _Function) -> _Function:
     return function
 
 
-@cache
-def _ops(elementwise_count: int) -> dict[str, type[Op]]:
-    """By name, with and without `opf.`. The count keys the cache, since plug-ins add ops."""
-    every: list[type[Operation]] = [*opf.OPF.operations, *opf.TABLE_OPS.values(), *kernel.KERNEL_OPS]
-    return {name: op for op in every if issubclass(op, Op) for name in (op.name, op.name.removeprefix("opf."))}
-
-
 def op_names() -> list[str]:
-    return [name for name in _ops(len(opf.TABLE_OPS)) if not name.startswith("opf.")]
+    return list(dict.fromkeys([*(name.removeprefix("opf.") for name in _OPS), *opf.TABLE_OPS]))
 
 
 def find_op(name: str) -> type[Op] | None:
-    return _ops(len(opf.TABLE_OPS)).get(name)
+    """By its name, in which `opf.` may be left out. Plug-ins' ops are in the table of elementwise ones."""
+    return opf.TABLE_OPS.get(name.removeprefix("opf.")) or _OPS.get(name) or _OPS.get(f"opf.{name}")
 
 
 def find_op_or_class(name: str) -> type[Operation] | None:

@@ -19,13 +19,13 @@ from xdsl.utils.exceptions import VerifyException
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import Op, signature
 from opfuse.dialects.opf.layers import REDUCTIONS
-from opfuse.dialects.values import StaticShape, element, make_constant, rank, static_shape, tensor_type
+from opfuse.dialects.values import StaticShape, can_hold, element, make_constant, rank, static_shape, tensor_type
 from opfuse.passes.registry import built_in_rules
 from opfuse.rules.driver import try_rule
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.syntax import Call, Choice, Items, Literal, Name, Rule, Term
 from opfuse.rules.vocabulary import find_op
-from opfuse.support.elements import BF16, F16, F32, F64, I1, I8, I32, I64, Element, Kind
+from opfuse.support.elements import BF16, F16, F32, F64, I1, I8, I32, I64, Element
 from opfuse.text.module import name_exactly
 
 _Option = TypeVar("_Option")
@@ -87,7 +87,7 @@ class Instance:
     def __init__(self, rule: Rule, choices: dict[str, int], random: Random) -> None:
         self.choices: dict[str, int] = {}  # those that this instance used
         self._given, self._random = choices, random
-        self._steps = {step.name: step.term for step in rule.steps}
+        self._steps = rule.terms
         self._bound: dict[str, Any] = {}
         self._block = Block()
         self._made: list[SSAValue] = []
@@ -138,8 +138,8 @@ class Instance:
         return self._bound[term.name]
 
     def _constant(self, number: float, wish: Wish, site: str) -> SSAValue:
-        if wish.element.kind is not Kind.FLOAT and not (abs(number) < 100 and number == int(number)):
-            raise VerifyException("the number is not an integer")
+        if not can_hold(wish.element, number):
+            raise VerifyException("the element cannot hold the number")
         shape = tuple(size or 1 for size in wish.shape)
         self._block.add_op(op := make_constant(number, tensor_type(shape, wish.element)))
         return op.result
@@ -286,11 +286,7 @@ class Instance:
             "perm": [list(order) for order in permutations(range(len(axes)))],
             **(op_class.ROW.attributes if issubclass(op_class, opf.TableOp) else {}),
         }
-        is_open = (
-            call.other_attributes
-            or call.name != op_class.name.removeprefix("opf.")
-            or (call.rest and call.rest.name == "_")
-        )
+        is_open = call.other_attributes or find_op(call.name) is not op_class or (call.rest and call.rest.name == "_")
         if op_class is opf.SliceOp and is_open and not call.attributes and self._pick(f"{site}.halved", (False, True)):
             return {"axis": -1, self._pick(f"{site}.half", ("start", "stop")): half}
         attributes = {}
@@ -342,9 +338,7 @@ class Instance:
         made = self._apply(result, ("to_gemm", "start_", "_to_", "_attention"))
         if isinstance(made.owner, kernel.RegionKernel) and self._pick(f"{site}.grown", (False, True)):
             addend = self._leaf(
-                Wish(self._narrowed(static_shape(made), f"{site}.addend"), element(made)),
-                f"{site}.addend",
-                None,
+                Wish(self._narrowed(static_shape(made), f"{site}.addend"), element(made)), f"{site}.addend", None
             )
             made = self._apply(self._add(opf.TABLE_OPS["add"].of([made, addend])), ("grow_",))
         self._made += [made] * (made not in self._made)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from opfuse.passes.base import is_built_in
+from opfuse.passes.base import is_built_in_pass, is_built_in_rule
 from opfuse.rules.driver import Event, Observer
 from opfuse.support.errors import Diagnostic, OpfuseError
 from opfuse.text.verify import verify
@@ -22,11 +22,11 @@ class Instrument(Observer):
 
 
 class VerifyEach(Instrument):
-    def __init__(self, only_foreign: bool = False) -> None:
-        self._only_foreign = only_foreign
+    def __init__(self, skip_built_in: bool = False) -> None:
+        self._skip_built_in = skip_built_in
 
     def after_pass(self, each: ModulePass, module: ModuleOp) -> None:
-        if self._only_foreign and type(each).__module__.startswith("opfuse."):
+        if self._skip_built_in and is_built_in_pass(each):
             return
         try:
             verify(module)
@@ -49,12 +49,12 @@ class Remarks(Instrument):
 
     def applied(self, event: Event) -> None:
         self._settled.add(_purpose(event))
-        if event.rule.description or not is_built_in(event.rule):
+        if event.rule.description or not is_built_in_rule(event.rule):
             self._report(_remark(event, "was", ""))
 
     def missed(self, event: Event) -> None:
         assert event.miss is not None
-        if not is_built_in(event.rule) or (event.rule.description and event.miss.is_explained):
+        if not is_built_in_rule(event.rule) or (event.rule.description and event.miss.is_explained):
             # Of several rules with one purpose, the last is the most general.
             self._misses[_purpose(event)] = _remark(event, "was not", f": {event.miss.reason}")
 

@@ -1,6 +1,12 @@
+from dataclasses import dataclass
+
+import numpy as np
 import pytest
+from xdsl.passes import ModulePass
 
 import opfuse
+from opfuse import extend
+from opfuse.dialects.opf import TABLE_OPS
 from opfuse.passes.registry import built_in_rules
 from opfuse.pipeline import load_rules
 from opfuse.toolkit.check_rules import check_rule
@@ -40,6 +46,10 @@ def test_every_built_in_rule_holds(each):
         (rule("out = neg(x + 1)"), "compute in 'where'", "+"),
         (rule("out = neg(x)", "abs(out)"), "'out' is what the rule replaces", "out)"),
         (rule("out = neg(x)", "abs(x) | x"), "belong in the match", "abs"),
+        (rule("out = softmax(a) {axis = a}", "a"), "'a' stands for a value, so not for an attribute", "a}"),
+        (rule("_ = neg(x)"), "'_' binds nothing", "_ ="),
+        (rule("out = add(x, constant(c))"), "'constant' takes nothing", "constant"),
+        (rule("out = neg(x)", "cast(x, like = abs(x))"), "'abs' is not a predicate", "abs"),
         (rule("out = neg(x"), "or ')' or", "emit"),
         (rule("out = neg($)"), "unexpected character '$'", "$"),
         (rule("out = neg(x)") * 2, "already a rule named 'mine'", "mine"),
@@ -73,6 +83,33 @@ def rewritten(rules, body, *types, **options):
 def test_rules_that_loop_are_named(rules, message):
     with pytest.raises(opfuse.OpfuseError, match=message):
         rewritten(rules, lambda ops, x: ops.abs(x), "4xf32")
+
+
+@pytest.mark.parametrize(
+    "emit, where, message",
+    [
+        ("cumsum(x) {axis = x}", "", "expected 'axis' to be a number"),
+        ("transpose(x) {perm = [none]}", "", "expected 'perm' to be a number"),
+        ("abs(x) {x...}", "", "expected 'x...' to stand for attributes"),
+        ("add(x...)", "", "expected 'x...' to stand for operands"),
+        ("x", "is_float(x...)", "expected 'x...' to stand for operands"),
+        ("out or x", "", "'out' is what the rule replaces"),
+        ("y = value(none, out) abs(y)", "", "'out' is what the rule replaces"),
+        ("[]", "", "expected the rule to emit a value"),
+        ("x", "[1] * 999999999999999999", "takes numbers"),
+    ],
+)
+def test_a_mistake_that_needs_a_match_has_a_place(emit, where, message):
+    with pytest.raises(opfuse.OpfuseError, match=f"<rules>:[34]:.*{message}"):
+        rewritten(rule("out = neg(x)", emit, where), lambda ops, x: ops.neg(x), "4xf32")
+
+
+@pytest.mark.parametrize(
+    "type, number, fires", [("i8", -128, True), ("i8", 128, False), ("i1", 1, True), ("i1", 5, False)]
+)
+def test_a_number_is_emitted_only_where_its_element_holds_it(type, number, fires):
+    text = rewritten(rule("out = opf.not(x)", str(number)), lambda ops, x: ops.not_(x), f"4x{type}")
+    assert ("opf.not" not in text) == fires
 
 
 def test_a_long_chain_is_not_taken_for_a_loop():
@@ -131,3 +168,71 @@ def test_the_checker_catches_subtle_mistakes(wrong):
 def test_a_rule_that_never_fires_is_not_called_right():
     (loaded,) = load_rules(rule("out = neg(x)", where="rank(x) == 9"))
     assert check_rule(loaded).instances == 0
+
+
+def test_a_predicate_cannot_replace_one_that_built_in_rules_call():
+    def is_cheap(x):
+        return True
+
+    with pytest.raises(opfuse.OpfuseError, match="the name 'is_cheap' is taken"):
+        extend.predicate(is_cheap)
+
+
+def add_op(**changes):
+    extend.add_elementwise(**{"name": "test.op", "arity": 1, "numpy": abs, "cuda": "{0}"} | changes)
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda: add_op(name=3),
+        lambda: add_op(name="folded"),  # a builder's
+        lambda: add_op(name="view"),
+        lambda: add_op(arity=1.0),
+        lambda: add_op(numpy="abs"),
+        lambda: add_op(cuda=None),
+        lambda: add_op(cuda="{0.x}"),
+        lambda: add_op(elements=["float"]),
+        lambda: extend.predicate(lambda x: True),
+        lambda: extend.add_pass(type("NoApply", (ModulePass,), {"name": "no-apply"})),
+        lambda: extend.add_pass(type("NoName", (ModulePass,), {"apply": print})),
+        lambda: opfuse.Pipeline(type("NoName", (ModulePass,), {"apply": print})()),
+        lambda: opfuse.Pipeline(remarks=True),
+    ],
+)
+def test_the_wrong_kind_of_extension_is_refused(misuse):
+    with pytest.raises(opfuse.OpfuseError):
+        misuse()
+
+
+@pytest.mark.parametrize(
+    "numpy, message",
+    [
+        (lambda x: 1 // 0, "raised ZeroDivisionError"),
+        (np.sum, r"to give real numbers of shape \[3\]"),
+        (lambda x: np.negative(x, out=x), None),
+    ],
+)
+def test_a_users_op_is_held_to_its_shape_and_cannot_write_an_argument(numpy, message):
+    add_op(numpy=numpy)
+    try:
+        program = opfuse.compile(trace(lambda ops, x: getattr(ops, "test.op")(x), "3xf64"), target="cpu")
+        if message is None:
+            assert program(x := np.ones(3)).tolist() == [-1] * 3 and x.tolist() == [1] * 3
+        else:
+            with pytest.raises(opfuse.OpfuseError, match=f"<string>:3:5: error: .*{message}"):
+                program(np.ones(3))
+    finally:
+        del TABLE_OPS["test.op"]
+
+
+def test_an_exception_in_a_users_pass_has_its_line():
+    @dataclass(frozen=True)
+    class Faulty(ModulePass):
+        name = "faulty"
+
+        def apply(self, ctx, op):
+            return {}["key"]
+
+    with pytest.raises(opfuse.OpfuseError, match=r"test_rules.py:\d+:1: error: the pass 'faulty' raised KeyError"):
+        opfuse.Pipeline(Faulty()).run(opfuse.parse(""))

@@ -133,3 +133,14 @@ func.func @unbiased_variance(%x: !t) -> !t {
   %5 = opf.mul %x, %4 : (!t, !r) -> !t
   return %5 : !t
 }
+
+// The ones give the result its size.
+// CHECK-LABEL: @stretched_root
+// CHECK-NOT: opf.rsqrt
+func.func @stretched_root(%x: tensor<1xf32>, %n: index) -> tensor<?xf32> {
+  %one = arith.constant dense<1.0> : !s
+  %0 = opf.broadcast %one, %n : (!s, index) -> tensor<?xf32>
+  %1 = opf.sqrt %x : (tensor<1xf32>) -> tensor<1xf32>
+  %2 = opf.div %0, %1 : (tensor<?xf32>, tensor<1xf32>) -> tensor<?xf32>
+  return %2 : tensor<?xf32>
+}
