@@ -42,11 +42,7 @@ def _parser() -> ArgumentParser:
 
     add = parser.add_argument_group("checking").add_argument
     add("--remarks", action="store_true", help="say what was fused, and what was not and why")
-    add(
-        "--check-each",
-        action="store_true",
-        help="interpret after every rewrite; name the first to change a value",
-    )
+    add("--check-each", action="store_true", help="interpret after every rewrite; name the first to change a value")
     add(
         "--check-rules",
         action="append",
@@ -57,15 +53,9 @@ def _parser() -> ArgumentParser:
     )
     add("--verify-each", action="store_true", help="verify the IR after every pass")
     add(
-        "--split-input-file",
-        action="store_true",
-        help=f"take each part between '{expectations.SEPARATOR}' lines alone",
+        "--split-input-file", action="store_true", help=f"take each part between '{expectations.SEPARATOR}' lines alone"
     )
-    add(
-        "--verify-diagnostics",
-        action="store_true",
-        help="hold errors and remarks to // expected-error comments",
-    )
+    add("--verify-diagnostics", action="store_true", help="hold errors and remarks to // expected-error comments")
 
     group = parser.add_argument_group("looking inside", "Each may also be spelled --mlir-..., as in mlir-opt.")
 
@@ -75,29 +65,16 @@ def _parser() -> ArgumentParser:
         group.add_argument(f"--mlir-{name}", *aliases, **hidden)  # type: ignore[arg-type]
 
     for when in ("before", "after"):
+        add_mlir(f"print-ir-{when}", action="append", default=[], metavar="PASS", help=f"print the IR {when} that pass")
         add_mlir(
-            f"print-ir-{when}",
-            action="append",
-            default=[],
-            metavar="PASS",
-            help=f"print the IR {when} that pass",
-        )
-        add_mlir(
-            f"print-ir-{when}-all",
-            action="append_const",
-            dest=f"print_ir_{when}",
-            const="all",
-            help="or every pass",
+            f"print-ir-{when}-all", action="append_const", dest=f"print_ir_{when}", const="all", help="or every pass"
         )
     add_mlir("print-ir-after-change", action="store_true", help="print it only after the passes that changed it")
     add_mlir("print-op-generic", action="store_true", help="print ops in MLIR's generic form")
     add_mlir("print-debuginfo", action="store_true", help="print locations")
     add_mlir("timing", action="store_true", help="report the time of each pass")
     add_mlir(
-        "statistics",
-        "--mlir-pass-statistics",
-        action="store_true",
-        help="count the ops, and each rule's rewrites",
+        "statistics", "--mlir-pass-statistics", action="store_true", help="count the ops, and each rule's rewrites"
     )
     return parser
 
@@ -155,7 +132,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     load_plugins(arguments)
     parser = _parser()
     parser.also_suggest = [f"--{name}" for name in (*PASSES, *PIPELINES)]
-    options = parser.read([_as_pipeline(word) for word in (sys.argv[1:] if arguments is None else arguments)])
+    options = parser.read(arguments, _as_pipeline)
     if options.list_passes:
         print(list_passes())
         return 0

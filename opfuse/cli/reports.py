@@ -46,9 +46,7 @@ def check_rules(files: Sequence[Path], say: Callable[[object], object]) -> tuple
         else:
             say(
                 Diagnostic(
-                    "remark",
-                    f"the rule '{rule.name}' holds on {counted(verdict.instances, 'program')}",
-                    rule.place,
+                    "remark", f"the rule '{rule.name}' holds on {counted(verdict.instances, 'program')}", rule.place
                 )
             )
         passed &= verdict.counterexample is None and verdict.instances > 0

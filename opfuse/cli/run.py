@@ -21,7 +21,7 @@ from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.inputs import argument_names, defaults_in, make_arguments, parse_input, weights_in
 from opfuse.reference.interpreter import interpret
 from opfuse.runtime.toolkit import current_gpu
-from opfuse.support.elements import BF16, element_of
+from opfuse.support.elements import BF16, Kind, element_of
 from opfuse.support.errors import OpfuseError, counted, quoting
 from opfuse.text.module import Module, functions
 from opfuse.text.parser import parse_source
@@ -32,13 +32,7 @@ _SHOWN_VALUES = 16
 def _parser() -> ArgumentParser:
     parser = ArgumentParser("opfuse-run", "Compiles a program and runs it. Arguments given no value are seeded random.")
     add = parser.add_argument
-    add(
-        "--input",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="x=512x4096, lens=[5,3,8] or w=@w.npy",
-    )
+    add("--input", action="append", default=[], metavar="NAME=VALUE", help="x=512x4096, lens=[5,3,8] or w=@w.npy")
     add(
         "--weights",
         action="append",
@@ -54,14 +48,7 @@ def _parser() -> ArgumentParser:
     add("--json", action="store_true", help="with --bench, print the timings as JSON, and nothing else")
     add("--target", choices=TARGET_CHOICES, default="auto", help="default: the GPU if there is one, else cpu")
     add("--entry", default="main", metavar="NAME", help="the function to run (default: main)")
-    add(
-        "-p",
-        "--passes",
-        "--pass-pipeline",
-        default="to-kernels",
-        metavar="PIPELINE",
-        help="default: to-kernels",
-    )
+    add("-p", "--passes", "--pass-pipeline", action="append", metavar="PIPELINE", help="default: to-kernels")
     add("--seed", type=int, default=0, help="for the random arguments (default: 0)")
     add("--tf32", action="store_true", help="let f32 products round their operands, to use tensor cores")
     add("--autotune", action="store_true", help="time the tilings of each product once, and remember the fastest")
@@ -78,15 +65,19 @@ def _run(arguments: Sequence[str] | None) -> int:
 
 
 def _run_module(module: Module, options: argparse.Namespace) -> int:
-    Pipeline("import-stablehlo").run(module)
-    function = entry_function(module, options.entry)
+    is_alone = len(functions(module)) == 1
+    entry = entry_function(module, options.entry).sym_name.data
+    Pipeline("import-stablehlo,inline").run(module)  # sizes cannot be followed into a call
+    function = entry_function(module, entry)
     if options.seed < 0:
         raise OpfuseError(f"expected a --seed of 0 or more, got {options.seed}")
     if options.json and not options.bench:
         raise OpfuseError("--json prints the timings, so it needs --bench")
+    if options.bench and options.output == "-":
+        raise OpfuseError("--bench prints to standard output, so --output needs a file")
     if options.check and launch.VERSION_STAMP in module.attributes:
         raise OpfuseError("--check needs the program before lower-to-cuda, to interpret it")
-    given = defaults_in(module.source, function, len(functions(module)) == 1)
+    given = defaults_in(module.source, function, strict=is_alone)
     for path in options.weights:
         given |= weights_in(path, function)
     given |= dict(parse_input(text, function) for text in options.input)
@@ -96,9 +87,9 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
         )
     program = compile(
         module,
-        entry=options.entry,
+        entry=entry,
         target=options.target,
-        pipeline=options.passes,
+        pipeline=options.passes or "to-kernels",
         rules=options.rules,
         tf32=options.tf32,
         autotune=options.autotune,
@@ -111,7 +102,7 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
     returned = program(*(np.copy(each) if isinstance(each, np.ndarray) else each for each in arguments))
     results = [np.asarray(result) for result in (returned if isinstance(returned, tuple) else [returned])]
     where = "the NumPy interpreter" if program.target == "cpu" else current_gpu().name
-    with redirect_stdout(sys.stderr if options.json else sys.stdout):
+    with redirect_stdout(sys.stderr if options.json or options.output == "-" else sys.stdout):
         print(f"ran @{function.sym_name.data} on {program.target} ({where})")
         for index, result in enumerate(results):
             print(f"result {index}: {_summary(result)}")
@@ -121,7 +112,7 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
         print(bench.measure(program, arguments).as_json())
     elif options.bench:
         bench.measure(program, arguments).show()
-    if options.output:
+    if options.output is not None:
         archive = io.BytesIO()  # .npz has no bf16, and f32 holds it exactly
         widened = (result.astype(np.float32) if element_of(result) is BF16 else result for result in results)
         named: dict[str, Any] = {f"result{index}": result for index, result in enumerate(widened)}
@@ -133,7 +124,8 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
 def _summary(result: np.ndarray) -> str:
     kind = "x".join([*map(str, result.shape), element_of(result).name])
     shown = result.reshape(-1)[: _SHOWN_VALUES if result.size <= _SHOWN_VALUES else 4]
-    values = [f"{float(value):.6g}" if element_of(result).tolerance else str(value).lower() for value in shown]
+    is_float = element_of(result).kind is Kind.FLOAT
+    values = [f"{float(value):.6g}" if is_float else str(value).lower() for value in shown]
     return f"tensor<{kind}> [{', '.join(values)}{', ...' if len(shown) < result.size else ''}]"
 
 

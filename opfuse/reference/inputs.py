@@ -20,7 +20,7 @@ from opfuse.support.elements import Array, Element, Kind
 from opfuse.support.errors import OpfuseError, Source, did_you_mean
 
 _DEFAULT = re.compile(r"^[ \t]*//[ \t]*input:[ \t]*(\S.*?)\s*$", re.MULTILINE)
-_SHAPE = re.compile(r"\d+(x\d+)*")
+_SHAPE = re.compile(r"\d{1,99}(x\d{1,99}){0,31}")  # within what Python and NumPy take
 
 Given = Array | tuple[int, ...] | int  # contents, only a shape, or the value of an index
 
@@ -52,15 +52,24 @@ def parse_input(text: str, function: func.FuncOp, folder: Path = Path()) -> tupl
         raise OpfuseError(f"@{function.sym_name.data} has no argument '{name}'{did_you_mean(name, names)}")
     argument = function.args[names.index(name)]
     if value.startswith("@"):
-        return name, read_array(folder / value[1:], name, element(argument))
+        return name, _given_for(argument, name, read_array(folder / value[1:], name, element(argument)))
     if rank(argument) and _SHAPE.fullmatch(value):
         return name, tuple(int(size) for size in value.split("x"))
     try:
         contents = json.loads(value)
     except (ValueError, RecursionError):
         raise OpfuseError(f"expected sizes, a list or @file.npy for '{name}', got '{value}'") from None
-    array = from_python(contents, element(argument), name)
-    return name, int(array) if is_index(argument) and array.ndim == 0 else array
+    return name, _given_for(argument, name, from_python(contents, element(argument), name))
+
+
+def _given_for(argument: SSAValue, name: str, array: Array) -> Given:
+    if not is_index(argument):
+        return array
+    if array.ndim or array.dtype.kind not in "iu":
+        raise OpfuseError(
+            f"expected one integer for the index '{name}', got {array.dtype} of shape {list(array.shape)}"
+        )
+    return int(array)
 
 
 def from_python(contents: Any, of: Element, name: str) -> Array:
@@ -86,10 +95,7 @@ def weights_in(path: Path, function: func.FuncOp) -> dict[str, Given]:
         raise OpfuseError(
             f"no array in {path} is named as an argument of @{function.sym_name.data}: {', '.join(names):.200}"
         )
-    return {
-        name: int(array) if is_index(function.args[names.index(name)]) and not array.ndim else array
-        for name, array in found.items()
-    }
+    return {name: _given_for(function.args[names.index(name)], name, array) for name, array in found.items()}
 
 
 def open_symbols(argument: SSAValue) -> list[Symbol]:
@@ -155,11 +161,7 @@ def make_arguments(
 
 
 def _random(
-    argument: SSAValue,
-    shape: tuple[int, ...],
-    generator: np.random.Generator,
-    shapes: Shapes,
-    evaluate: Evaluator,
+    argument: SSAValue, shape: tuple[int, ...], generator: np.random.Generator, shapes: Shapes, evaluate: Evaluator
 ) -> Array:
     of = element(argument)
     if of.kind is Kind.BOOL:

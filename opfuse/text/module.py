@@ -111,6 +111,10 @@ class _Printer(Printer):
         self._name(value)
         return super().print_ssa_value(value)
 
+    def print_string_literal(self, string: str) -> None:
+        """A file's name need not be UTF-8."""
+        super().print_string_literal(string.encode(errors="replace").decode())
+
     def _name(self, value: SSAValue) -> None:
         if value in self._ssa_values:
             return

@@ -45,10 +45,7 @@ def _spots(nodes: Sequence[Node]) -> tuple[list[list[_Spot]], list[list[_Spot]]]
     for node, layer in _layers(nodes).items():
         letters = max(len(node.label), 0.85 * len(node.detail), *(len(part) + 2 for part in node.parts))
         boxes[node] = _Spot(
-            node,
-            layer,
-            letters * _LETTER + 18,
-            10 + _LINE * (1 + bool(node.detail)) + _PART * len(node.parts),
+            node, layer, letters * _LETTER + 18, 10 + _LINE * (1 + bool(node.detail)) + _PART * len(node.parts)
         )
     rows: dict[int, list[_Spot]] = defaultdict(list)
     crossings: dict[tuple[Node, int], _Spot] = {}  # arrows from one source share theirs

@@ -1,3 +1,6 @@
+import io
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +46,8 @@ def test_inputs_come_from_comments_flags_and_files(scan):
         ("scale=@missing.npy", "cannot read missing.npy"),
         ("scale=@objects.npy", "pickles are refused"),
         ("scale=" + "9" * 30, "too large"),
+        pytest.param("scale=" + "9" * 5000, "expected sizes", id="digits"),
+        pytest.param("scale=" + "1x" * 70 + "1", "expected sizes", id="axes"),
     ],
 )
 def test_bad_inputs(scan, capsys, given, message):
@@ -130,3 +135,90 @@ def test_files_as_windows_saves_them(tmp_path, capsys, encoding):
 def test_bad_flags(capsys, flags, message):
     assert opt.main([str(ROOT / "examples/residual.mlir"), *flags]) == 1
     assert message in capsys.readouterr().err
+
+
+CALLS = """!t = tensor<?xf32>
+func.func private @sum(%a: !t, %b: !t) -> !t {
+  %0 = opf.add %a, %b : (!t, !t) -> !t
+  return %0 : !t
+}
+func.func @main(%x: !t, %y: !t) -> !t {
+  %0 = func.call @sum(%x, %y) : (!t, !t) -> !t
+  %1 = opf.mul %0, %x : (!t, !t) -> !t
+  return %1 : !t
+}
+"""
+STABLEHLO = """!t = tensor<4xf32>
+func.func @main(%x: !t) -> !t {
+  %0 = "stablehlo.add"(%x, %x) : (!t, !t) -> !t
+  return %0 : !t
+}
+"""
+
+
+def test_sizes_are_followed_through_calls(scan, capsys):
+    Path(scan).write_text(CALLS)
+    assert run.main([scan, "--input", "x=3", "--check", "--target", "cpu"]) == 0
+    assert "result 0: tensor<3xf32>" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "text, passes",
+    [(CALLS, "apply-rules"), (CALLS, "to-kernels"), (STABLEHLO, "to-kernels")],
+    ids=lambda each: each[:11],
+)
+def test_check_each_sees_into_calls_and_stablehlo(scan, capsys, text, passes):
+    Path(scan).write_text(text)
+    Path("wrong.rules").write_text("rule wrong { match out = add(a, b) emit sub(a, b) }")
+    assert opt.main([scan, "-p", passes, "--check-each"]) == 0
+    assert opt.main([scan, "-p", passes, "--check-each", "--rules", "wrong.rules"]) == 1
+    assert "the rule 'wrong' (wrong.rules:1:6) changed a value" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [["--input", "arg0=@n.npz"], ["--weights", "n.npz"]])
+@pytest.mark.parametrize("stored, status", [(3, 0), (2.5, 1), (np.nan, 1), ("3", 1), ([3], 1)])
+def test_an_index_from_a_file_is_one_integer(scan, capsys, flags, stored, status):
+    Path(scan).write_text(trace(lambda ops, n: ops.cast(n, to="i32"), "index"))
+    np.savez("n.npz", arg0=stored)
+    assert run.main([scan, *flags, "--target", "cpu"]) == status
+    assert ("expected one integer" if status else "tensor<i32> [3]") in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("command", [opt, run])
+@pytest.mark.parametrize("output", ["loop", "missing/", "missing/out", ".", ""])
+def test_outputs_that_cannot_be_written(scan, capsys, command, output):
+    os.symlink("loop", "loop")
+    assert command.main([scan, "-o", output]) == 1
+    assert f"error: cannot write {output}: " in capsys.readouterr().err and sorted(os.listdir()) == ["loop", scan]
+
+
+def test_a_stream_named_as_a_file_keeps_what_it_has(scan):
+    with open("log", "a") as log:
+        print("kept", file=log, flush=True)
+        assert opt.main([scan, "-o", f"/dev/fd/{log.fileno()}"]) == 0
+    assert Path("log").read_text().startswith("kept\nbuiltin.module")
+
+
+def test_standard_streams_that_are_closed_or_full(scan, capsys, monkeypatch):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        for name, stream, file in (("stdin", None, "-"), ("stdout", None, scan), ("stdout", full, scan)):
+            patch.setattr(sys, name, stream)
+            assert opt.main([file]) == 1
+    closed_input, closed_output, no_space = capsys.readouterr().err.splitlines()
+    assert "input: it is closed" in closed_input and "output: it is closed" in closed_output and "No space" in no_space
+
+
+def test_results_on_standard_output_are_alone_there(scan, capsysbinary):
+    assert run.main([scan, "--input", "scale=[1,1,1]", "-o", "-", "--target", "cpu"]) == 0
+    assert np.load(io.BytesIO(capsysbinary.readouterr().out))["result0"].tolist() == [1, 3, 6]
+
+
+@pytest.mark.parametrize("name", ["-cse", "-timing", os.fsdecode(b"\xff.mlir")], ids=ascii)
+def test_odd_file_names(scan, capsys, name):
+    Path(name).write_text(SCAN)
+    assert opt.main(["--print-debuginfo", "--", name]) == 0 and "opf.cumsum" in capsys.readouterr().out
+
+
+def test_every_pipeline_given_to_run_counts(scan, capsys):
+    assert run.main([scan, "-p", "bogus", "-p", "dce", "--target", "cpu"]) == 1
+    assert "unknown pass 'bogus'" in capsys.readouterr().err
