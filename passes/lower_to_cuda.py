@@ -214,9 +214,13 @@ def _region_settings(op: kernel.RegionKernel, domain: tuple[Dim, ...]) -> dict[s
 
 def _may_overwrite(target: SSAValue) -> bool:
     """Whether the target is a donated argument's latest version, and nothing else reads it or an older one."""
-
-    def reads(value: SSAValue) -> int:
-        return sum(not isinstance(use.operation, tensor.DimOp) for use in value.uses)
-
     chain = list(versions(target))
-    return is_donated(chain[-1]) and all(reads(value) == 1 for value in chain)
+    return is_donated(chain[-1]) and all(_reads(value) == 1 for value in chain)
+
+
+def _reads(value: SSAValue) -> int:
+    """One operand of a kernel may be both gathered from and scattered into, by threads that run in any order."""
+    users = {use.operation for use in value.uses if not isinstance(use.operation, tensor.DimOp)}
+    inputs = (pair for op in users if isinstance(op, kernel.RegionKernel) for pair in op.inputs())
+    further = sum(len(list(held.uses)[1:]) for given, held in inputs if given is value)
+    return sum(use.operation in users for use in value.uses) + further

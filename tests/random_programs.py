@@ -18,7 +18,7 @@ from opfuse.dialects import opf
 from opfuse.dialects.base import Op, to_attribute, to_attributes
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Evaluator, Symbol
-from opfuse.dialects.values import element, is_index, make_constant, rank, static_shape, tensor_type
+from opfuse.dialects.values import element, is_index, make_constant, rank, tensor_type
 from opfuse.reference.interpreter import evaluate_alone
 from opfuse.support.elements import ELEMENTS, I1, I32, Kind
 from opfuse.text.module import name_exactly, to_text
@@ -190,6 +190,12 @@ class Maker:
                 self.values = [x for x in self.values if x.owner is not op]
                 self.block.erase_op(op)
 
+    def _may_donate(self, x):
+        """If a put updates it, or every result of its type has its size."""
+        alike = [result for result in self.block.last_op.operands if result.type == x.type]
+        is_put = any(isinstance(use.operation, opf.PutOp) and use.index == 0 for use in x.uses)
+        return (is_put or alike) and all(self.shape(result) == self.shape(x) for result in alike)
+
     def finish(self):
         last = self.source()
         self.block.add_op(
@@ -199,10 +205,8 @@ class Maker:
         )
         for argument in self.block.args:
             name_exactly(argument, f"arg{argument.index}")
-        written = [
-            x for x in self.block.args if any(isinstance(use.operation, opf.PutOp) and use.index == 0 for use in x.uses)
-        ]
-        donated = [x for x in written if None not in static_shape(x) and self.chance(2)]
+        tensors = [x for x in self.block.args if not is_index(x)]
+        donated = [x for x in tensors if self._may_donate(x) and self.chance(2)]
         flags = [DictionaryAttr(to_attributes({"opf.donate": x in donated})) for x in self.block.args]
         types = (self.block.arg_types, self.block.last_op.operand_types)
         function = func.FuncOp("main", types, Region(self.block), arg_attrs=to_attribute(flags) if donated else None)

@@ -136,6 +136,19 @@ def put(make):
     _put_into(make, x, make.pick(0, make.axis(x)))
 
 
+@step(1)
+def move_rows(make):
+    x = make.source(least_rank=1)
+    axis = make.pick(0, make.axis(x))
+    sources, targets = (make.argument(make.shape(x)[axis:][:1], I32, _shuffled(make, x, axis)) for _ in range(2))
+    moved = make("take", x, sources, axis=axis)
+    make("put", x, targets, make("neg", moved) if element(x) is not I1 and make.chance(2) else moved, axis=axis)
+
+
+def _shuffled(make, x, axis):
+    return make.generator.permutation(make.shape(x)[axis])
+
+
 @step(3)
 def reduce(make):
     kind = make.pick(*REDUCTIONS)

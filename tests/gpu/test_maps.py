@@ -232,3 +232,14 @@ def test_rope_moves_before_a_transpose_that_is_not_its_own_inverse(run):
         return ops.add(ops.mul(heads, cos), ops.mul(other, sin))
 
     run.check(body, *(random("3x3x3x4xf32", seed) for seed in range(3)))
+
+
+def reordered(ops, pool, sources, targets):
+    return ops.put(pool, targets, ops.take(pool, sources, axis=0), axis=0)
+
+
+def test_a_donated_pool_is_reordered_from_its_old_contents(run):
+    pool, targets = random("4096x512xf16"), np.arange(4096, dtype=np.int32)
+    expected = pool[::-1].copy()
+    text = trace(reordered, pool, targets, targets, donate=[0])
+    assert np.array_equal(run.check_text(text, pool, targets[::-1].copy(), targets), expected)

@@ -4,6 +4,7 @@ import os
 import re
 from random import Random
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 
@@ -12,12 +13,13 @@ from opfuse.cuda.plan import Machine
 from opfuse.cuda.planner import Planner
 from opfuse.cuda.views import Layout, contiguous_strides
 from opfuse.dialects.opf import OPF
-from opfuse.passes.registry import PASSES
+from opfuse.passes.registry import ONE_KERNEL_EACH, PASSES
 from opfuse.program import entry_function
 from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.interpreter import interpret
 from opfuse.runtime.nvrtc import compile_variants
 from opfuse.text.module import to_text
+from tests.plan_memory import check_memory
 from tests.random_programs import program_from, programs
 
 EXAMPLES = int(os.environ.get("OPFUSE_TEST_EXAMPLES", 0))
@@ -92,6 +94,24 @@ def test_fusion_keeps_values_is_idempotent_and_parses_back(number):
         assert [view.shape for view in plan_for(module, case).results] == [each.shape for each in expected]
 
     search(check, number, 80)
+
+
+def laid_out(x, pick):
+    """The same values, in memory that is contiguous, transposed, reversed, or every other element."""
+    if isinstance(x, int) or x.ndim == 0:
+        return x if isinstance(x, int) else x.copy()
+    return pick.choice([x.copy(), x.copy(), x.copy("F"), x[::-1].copy()[::-1], np.repeat(x, 2, -1)[..., 1::2]])
+
+
+def check_plan(case):
+    pick = Random(case.text)
+    arguments = [laid_out(x, pick) for x in case.arguments]
+    check_memory(case.text, arguments, pick.choice(["to-kernels", "to-kernels", ONE_KERNEL_EACH]))
+
+
+@seeds
+def test_no_kernel_reads_stale_memory_or_races_with_itself(number):
+    search(check_plan, number, 80)
 
 
 @seeds

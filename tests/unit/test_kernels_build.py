@@ -100,6 +100,7 @@ def test_the_command_writes_whole_cubins_and_ptx(tmp_path):
     assert cubin.startswith(b"\x7fELF") and len(cubin) >= segments + size * count
     ptx = (tmp_path / "ptx").read_text()
     assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" in ptx and "\0" not in ptx
+    assert "griddepcontrol.wait" in ptx  # the launch lets it start early, so NVRTC must know that this is Hopper
 
 
 def test_a_gpu_that_nvrtc_does_not_know_gets_one_line():
