@@ -9,6 +9,8 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
+from weakref import WeakValueDictionary
 
 from xdsl.dialects import arith, tensor
 from xdsl.dialects.builtin import IndexType
@@ -16,6 +18,10 @@ from xdsl.ir import Operation, SSAValue
 
 from opfuse.dialects.values import make_constant
 from opfuse.support.errors import OpfuseError
+
+_LONGEST_TEXT = 200
+_TOO_LARGE = "a size does not fit in 64 bits"
+_MOST_FACTORS, _MOST_BITS = 64, 128  # a product that passes either is not multiplied out
 
 
 @dataclass(frozen=True)
@@ -30,17 +36,47 @@ class Symbol:
         return name if self.axis is None else f"dim({name}, {self.axis})"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Opaque:
-    """A step that polynomials cannot express."""
+    """A step that polynomials cannot express.
+
+    Each slice of a `?` names the size before it twice, so nothing may walk these as a tree.
+    Equal ones are one object.
+    """
 
     function: str  # a key of _OPAQUE
     left: Size
     right: Size
+    text: str
+
+    @staticmethod
+    def of(function: str, left: Dim, right: Dim) -> Opaque:
+        parts = function, Size.of(left), Size.of(right)
+        if (step := _KNOWN_STEPS.get(parts)) is None:
+            text = f"{function}({left}, {right})"
+            shown = text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
+            step = _KNOWN_STEPS[parts] = Opaque(*parts, shown)
+        return step
+
+    def steps(self, is_done: Callable[[Opaque], bool]) -> Iterator[Opaque]:
+        """Those inside it, then itself, short of any that are done. Each must be done before the next is asked for."""
+        waiting = [self]
+        while waiting:
+            if is_done(step := waiting[-1]):
+                waiting.pop()
+            elif inner := [each for each in step.factors() if isinstance(each, Opaque) and not is_done(each)]:
+                waiting += reversed(inner)
+            else:
+                yield waiting.pop()
+
+    def factors(self) -> Iterator[Symbol | Opaque]:
+        return chain(self.left.factors(), self.right.factors())
 
     def __str__(self) -> str:
-        return f"{self.function}({self.left}, {self.right})"
+        return self.text
 
+
+_KNOWN_STEPS: WeakValueDictionary[tuple[str, Size, Size], Opaque] = WeakValueDictionary()
 
 Monomial = tuple[Symbol | Opaque, ...]
 Bindings = Mapping[Symbol, int]
@@ -63,14 +99,19 @@ class Size:
     def constant(self) -> int | None:
         return None if any(self.terms) else self.terms.get((), 0)
 
+    def factors(self) -> Iterator[Symbol | Opaque]:
+        return chain.from_iterable(self.terms)
+
     def symbols(self) -> Iterator[Symbol]:
-        for factors in self.terms:
-            for factor in factors:
+        """Each once, from left to right."""
+        waiting, seen = list(self.factors())[::-1], set()
+        while waiting:
+            if (factor := waiting.pop()) not in seen:
+                seen.add(factor)
                 if isinstance(factor, Symbol):
                     yield factor
                 else:
-                    yield from factor.left.symbols()
-                    yield from factor.right.symbols()
+                    waiting += list(factor.factors())[::-1]
 
     def __hash__(self) -> int:
         return self._hash
@@ -90,6 +131,9 @@ class Size:
             for right, right_weight in Size.of(other).terms.items():
                 factors = tuple(sorted(left + right, key=str))
                 terms[factors] = terms.get(factors, 0) + left_weight * right_weight
+        is_long = sum(map(len, terms)) > max(_MOST_FACTORS, sum(map(len, self.terms)), len(Size.of(other).terms))
+        if is_long or any(weight.bit_length() > _MOST_BITS for weight in terms.values()):
+            return Size.of(Opaque.of("mul", self, other))
         return Size(terms)
 
     __radd__ = __add__
@@ -122,6 +166,7 @@ Shape = tuple[Dim, ...]
 
 _OPAQUE: dict[str, tuple[Callable[[int, int], int], Callable[[SSAValue, SSAValue], Operation]]] = {
     "floordiv": (operator.floordiv, arith.FloorDivSIOp),
+    "mul": (operator.mul, arith.MuliOp),
     "min": (min, arith.MinSIOp),
     "max": (max, arith.MaxSIOp),
 }
@@ -130,8 +175,12 @@ _OPAQUE: dict[str, tuple[Callable[[int, int], int], Callable[[SSAValue, SSAValue
 def _opaque(function: str, left: Dim, right: Dim) -> Size:
     a, b = Size.of(left).constant, Size.of(right).constant
     if a is None or b is None or (function == "floordiv" and b == 0):
-        return Size.of(Opaque(function, Size.of(left), Size.of(right)))
+        return Size.of(Opaque.of(function, left, right))
     return Size.of(_OPAQUE[function][0](a, b))
+
+
+def fits_64_bits(number: int) -> bool:
+    return -(2**63) <= number < 2**63
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
@@ -175,10 +224,13 @@ class Evaluator:
     def _factor(self, factor: Symbol | Opaque) -> int:
         if factor not in self._known:
             assert isinstance(factor, Opaque), f"{factor} has no value"
-            left, right = self(factor.left), self(factor.right)
-            if factor.function == "floordiv" and right == 0:
-                raise OpfuseError(f"a size is divided by zero: {factor.right} is 0")
-            self._known[factor] = _OPAQUE[factor.function][0](left, right)
+            for step in factor.steps(self._known.__contains__):
+                left, right = self(step.left), self(step.right)
+                if step.function == "floordiv" and right == 0:
+                    raise OpfuseError(f"a size is divided by zero: {step.right} is 0")
+                if (value := _OPAQUE[step.function][0](left, right)).bit_length() > _MOST_BITS:
+                    raise OpfuseError(_TOO_LARGE)
+                self._known[step] = value
         return self._known[factor]
 
 
@@ -197,15 +249,24 @@ class Materializer:
 
     def _make(self, size: Size) -> SSAValue:
         if size.constant is not None:
+            if not fits_64_bits(size.constant):
+                raise OpfuseError(_TOO_LARGE)
             return self._emit(make_constant(size.constant, IndexType()))
-        *others, (factors, weight) = size.terms.items()
+        (factors, weight), *others = size.terms.items()
         if others:
-            return self._emit(arith.AddiOp(self(Size(dict(others))), self(Size({factors: weight}))))
+            total = Size({factors: weight})
+            for term in (Size(dict([each])) for each in others):
+                if total + term not in self._made:
+                    self._made[total + term] = self._emit(arith.AddiOp(self(total), self(term)))
+                total += term
+            return self._made[size]
         first, *rest = factors
         if rest or weight != 1:
             return self._emit(arith.MuliOp(self(Size.of(first)), self(Size({tuple(rest): weight}))))
         if isinstance(first, Opaque):
-            return self._emit(_OPAQUE[first.function][1](self(first.left), self(first.right)))
+            for step in first.steps(lambda each: Size.of(each) in self._made):
+                self._made[Size.of(step)] = self._emit(_OPAQUE[step.function][1](self(step.left), self(step.right)))
+            return self._made[size]
         if first.axis is None:
             return first.value
         return self._emit(tensor.DimOp(first.value, self(first.axis)))

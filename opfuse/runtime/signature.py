@@ -7,11 +7,12 @@ from numbers import Integral
 from typing import Any
 
 from xdsl.dialects import func
+from xdsl.ir import Operation
 
 from opfuse.dialects.donation import is_donated
 from opfuse.dialects.locations import error_at, location
 from opfuse.dialects.shapes import Shapes
-from opfuse.dialects.sizes import Evaluator, Symbol
+from opfuse.dialects.sizes import Evaluator, Shape, Size, Symbol, fits_64_bits
 from opfuse.dialects.values import element, is_index, static_shape
 from opfuse.reference.inputs import argument_names, from_python
 from opfuse.runtime.arrays import Held, hold
@@ -30,9 +31,10 @@ class Signature:
         self._donated = [argument.index for argument in function.args if is_donated(argument)]
         shapes = Shapes.of_function(function)
         self._requirements = shapes.requirements
-        values = [value for op in function.body.block.ops for value in op.results][::-1]  # so that the first is kept
-        self._tensors = {shapes[value]: value.op for value in values if not is_index(value)}
-        self._indices = {shapes.size(value): value.op for value in values if is_index(value)}
+        self._made: dict[Size | Shape, Operation] = {}  # each index and shape, and the first op to give it
+        for op in function.body.block.ops:
+            for result in op.results:
+                self._made.setdefault(shapes.size(result) if is_index(result) else shapes[result], op)
         self.names = argument_names(function)
 
     def arrange(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
@@ -57,7 +59,7 @@ class Signature:
         all_held: list[Held | int] = []
         for name, wanted, argument in zip(self.names, self._elements, arguments, strict=True):
             if wanted is None:
-                if not isinstance(argument, Integral) or not _fits_64_bits(int(argument)):
+                if not isinstance(argument, Integral) or not fits_64_bits(int(argument)):
                     raise self._error(f"expected the argument '{name}' to be a 64-bit int, got {argument!r:.40}")
                 all_held.append(int(argument))
                 continue
@@ -92,12 +94,11 @@ class Signature:
         evaluate = Evaluator(sizes)
         for requirement in self._requirements:
             requirement.check(evaluate)
-        for index, op in self._indices.items():
-            if not _fits_64_bits(evaluate(index)):
-                raise error_at(op, f"expected to give an index that fits in 64 bits, got {evaluate(index)}")
-        for shape, op in self._tensors.items():
-            if math.prod(evaluate(size) or 1 for size in shape) > MAX_ELEMENTS:
-                raise error_at(op, f"expected to give at most 2^59 elements, got shape {list(map(evaluate, shape))}")
+        for made, op in self._made.items():
+            if isinstance(made, Size) and not fits_64_bits(evaluate(made)):
+                raise error_at(op, f"expected to give an index that fits in 64 bits, got {evaluate(made)}")
+            if isinstance(made, tuple) and math.prod(evaluate(size) or 1 for size in made) > MAX_ELEMENTS:
+                raise error_at(op, f"expected to give at most 2^59 elements, got shape {list(map(evaluate, made))}")
 
     def address_check(self, layouts: Sequence[Sequence[Any] | int]) -> Callable[[Sequence[int]], None]:
         """For tensors of these shapes and strides, a check of their addresses. Each index has a place in both lists."""
@@ -126,7 +127,3 @@ class Signature:
 
     def _error(self, message: str) -> OpfuseError:
         return OpfuseError(message, self._place)
-
-
-def _fits_64_bits(number: int) -> bool:
-    return -(2**63) <= number < 2**63

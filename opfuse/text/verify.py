@@ -27,7 +27,7 @@ from opfuse.dialects import kernel, launch, opf, region
 from opfuse.dialects.base import Op
 from opfuse.dialects.locations import error_at, location, name_of
 from opfuse.dialects.shapes import Shapes, dimension_names
-from opfuse.dialects.sizes import SIZE_ARITHMETIC
+from opfuse.dialects.sizes import SIZE_ARITHMETIC, fits_64_bits
 from opfuse.dialects.values import is_index, is_tensor, rank
 from opfuse.support.elements import BY_TYPE, ELEMENTS
 from opfuse.support.errors import OpfuseError, did_you_mean
@@ -70,7 +70,11 @@ def _blaming(op: Operation) -> Iterator[None]:
 
 
 def _verify_structure(function: Operation) -> None:
-    for op in function.walk():
+    """What lies inside a StableHLO op's own regions is for import-stablehlo to judge."""
+    ops = [op for block in _blocks_of(function) for op in block.ops]
+    if ops and name_of(ops[-1]) == "stablehlo.return":
+        raise error_at(function, "is not supported: it belongs to a custom call, such as lax.approx_max_k's")
+    for op in (function, *ops):
         if isinstance(op, func.FuncOp | func.CallOp | func.ReturnOp):
             with _blaming(op):
                 _check_upstream(op)
@@ -181,6 +185,8 @@ def _check_upstream(op: Operation) -> None:
     elif isinstance(op, arith.ConstantOp):
         if not isinstance(op.value, DenseIntOrFPElementsAttr | IntegerAttr | FloatAttr):
             raise VerifyException("expected a number or a dense<...> value")
+        if isinstance(op.value, IntegerAttr) and is_index(op.result) and not fits_64_bits(op.value.value.data):
+            raise VerifyException("expected an index that fits in 64 bits")
     elif type(op) in SIZE_ARITHMETIC and not is_index(op.results[0]):
         raise VerifyException(f"expected index operands, got {op.results[0].type}; opf has the tensor ops")
     elif isinstance(op, tensor.DimOp):

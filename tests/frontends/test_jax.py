@@ -184,6 +184,11 @@ def test_text_without_locations_runs_from_the_command(tmp_path, capsys):
     assert "check passed" in capsys.readouterr().out
 
 
+def test_a_custom_calls_comparator_is_named():
+    with pytest.raises(opfuse.OpfuseError, match="belongs to a custom call"):
+        opfuse.compile(opfuse.from_jax(lambda x: lax.approx_max_k(x, 2), np.ones(8, np.float32)))
+
+
 def test_pretty_form_is_told_how_to_print_the_generic_one():
     with pytest.raises(opfuse.OpfuseError, match=r"<string>:\d+:\d+: error: .*print_generic_op_form=True"):
         opfuse.compile(jax.jit(lambda x: jnp.cumsum(x) + 1).lower(random("5xf32")).as_text())
@@ -199,6 +204,7 @@ def test_pretty_form_is_told_how_to_print_the_generic_one():
         (lambda x: lax.cummax(x), "'stablehlo.reduce_window' is not supported: it is not a cumsum"),
         (lambda x: x.at[x.astype(int)].add(x), "'stablehlo.scatter' is not supported: it combines"),
         (lambda x: lax.sort((x, -x), num_keys=2), "'stablehlo.sort' is not supported"),
+        (lambda x: lax.scan(lambda c, x: (c + x, c), 0.0, x), "'stablehlo.while' is not supported"),
         (lambda x: lax.while_loop(lambda x: x[0] < 9, lambda x: 2 * x, x), "'stablehlo.while' is not supported"),
     ],
 )
