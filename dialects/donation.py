@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from xdsl.dialects import func
-from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+from xdsl.dialects import func, tensor
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue, Use
 
 from opfuse.dialects import kernel, launch, opf
 from opfuse.dialects.shapes import argument_attribute
@@ -27,6 +27,17 @@ def versions(value: SSAValue) -> Iterator[SSAValue]:
     while current is not None:
         yield current
         current = _previous_version(current)
+
+
+def readers(value: SSAValue) -> Iterator[Use]:
+    """The uses of the value, or of a view of it, that touch its memory."""
+    waiting = [value]
+    while waiting:
+        for use in waiting.pop().uses:
+            if isinstance(use.operation, opf.ViewOp):
+                waiting.append(use.operation.results[0])
+            elif not isinstance(use.operation, tensor.DimOp):
+                yield use
 
 
 def is_update_of_donation(value: SSAValue) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xdsl.context import Context
-from xdsl.dialects import func, tensor
+from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
@@ -16,7 +16,7 @@ from opfuse.cuda.assemble import without_places
 from opfuse.cuda.plan import TARGETS
 from opfuse.dialects import kernel, launch, opf, region
 from opfuse.dialects.base import normalize_axes
-from opfuse.dialects.donation import is_donated, versions
+from opfuse.dialects.donation import is_donated, readers, versions
 from opfuse.dialects.locations import error_at, file_location, location_of, origins
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Materializer
@@ -103,7 +103,7 @@ class _Lowering:
             for op in self._ops
             if isinstance(op, kernel.RegionKernel)
             for result in op.results
-            if (target := op.scatter_target(result.index)) is not None and _may_overwrite(target)
+            if (target := op.scatter_target(result.index)) is not None and _may_overwrite(target, op)
         }
 
     def run(self) -> None:
@@ -212,15 +212,13 @@ def _region_settings(op: kernel.RegionKernel, domain: tuple[Dim, ...]) -> dict[s
     return settings
 
 
-def _may_overwrite(target: SSAValue) -> bool:
-    """Whether the target is a donated argument's latest version, and nothing else reads it or an older one."""
+def _may_overwrite(target: SSAValue, writer: kernel.RegionKernel) -> bool:
+    """Whether the target is a version of a donated argument, and all that reads it or an older one has finished.
+
+    That goes for the writer's own gathers too, since its threads run in any order.
+    """
     chain = list(versions(target))
-    return is_donated(chain[-1]) and all(_reads(value) == 1 for value in chain)
-
-
-def _reads(value: SSAValue) -> int:
-    """One operand of a kernel may be both gathered from and scattered into, by threads that run in any order."""
-    users = {use.operation for use in value.uses if not isinstance(use.operation, tensor.DimOp)}
-    inputs = (pair for op in users if isinstance(op, kernel.RegionKernel) for pair in op.inputs())
-    further = sum(len(list(held.uses)[1:]) for given, held in inputs if given is value)
-    return sum(use.operation in users for use in value.uses) + further
+    uses = {use for value in chain for use in readers(value)}
+    late = [use for use in uses if not use.operation.is_before_in_block(writer)]
+    held = next(argument for value, argument in writer.inputs() if value is target and is_tensor(argument))
+    return is_donated(chain[-1]) and len(late) == len(list(held.uses)) == 1

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf, region
+from opfuse.dialects.donation import is_update_of_donation, readers, versions
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Size
 from opfuse.dialects.values import StaticShape, element, is_index, is_tensor, rank, static_shape, stretches
@@ -63,6 +64,16 @@ def regathers(out: OpResult, y: OpResult) -> bool:
     """A row's inputs stay in registers from one fold to the next, but what it gathers does not."""
     folds = sum(isinstance(inner, region.FoldOp) for inner in _kernel_of(out).block.ops)
     return folds > 1 and any(isinstance(inner, region.LoadOp) for inner in _kernel_of(y).block.ops)
+
+
+@predicate
+def reads_its_target(out: OpResult, y: OpResult) -> bool:
+    """Whether out's kernel scatters into a donated argument that y's reads. As one, they could not work in place."""
+    writer = _kernel_of(out)
+    targets = (writer.scatter_target(result.index) for result in writer.results if is_update_of_donation(result))
+    return any(
+        use.operation is y.op for each in filter(None, targets) for old in versions(each) for use in readers(old)
+    )
 
 
 @predicate

@@ -1,11 +1,12 @@
 """Finds the results that a kernel can write straight into the donated argument that they replace."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from xdsl.dialects import func, tensor
-from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.dialects import func
+from xdsl.ir import BlockArgument, SSAValue
 
-from opfuse.dialects import launch, opf
+from opfuse.dialects import launch
+from opfuse.dialects.donation import readers
 
 
 def buffers_in_place(function: func.FuncOp, donations: Mapping[int, int]) -> dict[SSAValue, BlockArgument]:
@@ -22,15 +23,6 @@ def buffers_in_place(function: func.FuncOp, donations: Mapping[int, int]) -> dic
     return found
 
 
-def _readers(value: SSAValue) -> Iterator[tuple[Operation, int, SSAValue]]:
-    """Each op that touches the value or a view of it, with the operand's number and the operand."""
-    for use in value.uses:
-        if isinstance(use.operation, opf.ViewOp):
-            yield from _readers(use.operation.results[0])
-        elif not isinstance(use.operation, tensor.DimOp):
-            yield use.operation, use.index, value
-
-
 def _is_spent_by(argument: BlockArgument, writer: launch.RunOp) -> bool:
     """Whether nothing reads the argument after the writer, which itself reads it only at each result's own point."""
     settings = writer.option("settings")
@@ -39,6 +31,8 @@ def _is_spent_by(argument: BlockArgument, writer: launch.RunOp) -> bool:
     if "pointwise" in settings and all(each.type == argument.type for each in writer.written()):
         at_the_point = [number for number in settings["pointwise"] if number < settings["inputs"]]
     return all(
-        (value is argument and number in at_the_point) if op is writer else op.is_before_in_block(writer)
-        for op, number, value in _readers(argument)
+        (writer.operands[use.index] is argument and use.index in at_the_point)
+        if use.operation is writer
+        else use.operation.is_before_in_block(writer)
+        for use in readers(argument)
     )

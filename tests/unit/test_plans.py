@@ -1,5 +1,6 @@
 """What the planner decides, which needs no GPU to see."""
 
+import numpy as np
 import pytest
 
 import opfuse
@@ -8,8 +9,10 @@ from opfuse.cuda.planner import Planner
 from opfuse.cuda.scratch import lay_out_scratch
 from opfuse.cuda.views import Layout, contiguous_strides
 from opfuse.program import entry_function
+from tests.gpu.test_maps import reordered
 from tests.gpu.test_projections import IN_PLACE
-from tests.programs import ROOT, trace
+from tests.plan_memory import check_memory
+from tests.programs import ROOT, random, trace
 
 
 def planner(body, *types):
@@ -95,6 +98,20 @@ def test_a_result_is_written_into_its_donated_argument_where_that_is_safe(name, 
     module = opfuse.parse(trace(IN_PLACE[name], *["64x64xf16"] * 3, donate=[0]))
     opfuse.Pipeline("to-cuda").run(module)
     assert len(Planner(entry_function(module), {0: 0}).main_plan(Machine()).launches) == 1 + copies
+
+
+def test_moving_rows_within_a_donated_pool_copies_only_those_rows():
+    arguments = [random("64x8xf16"), np.array([0, 1], np.int32), np.array([1, 0], np.int32)]
+    plan = check_memory(trace(reordered, *arguments, donate=[0]), arguments)
+    assert [launch.variant.name for launch in plan.launches] == ["map_take", "map_put"]
+
+
+def test_a_kernel_that_gathers_from_its_own_target_works_on_a_copy():
+    arguments = [random("64x8xf16"), np.array([0, 1], np.int32), np.array([1, 0], np.int32)]
+    fused = opfuse.compile(trace(reordered, *arguments), target="cpu").module
+    text = str(fused).replace("tensor<64x8xf16>,", "tensor<64x8xf16> {opf.donate},", 1)
+    plan = check_memory(text, arguments, pipeline="")
+    assert [launch.variant.name.partition("_")[0] for launch in plan.launches] == ["copy", "map", "copy"]
 
 
 def test_q_k_and_v_are_one_launch():

@@ -135,3 +135,16 @@ func.func @one_row_by_its_type(%x: !t, %y: !t) -> !t {
   %2 = opf.mul %1, %x : (tensor<1x4xf32>, !t) -> !t
   return %2 : !t
 }
+
+// Rows move within a donated pool in two kernels, so that the pool is not copied. Otherwise one will do.
+// CHECK-LABEL: @moved_rows
+// CHECK-COUNT-3: kernel.map
+// CHECK-NOT:     kernel.map
+!pool = tensor<64x8xf16>
+func.func @moved_rows(%donated: !pool {opf.donate}, %kept: !pool, %from: tensor<2xi32>, %to: tensor<2xi32>) -> (!pool, !pool) {
+  %0 = opf.take %donated, %from {axis = 0} : (!pool, tensor<2xi32>) -> tensor<2x8xf16>
+  %1 = opf.put %donated, %to, %0 {axis = 0} : (!pool, tensor<2xi32>, tensor<2x8xf16>) -> !pool
+  %2 = opf.take %kept, %from {axis = 0} : (!pool, tensor<2xi32>) -> tensor<2x8xf16>
+  %3 = opf.put %kept, %to, %2 {axis = 0} : (!pool, tensor<2xi32>, tensor<2x8xf16>) -> !pool
+  return %1, %3 : !pool, !pool
+}
