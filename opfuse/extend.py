@@ -13,7 +13,7 @@ from opfuse.dialects.opf import elementwise
 from opfuse.passes.apply_rules import PLUGIN_RULES
 from opfuse.passes.registry import PASSES, PIPELINES
 from opfuse.pipeline import load_rules
-from opfuse.rules.vocabulary import BUILDERS, PREDICATES, find_op_or_class
+from opfuse.rules.vocabulary import BUILDERS, PREDICATES, USERS_PREDICATES, find_op_or_class
 from opfuse.support.elements import Array, Kind
 from opfuse.support.errors import OpfuseError
 
@@ -23,7 +23,6 @@ _Pass = TypeVar("_Pass", bound=type[ModulePass])
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _KINDS = {"float": Kind.FLOAT, "integer": Kind.INTEGER, "number": Kind.NUMBER, "any": Kind.ANY}
 _DIALECTS = ("kernel", "launch", "builtin", "func", "arith", "tensor", "stablehlo", "chlo", "mhlo", "sdy")
-_BUILT_IN_PREDICATES = frozenset(PREDICATES)  # a second meaning would change what the built-in rules do
 
 
 def predicate(function: _Function) -> _Function:
@@ -34,9 +33,7 @@ def predicate(function: _Function) -> _Function:
     """
     if not callable(function) or not getattr(function, "__name__", "").isidentifier():
         raise OpfuseError(f"expected a function with a name, as `def` makes, got {function!r}")
-    if function.__name__ in _BUILT_IN_PREDICATES:
-        raise OpfuseError(f"the name '{function.__name__}' is taken")
-    PREDICATES[function.__name__] = function
+    USERS_PREDICATES[function.__name__] = function
     return function
 
 
@@ -50,7 +47,7 @@ def add_elementwise(
     if not isinstance(name, str) or not re.fullmatch(r"([a-z_][a-z0-9_]*\.)?[a-z_][a-z0-9_]*", name):
         raise OpfuseError(f"expected a name such as 'mylib.softplus', got {name!r}")
     short_name = name.removeprefix("opf.")
-    is_function = short_name in BUILDERS or short_name in _BUILT_IN_PREDICATES
+    is_function = short_name in BUILDERS or short_name in PREDICATES
     if is_function or find_op_or_class(short_name) or name.partition(".")[0] in _DIALECTS:
         raise OpfuseError(f"the name '{name}' is taken")
     if type(arity) is not int or not 1 <= arity <= 3 or elements not in tuple(_KINDS):

@@ -103,6 +103,14 @@ def entry_function(module: ModuleOp, name: str = "main") -> func.FuncOp:
     return by_name[name]
 
 
+def inlined_entry(module: ModuleOp, name: str) -> func.FuncOp:
+    """That function, in `opf` and with no calls, since sizes cannot be followed into one. It changes the module."""
+    function = entry_function(module, name)
+    function.sym_visibility = None  # inlining drops a private function that another calls
+    Pipeline("import-stablehlo,inline").run(module)
+    return entry_function(module, function.sym_name.data)
+
+
 class Program:
     """What `compile` returns. `target` says where it runs, and `module` holds its kernels' IR."""
 
@@ -110,9 +118,8 @@ class Program:
         self, module: Module, entry: str, target: str, pipeline: Pipeline, options: Options, checked: bool
     ) -> None:
         self.module, self.target = module, target
-        entry = entry_function(module, entry).sym_name.data
-        Pipeline("import-stablehlo,inline").run(module)
-        function = entry_function(module, entry)
+        function = inlined_entry(module, entry)
+        entry = function.sym_name.data
         for other in functions(module):
             if other is not function:
                 Rewriter.erase_op(other)

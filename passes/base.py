@@ -19,11 +19,9 @@ from opfuse.rules.driver import RuleSet
 from opfuse.rules.parser import parse_rules
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.syntax import Rule
-from opfuse.rules.vocabulary import builder
+from opfuse.rules.vocabulary import BUILT_IN_FOLDER, builder
 from opfuse.support.errors import OpfuseError, Source, did_you_mean
 from opfuse.text.module import first_foreign, functions
-
-_FOLDER = "<opfuse>/passes/"
 
 
 @builder
@@ -59,12 +57,12 @@ def is_built_in_pass(each: ModulePass) -> bool:
 
 
 def is_built_in_rule(rule: Rule) -> bool:
-    return rule.place.file.startswith(_FOLDER)
+    return rule.place.file.startswith(BUILT_IN_FOLDER)
 
 
 @cache
 def _load(file: str) -> list[Rule]:
-    return parse_rules(Source(_FOLDER + file, Path(__file__).with_name(file).read_text(encoding="utf-8")))
+    return parse_rules(Source(BUILT_IN_FOLDER + file, Path(__file__).with_name(file).read_text(encoding="utf-8")))
 
 
 @dataclass(frozen=True)

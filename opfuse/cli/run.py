@@ -15,8 +15,7 @@ from opfuse.cli import bench
 from opfuse.cli.common import ArgumentParser, exit_status, load_plugins, read_source, write_output
 from opfuse.dialects import launch
 from opfuse.dialects.locations import location
-from opfuse.pipeline import Pipeline
-from opfuse.program import TARGET_CHOICES, compile, entry_function
+from opfuse.program import TARGET_CHOICES, compile, inlined_entry
 from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.inputs import argument_names, defaults_in, make_arguments, parse_input, weights_in
 from opfuse.reference.interpreter import interpret
@@ -66,9 +65,7 @@ def _run(arguments: Sequence[str] | None) -> int:
 
 def _run_module(module: Module, options: argparse.Namespace) -> int:
     is_alone = len(functions(module)) == 1
-    entry = entry_function(module, options.entry).sym_name.data
-    Pipeline("import-stablehlo,inline").run(module)  # sizes cannot be followed into a call
-    function = entry_function(module, entry)
+    function = inlined_entry(module, options.entry)
     if options.seed < 0:
         raise OpfuseError(f"expected a --seed of 0 or more, got {options.seed}")
     if options.json and not options.bench:
@@ -87,7 +84,7 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
         )
     program = compile(
         module,
-        entry=entry,
+        entry=function.sym_name.data,
         target=options.target,
         pipeline=options.passes or "to-kernels",
         rules=options.rules,

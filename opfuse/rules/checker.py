@@ -6,7 +6,16 @@ from opfuse.dialects import kernel
 from opfuse.dialects.base import Op, describe, signature, spelled_for
 from opfuse.rules import predicates  # noqa: F401 (registers the built-in ones)
 from opfuse.rules.syntax import Call, Choice, Items, Literal, Name, Operator, Rest, Rule, Term
-from opfuse.rules.vocabulary import BUILDERS, OP_CLASSES, PREDICATES, find_op, find_op_or_class, op_names
+from opfuse.rules.vocabulary import (
+    BUILDERS,
+    OP_CLASSES,
+    PREDICATES,
+    USERS_PREDICATES,
+    find_function,
+    find_op,
+    find_op_or_class,
+    op_names,
+)
 from opfuse.support.errors import Location, OpfuseError, did_you_mean
 
 
@@ -155,14 +164,14 @@ def _check_call(call: Call, emits: bool) -> None:
     if emits and (op_class := find_op(call.name)):
         _check_op(call, op_class, emits=True)
         return
-    is_builder = emits and call.name in BUILDERS
-    function = BUILDERS[call.name] if is_builder else PREDICATES.get(call.name)
+    function, is_builder = find_function(call, emits)
     if function is None and find_op(call.name):
         hint = "an op belongs in the match, or in 'emit' as an operand or on a line of its own"
         raise OpfuseError(f"'{call.name}' is not a predicate: {hint}", call.place)
     if function is None:
         kind, known = ("op or builder", [*op_names(), *BUILDERS]) if emits else ("predicate", [])
-        raise OpfuseError(f"unknown {kind} '{call.name}'{did_you_mean(call.name, [*known, *PREDICATES])}", call.place)
+        hint = did_you_mean(call.name, [*known, *PREDICATES, *USERS_PREDICATES])
+        raise OpfuseError(f"unknown {kind} '{call.name}'{hint}", call.place)
     if call.attributes or call.other_attributes:
         raise OpfuseError(f"'{call.name}' is a function, so it takes no attributes", call.place)
     if not any(isinstance(argument, Rest) for argument in call.arguments):

@@ -18,7 +18,7 @@ from opfuse.rules.checker import emits_its_root
 from opfuse.rules.matcher import Bindings
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.syntax import Call, Items, Literal, Name, Operator, Rest, Rule, Term
-from opfuse.rules.vocabulary import BUILDERS, PREDICATES, find_op
+from opfuse.rules.vocabulary import find_function, find_op
 from opfuse.support.elements import Element
 from opfuse.support.errors import OpfuseError
 
@@ -98,10 +98,10 @@ def evaluate(term: Term, bindings: Bindings, rewrite: Rewrite | None = None) -> 
         return _build_op(op_class, term, bindings, rewrite, None).results[0]
     arguments = _spread(term.arguments, bindings, rewrite)
     keywords = {name: evaluate(value, bindings, rewrite) for name, value in term.keywords.items()}
+    function, is_builder = find_function(term, rewrite is not None)
+    assert function is not None
     try:
-        if rewrite is not None and term.name in BUILDERS:
-            return BUILDERS[term.name](rewrite, *arguments, **keywords)
-        return PREDICATES[term.name](*arguments, **keywords)
+        return function(rewrite, *arguments, **keywords) if is_builder else function(*arguments, **keywords)
     except (VerifyException, OpfuseError):
         raise
     except Exception as error:  # it may be a user's function, or be given the wrong kind of thing

@@ -8,10 +8,13 @@ from xdsl.ir import Operation
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import Op
+from opfuse.rules.syntax import Call
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+BUILT_IN_FOLDER = "<opfuse>/passes/"  # where the built-in rules say that they are
 PREDICATES: dict[str, Callable[..., Any]] = {}
+USERS_PREDICATES: dict[str, Callable[..., Any]] = {}
 BUILDERS: dict[str, Callable[..., Any]] = {}
 OP_CLASSES: dict[str, type[Operation]] = {
     "elementwise": opf.ElementwiseOp,
@@ -32,6 +35,13 @@ def builder(function: _Function) -> _Function:
     """Makes a function callable from `emit`. It gets the `Rewrite` first, and returns a value or several."""
     BUILDERS[function.__name__] = function
     return function
+
+
+def find_function(call: Call, may_build: bool) -> tuple[Callable[..., Any] | None, bool]:
+    """The function, and whether it is a builder. Users' names and opfuse's own never disturb each other's rules."""
+    if call.name in USERS_PREDICATES and not call.place.file.startswith(BUILT_IN_FOLDER):
+        return USERS_PREDICATES[call.name], False
+    return (BUILDERS[call.name], True) if may_build and call.name in BUILDERS else (PREDICATES.get(call.name), False)
 
 
 def op_names() -> list[str]:

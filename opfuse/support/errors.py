@@ -77,6 +77,8 @@ class Source:
             return Source.decode(str(path), Path(path).read_bytes())
         except OSError as error:
             raise OpfuseError(f"cannot read {path}: {error.strerror}") from None
+        except (TypeError, ValueError):
+            raise OpfuseError(f"expected a file's path, got {path!r:.80}") from None
 
     @cached_property
     def _line_starts(self) -> list[int]:

@@ -134,6 +134,21 @@ def test_bad_requests(source, options, message):
         opfuse.compile(source, **options)
 
 
+@pytest.mark.parametrize("path", [3, None, "a\0.mlir"])
+def test_what_is_no_path_is_not_loaded(path):
+    with pytest.raises(opfuse.OpfuseError, match="expected a file's path"):
+        opfuse.load(path)
+
+
+def test_the_entry_may_be_a_private_function_that_another_calls():
+    caller = """
+    func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
+      %0 = func.call @inner(%x, %x) : (tensor<?xf32>, tensor<?xf32>) -> tensor<?xf32>
+      return %0 : tensor<?xf32>
+    }"""
+    assert on_cpu(DIFFERENCE.replace("@main", "private @inner") + caller, entry="inner")(FIVE, THREE) == 2
+
+
 @dataclass(frozen=True)
 class SwapOperands(ModulePass):
     name = "swap-operands"

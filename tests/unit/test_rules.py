@@ -9,6 +9,7 @@ from opfuse import extend
 from opfuse.dialects.opf import TABLE_OPS
 from opfuse.passes.registry import built_in_rules
 from opfuse.pipeline import load_rules
+from opfuse.rules.vocabulary import USERS_PREDICATES
 from opfuse.toolkit.check_rules import check_rule
 from tests.programs import trace
 
@@ -170,12 +171,20 @@ def test_a_rule_that_never_fires_is_not_called_right():
     assert check_rule(loaded).instances == 0
 
 
-def test_a_predicate_cannot_replace_one_that_built_in_rules_call():
-    def is_cheap(x):
-        return True
+def test_a_predicate_hides_a_built_in_one_in_users_rules_alone():
+    asked = []
 
-    with pytest.raises(opfuse.OpfuseError, match="the name 'is_cheap' is taken"):
-        extend.predicate(is_cheap)
+    @extend.predicate
+    def is_cheap(x):
+        asked.append(x.owner.name)
+        return False
+
+    module = opfuse.parse(trace(lambda ops, x, at: ops.take(ops.abs(x), at, axis=0), "4xf32", "2xi32"))
+    try:
+        opfuse.Pipeline(rules="rule mine { match out = abs(x) where is_cheap(out) emit x }").run(module)
+    finally:
+        del USERS_PREDICATES["is_cheap"]
+    assert set(asked) == {"opf.abs"} and str(module).count("kernel.map") == 1
 
 
 def add_op(**changes):
