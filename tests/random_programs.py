@@ -80,10 +80,12 @@ class Maker:
             array.flat[self.generator.integers(array.size)] = self.pick(np.nan, np.inf, -np.inf)
         return array.astype(of.dtype)
 
+    def stated(self, shape):
+        """A size of 1 is less often a `?`, since that cannot stretch."""
+        return [None if self.has_unknowns and self.chance(6 if size == 1 else 3) else size for size in shape]
+
     def argument(self, shape, of, contents=None):
-        """A size of 1 stays static, so that it may stretch."""
-        stated = [None if self.has_unknowns and size != 1 and self.chance(3) else size for size in shape]
-        argument = self.block.insert_arg(tensor_type(stated, of), len(self.block.args))
+        argument = self.block.insert_arg(tensor_type(self.stated(shape), of), len(self.block.args))
         self.contents[argument] = (
             self._array(shape, of) if contents is None else np.asarray(contents, of.dtype).reshape(shape)
         )
@@ -131,7 +133,7 @@ class Maker:
 
     def shaped(self, name, x, shape, of=None, **attributes):
         """A reshape, a broadcast or an iota."""
-        stated = [None if self.has_unknowns and size != 1 and self.chance(3) else size for size in shape]
+        stated = self.stated(shape)
         sizes = [self.index(size) for size, static in zip(shape, stated, strict=True) if static is None]
         type = "x".join([*("?" if size is None else str(size) for size in stated), (of or element(x)).name])
         return self(name, *([] if x is None else [x]), *sizes, type=type, **attributes)
