@@ -124,6 +124,8 @@ def check_memory(text, arguments, pipeline="to-kernels"):
     returned = function.get_return_op().operands
     for view, value in zip(plan.results, returned, strict=True):
         assert memory.holds(view, values[value]) if isinstance(view, View) else view == values[value], "a wrong result"
+    buffers = [view.buffer for view in plan.results if isinstance(view, View) and view.count]
+    assert len(set(buffers)) == len(buffers), "two results alias"
     final = {number: returned[position] for position, number in program._donations.items()}
     for given, argument in zip(arguments, function.args, strict=True):
         expected = values[final.get(argument.index, argument)].reshape(np.shape(given))

@@ -8,6 +8,7 @@ from opfuse.cuda.plan import Machine
 from opfuse.cuda.planner import Planner
 from opfuse.cuda.scratch import lay_out_scratch
 from opfuse.cuda.views import Layout, contiguous_strides
+from opfuse.passes.registry import ONE_KERNEL_EACH
 from opfuse.program import entry_function
 from tests.gpu.test_maps import reordered
 from tests.gpu.test_projections import IN_PLACE
@@ -112,6 +113,26 @@ def test_a_kernel_that_gathers_from_its_own_target_works_on_a_copy():
     text = str(fused).replace("tensor<64x8xf16>,", "tensor<64x8xf16> {opf.donate},", 1)
     plan = check_memory(text, arguments, pipeline="")
     assert [launch.variant.name.partition("_")[0] for launch in plan.launches] == ["copy", "map", "copy"]
+
+
+def flat_put(ops, x, y, at):
+    return ops.put(ops.reshape(x, type="16xf32"), at, ops.cast(at, to="f32"), axis=0)
+
+
+HAZARDS = {
+    "read after its result": lambda ops, x, y, at: (ops.neg(x), y, ops.reduce(x, kind="sum", axes=[0])),
+    "swapped": lambda ops, x, y, at: (y, x),
+    "transposed": lambda ops, x, y, at: (ops.transpose(x, perm=[1, 0]), y),
+    "returned again": lambda ops, x, y, at: (x, y, *[ops.neg(at)] * 2),
+    "read after a put": lambda ops, x, y, at: (ops.put(x, at, y, axis=0), y, ops.cumsum(x)),
+    "read after a put into its reshape": lambda ops, x, y, at: (flat_put(ops, x, y, at), y, ops.cumsum(x)),
+}
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_a_donated_argument_keeps_its_old_contents_while_they_are_needed(name):
+    arguments = [random("4x4xf32"), random("4x4xf32", 1), np.array([3, 2, 1, 0], np.int32)]
+    check_memory(trace(HAZARDS[name], *arguments, donate=[0, 1]), arguments, ONE_KERNEL_EACH)
 
 
 def test_q_k_and_v_are_one_launch():
