@@ -77,7 +77,8 @@ class Builder(Rewrite):
         if element(x).kind is not Kind.FLOAT:
             return x
         fraction = self("rem", x, 1)  # NaN for an infinity
-        return self("select", self.compare(fraction, "eq", fraction), self("sub", x, fraction), x)
+        whole = self("select", self.compare(fraction, "eq", x), self("mul", x, 0), self("sub", x, fraction))  # keeps -0
+        return self("select", self.compare(fraction, "eq", fraction), whole, x)
 
     def rounded(self, x: SSAValue, towards: int) -> SSAValue:
         """The floor for -1, and the ceiling for 1."""

@@ -248,3 +248,11 @@ def test_attention_in_f16_with_a_tensor_for_its_scale_is_one_kernel(compiler):
     q, scale = Q().half().to(compiler.device), torch.tensor(0.25, device=compiler.device)
     compiler(lambda q, scale: (q @ q.mT * scale).softmax(-1) @ q)(q, scale)
     assert compiler.kernels()["attention"] == 1
+
+
+def test_rounding_keeps_the_sign_of_zero(compiler):
+    def function(x):
+        return 1 / torch.stack([x.floor(), x.ceil(), x.trunc()])
+
+    x = torch.tensor([-0.0, -0.5, 0.5, 0], device=compiler.device)
+    assert torch.equal(compiler(function)(x), function(x))
