@@ -9,10 +9,10 @@ from typing import Any
 from xdsl.dialects import func
 from xdsl.ir import Operation
 
-from opfuse.dialects.donation import is_donated
+from opfuse.dialects.donation import final_values, is_donated
 from opfuse.dialects.locations import error_at, location
 from opfuse.dialects.shapes import Shapes
-from opfuse.dialects.sizes import Evaluator, Shape, Size, Symbol, fits_64_bits
+from opfuse.dialects.sizes import Evaluator, Shape, Size, Symbol, count, fits_64_bits
 from opfuse.dialects.values import element, is_index, static_shape
 from opfuse.reference.inputs import argument_names, from_python
 from opfuse.runtime.arrays import Held, hold
@@ -30,6 +30,9 @@ class Signature:
         self._shapes = [static_shape(argument) for argument in function.args]
         self._donated = [argument.index for argument in function.args if is_donated(argument)]
         shapes = Shapes.of_function(function)
+        for argument, value in final_values(function).items():
+            subject = f"the number of elements in the result that takes over %{argument.name_hint}"
+            shapes.equal(count(shapes[value]), count(shapes[argument]), subject)
         self._requirements = shapes.requirements
         self._made: dict[Size | Shape, Operation] = {}  # each index and shape, and the first op to give it
         for op in function.body.block.ops:

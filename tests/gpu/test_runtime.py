@@ -205,6 +205,13 @@ def test_a_donated_array_may_interleave_with_another_but_not_overlap_it(run):
     assert run.fetch(x).tolist() == [1, 1, 5, 3, 9, 5, 13, 7]
 
 
+def test_a_donated_array_must_be_as_large_as_the_result_that_takes_it_over(run):
+    program = run.compile(trace(lambda ops, x: ops.slice(x, axis=0, stop=3), "?xi32", donate=[0]))
+    assert run.call(program, np.ones(3, np.int32))[0].tolist() == [1, 1, 1]
+    with pytest.raises(opfuse.OpfuseError, match=r"takes over %arg0 to be equal to 4 .*, got 3"):
+        run.call(program, np.ones(4, np.int32))
+
+
 def test_autotuning_adds_to_a_donated_residual_once(hopper, monkeypatch, tmp_path):
     monkeypatch.setenv("OPFUSE_CACHE_DIR", str(tmp_path))
     arguments = random("100x512xf16"), random("512x512xf16", 1, 0.04), random("100x512xf16", 2)
