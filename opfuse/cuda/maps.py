@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from opfuse.cuda.domain import Domain
 from opfuse.cuda.plan import Kernel, Plan, TensorMap, ceil_div, instance
-from opfuse.cuda.views import View
+from opfuse.cuda.views import ALIGNMENT, View
 
 _THREADS, _SQUARES_ACROSS, _BAND = 256, 16, 32
 
@@ -91,7 +91,11 @@ def reshape(plan: Plan, source: View, shape: Sequence[int]) -> View:
 
 
 def addressable(plan: Plan, source: View) -> View:
-    """The view itself if TMA can read it, and otherwise a copy with padded rows."""
-    if TensorMap.can_address(source):
+    """The view itself if TMA can read it, and otherwise a copy with padded rows.
+
+    Before Hopper, rows must also end on 16 bytes: cp.async reaches for all of the last ones, and then drops some.
+    """
+    ends_well = plan.machine.is_hopper or source.shape[-1] * source.element.size % ALIGNMENT == 0
+    if ends_well and TensorMap.can_address(source):
         return source
     return copy(plan, source, plan.allocate_aligned_rows(source.shape, source.element))

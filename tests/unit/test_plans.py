@@ -61,6 +61,12 @@ def test_odd_weights_stay_on_tensor_cores_and_are_copied_only_if_need_be(weights
     assert [each.name for each in copied] == ["copy"] * copies and product.instance.startswith("HopperGemm")
 
 
+@pytest.mark.parametrize("target, k, copies", [("sm_80", 8, 0), ("sm_80", 5, 2), ("sm_90a", 5, 0)])
+def test_cp_async_never_reaches_past_the_end_of_an_argument(target, k, copies):
+    plan = planner(*PRODUCT).plan([contiguous((1, k)), Layout((64, k), (8, 1))], Machine(target))
+    assert [launch.variant.name for launch in plan.launches].count("copy") == copies
+
+
 def test_a_small_menu_serves_every_number_of_rows():
     product = planner(*PRODUCT)
     assert len({variant for m in range(1, 4097, 3) for variant in launched(product, (m, 4096), (4096, 4096))}) <= 16
