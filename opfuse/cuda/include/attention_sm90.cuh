@@ -14,6 +14,7 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
   using Tile = AttentionTile<Spec>;
   using Rows = QueryRows<Spec, HEAD, KEYS, SCALED, (HEAD > 64)>;
   using Position = RingPosition<STAGES>;
+  template <int COUNT> using TileRing = Ring<COUNT, 1, true>;  // these also guard `tiles`
 
   // With few rows, a block can leave half the multiprocessor for the next kernel to get ready in.
   static constexpr bool IS_DECODE = CONSUMERS == 1, SHARES = IS_DECODE && HEAD <= 128;
@@ -36,9 +37,9 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
   struct Shared {
     u8 q[Q_STAGES][SLABS][Q_SLAB], keys_and_values[2][STAGES][SLABS][KV_SLAB];
     u8 out[IS_DECODE ? 16 : Q_SLAB];
-    Ring<Q_STAGES> q_ring;
+    TileRing<Q_STAGES> q_ring;
     Ring<STAGES> kv_rings[2];
-    Ring<1> streamers_ring;  // it tells them of the next tile
+    TileRing<1> streamers_ring;  // it tells them of the next tile
     // Consumers still read a tile after they release its queries, and the next is written before it has a stage.
     Tile tiles[Q_STAGES + 2];
   };
@@ -48,9 +49,10 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
   static DEV int lane() { return threadIdx.x % 32; }
 
   static DEV void load_queries(const Params& p, Shared& shared, RingPosition<Q_STAGES> at, const Tile& tile) {
-    const u32 bytes = tile.tokens ? SLABS * SLAB_ROW_BYTES * u32(p.schedule.tokens * p.schedule.heads) : 0;
+    const bool loads = lane() == 0 && tile.tokens;
+    const u32 bytes = loads ? SLABS * SLAB_ROW_BYTES * u32(p.schedule.tokens * p.schedule.heads) : 0;
     Barrier& full = shared.q_ring.acquire(at, bytes);
-    for (int slab = 0; bytes && slab < SLABS; ++slab)
+    for (int slab = 0; loads && slab < SLABS; ++slab)
       p.q.load(shared_address(shared.q[at.stage][slab]), full,
                {slab * 64, tile.first_head, tile.sequence.queries.start + tile.first_token, tile.sequence.batch()});
   }
@@ -75,7 +77,8 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
         is_rehearsal = false;
         if (source.fingerprint(p.problem) != rehearsed) continue;
       }
-      if (lane() == 0) shared.streamers_ring.full[0].arrive(), load_queries(p, shared, q_at, tile);
+      shared.streamers_ring.full[0].arrive();
+      load_queries(p, shared, q_at, tile);
       __syncwarp();
       if (!found) return source.leave(p.schedule);
       at.advance(), q_at.advance(), told.advance();

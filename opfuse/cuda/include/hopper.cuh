@@ -79,15 +79,17 @@ template <int STAGES> struct RingPosition {
   }
 };
 
-// One producer thread fills the stages in turn; every consumer warp of the cluster must release each.
-template <int STAGES, int CLUSTER = 1> struct Ring {
+// One producer fills the stages in turn; every consumer warp of the cluster must release each. One lane arrives for
+// its warp, or with EVERY_LANE each for itself: racecheck needs that where the ring guards ordinary loads and stores.
+template <int STAGES, int CLUSTER = 1, bool EVERY_LANE = false> struct Ring {
+  static constexpr int LANES = EVERY_LANE ? 32 : 1;
   using Position = RingPosition<STAGES>;
   Barrier full[STAGES], empty[STAGES];
 
   DEV void init(int consumer_warps) {
     for (int stage = 0; stage < STAGES; ++stage) {
-      full[stage].init(1);
-      empty[stage].init(consumer_warps * CLUSTER);
+      full[stage].init(LANES);
+      empty[stage].init(consumer_warps * CLUSTER * LANES);
     }
   }
 
@@ -105,7 +107,7 @@ template <int STAGES, int CLUSTER = 1> struct Ring {
     const int lane = threadIdx.x % 32;
     if constexpr (CLUSTER > 1) {
       if (lane < CLUSTER) empty[stage].arrive_at(lane);
-    } else if (lane == 0) {
+    } else if (lane < LANES) {
       empty[stage].arrive();
     }
   }
