@@ -13,7 +13,7 @@ from unittest.mock import MagicMock, Mock
 import numpy as np
 import pytest
 
-from opfuse.runtime import arrays, borrowing, constants, lasting, launcher, tensor_maps, toolkit
+from opfuse.runtime import arrays, borrowing, busy_streams, constants, lasting, launcher, tensor_maps, toolkit
 from opfuse.runtime.nvrtc import Binary
 
 _CACHES = (toolkit.load_cupy, toolkit.gpu, arrays.cupy_framework, launcher.prepare, tensor_maps.encode)
@@ -104,6 +104,7 @@ def stand_in(monkeypatch, tmp_path):
     monkeypatch.setattr(lasting, "_areas", {})
     monkeypatch.setenv("OPFUSE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(borrowing, "_in_use", [])
+    monkeypatch.setattr(busy_streams, "_kept", {})
     monkeypatch.setattr(constants, "_retired", [])
     _clear_caches()
     yield machine

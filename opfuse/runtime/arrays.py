@@ -12,6 +12,7 @@ import numpy as np
 
 from opfuse.cuda.views import ALIGNMENT
 from opfuse.runtime import dlpack
+from opfuse.runtime.busy_streams import keep_while_busy
 from opfuse.runtime.footprints import Footprint
 from opfuse.runtime.toolkit import load_cupy
 from opfuse.support.elements import BF16, ELEMENTS, I8, Array, Element, element_of, find_element
@@ -69,6 +70,9 @@ class DeviceFramework(Framework):
 
     @abstractmethod
     def stream(self, device: int) -> int: ...
+
+    def keep_stream(self, device: int) -> None:
+        """Keeps the stream for as long as the kernels just queued on it run. torch never destroys its own."""
 
 
 class _NumPy(Framework):
@@ -191,6 +195,9 @@ class _CuPy(DeviceFramework):
 
     def stream(self, device: int) -> int:
         return self.cupy.cuda.get_current_stream(device).ptr
+
+    def keep_stream(self, device: int) -> None:
+        keep_while_busy(self.cupy.cuda.get_current_stream(device))
 
 
 NUMPY = _NumPy()

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from opfuse.runtime.arrays import DeviceFramework, Held
-from opfuse.runtime.driver import beside_captures, checked
+from opfuse.runtime.driver import beside_captures, checked, new_event
 from opfuse.runtime.toolkit import load_driver, on_device
 
 _DOING = "ordering streams"
@@ -18,9 +18,8 @@ _lock = threading.Lock()
 
 
 def _mark(stream: int) -> Any:
-    driver = load_driver()
-    event = checked(driver.cuEventCreate(int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)), _DOING)
-    checked(driver.cuEventRecord(event, stream), _DOING)
+    event = new_event()
+    checked(load_driver().cuEventRecord(event, stream), _DOING)
     return event
 
 

@@ -32,6 +32,12 @@ def explained(error: Exception) -> OpfuseError | None:
     return None if meaning is None else OpfuseError(f"{meaning}: {first_line}")
 
 
+def new_event() -> Any:
+    """One that only orders work, and keeps no time."""
+    driver = load_driver()
+    return checked(driver.cuEventCreate(int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)), "making an event")
+
+
 @contextmanager
 def beside_captures() -> Iterator[None]:
     """Allows calls that would otherwise spoil a graph that this thread, or another, is capturing."""

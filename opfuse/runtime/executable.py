@@ -105,4 +105,5 @@ class Executable:
             loaded.replay(addresses, stream).run(stream)
         else:
             launcher.start(loaded.ready(addresses, stream))
+        framework.keep_stream(loaded.device)
         return results

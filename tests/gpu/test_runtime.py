@@ -85,6 +85,25 @@ def test_a_call_runs_on_the_current_stream_and_does_not_wait(gpu, torch):
         assert out[-1].item() == 100_000
 
 
+def test_a_dropped_streams_handle_is_not_reused_while_it_is_busy(gpu, torch):
+    program, cupy, handles = gpu.compile(CUMSUM), load_cupy(), []
+    program(x := gpu.place(np.ones(1_000_000, np.int32)))
+    torch.cuda._sleep(10**9)
+    gate = cupy.cuda.Stream.null.record()
+
+    def call_on_a_new_stream():
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.wait_event(gate)
+            out = program(x)
+            handles.extend([] if gate.done else [stream.ptr])
+            return out
+
+    totals = [call_on_a_new_stream() for _ in range(24)]
+    torch.cuda.synchronize()
+    assert len(set(handles)) == len(handles)
+    assert all(np.array_equal(gpu.fetch(each), np.arange(1, 1_000_001)) for each in totals)
+
+
 def test_results_are_of_the_first_arguments_kind(gpu, torch):
     program = gpu.compile(trace(lambda ops, a, b: ops.add(a, b), "3xbf16", "3xbf16"))
     host = random("3xbf16")

@@ -14,6 +14,7 @@ from tests.programs import random, trace
 
 ADD = trace(lambda ops, x, y: ops.add(x, y), "?xi32", "?xi32", donate=[0])
 RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+NOT_READY = 600  # CUDA_ERROR_NOT_READY
 
 
 def on_gpu(text, **options):
@@ -102,6 +103,25 @@ def test_each_stream_capture_and_threads_own_stream_has_its_own_counters(stand_i
         stand_in.driver.cuStreamGetCaptureInfo.return_value = (0, 1, capture)
         found.append(lasting_memory(8, 0, 16))
     assert found[0] == found[2] and len(set(found)) == 6
+
+
+def test_a_dropped_cupy_stream_lives_until_its_kernels_are_done(stand_in):
+    class Stream:
+        ptr, is_capturing = 16, bool
+
+    def call_on_a_new_stream():
+        stream = Stream()
+        stand_in.cupy.cuda.get_current_stream = lambda *_: stream
+        program(x, y)
+        return weakref.ref(stream)
+
+    program, (x, y) = on_gpu(ADD), (stand_in.place(np.zeros(4, np.int32)) for _ in range(2))
+    stand_in.driver.cuEventQuery.return_value = (NOT_READY,)
+    streams = [call_on_a_new_stream() for _ in range(40)]
+    assert all(each() for each in streams)
+    stand_in.driver.cuEventQuery.return_value = (0,)
+    call_on_a_new_stream()
+    assert not any(each() for each in streams)
 
 
 class Lender:
