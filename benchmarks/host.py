@@ -76,6 +76,7 @@ def call_rows() -> Iterator[dict[str, object]]:
         yield {"a warm call to": case} | {
             name: _call_microseconds(partial(each, *inputs)) for name, each in programs.items()
         }
+    yield {"a warm call to": "torch's bare product", "plain": _call_microseconds(partial(gemm.bare, *product))}
 
 
 if __name__ == "__main__":

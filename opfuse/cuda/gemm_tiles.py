@@ -65,30 +65,12 @@ class Tiling:
 
 _AMPERE = Tiling(128, 128)
 _MENU = (
-    Tiling(128, 256, cluster=2),
-    Tiling(128, 256),
-    Tiling(128, 224, cluster=2),
-    Tiling(128, 224),
-    Tiling(128, 208, cluster=2),
-    Tiling(128, 208),
-    Tiling(128, 192, cluster=2),
-    Tiling(128, 192),
-    Tiling(128, 160, cluster=2),
-    Tiling(128, 160),
-    Tiling(128, 128, cluster=2),
-    Tiling(128, 128),
-    Tiling(128, 96),
-    Tiling(128, 64),
-    Tiling(64, 256),
-    Tiling(64, 128),
-    Tiling(64, 64, k_slabs=2),
-    Tiling(64, 32, k_slabs=2),
-    Tiling(32, 128, k_slabs=2),
-    Tiling(32, 64, k_slabs=2),
-    Tiling(32, 32, k_slabs=4),
-    Tiling(16, 128, k_slabs=2),
-    Tiling(16, 64, k_slabs=2),
-    Tiling(16, 32, k_slabs=4),
+    *(Tiling(128, n, cluster=cluster) for n in (256, 224, 208, 192, 160, 128) for cluster in (2, 1)),
+    *(Tiling(128, n) for n in (176, 144, 96, 64)),
+    *(Tiling(64, n) for n in (256, 128)),
+    # With few rows, some width should give nearly every multiprocessor an equal share of the weights.
+    *(Tiling(64, n, k_slabs=2) for n in (112, 96, 80, 64, 48, 32)),
+    *(Tiling(m, n, k_slabs=2 if n > 48 else 4) for m in (32, 16) for n in (128, 112, 96, 80, 64, 48, 32)),
 )
 
 
@@ -126,6 +108,15 @@ def _variations(tiling: Tiling, sizes: Sizes, blocks: int) -> Iterator[Tiling]:
         yield replace(tiling, splits=ceil_div(stages, ceil_div(stages, most)))  # none may be empty
 
 
+def _unevenness(tiles: int, multiprocessors: int) -> float:
+    """How much longer memory takes when the last turn leaves multiprocessors idle.
+
+    Each group of them gets only its share of the bandwidth, and a few blocks may well land in the same group.
+    """
+    last_turn = (tiles - 1) % multiprocessors + 1
+    return 1 + max(0.9 * multiprocessors - last_turn, 0) / tiles
+
+
 def _nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
     """A step of K takes as long as the slowest of tensor cores, shared memory and the path from L2.
 
@@ -140,6 +131,7 @@ def _nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
     turns = ceil_div(tiling.tiles(sizes), multiprocessors)
     busy = turns * products + epilogue * (1.2 + 0.4 * (turns - 1) if tiling.defers else turns)
     memory = sizes.batch * (sizes.m + sizes.n * sizes.products) * sizes.k_bytes / 3600
+    memory *= _unevenness(tiling.tiles(sizes), multiprocessors)
     partials = tiling.splits * sizes.batch * sizes.m * sizes.n * sizes.products * 8
     summing = 2000 + partials / 2300 if tiling.splits > 1 else 0
     return (busy**4 + memory**4) ** 0.25 + summing + 160 * (tiling.cluster - 1)

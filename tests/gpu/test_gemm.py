@@ -122,6 +122,11 @@ def test_two_products_in_any_layouts(run, layouts):
     run.check(gated, x, gate, up)
 
 
+def test_more_splits_than_are_summed_at_once(run):
+    a, b, bias, residual = layer_arguments(3, 40, 19_000, "f16")
+    run.check(layer, a, laid_out(b, "transposed"), bias, residual)
+
+
 @pytest.mark.parametrize("m", [1, 2, 16, 17, 64, 65, 200])
 def test_few_rows_and_a_long_contraction(run, m):
     a, b, bias, residual = layer_arguments(m, 264, 4104, "f16")

@@ -72,6 +72,13 @@ def test_a_small_menu_serves_every_number_of_rows():
     assert len({variant for m in range(1, 4097, 3) for variant in launched(product, (m, 4096), (4096, 4096))}) <= 16
 
 
+@pytest.mark.parametrize("m", [1, 32])
+@pytest.mark.parametrize("n", [3584, 4096, 5120, 6144, 7168, 9216, 10240, 11008, 12288, 14336])
+def test_few_rows_stream_their_weights_on_nearly_every_multiprocessor(m, n):
+    plan = planner(*PRODUCT).plan([contiguous((m, 8192)), contiguous((n, 8192))], Machine())
+    assert plan.launches[0].form.blocks > 0.8 * Machine().multiprocessors
+
+
 def test_a_small_result_of_a_long_contraction_is_split():
     assert [each.name.split("_")[1] for each in launched(planner(*PRODUCT), (64, 65536), (64, 65536))] == [
         "partial",

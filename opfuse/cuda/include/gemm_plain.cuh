@@ -88,6 +88,7 @@ template <class Body> struct PlainGemm {
 // partners the product's own kernel cannot reach.
 template <class Body> struct SumPartials {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 1;
+  static constexpr int BATCH = 16;  // splits loaded at once: waiting for each in turn would be most of the time
   using Sum = Compute<typename Body::Product>;
 
   struct Params {
@@ -99,8 +100,14 @@ template <class Body> struct SumPartials {
     const Sum* partial = p.partials[product].template address<Sum>(where);
     const i64 between_splits = p.problem.sizes[0] * p.partials[product].strides[0];
     Sum sum = 0;
-#pragma unroll 8
-    for (int split = 0; split < int(p.problem.splits); ++split) sum = op::add(sum, partial[split * between_splits]);
+#pragma unroll 1
+    for (int left = int(p.problem.splits); left > 0; left -= BATCH, partial += BATCH * between_splits) {
+      Sum terms[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) terms[i] = i < left ? partial[i * between_splits] : 0;
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) sum = op::add(sum, terms[i]);
+    }
     return sum;
   }
 

@@ -40,23 +40,34 @@ template <bool K_MAJOR> struct Descriptor {
 #define SLOTS_60 SLOTS_30 SLOTS_10(3) SLOTS_10(4) SLOTS_10(5)
 #define SLOTS_90 SLOTS_60 SLOTS_10(6) SLOTS_10(7) SLOTS_10(8)
 #define SLOTS_N32 SLOTS_10() "%10, %11, %12, %13, %14, %15"
+#define SLOTS_N48 SLOTS_10() SLOTS_10(1) "%20, %21, %22, %23"
 #define SLOTS_N64 SLOTS_30 "%30, %31"
+#define SLOTS_N80 SLOTS_30 "%30, %31, %32, %33, %34, %35, %36, %37, %38, %39"
 #define SLOTS_N96 SLOTS_30 SLOTS_10(3) "%40, %41, %42, %43, %44, %45, %46, %47"
+#define SLOTS_N112 SLOTS_30 SLOTS_10(3) SLOTS_10(4) "%50, %51, %52, %53, %54, %55"
 #define SLOTS_N128 SLOTS_60 "%60, %61, %62, %63"
+#define SLOTS_N144 SLOTS_60 SLOTS_10(6) "%70, %71"
 #define SLOTS_N160 SLOTS_60 SLOTS_10(6) "%70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define SLOTS_N176 SLOTS_60 SLOTS_10(6) SLOTS_10(7) "%80, %81, %82, %83, %84, %85, %86, %87"
 #define SLOTS_N192 SLOTS_90 "%90, %91, %92, %93, %94, %95"
 #define SLOTS_N208 SLOTS_90 SLOTS_10(9) "%100, %101, %102, %103"
 #define SLOTS_N224 SLOTS_90 SLOTS_10(9) SLOTS_10(10) "%110, %111"
 #define SLOTS_N256 SLOTS_90 SLOTS_10(9) SLOTS_10(10) SLOTS_10(11) "%120, %121, %122, %123, %124, %125, %126, %127"
 
 #define BIND_4(as, i) as(d[i]), as(d[i + 1]), as(d[i + 2]), as(d[i + 3])
-#define BIND_N32(as, i) BIND_4(as, i), BIND_4(as, i + 4), BIND_4(as, i + 8), BIND_4(as, i + 12)
+#define BIND_N16(as, i) BIND_4(as, i), BIND_4(as, i + 4)
+#define BIND_N32(as, i) BIND_N16(as, i), BIND_N16(as, i + 8)
+#define BIND_N48(as, i) BIND_N32(as, i), BIND_N16(as, i + 16)
 #define BIND_N64(as, i) BIND_N32(as, i), BIND_N32(as, i + 16)
+#define BIND_N80(as, i) BIND_N64(as, i), BIND_N16(as, i + 32)
 #define BIND_N96(as, i) BIND_N64(as, i), BIND_N32(as, i + 32)
+#define BIND_N112(as, i) BIND_N96(as, i), BIND_N16(as, i + 48)
 #define BIND_N128(as, i) BIND_N64(as, i), BIND_N64(as, i + 32)
+#define BIND_N144(as, i) BIND_N128(as, i), BIND_N16(as, i + 64)
 #define BIND_N160(as, i) BIND_N128(as, i), BIND_N32(as, i + 64)
+#define BIND_N176(as, i) BIND_N160(as, i), BIND_N16(as, i + 80)
 #define BIND_N192(as, i) BIND_N128(as, i), BIND_N64(as, i + 64)
-#define BIND_N208(as, i) BIND_N192(as, i), BIND_4(as, i + 96), BIND_4(as, i + 100)
+#define BIND_N208(as, i) BIND_N192(as, i), BIND_N16(as, i + 96)
 #define BIND_N224(as, i) BIND_N192(as, i), BIND_N32(as, i + 96)
 #define BIND_N256(as, i) BIND_N128(as, i), BIND_N128(as, i + 64)
 
@@ -91,10 +102,15 @@ template <bool K_MAJOR> struct Descriptor {
   }
 
 DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21)
+DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29)
 DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37)
+DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45)
 DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53)
+DEFINE_WGMMA(112, 56, 57, 58, 59, 60, 61)
 DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69)
+DEFINE_WGMMA(144, 72, 73, 74, 75, 76, 77)
 DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85)
+DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93)
 DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101)
 DEFINE_WGMMA(208, 104, 105, 106, 107, 108, 109)
 DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117)
