@@ -17,7 +17,7 @@ class Sizes:
     products: int
     a_is_k_major: bool
     b_is_k_major: bool
-    straddles_lines: bool = False  # the factors' rows do not start on cache lines, which halves TMA's rate
+    straddles_lines: bool = False  # the factors' rows do not start on cache lines, so each takes two requests to L2
     partners: tuple[int, ...] = ()  # distances between columns that the epilogue pairs
     may_split: bool = True
     may_defer: bool = False  # the epilogue can wait, and run during the next tile's products
@@ -120,12 +120,12 @@ def _unevenness(tiles: int, multiprocessors: int) -> float:
 def _nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
     """A step of K takes as long as the slowest of tensor cores, shared memory and the path from L2.
 
-    The constants come from the menu's times on an H200, over three dozen shapes: most by least squares, and those
-    for straddled lines and deferred epilogues from pairs of runs that differ only in that.
+    The constants come from the menu's times on an H200: most by least squares over three dozen shapes, and those for
+    deferred epilogues from pairs of runs that differ only in that.
     """
     tensor_cores = 1.215 * tiling.consumers * tiling.n
     shared_memory = 0.68 * tiling.consumers * (64 + tiling.n)
-    rows, per_row = min(tiling.m, sizes.m), 3.0 if sizes.straddles_lines else 1.04
+    rows, per_row = min(tiling.m, sizes.m), 2.08 if sizes.straddles_lines else 1.04
     step = max(tensor_cores, shared_memory, (rows + tiling.n / tiling.cluster) * per_row) + 0.12 * (rows + tiling.n)
     products, epilogue = tiling.stages_of_k(sizes) * tiling.k_slabs * step + 760, 5.8 * tiling.consumers * tiling.n
     turns = ceil_div(tiling.tiles(sizes), multiprocessors)
