@@ -1,0 +1,23 @@
+"builtin.module"() ({
+  "func.func"() <{sym_name = "main", function_type = (tensor<4x8xf32>, tensor<8x3xf32>, tensor<8xf32>, tensor<8xf32>, tensor<4x2x8xf32>, tensor<4xi32>, tensor<2xf32>, tensor<4x8xf16>, tensor<8x8xf16>, tensor<4x8xi8>, tensor<8x2xi8>) -> (tensor<4x3xf32>, tensor<4x2x3xf32>, tensor<4xf32>, tensor<4x8xf32>, tensor<4x2xi32>, tensor<2xf32>, tensor<8xf32>, tensor<4x1xf32>, tensor<f32>, tensor<4xi32>, tensor<1x8xi32>, tensor<4x8xf32>, tensor<4x8xf32>, tensor<4x8xf32>, tensor<4x2x8xf32>, tensor<4x2x8xf32>, tensor<4x2x8xf32>)}> ({
+  ^bb0(%x: tensor<4x8xf32> loc(unknown), %w: tensor<8x3xf32> loc(unknown), %row: tensor<8xf32> loc(unknown), %bias: tensor<8xf32> loc(unknown), %heads: tensor<4x2x8xf32> loc(unknown), %positions: tensor<4xi32> loc(unknown), %frequencies: tensor<2xf32> loc(unknown), %a: tensor<4x8xf16> loc(unknown), %b: tensor<8x8xf16> loc(unknown), %c: tensor<4x8xi8> loc(unknown), %d: tensor<8x2xi8> loc(unknown)):
+    %product = "opf.matmul"(%x, %w) : (tensor<4x8xf32>, tensor<8x3xf32>) -> tensor<4x3xf32> loc("layers.mlir":9:3)
+    %batched = "opf.matmul"(%heads, %w) : (tensor<4x2x8xf32>, tensor<8x3xf32>) -> tensor<4x2x3xf32> loc("layers.mlir":10:3)
+    %by_vector = "opf.matmul"(%x, %row) : (tensor<4x8xf32>, tensor<8xf32>) -> tensor<4xf32> loc("layers.mlir":11:3)
+    %widened = "opf.matmul"(%a, %b) : (tensor<4x8xf16>, tensor<8x8xf16>) -> tensor<4x8xf32> loc("layers.mlir":12:3)
+    %of_integers = "opf.matmul"(%c, %d) : (tensor<4x8xi8>, tensor<8x2xi8>) -> tensor<4x2xi32> loc("layers.mlir":13:3)
+    %sum = "opf.reduce"(%heads) <{kind = "sum", axes = [0 : i64, 2 : i64]}> : (tensor<4x2x8xf32>) -> tensor<2xf32> loc("layers.mlir":14:3)
+    %prod = "opf.reduce"(%x) <{kind = "prod", axes = [0 : i64]}> : (tensor<4x8xf32>) -> tensor<8xf32> loc("layers.mlir":15:3)
+    %max = "opf.reduce"(%x) <{kind = "max", axes = [-1 : i64], keepdims}> : (tensor<4x8xf32>) -> tensor<4x1xf32> loc("layers.mlir":16:3)
+    %min = "opf.reduce"(%x) <{kind = "min", axes = [0 : i64, 1 : i64]}> : (tensor<4x8xf32>) -> tensor<f32> loc("layers.mlir":17:3)
+    %argmax = "opf.reduce"(%c) <{kind = "argmax", axes = [1 : i64]}> : (tensor<4x8xi8>) -> tensor<4xi32> loc("layers.mlir":18:3)
+    %argmin = "opf.reduce"(%x) <{kind = "argmin", axes = [0 : i64], keepdims}> : (tensor<4x8xf32>) -> tensor<1x8xi32> loc("layers.mlir":19:3)
+    %softmax = "opf.softmax"(%x) <{axis = 0 : i64}> : (tensor<4x8xf32>) -> tensor<4x8xf32> loc("layers.mlir":20:3)
+    %rms_norm = "opf.rms_norm"(%x, %row) <{eps = 2.500000e-01 : f64}> : (tensor<4x8xf32>, tensor<8xf32>) -> tensor<4x8xf32> loc("layers.mlir":21:3)
+    %layer_norm = "opf.layer_norm"(%x, %row, %bias) <{eps = 1.000000e-05 : f64}> : (tensor<4x8xf32>, tensor<8xf32>, tensor<8xf32>) -> tensor<4x8xf32> loc("layers.mlir":22:3)
+    %rope = "opf.rope"(%heads, %positions) <{theta = 1.000000e+02 : f64}> : (tensor<4x2x8xf32>, tensor<4xi32>) -> tensor<4x2x8xf32> loc("layers.mlir":23:3)
+    %interleaved = "opf.rope"(%heads, %positions) <{theta = 1.000000e+02 : f64, interleaved}> : (tensor<4x2x8xf32>, tensor<4xi32>) -> tensor<4x2x8xf32> loc("layers.mlir":24:3)
+    %partial = "opf.rope"(%heads, %positions, %frequencies) : (tensor<4x2x8xf32>, tensor<4xi32>, tensor<2xf32>) -> tensor<4x2x8xf32> loc("layers.mlir":25:3)
+    "func.return"(%product, %batched, %by_vector, %widened, %of_integers, %sum, %prod, %max, %min, %argmax, %argmin, %softmax, %rms_norm, %layer_norm, %rope, %interleaved, %partial) : (tensor<4x3xf32>, tensor<4x2x3xf32>, tensor<4xf32>, tensor<4x8xf32>, tensor<4x2xi32>, tensor<2xf32>, tensor<8xf32>, tensor<4x1xf32>, tensor<f32>, tensor<4xi32>, tensor<1x8xi32>, tensor<4x8xf32>, tensor<4x8xf32>, tensor<4x8xf32>, tensor<4x2x8xf32>, tensor<4x2x8xf32>, tensor<4x2x8xf32>) -> () loc("layers.mlir":26:3)
+  }) : () -> () loc("layers.mlir":4:1)
+}) : () -> () loc(unknown)

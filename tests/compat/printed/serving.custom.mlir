@@ -1,0 +1,9 @@
+builtin.module {
+  func.func @main(%q: tensor<5x2x16xf32> loc(unknown), %k: tensor<9x1x16xf32> loc(unknown), %v: tensor<9x1x16xf32> loc(unknown), %k_pool: tensor<3x16x1x16xf32> loc(unknown), %v_pool: tensor<3x16x1x16xf32> loc(unknown), %q_starts: tensor<3xi32> loc(unknown), %k_starts: tensor<3xi32> loc(unknown), %page_table: tensor<2x2xi32> loc(unknown), %kv_lens: tensor<2xi32> loc(unknown), %parents: tensor<5xi32> loc(unknown)) -> (tensor<5x2x16xf32>, tensor<5x2xf32>, tensor<5x2x16xf32>, tensor<5x2x16xf32>, tensor<5x2x16xf32>) {
+    %packed, %lse = opf.varlen_attention %q, %k, %v, %q_starts, %k_starts {causal = "bottom_right"} : (tensor<5x2x16xf32>, tensor<9x1x16xf32>, tensor<9x1x16xf32>, tensor<3xi32>, tensor<3xi32>) -> (tensor<5x2x16xf32>, tensor<5x2xf32>) loc("serving.mlir":8:3)
+    %packed_tree = opf.varlen_attention %q, %k, %v, %q_starts, %k_starts, %parents : (tensor<5x2x16xf32>, tensor<9x1x16xf32>, tensor<9x1x16xf32>, tensor<3xi32>, tensor<3xi32>, tensor<5xi32>) -> tensor<5x2x16xf32> loc("serving.mlir":10:3)
+    %paged = opf.paged_attention %q, %k_pool, %v_pool, %q_starts, %page_table, %kv_lens {causal = "bottom_right", window = 6 : i64} : (tensor<5x2x16xf32>, tensor<3x16x1x16xf32>, tensor<3x16x1x16xf32>, tensor<3xi32>, tensor<2x2xi32>, tensor<2xi32>) -> tensor<5x2x16xf32> loc("serving.mlir":12:3)
+    %paged_tree = opf.paged_attention %q, %k_pool, %v_pool, %q_starts, %page_table, %kv_lens, %parents {rope_theta = 1.000000e+02 : f64} : (tensor<5x2x16xf32>, tensor<3x16x1x16xf32>, tensor<3x16x1x16xf32>, tensor<3xi32>, tensor<2x2xi32>, tensor<2xi32>, tensor<5xi32>) -> tensor<5x2x16xf32> loc("serving.mlir":14:3)
+    func.return %packed, %lse, %packed_tree, %paged, %paged_tree : tensor<5x2x16xf32>, tensor<5x2xf32>, tensor<5x2x16xf32>, tensor<5x2x16xf32>, tensor<5x2x16xf32> loc("serving.mlir":16:3)
+  } loc("serving.mlir":5:1)
+} loc(unknown)
