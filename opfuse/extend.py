@@ -10,7 +10,7 @@ import numpy as np
 from xdsl.passes import ModulePass
 
 from opfuse.dialects.opf import elementwise
-from opfuse.passes.apply_rules import PLUGIN_RULES
+from opfuse.passes.general.apply_rules import PLUGIN_RULES
 from opfuse.passes.registry import PASSES, PIPELINES
 from opfuse.pipeline import load_rules
 from opfuse.rules.vocabulary import BUILDERS, PREDICATES, USERS_PREDICATES, find_op_or_class

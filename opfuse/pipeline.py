@@ -8,17 +8,17 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from opfuse.passes.apply_rules import ApplyRules, using_rules
-from opfuse.passes.base import is_built_in_pass
-from opfuse.passes.spec import Settling, in_turn, parse_pipeline
+from opfuse.debug.check_each import CheckEach
+from opfuse.debug.instruments import Instrument, Remarks, VerifyEach
+from opfuse.passes.common.base import is_built_in_pass
+from opfuse.passes.general.apply_rules import ApplyRules, using_rules
+from opfuse.passes.pipeline_parser import Settling, in_turn, parse_pipeline
 from opfuse.rules.driver import observing
 from opfuse.rules.parser import parse_rules
 from opfuse.rules.syntax import Rule
 from opfuse.support.errors import Location, OpfuseError, Source, quoting
 from opfuse.text.module import make_context, source_of
 from opfuse.text.verify import verify
-from opfuse.toolkit.check_each import CheckEach
-from opfuse.toolkit.instruments import Instrument, Remarks, VerifyEach
 
 PassList = str | ModulePass | Sequence[str | ModulePass]
 RuleList = str | Path | Sequence[str | Path]

@@ -9,25 +9,25 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.rewriter import Rewriter
 
-from opfuse.cuda.plan import TARGETS, Step
+from opfuse.backends.base.plan import TARGETS, Step
+from opfuse.backends.cuda.driver.borrowing import borrowing
+from opfuse.backends.cuda.driver.discovery import current_gpu, has_gpu
+from opfuse.backends.cuda.driver.driver import explained
+from opfuse.backends.cuda.driver.executable import Executable, Options
+from opfuse.backends.cuda.driver.timing import time_steps
 from opfuse.dialects import launch, opf
 from opfuse.dialects.donation import final_values, versions
 from opfuse.dialects.locations import location
 from opfuse.dialects.values import element, is_index
-from opfuse.passes.lower_to_cuda import needs_kernel
+from opfuse.passes.lower.lower_to_cuda import needs_kernel
 from opfuse.passes.registry import ONE_KERNEL_EACH
 from opfuse.pipeline import PassList, Pipeline, RuleList
 from opfuse.reference.interpreter import interpret
 from opfuse.rules.rewrite import Rewrite
 from opfuse.runtime import arrays, dlpack
 from opfuse.runtime.arrays import DeviceFramework, Held
-from opfuse.runtime.borrowing import borrowing
-from opfuse.runtime.driver import explained
-from opfuse.runtime.executable import Executable, Options
 from opfuse.runtime.index_checks import IndexChecks
 from opfuse.runtime.signature import Signature
-from opfuse.runtime.timing import time_steps
-from opfuse.runtime.toolkit import current_gpu, has_gpu
 from opfuse.support.collector import collector_paused
 from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.text.module import Module, copy_of, functions

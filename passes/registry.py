@@ -2,18 +2,18 @@
 
 from xdsl.passes import ModulePass
 
-from opfuse.passes.apply_rules import ApplyRules
-from opfuse.passes.base import RulePass
-from opfuse.passes.canonicalize import Canonicalize
-from opfuse.passes.cleanup import Cse, Dce
-from opfuse.passes.fuse_elementwise import FuseElementwise
-from opfuse.passes.fuse_gemm import FuseGemm
-from opfuse.passes.group_gemm import GroupGemm
-from opfuse.passes.import_stablehlo import ImportStablehlo
-from opfuse.passes.inline import Inline
-from opfuse.passes.lower_to_cuda import LowerToCuda
-from opfuse.passes.route_attention import RouteAttention
-from opfuse.passes.route_scan import RouteScan
+from opfuse.passes.attention.route_attention import RouteAttention
+from opfuse.passes.canonicalize.canonicalize import Canonicalize
+from opfuse.passes.common.base import RulePass
+from opfuse.passes.elementwise.fuse_elementwise import FuseElementwise
+from opfuse.passes.gemm.fuse_gemm import FuseGemm
+from opfuse.passes.gemm.group_gemm import GroupGemm
+from opfuse.passes.general.apply_rules import ApplyRules
+from opfuse.passes.general.cleanup import Cse, Dce
+from opfuse.passes.general.inline import Inline
+from opfuse.passes.importing.import_stablehlo import ImportStablehlo
+from opfuse.passes.lower.lower_to_cuda import LowerToCuda
+from opfuse.passes.scan.route_scan import RouteScan
 from opfuse.rules.syntax import Rule
 
 PASSES: dict[str, type[ModulePass]] = {

@@ -10,12 +10,12 @@ from unittest.mock import patch
 import numpy as np
 
 import opfuse
-from opfuse.cuda import maps
-from opfuse.cuda.families import KernelPlanner
-from opfuse.cuda.plan import Machine
-from opfuse.cuda.planner import Planner
-from opfuse.cuda.scratch import lay_out_scratch
-from opfuse.cuda.views import ALIGNMENT, Layout, View
+from opfuse.backends.base.plan import Machine
+from opfuse.backends.base.plan_cache import KernelPlanner
+from opfuse.backends.base.planner import Planner
+from opfuse.backends.base.scratch import lay_out_scratch
+from opfuse.backends.base.views import ALIGNMENT, Layout, View
+from opfuse.backends.cuda.kernels.map import family as maps
 from opfuse.dialects import kernel
 from opfuse.dialects.values import is_tensor
 from opfuse.program import entry_function

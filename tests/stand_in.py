@@ -13,10 +13,11 @@ from unittest.mock import MagicMock, Mock
 import numpy as np
 import pytest
 
-from opfuse.runtime import arrays, borrowing, busy_streams, constants, lasting, launcher, tensor_maps, toolkit
-from opfuse.runtime.nvrtc import Binary
+from opfuse.backends.cuda.driver import borrowing, busy_streams, constants, discovery, launcher, tensor_maps, workspace
+from opfuse.backends.cuda.driver.nvrtc import Binary
+from opfuse.runtime import arrays
 
-_CACHES = (toolkit.load_cupy, toolkit.gpu, arrays.cupy_framework, launcher.prepare, tensor_maps.encode)
+_CACHES = (discovery.load_cupy, discovery.gpu, arrays.cupy_framework, launcher.prepare, tensor_maps.encode)
 
 
 class DeviceArray:
@@ -101,7 +102,7 @@ def stand_in(monkeypatch, tmp_path):
     monkeypatch.setattr(tensor_maps, "driver_library", lambda: machine)
     monkeypatch.setattr(launcher, "compile_variants", lambda each, _: {v: Binary(v.param_bytes, "") for v in each})
     monkeypatch.setattr(launcher, "_functions", {})
-    monkeypatch.setattr(lasting, "_areas", {})
+    monkeypatch.setattr(workspace, "_areas", {})
     monkeypatch.setenv("OPFUSE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(borrowing, "_in_use", [])
     monkeypatch.setattr(busy_streams, "_kept", {})

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from opfuse.cuda.plan import Step
+from opfuse.backends.base.plan import Step
+from opfuse.backends.cuda.driver.discovery import current_gpu
 from opfuse.program import Program, compile
-from opfuse.runtime.toolkit import current_gpu
 from opfuse.support.elements import BF16
 
 _STREAM = """

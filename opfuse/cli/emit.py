@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from xdsl.dialects.builtin import StringAttr
 
-from opfuse.cuda.assemble import assemble
-from opfuse.cuda.plan import Machine
-from opfuse.cuda.planner import Planner
+from opfuse.backends.base.plan import Machine
+from opfuse.backends.base.planner import Planner
+from opfuse.backends.cuda.assemble import assemble
+from opfuse.backends.cuda.driver.nvrtc import compile_source
 from opfuse.dialects import launch
-from opfuse.runtime.nvrtc import compile_source
 from opfuse.support.errors import OpfuseError
 from opfuse.text.dot import to_dot
 from opfuse.text.graph import graph_of

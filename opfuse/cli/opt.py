@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from opfuse.backends.base.plan import TARGETS
 from opfuse.cli import expectations
 from opfuse.cli.common import ArgumentParser, exit_status, load_plugins, read_source, write_output
 from opfuse.cli.emit import FORMS, emit
 from opfuse.cli.reports import check_rules, list_passes
-from opfuse.cuda.plan import TARGETS
+from opfuse.debug.instruments import Instrument, PrintIr, Remarks, Statistics, Timing, VerifyEach
 from opfuse.passes.registry import PASSES, PIPELINES
 from opfuse.pipeline import Pipeline
 from opfuse.support.errors import Diagnostic, OpfuseError, Source, did_you_mean, quoting
 from opfuse.text.module import to_text
 from opfuse.text.parser import parse_source
-from opfuse.toolkit.instruments import Instrument, PrintIr, Remarks, Statistics, Timing, VerifyEach
 
 
 def _complain(message: object) -> None:

@@ -6,11 +6,11 @@ import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from opfuse.passes.base import RulePass
+from opfuse.debug.check_rules import check_rule
+from opfuse.passes.common.base import RulePass
 from opfuse.passes.registry import FUSING, PASSES, PIPELINES, TIDYING
 from opfuse.pipeline import load_rules
 from opfuse.support.errors import Diagnostic, OpfuseError, counted
-from opfuse.toolkit.check_rules import check_rule
 
 
 def list_passes() -> str:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from xdsl.dialects import func
 
+from opfuse.backends.cuda.driver.discovery import current_gpu
 from opfuse.cli import bench
 from opfuse.cli.common import ArgumentParser, exit_status, load_plugins, read_source, write_output
 from opfuse.dialects import launch
@@ -19,7 +20,6 @@ from opfuse.program import TARGET_CHOICES, compile, inlined_entry
 from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.inputs import argument_names, defaults_in, make_arguments, parse_input, weights_in
 from opfuse.reference.interpreter import interpret
-from opfuse.runtime.toolkit import current_gpu
 from opfuse.support.elements import BF16, Kind, element_of
 from opfuse.support.errors import OpfuseError, counted, quoting
 from opfuse.text.module import Module, functions

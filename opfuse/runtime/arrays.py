@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opfuse.cuda.views import ALIGNMENT
+from opfuse.backends.base.views import ALIGNMENT
+from opfuse.backends.cuda.driver.busy_streams import keep_while_busy
+from opfuse.backends.cuda.driver.discovery import load_cupy
 from opfuse.runtime import dlpack
-from opfuse.runtime.busy_streams import keep_while_busy
 from opfuse.runtime.footprints import Footprint
-from opfuse.runtime.toolkit import load_cupy
 from opfuse.support.elements import BF16, ELEMENTS, I8, Array, Element, element_of, find_element
 
 

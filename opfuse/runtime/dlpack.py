@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opfuse.runtime.toolkit import load_cupy
+from opfuse.backends.cuda.driver.discovery import load_cupy
 
 REFUSALS = (AttributeError, BufferError, RuntimeError, TypeError, ValueError)  # what libraries raise instead of lending
 _ON_A_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from opfuse.runtime import lasting
-from opfuse.runtime.toolkit import load_cupy
+from opfuse.backends.cuda.driver import workspace
+from opfuse.backends.cuda.driver.discovery import load_cupy
 from tests.programs import random, trace
 
 
@@ -43,7 +43,7 @@ def test_memory_is_flat_over_10000_calls_at_changing_sizes(hopper):
         for rows in sizes:
             program(x[:rows], w)
         gc.collect()
-        return len(gc.get_objects()), cupy.get_default_memory_pool().used_bytes(), dict(lasting._areas)
+        return len(gc.get_objects()), cupy.get_default_memory_pool().used_bytes(), dict(workspace._areas)
 
     held_after(range(12_000, 0, -100))
     objects, *on_device = held_after(range(1, 10_001, 2))  # the bounded caches are full by now

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from opfuse.cuda import gemm_tiles
+from opfuse.backends.cuda.kernels.gemm import tiles as gemm_tiles
 from tests.programs import kernels_of, random, trace
 
 LAYOUTS = ("packed", "transposed", "padded", "offset", "reversed", "stepped")

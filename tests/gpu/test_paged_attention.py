@@ -5,7 +5,7 @@ import random as python_random
 import numpy as np
 import pytest
 
-from opfuse.runtime.toolkit import load_cupy
+from opfuse.backends.cuda.driver.discovery import load_cupy
 from tests.gpu.test_attention import attend, flat_scores, qkv, starts
 from tests.programs import assert_matches_reference, random, trace, type_of
 

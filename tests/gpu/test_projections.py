@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opfuse.cuda import gemm_tiles
+from opfuse.backends.cuda.kernels.gemm import tiles as gemm_tiles
 from opfuse.support.elements import element_of
 from tests.gpu.test_gemm import force_tiling, laid_out
 from tests.programs import kernels_of, random, trace

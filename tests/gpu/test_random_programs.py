@@ -9,15 +9,15 @@ import pytest
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 
 import opfuse
-from opfuse.cuda.plan import Machine
-from opfuse.cuda.planner import Planner
-from opfuse.cuda.views import Layout, contiguous_strides
+from opfuse.backends.base.plan import Machine
+from opfuse.backends.base.planner import Planner
+from opfuse.backends.base.views import Layout, contiguous_strides
+from opfuse.backends.cuda.driver.nvrtc import compile_variants
 from opfuse.dialects.opf import OPF
 from opfuse.passes.registry import ONE_KERNEL_EACH, PASSES
 from opfuse.program import entry_function
 from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.interpreter import interpret
-from opfuse.runtime.nvrtc import compile_variants
 from opfuse.text.module import to_text
 from tests.plan_memory import check_memory
 from tests.random_programs import program_from, programs

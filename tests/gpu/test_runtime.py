@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import opfuse
+from opfuse.backends.cuda.driver import launcher, tuner
+from opfuse.backends.cuda.driver.discovery import load_cupy
+from opfuse.backends.cuda.driver.timing import time_steps
 from opfuse.cli import run as run_command
-from opfuse.runtime import launcher, tuner
-from opfuse.runtime.timing import time_steps
-from opfuse.runtime.toolkit import load_cupy
 from tests.programs import ROOT, assert_matches_reference, default_arguments, random, trace
 
 DECODER = ROOT / "examples" / "decoder_layer.mlir"

@@ -3,7 +3,7 @@ import random as python_random
 import numpy as np
 import pytest
 
-from opfuse.runtime.toolkit import load_cupy
+from opfuse.backends.cuda.driver.discovery import load_cupy
 from tests.gpu.test_gemm import LAYOUTS, laid_out
 from tests.programs import ELEMENT, kernels_of, random, trace
 

@@ -10,8 +10,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 import opfuse
+from opfuse.backends.cuda.driver.discovery import has_gpu
 from opfuse.cli.emit import emit
-from opfuse.runtime.toolkit import has_gpu
 from tests.programs import ROOT, kernels_of, random, trace
 
 DIFFERENCE = """

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 import opfuse
-from opfuse.runtime import cache, nvrtc
+from opfuse.backends.cuda.driver import nvrtc
+from opfuse.runtime import cache
 
 SOURCE = 'extern "C" __global__ void one(int* x) { *x = 1; }'
 

@@ -7,10 +7,10 @@ from itertools import cycle, product
 import pytest
 
 import opfuse
+from opfuse.backends.base.plan import TARGETS, Machine
+from opfuse.backends.base.planner import Planner
+from opfuse.backends.cuda.driver.nvrtc import compile_source, compile_variants
 from opfuse.cli import opt
-from opfuse.cuda.plan import TARGETS, Machine
-from opfuse.cuda.planner import Planner
-from opfuse.runtime.nvrtc import compile_source, compile_variants
 from opfuse.text.module import functions
 from tests.programs import CASES, ROOT, trace
 
@@ -72,7 +72,7 @@ def test_a_spill_is_noticed():
 
 def test_a_serialised_wgmma_is_noticed():
     headers = "".join(
-        (ROOT / "opfuse/cuda/include" / f"{name}.cuh").read_text()
+        (ROOT / "opfuse/backends/cuda/device" / f"{name}.cuh").read_text()
         for name in ("core", "threads", "shared_tiles", "wgmma")
     )
     source = "\n".join(line for line in headers.splitlines() if not line.startswith(("#include", "#pragma once")))

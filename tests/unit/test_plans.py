@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import opfuse
-from opfuse.cuda.plan import Machine
-from opfuse.cuda.planner import Planner
-from opfuse.cuda.scratch import lay_out_scratch
-from opfuse.cuda.views import Layout, contiguous_strides
+from opfuse.backends.base.plan import Machine
+from opfuse.backends.base.planner import Planner
+from opfuse.backends.base.scratch import lay_out_scratch
+from opfuse.backends.base.views import Layout, contiguous_strides
 from opfuse.passes.registry import ONE_KERNEL_EACH
 from opfuse.program import entry_function
 from tests.gpu.test_maps import reordered

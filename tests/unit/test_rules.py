@@ -6,11 +6,11 @@ from xdsl.passes import ModulePass
 
 import opfuse
 from opfuse import extend
+from opfuse.debug.check_rules import check_rule
 from opfuse.dialects.opf import TABLE_OPS
 from opfuse.passes.registry import built_in_rules
 from opfuse.pipeline import load_rules
 from opfuse.rules.vocabulary import USERS_PREDICATES
-from opfuse.toolkit.check_rules import check_rule
 from tests.programs import trace
 
 

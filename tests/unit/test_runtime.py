@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import opfuse
-from opfuse.runtime import arrays, constants
-from opfuse.runtime.lasting import lasting_memory
+from opfuse.backends.cuda.driver import constants
+from opfuse.backends.cuda.driver.workspace import lasting_memory
+from opfuse.runtime import arrays
 from tests.programs import random, trace
 
 ADD = trace(lambda ops, x, y: ops.add(x, y), "?xi32", "?xi32", donate=[0])

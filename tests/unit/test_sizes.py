@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import opfuse
-from opfuse.cuda.plan import Machine
-from opfuse.cuda.planner import Planner
-from opfuse.cuda.views import Layout
+from opfuse.backends.base.plan import Machine
+from opfuse.backends.base.planner import Planner
+from opfuse.backends.base.views import Layout
 from opfuse.program import entry_function
 from tests.programs import trace
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opfuse.cuda.views import View, contiguous_strides, merge_axes
+from opfuse.backends.base.views import View, contiguous_strides, merge_axes
 from opfuse.support.elements import I64
 
 quick = settings(derandomize=True, max_examples=300, deadline=None, database=None)

@@ -15,7 +15,7 @@ from opfuse.dialects.sizes import Size
 from opfuse.dialects.values import element, rank
 from opfuse.frontends.torch.nodes import element_for, example
 from opfuse.frontends.torch.table import Call, translates
-from opfuse.passes.builder import Operand, Unsupported, for_element
+from opfuse.passes.importing.builder import Operand, Unsupported, for_element
 from opfuse.support.elements import F16, F32, F64, I1, Element, Kind
 
 _UNARY = ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "erfc", "sin", "cos", "sigmoid", "relu", "silu")

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_on
 from opfuse.frontends.torch.nodes import example, name_of, place_of, tensors_of
 from opfuse.frontends.torch.table import decompositions
 from opfuse.frontends.torch.translation import Translation, is_free
-from opfuse.passes.builder import Unsupported
+from opfuse.passes.importing.builder import Unsupported
 from opfuse.support.errors import OpfuseError
 from opfuse.text.module import Module
 

@@ -10,7 +10,7 @@ from opfuse.dialects.sizes import Dim, Shape, count, maximum, minimum
 from opfuse.dialects.values import element, rank
 from opfuse.frontends.torch.movement import sliced
 from opfuse.frontends.torch.table import Call, translates
-from opfuse.passes.builder import Operand, Unsupported
+from opfuse.passes.importing.builder import Operand, Unsupported
 from opfuse.support.elements import I1, I64
 
 

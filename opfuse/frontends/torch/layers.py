@@ -12,7 +12,7 @@ from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.frontends.torch.elementwise import arithmetic, scaled
 from opfuse.frontends.torch.movement import sliced
 from opfuse.frontends.torch.table import Call, translates
-from opfuse.passes.builder import Unsupported
+from opfuse.passes.importing.builder import Unsupported
 from opfuse.support.elements import I64
 
 Axes = Sequence[int] | int | None

@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 from opfuse.dialects.sizes import Dim, Size
 from opfuse.dialects.values import static_shape
 from opfuse.frontends.torch.table import Call, translates
-from opfuse.passes.builder import Operand
+from opfuse.passes.importing.builder import Operand
 from opfuse.support.elements import F64, I64, Kind
 
 

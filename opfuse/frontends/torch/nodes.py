@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opfuse.passes.builder import Unsupported
+from opfuse.passes.importing.builder import Unsupported
 from opfuse.support.elements import ELEMENTS, Element
 from opfuse.support.errors import Location
 

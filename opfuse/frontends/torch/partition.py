@@ -18,7 +18,7 @@ from opfuse.frontends.torch.nodes import (
     tensors_of,
 )
 from opfuse.frontends.torch.translation import Translation, is_free
-from opfuse.passes.builder import Unsupported
+from opfuse.passes.importing.builder import Unsupported
 from opfuse.text.module import Module
 
 Compiler = Callable[[Module, torch.device], Callable[..., Sequence[Any]]]

@@ -14,7 +14,7 @@ from xdsl.ir import SSAValue
 from opfuse.dialects.sizes import Dim, Shape
 from opfuse.dialects.values import tensor_type
 from opfuse.frontends.torch.nodes import element_for, example
-from opfuse.passes.builder import Builder, Operand
+from opfuse.passes.importing.builder import Builder, Operand
 from opfuse.support.elements import F16, F32, Element
 
 Translator = Callable[..., Any]

@@ -29,8 +29,8 @@ from opfuse.frontends.torch.nodes import (
     place_of,
 )
 from opfuse.frontends.torch.table import Call, translator_for
-from opfuse.passes.builder import Builder, Unsupported
-from opfuse.passes.cleanup import Dce
+from opfuse.passes.general.cleanup import Dce
+from opfuse.passes.importing.builder import Builder, Unsupported
 from opfuse.runtime.arrays import hold
 from opfuse.support.elements import F64
 from opfuse.text.module import Module, name_exactly

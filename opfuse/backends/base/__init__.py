@@ -1,0 +1,1 @@
+"""What back ends share: their protocol, and the planner that turns a call into launches."""

@@ -1,0 +1,246 @@
+"""A plan: the buffers and launches of one call, for given sizes and layouts. It holds no address."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+from opfuse.backends.base.views import ALIGNMENT, View, contiguous_strides
+from opfuse.support.elements import I8, Array, Element
+from opfuse.support.errors import Location
+
+_Option = TypeVar("_Option")
+
+TARGETS = ("sm_80", "sm_90a")
+COUNTER_BYTES = 1 << 15
+TENSOR_MAP_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: str = "sm_90a"
+    multiprocessors: int = 132
+    tf32: bool = False  # whether f32 products may use tensor cores
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.target == "sm_90a"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A launch.run, with its operands as this call has them."""
+
+    name: str
+    source: str  # defines Body, or Spec, for the family's templates
+    settings: Mapping[str, Any]
+    inputs: Sequence[View | int]
+    outputs: Sequence[View]
+
+    def tensors(self) -> list[View]:
+        return [operand for operand in self.inputs if isinstance(operand, View)]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One instantiation of a template: what is compiled, and cached."""
+
+    name: str
+    header: str
+    source: str
+    instance: str  # a C++ type with Params, THREADS, BLOCKS_PER_SM and run()
+    param_bytes: int
+    threads: int
+    shared_bytes: int
+    is_tuned: bool  # a fast path, in which a spill is a fault
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor for a view of rank 4. `box` runs from the outermost axis in, as the view does."""
+
+    view: View
+    box: tuple[int, ...]
+    tf32: bool = False
+
+    @staticmethod
+    def can_address(view: View) -> bool:
+        outer = zip(view.shape[:-1], view.strides, strict=False)
+        fits = all(size == 1 or 0 < stride * view.element.size < 2**40 for size, stride in outer)
+        return fits and view.has_aligned_rows() and max(view.shape) < 2**31 - 2**10
+
+
+Word = int | float | View | TensorMap | None  # a view stands for its address, and None for a null pointer
+NO_TENSOR_MAP: Sequence[Word] = (None,) * (TENSOR_MAP_BYTES // 8)
+
+
+def _size(words: Sequence[Word]) -> int:
+    return sum(TENSOR_MAP_BYTES if isinstance(word, TensorMap) else 8 for word in words)
+
+
+def aligned_like_a_tensor_map(words: Sequence[Word]) -> list[Word]:
+    """Padded as a struct that holds one is."""
+    return [*words, *[None] * (-_size(words) % 64 // 8)]
+
+
+def operand_words(operand: View | int | None, rank: int) -> list[Word]:
+    """An `Operand<rank>` of point.cuh."""
+    if not isinstance(operand, View):
+        return [operand, *[0] * (2 * rank)]
+    padding = [0] * (rank - len(operand.shape))
+    return [operand, *operand.shape, *padding, *operand.strides, *padding]
+
+
+def operands_words(operands: Sequence[View | int | None], rank: int) -> list[Word]:
+    return [word for operand in operands for word in operand_words(operand, rank)]
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """A launch on buffers that are yet to be named: its views number them from 0. Alike layers share one."""
+
+    variant: Variant
+    blocks: int
+    cluster: int
+    words: tuple[Word, ...]
+
+
+class Launch(NamedTuple):
+    form: Form
+    buffers: tuple[int, ...]  # the plan's number for each of the form's
+
+    @property
+    def variant(self) -> Variant:
+        return self.form.variant
+
+
+@dataclass(frozen=True)
+class Choice:
+    problem: str
+    options: tuple[str, ...]  # the likeliest to be fastest first
+
+
+@dataclass
+class Step:
+    """The launches of one op, and the least work that they must do."""
+
+    name: str
+    place: Location | None
+    launches: list[Launch] = field(default_factory=list)
+    lines: Sequence[int] = ()  # of the source ops whose work it does
+    flops: int | None = None
+    bytes: int | None = None
+    choice: Choice | None = None
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that the plan allocates or uploads. The arguments' buffers come first, and are None."""
+
+    element: Element
+    count: int
+    contents: Array | None = None  # of a constant
+
+
+class Plan:
+    def __init__(self, machine: Machine, tuning: Mapping[str, str] | None = None) -> None:
+        self.machine = machine
+        self.buffers: list[Buffer | None] = []
+        self.steps: list[Step] = []
+        self.results: list[View | int] = []  # each view is the whole of its own buffer, or is a donated argument
+        self.lasting_buffer: int | None = None  # memory that outlives the call, so that no launch need clear it
+        self.lasting_bytes = 0
+        self.is_behind_kernel = False  # whether anything has been launched yet
+        self.tuning = tuning or {}
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for step in self.steps for launch in step.launches]
+
+    def allocate(self, shape: Sequence[int], of: Element, contents: Array | None = None) -> View:
+        self.buffers.append(Buffer(of, math.prod(shape), contents))
+        return View(len(self.buffers) - 1, of, tuple(shape), contiguous_strides(shape))
+
+    def allocate_aligned_rows(self, shape: Sequence[int], of: Element) -> View:
+        width = (128 if shape[-1] * of.size > 512 else ALIGNMENT) // of.size  # TMA is fastest on whole cache lines
+        padded = self.allocate((*shape[:-1], ceil_div(shape[-1], width) * width), of)
+        return padded.sliced(len(shape) - 1, slice(shape[-1]))
+
+    def counters(self, count: int) -> View:
+        """32-bit counters that a kernel finds zeroed, and must leave so. All kernels get the same ones."""
+        assert 4 * count <= COUNTER_BYTES
+        return self._lasting(0, COUNTER_BYTES)
+
+    def tagged(self, size: int) -> View:
+        """Bytes for look_back.cuh: zeros at first, and then whatever earlier scans left."""
+        return self._lasting(COUNTER_BYTES, size)
+
+    def _lasting(self, offset: int, size: int) -> View:
+        if self.lasting_buffer is None:
+            self.lasting_buffer = len(self.buffers)
+            self.buffers.append(None)
+        self.lasting_bytes = max(self.lasting_bytes, offset + size)
+        return View(self.lasting_buffer, I8, (size,), (1,), offset)
+
+    def choose(self, problem: str, options: Mapping[str, _Option]) -> _Option:
+        """The first of the named options, unless tuning has found a better one for this problem."""
+        self.steps[-1].choice = Choice(problem, tuple(options))
+        return options.get(self.tuning.get(problem, ""), next(iter(options.values())))
+
+    def launch(
+        self,
+        name: str,
+        header: str,
+        source: str,
+        instance: str,
+        *,
+        blocks: int,
+        threads: int,
+        words: Sequence[Word],
+        shared_bytes: int = 0,
+        cluster: int = 1,
+        is_tuned: bool = False,
+    ) -> None:
+        variant = Variant(name, header, source, instance, _size(words), threads, shared_bytes, is_tuned)
+        numbers: dict[int, int] = {}
+
+        def renumbered(word: Word) -> Word:
+            if isinstance(word, TensorMap):
+                return replace(word, view=word.view.in_buffer(numbers.setdefault(word.view.buffer, len(numbers))))
+            return word.in_buffer(numbers.setdefault(word.buffer, len(numbers))) if isinstance(word, View) else word
+
+        if blocks:
+            form = Form(variant, blocks, cluster, tuple(map(renumbered, words)))
+            self.steps[-1].launches.append(Launch(form, tuple(numbers)))
+            self.is_behind_kernel = True
+
+    def include(self, part: Plan, operands: Sequence[int]) -> None:
+        """Makes the one step of another plan the last of this one. That plan's first buffers are these `operands`."""
+        (step,), numbers = part.steps, list(operands)
+        for number in range(len(operands), len(part.buffers)):
+            if number == part.lasting_buffer:
+                numbers.append(self._lasting(0, part.lasting_bytes).buffer)
+            else:
+                numbers.append(len(self.buffers))
+                self.buffers.append(part.buffers[number])
+        own = self.steps[-1]
+        own.name, own.flops, own.bytes, own.choice = step.name, step.flops, step.bytes, step.choice
+        own.launches = [Launch(form, tuple([numbers[each] for each in buffers])) for form, buffers in step.launches]
+        self.is_behind_kernel |= part.is_behind_kernel
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(least: int) -> int:
+    """The smallest that is at least that much."""
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def instance(template: str, *arguments: object) -> str:
+    """`template<arguments>` in C++."""
+    spelled = (str(argument).lower() if isinstance(argument, bool) else str(argument) for argument in arguments)
+    return f"{template}<{', '.join(spelled)}>"

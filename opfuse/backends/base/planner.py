@@ -1,0 +1,191 @@
+"""Makes the plan for one call of a launch-level function."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from xdsl.dialects import arith, func, tensor
+from xdsl.ir import Operation, SSAValue
+
+from opfuse.backends.base.in_place import buffers_in_place
+from opfuse.backends.base.plan import Buffer, Machine, Plan, Step
+from opfuse.backends.base.plan_cache import KernelPlanner
+from opfuse.backends.base.views import Layout, View, contiguous_strides
+from opfuse.backends.cuda.kernels.map import family as maps
+from opfuse.dialects import launch, opf
+from opfuse.dialects.locations import error_at, location, origins
+from opfuse.dialects.shapes import Shapes
+from opfuse.dialects.sizes import Evaluator, Shape, Size, Symbol
+from opfuse.dialects.values import constant_array, element, is_index, is_tensor, rank, splat
+from opfuse.reference.inputs import choose_sizes, open_symbols
+from opfuse.support.errors import Location, OpfuseError
+
+_LARGE = 4096  # every `?` of the main variants
+
+
+@dataclass
+class _Instruction:
+    """An op that makes a tensor, runs a kernel or returns, with all that is the same at every call."""
+
+    op: Operation
+    operands: list[SSAValue | Size]
+    place: Location | None
+    result: SSAValue | None = None
+    shape: Shape = ()
+    kernel: KernelPlanner | None = None
+    lines: Sequence[int] = ()
+    latest: tuple[object, View, list[Buffer | None]] | None = None  # what it was last given, and what it made of that
+
+
+class Planner:
+    def __init__(self, function: func.FuncOp, donations: Mapping[int, int] | None = None) -> None:
+        """`donations` says, for each result that a donated argument must end up holding, which argument."""
+        self._function = function
+        self._shapes = Shapes.of_function(function)
+        self._donations = donations or {}
+        self._in_place = buffers_in_place(function, self._donations)
+        self._parameters = [(argument, element(argument), open_symbols(argument)) for argument in function.args]
+        self._instructions = list(self._read_instructions())
+
+    def _read_instructions(self) -> Iterator[_Instruction]:
+        kernels: dict[object, KernelPlanner] = {}
+        for op in self._function.body.block.ops:
+            operands = [value if is_tensor(value) else self._shapes.size(value) for value in op.operands]
+            if isinstance(op, launch.RunOp):
+                if (alike := tuple(op.properties.values())) not in kernels:
+                    kernels[alike] = KernelPlanner(op)
+                lines = sorted({origin.place.line for origin in origins(op) if origin.place})
+                yield _Instruction(op, operands, location(op), kernel=kernels[alike], lines=lines)
+            elif isinstance(op, func.ReturnOp):
+                yield _Instruction(op, operands, location(op))
+            elif op.results and is_tensor(result := op.results[0]):
+                yield _Instruction(op, operands, location(op), result, self._shapes[result])
+
+    def main_plan(self, machine: Machine) -> Plan:
+        """The plan for large, aligned, contiguous arguments."""
+        evaluate = Evaluator(choose_sizes(self._function, self._shapes, {}, _LARGE))
+        for need in self._shapes.requirements:
+            if not need.holds(evaluate):
+                raise OpfuseError(f"found no sizes that suit {need.subject}, to pick kernels for", need.place)
+        arguments: list[Layout | int] = []
+        for argument in self._function.args:
+            shape = tuple(map(evaluate, self._shapes[argument]))
+            index = evaluate(self._shapes.size(argument)) if is_index(argument) else None
+            arguments.append(Layout(shape, contiguous_strides(shape)) if index is None else index)
+        return self.plan(arguments, machine)
+
+    def plan(
+        self, arguments: Sequence[Layout | int], machine: Machine, tuning: Mapping[str, str] | None = None
+    ) -> Plan:
+        plan = Plan(machine, tuning)
+        views: dict[SSAValue, View] = {}
+        sizes: dict[Symbol, int] = {}
+        for (argument, of, symbols), given in zip(self._parameters, arguments, strict=True):
+            if isinstance(given, int):
+                sizes[symbols[0]] = given
+            else:
+                views[argument] = View(len(plan.buffers), of, given.shape, given.strides, 0, given.misalignment)
+                sizes.update((symbol, given.shape[symbol.axis or 0]) for symbol in symbols)
+            plan.buffers.append(None)
+        evaluate = cache(Evaluator(sizes))
+
+        for each in self._instructions:
+            operands = [evaluate(held) if isinstance(held, Size) else views[held] for held in each.operands]
+            if each.result is not None:
+                views[each.result] = self._plan_result(plan, each, operands, tuple(map(evaluate, each.shape)), views)
+                continue
+            plan.steps.append(Step("copy", each.place, lines=each.lines))
+            if each.kernel is None:
+                self._plan_results(plan, operands, [views.get(argument) for argument in self._function.args])
+                continue
+            try:
+                each.kernel.add_to(plan, operands)
+            except OpfuseError as error:
+                raise OpfuseError(error.message, each.place) from None
+        plan.steps = [step for step in plan.steps if step.launches]
+        return plan
+
+    def _plan_result(
+        self,
+        plan: Plan,
+        each: _Instruction,
+        operands: list[View | int],
+        shape: tuple[int, ...],
+        views: Mapping[SSAValue, View],
+    ) -> View:
+        spent = views[self._in_place[each.result]] if each.result in self._in_place else None
+        if spent is not None and spent.is_contiguous and spent.shape == shape and not spent.misalignment:
+            return spent
+        given = (operands, shape, buffers := len(plan.buffers))
+        if (latest := each.latest) is not None and latest[0] == given:
+            plan.buffers += latest[2]
+            return latest[1]
+        plan.steps.append(Step("copy", each.place))
+        view = _plan_tensor(plan, each.op, operands, shape)
+        if not plan.steps[-1].launches:
+            each.latest = given, view, plan.buffers[buffers:]
+        return view
+
+    def _plan_results(self, plan: Plan, results: Sequence[View | int], arguments: Sequence[View | None]) -> None:
+        """Gives each result contiguous memory of its own, and leaves each donated argument updated."""
+        donated = {position: held for position, number in self._donations.items() if (held := arguments[number])}
+        updates = []
+        for position, view in enumerate(results):
+            if isinstance(view, int):
+                plan.results.append(view)
+                continue
+            if position in donated:
+                target = donated[position]
+                if view.reshaped(target.shape) != target:
+                    is_overwritten = view.buffer in self._donations.values()
+                    source = maps.contiguous_copy(plan, view) if is_overwritten else view
+                    updates.append((maps.reshape(plan, source, target.shape), target))
+                if view.shape == target.shape:
+                    plan.results.append(target)
+                    continue
+            buffer = plan.buffers[view.buffer]
+            is_whole = buffer is not None and buffer.contents is None and buffer.count == view.count
+            is_taken = any(isinstance(other, View) and other.buffer == view.buffer for other in plan.results)
+            plan.results.append(
+                view if is_whole and view.is_contiguous and not is_taken else maps.contiguous_copy(plan, view)
+            )
+        for source, target in updates:  # last, since the other results may have read the old contents
+            maps.copy(plan, source, target)
+
+
+def _wanted_order(buffer: SSAValue) -> Sequence[int]:
+    """The order of its axes in memory. Attention writes whole rows anywhere, so its reader may choose."""
+    users = [use.operation for use in buffer.uses]
+    if not any(isinstance(user, opf.TransposeOp) for user in users):
+        return range(rank(buffer))
+    writers = [user for user in users if isinstance(user, launch.RunOp) and buffer in user.written()]
+    readers = [user for user in users if user not in writers and not isinstance(user, tensor.DimOp)]
+    if len(readers) == 1 and isinstance(reader := readers[0], opf.TransposeOp):
+        order = reader.permutation()
+        if order[-1:] == [len(order) - 1] and all(writer.option("family") == "attention" for writer in writers):
+            return order
+    return range(rank(buffer))
+
+
+def _plan_tensor(plan: Plan, op: Operation, operands: Sequence[View | int], shape: tuple[int, ...]) -> View:
+    of = element(op.results[0])
+    if isinstance(op, launch.AllocOp):
+        order = _wanted_order(op.result)
+        return plan.allocate([shape[axis] for axis in order], of).permuted(sorted(order, key=order.__getitem__))
+    if isinstance(op, arith.ConstantOp):
+        contents = constant_array(op.result)
+        assert contents is not None
+        if splat(op.result) is not None:
+            return plan.allocate([], of, contents.reshape(-1)[:1]).broadcast(shape)
+        return plan.allocate(shape, of, contents)
+    if not isinstance(op, launch.CopyOp | opf.ViewOp):
+        raise error_at(op, "has no place at the launch level")
+    x, *sizes = operands
+    assert isinstance(x, View)
+    if isinstance(op, launch.CopyOp):
+        return maps.contiguous_copy(plan, x)
+    if isinstance(op, opf.TransposeOp):
+        return x.permuted(op.permutation())
+    if isinstance(op, opf.SliceOp):
+        return x.sliced(op.axis_of(op.x), op.as_slice([size for size in sizes if isinstance(size, int)]))
+    return x.broadcast(shape) if isinstance(op, opf.BroadcastOp) else maps.reshape(plan, x, shape)

@@ -1,0 +1,54 @@
+"""Joins variants and the headers that they need into one self-contained CUDA source."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from opfuse.backends.base.plan import Variant
+
+_INCLUDE = re.compile(r'^#include "([\w/]+\.cuh)"\n', re.MULTILINE)
+_PLACE_COMMENT = re.compile(r" *// at .*")
+
+
+@cache
+def _header(name: str) -> str:
+    return (Path(__file__).parent / name).read_text(encoding="utf-8")
+
+
+def _add_header(name: str, texts: dict[str, str]) -> None:
+    if name not in texts:
+        for needed in _INCLUDE.findall(_header(name)):
+            _add_header(needed, texts)
+        texts[name] = f"// ---- {name} ----\n" + _INCLUDE.sub("", _header(name)).replace("#pragma once\n", "")
+
+
+def _entry(variant: Variant, name: str) -> str:
+    lines = [
+        f"// ---- {name} ----",
+        f"namespace {name}_parts {{",
+        variant.source,
+        f"using Kernel = {variant.instance};",
+    ]
+    lines.append(f"static_assert(Kernel::THREADS == {variant.threads});")
+    if variant.shared_bytes:
+        lines.append(f"static_assert(Kernel::SHARED_BYTES <= {variant.shared_bytes});")
+    lines += ["}", f"OPFUSE_KERNEL({name}, {name}_parts::Kernel, {variant.param_bytes})\n"]
+    return "\n".join(line for line in lines if line)
+
+
+def assemble(variants: Iterable[Variant]) -> str:
+    headers: dict[str, str] = {}
+    entries: dict[str, str] = {}
+    for variant in dict.fromkeys(variants):
+        _add_header(variant.header, headers)
+        name = variant.name
+        while name in entries:
+            name = f"{variant.name}_{len(entries)}" if name == variant.name else f"{name}_"
+        entries[name] = _entry(variant, name)
+    return "\n".join([*headers.values(), *entries.values()])
+
+
+def without_places(source: str) -> str:
+    """Equal kernels from different lines compile once, and a comment added above them recompiles nothing."""
+    return _PLACE_COMMENT.sub("", source)

@@ -1,0 +1,265 @@
+"""Writes the CUDA that is particular to one kernel op: its region as a `Body`, or its options as a `Spec`."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from xdsl.ir import BlockArgument, Operation, SSAValue
+
+from opfuse.backends.base.plan import instance
+from opfuse.backends.cuda.assemble import without_places
+from opfuse.dialects import kernel, opf, region
+from opfuse.dialects.base import normalize_axes
+from opfuse.dialects.locations import location
+from opfuse.dialects.values import element, is_index, is_tensor, rank, splat
+from opfuse.support.elements import F64, Element, Kind
+
+
+def _compute_type(of: Element) -> str:
+    return "f32" if of.is_half else of.name
+
+
+def _literal(number: float, of: Element) -> str:
+    if of.kind is Kind.BOOL:
+        return "true" if number else "false"
+    if of.kind is Kind.INTEGER:
+        return "lowest<i64>()" if number == -(2**63) else str(number)
+    if math.isnan(number):
+        return "infinity() * 0.f"
+    if math.isinf(number):
+        return "-infinity()" if number < 0 else "infinity()"
+    return repr(number) + ("" if of is F64 else "f")
+
+
+def _place_comment(op: Operation) -> str:
+    """File names are the user's text: only harmless characters of them get into a comment."""
+    place = location(op)
+    return f"  // at {re.sub(r'[^A-Za-z0-9_./<>:+ -]', '_', str(place))}" if place else ""
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _struct(name: str, op: Operation, members: Iterable[str]) -> str:
+    return "\n".join([f"struct {name} {{{_place_comment(op)}", *_indented(members), "};"])
+
+
+def _in_order_of_need(wanted: Sequence[SSAValue]) -> list[SSAValue]:
+    """These and all that they need, operands first. Equal work comes out equal, however the region lists it."""
+    ordered: dict[SSAValue, None] = {}
+    waiting = list(reversed(wanted))
+    while waiting:
+        owner = waiting[-1].owner
+        missing = [each for each in owner.operands if each not in ordered] if isinstance(owner, Operation) else []
+        if missing:
+            waiting += reversed(missing)
+        else:
+            ordered[waiting.pop()] = None
+    return list(ordered)
+
+
+class _BodyWriter:
+    """Writes a region, or one part of an epilogue. `given` are the values that the kernel hands to `apply`."""
+
+    def __init__(
+        self,
+        op: kernel.RegionKernel,
+        inputs: Sequence[SSAValue],
+        results: Sequence[int],
+        given: Sequence[SSAValue] = (),
+    ) -> None:
+        self._op, self._inputs, self._results, self._given = op, inputs, results, given
+        self._values = _in_order_of_need([*given, *(op.yielded[number] for number in results)])
+        self._names = {value: f"v{number}" for number, value in enumerate(self._values)}
+
+    def types(self) -> list[str]:
+        return [
+            f"using Inputs = {instance('Types', *map(element, self._inputs))};",
+            f"using Outputs = {instance('Types', *(element(self._op.results[number]) for number in self._results))};",
+        ]
+
+    def _function(self, head: str, given: Sequence[SSAValue], lines: Iterable[str]) -> list[str]:
+        parameters = "".join(f", {_compute_type(element(value))} {self._names[value]}" for value in given)
+        return [f"template <class Point> static DEV {head}(Point& at{parameters}) {{", *_indented(lines), "}"]
+
+    def apply(self) -> list[str]:
+        return self._function("void apply", self._given, self._writes(self._results))
+
+    def term(self, value: SSAValue) -> list[str]:
+        """The value that the kernel takes from other points, to make the last of what it hands to `apply`."""
+        return self._function(
+            "auto term", self._given[:-1], [*self._statements([value]), f"return {self._names[value]};"]
+        )
+
+    def _coordinate(self, axis: int) -> str:
+        """The kernel has the axes that pick a row first, and at least one of them."""
+        op, count = self._op, rank(self._op.results[0])
+        if not self._given and not isinstance(op, kernel.ReduceOp):
+            return f"coordinate<{axis}>(at)"
+        along = sorted(normalize_axes(op.option("axes", [op.option("axis")]), count))
+        order = [*([other for other in range(count) if other not in along] or [-1]), *along]
+        return f"coordinate{'_from_end' if axis in along and op.option('reverse') else ''}<{order.index(axis)}>(at)"
+
+    def rows(self, op: kernel.ReduceOp) -> list[str]:
+        """A sweep for each fold and one for the results, each redoing the work that it needs."""
+        lines = []
+        for fold in (value.owner for value in self._values):
+            if isinstance(fold, region.FoldOp):
+                kind = f"fold::{fold.option('kind').title()}{{}}"
+                lines += [
+                    f"{self._declare(fold.result)} = row.fold({kind}, [&](auto& at) {{{_place_comment(fold)}",
+                    *_indented([*self._statements([fold.x]), f"return {self._names[fold.x]};"]),
+                    "});",
+                ]
+        for method, per_row in (("each_point", False), ("once", True)):
+            if results := [index for index in range(len(op.results)) if op.is_per_row(index) == per_row]:
+                lines += [f"row.{method}([&](auto& at) {{", *_indented(self._writes(results)), "});"]
+        return ["template <class Row> static DEV void apply(Row& row) {", *_indented(lines), "}"]
+
+    def _writes(self, results: Iterable[int]) -> list[str]:
+        needed: list[SSAValue] = []
+        lines = []
+        for index in results:
+            value = self._op.yielded[index]
+            scatters = isinstance(value.owner, region.ScatterOp)
+            operands = value.owner.operands[1:] if isinstance(value.owner, region.ScatterOp) else [value]
+            needed += operands
+            lines.append(
+                f"{'scatter' if scatters else 'write'}<{self._results.index(index)}>({self._listed('at', operands)});"
+            )
+        return self._statements(needed) + lines
+
+    def _statements(self, wanted: Sequence[SSAValue]) -> list[str]:
+        """Defines `wanted`, and all that they need short of folds and what is given."""
+        needed, lines = set(wanted), []
+        for value in reversed(self._values):
+            if value in needed and value not in self._given and not is_tensor(value):
+                if isinstance(value, BlockArgument):
+                    method = "scalar" if is_index(value) else "read"
+                    lines.append(f"{self._declare(value)} = {method}<{self._input_number(value)}>(at);")
+                elif isinstance(op := value.owner, Operation) and not isinstance(op, region.FoldOp):
+                    needed.update(op.operands)
+                    lines.append(f"{self._declare(value)} = {self._expression(op)};{_place_comment(op)}")
+        return lines[::-1]
+
+    def _input_number(self, argument: SSAValue) -> int:
+        return self._inputs.index(argument)
+
+    def _declare(self, value: SSAValue) -> str:
+        return f"const {_compute_type(element(value))} {self._names[value]}"
+
+    def _listed(self, first: str, values: Iterable[SSAValue]) -> str:
+        return ", ".join([first, *(self._names[value] for value in values)])
+
+    def _expression(self, op: Operation) -> str:
+        of, operands = element(op.results[0]), [self._names[operand] for operand in op.operands]
+        if isinstance(op, opf.TableOp):
+            template = (of.is_half and op.ROW.cuda_half) or op.ROW.cuda
+            return template.format(*operands, **{name: op.option(name, "none") for name in op.ROW.attributes})
+        if isinstance(op, opf.CastOp | region.ConvertOp):
+            return f"op::{'cast' if isinstance(op, opf.CastOp) else 'convert'}<{of}>({operands[0]})"
+        if isinstance(op, region.RotateOp):
+            return f"rotate<{of}>({', '.join(operands)})"
+        if isinstance(op, region.IndexOp):
+            return self._coordinate(op.option("axis"))
+        if isinstance(op, region.LoadOp):
+            return f"load<{self._input_number(op.tensor)}>({self._listed('at', op.coordinates)})"
+        number = splat(op.results[0])
+        assert number is not None, f"{op.name} in a region"
+        return _literal(number, of)
+
+
+def body_source(op: kernel.RegionKernel) -> str:
+    if isinstance(op, kernel.GemmOp):
+        return _epilogues_source(op)
+    running = op.running() if isinstance(op, kernel.ScanOp) else None
+    writer = _BodyWriter(op, op.block.args, range(len(op.results)), running.results if running else ())
+    members = writer.types()
+    if running is not None:
+        members += [
+            f"using Sum = {element(running.x)};",
+            f"using Fold = fold::{running.option('kind').title()};{_place_comment(running)}",
+            *_flags(EXCLUSIVE=running.option("exclusive")),
+            *writer.term(running.x),
+        ]
+    return _struct("Body", op, members + (writer.rows(op) if isinstance(op, kernel.ReduceOp) else writer.apply()))
+
+
+def body_name(op: kernel.GemmOp, part: kernel.Part) -> str:
+    return "Body" if op.separate is None else f"Body{part.products[0].index}"
+
+
+def scattered(op: kernel.GemmOp, part: kernel.Part) -> list[int]:
+    return [own for own, number in enumerate(part.results) if op.scatter_target(number) is not None]
+
+
+def _partner(op: kernel.GemmOp, part: kernel.Part) -> region.PartnerOp | None:
+    needed = {op.yielded[number] for number in part.results}
+    for inner in reversed(op.block.ops) if part.head else ():
+        if not needed.isdisjoint(inner.results):
+            if isinstance(inner, region.PartnerOp):
+                return inner
+            needed.update(inner.operands)
+    return None
+
+
+def partner_distance(op: kernel.GemmOp, part: kernel.Part) -> int:
+    partner = _partner(op, part)
+    return 0 if partner is None else part.head // 2 if partner.interleaved is None else 1
+
+
+def _epilogues_source(op: kernel.GemmOp) -> str:
+    """Equal parts, such as Q's and K's, are one type, and so compile once."""
+    texts, first_with = [], dict[str, str]()
+    for part in op.parts():
+        name, members = body_name(op, part), _epilogue_members(op, part)
+        first = first_with.setdefault(without_places("\n".join(members)), name)
+        texts.append(_struct(f"{name} : PlainEpilogue", op, members) if first == name else f"using {name} = {first};")
+    return "\n".join(texts)
+
+
+def _epilogue_members(op: kernel.GemmOp, part: kernel.Part) -> list[str]:
+    partner = _partner(op, part)
+    writer = _BodyWriter(op, part.inputs, part.results, [*part.products, *(partner.results if partner else ())])
+    constants = {
+        "int PRODUCTS": len(part.products),
+        "int HEAD": part.head,
+        "int PARTNER": partner_distance(op, part),
+        "u32 SCATTERED": sum(1 << own for own in scattered(op, part)),
+    }
+    return [
+        *writer.types(),
+        f"using Factor = {element(op.a)};",
+        f"using Product = {element(part.products[0])};",
+        *(f"static constexpr {name} = {number};" for name, number in constants.items() if number),
+        *(writer.term(partner.x) if partner else ()),
+        *writer.apply(),
+    ]
+
+
+def _flags(**flags: object) -> list[str]:
+    return [f"static constexpr bool {name} = {str(bool(value)).lower()};" for name, value in flags.items()]
+
+
+def sort_source(op: kernel.SortOp) -> str:
+    return _struct("Spec", op, [f"using T = {element(op.x)};", *_flags(DESCENDING=op.option("descending"))])
+
+
+def sample_source(op: kernel.SampleOp) -> str:
+    names = zip(("Logit", "U", "Temperature", "TopK", "TopP"), op.operands, strict=True)
+    return _struct("Spec", op, [f"using {name} = {element(operand)};" for name, operand in names])
+
+
+def attention_source(op: kernel.AttentionOp) -> str:
+    mask = op.extras().get("mask")
+    types = [f"using T = {element(op.q)};", f"using Mask = {'void' if mask is None else element(mask)};"]
+    flags = _flags(
+        CAUSAL=op.option("causal"),
+        TOP_LEFT=op.option("causal") == "top_left",
+        TREE="parents" in op.extras(),
+        WINDOWED=op.option("window"),
+        CAPPED=op.option("softcap"),
+        ROPE=op.option("rope_theta"),
+    )
+    return _struct("Spec", op, [*types, f"static constexpr KeyLayout LAYOUT = {op.key_layout().upper()};", *flags])

@@ -1,0 +1,48 @@
+// What every card since sm_80 has: asynchronous copies of 16 bytes, and a warp's matrix instruction.
+#pragma once
+#include "device/shared_tiles.cuh"
+
+// Copies `bytes` of 16, and fills the rest with zeros.
+DEV void copy_async(u32 target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
+}
+DEV void copy_async_or_zeros(u32 target, const void* source, bool exists) {
+  asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(target),
+               "l"(source), "r"(int(exists))
+               : "memory");
+}
+DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEV void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// D[16 x 8] += A[16 x 32 bytes] B[32 bytes x 8]
+#define MMA(shape_and_types, as)                                                                             \
+  asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : as(d[0]), as(d[1]), as(d[2]), as(d[3])                                                               \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+template <class T, class Sum> DEV void mma(Sum* d, const u32* a, const u32* b) {
+  if constexpr (is_same<T, f16>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  else if constexpr (is_same<T, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  else if constexpr (is_same<T, f32>) MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+}
+
+// Adds to a whole fragment of sums.
+template <class T, class Sum> DEV void multiply_fragments(Sum* sums, const u32* a, const u32* b) {
+  mma<T>(sums, a, b);
+  mma<T>(sums + 4, a, b + 2);
+}
+
+// The `index`th 16 of a slab's m or n, at one step of K. Of the four 8 x 8 blocks, mma wants those of A in
+// order of m first, and those of B in order of K first.
+template <class T, bool K_MAJOR, bool IS_B> DEV void load_factor(u32 (&registers)[4], u32 slab, int index, int step) {
+  const int line = threadIdx.x % 8, block = threadIdx.x % 32 / 8;
+  const int side = 2 * index + (IS_B ? block / 2 : block % 2), k = 2 * step + (IS_B ? block % 2 : block / 2);
+  load_fragment<!K_MAJOR>(registers,
+                          slab + (K_MAJOR ? side : k) * 8 * SLAB_ROW_BYTES + slab_offset(line, K_MAJOR ? k : side));
+  if constexpr (is_same<T, f32>) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(registers[i]) : "f"(__uint_as_float(registers[i])));
+  }
+}

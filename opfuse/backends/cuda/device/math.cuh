@@ -1,0 +1,145 @@
+// The elementwise ops that C++'s operators get wrong for us: integers wrap, and max and min keep NaN.
+#pragma once
+#include "device/threads.cuh"
+
+template <class T> DEV constexpr T highest() {
+  if constexpr (is_same<T, i1>) return true;
+  else return T(~0ull >> (65 - 8 * sizeof(T)));
+}
+template <class T> DEV constexpr T lowest() {
+  if constexpr (is_same<T, i1>) return false;
+  else return T(-highest<T>() - 1);
+}
+
+namespace op {
+
+// Signed overflow is undefined, so integers do their arithmetic unsigned.
+template <class T> using Wrapping = Either<is_float<T>, T, Either<sizeof(T) == 8, u64, u32>>;
+
+template <class T> DEV T add(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); }
+template <class T> DEV T sub(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
+template <class T> DEV T mul(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
+template <class T> DEV T neg(T x) { return T(-Wrapping<T>(x)); }
+
+template <class T> DEV T abs(T x) {
+  if constexpr (is_float<T>) return fabs(x);
+  else return x < 0 ? neg(x) : x;
+}
+
+template <class T> DEV T div(T a, T b) {
+  if constexpr (is_float<T>) return a / b;
+  else return b == 0 ? T(0) : b == -1 ? neg(a) : T(a / b);
+}
+
+template <class T> DEV T rem(T a, T b) {
+  if constexpr (is_float<T>) return fmod(a, b);
+  else return b == 0 || b == -1 ? T(0) : T(a % b);
+}
+
+template <class T> DEV T pow(T base, T exponent) {
+  if constexpr (is_float<T>) {
+    return exponent == T(2) ? base * base : ::pow(base, exponent);
+  } else {
+    if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : T(1)) : T(0);
+    T result = 1;
+    for (; exponent; exponent >>= 1, base = mul(base, base))
+      if (exponent & 1) result = mul(result, base);
+    return result;
+  }
+}
+
+template <class T> DEV T max(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> DEV T min(T a, T b) { return a < b || a != a ? a : b; }
+DEV f32 max(f32 a, f32 b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+DEV f32 min(f32 a, f32 b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+template <class T> DEV T relu(T x) { return max(x, T(0)); }
+
+template <class T> DEV T invert(T x) {
+  if constexpr (is_same<T, i1>) return !x;
+  else return T(~x);
+}
+
+template <class T> DEV bool is_eq(T a, T b) { return a == b; }
+template <class T> DEV bool is_ne(T a, T b) { return a != b; }
+template <class T> DEV bool is_lt(T a, T b) { return a < b; }
+template <class T> DEV bool is_le(T a, T b) { return a <= b; }
+template <class T> DEV bool is_gt(T a, T b) { return a > b; }
+template <class T> DEV bool is_ge(T a, T b) { return a >= b; }
+
+template <class T> DEV T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
+template <class T> DEV T gelu_none(T x) { return T(0.5) * x * erfc(x * T(-0.7071067811865476)); }
+template <class T> DEV T gelu_tanh(T x) { return x * sigmoid(T(1.5957691216057308) * (x + T(0.044715) * x * x * x)); }
+
+// opf.cast, less the rounding to a 16-bit float.
+template <class To, class From> DEV Compute<To> convert(From x) {
+  if constexpr (is_same<To, i1>) return x != From(0);
+  else if constexpr (is_float<From> && !is_float<To>)
+    return x != x ? To(0) : x >= From(highest<To>()) ? highest<To>() : x <= From(lowest<To>()) ? lowest<To>() : To(x);
+  else return Compute<To>(x);
+}
+
+template <class To, class From> DEV Compute<To> cast(From x) { return widen(narrow<To>(convert<To>(x))); }
+
+}  // namespace op
+
+// One or two special-function instructions each: accurate enough for 16-bit results, and only for those.
+namespace approx {
+
+constexpr f32 LOG2_E = 1.4426950408889634f;
+
+DEV f32 exp2(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEV f32 reciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEV f32 tanh(f32 x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEV f32 div(f32 a, f32 b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+DEV f32 exp(f32 x) { return exp2(x * LOG2_E); }
+DEV f32 sigmoid(f32 x) { return reciprocal(1.f + exp(-x)); }
+DEV f32 silu(f32 x) { return fmaf(0.5f * x, tanh(0.5f * x), 0.5f * x); }
+
+// The normal distribution's tail by Abramowitz and Stegun's 7.1.26, good to 1e-7.
+DEV f32 gelu_none(f32 x) {
+  const f32 t = reciprocal(fmaf(0.2316419f, fabsf(x), 1.f));
+  const f32 series =
+      t * fmaf(t, fmaf(t, fmaf(t, fmaf(t, 0.530702714f, -0.726576014f), 0.710706871f), -0.142248368f), 0.127414796f);
+  const f32 tail = series * exp2(x * x * (-0.5f * LOG2_E));
+  return x * (x > 0.f ? 1.f - tail : tail);
+}
+
+DEV f32 gelu_tanh(f32 x) {
+  const f32 half = 0.5f * x;
+  return fmaf(half, tanh(x * fmaf(0.0356774081f, x * x, 0.7978845608f)), half);
+}
+
+}  // namespace approx
+
+// kernel.rotate. The angle grows with the position, so it is taken in f64, and loses its whole turns there.
+template <class T> DEV Compute<T> rotate(Compute<T> x, Compute<T> y, f64 position, f64 frequency) {
+  Compute<T> sine, cosine;
+  if constexpr (is_same<T, f64>) {
+    sincos(position * frequency, &sine, &cosine);
+  } else {
+    constexpr f64 TURNS_PER_RADIAN = 0.15915494309189535, DROPS_THE_FRACTION = 0x1.8p52;
+    const f64 turns = position * TURNS_PER_RADIAN * frequency;
+    const f32 part = f32(turns - (turns + DROPS_THE_FRACTION - DROPS_THE_FRACTION));
+    if constexpr (is_half<T>) sine = __sinf(6.283185307f * part), cosine = __cosf(6.283185307f * part);
+    else sincospif(2.f * part, &sine, &cosine);
+  }
+  return x * cosine + y * sine;
+}

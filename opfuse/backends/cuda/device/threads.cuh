@@ -1,0 +1,51 @@
+// How threads reach one another: across a warp, across blocks, and from one kernel to the next.
+#pragma once
+#include "device/core.cuh"
+
+constexpr u32 ALL_LANES = 0xffffffff;
+
+// For use outside a main loop: the compiler cannot keep what derives from it in registers through the loop.
+DEV u32 thread_index_anew() {
+  u32 index = threadIdx.x;
+  forget(index);
+  return index;
+}
+
+template <class T> DEV T shuffle(T x, int lane) { return T(__shfl_sync(ALL_LANES, +x, lane)); }
+template <class T> DEV T shuffle_up(T x, int distance) { return T(__shfl_up_sync(ALL_LANES, +x, distance)); }
+template <class T> DEV T shuffle_xor(T x, int mask) { return T(__shfl_xor_sync(ALL_LANES, +x, mask)); }
+
+template <class T> DEV T warp_sum(T x) {
+#pragma unroll
+  for (int mask = 16; mask; mask /= 2) x += shuffle_xor(x, mask);
+  return x;
+}
+
+// Over this lane and those before it.
+template <class T> DEV T warp_prefix_sum(T x) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2)
+    if (const T earlier = shuffle_up(x, distance); threadIdx.x % 32 >= distance) x += earlier;
+  return x;
+}
+
+// True for the last of `expected` arrivals, which sees what the others wrote before, and leaves the counter zero.
+DEV bool count_arrival(u32* counter, u32 expected) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(expected - 1) : "memory");
+  return before == expected - 1;
+}
+
+DEV void store_relaxed(u64* words, u64 first, u64 second) {
+  asm volatile("st.relaxed.gpu.v2.u64 [%0], {%1, %2};" ::"l"(words), "l"(first), "l"(second) : "memory");
+}
+DEV void load_relaxed(const u64* words, u64& first, u64& second) {
+  asm volatile("ld.relaxed.gpu.v2.u64 {%0, %1}, [%2];" : "=l"(first), "=l"(second) : "l"(words) : "memory");
+}
+
+DEV void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// On Hopper a kernel starts while the one before it drains. It must touch no global memory until here.
+DEV void wait_for_previous_kernel() {
+  if constexpr (IS_HOPPER) asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}

@@ -1,0 +1,120 @@
+// The warpgroup matrix instruction: D[64 x N] += A[64 x 32 bytes] B[32 bytes x N], asynchronously.
+// A thread's N / 2 accumulators are N / 16 fragments, left to right, of its warp's 16 rows.
+#pragma once
+#include "device/shared_tiles.cuh"
+
+namespace wgmma {
+
+// Needed before the first instruction, and after ordinary code has written its registers.
+DEV void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEV void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEV void wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving a use of these registers across a wait or a fence.
+template <class T, int COUNT> DEV void pin(T (&registers)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+    if constexpr (is_same<T, f32>) asm volatile("" : "+f"(registers[i])::"memory");
+    else asm volatile("" : "+r"(registers[i])::"memory");
+  }
+}
+
+// An operand in slabs. A K-major one has a row for each m or n, and a step of K is 32 bytes along it.
+// An MN-major one has a row for each k, 64 of m or n to a slab, and a step of K is 16 rows down.
+template <bool K_MAJOR> struct Descriptor {
+  u32 low;
+
+  DEV Descriptor(u32 address, u32 bytes_between_slabs = 0)
+      : low((address & 0x3ffff) >> 4 | bytes_between_slabs >> 4 << 16) {}
+
+  DEV u64 at(int step, u32 byte_offset = 0) const {
+    constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(8 * SLAB_ROW_BYTES >> 4) << 32;
+    return SWIZZLE_128 | EIGHT_ROWS | (low + ((byte_offset + step * (K_MAJOR ? 32 : 16 * SLAB_ROW_BYTES)) >> 4));
+  }
+};
+
+// clang-format off
+// PTX wants every accumulator named, so the operand lists are built up by macro.
+#define SLOTS_10(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
+#define SLOTS_30 SLOTS_10() SLOTS_10(1) SLOTS_10(2)
+#define SLOTS_60 SLOTS_30 SLOTS_10(3) SLOTS_10(4) SLOTS_10(5)
+#define SLOTS_90 SLOTS_60 SLOTS_10(6) SLOTS_10(7) SLOTS_10(8)
+#define SLOTS_N32 SLOTS_10() "%10, %11, %12, %13, %14, %15"
+#define SLOTS_N48 SLOTS_10() SLOTS_10(1) "%20, %21, %22, %23"
+#define SLOTS_N64 SLOTS_30 "%30, %31"
+#define SLOTS_N80 SLOTS_30 "%30, %31, %32, %33, %34, %35, %36, %37, %38, %39"
+#define SLOTS_N96 SLOTS_30 SLOTS_10(3) "%40, %41, %42, %43, %44, %45, %46, %47"
+#define SLOTS_N112 SLOTS_30 SLOTS_10(3) SLOTS_10(4) "%50, %51, %52, %53, %54, %55"
+#define SLOTS_N128 SLOTS_60 "%60, %61, %62, %63"
+#define SLOTS_N144 SLOTS_60 SLOTS_10(6) "%70, %71"
+#define SLOTS_N160 SLOTS_60 SLOTS_10(6) "%70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define SLOTS_N176 SLOTS_60 SLOTS_10(6) SLOTS_10(7) "%80, %81, %82, %83, %84, %85, %86, %87"
+#define SLOTS_N192 SLOTS_90 "%90, %91, %92, %93, %94, %95"
+#define SLOTS_N208 SLOTS_90 SLOTS_10(9) "%100, %101, %102, %103"
+#define SLOTS_N224 SLOTS_90 SLOTS_10(9) SLOTS_10(10) "%110, %111"
+#define SLOTS_N256 SLOTS_90 SLOTS_10(9) SLOTS_10(10) SLOTS_10(11) "%120, %121, %122, %123, %124, %125, %126, %127"
+
+#define BIND_4(as, i) as(d[i]), as(d[i + 1]), as(d[i + 2]), as(d[i + 3])
+#define BIND_N16(as, i) BIND_4(as, i), BIND_4(as, i + 4)
+#define BIND_N32(as, i) BIND_N16(as, i), BIND_N16(as, i + 8)
+#define BIND_N48(as, i) BIND_N32(as, i), BIND_N16(as, i + 16)
+#define BIND_N64(as, i) BIND_N32(as, i), BIND_N32(as, i + 16)
+#define BIND_N80(as, i) BIND_N64(as, i), BIND_N16(as, i + 32)
+#define BIND_N96(as, i) BIND_N64(as, i), BIND_N32(as, i + 32)
+#define BIND_N112(as, i) BIND_N96(as, i), BIND_N16(as, i + 48)
+#define BIND_N128(as, i) BIND_N64(as, i), BIND_N64(as, i + 32)
+#define BIND_N144(as, i) BIND_N128(as, i), BIND_N16(as, i + 64)
+#define BIND_N160(as, i) BIND_N128(as, i), BIND_N32(as, i + 64)
+#define BIND_N176(as, i) BIND_N160(as, i), BIND_N16(as, i + 80)
+#define BIND_N192(as, i) BIND_N128(as, i), BIND_N64(as, i + 64)
+#define BIND_N208(as, i) BIND_N192(as, i), BIND_N16(as, i + 96)
+#define BIND_N224(as, i) BIND_N192(as, i), BIND_N32(as, i + 96)
+#define BIND_N256(as, i) BIND_N128(as, i), BIND_N128(as, i + 64)
+
+// `flag` is the slot of the operand that says whether to add to D or overwrite it.
+#define WGMMA(N, shape_and_types, flag, tail, as, ...)                                               \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %" #flag ", 0; wgmma.mma_async.sync.aligned.m64n" #N   \
+               shape_and_types " {" SLOTS_N##N "}, " tail ";}" : BIND_N##N(as, 0) : __VA_ARGS__)
+
+// s0 to s5 are the slots after the accumulators. Only 16-bit operands can be MN-major.
+#define DEFINE_WGMMA(N, s0, s1, s2, s3, s4, s5)                                                      \
+  template <class T, bool A_K_MAJOR, bool B_K_MAJOR, class D>                                        \
+  DEV void multiply(D (&d)[N / 2], u64 a, u64 b, int adds) {                                         \
+    if constexpr (is_same<T, f16>)                                                                   \
+      WGMMA(N, "k16.f32.f16.f16", s2, "%" #s0 ", %" #s1 ", p, 1, 1, %" #s3 ", %" #s4, "+f",          \
+            "l"(a), "l"(b), "r"(adds), "n"(int(!A_K_MAJOR)), "n"(int(!B_K_MAJOR)));                  \
+    else if constexpr (is_same<T, bf16>)                                                             \
+      WGMMA(N, "k16.f32.bf16.bf16", s2, "%" #s0 ", %" #s1 ", p, 1, 1, %" #s3 ", %" #s4, "+f",        \
+            "l"(a), "l"(b), "r"(adds), "n"(int(!A_K_MAJOR)), "n"(int(!B_K_MAJOR)));                  \
+    else if constexpr (is_same<T, f32>)                                                              \
+      WGMMA(N, "k8.f32.tf32.tf32", s2, "%" #s0 ", %" #s1 ", p, 1, 1", "+f", "l"(a), "l"(b), "r"(adds)); \
+    else                                                                                             \
+      WGMMA(N, "k32.s32.s8.s8", s2, "%" #s0 ", %" #s1 ", p", "+r", "l"(a), "l"(b), "r"(adds));       \
+  }                                                                                                  \
+  /* A is one fragment in registers, and B is MN-major. */                                           \
+  template <class T> DEV void multiply_fragment(f32 (&d)[N / 2], const u32* a, u64 b) {              \
+    if constexpr (is_same<T, f16>)                                                                   \
+      WGMMA(N, "k16.f32.f16.f16", s5, "{%" #s0 ", %" #s1 ", %" #s2 ", %" #s3 "}, %" #s4 ", p, 1, 1, 1", \
+            "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(1));                       \
+    else                                                                                             \
+      WGMMA(N, "k16.f32.bf16.bf16", s5, "{%" #s0 ", %" #s1 ", %" #s2 ", %" #s3 "}, %" #s4 ", p, 1, 1, 1", \
+            "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(1));                       \
+  }
+
+DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21)
+DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29)
+DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37)
+DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45)
+DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53)
+DEFINE_WGMMA(112, 56, 57, 58, 59, 60, 61)
+DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69)
+DEFINE_WGMMA(144, 72, 73, 74, 75, 76, 77)
+DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85)
+DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93)
+DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101)
+DEFINE_WGMMA(208, 104, 105, 106, 107, 108, 109)
+DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117)
+DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133)
+// clang-format on
+
+}  // namespace wgmma

@@ -1,0 +1,110 @@
+"""Loads a plan's kernels, packs their parameters for given addresses, and launches them."""
+
+import struct
+import threading
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opfuse.backends.base.plan import TENSOR_MAP_BYTES, Form, TensorMap, Variant
+from opfuse.backends.base.views import View
+from opfuse.backends.cuda.driver import tensor_maps
+from opfuse.backends.cuda.driver.discovery import load_driver
+from opfuse.backends.cuda.driver.driver import checked
+from opfuse.backends.cuda.driver.nvrtc import compile_variants
+from opfuse.support.errors import OpfuseError
+
+_MOST_BLOCKS = 2**31 - 1
+_functions: dict[tuple[int, str, Variant], Any] = {}  # by device and architecture; modules stay loaded
+_loading = threading.Lock()
+
+
+def load(variants: Iterable[Variant], device: int, architecture: str) -> dict[Variant, Any]:
+    """The driver's function for each variant, on the current device."""
+    driver, wanted = load_driver(), list(dict.fromkeys(variants))
+    with _loading:
+        missing = [variant for variant in wanted if (device, architecture, variant) not in _functions]
+        for variant, binary in compile_variants(missing, architecture).items():
+            module = checked(driver.cuModuleLoadData(binary.contents), f"loading {variant.name}")
+            function = checked(driver.cuModuleGetFunction(module, variant.name.encode()), f"loading {variant.name}")
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(function, limit, variant.shared_bytes), "reserving shared memory")
+            if architecture == "sm_90a":  # clusters of 16 blocks
+                large = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                checked(driver.cuFuncSetAttribute(function, large, 1), "allowing large clusters")
+            _functions[device, architecture, variant] = function
+    return {variant: _functions[device, architecture, variant] for variant in wanted}
+
+
+def _address(view: View, addresses: Sequence[int]) -> int:
+    return addresses[view.buffer] + view.offset * view.element.size
+
+
+@lru_cache(maxsize=4096)
+def _template(form: Form) -> tuple[bytes, list[tuple[int, View | TensorMap]]]:
+    """The parameters with zeros for whatever holds an address, and where each of those goes."""
+    packed, gaps = bytearray(), []
+    for word in form.words:
+        if isinstance(word, View | TensorMap):
+            gaps.append((len(packed), word))
+            packed += bytes(8 if isinstance(word, View) else TENSOR_MAP_BYTES)
+        else:
+            packed += struct.pack("<d" if isinstance(word, float) else "<q", 0 if word is None else word)
+    return bytes(packed), gaps
+
+
+def _pack(form: Form, addresses: Sequence[int]) -> bytearray:
+    template, gaps = _template(form)
+    packed = bytearray(template)
+    for at, word in gaps:
+        if isinstance(word, View):
+            struct.pack_into("<q", packed, at, _address(word, addresses))
+        else:
+            packed[at : at + TENSOR_MAP_BYTES] = tensor_maps.encode(word, _address(word.view, addresses))
+    return packed
+
+
+class Ready(NamedTuple):
+    """The arguments of cuLaunchKernelEx, and the memory that they point into."""
+
+    config: Any
+    function: Any
+    parameters: int
+    memory: object
+
+
+@lru_cache(maxsize=4096)
+def prepare(launch: Form, function: Any, addresses: tuple[int, ...], stream: int, overlaps: bool) -> Ready:
+    """With `overlaps`, the kernel may start while the one before it drains; see wait_for_previous_kernel."""
+    if launch.blocks > _MOST_BLOCKS:
+        raise OpfuseError(f"{launch.variant.name} needs {launch.blocks:,} blocks, and CUDA allows {_MOST_BLOCKS:,}")
+    block = np.frombuffer(_pack(launch, addresses), np.uint8)
+    pointers = np.array([block.ctypes.data], np.uint64)
+
+    driver = load_driver()
+    attributes = []
+    if overlaps:
+        attributes.append(early := driver.CUlaunchAttribute())
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+    if launch.cluster > 1:
+        attributes.append(cluster := driver.CUlaunchAttribute())
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        sizes = cluster.value.clusterDim
+        sizes.x, sizes.y, sizes.z = launch.cluster, 1, 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.variant.threads, 1, 1
+    config.sharedMemBytes, config.hStream = launch.variant.shared_bytes, stream
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return Ready(config, function, pointers.ctypes.data, (block, pointers))
+
+
+def start(launches: Iterable[Ready]) -> None:
+    launch_kernel = load_driver().cuLaunchKernelEx
+    for config, function, parameters, _ in launches:
+        if (outcome := launch_kernel(config, function, parameters, 0))[0]:
+            checked(outcome, "launching a kernel")

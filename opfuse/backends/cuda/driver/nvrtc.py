@@ -1,0 +1,100 @@
+"""Compiles CUDA through CuPy's binding of NVRTC, which needs no GPU."""
+
+import os
+import re
+import struct
+import sys
+from collections.abc import Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
+from dataclasses import dataclass
+from typing import Any
+
+from opfuse.backends.base.plan import Variant
+from opfuse.backends.cuda.assemble import assemble, without_places
+from opfuse.backends.cuda.driver.discovery import INSTALL_HINT, load_cupy
+from opfuse.runtime import cache
+from opfuse.support.errors import OpfuseError
+
+_OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
+_PATIENCE_SECONDS = 1
+# ptxas reports these as mere information: spills, wgmma made serial (C75xx), and an ignored setmaxnreg.
+_SLOWDOWN = re.compile(r".*(?:[1-9]\d* bytes spill|\(C75\d\d\)|Potential Performance Loss).*")
+
+
+@dataclass(frozen=True)
+class Binary:
+    contents: bytes
+    log: str
+
+    def slowdowns(self) -> list[str]:
+        found, kernel = [], ""
+        for line in self.log.splitlines():
+            kernel = line.split()[-1] if "Function properties for" in line else kernel
+            if _SLOWDOWN.fullmatch(line):
+                found.append(f"{kernel}: {line.removeprefix('ptxas').lstrip(' .')}")
+        return found
+
+
+def _nvrtc() -> Any:
+    binding = load_cupy().cuda.nvrtc
+    try:
+        binding.getVersion()
+    except (RuntimeError, OSError, ImportError):
+        raise OpfuseError(f"CUDA targets need NVRTC; {INSTALL_HINT}") from None
+    return binding
+
+
+def _whole_elf(cubin: bytes) -> bytes:
+    """CuPy drops a cubin's last byte, a zero, as if it ended a string. Tools that read the file need it."""
+    segments, sections = struct.unpack_from("<QQ", cubin, 32)
+    segment_size, segment_count, section_size, section_count = struct.unpack_from("<HHHH", cubin, 54)
+    return cubin.ljust(max(segments + segment_size * segment_count, sections + section_size * section_count), b"\0")
+
+
+def compile_source(source: str, architecture: str, form: str = "cubin") -> Binary:
+    """The source as a cubin or as PTX, from the cache if it is there."""
+    binding = _nvrtc()  # cupy.RawModule would add its own -arch, and flush denormals
+    options = [f"-arch={architecture}", *_OPTIONS, *os.environ.get("OPFUSE_NVRTC_OPTIONS", "").split()]
+    options += ["-minimal"] * (binding.getVersion() >= (12, 4))  # it skips headers that we never use
+    key = repr((binding.getVersion(), options, form, source))
+    if (stored := cache.read(key)) is not None:
+        log, _, contents = stored.partition(b"\0")
+        return Binary(contents, log.decode())
+    if int(architecture.strip("sm_a")) not in binding.getSupportedArchs():
+        version = ".".join(map(str, binding.getVersion()))
+        raise OpfuseError(f"NVRTC {version} is older than this GPU, {architecture}; {INSTALL_HINT}")
+    program = binding.createProgram(source, "opfuse.cu", (), ())
+    try:
+        binding.compileProgram(program, options)
+        contents = _whole_elf(binding.getCUBIN(program)) if form == "cubin" else binding.getPTX(program)
+        binary = Binary(contents, binding.getProgramLog(program).rstrip("\0"))
+    except binding.NVRTCError as error:
+        raise OpfuseError(f"NVRTC could not compile a kernel ({error}):\n{binding.getProgramLog(program)}") from None
+    finally:
+        binding.destroyProgram(program)
+    cache.write(key, binary.log.encode() + b"\0" + binary.contents)
+    return binary
+
+
+def compile_variants(variants: Iterable[Variant], architecture: str) -> dict[Variant, Binary]:
+    """Each variant as a module of its own, in parallel."""
+    sources = {variant: without_places(assemble([variant])) for variant in variants}
+    distinct = list(dict.fromkeys(sources.values()))
+    if not distinct:
+        return {}
+    _nvrtc()  # load the library once, before the threads race to
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        builds = {source: pool.submit(compile_source, source, architecture) for source in distinct}
+        _show_progress(builds.values())
+    return {variant: builds[source].result() for variant, source in sources.items()}
+
+
+def _show_progress(builds: Collection[Future[Binary]]) -> None:
+    if sys.stderr is not None and sys.stderr.isatty() and wait(builds, _PATIENCE_SECONDS).not_done:
+        from rich.console import Console
+        from rich.progress import track
+
+        for _ in track(
+            as_completed(builds), "compiling kernels", len(builds), console=Console(stderr=True), transient=True
+        ):
+            pass

@@ -1,0 +1,44 @@
+"""Has the driver describe a tensor to TMA.
+
+It is called through ctypes: the driver asks that the description be aligned, and cuda-bindings' is only to 16 bytes.
+"""
+
+import ctypes
+from collections.abc import Iterable
+from ctypes import c_uint32, c_uint64, c_void_p
+from functools import lru_cache
+from typing import Any
+
+from opfuse.backends.base.plan import TENSOR_MAP_BYTES, TensorMap
+from opfuse.backends.base.views import ALIGNMENT
+from opfuse.backends.cuda.driver.discovery import driver_library, load_driver
+from opfuse.backends.cuda.driver.driver import checked
+
+
+def _innermost_first(of: Any, values: Iterable[int]) -> Any:
+    listed = list(values)[::-1]
+    return (of * len(listed))(*listed)
+
+
+@lru_cache(maxsize=4096)
+def encode(tensor_map: TensorMap, address: int) -> bytes:
+    driver, view = load_driver(), tensor_map.view
+    kind = "TFLOAT32" if tensor_map.tf32 else f"UINT{8 * view.element.size}"  # TMA only moves bits, or rounds
+    room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+    description = ctypes.addressof(room) + -ctypes.addressof(room) % TENSOR_MAP_BYTES
+    status = driver_library().cuTensorMapEncodeTiled(
+        c_void_p(description),
+        int(getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}")),
+        len(view.shape),
+        c_void_p(address),
+        _innermost_first(c_uint64, view.shape),
+        _innermost_first(c_uint64, (stride * view.element.size or ALIGNMENT for stride in view.strides[:-1])),
+        _innermost_first(c_uint32, tensor_map.box),
+        _innermost_first(c_uint32, [1] * len(view.shape)),
+        int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+        int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+        int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+    )
+    checked((driver.CUresult(status),), "describing a tensor to TMA")
+    return ctypes.string_at(description, TENSOR_MAP_BYTES)

@@ -1,0 +1,49 @@
+"""Times the options for one step on the GPU, and remembers the fastest on disk."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from opfuse.backends.base.plan import Plan, Step
+from opfuse.backends.cuda.driver import launcher
+from opfuse.backends.cuda.driver.discovery import gpu
+from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
+from opfuse.backends.cuda.driver.timing import time_steps
+from opfuse.runtime import cache
+from opfuse.runtime.arrays import Held
+from opfuse.support.version import VERSION
+
+_MOST_OPTIONS = 10  # the model's best; the rest of the menu is far behind
+_EVICTED_BYTES = 128 << 20  # in a real program the weights come from memory, not from L2
+
+
+def fastest_option(
+    step: Step, plan_with: Callable[[Mapping[str, str]], Plan], arguments: Sequence[Held | int], loaded: LoadedPlan
+) -> str:
+    """The step runs alone, on buffers of its own: it reads the arguments, and changes none."""
+    assert step.choice is not None
+    problem, options = step.choice.problem, step.choice.options[:_MOST_OPTIONS]
+    target, device = loaded.plan.machine.target, loaded.device
+    key = repr(("tuning", VERSION, gpu(device).name, target, problem))
+    if (remembered := cache.read(key)) is not None:
+        return remembered.decode()
+    if len(options) == 1:
+        return options[0]
+
+    from rich.console import Console
+    from rich.progress import track
+
+    plans = {option: plan_with({problem: option}) for option in options}
+    for plan in plans.values():
+        plan.steps = [other for other in plan.steps if other.choice == step.choice][:1]
+    variants = [launch.variant for plan in plans.values() for launch in plan.launches]
+    launcher.load(variants, device, gpu(device).architecture_for(target))  # all at once, in parallel
+    console, seconds = Console(stderr=True), {}
+    for option in track(
+        options, f"tuning {step.name}", console=console, transient=True, disable=not console.is_terminal
+    ):
+        try:
+            ((_, seconds[option]),) = time_steps(loaded.with_plan(plans[option]), arguments, _EVICTED_BYTES)
+        except MemoryError:  # such as for a copy of a donated pool; the call itself may well fit
+            return options[0]
+    best = min(options, key=seconds.__getitem__)
+    cache.write(key, best.encode())
+    return best

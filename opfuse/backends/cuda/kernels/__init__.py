@@ -1,0 +1,1 @@
+"""The CUDA kernel families, a folder for each."""

@@ -1,0 +1,1 @@
+"""Dense, packed and paged attention."""

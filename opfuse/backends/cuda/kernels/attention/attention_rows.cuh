@@ -1,0 +1,187 @@
+// A warp's 16 rows of a tile, between the two products: masks, the softmax, and storing the result.
+// Both tensor-core kernels hold scores and sums in the same fragments, so both use this.
+#pragma once
+#include "kernels/attention/attention_merge.cuh"
+#include "device/shared_tiles.cuh"
+#include "kernels/attention/softmax.cuh"
+
+// With SCALED, the scores are worked on before the softmax: capped, masked by a tensor, or given a scale
+// that is not positive. LAZY pays where the sums are wide; see OnlineSoftmax. Blocks of keys must come from the last to
+// the first.
+template <class Spec, int HEAD, int KEYS, bool SCALED, bool LAZY = false> struct QueryRows {
+  using T = typename Spec::T;
+  using Mask = typename Spec::Mask;
+  using Scores = f32[KEYS / 2];
+  using Partials = SplitResults<Spec, HEAD>;
+
+  const AttentionProblem& p;
+  const AttentionSchedule& schedule;
+  const AttentionTile<Spec>& tile;  // in shared memory, which spares registers
+  const int first_row;
+  int ancestor[2];  // in a tree, the latest that no block so far has held
+  OnlineSoftmax<SCALED> softmax;
+  f32 sums[HEAD / 2] = {};
+
+  static DEV int lane() { return thread_index_anew() % 32; }
+  static DEV int first_column() { return lane() % 4 * 2; }
+  DEV int row_number(int row) const { return first_row + lane() / 4 + 8 * row; }
+  DEV TileRow own(int row) const { return tile.row(schedule, row_number(row)); }
+
+  DEV QueryRows(const AttentionProblem& p, const AttentionSchedule& schedule, const AttentionTile<Spec>& tile,
+                int first_row)
+      : p(p), schedule(schedule), tile(tile), first_row(first_row), softmax(f32(p.scale)) {
+    if constexpr (Spec::TREE) ancestor[0] = own(0).token, ancestor[1] = own(1).token;
+  }
+
+  DEV void transform(Scores& scores, int block) const {
+    const f32 scale = f32(p.scale), cap = f32(p.softcap);
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; ++i)  // tanh.approx, times a cap of 50, would be too coarse
+      scores[i] =
+          Spec::CAPPED ? cap - 2.f * cap * approx::sigmoid(scores[i] * (-2.f * scale / cap)) : scores[i] * scale;
+    if constexpr (!is_same<Mask, void>) {
+      const bool is_of_keys = (p.mask.strides[1] | p.mask.strides[2]) == 0;
+      const Mask* keys = p.mask.address<Mask>({tile.sequence.index, 0, 0, block * KEYS});
+      const bool is_whole = block * KEYS + KEYS <= tile.sequence.keys.length && u64(keys) % (2 * sizeof(Mask)) == 0;
+      if (is_of_keys && is_whole) mask_keys(scores, reinterpret_cast<const Vector<Mask, 2>*>(keys + first_column()));
+      else mask_each<Mask>(scores, block);
+    }
+  }
+
+  // Padding is the same for every query, so a quarter of the loads will do.
+  template <class Pair> static DEV void mask_keys(Scores& scores, const Pair* pairs) {
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; i += 4) {
+      const Pair pair = pairs[column_of(i) / 2];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) scores[i + j] = masked(scores[i + j], pair.at[j % 2]);
+    }
+  }
+
+  template <class Mask> DEV void mask_each(Scores& scores, int block) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const TileRow query = own(row);
+      const int column = block * KEYS + first_column(), left = tile.sequence.keys.length - column;
+      const Mask* mask = p.mask.address<Mask>({tile.sequence.index, query.head, query.token, column});
+#pragma unroll
+      for (int i = 0; i < KEYS / 2; ++i)
+        if (row_of(i) == row) scores[i] = masked(scores[i], column_of(i) < left ? mask[column_of(i)] : Mask{});
+    }
+  }
+
+  // Walks up from a row's node through this block. A bit for each of the thread's columns that it meets.
+  DEV u32 ancestors_in(int block, int row) {
+    static_assert(!Spec::TREE || KEYS <= 128);
+    const int first_node = block * KEYS - tile.sequence.prefix();
+    u32 bits = 0;
+    for (int& node = ancestor[row]; node >= greatest(first_node, 0); node = tile.sequence.parent(p, node)) {
+      const int column = node - first_node;
+      if (column < KEYS && column % 8 / 2 == lane() % 4) bits |= 1 << (column / 8 * 2 + column % 2);
+    }
+    return bits;
+  }
+
+  DEV void hide_keys(Scores& scores, int block) {
+    const int column = block * KEYS + first_column();
+    int first[2], end[2];  // what the rows see, from this thread's first column
+    u32 related[2] = {};
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int token = own(row).token;
+      first[row] = tile.sequence.first_key(p, token) - column;
+      end[row] = (Spec::TREE ? tile.end_clear : tile.sequence.end_key(token)) - column;
+      if constexpr (Spec::TREE) related[row] = ancestors_in(block, row);
+    }
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; ++i) {
+      const bool is_late = column_of(i) >= end[row_of(i)], is_early = Spec::WINDOWED && column_of(i) < first[row_of(i)];
+      const bool is_ancestor = Spec::TREE && related[row_of(i)] >> (i / 4 * 2 + i % 2) & 1;
+      if ((is_late && !is_ancestor) || is_early) scores[i] = -infinity();
+    }
+  }
+
+  // Turns a block's scores into weights, in place.
+  DEV void weigh(Scores& scores, int block, bool is_clear) {
+    if constexpr (SCALED) transform(scores, block);
+    if (!is_clear) hide_keys(scores, block);
+    softmax.template absorb<LAZY>(scores);
+  }
+
+  static DEV void pack_weights(u32 (&weights)[KEYS / 4], const Scores& scores) {
+#pragma unroll
+    for (int i = 0; i < KEYS / 4; ++i) weights[i] = pack<T>(scores[2 * i], scores[2 * i + 1]);
+  }
+
+  DEV void decay_sums() {
+    if (LAZY && __all_sync(ALL_LANES, softmax.decay[0] == 1.f && softmax.decay[1] == 1.f)) return;
+#pragma unroll
+    for (int i = 0; i < HEAD / 2; ++i) sums[i] *= softmax.decay[row_of(i)];
+  }
+
+  // `staging` is 16 rows of a slab. After a split, the caller goes on to Partials::merge_if_last.
+  template <bool STAGED> DEV void finish(u8* staging) {
+    softmax.finish();
+    if (tile.splits > 1) return store_partial();
+    u32 results[HEAD / 16][4];
+#pragma unroll
+    for (int i = 0; i < HEAD / 4; ++i)
+      results[i / 4][i % 4] =
+          pack<T>(sums[2 * i] * softmax.normalizer(i % 2), sums[2 * i + 1] * softmax.normalizer(i % 2));
+    if constexpr (STAGED) store_through(staging, results);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (STAGED && !p.lse.data) break;
+      const TileRow query = own(row);
+      if (!query.exists) continue;
+      if (p.lse.data && lane() % 4 == 0)
+        *tile.sequence.template query_row<f32>(p.lse, query.token, query.head) = softmax.log_sum(row);
+      if constexpr (!STAGED) {
+        T* target = tile.sequence.template query_row<T>(p.out, query.token, query.head);
+#pragma unroll
+        for (int i = 0; i < HEAD / 8; ++i) {
+          const u32 pair = results[i / 2][i % 2 * 2 + row];
+          const Vector<T, 2> values = {{{u16(pair)}, {u16(pair >> 16)}}};
+          store_features<2>(p, target, 8 * i + first_column(), values.at, has_wide_rows(p));
+        }
+      }
+    }
+  }
+
+  DEV void store_partial() const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (!own(row).exists) continue;
+      f32* target = Partials::row(schedule, tile.first_slot + tile.split, row_number(row));
+#pragma unroll
+      for (int i = 0; i < HEAD / 2; i += 4)
+        *reinterpret_cast<float2*>(target + first_column() + column_of(i)) = {sums[i + 2 * row], sums[i + 2 * row + 1]};
+      if (lane() % 4 == 0) *reinterpret_cast<float2*>(target + HEAD) = {softmax.peak[row], softmax.total[row]};
+    }
+  }
+
+  // Through shared memory, so that each row goes out in whole cache lines. TMA cannot do it: it would
+  // write on into the next sequence.
+  DEV void store_through(u8* staging, const u32 (&results)[HEAD / 16][4]) const {
+    const TileRow query = tile.row(schedule, first_row + lane() % 16);
+    const u64 own_target = query.exists ? u64(tile.sequence.template query_row<T>(p.out, query.token, query.head)) : 0;
+    static_for<ceil_div(HEAD, 64)>([&](auto slab) {
+      static_for<least(HEAD - slab * 64, 64) / 16>([&](auto i) { store_fragment(staging, i, results[4 * slab + i]); });
+      __syncwarp();
+      auto store_rows = [&](int first, bool is_wide) {
+        const int row = first + lane() / 8, chunk = lane() % 8;
+        if (T* target = reinterpret_cast<T*>(shuffle(own_target, row)))
+          store_features<8>(p, target, slab * 64 + chunk * 8, reinterpret_cast<T*>(staging + slab_offset(row, chunk)),
+                            is_wide);
+      };
+      if (has_wide_rows(p)) {
+#pragma unroll
+        for (int first = 0; first < 16; first += 4) store_rows(first, true);
+      } else {
+#pragma unroll 1
+        for (int first = 0; first < 16; first += 4) store_rows(first, false);
+      }
+      __syncwarp();
+    });
+  }
+};

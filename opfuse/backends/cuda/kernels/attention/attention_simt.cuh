@@ -1,0 +1,106 @@
+// Attention without tensor cores, for any float type, head size and strides.
+// A warp takes one head of one query: a lane to a key for the scores, then a lane to a feature.
+#pragma once
+#include "kernels/attention/attention.cuh"
+#include "device/folds.cuh"
+
+template <class Spec> struct PlainAttention {
+  static constexpr int THREADS = 128, BLOCKS_PER_SM = 1;
+  static constexpr int FEATURES_PER_LANE = 4;  // wider values take several rounds
+  using Params = AttentionProblem;
+  using T = typename Spec::T;
+  using Real = Compute<T>;
+
+  // A row that belongs to no sequence gets no keys.
+  static DEV Sequence<Spec> sequence_of(const Params& p, int batch, int row) {
+    if constexpr (Spec::LAYOUT == DENSE) return Sequence<Spec>::at(p, batch);
+    int low = 0, high = p.sequences() + 1;  // ends at the first start beyond the row
+    while (low < high) {
+      const int middle = (low + high) / 2;
+      if (read_bound(p.q_starts, middle, p.q.sizes[1]) <= row) low = middle + 1;
+      else high = middle;
+    }
+    return low > 0 && low <= p.sequences() ? Sequence<Spec>::at(p, low - 1) : Sequence<Spec>{0, {row, 1}};
+  }
+
+  static DEV bool descends_from(const Params& p, const Sequence<Spec>& sequence, int node, int ancestor) {
+    while (node > ancestor) node = sequence.parent(p, node);
+    return node == ancestor;
+  }
+
+  // Turning both by their positions is the same as turning the query by the distance between them.
+  static DEV Real dot(const Params& p, const T* q, const T* k, int distance) {
+    const int features = int(p.q.sizes[3]);
+    auto q_at = [&](int i) { return widen(q[i * p.q.strides[3]]); };
+    auto k_at = [&](int i) { return k ? widen(k[i * p.k.strides[3]]) : Real(0); };
+    Real sum = 0;
+    if constexpr (Spec::ROPE) {
+      const int pairs = features / 2;
+      for (int i = 0; i < pairs; ++i) {
+        f64 sine, cosine;
+        sincospi(2.0 * distance * rope_turns(p, i), &sine, &cosine);
+        sum += Real(cosine) * (q_at(i) * k_at(i) + q_at(i + pairs) * k_at(i + pairs)) +
+               Real(sine) * (q_at(i) * k_at(i + pairs) - q_at(i + pairs) * k_at(i));
+      }
+    } else {
+      for (int i = 0; i < features; ++i) sum += q_at(i) * k_at(i);
+    }
+    return sum;
+  }
+
+  static DEV void run(const Params& p) {
+    wait_for_previous_kernel();
+    const int lane = threadIdx.x % 32;
+    i64 query[3];  // batch, row, head
+    unravel<0, 3>((i64(blockIdx.x) * THREADS + threadIdx.x) / 32, p.q.sizes, query);
+    if (query[0] >= p.q.sizes[0]) return;
+    const Sequence<Spec> sequence = sequence_of(p, int(query[0]), int(query[1]));
+    const int token = int(query[1]) - sequence.queries.start, kv_head = int(query[2]) / p.group();
+    const int first_key = sequence.first_key(p, token), end_key = sequence.end_key(token);
+    const int position = Spec::ROPE ? sequence.query_position(p, token) : 0;
+    const T* q = p.q.address<T>(query);
+
+    auto score_of = [&](int key) {
+      if (Spec::TREE && key >= sequence.prefix() && !descends_from(p, sequence, token, key - sequence.prefix()))
+        return Real(-infinity());
+      const int distance = Spec::ROPE ? position - sequence.key_position(p, key) : 0;
+      Real score = dot(p, q, sequence.key_row(p, p.k, key, kv_head), distance) * Real(p.scale);
+      if constexpr (Spec::CAPPED) score = Real(p.softcap) * tanh(score / Real(p.softcap));
+      if constexpr (!is_same<typename Spec::Mask, void>) {
+        const i64 where[] = {query[0], query[2], query[1], key};
+        score = masked(score, *p.mask.address<typename Spec::Mask>(where));
+      }
+      return score;
+    };
+
+    const i64 features = p.v.sizes[3];
+    for (i64 round = 0; round == 0 || round < features; round += 32 * FEATURES_PER_LANE) {
+      Real peak = -infinity(), total = 0, sums[FEATURES_PER_LANE] = {};
+      for (int first = first_key; first < end_key; first += 32) {
+        const int count = least(end_key - first, 32);
+        const Real score = lane < count ? score_of(first + lane) : Real(-infinity());
+        const Real higher = op::max(peak, across_lanes<fold::Max, 32>(score)),
+                   base = higher == -infinity() ? 0 : higher;
+        const Real weight = exp(score - base), decay = exp(peak - base);
+        peak = higher;
+        total = total * decay + across_lanes<fold::Sum, 32>(weight);
+        Real part[FEATURES_PER_LANE] = {};
+        for (int key = 0; key < count; ++key) {
+          const Real key_weight = shuffle(weight, key);
+          const T* v = sequence.key_row(p, p.v, first + key, kv_head);
+#pragma unroll
+          for (int i = 0; i < FEATURES_PER_LANE; ++i)
+            if (const i64 feature = round + i * 32 + lane; v && feature < features)
+              part[i] += key_weight * widen(v[feature * p.v.strides[3]]);
+        }
+#pragma unroll
+        for (int i = 0; i < FEATURES_PER_LANE; ++i) sums[i] = sums[i] * decay + part[i];
+      }
+#pragma unroll
+      for (int i = 0; i < FEATURES_PER_LANE; ++i)
+        if (const i64 feature = round + i * 32 + lane; feature < features)
+          p.out.address<T>(query)[feature * p.out.strides[3]] = narrow<T>(total == 0 ? 0 : sums[i] / total);
+      if (p.lse.data && lane == 0) *p.lse.address<f32>(query) = f32(peak + log(total));
+    }
+  }
+};

@@ -1,0 +1,144 @@
+"""Brings a matmul of any rank, batching and strides into the one form that the GEMM kernels take."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opfuse.backends.base.plan import Kernel, Plan, Word, operands_words
+from opfuse.backends.base.views import View, merge_axes
+from opfuse.backends.cuda.kernels.map.family import contiguous_copy
+
+
+class ExtraStrides(NamedTuple):
+    """As in gemm.cuh."""
+
+    head: int = 0
+    slot: int = 0
+    slots: int = 0
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A GemmProblem of gemm.cuh. Every view has two batch axes, and then two more."""
+
+    name: str
+    source: str
+    a: View  # [., ., m, k]
+    b: Sequence[View]  # [., ., n, k]
+    inputs: Sequence[View]  # [., ., m, n]; with heads, the last stride holds within one
+    outputs: Sequence[View]
+    body: str = "Body"
+    head: int = 0  # the columns in one
+    partner: int = 0  # the distance to the column that the epilogue pairs each with
+    scattered: Sequence[int] = ()  # numbered among the inputs and outputs, as the next is
+    extras: Mapping[int, ExtraStrides] = field(default_factory=dict)
+
+    @property
+    def domain(self) -> tuple[int, ...]:
+        return (*self.a.shape[:3], self.b[0].shape[2])
+
+    @property
+    def k(self) -> int:
+        return self.a.shape[3]
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.domain) * self.k * len(self.b)
+
+    @property
+    def own_bytes(self) -> int:
+        """What it must move, besides a."""
+        points = math.prod(self.domain)
+        moved = (
+            points * view.element.size if number in self.scattered else view.distinct_bytes
+            for number, view in enumerate(self.operands)
+        )
+        return sum(moved) + sum(view.distinct_bytes for view in self.b)
+
+    @property
+    def operands(self) -> list[View]:
+        return [*self.inputs, *self.outputs]
+
+    def extra(self, operand: int) -> ExtraStrides:
+        return self.extras.get(operand, ExtraStrides())
+
+    def is_matrix(self, operand: int) -> bool:
+        """Whether its view alone says where its elements are."""
+        return (
+            operand not in self.scattered and self.extra(operand).head == self.head * self.operands[operand].strides[3]
+        )
+
+    def words(self, splits: int = 1, k_per_split: int | None = None) -> list[Word]:
+        views = operands_words([self.a, *self.b, *self.operands], 4)
+        extras = [word for operand in range(len(self.operands)) for word in self.extra(operand)]
+        return [*self.domain, self.k, splits, k_per_split or self.k, *views, *extras]
+
+
+def problems_of(plan: Plan, kernel: Kernel) -> list[Problem]:
+    """One for each part of the kernel that has any work."""
+    problems = [_normalize(plan, kernel, part, may_fold=True) for part in kernel.settings["parts"]]
+    if len({problem.domain[:3] for problem in problems}) > 1:  # sharing a launch is worth more
+        problems = [_normalize(plan, kernel, part, may_fold=False) for part in kernel.settings["parts"]]
+    return [problem for problem in problems if 0 not in problem.domain]
+
+
+def _epilogue_views(kernel: Kernel, part: Mapping[str, Any]) -> tuple[list[View], dict[int, ExtraStrides]]:
+    """The part's inputs and outputs in the shape of its product, and the strides that this shape cannot hold."""
+    given, head = [*kernel.tensors(), *kernel.outputs], part["head"]
+    a, b = given[0].shape, given[part["weights"][0]].shape
+    shape = (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+    views, extras = [], {}
+    for number, view in enumerate(given[each] for each in (*part["inputs"], *part["outputs"])):
+        extra = ExtraStrides()
+        if number in part["scattered"]:
+            extra = ExtraStrides(slot=view.strides[0], slots=view.shape[0])
+            view = replace(view, shape=view.shape[1:], strides=view.strides[1:])
+        view = view.broadcast((*shape[:-1], shape[-1] // head, head) if head else shape)
+        if head:
+            *leading, across_heads, within = view.strides
+            extra = extra._replace(head=across_heads if shape[-1] > head else head * within)
+            view = replace(view, shape=shape, strides=(*leading, within))
+        views.append(view)
+        extras[number] = extra
+    return views, extras
+
+
+def _normalize(plan: Plan, kernel: Kernel, part: Mapping[str, Any], may_fold: bool) -> Problem:
+    a, weights = kernel.tensors()[0], [kernel.tensors()[number] for number in part["weights"]]
+    results, extras = _epilogue_views(kernel, part)
+    if len(weights[0].shape) == 1:
+        weights = [view.with_axis(1) for view in weights]
+        results = [view.with_axis(len(view.shape)) for view in results]
+    if len(a.shape) == 1:
+        a, results = a.with_axis(0), [view.with_axis(len(view.shape) - 1) for view in results]
+    batch = results[0].shape[:-2]
+    factors = [view.broadcast((*batch, *view.shape[-2:])) for view in (a, *(b.transposed() for b in weights))]
+    views = merge_axes([*factors, *results], 0, len(batch))
+
+    reads = len(views) - len(part["outputs"])
+    if len(views[0].shape) > 4:  # broadcasts that alternate over three batch axes or more
+        views[:reads] = [contiguous_copy(plan, view) if any(view.strides[:-2]) else view for view in views[:reads]]
+        views = merge_axes(views, 0, len(views[0].shape) - 2)
+    views = _fold_batch_into_rows(views, len(weights)) if may_fold else views
+    views = [view.broadcast((1,) * (4 - len(view.shape)) + view.shape) for view in views]
+    operands = (views[0], views[1 : len(factors)], views[len(factors) : reads], views[reads:])
+    return Problem(
+        kernel.name, kernel.source, *operands, part["body"], part["head"], part["partner"], part["scattered"], extras
+    )
+
+
+def _fold_batch_into_rows(views: list[View], products: int) -> list[View]:
+    """Where the inner batch shares its weights, taller matrices fill the tiles better."""
+    a, weights, results = views[0], views[1 : 1 + products], views[1 + products :]
+    inner = len(a.shape) - 3
+    folded = merge_axes([a, *results], inner, inner + 2)
+    if len(folded[0].shape) == len(a.shape) or any(view.strides[inner] for view in weights):
+        return views
+    weights = [
+        replace(view, shape=view.shape[:inner] + view.shape[-2:], strides=view.strides[:inner] + view.strides[-2:])
+        for view in weights
+    ]
+    return [folded[0], *weights, *folded[1:]]

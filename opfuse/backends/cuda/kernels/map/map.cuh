@@ -1,0 +1,81 @@
+// kernel.map: a few runs of points to a thread.
+#pragma once
+#include "device/vector.cuh"
+
+template <class Body, int AXES, int RANK, class Index, class How, int RUNS> struct Map {
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1;
+
+  struct Params {
+    Domain<Body, AXES, RANK> domain;
+    i64 runs;
+  };
+
+  static DEV void run(const Params& p) {
+    wait_for_previous_kernel();
+    Run<Body, AXES, RANK, Index, How> runs[RUNS];
+#pragma unroll
+    for (int i = 0; i < RUNS; ++i) {
+      const Index number = (Index(blockIdx.x) * RUNS + i) * THREADS + threadIdx.x;
+      p.domain.template place<0>(runs[i], number, number < Index(p.runs));
+      runs[i].load();
+    }
+#pragma unroll
+    for (int i = 0; i < RUNS; ++i) runs[i].finish([](auto& at) { Body::apply(at); });
+  }
+};
+
+// For inputs that are contiguous along the axis before the last. A thread takes a square of points, and turns
+// it in registers; a warp takes 4 squares down by 8 across, so that accesses both ways fill their sectors.
+template <class Body, int AXES, class How> struct TransposingMap {
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, SIDE = 16, WIDTH = How::WIDTH;
+  using Row = Run<Body, AXES, AXES, i64, How>;
+
+  struct Params {
+    Domain<Body, AXES, AXES> domain;
+    i64 blocks[AXES + 1];  // the last counts a band of them down, so that both sides are read and written in order
+  };
+
+  static DEV void run(const Params& p) {
+    wait_for_previous_kernel();
+    u32 block[AXES + 1];
+    unravel<0, AXES + 1>(blockIdx.x, p.blocks, block);
+    block[AXES - 2] = block[AXES - 2] * u32(p.blocks[AXES]) + block[AXES];
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    Row rows[WIDTH];
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) {
+      rows[i] = {&p.domain.operands, {}, WIDTH};
+#pragma unroll
+      for (int axis = 0; axis < AXES - 2; ++axis) rows[i].coordinates[axis] = block[axis];
+      rows[i].coordinates[AXES - 2] = (i64(block[AXES - 2]) * SIDE + warp % 4 * 4 + lane % 4) * WIDTH + i;
+      rows[i].coordinates[AXES - 1] = (i64(block[AXES - 1]) * SIDE + warp / 4 * 8 + lane / 4) * WIDTH;
+    }
+    const auto& corner = rows[0].coordinates;
+    if (corner[AXES - 2] >= p.domain.sizes[AXES - 2] || corner[AXES - 1] >= p.domain.length) return;
+
+    static_for<Body::Inputs::COUNT>([&](auto index) {
+      if constexpr (How::at(index) == DOWN) {
+        using T = TypeAt<index, typename Body::Inputs>;
+        const Operand<AXES>& operand = p.domain.operands.input(index);
+        Packed<T, WIDTH> columns[WIDTH];
+#pragma unroll
+        for (int j = 0; j < WIDTH; ++j)
+          columns[j] =
+              *reinterpret_cast<Packed<T, WIDTH>*>(operand.template address<T>(corner) + j * operand.strides[AXES - 1]);
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i)
+          get<index>(rows[i].inputs) = Packed<T, WIDTH>::of([&](int j) { return columns[j].at(i); });
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) rows[i].load();
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) rows[i].finish([](auto& at) { Body::apply(at); });
+  }
+};
+
+template <class T> struct Copy {
+  using Inputs = Types<T>;
+  using Outputs = Types<T>;
+  template <class Point> static DEV void apply(Point& at) { write<0>(at, read<0>(at)); }
+};

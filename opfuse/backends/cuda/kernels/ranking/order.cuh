@@ -1,0 +1,56 @@
+// The order that sorting and sampling share: unsigned keys, of which the least comes first.
+#pragma once
+#include "device/point.cuh"
+
+// NaN is the greatest, and -0 equals 0.
+template <class T, bool DESCENDING> struct Order {
+  using Key = Either<sizeof(T) == 8, u64, u32>;
+  static constexpr int BITS = 8 * sizeof(T);
+  static constexpr Key SIGN = Key(1) << (BITS - 1), ALL = SIGN | (SIGN - 1), FLIP = DESCENDING ? ALL : 0;
+  static constexpr int FRACTION_BITS = is_same<T, f16>    ? 10
+                                       : is_same<T, bf16> ? 7
+                                       : is_same<T, f32>  ? 23
+                                       : is_same<T, f64>  ? 52
+                                                          : 0;
+  static constexpr Key INFINITE = (SIGN - 1) >> FRACTION_BITS << FRACTION_BITS;
+
+  static DEV Key key_of(T x) {
+    const Key bits = bits_of(x), magnitude = bits & ~SIGN;
+    if constexpr (!is_float<T>) return bits ^ SIGN ^ FLIP;
+    return (magnitude > INFINITE ? ALL : bits > SIGN ? bits ^ ALL : bits | SIGN) ^ FLIP;
+  }
+
+  // Zeros and NaNs each share one key, so it cannot give their bits back.
+  static DEV bool is_shared(Key key) { return is_float<T> && ((key ^ FLIP) == SIGN || (key ^ FLIP) == ALL); }
+
+  static DEV T value_of(Key key) {
+    key ^= FLIP;
+    return from_bits<T>(Bits<T>(is_float<T> && key < SIGN ? key ^ ALL : key ^ SIGN));
+  }
+
+  // A key with its place in the row. No two are equal, so any sort of them is stable.
+  struct alignas(2 * sizeof(Key)) Item {
+    u32 index;
+    Key key;
+
+    static DEV Item last() { return {~0u, ~Key(0)}; }
+    DEV bool operator<(const Item& other) const {
+      if constexpr (sizeof(Key) == 4) return (u64(key) << 32 | index) < (u64(other.key) << 32 | other.index);
+      else return key < other.key || (key == other.key && index < other.index);
+    }
+  };
+};
+
+// One row of an operand whose last axis runs along the rows.
+template <class T> struct StridedRow {
+  T* first;
+  i64 step;
+
+  template <int RANK> DEV StridedRow(const Operand<RANK>& operand, i64 number) : step(operand.strides[RANK - 1]) {
+    i64 where[RANK - 1];
+    unravel<0, RANK - 1>(number, operand.sizes, where);
+    first = operand.template address<T>(where);
+  }
+
+  DEV T& operator[](u32 index) const { return first[index * step]; }
+};

@@ -1,0 +1,150 @@
+"""Things that watch a pipeline run."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from opfuse.passes.common.base import is_built_in_pass, is_built_in_rule
+from opfuse.rules.driver import Event, Observer
+from opfuse.support.errors import Diagnostic, OpfuseError
+from opfuse.text.verify import verify
+
+
+class Instrument(Observer):
+    def before_pass(self, each: ModulePass, module: ModuleOp) -> None:
+        pass
+
+    def after_pass(self, each: ModulePass, module: ModuleOp) -> None:
+        pass
+
+
+class VerifyEach(Instrument):
+    def __init__(self, skip_built_in: bool = False) -> None:
+        self._skip_built_in = skip_built_in
+
+    def after_pass(self, each: ModulePass, module: ModuleOp) -> None:
+        if self._skip_built_in and is_built_in_pass(each):
+            return
+        try:
+            verify(module)
+        except OpfuseError as error:
+            raise OpfuseError(f"after the pass '{each.name}': {error.message}", error.location) from None
+
+
+class Remarks(Instrument):
+    """Says what each rule did, and why it did not where its pattern came close.
+
+    Built-in rules speak only where they have words for it: a description, and a reason after `else`.
+    """
+
+    wants_misses = True
+
+    def __init__(self, report: Callable[[Diagnostic], object]) -> None:
+        self._report = report
+        self._misses: dict[object, Diagnostic] = {}
+        self._settled: set[object] = set()  # some passes run twice, and meet what they made or refused
+
+    def applied(self, event: Event) -> None:
+        self._settled.add(_purpose(event))
+        if event.rule.description or not is_built_in_rule(event.rule):
+            self._report(_remark(event, "was", ""))
+
+    def missed(self, event: Event) -> None:
+        assert event.miss is not None
+        if not is_built_in_rule(event.rule) or (event.rule.description and event.miss.is_explained):
+            # Of several rules with one purpose, the last is the most general.
+            self._misses[_purpose(event)] = _remark(event, "was not", f": {event.miss.reason}")
+
+    def after_pass(self, each: ModulePass, module: ModuleOp) -> None:
+        for purpose, remark in self._misses.items():
+            if purpose not in self._settled:
+                self._report(remark)
+        self._settled.update(self._misses)
+        self._misses.clear()
+
+
+def _purpose(event: Event) -> object:
+    return event.place, event.rule.description or event.rule.name
+
+
+def _remark(event: Event, verb: str, reason: str) -> Diagnostic:
+    message = f"'{event.op_name}' {verb} {event.rule.description or 'rewritten'}{reason} [{event.rule.name}]"
+    return Diagnostic("remark", message, event.place)
+
+
+class PrintIr(Instrument):
+    """`before` and `after` hold names of passes, or "all"."""
+
+    def __init__(
+        self,
+        show: Callable[[ModuleOp], str],
+        write: Callable[[str], object],
+        before: Collection[str],
+        after: Collection[str],
+        only_changes: bool,
+    ) -> None:
+        self._show, self._write = show, write
+        self._before, self._after, self._only_changes = before, after, only_changes
+        self._previous = ""
+
+    def before_pass(self, each: ModulePass, module: ModuleOp) -> None:
+        self._previous = self._show(module) if self._only_changes else ""
+        if "all" in self._before or each.name in self._before:
+            self._write(f"// -----// IR Dump Before {each.name} //----- //\n{self._show(module)}\n")
+
+    def after_pass(self, each: ModulePass, module: ModuleOp) -> None:
+        if ("all" in self._after or each.name in self._after) and (text := self._show(module)) != self._previous:
+            self._write(f"// -----// IR Dump After {each.name} //----- //\n{text}\n")
+
+
+class Timing(Instrument):
+    def __init__(self) -> None:
+        self._seconds: list[tuple[str, float]] = []
+        self._start = 0.0
+
+    def start(self) -> None:
+        self._start = time.perf_counter()
+
+    def stop(self, name: str) -> None:
+        self._seconds.append((name, time.perf_counter() - self._start))
+
+    def before_pass(self, each: ModulePass, module: ModuleOp) -> None:
+        self.start()
+
+    def after_pass(self, each: ModulePass, module: ModuleOp) -> None:
+        self.stop(each.name)
+
+    def report(self) -> str:
+        total = sum(seconds for _, seconds in self._seconds)
+        rows = [*self._seconds, ("total", total)]
+        lines = (f"{seconds:9.4f} s {seconds / (total or 1):7.1%}  {name}" for name, seconds in rows)
+        return "\n".join(["=== Execution time report ===", *lines])
+
+
+class Statistics(Instrument):
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._hits: Counter[str] = Counter()
+        self._ops_before = 0
+
+    def before_pass(self, each: ModulePass, module: ModuleOp) -> None:
+        self._ops_before = _count_ops(module)
+        self._hits.clear()
+
+    def applied(self, event: Event) -> None:
+        self._hits[event.rule.name] += 1
+
+    def after_pass(self, each: ModulePass, module: ModuleOp) -> None:
+        self._lines.append(f"{each.name}: {self._ops_before} ops -> {_count_ops(module)}")
+        self._lines += (f"{count:6}  {name}" for name, count in self._hits.most_common())
+
+    def report(self) -> str:
+        return "\n".join(["=== Pass statistics report ===", *self._lines])
+
+
+def _count_ops(module: ModuleOp) -> int:
+    """Those directly in functions, less their returns."""
+    return sum(len(block.ops) - 1 for op in module.ops for region in op.regions for block in region.blocks)

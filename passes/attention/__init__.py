@@ -1,0 +1,1 @@
+"""Turns attention, as an op or spelled out, into `kernel.attention`."""

@@ -1,0 +1,62 @@
+"""Finds keys and values whose heads were repeated to match the queries', as frameworks spell grouped attention."""
+
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from opfuse.dialects import opf
+from opfuse.dialects.sizes import Size, count
+from opfuse.dialects.values import rank, static_shape
+from opfuse.passes.common.dimensions import traced_shapes
+from opfuse.rules.rewrite import Rewrite
+from opfuse.rules.vocabulary import builder, predicate
+
+
+@dataclass(frozen=True)
+class _Repetition:
+    spread: opf.BroadcastOp
+    axis: int  # of the broadcast, along which each head repeats
+    times: int
+    merged: SSAValue  # the broadcast, reshaped
+    head_axis: int  # of `merged`
+    transposes: list[opf.TransposeOp]  # from `merged` on
+
+
+def _find(x: SSAValue) -> _Repetition | None:
+    head_axis, transposes = rank(x) - 2, list[opf.TransposeOp]()
+    while isinstance(x.owner, opf.TransposeOp):
+        transposes.insert(0, x.owner)
+        head_axis, x = x.owner.permutation()[head_axis], x.owner.x
+    source = x
+    while isinstance(source.owner, opf.ReshapeOp):
+        source = source.owner.x
+    if not isinstance(spread := source.owner, opf.BroadcastOp):
+        return None
+    spread_shape, merged_shape = traced_shapes(source, x)
+    before = (1,) * (rank(source) - rank(spread.x)) + static_shape(spread.x)
+    heads, outer = static_shape(x)[head_axis], static_shape(x)[:head_axis]
+    for axis, times in enumerate(static_shape(source)):
+        if before[axis] == 1 and times is not None and times > 1:
+            is_innermost = Size.of(count(spread_shape[axis + 1 :])) == Size.of(count(merged_shape[head_axis + 1 :]))
+            if is_innermost and (set(outer) <= {1} if heads is None else heads % times == 0):
+                return _Repetition(spread, axis, times, x, head_axis, transposes)
+    return None
+
+
+@predicate
+def head_repeats(x: SSAValue) -> int:
+    """How many times in a row a broadcast has repeated each head."""
+    found = _find(x)
+    return 1 if found is None else found.times
+
+
+@builder
+def distinct_heads(rewrite: Rewrite, x: SSAValue) -> SSAValue:
+    found = _find(x)
+    assert found is not None
+    shape = list(traced_shapes(found.merged)[0])
+    shape[found.head_axis] //= found.times
+    distinct = rewrite.reshape(rewrite.op(opf.SliceOp, found.spread.result, axis=found.axis, stop=1), shape)
+    for transpose in found.transposes:
+        distinct = rewrite.op(opf.TransposeOp, distinct, **transpose.properties)
+    return distinct

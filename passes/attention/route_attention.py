@@ -1,0 +1,14 @@
+"""The route-attention pass."""
+
+from dataclasses import dataclass
+
+from opfuse.passes.attention import attention_masks, repeated_heads, spelled_attention  # noqa: F401 (the rules call them)
+from opfuse.passes.common.base import RulePass
+
+
+@dataclass(frozen=True)
+class RouteAttention(RulePass):
+    """Sends the attention ops, and matmul-softmax-matmul spelled out, to kernel.attention."""
+
+    name = "route-attention"
+    RULES = ("route_attention.rules",)

@@ -1,0 +1,1 @@
+"""Simplifies programs, and raises spelled-out layers to their ops."""

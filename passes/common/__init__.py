@@ -1,0 +1,1 @@
+"""What several passes share: base classes, and helpers that build regions."""

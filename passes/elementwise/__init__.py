@@ -1,0 +1,1 @@
+"""Fuses the remaining ops into `kernel.map` and `kernel.reduce`."""

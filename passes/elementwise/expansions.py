@@ -1,0 +1,143 @@
+"""Each remaining `opf` op, written as the region of a kernel.map or a kernel.reduce."""
+
+import math
+from collections.abc import Sequence
+from functools import singledispatch
+
+from xdsl.ir import Operation, SSAValue
+
+from opfuse.dialects import kernel, opf, region
+from opfuse.dialects.sizes import Dim, Shape
+from opfuse.dialects.values import element, rank, static_shape, tensor_type
+from opfuse.passes.common.absorb import inline_elementwise
+from opfuse.passes.common.region_builder import Body
+from opfuse.passes.common.rope import signed_frequencies
+from opfuse.support.elements import F64, I64, Element, Kind
+
+
+@singledispatch
+def expand(op: Operation, body: Body) -> SSAValue:
+    """The value that replaces the op's result."""
+    raise NotImplementedError(f"{op.name} is not a map or a reduction")
+
+
+def _map(body: Body, value: SSAValue, domain: Shape | None = None) -> SSAValue:
+    domain = body.rewrite.result_shape() if domain is None else domain
+    return body.finish(kernel.MapOp, [value], body.rewrite.root.result_types, domain).results[0]
+
+
+def _rows(body: Body, value: SSAValue, axes: Sequence[int]) -> SSAValue:
+    types, domain = body.rewrite.root.result_types, body.rewrite.result_shape()
+    return body.finish(kernel.ReduceOp, [value], types, domain, axes=axes).results[0]
+
+
+def _real(body: Body, number: float, of: Element) -> SSAValue:
+    """A constant that a 16-bit type could not hold."""
+    return body.convert(body.constant(number, F64), of)
+
+
+@expand.register
+def _elementwise(op: opf.ElementwiseOp, body: Body) -> SSAValue:
+    return _map(body, inline_elementwise(body, op, {}))
+
+
+@expand.register
+def _iota(op: opf.IotaOp, body: Body) -> SSAValue:
+    position, of = body.coordinates(rank(op.result))[op.option("axis")], element(op.result)
+    return _map(body, body.convert(position, of) if of.kind is Kind.FLOAT else body.cast(position, of))
+
+
+@expand.register
+def _concat(op: opf.ConcatOp, body: Body) -> SSAValue:
+    axis, at = op.axis_of(op.first), body.coordinates(rank(op.first))
+    value = body.load(op.first, at)
+    start: Dim = 0
+    for previous, part in zip(op.operands, op.others, strict=False):
+        start += body.rewrite.shapes[previous][axis]
+        within = body("sub", at[axis], body.size(start))
+        loaded = body.load(part, [*at[:axis], within, *at[axis + 1 :]])
+        value = body("select", body("compare", within, 0, predicate="ge"), loaded, value)
+    return _map(body, value)
+
+
+@expand.register
+def _take(op: opf.TakeOp, body: Body) -> SSAValue:
+    at, axis = body.coordinates(rank(op.result)), op.axis_of(op.x)
+    chosen = slice(axis, axis + rank(op.indices))
+    at[chosen] = [body.cast(body.load(op.indices, at[chosen]), I64)]
+    return _map(body, body.load(op.x, at))
+
+
+@expand.register
+def _take_along(op: opf.TakeAlongOp, body: Body) -> SSAValue:
+    at = body.broadcast_coordinates(op.x, body.coordinates(rank(op.x)))
+    at[op.option("axis")] = body.cast(body.read(op.indices), I64)
+    return _map(body, body.load(op.x, at))
+
+
+@expand.register
+def _put(op: opf.PutOp, body: Body) -> SSAValue:
+    at, axis = body.coordinates(rank(op.x)), op.option("axis")
+    at[axis] = body.cast(body.load(op.indices, [at[axis]]), I64)
+    scattered = body.add(region.ScatterOp.of([body.whole(op.x), body.read(op.updates), *at], [op.x.type]))
+    return _map(body, scattered, body.rewrite.shapes[op.updates])
+
+
+@expand.register
+def _rope(op: opf.RopeOp, body: Body) -> SSAValue:
+    of, features = element(op.x), body.rewrite.shapes[op.x][-1]
+    *leading, head, feature = body.coordinates(rank(op.x))
+    pairs = body.size(features // 2 if op.frequencies is None else body.rewrite.shapes[op.frequencies][0])
+    if op.interleaved is not None:
+        pair, partner = body("div", feature, 2), body("xor", feature, 1)
+        is_first = body("compare", feature, partner, predicate="lt")
+    else:
+        is_first = body("compare", feature, pairs, predicate="lt")
+        pair = body("select", is_first, feature, body("sub", feature, pairs))
+        partner = body("select", is_first, body("add", feature, pairs), pair)
+
+    if op.frequencies is None and static_shape(op.x)[-1]:
+        frequency = body.read(signed_frequencies(body.rewrite, op))
+    else:
+        if op.frequencies is None:
+            decay = body("div", -math.log(op.option("theta")), body.convert(pairs, F64))
+            frequency = body("exp", body("mul", body.convert(pair, F64), decay))
+        else:
+            frequency = body.convert(body.load(op.frequencies, [pair]), F64)
+        frequency = body("select", is_first, body("neg", frequency), frequency)
+    position = body.convert(body.load_broadcast(op.positions, leading), F64)
+    x, other = body.read(op.x), body.load(op.x, [*leading, head, partner])
+    turned = body.make(region.RotateOp, [x, other, position, frequency], of)
+    if op.frequencies is not None:
+        turned = body("select", body("compare", pair, pairs, predicate="lt"), turned, x)
+    return _map(body, turned)
+
+
+@expand.register
+def _reduce(op: opf.ReduceOp, body: Body) -> SSAValue:
+    axes, domain = op.reduced_axes(), body.rewrite.shapes[op.x]
+    value = body.cast(body.fold(op.option("kind"), body.read(op.x)), element(op.result))
+    rows = tensor_type([1 if axis in axes else size for axis, size in enumerate(domain)], element(op.result))
+    kept = body.finish(kernel.ReduceOp, [value], [rows], domain, axes=axes).results[0]
+    return kept if rows == op.result.type else body.rewrite.reshape(kept, body.rewrite.result_shape(), op.result.type)
+
+
+@expand.register
+def _softmax(op: opf.SoftmaxOp, body: Body) -> SSAValue:
+    x = body.read(op.x)
+    weight = body("exp", body("sub", x, body.fold("max", x)))
+    return _rows(body, body("mul", weight, body("div", 1, body.fold("sum", weight))), [op.axis_of(op.x)])
+
+
+@expand.register
+def _norm(op: opf.NormOp, body: Body) -> SSAValue:
+    source, weight, *bias = op.operands
+    x, of = body.read(source), element(source)
+    length = body.convert(body.size(body.rewrite.shapes[source][-1]), of)
+    if bias:
+        x = body("sub", x, body("div", body.fold("sum", x), length))
+    variance = body("div", body.fold("sum", body("mul", x, x)), length)
+    normed = body("mul", x, body("rsqrt", body("add", variance, _real(body, op.option("eps"), of))))
+    scaled = body("mul", normed, body.convert(body.read(weight), of))
+    shifted = body("add", scaled, body.convert(body.read(bias[0]), of)) if bias else scaled
+    return _rows(body, shifted, [rank(source) - 1])

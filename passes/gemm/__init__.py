@@ -1,0 +1,1 @@
+"""Turns matrix products into `kernel.gemm`, and fuses their epilogues."""

@@ -1,0 +1,59 @@
+"""The fuse-gemm pass."""
+
+from dataclasses import dataclass
+
+from xdsl.ir import OpResult, SSAValue
+
+from opfuse.dialects import kernel
+from opfuse.dialects.locations import fused_location
+from opfuse.dialects.values import element
+from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS
+from opfuse.passes.common.base import RulePass
+from opfuse.passes.common.region_builder import Body
+from opfuse.passes.gemm import heads, through_reshape  # noqa: F401 (the rules call them)
+from opfuse.rules.rewrite import Rewrite
+from opfuse.rules.vocabulary import builder, predicate
+
+
+@builder
+def bare_gemm(rewrite: Rewrite, a: SSAValue, b: SSAValue) -> SSAValue:
+    """A kernel.gemm whose epilogue yields the product as it is."""
+    body = Body(rewrite)
+    product = body.argument(element(rewrite.root.results[0]).type, "product")
+    return body.finish(kernel.GemmOp, [product], rewrite.root.result_types, own_operands=[a, b]).results[0]
+
+
+@predicate
+def can_pair(out: OpResult, y: OpResult, z: OpResult) -> bool:
+    """Whether both kernels have one product of one type and one result, and fit in a single epilogue."""
+    pair = [op for op in (y.op, z.op) if isinstance(op, kernel.GemmOp) and op.own_arguments == len(op.results) == 1]
+    if len(pair) != 2 or not all(op.is_open() and op.heads is None for op in pair):
+        return False
+    if pair[0].block.args[0].type != pair[1].block.args[0].type:
+        return False
+    inputs = sum(len(op.others) for op in pair) + len(out.op.operands) - 2
+    return inputs <= MAX_INPUTS and sum(len(op.block.ops) for op in pair) < MAX_REGION_OPS
+
+
+@builder
+def paired(rewrite: Rewrite, y: OpResult, z: OpResult) -> SSAValue:
+    """One kernel with both products and both epilogues, which takes over y and z. Gives the new y."""
+    pair = [op for op in (y.op, z.op) if isinstance(op, kernel.GemmOp)]
+    body = Body(rewrite)
+    products = [body.argument(op.block.args[0].type, "product") for op in pair]
+    yielded = [body.include(op, [product])[0] for op, product in zip(pair, products, strict=True)]
+    factors = [pair[0].a, pair[0].b, pair[1].b]
+    merged = body.finish(
+        kernel.GemmOp, yielded, [y.type, z.type], own_operands=factors, location=fused_location(pair), products=2
+    )
+    for op, result in zip(pair, merged.results, strict=True):
+        rewrite.replace(op, [result])
+    return merged.results[0]
+
+
+@dataclass(frozen=True)
+class FuseGemm(RulePass):
+    """Makes each matmul a kernel.gemm, with the work after it as its epilogue."""
+
+    name = "fuse-gemm"
+    RULES = ("fuse_gemm.rules", "fuse_heads.rules")

@@ -1,0 +1,1 @@
+"""Passes that suit any program: inlining, cleanup, and applying users' rules."""

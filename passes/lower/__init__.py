@@ -1,0 +1,1 @@
+"""Lowers kernel ops to the launch level of a back end."""

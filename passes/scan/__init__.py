@@ -1,0 +1,1 @@
+"""Routes scans, sorts and sampling to their kernels."""

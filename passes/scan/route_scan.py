@@ -1,0 +1,33 @@
+"""The route-scan pass."""
+
+from dataclasses import dataclass
+
+from xdsl.ir import OpResult, SSAValue
+
+from opfuse.dialects import kernel, opf, region
+from opfuse.dialects.values import element
+from opfuse.passes.common.base import RulePass
+from opfuse.passes.common.region_builder import Body
+from opfuse.rules.rewrite import Rewrite
+from opfuse.rules.vocabulary import builder
+from opfuse.support.elements import Kind
+
+
+@builder
+def bare_scan(rewrite: Rewrite, out: OpResult, kind: str) -> SSAValue:
+    """A kernel.scan whose region holds the running total, and nothing else yet."""
+    op, of, shape = out.op, element(out), rewrite.result_shape()
+    assert isinstance(op, opf.Scan)
+    x, axis = (rewrite.reshape(op.x, shape), 0) if op.axis is None else (op.x, op.axis_of(op.x))
+    body = Body(rewrite)
+    term = (body.convert if of.kind is Kind.FLOAT else body.cast)(body.read(x), of)
+    total = body.make(region.RunningOp, [term], of, kind=kind, exclusive=op.exclusive)
+    return body.finish(kernel.ScanOp, [total], [out.type], shape, axis=axis, reverse=op.reverse).results[0]
+
+
+@dataclass(frozen=True)
+class RouteScan(RulePass):
+    """Sends cumsum and cumprod to kernel.scan, sort and topk to kernel.sort, and sample to kernel.sample."""
+
+    name = "route-scan"
+    RULES = ("route_scan.rules",)
