@@ -1,1 +1,1 @@
-"""opfuse timed beside its peers. Run `python -m benchmarks --help`."""
+"""Benchmarks of opfuse against torch, cuBLAS, cuDNN and CUB. Run `python -m benchmarks --help`."""

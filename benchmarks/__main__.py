@@ -25,6 +25,7 @@ SUITES = {
 
 
 def _cell(heading: str, value: object) -> str:
+    """Formats a table cell. A ratio, which has "over" in its heading, gets two decimals."""
     if not isinstance(value, float):
         return str(value)
     return f"{value:.2f}" if " over " in heading else f"{value:.1f}" if value < 100 else f"{value:.0f}"

@@ -1,4 +1,4 @@
-"""Dense attention against cuDNN, and packed attention against FlashAttention-2, both through torch."""
+"""Times dense attention against cuDNN, and packed attention against FlashAttention-2, both called through torch."""
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -36,17 +36,21 @@ DENSE_CASES = [  # batch, tokens, heads, KV heads, head size, causal
     (32, 512, 12, 12, 64, False),
     (4, 4096, 8, 8, 256, True),
 ]
-PACKED_CASES = [(2033, 32, 8, 128), (497, 128, 16, 32)]  # the lengths' modulus, heads, KV heads, head size
+PACKED_CASES = [(2033, 32, 8, 128), (497, 128, 16, 32)]  # the argument of packed_lengths, heads, KV heads, head size
 
 
 def sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, backend: SDPBackend, **options: object) -> torch.Tensor:
+    """Runs torch's attention on the given back end, with tensors laid out as [..., tokens, heads, head size]."""
     with sdpa_kernel(backend):
         heads_first = (tensor.transpose(-3, -2) for tensor in (q, k, v))
         return functional.scaled_dot_product_attention(*heads_first, enable_gqa=True, **options).transpose(-3, -2)
 
 
 def _check_sequence(result: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> None:
-    """The last KV head's queries against f32: all heads would not fit in memory."""
+    """Checks one sequence against an f32 reference.
+
+    Only the query heads of the last KV head are checked, since the scores of all heads would not fit in memory.
+    """
     group = q.shape[-2] // k.shape[-2]
     operands = (q[None, :, -group:].float(), k[None, :, -1:].float(), v[None, :, -1:].float())
     check(result[:, -group:], sdpa(*operands, SDPBackend.MATH, is_causal=causal)[0], 2e-2)
@@ -57,11 +61,11 @@ def table_row(case: str, against: str, times: dict[str, float]) -> dict[str, obj
 
 
 def _dense(
-    batch: int, tokens: int, heads: int, groups: int, features: int, causal: bool, target: str = "sm_90a"
+    batch: int, tokens: int, heads: int, kv_heads: int, head_size: int, causal: bool, target: str = "sm_90a"
 ) -> dict[str, object]:
     program = opfuse.compile(DENSE.format('{causal = "top_left"}' if causal else ""), target=target)
     backend = SDPBackend.CUDNN_ATTENTION if target == "sm_90a" else SDPBackend.FLASH_ATTENTION
-    sets = input_sets(lambda: [normal(batch, tokens, count, features) for count in (heads, groups, groups)])
+    sets = input_sets(lambda: [normal(batch, tokens, count, head_size) for count in (heads, kv_heads, kv_heads)])
 
     def peer(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         return sdpa(q, k, v, backend, is_causal=causal)
@@ -70,22 +74,25 @@ def _dense(
     _check_sequence(result[-1], *(tensor[-1] for tensor in sets[0]), causal)
     check(result, peer(*sets[0]).float(), 2e-2)
     times = race({"opfuse": program, "peer": peer}, sets)
-    case = f"{batch} x {tokens}, {heads}/{groups} heads of {features}{', causal' if causal else ''}"
+    case = f"{batch} x {tokens}, {heads}/{kv_heads} heads of {head_size}{', causal' if causal else ''}"
     if target == "sm_90a":
         return table_row(case, "cuDNN", times)
     return table_row(f"{case}, target {target}", "FlashAttention-2", times)
 
 
 def packed_lengths(modulus: int) -> list[int]:
+    """Returns 32 uneven sequence lengths, each from 16 to below 16 + `modulus`."""
     return [16 + 37 * i * i % modulus for i in range(32)]
 
 
-def _packed(modulus: int, heads: int, groups: int, features: int) -> dict[str, object]:
+def _packed(modulus: int, heads: int, kv_heads: int, head_size: int) -> dict[str, object]:
     lengths = packed_lengths(modulus)
     bounds, longest = [0, *accumulate(lengths)], max(lengths)
     starts = torch.tensor(bounds, dtype=torch.int32, device="cuda")
     program = opfuse.compile(PACKED, target="sm_90a")
-    sets = input_sets(lambda: [*(normal(bounds[-1], count, features) for count in (heads, groups, groups)), starts])
+    sets = input_sets(
+        lambda: [*(normal(bounds[-1], count, head_size) for count in (heads, kv_heads, kv_heads)), starts]
+    )
 
     def flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
         return torch.ops.aten._flash_attention_forward(q, k, v, starts, starts, longest, longest, 0.0, True, False)[0]
@@ -94,7 +101,7 @@ def _packed(modulus: int, heads: int, groups: int, features: int) -> dict[str, o
     for first, last in pairwise(bounds):
         _check_sequence(result[first:last], *(tensor[first:last] for tensor in sets[0][:3]), True)
     times = race({"opfuse": program, "peer": flash}, sets)
-    case = f"packed, 32 lengths 16 + 37 i^2 mod {modulus}, {heads}/{groups} heads of {features}, causal"
+    case = f"packed, 32 lengths 16 + 37 i^2 mod {modulus}, {heads}/{kv_heads} heads of {head_size}, causal"
     return table_row(case, "FlashAttention-2", times)
 
 

@@ -1,4 +1,4 @@
-"""CUB's own inclusive sum, on torch's stream. It needs nvcc."""
+"""Calls CUB's inclusive sum on torch's current stream. It needs nvcc to build the wrapper."""
 
 import ctypes
 import subprocess

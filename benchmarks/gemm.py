@@ -1,4 +1,7 @@
-"""gelu_tanh(a @ w.T + bias) + residual, and SwiGLU, against cuBLAS's bare product and torch's whole job."""
+"""Times gelu_tanh(a @ w.T + bias) + residual, and SwiGLU.
+
+The baselines are cuBLAS computing only the product ("bare cuBLAS"), and torch computing the same result ("whole job").
+"""
 
 from collections.abc import Iterator
 
@@ -33,7 +36,7 @@ func.func @main(%x: !t, %gate: !t, %up: !t) -> !t {
 }
 """
 
-SHAPES = [  # m, n, k, then any batch
+SHAPES = [  # m, n, k, and optionally a batch size
     (4096, 4096, 4096),
     (8192, 8192, 8192),
     (4096, 4096, 14336),
@@ -55,15 +58,17 @@ def layer_text(batched: bool = False) -> str:
 
 
 def layer_inputs(m: int, n: int, k: int, *batch: int) -> Inputs:
+    """Returns random a, w, bias and residual."""
     return normal(*batch, m, k), normal(*batch, n, k, scale=k**-0.5), normal(n), normal(*batch, m, n)
 
 
 def bare(a: torch.Tensor, w: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+    """Computes only the product, with cuBLAS."""
     return a @ w.mT
 
 
 def whole(a: torch.Tensor, w: torch.Tensor, bias: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
-    """cuBLASLt with its own bias and GELU where it has them, then an add."""
+    """Computes the layer in torch. Unless it is batched, the bias and the GELU run in cuBLASLt's epilogue."""
     if a.ndim == 2:
         return torch._addmm_activation(bias, a, w.T, use_gelu=True).add_(residual)
     return functional.gelu(torch.baddbmm(bias, a, w.mT), approximate="tanh").add_(residual)
@@ -105,5 +110,6 @@ def rows() -> Iterator[dict[str, object]]:
 
 
 def row_sweep() -> Iterator[dict[str, object]]:
+    """Yields the times of the layer for each M in ROW_COUNTS."""
     for m in ROW_COUNTS:
         yield _row(f"{m} x 4096 x 4096", _layer((m, 4096, 4096)))

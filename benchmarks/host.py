@@ -1,4 +1,4 @@
-"""What the host pays: compiling layers, each in a new process, and a warm call."""
+"""Times the work on the host: compiling a model, and calling a program that is already compiled."""
 
 import os
 import statistics
@@ -17,7 +17,7 @@ from benchmarks.measure import normal
 
 
 def stacked(count: int) -> str:
-    """The prefill layer, called that many times over."""
+    """Returns a program that applies the prefill layer `count` times in sequence."""
     text = (layer.EXAMPLES / "llama_prefill.mlir").read_text()
     parameters = text[text.index("@main(") + 6 : text.index(") -> !x {")]
     names, types = zip(*(each.strip().split(": ") for each in parameters.split(",")), strict=True)
@@ -30,7 +30,7 @@ def stacked(count: int) -> str:
 
 
 def _first_call_seconds(layers: int) -> float:
-    """From the text to the first call's return, imports and the CUDA context aside."""
+    """Returns the time from the program's text to the end of its first call, without imports and CUDA's start-up."""
     import cupy
     from cuda.bindings import driver  # noqa: F401
 
@@ -46,6 +46,8 @@ def _first_call_seconds(layers: int) -> float:
 
 
 def _call_microseconds(call: Callable[[], object]) -> float:
+    """Returns the median host time of one call, without waiting for its kernels."""
+
     def batch() -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -57,7 +59,10 @@ def _call_microseconds(call: Callable[[], object]) -> float:
 
 
 def compile_rows() -> Iterator[dict[str, object]]:
-    """NVRTC keeps a cache of its own, which would flatter the first figure."""
+    """Yields compile times with an empty and a full kernel cache, each measured in a new process.
+
+    NVRTC's own cache is turned off, since it would hide the cost of a cold compile.
+    """
     for layers in (1, 32):
         with tempfile.TemporaryDirectory() as cache:
             command, environment = (

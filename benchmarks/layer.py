@@ -1,4 +1,4 @@
-"""One Llama-3-8B layer, from the unfused programs in examples/, against torch eager and torch.compile."""
+"""Times one Llama-3-8B layer, from the unfused programs in examples/, against eager torch and torch.compile."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,38 +12,40 @@ from benchmarks.measure import Contender, Inputs, check, input_sets, normal, rac
 from benchmarks.serving import ints, paged
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-WIDTH, HIDDEN, HEADS, GROUPS, FEATURES, THETA = 4096, 14336, 32, 8, 128, 5e5
+WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, THETA = 4096, 14336, 32, 8, 128, 5e5
 TOKENS = 2048
 
 
 def weights() -> Inputs:
+    """Returns the layer's random weights, in the order that `torch_layer` and the examples take them."""
+
     def matrix(rows: int, columns: int) -> torch.Tensor:
         return normal(rows, columns, scale=columns**-0.5)
 
-    attention = (matrix(heads * FEATURES, WIDTH) for heads in (HEADS, GROUPS, GROUPS, HEADS))
+    attention = (matrix(heads * HEAD_SIZE, WIDTH) for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS))
     return normal(WIDTH), *attention, normal(WIDTH), matrix(HIDDEN, WIDTH), matrix(HIDDEN, WIDTH), matrix(WIDTH, HIDDEN)
 
 
-def _tables(positions: torch.Tensor) -> Inputs:
-    """torch is spared the angles: it gets their cos and sin."""
-    angles = positions[:, None] * THETA ** -(torch.arange(0, FEATURES, 2, device="cuda").double() / FEATURES)
+def _rope_tables(positions: torch.Tensor) -> Inputs:
+    """Returns rope's cos and sin tables. They are computed ahead, so torch's time does not include them."""
+    angles = positions[:, None] * THETA ** -(torch.arange(0, HEAD_SIZE, 2, device="cuda").double() / HEAD_SIZE)
     return [table.repeat(1, 2).bfloat16() for table in (angles.cos(), angles.sin())]
 
 
-def torch_layer(x: torch.Tensor, tables: Inputs, cache: Inputs, *given: torch.Tensor) -> torch.Tensor:
-    """With a cache, the one new token takes its last place."""
-    norm1, wq, wk, wv, wo, norm2, gate, up, down = given
+def torch_layer(x: torch.Tensor, tables: Inputs, cache: Inputs, *parameters: torch.Tensor) -> torch.Tensor:
+    """Computes the layer in torch. Given a KV cache, it decodes one token and writes it to the cache's last slot."""
+    norm1, wq, wk, wv, wo, norm2, gate, up, down = parameters
 
-    def turned(heads: torch.Tensor) -> torch.Tensor:
+    def rope(heads: torch.Tensor) -> torch.Tensor:
         low, high = heads.chunk(2, -1)
         return heads * tables[0] + torch.cat([-high, low], -1) * tables[1]
 
     normed = functional.rms_norm(x, [WIDTH], norm1, 1e-5)
-    q, k, v = ((normed @ w.T).unflatten(-1, (-1, FEATURES)).transpose(1, 2) for w in (wq, wk, wv))
-    q, k = turned(q), turned(k)
+    q, k, v = ((normed @ w.T).unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2) for w in (wq, wk, wv))
+    q, k = rope(q), rope(k)
     if cache:
-        place = torch.full((1,), TOKENS - 1, device=x.device)
-        k, v = (held.index_copy_(2, place, new) for held, new in zip(cache, (k, v), strict=True))
+        slot = torch.full((1,), TOKENS - 1, device=x.device)
+        k, v = (old.index_copy_(2, slot, new) for old, new in zip(cache, (k, v), strict=True))
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=not cache, enable_gqa=True)
     y = x + attended.transpose(1, 2).flatten(2) @ wo.T
@@ -52,19 +54,23 @@ def torch_layer(x: torch.Tensor, tables: Inputs, cache: Inputs, *given: torch.Te
 
 
 def prefill(batch: int) -> tuple[Contender, Contender, list[Inputs]]:
-    """Our call; the peer's, which takes its layer function first; and the inputs of both."""
+    """Returns the function that calls opfuse, the one that calls torch, and the input sets that both take.
+
+    The one for torch takes `torch_layer`, eager or compiled, before the inputs.
+    """
     program, positions = opfuse.compile(EXAMPLES / "llama_prefill.mlir"), ints(range(TOKENS))
-    tables = _tables(positions)
+    tables = _rope_tables(positions)
     sets = input_sets(lambda: [normal(batch, TOKENS, WIDTH), *weights()])
     return lambda x, *rest: program(x, positions, *rest), lambda layer, x, *rest: layer(x, tables, (), *rest), sets
 
 
 def decode(batch: int) -> tuple[Contender, Contender, list[Inputs]]:
+    """Returns the same as `prefill`, for one decode step. opfuse reads a paged KV cache, and torch a contiguous one."""
     program, positions = opfuse.compile(EXAMPLES / "llama_decode.mlir"), ints([TOKENS - 1] * batch)
-    tables = _tables(positions[:1])
+    tables = _rope_tables(positions[:1])
 
     def make() -> Inputs:
-        k, v = (normal(batch, TOKENS, GROUPS, FEATURES) for _ in "kv")
+        k, v = (normal(batch, TOKENS, KV_HEADS, HEAD_SIZE) for _ in "kv")
         *pools, starts, table, lengths = paged(k, v, [1] * batch, [TOKENS] * batch)
         cache = (tensor.transpose(1, 2).contiguous() for tensor in (k, v))
         return normal(batch, 1, WIDTH), *cache, table[:, -1] * 16 + 15, *pools, starts, table, lengths, *weights()
@@ -83,7 +89,7 @@ CASES = {
 
 
 def _peak_megabytes(contender: Contender, inputs: Inputs) -> float:
-    """Beyond the inputs, with the result."""
+    """Returns the peak memory that one call allocates, which includes its result but not its inputs."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     contender(*inputs)

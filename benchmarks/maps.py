@@ -1,4 +1,7 @@
-"""Norms, softmax and a transposing copy of 256 MB, against a kernel that only streams the same bytes."""
+"""Times norms, softmax and a transposing copy on 256 MB tensors.
+
+The baseline, "streaming", is an elementwise torch kernel that reads and writes as many bytes.
+"""
 
 from collections.abc import Iterator
 
@@ -18,7 +21,7 @@ func.func @main(%x: !t, %y: !t, %weight: !row) -> !t {{
 }}
 """
 
-CASES = {  # our op, torch's, and whether it reads both tensors
+CASES = {  # the opf op, the same computation in torch, and whether it reads y as well as x
     "add + RMS norm": (
         "rms_norm %sum, %weight {eps = 1.0e-5} : (!t, !row)",
         lambda x, y, weight: functional.rms_norm(x + y, weight.shape, weight, 1e-5),

@@ -1,4 +1,8 @@
-"""The method: rotate inputs past the L2 cache, capture the calls in a CUDA graph, and interleave the replays."""
+"""Times GPU work for all the benchmarks.
+
+Calls cycle through several input sets, so that the inputs are not in L2. They are captured in a CUDA graph, which
+leaves out the host's time. The contenders' graphs are replayed alternately, so all see the same clock speeds.
+"""
 
 import statistics
 import time
@@ -15,6 +19,7 @@ _REPLAYS = 21
 
 
 def input_sets(make: Callable[[], Inputs]) -> list[Inputs]:
+    """Returns 2 to 64 sets of inputs from `make`: as many as it takes to overflow the L2 cache."""
     first = make()
     count = -(-_ROTATED_BYTES // sum(tensor.nbytes for tensor in first))
     return [first, *(make() for _ in range(min(max(count, 2), 64) - 1))]
@@ -26,30 +31,37 @@ def _capturing_stream() -> torch.cuda.Stream:
 
 
 def capture(contender: Contender, sets: Sequence[Inputs]) -> tuple[torch.cuda.CUDAGraph, int]:
-    """A graph of calls, and their number. Each set writes its own result, so results rotate too."""
+    """Returns a CUDA graph that calls `contender` at least 8 times, cycling through `sets`, and the number of calls.
+
+    The results of a cycle stay alive until it ends, so each set writes to its own memory, which is not in L2 either.
+    """
     torch.cuda.synchronize()
     with torch.cuda.stream(_capturing_stream()):
         contender(*sets[0])
-    rounds = -(-8 // len(sets))
+    cycles = -(-8 // len(sets))
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(_capturing_stream()):
         graph.capture_begin()
-        for _ in range(rounds):
+        for _ in range(cycles):
             results = [contender(*inputs) for inputs in sets]
             del results
         graph.capture_end()
-    return graph, rounds * len(sets)
+    return graph, cycles * len(sets)
 
 
 def race(contenders: Mapping[str, Contender], sets: Sequence[Inputs], replays: int = _REPLAYS) -> dict[str, float]:
-    """The median microseconds of one call. The order turns each round, since the card throttles as it heats."""
+    """Returns each contender's median time for one call, in microseconds.
+
+    Each round starts with another contender, since the card throttles as it heats and would favour the first.
+    """
     graphs = [(name, *capture(contender, sets)) for name, contender in contenders.items()]
     torch.cuda.synchronize()
     time.sleep(0.1)
     marks = []
-    for turn in range(replays):
-        for name, graph, calls in graphs[turn % len(graphs) :] + graphs[: turn % len(graphs)]:
+    for round_ in range(replays):
+        first = round_ % len(graphs)
+        for name, graph, calls in graphs[first:] + graphs[:first]:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
             graph.replay()
@@ -58,14 +70,14 @@ def race(contenders: Mapping[str, Contender], sets: Sequence[Inputs], replays: i
     torch.cuda.synchronize()
     return {
         name: statistics.median(
-            start.elapsed_time(end) * 1e3 / calls for own, start, end, calls in marks if own == name
+            start.elapsed_time(end) * 1e3 / calls for timed, start, end, calls in marks if timed == name
         )
         for name in contenders
     }
 
 
 def check(result: torch.Tensor, reference: torch.Tensor, tolerance: float) -> None:
-    """A time counts only if the result is right."""
+    """Raises if the relative error exceeds `tolerance`, so that no time is reported for a wrong result."""
     error = ((result.to(reference.dtype) - reference).norm() / reference.norm()).item()
     if not error <= tolerance:
         raise AssertionError(f"relative error {error:.2g}, over {tolerance:g}")

@@ -1,4 +1,4 @@
-"""Hugging Face models with random weights in bf16, through torch.compile: opfuse against the default back end."""
+"""Times Hugging Face models, with random bf16 weights, under torch.compile with opfuse and with Inductor."""
 
 import copy
 import os
@@ -14,9 +14,9 @@ import torch
 from benchmarks.measure import race
 from opfuse.frontends.torch.backend import backend
 
-PROMPT, ROOM = 2048, 256  # each timed step of decode takes a slot of the cache
+PROMPT, SPARE_SLOTS = 2048, 256  # each timed decode step fills one more slot of the KV cache
 
-# Given a model and the function to call in place of its forward, a call of no arguments.
+# Takes a model and its forward function, compiled or not. Returns a function that runs one step and gives its output.
 Job = Callable[[Any, Callable[..., Any]], Callable[[], torch.Tensor]]
 
 
@@ -46,7 +46,7 @@ def prefill(model: Any, forward: Callable[..., Any]) -> Callable[[], torch.Tenso
 def decode(model: Any, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
     from transformers import StaticCache
 
-    cache, token = StaticCache(config=model.config, max_cache_len=PROMPT + ROOM), _tokens(1, 1)
+    cache, token = StaticCache(config=model.config, max_cache_len=PROMPT + SPARE_SLOTS), _tokens(1, 1)
     model(_tokens(1, PROMPT), past_key_values=cache, logits_to_keep=1)
     return lambda: forward(token, past_key_values=cache).logits
 
@@ -70,7 +70,10 @@ def _error(result: torch.Tensor, reference: torch.Tensor) -> float:
 
 @torch.no_grad()
 def prepare(case: str) -> tuple[dict[str, Callable[[], torch.Tensor]], dict[str, object]]:
-    """opfuse compiles first, and so pays for torch's own warming up. Errors are from eager f32."""
+    """Compiles a case with each back end. Returns the calls to time, and the compile times and opfuse's error.
+
+    opfuse compiles first, so its time includes torch's one-time start-up. Errors are relative to eager torch in f32.
+    """
     make, job = CASES[case]
     torch.manual_seed(0)
     with torch.device("cuda"):

@@ -1,4 +1,4 @@
-"""Draws time against the number of rows."""
+"""Plots the times of the suite gemm-rows against M, the number of rows."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

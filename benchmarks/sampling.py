@@ -1,4 +1,4 @@
-"""Top-p sampling, top-k and sort of a vocabulary's f32 logits, against torch."""
+"""Times top-p sampling, top-k and sort against torch, on rows of f32 logits as long as a vocabulary."""
 
 from collections.abc import Iterator
 
@@ -27,14 +27,14 @@ VOCABULARY, TOP_P = 128256, 0.9
 
 
 def _nucleus(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The kept masses, likeliest first, and their tokens."""
-    masses, tokens = logits.softmax(-1).sort(descending=True)
-    return masses.masked_fill(masses.cumsum(-1) - masses >= TOP_P, 0), tokens
+    """Returns the probabilities in descending order, zeroed outside the top-p set, and their token ids."""
+    probs, tokens = logits.softmax(-1).sort(descending=True)
+    return probs.masked_fill(probs.cumsum(-1) - probs >= TOP_P, 0), tokens
 
 
 def _torch_sample(logits: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
-    masses, tokens = _nucleus(logits)
-    return tokens.gather(-1, (masses / torch.empty_like(masses).exponential_()).argmax(-1, keepdim=True))
+    probs, tokens = _nucleus(logits)
+    return tokens.gather(-1, (probs / torch.empty_like(probs).exponential_()).argmax(-1, keepdim=True))
 
 
 def _row(case: str, ours: Contender, peer: Contender, sets: list[Inputs]) -> dict[str, object]:
@@ -46,10 +46,10 @@ def _sample(batch: int) -> dict[str, object]:
     program, ones = opfuse.compile(SAMPLE, target="sm_90a"), torch.ones(batch, device="cuda")
     settings = torch.rand_like(ones), ones, 0 * ones.int(), TOP_P * ones
     sets = input_sets(lambda: [normal(batch, VOCABULARY, scale=3, dtype=torch.float32), *settings])
-    masses, tokens = _nucleus(sets[0][0].double())
-    running = torch.zeros_like(masses).scatter(-1, tokens, masses).cumsum(-1)
+    probs, tokens = _nucleus(sets[0][0].double())
+    running = torch.zeros_like(probs).scatter(-1, tokens, probs).cumsum(-1)
     expected = torch.searchsorted(running, settings[0][:, None] * running[:, -1:], right=True)[:, 0]
-    assert (program(*sets[0]) == expected).float().mean() >= 0.95  # the rest may sit on a rounding boundary
+    assert (program(*sets[0]) == expected).float().mean() >= 0.95  # rounding may move a few draws to another token
     return _row(f"top-p sampling, {batch} x {VOCABULARY}", program, _torch_sample, sets)
 
 

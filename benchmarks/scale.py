@@ -1,4 +1,4 @@
-"""How the compiler's own time and memory grow with a program. It needs no GPU: python -m benchmarks.scale"""
+"""Measures how compile time and memory grow with a program's size. It needs no GPU: python -m benchmarks.scale"""
 
 import json
 import resource
@@ -14,7 +14,7 @@ _MATRIX, _ROW = "tensor<?x64xf16>", "tensor<64xf16>"
 
 
 def chain(ops: int) -> str:
-    """Layers of matmul, bias, relu and residual."""
+    """Returns a program of `ops` ops, in layers of matmul, bias, relu and residual."""
     lines = [f"func.func @main(%x0: {_MATRIX}, %w: tensor<64x64xf16>, %bias: {_ROW}) -> {_MATRIX} {{"]
     for i in range(ops // 4):
         lines += [
@@ -27,6 +27,7 @@ def chain(ops: int) -> str:
 
 
 def _measure(ops: int) -> list[float]:
+    """Returns the seconds taken to parse, fuse and print a chain of `ops` ops, and the growth of peak memory in MiB."""
     pipeline = opfuse.Pipeline("to-kernels")
     pipeline.run(opfuse.parse(chain(4)))  # loads the rules
     text, resident = chain(ops), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -48,7 +49,7 @@ if __name__ == "__main__":
     else:
         print("| ops | parse and verify, s | `to-kernels`, s | print, s | peak memory added, MiB |", flush=True)
         print("|--:|--:|--:|--:|--:|", flush=True)
-        for size in SIZES:  # a process each, for the sake of the peak
+        for size in SIZES:  # each run is a new process, since a process's peak memory cannot be reset
             command = [sys.executable, "-m", "benchmarks.scale", str(size)]
             runs = [json.loads(subprocess.check_output(command)) for _ in range(_REPEATS)]
             *seconds, grown = map(min, zip(*runs, strict=True))

@@ -1,4 +1,4 @@
-"""cumsum against torch, torch.compile, CUB and a kernel that only streams the same bytes."""
+"""Times cumsum against torch, torch.compile, CUB and "streaming", a kernel that only moves as many bytes."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ func.func @main(%x: tensor<?x?x{0}>) -> tensor<?x?x{0}> {{
 }}
 """
 
-LARGE = [  # the shape, the axis, the element
+LARGE = [  # rows, columns, the axis to scan, the element type
     (1, 2**28, 1, "i32"),
     (1, 2**28, 1, "f32"),
     (8, 2**22, 1, "f32"),
@@ -38,7 +38,7 @@ def _times(rows: int, length: int, axis: int, element: str, is_small: bool) -> d
         0 if element == "i32" else 2e-5,
     )
     contenders = {"opfuse": program, "torch": lambda x: x.cumsum(axis, dtype=dtype)}
-    if axis == 0 and rows > 2**16:  # torch walks each column with one thread, for far too long
+    if axis == 0 and rows > 2**16:  # torch scans each column with one thread, which takes too long here
         del contenders["torch"]
     if is_small:
         contenders["torch.compile"] = torch.compile(contenders["torch"], dynamic=False)

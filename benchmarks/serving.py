@@ -1,4 +1,7 @@
-"""Attention over shuffled pages: decode and draft trees against cuDNN on contiguous keys, prefill against packed."""
+"""Times paged attention, with the pages in random order.
+
+Decode and draft trees are compared with cuDNN on contiguous keys, and prefill with opfuse's own packed attention.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -23,7 +26,7 @@ func.func @main(%q: !q, %k: !pool, %v: !pool, %starts: !ints, %table: tensor<?x?
 CAUSAL = PAGED.format("", ' {causal = "bottom_right"}', "")
 TREE = PAGED.format(", %parents: !ints", ", %parents", ", !ints")
 
-FEATURES, GROUPS = 128, 8
+HEAD_SIZE, KV_HEADS = 128, 8
 DECODE_CASES = [(64, 4096, 32), (1, 32768, 32), (16, 2048, 48)]  # batch, keys, heads
 
 
@@ -32,20 +35,20 @@ def ints(numbers: Sequence[int]) -> torch.Tensor:
 
 
 def paged(k: torch.Tensor, v: torch.Tensor, queries: Sequence[int], keys: Sequence[int], page: int = 16) -> Inputs:
-    """The operands after q, for packed keys and values spread over shuffled pages."""
+    """Scatters packed keys and values over shuffled pages, and returns paged_attention's operands after q."""
     width = -(-max(keys) // page)
     table = torch.randperm(len(keys) * width, device="cuda").view(len(keys), width)
     slots = (table[..., None] * page + torch.arange(page, device="cuda")).flatten(1)
     slots = slots[torch.arange(width * page, device="cuda") < ints(keys)[:, None]]
-    pools = [tensor.new_full((table.numel(), page, GROUPS, FEATURES), torch.nan) for tensor in (k, v)]
+    pools = [tensor.new_full((table.numel(), page, KV_HEADS, HEAD_SIZE), torch.nan) for tensor in (k, v)]
     for pool, tensor in zip(pools, (k, v), strict=True):
-        pool.flatten(0, 1)[slots] = tensor.view(-1, GROUPS, FEATURES)
+        pool.flatten(0, 1)[slots] = tensor.view(-1, KV_HEADS, HEAD_SIZE)
     return *pools, ints([0, *accumulate(queries)]), table.int(), ints(keys)
 
 
 def _uniform_batch(batch: int, queries: int, keys: int, heads: int, page: int = 16) -> Inputs:
-    """q, k and v for cuDNN, then the operands after q for us."""
-    q, k, v = (normal(batch, *sizes, FEATURES) for sizes in ((queries, heads), (keys, GROUPS), (keys, GROUPS)))
+    """Returns a batch of equally long sequences: q, k and v for cuDNN, then paged_attention's operands after q."""
+    q, k, v = (normal(batch, *sizes, HEAD_SIZE) for sizes in ((queries, heads), (keys, KV_HEADS), (keys, KV_HEADS)))
     return q, k, v, *paged(k, v, [queries] * batch, [keys] * batch, page)
 
 
@@ -66,18 +69,18 @@ def _against_cudnn(
 
 def _decode(batch: int, keys: int, heads: int, page: int = 16) -> dict[str, object]:
     sets = input_sets(lambda: _uniform_batch(batch, 1, keys, heads, page))
-    return _against_cudnn(f"decode, {batch} x {keys} keys, {heads}/{GROUPS} heads, pages of {page}", CAUSAL, sets)
+    return _against_cudnn(f"decode, {batch} x {keys} keys, {heads}/{KV_HEADS} heads, pages of {page}", CAUSAL, sets)
 
 
 def _tree(batch: int, nodes: int, keys: int) -> dict[str, object]:
     parents = [(node - 1) // 2 for node in range(nodes)]
-    sees = torch.eye(nodes, dtype=torch.bool)
+    visible = torch.eye(nodes, dtype=torch.bool)
     for node in range(1, nodes):
-        sees[node] |= sees[parents[node]]
-    mask = torch.cat([sees.new_ones(nodes, keys - nodes), sees], 1)
+        visible[node] |= visible[parents[node]]
+    mask = torch.cat([visible.new_ones(nodes, keys - nodes), visible], 1)
     added = torch.where(mask, 0, -torch.inf).to("cuda", torch.bfloat16)[None, None]
     sets = input_sets(lambda: _uniform_batch(batch, nodes, keys, 32))
-    case = f"tree, {batch} x {nodes} nodes over {keys} keys, 32/{GROUPS} heads, pages of 16"
+    case = f"tree, {batch} x {nodes} nodes over {keys} keys, 32/{KV_HEADS} heads, pages of 16"
     return _against_cudnn(case, TREE, sets, [ints(parents * batch)], added)
 
 
@@ -86,7 +89,7 @@ def _prefill(page: int = 16) -> dict[str, object]:
     over_pages, packed = (opfuse.compile(text, target="sm_90a") for text in (CAUSAL, PACKED))
 
     def make() -> Inputs:
-        q, k, v = (normal(sum(lengths), heads, FEATURES) for heads in (32, GROUPS, GROUPS))
+        q, k, v = (normal(sum(lengths), heads, HEAD_SIZE) for heads in (32, KV_HEADS, KV_HEADS))
         return q, k, v, *paged(k, v, lengths, lengths, page)
 
     contenders = {
