@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 
 import opfuse
-from opfuse.backends.base.plan import Machine
+from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.plan_cache import KernelPlanner
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.scratch import lay_out_scratch
@@ -52,7 +52,7 @@ def _plan_of(program, arguments):
         for x in arguments
     ]
     with patch.object(KernelPlanner, "add_to", note_kernel), patch.object(maps, "copy", note_copy):
-        return Planner(entry_function(lowered), program._donations).plan(layouts, Machine()), events
+        return Planner(entry_function(lowered), program._donations).plan(layouts, DeviceInfo()), events
 
 
 class _Memory:

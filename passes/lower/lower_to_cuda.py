@@ -14,6 +14,9 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from opfuse.backends.base.plan import TARGETS
 from opfuse.backends.cuda import codegen
 from opfuse.backends.cuda.assemble import without_places
+from opfuse.backends.cuda.kernels.attention.source import attention_source
+from opfuse.backends.cuda.kernels.gemm import source as gemm
+from opfuse.backends.cuda.kernels.ranking.source import sample_source, sort_source
 from opfuse.dialects import kernel, launch, opf, region
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.donation import is_donated, readers, versions
@@ -151,14 +154,17 @@ class _Lowering:
     def _lower(self, op: Operation) -> list[SSAValue]:
         operands, settings = list(op.operands), dict[str, Any](op.properties)
         if isinstance(op, kernel.AttentionOp):
-            stem, text = f"attention_{op.key_layout()}", codegen.attention_source(op)
+            stem, text = f"attention_{op.key_layout()}", attention_source(op)
         elif isinstance(op, kernel.SortOp):
-            stem, text = "sort" if op.k is None else "topk", codegen.sort_source(op)
+            stem, text = "sort" if op.k is None else "topk", sort_source(op)
         elif isinstance(op, kernel.SampleOp):
-            stem, text = "sample", codegen.sample_source(op)
+            stem, text = "sample", sample_source(op)
         else:
             assert isinstance(op, kernel.RegionKernel)
-            stem, text = _describe(op), codegen.body_source(op)
+            stem, text = (
+                _describe(op),
+                (gemm.epilogues_source(op) if isinstance(op, kernel.GemmOp) else codegen.body_source(op)),
+            )
             if isinstance(op, kernel.GemmOp):
                 settings = _gemm_settings(op)
             else:
@@ -183,13 +189,13 @@ def _gemm_settings(op: kernel.GemmOp) -> dict[str, Any]:
     """Each part numbers its operands among all those of the launch, except that `scattered` counts its own."""
     parts = [
         {
-            "body": codegen.body_name(op, part),
+            "body": gemm.body_name(op, part),
             "weights": [1 + product.index for product in part.products],
             "inputs": [1 + argument.index for argument in part.inputs],
             "outputs": [len(op.operands) + number for number in part.results],
-            "scattered": [len(part.inputs) + own for own in codegen.scattered(op, part)],
+            "scattered": [len(part.inputs) + own for own in gemm.scattered(op, part)],
             "head": part.head,
-            "partner": codegen.partner_distance(op, part),
+            "partner": gemm.partner_distance(op, part),
         }
         for part in op.parts()
     ]

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 
 import opfuse
-from opfuse.backends.base.plan import Machine
+from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.views import Layout, contiguous_strides
 from opfuse.backends.cuda.driver.nvrtc import compile_variants
@@ -46,7 +46,7 @@ def exact(module, case):
 
 def plan_for(module, case, target="sm_90a"):
     layouts = [x if isinstance(x, int) else Layout(x.shape, contiguous_strides(x.shape)) for x in case.arguments]
-    return Planner(entry_function(module)).plan(layouts, Machine(target))
+    return Planner(entry_function(module)).plan(layouts, DeviceInfo(target))
 
 
 def returning_everything(module):

@@ -7,7 +7,8 @@ from itertools import cycle, product
 import pytest
 
 import opfuse
-from opfuse.backends.base.plan import TARGETS, Machine
+from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.plan import TARGETS
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.cuda.driver.nvrtc import compile_source, compile_variants
 from opfuse.cli import opt
@@ -22,7 +23,7 @@ def build(text, target, **machine):
     """The names of the tuned kernels."""
     module = opfuse.parse(text)
     opfuse.Pipeline("to-cuda", target=target).run(module)
-    plans = [Planner(function).main_plan(Machine(target, **machine)) for function in functions(module)]
+    plans = [Planner(function).main_plan(DeviceInfo(target, **machine)) for function in functions(module)]
     built = compile_variants((launch.variant for plan in plans for launch in plan.launches), target)
     assert [line for variant, binary in built.items() if variant.is_tuned for line in binary.slowdowns()] == []
     return [variant.name for variant in built if variant.is_tuned]

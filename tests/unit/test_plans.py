@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opfuse
-from opfuse.backends.base.plan import Machine
+from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.scratch import lay_out_scratch
 from opfuse.backends.base.views import Layout, contiguous_strides
@@ -28,7 +28,7 @@ def contiguous(shape):
 
 def launched(planner, *layouts):
     layouts = [each if isinstance(each, Layout) else contiguous(each) for each in layouts]
-    return [launch.variant for launch in planner.plan(layouts, Machine()).launches]
+    return [launch.variant for launch in planner.plan(layouts, DeviceInfo()).launches]
 
 
 PRODUCT = (lambda ops, a, w: ops.matmul(a, ops.transpose(w, perm=[1, 0]))), "?x?xbf16", "?x?xbf16"
@@ -41,7 +41,7 @@ def test_many_layers_need_the_scratch_of_one():
                 x = ops.add(x, ops.matmul(ops.relu(ops.matmul(ops.rms_norm(x, weight, eps=1e-5), w)), w))
             return x
 
-        return lay_out_scratch(planner(body, "?x512xbf16", "512x512xbf16", "512xbf16").main_plan(Machine()))[1]
+        return lay_out_scratch(planner(body, "?x512xbf16", "512x512xbf16", "512xbf16").main_plan(DeviceInfo()))[1]
 
     assert layers(32) == layers(3) == 3 * 4096 * 512 * 2
 
@@ -63,7 +63,7 @@ def test_odd_weights_stay_on_tensor_cores_and_are_copied_only_if_need_be(weights
 
 @pytest.mark.parametrize("target, k, copies", [("sm_80", 8, 0), ("sm_80", 5, 2), ("sm_90a", 5, 0)])
 def test_cp_async_never_reaches_past_the_end_of_an_argument(target, k, copies):
-    plan = planner(*PRODUCT).plan([contiguous((1, k)), Layout((64, k), (8, 1))], Machine(target))
+    plan = planner(*PRODUCT).plan([contiguous((1, k)), Layout((64, k), (8, 1))], DeviceInfo(target))
     assert [launch.variant.name for launch in plan.launches].count("copy") == copies
 
 
@@ -75,8 +75,8 @@ def test_a_small_menu_serves_every_number_of_rows():
 @pytest.mark.parametrize("m", [1, 32])
 @pytest.mark.parametrize("n", [3584, 4096, 5120, 6144, 7168, 9216, 10240, 11008, 12288, 14336])
 def test_few_rows_stream_their_weights_on_nearly_every_multiprocessor(m, n):
-    plan = planner(*PRODUCT).plan([contiguous((m, 8192)), contiguous((n, 8192))], Machine())
-    assert plan.launches[0].form.blocks > 0.8 * Machine().multiprocessors
+    plan = planner(*PRODUCT).plan([contiguous((m, 8192)), contiguous((n, 8192))], DeviceInfo())
+    assert plan.launches[0].config.blocks > 0.8 * DeviceInfo().multiprocessors
 
 
 def test_a_small_result_of_a_long_contraction_is_split():
@@ -101,7 +101,7 @@ def test_attention_on_views_copies_nothing_and_writes_its_readers_layout():
 def test_appending_to_a_donated_pool_copies_nothing(path):
     program = opfuse.compile(ROOT / path, target="cpu")
     opfuse.Pipeline("lower-to-cuda").run(program.module)
-    plan = Planner(entry_function(program.module), program._donations).main_plan(Machine())
+    plan = Planner(entry_function(program.module), program._donations).main_plan(DeviceInfo())
     assert len(program._donations) == 2 and "copy" not in [launch.variant.name for launch in plan.launches]
 
 
@@ -111,7 +111,7 @@ def test_appending_to_a_donated_pool_copies_nothing(path):
 def test_a_result_is_written_into_its_donated_argument_where_that_is_safe(name, copies):
     module = opfuse.parse(trace(IN_PLACE[name], *["64x64xf16"] * 3, donate=[0]))
     opfuse.Pipeline("to-cuda").run(module)
-    assert len(Planner(entry_function(module), {0: 0}).main_plan(Machine()).launches) == 1 + copies
+    assert len(Planner(entry_function(module), {0: 0}).main_plan(DeviceInfo()).launches) == 1 + copies
 
 
 def test_moving_rows_within_a_donated_pool_copies_only_those_rows():
@@ -152,18 +152,18 @@ def test_q_k_and_v_are_one_launch():
     for name, count in (("decoder_layer", 8), ("llama_prefill", 7)):
         module = opfuse.load(ROOT / "examples" / f"{name}.mlir")
         opfuse.Pipeline("to-cuda").run(module)
-        assert len(Planner(entry_function(module)).main_plan(Machine()).launches) == count
+        assert len(Planner(entry_function(module)).main_plan(DeviceInfo()).launches) == count
 
 
 def test_attentions_scratch_does_not_grow_with_the_lengths():
     decode = planner(lambda ops, q, k: ops.attention(q, k, k), "1x?x32x128xbf16", "1x?x8x128xbf16")
     sizes = [(1, 2**13), (1, 2**20), (2**7, 2**20), (2**20, 2**20)]
-    plans = [decode.plan([contiguous((1, s, 32, 128)), contiguous((1, t, 8, 128))], Machine()) for s, t in sizes]
+    plans = [decode.plan([contiguous((1, s, 32, 128)), contiguous((1, t, 8, 128))], DeviceInfo()) for s, t in sizes]
     assert max(lay_out_scratch(plan)[1] for plan in plans) < 32 << 20
 
 
 @pytest.mark.parametrize("shape, axis", [((1, 2**28), 1), ((8, 2**22), 1), ((16384, 4096), 0), ((2**22, 64), 0)])
 def test_a_scan_is_one_launch_with_under_a_hundredth_of_its_input_besides(shape, axis):
-    plan = planner(lambda ops, x: ops.cumsum(x, axis=axis), "?x?xf32").plan([contiguous(shape)], Machine())
+    plan = planner(lambda ops, x: ops.cumsum(x, axis=axis), "?x?xf32").plan([contiguous(shape)], DeviceInfo())
     assert len(plan.launches) == 1
-    assert plan.lasting_bytes + lay_out_scratch(plan)[1] < 0.01 * 4 * shape[0] * shape[1]
+    assert plan.workspace_bytes + lay_out_scratch(plan)[1] < 0.01 * 4 * shape[0] * shape[1]

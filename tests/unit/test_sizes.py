@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opfuse
-from opfuse.backends.base.plan import Machine
+from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.views import Layout
 from opfuse.program import entry_function
@@ -13,7 +13,7 @@ from tests.programs import trace
 
 def planned_shapes(text, *arguments):
     opfuse.Pipeline("to-cuda").run(module := opfuse.parse(text))
-    plan = Planner(entry_function(opfuse.parse(str(module)))).plan(arguments, Machine())
+    plan = Planner(entry_function(opfuse.parse(str(module)))).plan(arguments, DeviceInfo())
     return [view.shape for view in plan.results]
 
 

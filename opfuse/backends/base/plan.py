@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
+from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.views import ALIGNMENT, View, contiguous_strides
 from opfuse.support.elements import I8, Array, Element
 from opfuse.support.errors import Location
@@ -16,17 +17,6 @@ _Option = TypeVar("_Option")
 TARGETS = ("sm_80", "sm_90a")
 COUNTER_BYTES = 1 << 15
 TENSOR_MAP_BYTES = 128
-
-
-@dataclass(frozen=True)
-class Machine:
-    target: str = "sm_90a"
-    multiprocessors: int = 132
-    tf32: bool = False  # whether f32 products may use tensor cores
-
-    @property
-    def is_hopper(self) -> bool:
-        return self.target == "sm_90a"
 
 
 @dataclass(frozen=True)
@@ -98,7 +88,7 @@ def operands_words(operands: Sequence[View | int | None], rank: int) -> list[Wor
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
+class LaunchConfig:
     """A launch on buffers that are yet to be named: its views number them from 0. Alike layers share one."""
 
     variant: Variant
@@ -108,12 +98,12 @@ class Form:
 
 
 class Launch(NamedTuple):
-    form: Form
-    buffers: tuple[int, ...]  # the plan's number for each of the form's
+    config: LaunchConfig
+    buffers: tuple[int, ...]  # the plan's number for each of the config's
 
     @property
     def variant(self) -> Variant:
-        return self.form.variant
+        return self.config.variant
 
 
 @dataclass(frozen=True)
@@ -145,13 +135,13 @@ class Buffer:
 
 
 class Plan:
-    def __init__(self, machine: Machine, tuning: Mapping[str, str] | None = None) -> None:
-        self.machine = machine
+    def __init__(self, device: DeviceInfo, tuning: Mapping[str, str] | None = None) -> None:
+        self.device = device
         self.buffers: list[Buffer | None] = []
         self.steps: list[Step] = []
         self.results: list[View | int] = []  # each view is the whole of its own buffer, or is a donated argument
-        self.lasting_buffer: int | None = None  # memory that outlives the call, so that no launch need clear it
-        self.lasting_bytes = 0
+        self.workspace_buffer: int | None = None  # memory that outlives the call, so that no launch need clear it
+        self.workspace_bytes = 0
         self.is_behind_kernel = False  # whether anything has been launched yet
         self.tuning = tuning or {}
 
@@ -171,18 +161,18 @@ class Plan:
     def counters(self, count: int) -> View:
         """32-bit counters that a kernel finds zeroed, and must leave so. All kernels get the same ones."""
         assert 4 * count <= COUNTER_BYTES
-        return self._lasting(0, COUNTER_BYTES)
+        return self._workspace(0, COUNTER_BYTES)
 
     def tagged(self, size: int) -> View:
         """Bytes for look_back.cuh: zeros at first, and then whatever earlier scans left."""
-        return self._lasting(COUNTER_BYTES, size)
+        return self._workspace(COUNTER_BYTES, size)
 
-    def _lasting(self, offset: int, size: int) -> View:
-        if self.lasting_buffer is None:
-            self.lasting_buffer = len(self.buffers)
+    def _workspace(self, offset: int, size: int) -> View:
+        if self.workspace_buffer is None:
+            self.workspace_buffer = len(self.buffers)
             self.buffers.append(None)
-        self.lasting_bytes = max(self.lasting_bytes, offset + size)
-        return View(self.lasting_buffer, I8, (size,), (1,), offset)
+        self.workspace_bytes = max(self.workspace_bytes, offset + size)
+        return View(self.workspace_buffer, I8, (size,), (1,), offset)
 
     def choose(self, problem: str, options: Mapping[str, _Option]) -> _Option:
         """The first of the named options, unless tuning has found a better one for this problem."""
@@ -212,22 +202,22 @@ class Plan:
             return word.in_buffer(numbers.setdefault(word.buffer, len(numbers))) if isinstance(word, View) else word
 
         if blocks:
-            form = Form(variant, blocks, cluster, tuple(map(renumbered, words)))
-            self.steps[-1].launches.append(Launch(form, tuple(numbers)))
+            config = LaunchConfig(variant, blocks, cluster, tuple(map(renumbered, words)))
+            self.steps[-1].launches.append(Launch(config, tuple(numbers)))
             self.is_behind_kernel = True
 
     def include(self, part: Plan, operands: Sequence[int]) -> None:
         """Makes the one step of another plan the last of this one. That plan's first buffers are these `operands`."""
         (step,), numbers = part.steps, list(operands)
         for number in range(len(operands), len(part.buffers)):
-            if number == part.lasting_buffer:
-                numbers.append(self._lasting(0, part.lasting_bytes).buffer)
+            if number == part.workspace_buffer:
+                numbers.append(self._workspace(0, part.workspace_bytes).buffer)
             else:
                 numbers.append(len(self.buffers))
                 self.buffers.append(part.buffers[number])
         own = self.steps[-1]
         own.name, own.flops, own.bytes, own.choice = step.name, step.flops, step.bytes, step.choice
-        own.launches = [Launch(form, tuple([numbers[each] for each in buffers])) for form, buffers in step.launches]
+        own.launches = [Launch(config, tuple([numbers[each] for each in buffers])) for config, buffers in step.launches]
         self.is_behind_kernel |= part.is_behind_kernel
 
 

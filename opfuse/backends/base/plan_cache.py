@@ -9,7 +9,8 @@ from typing import Any
 
 from xdsl.traits import SymbolTable
 
-from opfuse.backends.base.plan import Kernel, Machine, Plan, Step
+from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.plan import Kernel, Plan, Step
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.kernels.attention.family import plan_attention
 from opfuse.backends.cuda.kernels.gemm.family import plan_gemm
@@ -49,21 +50,21 @@ class KernelPlanner:
             else x
             for x in operands
         )
-        alone = self._planned(described, len(numbers), plan.machine, plan.is_behind_kernel, tuple(plan.tuning.items()))
+        alone = self._planned(described, len(numbers), plan.device, plan.is_behind_kernel, tuple(plan.tuning.items()))
         plan.include(alone, list(numbers))
 
     def _plan_alone(
         self,
         described: Sequence[Any],
         buffers: int,
-        machine: Machine,
+        device: DeviceInfo,
         is_behind: bool,
         tuning: Sequence[tuple[str, str]],
     ) -> Plan:
         operands = [each if isinstance(each, int) else View(*each) for each in described]
         outputs = [view for view in operands[-self._outputs :] if isinstance(view, View)]
         kernel = Kernel(self._name, self._source, self._settings, operands[: -self._outputs], outputs)
-        plan = Plan(machine, dict(tuning))
+        plan = Plan(device, dict(tuning))
         plan.buffers, plan.is_behind_kernel = [None] * buffers, is_behind
         plan.steps.append(
             Step(self._name, None, bytes=sum(view.distinct_bytes for view in (*kernel.tensors(), *outputs)))

@@ -7,8 +7,9 @@ from functools import cache
 from xdsl.dialects import arith, func, tensor
 from xdsl.ir import Operation, SSAValue
 
+from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.in_place import buffers_in_place
-from opfuse.backends.base.plan import Buffer, Machine, Plan, Step
+from opfuse.backends.base.plan import Buffer, Plan, Step
 from opfuse.backends.base.plan_cache import KernelPlanner
 from opfuse.backends.base.views import Layout, View, contiguous_strides
 from opfuse.backends.cuda.kernels.map import family as maps
@@ -61,7 +62,7 @@ class Planner:
             elif op.results and is_tensor(result := op.results[0]):
                 yield _Instruction(op, operands, location(op), result, self._shapes[result])
 
-    def main_plan(self, machine: Machine) -> Plan:
+    def main_plan(self, device: DeviceInfo) -> Plan:
         """The plan for large, aligned, contiguous arguments."""
         evaluate = Evaluator(choose_sizes(self._function, self._shapes, {}, _LARGE))
         for need in self._shapes.requirements:
@@ -72,12 +73,12 @@ class Planner:
             shape = tuple(map(evaluate, self._shapes[argument]))
             index = evaluate(self._shapes.size(argument)) if is_index(argument) else None
             arguments.append(Layout(shape, contiguous_strides(shape)) if index is None else index)
-        return self.plan(arguments, machine)
+        return self.plan(arguments, device)
 
     def plan(
-        self, arguments: Sequence[Layout | int], machine: Machine, tuning: Mapping[str, str] | None = None
+        self, arguments: Sequence[Layout | int], device: DeviceInfo, tuning: Mapping[str, str] | None = None
     ) -> Plan:
-        plan = Plan(machine, tuning)
+        plan = Plan(device, tuning)
         views: dict[SSAValue, View] = {}
         sizes: dict[Symbol, int] = {}
         for (argument, of, symbols), given in zip(self._parameters, arguments, strict=True):

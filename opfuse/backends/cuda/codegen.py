@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from opfuse.backends.base.plan import instance
-from opfuse.backends.cuda.assemble import without_places
 from opfuse.dialects import kernel, opf, region
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.locations import location
@@ -41,7 +40,7 @@ def _indented(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
-def _struct(name: str, op: Operation, members: Iterable[str]) -> str:
+def struct(name: str, op: Operation, members: Iterable[str]) -> str:
     return "\n".join([f"struct {name} {{{_place_comment(op)}", *_indented(members), "};"])
 
 
@@ -59,7 +58,7 @@ def _in_order_of_need(wanted: Sequence[SSAValue]) -> list[SSAValue]:
     return list(ordered)
 
 
-class _BodyWriter:
+class BodyWriter:
     """Writes a region, or one part of an epilogue. `given` are the values that the kernel hands to `apply`."""
 
     def __init__(
@@ -171,95 +170,18 @@ class _BodyWriter:
 
 
 def body_source(op: kernel.RegionKernel) -> str:
-    if isinstance(op, kernel.GemmOp):
-        return _epilogues_source(op)
     running = op.running() if isinstance(op, kernel.ScanOp) else None
-    writer = _BodyWriter(op, op.block.args, range(len(op.results)), running.results if running else ())
+    writer = BodyWriter(op, op.block.args, range(len(op.results)), running.results if running else ())
     members = writer.types()
     if running is not None:
         members += [
             f"using Sum = {element(running.x)};",
             f"using Fold = fold::{running.option('kind').title()};{_place_comment(running)}",
-            *_flags(EXCLUSIVE=running.option("exclusive")),
+            *flags(EXCLUSIVE=running.option("exclusive")),
             *writer.term(running.x),
         ]
-    return _struct("Body", op, members + (writer.rows(op) if isinstance(op, kernel.ReduceOp) else writer.apply()))
+    return struct("Body", op, members + (writer.rows(op) if isinstance(op, kernel.ReduceOp) else writer.apply()))
 
 
-def body_name(op: kernel.GemmOp, part: kernel.Part) -> str:
-    return "Body" if op.separate is None else f"Body{part.products[0].index}"
-
-
-def scattered(op: kernel.GemmOp, part: kernel.Part) -> list[int]:
-    return [own for own, number in enumerate(part.results) if op.scatter_target(number) is not None]
-
-
-def _partner(op: kernel.GemmOp, part: kernel.Part) -> region.PartnerOp | None:
-    needed = {op.yielded[number] for number in part.results}
-    for inner in reversed(op.block.ops) if part.head else ():
-        if not needed.isdisjoint(inner.results):
-            if isinstance(inner, region.PartnerOp):
-                return inner
-            needed.update(inner.operands)
-    return None
-
-
-def partner_distance(op: kernel.GemmOp, part: kernel.Part) -> int:
-    partner = _partner(op, part)
-    return 0 if partner is None else part.head // 2 if partner.interleaved is None else 1
-
-
-def _epilogues_source(op: kernel.GemmOp) -> str:
-    """Equal parts, such as Q's and K's, are one type, and so compile once."""
-    texts, first_with = [], dict[str, str]()
-    for part in op.parts():
-        name, members = body_name(op, part), _epilogue_members(op, part)
-        first = first_with.setdefault(without_places("\n".join(members)), name)
-        texts.append(_struct(f"{name} : PlainEpilogue", op, members) if first == name else f"using {name} = {first};")
-    return "\n".join(texts)
-
-
-def _epilogue_members(op: kernel.GemmOp, part: kernel.Part) -> list[str]:
-    partner = _partner(op, part)
-    writer = _BodyWriter(op, part.inputs, part.results, [*part.products, *(partner.results if partner else ())])
-    constants = {
-        "int PRODUCTS": len(part.products),
-        "int HEAD": part.head,
-        "int PARTNER": partner_distance(op, part),
-        "u32 SCATTERED": sum(1 << own for own in scattered(op, part)),
-    }
-    return [
-        *writer.types(),
-        f"using Factor = {element(op.a)};",
-        f"using Product = {element(part.products[0])};",
-        *(f"static constexpr {name} = {number};" for name, number in constants.items() if number),
-        *(writer.term(partner.x) if partner else ()),
-        *writer.apply(),
-    ]
-
-
-def _flags(**flags: object) -> list[str]:
-    return [f"static constexpr bool {name} = {str(bool(value)).lower()};" for name, value in flags.items()]
-
-
-def sort_source(op: kernel.SortOp) -> str:
-    return _struct("Spec", op, [f"using T = {element(op.x)};", *_flags(DESCENDING=op.option("descending"))])
-
-
-def sample_source(op: kernel.SampleOp) -> str:
-    names = zip(("Logit", "U", "Temperature", "TopK", "TopP"), op.operands, strict=True)
-    return _struct("Spec", op, [f"using {name} = {element(operand)};" for name, operand in names])
-
-
-def attention_source(op: kernel.AttentionOp) -> str:
-    mask = op.extras().get("mask")
-    types = [f"using T = {element(op.q)};", f"using Mask = {'void' if mask is None else element(mask)};"]
-    flags = _flags(
-        CAUSAL=op.option("causal"),
-        TOP_LEFT=op.option("causal") == "top_left",
-        TREE="parents" in op.extras(),
-        WINDOWED=op.option("window"),
-        CAPPED=op.option("softcap"),
-        ROPE=op.option("rope_theta"),
-    )
-    return _struct("Spec", op, [*types, f"static constexpr KeyLayout LAYOUT = {op.key_layout().upper()};", *flags])
+def flags(**values: object) -> list[str]:
+    return [f"static constexpr bool {name} = {str(bool(value)).lower()};" for name, value in values.items()]

@@ -39,7 +39,7 @@ template <class T, bool K_MAJOR, bool IS_B> DEV void load_factor(u32 (&registers
   const int line = threadIdx.x % 8, block = threadIdx.x % 32 / 8;
   const int side = 2 * index + (IS_B ? block / 2 : block % 2), k = 2 * step + (IS_B ? block % 2 : block / 2);
   load_fragment<!K_MAJOR>(registers,
-                          slab + (K_MAJOR ? side : k) * 8 * SLAB_ROW_BYTES + slab_offset(line, K_MAJOR ? k : side));
+                          slab + (K_MAJOR ? side : k) * 8 * SWIZZLE_BYTES + swizzled_offset(line, K_MAJOR ? k : side));
   if constexpr (is_same<T, f32>) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)

@@ -71,7 +71,7 @@ struct Barrier {
 };
 
 // A place in a ring of stages. The producer and each consumer keep their own.
-template <int STAGES> struct RingPosition {
+template <int STAGES> struct PipelineState {
   u32 stage = 0, parity = 0;
 
   DEV void advance() {
@@ -81,9 +81,9 @@ template <int STAGES> struct RingPosition {
 
 // One producer fills the stages in turn; every consumer warp of the cluster must release each. One lane arrives for
 // its warp, or with EVERY_LANE each for itself: racecheck needs that where the ring guards ordinary loads and stores.
-template <int STAGES, int CLUSTER = 1, bool EVERY_LANE = false> struct Ring {
+template <int STAGES, int CLUSTER = 1, bool EVERY_LANE = false> struct Pipeline {
   static constexpr int LANES = EVERY_LANE ? 32 : 1;
-  using Position = RingPosition<STAGES>;
+  using State = PipelineState<STAGES>;
   Barrier full[STAGES], empty[STAGES];
 
   DEV void init(int consumer_warps) {
@@ -93,11 +93,11 @@ template <int STAGES, int CLUSTER = 1, bool EVERY_LANE = false> struct Ring {
     }
   }
 
-  DEV void wait_until_empty(Position at) { empty[at.stage].wait(at.parity ^ 1); }
-  DEV void wait_until_full(Position at) { full[at.stage].wait(at.parity); }
+  DEV void wait_until_empty(State at) { empty[at.stage].wait(at.parity ^ 1); }
+  DEV void wait_until_full(State at) { full[at.stage].wait(at.parity); }
 
   // Takes the stage for `bytes` of TMA loads, and returns the barrier that they must signal.
-  DEV Barrier& acquire(Position at, u32 bytes) {
+  DEV Barrier& acquire(State at, u32 bytes) {
     wait_until_empty(at);
     full[at.stage].arrive_expecting(bytes);
     return full[at.stage];

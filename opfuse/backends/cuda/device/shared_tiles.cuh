@@ -8,7 +8,7 @@
 #pragma once
 #include "device/threads.cuh"
 
-constexpr int SLAB_ROW_BYTES = 128;
+constexpr int SWIZZLE_BYTES = 128;
 
 DEV u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
@@ -18,12 +18,12 @@ template <class T> DEV T& dynamic_shared() {
   return *reinterpret_cast<T*>(raw_shared);
 }
 
-DEV u32 slab_offset(int row, int chunk) { return row * SLAB_ROW_BYTES + (chunk ^ row % 8) * 16; }
+DEV u32 swizzled_offset(int row, int chunk) { return row * SWIZZLE_BYTES + (chunk ^ row % 8) * 16; }
 
 // Where this lane points to move a fragment of 16-bit values, the `index`th of the slab's four across.
 DEV u32 fragment_offset(int first_row, int index) {
   const int lane = threadIdx.x % 32;
-  return first_row * SLAB_ROW_BYTES + slab_offset(lane % 16, 2 * index + lane / 16);
+  return first_row * SWIZZLE_BYTES + swizzled_offset(lane % 16, 2 * index + lane / 16);
 }
 
 template <bool TRANSPOSED = false> DEV void load_fragment(u32 (&pairs)[4], u32 address) {
@@ -51,7 +51,7 @@ DEV void store_fragment(u8* rows, int index, const u32 (&pairs)[4]) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    reinterpret_cast<u32*>(rows + slab_offset(lane / 4 + i % 2 * 8, 2 * index + i / 2))[lane % 4] = pairs[i];
+    reinterpret_cast<u32*>(rows + swizzled_offset(lane / 4 + i % 2 * 8, 2 * index + i / 2))[lane % 4] = pairs[i];
 }
 
 // Barriers 1 to 15; __syncthreads() has 0.

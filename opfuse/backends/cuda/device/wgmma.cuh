@@ -28,8 +28,8 @@ template <bool K_MAJOR> struct Descriptor {
       : low((address & 0x3ffff) >> 4 | bytes_between_slabs >> 4 << 16) {}
 
   DEV u64 at(int step, u32 byte_offset = 0) const {
-    constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(8 * SLAB_ROW_BYTES >> 4) << 32;
-    return SWIZZLE_128 | EIGHT_ROWS | (low + ((byte_offset + step * (K_MAJOR ? 32 : 16 * SLAB_ROW_BYTES)) >> 4));
+    constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(8 * SWIZZLE_BYTES >> 4) << 32;
+    return SWIZZLE_128 | EIGHT_ROWS | (low + ((byte_offset + step * (K_MAJOR ? 32 : 16 * SWIZZLE_BYTES)) >> 4));
   }
 };
 

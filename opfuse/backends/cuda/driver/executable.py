@@ -8,7 +8,8 @@ from typing import Any
 
 from xdsl.dialects import func
 
-from opfuse.backends.base.plan import Machine, Plan
+from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.views import ALIGNMENT, Layout
 from opfuse.backends.cuda.driver import launcher
@@ -53,7 +54,7 @@ class Executable:
     def _plan(self, device: int, layouts: tuple[Any, ...], tuning: Mapping[str, str]) -> Plan:
         arguments = [layout if isinstance(layout, int) else Layout(*layout) for layout in layouts]
         return self._planner.plan(
-            arguments, Machine(self._target, gpu(device).multiprocessors, self._options.tf32), tuning
+            arguments, DeviceInfo(self._target, gpu(device).multiprocessors, self._options.tf32), tuning
         )
 
     @collector_paused()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opfuse.backends.base.plan import TENSOR_MAP_BYTES, Form, TensorMap, Variant
+from opfuse.backends.base.plan import TENSOR_MAP_BYTES, LaunchConfig, TensorMap, Variant
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.driver import tensor_maps
 from opfuse.backends.cuda.driver.discovery import load_driver
@@ -43,10 +43,10 @@ def _address(view: View, addresses: Sequence[int]) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _template(form: Form) -> tuple[bytes, list[tuple[int, View | TensorMap]]]:
+def _template(config: LaunchConfig) -> tuple[bytes, list[tuple[int, View | TensorMap]]]:
     """The parameters with zeros for whatever holds an address, and where each of those goes."""
     packed, gaps = bytearray(), []
-    for word in form.words:
+    for word in config.words:
         if isinstance(word, View | TensorMap):
             gaps.append((len(packed), word))
             packed += bytes(8 if isinstance(word, View) else TENSOR_MAP_BYTES)
@@ -55,8 +55,8 @@ def _template(form: Form) -> tuple[bytes, list[tuple[int, View | TensorMap]]]:
     return bytes(packed), gaps
 
 
-def _pack(form: Form, addresses: Sequence[int]) -> bytearray:
-    template, gaps = _template(form)
+def _pack(config: LaunchConfig, addresses: Sequence[int]) -> bytearray:
+    template, gaps = _template(config)
     packed = bytearray(template)
     for at, word in gaps:
         if isinstance(word, View):
@@ -76,7 +76,7 @@ class Ready(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def prepare(launch: Form, function: Any, addresses: tuple[int, ...], stream: int, overlaps: bool) -> Ready:
+def prepare(launch: LaunchConfig, function: Any, addresses: tuple[int, ...], stream: int, overlaps: bool) -> Ready:
     """With `overlaps`, the kernel may start while the one before it drains; see wait_for_previous_kernel."""
     if launch.blocks > _MOST_BLOCKS:
         raise OpfuseError(f"{launch.variant.name} needs {launch.blocks:,} blocks, and CUDA allows {_MOST_BLOCKS:,}")

@@ -27,7 +27,7 @@ class LoadedPlan:
     ) -> None:
         self.plan, self.device = plan, device
         self._constants, self._check_addresses = constants, check_addresses
-        architecture = gpu(device).architecture_for(plan.machine.target)
+        architecture = gpu(device).architecture_for(plan.device.target)
         self._functions = launcher.load((launch.variant for launch in plan.launches), device, architecture)
         self._own_results = [view for view in plan.results if isinstance(view, View) and plan.buffers[view.buffer]]
         self._constant_addresses = {
@@ -58,7 +58,7 @@ class LoadedPlan:
                 results.append(array)
                 addresses.append(address)
         scratch, address = framework.scratch(self.scratch_bytes, self.device) if self.scratch_bytes else (None, 0)
-        lasting = lasting_memory(self.plan.lasting_bytes, self.device, stream) if self.plan.lasting_bytes else 0
+        lasting = lasting_memory(self.plan.workspace_bytes, self.device, stream) if self.plan.workspace_bytes else 0
         return results, scratch, (*addresses, address, lasting)
 
     def _prepare(self, given: tuple[int, ...], stream: int) -> list[Ready]:
@@ -68,15 +68,15 @@ class LoadedPlan:
         addresses |= {view.buffer: address for view, address in zip(self._own_results, given[arguments:], strict=False)}
         addresses |= {number: given[-2] + offset for number, offset in self._scratch_offsets.items()}
         table = [
-            given[-1] if number == self.plan.lasting_buffer else addresses[number]
+            given[-1] if number == self.plan.workspace_buffer else addresses[number]
             for number in range(len(self.plan.buffers))
         ]
-        overlaps = self.plan.machine.is_hopper
+        overlaps = self.plan.device.is_hopper
         return [
             launcher.prepare(
-                form, self._functions[form.variant], tuple([table[each] for each in buffers]), stream, overlaps
+                config, self._functions[config.variant], tuple([table[each] for each in buffers]), stream, overlaps
             )
-            for form, buffers in self.plan.launches
+            for config, buffers in self.plan.launches
         ]
 
     def _replay(self, given: tuple[int, ...], _stream: int) -> Replay:

@@ -21,7 +21,7 @@ def fastest_option(
     """The step runs alone, on buffers of its own: it reads the arguments, and changes none."""
     assert step.choice is not None
     problem, options = step.choice.problem, step.choice.options[:_MOST_OPTIONS]
-    target, device = loaded.plan.machine.target, loaded.device
+    target, device = loaded.plan.device.target, loaded.device
     key = repr(("tuning", VERSION, gpu(device).name, target, problem))
     if (remembered := cache.read(key)) is not None:
         return remembered.decode()

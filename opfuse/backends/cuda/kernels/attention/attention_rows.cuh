@@ -171,7 +171,7 @@ template <class Spec, int HEAD, int KEYS, bool SCALED, bool LAZY = false> struct
       auto store_rows = [&](int first, bool is_wide) {
         const int row = first + lane() / 8, chunk = lane() % 8;
         if (T* target = reinterpret_cast<T*>(shuffle(own_target, row)))
-          store_features<8>(p, target, slab * 64 + chunk * 8, reinterpret_cast<T*>(staging + slab_offset(row, chunk)),
+          store_features<8>(p, target, slab * 64 + chunk * 8, reinterpret_cast<T*>(staging + swizzled_offset(row, chunk)),
                             is_wide);
       };
       if (has_wide_rows(p)) {

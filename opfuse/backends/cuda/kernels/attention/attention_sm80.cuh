@@ -19,7 +19,7 @@ struct AmpereAttention {
     AttentionSchedule schedule;
   };
 
-  template <int COUNT> using Slabs = u8[SLABS][COUNT * SLAB_ROW_BYTES];
+  template <int COUNT> using Slabs = u8[SLABS][COUNT * SWIZZLE_BYTES];
 
   struct Shared {
     Slabs<ROWS> q;  // and then the result, on its way out
@@ -40,7 +40,7 @@ struct AmpereAttention {
       const T* source = source_of(down + thread / 8);
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) {
-        u8* target = slabs[slab] + down * SLAB_ROW_BYTES + slab_offset(thread / 8, chunk);
+        u8* target = slabs[slab] + down * SWIZZLE_BYTES + swizzled_offset(thread / 8, chunk);
         const int first = slab * 64 + chunk * 8;
         if constexpr (ALIGNED) {
           copy_async_or_zeros(shared_address(target), source + first, (FULL || source) && first < features);
@@ -83,7 +83,7 @@ struct AmpereAttention {
     const int row = threadIdx.x % COUNT, pairs = threadIdx.x < SHARERS * COUNT ? int(p.problem.q.sizes[3]) / 2 : 0;
     const u32 position = position_of(row);
     auto at = [&](int feature) -> T& {
-      return reinterpret_cast<T*>(slabs[feature / 64] + slab_offset(row, feature % 64 / 8))[feature % 8];
+      return reinterpret_cast<T*>(slabs[feature / 64] + swizzled_offset(row, feature % 64 / 8))[feature % 8];
     };
     for (int pair = threadIdx.x / COUNT; pair < pairs; pair += SHARERS) {
       const f32 angle = int(position * shared.turns[pair]) * (6.283185307f / 4294967296.f);
@@ -166,7 +166,7 @@ struct AmpereAttention {
   static DEV void do_tile(const Params& p, Shared& shared, const Tile& tile, Rows (&&rows)[FRAGMENTS]) {
     if (tile.last_block >= tile.first_block) attend(p, shared, tile, rows);
 #pragma unroll
-    for (int f = 0; f < FRAGMENTS; ++f) rows[f].template finish<true>(shared.q[0] + rows[f].first_row * SLAB_ROW_BYTES);
+    for (int f = 0; f < FRAGMENTS; ++f) rows[f].template finish<true>(shared.q[0] + rows[f].first_row * SWIZZLE_BYTES);
 #pragma unroll 1
     for (int f = 0; f < FRAGMENTS; ++f)
       Rows::Partials::template merge_if_last<SCALED>(p.problem, p.schedule, tile, f, 1);

@@ -13,8 +13,8 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
   using T = typename Spec::T;
   using Tile = AttentionTile<Spec>;
   using Rows = QueryRows<Spec, HEAD, KEYS, SCALED, (HEAD > 64)>;
-  using Position = RingPosition<STAGES>;
-  template <int COUNT> using TileRing = Ring<COUNT, 1, true>;  // these also guard `tiles`
+  using Position = PipelineState<STAGES>;
+  template <int COUNT> using TileRing = Pipeline<COUNT, 1, true>;  // these also guard `tiles`
 
   // With few rows, a block can leave half the multiprocessor for the next kernel to get ready in.
   static constexpr bool IS_DECODE = CONSUMERS == 1, SHARES = IS_DECODE && HEAD <= 128;
@@ -24,7 +24,7 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
   static constexpr int CONSUMER_REGISTERS = IS_DECODE ? 200 : CONSUMERS == 2 ? 224 : 112;
   static constexpr int K = 0, V = 1;
   static constexpr int ROWS = 64 * CONSUMERS, SLABS = ceil_div(HEAD, 64);
-  static constexpr int Q_SLAB = ROWS * SLAB_ROW_BYTES, KV_SLAB = KEYS * SLAB_ROW_BYTES;
+  static constexpr int Q_SLAB = ROWS * SWIZZLE_BYTES, KV_SLAB = KEYS * SWIZZLE_BYTES;
   static constexpr int LOOKAHEAD = 2;  // blocks left to load when the next ticket is drawn
 
   struct Params {
@@ -38,19 +38,19 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
     u8 q[Q_STAGES][SLABS][Q_SLAB], keys_and_values[2][STAGES][SLABS][KV_SLAB];
     u8 out[IS_DECODE ? 16 : Q_SLAB];
     TileRing<Q_STAGES> q_ring;
-    Ring<STAGES> kv_rings[2];
+    Pipeline<STAGES> kv_rings[2];
     TileRing<1> streamers_ring;  // it tells them of the next tile
     // Consumers still read a tile after they release its queries, and the next is written before it has a stage.
     Tile tiles[Q_STAGES + 2];
   };
   static constexpr int SHARED_BYTES = sizeof(Shared);
-  using TilePosition = RingPosition<Q_STAGES + 2>;
+  using TilePosition = PipelineState<Q_STAGES + 2>;
 
   static DEV int lane() { return threadIdx.x % 32; }
 
-  static DEV void load_queries(const Params& p, Shared& shared, RingPosition<Q_STAGES> at, const Tile& tile) {
+  static DEV void load_queries(const Params& p, Shared& shared, PipelineState<Q_STAGES> at, const Tile& tile) {
     const bool loads = lane() == 0 && tile.tokens;
-    const u32 bytes = loads ? SLABS * SLAB_ROW_BYTES * u32(p.schedule.tokens * p.schedule.heads) : 0;
+    const u32 bytes = loads ? SLABS * SWIZZLE_BYTES * u32(p.schedule.tokens * p.schedule.heads) : 0;
     Barrier& full = shared.q_ring.acquire(at, bytes);
     for (int slab = 0; loads && slab < SLABS; ++slab)
       p.q.load(shared_address(shared.q[at.stage][slab]), full,
@@ -59,8 +59,8 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
 
   static DEV void schedule(const Params& p, Shared& shared) {
     TileSource<Spec, KEYS> source;
-    RingPosition<Q_STAGES> q_at;
-    RingPosition<1> told;
+    PipelineState<Q_STAGES> q_at;
+    PipelineState<1> told;
     TilePosition at;
     // The first tile is found while the kernel before still runs, and again only if that changed the lengths.
     bool is_rehearsal = IS_DECODE;
@@ -89,11 +89,11 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
 
   static DEV void stream(const Params& p, Shared& shared, int which) {
     const TensorMap& map = p.keys_and_values[which];
-    Ring<STAGES>& ring = shared.kv_rings[which];
+    Pipeline<STAGES>& ring = shared.kv_rings[which];
     const int box = Spec::LAYOUT == PAGED ? int(p.box) : KEYS;
     Position at;
     TilePosition tile_at;
-    for (RingPosition<1> told;; told.advance(), tile_at.advance()) {
+    for (PipelineState<1> told;; told.advance(), tile_at.advance()) {
       shared.streamers_ring.wait_until_full(told);
       const Tile& tile = shared.tiles[tile_at.stage];
       if (tile.tokens == 0) return;
@@ -107,10 +107,10 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
         for (int row = lane() * box; row < rows; row += 32 * box) {  // a box to a lane
           const KeyPlace place = sequence.place_of(p.problem, block * KEYS + row);
           if (row < 32 * box) ring.wait_until_empty(at);
-          if (row == 0) ring.full[at.stage].arrive_expecting(ceil_div<u32>(rows, box) * box * SLABS * SLAB_ROW_BYTES);
+          if (row == 0) ring.full[at.stage].arrive_expecting(ceil_div<u32>(rows, box) * box * SLABS * SWIZZLE_BYTES);
 #pragma unroll
           for (int slab = 0; slab < SLABS; ++slab) {
-            const u32 target = shared_address(shared.keys_and_values[which][at.stage][slab]) + row * SLAB_ROW_BYTES;
+            const u32 target = shared_address(shared.keys_and_values[which][at.stage][slab]) + row * SWIZZLE_BYTES;
             const int4 corner = {slab * 64, head, place.row, place.page};
             if constexpr (IS_DECODE) map.stream(target, ring.full[at.stage], corner);
             else map.load(target, ring.full[at.stage], corner);
@@ -125,7 +125,7 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
     const Params& p;
     Shared& shared;
     const int group;
-    RingPosition<Q_STAGES> q_at;
+    PipelineState<Q_STAGES> q_at;
     Position k_at, v_at;
     f32 scores[KEYS / 2];
     u32 weights[KEYS / 4];
@@ -140,7 +140,7 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
     DEV void wait_for_keys() { shared.kv_rings[K].wait_until_full(k_at); }
 
     DEV void start_scores() {
-      const wgmma::Descriptor<true> q(shared_address(shared.q[q_at.stage]) + group * 64 * SLAB_ROW_BYTES),
+      const wgmma::Descriptor<true> q(shared_address(shared.q[q_at.stage]) + group * 64 * SWIZZLE_BYTES),
           k(shared_address(shared.keys_and_values[K][k_at.stage]));
       wgmma::fence();
 #pragma unroll
@@ -228,7 +228,7 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
         Rows rows(p.problem, p.schedule, tile, first_row);
         if (tile.last_block >= tile.first_block) attend(rows, tile.first_block, tile.last_block);
         else shared.q_ring.release(q_at.stage);
-        rows.template finish<!IS_DECODE>(shared.out + first_row * SLAB_ROW_BYTES);
+        rows.template finish<!IS_DECODE>(shared.out + first_row * SWIZZLE_BYTES);
         Rows::Partials::template merge_if_last<SCALED>(p.problem, p.schedule, tile, group, own_barrier());
         __syncwarp();
       }

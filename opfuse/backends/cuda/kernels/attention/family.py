@@ -67,7 +67,7 @@ def plan_attention(plan: Plan, kernel: Kernel) -> None:
         problem = replace(problem, extras={"mask": contiguous_copy(plan, mask.unbroadcast(3)).broadcast(mask.shape)})
     has_few_rows = problem.mean_queries * problem.group <= 64 and problem.group <= 64
     tiling = _hopper_tiling(plan, problem, head, has_few_rows)
-    if plan.machine.is_hopper and _suits_tma(problem, tiling):
+    if plan.device.is_hopper and _suits_tma(problem, tiling):
         _plan_hopper(plan, problem, head, tiling)
     else:
         _plan_ampere(plan, problem, head, has_few_rows)
@@ -104,7 +104,7 @@ def _suits_tma(problem: Problem, tiling: _HopperTiling) -> bool:
 def _plan_hopper(plan: Plan, problem: Problem, head: int, tiling: _HopperTiling) -> None:
     q, k, v = (addressable(plan, view) for view in (problem.q, problem.k, problem.v))
     problem, box = replace(problem, q=q, k=k, v=v), _box(problem, tiling)
-    tiles = schedule(plan, problem, 64 * tiling.consumers, tiling.keys, head, plan.machine.multiprocessors)
+    tiles = schedule(plan, problem, 64 * tiling.consumers, tiling.keys, head, plan.device.multiprocessors)
     maps = [TensorMap(q, (1, tiles.tokens, tiles.heads, 64)), *(TensorMap(view, (1, box, 1, 64)) for view in (k, v))]
     sizes = (head, tiling.keys, tiling.stages, tiling.q_stages, tiling.consumers)
     plan.launch(
@@ -137,7 +137,7 @@ def _ampere_tiling(problem: Problem, head: int, has_few_rows: bool) -> tuple[int
 def _plan_ampere(plan: Plan, problem: Problem, head: int, has_few_rows: bool) -> None:
     keys, rows, resident = _ampere_tiling(problem, head, has_few_rows)
     is_aligned = all(view.has_aligned_rows() and view.shape[3] % 8 == 0 for view in (problem.q, problem.k, problem.v))
-    tiles = schedule(plan, problem, rows, keys, head, resident * plan.machine.multiprocessors)
+    tiles = schedule(plan, problem, rows, keys, head, resident * plan.device.multiprocessors)
     plan.launch(
         f"{problem.name}_mma_d{head}",
         "kernels/attention/attention_sm80.cuh",

@@ -23,7 +23,7 @@ def plan_gemm(plan: Plan, kernel: Kernel) -> None:
     plan.steps[-1].bytes = kernel.tensors()[0].distinct_bytes + sum(problem.own_bytes for problem in problems)
     factor, product = kernel.tensors()[0].element, kernel.settings["product"]
     sums = next(F32 if of.is_half else of for of in ELEMENTS if of.name == product)
-    suits_tensor_cores = (factor is I8 and product == "i32") or (sums is F32 and (factor.is_half or plan.machine.tf32))
+    suits_tensor_cores = (factor is I8 and product == "i32") or (sums is F32 and (factor.is_half or plan.device.tf32))
     fit = all(each.k and max(*each.domain, each.k) < 2**30 and math.prod(each.domain) < 2**40 for each in problems)
     if not (suits_tensor_cores and fit):
         for problem in problems:
@@ -83,7 +83,7 @@ def _laid_out(plan: Plan, problem: Problem, product: str) -> tuple[Problem, Size
     sizes = Sizes(
         outer * inner, m, n, problem.k * a.element.size, len(b), a_is_k_major, b_is_k_major, straddles, partners
     )
-    return replace(problem, a=a, b=b), replace(sizes, may_defer=plan.machine.is_hopper and _may_defer(problem, product))
+    return replace(problem, a=a, b=b), replace(sizes, may_defer=plan.device.is_hopper and _may_defer(problem, product))
 
 
 def _joint_sizes(plan: Plan, each: Sequence[Sizes]) -> Sizes | None:
@@ -92,23 +92,23 @@ def _joint_sizes(plan: Plan, each: Sequence[Sizes]) -> Sizes | None:
     partners = tuple({partner for sizes in each for partner in sizes.partners})
     joint = replace(each[0], n=sum(sizes.n for sizes in each), partners=partners, may_split=False)
     joint = replace(joint, may_defer=all(sizes.may_defer for sizes in each))
-    return joint if plan.machine.is_hopper and alike and gemm_tiles.has_tiling(joint) else None
+    return joint if plan.device.is_hopper and alike and gemm_tiles.has_tiling(joint) else None
 
 
 def _choose(plan: Plan, problem: Problem, sizes: Sizes) -> Tiling:
     # What tuning finds holds for nearby numbers of rows too, or each new batch would be tuned afresh.
     similar = replace(sizes, m=ceil_div(sizes.m, 64) * 64 if sizes.m > 64 else power_of_two(sizes.m))
-    menu = {f"{each}{'_split' * (each.splits > 1)}": each for each in gemm_tiles.ranked(sizes, plan.machine)}
+    menu = {f"{each}{'_split' * (each.splits > 1)}": each for each in gemm_tiles.ranked(sizes, plan.device)}
     return plan.choose(f"{problem.name} {problem.a.element} {similar}", menu)
 
 
 def _plan_tensor_cores(plan: Plan, problem: Problem, sizes: Sizes, sums: Element) -> None:
-    reaches_partners = not problem.partner or (plan.machine.is_hopper and gemm_tiles.has_tiling(sizes))
+    reaches_partners = not problem.partner or (plan.device.is_hopper and gemm_tiles.has_tiling(sizes))
     sizes = sizes if reaches_partners else replace(sizes, partners=())
     tiling = _choose(plan, problem, sizes)
     is_whole = tiling.splits == 1 and reaches_partners
     product = problem if is_whole else _partial_products(plan, problem, tiling.splits, sums)
-    if plan.machine.is_hopper:
+    if plan.device.is_hopper:
         launch_hopper(plan, [product], tiling, sizes)
     else:
         launch_ampere(plan, product, tiling, sizes)

@@ -6,7 +6,7 @@
 
 // 64 of m or n, and one stage's worth of K, on its way from global memory to a slab.
 template <class T, bool K_MAJOR> struct SlabLoader {
-  static constexpr int SLAB_K = SLAB_ROW_BYTES / sizeof(T), CHUNK = 16 / sizeof(T);
+  static constexpr int SLAB_K = SWIZZLE_BYTES / sizeof(T), CHUNK = 16 / sizeof(T);
   const T* source;  // this thread's first chunk
   i64 pitch;
   int side_left;  // how much of m or n there is from the slab's start on
@@ -23,10 +23,10 @@ template <class T, bool K_MAJOR> struct SlabLoader {
     const int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
     const int rows = (K_MAJOR ? side_left : k_left) - row, columns = (K_MAJOR ? k_left : side_left) - chunk * CHUNK;
     const int bytes = greatest(least(columns, CHUNK), 0) * sizeof(T);
-    const u32 target = slab + slab_offset(row, chunk);
+    const u32 target = slab + swizzled_offset(row, chunk);
 #pragma unroll(EDGE ? 1 : 4)
     for (int down = 0; down < 64; down += 16)
-      copy_async(target + down * SLAB_ROW_BYTES, source + down * pitch, !EDGE ? 16 : down < rows ? bytes : 0);
+      copy_async(target + down * SWIZZLE_BYTES, source + down * pitch, !EDGE ? 16 : down < rows ? bytes : 0);
     source += K_MAJOR ? SLAB_K : SLAB_K * pitch;
   }
 };
@@ -36,7 +36,7 @@ template <class Body, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class O
   using Params = GemmProblem<Body>;
   using LoaderA = SlabLoader<T, A_K_MAJOR>;
   using LoaderB = SlabLoader<T, B_K_MAJOR>;
-  static constexpr int THREADS = 128, BLOCKS_PER_SM = 2, STAGES = 3, SLAB = 64 * SLAB_ROW_BYTES,
+  static constexpr int THREADS = 128, BLOCKS_PER_SM = 2, STAGES = 3, SLAB = 64 * SWIZZLE_BYTES,
                        SLAB_K = LoaderA::SLAB_K;
   static constexpr bool IS_PAIR = Body::PRODUCTS == 2;  // then each slab of B is one product's
   static constexpr int COLUMNS = 128 / Body::PRODUCTS, ACROSS = 4 / Body::PRODUCTS;

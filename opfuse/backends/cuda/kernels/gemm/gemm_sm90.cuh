@@ -13,16 +13,16 @@ struct HopperGemm {
 
   static constexpr int TILE_M = Tiles::TILE_M, TILE_N = Tiles::TILE_N, CLUSTER = Tiles::CLUSTER;
   static constexpr int CONSUMERS = Layout::CONSUMERS, THREADS = (1 + CONSUMERS) * WARPGROUP, BLOCKS_PER_SM = 1;
-  static constexpr int SLAB_K = SLAB_ROW_BYTES / sizeof(T), STAGE_K = Tiles::K_SLABS * SLAB_K;
+  static constexpr int SLAB_K = SWIZZLE_BYTES / sizeof(T), STAGE_K = Tiles::K_SLABS * SLAB_K;
   static constexpr int A_SLAB = Layout::A_SLAB, B_SLAB = Layout::B_SLAB, A_BYTES = Tiles::K_SLABS * A_SLAB;
-  static constexpr int SQUARE_SLAB = 64 * SLAB_ROW_BYTES, PREFETCH_BYTES = 32768;
+  static constexpr int SQUARE_SLAB = 64 * SWIZZLE_BYTES, PREFETCH_BYTES = 32768;
   static constexpr int SHARED_BYTES = sizeof(Shared);
 
   static DEV int steps_of(const GemmTile& tile) { return ceil_div(tile.last_k - tile.first_k, STAGE_K); }
 
   static DEV u32 stage_bytes_loaded(const GemmProblem<Body>& problem) {
     const int missing_rows = A_K_MAJOR ? greatest(TILE_M - problem.m(), 0) : 0;
-    return Layout::STAGE_BYTES - missing_rows * Tiles::K_SLABS * SLAB_ROW_BYTES;
+    return Layout::STAGE_BYTES - missing_rows * Tiles::K_SLABS * SWIZZLE_BYTES;
   }
 
   // This block's share of one slab of B.
@@ -34,7 +34,7 @@ struct HopperGemm {
       if (part * CLUSTER / PARTS != blockIdx.x % CLUSTER) continue;
       const int product = part * PART_N / COLUMNS, n = tile.column + Layout::spread(part * PART_N % COLUMNS);
       step(p.b[product], Layout::box(p.problem.b[product], tile, B_K_MAJOR ? k : n, B_K_MAJOR ? n : k),
-           part * PART_N * SLAB_ROW_BYTES);
+           part * PART_N * SWIZZLE_BYTES);
     }
   }
 
@@ -62,7 +62,7 @@ struct HopperGemm {
 
   static DEV void produce(const Params& p, Shared& shared) {
     constexpr int SLABS = Layout::BORROWS_STAGES ? Layout::RESULT_SLABS : 0;  // for a PromptEpilogue
-    typename Layout::Position at;
+    typename Layout::State at;
     Layout::each_tile(p, [&](const GemmTile& tile) {
       // The residual starts on its way to L2 early enough to have arrived, and late enough to stay.
       const int prefetch_k = tile.first_k + greatest(steps_of(tile) - 8, 0) * STAGE_K;

@@ -124,7 +124,7 @@ template <class Layout> struct TileEpilogue {
     fence_for_async_reads();
     __syncwarp();
     if (leads_warp())
-      p.tile_out.store(slab + first_row() * SLAB_ROW_BYTES,
+      p.tile_out.store(slab + first_row() * SWIZZLE_BYTES,
                        {tile.column + index * 64, tile.row + first_row(), tile.inner, tile.out_outer});
   }
 };
@@ -174,8 +174,8 @@ template <class Layout> struct DeferredEpilogue : TileEpilogue<Layout> {
 
   DEV void fetch(const GemmTile& of, int slab) {
     if (!Layout::LOADS_TILE || slab >= SLABS || !this->leads_warp()) return;
-    arrival(slab).arrive_expecting(16 * SLAB_ROW_BYTES);
-    this->p.tile_in.load(staging(slab) + this->first_row() * SLAB_ROW_BYTES, arrival(slab),
+    arrival(slab).arrive_expecting(16 * SWIZZLE_BYTES);
+    this->p.tile_in.load(staging(slab) + this->first_row() * SWIZZLE_BYTES, arrival(slab),
                          Layout::tile_in_box(this->p, of, slab, this->first_row()));
   }
 

@@ -14,12 +14,12 @@ template <class Body_, class Tiles, class InputAccess_, class OutputAccess_> str
   using Body = Body_;
   using InputAccess = InputAccess_;
   using OutputAccess = OutputAccess_;
-  using Position = RingPosition<Tiles::STAGES>;
+  using State = PipelineState<Tiles::STAGES>;
 
   static constexpr int TILE_M = Tiles::TILE_M, TILE_N = Tiles::TILE_N, CLUSTER = Tiles::CLUSTER;
   static constexpr int CONSUMERS = ceil_div(TILE_M, 64), WARPS = 4 * CONSUMERS;
   static constexpr int COLUMNS = TILE_N / Body::PRODUCTS;  // of the results
-  static constexpr int A_SLAB = TILE_M * SLAB_ROW_BYTES, B_SLAB = TILE_N * SLAB_ROW_BYTES;
+  static constexpr int A_SLAB = TILE_M * SWIZZLE_BYTES, B_SLAB = TILE_N * SWIZZLE_BYTES;
   static constexpr int STAGE_BYTES = Tiles::K_SLABS * (A_SLAB + B_SLAB);
 
   static constexpr bool LOADS_TILE = InputAccess::count(TILE), STORES_TILE = OutputAccess::count(TILE);
@@ -46,16 +46,16 @@ template <class Body_, class Tiles, class InputAccess_, class OutputAccess_> str
     u8 stages[Tiles::STAGES][STAGE_BYTES];
     u8 staging[2][Tiles::DEFERS ? A_SLAB : 4];  // a deferred epilogue's two slabs
     float2 rows[CONSUMERS][greatest(ROW_INPUTS, 1)][COLUMNS / 2];
-    Ring<Tiles::STAGES, CLUSTER> ring;
+    Pipeline<Tiles::STAGES, CLUSTER> ring;
     Barrier staged[WARPS][2];
 
-    DEV u32 stage(Position at) { return shared_address(stages[at.stage]); }
+    DEV u32 stage(State at) { return shared_address(stages[at.stage]); }
   };
 
   // A consumer's place in the ring. It holds the stage before `at` until nothing reads that any more.
   struct Cursor {
     Shared& shared;
-    Position at;
+    State at;
     int held_stage = -1;
 
     DEV u32 stage() const { return shared.stage(at); }

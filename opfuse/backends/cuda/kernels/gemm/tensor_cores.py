@@ -114,7 +114,7 @@ def _hopper_part(problem: Problem, tiling: Tiling, sizes: Sizes, first_block: in
 def launch_hopper(plan: Plan, problems: Sequence[Problem], tiling: Tiling, sizes: Sizes) -> None:
     """Each problem gets blocks of its own: the fewest that finish in as few turns as all can."""
     clusters = [tiling.tiles(replace(sizes, n=problem.domain[3])) // tiling.cluster for problem in problems]
-    room = max(plan.machine.multiprocessors // tiling.cluster, len(problems))
+    room = max(plan.device.multiprocessors // tiling.cluster, len(problems))
     turns = next(
         turns
         for turns in count(ceil_div(sum(clusters), room))

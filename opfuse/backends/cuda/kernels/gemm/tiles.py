@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from opfuse.backends.base.plan import Machine, ceil_div
+from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.plan import ceil_div
 
 _SLAB_ROW = 128  # bytes of K in one step
 
@@ -137,8 +138,8 @@ def _nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
     return (busy**4 + memory**4) ** 0.25 + summing + 160 * (tiling.cluster - 1)
 
 
-def ranked(sizes: Sizes, machine: Machine) -> list[Tiling]:
+def ranked(sizes: Sizes, device: DeviceInfo) -> list[Tiling]:
     """The tilings that can do the job, the likeliest to be fastest first."""
-    menu = [tiling for tiling in _MENU if _fits(tiling, sizes)] if machine.is_hopper else [_AMPERE]
-    candidates = (each for tiling in menu for each in _variations(tiling, sizes, machine.multiprocessors))
-    return sorted(candidates, key=lambda tiling: _nanoseconds(tiling, sizes, machine.multiprocessors))
+    menu = [tiling for tiling in _MENU if _fits(tiling, sizes)] if device.is_hopper else [_AMPERE]
+    candidates = (each for tiling in menu for each in _variations(tiling, sizes, device.multiprocessors))
+    return sorted(candidates, key=lambda tiling: _nanoseconds(tiling, sizes, device.multiprocessors))

@@ -25,7 +25,7 @@ def _plan_points(plan: Plan, name: str, source: str, body: str, domain: Domain) 
         return
     width = domain.run_width()
     runs = domain.runs(width)
-    fills_the_card = runs > 4 * _THREADS * plan.machine.multiprocessors
+    fills_the_card = runs > 4 * _THREADS * plan.device.multiprocessors
     each = 1 if not fills_the_card or len(domain.operands) > 4 else 2 if width > 1 else 4
     plan.launch(
         name,
@@ -95,7 +95,7 @@ def addressable(plan: Plan, source: View) -> View:
 
     Before Hopper, rows must also end on 16 bytes: cp.async reaches for all of the last ones, and then drops some.
     """
-    ends_well = plan.machine.is_hopper or source.shape[-1] * source.element.size % ALIGNMENT == 0
+    ends_well = plan.device.is_hopper or source.shape[-1] * source.element.size % ALIGNMENT == 0
     if ends_well and TensorMap.can_address(source):
         return source
     return copy(plan, source, plan.allocate_aligned_rows(source.shape, source.element))

@@ -20,7 +20,7 @@ def plan_reduce(plan: Plan, kernel: Kernel) -> None:
 
     is_abreast = domain.shape[outer - 1] >= 8 and domain.traffic_along(outer - 1) > domain.traffic_along(-1)
     width = 1 if is_abreast else width
-    runs, crowd = domain.runs(width, outer), 1024 * plan.machine.multiprocessors
+    runs, crowd = domain.runs(width, outer), 1024 * plan.device.multiprocessors
     each = _RUNS if width > 1 else 2 * _RUNS
     if is_abreast:
         row_threads = min(power_of_two(ceil_div(runs, each)), power_of_two(ceil_div(crowd, rows)), 32)

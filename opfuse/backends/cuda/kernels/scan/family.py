@@ -39,7 +39,7 @@ def plan_scan(plan: Plan, kernel: Kernel) -> None:
 
     if domain.traffic_along(-2) <= domain.traffic_along(-1) or domain.keeps_axes:
         strategy = _along_rows(plan, domain, items)
-    elif length <= 64 or rows >= 1024 * plan.machine.multiprocessors:
+    elif length <= 64 or rows >= 1024 * plan.device.multiprocessors:
         runs = min(power_of_two(length), 16)
         strategy = _Strategy("rows", (1, runs), 1, _ROW_THREADS, ceil_div(rows, _ROW_THREADS), rows)
     else:
@@ -63,7 +63,7 @@ def plan_scan(plan: Plan, kernel: Kernel) -> None:
 
 def _along_rows(plan: Plan, domain: Domain, items: int) -> _Strategy:
     """The order of the arithmetic follows from the shape and types alone, and never from alignment."""
-    width, multiprocessors = domain.widest_run(), plan.machine.multiprocessors
+    width, multiprocessors = domain.widest_run(), plan.device.multiprocessors
     rows, runs = math.prod(domain.shape[:-1]), ceil_div(domain.shape[-1], width)
     most = max(items // width // (2 if domain.inputs > 2 else 1), 1)
     if runs <= 256 or rows >= 128 * multiprocessors:
@@ -102,7 +102,7 @@ def _down_columns(plan: Plan, domain: Domain, items: int) -> _Strategy:
 def _resident_blocks(plan: Plan, domain: Domain, width: int, threads: int) -> int:
     """A plain scan of 32-bit elements fits in 64 registers. Others get 128."""
     is_plain = len(domain.operands) == 2 and domain.is_wide(width) and width == 4 and domain.shape[-1] % width == 0
-    return (1024 if is_plain and plan.machine.is_hopper else 512) // threads
+    return (1024 if is_plain and plan.device.is_hopper else 512) // threads
 
 
 def _blocks_ahead(domain: Domain, blocks: int, tile_points: int) -> int:
