@@ -11,7 +11,7 @@ from xdsl.dialects import arith, func, tensor
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import SymbolTable
 
-from opfuse.dialects import kernel, opf, region
+from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.locations import error_at, location
 from opfuse.dialects.sizes import SIZE_ARITHMETIC
@@ -260,44 +260,44 @@ def _over_points(op: kernel.FreeDomainKernel, frame: _Frame, *operands: Array) -
 
 
 @evaluate.register
-def _index(op: region.IndexOp, frame: _Frame) -> Array:
+def _index(op: kernel.IndexOp, frame: _Frame) -> Array:
     return _coordinates(frame.domain or ())[op.option("axis")]
 
 
 @evaluate.register
-def _convert(op: region.ConvertOp, frame: _Frame, x: Array) -> Array:
+def _convert(op: kernel.ConvertOp, frame: _Frame, x: Array) -> Array:
     return x
 
 
 @evaluate.register
-def _load(op: region.LoadOp, frame: _Frame, source: Array, *coordinates: Array) -> Array:
+def _load(op: kernel.LoadOp, frame: _Frame, source: Array, *coordinates: Array) -> Array:
     return load(source, coordinates)
 
 
 @evaluate.register
-def _fold(op: region.FoldOp, frame: _Frame, x: Array) -> Array:
+def _fold(op: kernel.FoldOp, frame: _Frame, x: Array) -> Array:
     return fold(op.option("kind"), np.broadcast_to(x, frame.domain or ()), frame.axes)
 
 
 @evaluate.register
-def _running(op: region.RunningOp, frame: _Frame, x: Array) -> Array:
+def _running(op: kernel.RunningOp, frame: _Frame, x: Array) -> Array:
     terms = np.broadcast_to(x, frame.domain or ())
     return layers.scan(terms, op.option("kind"), frame.axes[0], op.option("exclusive"), frame.reverse)
 
 
 @evaluate.register
-def _scatter(op: region.ScatterOp, frame: _Frame, target: Array, values: Array, *coordinates: Array) -> Array:
+def _scatter(op: kernel.ScatterOp, frame: _Frame, target: Array, values: Array, *coordinates: Array) -> Array:
     if isinstance(op.parent_op(), kernel.GemmOp):
         return scatter(target, values, [*coordinates, *_coordinates(target.shape)[1:]])
     return scatter(target, np.broadcast_to(values, frame.domain or ()), coordinates)
 
 
 @evaluate.register
-def _partner(op: region.PartnerOp, frame: _Frame, x: Array) -> Array:
+def _partner(op: kernel.PartnerOp, frame: _Frame, x: Array) -> Array:
     features = np.arange(x.shape[-1])
     return x[..., np.roll(features, len(features) // 2) if op.interleaved is None else features ^ 1]
 
 
 @evaluate.register
-def _rotate(op: region.RotateOp, frame: _Frame, x: Array, y: Array, position: Array, frequency: Array) -> Array:
+def _rotate(op: kernel.RotateOp, frame: _Frame, x: Array, y: Array, position: Array, frequency: Array) -> Array:
     return x * np.cos(position * frequency) + y * np.sin(position * frequency)

@@ -23,7 +23,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.traits import SymbolTable
 from xdsl.utils.exceptions import VerifyException
 
-from opfuse.dialects import kernel, launch, opf, region
+from opfuse.dialects import kernel, launch, opf
 from opfuse.dialects.base import Op
 from opfuse.dialects.locations import error_at, location, name_of
 from opfuse.dialects.shapes import Shapes, dimension_names
@@ -164,7 +164,7 @@ def _check_level(op: Operation, in_kernel: bool) -> None:
         for value in op.results:
             if not is_tensor(value) and not is_index(value):
                 raise VerifyException(f"expected a tensor or an index, got {value.type}; try tensor<{value.type}>")
-    elif not isinstance(op, region.LoadOp | region.ScatterOp | region.YieldOp) and any(
+    elif not isinstance(op, kernel.LoadOp | kernel.ScatterOp | kernel.YieldOp) and any(
         map(is_tensor, (*op.operands, *op.results))
     ):
         raise VerifyException("expected scalars inside a kernel's region")

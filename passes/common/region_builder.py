@@ -6,7 +6,7 @@ from typing import Any
 from xdsl.dialects.builtin import IndexType, LocationAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from opfuse.dialects import kernel, opf, region
+from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import Op
 from opfuse.dialects.locations import named_location
 from opfuse.dialects.shapes import Shapes
@@ -66,7 +66,7 @@ class Body:
         return self.input(value, value.type)
 
     def load(self, value: SSAValue, coordinates: Sequence[SSAValue]) -> SSAValue:
-        return self.make(region.LoadOp, [self.whole(value), *coordinates], element(value))
+        return self.make(kernel.LoadOp, [self.whole(value), *coordinates], element(value))
 
     def broadcast_coordinates(self, value: SSAValue, at: Sequence[SSAValue]) -> list[SSAValue]:
         """Where `value` is read when it is broadcast against the coordinates `at`."""
@@ -82,7 +82,7 @@ class Body:
         return self.cast(self.read(self.rewrite.index(size)), I64)
 
     def coordinates(self, rank: int) -> list[SSAValue]:
-        return [self.make(region.IndexOp, [], I64, axis=axis) for axis in range(rank)]
+        return [self.make(kernel.IndexOp, [], I64, axis=axis) for axis in range(rank)]
 
     def constant(self, number: float, of: Element) -> SSAValue:
         return self.add(make_constant(number, of.type))
@@ -91,10 +91,10 @@ class Body:
         return x if x.type == to.type else self.make(opf.CastOp, [x], to)
 
     def convert(self, x: SSAValue, to: Element) -> SSAValue:
-        return x if x.type == to.type else self.make(region.ConvertOp, [x], to)
+        return x if x.type == to.type else self.make(kernel.ConvertOp, [x], to)
 
     def fold(self, kind: str, x: SSAValue) -> SSAValue:
-        return self.make(region.FoldOp, [x], I64 if kind.startswith("arg") else element(x), kind=kind)
+        return self.make(kernel.FoldOp, [x], I64 if kind.startswith("arg") else element(x), kind=kind)
 
     def __call__(self, name: str, *operands: SSAValue | float, **attributes: Any) -> SSAValue:
         """An elementwise op. A Python number takes the type of the last value among the operands."""
@@ -126,7 +126,7 @@ class Body:
     ) -> kernel.RegionKernel:
         """Inserts the kernel op. Any but a gemm needs its `domain`."""
         if self._yield is None:
-            self.block.add_op(region.YieldOp.of(yielded, []))
+            self.block.add_op(kernel.YieldOp.of(yielded, []))
         else:
             self._yield.operands = yielded
             assert self.block.parent is not None

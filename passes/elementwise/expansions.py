@@ -6,7 +6,7 @@ from functools import singledispatch
 
 from xdsl.ir import Operation, SSAValue
 
-from opfuse.dialects import kernel, opf, region
+from opfuse.dialects import kernel, opf
 from opfuse.dialects.sizes import Dim, Shape
 from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.passes.common.absorb import inline_elementwise
@@ -79,7 +79,7 @@ def _take_along(op: opf.TakeAlongOp, body: Body) -> SSAValue:
 def _put(op: opf.PutOp, body: Body) -> SSAValue:
     at, axis = body.coordinates(rank(op.x)), op.option("axis")
     at[axis] = body.cast(body.load(op.indices, [at[axis]]), I64)
-    scattered = body.add(region.ScatterOp.of([body.whole(op.x), body.read(op.updates), *at], [op.x.type]))
+    scattered = body.add(kernel.ScatterOp.of([body.whole(op.x), body.read(op.updates), *at], [op.x.type]))
     return _map(body, scattered, body.rewrite.shapes[op.updates])
 
 
@@ -107,7 +107,7 @@ def _rope(op: opf.RopeOp, body: Body) -> SSAValue:
         frequency = body("select", is_first, body("neg", frequency), frequency)
     position = body.convert(body.load_broadcast(op.positions, leading), F64)
     x, other = body.read(op.x), body.load(op.x, [*leading, head, partner])
-    turned = body.make(region.RotateOp, [x, other, position, frequency], of)
+    turned = body.make(kernel.RotateOp, [x, other, position, frequency], of)
     if op.frequencies is not None:
         turned = body("select", body("compare", pair, pairs, predicate="lt"), turned, x)
     return _map(body, turned)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
-from opfuse.dialects import kernel, opf, region
+from opfuse.dialects import kernel, opf
 from opfuse.dialects.donation import is_update_of_donation, readers, versions
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Size
@@ -62,8 +62,8 @@ def reads_each_once(out: OpResult, y: OpResult) -> bool:
 @predicate
 def regathers(out: OpResult, y: OpResult) -> bool:
     """A row's inputs stay in registers from one fold to the next, but what it gathers does not."""
-    folds = sum(isinstance(inner, region.FoldOp) for inner in _kernel_of(out).block.ops)
-    return folds > 1 and any(isinstance(inner, region.LoadOp) for inner in _kernel_of(y).block.ops)
+    folds = sum(isinstance(inner, kernel.FoldOp) for inner in _kernel_of(out).block.ops)
+    return folds > 1 and any(isinstance(inner, kernel.LoadOp) for inner in _kernel_of(y).block.ops)
 
 
 @predicate
@@ -113,7 +113,7 @@ def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
 def gathers_once(out: OpResult, y: OpResult) -> bool:
     """Whether one kernel.load in out's kernel is all that reads y's kernel."""
     loads = _loads_of(_kernel_of(out), y)
-    return len(y.op.results) == len(list(y.uses)) == len(loads) == 1 and isinstance(loads[0], region.LoadOp)
+    return len(y.op.results) == len(list(y.uses)) == len(loads) == 1 and isinstance(loads[0], kernel.LoadOp)
 
 
 @predicate
@@ -128,7 +128,7 @@ def _computed_at(body: Body, producer: kernel.FreeDomainKernel, at: Sequence[SSA
         is_pointwise = not is_tensor(held) and not is_index(held)
         copies[held] = body.load_broadcast(value, at) if is_pointwise else body.whole(value)
     for inner in list(producer.block.ops)[:-1]:
-        if isinstance(inner, region.IndexOp):
+        if isinstance(inner, kernel.IndexOp):
             copies[inner.result] = at[inner.option("axis")]
         else:
             body.block.add_op(inner.clone(copies))
@@ -161,7 +161,7 @@ def computed_where_gathered(rewrite: Rewrite, out: OpResult, y: OpResult) -> Seq
 def ignores_shape(y: OpResult) -> bool:
     """Whether y's kernel would do the same work in any shape: each input is whole, or is one number."""
     op = _kernel_of(y)
-    is_plain = not any(isinstance(inner, region.IndexOp | region.ScatterOp) for inner in op.block.ops)
+    is_plain = not any(isinstance(inner, kernel.IndexOp | kernel.ScatterOp) for inner in op.block.ops)
     fits = all(
         rank(value) == 0 or not stretches(static_shape(value), static_shape(y)) for value in op.pointwise_inputs()
     )

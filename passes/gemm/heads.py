@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from xdsl.ir import OpResult, SSAValue
 
-from opfuse.dialects import kernel, opf, region
+from opfuse.dialects import kernel, opf
 from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.passes.common.absorb import (
     MAX_INPUTS,
@@ -55,7 +55,7 @@ def has_room_for_heads(heads: OpResult) -> bool:
 
 @predicate
 def has_no_partner(heads: OpResult) -> bool:
-    return not any(isinstance(inner, region.PartnerOp) for inner in _gemm_of(heads).block.ops)
+    return not any(isinstance(inner, kernel.PartnerOp) for inner in _gemm_of(heads).block.ops)
 
 
 @predicate
@@ -126,10 +126,10 @@ def turned_in_epilogue(rewrite: Rewrite, out: OpResult, heads: OpResult) -> SSAV
     assert isinstance(rope, opf.RopeOp)
 
     def turn(body: Body, x: SSAValue) -> SSAValue:
-        partner = body.make(region.PartnerOp, [x], element(x), interleaved=rope.interleaved)
+        partner = body.make(kernel.PartnerOp, [x], element(x), interleaved=rope.interleaved)
         position = body.convert(body.read(_with_ones(rewrite, rope.positions, 2)), F64)
         frequency = body.convert(body.read(signed_frequencies(rewrite, rope)), F64)
-        return body.make(region.RotateOp, [x, partner, position, frequency], element(x))
+        return body.make(kernel.RotateOp, [x, partner, position, frequency], element(x))
 
     return _extended(rewrite, heads, turn)
 
@@ -140,7 +140,7 @@ def half_turned_in_epilogue(rewrite: Rewrite, heads: OpResult) -> SSAValue:
 
     def swap(body: Body, x: SSAValue) -> SSAValue:
         signs = rewrite.constant(np.repeat([-1, 1], size // 2), tensor_type([size], of))
-        return body("mul", body.make(region.PartnerOp, [x], of), body.read(signs))
+        return body("mul", body.make(kernel.PartnerOp, [x], of), body.read(signs))
 
     return _extended(rewrite, heads, swap)
 
@@ -149,6 +149,6 @@ def half_turned_in_epilogue(rewrite: Rewrite, heads: OpResult) -> SSAValue:
 def stored_by_epilogue(rewrite: Rewrite, pool: SSAValue, slots: SSAValue, rows: OpResult) -> SSAValue:
     def store(body: Body, x: SSAValue) -> SSAValue:
         slot = body.cast(body.read(_with_ones(rewrite, slots, rank(pool) - 1)), I64)
-        return body.add(region.ScatterOp.of([body.whole(pool), x, slot], [pool.type]))
+        return body.add(kernel.ScatterOp.of([body.whole(pool), x, slot], [pool.type]))
 
     return _extended(rewrite, rows, store)

@@ -17,7 +17,7 @@ from opfuse.backends.cuda.assemble import without_places
 from opfuse.backends.cuda.kernels.attention.source import attention_source
 from opfuse.backends.cuda.kernels.gemm import source as gemm
 from opfuse.backends.cuda.kernels.ranking.source import sample_source, sort_source
-from opfuse.dialects import kernel, launch, opf, region
+from opfuse.dialects import kernel, launch, opf
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.donation import is_donated, readers, versions
 from opfuse.dialects.locations import error_at, file_location, location_of, origins
@@ -209,7 +209,7 @@ def _region_settings(op: kernel.RegionKernel, domain: tuple[Dim, ...]) -> dict[s
     settings = {
         "inputs": len(op.block.args),
         "pointwise": inputs + outputs,  # numbered among the inputs and outputs
-        "coordinates": any(isinstance(inner, region.IndexOp) for inner in op.block.ops),
+        "coordinates": any(isinstance(inner, kernel.IndexOp) for inner in op.block.ops),
     }
     if isinstance(op, kernel.ReduceOp):
         settings["axes"] = sorted(normalize_axes(op.option("axes"), len(domain)))

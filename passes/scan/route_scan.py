@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from xdsl.ir import OpResult, SSAValue
 
-from opfuse.dialects import kernel, opf, region
+from opfuse.dialects import kernel, opf
 from opfuse.dialects.values import element
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.region_builder import Body
@@ -21,7 +21,7 @@ def bare_scan(rewrite: Rewrite, out: OpResult, kind: str) -> SSAValue:
     x, axis = (rewrite.reshape(op.x, shape), 0) if op.axis is None else (op.x, op.axis_of(op.x))
     body = Body(rewrite)
     term = (body.convert if of.kind is Kind.FLOAT else body.cast)(body.read(x), of)
-    total = body.make(region.RunningOp, [term], of, kind=kind, exclusive=op.exclusive)
+    total = body.make(kernel.RunningOp, [term], of, kind=kind, exclusive=op.exclusive)
     return body.finish(kernel.ScanOp, [total], [out.type], shape, axis=axis, reverse=op.reverse).results[0]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from opfuse.backends.base.plan import instance
-from opfuse.dialects import kernel, opf, region
+from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.locations import location
 from opfuse.dialects.values import element, is_index, is_tensor, rank, splat
@@ -104,7 +104,7 @@ class BodyWriter:
         """A sweep for each fold and one for the results, each redoing the work that it needs."""
         lines = []
         for fold in (value.owner for value in self._values):
-            if isinstance(fold, region.FoldOp):
+            if isinstance(fold, kernel.FoldOp):
                 kind = f"fold::{fold.option('kind').title()}{{}}"
                 lines += [
                     f"{self._declare(fold.result)} = row.fold({kind}, [&](auto& at) {{{_place_comment(fold)}",
@@ -121,8 +121,8 @@ class BodyWriter:
         lines = []
         for index in results:
             value = self._op.yielded[index]
-            scatters = isinstance(value.owner, region.ScatterOp)
-            operands = value.owner.operands[1:] if isinstance(value.owner, region.ScatterOp) else [value]
+            scatters = isinstance(value.owner, kernel.ScatterOp)
+            operands = value.owner.operands[1:] if isinstance(value.owner, kernel.ScatterOp) else [value]
             needed += operands
             lines.append(
                 f"{'scatter' if scatters else 'write'}<{self._results.index(index)}>({self._listed('at', operands)});"
@@ -137,7 +137,7 @@ class BodyWriter:
                 if isinstance(value, BlockArgument):
                     method = "scalar" if is_index(value) else "read"
                     lines.append(f"{self._declare(value)} = {method}<{self._input_number(value)}>(at);")
-                elif isinstance(op := value.owner, Operation) and not isinstance(op, region.FoldOp):
+                elif isinstance(op := value.owner, Operation) and not isinstance(op, kernel.FoldOp):
                     needed.update(op.operands)
                     lines.append(f"{self._declare(value)} = {self._expression(op)};{_place_comment(op)}")
         return lines[::-1]
@@ -156,13 +156,13 @@ class BodyWriter:
         if isinstance(op, opf.TableOp):
             template = (of.is_half and op.ROW.cuda_half) or op.ROW.cuda
             return template.format(*operands, **{name: op.option(name, "none") for name in op.ROW.attributes})
-        if isinstance(op, opf.CastOp | region.ConvertOp):
+        if isinstance(op, opf.CastOp | kernel.ConvertOp):
             return f"op::{'cast' if isinstance(op, opf.CastOp) else 'convert'}<{of}>({operands[0]})"
-        if isinstance(op, region.RotateOp):
+        if isinstance(op, kernel.RotateOp):
             return f"rotate<{of}>({', '.join(operands)})"
-        if isinstance(op, region.IndexOp):
+        if isinstance(op, kernel.IndexOp):
             return self._coordinate(op.option("axis"))
-        if isinstance(op, region.LoadOp):
+        if isinstance(op, kernel.LoadOp):
             return f"load<{self._input_number(op.tensor)}>({self._listed('at', op.coordinates)})"
         number = splat(op.results[0])
         assert number is not None, f"{op.name} in a region"

@@ -2,7 +2,7 @@
 
 from opfuse.backends.cuda.assemble import without_places
 from opfuse.backends.cuda.codegen import BodyWriter, struct
-from opfuse.dialects import kernel, region
+from opfuse.dialects import kernel
 from opfuse.dialects.values import element
 
 
@@ -14,11 +14,11 @@ def scattered(op: kernel.GemmOp, part: kernel.Part) -> list[int]:
     return [own for own, number in enumerate(part.results) if op.scatter_target(number) is not None]
 
 
-def _partner(op: kernel.GemmOp, part: kernel.Part) -> region.PartnerOp | None:
+def _partner(op: kernel.GemmOp, part: kernel.Part) -> kernel.PartnerOp | None:
     needed = {op.yielded[number] for number in part.results}
     for inner in reversed(op.block.ops) if part.head else ():
         if not needed.isdisjoint(inner.results):
-            if isinstance(inner, region.PartnerOp):
+            if isinstance(inner, kernel.PartnerOp):
                 return inner
             needed.update(inner.operands)
     return None
