@@ -17,7 +17,7 @@ from opfuse.rules.vocabulary import builder, predicate
 
 @builder
 def bare_gemm(rewrite: Rewrite, a: SSAValue, b: SSAValue) -> SSAValue:
-    """A kernel.gemm whose epilogue yields the product as it is."""
+    """Inserts a kernel.gemm of a and b whose epilogue yields the product unchanged, and returns its result."""
     body = Body(rewrite)
     product = body.argument(element(rewrite.root.results[0]).type, "product")
     return body.finish(kernel.GemmOp, [product], rewrite.root.result_types, own_operands=[a, b]).results[0]
@@ -25,7 +25,11 @@ def bare_gemm(rewrite: Rewrite, a: SSAValue, b: SSAValue) -> SSAValue:
 
 @predicate
 def can_pair(out: OpResult, y: OpResult, z: OpResult) -> bool:
-    """Whether both kernels have one product of one type and one result, and fit in a single epilogue."""
+    """Whether the kernels that compute y and z can be merged into one that also computes `out`.
+
+    Each must have one product and one result, and neither may scatter or split its columns into heads. The products
+    must have one type, and the two epilogues together must stay within the limits on inputs and ops.
+    """
     pair = [op for op in (y.op, z.op) if isinstance(op, kernel.GemmOp) and op.own_arguments == len(op.results) == 1]
     if len(pair) != 2 or not all(op.is_open() and op.heads is None for op in pair):
         return False
@@ -37,14 +41,14 @@ def can_pair(out: OpResult, y: OpResult, z: OpResult) -> bool:
 
 @builder
 def paired(rewrite: Rewrite, y: OpResult, z: OpResult) -> SSAValue:
-    """One kernel with both products and both epilogues, which takes over y and z. Gives the new y."""
+    """Replaces the kernels of y and z by one kernel with both products and both epilogues, and returns the new y."""
     pair = [op for op in (y.op, z.op) if isinstance(op, kernel.GemmOp)]
     body = Body(rewrite)
     products = [body.argument(op.block.args[0].type, "product") for op in pair]
     yielded = [body.include(op, [product])[0] for op, product in zip(pair, products, strict=True)]
-    factors = [pair[0].a, pair[0].b, pair[1].b]
+    operands = [pair[0].a, pair[0].b, pair[1].b]
     merged = body.finish(
-        kernel.GemmOp, yielded, [y.type, z.type], own_operands=factors, location=fused_location(pair), products=2
+        kernel.GemmOp, yielded, [y.type, z.type], own_operands=operands, location=fused_location(pair), products=2
     )
     for op, result in zip(pair, merged.results, strict=True):
         rewrite.replace(op, [result])
@@ -53,7 +57,7 @@ def paired(rewrite: Rewrite, y: OpResult, z: OpResult) -> SSAValue:
 
 @dataclass(frozen=True)
 class FuseGemm(RulePass):
-    """Makes each matmul a kernel.gemm, with the work after it as its epilogue."""
+    """Makes each matmul a kernel.gemm, and fuses the ops that follow it into the kernel's epilogue."""
 
     name = "fuse-gemm"
     RULES = ("fuse_gemm.rules", "fuse_heads.rules")

@@ -1,4 +1,8 @@
-"""Takes the work on a projection's heads, rope and the cache append, into its epilogue."""
+"""The predicates and builders of fuse_heads.rules, which fuse rope and the KV cache append into a GEMM's epilogue.
+
+Throughout, `heads` is a projection of shape [..., heads, head size]. It is either the result of a kernel.gemm that has
+the attribute `heads`, or a reshape of a kernel.gemm's result.
+"""
 
 from collections.abc import Callable
 
@@ -18,7 +22,7 @@ from opfuse.passes.common.absorb import (
 from opfuse.passes.common.dimensions import traced_shapes
 from opfuse.passes.common.region_builder import Body
 from opfuse.passes.common.rope import signed_frequencies
-from opfuse.passes.gemm.through_reshape import restate, survive_reshape
+from opfuse.passes.gemm.through_reshape import reshape_operand, survive_reshape
 from opfuse.rules.predicates import single_use
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
@@ -26,6 +30,7 @@ from opfuse.support.elements import F64, I64
 
 
 def _gemm_of(heads: SSAValue) -> kernel.GemmOp:
+    """Returns the kernel.gemm that computes `heads`, looking through a reshape."""
     op = heads.owner.x.owner if isinstance(heads.owner, opf.ReshapeOp) else heads.owner
     assert isinstance(op, kernel.GemmOp)
     return op
@@ -33,7 +38,10 @@ def _gemm_of(heads: SSAValue) -> kernel.GemmOp:
 
 @predicate
 def splits_into_heads(heads: OpResult) -> bool:
-    """Whether the value is a product whose columns are cut into heads, or a reshape that cuts them so."""
+    """Whether the value is a product with its columns split into heads of a static, even size.
+
+    Either the kernel.gemm splits them already, or a reshape does so that can be folded into the kernel.
+    """
     op = _gemm_of(heads)
     if heads.op is op:
         return op.heads is not None
@@ -43,36 +51,44 @@ def splits_into_heads(heads: OpResult) -> bool:
     *_, count, size = (None, None, *new)
     if not (count and size and size % 2 == 0 and old[-1] == count * size and 3 <= len(new) <= 5) or 0 in old:
         return False
-    is_alone = len(op.results) == 1 and single_use(op.results[0])
-    return is_alone and survive_reshape(op.pointwise_inputs(), op.results[0], heads)
+    has_one_use = len(op.results) == 1 and single_use(op.results[0])
+    return has_one_use and survive_reshape(op.pointwise_inputs(), op.results[0], heads)
 
 
 @predicate
 def has_room_for_heads(heads: OpResult) -> bool:
+    """Whether the epilogue can take one more result and two more inputs."""
     op = _gemm_of(heads)
     return op.is_open() and len(op.results) < MAX_RESULTS and len(op.others) + 2 <= MAX_INPUTS
 
 
 @predicate
 def has_no_partner(heads: OpResult) -> bool:
+    """Whether the epilogue has no kernel.partner, which reads the other element of a rope pair.
+
+    A product supports only one.
+    """
     return not any(isinstance(inner, kernel.PartnerOp) for inner in _gemm_of(heads).block.ops)
 
 
 @predicate
 def come_first(out: OpResult, heads: OpResult, *others: SSAValue | list[SSAValue]) -> bool:
-    """Whether the other operands can be had without the product."""
-    later = {_gemm_of(heads), *dependents_between(_gemm_of(heads), out.op)}
-    return not any(each.owner in later for other in others for each in (other if isinstance(other, list) else [other]))
+    """Whether none of `others`, the other operands of `out`, depends on the product."""
+    dependents = {_gemm_of(heads), *dependents_between(_gemm_of(heads), out.op)}
+    return not any(
+        each.owner in dependents for other in others for each in (other if isinstance(other, list) else [other])
+    )
 
 
 @predicate
 def turns_every_feature(heads: SSAValue, frequencies: list[SSAValue]) -> bool:
+    """Whether the rope rotates the whole head: it has no frequency operand, or a frequency for every pair."""
     return all(2 * (static_shape(each)[0] or 0) == static_shape(heads)[-1] for each in frequencies)
 
 
 @predicate
 def is_half(part: OpResult, which: int) -> bool:
-    """Whether the slice is the first half of the last axis, for 0, or the second, for 1."""
+    """Whether the slice is exactly the first half (`which` is 0) or the second half (1) of the last axis."""
     op = part.op
     assert isinstance(op, opf.SliceOp)
     half = (static_shape(op.x)[-1] or 0) // 2
@@ -82,73 +98,81 @@ def is_half(part: OpResult, which: int) -> bool:
 
 @predicate
 def has_one_row_each(rows: OpResult, axis: int) -> bool:
-    """Whether a put along that axis stores each row of a product of two matrices whole."""
+    """Whether a put along `axis` stores each row of a product of two matrices as one slice of its target."""
     op = _gemm_of(rows)
     return axis % rank(rows) == 0 and rank(op.b) == 2 and rank(rows) == (3 if splits_into_heads(rows) else 2)
 
 
-def _in_heads(rewrite: Rewrite, heads: OpResult) -> OpResult:
-    """The value as the product's own result, with no reshape between."""
+def _fold_reshape(rewrite: Rewrite, heads: OpResult) -> OpResult:
+    """Returns `heads` as a direct result of a kernel.gemm, folding its reshape into the kernel if it has one."""
     op = _gemm_of(heads)
     if heads.op is op:
         return heads
-    early = Rewrite(heads.op)
-    early.shapes.visit(op)
-    early.shapes.visit(heads.op)
-    shape, a = early.shapes[heads], op.a
+    at_reshape = Rewrite(heads.op)
+    at_reshape.shapes.visit(op)
+    at_reshape.shapes.visit(heads.op)
+    shape, a = at_reshape.shapes[heads], op.a
     if traced_shapes(heads)[0][:-2] != traced_shapes(a)[0][:-1]:
-        a = early.reshape(a, (*shape[:-2], early.shapes[a][-1]))
-    inputs = [restate(early, value, static_shape(op.results[0]), shape) for value, _ in op.inputs()]
+        a = at_reshape.reshape(a, (*shape[:-2], at_reshape.shapes[a][-1]))
+    inputs = [reshape_operand(at_reshape, value, static_shape(op.results[0]), shape) for value, _ in op.inputs()]
     split = kernel.GemmOp.of([a, op.b, *inputs], [heads.type], op.epilogue.clone(), heads=[shape[-1]])
-    early.replace(heads.op, early.insert(split, op.location).results)
-    rewrite.touched += early.touched
+    at_reshape.replace(heads.op, at_reshape.insert(split, op.location).results)
+    rewrite.touched += at_reshape.touched
     return split.results[0]
 
 
-def _extended(rewrite: Rewrite, heads: OpResult, compute: Callable[[Body, SSAValue], SSAValue]) -> SSAValue:
-    """The product's kernel with one more result, which stands for the root's."""
-    heads, root = _in_heads(rewrite, heads), rewrite.root
+def _add_result(rewrite: Rewrite, heads: OpResult, compute: Callable[[Body, SSAValue], SSAValue]) -> SSAValue:
+    """Adds a result to the product's kernel and returns it, as the replacement for the matched op.
+
+    `compute` builds it in the epilogue from the current element of `heads`.
+    """
+    heads, root = _fold_reshape(rewrite, heads), rewrite.root
     op = _gemm_of(heads)
     dependents = dependents_between(op, root)
     keep = [result for result in op.results if is_read_elsewhere(result, root)]
-    grown = rebuild(rewrite, op, keep, lambda body, at_point: compute(body, at_point[heads]))
+    grown = rebuild(rewrite, op, keep, lambda body, elements: compute(body, elements[heads]))
     move_after(grown, dependents)
     return grown.results[-1]
 
 
-def _with_ones(rewrite: Rewrite, x: SSAValue, count: int) -> SSAValue:
+def _append_unit_axes(rewrite: Rewrite, x: SSAValue, count: int) -> SSAValue:
+    """Returns x with `count` trailing axes of size 1, so that it broadcasts over the last axes of the heads."""
     return rewrite.reshape(x, (*rewrite.shapes[x], *[1] * count))
 
 
 @builder
 def turned_in_epilogue(rewrite: Rewrite, out: OpResult, heads: OpResult) -> SSAValue:
+    """Computes the rope `out` in the epilogue of the product, and returns the kernel's new result."""
     rope = out.op
     assert isinstance(rope, opf.RopeOp)
 
-    def turn(body: Body, x: SSAValue) -> SSAValue:
+    def rotate(body: Body, x: SSAValue) -> SSAValue:
         partner = body.make(kernel.PartnerOp, [x], element(x), interleaved=rope.interleaved)
-        position = body.convert(body.read(_with_ones(rewrite, rope.positions, 2)), F64)
+        position = body.convert(body.read(_append_unit_axes(rewrite, rope.positions, 2)), F64)
         frequency = body.convert(body.read(signed_frequencies(rewrite, rope)), F64)
         return body.make(kernel.RotateOp, [x, partner, position, frequency], element(x))
 
-    return _extended(rewrite, heads, turn)
+    return _add_result(rewrite, heads, rotate)
 
 
 @builder
 def half_turned_in_epilogue(rewrite: Rewrite, heads: OpResult) -> SSAValue:
+    """Computes rotate-half, concat(-high, low), in the epilogue of the product, and returns the kernel's new result."""
     size, of = static_shape(heads)[-1] or 0, element(heads)
 
-    def swap(body: Body, x: SSAValue) -> SSAValue:
+    def rotate_half(body: Body, x: SSAValue) -> SSAValue:
         signs = rewrite.constant(np.repeat([-1, 1], size // 2), tensor_type([size], of))
         return body("mul", body.make(kernel.PartnerOp, [x], of), body.read(signs))
 
-    return _extended(rewrite, heads, swap)
+    return _add_result(rewrite, heads, rotate_half)
 
 
 @builder
 def stored_by_epilogue(rewrite: Rewrite, pool: SSAValue, slots: SSAValue, rows: OpResult) -> SSAValue:
+    """Makes the epilogue write each row of the product to its slot in `pool`, and returns the updated pool."""
+
     def store(body: Body, x: SSAValue) -> SSAValue:
-        slot = body.cast(body.read(_with_ones(rewrite, slots, rank(pool) - 1)), I64)
+        slot = body.cast(body.read(_append_unit_axes(rewrite, slots, rank(pool) - 1)), I64)
         return body.add(kernel.ScatterOp.of([body.whole(pool), x, slot], [pool.type]))
 
-    return _extended(rewrite, rows, store)
+    return _add_result(rewrite, rows, store)

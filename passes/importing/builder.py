@@ -1,7 +1,7 @@
-"""What the importers write `opf` with."""
+"""The builder with which the torch and StableHLO importers create opf ops."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 from xdsl.ir import Attribute, SSAValue
 from xdsl.utils.exceptions import VerifyException
@@ -16,16 +16,28 @@ Operand = SSAValue | float | Size
 
 
 class Unsupported(Exception):
-    """An op, or a form of one, that opf cannot say. The text, if any, says which form."""
+    """Raised for an op, or a form of one, that opf cannot express. The message, if any, says which form."""
 
 
 def for_element(name: str, of: Element) -> str:
-    """The frameworks add and multiply booleans, and opf does not."""
+    """Returns the op's name for that element type. opf has no boolean add or mul, so they become `or` and `and`."""
     return {"add": "or", "mul": "and"}.get(name, name) if of.kind is Kind.BOOL else name
 
 
 class Builder(Rewrite):
-    """`ops("add", x, 1)` inserts a checked op. A number takes the element of the last tensor beside it."""
+    """Inserts opf ops before the op that is being translated.
+
+    `ops("add", x, 1)` inserts an op, verifies it, and returns its result, or a tuple if it has several. A number among
+    the operands becomes a constant with the element type of the last tensor operand.
+    """
+
+    @overload
+    def __call__(
+        self, name: Literal["sort", "topk"], *operands: Operand, **attributes: Any
+    ) -> tuple[SSAValue, SSAValue]: ...
+
+    @overload
+    def __call__(self, name: str, *operands: Operand, type: Attribute | None = None, **attributes: Any) -> SSAValue: ...
 
     def __call__(self, name: str, *operands: Operand, type: Attribute | None = None, **attributes: Any) -> Any:
         op_class, tensors = find_op(name), [each for each in operands if isinstance(each, SSAValue)]
@@ -39,7 +51,7 @@ class Builder(Rewrite):
         return op.results[0] if len(op.results) == 1 else tuple(op.results)
 
     def tensor(self, x: Operand, of: Element) -> SSAValue:
-        """A tensor, a size or a number as a tensor of that element."""
+        """Converts a tensor, a size or a number to a tensor with the element type `of`."""
         if isinstance(x, SSAValue):
             return x if element(x) is of else self("cast", x, type=tensor_type(static_shape(x), of))
         if isinstance(x, Size):
@@ -47,6 +59,7 @@ class Builder(Rewrite):
         return self.constant(x, tensor_type((), of))
 
     def filled(self, shape: Sequence[Dim], x: Operand, of: Element) -> SSAValue:
+        """Returns x, converted to the element type `of` and broadcast to `shape`."""
         value = self.tensor(x, of)
         return value if value.type == tensor_type(shape, of) else self.broadcast(value, shape)
 
@@ -58,13 +71,14 @@ class Builder(Rewrite):
         return self("iota", *sizes, type=tensor_type(shape, of), axis=axis)
 
     def along(self, axis: int, size: Dim, rank: int) -> SSAValue:
-        """The coordinates along one axis, which broadcast along the others."""
+        """Returns 0, 1, 2 and so on along `axis`, in a tensor of that rank whose other sizes are 1."""
         return self.iota([size if other == axis else 1 for other in range(rank)], axis)
 
     def transposed(self, x: SSAValue, perm: Sequence[int]) -> SSAValue:
         return x if list(perm) == list(range(rank(x))) else self("transpose", x, perm=list(perm))
 
     def moved(self, x: SSAValue, axis: int, to: int) -> SSAValue:
+        """Returns x with `axis` moved to the position `to`, as NumPy's moveaxis does."""
         others = [other for other in range(rank(x)) if other != axis % rank(x)]
         return self.transposed(x, [*others[: to % rank(x)], axis % rank(x), *others[to % rank(x) :]])
 
@@ -74,6 +88,7 @@ class Builder(Rewrite):
         return x
 
     def truncated(self, x: SSAValue) -> SSAValue:
+        """Returns x rounded towards zero."""
         if element(x).kind is not Kind.FLOAT:
             return x
         fraction = self("rem", x, 1)  # NaN for an infinity
@@ -81,6 +96,6 @@ class Builder(Rewrite):
         return self("select", self.compare(fraction, "eq", fraction), whole, x)
 
     def rounded(self, x: SSAValue, towards: int) -> SSAValue:
-        """The floor for -1, and the ceiling for 1."""
+        """Returns the floor of x if `towards` is -1, and its ceiling if it is 1."""
         whole = self.truncated(x)
         return self("select", self.compare(whole, "gt" if towards < 0 else "lt", x), self("add", whole, towards), whole)

@@ -15,7 +15,7 @@ from opfuse.dialects.values import static_shape
 from opfuse.passes.general.cleanup import Dce
 from opfuse.passes.general.inline import Inline
 from opfuse.passes.importing.builder import Builder, Unsupported
-from opfuse.passes.importing.stablehlo import indexing, plain, regions  # noqa: F401 (they fill the table)
+from opfuse.passes.importing.stablehlo import indexing, plain, regions  # noqa: F401 (they register the translators)
 from opfuse.passes.importing.stablehlo.table import TRANSLATORS, Source
 from opfuse.support.elements import BY_TYPE
 from opfuse.text.module import first_foreign, functions, is_foreign, name_exactly
@@ -24,7 +24,7 @@ from opfuse.text.verify import verify
 
 @dataclass(frozen=True)
 class ImportStablehlo(ModulePass):
-    """Translates StableHLO, as JAX prints it in generic form, to opf. It leaves any other program alone."""
+    """Translates StableHLO, in the generic form that JAX prints, to opf. Any other program is left unchanged."""
 
     name = "import-stablehlo"
 
@@ -36,19 +36,20 @@ class ImportStablehlo(ModulePass):
                 _call_decomposition(each)
             elif each.parent_op() is op and is_foreign(each):
                 Rewriter.erase_op(each)
-        _place_callees_at_their_calls(op)
+        _inherit_call_locations(op)
         verify(op)
-        Inline().apply(ctx, op)  # first, since a reduction's start or a sort's iota may come from the caller
-        op.attributes = {name: held for name, held in op.attributes.items() if not name.startswith("mhlo.")}
+        Inline().apply(ctx, op)  # first: a reduction's init value or a sort's iota may be defined in the caller
+        op.attributes = {name: value for name, value in op.attributes.items() if not name.startswith("mhlo.")}
         for function in functions(op):
             for each in list(filter(is_foreign, function.body.ops)):
                 _translate(each)
             Dce().run(function)
-            _tidy_signature(function)
+            _clean_signature(function)
         verify(op)
 
 
 def _call_decomposition(composite: Operation) -> None:
+    """Replaces a stablehlo.composite by a call to the function that defines it."""
     callee = composite.get_attr_or_prop("decomposition")
     if not isinstance(callee, SymbolRefAttr):
         raise error_at(composite, "expected the attribute 'decomposition', a symbol")
@@ -57,22 +58,29 @@ def _call_decomposition(composite: Operation) -> None:
     Rewriter.replace_op(composite, call)
 
 
-def _place_callees_at_their_calls(module: ModuleOp) -> None:
-    """The ops of jax.numpy's own functions have no place in Python, only in the text. JAX prints callers first."""
+def _inherit_call_locations(module: ModuleOp) -> None:
+    """Gives the ops of a called function the location of its first call, if they have no Python location of their own.
+
+    The ops inside jax.numpy's functions are located only in the StableHLO text, which a user never sees. One walk
+    reaches nested calls too, since JAX prints callers before callees.
+    """
     text = location(module)
 
-    def is_in_text(op: Operation) -> bool:
+    def lacks_python_location(op: Operation) -> bool:
         place = location(op)
         return place is None or (text is not None and place.file == text.file)
 
-    uncalled = {function.sym_name.data: function for function in functions(module)}
+    unvisited = {function.sym_name.data: function for function in functions(module)}
     for call in module.walk():
-        if isinstance(call, func.CallOp) and not is_in_text(call) and call.callee.string_value() in uncalled:
-            for each in filter(is_in_text, uncalled.pop(call.callee.string_value()).walk()):
+        if not isinstance(call, func.CallOp) or lacks_python_location(call):
+            continue
+        if (callee := unvisited.pop(call.callee.root_reference.data, None)) is not None:
+            for each in filter(lacks_python_location, callee.walk()):
                 each.location = call.location
 
 
 def _translate(op: Operation) -> None:
+    """Replaces one StableHLO op by opf ops, or raises an error at its location."""
     try:
         if (translate := TRANSLATORS.get(name_of(op).removeprefix("stablehlo."))) is None:
             raise Unsupported
@@ -86,14 +94,19 @@ def _translate(op: Operation) -> None:
     except Unsupported as error:
         raise error_at(op, f"is not supported{str(error) and f': {error}'}") from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, VerifyException):
-        raise error_at(op, "has operands or attributes that do not fit together") from None  # nothing has verified it
+        # StableHLO ops are parsed without a verifier, so a malformed one first fails inside its translator.
+        raise error_at(op, "has operands or attributes that do not fit together") from None
     Rewriter.replace_op(op, [], results)
 
 
-def _tidy_signature(function: func.FuncOp) -> None:
-    """JAX numbers arguments across functions, and puts their own names in locations, if anywhere."""
-    held = (argument.location for argument in function.args)
-    names = [each.desc.data if isinstance(each, NameLoc) else "" for each in held]
+def _clean_signature(function: func.FuncOp) -> None:
+    """Names the function's arguments, and drops JAX's attributes on its arguments and results.
+
+    JAX keeps the Python names only in the arguments' locations. If those are missing or unusable, the names are arg0,
+    arg1 and so on: JAX's own numbers run on from one function to the next.
+    """
+    locations = (argument.location for argument in function.args)
+    names = [each.desc.data if isinstance(each, NameLoc) else "" for each in locations]
     are_usable = len(set(names)) == len(names) and all(name.isidentifier() and name.isascii() for name in names)
     for argument, name in zip(function.args, names, strict=True):
         name_exactly(argument, name if are_usable else f"arg{argument.index}")

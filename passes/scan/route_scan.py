@@ -15,7 +15,7 @@ from opfuse.support.elements import Kind
 
 @builder
 def bare_scan(rewrite: Rewrite, out: OpResult, kind: str) -> SSAValue:
-    """A kernel.scan whose region holds the running total, and nothing else yet."""
+    """Inserts a kernel.scan that computes only the cumsum or cumprod `out`, and returns its result."""
     op, of, shape = out.op, element(out), rewrite.result_shape()
     assert isinstance(op, opf.Scan)
     x, axis = (rewrite.reshape(op.x, shape), 0) if op.axis is None else (op.x, op.axis_of(op.x))
@@ -27,7 +27,7 @@ def bare_scan(rewrite: Rewrite, out: OpResult, kind: str) -> SSAValue:
 
 @dataclass(frozen=True)
 class RouteScan(RulePass):
-    """Sends cumsum and cumprod to kernel.scan, sort and topk to kernel.sort, and sample to kernel.sample."""
+    """Turns cumsum and cumprod into kernel.scan, sort and topk into kernel.sort, and sample into kernel.sample."""
 
     name = "route-scan"
     RULES = ("route_scan.rules",)
