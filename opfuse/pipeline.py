@@ -1,4 +1,4 @@
-"""A sequence of passes."""
+"""`opfuse.Pipeline`, which runs passes on a module."""
 
 import traceback
 from collections.abc import Callable, Sequence
@@ -12,7 +12,8 @@ from opfuse.debug.check_each import CheckEach
 from opfuse.debug.instruments import Instrument, Remarks, VerifyEach
 from opfuse.passes.common.base import is_built_in_pass
 from opfuse.passes.general.apply_rules import ApplyRules, using_rules
-from opfuse.passes.pipeline_parser import Settling, in_turn, parse_pipeline
+from opfuse.passes.general.fixed_point import Step, passes_to_run
+from opfuse.passes.pipeline_parser import parse_pipeline
 from opfuse.rules.driver import observing
 from opfuse.rules.parser import parse_rules
 from opfuse.rules.syntax import Rule
@@ -25,7 +26,10 @@ RuleList = str | Path | Sequence[str | Path]
 
 
 def load_rules(given: RuleList) -> list[Rule]:
-    """A Path is a file, and so is a string of one line that ends in .rules. Any other string is the text."""
+    """Parses rules from files or text.
+
+    A Path names a file, and so does a one-line string that ends in .rules. Any other string is the rules' text.
+    """
     rules = []
     for each in given if isinstance(given, list | tuple) else [given]:
         if not isinstance(each, str | Path):
@@ -35,26 +39,29 @@ def load_rules(given: RuleList) -> list[Rule]:
     return rules
 
 
-def _apply(each: ModulePass, context: Context, module: ModuleOp) -> None:
+def _apply(pass_: ModulePass, context: Context, module: ModuleOp) -> None:
+    """Runs a pass. An exception in a user's pass becomes an OpfuseError at the line of its file that raised it."""
     try:
-        each.apply(context, module)
+        pass_.apply(context, module)
     except Exception as error:
-        if isinstance(error, OpfuseError) or is_built_in_pass(each):
+        if isinstance(error, OpfuseError) or is_built_in_pass(pass_):
             raise
-        frames = traceback.extract_tb(error.__traceback__)[1:]  # from the pass's own `apply` on
+        frames = traceback.extract_tb(error.__traceback__)[1:]  # the first is this function's
         places = [
             Location(frame.filename, frame.lineno or 1, 1) for frame in frames if frame.filename == frames[0].filename
         ]
-        message = f"the pass '{each.name}' raised {type(error).__name__}: {error}"
+        message = f"the pass '{pass_.name}' raised {type(error).__name__}: {error}"
         raise OpfuseError(message, places[-1] if places else None) from error
 
 
 class Pipeline:
-    """Passes to run in order: a text such as "fuse-gemm,dce", or a list of such texts and xDSL passes.
+    """A sequence of passes to run on a module.
 
-    `rules` are applied wherever the pass apply-rules stands, or first if it is not among the passes.
-    `check_each` interprets the program after every rewrite, and raises at the first that changes a value.
-    `remarks` is called with a line for each thing that was fused, and each that was not.
+    `passes` is a text such as "fuse-gemm,dce", or a list of such texts and xDSL passes.
+    `target` is what lower-to-cuda lowers for, unless the text gives that pass its own.
+    `rules` are applied at each apply-rules in the pipeline. If it has none, they are applied before the first pass.
+    `check_each` interprets the program after every rewrite, and raises at the first rewrite that changes a result.
+    `remarks` is called with a line of text for each fusion that was made, and for each that was missed.
     """
 
     def __init__(
@@ -69,7 +76,7 @@ class Pipeline:
         if remarks is not None and not callable(remarks):
             raise OpfuseError(f"expected remarks to be a function of a line, such as print, got {remarks!r}")
         self._rules = load_rules(rules)
-        self._passes: list[ModulePass | Settling] = []
+        self._passes: list[Step] = []
         for entry in passes if isinstance(passes, list | tuple) else [passes]:
             if isinstance(entry, str):
                 self._passes += parse_pipeline(entry, {"target": target})
@@ -88,6 +95,7 @@ class Pipeline:
         self._run(module, [])
 
     def _run(self, module: ModuleOp, instruments: Sequence[Instrument]) -> None:
+        """Runs the passes, and notifies `instruments` before and after each pass and at each rewrite."""
         if not isinstance(module, ModuleOp):
             raise OpfuseError(f"expected a module, got {type(module).__name__}; opfuse.parse makes one from text")
         context = make_context()
@@ -99,9 +107,9 @@ class Pipeline:
             if self._check_each:
                 instruments.append(CheckEach(module))
             with observing(instruments), using_rules(self._rules):
-                for each in in_turn(self._passes, module):
+                for pass_ in passes_to_run(self._passes, module):
                     for instrument in reversed(instruments):
-                        instrument.before_pass(each, module)
-                    _apply(each, context, module)
+                        instrument.before_pass(pass_, module)
+                    _apply(pass_, context, module)
                     for instrument in instruments:
-                        instrument.after_pass(each, module)
+                        instrument.after_pass(pass_, module)

@@ -1,119 +1,138 @@
-"""Parses a pipeline as mlir-opt and xdsl-opt spell it: `builtin.module(a, b{option=1 flag})`."""
+"""Turns the text of a pipeline, such as `cse,fuse-gemm{skip=pair_products}`, into passes. See pipeline.lark."""
 
 import dataclasses
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, get_type_hints
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from importlib import resources
+from typing import get_type_hints
 
-from xdsl.dialects.builtin import ModuleOp
+import lark
 from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpec
 
-from opfuse.passes.registry import FUSING, PASSES, PIPELINES, TIDYING
-from opfuse.support.errors import OpfuseError, Source, did_you_mean, quoting
+from opfuse.passes.general.fixed_point import FixedPoint, Step
+from opfuse.passes.registry import CLEANUP, FUSING, PASSES, PIPELINES
+from opfuse.support.errors import Location, OpfuseError, Source, did_you_mean, quoting
 from opfuse.support.plugins import load_installed
 
-_OPENING = re.compile(r"\s*(?:builtin\.module|func\.func|any)\s*\(")  # every pass finds its own functions
-_PASS = re.compile(r'\s*([\w-]+)\s*(?:\{((?:[^}"]|"[^"]*")*)\})?')
-_CLOSING = re.compile(r"\s*\)")
-_COMMA = re.compile(r"\s*,")
-_ITEM = r'"[^"]*"|[^\s,"=]+'
-_OPTION = re.compile(rf"[\s,]*([\w-]+)(?:\s*=\s*((?:{_ITEM})(?:,(?![\w-]+=)(?:{_ITEM}))*))?")
-_MOST_TURNS = 20
+Value = str | int | float | bool
 
 
 @dataclasses.dataclass(frozen=True)
-class Settling:
-    """The end of to-kernels."""
+class Invocation:
+    """One entry of a pipeline: the name of a pass or of another pipeline, and its options."""
 
-    tidying: Sequence[ModulePass]
-    fusing: Sequence[ModulePass]
-
-
-def in_turn(steps: Sequence[ModulePass | Settling], module: ModuleOp) -> Iterator[ModulePass]:
-    """Each pass must have run before the next is asked for."""
-
-    for step in steps:
-        if not isinstance(step, Settling):
-            yield step
-            continue
-        for _ in range(_MOST_TURNS):
-            before = list(module.walk())
-            yield from step.tidying
-            if list(module.walk()) == before:
-                break
-            yield from step.fusing
+    name: str
+    options: dict[str, tuple[Value, ...]]  # by the name of the pass's field; a bare flag has the value True
+    place: Location
 
 
-def parse_pipeline(text: str, defaults: Mapping[str, Any]) -> list[ModulePass | Settling]:
-    """`defaults` fills the options of those names, in the passes that have them."""
+def parse_pipeline(text: str, defaults: Mapping[str, Value]) -> list[Step]:
+    """Returns the passes that the text names. `defaults` gives values to options that the text does not set."""
     load_installed()
     source = Source("<pipeline>", text)
     with quoting(source):
-        return [each for match in _entries(source) for each in _instantiate(match, source, defaults)]
+        return [step for invocation in parse_invocations(source) for step in _instantiate(invocation, defaults)]
 
 
-def _entries(source: Source) -> Iterator[re.Match[str]]:
-    text, at, depth = source.text, 0, 0
-    while text[at:].strip():
-        while opening := _OPENING.match(text, at):
-            at, depth = opening.end(), depth + 1
-        if match := _PASS.match(text, at):
-            yield match
-            at = match.end()
-        elif not (depth and _CLOSING.match(text, at)):
-            raise OpfuseError("expected the name of a pass", source.locate(at))
-        while depth and (closing := _CLOSING.match(text, at)):
-            at, depth = closing.end(), depth - 1
-        if comma := _COMMA.match(text, at):
-            at = comma.end()
-        elif text[at:].strip():
-            raise OpfuseError("expected a comma, or options in balanced braces", source.locate(at))
-    if depth:
-        raise OpfuseError("expected ')'", source.locate(len(text)))
+@cache
+def _lark() -> lark.Lark:
+    grammar = resources.files(__package__).joinpath("pipeline.lark").read_text(encoding="utf-8")
+    return lark.Lark(grammar, parser="lalr")
 
 
-def _instantiate(match: re.Match[str], source: Source, defaults: Mapping[str, Any]) -> list[ModulePass | Settling]:
-    name, place = match[1], source.locate(match.start(1))
-    if name not in PASSES and name not in PIPELINES:
-        raise OpfuseError(f"unknown pass '{name}'{did_you_mean(name, [*PASSES, *PIPELINES])}", place)
-    options = dict(_options(match, source))
-    if name in PIPELINES:
-        for option in options.keys() - ({"target"} if name == "to-cuda" else set()):
-            raise OpfuseError(f"'{name}' has no option '{option}'", place)
-        steps = parse_pipeline(PIPELINES[name], {**defaults, **{option: value[0] for option, value in options.items()}})
-        ending = ([PASSES[each]() for each in names.split(",")] for names in (TIDYING, FUSING))
-        return [*steps, Settling(*ending)] if name == "to-kernels" else steps
-    known = [field.name for field in dataclasses.fields(PASSES[name])]
-    for option in options.keys() - known:
-        raise OpfuseError(f"'{name}' has no option '{option}'{did_you_mean(option, known)}", place)
-    options = {option: (value,) for option, value in defaults.items() if option in known} | options
+def parse_invocations(source: Source) -> list[Invocation]:
+    """Returns the entries of a pipeline in order. Raises at a syntax error or an unknown name, whichever is first."""
+    parser = _lark().parse_interactive(source.text)
+    tokens: list[lark.Token] = []
     try:
-        return [PASSES[name].from_spec(ArgSpec(name, options))]
+        for token in parser.iter_parse():
+            if token.type == "PASS_NAME" and token not in PASSES and token not in PIPELINES:
+                message = f"unknown pass '{token}'{did_you_mean(token, [*PASSES, *PIPELINES])}"
+                raise OpfuseError(message, source.locate(token.start_pos or 0))
+            tokens.append(token)
+        tree = parser.feed_eof()  # type: ignore[no-untyped-call]
+    except lark.UnexpectedInput as error:
+        accepted = [token for token in tokens if token is not getattr(error, "token", None)]
+        raise _syntax_error(accepted, source) from None
+    invocations: list[Invocation] = _Builder(source).transform(tree)
+    return invocations
+
+
+@lark.v_args(inline=True)
+class _Builder(lark.Transformer[lark.Token, list[Invocation]]):
+    """Builds the invocations from Lark's tree. Each method handles the grammar rule of its name."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self._source = source
+
+    def start(self, *invocations: Invocation) -> list[Invocation]:
+        return list(invocations)
+
+    def invocation(self, name: lark.Token, *options: tuple[str, tuple[Value, ...]]) -> Invocation:
+        return Invocation(str(name), dict(options), self._source.locate(name.start_pos or 0))
+
+    def option(self, name: str, *values: str) -> tuple[str, tuple[Value, ...]]:
+        return name.replace("-", "_"), tuple(map(_value, values)) or (True,)
+
+
+def _value(text: str) -> Value:
+    """Returns an option's value as a bool or a number if it reads as one. A quoted value is always a string."""
+    if text in ("true", "false"):
+        return text == "true"
+    with suppress(ValueError):
+        return int(text)
+    with suppress(ValueError):
+        return float(text)
+    return text.strip('"')
+
+
+def _syntax_error(accepted: Sequence[lark.Token], source: Source) -> OpfuseError:
+    """Returns an error that says what should have followed the tokens that the parser accepted."""
+    complete = [token for token in accepted if token.type not in ("EQUAL", "_SEPARATOR", "_LIST_COMMA")]
+    last, end = (complete[-1].type, complete[-1].end_pos or 0) if complete else (None, 0)
+    rest = source.text[end:].lstrip()
+    if last in ("_OPEN_BRACE", "OPTION_NAME", "VALUE"):
+        return OpfuseError("expected an option, as name=value", source.locate(end))
+    if not rest and last != "_ANCHOR":
+        return OpfuseError("expected ')'", source.locate(len(source.text)))
+    if last in (None, "_ANCHOR", "COMMA"):
+        return OpfuseError("expected the name of a pass", source.locate(end))
+    place = source.locate(len(source.text) - len(rest) if last == "PASS_NAME" else end)
+    return OpfuseError("expected a comma, or options in balanced braces", place)
+
+
+def _instantiate(invocation: Invocation, defaults: Mapping[str, Value]) -> list[Step]:
+    if invocation.name in PIPELINES:
+        return _expand_pipeline(invocation, defaults)
+    return [_create_pass(invocation, defaults)]
+
+
+def _expand_pipeline(invocation: Invocation, defaults: Mapping[str, Value]) -> list[Step]:
+    """Returns the steps of a named pipeline. Its options become defaults for the passes in it."""
+    name, options = invocation.name, invocation.options
+    for option in options.keys() - ({"target"} if name == "to-cuda" else set()):
+        raise OpfuseError(f"'{name}' has no option '{option}'", invocation.place)
+    steps = parse_pipeline(PIPELINES[name], {**defaults, **{option: values[0] for option, values in options.items()}})
+    if name == "to-kernels":
+        cleanup, fusing = ([PASSES[each]() for each in names.split(",")] for names in (CLEANUP, FUSING))
+        steps.append(FixedPoint(cleanup, fusing))
+    return steps
+
+
+def _create_pass(invocation: Invocation, defaults: Mapping[str, Value]) -> ModulePass:
+    name, place = invocation.name, invocation.place
+    known = [field.name for field in dataclasses.fields(PASSES[name])]
+    for option in invocation.options.keys() - known:
+        raise OpfuseError(f"'{name}' has no option '{option}'{did_you_mean(option, known)}", place)
+    options = {option: (value,) for option, value in defaults.items() if option in known} | invocation.options
+    try:
+        return PASSES[name].from_spec(ArgSpec(name, options))
     except ValueError:
-        wanted = {option: hint for option, hint in get_type_hints(PASSES[name]).items() if option in known}
-        listed = ", ".join(f"{option}: {getattr(hint, '__name__', hint)}" for option, hint in wanted.items())
+        hints = {option: hint for option, hint in get_type_hints(PASSES[name]).items() if option in known}
+        listed = ", ".join(f"{option}: {getattr(hint, '__name__', hint)}" for option, hint in hints.items())
         raise OpfuseError(f"expected the options of '{name}' to fit {{{listed}}}", place) from None
     except OpfuseError as error:
         raise OpfuseError(error.message, error.location or place) from None
-
-
-def _options(match: re.Match[str], source: Source) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    at, end = match.span(2)
-    while source.text[at:end].strip(" ,\t\n"):
-        option = _OPTION.match(source.text, at, end)
-        if option is None:
-            raise OpfuseError("expected an option, as name=value", source.locate(at))
-        yield option[1].replace("-", "_"), tuple(map(_value, re.findall(_ITEM, option[2] or "true")))
-        at = option.end()
-
-
-def _value(text: str) -> Any:
-    if text in ("true", "false"):
-        return text == "true"
-    for number in (int, float):
-        try:
-            return number(text)
-        except ValueError:
-            continue
-    return text.strip('"')

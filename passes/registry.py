@@ -1,4 +1,4 @@
-"""The passes and pipelines that can be named."""
+"""The passes and pipelines that users can name. `extend.add_pass` adds to `PASSES`."""
 
 from xdsl.passes import ModulePass
 
@@ -11,6 +11,7 @@ from opfuse.passes.gemm.group_gemm import GroupGemm
 from opfuse.passes.general.apply_rules import ApplyRules
 from opfuse.passes.general.cleanup import Cse, Dce
 from opfuse.passes.general.inline import Inline
+from opfuse.passes.general.one_kernel_each import OneKernelEach
 from opfuse.passes.importing.import_stablehlo import ImportStablehlo
 from opfuse.passes.lower.lower_to_cuda import LowerToCuda
 from opfuse.passes.scan.route_scan import RouteScan
@@ -35,23 +36,20 @@ PASSES: dict[str, type[ModulePass]] = {
 }
 
 PIPELINES = {
-    # Users' rules see the program as it was written, and again in its canonical form.
+    # apply-rules runs twice, so users' rules can match the program as it was written or in its canonical form.
     "to-kernels": "import-stablehlo,inline,apply-rules,cse,canonicalize,apply-rules,cse,dce,"
     "route-attention,cse,route-scan,fuse-gemm,fuse-elementwise",
     "to-cuda": "to-kernels,lower-to-cuda",
 }
 
-# Tidying can make way for more fusion, so to-kernels ends by taking turns at the two until tidying changes nothing.
-TIDYING, FUSING = "canonicalize,cse,dce,group-gemm", "fuse-gemm,fuse-elementwise"
+# to-kernels ends with a FixedPoint of these two lists of passes.
+CLEANUP, FUSING = "canonicalize,cse,dce,group-gemm", "fuse-gemm,fuse-elementwise"
+TIDYING = CLEANUP  # the name that cli/reports.py imports
 
-# A kernel for each op that is still without one, and no fusion.
-ONE_KERNEL_EACH = (
-    "route-attention{skip=mask_is_causal,split_mask,group_repeated_heads,spelled_out_attention},route-scan,"
-    "fuse-gemm{skip=pair_products,grow_epilogue,grow_shared_epilogue,hoist_over_reshape,unflatten_product,"
-    "rope_in_epilogue,rotate_half_in_epilogue,append_in_epilogue},"
-    "fuse-elementwise{skip=grow_region,merge_kernels,merge_into_rows,merge_into_gather,map_after_reshape}"
-)
+# It has no name in PASSES: `compile` runs it on whatever the user's pipeline left without a kernel.
+ONE_KERNEL_EACH = OneKernelEach([RouteAttention, RouteScan, FuseGemm, FuseElementwise])
 
 
 def built_in_rules() -> list[Rule]:
+    """Returns the rules of all the passes that are made of rules."""
     return [rule for each in PASSES.values() if issubclass(each, RulePass) for rule in each.rules()]

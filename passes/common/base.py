@@ -1,4 +1,4 @@
-"""What the passes share."""
+"""The base classes of passes, and helpers that several passes use."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ from opfuse.text.module import first_foreign, functions
 
 @builder
 def with_operand(rewrite: Rewrite, old: SSAValue, new: SSAValue) -> SSAValue:
-    """The root op again, reading `new` where it read `old`."""
+    """Inserts a copy of the matched op that has `new` in place of its operand `old`, and returns its first result."""
     root = rewrite.root
     operands = [new if operand is old else operand for operand in root.operands]
     return rewrite.insert(
@@ -35,14 +35,17 @@ def with_operand(rewrite: Rewrite, old: SSAValue, new: SSAValue) -> SSAValue:
 
 
 def expect_imported(module: ModuleOp) -> None:
+    """Raises if the module still holds StableHLO, which only import-stablehlo understands."""
     if (foreign := first_foreign(module)) is not None:
         raise error_at(foreign, "is not in opf: run import-stablehlo first")
 
 
 @dataclass(frozen=True)
 class FunctionPass(ModulePass):
+    """A pass that rewrites each function on its own. It skips a module that lower-to-cuda has already lowered."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if launch.VERSION_STAMP in op.attributes:  # its tensors are buffers now, and no longer values
+        if launch.VERSION_STAMP in op.attributes:  # lowered tensors are mutable buffers, so rewrites are unsafe
             return
         expect_imported(op)
         for function in functions(op):
@@ -52,17 +55,19 @@ class FunctionPass(ModulePass):
     def run(self, function: func.FuncOp) -> None: ...
 
 
-def is_built_in_pass(each: ModulePass) -> bool:
-    return type(each).__module__.startswith("opfuse.")
+def is_built_in_pass(pass_: ModulePass) -> bool:
+    """Whether opfuse defines the pass, as opposed to a user or a plug-in."""
+    return type(pass_).__module__.startswith("opfuse.")
 
 
 def is_built_in_rule(rule: Rule) -> bool:
+    """Whether the rule comes from one of opfuse's own .rules files."""
     return rule.place.file.startswith(BUILT_IN_FOLDER)
 
 
 @cache
 def _load(module: str, file: str) -> list[Rule]:
-    """Returns the rules of a file that lies beside that module."""
+    """Returns the rules of a .rules file in the same folder as the Python module `module`."""
     package = module.rpartition(".")[0]
     text = files(package).joinpath(file).read_text(encoding="utf-8")
     return parse_rules(Source(f"{BUILT_IN_FOLDER}{package.rpartition('.')[2]}/{file}", text))
@@ -70,7 +75,7 @@ def _load(module: str, file: str) -> list[Rule]:
 
 @dataclass(frozen=True)
 class RulePass(FunctionPass):
-    """A pass that applies the rules in the files `RULES`, which lie beside its module."""
+    """A pass that applies rewrite rules until none fits. `RULES` names its .rules files, in its module's folder."""
 
     RULES: ClassVar[tuple[str, ...]]
 
@@ -78,6 +83,7 @@ class RulePass(FunctionPass):
 
     @classmethod
     def rules(cls) -> list[Rule]:
+        """Returns the pass's rules, in the order in which they are tried."""
         return [rule for file in cls.RULES for rule in _load(cls.__module__, file)]
 
     def __post_init__(self) -> None:

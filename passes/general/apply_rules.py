@@ -13,17 +13,18 @@ from opfuse.rules.parser import parse_rules
 from opfuse.rules.syntax import Rule
 from opfuse.support.errors import Source
 
-PLUGIN_RULES: list[Rule] = []
-_given: ContextVar[Sequence[Rule]] = ContextVar("users' rules", default=())
+PLUGIN_RULES: list[Rule] = []  # from extend.add_rules
+_pipeline_rules: ContextVar[Sequence[Rule]] = ContextVar("users' rules", default=())
 
 
 @contextmanager
 def using_rules(rules: Sequence[Rule]) -> Iterator[None]:
-    token = _given.set(rules)
+    """Makes apply-rules apply these rules inside the `with` block, in the current thread only."""
+    token = _pipeline_rules.set(rules)
     try:
         yield
     finally:
-        _given.reset(token)
+        _pipeline_rules.reset(token)
 
 
 @dataclass(frozen=True)
@@ -35,5 +36,5 @@ class ApplyRules(FunctionPass):
     file: str | None = field(default=None, metadata={"help": "a .rules file to apply instead"})
 
     def run(self, function: func.FuncOp) -> None:
-        rules = [*_given.get(), *PLUGIN_RULES] if self.file is None else parse_rules(Source.read(self.file))
+        rules = [*_pipeline_rules.get(), *PLUGIN_RULES] if self.file is None else parse_rules(Source.read(self.file))
         RuleSet(rules).apply(function)

@@ -16,7 +16,7 @@ from opfuse.rules.rewrite import Rewrite, is_dead
 
 @dataclass(frozen=True)
 class Cse(FunctionPass):
-    """Merges ops that compute the same value, inside kernels too."""
+    """Merges ops that compute the same value, including those inside a kernel's region."""
 
     name = "cse"
 
@@ -25,21 +25,28 @@ class Cse(FunctionPass):
 
 
 def merge_equal_ops(block: Block) -> None:
-    """xDSL's own cse hashes every type of every op, and takes several times as long."""
+    """Replaces each op of the block, and of the regions in it, by an earlier equivalent op if there is one.
+
+    xDSL's own cse is not used because it hashes every type of every op, which takes several times as long.
+    """
     seen: dict[object, list[Operation]] = {}
     for op in list(block.ops):
         for region in op.regions:
             merge_equal_ops(region.block)
-        alike = seen.setdefault((type(op), *op.operands, *op.properties.values()), [])
-        earlier = next((other for other in alike if _is_same(other, op)), None)
+        candidates = seen.setdefault((type(op), *op.operands, *op.properties.values()), [])
+        earlier = next((other for other in candidates if _are_equivalent(other, op)), None)
         if earlier is None:
-            alike.append(op)
+            candidates.append(op)
         else:
             Rewriter.replace_op(op, [], earlier.results)
 
 
-def _is_same(a: Operation, b: Operation) -> bool:
-    """xDSL's structural equivalence ignores result types, which are all that tells two casts apart."""
+def _are_equivalent(a: Operation, b: Operation) -> bool:
+    """Whether two ops of one class, with the same operands, are free of side effects and compute the same results.
+
+    Result types are compared here because xDSL's structural equivalence ignores them, and two casts differ in nothing
+    else.
+    """
     if (a.properties, a.attributes) != (b.properties, b.attributes) or not is_side_effect_free(a):
         return False
     if not all(x.is_structurally_equivalent(y) for x, y in zip(a.regions, b.regions, strict=True)):
@@ -49,19 +56,19 @@ def _is_same(a: Operation, b: Operation) -> bool:
 
 @dataclass(frozen=True)
 class Dce(FunctionPass):
-    """Removes ops whose results nobody reads, and the unread results of kernels."""
+    """Removes ops whose results are unused, and the unused results of kernels."""
 
     name = "dce"
 
     def run(self, function: func.FuncOp) -> None:
         for op in reversed(list(function.body.block.ops)):
-            if op.parent is None:
+            if op.parent is None:  # it was erased along with an op that used it
                 continue
-            read = [result for result in op.results if result.first_use is not None or is_update_of_donation(result)]
+            live = [result for result in op.results if result.first_use is not None or is_update_of_donation(result)]
             if is_dead(op):
                 Rewriter.erase_op(op)
-            elif isinstance(op, kernel.RegionKernel) and 0 < len(read) < len(op.results):
-                rebuild(Rewrite(op), op, read)
+            elif isinstance(op, kernel.RegionKernel) and 0 < len(live) < len(op.results):
+                rebuild(Rewrite(op), op, live)
             elif isinstance(op, opf.Attention) and op.lse is not None and op.lse.first_use is None:
                 rewrite = Rewrite(op)
                 rewrite.replace(op, [rewrite.op(type(op), *op.operands, type=op.result.type, **op.properties), None])

@@ -13,7 +13,7 @@ from opfuse.dialects.locations import error_at
 from opfuse.text.module import functions
 from opfuse.text.verify import callees_first
 
-MAX_OPS = 1_000_000  # calls that call twice double at each level
+MAX_OPS = 1_000_000  # inlining is exponential if each function calls the next one twice
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Inline(ModulePass):
             name: [call for call in function.body.block.ops if isinstance(call, func.CallOp)]
             for name, function in by_name.items()
         }
-        callees = {name: [call.callee.string_value() for call in found] for name, found in calls.items()}
+        callees = {name: [call.callee.root_reference.data for call in found] for name, found in calls.items()}
         order = callees_first(op)
-        lengths: dict[str, int] = {}
+        op_counts: dict[str, int] = {}
         for name in order:
-            lengths[name] = len(by_name[name].body.block.ops) + sum(lengths[callee] for callee in callees[name])
-            if lengths[name] > MAX_OPS:
+            op_counts[name] = len(by_name[name].body.block.ops) + sum(op_counts[callee] for callee in callees[name])
+            if op_counts[name] > MAX_OPS:
                 raise error_at(by_name[name], f"would have more than {MAX_OPS:,} ops once its calls are inlined")
         for name in order:
             for call, callee in zip(calls[name], callees[name], strict=True):
