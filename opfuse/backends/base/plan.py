@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.views import ALIGNMENT, View, contiguous_strides
@@ -64,6 +64,10 @@ class TensorMap:
 
 Word = int | float | View | TensorMap | None  # a view stands for its address, and None for a null pointer
 NO_TENSOR_MAP: Sequence[Word] = (None,) * (TENSOR_MAP_BYTES // 8)
+
+
+class Params(Protocol):
+    def flatten(self) -> list[Word]: ...
 
 
 def _size(words: Sequence[Word]) -> int:
@@ -188,11 +192,13 @@ class Plan:
         *,
         blocks: int,
         threads: int,
-        words: Sequence[Word],
+        params: Params | None = None,
+        words: Sequence[Word] = (),
         shared_bytes: int = 0,
         cluster: int = 1,
         is_tuned: bool = False,
     ) -> None:
+        words = words if params is None else params.flatten()
         variant = Variant(name, header, source, instance, _size(words), threads, shared_bytes, is_tuned)
         numbers: dict[int, int] = {}
 

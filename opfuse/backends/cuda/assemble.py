@@ -3,17 +3,26 @@
 import re
 from collections.abc import Iterable
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 from opfuse.backends.base.plan import Variant
+from opfuse.backends.cuda.params import Struct
 
 _INCLUDE = re.compile(r'^#include "([\w/]+\.cuh)"\n', re.MULTILINE)
+_INCLUDE_FIELDS = re.compile(r'^#include "([\w/]+)\.py:(\w+)"\n', re.MULTILINE)  # see params.py
 _PLACE_COMMENT = re.compile(r" *// at .*")
+
+
+def _declarations(include: re.Match[str]) -> str:
+    struct: type[Struct] = getattr(import_module(f"{__package__}.{include[1].replace('/', '.')}"), include[2])
+    return struct.declarations()
 
 
 @cache
 def _header(name: str) -> str:
-    return (Path(__file__).parent / name).read_text(encoding="utf-8")
+    """Returns the header's text, with the fields of its parameter structs written out."""
+    return _INCLUDE_FIELDS.sub(_declarations, (Path(__file__).parent / name).read_text(encoding="utf-8"))
 
 
 def _add_header(name: str, texts: dict[str, str]) -> None:

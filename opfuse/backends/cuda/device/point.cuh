@@ -19,8 +19,7 @@ template <int I, class Point, class T, class... Where> DEV void scatter(Point& a
 
 // Strides count elements, and are 0 along a broadcast axis. An `index` travels in place of the pointer.
 template <int RANK> struct Operand {
-  void* data;
-  i64 sizes[RANK], strides[RANK];
+#include "params.py:Operand"
 
   template <class T, class Index, int AXES> DEV T* address(const Index (&where)[AXES]) const {
     i64 offset = 0;
@@ -44,7 +43,7 @@ template <int RANK> struct Operand {
 };
 
 template <class Body, int RANK> struct Operands {
-  Operand<RANK> all[Body::Inputs::COUNT + Body::Outputs::COUNT];
+#include "params.py:Operands"
 
   DEV const Operand<RANK>& input(int i) const { return all[i]; }
   DEV const Operand<RANK>& output(int i) const { return all[Body::Inputs::COUNT + i]; }

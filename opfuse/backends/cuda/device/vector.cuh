@@ -171,8 +171,7 @@ template <class Body, int AXES, int RANK, class Index, class How> struct Run {
 
 // What kernels over a domain of points are given. In `sizes` the last axis counts runs, and in `length` points.
 template <class Body, int AXES, int RANK> struct Domain {
-  i64 sizes[AXES], length;
-  Operands<Body, RANK> operands;
+#include "kernels/domain.py:DomainParams"
 
   // Sets the coordinates from FIRST on, for the `number`th run of those axes.
   template <int FIRST, class AnyRun, class Index> DEV void place(AnyRun& run, Index number, bool exists) const {

@@ -5,11 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated
 
-from opfuse.backends.base.plan import Kernel, Word, ceil_div, instance, operands_words
+from opfuse.backends.base.plan import Kernel, ceil_div, instance
 from opfuse.backends.base.views import ALIGNMENT, View, merge_axes
+from opfuse.backends.cuda.params import Operands, Struct
 
 _WIDEST_RUN = 8
+
+
+class DomainParams(Struct):
+    """`Domain<Body, AXES, RANK>` of vector.cuh."""
+
+    sizes: Annotated[Sequence[int], "i64[AXES]"]  # the last axis is counted in vectors
+    length: int  # of the last axis, in points
+    operands: Annotated[Operands, "Operands<Body, RANK>"]
 
 
 @dataclass(frozen=True)
@@ -100,9 +110,9 @@ class Domain:
         """How many the axes from `first` on hold."""
         return math.prod(self.shape[first:-1]) * ceil_div(self.shape[-1], width)
 
-    def words(self, width: int) -> list[Word]:
-        sizes = (*self.shape[:-1], ceil_div(self.shape[-1], width))
-        return [*(max(size, 1) for size in sizes), self.shape[-1], *operands_words(self.operands, self.rank)]
+    def params(self, width: int) -> DomainParams:
+        sizes = [max(size, 1) for size in (*self.shape[:-1], ceil_div(self.shape[-1], width))]
+        return DomainParams(sizes=sizes, length=self.shape[-1], operands=Operands.of(self.operands, self.rank))
 
 
 def _reach(view: View | int, width: int) -> str:

@@ -2,12 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from typing import Annotated
 
 from opfuse.backends.base.plan import Kernel, Plan, TensorMap, ceil_div, instance
 from opfuse.backends.base.views import ALIGNMENT, View
-from opfuse.backends.cuda.kernels.domain import Domain
+from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
+from opfuse.backends.cuda.params import Struct
 
 _THREADS, _SQUARES_ACROSS, _BAND = 256, 16, 32
+
+
+class MapParams(Struct):
+    domain: Annotated[DomainParams, "Domain<Body, AXES, RANK>"]
+    runs: int
+
+
+class TransposingMapParams(Struct):
+    domain: Annotated[DomainParams, "Domain<Body, AXES, AXES>"]
+    # The grid's shape: the outer axes, the bands of tile rows, the tile columns, and the tile rows in a band.
+    blocks: Annotated[Sequence[int], "i64[AXES + 1]"]
 
 
 def plan_map(plan: Plan, kernel: Kernel) -> None:
@@ -34,7 +47,7 @@ def _plan_points(plan: Plan, name: str, source: str, body: str, domain: Domain) 
         instance("Map", body, len(domain.shape), domain.rank, domain.index_type, domain.reaches(width), each),
         blocks=ceil_div(runs, _THREADS * each),
         threads=_THREADS,
-        words=[*domain.words(width), runs],
+        params=MapParams(domain=domain.params(width), runs=runs),
     )
 
 
@@ -69,7 +82,7 @@ def _plan_transposing(plan: Plan, name: str, source: str, body: str, domain: Dom
         instance("TransposingMap", body, len(domain.shape), domain.reaches(width, down)),
         blocks=math.prod(blocks),
         threads=_THREADS,
-        words=[*domain.words(width), *blocks],
+        params=TransposingMapParams(domain=domain.params(width), blocks=blocks),
     )
 
 

@@ -6,8 +6,7 @@ template <class Body, int AXES, int RANK, class Index, class How, int RUNS> stru
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 1;
 
   struct Params {
-    Domain<Body, AXES, RANK> domain;
-    i64 runs;
+#include "kernels/map/family.py:MapParams"
   };
 
   static DEV void run(const Params& p) {
@@ -31,8 +30,7 @@ template <class Body, int AXES, class How> struct TransposingMap {
   using Row = Run<Body, AXES, AXES, i64, How>;
 
   struct Params {
-    Domain<Body, AXES, AXES> domain;
-    i64 blocks[AXES + 1];  // the last counts a band of them down, so that both sides are read and written in order
+#include "kernels/map/family.py:TransposingMapParams"
   };
 
   static DEV void run(const Params& p) {

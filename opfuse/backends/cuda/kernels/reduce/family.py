@@ -1,12 +1,20 @@
 """Launches for kernel.reduce."""
 
 import math
+from typing import Annotated
 
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, instance, power_of_two
-from opfuse.backends.cuda.kernels.domain import Domain
+from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
+from opfuse.backends.cuda.params import Struct
 
 _MOST_ROW_THREADS = 1024
 _RUNS = 4
+
+
+class ReduceParams(Struct):
+    domain: Annotated[DomainParams, "Domain<Body, AXES, RANK>"]
+    rows: int
+    runs: int  # in one row
 
 
 def plan_reduce(plan: Plan, kernel: Kernel) -> None:
@@ -39,5 +47,5 @@ def plan_reduce(plan: Plan, kernel: Kernel) -> None:
         instance("Reduce", "Body", *layout, row_threads, each, runs <= row_threads * each, is_abreast),
         blocks=ceil_div(rows * row_threads, threads),
         threads=threads,
-        words=[*domain.words(width), rows, runs],
+        params=ReduceParams(domain=domain.params(width), rows=rows, runs=runs),
     )

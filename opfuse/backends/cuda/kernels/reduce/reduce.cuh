@@ -14,8 +14,7 @@ struct Reduce {
   using OneRun = Run<Body, AXES, RANK, Index, How>;
 
   struct Params {
-    Domain<Body, AXES, RANK> domain;
-    i64 rows, runs;  // the latter in one row
+#include "kernels/reduce/family.py:ReduceParams"
   };
 
   static DEV int own_row() { return ABREAST ? threadIdx.x % ROWS : threadIdx.x / ROW_THREADS; }

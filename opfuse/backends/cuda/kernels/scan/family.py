@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, instance, power_of_two
-from opfuse.backends.cuda.kernels.domain import Domain
+from opfuse.backends.base.views import View
+from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
+from opfuse.backends.cuda.params import Struct
 from opfuse.support.elements import ELEMENTS
 
 _ROW_THREADS = 128
@@ -13,6 +16,14 @@ _CHAINED_WARPS, _LOOKING_WARPS, _COLUMN_DEPTH, _STRIP_COLUMNS = 8, 16, 8, 32
 _LEAST_CHAINS = 32
 _AHEAD_BYTES = 8 << 20  # of inputs on their way to L2
 _STATUS_BYTES = 16
+
+
+class ScanParams(Struct):
+    domain: Annotated[DomainParams, "Domain<Body, AXES, RANK>"]
+    rows: int
+    tiles: int  # along one row
+    ahead: int  # a block prefetches the inputs of the block this much later; 0 for no prefetch
+    state: Annotated[View | None, "u64*"]  # see look_back.cuh
 
 
 @dataclass(frozen=True)
@@ -56,7 +67,13 @@ def plan_scan(plan: Plan, kernel: Kernel) -> None:
         instance(f"Scan{strategy.name.title()}", "Body", *layout, *strategy.arguments),
         blocks=strategy.blocks,
         threads=strategy.threads,
-        words=[*domain.words(strategy.width), strategy.rows, strategy.tiles, strategy.ahead, state],
+        params=ScanParams(
+            domain=domain.params(strategy.width),
+            rows=strategy.rows,
+            tiles=strategy.tiles,
+            ahead=strategy.ahead,
+            state=state,
+        ),
         is_tuned=domain.is_wide(strategy.width),
     )
 

@@ -5,11 +5,7 @@
 #include "device/vector.cuh"
 
 template <class Body, int AXES, int RANK> struct ScanParams {
-  Domain<Body, AXES, RANK> domain;
-  i64 rows;
-  i64 tiles;  // along one row
-  i64 ahead;  // how many blocks later come the inputs that a block sends for; 0 for none
-  u64* state;
+#include "kernels/scan/family.py:ScanParams"
 };
 
 // Over the lanes that are a multiple of STEP before this one, within LANES. Returns what comes before this
