@@ -41,6 +41,7 @@ class Elementwise:
     result: Element | None = None  # the operands' element, unless given
     commutative: bool = False
     condition: bool = False  # the first operand is an i1
+    discrete: bool = False  # the result jumps, so float operands must be rounded to their type
 
 
 def _erfc(x: Array) -> Array:
@@ -64,6 +65,15 @@ def _gelu(x: Array, approximate: str | None = None) -> Array:
 def _divide(a: Array, b: Array) -> Array:
     # NumPy's integer fmod and floor division both give 0 for a divisor of 0.
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _maximum(a: Array, b: Array) -> Array:
+    """IEEE 754's maximum, in which 0 is greater than -0. NumPy returns either zero."""
+    return np.where((a == b) & np.signbit(a), b, np.where(a == b, a, np.maximum(a, b)))
+
+
+def _minimum(a: Array, b: Array) -> Array:
+    return np.where((a == b) & np.signbit(b), b, np.where(a == b, a, np.minimum(a, b)))
 
 
 def _power(a: Array, b: Array) -> Array:
@@ -95,7 +105,7 @@ TABLE = (
     Elementwise("sin", 1, FLOAT, np.sin, "sin({0})"),
     Elementwise("cos", 1, FLOAT, np.cos, "cos({0})"),
     Elementwise("sigmoid", 1, FLOAT, _sigmoid, "op::sigmoid({0})", "approx::sigmoid({0})"),
-    Elementwise("relu", 1, NUMBER, lambda x: np.maximum(x, 0), "op::relu({0})"),
+    Elementwise("relu", 1, NUMBER, lambda x: _maximum(x, np.zeros_like(x)), "op::relu({0})"),
     Elementwise("silu", 1, FLOAT, lambda x: x * _sigmoid(x), "{0} * op::sigmoid({0})", "approx::silu({0})"),
     Elementwise("not", 1, BITS, np.invert, "op::invert({0})"),
     Elementwise(
@@ -111,10 +121,10 @@ TABLE = (
     Elementwise("sub", 2, NUMBER, np.subtract, "op::sub({0}, {1})"),
     Elementwise("mul", 2, NUMBER, np.multiply, "op::mul({0}, {1})", commutative=True),
     Elementwise("div", 2, NUMBER, _divide, "op::div({0}, {1})", "approx::div({0}, {1})"),
-    Elementwise("rem", 2, NUMBER, np.fmod, "op::rem({0}, {1})"),
+    Elementwise("rem", 2, NUMBER, np.fmod, "op::rem({0}, {1})", discrete=True),
     Elementwise("pow", 2, NUMBER, _power, "op::pow({0}, {1})"),
-    Elementwise("max", 2, ANY, np.maximum, "op::max({0}, {1})", commutative=True),
-    Elementwise("min", 2, ANY, np.minimum, "op::min({0}, {1})", commutative=True),
+    Elementwise("max", 2, ANY, _maximum, "op::max({0}, {1})", commutative=True),
+    Elementwise("min", 2, ANY, _minimum, "op::min({0}, {1})", commutative=True),
     Elementwise("and", 2, BITS, np.bitwise_and, "{0} & {1}", commutative=True),
     Elementwise("or", 2, BITS, np.bitwise_or, "{0} | {1}", commutative=True),
     Elementwise("xor", 2, BITS, np.bitwise_xor, "{0} ^ {1}", commutative=True),
@@ -126,6 +136,7 @@ TABLE = (
         "op::is_{predicate}({0}, {1})",
         attributes={"predicate": tuple(_PREDICATES)},
         result=I1,
+        discrete=True,
     ),
     Elementwise("select", 3, ANY, np.where, "{0} ? {1} : {2}", condition=True),
 )

@@ -1,8 +1,8 @@
 """Runs a function of the `opf` or `kernel` level in NumPy."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import singledispatch
 from typing import Any
 
@@ -13,6 +13,7 @@ from xdsl.traits import SymbolTable
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import normalize_axes
+from opfuse.dialects.kernel.rounding import rounded_values
 from opfuse.dialects.locations import error_at, location
 from opfuse.dialects.sizes import SIZE_ARITHMETIC
 from opfuse.dialects.values import constant_array, element, is_index, is_tensor, static_shape
@@ -25,6 +26,7 @@ from opfuse.support.errors import OpfuseError
 @dataclass(frozen=True)
 class _Frame:
     exact: bool
+    rounded: Collection[SSAValue] = ()  # the values that a decision depends on
     domain: tuple[int, ...] | None = None  # inside a region, which runs on all its points at once
     axes: Sequence[int] = ()
     reverse: bool = False
@@ -33,11 +35,12 @@ class _Frame:
 def interpret(function: func.FuncOp, arguments: Sequence[Any], *, exact: bool = False) -> list[Array]:
     """The function's results, floats as float64. Sizes must have been checked.
 
-    Each op's results are rounded to their type. With `exact`, only `opf.cast` rounds: that is the reference.
+    Each op's results are rounded to their type, and inside a region to the type that a device computes in. With
+    `exact`, which gives the reference, only `opf.cast` and the values that a decision depends on are rounded.
     """
     held = [widen(value, element(argument)) for argument, value in zip(function.args, arguments, strict=True)]
     with np.errstate(all="ignore"):
-        return _run(function.body.block, held, _Frame(exact))
+        return _run(function.body.block, held, _Frame(exact, rounded_values(function.body.block)))
 
 
 def evaluate_alone(op: Operation, operands: Sequence[Any]) -> Array:
@@ -47,16 +50,24 @@ def evaluate_alone(op: Operation, operands: Sequence[Any]) -> Array:
         return widen(evaluate(op, _Frame(exact=True), *held), element(op.results[0]))
 
 
+def _held(array: Array, value: SSAValue, frame: _Frame) -> Array:
+    """Returns the value's contents at the precision that it has in this frame."""
+    of = element(value)
+    if value in frame.rounded:
+        return round_to(array, of)
+    if frame.exact or isinstance(value.owner, opf.ViewOp):
+        return widen(array, of)
+    return round_to(array, of if frame.domain is None else of.compute)
+
+
 def _run(block: Block, arguments: Sequence[Array], frame: _Frame) -> list[Array]:
     values: dict[SSAValue, Array] = dict(zip(block.args, arguments, strict=True))
     *body, terminator = block.ops
     uses_left = Counter(operand for op in block.ops for operand in op.operands)
     for op in body:
         results = evaluate(op, frame, *(values[operand] for operand in op.operands))
-        keeps_precision = frame.exact or frame.domain is not None or isinstance(op, opf.ViewOp)
-        finish = widen if keeps_precision else round_to
         for result, array in zip(op.results, results if isinstance(results, tuple) else [results], strict=False):
-            values[result] = finish(array, element(result))
+            values[result] = _held(array, result, frame)
         for operand in op.operands:  # a deep model's intermediates would not all fit
             uses_left[operand] -= 1
             if not uses_left[operand]:
@@ -89,7 +100,7 @@ def _dim(op: tensor.DimOp, frame: _Frame, x: Array, axis: Array) -> int:
 def _call(op: func.CallOp, frame: _Frame, *arguments: Array) -> tuple[Array, ...]:
     callee = SymbolTable.lookup_symbol(op, op.callee)
     assert isinstance(callee, func.FuncOp)
-    return tuple(_run(callee.body.block, arguments, frame))
+    return tuple(_run(callee.body.block, arguments, replace(frame, rounded=rounded_values(callee.body.block))))
 
 
 @evaluate.register
@@ -230,7 +241,9 @@ def _gemm(op: kernel.GemmOp, frame: _Frame, a: Array, *others: Array) -> tuple[A
         if head:
             *rows, columns = products[number].shape
             products[number] = products[number].reshape(*rows, columns // head, head)
-    results = _run(op.block, [*products, *others[count:]], _Frame(frame.exact, products[0].shape))
+    inside = replace(frame, domain=products[0].shape)
+    products = [_held(product, argument, inside) for product, argument in zip(products, op.block.args, strict=False)]
+    results = _run(op.block, [*products, *others[count:]], inside)
     for part in op.parts():
         for number in part.results:
             if op.scatter_target(number) is None:
@@ -255,7 +268,7 @@ def _over_points(op: kernel.FreeDomainKernel, frame: _Frame, *operands: Array) -
             return result
         return np.broadcast_to(result, rows if isinstance(op, kernel.ReduceOp) and op.is_per_row(index) else domain)
 
-    inside = _Frame(frame.exact, domain, axes, bool(op.option("reverse")))
+    inside = replace(frame, domain=domain, axes=axes, reverse=bool(op.option("reverse")))
     return tuple(spread(*pair) for pair in enumerate(_run(op.block, inputs, inside)))
 
 

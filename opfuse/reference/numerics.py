@@ -43,7 +43,12 @@ def fold(kind: str, x: Array, axes: Sequence[int]) -> Array:
         least, greatest = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
     else:
         least, greatest = (-np.inf, np.inf) if x.dtype.kind == "f" else (False, True)  # type: ignore[assignment]
-    return getattr(np, kind)(x, axis=over, keepdims=True, initial=least if kind == "max" else greatest)
+    extreme = getattr(np, kind)(x, axis=over, keepdims=True, initial=least if kind == "max" else greatest)
+    if x.dtype.kind != "f":
+        return extreme
+    zero = 0.0 if kind == "max" else -0.0  # it wins over the other zero, and NumPy returns either
+    has_zero = ((x == 0) & (np.signbit(x) == np.signbit(zero))).any(axis=over, keepdims=True)
+    return np.where((extreme == 0) & has_zero, zero, extreme)
 
 
 def _inside(shape: Sequence[int], coordinates: Sequence[Array]) -> Array:

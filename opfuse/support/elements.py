@@ -34,6 +34,7 @@ class Element:
     dtype_name: str
     size: int  # in bytes
     tolerance: float = 0.0  # the bound on |out - ref| / |ref|
+    computed_in: "Element | None" = None  # a wider type that does its arithmetic
 
     @cached_property
     def dtype(self) -> np.dtype:
@@ -42,6 +43,11 @@ class Element:
         import ml_dtypes  # it can take a second to load, and rewriting seldom needs it
 
         return np.dtype(ml_dtypes.bfloat16)
+
+    @property
+    def compute(self) -> "Element":
+        """The type that arithmetic on this one is done in."""
+        return self.computed_in or self
 
     @property
     def is_half(self) -> bool:
@@ -56,9 +62,9 @@ I8 = Element("i8", Kind.INTEGER, builtin.i8, "int8", 1)
 I16 = Element("i16", Kind.INTEGER, builtin.i16, "int16", 2)
 I32 = Element("i32", Kind.INTEGER, builtin.i32, "int32", 4)
 I64 = Element("i64", Kind.INTEGER, builtin.i64, "int64", 8)
-F16 = Element("f16", Kind.FLOAT, builtin.f16, "float16", 2, 4e-3)
-BF16 = Element("bf16", Kind.FLOAT, builtin.bf16, "bfloat16", 2, 2e-2)
 F32 = Element("f32", Kind.FLOAT, builtin.f32, "float32", 4, 2e-5)
+F16 = Element("f16", Kind.FLOAT, builtin.f16, "float16", 2, 4e-3, F32)
+BF16 = Element("bf16", Kind.FLOAT, builtin.bf16, "bfloat16", 2, 2e-2, F32)
 F64 = Element("f64", Kind.FLOAT, builtin.f64, "float64", 8, 1e-12)
 
 ELEMENTS = (I1, I8, I16, I32, I64, F16, BF16, F32, F64)

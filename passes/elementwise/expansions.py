@@ -28,7 +28,12 @@ def _map(body: Body, value: SSAValue, domain: Shape | None = None) -> SSAValue:
 
 def _rows(body: Body, value: SSAValue, axes: Sequence[int]) -> SSAValue:
     types, domain = body.rewrite.root.result_types, body.rewrite.result_shape()
-    return body.finish(kernel.ReduceOp, [value], types, domain, axes=axes).results[0]
+    return body.finish(kernel.ReduceOp, [_one_op(body, value)], types, domain, axes=axes).results[0]
+
+
+def _one_op(body: Body, value: SSAValue) -> SSAValue:
+    """Marks the end of an op's expansion, so that a later decision rounds its result and none of its steps."""
+    return body.make(kernel.ConvertOp, [value], element(value))
 
 
 def _real(body: Body, number: float, of: Element) -> SSAValue:
@@ -110,6 +115,7 @@ def _rope(op: opf.RopeOp, body: Body) -> SSAValue:
     turned = body.make(kernel.RotateOp, [x, other, position, frequency], of)
     if op.frequencies is not None:
         turned = body("select", body("compare", pair, pairs, predicate="lt"), turned, x)
+        turned = _one_op(body, turned)
     return _map(body, turned)
 
 

@@ -20,7 +20,8 @@ from opfuse.backends.cuda.kernels.ranking.source import sample_source, sort_sour
 from opfuse.dialects import kernel, launch, opf
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.donation import is_donated, readers, versions
-from opfuse.dialects.locations import error_at, file_location, location_of, origins
+from opfuse.dialects.kernel.rounding import rounded_values
+from opfuse.dialects.locations import error_at, file_location, location_of, named_location, origins
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Materializer
 from opfuse.dialects.values import element, is_tensor, static_shape
@@ -55,6 +56,7 @@ class LowerToCuda(ModulePass):
                     raise error_at(inner, "is not in a kernel: run to-kernels first, or use to-cuda")
         sources = _Sources(op)
         for function in functions(op):
+            _spell_out_rounding(function)
             _Lowering(function, sources).run()
         op.attributes[launch.VERSION_STAMP] = StringAttr(VERSION)
         op.attributes[launch.TARGET_STAMP] = StringAttr(self.target)
@@ -63,6 +65,20 @@ class LowerToCuda(ModulePass):
 def needs_kernel(op: Operation) -> bool:
     is_compute = op.dialect_name() == "opf" and not isinstance(op, opf.ViewOp)
     return is_compute or isinstance(op, func.CallOp | opf.ElementwiseOp)
+
+
+def _spell_out_rounding(function: func.FuncOp) -> None:
+    """Casts each value in a region that a decision depends on to its own type."""
+    for value in rounded_values(function.body.block):
+        if is_tensor(value):  # it is stored, which rounds it
+            continue
+        uses, owner = list(value.uses), value.owner
+        rounding = opf.CastOp.of([value], [value.type])
+        is_result = isinstance(owner, Operation)
+        Rewriter.insert_op(rounding, InsertPoint.after(owner) if is_result else InsertPoint.at_start(owner))
+        rounding.location = named_location(owner if is_result else owner.parent_op())
+        for use in uses:
+            use.operation.operands[use.index] = rounding.result
 
 
 class _Sources:

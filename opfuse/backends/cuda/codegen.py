@@ -14,8 +14,9 @@ from opfuse.dialects.values import element, is_index, is_tensor, rank, splat
 from opfuse.support.elements import F64, Element, Kind
 
 
-def _compute_type(of: Element) -> str:
-    return "f32" if of.is_half else of.name
+def _is_rounding(op: Operation) -> bool:
+    """Returns whether the op is a cast to its operand's own type, which asks for the correctly rounded value."""
+    return isinstance(op, opf.CastOp) and op.x.type == op.result.type and element(op.x).kind is Kind.FLOAT
 
 
 def _literal(number: float, of: Element) -> str:
@@ -79,7 +80,7 @@ class BodyWriter:
         ]
 
     def _function(self, head: str, given: Sequence[SSAValue], lines: Iterable[str]) -> list[str]:
-        parameters = "".join(f", {_compute_type(element(value))} {self._names[value]}" for value in given)
+        parameters = "".join(f", {element(value).compute} {self._names[value]}" for value in given)
         return [f"template <class Point> static DEV {head}(Point& at{parameters}) {{", *_indented(lines), "}"]
 
     def apply(self) -> list[str]:
@@ -146,7 +147,7 @@ class BodyWriter:
         return self._inputs.index(argument)
 
     def _declare(self, value: SSAValue) -> str:
-        return f"const {_compute_type(element(value))} {self._names[value]}"
+        return f"const {element(value).compute} {self._names[value]}"
 
     def _listed(self, first: str, values: Iterable[SSAValue]) -> str:
         return ", ".join([first, *(self._names[value] for value in values)])
@@ -154,8 +155,11 @@ class BodyWriter:
     def _expression(self, op: Operation) -> str:
         of, operands = element(op.results[0]), [self._names[operand] for operand in op.operands]
         if isinstance(op, opf.TableOp):
-            template = (of.is_half and op.ROW.cuda_half) or op.ROW.cuda
+            may_approximate = of.compute is not of and not any(_is_rounding(use.operation) for use in op.result.uses)
+            template = (may_approximate and op.ROW.cuda_half) or op.ROW.cuda
             return template.format(*operands, **{name: op.option(name, "none") for name in op.ROW.attributes})
+        if _is_rounding(op):
+            return f"op::rounded<{of}>({operands[0]})"
         if isinstance(op, opf.CastOp | kernel.ConvertOp):
             return f"op::{'cast' if isinstance(op, opf.CastOp) else 'convert'}<{of}>({operands[0]})"
         if isinstance(op, kernel.RotateOp):

@@ -1,4 +1,5 @@
-// The elementwise ops that C++'s operators get wrong for us: integers wrap, and max and min keep NaN.
+// The elementwise ops that C++'s operators get wrong for us: integers wrap, and max and min keep NaN and order -0
+// below 0.
 #pragma once
 #include "device/threads.cuh"
 
@@ -48,8 +49,10 @@ template <class T> DEV T pow(T base, T exponent) {
   }
 }
 
-template <class T> DEV T max(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> DEV T min(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> DEV T max(T a, T b) { return a > b ? a : b; }
+template <class T> DEV T min(T a, T b) { return a < b ? a : b; }
+DEV f64 max(f64 a, f64 b) { return a != a || b != b ? a + b : fmax(a, b); }
+DEV f64 min(f64 a, f64 b) { return a != a || b != b ? a + b : fmin(a, b); }
 DEV f32 max(f32 a, f32 b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -85,6 +88,13 @@ template <class To, class From> DEV Compute<To> convert(From x) {
 }
 
 template <class To, class From> DEV Compute<To> cast(From x) { return widen(narrow<To>(convert<To>(x))); }
+
+// x rounded to T. Adding -0 changes no value, but keeps the compiler from contracting x's product into a later sum.
+template <class T> DEV Compute<T> rounded(Compute<T> x) {
+  if constexpr (is_same<T, f32>) asm("add.rn.f32 %0, %0, 0f80000000;" : "+f"(x));
+  else if constexpr (is_same<T, f64>) asm("add.rn.f64 %0, %0, 0d8000000000000000;" : "+d"(x));
+  return cast<T>(x);
+}
 
 }  // namespace op
 
