@@ -171,7 +171,7 @@ def test_other_results_see_a_donated_argument_as_it_was(run):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", ["3x40x136", "2x33x77", "1x700x1600"])
 @pytest.mark.parametrize("element", ["i8", "bf16", "f32"])
-def test_wide_accesses_in_any_layout(run, element, shape, layout):
+def test_vector_accesses_in_any_layout(run, element, shape, layout):
     x, y = laid_out(random(f"{shape}x{element}"), layout), random(f"{shape}x{element}", 1)
     run.check(lambda ops, x, y, row: (ops.add(ops.mul(x, row), y), x), x, y, y[0, 0])
 

@@ -167,7 +167,7 @@ class Plan:
         assert 4 * count <= COUNTER_BYTES
         return self._workspace(0, COUNTER_BYTES)
 
-    def tagged(self, size: int) -> View:
+    def tile_status(self, size: int) -> View:
         """Bytes for look_back.cuh: zeros at first, and then whatever earlier scans left."""
         return self._workspace(COUNTER_BYTES, size)
 

@@ -10,10 +10,10 @@ _ALIGNMENT = 512
 
 
 def lay_out_scratch(plan: Plan) -> tuple[dict[int, int], int]:
-    """Each intermediate buffer's offset, and the block's size.
+    """Returns each intermediate buffer's offset, and the block's size, in bytes.
 
-    A buffer lives from the first step that touches it to the last. Steps never overlap in their use of
-    memory, since each kernel waits for the one before it.
+    A buffer is live from the first step that uses it to the last. The next step may reuse its memory, since each
+    kernel waits for the previous one before it accesses any.
     """
     results = {view.buffer for view in plan.results if isinstance(view, View)}
     sizes = {
@@ -23,22 +23,23 @@ def lay_out_scratch(plan: Plan) -> tuple[dict[int, int], int]:
     }
     touched = [{number for launch in step.launches for number in launch.buffers} for step in plan.steps]
     last_step = {number: position for position, numbers in enumerate(touched) for number in numbers}
-    dying: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    freed_after: dict[int, list[tuple[int, int]]] = defaultdict(list)
     live: list[tuple[int, int]] = []  # start and end, in order
     offsets: dict[int, int] = {}
     for position, numbers in enumerate(touched):
-        born = {number for number in numbers if number in sizes and number not in offsets}
-        for number in sorted(born, key=lambda number: (-sizes[number], number)):
+        new = {number for number in numbers if number in sizes and number not in offsets}
+        for number in sorted(new, key=lambda number: (-sizes[number], number)):
             offsets[number] = _first_gap(live, sizes[number])
             insort(live, span := (offsets[number], offsets[number] + sizes[number]))
-            dying[last_step[number]].append(span)
-        for span in dying.pop(position, ()):
+            freed_after[last_step[number]].append(span)
+        for span in freed_after.pop(position, ()):
             live.remove(span)
     total = max((offset + sizes[number] for number, offset in offsets.items()), default=0)
     return dict.fromkeys(sizes, 0) | offsets, total
 
 
 def _first_gap(live: list[tuple[int, int]], size: int) -> int:
+    """Returns the lowest offset at which `size` bytes overlap no live buffer."""
     free = 0
     for start, end in live:
         if start - free >= size:

@@ -1,4 +1,4 @@
-"""Tensors as one call sees them: a buffer, an offset and strides."""
+"""Strided views of a plan's buffers, and the index arithmetic on them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from opfuse.support.elements import Element
 
-ALIGNMENT = 16  # the widest access, and what TMA asks of an address
+ALIGNMENT = 16  # in bytes: the widest vector access
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What a plan needs to know of an argument."""
+    """The shape, strides and alignment of an argument: all that a plan depends on."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
@@ -26,12 +26,14 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class View:
+    """A tensor as a strided view of one of the plan's buffers."""
+
     buffer: int  # its number in the plan
     element: Element
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements; always 0 along an axis of size 1
     offset: int = 0  # in elements
-    misalignment: int = 0  # of the buffer
+    misalignment: int = 0  # of the buffer's start, in bytes modulo ALIGNMENT
 
     def __post_init__(self) -> None:
         if 1 in self.shape:
@@ -51,12 +53,12 @@ class View:
 
     @property
     def distinct_bytes(self) -> int:
-        """What reading every element once must move."""
+        """The bytes that the view covers, counting a broadcast element once."""
         sizes = (size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides, strict=True))
         return math.prod(sizes) * self.element.size
 
     def has_aligned_rows(self, width: int = ALIGNMENT) -> bool:
-        """Whether the last axis is contiguous, and every row starts at a multiple of `width` bytes."""
+        """Returns whether the last axis is contiguous, and every row starts at a multiple of `width` bytes."""
         size = self.element.size
         starts = (self.misalignment + self.offset * size, *(stride * size for stride in self.strides[:-1]))
         return (self.shape[-1] == 1 or self.strides[-1] == 1) and all(start % width == 0 for start in starts)
@@ -66,7 +68,7 @@ class View:
         return replace(self, shape=shape, strides=strides)
 
     def transposed(self) -> View:
-        """With the last two axes swapped."""
+        """Returns the view with its last two axes swapped."""
         return self.permuted([*range(len(self.shape) - 2), -1, -2])
 
     def sliced(self, axis: int, part: slice) -> View:
@@ -80,26 +82,26 @@ class View:
         return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(self.shape)) + self.strides)
 
     def unbroadcast(self, axes: int) -> View:
-        """With size 1 along those of the first `axes` axes that only repeat."""
+        """Returns the view with each broadcast axis among the first `axes` cut to size 1."""
         repeats = [axis < axes and stride == 0 for axis, stride in enumerate(self.strides)]
         return replace(self, shape=tuple(1 if repeats[axis] else size for axis, size in enumerate(self.shape)))
 
     def with_axis(self, axis: int) -> View:
-        """With a new axis of size 1, which will be number `axis`."""
+        """Returns the view with an axis of size 1 inserted at position `axis`."""
         shape, strides = ((*values[:axis], 1, *values[axis:]) for values in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
     def reshaped(self, shape: Sequence[int]) -> View | None:
-        """None where no strides can express it."""
+        """Returns the view in a new shape, or None if that needs a copy."""
         if self.count == 0:
             return replace(self, shape=tuple(shape), strides=contiguous_strides(shape))
         (merged,) = merge_axes([self], 0, len(self.shape))
-        runs = list(zip(merged.shape, merged.strides, strict=True))
-        left, stride = runs.pop()
+        axes = list(zip(merged.shape, merged.strides, strict=True))
+        left, stride = axes.pop()
         strides = []
         for size in reversed(shape):
-            if left == 1 and runs:
-                left, stride = runs.pop()
+            if left == 1 and axes:
+                left, stride = axes.pop()
             if left % size:
                 return None
             strides.append(stride)
@@ -108,7 +110,10 @@ class View:
 
 
 def merge_axes(views: Sequence[View], first: int, last: int) -> list[View]:
-    """The views with their common axes from `first` up to `last` made as few as all allow, and at least one."""
+    """Returns the views with the axes in `range(first, last)` merged wherever the strides of all of them allow.
+
+    The views must have the same sizes along those axes. At least one axis is left in their place.
+    """
     sizes: list[int] = []
     strides: list[list[int]] = []  # for each axis, of each view
     for axis in range(first, last):

@@ -33,6 +33,7 @@ def _add_header(name: str, texts: dict[str, str]) -> None:
 
 
 def _entry(variant: Variant, name: str) -> str:
+    """Returns the variant's generated source and its entry point, with checks that the launch matches the kernel."""
     lines = [
         f"// ---- {name} ----",
         f"namespace {name}_parts {{",
@@ -47,6 +48,7 @@ def _entry(variant: Variant, name: str) -> str:
 
 
 def assemble(variants: Iterable[Variant]) -> str:
+    """Returns one source that defines a kernel for each distinct variant. Kernels of one name get suffixes."""
     headers: dict[str, str] = {}
     entries: dict[str, str] = {}
     for variant in dict.fromkeys(variants):
@@ -59,5 +61,5 @@ def assemble(variants: Iterable[Variant]) -> str:
 
 
 def without_places(source: str) -> str:
-    """Equal kernels from different lines compile once, and a comment added above them recompiles nothing."""
+    """Returns the source without its location comments, so that equal kernels on different lines compile once."""
     return _PLACE_COMMENT.sub("", source)

@@ -1,4 +1,4 @@
-// Element types, compile-time lists and the entry point. No CUDA header is needed, here or anywhere.
+// Element types, compile-time type lists and the kernel entry point. No device code needs a CUDA header.
 #pragma once
 
 #define DEV __device__ __forceinline__
@@ -57,7 +57,7 @@ template <class T> DEV T from_bits(Bits<T> bits) {
   else return T(bits);
 }
 
-// The type that arithmetic on T is done in, and the one that long totals are kept in.
+// Compute is the type for arithmetic on T, and Total the type that accumulates a long row of T.
 template <class T> using Compute = Either<is_half<T>, f32, T>;
 template <class T> using Total = Either<is_float<T>, f64, T>;
 
@@ -86,7 +86,7 @@ template <class T> DEV T narrow(Compute<T> x) {
   return rounded;
 }
 
-// Two 16-bit floats in one register, the first in the low half.
+// Rounds two values to the 16-bit float T, and returns them in one register.
 template <class T> DEV u32 pack(f32 low, f32 high) {
   u32 pair;
   if constexpr (is_same<T, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -99,12 +99,12 @@ template <class T> DEV f32 unpack(u32 pair, int half) {
   else return widen(T{u16(half ? pair >> 16 : pair)});
 }
 
-// COUNT elements that move in one access.
+// COUNT elements, aligned so that one instruction loads or stores them all.
 template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector {
   T at[COUNT];
 };
 
-// To global memory in one access. The compiler would store a struct member by member.
+// Stores a value to global memory with one instruction. The compiler would store a struct member by member.
 template <class Whole> DEV void store_whole(void* target, const Whole& value) {
   u32 words[4] = {};
   memcpy(words, &value, sizeof(Whole));
@@ -127,14 +127,14 @@ template <class First, class... Rest> struct Pick<0, Types<First, Rest...>> {
 template <int I, class First, class... Rest> struct Pick<I, Types<First, Rest...>> : Pick<I - 1, Types<Rest...>> {};
 template <int I, class List> using TypeAt = typename Pick<I, List>::Type;
 
-// One value for each type of a list: at compute precision, unless Held says otherwise.
-template <class List, template <class> class Held = Compute> struct Values {};
-template <class First, class... Rest, template <class> class Held> struct Values<Types<First, Rest...>, Held> {
-  Held<First> first;
-  Values<Types<Rest...>, Held> rest;
+// A tuple with one Stored<T> for each type T of the list.
+template <class List, template <class> class Stored = Compute> struct Values {};
+template <class First, class... Rest, template <class> class Stored> struct Values<Types<First, Rest...>, Stored> {
+  Stored<First> first;
+  Values<Types<Rest...>, Stored> rest;
 };
 
-template <int I, class Held> DEV auto& get(Held& values) {
+template <int I, class Tuple> DEV auto& get(Tuple& values) {
   if constexpr (I == 0) return values.first;
   else return get<I - 1>(values.rest);
 }
@@ -143,7 +143,7 @@ template <int I> struct Constant {
   DEV constexpr operator int() const { return I; }
 };
 
-// Calls step(0) ... step(COUNT - 1), with an argument that can index a list of types.
+// Calls step(0) ... step(COUNT - 1). The argument is a compile-time constant, so it can index a type list.
 template <int COUNT, int I = 0, class Step> DEV void static_for(Step step) {
   if constexpr (I < COUNT) {
     step(Constant<I>{});
@@ -151,13 +151,14 @@ template <int COUNT, int I = 0, class Step> DEV void static_for(Step step) {
   }
 }
 
-// Hides where a value came from, so that the compiler cannot keep everything derived from it in registers.
+// An optimisation barrier for one value. The compiler must recompute whatever derives from it afterwards,
+// instead of keeping earlier results live in registers.
 template <class T> DEV void forget(T& x) {
   if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(x));
   else asm volatile("" : "+r"(x));
 }
 
-// The host packs a kernel's Params as 8-byte words, and says how many bytes that makes.
+// Defines a kernel's entry point. PARAM_BYTES is the size that the host packed its Params to: see params.py.
 #define OPFUSE_KERNEL(name, Kernel, PARAM_BYTES)                                           \
   static_assert(sizeof(Kernel::Params) == PARAM_BYTES, "the host packs other parameters"); \
   extern "C" __global__ void __launch_bounds__(Kernel::THREADS, Kernel::BLOCKS_PER_SM)     \

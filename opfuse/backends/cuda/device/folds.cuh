@@ -1,10 +1,12 @@
-// The ways to combine the elements of a row, for reductions and scans.
+// The operators of reductions and scans. `start` makes a State from an element and its index, `combine` joins two
+// states, `exchange` swaps one with another lane, and `finish` converts the last state to the result.
 #pragma once
 #include "device/math.cuh"
 
 namespace fold {
 
-// A fold that keeps one number. Floats are totalled in f64, so that a row's length costs no accuracy.
+// The base of the folds whose state is one number. Float sums and products accumulate in f64, so that long rows
+// lose no accuracy.
 template <class Self> struct Simple {
   template <class T> static DEV auto start(T x, i64) { return typename Self::template State<T>(x); }
   template <class T, class State> static DEV T finish(State state) { return T(state); }
@@ -41,7 +43,7 @@ struct Min : Simple<Min> {
   template <class T> static DEV T combine(T a, T b) { return op::min(a, b); }
 };
 
-// The position of the first NaN or, with none, of the first extreme.
+// Argmax or argmin: the index of the first NaN or, if there is none, of the first extreme value.
 template <class Extreme> struct Position {
   template <class T> struct State {
     T value;
@@ -68,7 +70,7 @@ using Argmin = Position<Min>;
 
 }  // namespace fold
 
-// Each of the LANES neighbouring lanes gets the same bits.
+// A butterfly all-reduce over each group of LANES adjacent lanes. Every lane of a group gets the same bits.
 template <class Fold, int LANES, class State> DEV State across_lanes(State state) {
 #pragma unroll
   for (int mask = LANES / 2; mask; mask /= 2) state = Fold::combine(state, Fold::exchange(state, mask));

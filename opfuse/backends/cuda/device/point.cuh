@@ -1,4 +1,5 @@
-// What generated bodies call to reach their operands, and the point that answers from strided memory.
+// The functions through which a generated Body reads and writes its operands at one point of the iteration
+// space. Each kernel supplies a Point type that implements them; StridedPoint does so directly on global memory.
 #pragma once
 #include "device/math.cuh"
 
@@ -17,7 +18,7 @@ template <int I, class Point, class T, class... Where> DEV void scatter(Point& a
   at.template scatter<I>(value, where...);
 }
 
-// Strides count elements, and are 0 along a broadcast axis. An `index` travels in place of the pointer.
+// A strided tensor in global memory.
 template <int RANK> struct Operand {
 #include "params.py:Operand"
 
@@ -28,7 +29,7 @@ template <int RANK> struct Operand {
     return static_cast<T*>(data) + offset;
   }
 
-  // Null outside the tensor.
+  // Returns the element's address, or null if the coordinates are out of bounds.
   template <class T, class... Where> DEV T* checked_address(Where... where) const {
     const i64 coordinates[] = {where..., 0};
     i64 offset = 0;
@@ -49,7 +50,7 @@ template <class Body, int RANK> struct Operands {
   DEV const Operand<RANK>& output(int i) const { return all[Body::Inputs::COUNT + i]; }
 };
 
-// Splits a flat position into the coordinates FIRST ... LAST - 1, the last moving fastest.
+// Converts a linear index into the row-major coordinates FIRST ... LAST - 1.
 template <int FIRST, int LAST, class Index, int AXES>
 DEV void unravel(Index position, const i64* sizes, Index (&coordinates)[AXES]) {
 #pragma unroll
@@ -60,7 +61,8 @@ DEV void unravel(Index position, const i64* sizes, Index (&coordinates)[AXES]) {
   coordinates[FIRST] = position;
 }
 
-// Results wait in registers until `store`, so that several points can have their loads in flight at once.
+// A Point that accesses each operand through its strides. Results stay in registers until `store`, so that
+// several points can have their loads in flight at once.
 template <class Body, int AXES, int RANK, class Index> struct StridedPoint {
   template <int I> using In = TypeAt<I, typename Body::Inputs>;
   template <int I> using Out = TypeAt<I, typename Body::Outputs>;

@@ -1,10 +1,11 @@
-// How threads reach one another: across a warp, across blocks, and from one kernel to the next.
+// Communication between threads: within a warp, between blocks, and from one kernel to the next.
 #pragma once
 #include "device/core.cuh"
 
 constexpr u32 ALL_LANES = 0xffffffff;
 
-// For use outside a main loop: the compiler cannot keep what derives from it in registers through the loop.
+// Returns threadIdx.x behind an optimisation barrier. Use it after a main loop, so that values derived from it
+// are recomputed there, and hold no registers during the loop.
 DEV u32 thread_index_anew() {
   u32 index = threadIdx.x;
   forget(index);
@@ -21,7 +22,7 @@ template <class T> DEV T warp_sum(T x) {
   return x;
 }
 
-// Over this lane and those before it.
+// Returns the inclusive prefix sum over the warp.
 template <class T> DEV T warp_prefix_sum(T x) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2)
@@ -29,7 +30,8 @@ template <class T> DEV T warp_prefix_sum(T x) {
   return x;
 }
 
-// True for the last of `expected` arrivals, which sees what the others wrote before, and leaves the counter zero.
+// Counts an arrival, and returns whether it is the last of `expected`. The last one sees all that the others wrote
+// before they arrived, and resets the counter to zero.
 DEV bool count_arrival(u32* counter, u32 expected) {
   u32 before;
   asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(expected - 1) : "memory");
@@ -45,7 +47,8 @@ DEV void load_relaxed(const u64* words, u64& first, u64& second) {
 
 DEV void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// On Hopper a kernel starts while the one before it drains. It must touch no global memory until here.
+// On Hopper, programmatic dependent launch starts a kernel before the previous one has finished. This waits for
+// that one, so a kernel must not read or write global memory before calling it.
 DEV void wait_for_previous_kernel() {
   if constexpr (IS_HOPPER) asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }

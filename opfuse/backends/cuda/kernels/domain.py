@@ -1,4 +1,4 @@
-"""The points that a map, a reduce or a scan runs over, and its operands laid out along them."""
+"""The iteration space of a map, a reduction or a scan, and how its operands are accessed along it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from opfuse.backends.base.plan import Kernel, ceil_div, instance
 from opfuse.backends.base.views import ALIGNMENT, View, merge_axes
 from opfuse.backends.cuda.params import Operands, Struct
 
-_WIDEST_RUN = 8
+_MAX_VECTOR_WIDTH = 8
 
 
 class DomainParams(Struct):
@@ -24,16 +24,17 @@ class DomainParams(Struct):
 
 @dataclass(frozen=True)
 class Domain:
-    """A Domain of vector.cuh."""
+    """An iteration space, and a kernel's operands as views over it."""
 
     shape: tuple[int, ...]
     operands: tuple[View | int, ...]  # the inputs, then the outputs
-    inputs: int
-    pointwise: tuple[int, ...]  # the operands that are read or written at the point: they have the domain's shape
-    keeps_axes: bool = False  # the region asks for coordinates, so no axes may merge
+    inputs: int  # how many of the operands are inputs
+    pointwise: tuple[int, ...]  # the operands that are accessed at each point's own coordinates, and have this shape
+    keeps_axes: bool = False  # the region reads its coordinates, so axes must not be merged
 
     @staticmethod
     def of(kernel: Kernel) -> Domain:
+        """Returns a kernel's domain. Its sizes follow the region's inputs among the kernel's operands."""
         inputs, pointwise = kernel.settings["inputs"], tuple(kernel.settings["pointwise"])
         shape = tuple(size for size in kernel.inputs[inputs:] if isinstance(size, int))
         operands = (*kernel.inputs[:inputs], *kernel.outputs)
@@ -42,6 +43,7 @@ class Domain:
 
     @property
     def views(self) -> list[View]:
+        """The pointwise operands."""
         return [view for number in self.pointwise if isinstance(view := self.operands[number], View)]
 
     @property
@@ -58,12 +60,12 @@ class Domain:
         return replace(self, shape=tuple(shape), operands=operands)
 
     def changed(self, change: Callable[[View], View]) -> Domain:
-        """With one change, such as a permutation, made to every view."""
+        """Returns the domain with one change, such as a permutation, applied to every pointwise operand."""
         views = [change(view) for view in self.views]
         return self._with(views[0].shape, views)
 
     def merged(self, first: int, last: int) -> Domain:
-        """With as few axes as possible between these two, and at least one."""
+        """Returns the domain with the axes in `range(first, last)` merged into as few as possible, at least one."""
         if not self.views:
             return replace(self, shape=self.shape or (1,))
         if self.keeps_axes and first < last:
@@ -73,7 +75,7 @@ class Domain:
 
     @property
     def moved_bytes(self) -> int:
-        """A gather or a scatter touches no more elements than there are points."""
+        """The least memory traffic. A gathered or scattered operand counts at most one element for each point."""
         views = (view for view in self.operands if isinstance(view, View))
         distinct = {
             (view.buffer, view.offset): min(view.distinct_bytes, math.prod(self.shape) * view.element.size)
@@ -82,32 +84,34 @@ class Domain:
         return sum(distinct.values())
 
     def traffic_along(self, axis: int) -> int:
-        """The bytes of the operands that are contiguous along the axis."""
+        """Returns the total bytes of the operands that are contiguous along the axis."""
         return sum(view.distinct_bytes for view in self.views if abs(view.strides[axis]) == 1)
 
-    def widest_run(self) -> int:
-        return min(ALIGNMENT // max((view.element.size for view in self.views), default=1), _WIDEST_RUN)
+    def max_vector_width(self) -> int:
+        """Returns the most points whose elements fit in one access, for every pointwise operand."""
+        return min(ALIGNMENT // max((view.element.size for view in self.views), default=1), _MAX_VECTOR_WIDTH)
 
-    def run_width(self) -> int:
-        """Runs pay only if the largest contiguous operand can move in wide accesses."""
+    def vector_width(self) -> int:
+        """Returns the greatest width at which the largest contiguous operand is aligned, or 1 if there is none."""
         contiguous = (view for view in self.views if abs(view.strides[-1]) == 1)
-        largest, width = max(contiguous, key=lambda view: view.distinct_bytes, default=None), self.widest_run()
-        while width > 1 and (largest is None or self.shape[-1] < width or _reach(largest, width) == "APART"):
+        largest, width = max(contiguous, key=lambda view: view.distinct_bytes, default=None), self.max_vector_width()
+        while width > 1 and (largest is None or self.shape[-1] < width or _access_mode(largest, width) == "STRIDED"):
             width //= 2
         return width
 
-    def is_wide(self, width: int) -> bool:
-        return all(_reach(view, width) != "APART" for view in self.views)
+    def is_vectorised(self, width: int) -> bool:
+        """Returns whether no operand needs a separate access for each point."""
+        return all(_access_mode(view, width) != "STRIDED" for view in self.views)
 
-    def reaches(self, width: int, down: Sequence[View] = ()) -> str:
-        each = [
-            "ELSEWHERE" if number not in self.pointwise else "DOWN" if view in down else _reach(view, width)
-            for number, view in enumerate(self.operands)
-        ]
-        return instance("Reaches", width, self.shape[-1] % width != 0, *each)
+    def access_modes(self, width: int, transposed: Sequence[View] = ()) -> str:
+        """Returns the C++ `AccessModes` of the operands."""
+        modes = ["INDIRECT"] * len(self.operands)
+        for number, view in zip(self.pointwise, self.views, strict=True):
+            modes[number] = "TRANSPOSED" if view in transposed else _access_mode(view, width)
+        return instance("AccessModes", width, self.shape[-1] % width != 0, *modes)
 
-    def runs(self, width: int, first: int = 0) -> int:
-        """How many the axes from `first` on hold."""
+    def vectors(self, width: int, first: int = 0) -> int:
+        """Returns the number of vectors in the axes from `first` on."""
         return math.prod(self.shape[first:-1]) * ceil_div(self.shape[-1], width)
 
     def params(self, width: int) -> DomainParams:
@@ -115,11 +119,10 @@ class Domain:
         return DomainParams(sizes=sizes, length=self.shape[-1], operands=Operands.of(self.operands, self.rank))
 
 
-def _reach(view: View | int, width: int) -> str:
-    assert isinstance(view, View)
+def _access_mode(view: View, width: int) -> str:
     step, size = view.strides[-1], width * view.element.size
     if step == 0:
-        return "SAME"
-    if step == -1:  # a run then starts at its last point
+        return "BROADCAST"
+    if step == -1:  # the vector's lowest address is then that of its last point
         view = replace(view, strides=(*view.strides[:-1], 1), offset=view.offset - (width - 1))
-    return "APART" if not view.has_aligned_rows(size) else "WIDE" if step == 1 else "BACKWARD"
+    return "STRIDED" if not view.has_aligned_rows(size) else "CONTIGUOUS" if step == 1 else "REVERSED"

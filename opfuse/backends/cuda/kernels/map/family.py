@@ -1,4 +1,4 @@
-"""Launches for kernel.map, and the copies that other kernels need."""
+"""Plans the launches of kernel.map, and the copies that other kernels need."""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +9,14 @@ from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
 from opfuse.backends.cuda.params import Struct
 
-_THREADS, _SQUARES_ACROSS, _BAND = 256, 16, 32
+_THREADS = 256
+_TILE_SIDE = 16  # a transposing block is a square of threads
+_BAND = 32  # tile rows that go column by column, so that reads and writes both stay near each other in memory
 
 
 class MapParams(Struct):
     domain: Annotated[DomainParams, "Domain<Body, AXES, RANK>"]
-    runs: int
+    vectors: int
 
 
 class TransposingMapParams(Struct):
@@ -33,26 +35,30 @@ def _plan_points(plan: Plan, name: str, source: str, body: str, domain: Domain) 
     if 0 in domain.shape:
         return
     domain = domain.merged(0, len(domain.shape))
-    if (turned := _with_contiguous_axes_last(domain)) is not None:
-        _plan_transposing(plan, name, source, body, turned)
+    if (permuted := _with_contiguous_axes_last(domain)) is not None:
+        _plan_transposing(plan, name, source, body, permuted)
         return
-    width = domain.run_width()
-    runs = domain.runs(width)
-    fills_the_card = runs > 4 * _THREADS * plan.device.multiprocessors
-    each = 1 if not fills_the_card or len(domain.operands) > 4 else 2 if width > 1 else 4
+    width = domain.vector_width()
+    vectors = domain.vectors(width)
+    fills_the_gpu = vectors > 4 * _THREADS * plan.device.multiprocessors
+    per_thread = 1 if not fills_the_gpu or len(domain.operands) > 4 else 2 if width > 1 else 4
+    layout = (len(domain.shape), domain.rank, domain.index_type, domain.access_modes(width))
     plan.launch(
         name,
         "kernels/map/map.cuh",
         source,
-        instance("Map", body, len(domain.shape), domain.rank, domain.index_type, domain.reaches(width), each),
-        blocks=ceil_div(runs, _THREADS * each),
+        instance("Map", body, *layout, per_thread),
+        blocks=ceil_div(vectors, _THREADS * per_thread),
         threads=_THREADS,
-        params=MapParams(domain=domain.params(width), runs=runs),
+        params=MapParams(domain=domain.params(width), vectors=vectors),
     )
 
 
 def _with_contiguous_axes_last(domain: Domain) -> Domain | None:
-    """If a large input is contiguous along another axis than the last, the domain with that one next to last."""
+    """Returns the domain permuted for the transposing kernel, or None if that kernel does not apply.
+
+    It applies if an input is contiguous along a long axis other than the last. That axis becomes the second-to-last.
+    """
     last = len(domain.shape) - 1
     if domain.keeps_axes or len(domain.pointwise) < len(domain.operands) or domain.shape[last] < 16:
         return None
@@ -64,22 +70,22 @@ def _with_contiguous_axes_last(domain: Domain) -> Domain | None:
 
 
 def _plan_transposing(plan: Plan, name: str, source: str, body: str, domain: Domain) -> None:
-    down = [view for view in domain.views[: domain.inputs] if view.strides[-2] == 1 and abs(view.strides[-1]) > 1]
-    width = min(domain.widest_run(), 8 if domain.inputs <= 2 else 4 if domain.inputs <= 6 else 2)
+    transposed = [view for view in domain.views[: domain.inputs] if view.strides[-2] == 1 and abs(view.strides[-1]) > 1]
+    width = min(domain.max_vector_width(), 8 if domain.inputs <= 2 else 4 if domain.inputs <= 6 else 2)
     while (
         domain.shape[-1] % width
         or domain.shape[-2] % width
-        or not all(view.transposed().has_aligned_rows(width * view.element.size) for view in down)
+        or not all(view.transposed().has_aligned_rows(width * view.element.size) for view in transposed)
     ):
         width //= 2
-    high, wide = (ceil_div(size, _SQUARES_ACROSS * width) for size in domain.shape[-2:])
-    bands = ceil_div(high, _BAND)
-    blocks = [*domain.shape[:-2], bands, wide, ceil_div(high, bands)]
+    tile_rows, tile_columns = (ceil_div(size, _TILE_SIDE * width) for size in domain.shape[-2:])
+    bands = ceil_div(tile_rows, _BAND)
+    blocks = [*domain.shape[:-2], bands, tile_columns, ceil_div(tile_rows, bands)]
     plan.launch(
         f"{name}_transposing",
         "kernels/map/map.cuh",
         source,
-        instance("TransposingMap", body, len(domain.shape), domain.reaches(width, down)),
+        instance("TransposingMap", body, len(domain.shape), domain.access_modes(width, transposed)),
         blocks=math.prod(blocks),
         threads=_THREADS,
         params=TransposingMapParams(domain=domain.params(width), blocks=blocks),
@@ -87,6 +93,7 @@ def _plan_transposing(plan: Plan, name: str, source: str, body: str, domain: Dom
 
 
 def copy(plan: Plan, source: View, target: View) -> View:
+    """Plans a copy between two views of the same shape, and returns the target."""
     body = instance("Copy", f"u{8 * source.element.size}")
     _plan_points(plan, "copy", "", body, Domain(source.shape, (source, target), 1, (0, 1)))
     return target
@@ -97,18 +104,18 @@ def contiguous_copy(plan: Plan, source: View) -> View:
 
 
 def reshape(plan: Plan, source: View, shape: Sequence[int]) -> View:
-    """A view if the strides allow it, and otherwise a copy."""
+    """Returns the source in a new shape: a view if its strides allow, and otherwise a copy."""
     view = source.reshaped(shape) or contiguous_copy(plan, source).reshaped(shape)
     assert view is not None
     return view
 
 
 def addressable(plan: Plan, source: View) -> View:
-    """The view itself if TMA can read it, and otherwise a copy with padded rows.
+    """Returns the view itself if TMA can read it, and otherwise a copy with padded rows.
 
-    Before Hopper, rows must also end on 16 bytes: cp.async reaches for all of the last ones, and then drops some.
+    Before Hopper, rows must also end on a 16-byte boundary: cp.async accesses all 16 bytes even if it keeps fewer.
     """
-    ends_well = plan.device.is_hopper or source.shape[-1] * source.element.size % ALIGNMENT == 0
-    if ends_well and TensorMap.can_address(source):
+    ends_aligned = plan.device.is_hopper or source.shape[-1] * source.element.size % ALIGNMENT == 0
+    if ends_aligned and TensorMap.can_address(source):
         return source
     return copy(plan, source, plan.allocate_aligned_rows(source.shape, source.element))

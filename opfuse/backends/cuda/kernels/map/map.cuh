@@ -1,8 +1,8 @@
-// kernel.map: a few runs of points to a thread.
+// kernel.map: each thread applies the Body to a few vectors of points.
 #pragma once
 #include "device/vector.cuh"
 
-template <class Body, int AXES, int RANK, class Index, class How, int RUNS> struct Map {
+template <class Body, int AXES, int RANK, class Index, class Modes, int VECTORS> struct Map {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 1;
 
   struct Params {
@@ -11,23 +11,24 @@ template <class Body, int AXES, int RANK, class Index, class How, int RUNS> stru
 
   static DEV void run(const Params& p) {
     wait_for_previous_kernel();
-    Run<Body, AXES, RANK, Index, How> runs[RUNS];
+    PointVector<Body, AXES, RANK, Index, Modes> vectors[VECTORS];
 #pragma unroll
-    for (int i = 0; i < RUNS; ++i) {
-      const Index number = (Index(blockIdx.x) * RUNS + i) * THREADS + threadIdx.x;
-      p.domain.template place<0>(runs[i], number, number < Index(p.runs));
-      runs[i].load();
+    for (int i = 0; i < VECTORS; ++i) {
+      const Index number = (Index(blockIdx.x) * VECTORS + i) * THREADS + threadIdx.x;
+      p.domain.template place<0>(vectors[i], number, number < Index(p.vectors));
+      vectors[i].load();
     }
 #pragma unroll
-    for (int i = 0; i < RUNS; ++i) runs[i].finish([](auto& at) { Body::apply(at); });
+    for (int i = 0; i < VECTORS; ++i) vectors[i].finish([](auto& at) { Body::apply(at); });
   }
 };
 
-// For inputs that are contiguous along the axis before the last. A thread takes a square of points, and turns
-// it in registers; a warp takes 4 squares down by 8 across, so that accesses both ways fill their sectors.
-template <class Body, int AXES, class How> struct TransposingMap {
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, SIDE = 16, WIDTH = How::WIDTH;
-  using Row = Run<Body, AXES, AXES, i64, How>;
+// A map with inputs that are contiguous along the second-to-last axis. Each thread takes WIDTH x WIDTH points,
+// and transposes those inputs in registers. A warp's threads form 4 rows by 8 columns, so that accesses along both
+// axes use whole memory sectors.
+template <class Body, int AXES, class Modes> struct TransposingMap {
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, SIDE = 16, WIDTH = Modes::WIDTH;
+  using Row = PointVector<Body, AXES, AXES, i64, Modes>;
 
   struct Params {
 #include "kernels/map/family.py:TransposingMapParams"
@@ -52,7 +53,7 @@ template <class Body, int AXES, class How> struct TransposingMap {
     if (corner[AXES - 2] >= p.domain.sizes[AXES - 2] || corner[AXES - 1] >= p.domain.length) return;
 
     static_for<Body::Inputs::COUNT>([&](auto index) {
-      if constexpr (How::at(index) == DOWN) {
+      if constexpr (Modes::at(index) == TRANSPOSED) {
         using T = TypeAt<index, typename Body::Inputs>;
         const Operand<AXES>& operand = p.domain.operands.input(index);
         Packed<T, WIDTH> columns[WIDTH];
@@ -72,6 +73,7 @@ template <class Body, int AXES, class How> struct TransposingMap {
   }
 };
 
+// The Body of a copy.
 template <class T> struct Copy {
   using Inputs = Types<T>;
   using Outputs = Types<T>;

@@ -1,5 +1,6 @@
-// kernel.scan along the last axis, in one pass over memory. A reversed scan is a negative step.
-// `Body` gives the Fold, its element Sum, EXCLUSIVE, term(point), and apply(point, running total).
+// kernel.scan along the last axis, in one pass over memory. A reverse scan has negative strides.
+// `Body` defines the operator Fold, its element type Sum, EXCLUSIVE, term(point), which returns the value to scan,
+// and apply(point, prefix), which writes the results.
 #pragma once
 #include "kernels/scan/look_back.cuh"
 #include "device/vector.cuh"
@@ -8,8 +9,8 @@ template <class Body, int AXES, int RANK> struct ScanParams {
 #include "kernels/scan/family.py:ScanParams"
 };
 
-// Over the lanes that are a multiple of STEP before this one, within LANES. Returns what comes before this
-// lane's own value, and leaves the total of them all in it.
+// A warp scan over every STEP-th lane, within each group of LANES lanes. Returns this lane's exclusive prefix, and
+// replaces `value` with the aggregate of all those lanes.
 template <class Fold, int LANES, int STEP = 1, class T> DEV T scan_lanes(T& value) {
   const int lane = threadIdx.x % LANES;
 #pragma unroll
@@ -21,18 +22,18 @@ template <class Fold, int LANES, int STEP = 1, class T> DEV T scan_lanes(T& valu
   return lane >= STEP ? before : Fold::template identity<T>();
 }
 
-// A stretch of one row in the registers of LANES lanes, RUNS runs to each. The order of its arithmetic does
-// not depend on strides or alignment.
-template <class Body, int AXES, int RANK, class How, int LANES, int RUNS> struct Stretch {
+// A segment of one row, held in the registers of LANES lanes with VECTORS vectors each. The order of its
+// arithmetic does not depend on strides or alignment.
+template <class Body, int AXES, int RANK, class Modes, int LANES, int VECTORS> struct RowSegment {
   using Fold = typename Body::Fold;
   using T = Compute<typename Body::Sum>;
-  using OneRun = Run<Body, AXES, RANK, i64, How>;
-  static constexpr int WIDTH = How::WIDTH, LENGTH = RUNS * LANES * WIDTH;
+  using Points = PointVector<Body, AXES, RANK, i64, Modes>;
+  static constexpr int WIDTH = Modes::WIDTH, LENGTH = VECTORS * LANES * WIDTH;
 
   const ScanParams<Body, AXES, RANK>& p;
   i64 first[AXES];  // this lane's first point
-  int count;        // from there on
-  T items[RUNS][WIDTH];
+  int count;        // how many points of the row are left from there, up to LENGTH
+  T items[VECTORS][WIDTH];
 
   DEV void place(i64 row, i64 start) {
     unravel<0, AXES - 1>(row, p.domain.sizes, first);
@@ -40,38 +41,38 @@ template <class Body, int AXES, int RANK, class How, int LANES, int RUNS> struct
     count = row < p.rows ? int(least<i64>(p.domain.length - first[AXES - 1], LENGTH)) : 0;
   }
 
-  DEV OneRun run(int number) const {
-    OneRun run{&p.domain.operands, {}, count - number * LANES * WIDTH};
+  DEV Points vector(int number) const {
+    Points vector{&p.domain.operands, {}, count - number * LANES * WIDTH};
 #pragma unroll
-    for (int axis = 0; axis < AXES; ++axis) run.coordinates[axis] = first[axis];
-    run.coordinates[AXES - 1] += number * LANES * WIDTH;
-    return run;
+    for (int axis = 0; axis < AXES; ++axis) vector.coordinates[axis] = first[axis];
+    vector.coordinates[AXES - 1] += number * LANES * WIDTH;
+    return vector;
   }
 
   DEV void prefetch() const {
 #pragma unroll
-    for (int r = 0; r < RUNS; ++r) run(r).prefetch();
+    for (int r = 0; r < VECTORS; ++r) vector(r).prefetch();
   }
 
-  // What lies past the row's end reaches only later positions, which are not stored.
+  // Items past the row's end need no masking: they affect only later positions, which are not stored.
   DEV void load() {
-    OneRun runs[RUNS];
+    Points vectors[VECTORS];
 #pragma unroll
-    for (int r = 0; r < RUNS; ++r) (runs[r] = run(r)).load();
+    for (int r = 0; r < VECTORS; ++r) (vectors[r] = vector(r)).load();
 #pragma unroll
-    for (int r = 0; r < RUNS; ++r)
+    for (int r = 0; r < VECTORS; ++r)
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i) {
-        auto at = runs[r].point(i);
+        auto at = vectors[r].point(i);
         items[r][i] = Body::term(at);
       }
   }
 
-  // Scans the stretch as if it began the row, and returns its total.
+  // Scans the segment in place, as if it began the row, and returns its aggregate.
   DEV T scan() {
     T total = Fold::template identity<T>();
 #pragma unroll
-    for (int r = 0; r < RUNS; ++r) {
+    for (int r = 0; r < VECTORS; ++r) {
 #pragma unroll
       for (int i = 1; i < WIDTH; ++i) items[r][i] = Fold::combine(items[r][i - 1], items[r][i]);
       T through = items[r][WIDTH - 1];
@@ -86,77 +87,79 @@ template <class Body, int AXES, int RANK, class How, int LANES, int RUNS> struct
     return total;
   }
 
+  // Writes the results, given the aggregate of everything before the segment.
   DEV void store(T before) const {
 #pragma unroll
-    for (int r = 0; r < RUNS; ++r) {
-      OneRun own = run(r);
+    for (int r = 0; r < VECTORS; ++r) {
+      Points own = vector(r);
       own.load();
       own.finish([&](auto& at) { Body::apply(at, Fold::combine(before, items[r][at.number])); });
     }
   }
 };
 
-// For short rows, or many: a few lanes walk each. A single lane suits rows that lie side by side in memory.
-template <class Body, int AXES, int RANK, class How, int LANES, int RUNS> struct ScanRows {
+// For short rows, or very many: LANES lanes scan each row, one segment after another. With LANES = 1 the accesses
+// coalesce if adjacent rows are adjacent in memory.
+template <class Body, int AXES, int RANK, class Modes, int LANES, int VECTORS> struct ScanRows {
   static constexpr int THREADS = 128, BLOCKS_PER_SM = 1;
   using Params = ScanParams<Body, AXES, RANK>;
-  using Part = Stretch<Body, AXES, RANK, How, LANES, RUNS>;
-  using Carry = Total<typename Part::T>;
+  using Segment = RowSegment<Body, AXES, RANK, Modes, LANES, VECTORS>;
+  using Carry = Total<typename Segment::T>;
 
   static DEV void run(const Params& p) {
     wait_for_previous_kernel();
     Carry carry = Body::Fold::template identity<Carry>();
 #pragma unroll 1
-    for (i64 start = 0; start < p.domain.length; start += Part::LENGTH) {
-      Part part{p};
-      part.place((i64(blockIdx.x) * THREADS + threadIdx.x) / LANES, start);
-      part.load();
-      const Carry total = part.scan();
-      part.store(typename Part::T(carry));
+    for (i64 start = 0; start < p.domain.length; start += Segment::LENGTH) {
+      Segment segment{p};
+      segment.place((i64(blockIdx.x) * THREADS + threadIdx.x) / LANES, start);
+      segment.load();
+      const Carry total = segment.scan();
+      segment.store(typename Segment::T(carry));
       carry = Body::Fold::combine(carry, total);
     }
   }
 };
 
-// For a few long rows: a block to a tile. A block also sends for the inputs of one that starts later, so that
-// memory stays busy while tiles wait for one another.
-template <class Body, int AXES, int RANK, class How, int WARPS, int RUNS, int RESIDENT> struct ScanTiles {
+// For a few long rows: each block scans one tile, with decoupled look-back. It also prefetches the inputs of a later
+// block into L2, so that memory stays busy while tiles wait for their predecessors.
+template <class Body, int AXES, int RANK, class Modes, int WARPS, int VECTORS, int RESIDENT> struct ScanTiles {
   static constexpr int THREADS = 32 * WARPS, BLOCKS_PER_SM = RESIDENT;
   using Params = ScanParams<Body, AXES, RANK>;
-  using Part = Stretch<Body, AXES, RANK, How, 32, RUNS>;
+  using Segment = RowSegment<Body, AXES, RANK, Modes, 32, VECTORS>;
   using Fold = typename Body::Fold;
-  using T = typename Part::T;
+  using T = typename Segment::T;
   using Carry = Total<T>;
 
-  static DEV void place(const Params& p, Part& part, u32 block) {
+  static DEV void place(const Params& p, Segment& segment, u32 block) {
     forget(block);
-    part.place(block / u32(p.tiles), (i64(block % u32(p.tiles)) * WARPS + threadIdx.x / 32) * Part::LENGTH);
+    segment.place(block / u32(p.tiles), (i64(block % u32(p.tiles)) * WARPS + threadIdx.x / 32) * Segment::LENGTH);
   }
 
   static DEV void run(const Params& p) {
     __shared__ T warp_totals[WARPS];
     __shared__ Carry shared_carry;
     const int warp = threadIdx.x / 32;
-    Part part{p};
-    place(p, part, blockIdx.x);
+    Segment segment{p};
+    place(p, segment, blockIdx.x);
     wait_for_previous_kernel();
-    const u32 launch = p.tiles > 1 && threadIdx.x == 0 ? join_launch(p.state) : 0;
-    part.load();
-    const T own = part.scan();
+    const u32 epoch = p.tiles > 1 && threadIdx.x == 0 ? acquire_epoch(p.tile_status) : 0;
+    segment.load();
+    const T own = segment.scan();
     if (threadIdx.x % 32 == 0) warp_totals[warp] = own;
     __syncthreads();
-    if (p.ahead) place(p, part, blockIdx.x + u32(p.ahead)), part.prefetch();
+    if (p.prefetch_distance) place(p, segment, blockIdx.x + u32(p.prefetch_distance)), segment.prefetch();
 
     T total = warp_totals[threadIdx.x % WARPS];
     const T warps_before = shuffle(scan_lanes<Fold, WARPS>(total), warp);
     if (warp == 0 && p.tiles > 1) {
       const u32 tile = blockIdx.x % u32(p.tiles);
       const Carry carry =
-          LookBack<Fold, Carry>(p.state, blockIdx.x - tile, shuffle(launch, 0)).total_before(tile, total);
+          LookBack<Fold, Carry>(p.tile_status, blockIdx.x - tile, shuffle(epoch, 0)).exclusive_prefix(tile, total);
       if (threadIdx.x == 0) shared_carry = carry;
     }
     if (p.tiles > 1) __syncthreads();
-    place(p, part, blockIdx.x);
-    part.store(p.tiles > 1 ? T(Fold::combine(shared_carry, Carry(warps_before))) : warps_before);
+    place(p, segment, blockIdx.x);
+    segment.store(p.tiles > 1 ? T(Fold::combine(shared_carry, Carry(warps_before))) : warps_before);
   }
 };
