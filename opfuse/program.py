@@ -1,6 +1,9 @@
 """A compiled function, called like a Python one."""
 
+import sys
+import warnings
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +13,13 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.rewriter import Rewriter
 
 from opfuse.backends.base.plan import TARGETS, Step
+from opfuse.backends.base.views import contiguous_strides
 from opfuse.backends.cuda.driver.borrowing import borrowing
-from opfuse.backends.cuda.driver.discovery import current_gpu, has_gpu
+from opfuse.backends.cuda.driver.contexts import in_context_of, on_device
+from opfuse.backends.cuda.driver.discovery import current_gpu, is_gpu_present, usable_gpu
 from opfuse.backends.cuda.driver.driver import explained
-from opfuse.backends.cuda.driver.executable import Executable, Options
+from opfuse.backends.cuda.driver.executable import Executable, Options, byte_count
+from opfuse.backends.cuda.driver.host_arguments import MAX_BYTES
 from opfuse.backends.cuda.driver.timing import time_steps
 from opfuse.dialects import launch, opf
 from opfuse.dialects.donation import final_values, versions
@@ -86,9 +92,22 @@ def _resolve_target(target: str, module: Module) -> str:
         if target not in ("auto", "cuda", stamp.data):
             raise OpfuseError(f"this program is already lowered for {stamp.data}, so it cannot run on {target}")
         return stamp.data
-    if target == "auto" and not has_gpu():
-        return "cpu"
-    return current_gpu().best_target if target in ("auto", "cuda") else target
+    if target == "auto":
+        try:
+            return usable_gpu().best_target if is_gpu_present() else "cpu"
+        except OpfuseError as error:
+            _warn_once(f"opfuse runs on the cpu target, and not on the GPU: {error.message}")
+            return "cpu"
+    return current_gpu().best_target if target == "cuda" else target
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """Warns at the nearest line that is not opfuse's own."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("opfuse", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def entry_function(module: ModuleOp, name: str = "main") -> func.FuncOp:
@@ -176,8 +195,9 @@ class Program:
 
     def _time_steps(self, arguments: Sequence[Any]) -> list[tuple[Step, float]]:
         assert self._executable is not None
-        placed, _, device = self._on_one_device(self._signature.hold_all(arguments))
-        return time_steps(self._executable.plan_for(placed, device), placed)
+        placed, framework, device = self._on_one_device(self._signature.hold_all(arguments))
+        with in_context_of(framework.stream(device), device) as context:
+            return time_steps(self._executable.plan_for(placed, context), placed)
 
     def _run_on_cpu(self, held: Sequence[Held | int], model: Held | None) -> list[Any]:
         self._signature.check_sizes([each.shape if isinstance(each, Held) else each for each in held])
@@ -206,8 +226,9 @@ class Program:
     def _run_on_gpu(self, held: Sequence[Held | int], model: Held | None) -> list[Any]:
         assert self._executable is not None
         placed, framework, device = self._on_one_device(held)
-        with borrowing(placed, framework, device):
-            results = self._executable.run(placed, framework, device)
+        stream = framework.stream(device)
+        with on_device(device), borrowing(placed, framework, device), in_context_of(stream, device) as context:
+            results = self._executable.run(placed, framework, context)
         if placed is held and model is not None:
             return results
         for position, result in enumerate(results):  # the caller is on the host, for some arrays at least
@@ -227,6 +248,10 @@ class Program:
         placed = list(held)
         for number, each in enumerate(held):
             if isinstance(each, Held) and each.device is None:
+                if tensors[0] is leader and number not in self._donations.values() and byte_count(each) <= MAX_BYTES:
+                    if each.strides != contiguous_strides(each.shape):
+                        placed[number] = arrays.NUMPY.hold(each.framework.to_host(each.array))
+                    continue
                 contents = each.framework.to_host(each.array).astype(
                     element(self._function.args[number]).dtype, copy=False
                 )

@@ -13,11 +13,28 @@ from unittest.mock import MagicMock, Mock
 import numpy as np
 import pytest
 
-from opfuse.backends.cuda.driver import borrowing, busy_streams, constants, discovery, launcher, tensor_maps, workspace
+from opfuse.backends.cuda.driver import (
+    borrowing,
+    busy_streams,
+    constants,
+    contexts,
+    discovery,
+    launcher,
+    tensor_maps,
+    workspace,
+)
 from opfuse.backends.cuda.driver.nvrtc import Binary
 from opfuse.runtime import arrays
 
-_CACHES = (discovery.load_cupy, discovery.gpu, arrays.cupy_framework, launcher.prepare, tensor_maps.encode)
+_CACHES = (
+    discovery.load_cupy,
+    discovery.gpu,
+    contexts._primary_handle,
+    arrays.cupy_framework,
+    launcher.prepare,
+    tensor_maps.encode,
+)
+PRIMARY = 0x100  # the handle of the primary context
 
 
 class DeviceArray:
@@ -41,10 +58,15 @@ class DeviceArray:
 
 
 class StandIn:
-    """`cupy` and `driver` are mocks. `launches` holds the words of each launch's parameters."""
+    """`cupy` and `driver` are mocks. `launches` holds the words of each launch's parameters.
+
+    `context_stack` is the calling thread's, `stream_contexts` has the context of each stream that is not the current
+    one's, and `partitions` the multiprocessors of each green context.
+    """
 
     def __init__(self, bindings):
         self.launches, self.descriptions = [], []
+        self.context_stack, self.stream_contexts, self.partitions = [PRIMARY], {}, {}
         self.cupy, self.driver = self._cupy(), self._driver(bindings)
 
     def place(self, host):
@@ -62,6 +84,7 @@ class StandIn:
         cupy.cuda.Stream().__enter__().ptr = 16
         card = {"name": b"A stand-in", "major": 9, "minor": 0, "multiProcessorCount": 132}
         cupy.cuda.runtime.configure_mock(getDevice=int, getDeviceProperties=lambda _: card)
+        cupy.cuda.runtime.setDevice = lambda _: self.context_stack.__setitem__(slice(-1, None), [PRIMARY])
         cupy.cuda.runtime.memcpyAsync = lambda target, source, size, *_: ctypes.memmove(target, source, size)
         return cupy
 
@@ -72,13 +95,25 @@ class StandIn:
             return (0,)
 
         calls = [
-            name for name in dir(bindings) if re.match("cu(Event|Func|Graph|Launch|Mem|Module|Stream|Thread)", name)
+            name
+            for name in dir(bindings)
+            if re.match("cu(Ctx|Device|Event|Func|Graph|Launch|Mem|Module|Occ|Stream|Thread)", name)
         ]
         driver = SimpleNamespace(**{name: Mock(return_value=(0, 0, 0)) for name in calls})
         driver.cuMemAlloc.side_effect = lambda _: (0, driver.cuMemAlloc.call_count << 32)
         # A cubin, its module and its function are all just the size of the parameters.
         driver.cuModuleLoadData = driver.cuModuleGetFunction = lambda size, *_: (0, size)
         driver.cuLaunchKernelEx.side_effect = launch
+        stack = self.context_stack
+        driver.cuCtxGetCurrent = lambda: (0, stack[-1] if stack else 0)
+        driver.cuCtxPushCurrent = lambda handle: (stack.append(handle) or 0,)
+        driver.cuCtxPopCurrent = lambda: (0, stack.pop())
+        driver.cuStreamGetCtx = lambda stream: (
+            (0, self.stream_contexts.get(stream, stack[-1])) if stack else (201, None)
+        )
+        driver.cuDevicePrimaryCtxRetain.return_value = (0, PRIMARY)
+        driver.cuCtxGetDevResource = lambda handle, _: (0, Mock(sm=Mock(smCount=self.partitions.get(handle, 132))))
+        driver.cuOccupancyMaxPotentialClusterSize.return_value = (0, 8)
         return driver
 
     def cuTensorMapEncodeTiled(self, description, kind, rank, address, *arrays_and_modes):
@@ -102,7 +137,8 @@ def stand_in(monkeypatch, tmp_path):
     monkeypatch.setattr(tensor_maps, "driver_library", lambda: machine)
     monkeypatch.setattr(launcher, "compile_variants", lambda each, _: {v: Binary(v.param_bytes, "") for v in each})
     monkeypatch.setattr(launcher, "_functions", {})
-    monkeypatch.setattr(workspace, "_areas", {})
+    monkeypatch.setattr(workspace, "_workspaces", {})
+    monkeypatch.setattr(contexts, "_contexts", {})
     monkeypatch.setenv("OPFUSE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(borrowing, "_in_use", [])
     monkeypatch.setattr(busy_streams, "_kept", {})

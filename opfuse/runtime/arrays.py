@@ -12,6 +12,7 @@ import numpy as np
 
 from opfuse.backends.base.views import ALIGNMENT
 from opfuse.backends.cuda.driver.busy_streams import keep_while_busy
+from opfuse.backends.cuda.driver.contexts import LEGACY_STREAM, on_device
 from opfuse.backends.cuda.driver.discovery import load_cupy
 from opfuse.runtime import dlpack
 from opfuse.runtime.footprints import Footprint
@@ -45,6 +46,9 @@ class Framework(ABC):
     def overwrite(self, held: Held, contents: Array) -> None:
         held.array[...] = self.from_host(contents.reshape(held.shape), held.device)
 
+    def mark_written(self, arrays: Sequence[Any]) -> None:  # noqa: B027
+        """Tells the library that a kernel has changed these arrays in place."""
+
 
 class DeviceFramework(Framework):
     """Results and scratch come from its allocator, on its current stream, so that its CUDA graphs work."""
@@ -55,11 +59,17 @@ class DeviceFramework(Framework):
 
     def glance(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Sequence[int]] | None:
         """The same for all the arguments."""
-        seen = [(each, 0) if type(each) is int else self.layout(each) for each in arguments]
-        if not seen or None in seen:
-            return None
-        layouts, addresses = zip(*seen, strict=True)
-        return layouts, addresses
+        layout, keys, addresses = self.layout, [], []
+        for each in arguments:
+            if type(each) is int:
+                keys.append(each)
+                addresses.append(0)
+            elif seen := layout(each) or _host_layout(each):
+                keys.append(seen[0])
+                addresses.append(seen[1])
+            else:
+                return None
+        return tuple(keys), addresses
 
     @abstractmethod
     def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:
@@ -123,7 +133,8 @@ class _Torch(DeviceFramework):
             return None
         try:
             address = array.data_ptr()
-            return (array.dtype, array.shape, array.stride(), array.get_device(), address % ALIGNMENT), address
+            misalignment = address % ALIGNMENT if address else -1
+            return (array.dtype, array.shape, array.stride(), array.get_device(), misalignment), address
         except RuntimeError:  # a sparse or a nested one
             return None
 
@@ -141,14 +152,18 @@ class _Torch(DeviceFramework):
         return tensor if device is None else tensor.cuda(device)
 
     def overwrite(self, held: Held, contents: Array) -> None:
-        super().overwrite(held._replace(array=held.array.detach()), contents)
+        with self.torch.inference_mode(held.array.is_inference()):  # such a tensor can change in no other mode
+            super().overwrite(held._replace(array=held.array.detach()), contents)
+
+    def mark_written(self, arrays: Sequence[Any]) -> None:
+        self.torch.autograd.graph.increment_version(arrays)
 
     def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:
         array = self.torch.empty(size=shape, dtype=self._dtypes[of], device=self._device(device))
         return array, array.data_ptr()
 
     def stream(self, device: int) -> int:
-        return self.torch._C._cuda_getCurrentRawStream(device)  # as Triton does: the public call takes microseconds
+        return self.torch._C._cuda_getCurrentRawStream(device) or LEGACY_STREAM  # the public call takes microseconds
 
 
 class _CuPy(DeviceFramework):
@@ -171,7 +186,7 @@ class _CuPy(DeviceFramework):
 
     def to_host(self, array: Any) -> Array:
         """Copies the span of memory that the array covers, since gathering it would need a CuPy kernel."""
-        with self.cupy.cuda.Device(array.device.id):  # `get` uses the current device's stream
+        with on_device(array.device.id):  # `get` uses the current device's stream
             if array.flags.c_contiguous or array.size == 0:
                 return array.get()
             bounds = Footprint(array.shape, self.hold(array).strides, array.itemsize).bounds
@@ -179,8 +194,13 @@ class _CuPy(DeviceFramework):
         return np.ndarray(array.shape, array.dtype, span, -bounds.start, array.strides)
 
     def from_host(self, array: Array, device: int | None) -> Any:
-        with self.cupy.cuda.Device(device):  # flat, since for rank 0 CuPy would compile and run a kernel of its own
+        assert device is not None
+        with on_device(device):  # flat, since for rank 0 CuPy would compile and run a kernel of its own
             return self.cupy.asarray(array.flatten()).reshape(array.shape)
+
+    def overwrite(self, held: Held, contents: Array) -> None:
+        with on_device(held.array.device.id):
+            super().overwrite(held, contents)
 
     def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:
         array = self.cupy.empty(shape, of.dtype)
@@ -194,7 +214,7 @@ class _CuPy(DeviceFramework):
         return array, address
 
     def stream(self, device: int) -> int:
-        return self.cupy.cuda.get_current_stream(device).ptr
+        return self.cupy.cuda.get_current_stream(device).ptr or LEGACY_STREAM
 
     def keep_stream(self, device: int) -> None:
         keep_while_busy(self.cupy.cuda.get_current_stream(device))
@@ -203,6 +223,13 @@ class _CuPy(DeviceFramework):
 NUMPY = _NumPy()
 _torch = cache(_Torch)
 cupy_framework = cache(_CuPy)
+
+
+def _host_layout(array: Any) -> tuple[tuple[Any, ...], int] | None:
+    """`layout` for a host array beside another library's device arrays. NumPy's are read without their address."""
+    if type(array) is np.ndarray or isinstance(array, np.generic):
+        return (array.dtype, array.shape), 0
+    return _torch().layout(array) if "torch" in sys.modules and getattr(array, "is_cpu", False) else None
 
 
 def hold(array: Any) -> Held | None:

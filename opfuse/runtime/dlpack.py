@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opfuse.backends.cuda.driver.contexts import on_device
 from opfuse.backends.cuda.driver.discovery import load_cupy
 
 REFUSALS = (AttributeError, BufferError, RuntimeError, TypeError, ValueError)  # what libraries raise instead of lending
@@ -50,8 +51,10 @@ class _Loan:
 def borrow(array: Any) -> tuple[Any, bool]:
     """A NumPy or CuPy array with the same contents, and whether writing it is allowed and changes the original."""
     loan = _Loan(array)
-    if array.__dlpack_device__()[0] in _ON_A_GPU:
-        return load_cupy().from_dlpack(loan), loan.is_writable
+    kind, device = array.__dlpack_device__()
+    if kind in _ON_A_GPU:
+        with on_device(device):
+            return load_cupy().from_dlpack(loan), loan.is_writable
     try:
         return np.from_dlpack(loan), loan.is_writable
     except REFUSALS:  # such as for bf16

@@ -43,7 +43,7 @@ def test_memory_is_flat_over_10000_calls_at_changing_sizes(hopper):
         for rows in sizes:
             program(x[:rows], w)
         gc.collect()
-        return len(gc.get_objects()), cupy.get_default_memory_pool().used_bytes(), dict(workspace._areas)
+        return len(gc.get_objects()), cupy.get_default_memory_pool().used_bytes(), dict(workspace._workspaces)
 
     held_after(range(12_000, 0, -100))
     objects, *on_device = held_after(range(1, 10_001, 2))  # the bounded caches are full by now

@@ -1,11 +1,14 @@
 """What is missing from a machine gets one clear line."""
 
 import sys
+import warnings
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 import opfuse
+from opfuse import program
 from opfuse.backends.cuda.driver import discovery
 from opfuse.cli import opt
 from tests.programs import ROOT, trace
@@ -29,7 +32,7 @@ def machine(monkeypatch):
         def status(self):
             return self.args[0]
 
-    def set_up(status=0, driver=13000, capability=90):
+    def set_up(status=0, driver=13000, capability=90, nvrtc=(75, 80, 89, 90), init=0):
         def count_devices():
             if status:
                 raise CudaError(status)
@@ -37,13 +40,19 @@ def machine(monkeypatch):
         runtime = SimpleNamespace(
             CUDARuntimeError=CudaError, getDeviceCount=count_devices, getDevice=int, driverGetVersion=lambda: driver
         )
-        monkeypatch.setattr(discovery, "load_cupy", lambda: SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)))
+        compiler = Mock(getSupportedArchs=lambda: nvrtc)
+        compiler.getVersion.side_effect = (lambda: (12, 4)) if nvrtc else RuntimeError
+        cuda = SimpleNamespace(runtime=runtime, nvrtc=compiler)
+        monkeypatch.setattr(discovery, "load_cupy", lambda: SimpleNamespace(cuda=cuda))
+        monkeypatch.setattr(discovery, "driver_library", lambda: SimpleNamespace(cuInit=lambda _: init))
         monkeypatch.setattr(discovery, "load_driver", lambda: None)
         monkeypatch.setattr(discovery, "gpu", lambda index: discovery.Gpu(index, "The card", capability, 40))
 
+    program._warn_once.cache_clear()
     return set_up
 
 
+@pytest.mark.filterwarnings("ignore:opfuse runs on")
 @pytest.mark.parametrize(
     "state, target, message",
     [
@@ -60,6 +69,45 @@ def test_drivers_and_cards(machine, state, target, message):
     assert target == "sm_90a" or opfuse.compile(TEXT).target == "cpu"
 
 
+@pytest.mark.parametrize(
+    "state, reason",
+    [
+        ({"capability": 75}, "The card is sm_75, and opfuse needs sm_80 or later"),
+        ({"status": 35, "driver": 12040}, "the driver is for CUDA 12, too old"),
+        ({"status": 803, "init": 803}, "803"),
+        ({"nvrtc": ()}, "CUDA targets need NVRTC"),
+        ({"capability": 120}, "NVRTC 12.4 is older than this GPU, sm_120"),
+    ],
+)
+def test_auto_says_once_why_it_passes_over_a_gpu(machine, state, reason):
+    machine(**state)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [opfuse.compile(TEXT).target for _ in range(2)] == ["cpu", "cpu"]
+    (warning,) = caught
+    assert reason in str(warning.message) and warning.filename == __file__
+
+
+@pytest.mark.parametrize("module, reason", [("cupy", "need CuPy"), ("cuda.bindings", "need cuda-bindings")])
+def test_auto_names_a_missing_package(monkeypatch, module, reason):
+    monkeypatch.setitem(sys.modules, "cupy", Mock())
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr(discovery, "driver_library", lambda: SimpleNamespace(cuInit=int))
+    for name in ("load_cupy", "load_driver"):
+        monkeypatch.setattr(discovery, name, getattr(discovery, name).__wrapped__)
+    program._warn_once.cache_clear()
+    with pytest.warns(UserWarning, match=reason):
+        assert opfuse.compile(TEXT).target == "cpu"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("init", [34, 100], ids=["stub driver", "no device"])
+def test_auto_is_silent_where_there_is_no_gpu(machine, init):
+    machine(status=init, init=init)
+    assert opfuse.compile(TEXT).target == "cpu"
+
+
+@pytest.mark.filterwarnings("ignore:opfuse runs on")
 def test_without_cupy_a_gpu_target_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "cupy", None)
     discovery.load_cupy.cache_clear()

@@ -9,7 +9,7 @@ import pytest
 
 import opfuse
 from opfuse.backends.cuda.driver import constants
-from opfuse.backends.cuda.driver.workspace import lasting_memory
+from opfuse.backends.cuda.driver.workspace import workspace_address
 from opfuse.runtime import arrays
 from tests.programs import random, trace
 
@@ -78,15 +78,16 @@ def test_constants_outlive_their_program_until_the_gpu_is_idle(stand_in, monkeyp
     def call_and_drop():
         text = trace(lambda ops, x: ops.add(x, ops.constant([1, 2, 3], "3xi32")), "3xi32")
         (program := on_gpu(text))(np.zeros(3, np.int32))
-        return [weakref.ref(array) for array in program._executable._constants._arrays.values()]
+        del program
+        gc.collect()
 
-    (first,), synchronize = call_and_drop(), stand_in.cupy.cuda.Device().synchronize
-    gc.collect()
     call_and_drop()
-    assert first() is not None and not synchronize.called
+    call_and_drop()
+    assert not stand_in.driver.cuMemFree.called and not stand_in.driver.cuCtxSynchronize.called
     monkeypatch.setattr(constants, "_RETIRED_BYTES", 0)
+    stand_in.driver.cuMemFree.side_effect = lambda _: stand_in.driver.cuCtxSynchronize.assert_called()
     call_and_drop()
-    assert first() is None and synchronize.called
+    assert stand_in.driver.cuMemFree.call_count == 2
 
 
 def test_a_scalar_is_uploaded_as_a_vector(stand_in):
@@ -96,13 +97,13 @@ def test_a_scalar_is_uploaded_as_a_vector(stand_in):
 
 
 def test_each_stream_capture_and_threads_own_stream_has_its_own_counters(stand_in):
-    found = [lasting_memory(8, 0, stream) for stream in (0, 16, 0)]
+    found = [workspace_address(8, 0, stream) for stream in (1, 16, 1)]
     for _ in range(2):  # the second thread is likely to get the first one's number
-        (thread := Thread(target=lambda: found.append(lasting_memory(8, 0, 2)))).start()
+        (thread := Thread(target=lambda: found.append(workspace_address(8, 0, 2)))).start()
         thread.join()
     for capture in (7, 8):
         stand_in.driver.cuStreamGetCaptureInfo.return_value = (0, 1, capture)
-        found.append(lasting_memory(8, 0, 16))
+        found.append(workspace_address(8, 0, 16))
     assert found[0] == found[2] and len(set(found)) == 6
 
 

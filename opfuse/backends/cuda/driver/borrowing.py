@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from opfuse.backends.cuda.driver.discovery import load_driver, on_device
+from opfuse.backends.cuda.driver.discovery import load_driver
 from opfuse.backends.cuda.driver.driver import beside_captures, checked, new_event
 from opfuse.runtime.arrays import DeviceFramework, Held
 
@@ -32,23 +32,21 @@ def _wait(stream: int, earlier: int) -> None:
 @contextmanager
 def borrowing(arguments: Sequence[Held | int], framework: DeviceFramework, device: int) -> Iterator[None]:
     """A stream that is being captured cannot wait for another, and the graph's owner keeps its arrays."""
-    others = [
-        each for each in arguments if isinstance(each, Held) and (each.is_lent or each.framework is not framework)
-    ]
+    on_gpu = [each for each in arguments if isinstance(each, Held) and each.device is not None]
+    others = [each for each in on_gpu if each.is_lent or each.framework is not framework]
     driver, own = load_driver(), framework.stream(device)
-    with on_device(device):
-        if not others or checked(driver.cuStreamIsCapturing(own), _DOING):
-            yield
-            return
-        streams = {each.framework.stream(device) for each in others if isinstance(each.framework, DeviceFramework)}
-        for stream in streams - {own}:
-            _wait(own, stream)
+    if not others or checked(driver.cuStreamIsCapturing(own), _DOING):
         yield
-        for stream in streams - {own}:  # it may be about to read a donated array, or to write any
-            _wait(stream, own)
-        with _lock, beside_captures():
-            for finished in [each for each in _in_use if not driver.cuEventQuery(each[0])[0]]:
-                _in_use[:] = [each for each in _in_use if each is not finished]
-                driver.cuEventDestroy(finished[0])
-            if lent := [each for each in others if each.is_lent]:
-                _in_use.append((_mark(own), lent))
+        return
+    streams = {each.framework.stream(device) for each in others if isinstance(each.framework, DeviceFramework)}
+    for stream in streams - {own}:
+        _wait(own, stream)
+    yield
+    for stream in streams - {own}:  # it may be about to read a donated array, or to write any
+        _wait(stream, own)
+    with _lock, beside_captures():
+        for finished in [each for each in _in_use if not driver.cuEventQuery(each[0])[0]]:
+            _in_use[:] = [each for each in _in_use if each is not finished]
+            driver.cuEventDestroy(finished[0])
+        if lent := [each for each in others if each.is_lent]:
+            _in_use.append((_mark(own), lent))

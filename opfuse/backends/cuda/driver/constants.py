@@ -2,42 +2,50 @@
 
 import threading
 import weakref
-from typing import Any
+from typing import NamedTuple
 
-from opfuse.backends.cuda.driver.discovery import load_cupy
-from opfuse.runtime.arrays import cupy_framework
+from opfuse.backends.cuda.driver.contexts import Context
+from opfuse.backends.cuda.driver.discovery import load_driver
+from opfuse.backends.cuda.driver.driver import allocate_filled, beside_captures, checked
 from opfuse.support.elements import Array
 
 _RETIRED_BYTES = 64 << 20
 
-# Those of dropped programs. Kernels on any stream may yet read them, and CuPy's pool would reuse them at once.
-_retired: list[Any] = []
+
+class _Allocation(NamedTuple):
+    context: Context
+    address: int
+    size: int
+
+
+_retired: list[_Allocation] = []  # of dropped programs, which kernels on any stream may still be reading
 _releasing = threading.Lock()
 
 
 class Constants:
-    """They outlive any one plan, since a CUDA graph may hold their addresses."""
+    """Uploads each constant once. They outlive any one plan, since a CUDA graph may hold their addresses."""
 
     def __init__(self) -> None:
-        self._arrays: dict[tuple[int, bytes], Any] = {}
-        weakref.finalize(self, _retired.extend, self._arrays.values())
+        self._allocations: dict[tuple[Context, bytes], _Allocation] = {}
+        weakref.finalize(self, _retired.extend, self._allocations.values())
 
-    def address_of(self, contents: Array, device: int) -> int:
-        """The device must be the current one."""
-        key = (device, contents.tobytes())
-        if key not in self._arrays:
-            _release_retired()
-            array = cupy_framework().from_host(contents, device)
-            load_cupy().cuda.get_current_stream().synchronize()  # any stream may read it from now on
-            self._arrays.setdefault(key, array)
-        return self._arrays[key].data.ptr
+    def address_of(self, contents: Array, context: Context) -> int:
+        """Returns the constant's address in the context, which must be current."""
+        key = (context, data := contents.tobytes())
+        if key not in self._allocations:
+            _release_retired(context)
+            size = max(len(data), 512)  # the driver's smallest allocation
+            self._allocations.setdefault(key, _Allocation(context, allocate_filled(data.ljust(size, b"\0")), size))
+        return self._allocations[key].address
 
 
-def _release_retired() -> None:
-    """It has to wait for the GPU, so it lets them pile up first."""
+def _release_retired(context: Context) -> None:
+    """Frees the context's retired constants once there are many, since it has to wait for the GPU first."""
     with _releasing:
-        arrays = _retired[:]
-        if sum(array.data.mem.size for array in arrays) > _RETIRED_BYTES:
-            for device in {array.device.id for array in arrays}:
-                load_cupy().cuda.Device(device).synchronize()
-            del _retired[: len(arrays)]
+        allocations = [each for each in _retired[:] if each.context is context]
+        if sum(each.size for each in allocations) > _RETIRED_BYTES:
+            with beside_captures():
+                checked(load_driver().cuCtxSynchronize(), "freeing constants")
+                for each in allocations:
+                    _retired.remove(each)
+                    load_driver().cuMemFree(each.address)

@@ -3,8 +3,6 @@
 import ctypes
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,7 +10,7 @@ from typing import Any
 from opfuse.support.errors import OpfuseError
 
 INSTALL_HINT = 'install opfuse with its extra: pip install ".[cuda13]", or ".[cuda12]" for an older driver'
-_OLD_DRIVER, _NO_DEVICE = 35, 100  # cudaErrorInsufficientDriver, cudaErrorNoDevice
+_STUB_DRIVER, _OLD_DRIVER, _NO_DEVICE = 34, 35, 100  # cudaErrorStubLibrary, InsufficientDriver and NoDevice
 
 
 @cache
@@ -60,11 +58,32 @@ class Gpu:
         return target if target == "sm_90a" else f"sm_{self.capability}"
 
 
+def is_gpu_present() -> bool:
+    """Whether there is a driver, and it does not deny having a GPU. It needs no Python package."""
+    try:
+        return driver_library().cuInit(0) not in (_STUB_DRIVER, _NO_DEVICE)
+    except OSError:
+        return False
+
+
+def usable_gpu() -> Gpu:
+    """Returns the current GPU, or raises an error that says why kernels cannot be built for it."""
+    found = current_gpu()
+    found.architecture_for(found.best_target)
+    nvrtc = load_cupy().cuda.nvrtc
+    try:
+        major, minor = nvrtc.getVersion()
+    except (RuntimeError, OSError, ImportError):
+        raise OpfuseError(f"CUDA targets need NVRTC; {INSTALL_HINT}") from None
+    if found.capability not in nvrtc.getSupportedArchs():
+        raise OpfuseError(f"NVRTC {major}.{minor} is older than this GPU, sm_{found.capability}; {INSTALL_HINT}")
+    return found
+
+
 def has_gpu() -> bool:
     try:
-        driver_library()  # spares importing CuPy
-        return current_gpu().capability >= 80
-    except (OSError, OpfuseError):
+        return is_gpu_present() and bool(usable_gpu())
+    except OpfuseError:
         return False
 
 
@@ -87,16 +106,3 @@ def current_gpu() -> Gpu:
 def gpu(index: int) -> Gpu:
     found = load_cupy().cuda.runtime.getDeviceProperties(index)
     return Gpu(index, found["name"].decode(), 10 * found["major"] + found["minor"], found["multiProcessorCount"])
-
-
-@contextmanager
-def on_device(index: int) -> Iterator[None]:
-    """Always sets the device: on a new thread, that is what gives the driver a context."""
-    runtime = load_cupy().cuda.runtime
-    previous = runtime.getDevice()
-    runtime.setDevice(index)
-    try:
-        yield
-    finally:
-        if previous != index:
-            runtime.setDevice(previous)

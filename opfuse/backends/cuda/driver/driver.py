@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from opfuse.backends.cuda.driver.discovery import load_driver
 from opfuse.support.errors import OpfuseError
 
@@ -59,3 +61,14 @@ def side_stream() -> Iterator[Any]:
         yield stream
     finally:
         driver.cuStreamDestroy(stream)
+
+
+def allocate_filled(contents: bytes) -> int:
+    """Returns the address of new device memory that already holds `contents`. It works during a capture too."""
+    driver, doing = load_driver(), "allocating memory"
+    with beside_captures(), side_stream() as aside:
+        address = checked(driver.cuMemAlloc(len(contents)), doing)
+        source = np.frombuffer(contents, np.uint8).ctypes.data
+        checked(driver.cuMemcpyHtoDAsync(address, source, len(contents), aside), doing)
+        checked(driver.cuStreamSynchronize(aside), doing)
+    return int(address)

@@ -1,8 +1,8 @@
 """Runs a launch-level function on the GPU, with one plan for each layout of the arguments."""
 
-import threading
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,17 +11,21 @@ from xdsl.dialects import func
 from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.planner import Planner
-from opfuse.backends.base.views import ALIGNMENT, Layout
+from opfuse.backends.base.views import ALIGNMENT, Layout, contiguous_strides
 from opfuse.backends.cuda.driver import launcher
 from opfuse.backends.cuda.driver.constants import Constants
-from opfuse.backends.cuda.driver.discovery import gpu, load_cupy, on_device
+from opfuse.backends.cuda.driver.contexts import PER_THREAD_STREAM, Context, context_of, current_handle, pushed
+from opfuse.backends.cuda.driver.discovery import gpu
+from opfuse.backends.cuda.driver.host_arguments import HostArguments
 from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
 from opfuse.backends.cuda.driver.tuner import fastest_option
 from opfuse.runtime.arrays import DeviceFramework, Held, arrays_and_addresses
 from opfuse.runtime.signature import Signature
 from opfuse.support.collector import collector_paused
+from opfuse.support.elements import Element
 
 _KEPT_PLANS = 256
+_PORTABLE_CLUSTER = 8
 
 
 @dataclass(frozen=True)
@@ -46,60 +50,85 @@ class Executable:
         self._target, self._signature, self._options = target, signature, options
         self._constants = Constants()
         self._loaded = lru_cache(maxsize=_KEPT_PLANS)(self._load)
-        self._tuning: dict[str, str] = {}
+        self._donated = sorted(donations.values())
+        self._tuning: dict[int, dict[str, str]] = {}  # by the number of multiprocessors
         self._warm: dict[tuple[Any, ...], LoadedPlan] = {}
-        self._thread = threading.local()  # the framework of its latest call, which also gave it a CUDA context
-        self._current_device = load_cupy().cuda.runtime.getDevice
+        self._framework: DeviceFramework | None = None  # that of the latest call
 
-    def _plan(self, device: int, layouts: tuple[Any, ...], tuning: Mapping[str, str]) -> Plan:
-        arguments = [layout if isinstance(layout, int) else Layout(*layout) for layout in layouts]
+    def _plan(self, device: DeviceInfo, layouts: tuple[Any, ...], tuning: Mapping[str, str]) -> Plan:
         return self._planner.plan(
-            arguments, DeviceInfo(self._target, gpu(device).multiprocessors, self._options.tf32), tuning
+            [each if isinstance(each, int) else Layout(*each) for each in layouts], device, tuning
         )
 
     @collector_paused()
-    def _load(self, device: int, layouts: tuple[Any, ...]) -> LoadedPlan:
+    def _load(self, context: Context, layouts: tuple[Any, ...], by_value: tuple[tuple[int, int], ...]) -> LoadedPlan:
         self._signature.check_sizes([layout if isinstance(layout, int) else layout[0] for layout in layouts])
-        check_addresses = self._signature.address_check(layouts)
-        return LoadedPlan(self._plan(device, layouts, self._tuning), device, self._constants, check_addresses)
+        check_addresses, card = self._signature.address_check(layouts), gpu(context.device)
+        host_arguments = HostArguments(by_value, context, card.architecture_for(self._target)) if by_value else None
+        device = DeviceInfo(self._target, context.multiprocessors, self._options.tf32)
+        if is_partition := context.multiprocessors < card.multiprocessors:
+            device = replace(device, max_cluster=_PORTABLE_CLUSTER)
+        while True:  # only the driver knows how a partition's multiprocessors are grouped, and it needs the kernel
+            plan = self._plan(device, layouts, self._tuning.get(context.multiprocessors, {}))
+            loaded = LoadedPlan(plan, context, self._constants, check_addresses, host_arguments)
+            if not is_partition or device.max_cluster <= 2 or loaded.clusters_fit():
+                return loaded
+            device = replace(device, max_cluster=device.max_cluster // 2)
 
-    def plan_for(self, arguments: Sequence[Held | int], device: int) -> LoadedPlan:
-        layouts = tuple(
-            (argument.shape, argument.strides, argument.address % ALIGNMENT) if isinstance(argument, Held) else argument
-            for argument in arguments
+    def plan_for(self, arguments: Sequence[Held | int], context: Context) -> LoadedPlan:
+        """Returns the loaded plan for these arguments. The context must be current."""
+        layouts = tuple(_layout_on_device(each) if isinstance(each, Held) else each for each in arguments)
+        by_value = tuple(
+            (number, byte_count(each))
+            for number, each in enumerate(arguments)
+            if isinstance(each, Held) and each.device is None
         )
-        loaded = self._loaded(device, layouts)
-        for step in loaded.plan.steps if self._options.autotune else ():
-            if step.choice is not None and step.choice.problem not in self._tuning:
-                plan_with = partial(self._plan, device, layouts)
-                self._tuning[step.choice.problem] = fastest_option(step, plan_with, arguments, loaded)
+        loaded = self._loaded(context, layouts, by_value)
+        if not self._options.autotune:
+            return loaded
+        tuning = self._tuning.setdefault(context.multiprocessors, {})
+        for step in loaded.plan.steps:
+            if step.choice is not None and step.choice.problem not in tuning:
+                plan_with = partial(self._plan, loaded.plan.device, layouts)
+                tuning[step.choice.problem] = fastest_option(step, plan_with, arguments, loaded)
                 self._loaded.cache_clear()
-        return self._loaded(device, layouts) if self._options.autotune else loaded
+        return self._loaded(context, layouts, by_value)
 
-    def run(self, arguments: Sequence[Held | int], framework: DeviceFramework, device: int) -> list[Any]:
-        """Every array must be on the device already. It returns as soon as the kernels are queued."""
+    def run(self, arguments: Sequence[Held | int], framework: DeviceFramework, context: Context) -> list[Any]:
+        """Queues the kernels. Host arrays are passed by value, and the context must be current."""
         arrays, addresses = arrays_and_addresses(arguments)
-        with on_device(device):
-            loaded = self.plan_for(arguments, device)
-            if (seen := framework.glance(arrays)) is not None:
-                if len(self._warm) >= _KEPT_PLANS:
-                    self._warm.clear()
-                self._warm[seen[0]], self._thread.framework = loaded, framework
-            return self._launch(loaded, arrays, addresses, framework)
+        loaded = self.plan_for(arguments, context)
+        if (seen := framework.glance(arrays)) is not None:
+            if len(self._warm) >= _KEPT_PLANS:
+                self._warm.clear()
+            self._warm[seen[0]], self._framework = loaded, framework
+        results = self._launch(loaded, arrays, addresses, framework, framework.stream(context.device))
+        for donated in (arguments[number] for number in self._donated):
+            assert isinstance(donated, Held)
+            donated.framework.mark_written([donated.array])
+        return results
 
     def run_again(self, arguments: Sequence[Any]) -> list[Any] | None:
-        """The short way for arguments like those of an earlier call, which has checked them; None for any others."""
-        framework = getattr(self._thread, "framework", None)
+        """Runs a call whose cache key is that of an earlier one, which has checked it. Returns None for any other."""
+        framework = self._framework
         seen = None if framework is None else framework.glance(arguments)
         if framework is None or seen is None or (loaded := self._warm.get(seen[0])) is None:
             return None
-        return self._launch(loaded, arguments, seen[1], framework) if loaded.device == self._current_device() else None
+        stream = framework.stream(loaded.device)
+        if context_of(stream) is not loaded.context:
+            return None
+        if stream <= PER_THREAD_STREAM or current_handle() == loaded.context.handle:
+            results = self._launch(loaded, arguments, seen[1], framework, stream)
+        else:
+            with pushed(loaded.context.handle):
+                results = self._launch(loaded, arguments, seen[1], framework, stream)
+        if self._donated:
+            framework.mark_written([arguments[number] for number in self._donated])
+        return results
 
     def _launch(
-        self, loaded: LoadedPlan, arrays: Sequence[Any], given: Sequence[int], framework: DeviceFramework
+        self, loaded: LoadedPlan, arrays: Sequence[Any], given: Sequence[int], framework: DeviceFramework, stream: int
     ) -> list[Any]:
-        """The device must be the current one."""
-        stream = framework.stream(loaded.device)
         # Freeing the scratch on return is safe: allocators reuse memory in the order of its stream.
         results, _scratch, addresses = loaded.allocate(arrays, given, framework, stream)
         if self._options.graph:
@@ -108,3 +137,14 @@ class Executable:
             launcher.start(loaded.ready(addresses, stream))
         framework.keep_stream(loaded.device)
         return results
+
+
+def byte_count(array: Held) -> int:
+    assert isinstance(array.element, Element)
+    return math.prod(array.shape) * array.element.dtype.itemsize
+
+
+def _layout_on_device(array: Held) -> tuple[Any, ...]:
+    if array.device is None:
+        return array.shape, contiguous_strides(array.shape), 0
+    return array.shape, array.strides, array.address % ALIGNMENT

@@ -9,10 +9,12 @@ from opfuse.backends.base.scratch import lay_out_scratch
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.driver import launcher
 from opfuse.backends.cuda.driver.constants import Constants
+from opfuse.backends.cuda.driver.contexts import Context
 from opfuse.backends.cuda.driver.discovery import gpu
 from opfuse.backends.cuda.driver.graphs import Replay
+from opfuse.backends.cuda.driver.host_arguments import HostArguments
 from opfuse.backends.cuda.driver.launcher import Ready
-from opfuse.backends.cuda.driver.workspace import lasting_memory
+from opfuse.backends.cuda.driver.workspace import workspace_address
 from opfuse.runtime.arrays import DeviceFramework
 
 # Allocators hand out the same addresses again and again, so packed parameters and graphs are worth keeping.
@@ -23,30 +25,45 @@ class LoadedPlan:
     """A plan with its kernels loaded, its constants uploaded, and its scratch laid out in one block."""
 
     def __init__(
-        self, plan: Plan, device: int, constants: Constants, check_addresses: Callable[[Sequence[int]], None]
+        self,
+        plan: Plan,
+        context: Context,
+        constants: Constants,
+        check_addresses: Callable[[Sequence[int]], None],
+        host_arguments: HostArguments | None,
     ) -> None:
-        self.plan, self.device = plan, device
-        self._constants, self._check_addresses = constants, check_addresses
-        architecture = gpu(device).architecture_for(plan.device.target)
-        self._functions = launcher.load((launch.variant for launch in plan.launches), device, architecture)
+        """The context must be current."""
+        self.plan, self.context, self.device = plan, context, context.device
+        self._constants, self._check_addresses, self._host_arguments = constants, check_addresses, host_arguments
+        architecture = gpu(self.device).architecture_for(plan.device.target)
+        self._functions = launcher.load((launch.variant for launch in plan.launches), context, architecture)
         self._own_results = [view for view in plan.results if isinstance(view, View) and plan.buffers[view.buffer]]
         self._constant_addresses = {
-            number: constants.address_of(buffer.contents, device)
+            number: constants.address_of(buffer.contents, context)
             for number, buffer in enumerate(plan.buffers)
             if buffer is not None and buffer.contents is not None
         }
-        self._scratch_offsets, self.scratch_bytes = lay_out_scratch(plan)
+        self._scratch_offsets, self._upload_offset = lay_out_scratch(plan)
+        self.scratch_bytes = self._upload_offset + (host_arguments.bytes if host_arguments else 0)
         self.ready = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(self._prepare)
         self.replay = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(self._replay)
 
     def with_plan(self, plan: Plan) -> "LoadedPlan":
         """Another plan for the same arguments."""
-        return LoadedPlan(plan, self.device, self._constants, self._check_addresses)
+        return LoadedPlan(plan, self.context, self._constants, self._check_addresses, self._host_arguments)
+
+    def clusters_fit(self) -> bool:
+        """Whether the context can schedule each launch's clusters."""
+        configs = {config for config, _ in self.plan.launches if config.cluster > 2}
+        return all(each.cluster <= launcher.max_cluster(each, self._functions[each.variant]) for each in configs)
 
     def allocate(
         self, arguments: Sequence[Any], given: Sequence[int], framework: DeviceFramework, stream: int
     ) -> tuple[list[Any], Any, tuple[int, ...]]:
-        """The results, the scratch, and the addresses `given`, then of new results, scratch and lasting memory."""
+        """Allocates a call's memory, and queues the upload of the arguments that are passed by value.
+
+        Returns the results, the scratch, and the addresses of the arguments, new results, scratch and workspace.
+        """
         addresses, results = list(given), []
         for view in self.plan.results:
             if isinstance(view, int):
@@ -58,8 +75,10 @@ class LoadedPlan:
                 results.append(array)
                 addresses.append(address)
         scratch, address = framework.scratch(self.scratch_bytes, self.device) if self.scratch_bytes else (None, 0)
-        lasting = lasting_memory(self.plan.workspace_bytes, self.device, stream) if self.plan.workspace_bytes else 0
-        return results, scratch, (*addresses, address, lasting)
+        if self._host_arguments is not None:
+            self._host_arguments.upload(arguments, addresses, address + self._upload_offset, stream)
+        size = self.plan.workspace_bytes
+        return results, scratch, (*addresses, address, workspace_address(size, self.context, stream) if size else 0)
 
     def _prepare(self, given: tuple[int, ...], stream: int) -> list[Ready]:
         arguments = len(given) - len(self._own_results) - 2

@@ -8,7 +8,9 @@ from typing import Any
 from opfuse.backends.base.plan import Step
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.driver import launcher
-from opfuse.backends.cuda.driver.discovery import load_cupy
+from opfuse.backends.cuda.driver.contexts import pushed
+from opfuse.backends.cuda.driver.discovery import load_cupy, load_driver
+from opfuse.backends.cuda.driver.driver import checked
 from opfuse.backends.cuda.driver.launcher import Ready
 from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
 from opfuse.runtime.arrays import Held, arrays_and_addresses, cupy_framework
@@ -38,8 +40,8 @@ def time_steps(loaded: LoadedPlan, arguments: Sequence[Held | int], evict: int =
     The L2 cache is warm, unless `evict` bytes are written before each launch; that is then timed as well.
     """
     cupy = load_cupy()
-    cupy.cuda.Device().synchronize()
-    with cupy.cuda.Stream(non_blocking=True) as stream:
+    checked(load_driver().cuCtxSynchronize(), "waiting for the GPU")
+    with pushed(loaded.context.handle), cupy.cuda.Stream(non_blocking=True) as stream:
         try:
             return _time_on(stream, loaded, arguments, evict)
         finally:

@@ -22,7 +22,7 @@ def fastest_option(
     assert step.choice is not None
     problem, options = step.choice.problem, step.choice.options[:_MOST_OPTIONS]
     target, device = loaded.plan.device.target, loaded.device
-    key = repr(("tuning", VERSION, gpu(device).name, target, problem))
+    key = repr(("tuning", VERSION, gpu(device).name, target, loaded.context.multiprocessors, problem))
     if (remembered := cache.read(key)) is not None:
         return remembered.decode()
     if len(options) == 1:
@@ -35,7 +35,7 @@ def fastest_option(
     for plan in plans.values():
         plan.steps = [other for other in plan.steps if other.choice == step.choice][:1]
     variants = [launch.variant for plan in plans.values() for launch in plan.launches]
-    launcher.load(variants, device, gpu(device).architecture_for(target))  # all at once, in parallel
+    launcher.load(variants, loaded.context, gpu(device).architecture_for(target))  # all at once, in parallel
     console, seconds = Console(stderr=True), {}
     for option in track(
         options, f"tuning {step.name}", console=console, transient=True, disable=not console.is_terminal

@@ -6,7 +6,6 @@ from opfuse.support.elements import I64
 from opfuse.support.errors import OpfuseError
 
 _ITEMS_PER_THREAD = 8
-_LARGEST_TEAM = 16
 
 
 def _check_length(length: int) -> None:
@@ -18,7 +17,7 @@ def _team(plan: Plan, rows: int, length: int) -> tuple[int, int]:
     """The blocks and threads for one row: as many as keep the card busy."""
     threads = 1024 if length > 8192 else 256
     idle = power_of_two(plan.device.multiprocessors // rows + 1) // 2 if plan.device.is_hopper else 1
-    team = max(min(idle, power_of_two(ceil_div(length, _ITEMS_PER_THREAD * threads)), _LARGEST_TEAM), 1)
+    team = max(min(idle, power_of_two(ceil_div(length, _ITEMS_PER_THREAD * threads)), plan.device.max_cluster), 1)
     # Sixteen blocks fit in any part of any Hopper only if two can share a multiprocessor.
     return (team, 512) if team > 8 and rows <= 4 else (min(team, 8), threads)
 
