@@ -1,4 +1,4 @@
-"""Programs from torch and JAX. Each framework is imported only when it is asked for."""
+"""Imports programs from torch and JAX. Neither framework is loaded until its importer is called."""
 
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
@@ -20,7 +20,7 @@ def _require(name: str, hint: str) -> Any:
 def from_torch(
     model: Callable[..., Any], example_args: Sequence[Any] = (), example_kwargs: Mapping[str, Any] | None = None
 ) -> tuple[Module, dict[str, Any]]:
-    """The model at the examples' sizes, and its weights by the names of the arguments that take them."""
+    """Returns the model as a module with the examples' sizes, and its weights by argument name."""
     _require("torch", 'pip install ".[torch]"')
     from opfuse.frontends.torch.export import export
 
@@ -28,16 +28,16 @@ def from_torch(
 
 
 def from_jax(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    """The function's StableHLO, in generic form. Its arguments are the arrays among these, used or not."""
+    """Returns the function's StableHLO in generic form. Every array among the inputs is an argument, even if unused."""
     jax = _require("jax", "pip install jax")
     frames = getattr(jax.config, _FRAMES)
     try:
-        jax.config.update(_FRAMES, 1)  # ten frames in each location would be most of the text
+        jax.config.update(_FRAMES, 1)  # by default each location has ten frames, which is most of the text
         lowered = jax.jit(function, keep_unused=True).lower(*args, **kwargs)
-    except Exception as error:  # the function's own code runs here
+    except Exception as error:  # tracing runs the user's code, which may raise anything
         reason = str(error).strip().partition("\n")[0]
         raise OpfuseError(f"JAX cannot trace the function: {type(error).__name__}: {reason}") from error
     finally:
         jax.config.update(_FRAMES, frames)
     operation = lowered.compiler_ir().operation
-    return operation.get_asm(print_generic_op_form=True, enable_debug_info=True, use_local_scope=True)
+    return str(operation.get_asm(print_generic_op_form=True, enable_debug_info=True, use_local_scope=True))

@@ -180,3 +180,24 @@ def test_from_torch_keeps_parameters_apart_that_have_the_same_example():
 def test_from_torch_says_what_it_cannot_do(function, message):
     with pytest.raises(opfuse.OpfuseError, match=message):
         opfuse.from_torch(function, [torch.ones(3, 3)])
+
+
+def test_from_torch_gives_weights_that_safetensors_can_save(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    class Views(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            fused = torch.randn(4, 3)
+            self.transposed, self.plain = torch.nn.Parameter(torch.randn(3, 2).T), torch.nn.Parameter(torch.randn(2, 3))
+            self.top, self.bottom, self.alias = map(torch.nn.Parameter, (fused[:2], fused[2:], self.plain.data))
+            self.register_buffer("expanded", torch.randn(3).expand(2, 3))
+
+        def forward(self, x):
+            return x * self.transposed + self.plain * self.top - self.bottom * self.alias + self.expanded
+
+    model, x = Views(), torch.randn(2, 3)
+    module, weights = opfuse.from_torch(model, [x])
+    save_file(weights, tmp_path / "model.safetensors")
+    result = opfuse.compile(module, target="cpu")(x, **load_file(tmp_path / "model.safetensors"))
+    torch.testing.assert_close(result, model(x))

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="opfuse")`."""
+"""The back end behind `torch.compile(model, backend="opfuse")`."""
 
 import logging
 import warnings
@@ -16,9 +16,10 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from opfuse.dialects import kernel
-from opfuse.frontends.torch.nodes import name_of, place_of
+from opfuse.frontends.torch.decompositions import decompositions
+from opfuse.frontends.torch.nodes import name_of, source_location
 from opfuse.frontends.torch.partition import Partition
-from opfuse.frontends.torch.table import decompositions
+from opfuse.frontends.torch.streams import StreamOps
 from opfuse.pipeline import Pipeline
 from opfuse.program import compile
 from opfuse.support.collector import collector_paused
@@ -39,10 +40,11 @@ _log = logging.getLogger("opfuse")
 def backend(
     graph: GraphModule, examples: Sequence[Any], *, mode: str = "default", options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
+    """Returns a function that runs a graph from Dynamo. torch finds it through the package's entry point."""
     try:
         return _Backend(mode, options or {}).compile(graph, examples)
     except OpfuseError as error:
-        return partial(_raise, error)  # at the call, since torch would wrap one raised here in its own kind
+        return partial(_raise, error)  # raised at the call, since Dynamo would wrap it in an error of its own here
 
 
 def _raise(error: OpfuseError, *_: Any) -> NoReturn:
@@ -50,6 +52,8 @@ def _raise(error: OpfuseError, *_: Any) -> NoReturn:
 
 
 class _Backend:
+    """The compilation of one graph."""
+
     def __init__(self, mode: str, options: Mapping[str, Any]) -> None:
         for kind, name, known in [("mode", mode, _MODES), *(("option", name, _OPTIONS) for name in options)]:
             if name not in known:
@@ -63,28 +67,36 @@ class _Backend:
             for node in tree_leaves(graph.graph.output_node().args)
             if isinstance(node, Node)
         ]
+        streams = StreamOps(graph)
         if any(getattr(result, "grad_fn", None) is not None for result in results):
-            return self._with_gradients(graph)
-        return aot_autograd(
-            inference_compiler=lambda inner, _: make_boxed_func(self._inference(inner)),
-            fw_compiler=lambda inner, _: make_boxed_func(self._with_gradients(inner)),
+            return streams.runnable(self._with_gradients(graph))
+
+        def compiler(rewrite: Callable[[GraphModule], GraphModule]) -> Callable[..., Any]:
+            return lambda inner, _: make_boxed_func(streams.runnable(rewrite(streams.restore(inner))))
+
+        streams.hide()
+        compiled: Callable[..., Any] = aot_autograd(
+            inference_compiler=compiler(self._inference),
+            fw_compiler=compiler(self._with_gradients),
             decompositions=decompositions(),
             keep_inference_input_mutations=True,
         )(graph, examples)
+        return compiled
 
-    def _with_gradients(self, graph: GraphModule) -> Callable[..., Any]:
+    def _with_gradients(self, graph: GraphModule) -> GraphModule:
         self._leave_in_torch(_GRADIENTS, "call the model under torch.no_grad()", None)
-        return graph.forward
+        return graph
 
     @collector_paused()
-    def _inference(self, graph: GraphModule) -> Callable[..., Any]:
+    def _inference(self, graph: GraphModule) -> GraphModule:
         def report(node: Node, reason: str) -> None:
-            self._leave_in_torch(name_of(node), reason, place_of(node))
+            self._leave_in_torch(name_of(node), reason, source_location(node))
 
         with unset_fake_temporarily():
-            return Partition(graph, self._program, report).run().forward
+            return Partition(graph, self._program, report).run()
 
     def _leave_in_torch(self, what: str, reason: str, place: Location | None) -> None:
+        """Warns once that something is not compiled, or raises under the option `strict`."""
         reason = reason and f": {reason}"
         if self._options.get("strict"):
             raise OpfuseError(f"opfuse cannot compile {what}{reason}", place)
@@ -93,6 +105,7 @@ class _Backend:
             warnings.warn(f"opfuse leaves {what} in torch{reason}", stacklevel=2)
 
     def _program(self, module: Module, device: torch.device) -> Callable[..., Sequence[Any]]:
+        """Compiles a module for a device, and returns a function that gives a tuple of its results."""
         options, on_gpu = self._options, device.type == "cuda"
         _log.debug("%s", module)
         with torch.cuda.device(device) if on_gpu else nullcontext():
@@ -104,14 +117,14 @@ class _Backend:
                 autotune=options.get("autotune", False),
                 graph=options.get("graph", False),
             )
-        leader = torch.empty(0, dtype=torch.int8, device=device)
+        device_argument = torch.empty(0, dtype=torch.int8, device=device)
         kernels = Counter(op.name for op in program.module.walk() if isinstance(op, kernel.KERNEL_OPS))
         _log.info(
             "compiled for %s: %s", program.target, ", ".join(f"{count} {name}" for name, count in kernels.items())
         )
 
         def opfuse_program(*arguments: Any) -> Sequence[Any]:
-            results = program(leader, *arguments)
+            results = program(device_argument, *arguments)
             return results if isinstance(results, tuple) else (results,)
 
         return opfuse_program

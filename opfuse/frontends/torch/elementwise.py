@@ -1,99 +1,143 @@
-"""ATen's elementwise ops. torch promotes their operands, and opf does not."""
+"""Translates ATen's elementwise ops, with the type promotion that torch does and `opf` does not."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
+from torch.fx import Node
 from torch.fx.node import map_arg
 from xdsl.ir import SSAValue
 
-from opfuse.dialects import opf
 from opfuse.dialects.sizes import Size
 from opfuse.dialects.values import element, rank
-from opfuse.frontends.torch.nodes import element_for, example
+from opfuse.frontends.torch.nodes import element_for, example, is_view, name_of
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Operand, Unsupported, for_element
-from opfuse.support.elements import F16, F32, F64, I1, Element, Kind
+from opfuse.support.elements import F32, I1, Element, Kind
 
 _UNARY = ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "erfc", "sin", "cos", "sigmoid", "relu", "silu")
-_BINARY = {"maximum": "max", "minimum": "min", "fmod": "rem", "mul": "mul"}
-_ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}  # torch takes these powers so, which matters at -0 and -inf
-_SYMBOLIC = {torch.SymInt: 0, torch.SymFloat: 0.0}  # numbers that promote as they do
+_BINARY = {"maximum": "max", "minimum": "min", "mul": "mul"}
+_ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}  # torch computes these powers as roots, which differ from pow at -0 and -inf
+_SYMBOLIC = {torch.SymInt: 0, torch.SymFloat: 0.0}  # stand-ins that promote in the same way
 
 
-def _is_product(x: Operand) -> bool:
-    while isinstance(x, SSAValue) and isinstance(x.owner, opf.ViewOp):
-        x = x.owner.operands[0]
-    return isinstance(x, SSAValue) and isinstance(x.owner, opf.MatmulOp)
+def _keeps_f32(name: str, position: int, call: Call) -> bool:
+    """Returns whether torch's 16-bit kernel for an op reads a scalar operand as f32, rather than rounding it first."""
+    if call.result.is_cuda:
+        return name in ("add", "sub", "mul", "div")
+    return name in ("mul", "div") and position == 1
 
 
-def _may_round(x: Operand, of: Element, operands: Sequence[Operand]) -> bool:
-    """Whether a 16-bit op may round x, one of its operands. torch keeps a scalar in f32."""
+def _is_inexact_scalar(x: Operand, of: Element) -> bool:
+    """Returns whether x is a number, a size or a tensor of rank 0 whose value the element type may not hold."""
     if isinstance(x, SSAValue):
-        may_overflow = of is F16 and rank(x) == 0 and element(x) not in (F16, I1)
-        return not may_overflow or any(map(_is_product, operands))  # casts around its scale would hide an attention
+        return rank(x) == 0 and element(x) not in (of, I1)
     if isinstance(x, Size):
-        return False
+        return True
     with np.errstate(over="ignore"):
-        rounded = float(np.array(x).astype(of.dtype))
-    return math.isnan(x) or math.isclose(rounded, x, rel_tol=of.tolerance / 4)
+        return not math.isnan(x) and float(np.array(float(x)).astype(of.dtype)) != x
+
+
+def _scales_scores(node: Node) -> bool:
+    """Returns whether the node scales a matrix product on its way to a softmax."""
+
+    def is_product(node: Node) -> bool:
+        if is_view(node) or name_of(node) == "aten._unsafe_view.default":
+            return is_product(node.args[0])
+        return name_of(node).startswith(("aten.mm.", "aten.bmm.", "aten.baddbmm."))
+
+    def reaches_softmax(node: Node, depth: int = 8) -> bool:
+        names = ("aten._softmax.", "aten._safe_softmax.", "aten.amax.", "aten.max.dim")
+        return depth > 0 and any(
+            name_of(user).startswith(names) or (not is_product(user) and reaches_softmax(user, depth - 1))
+            for user in node.users
+        )
+
+    return any(map(is_product, (node, *node.all_input_nodes))) and reaches_softmax(node)
+
+
+def _operands(name: str, call: Call, operands: tuple[Operand, ...], of: Element) -> list[SSAValue]:
+    """Returns the operands of an op on `of` as tensors: all in f32 if torch keeps a scalar among them in f32."""
+    if any(isinstance(each, complex) for each in operands):
+        raise Unsupported("opfuse has no complex numbers")
+    ops = call.ops
+    kept = [
+        of.is_half and _keeps_f32(name, position, call) and _is_inexact_scalar(each, of)
+        for position, each in enumerate(operands)
+    ]
+    if not any(kept) or _scales_scores(call.node):  # a cast back to 16 bits would keep an attention from matching
+        return [ops.tensor(each, of) for each in operands]
+    return [ops.tensor(each if keep else ops.tensor(each, of), F32) for each, keep in zip(operands, kept, strict=True)]
 
 
 def arithmetic(name: str, call: Call, *operands: Operand, result: Element | None = None) -> SSAValue:
-    """Computes in the element of the result, or in f32 if a scalar needs that."""
-    if any(isinstance(each, complex) for each in operands):
-        raise Unsupported("opfuse has no complex numbers")
-    ops, result = call.ops, result or call.element
-    of = F32 if result.is_half and not all(_may_round(each, result, operands) for each in operands) else result
-    return ops.tensor(ops(for_element(name, of), *(ops.tensor(each, of) for each in operands)), result)
+    """Returns the `opf` op of that name on the promoted operands. `result` defaults to the call's element type."""
+    result = result or call.element
+    return call.ops.tensor(call.ops(for_element(name, result), *_operands(name, call, operands, result)), result)
 
 
-def _logical(name: str, call: Call, *operands: Operand) -> SSAValue:
-    return call.ops(name, *(call.ops.tensor(each, I1) for each in operands))
+def _widened(call: Call, x: Operand, of: Element) -> SSAValue:
+    """Returns x as a tensor of `of`, for an op with a discrete result.
+
+    Such an op reads a float rounded to its own type. Promotion hides that type, so a cast rounds to it first.
+    """
+    if isinstance(x, SSAValue) and element(x).is_half and element(x) is not of:
+        x = call.ops("cast", x, type=x.type)
+    return call.ops.tensor(x, of)
 
 
 def _compare(predicate: str, call: Call, a: Operand, b: Operand) -> SSAValue:
     given = [_SYMBOLIC.get(type(each), each) for each in map_arg(call.node.args, example)]
     of = element_for(torch.result_type(*given))
     if of.kind is Kind.INTEGER and isinstance(b, int) and not -(2 ** (8 * of.size - 1)) <= b < 2 ** (8 * of.size - 1):
-        raise Unsupported(f"{b} is not an {of}")
-    return call.ops.compare(call.ops.tensor(a, of), predicate, call.ops.tensor(b, of))
+        raise Unsupported(f"{b} is out of the range of {of}")
+    return call.ops.compare(_widened(call, a, of), predicate, _widened(call, b, of))
 
 
 for _name, _own in ({name: name for name in _UNARY} | _BINARY).items():
     translates(_name)(partial(arithmetic, _own))
 for _name in ("and", "or", "xor", "not"):
     translates(f"bitwise_{_name}")(partial(arithmetic, _name))
-    translates(f"logical_{_name}")(partial(_logical, _name))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     translates(_name)(partial(_compare, _name))
 
 
-def scaled(call: Call, x: Operand, factor: Any) -> Operand:
-    if factor == 1:
-        return x
-    are_numbers = isinstance(x, int | float) and isinstance(factor, int | float)
-    return x * factor if are_numbers else arithmetic("mul", call, x, factor)
+def scaled(call: Call, x: SSAValue, factor: Operand) -> SSAValue:
+    """Returns `x * factor` in x's element type."""
+    return x if factor == 1 else arithmetic("mul", call, x, factor, result=element(x))
 
 
-@translates("add")
-def _add(call: Call, a: Operand, b: Operand, alpha: Any = 1) -> SSAValue:
-    return arithmetic("add", call, a, scaled(call, b, alpha))
+def _add_or_sub(name: str, call: Call, a: Operand, b: Operand, alpha: Operand = 1) -> SSAValue:
+    """Returns `a + alpha * b` or `a - alpha * b`. As in torch, the product is not rounded to 16 bits."""
+    if alpha == 1:
+        return arithmetic(name, call, a, b)
+    ops, of = call.ops, call.opmath_element
+    a, b, alpha = (ops.tensor(each, of) for each in _operands(name, call, (a, b, alpha), call.element))
+    return call.promoted(ops(for_element(name, of), a, scaled(call, b, alpha)))
 
 
-@translates("sub")
-def _sub(call: Call, a: Operand, b: Operand, alpha: Any = 1) -> SSAValue:
-    return arithmetic("sub", call, a, scaled(call, b, alpha))
+translates("add")(partial(_add_or_sub, "add"))
+translates("sub")(partial(_add_or_sub, "sub"))
 
 
-def _overshoots(call: Call, remainder: SSAValue, divisor: SSAValue) -> SSAValue:
-    """Where truncating a quotient rounded it up."""
+def _was_rounded_up(call: Call, remainder: SSAValue, divisor: SSAValue) -> SSAValue:
+    """Returns where a truncating division gave more than the floor of the quotient."""
     ops = call.ops
     signs_differ = ops("xor", ops.compare(remainder, "lt", 0), ops.compare(divisor, "lt", 0))
     return ops("and", ops.compare(remainder, "ne", 0), signs_differ)
+
+
+def _floor_divide_floats(call: Call, a: SSAValue, b: SSAValue) -> SSAValue:
+    """Returns Python's `a // b`. It is not `floor(a / b)`, because that quotient may round up to an integer."""
+    ops = call.ops
+    remainder, quotient = ops("rem", a, b), ops("div", a, b)
+    near = ops("div", ops("sub", a, remainder), b)  # an integer, but for rounding errors
+    near = ops("select", _was_rounded_up(call, remainder, b), ops("sub", near, 1), near)
+    floor = ops.rounded(near, -1)
+    whole = ops("select", ops.compare(ops("sub", near, floor), "gt", 0.5), ops("add", floor, 1), floor)
+    whole = ops("select", ops.compare(near, "eq", 0), ops("mul", quotient, 0), whole)  # 0 takes the quotient's sign
+    return ops("select", ops.compare(b, "eq", 0), quotient, whole)
 
 
 @translates("div", "true_divide")
@@ -102,32 +146,45 @@ def _div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -
     if rounding_mode is None:
         return arithmetic("div", call, a, b)
     if call.element.kind is Kind.FLOAT:
-        raise Unsupported("it rounds a quotient of floats")
+        has_scalar = not isinstance(b, SSAValue) or rank(b) == 0
+        if rounding_mode == "trunc" and not has_scalar:  # torch rounds this quotient to 16 bits before it truncates
+            return ops.truncated(ops("div", call.promoted(a), call.promoted(b)))
+        b = b if has_scalar else call.promoted(b)
+        a, b = (_widened(call, each, call.opmath_element) for each in (call.promoted(a), b))
+        whole = ops.truncated(ops("div", a, b)) if rounding_mode == "trunc" else _floor_divide_floats(call, a, b)
+        return call.promoted(whole)
     a, b = call.promoted(a), call.promoted(b)
     quotient = ops("div", a, b)
     if rounding_mode == "trunc":
         return quotient
-    return ops("select", _overshoots(call, ops("rem", a, b), b), ops("sub", quotient, 1), quotient)
+    return ops("select", _was_rounded_up(call, ops("rem", a, b), b), ops("sub", quotient, 1), quotient)
 
 
 translates("floor_divide")(partial(_div, rounding_mode="floor"))
 
 
+@translates("fmod")
+def _fmod(call: Call, a: Operand, b: Operand) -> SSAValue:
+    return call.ops("rem", _widened(call, a, call.element), _widened(call, b, call.element))
+
+
 @translates("remainder")
 def _remainder(call: Call, a: Operand, b: Operand) -> SSAValue:
-    a, b = call.promoted(a), call.promoted(b)
+    a, b = (_widened(call, each, call.element) for each in (a, b))
     remainder = call.ops("rem", a, b)
-    return call.ops("select", _overshoots(call, remainder, b), call.ops("add", remainder, b), remainder)
+    return call.ops("select", _was_rounded_up(call, remainder, b), call.ops("add", remainder, b), remainder)
 
 
 @translates("pow")
 def _pow(call: Call, base: Operand, exponent: Operand) -> SSAValue:
     if isinstance(exponent, float) and exponent in _ROOTS:
         return arithmetic(_ROOTS[exponent], call, base)
-    scalars = [each for each in (base, exponent) if isinstance(each, int | float)]
-    if not call.element.is_half or all(float(call.element.dtype.type(each)) == each for each in scalars):
-        return arithmetic("pow", call, base, exponent)
-    return call.promoted(call.ops("pow", call.ops.tensor(base, F32), call.ops.tensor(exponent, F32)))
+    return arithmetic("pow", call, base, exponent)
+
+
+@translates("logical_not")
+def _logical_not(call: Call, x: SSAValue) -> SSAValue:
+    return call.ops("not", call.promoted(x))
 
 
 @translates("reciprocal")
@@ -158,12 +215,26 @@ def _isnan(call: Call, x: SSAValue) -> SSAValue:
 
 @translates("isinf")
 def _isinf(call: Call, x: SSAValue) -> SSAValue:
-    return call.ops.compare(call.ops("abs", call.ops.tensor(x, F64)), "eq", math.inf)
+    if element(x).kind is not Kind.FLOAT:
+        return call.ops.filled(call.shape, False, I1)
+    return call.ops.compare(call.ops("abs", x), "eq", math.inf)
 
 
 @translates("sign")
 def _sign(call: Call, x: SSAValue) -> SSAValue:
     return call.ops("sub", *(call.promoted(call.ops.compare(x, side, 0)) for side in ("gt", "lt")))
+
+
+@translates("round.default")
+def _round(call: Call, x: SSAValue) -> SSAValue:
+    """Rounds to the nearest integer, and a tie to the even one."""
+    if element(x).kind is not Kind.FLOAT:
+        return x
+    ops, whole = call.ops, call.ops.truncated(x)
+    past_even = ops("abs", ops("rem", x, 2))  # a tie at 0.5 goes towards 0, and one at 1.5 away from it
+    is_up_to_odd = ops("and", ops.compare(past_even, "gt", 0.5), ops.compare(past_even, "lt", 1))
+    goes_away = ops("or", is_up_to_odd, ops.compare(past_even, "ge", 1.5))
+    return ops("select", goes_away, ops("add", whole, _sign(call, x)), whole)
 
 
 translates("trunc")(lambda call, x: call.ops.truncated(x))

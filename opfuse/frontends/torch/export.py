@@ -1,4 +1,4 @@
-"""`from_torch`: a whole model as one module, by way of torch.export."""
+"""Implements `from_torch`, which translates a whole model into one module through torch.export."""
 
 import inspect
 import re
@@ -11,16 +11,16 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only
 
-from opfuse.frontends.torch.nodes import example, name_of, place_of, tensors_of
-from opfuse.frontends.torch.table import decompositions
-from opfuse.frontends.torch.translation import Translation, is_free
+from opfuse.frontends.torch.decompositions import decompositions
+from opfuse.frontends.torch.nodes import example, name_of, source_location, tensors_of
+from opfuse.frontends.torch.translation import Translation, is_rematerialized
 from opfuse.passes.importing.builder import Unsupported
 from opfuse.support.errors import OpfuseError
 from opfuse.text.module import Module
 
 
 class _TensorsOnly(torch.nn.Module):
-    """torch.export refuses other results, such as a cache object."""
+    """Wraps a model so that it returns only its tensors. torch.export refuses other results, such as a cache."""
 
     def __init__(self, model: Callable[..., Any]) -> None:
         super().__init__()
@@ -31,10 +31,10 @@ class _TensorsOnly(torch.nn.Module):
 
 
 def _input_names(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
-    """One for each leaf of the examples, after the parameter that takes it."""
+    """Returns a name for each leaf of the example inputs, based on the parameter that receives it."""
     try:
         parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
-    except ValueError:  # a built-in
+    except ValueError:  # a built-in function has no signature
         parameters = {}.values()
     known = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     named = [(known[number] if number < len(known) else f"arg{number}", each) for number, each in enumerate(args)]
@@ -42,15 +42,32 @@ def _input_names(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping
     return [name if len(found) == 1 else f"{name}.{number}" for name, found in leaves for number in range(len(found))]
 
 
-def _distinct(name: str, taken: Sequence[str]) -> str:
-    """The name as MLIR can spell it."""
+def _unique_name(name: str, taken: Sequence[str]) -> str:
+    """Returns the name as a valid MLIR identifier that is not among `taken`."""
     name = re.sub(r"^(?=\d)|[^\w.$-]", "_", name, flags=re.ASCII)
     while name in taken:
         name += "_"
     return name
 
 
+def _saveable(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns the weights in the form that safetensors can save: contiguous, and each with a storage of its own.
+
+    A weight that is already so is not copied, and keeps sharing its memory with the model.
+    """
+    saveable, storages = {}, set()
+    for name, weight in weights.items():
+        storage = weight.untyped_storage()
+        is_plain = weight.is_contiguous() and not weight.is_neg() and storage.nbytes() == weight.nbytes
+        if not is_plain or storage.data_ptr() in storages:
+            weight = weight.clone(memory_format=torch.contiguous_format)
+        storages.add(weight.untyped_storage().data_ptr())
+        saveable[name] = weight
+    return saveable
+
+
 def export(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Module, dict[str, Any]]:
+    """Returns the model as a module, and its weights by argument name."""
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
     try:
         with torch.no_grad():
@@ -58,7 +75,7 @@ def export(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
             copies = tree_map_only(torch.Tensor, torch.clone, (args, dict(kwargs)))
             exported = torch.export.export(_TensorsOnly(model), *copies, strict=False)
             exported = exported.run_decompositions(dict(decompositions(for_export=True)))
-    except Exception as error:  # the model's own code runs here
+    except Exception as error:  # tracing runs the user's code, which may raise anything
         reason = str(error).strip().partition("\n")[0]
         raise OpfuseError(f"torch.export cannot trace the model: {type(error).__name__}: {reason}") from error
 
@@ -68,13 +85,13 @@ def export(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
     names: dict[Node, str] = {}
     for node, name in zip(given, _input_names(model, args, kwargs), strict=True):
         if isinstance(example(node), torch.Tensor):
-            names[node] = _distinct(name, [*names.values()])
-    weights = {}
+            names[node] = _unique_name(name, [*names.values()])
+    weights: dict[str, torch.Tensor] = {}
     for node, spec in placeholders:
         if spec.kind is not InputKind.USER_INPUT and (
             node.users or spec.target in signature.buffers_to_mutate.values()
         ):
-            names[node] = _distinct(spec.target.removeprefix("wrapped."), [*names.values()])
+            names[node] = _unique_name(spec.target.removeprefix("wrapped."), [*names.values()])
             weights[names[node]] = stored[spec.target].detach()
 
     by_target = {spec.target or node.name: node for node, spec in placeholders}
@@ -85,14 +102,13 @@ def export(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
         for node in names:
             translation.argument(node)
         for node in graph.nodes:
-            if node.op == "call_function" and not is_free(node) and (tensors_of(node) or node.users):
+            if node.op == "call_function" and not is_rematerialized(node) and (tensors_of(node) or node.users):
                 translation.add(node)
         results = [translation.value(node) for node, spec in outputs if spec.kind is OutputKind.USER_OUTPUT]
     except Unsupported as error:
-        raise OpfuseError(
-            f"opfuse cannot compile {name_of(node) or names.get(node)}{str(error) and f': {error}'}", place_of(node)
-        ) from None
+        what, reason = name_of(node) or names.get(node), str(error) and f": {error}"
+        raise OpfuseError(f"opfuse cannot compile {what}{reason}", source_location(node)) from None
     module, donated = translation.finish(results, updates, names)
     for number, node in enumerate((node for node in updates if node not in donated), len(donated)):
         warnings.warn(f"opfuse cannot update '{names[node]}' in place: copy result {number} into it", stacklevel=3)
-    return module, weights
+    return module, _saveable(weights)

@@ -1,9 +1,10 @@
-"""ATen's gathers and scatters. Indices are not checked, and those of several axes become one position."""
+"""Translates ATen's gathers and scatters. Indices are not checked, and those of several axes are linearized."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from xdsl.ir import SSAValue
 
 from opfuse.dialects.sizes import Dim, Shape, count, maximum, minimum
@@ -24,32 +25,33 @@ def _index_select(call: Call, x: SSAValue, dim: int, index: SSAValue) -> SSAValu
     return call.ops("take", x, index if rank(index) else call.ops.reshape(index, [1]), axis=dim)
 
 
-def _cut_to(call: Call, x: SSAValue, shape: Shape, wanted: Shape, but: int | None = None) -> SSAValue:
+def _cropped(call: Call, x: SSAValue, shape: Shape, wanted: Shape, keep: int | None = None) -> SSAValue:
+    """Returns x, which has `shape`, sliced down to `wanted` along every axis except `keep`."""
     for axis, (size, stop) in enumerate(zip(shape, wanted, strict=True)):
-        x = x if axis == but or size == stop else sliced(call, x, axis, 0, stop)
+        x = x if axis == keep or size == stop else sliced(call, x, axis, 0, stop)
     return x
 
 
 @translates("gather")
 def _gather(call: Call, x: SSAValue, dim: int, index: SSAValue, sparse_grad: bool = False) -> SSAValue:
-    if rank(x) != rank(index) or not rank(x):  # torch takes rank 0 for rank 1, and an empty index of any rank
+    if rank(x) != rank(index) or not rank(x):  # torch treats rank 0 as rank 1, and allows any empty index
         return call.ops("take", call.ops.reshape(x, [count(call.shape_of(0))]), index, axis=0)
-    x = _cut_to(call, x, call.shape_of(0), call.shape, but=dim % rank(x))
+    x = _cropped(call, x, call.shape_of(0), call.shape, keep=dim % rank(x))
     return call.ops("take_along", x, index, axis=dim)
 
 
 @dataclass(frozen=True)
 class _Indexed:
-    """x with its indexed axes brought together and made one, and the positions along that."""
+    """A tensor whose indexed axes are merged into one axis, and the linear positions along that axis."""
 
     x: SSAValue
     axis: int
     positions: SSAValue
-    order: list[int]  # of the original axes
+    order: list[int]  # the permutation of the original axes that was applied before the merge
 
 
 def _indexed(call: Call, x: SSAValue, indices: Sequence[SSAValue | None]) -> _Indexed:
-    """As in NumPy, indexed axes that are apart move to the front."""
+    """Returns x with its indexed axes merged. As in NumPy, they move to the front unless they are adjacent."""
     ops, shape = call.ops, call.shape_of(0)
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(element(index) is I1 for index in given.values()):
@@ -75,17 +77,39 @@ def _index(call: Call, x: SSAValue, indices: Sequence[SSAValue | None]) -> SSAVa
     return call.ops("take", found.x, found.positions, axis=found.axis)
 
 
-def _put(call: Call, x: SSAValue, axis: int, positions: SSAValue, updates: Operand) -> SSAValue:
-    """The positions may have any rank, and the updates broadcast."""
+def _put(
+    call: Call, x: SSAValue, axis: int, positions: SSAValue, updates: Operand, may_repeat: bool = False
+) -> SSAValue:
+    """Returns x with the slices at `positions`, which may have any rank, replaced by the broadcast updates.
+
+    Writes to a repeated position race, as they do in torch, unless torch is set to use deterministic algorithms.
+    """
     ops = call.ops
     before, where, after = ops.shapes[x][:axis], ops.shapes[positions], ops.shapes[x][axis + 1 :]
+    may_race = may_repeat and count(where) not in (0, 1) and isinstance(updates, SSAValue) and rank(updates) > 0
     updates = ops.filled((*before, *where, *after), updates, call.element)
     if len(where) != 1:
         positions, updates = (
             ops.reshape(positions, [count(where)]),
             ops.reshape(updates, (*before, count(where), *after)),
         )
+    if may_race and torch.are_deterministic_algorithms_enabled():
+        positions, order = _last_writes(call, positions, count(where))
+        updates = ops("take", updates, order, axis=axis)
     return ops("put", x, positions, updates, axis=axis)
+
+
+def _last_writes(call: Call, positions: SSAValue, length: Dim) -> tuple[SSAValue, SSAValue]:
+    """Returns the positions sorted, and the permutation that sorts them.
+
+    Among equal positions, all but the last become -1, which `put` skips. The sort is stable, so the last write wins.
+    """
+    ops = call.ops
+    positions, order = ops("sort", positions, axis=0)
+    following = ops("add", ops.iota([length]), 1)
+    is_repeated = ops.compare(ops("take", positions, following, axis=0), "eq", positions)
+    is_overwritten = ops("and", is_repeated, ops.compare(following, "lt", length))
+    return ops("select", is_overwritten, -1, positions), order
 
 
 @translates("index_put", "_unsafe_index_put")
@@ -99,7 +123,7 @@ def _index_put(
         mask = ops.reshape(first, (*ops.shapes[first], *[1] * (rank(x) - rank(first))))
         return ops("select", mask, call.promoted(values), x)
     found = _indexed(call, x, indices)
-    updated = _put(call, found.x, found.axis, found.positions, values)
+    updated = _put(call, found.x, found.axis, found.positions, values, may_repeat=True)
     if rank(updated) < rank(x):
         updated = ops.reshape(updated, [call.shape[axis] for axis in found.order])
     return ops.transposed(updated, sorted(range(rank(x)), key=found.order.__getitem__))
@@ -109,18 +133,18 @@ def _index_put(
 def _scatter(call: Call, x: SSAValue, dim: int, index: SSAValue, source: Operand) -> SSAValue:
     ops, shape, where = call.ops, call.shape, call.shape_of(2)
     if not shape or len(where) != len(shape):
-        raise Unsupported("it scatters a tensor of rank 0, or nothing")
+        raise Unsupported("its input has rank 0, or its index has another rank")
     positions = ops.tensor(0, I64)
     for axis, size in enumerate(shape):
         own = ops.tensor(index, I64) if axis == dim % len(shape) else ops.along(axis, where[axis], len(shape))
         positions = ops("add", ops("mul", positions, size), own)
     if isinstance(source, SSAValue):
-        source = _cut_to(call, source, call.shape_of(3), where)
-    return ops.reshape(_put(call, ops.reshape(x, [count(shape)]), 0, positions, source), shape)
+        source = _cropped(call, source, call.shape_of(3), where)
+    return ops.reshape(_put(call, ops.reshape(x, [count(shape)]), 0, positions, source, may_repeat=True), shape)
 
 
-def _from_front(index: Dim, size: Dim) -> Dim:
-    """A slice's start, which may count from the end, or lie outside."""
+def _nonnegative(index: Dim, size: Dim) -> Dim:
+    """Returns a slice's start as an offset of at least 0. A negative index counts from the end."""
     is_negative = minimum(maximum(index * -1, 0), 1)
     return maximum(index + is_negative * size, 0) if index != 0 else 0
 
@@ -133,17 +157,17 @@ def _slice_scatter(
     if call.shape_of(1) == call.shape:
         return call.promoted(source)
     steps = ops("mul", ops.iota([call.shape_of(1)[dim]]), step)
-    return _put(call, x, dim, ops("add", steps, _from_front(start or 0, call.shape[dim])), source)
+    return _put(call, x, dim, ops("add", steps, _nonnegative(start or 0, call.shape[dim])), source)
 
 
 @translates("select_scatter")
 def _select_scatter(call: Call, x: SSAValue, source: SSAValue, dim: int, index: Dim) -> SSAValue:
-    return _put(call, x, dim % rank(x), call.ops.tensor(_from_front(index, call.shape[dim]), I64), source)
+    return _put(call, x, dim % rank(x), call.ops.tensor(_nonnegative(index, call.shape[dim]), I64), source)
 
 
 @translates("constant_pad_nd")
 def _pad(call: Call, x: SSAValue, pad: Sequence[Dim], value: Operand = 0) -> SSAValue:
-    """The amounts may be negative, or unknown."""
+    """Pads with a gather, since the amounts may be negative or symbolic."""
     ops, old = call.ops, call.shape_of(0)
     for axis, left, right in zip(reversed(range(rank(x))), pad[::2], pad[1::2], strict=False):
         if (left, right) != (0, 0):

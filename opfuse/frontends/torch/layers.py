@@ -1,4 +1,4 @@
-"""ATen's products, reductions, norms, scans and attention."""
+"""Translates ATen's matrix products, reductions, norms, scans and attention."""
 
 import math
 from collections.abc import Sequence
@@ -26,9 +26,14 @@ def _product(call: Call, a: SSAValue, b: SSAValue, out_dtype: Any = None) -> SSA
 
 @translates("addmm.default", "baddbmm.default")
 def _product_plus(call: Call, bias: SSAValue, a: SSAValue, b: SSAValue, beta: Any = 1, alpha: Any = 1) -> Any:
-    """With a beta of 0 the bias is not read, so its NaN does not spread."""
-    product = scaled(call, _product(call, a, b), alpha)
-    return product if beta == 0 else arithmetic("add", call, product, scaled(call, bias, beta))
+    """Returns `beta * bias + alpha * (a @ b)`. If beta is 0 the bias is not read, so a NaN in it has no effect."""
+    ops, product = call.ops, _product(call, a, b)
+    if beta == 0:
+        return product if alpha == 1 else arithmetic("mul", call, product, alpha)
+    if alpha == 1 and beta == 1:
+        return arithmetic("add", call, product, bias)
+    terms = (scaled(call, ops.tensor(x, call.opmath_element), by) for x, by in ((product, alpha), (bias, beta)))
+    return call.promoted(ops("add", *terms))
 
 
 def _axes(x: SSAValue, dim: Axes) -> list[int]:
@@ -36,17 +41,17 @@ def _axes(x: SSAValue, dim: Axes) -> list[int]:
     return sorted(axis % rank(x) for axis in axes) if rank(x) else []
 
 
-def _folded(kind: str, call: Call, x: SSAValue, dim: Axes, keepdim: bool) -> SSAValue:
-    """In x's own element."""
+def _reduced(kind: str, call: Call, x: SSAValue, dim: Axes, keepdim: bool) -> SSAValue:
+    """Returns the reduction of x, in x's own element type."""
     return call.ops("reduce", x, kind=kind, axes=_axes(x, dim), keepdims=keepdim) if rank(x) else x
 
 
 def _reduce(kind: str, call: Call, x: SSAValue, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> SSAValue:
-    return _folded(kind, call, call.promoted(x), dim, keepdim)
+    return _reduced(kind, call, call.promoted(x), dim, keepdim)
 
 
 def _any_or_all(kind: str, call: Call, x: SSAValue, dim: Axes = None, keepdim: bool = False) -> SSAValue:
-    """To these alone, an empty list means no axis rather than every axis."""
+    """For `any` and `all`, unlike other reductions, an empty list of axes reduces nothing."""
     return call.promoted(x) if dim == [] else _reduce(kind, call, x, dim, keepdim)
 
 
@@ -57,15 +62,15 @@ translates("all")(partial(_any_or_all, "min"))
 
 
 def _average(call: Call, x: SSAValue, dim: Axes, keepdim: bool, correction: Dim = 0) -> SSAValue:
-    """In x's own element. x has the shape of the op's first operand."""
+    """Returns the sum of x over its count less `correction`. x must have the shape of the op's first operand."""
     length = count(tuple(call.shape_of(0)[axis] for axis in _axes(x, dim)))
     divisor = length if correction == 0 else maximum(length - correction, 0)
-    return arithmetic("div", call, _folded("sum", call, x, dim, keepdim), divisor, result=element(x))
+    return arithmetic("div", call, _reduced("sum", call, x, dim, keepdim), divisor, result=element(x))
 
 
 @translates("mean")
 def _mean(call: Call, x: SSAValue, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> SSAValue:
-    return call.promoted(_average(call, call.ops.tensor(x, call.roomy_element), dim, keepdim))
+    return call.promoted(_average(call, call.ops.tensor(x, call.intermediate_element), dim, keepdim))
 
 
 @translates("var_mean.correction")
@@ -73,8 +78,8 @@ def _var_mean(call: Call, x: SSAValue, dim: Axes = None, correction: Any = None,
     if isinstance(correction, float) and correction.is_integer():
         correction = int(correction)
     if not isinstance(correction, int | Size | None):
-        raise Unsupported("its correction is not whole")
-    ops, x = call.ops, call.ops.tensor(x, call.roomy_element)
+        raise Unsupported("its correction is not an integer")
+    ops, x = call.ops, call.ops.tensor(x, call.intermediate_element)
     mean = _average(call, x, dim, keepdim=True)
     centred = ops("sub", x, mean)
     variance = _average(call, ops("mul", centred, centred), dim, keepdim, 1 if correction is None else correction)
@@ -84,7 +89,7 @@ def _var_mean(call: Call, x: SSAValue, dim: Axes = None, correction: Any = None,
 translates("var.correction")(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
 
 
-def _position(kind: str, call: Call, x: SSAValue, dim: int | None = None, keepdim: bool = False) -> SSAValue:
+def _arg_extreme(kind: str, call: Call, x: SSAValue, dim: int | None = None, keepdim: bool = False) -> SSAValue:
     ops = call.ops
     if dim is None or not rank(x):
         x, dim = ops.reshape(x, [count(call.shape_of(0))]), 0
@@ -94,12 +99,12 @@ def _position(kind: str, call: Call, x: SSAValue, dim: int | None = None, keepdi
 
 
 def _extreme(kind: str, call: Call, x: SSAValue, dim: int, keepdim: bool = False) -> tuple[SSAValue, SSAValue]:
-    return _reduce(kind, call, x, dim, keepdim), _position(kind, call, x, dim, keepdim)
+    return _reduce(kind, call, x, dim, keepdim), _arg_extreme(kind, call, x, dim, keepdim)
 
 
 for _kind in ("max", "min"):
     translates(f"a{_kind}", f"{_kind}.default")(partial(_reduce, _kind))
-    translates(f"arg{_kind}")(partial(_position, _kind))
+    translates(f"arg{_kind}")(partial(_arg_extreme, _kind))
     translates(f"{_kind}.dim")(partial(_extreme, _kind))
 
 
@@ -110,10 +115,10 @@ def _softmax(call: Call, x: SSAValue, dim: int, half_to_float: bool = False) -> 
 
 @translates("_safe_softmax")
 def _safe_softmax(call: Call, x: SSAValue, dim: int, dtype: Any = None) -> SSAValue:
-    """A row that is all -inf gives zeros."""
+    """Returns a softmax in which a row of only -inf gives zeros rather than NaN."""
     ops, x = call.ops, call.promoted(x)
-    is_void = ops.compare(ops("reduce", x, kind="max", axes=[dim], keepdims=True), "eq", -math.inf)
-    return ops("select", is_void, 0, ops("softmax", x, axis=dim))
+    is_masked = ops.compare(ops("reduce", x, kind="max", axes=[dim], keepdims=True), "eq", -math.inf)
+    return ops("select", is_masked, 0, ops("softmax", x, axis=dim))
 
 
 @translates("_log_softmax")
@@ -156,7 +161,7 @@ def _sort(call: Call, x: SSAValue, dim: int = -1, descending: bool = False, stab
 
 @translates("topk")
 def _topk(call: Call, x: SSAValue, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    """canonicalize makes a topk of it, where it can."""
+    """Sorts and slices. The pass `canonicalize` turns that into `opf.topk` where it can."""
     values, indices = (sliced(call, each, dim, 0, k) for each in call.ops("sort", x, axis=dim, descending=largest))
     return values, call.ops.tensor(indices, I64)
 

@@ -1,9 +1,11 @@
-"""ATen's views, copies and ways to make a tensor. Memory formats do not matter: tensors are values."""
+"""Translates ATen's views, copies and factory ops. Memory formats are ignored, since `opf` tensors are values."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+import torch
 from xdsl.ir import SSAValue
 
 from opfuse.dialects.sizes import Dim, Size
@@ -39,6 +41,7 @@ def _permute(call: Call, x: SSAValue, dims: Sequence[int]) -> SSAValue:
 
 
 def sliced(call: Call, x: SSAValue, axis: int, start: Dim, stop: Dim, step: int = 1) -> SSAValue:
+    """Returns `x[start:stop:step]` along one axis."""
     if isinstance(start, int) and isinstance(stop, int):
         is_open = stop >= (static_shape(x)[axis] or 2**62)
         return call.ops(
@@ -74,7 +77,7 @@ def _flip(call: Call, x: SSAValue, dims: Sequence[int]) -> SSAValue:
 
 @translates("cat")
 def _cat(call: Call, tensors: Sequence[SSAValue], dim: int = 0) -> SSAValue:
-    """An empty tensor of rank 1 may stand among any others."""
+    """Skips operands of shape (0,), which torch accepts beside tensors of any rank."""
     parts = [call.promoted(each) for each in tensors if static_shape(each) != (0,)] or [call.promoted(tensors[0])]
     return parts[0] if len(parts) == 1 else call.ops("concat", *parts, axis=dim, type=call.type)
 
@@ -89,15 +92,20 @@ def _scalar(call: Call, value: Operand, **_: Any) -> SSAValue:
     return call.promoted(value)
 
 
-@translates("empty.memory_format", "empty_permuted", "empty_like", "empty_strided")
+@translates("empty.memory_format", "empty_permuted", "empty_like", "empty_strided", "new_empty_strided")
 def _empty(call: Call, *_: Any, **__: Any) -> SSAValue:
-    return call.ops.filled(call.shape, 0, call.element)
+    """Gives zeros, or what torch fills uninitialized memory with when it is set to use deterministic algorithms."""
+    fill: float = 0
+    if torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory:
+        is_integer = call.element.kind is Kind.INTEGER
+        fill = torch.iinfo(call.result.dtype).max if is_integer else math.nan  # as a bool, NaN is True
+    return call.ops.filled(call.shape, fill, call.element)
 
 
 @translates("arange.start_step")
 def _arange(call: Call, start: Operand, _: Operand, step: Operand = 1, **__: Any) -> SSAValue:
     ops = call.ops
-    if call.element.kind is not Kind.FLOAT:  # torch truncates these, and not the terms
+    if call.element.kind is not Kind.FLOAT:  # torch truncates the start and the step, not each element
         start, step = (int(each) if isinstance(each, float) else each for each in (start, step))
     if (start, step) == (0, 1) and not call.element.is_half:
         return ops.iota(call.shape, of=call.element)

@@ -1,4 +1,4 @@
-"""Cuts a graph into programs for opfuse, and the ops between them that stay in torch."""
+"""Splits an ATen graph into programs that opfuse compiles, and the ops between them that stay in torch."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -9,68 +9,89 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from opfuse.frontends.torch.nodes import (
+    SIDE_EFFECT,
     example,
+    has_side_effect,
+    is_assertion,
     is_collective,
-    is_held_by_opfuse,
-    is_part,
+    is_getitem,
+    is_input_update,
+    is_mutation,
+    is_supported_tensor,
     is_view,
-    name_of,
+    size_expression,
     tensors_of,
 )
-from opfuse.frontends.torch.translation import Translation, is_free
+from opfuse.frontends.torch.strides import memory_order, restore_strides
+from opfuse.frontends.torch.translation import Translation, is_rematerialized
 from opfuse.passes.importing.builder import Unsupported
 from opfuse.text.module import Module
 
 Compiler = Callable[[Module, torch.device], Callable[..., Sequence[Any]]]
-_UPDATE = "aten.copy_.default"
 
-# Results are placed like the first argument, so each program first takes an empty tensor on its device.
-_LEADER = Graph().placeholder("device")
-_LEADER.meta["val"] = torch.empty(0, dtype=torch.int8, device="meta")
+# A program puts its results on the device of its first argument, so each takes an empty tensor on its device first.
+_DEVICE_ARGUMENT = Graph().placeholder("device")
+_DEVICE_ARGUMENT.meta["val"] = torch.empty(0, dtype=torch.int8, device="meta")
 
 
 def _readers(node: Node) -> Iterator[Node]:
-    """The ops that do any work on it, or on a view of it."""
+    """Yields the ops that read the node's data, directly or through views."""
     for user in node.users:
-        yield from _readers(user) if is_free(user) else [user]
+        yield from _readers(user) if is_rematerialized(user) else [user]
 
 
 class Partition:
-    """Goes through the ops in order. A program grows until an op that stays in torch needs one of its results.
+    """Visits the ops in order, and adds each that opfuse can translate to the pending program.
 
-    Views never cross from a program to torch: torch makes them again from their base, so that they alias it.
+    That program ends when an op that stays in torch needs one of its results, or has a side effect. A program never
+    returns a view: it returns the base, and torch takes the view again, so that the two alias.
+
+    `report` is called with each op that opfuse cannot translate, and the reason.
     """
 
     def __init__(self, source: GraphModule, compile: Compiler, report: Callable[[Node, str], None]) -> None:
         self._source, self._compile, self._report = source, compile, report
         self._graph = Graph()
-        self._in_torch: dict[Node, Node] = {}
+        self._in_torch: dict[Node, Node] = {}  # from nodes of the source to those of the new graph
         self._done: set[Node] = set()
-        self._assertions: list[Node] = []  # they can wait until the program that they ask about has ended
+        self._assertions: list[Node] = []  # those that read the pending program's results, and run after it
         self._has_gpu = any(each.is_cuda for node in source.graph.nodes for each in tensors_of(node))
         self._start_program(None)
 
     def _start_program(self, device: torch.device | None) -> None:
         self._translation, self._device = Translation(self._in_torch), device
-        self._translation.argument(_LEADER)
+        self._translation.argument(_DEVICE_ARGUMENT)
         self._members: dict[Node, None] = {}
 
     def run(self) -> GraphModule:
+        """Returns a graph that calls the compiled programs and the remaining ops."""
         for node in self._source.graph.nodes:
-            if node not in self._done and not is_free(node) and not self._joins_program(node):
-                is_ordered = node.op == "output" or name_of(node) == _UPDATE
-                if name_of(node).startswith("aten._assert") and self._needs_program(node):
-                    self._assertions.append(node)
-                    continue
-                if is_ordered or self._needs_program(node):
-                    self._finish_program()
-                if node not in self._done:
-                    self._copy(node)
+            if node not in self._done and not is_rematerialized(node) and not self._add_to_program(node):
+                self._leave_in_torch(node)
             self._done.add(node)
         return GraphModule(self._source, self._graph)
 
-    def _joins_program(self, node: Node) -> bool:
-        if is_part(node) or (device := self._device_for(node)) is None:
+    def _leave_in_torch(self, node: Node) -> None:
+        if is_assertion(node) and self._needs_program(node):
+            self._assertions.append(node)
+            return
+        if node.op == "output" or has_side_effect(node) or self._needs_program(node):
+            self._finish_program()
+        if is_mutation(node) and not is_input_update(node):
+            for operand in node.all_input_nodes:
+                self._copy_earlier_views(operand)
+        if node not in self._done:  # the program may have taken an update over
+            self._copy(node)
+
+    def _copy_earlier_views(self, node: Node) -> None:
+        """Takes the views and sizes of a tensor that were traced so far, before an op such as `set_` changes it."""
+        for user in node.users:
+            if user in self._done and is_rematerialized(user) and not self._done.issuperset(_readers(user)):
+                self._copy(user)
+
+    def _add_to_program(self, node: Node) -> bool:
+        """Translates the node into the pending program, and returns whether that was possible."""
+        if is_getitem(node) or (device := self._device_for(node)) is None:
             return False
         if self._device != device:
             self._finish_program()
@@ -81,16 +102,20 @@ class Partition:
             self._report(node, str(error))
             return False
         self._members[node] = None
-        for part in filter(is_part, node.users):  # before anything can end the program
-            self._translation.add(part)
-            self._members[part] = None
-            self._done.add(part)
+        for result in filter(is_getitem, node.users):  # now, since the program may end before they are visited
+            self._translation.add(result)
+            self._members[result] = None
+            self._done.add(result)
         return True
 
     def _device_for(self, node: Node) -> torch.device | None:
-        """None for what is torch's business: transfers, collectives, assertions, and the host's share of the work."""
+        """Returns the device of the program that would run the node, or None if it is not for opfuse to compile.
+
+        Those are mutations, stream ops, transfers, collectives, assertions, and the CPU ops of a GPU graph. As in
+        eager mode, a CPU tensor of rank 0 may be an operand of a GPU op.
+        """
         results = tensors_of(node)
-        if node.op != "call_function" or is_collective(node) or name_of(node) == _UPDATE:
+        if node.op != "call_function" or is_collective(node) or is_mutation(node) or SIDE_EFFECT in node.meta:
             return None
         if not results:
             if node.users:
@@ -102,39 +127,59 @@ class Partition:
         return device if device.type == ("cuda" if self._has_gpu else "cpu") and not is_transfer else None
 
     def _needs_program(self, node: Node) -> bool:
+        """Returns whether the node reads a result of the pending program."""
         return any(
-            each in self._members or (is_free(each) and self._needs_program(each)) for each in node.all_input_nodes
+            each in self._members or (is_rematerialized(each) and self._needs_program(each))
+            for each in node.all_input_nodes
         )
 
     def _copy(self, node: Node) -> Node:
+        """Returns the node's counterpart in the new graph, and appends it if there is none yet."""
         if node not in self._in_torch:
             self._in_torch[node] = self._graph.node_copy(node, self._copy)
         return self._in_torch[node]
 
+    def _node_for_symbol(self, symbol: Any) -> Node | None:
+        """Returns a node of the new graph whose value is the size symbol, or None."""
+        for node, copy in self._in_torch.items():
+            if isinstance(example(node), torch.SymInt) and size_expression(example(node)) == symbol:
+                return copy
+        for node, copy in self._in_torch.items():
+            sizes = map(size_expression, example(node).shape if is_supported_tensor(example(node)) else ())
+            if axes := [axis for axis, size in enumerate(sizes) if size == symbol]:
+                return self._graph.call_method("size", (copy, axes[0]))
+        return None
+
     def _updates(self) -> dict[Node, Node]:
-        """The ops that store this program's values in inputs whose old contents nothing needs any more, by input."""
+        """Returns the `copy_` ops that the pending program can take over, by the input that each one writes.
+
+        Nothing may still need that input's old contents: no later op, no view in torch, and no collective, which
+        reads its operand asynchronously.
+        """
+
+        def has_finished(reader: Node) -> bool:
+            return reader in self._done and not is_view(reader) and not is_collective(reader)
+
         readers = (reader for member in self._members for reader in _readers(member))
         return {
             update.args[0]: update
-            for update in readers
-            if name_of(update) == _UPDATE
-            and update.args[0].op == "placeholder"
-            and all(
-                is_held_by_opfuse(example(each)) and example(each).device == self._device for each in update.args[:2]
-            )
-            and all(each is update or (each in self._done and not is_view(each)) for each in _readers(update.args[0]))
+            for update in filter(is_input_update, readers)
+            if update.args[0].op == "placeholder"
+            and all(is_supported_tensor(each) and each.device == self._device for each in map(example, update.args[:2]))
+            and all(each is update or has_finished(each) for each in _readers(update.args[0]))
         }
 
     def _finish_program(self) -> None:
+        """Compiles the pending program, and appends a call of it to the new graph."""
         translation, device, updates = self._translation, self._device, self._updates()
         inside = {*self._members, *updates.values()}
         outputs = [node for node in self._members if not inside.issuperset(_readers(node))]
         self._start_program(None)
         if device is None or not (outputs or updates):
             return
-        ordered = [translation.in_memory_order(node) for node in outputs]
+        values = [translation.transposed(node, memory_order(example(node))) for node in outputs]
         new_values = {target: update.args[1] for target, update in updates.items()}
-        module, donated = translation.finish([value for value, _ in ordered], new_values, {_LEADER: "device"})
+        module, donated = translation.finish(values, new_values, {_DEVICE_ARGUMENT: "device"})
         call = self._graph.call_function(self._compile(module, device), tuple(map(self._copy, translation.inputs[1:])))
         results = (self._graph.call_function(operator.getitem, (call, number)) for number in count())
         for target, result in zip(dict.fromkeys([*donated, *updates]), results, strict=False):
@@ -142,10 +187,7 @@ class Partition:
                 self._graph.call_function(torch.ops.aten.copy_.default, (self._copy(target), result))
             self._in_torch[updates[target]] = self._copy(target)
             self._done.add(updates[target])
-        for node, (_, order), result in zip(outputs, ordered, results, strict=False):
-            back = sorted(order, key=order.__getitem__)
-            self._in_torch[node] = (
-                result if back == sorted(back) else self._graph.call_function(torch.permute, (result, back))
-            )
+        for node, result in zip(outputs, results, strict=False):
+            self._in_torch[node] = restore_strides(self._graph, result, example(node), self._node_for_symbol)
         while self._assertions:
             self._copy(self._assertions.pop(0))

@@ -1,12 +1,10 @@
-"""The ATen ops that opfuse translates, and the decompositions that bring others down to them."""
+"""The table of translators, each of which turns one ATen op into `opf` ops."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx import Node
 from xdsl.dialects.builtin import TensorType
 from xdsl.ir import SSAValue
@@ -20,34 +18,34 @@ from opfuse.support.elements import F16, F32, Element
 Translator = Callable[..., Any]
 _Translator = TypeVar("_Translator", bound=Translator)
 
-TRANSLATORS: dict[str, Translator] = {}  # by names such as "sum", or "max.dim" for one overload
-_MORE_DECOMPOSITIONS = (
-    "leaky_relu",
-    "hardtanh",
-    "repeat",
-    "native_group_norm",
-    "_native_batch_norm_legit_no_training",
-    "_native_batch_norm_legit",  # the one above becomes this, which may not be left in a functional graph
-)
+TRANSLATORS: dict[str, Translator] = {}  # by op name, such as "sum", or by overload, such as "max.dim"
 
 
 @dataclass(frozen=True)
 class Call:
-    """A translator's first argument. The op's own follow: tensors as values, and symbolic ints as sizes."""
+    """The call of an ATen op that is being translated.
+
+    A translator takes this first, and then the op's own arguments, with SSA values for tensors and sizes for SymInts.
+    """
 
     ops: Builder
     node: Node
     size: Callable[[Any], Dim]
-    result: torch.Tensor  # the first, as torch expects it
+    result: torch.Tensor  # the fake tensor of the op's first result
 
     @property
     def element(self) -> Element:
         return element_for(self.result.dtype)
 
     @property
-    def roomy_element(self) -> Element:
-        """For a step on the way to the result, which may overflow f16 although the result does not."""
+    def intermediate_element(self) -> Element:
+        """The element type for intermediate values, which may overflow f16 even where the result does not."""
         return F32 if self.element is F16 else self.element
+
+    @property
+    def opmath_element(self) -> Element:
+        """The element type that torch's kernels compute in, which is f32 for a 16-bit float."""
+        return F32 if self.element.is_half else self.element
 
     @property
     def shape(self) -> Shape:
@@ -58,14 +56,17 @@ class Call:
         return tensor_type(self.shape, self.element)
 
     def shape_of(self, position: int) -> Shape:
-        """An operand's."""
+        """Returns the shape of the op's argument at that position."""
         return tuple(map(self.size, example(self.node.args[position]).shape))
 
     def promoted(self, x: Operand) -> SSAValue:
+        """Returns a tensor, a size or a number as a tensor of the result's element type."""
         return self.ops.tensor(x, self.element)
 
 
 def translates(*names: str) -> Callable[[_Translator], _Translator]:
+    """Returns a decorator that registers a translator for the named ops."""
+
     def register(translator: _Translator) -> _Translator:
         TRANSLATORS.update(dict.fromkeys(names, translator))
         return translator
@@ -73,20 +74,9 @@ def translates(*names: str) -> Callable[[_Translator], _Translator]:
     return register
 
 
-def _lookup(op: object) -> Translator | None:
+def translator_for(op: Any) -> Translator | None:
+    """Returns the translator for the target of an FX node, or None."""
     if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable:
         return None
     name = str(op).removeprefix("aten.")
     return TRANSLATORS.get(name) or TRANSLATORS.get(name.rpartition(".")[0])
-
-
-def translator_for(node: Node) -> Translator | None:
-    return _lookup(node.target)
-
-
-@cache
-def decompositions(for_export: bool = False) -> dict[Any, Callable[..., Any]]:
-    """torch.export keeps composite ops, such as linear, unless it is told otherwise."""
-    more = get_decompositions([getattr(torch.ops.aten, name) for name in _MORE_DECOMPOSITIONS])
-    usual = torch.export.default_decompositions().materialize() if for_export else core_aten_decompositions()
-    return {op: decompose for op, decompose in {**usual, **more}.items() if _lookup(op) is None}

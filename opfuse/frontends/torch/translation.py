@@ -1,4 +1,4 @@
-"""Turns nodes of an ATen graph into one `opf` function."""
+"""Translates nodes of an ATen graph into one `opf` function."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,16 +17,17 @@ from opfuse.dialects.donation import final_values
 from opfuse.dialects.locations import file_location
 from opfuse.dialects.sizes import Dim, Shape, Size, Symbol, maximum, minimum
 from opfuse.dialects.values import element, rank, tensor_type
-from opfuse.frontends.torch import elementwise, indexing, layers, movement  # noqa: F401 (they fill the table)
+from opfuse.frontends.torch import elementwise, indexing, layers, movement  # noqa: F401 (they register translators)
 from opfuse.frontends.torch.nodes import (
     element_for,
     example,
-    is_held_by_opfuse,
-    is_part,
+    is_getitem,
     is_size_arithmetic,
+    is_supported_tensor,
     is_view,
     name_of,
-    place_of,
+    size_expression,
+    source_location,
 )
 from opfuse.frontends.torch.table import Call, translator_for
 from opfuse.passes.general.cleanup import Dce
@@ -35,9 +36,9 @@ from opfuse.runtime.arrays import hold
 from opfuse.support.elements import F64
 from opfuse.text.module import Module, name_exactly
 
-_MOST_EMBEDDED = 4096  # a larger constant is an argument
+_MAX_CONSTANT_ELEMENTS = 4096  # a larger constant becomes an argument
 
-# By the names of sympy's classes, and of torch's own.
+# The functions that may occur in a symbolic int or float, by the name of their class in sympy or torch.
 _SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Dim]] = {
     "Add": lambda a, b: a + b,
     "Mul": lambda a, b: a * b,
@@ -47,7 +48,7 @@ _SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Dim]] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: a // b),
     **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a - a // b * b),
 }
-_REAL_FUNCTIONS = {
+_FLOAT_FUNCTIONS = {
     **{name: name.lower() for name in ("Add", "Mul", "Pow", "Max", "Min")},
     **dict.fromkeys(("FloatTrueDiv", "IntTrueDiv"), "div"),
     "FloatPow": "pow",
@@ -56,19 +57,26 @@ _REAL_FUNCTIONS = {
 }
 
 
-def is_free(node: Node) -> bool:
-    """Whether it does no work, so that each side that needs it can make its own."""
-    source = node.args[0] if is_part(node) else node
+def is_rematerialized(node: Node) -> bool:
+    """Returns whether the node is a view, a constant or size arithmetic.
+
+    These cost nothing, so they belong to no program: each program that needs one, and torch, computes it again.
+    """
+    source = node.args[0] if is_getitem(node) else node
     is_constant = node.op == "get_attr" or name_of(node) == "aten.lift_fresh_copy.default"
-    return is_constant or is_size_arithmetic(node) or (is_view(source) and translator_for(source) is not None)
+    return is_constant or is_size_arithmetic(node) or (is_view(source) and translator_for(source.target) is not None)
 
 
 class Translation:
-    """`inputs` are the nodes that its arguments stand for. `outside` are those that sizes may be read from."""
+    """An `opf` function under construction.
 
-    def __init__(self, outside: Iterable[Node] = ()) -> None:
+    `inputs` holds the node behind each of its arguments. `available` are the nodes that are computed before the
+    function runs, and so may become arguments when it needs one of their symbolic sizes.
+    """
+
+    def __init__(self, available: Iterable[Node] = ()) -> None:
         self.inputs: list[Node] = []
-        self._outside = outside
+        self._available = available
         self._terminator = func.ReturnOp()
         self._block = Block([self._terminator])
         self._ops = Builder(self._terminator)
@@ -76,44 +84,45 @@ class Translation:
         self._symbols: dict[Any, Size] = {}
 
     def add(self, node: Node) -> None:
-        """Raises Unsupported, and then leaves only dead ops behind."""
-        if is_part(node):
+        """Translates a node. If that raises Unsupported, any ops that it has already inserted are dead."""
+        if is_getitem(node):
             self._values[node] = self.value(node.args[0])[node.args[1]]
             return
-        if (translate := translator_for(node)) is None:
+        if (translate := translator_for(node.target)) is None:
             raise Unsupported
         args, kwargs = map_arg((node.args, node.kwargs), self.value)
-        place = place_of(node)
+        place = source_location(node)
         self._terminator.location = file_location(place) if place else UnknownLoc()
         found = example(node)
         is_several = isinstance(found, list | tuple)
         first = next(iter(found), None) if is_several else found
         made = translate(Call(self._ops, node, self.size, first), *args, **kwargs)
         if not is_several:
-            self._values[node] = self._conformed(made, found)
+            self._values[node] = self._with_traced_shape(made, found)
             return
         needed = {user.args[1] for user in node.users}
-        if any(not is_part(user) or user.args[1] >= len(made) for user in node.users):
-            raise Unsupported("a result is read that opfuse does not compute")
-        self._values[node] = {number: self._conformed(made[number], found[number]) for number in needed}
+        if any(not is_getitem(user) or user.args[1] >= len(made) for user in node.users):
+            raise Unsupported("the graph uses one of its results that opfuse does not compute")
+        self._values[node] = {number: self._with_traced_shape(made[number], found[number]) for number in needed}
 
-    def _conformed(self, value: SSAValue, wanted: torch.Tensor) -> SSAValue:
-        """torch may know a size that the shape rules do not."""
-        if not is_held_by_opfuse(wanted):
+    def _with_traced_shape(self, value: SSAValue, wanted: torch.Tensor) -> SSAValue:
+        """Returns the value with the shape that torch traced, which may be more static than the inferred one."""
+        if not is_supported_tensor(wanted):
             raise Unsupported(f"opfuse has no {wanted.layout} tensors of {wanted.dtype}")
         assert element(value) is element_for(wanted.dtype) and rank(value) == wanted.ndim
         shape = self._shape(wanted)
         return value if value.type == tensor_type(shape, element(value)) else self._ops.reshape(value, shape)
 
     def value(self, node: Node) -> Any:
+        """Returns the node's SSA value or size. A node that was computed elsewhere becomes an argument."""
         if node not in self._values:
             if isinstance(example(node), torch.SymInt | int):
                 return self.size(example(node))
             if isinstance(example(node), torch.SymFloat):
-                self._values[node] = self._real(example(node).node.expr)
+                self._values[node] = self._symbolic_float(example(node).node.expr)
             elif node.op == "get_attr":
                 self._values[node] = self._constant(node)
-            elif is_free(node) and not is_size_arithmetic(node):
+            elif is_rematerialized(node) and not is_size_arithmetic(node):
                 self.add(node)
             else:
                 self.argument(node)
@@ -121,7 +130,7 @@ class Translation:
 
     def _constant(self, node: Node) -> SSAValue:
         tensor = reduce(getattr, node.target.split("."), node.graph.owning_module)
-        if not is_held_by_opfuse(tensor) or tensor.numel() > _MOST_EMBEDDED:
+        if not is_supported_tensor(tensor) or tensor.numel() > _MAX_CONSTANT_ELEMENTS:
             return self.argument(node)
         held = hold(tensor)
         assert held is not None
@@ -129,11 +138,12 @@ class Translation:
         return self._ops.constant(contents, tensor_type(contents.shape, element_for(tensor.dtype)))
 
     def argument(self, node: Node) -> BlockArgument:
+        """Appends an argument that stands for the node, and returns it."""
         given = example(node)
         if isinstance(given, torch.SymInt):
             argument = self._block.insert_arg(IndexType(), len(self.inputs))
-        elif is_held_by_opfuse(given):
-            sizes = [_expression(size) for size in given.shape]
+        elif is_supported_tensor(given):
+            sizes = [size_expression(size) for size in given.shape]
             argument = self._block.insert_arg(tensor_type(sizes, element_for(given.dtype)), len(self.inputs))
             for axis, size in enumerate(sizes):
                 if not isinstance(size, int) and size.is_Symbol:
@@ -148,52 +158,48 @@ class Translation:
         return tuple(map(self.size, tensor.shape))
 
     def size(self, size: Any) -> Dim:
-        """An int, a SymInt or a sympy expression, in terms of the arguments."""
-        size = _expression(size)
+        """Returns an int, a SymInt or a sympy expression as a size in terms of the function's arguments."""
+        size = size_expression(size)
         if isinstance(size, int):
             return size
         if size.is_Symbol:
             return self._symbols.get(size) or self._symbol(size)
         if type(size).__name__ not in _SIZE_FUNCTIONS or (size.is_Pow and not size.exp.is_positive):
-            raise Unsupported(f"opfuse cannot work out the size {size}")
+            raise Unsupported(f"opfuse cannot compute the size {size}")
         return Size.of(reduce(_SIZE_FUNCTIONS[type(size).__name__], map(self.size, size.args)))
 
-    def _real(self, number: Any) -> SSAValue:
-        """A float that is worked out from sizes, such as a scale, as a tensor."""
+    def _symbolic_float(self, number: Any) -> SSAValue:
+        """Returns a float that is computed from sizes, such as an attention's scale, as an f64 tensor of rank 0."""
         if number.is_number or number.is_integer:
             return self._ops.tensor(float(number) if number.is_number else self.size(number), F64)
-        if (name := _REAL_FUNCTIONS.get(type(number).__name__)) is None:
-            raise Unsupported(f"opfuse cannot work out the number {number}")
-        first, *others = map(self._real, number.args)
+        if (name := _FLOAT_FUNCTIONS.get(type(number).__name__)) is None:
+            raise Unsupported(f"opfuse cannot compute the number {number}")
+        first, *others = map(self._symbolic_float, number.args)
         return reduce(partial(self._ops, name), others, first) if others else self._ops(name, first, type=first.type)
 
     def _symbol(self, symbol: Any) -> Size:
-        """A tensor's dimension if it can be, since the passes then see which sizes are equal."""
-        for node in self._outside:
-            if is_held_by_opfuse(example(node)) and symbol in map(_expression, example(node).shape):
+        """Returns a size symbol, preferably as a tensor's dimension, so that passes can tell which sizes are equal."""
+        for node in self._available:
+            if is_supported_tensor(example(node)) and symbol in map(size_expression, example(node).shape):
                 self.argument(node)
                 return self._symbols[symbol]
-        for node in self._outside:
-            if isinstance(example(node), torch.SymInt) and _expression(example(node)) == symbol:
+        for node in self._available:
+            if isinstance(example(node), torch.SymInt) and size_expression(example(node)) == symbol:
                 return self._symbols.setdefault(symbol, Size.of(Symbol(self.argument(node))))
-        raise Unsupported(f"opfuse cannot work out the size {symbol}")
+        raise Unsupported(f"opfuse cannot compute the size {symbol}")
 
-    def in_memory_order(self, node: Node) -> tuple[SSAValue, list[int]]:
-        """Results are contiguous, so one that torch lays out otherwise is returned transposed."""
-        tensor = example(node)
-        strides, sizes = ([_hint(each) for each in numbers] for numbers in (tensor.stride(), tensor.shape))
-        long = [axis for axis, size in enumerate(sizes) if size != 1]
-        by_stride = iter(long if None in strides else sorted(long, key=lambda axis: -strides[axis]))
-        order = [next(by_stride) if axis in long else axis for axis in range(tensor.ndim)]
-        return self._ops.transposed(self.value(node), order), order
+    def transposed(self, node: Node, order: Sequence[int]) -> SSAValue:
+        """Returns the node's value with its axes in the given order."""
+        return self._ops.transposed(self.value(node), order)
 
     def finish(
         self, results: Sequence[SSAValue], updates: Mapping[Node, Node], names: Mapping[Node, str] = {}
     ) -> tuple[Module, list[Node]]:
-        """The module, and those of the inputs in `updates` that are donated: see `final_values` for which can be.
+        """Returns the finished module, and the inputs that are donated to it.
 
-        The new values come first among the results, those of donated inputs foremost. Arguments that nothing
-        reads go, unless they have `names`.
+        `updates` maps each mutated input to its new value. The function returns the new values of the donated inputs,
+        then those of the other mutated inputs, then `results`. An input is donated only if `final_values` pairs it
+        with its own new value. Unused arguments are removed, unless they are in `names`.
         """
         donated = sorted(updates, key=lambda node: self.value(node).index)
         while True:
@@ -221,19 +227,9 @@ class Translation:
 
     def _function(self, donated: Sequence[Node]) -> func.FuncOp:
         def attributes(node: Node) -> DictionaryAttr:
-            sizes = map(_expression, getattr(example(node), "shape", ()))
+            sizes = map(size_expression, getattr(example(node), "shape", ()))
             dims = ["" if isinstance(size, int) else str(size) for size in sizes]
             return DictionaryAttr(to_attributes({"opf.dims": any(dims) and dims, "opf.donate": node in donated}))
 
         types = (self._block.arg_types, self._terminator.operand_types)
         return func.FuncOp("main", types, Region(self._block), arg_attrs=ArrayAttr(map(attributes, self.inputs)))
-
-
-def _expression(size: Any) -> Any:
-    """An int, or a sympy expression. Asking the SymInt itself anything would add a guard."""
-    size = size.node.expr if isinstance(size, torch.SymInt) else size
-    return int(size) if isinstance(size, int) or size.is_Integer else size
-
-
-def _hint(size: Any) -> Any:
-    return size.node.hint if isinstance(size, torch.SymInt) else size

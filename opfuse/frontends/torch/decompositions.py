@@ -1,0 +1,98 @@
+"""The decompositions that reduce other ATen ops to those that opfuse translates."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dispatch.python import no_python_dispatcher
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+from opfuse.frontends.torch import elementwise, indexing, layers, movement  # noqa: F401 (they register translators)
+from opfuse.frontends.torch.strides import hint, memory_order
+from opfuse.frontends.torch.table import translator_for
+
+Decomposition = Callable[..., Any]
+aten = torch.ops.aten
+
+_BEYOND_CORE = (
+    aten.leaky_relu,
+    aten.hardtanh,
+    aten.repeat,
+    aten.native_group_norm,
+    aten._native_batch_norm_legit_functional,
+    aten._native_batch_norm_legit_no_training,
+    aten._native_batch_norm_legit,  # the op above decomposes into this one, which a functional graph may not hold
+)
+_LOGICAL: dict[Any, Decomposition] = {
+    aten.logical_and.default: lambda a, b: a.bool() & b.bool(),
+    aten.logical_or.default: lambda a, b: a.bool() | b.bool(),
+    aten.logical_xor.default: lambda a, b: a.bool() ^ b.bool(),
+}
+
+
+@cache
+def decompositions(for_export: bool = False) -> dict[Any, Decomposition]:
+    """Returns the decompositions to trace with: torch's usual ones, except for the ops that have a translator.
+
+    `for_export` adds those of composite ops, such as linear, which torch.export would otherwise keep whole.
+    """
+    usual = torch.export.default_decompositions().materialize() if for_export else core_aten_decompositions()
+    table = {**usual, **get_decompositions(_BEYOND_CORE), **_LOGICAL}
+    return {
+        op: decompose if for_export or not _is_safe_to_run(op) else partial(_in_eager_layout, op, decompose)
+        for op, decompose in table.items()
+        if translator_for(op) is None
+    }
+
+
+def _is_safe_to_run(op: Any) -> bool:
+    """Returns whether the op only computes new tensors: it is no view, mutates nothing and draws no random numbers."""
+    is_plain = isinstance(op, torch._ops.OpOverload) and not op.is_view and not op._schema.is_mutable
+    return is_plain and torch.Tag.nondeterministic_seeded not in op.tags
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+
+
+def _in_eager_layout(op: Any, decompose: Decomposition, /, *args: Any, **kwargs: Any) -> Any:
+    """Decomposes an op, and returns its results with the memory order that the op's own kernel gives them.
+
+    A decomposition often gives another order, such as contiguous where the kernel keeps channels last. Only the
+    kernel knows its rule, so it is run once on zeros. That is needed only if some tensor is not in row-major order.
+    """
+    results = decompose(*args, **kwargs)
+    tensors = _tensors((args, kwargs, results))
+    if results is NotImplemented or any(each.layout is not torch.strided or each.is_nested for each in tensors):
+        return results
+    if all(memory_order(each) == list(range(each.ndim)) for each in tensors):
+        return results
+    if not all(hint(size) for each in tensors for size in each.shape):  # zeros would be no valid indices
+        return results
+    try:
+        with _disable_current_modes(), no_python_dispatcher():
+            real_args, real_kwargs = tree_map(_stand_in, (args, kwargs))
+            eager, _ = tree_flatten(op(*real_args, **real_kwargs))
+    except (RuntimeError, TypeError):  # the kernel refuses zeros, memory is short, or a size depends on data
+        return results
+    leaves, structure = tree_flatten(results)
+    return tree_unflatten(list(map(_in_order_of, leaves, eager)), structure)
+
+
+def _stand_in(x: Any) -> Any:
+    """Returns real zeros with a fake tensor's layout, or the value that a symbolic number had in the first call."""
+    if not isinstance(x, torch.Tensor):
+        return hint(x)
+    sizes, strides = list(map(hint, x.shape)), list(map(hint, x.stride()))
+    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    return torch.zeros(span, dtype=x.dtype, device=x.device).as_strided(sizes, strides)
+
+
+def _in_order_of(x: Any, model: Any) -> Any:
+    """Returns x with its axes in the same memory order as `model`'s."""
+    if len(_tensors((x, model))) < 2 or x.ndim != model.ndim or memory_order(x) == memory_order(model):
+        return x
+    return aten.copy.default(torch.empty_permuted(x.shape, memory_order(model), dtype=x.dtype, device=x.device), x)

@@ -1,0 +1,101 @@
+"""Scalars and results' strides are exactly those of eager torch."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+
+
+def assert_equal(results, expected):
+    torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@halves
+@pytest.mark.parametrize("kind", ["constant", "float argument", "tensor"])
+def test_a_scalar_is_rounded_only_where_eager_rounds_it(compiler, dtype, kind):
+    def function(x, s):
+        return x * s, s * x, x / s, x + s, x - s, s - x, x > s, x == s, x.clamp(max=s), x % s, x.fmod(s)
+
+    x = torch.tensor([3, 100, 1, -1, 1.0078125, -7.25, 0.5, 1000], dtype=dtype, device=compiler.device)
+    s = torch.tensor(1.003) if kind == "tensor" else 1.003
+    assert_equal(compiler(function, dynamic=kind == "float argument")(x, s), function(x, s))
+
+
+def test_a_python_scalar_keeps_f32(compiler):
+    x = torch.tensor([3, 100], dtype=torch.bfloat16, device=compiler.device)
+    assert compiler(lambda x: x * 1.003)(x).tolist() == [3.015625, 100.5]
+
+
+@pytest.mark.parametrize("divisor", [100_000, 1e5, "host tensor", "device tensor"])
+def test_a_scalar_beside_a_product_keeps_f32_in_its_epilogue(compiler, divisor):
+    if isinstance(divisor, str):
+        divisor = torch.tensor(1e5, device="cpu" if divisor == "host tensor" else compiler.device)
+    x, w = (torch.full(shape, 30, dtype=torch.float16, device=compiler.device) for shape in ([2, 3, 8], [8, 8]))
+    result = compiler(lambda x, w, divisor: F.linear(x, w) / divisor)(x, w, divisor)
+    assert_equal(result, torch.full_like(result, 0.072))
+    assert compiler.kernels() == {"gemm": 1}
+
+
+def test_coefficients_apply_before_rounding(compiler):
+    def function(x):
+        return torch.add(-x, x, alpha=2), torch.addmm(x, x, x.T / 1024, alpha=2**-10, beta=-32)
+
+    x = torch.full([1, 1], 32768, dtype=torch.float16, device=compiler.device)
+    assert_equal(compiler(function)(x), tuple(each.half() for each in function(x.float())))
+
+
+@halves
+@pytest.mark.parametrize("softmax", [lambda s: s.softmax(-1), lambda s: s.float().softmax(-1).to(s.dtype)])
+def test_attention_with_an_inexact_scale_is_one_kernel(compiler, dtype, softmax):
+    def function(q, mask):
+        return softmax(q @ q.mT * 24**-0.5 + mask) @ q
+
+    q, mask = (torch.randn(shape).to(compiler.device, dtype) for shape in ([2, 3, 7, 24], [2, 1, 7, 7]))
+    torch.testing.assert_close(compiler(function)(q, mask).float(), function(q.float(), mask), rtol=2e-2, atol=2e-2)
+    assert compiler.kernels() == {"attention": 1}
+
+
+def channels_last(*shape):
+    return lambda: torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+LAYOUTS = {
+    "gaps": (lambda x: x.new_empty_strided(x.shape, (8, 1)).copy_(x), lambda: torch.randn(3, 4)),
+    "gaps of a symbolic size": (
+        lambda x: x.new_empty_strided(x.shape, (2, 2 * len(x) + 1)).copy_(x),
+        lambda: torch.randn(3, 4),
+    ),
+    "gaps that as_strided reads around": (
+        lambda x: x.new_empty_strided(x.shape, (8, 1)).copy_(x).as_strided((2, 2), (16, 1)) + 1,
+        lambda: torch.randn(3, 4),
+    ),
+    "axes of size 1": (lambda x: x.permute(2, 0, 1).clone(), lambda: torch.randn(3, 4, 1)),
+    "one channel": (lambda x: x.clone(memory_format=torch.channels_last), lambda: torch.randn(2, 1, 4, 5)),
+    "no elements": (lambda x: x.new_empty_strided((0, 3), (1, 7)), lambda: torch.randn(3)),
+    "roll": (lambda x: x.roll(1, 2), channels_last(2, 3, 4, 5)),
+    "roll on two axes": (lambda x: x.roll((1, -2), (1, 3)), channels_last(2, 3, 4, 5)),
+    "channel shuffle": (lambda x: F.channel_shuffle(x, 2), channels_last(2, 4, 3, 5)),
+    "logic": (lambda x: x[:, :1].logical_and(x[0].mT), lambda: torch.randn(4, 4, 4)),
+    "pad": (lambda x: F.pad(x, (1, 1)), channels_last(2, 3, 4, 5)),
+    "cat": (lambda x: torch.cat([x, x], 1), channels_last(2, 3, 4, 5)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:opfuse leaves")
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_results_have_eagers_strides(compiler, name, dynamic):
+    function, make = LAYOUTS[name]
+    x = make().to(compiler.device)
+    result, expected = compiler(function, dynamic, strict="as_strided" not in name)(x), function(x)
+    assert_equal(result, expected)
+    assert result.stride() == expected.stride() and compiler.calls
+
+
+def test_symbolic_strides_follow_the_sizes(compiler):
+    function, _ = LAYOUTS["gaps of a symbolic size"]
+    compiled = compiler(function, dynamic=True)
+    for x in (torch.randn(shape).to(compiler.device) for shape in ([3, 4], [5, 7])):
+        assert compiled(x).stride() == function(x).stride() and torch.equal(compiled(x), x)
+    assert len(compiler.programs) == 1
