@@ -30,6 +30,7 @@ $(VENV)/.installed: pyproject.toml
 	@touch $@
 
 # The interpreter and the front ends are tested against these, and the benchmarks' peers come through torch.
+# torch's OpInfo database imports expecttest.
 $(VENV)/.installed-torch: $(VENV)/.installed
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0 'transformers==5.*' jax
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 'transformers==5.*' jax expecttest
 	@touch $@
