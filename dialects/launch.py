@@ -19,12 +19,13 @@ from xdsl.ir import Dialect, SSAValue
 from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, prop_def, result_def, traits_def, var_operand_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
-from xdsl.traits import SymbolOpInterface, SymbolTable
+from xdsl.traits import SymbolOpInterface
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import Op, Statement, to_attributes
 from opfuse.dialects.shapes import RELATIONS, Shapes
 from opfuse.dialects.sizes import Shape
+from opfuse.dialects.symbols import lookup_symbol
 from opfuse.dialects.values import element, is_tensor
 from opfuse.support.elements import Element
 
@@ -137,7 +138,7 @@ class RunOp(Statement):
         self.choice("family", FAMILIES)
         if not 0 < self.option("outputs") <= len(self.operands) or not all(map(is_tensor, self.written())):
             raise VerifyException("expected 'outputs' to count the buffers at the end of the operands")
-        if not isinstance(SymbolTable.lookup_symbol(self, self.kernel), SourceOp):
+        if not isinstance(lookup_symbol(self, self.kernel), SourceOp):
             raise VerifyException(f"expected {self.kernel} to name a launch.source")
         return []
 

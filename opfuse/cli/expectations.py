@@ -1,6 +1,7 @@
 """mlir-opt's conventions for tests: `// -----` between chunks, and `// expected-error {{text}}`."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from opfuse.support.errors import Diagnostic, OpfuseError, Source
@@ -13,11 +14,11 @@ _EXPECTED = re.compile(
 
 
 def split(source: Source) -> Iterator[Source]:
-    """Each chunk, padded so that its lines keep their numbers."""
-    lines_before = 0
+    """Yields the chunks between separators. Their lines keep the numbers that they have in the file."""
+    line = source.first_line
     for chunk in _SEPARATOR_LINE.split(source.text):
-        yield Source(source.name, "\n" * lines_before + chunk)
-        lines_before += chunk.count("\n")
+        yield Source(source.name, chunk, line)
+        line += chunk.count("\n")
 
 
 def _pattern(text: str, is_regex: bool) -> str:
@@ -38,21 +39,24 @@ def _meant_line(where: str | None, own: int, expecting_lines: set[int]) -> int |
 def unmet(source: Source, diagnostics: Sequence[Diagnostic]) -> list[OpfuseError]:
     """An error for each diagnostic that nothing expects, and each expectation that nothing meets."""
     found = [(source.locate(match.start()), match) for match in _EXPECTED.finditer(source.text)]
-    unexpected, problems = list(diagnostics), []
+    expecting_lines = {place.line for place, _ in found}
+    unexpected, problems = dict(enumerate(diagnostics)), []
+    by_line: dict[int | None, list[int]] = defaultdict(list)
+    for number, each in unexpected.items():
+        by_line[each.place.line if each.place and each.place.file == source.name else None].append(number)
     for place, match in found:
         severity, is_regex, where, text = match.groups()
-        line = _meant_line(where, place.line, {each.line for each, _ in found})
+        line = _meant_line(where, place.line, expecting_lines)
         try:
             pattern = re.compile(_pattern(text, bool(is_regex)))
         except re.error as error:
             raise OpfuseError(f"bad regular expression: {error}", place).quote(source) from None
-        for diagnostic in unexpected:
-            is_here = diagnostic.place is not None and diagnostic.place.file == source.name
-            at = diagnostic.place.line if diagnostic.place and is_here else None
-            if (diagnostic.severity, at) == (severity, line) and pattern.search(diagnostic.message):
-                unexpected.remove(diagnostic)
+        for number in by_line[line]:
+            if diagnostics[number].severity == severity and pattern.search(diagnostics[number].message):
+                by_line[line].remove(number)
+                del unexpected[number]
                 break
         else:
             problems.append(OpfuseError(f'expected {severity} "{text}" was not produced', place))
-    surprises = [OpfuseError(f"unexpected {each.severity}: {each.message}", each.place) for each in unexpected]
+    surprises = [OpfuseError(f"unexpected {each.severity}: {each.message}", each.place) for each in unexpected.values()]
     return [problem.quote(source) for problem in (*surprises, *problems)]

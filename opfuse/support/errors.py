@@ -60,6 +60,7 @@ class Source:
 
     name: str
     text: str
+    first_line: int = 1  # more than 1 for a chunk of a larger file
 
     @staticmethod
     def decode(name: str, data: bytes) -> Source:
@@ -86,13 +87,15 @@ class Source:
 
     def locate(self, offset: int) -> Location:
         line = bisect.bisect_right(self._line_starts, offset)
-        return Location(self.name, line, offset - self._line_starts[line - 1] + 1)
+        return Location(self.name, self.first_line + line - 1, offset - self._line_starts[line - 1] + 1)
 
     def excerpt(self, place: Location | None) -> str:
         """The line at `place` over a caret, or nothing if the place is not in this text."""
-        if place is None or place.file != self.name or not 0 < place.line <= len(self._line_starts):
+        if place is None or place.file != self.name or not 0 <= place.line - self.first_line < len(self._line_starts):
             return ""
-        line = self.text[self._line_starts[place.line - 1] :].partition("\n")[0].rstrip()
+        start = self._line_starts[place.line - self.first_line]
+        end = self.text.find("\n", start)
+        line = self.text[start : end if end >= 0 else None].rstrip()
         first = max(0, place.column - _EXCERPT_WIDTH // 2)
         indent = re.sub(r"[^\t]", " ", line[first : place.column - 1])
         return f"\n{line[first : first + _EXCERPT_WIDTH]}\n{indent}^"

@@ -21,6 +21,15 @@ from opfuse.text.graph import graph_of
 from opfuse.text.svg import to_svg
 
 
+def _is_splat(self: builtin.DenseIntOrFPElementsAttr) -> bool:
+    """Returns whether all elements have the same bits, so that -0 differs from 0 and a NaN equals itself."""
+    return self.data.data == self.data.data[: self.get_element_type().compile_time_size] * len(self)
+
+
+# xDSL compares the values, and so prints [-0.0, 0.0] as a splat. Patching the class corrects all of its printers.
+builtin.DenseIntOrFPElementsAttr.is_splat = _is_splat  # type: ignore[method-assign]
+
+
 def make_context() -> Context:
     load_installed()
     context = Context()

@@ -13,7 +13,8 @@ MAX_NESTING = 100
 MAX_ALIAS_PARTS = 100_000  # an alias that names the one before it twice doubles
 TOO_DEEP = f"brackets are nested too deeply: the limit is {MAX_NESTING}"
 
-_BRACKET = re.compile(r'//.*|"(?:[^"\\\n]++|\\.)*+"?|->|([(\[{<])|([)\]}>])')
+# The next bracket, past any comments, strings and arrows.
+_BRACKET = re.compile(r'(?:[^-/"()\[\]{}<>]++|->?|//.*+|/|"(?:[^"\\\n]++|\\.)*+"?)*+(?:([(\[{<])|([)\]}>])|\Z)')
 
 
 def check_brackets(source: Source) -> None:
@@ -22,7 +23,7 @@ def check_brackets(source: Source) -> None:
         if match.lastindex == 2:
             depth = max(depth - 1, 0)
         elif match.lastindex == 1 and (depth := depth + 1) > MAX_NESTING:
-            raise OpfuseError(TOO_DEEP, source.locate(match.start()))
+            raise OpfuseError(TOO_DEEP, source.locate(match.start(1)))
 
 
 class _Extent(NamedTuple):

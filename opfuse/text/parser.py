@@ -2,21 +2,21 @@
 
 import math
 import re
-import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import (
-    AnyFloat,
     ArrayAttr,
+    BytesAttr,
     CallSiteLoc,
+    ComplexType,
     DenseIntOrFPElementsAttr,
     FileLineColLoc,
     FusedLoc,
     IntAttr,
-    IntegerType,
     LocationAttr,
     ModuleOp,
     NameLoc,
@@ -30,13 +30,15 @@ from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue, TypeAttribute
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import DiagnosticException, ParseError
-from xdsl.utils.lexer import Span
-from xdsl.utils.mlir_lexer import MLIRLexer, MLIRTokenKind
+from xdsl.utils.lexer import Position, Span, Token
+from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind, StringLiteral
 
 from opfuse.dialects.locations import error_at, file_location, name_of, place_of
 from opfuse.dialects.opf import BroadcastOp
 from opfuse.dialects.values import MAX_SPLAT_ELEMENTS
+from opfuse.support.collector import collector_paused
 from opfuse.support.errors import OpfuseError, Source, did_you_mean, quoting
+from opfuse.text import dense
 from opfuse.text.module import Module, make_context, name_exactly
 from opfuse.text.nesting import MAX_ALIAS_PARTS, MAX_NESTING, TOO_DEEP, AliasSizes, check_brackets
 from opfuse.text.verify import verify
@@ -48,18 +50,30 @@ _PRETTY_FORM = (
     "jax.jit(fn).lower(*args).compiler_ir().operation.get_asm(print_generic_op_form=True)"
 )
 _SIMPLE_TENSOR = re.compile(r"tensor<[\w?]*>")
-_SPLAT = re.compile(r'<\s*(?:[\w.+-]+|"0x\w{1,16}")\s*>\s*:')
 _AFFINE_OPERATOR = re.compile(r"[-+*]|div|mod")
-_FLOAT_TAIL = re.compile(r"\.[0-9]*([eE][+-]?[0-9]+)?|[eE][+-]?[0-9]+")  # xDSL's lacks the second half
 
 # The same strings as xDSL's pattern, which takes exponential time to give up on one that never closes.
 MLIRLexer._unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"')
 
 
+class _Lexer(MLIRLexer):
+    _fractional_suffix_regex = re.compile(r"\.[0-9]*([eE][+-]?[0-9]+)?|[eE][+-]?[0-9]+")  # xDSL's refuses 1e-5
+
+    def _lex_string_literal(self, start_pos: Position) -> MLIRToken:
+        """Lexes escaped UTF-8, such as "mod\\C3\\A8le", as a string. xDSL takes any non-ASCII escape for bytes."""
+        token = super()._lex_string_literal(start_pos)
+        if token.kind is MLIRTokenKind.BYTES_LIT:
+            with suppress(UnicodeDecodeError):
+                StringLiteral.from_span(token.span).bytes_contents.decode()
+                return Token(MLIRTokenKind.STRING_LIT, token.span)
+        return token
+
+
 class _Parser(Parser):
     def __init__(self, source: Source) -> None:
         super().__init__(make_context(), source.text, source.name)
-        self.lexer._fractional_suffix_regex = _FLOAT_TAIL  # type: ignore[attr-defined]
+        self._parser_state.lexer = _Lexer(self.lexer.input)
+        self._resume_from(0)
         self.ctx.allow_unregistered = True  # for StableHLO's attributes; _get_op_by_name is stricter with ops
         self._source = source
         self._file = StringAttr(source.name)
@@ -96,6 +110,16 @@ class _Parser(Parser):
         if len(_AFFINE_OPERATOR.findall(self._source.text, start, self.pos)) > MAX_NESTING:
             self.raise_error(f"expected at most {MAX_NESTING} operators", start)
         return parsed
+
+    def parse_optional_str_literal(self) -> str | None:
+        """Where only text can stand, as in a location's file name, bytes that are not UTF-8 become U+FFFD."""
+        data = self.parse_optional_bytes_literal()
+        return super().parse_optional_str_literal() if data is None else data.decode(errors="replace")
+
+    def _parse_optional_builtin_attr(self) -> Attribute | None:
+        """An attribute that is not UTF-8 keeps its bytes."""
+        data = self.parse_optional_bytes_literal()
+        return super()._parse_optional_builtin_attr() if data is None else BytesAttr(data)
 
     def parse_optional_type(self) -> TypeAttribute | None:
         """Most of a file is the same few tensor types, so each is parsed once."""
@@ -135,25 +159,38 @@ class _Parser(Parser):
         self.raise_error(f"unknown op '{name}'{hint}", start if start >= 0 else self.pos)
 
     def parse_dense_int_or_fp_elements_attr(self, type: Any) -> DenseIntOrFPElementsAttr:
-        """xDSL would hold every element of a constant that repeats one. A large one keeps only that, for now."""
-        literal = _SPLAT.match(self._source.text, start := self.pos)
-        if type is not None or literal is None:
-            return super().parse_dense_int_or_fp_elements_attr(type)
-        self._resume_from(literal.end())
-        type, end = super()._parse_dense_literal_type(), self.pos
-        self._resume_from(start)
-        is_large = math.prod(type.get_shape()) > MAX_SPLAT_ELEMENTS
-        parsed = super().parse_dense_int_or_fp_elements_attr(TensorType(type.element_type, ()) if is_large else type)
-        self._resume_from(end)
-        self._has_large_splats |= is_large
-        return DenseIntOrFPElementsAttr(type, parsed.data)
+        """Parses the type before the elements, so that an oversized literal is refused without being decoded.
 
-    def _parse_dense_literal_type(self) -> Any:
-        start, parsed = self.pos, super()._parse_dense_literal_type()
-        if math.prod(parsed.get_shape()) > MAX_CONSTANT_ELEMENTS:
-            hint = "pass a larger one as an argument"
-            self.raise_error(f"expected a constant of at most {MAX_CONSTANT_ELEMENTS:,} elements; {hint}", start)
-        return parsed
+        A large splat keeps a single element, until `_broadcast_large_splat` replaces its op.
+        """
+        literal = dense.DENSE_LITERAL.match(self._source.text, start := self.pos)
+        if literal is None:
+            self.raise_error("expected dense<...> to hold a number, a list of numbers or a hexadecimal string")
+        self._resume_from(literal.end())
+        if type is None:
+            self.parse_punctuation(":", " and a type after dense<...>")
+            type_start, type = self.pos, self._parse_dense_literal_type()
+        else:
+            type_start = start
+        count, of = math.prod(type.get_shape()), type.element_type
+        if isinstance(of, ComplexType):
+            self.raise_error(f"expected real numbers: {of} is not supported", type_start)
+        hint = "pass a larger one as an argument"
+        too_large = f"expected a constant of at most {MAX_CONSTANT_ELEMENTS:,} elements; {hint}"
+        if count > MAX_CONSTANT_ELEMENTS and dense.is_list(literal[1]):
+            self.raise_error(too_large, type_start)
+        try:
+            data = dense.decode(literal[1], type.get_shape(), of)
+        except dense.LiteralError as error:
+            self.raise_error(str(error), literal.start(1) + error.offset)
+        if len(data) > of.compile_time_size:
+            if count > MAX_CONSTANT_ELEMENTS:
+                self.raise_error(too_large, type_start)
+        elif count > MAX_SPLAT_ELEMENTS:
+            self._has_large_splats = True
+        else:
+            data *= count
+        return DenseIntOrFPElementsAttr(type, BytesAttr(data))
 
     def _parse_location(self) -> LocationAttr:
         """Takes three forms that MLIR prints and xDSL does not: ranges, metadata, and aliases defined later."""
@@ -173,21 +210,6 @@ class _Parser(Parser):
             self.parse_punctuation(":")
             self.parse_integer()
         return parsed
-
-    class _TensorLiteralElement(Parser._TensorLiteralElement):
-        def to_type(self, parser: Any, type: Any) -> Any:
-            is_bit_pattern = isinstance(type, AnyFloat) and self.span.text[:2] in ("0x", "0X")
-            try:
-                if is_bit_pattern and isinstance(self.value, int):  # xDSL would read it as a number
-                    return type.unpack(self.value.to_bytes(type.size, "little"), 1)[0]
-                value = super().to_type(parser, type)
-                if isinstance(type, IntegerType):
-                    type.verify_value(value)
-                else:
-                    type.pack([value])
-            except (OverflowError, struct.error, DiagnosticException):
-                parser.raise_error(f"{self.span.text} does not fit in {type}", self.span)
-            return value
 
     def parse_all(self) -> ModuleOp:
         if self._current_token.kind is MLIRTokenKind.EOF:
@@ -217,6 +239,7 @@ def _broadcast_large_splat(op: Operation) -> None:
         Rewriter.replace_op(op, [scalar, spread])
 
 
+@collector_paused()
 def parse_source(source: Source) -> Module:
     with quoting(source):
         check_brackets(source)

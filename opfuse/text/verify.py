@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import (
     ArrayAttr,
     DenseIntOrFPElementsAttr,
     FloatAttr,
+    FunctionType,
     IndexType,
     IntegerAttr,
     ModuleOp,
@@ -20,7 +21,6 @@ from xdsl.dialects.builtin import (
     UnrankedTensorType,
 )
 from xdsl.ir import Attribute, Block, Operation, SSAValue
-from xdsl.traits import SymbolTable
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects import kernel, launch, opf
@@ -28,6 +28,7 @@ from opfuse.dialects.base import Op
 from opfuse.dialects.locations import error_at, location, name_of
 from opfuse.dialects.shapes import Shapes, dimension_names
 from opfuse.dialects.sizes import SIZE_ARITHMETIC, fits_64_bits
+from opfuse.dialects.symbols import lookup_symbol
 from opfuse.dialects.values import is_index, is_tensor, rank
 from opfuse.support.elements import BY_TYPE, ELEMENTS
 from opfuse.support.errors import OpfuseError, did_you_mean
@@ -173,7 +174,8 @@ def _check_level(op: Operation, in_kernel: bool) -> None:
 def _check_upstream(op: Operation) -> None:
     if isinstance(op, func.CallOp):
         _check_call(op)
-    elif isinstance(op, func.ReturnOp):
+        return
+    if isinstance(op, func.ReturnOp):
         _check_return(op)
     elif isinstance(op, func.FuncOp | launch.SourceOp) and not isinstance(op.parent_op(), ModuleOp):
         raise VerifyException("is expected outside any function")
@@ -194,11 +196,17 @@ def _check_upstream(op: Operation) -> None:
 
 
 def _check_call(call: func.CallOp) -> None:
+    """Stands in for xDSL's verifier of func.call, which scans the whole module for each call."""
     if not isinstance(call.properties.get("callee"), SymbolRefAttr):
         raise VerifyException("expected the attribute 'callee', a symbol")
-    callee = SymbolTable.lookup_symbol(call, call.callee)
+    if len(call.properties) > 1 or call.regions or call.successors:
+        raise VerifyException("expected no property but 'callee', and no regions or successors")
+    callee = lookup_symbol(call, call.callee)
     if not isinstance(callee, func.FuncOp) or callee.is_declaration:
         raise VerifyException(f"expected {call.callee} to be a function with a body")
+    given = FunctionType.from_lists(call.operand_types, call.result_types)
+    if given != (declared := callee.properties.get("function_type")):
+        raise VerifyException(f"expected the type of {call.callee}, {declared}, got {given}")
 
 
 def _check_return(op: func.ReturnOp) -> None:
