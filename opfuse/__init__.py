@@ -1,12 +1,12 @@
-"""opfuse: an MLIR-style rewrite compiler that fuses tensor programs into GPU kernels."""
+"""opfuse: an MLIR-style rewrite compiler that fuses tensor programs into GPU kernels.
 
-from opfuse import extend
-from opfuse.frontends import from_jax, from_torch
-from opfuse.pipeline import Pipeline
-from opfuse.program import Program, compile
-from opfuse.support.errors import OpfuseError
+The public names are imported on first use, so that the commands can handle Ctrl-C before the slow imports begin.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from opfuse.support.version import VERSION as __version__
-from opfuse.text.parser import load, parse
 
 __all__ = [
     "OpfuseError",
@@ -20,3 +20,38 @@ __all__ = [
     "load",
     "parse",
 ]
+
+_DEFINED_IN = {
+    "OpfuseError": "support.errors",
+    "Pipeline": "pipeline",
+    "Program": "program",
+    "compile": "program",
+    "from_jax": "frontends",
+    "from_torch": "frontends",
+    "load": "text.parser",
+    "parse": "text.parser",
+}
+_SUBMODULES = ("dialects", "extend", "passes")
+
+if TYPE_CHECKING:
+    from opfuse import dialects as dialects
+    from opfuse import extend
+    from opfuse import passes as passes
+    from opfuse.frontends import from_jax, from_torch
+    from opfuse.pipeline import Pipeline
+    from opfuse.program import Program, compile
+    from opfuse.support.errors import OpfuseError
+    from opfuse.text.parser import load, parse
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _DEFINED_IN:
+            globals()[name] = getattr(import_module(f"opfuse.{_DEFINED_IN[name]}"), name)
+        elif name in _SUBMODULES:
+            import_module("opfuse.extend")  # which imports the dialects and the passes
+        else:
+            raise AttributeError(f"module 'opfuse' has no attribute '{name}'")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__, *_SUBMODULES})

@@ -4,17 +4,17 @@ import hashlib
 import os
 import re
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from opfuse.support.errors import OpfuseError
+from opfuse.support.files import TEMPORARY_NAME, replace_file
 
 _DIGEST_BYTES = 32
 _DEFAULT_MEGABYTES = 1024
-_OURS = re.compile(r"[0-9a-f]{64}|opfuse-\w+\.part")  # the folder may hold the user's files too
-_DRAFT_SECONDS = 3600  # an older draft was left by a process that was killed
+_OURS = re.compile(rf"[0-9a-f]{{64}}|{TEMPORARY_NAME}")  # the folder may hold the user's files too
+_STALE_SECONDS = 3600  # an older temporary file was left by a process that was killed
 
 
 def directory() -> Path:
@@ -34,7 +34,7 @@ def read(key: str) -> bytes | None:
     except OSError:
         return None
     with suppress(OSError):
-        os.utime(_path(key))  # what was used last goes last
+        os.utime(_path(key))  # the least recently used entries are evicted first
     digest, contents = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return contents if hashlib.sha256(contents).digest() == digest else None
 
@@ -42,13 +42,7 @@ def read(key: str) -> bytes | None:
 def write(key: str, contents: bytes) -> None:
     with suppress(OSError):
         directory().mkdir(parents=True, exist_ok=True)
-        handle, draft = tempfile.mkstemp(dir=directory(), prefix="opfuse-", suffix=".part")
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(hashlib.sha256(contents).digest() + contents)
-            os.replace(draft, _path(key))  # readers see all of an entry or none of it
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        replace_file(str(_path(key)), hashlib.sha256(contents).digest() + contents)
         _trim()
 
 
@@ -60,15 +54,15 @@ def _limit() -> int:
 
 
 def _trim() -> None:
-    """Other processes may be removing the same files."""
+    """Evicts entries until the cache fits its limit. Other processes may be removing the same files."""
     entries, room = [], _limit()
     for entry in os.scandir(directory()):
         with suppress(OSError):
             if _OURS.fullmatch(entry.name):
                 entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
     for used, size, path in sorted(entries, reverse=True):
-        is_draft = path.endswith(".part")
-        room -= 0 if is_draft else size
-        if time.time() - used > _DRAFT_SECONDS if is_draft else room < 0:
+        is_temporary = path.endswith(".part")
+        room -= 0 if is_temporary else size
+        if time.time() - used > _STALE_SECONDS if is_temporary else room < 0:
             with suppress(OSError):
                 os.unlink(path)

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -29,6 +30,36 @@ def test_a_damaged_or_unwritable_cache_is_only_a_miss(folder, monkeypatch):
     monkeypatch.setenv("OPFUSE_CACHE_DIR", str(entry / "under a file"))
     cache.write("key", b"contents")
     assert cache.read("key") is None
+
+
+@pytest.mark.parametrize("umask", [0o002, 0o077])
+def test_entries_and_their_folder_follow_the_umask(folder, monkeypatch, umask):
+    monkeypatch.setenv("OPFUSE_CACHE_DIR", str(folder / "new"))
+    before = os.umask(umask)
+    try:
+        cache.write("key", b"contents")
+    finally:
+        os.umask(before)
+    modes = [path.stat().st_mode & 0o777 for path in (cache.directory(), cache._path("key"))]
+    assert modes == [0o777 & ~umask, 0o666 & ~umask]
+
+
+def test_an_interrupt_cancels_the_builds_that_have_not_started(monkeypatch):
+    started, may_finish, submitted = [], threading.Event(), []
+
+    def interrupt(builds):
+        submitted.extend(builds)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    monkeypatch.setattr(nvrtc, "_nvrtc", lambda: None)
+    monkeypatch.setattr(nvrtc, "assemble", str)
+    monkeypatch.setattr(nvrtc, "compile_source", lambda source, _: started.append(source) or may_finish.wait(10))
+    monkeypatch.setattr(nvrtc, "_show_progress", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        nvrtc.compile_variants(range(5), "sm_80")
+    assert all(build.cancelled() for build in submitted[1:]) and len(started) <= 1
+    may_finish.set()
 
 
 def test_a_kill_in_the_middle_of_a_write_leaves_the_old_entry(folder):

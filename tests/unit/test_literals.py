@@ -97,7 +97,7 @@ def test_a_constant_is_read_and_printed_bit_for_bit(literal, type, expected):
     [
         ("[1, 2, 3]", "2xf32", "the type's shape [2], got 3 elements", "[1"),
         ("[[1, 2], [3]]", "2x2xf32", "shape mismatch", "[[1"),
-        ("[]", "1xf32", "expected a number", "[]"),
+        ("[]", "1xf32", "expected a number", ">"),
         ("[1]", "0xf32", "shape mismatch", "[1"),
         ("[1]", "f32", "shape mismatch", "[1"),
         ("[[1]]", "99999999999x0xf32", "shape mismatch", "[[1"),

@@ -83,18 +83,22 @@ def compile_variants(variants: Iterable[Variant], architecture: str) -> dict[Var
     if not distinct:
         return {}
     _nvrtc()  # load the library once, before the threads race to
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
         builds = {source: pool.submit(compile_source, source, architecture) for source in distinct}
         _show_progress(builds.values())
-    return {variant: builds[source].result() for variant, source in sources.items()}
+        return {variant: builds[source].result() for variant, source in sources.items()}
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C or an error, start no more and do not wait
 
 
 def _show_progress(builds: Collection[Future[Binary]]) -> None:
     if sys.stderr is not None and sys.stderr.isatty() and wait(builds, _PATIENCE_SECONDS).not_done:
         from rich.console import Console
-        from rich.progress import track
+        from rich.progress import Progress
 
-        for _ in track(
-            as_completed(builds), "compiling kernels", len(builds), console=Console(stderr=True), transient=True
-        ):
-            pass
+        with Progress(console=Console(stderr=True), transient=True) as progress:
+            progress.console.show_cursor()  # the commands exit at once on Ctrl-C, and would leave it hidden
+            task = progress.add_task("compiling kernels", total=len(builds))
+            for _ in as_completed(builds):
+                progress.advance(task)
