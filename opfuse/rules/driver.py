@@ -155,6 +155,7 @@ def try_rule(rule: Rule, op: Op, explains: bool = False) -> Rewrite | Miss | Non
                 values = emit(rule, bindings, rewrite)
             except VerifyException as error:
                 rewrite.undo()
+                matcher.prunes = False  # another order of the same operands may give the right type
                 miss = Miss(len(rule.conditions), str(error))
             else:
                 rewrite.replacement = values

@@ -13,11 +13,13 @@ from opfuse.dialects import opf
 from opfuse.dialects.base import Op, signature
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Size
-from opfuse.dialects.values import can_hold, element, is_tensor, static_shape, tensor_type
+from opfuse.dialects.values import can_hold, element, is_tensor, rank, static_shape, tensor_type
+from opfuse.rules import predicates, unknown
 from opfuse.rules.checker import emits_its_root
 from opfuse.rules.matcher import Bindings
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.syntax import Call, Items, Literal, Name, Operator, Rest, Rule, Term
+from opfuse.rules.unknown import Unknown
 from opfuse.rules.vocabulary import find_function, find_op
 from opfuse.support.elements import Element
 from opfuse.support.errors import OpfuseError
@@ -84,7 +86,12 @@ def _filled_like_root(number: float, rewrite: Rewrite) -> SSAValue:
 
 
 def evaluate(term: Term, bindings: Bindings, rewrite: Rewrite | None = None) -> Any:
-    """Ops and builders need the `rewrite`. Arithmetic on an unbound or unknown number gives None."""
+    """Returns the term's value, or None if that is unbound or unknown. Ops and builders need the `rewrite`."""
+    return unknown.known(_evaluate(term, bindings, rewrite))
+
+
+def _evaluate(term: Term, bindings: Bindings, rewrite: Rewrite | None = None) -> Any:
+    """Like `evaluate`, but keeps each `Unknown`, for the operators around the term."""
     if isinstance(term, Name | Rest):
         return bindings.get(term.name)
     if isinstance(term, Literal):
@@ -97,10 +104,13 @@ def evaluate(term: Term, bindings: Bindings, rewrite: Rewrite | None = None) -> 
     if rewrite is not None and (op_class := find_op(term.name)):
         return _build_op(op_class, term, bindings, rewrite, None).results[0]
     arguments = _spread(term.arguments, bindings, rewrite)
-    keywords = {name: evaluate(value, bindings, rewrite) for name, value in term.keywords.items()}
+    keywords = {name: _evaluate(value, bindings, rewrite) for name, value in term.keywords.items()}
     function, is_builder = find_function(term, rewrite is not None)
     assert function is not None
     try:
+        if three_valued := _THREE_VALUED.get(function):
+            return three_valued(*arguments, **keywords)
+        arguments, keywords = unknown.known(arguments), {name: unknown.known(each) for name, each in keywords.items()}
         return function(rewrite, *arguments, **keywords) if is_builder else function(*arguments, **keywords)
     except (VerifyException, OpfuseError):
         raise
@@ -108,10 +118,32 @@ def evaluate(term: Term, bindings: Bindings, rewrite: Rewrite | None = None) -> 
         raise OpfuseError(f"'{term.name}' raised {type(error).__name__}: {error}", term.place) from error
 
 
+def _dim(x: SSAValue, axis: int) -> int | Unknown | None:
+    size = predicates.dim(x, axis)
+    return unknown.dynamic_size(x, axis) if size is None and -rank(x) <= axis < rank(x) else size
+
+
+def _value(constant: SSAValue | None, default: float | None = None) -> float | Unknown | None:
+    number = predicates.value(constant, default)
+    return Unknown() if number is None and constant is not None else number
+
+
+def _equals(constant: SSAValue | None, number: float | Unknown | None) -> bool | Unknown:
+    return Unknown() if isinstance(number, Unknown) else predicates.equals(constant, number)
+
+
+# The predicates that can be unknown in a rule. Called from Python, they give None or False there.
+_THREE_VALUED: dict[object, Callable[..., Any]] = {
+    predicates.dim: _dim,
+    predicates.value: _value,
+    predicates.equals: _equals,
+}
+
+
 def _spread(terms: Sequence[Term], bindings: Bindings, rewrite: Rewrite | None) -> list[Any]:
     spread: list[Any] = []
     for term in terms:
-        value = evaluate(term, bindings, rewrite)
+        value = _evaluate(term, bindings, rewrite)
         if isinstance(term, Rest) and not isinstance(value, list | None):
             raise OpfuseError(f"expected '{term.name}...' to stand for operands or a list", term.place)
         spread += (value or []) if isinstance(term, Rest) else [value]
@@ -119,14 +151,22 @@ def _spread(terms: Sequence[Term], bindings: Bindings, rewrite: Rewrite | None) 
 
 
 def _operate(term: Operator, bindings: Bindings) -> Any:
-    left = evaluate(term.parts[0], bindings)
+    """Applies an operator. The logic has three values: the negation of an unknown is unknown too."""
+    left = _evaluate(term.parts[0], bindings)
     if term.symbol == "not":
-        return not left
+        return _negate(left)
+    if term.symbol in ("and", "or") and bool(left) == (term.symbol == "or"):
+        return left
+    right = _evaluate(term.parts[1], bindings)
     if term.symbol in ("and", "or"):
-        return left if bool(left) == (term.symbol == "or") else evaluate(term.parts[1], bindings)
-    right = evaluate(term.parts[1], bindings)
+        return left if isinstance(left, Unknown) and not right else right
     if term.symbol in ("==", "!="):
-        return (left == right) == (term.symbol == "==")
+        equal = _are_equal(left, right, term)
+        return equal if term.symbol == "==" else _negate(equal)
+    if isinstance(left, Unknown) or isinstance(right, Unknown):
+        if term.symbol in _COMPARISONS:
+            return unknown.compare(_COMPARISONS[term.symbol], left, right)
+        return unknown.combine(_ARITHMETIC[term.symbol], left, right)
     if left is None or right is None:
         return None
     with suppress(TypeError):
@@ -137,6 +177,24 @@ def _operate(term: Operator, bindings: Bindings) -> Any:
             return float(result) if isinstance(result, int) and result.bit_length() > 64 else result
     message = f"'{term.symbol}' takes numbers: value(c) is a constant's, and ops such as add(a, b) take tensors"
     raise OpfuseError(message, term.place)
+
+
+def _negate(truth: object) -> bool | Unknown:
+    return Unknown() if isinstance(truth, Unknown) else not truth
+
+
+def _are_equal(left: Any, right: Any, comparison: Term) -> bool | Unknown:
+    if isinstance(left, list) and isinstance(right, list) and len(left) == len(right):
+        items = [_are_equal(a, b, comparison) for a, b in zip(left, right, strict=True)]
+        return False if False in items else all(items) or Unknown()
+    unknowns = [each for each in (left, right) if isinstance(each, Unknown)]
+    if not unknowns:
+        return bool(left == right)
+    if left is None or right is None:  # a written `none` asks whether the other side is unknown
+        return any(isinstance(each, Literal) and each.value is None for each in comparison.walk()) or Unknown()
+    if len(unknowns) == 1 and not unknowns[0].tensors:  # `value(x) == 0` asks whether x is that constant
+        return False
+    return unknown.compare(operator.eq, left, right)
 
 
 def _fitting(number: float, of: Element) -> float:
@@ -152,7 +210,7 @@ def _constant(number: float, of: Element, rewrite: Rewrite) -> SSAValue:
 def _build_op(
     op_class: type[Op], call: Call, bindings: Bindings, rewrite: Rewrite, types: Sequence[Attribute] | None
 ) -> Op:
-    given = [operand for operand in _spread(call.arguments, bindings, rewrite) if operand is not None]
+    given = [operand for operand in unknown.known(_spread(call.arguments, bindings, rewrite)) if operand is not None]
     if not all(isinstance(operand, SSAValue | int | float) for operand in given):
         raise OpfuseError(f"expected the operands of '{call.name}' to be values or numbers", call.place)
     # A number takes the element of the tensor beside it; a select's condition does not count.

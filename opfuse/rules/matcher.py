@@ -9,12 +9,16 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from opfuse.dialects import opf
 from opfuse.dialects.base import Op
+from opfuse.dialects.locations import location
 from opfuse.rules.checker import root_calls
 from opfuse.rules.predicates import constant_number, equals
 from opfuse.rules.syntax import Call, Choice, Items, Literal, Name, Rule, Term
 from opfuse.rules.vocabulary import find_op_or_class
+from opfuse.support.errors import OpfuseError
 
 Bindings = dict[str, Any]
+
+MAX_MATCH_STEPS = 500_000  # for one rule at one op; each commutative op of a pattern can double the search
 
 
 def could_match(rule: Rule, root: type, producers: Sequence[type]) -> bool:
@@ -44,18 +48,41 @@ def _bind(name: str, value: Any, bindings: Bindings) -> Iterator[Bindings]:
         yield bindings | {name: value}
 
 
+class _SearchTooLong(Exception):
+    pass
+
+
 class Matcher:
-    """Backtracks through generators: each method yields the bindings that it can extend."""
+    """A backtracking search. Each method takes the bindings so far, and yields each way to extend them.
+
+    While `prunes` is set, it skips an order of operands that the conditions and the rest of the pattern could not
+    tell from an earlier one.
+    """
 
     def __init__(self, rule: Rule) -> None:
+        self.prunes = True
+        self._rule = rule
+        self._steps_left = MAX_MATCH_STEPS
         self._root = Name(rule.place, rule.steps[-1].name)
-        self._steps = rule.terms
+        self._lines = rule.terms
         self._fitted = 0  # ops matched on the way to the current one
         self._nearest: tuple[int, Term, object] | None = None
 
     def matches(self, root: Op) -> Iterator[Bindings]:
         """Each binding of the rule's names, in the order that its alternatives are written."""
-        return self.operand(self._root, root.results[0], {})
+        try:
+            yield from self.operand(self._root, root.results[0], {})
+        except (_SearchTooLong, RecursionError):
+            message = (
+                f"the rule '{self._rule.name}' is too costly to match at {location(root) or root.name}: "
+                "split its pattern into smaller rules"
+            )
+            raise OpfuseError(message, self._rule.place).quote(self._rule.source) from None
+
+    def _count_step(self) -> None:
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            raise _SearchTooLong
 
     def _miss(self, term: Term, found: object) -> None:
         if self._fitted and (self._nearest is None or self._fitted > self._nearest[0]):
@@ -74,9 +101,10 @@ class Matcher:
         return f"expected {wanted} ({term.place}), found {found}"
 
     def operand(self, term: Term, value: SSAValue, bindings: Bindings) -> Iterator[Bindings]:
+        self._count_step()
         if isinstance(term, Name):
-            if term.name in self._steps and term.name not in bindings:
-                yield from self.operand(self._steps[term.name], value, bindings | {term.name: value})
+            if term.name in self._lines and term.name not in bindings:
+                yield from self.operand(self._lines[term.name], value, bindings | {term.name: value})
             elif bindings.get(term.name, value) is value:
                 yield from _bind(term.name, value, bindings)
             else:
@@ -115,11 +143,19 @@ class Matcher:
         any_order = call.any_order or (isinstance(op, opf.TableOp) and op.ROW.commutative)
         orders = permutations(range(len(operands)), len(fixed)) if any_order else [tuple(range(len(fixed)))]
         by_attributes = list(self._attributes(call, op, bindings))
-        for order in orders:
+        seen: dict[tuple[int, ...], Bindings] = {}  # holds the bindings, so that no id is reused
+        for order in orders if by_attributes else ():
+            self._count_step()
             others = [operand for position, operand in enumerate(operands) if position not in order]
             for with_attributes in by_attributes:
                 for with_rest in _bind(call.rest.name if call.rest else "_", others, with_attributes):
-                    yield from self._operands(fixed, [operands[position] for position in order], with_rest)
+                    for found in self._operands(fixed, [operands[position] for position in order], with_rest):
+                        if any_order and self.prunes:
+                            key = tuple(id(found.get(name)) for name in self._rule.constrained_names)
+                            if key in seen:
+                                continue
+                            seen[key] = found
+                        yield found
 
     def _operands(self, terms: Sequence[Term], values: Sequence[SSAValue], bindings: Bindings) -> Iterator[Bindings]:
         if not terms:
@@ -143,6 +179,7 @@ class Matcher:
             yield from self._attribute(Items(call.place, tuple(call.attributes.values())), mentioned, extended)
 
     def _attribute(self, term: Term, value: Any, bindings: Bindings) -> Iterator[Bindings]:
+        self._count_step()
         if isinstance(term, Name):
             yield from _bind(term.name, value, bindings)
         elif isinstance(term, Choice):

@@ -1,10 +1,9 @@
 """Turns the text of a .rules file into checked rules."""
 
-from collections.abc import Iterable
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
-from itertools import islice
 from typing import Any
 
 import lark
@@ -104,13 +103,22 @@ def _substitute(term: Term, values: dict[str, Term]) -> Term:
     return term
 
 
-def _check_nesting(terms: Iterable[Term]) -> None:
-    """Everything after this recurses. Each operator of a chain is one more level."""
-    level = dict.fromkeys(terms)
+def _check_size(root: Term, subject: str, place: Location) -> None:
+    """Limits a term's depth, since later steps recurse, and its size, which each `?` or pattern can double."""
+    level = Counter([root])  # how many times each term occurs at this depth
+    size = 0
     for _ in range(MAX_NESTING + 1):
-        level = dict.fromkeys(child for term in level for child in term.children())
+        if not level:
+            break
+        size += level.total()
+        parents, level = level, Counter()
+        for term, count in parents.items():
+            for child in term.children():
+                level[child] += count
     for term in level:
         raise OpfuseError(f"terms are nested too deeply: the limit is {MAX_NESTING}", term.place)
+    if size > MAX_TERMS:
+        raise OpfuseError(f"{subject} expands to more than {MAX_TERMS:,} terms", place)
 
 
 @lark.v_args(meta=True, inline=True)
@@ -137,12 +145,13 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
         self, meta: Any, name: lark.Token, about: lark.Token | None, steps: Any, conditions: Any, emitted: Any
     ) -> Rule:
         terms = [*(step.term for step in (*steps, *emitted[:-1])), *(each.test for each in conditions), emitted[-1]]
-        _check_nesting(terms)
+        for term in terms:
+            _check_size(term, f"a line of the rule '{name}'", term.place)
         description = about[1:-1] if about else None
         return Rule(str(name), description, self._at(name), self._source, steps, conditions, emitted[:-1], emitted[-1])
 
     def pattern(self, meta: Any, name: lark.Token, parameters: tuple[lark.Token, ...], body: Term) -> None:
-        _check_nesting([body])
+        _check_size(body, f"the pattern '{name}'", self._at(name))
         for term in body.walk():
             if isinstance(term, Name | Rest) and term.name not in ("_", *parameters):
                 raise OpfuseError(f"'{term.name}' is not a parameter of the pattern '{name}'", term.place)
@@ -204,9 +213,7 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
                 takes = counted(len(pattern.parameters), "argument")
                 raise OpfuseError(f"the pattern '{name}' takes {takes} and no attributes", self._at(name))
             expanded = _substitute(pattern.body, dict(zip(pattern.parameters, arguments, strict=True)))
-            _check_nesting([expanded])
-            if next(islice(expanded.walk(), MAX_TERMS, None), None) is not None:  # each use of another can double it
-                raise OpfuseError(f"the pattern '{name}' expands to more than {MAX_TERMS:,} terms", self._at(name))
+            _check_size(expanded, f"the pattern '{name}'", self._at(name))
             return expanded
         return Call(
             self._at(name),

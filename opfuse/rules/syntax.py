@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -115,3 +116,13 @@ class Rule:
     def terms(self) -> dict[str, Term]:
         """What each line of the match defines."""
         return {step.name: step.term for step in self.steps}
+
+    @cached_property
+    def constrained_names(self) -> tuple[str, ...]:
+        """Returns the names that decide whether a match is accepted: those in a condition or twice in the pattern."""
+
+        def names_in(terms: Iterable[Term]) -> list[str]:
+            return [each.name for term in terms for each in term.walk() if isinstance(each, Name | Rest)]
+
+        repeated = [name for name, count in Counter(names_in(self.terms.values())).items() if count > 1]
+        return tuple({*repeated, *names_in(condition.test for condition in self.conditions)})

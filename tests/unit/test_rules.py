@@ -10,6 +10,7 @@ from opfuse.debug.check_rules import check_rule
 from opfuse.dialects.opf import TABLE_OPS
 from opfuse.passes.registry import built_in_rules
 from opfuse.pipeline import load_rules
+from opfuse.rules import matcher
 from opfuse.rules.vocabulary import USERS_PREDICATES
 from tests.programs import trace
 
@@ -120,6 +121,81 @@ def test_a_long_chain_is_not_taken_for_a_loop():
         return x
 
     assert rewritten(rule("out = abs(abs(x))", "abs(x)"), body, "4xf32").count("opf.abs") == 1
+
+
+def sum_of_products(terms):
+    """Returns a pattern, and a function that builds what it matches."""
+
+    def body(ops, x, y):
+        for _ in range(terms):
+            x = ops.add(x, ops.mul(y, ops.neg(y)))
+        return x
+
+    return "out = " + "add(" * terms + "x" + "".join(f", mul(a{n}, b{n}))" for n in range(terms)), body
+
+
+@pytest.mark.parametrize("where, fires", [("rank(x) == 7", False), ('is_op(a0, "neg") and is_op(a25, "neg")', True)])
+def test_orders_that_no_condition_tells_apart_are_tried_once(monkeypatch, where, fires):
+    monkeypatch.setattr(matcher, "MAX_MATCH_STEPS", 10_000)
+    match, body = sum_of_products(26)
+    assert ("opf.add" not in rewritten(rule(match, where=where), body, "4xf32", "4xf32")) == fires
+
+
+def test_a_search_that_takes_too_long_names_its_rule(monkeypatch):
+    monkeypatch.setattr(matcher, "MAX_MATCH_STEPS", 10_000)
+    match, body = sum_of_products(26)
+    where = f"is_integer({', '.join(f'a{n}' for n in range(26))})"
+    with pytest.raises(opfuse.OpfuseError, match="<rules>:1:6: error: the rule 'mine' is too costly to match at <str"):
+        rewritten(rule(match, where=where), body, "4xf32", "4xf32")
+    with pytest.raises(opfuse.OpfuseError, match="the rule 'mine' expands to more than 10,000 terms"):
+        load_rules(rule("out = abs(" + "neg(" * 40 + "x" + ")?" * 40 + ")"))
+
+
+SIZES = """!t = tensor<?x?x4xf32>
+func.func @main(%x: !t {opf.dims = ["n", "", ""]}, %y: !t {opf.dims = ["m", "n", ""]}) -> !t {
+  %z = opf.transpose %y {perm = [1, 0, 2]} : (!t) -> !t
+  %0 = opf.sub %x, %z : (!t, !t) -> !t
+  return %0 : !t
+}"""
+
+
+@pytest.mark.parametrize(
+    "where, holds",
+    [
+        ("dim(x, 0) == dim(x, 1)", None),
+        ("dim(x, 0) != dim(x, 1)", None),
+        ("dim(x, 0) + 1 == dim(x, 1) * 2", None),
+        ("dim(x, 0) / 2 == dim(x, 1) / 2", None),
+        ("dim(x, 0) != 1", None),
+        ("dim(x, 0) > 4", None),
+        ("dim(x, 0) == dim(x, 9)", None),
+        ("[dim(x, 0), 4] == [dim(x, 1), 4]", None),
+        ("equals(x, dim(x, 0))", None),
+        ("value(x) == value(y)", None),
+        ("value(x) != 0", True),
+        ("value(x) == none", True),
+        ("dim(x, 0) == none", True),
+        ("dim(x, 0) * 2 != none", False),
+        ("[dim(x, 0), dim(x, 2)] == [none, 4]", True),
+        ("[dim(x, 0), 3] == [dim(x, 1), 4]", False),
+        ("dim(x, 2) == none", False),
+        ("dim(x, 9) == none", True),
+        ("matched(dim(x, 0))", False),
+        ("dim(x, 0) == dim(x, -3)", True),
+        ("dim(x, 0) + 1 > dim(x, 0)", True),
+        ("dim(z, 1) == dim(y, 0)", True),
+        ("dim(out, 1) == dim(x, 1)", True),
+        ("dim(x, 0) != dim(z, 0)", False),
+    ],
+)
+def test_a_condition_on_an_unknown_size_holds_only_if_it_must(where, holds):
+    def fires(where):
+        module = opfuse.parse(SIZES)
+        opfuse.Pipeline("", rules=rule("z = transpose(y, ...) out = sub(x, z)", where=where)).run(module)
+        return "opf.sub" not in str(module)
+
+    assert (fires(where), fires(f"not {where}")) == (holds is True, holds is False)
+    assert fires(f"{where} or true") and fires(f"{where} or false") == fires(f"{where} and true") == (holds is True)
 
 
 def test_a_rule_does_not_fire_where_it_would_change_the_type():
