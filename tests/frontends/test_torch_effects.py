@@ -162,6 +162,26 @@ def test_work_is_issued_inside_its_stream_context(compiler, monkeypatch, needs_g
     assert log == [("enter", True, [0, 0]), ("leave", 0 if needs_gradients else 2, [0, 1])]
 
 
+def test_a_wait_keeps_its_place_between_programs(compiler, monkeypatch):
+    first, second, log = torch.Stream(compiler.device), torch.Stream(compiler.device), []
+
+    class Logged:
+        def __init__(self, _):
+            pass
+
+        def wait_stream(self, _):
+            log.append(len(compiler.calls))
+
+    def function(x):
+        y = x * 2
+        first.wait_stream(second)
+        return y, x + 1
+
+    monkeypatch.setattr(streams, "_look_up", Logged)
+    compiled, x = compiler(function), torch.ones(1, device=compiler.device)
+    assert [torch.cat(compiled(x)).tolist() for _ in range(2)] == [[2, 2]] * 2 and log == [1, 3]
+
+
 def fill_slowly(stream, x, value):
     """Queues a write of x that has not happened yet when this returns."""
     torch.cuda.synchronize()

@@ -19,6 +19,33 @@ from opfuse.frontends.torch.nodes import SIDE_EFFECT, is_input_update, is_view
 torch.library.define("opfuse::stream_op", "(int number, Tensor[] tensors) -> ()")
 torch.library.register_fake("opfuse::stream_op", lambda number, tensors: None)
 _MARKER = has_side_effect(torch.ops.opfuse.stream_op.default)
+
+
+def _look_up(index: int) -> Any:
+    """Returns one of the objects, such as streams and events, that Dynamo passes to a graph by index.
+
+    Dynamo passes the current stream as a generic `torch.Stream`, whose methods do not work on a `torch.cuda.Event`.
+    So a CUDA stream is returned as a `torch.cuda.Stream`, which takes either kind of event.
+    """
+    found = get_external_object_by_index(index)
+    if type(found) is not torch.Stream or found.device.type != "cuda":
+        return found
+    return torch.cuda.Stream(stream_id=found.stream_id, device_index=found.device_index, device_type=found.device_type)
+
+
+def _record_event(event: int, stream: int) -> None:
+    _look_up(event).record(_look_up(stream))
+
+
+def _wait_event(event: int, stream: int) -> None:
+    _look_up(event).wait(_look_up(stream))
+
+
+def _wait_stream(waiting: int, awaited: int) -> None:
+    _look_up(waiting).wait_stream(_look_up(awaited))
+
+
+_REPLACEMENTS = {"record_event": _record_event, "wait_event": _wait_event, "wait_stream": _wait_stream}
 _SYNCHRONIZE = (torch.cuda.synchronize, torch.accelerator.synchronize)
 
 
@@ -70,7 +97,7 @@ def _insert_switches(graph: Graph) -> list[Node]:
             if current is not None:
                 switches.append(graph.call_method("close", (switches[-1],)))
             if stream is not None:
-                found = graph.call_function(get_external_object_by_index, (stream,))
+                found = graph.call_function(_look_up, (stream,))
                 switches.append(graph.call_function(_enter_stream, (found,)))
         current = stream
     return switches
@@ -104,8 +131,14 @@ class StreamOps:
         self._module = module
         switches = set(_insert_switches(module.graph))
         self._ops = [node for node in module.graph.nodes if node in switches or _is_stream_op(node)]
-        if switches:
-            module.recompile()
+        if not self._ops:
+            return
+        for node in module.graph.nodes:
+            if node.target is get_external_object_by_index and _is_stream_or_event(node):
+                node.target = _look_up
+            elif str(node.target).startswith("streams."):
+                node.target = _REPLACEMENTS.get(str(node.target).split(".")[1], node.target)
+        module.recompile()
 
     def hide(self) -> None:
         """Replaces each stream op in Dynamo's graph by a marker, and keeps the ops in a graph of their own."""
