@@ -1,8 +1,8 @@
-// What every card since sm_80 has: asynchronous copies of 16 bytes, and a warp's matrix instruction.
+// The instructions of sm_80 and later: cp.async copies of 16 bytes, and the warp-level mma.sync.
 #pragma once
 #include "device/shared_tiles.cuh"
 
-// Copies `bytes` of 16, and fills the rest with zeros.
+// Copies the first `bytes` of a 16-byte chunk from global to shared memory, and zero-fills the rest.
 DEV void copy_async(u32 target, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
 }
@@ -20,26 +20,27 @@ template <int PENDING> DEV void wait_for_copies() { asm volatile("cp.async.wait_
       : as(d[0]), as(d[1]), as(d[2]), as(d[3])                                                               \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-template <class T, class Sum> DEV void mma(Sum* d, const u32* a, const u32* b) {
+template <class T, class Accumulator> DEV void mma(Accumulator* d, const u32* a, const u32* b) {
   if constexpr (is_same<T, f16>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
   else if constexpr (is_same<T, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
   else if constexpr (is_same<T, f32>) MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
   else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 }
 
-// Adds to a whole fragment of sums.
-template <class T, class Sum> DEV void multiply_fragments(Sum* sums, const u32* a, const u32* b) {
-  mma<T>(sums, a, b);
-  mma<T>(sums + 4, a, b + 2);
+// Accumulates into a 16 x 16 fragment, with two mma instructions.
+template <class T, class Accumulator>
+DEV void multiply_fragments(Accumulator* accumulators, const u32* a, const u32* b) {
+  mma<T>(accumulators, a, b);
+  mma<T>(accumulators + 4, a, b + 2);
 }
 
-// The `index`th 16 of a slab's m or n, at one step of K. Of the four 8 x 8 blocks, mma wants those of A in
-// order of m first, and those of B in order of K first.
-template <class T, bool K_MAJOR, bool IS_B> DEV void load_factor(u32 (&registers)[4], u32 slab, int index, int step) {
+// Loads the `index`th 16 rows of A or columns of B from a swizzled tile, for one k-step. mma expects the four 8 x 8
+// blocks of A with M varying fastest, and those of B with K varying fastest.
+template <class T, bool K_MAJOR, bool IS_B> DEV void load_factor(u32 (&registers)[4], u32 tile, int index, int step) {
   const int line = threadIdx.x % 8, block = threadIdx.x % 32 / 8;
   const int side = 2 * index + (IS_B ? block / 2 : block % 2), k = 2 * step + (IS_B ? block % 2 : block / 2);
   load_fragment<!K_MAJOR>(registers,
-                          slab + (K_MAJOR ? side : k) * 8 * SWIZZLE_BYTES + swizzled_offset(line, K_MAJOR ? k : side));
+                          tile + (K_MAJOR ? side : k) * 8 * SWIZZLE_BYTES + swizzled_offset(line, K_MAJOR ? k : side));
   if constexpr (is_same<T, f32>) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)

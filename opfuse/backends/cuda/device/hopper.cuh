@@ -1,10 +1,10 @@
-// Hopper's asynchronous machinery: barriers, the ring of stages that they guard, clusters and TMA copies.
+// Hopper's asynchronous features: mbarriers, producer-consumer pipelines, clusters and TMA copies.
 #pragma once
 #include "device/shared_tiles.cuh"
 
 constexpr int WARPGROUP = 128;
 
-// Telling the compiler that this is the same across a warp keeps descriptors in uniform registers.
+// Returns this thread's warpgroup. The shuffle marks it as warp-uniform, which keeps descriptors in uniform registers.
 DEV int warpgroup_index() { return shuffle(int(threadIdx.x / WARPGROUP), 0); }
 
 template <int COUNT> DEV void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
@@ -15,7 +15,7 @@ template <int CLUSTER> DEV void sync_cluster() {
   else __syncthreads();
 }
 
-// The same word of another block's shared memory.
+// Reads the same shared-memory address in another block of the cluster (distributed shared memory).
 DEV u64 read_from_block(const u64* own, int block) {
   u64 value;
   asm volatile("{.reg .u32 a; mapa.shared::cluster.u32 a, %1, %2; ld.shared::cluster.u64 %0, [a];}"
@@ -25,7 +25,7 @@ DEV u64 read_from_block(const u64* own, int block) {
   return value;
 }
 
-// Ordinary writes to shared memory need this before TMA or wgmma reads them.
+// Makes ordinary writes to shared memory visible to the async proxy, through which TMA and wgmma read.
 DEV void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 struct Barrier {
@@ -45,7 +45,7 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote) : "memory");
   }
 
-  // Arrives, and holds the phase open until TMA has delivered that many bytes.
+  // Arrives, and makes the phase also wait until TMA has delivered that many bytes.
   DEV void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
@@ -60,7 +60,7 @@ struct Barrier {
   }
 
   DEV void wait(u32 parity) {
-#ifdef OPFUSE_BOUNDED_WAITS  // for work on the kernels: a lost arrival traps in about a second
+#ifdef OPFUSE_BOUNDED_WAITS  // for debugging: a missing arrival traps after about a second
     for (const i64 start = clock64(); !has_passed(parity);)
       if (clock64() - start > 1ll << 31) __trap();
 #else
@@ -70,7 +70,7 @@ struct Barrier {
   }
 };
 
-// A place in a ring of stages. The producer and each consumer keep their own.
+// A stage index and its phase parity. The producer and each consumer keep their own.
 template <int STAGES> struct PipelineState {
   u32 stage = 0, parity = 0;
 
@@ -79,8 +79,8 @@ template <int STAGES> struct PipelineState {
   }
 };
 
-// One producer fills the stages in turn; every consumer warp of the cluster must release each. One lane arrives for
-// its warp, or with EVERY_LANE each for itself: racecheck needs that where the ring guards ordinary loads and stores.
+// A circular buffer of stages. One producer fills them in order, and every consumer warp of the cluster releases each.
+// One lane arrives per warp, or all with EVERY_LANE, which racecheck needs if the stages see ordinary loads and stores.
 template <int STAGES, int CLUSTER = 1, bool EVERY_LANE = false> struct Pipeline {
   static constexpr int LANES = EVERY_LANE ? 32 : 1;
   using State = PipelineState<STAGES>;
@@ -96,7 +96,7 @@ template <int STAGES, int CLUSTER = 1, bool EVERY_LANE = false> struct Pipeline 
   DEV void wait_until_empty(State at) { empty[at.stage].wait(at.parity ^ 1); }
   DEV void wait_until_full(State at) { full[at.stage].wait(at.parity); }
 
-  // Takes the stage for `bytes` of TMA loads, and returns the barrier that they must signal.
+  // Waits until the stage is empty, and returns the barrier that its `bytes` of TMA loads must signal.
   DEV Barrier& acquire(State at, u32 bytes) {
     wait_until_empty(at);
     full[at.stage].arrive_expecting(bytes);
@@ -113,8 +113,8 @@ template <int STAGES, int CLUSTER = 1, bool EVERY_LANE = false> struct Pipeline 
   }
 };
 
-// A tensor of rank 4, and the box of it that one copy moves. Coordinates run from the innermost axis out.
-// Loads read zeros outside the tensor, though slowly, and stores are clipped.
+// A TMA descriptor: a tensor of rank 4, and the box that one copy moves. Coordinates start with the innermost axis. Out
+// of bounds, loads read zeros, though slowly, and stores are dropped.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 
@@ -128,7 +128,7 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
-  // For what nothing will read again soon: it leaves L2 first.
+  // Loads with an evict-first L2 policy, for data that will not be read again soon.
   DEV void stream(u32 target, Barrier& done, int4 at) const {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -139,7 +139,7 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
-  // Delivers the box to the same place, and signals the same barrier, in every block of the cluster.
+  // Multicasts the box to the same address, and signals the same barrier, in every block of the cluster.
   template <int CLUSTER> DEV void load_for_cluster(u32 target, Barrier& done, int4 at) const {
     if constexpr (CLUSTER == 1) load(target, done, at);
     else
@@ -164,7 +164,7 @@ struct alignas(64) TensorMap {
   }
 };
 
-// Waits until all but the latest PENDING of the warp's stores have read their shared memory.
+// Waits until all but the last PENDING of the warp's TMA stores have finished reading shared memory.
 template <int PENDING> DEV void wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
   __syncwarp();

@@ -1,4 +1,4 @@
-// The elementwise ops that C++'s operators get wrong for us: integers wrap, and max and min keep NaN and order -0
+// The elementwise ops whose semantics differ from C++'s: integers wrap, and max and min propagate NaN and order -0
 // below 0.
 #pragma once
 #include "device/threads.cuh"
@@ -79,7 +79,7 @@ template <class T> DEV T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
 template <class T> DEV T gelu_none(T x) { return T(0.5) * x * erfc(x * T(-0.7071067811865476)); }
 template <class T> DEV T gelu_tanh(T x) { return x * sigmoid(T(1.5957691216057308) * (x + T(0.044715) * x * x * x)); }
 
-// opf.cast, less the rounding to a 16-bit float.
+// opf.cast, without the final rounding to a 16-bit float.
 template <class To, class From> DEV Compute<To> convert(From x) {
   if constexpr (is_same<To, i1>) return x != From(0);
   else if constexpr (is_float<From> && !is_float<To>)
@@ -123,7 +123,7 @@ DEV f32 exp(f32 x) { return exp2(x * LOG2_E); }
 DEV f32 sigmoid(f32 x) { return reciprocal(1.f + exp(-x)); }
 DEV f32 silu(f32 x) { return fmaf(0.5f * x, tanh(0.5f * x), 0.5f * x); }
 
-// The normal distribution's tail by Abramowitz and Stegun's 7.1.26, good to 1e-7.
+// Approximates the normal distribution's tail by Abramowitz and Stegun's 7.1.26, which is accurate to 1e-7.
 DEV f32 gelu_none(f32 x) {
   const f32 t = reciprocal(fmaf(0.2316419f, fabsf(x), 1.f));
   const f32 series =
@@ -139,7 +139,7 @@ DEV f32 gelu_tanh(f32 x) {
 
 }  // namespace approx
 
-// kernel.rotate. The angle grows with the position, so it is taken in f64, and loses its whole turns there.
+// kernel.rotate. The angle grows with the position, so it is computed and range-reduced in f64.
 template <class T> DEV Compute<T> rotate(Compute<T> x, Compute<T> y, f64 position, f64 frequency) {
   Compute<T> sine, cosine;
   if constexpr (is_same<T, f64>) {

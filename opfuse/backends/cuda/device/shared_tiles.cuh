@@ -1,7 +1,7 @@
 // Tiles in shared memory, and the fragments that tensor cores keep in registers.
 //
-// A *slab* is rows of 128 bytes, aligned to 1024, whose 16-byte chunks are XORed with the row number:
-// the layout that TMA and wgmma call the 128-byte swizzle.
+// A *swizzled tile* has rows of 128 bytes and is aligned to 1024. The index of each 16-byte chunk is XORed with the row
+// number modulo 8. This is the 128-byte swizzle of TMA and wgmma.
 //
 // A *fragment* is a warp's 16 x 16 piece of an accumulator, eight values to a thread. Value i lies in row
 // lane / 4 + 8 * (i / 2 % 2) and column 2 * (lane % 4) + 8 * (i / 4) + i % 2.
@@ -12,7 +12,7 @@ constexpr int SWIZZLE_BYTES = 128;
 
 DEV u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// The block's dynamic shared memory as a T. A kernel that uses it may have no static shared memory.
+// Returns the block's dynamic shared memory as a T. A kernel that uses it must have no static shared memory.
 template <class T> DEV T& dynamic_shared() {
   extern __shared__ __align__(1024) u8 raw_shared[];
   return *reinterpret_cast<T*>(raw_shared);
@@ -20,7 +20,7 @@ template <class T> DEV T& dynamic_shared() {
 
 DEV u32 swizzled_offset(int row, int chunk) { return row * SWIZZLE_BYTES + (chunk ^ row % 8) * 16; }
 
-// Where this lane points to move a fragment of 16-bit values, the `index`th of the slab's four across.
+// Returns this lane's ldmatrix or stmatrix offset for 16-bit fragment `index`, of the four across a swizzled tile.
 DEV u32 fragment_offset(int first_row, int index) {
   const int lane = threadIdx.x % 32;
   return first_row * SWIZZLE_BYTES + swizzled_offset(lane % 16, 2 * index + lane / 16);
@@ -45,7 +45,7 @@ DEV void store_fragment(u32 address, const u32 (&pairs)[4]) {
                : "memory");
 }
 
-// As the `index`th across 16 rows of a slab. Only Hopper has the instruction for it.
+// Stores fragment `index` of 16 rows of a swizzled tile. Only Hopper has stmatrix, so other GPUs use plain stores.
 DEV void store_fragment(u8* rows, int index, const u32 (&pairs)[4]) {
   if constexpr (IS_HOPPER) return store_fragment(shared_address(rows) + fragment_offset(0, index), pairs);
   const int lane = threadIdx.x % 32;
@@ -54,7 +54,7 @@ DEV void store_fragment(u8* rows, int index, const u32 (&pairs)[4]) {
     reinterpret_cast<u32*>(rows + swizzled_offset(lane / 4 + i % 2 * 8, 2 * index + i / 2))[lane % 4] = pairs[i];
 }
 
-// Barriers 1 to 15; __syncthreads() has 0.
+// Named barriers. Use numbers 1 to 15, since __syncthreads() uses 0.
 DEV void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

@@ -5,7 +5,7 @@
 
 namespace wgmma {
 
-// Needed before the first instruction, and after ordinary code has written its registers.
+// Required before the first wgmma, and after other instructions have written its registers.
 DEV void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEV void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEV void wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
@@ -19,13 +19,13 @@ template <class T, int COUNT> DEV void pin(T (&registers)[COUNT]) {
   }
 }
 
-// An operand in slabs. A K-major one has a row for each m or n, and a step of K is 32 bytes along it.
-// An MN-major one has a row for each k, 64 of m or n to a slab, and a step of K is 16 rows down.
+// A matrix descriptor for an operand in swizzled tiles. A K-major tile has a row for each m or n, and a k-step moves 32
+// bytes along it. An MN-major tile has a row of 64 m or n for each k, and a k-step moves 16 rows down.
 template <bool K_MAJOR> struct Descriptor {
   u32 low;
 
-  DEV Descriptor(u32 address, u32 bytes_between_slabs = 0)
-      : low((address & 0x3ffff) >> 4 | bytes_between_slabs >> 4 << 16) {}
+  DEV Descriptor(u32 address, u32 bytes_between_tiles = 0)
+      : low((address & 0x3ffff) >> 4 | bytes_between_tiles >> 4 << 16) {}
 
   DEV u64 at(int step, u32 byte_offset = 0) const {
     constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(8 * SWIZZLE_BYTES >> 4) << 32;
@@ -34,7 +34,7 @@ template <bool K_MAJOR> struct Descriptor {
 };
 
 // clang-format off
-// PTX wants every accumulator named, so the operand lists are built up by macro.
+// PTX needs every accumulator as a separate operand, so macros build the operand lists.
 #define SLOTS_10(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
 #define SLOTS_30 SLOTS_10() SLOTS_10(1) SLOTS_10(2)
 #define SLOTS_60 SLOTS_30 SLOTS_10(3) SLOTS_10(4) SLOTS_10(5)
@@ -71,12 +71,12 @@ template <bool K_MAJOR> struct Descriptor {
 #define BIND_N224(as, i) BIND_N192(as, i), BIND_N32(as, i + 96)
 #define BIND_N256(as, i) BIND_N128(as, i), BIND_N128(as, i + 64)
 
-// `flag` is the slot of the operand that says whether to add to D or overwrite it.
+// `flag` is the number of the asm operand that selects between adding to D and overwriting it.
 #define WGMMA(N, shape_and_types, flag, tail, as, ...)                                               \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #flag ", 0; wgmma.mma_async.sync.aligned.m64n" #N   \
                shape_and_types " {" SLOTS_N##N "}, " tail ";}" : BIND_N##N(as, 0) : __VA_ARGS__)
 
-// s0 to s5 are the slots after the accumulators. Only 16-bit operands can be MN-major.
+// s0 to s5 are the numbers of the asm operands after the accumulators. Only 16-bit operands can be MN-major.
 #define DEFINE_WGMMA(N, s0, s1, s2, s3, s4, s5)                                                      \
   template <class T, bool A_K_MAJOR, bool B_K_MAJOR, class D>                                        \
   DEV void multiply(D (&d)[N / 2], u64 a, u64 b, int adds) {                                         \

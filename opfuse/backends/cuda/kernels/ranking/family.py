@@ -1,11 +1,40 @@
-"""Launches for kernel.sort and kernel.sample."""
+"""Plans the launches of kernel.sort and kernel.sample."""
 
-from opfuse.backends.base.plan import Kernel, Plan, ceil_div, instance, operand_words, operands_words, power_of_two
+from typing import Annotated
+
+from opfuse.backends.base.plan import Kernel, Plan, ceil_div, instance, power_of_two
 from opfuse.backends.base.views import View, merge_axes
+from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.support.elements import I64
 from opfuse.support.errors import OpfuseError
 
 _ITEMS_PER_THREAD = 8
+
+
+class SortParams(Struct):
+    x: Annotated[Operand, "Operand<RANK>"]
+    values: Annotated[Operand, "Operand<RANK>"]
+    indices: Annotated[Operand, "Operand<RANK>"]
+    source: Annotated[View | None, "const Item*"]  # [rows, length]; None to read x
+    target: Annotated[View | None, "Item*"]  # [rows, length]; None to write the values and indices
+    rows: int
+    length: int
+    sorted: int  # the length of the sorted runs after this launch: a power of two
+
+
+class RadixSelectParams(Struct):
+    x: Annotated[Operand, "Operand<RANK>"]
+    target: Annotated[View, "typename Keys::Item*"]  # [rows, k]
+    k: int
+
+
+class SampleParams(Struct):
+    logits: Annotated[Operand, "Operand<2>"]
+    u: Annotated[Operand, "Operand<1>"]
+    temperature: Annotated[Operand, "Operand<1>"]
+    top_k: Annotated[Operand, "Operand<1>"]
+    top_p: Annotated[Operand, "Operand<1>"]
+    out: Annotated[Operand, "Operand<1>"]
 
 
 def _check_length(length: int) -> None:
@@ -13,16 +42,17 @@ def _check_length(length: int) -> None:
         raise OpfuseError(f"expected rows short enough for i32 indices, got {length:,} elements")
 
 
-def _team(plan: Plan, rows: int, length: int) -> tuple[int, int]:
-    """The blocks and threads for one row: as many as keep the card busy."""
+def _launch_shape(plan: Plan, rows: int, length: int) -> tuple[int, int]:
+    """Returns the cluster size and the block size for one row. With few rows, larger clusters fill the GPU."""
     threads = 1024 if length > 8192 else 256
     idle = power_of_two(plan.device.multiprocessors // rows + 1) // 2 if plan.device.is_hopper else 1
-    team = max(min(idle, power_of_two(ceil_div(length, _ITEMS_PER_THREAD * threads)), plan.device.max_cluster), 1)
-    # Sixteen blocks fit in any part of any Hopper only if two can share a multiprocessor.
-    return (team, 512) if team > 8 and rows <= 4 else (min(team, 8), threads)
+    cluster = max(min(idle, power_of_two(ceil_div(length, _ITEMS_PER_THREAD * threads)), plan.device.max_cluster), 1)
+    # A cluster of 16 fits every GPC of every Hopper only if two blocks can share a multiprocessor.
+    return (cluster, 512) if cluster > 8 and rows <= 4 else (min(cluster, 8), threads)
 
 
 def plan_sort(plan: Plan, kernel: Kernel) -> None:
+    """Plans a tile sort and then merge passes. A top-k of a long row first selects the k items to sort."""
     views = [*kernel.tensors(), *kernel.outputs]
     axis = kernel.settings["axis"] % len(views[0].shape)
     order = [*(other for other in range(len(views[0].shape)) if other != axis), axis]
@@ -38,52 +68,64 @@ def plan_sort(plan: Plan, kernel: Kernel) -> None:
         threads = threads if length > 1024 else 128
 
     tile = threads * _ITEMS_PER_THREAD
-    stretch = min(max(power_of_two(length), _ITEMS_PER_THREAD), tile)
-    blocks = ceil_div(rows * stretch, tile) * ceil_div(length, tile)
+    run_length = min(max(power_of_two(length), _ITEMS_PER_THREAD), tile)
+    blocks = ceil_div(rows * run_length, tile) * ceil_div(length, tile)
     spare: View | None = None
     while True:
-        target = None if stretch >= length else spare or plan.allocate([rows, length, item_words], I64)
+        target = None if run_length >= length else spare or plan.allocate([rows, length, item_words], I64)
         plan.launch(
-            f"{kernel.name}_{'tiles' if stretch <= tile else 'merge'}",
+            f"{kernel.name}_{'tiles' if run_length <= tile else 'merge'}",
             "kernels/ranking/sort.cuh",
             kernel.source,
-            instance("SortTiles" if stretch <= tile else "MergeStretches", "Spec", rank, threads),
+            instance("SortTiles" if run_length <= tile else "MergeRuns", "Spec", rank, threads),
             blocks=blocks,
             threads=threads,
-            words=[*operands_words([x, values, indices], rank), source, target, rows, length, stretch],
+            params=SortParams(
+                x=Operand.of(x, rank),
+                values=Operand.of(values, rank),
+                indices=Operand.of(indices, rank),
+                source=source,
+                target=target,
+                rows=rows,
+                length=length,
+                sorted=run_length,
+            ),
         )
         if target is None:
             return
-        source, spare, stretch = target, source, 2 * stretch
+        source, spare, run_length = target, source, 2 * run_length
 
 
 def _plan_selection(plan: Plan, kernel: Kernel, x: View, target: View) -> None:
     rows, kept, _ = target.shape
-    team, threads = _team(plan, rows, x.shape[-1])
+    cluster, threads = _launch_shape(plan, rows, x.shape[-1])
     plan.launch(
         f"{kernel.name}_select",
         "kernels/ranking/select.cuh",
         kernel.source,
-        instance("SelectFirst", "Spec", len(x.shape), team, threads),
-        blocks=rows * team,
+        instance("RadixSelect", "Spec", len(x.shape), cluster, threads),
+        blocks=rows * cluster,
         threads=threads,
-        cluster=team,
-        words=[*operand_words(x, len(x.shape)), target, kept],
+        cluster=cluster,
+        params=RadixSelectParams(x=Operand.of(x, len(x.shape)), target=target, k=kept),
     )
 
 
 def plan_sample(plan: Plan, kernel: Kernel) -> None:
     logits, *settings = kernel.tensors()
+    u, temperature, top_k, top_p, out = (Operand.of(view, 1) for view in (*settings, *kernel.outputs))
     rows, vocabulary = logits.shape
     _check_length(vocabulary)
-    team, threads = _team(plan, rows, vocabulary)
+    cluster, threads = _launch_shape(plan, rows, vocabulary)
     plan.launch(
         kernel.name,
         "kernels/ranking/sample.cuh",
         kernel.source,
-        instance("Sample", "Spec", team, threads),
-        blocks=rows * team,
+        instance("Sample", "Spec", cluster, threads),
+        blocks=rows * cluster,
         threads=threads,
-        cluster=team,
-        words=[*operand_words(logits, 2), *operands_words([*settings, *kernel.outputs], 1)],
+        cluster=cluster,
+        params=SampleParams(
+            logits=Operand.of(logits, 2), u=u, temperature=temperature, top_k=top_k, top_p=top_p, out=out
+        ),
     )

@@ -1,8 +1,8 @@
-// The order that sorting and sampling share: unsigned keys, of which the least comes first.
+// The ordering that sorting and sampling share.
 #pragma once
 #include "device/point.cuh"
 
-// NaN is the greatest, and -0 equals 0.
+// Maps values to unsigned radix keys, whose ascending order is the requested one. NaN is the greatest; -0 equals 0.
 template <class T, bool DESCENDING> struct Order {
   using Key = Either<sizeof(T) == 8, u64, u32>;
   static constexpr int BITS = 8 * sizeof(T);
@@ -20,15 +20,15 @@ template <class T, bool DESCENDING> struct Order {
     return (magnitude > INFINITE ? ALL : bits > SIGN ? bits ^ ALL : bits | SIGN) ^ FLIP;
   }
 
-  // Zeros and NaNs each share one key, so it cannot give their bits back.
-  static DEV bool is_shared(Key key) { return is_float<T> && ((key ^ FLIP) == SIGN || (key ^ FLIP) == ALL); }
+  // Returns whether the key is that of the zeros or of the NaNs, whose bits `value_of` cannot recover.
+  static DEV bool is_lossy(Key key) { return is_float<T> && ((key ^ FLIP) == SIGN || (key ^ FLIP) == ALL); }
 
   static DEV T value_of(Key key) {
     key ^= FLIP;
     return from_bits<T>(Bits<T>(is_float<T> && key < SIGN ? key ^ ALL : key ^ SIGN));
   }
 
-  // A key with its place in the row. No two are equal, so any sort of them is stable.
+  // A key and its index in the row. The index breaks ties, so any sort of items is stable.
   struct alignas(2 * sizeof(Key)) Item {
     u32 index;
     Key key;
@@ -41,7 +41,7 @@ template <class T, bool DESCENDING> struct Order {
   };
 };
 
-// One row of an operand whose last axis runs along the rows.
+// One row of a strided operand: its elements along the last axis.
 template <class T> struct StridedRow {
   T* first;
   i64 step;
