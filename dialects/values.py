@@ -81,14 +81,6 @@ def splat(value: SSAValue) -> float | int | None:
     return float(array.flat[0]) if element(value).kind is Kind.FLOAT else int(array.flat[0])
 
 
-def can_hold(of: Element, number: float) -> bool:
-    """Whether a constant of that element can be made from the number. Only a float may round it."""
-    if of.kind is Kind.FLOAT:
-        return True
-    limit = 2 ** (8 * of.size - 1)
-    return number in (0, 1) if of is I1 else -limit <= number < limit and number == int(number)
-
-
 def make_constant(contents: float | Array, type: Attribute) -> arith.ConstantOp:
     """A constant of a tensor, scalar or `index` type."""
     if isinstance(type, TensorType):

@@ -38,7 +38,7 @@ def product_shape(shapes: Shapes, a: SSAValue, b: SSAValue) -> Shape:
 def accumulated_element(operand: Element, result: SSAValue) -> Element:
     """The result's element, which is the operand's or a wider one of its kind."""
     wanted = element(result)
-    if wanted is not operand and (wanted.kind is not operand.kind or wanted.size <= operand.size):
+    if wanted is not operand and (wanted.kind is not operand.kind or wanted.bits <= operand.bits):
         raise VerifyException(f"expected a result with {operand} elements or wider ones, got {result.type}")
     return wanted
 

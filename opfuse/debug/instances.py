@@ -19,7 +19,7 @@ from xdsl.utils.exceptions import VerifyException
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import Op, signature
 from opfuse.dialects.opf.layers import REDUCTIONS
-from opfuse.dialects.values import StaticShape, can_hold, element, make_constant, rank, static_shape, tensor_type
+from opfuse.dialects.values import StaticShape, element, make_constant, rank, static_shape, tensor_type
 from opfuse.passes.registry import built_in_rules
 from opfuse.rules.driver import try_rule
 from opfuse.rules.rewrite import Rewrite
@@ -138,7 +138,7 @@ class Instance:
         return self._bound[term.name]
 
     def _constant(self, number: float, wish: Wish, site: str) -> SSAValue:
-        if not can_hold(wish.element, number):
+        if not wish.element.can_hold(number):
             raise VerifyException("the element cannot hold the number")
         shape = tuple(size or 1 for size in wish.shape)
         self._block.add_op(op := make_constant(number, tensor_type(shape, wish.element)))

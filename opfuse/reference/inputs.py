@@ -167,7 +167,7 @@ def _random(
     if of.kind is Kind.BOOL:
         return np.asarray(generator.random(shape) < 0.5)
     if of.kind is Kind.FLOAT:
-        normal = generator.standard_normal(shape, np.float64 if of.size == 8 else np.float32)
+        normal = generator.standard_normal(shape, np.float64 if of.bits == 64 else np.float32)
         return np.asarray(normal * _weight_scale(argument, shapes, evaluate)).astype(of.dtype)
     for use in argument.uses:
         if isinstance(use.operation, opf.PutOp) and use.index == 1:  # these must be distinct

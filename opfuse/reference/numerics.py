@@ -39,7 +39,7 @@ def fold(kind: str, x: Array, axes: Sequence[int]) -> Array:
         return getattr(np, kind)(x, axis=axis, keepdims=True)
     if kind in ("sum", "prod"):
         return getattr(np, kind)(x, axis=over, keepdims=True, dtype=x.dtype)
-    if x.dtype.kind == "i":
+    if x.dtype.kind in "iu":
         least, greatest = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
     else:
         least, greatest = (-np.inf, np.inf) if x.dtype.kind == "f" else (False, True)  # type: ignore[assignment]

@@ -13,7 +13,7 @@ from opfuse.dialects import opf
 from opfuse.dialects.base import Op, signature
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Size
-from opfuse.dialects.values import can_hold, element, is_tensor, rank, static_shape, tensor_type
+from opfuse.dialects.values import element, is_tensor, rank, static_shape, tensor_type
 from opfuse.rules import predicates, unknown
 from opfuse.rules.checker import emits_its_root
 from opfuse.rules.matcher import Bindings
@@ -198,7 +198,7 @@ def _are_equal(left: Any, right: Any, comparison: Term) -> bool | Unknown:
 
 
 def _fitting(number: float, of: Element) -> float:
-    if not can_hold(of, number):
+    if not of.can_hold(number):
         raise VerifyException(f"{number} is not an {of}")
     return number
 

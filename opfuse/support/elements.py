@@ -1,4 +1,4 @@
-"""The element types, with their NumPy types and the error that each may show."""
+"""The table of element types, with their NumPy dtypes and error tolerances."""
 
 from dataclasses import dataclass
 from enum import Flag, auto
@@ -28,44 +28,68 @@ class Kind(Flag):
 
 @dataclass(frozen=True, eq=False)
 class Element:
+    """A scalar type. Code tests these properties rather than the name, so that a new type is one row of the table."""
+
     name: str
     kind: Kind
     type: Any  # the xDSL type
-    dtype_name: str
-    size: int  # in bytes
-    tolerance: float = 0.0  # the bound on |out - ref| / |ref|
-    computed_in: "Element | None" = None  # a wider type that does its arithmetic
+    dtype_name: str  # in NumPy or in ml_dtypes
+    bits: int  # in memory, where an i1 takes a whole byte
+    tolerance: float = 0.0  # the bound on the relative error, |out - ref| / |ref|
+    computed_in: "Element | None" = None  # see `compute`
+    signed: bool = True
 
     @cached_property
     def dtype(self) -> np.dtype:
-        if self.dtype_name != "bfloat16":
+        if hasattr(np, self.dtype_name):
             return np.dtype(self.dtype_name)
-        import ml_dtypes  # it can take a second to load, and rewriting seldom needs it
+        import ml_dtypes  # it can take a second to load, and the passes seldom need it
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(getattr(ml_dtypes, self.dtype_name))
 
     @property
     def compute(self) -> "Element":
-        """The type that arithmetic on this one is done in."""
+        """The type in which arithmetic is done: f32 for the narrower floats, and otherwise this type."""
         return self.computed_in or self
+
+    @property
+    def is_storage_only(self) -> bool:
+        """Whether values are widened for arithmetic, and rounded again when stored."""
+        return self.computed_in is not None
 
     @property
     def is_half(self) -> bool:
         return self.kind is Kind.FLOAT and self.size == 2
 
+    @cached_property
+    def size(self) -> int:
+        """The bytes in one element, for address arithmetic. A packed sub-byte type has none: use `bytes_for`."""
+        assert self.bits % 8 == 0, f"one {self} has no address of its own"
+        return self.bits // 8
+
+    def bytes_for(self, count: int) -> int:
+        """Returns the bytes that `count` consecutive elements take, rounded up."""
+        return (count * self.bits + 7) // 8
+
+    def can_hold(self, number: float) -> bool:
+        """Returns whether the number converts to this type: exactly for an integer or i1, rounded for a float."""
+        span = 2 if self.kind is Kind.BOOL else 1 << self.bits
+        lowest = -span // 2 if self.signed else 0
+        return self.kind is Kind.FLOAT or (lowest <= number < lowest + span and number == int(number))
+
     def __str__(self) -> str:
         return self.name
 
 
-I1 = Element("i1", Kind.BOOL, builtin.i1, "bool", 1)
-I8 = Element("i8", Kind.INTEGER, builtin.i8, "int8", 1)
-I16 = Element("i16", Kind.INTEGER, builtin.i16, "int16", 2)
-I32 = Element("i32", Kind.INTEGER, builtin.i32, "int32", 4)
-I64 = Element("i64", Kind.INTEGER, builtin.i64, "int64", 8)
-F32 = Element("f32", Kind.FLOAT, builtin.f32, "float32", 4, 2e-5)
-F16 = Element("f16", Kind.FLOAT, builtin.f16, "float16", 2, 4e-3, F32)
-BF16 = Element("bf16", Kind.FLOAT, builtin.bf16, "bfloat16", 2, 2e-2, F32)
-F64 = Element("f64", Kind.FLOAT, builtin.f64, "float64", 8, 1e-12)
+I1 = Element("i1", Kind.BOOL, builtin.i1, "bool", 8, signed=False)
+I8 = Element("i8", Kind.INTEGER, builtin.i8, "int8", 8)
+I16 = Element("i16", Kind.INTEGER, builtin.i16, "int16", 16)
+I32 = Element("i32", Kind.INTEGER, builtin.i32, "int32", 32)
+I64 = Element("i64", Kind.INTEGER, builtin.i64, "int64", 64)
+F32 = Element("f32", Kind.FLOAT, builtin.f32, "float32", 32, 2e-5)
+F16 = Element("f16", Kind.FLOAT, builtin.f16, "float16", 16, 4e-3, F32)
+BF16 = Element("bf16", Kind.FLOAT, builtin.bf16, "bfloat16", 16, 2e-2, F32)
+F64 = Element("f64", Kind.FLOAT, builtin.f64, "float64", 64, 1e-12)
 
 ELEMENTS = (I1, I8, I16, I32, I64, F16, BF16, F32, F64)
 BY_TYPE: dict[Attribute, Element] = {element.type: element for element in ELEMENTS}
@@ -73,7 +97,7 @@ BY_TYPE: dict[Attribute, Element] = {element.type: element for element in ELEMEN
 
 @cache
 def find_element(dtype: np.dtype) -> Element | None:
-    """The element that a NumPy type holds, in either byte order."""
+    """Returns the element type of a NumPy dtype in either byte order, or None if it has none."""
     return next((element for element in ELEMENTS if element.dtype_name == dtype.name), None)
 
 

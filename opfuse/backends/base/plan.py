@@ -158,7 +158,7 @@ class Plan:
         return View(len(self.buffers) - 1, of, tuple(shape), contiguous_strides(shape))
 
     def allocate_aligned_rows(self, shape: Sequence[int], of: Element) -> View:
-        width = (128 if shape[-1] * of.size > 512 else ALIGNMENT) // of.size  # TMA is fastest on whole cache lines
+        width = (128 if of.bytes_for(shape[-1]) > 512 else ALIGNMENT) // of.size  # TMA is fastest on whole cache lines
         padded = self.allocate((*shape[:-1], ceil_div(shape[-1], width) * width), of)
         return padded.sliced(len(shape) - 1, slice(shape[-1]))
 

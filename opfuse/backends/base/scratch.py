@@ -17,7 +17,7 @@ def lay_out_scratch(plan: Plan) -> tuple[dict[int, int], int]:
     """
     results = {view.buffer for view in plan.results if isinstance(view, View)}
     sizes = {
-        number: ceil_div(buffer.count * buffer.element.size, _ALIGNMENT) * _ALIGNMENT
+        number: ceil_div(buffer.element.bytes_for(buffer.count), _ALIGNMENT) * _ALIGNMENT
         for number, buffer in enumerate(plan.buffers)
         if buffer is not None and buffer.contents is None and number not in results
     }

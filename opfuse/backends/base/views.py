@@ -55,7 +55,7 @@ class View:
     def distinct_bytes(self) -> int:
         """The bytes that the view covers, counting a broadcast element once."""
         sizes = (size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides, strict=True))
-        return math.prod(sizes) * self.element.size
+        return self.element.bytes_for(math.prod(sizes))
 
     def has_aligned_rows(self, width: int = ALIGNMENT) -> bool:
         """Returns whether the last axis is contiguous, and every row starts at a multiple of `width` bytes."""

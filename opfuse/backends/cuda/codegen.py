@@ -155,7 +155,7 @@ class BodyWriter:
     def _expression(self, op: Operation) -> str:
         of, operands = element(op.results[0]), [self._names[operand] for operand in op.operands]
         if isinstance(op, opf.TableOp):
-            may_approximate = of.compute is not of and not any(_is_rounding(use.operation) for use in op.result.uses)
+            may_approximate = of.is_storage_only and not any(_is_rounding(use.operation) for use in op.result.uses)
             template = (may_approximate and op.ROW.cuda_half) or op.ROW.cuda
             return template.format(*operands, **{name: op.option(name, "none") for name in op.ROW.attributes})
         if _is_rounding(op):

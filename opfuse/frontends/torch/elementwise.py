@@ -63,7 +63,7 @@ def _operands(name: str, call: Call, operands: tuple[Operand, ...], of: Element)
         raise Unsupported("opfuse has no complex numbers")
     ops = call.ops
     kept = [
-        of.is_half and _keeps_f32(name, position, call) and _is_inexact_scalar(each, of)
+        of.is_storage_only and _keeps_f32(name, position, call) and _is_inexact_scalar(each, of)
         for position, each in enumerate(operands)
     ]
     if not any(kept) or _scales_scores(call.node):  # a cast back to 16 bits would keep an attention from matching
@@ -82,7 +82,7 @@ def _widened(call: Call, x: Operand, of: Element) -> SSAValue:
 
     Such an op reads a float rounded to its own type. Promotion hides that type, so a cast rounds to it first.
     """
-    if isinstance(x, SSAValue) and element(x).is_half and element(x) is not of:
+    if isinstance(x, SSAValue) and element(x).is_storage_only and element(x) is not of:
         x = call.ops("cast", x, type=x.type)
     return call.ops.tensor(x, of)
 
@@ -90,7 +90,7 @@ def _widened(call: Call, x: Operand, of: Element) -> SSAValue:
 def _compare(predicate: str, call: Call, a: Operand, b: Operand) -> SSAValue:
     given = [_SYMBOLIC.get(type(each), each) for each in map_arg(call.node.args, example)]
     of = element_for(torch.result_type(*given))
-    if of.kind is Kind.INTEGER and isinstance(b, int) and not -(2 ** (8 * of.size - 1)) <= b < 2 ** (8 * of.size - 1):
+    if of.kind is Kind.INTEGER and isinstance(b, int) and not of.can_hold(b):
         raise Unsupported(f"{b} is out of the range of {of}")
     return call.ops.compare(_widened(call, a, of), predicate, _widened(call, b, of))
 

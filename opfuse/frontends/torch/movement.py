@@ -107,7 +107,7 @@ def _arange(call: Call, start: Operand, _: Operand, step: Operand = 1, **__: Any
     ops = call.ops
     if call.element.kind is not Kind.FLOAT:  # torch truncates the start and the step, not each element
         start, step = (int(each) if isinstance(each, float) else each for each in (start, step))
-    if (start, step) == (0, 1) and not call.element.is_half:
+    if (start, step) == (0, 1) and not call.element.is_storage_only:
         return ops.iota(call.shape, of=call.element)
     is_whole = call.element.kind is not Kind.FLOAT and all(isinstance(each, int | Size) for each in (start, step))
     return call.promoted(ops("add", ops("mul", ops.iota(call.shape, of=I64 if is_whole else F64), step), start))

@@ -45,7 +45,7 @@ class Call:
     @property
     def opmath_element(self) -> Element:
         """The element type that torch's kernels compute in, which is f32 for a 16-bit float."""
-        return F32 if self.element.is_half else self.element
+        return self.element.compute
 
     @property
     def shape(self) -> Shape:

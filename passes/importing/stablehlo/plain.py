@@ -123,7 +123,7 @@ def _dot(source: Source, a: SSAValue, b: SSAValue) -> SSAValue:
         sizes = [math.prod(shape(x)[axis] for axis in group) for group in groups]
         x = source.ops.transposed(source.ops.tensor(x, of), [axis for group in groups for axis in group])
         factors.append(source.reshaped(x, sizes))
-    wider = source.element if source.element.size > of.size else of
+    wider = source.element if source.element.bits > of.bits else of
     product = source.ops("matmul", *factors, type=tensor_type([*shape(factors[0])[:-1], shape(factors[1])[-1]], wider))
     return source.reshaped(source.ops.tensor(product, source.element), source.shape)
 

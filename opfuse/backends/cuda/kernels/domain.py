@@ -78,7 +78,7 @@ class Domain:
         """The least memory traffic. A gathered or scattered operand counts at most one element for each point."""
         views = (view for view in self.operands if isinstance(view, View))
         distinct = {
-            (view.buffer, view.offset): min(view.distinct_bytes, math.prod(self.shape) * view.element.size)
+            (view.buffer, view.offset): min(view.distinct_bytes, view.element.bytes_for(math.prod(self.shape)))
             for view in views
         }
         return sum(distinct.values())
@@ -89,7 +89,7 @@ class Domain:
 
     def max_vector_width(self) -> int:
         """Returns the most points whose elements fit in one access, for every pointwise operand."""
-        return min(ALIGNMENT // max((view.element.size for view in self.views), default=1), _MAX_VECTOR_WIDTH)
+        return min(8 * ALIGNMENT // max((view.element.bits for view in self.views), default=8), _MAX_VECTOR_WIDTH)
 
     def vector_width(self) -> int:
         """Returns the greatest width at which the largest contiguous operand is aligned, or 1 if there is none."""
@@ -120,7 +120,7 @@ class Domain:
 
 
 def _access_mode(view: View, width: int) -> str:
-    step, size = view.strides[-1], width * view.element.size
+    step, size = view.strides[-1], view.element.bytes_for(width)
     if step == 0:
         return "BROADCAST"
     if step == -1:  # the vector's lowest address is then that of its last point

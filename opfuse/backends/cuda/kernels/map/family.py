@@ -75,7 +75,7 @@ def _plan_transposing(plan: Plan, name: str, source: str, body: str, domain: Dom
     while (
         domain.shape[-1] % width
         or domain.shape[-2] % width
-        or not all(view.transposed().has_aligned_rows(width * view.element.size) for view in transposed)
+        or not all(view.transposed().has_aligned_rows(view.element.bytes_for(width)) for view in transposed)
     ):
         width //= 2
     tile_rows, tile_columns = (ceil_div(size, _TILE_SIDE * width) for size in domain.shape[-2:])
@@ -94,7 +94,7 @@ def _plan_transposing(plan: Plan, name: str, source: str, body: str, domain: Dom
 
 def copy(plan: Plan, source: View, target: View) -> View:
     """Plans a copy between two views of the same shape, and returns the target."""
-    body = instance("Copy", f"u{8 * source.element.size}")
+    body = instance("Copy", f"u{source.element.bits}")
     _plan_points(plan, "copy", "", body, Domain(source.shape, (source, target), 1, (0, 1)))
     return target
 
@@ -115,7 +115,7 @@ def addressable(plan: Plan, source: View) -> View:
 
     Before Hopper, rows must also end on a 16-byte boundary: cp.async accesses all 16 bytes even if it keeps fewer.
     """
-    ends_aligned = plan.device.is_hopper or source.shape[-1] * source.element.size % ALIGNMENT == 0
+    ends_aligned = plan.device.is_hopper or source.element.bytes_for(source.shape[-1]) % ALIGNMENT == 0
     if ends_aligned and TensorMap.can_address(source):
         return source
     return copy(plan, source, plan.allocate_aligned_rows(source.shape, source.element))

@@ -58,7 +58,7 @@ def plan_sort(plan: Plan, kernel: Kernel) -> None:
     order = [*(other for other in range(len(views[0].shape)) if other != axis), axis]
     x, values, indices = merge_axes([view.permuted(order) for view in views], 0, len(order) - 1)
     rank, length, kept = len(x.shape), x.shape[-1], values.shape[-1]
-    rows, item_words = x.count // length, 2 if x.element.size == 8 else 1
+    rows, item_words = x.count // length, 2 if x.element.bits == 64 else 1
     _check_length(length)
     threads = 512 // item_words if length > 1024 else 128
     source: View | None = None

@@ -132,5 +132,5 @@ def _resident_blocks(plan: Plan, domain: Domain, width: int, threads: int) -> in
 
 def _prefetch_distance(domain: Domain, blocks: int, tile_points: int) -> int:
     """Returns how many blocks ahead to prefetch, or 0 if the scan is too small to gain from it."""
-    prefetch_distance = _PREFETCH_BYTES // (tile_points * max(view.element.size for view in domain.views))
+    prefetch_distance = _PREFETCH_BYTES // max(view.element.bytes_for(tile_points) for view in domain.views)
     return prefetch_distance if blocks > 2 * prefetch_distance else 0
