@@ -258,7 +258,9 @@ def spelled_out_attention(make):
         flat = make("matmul", *(make.shaped("reshape", x, (batch * count, *make.shape(x)[2:])) for x in (a, b)))
         return make.shaped("reshape", flat, (batch, count, *make.shape(flat)[1:]))
 
-    scores = make("mul", multiplied(q, k), make.constant(make.pick(0.5, -0.25), of))
+    scores = make("mul", multiplied(q, k), finite() if make.chance(3) else make.constant(make.pick(0.5, -0.25), of))
+    if make.chance(3):
+        scores = make("select", make.operand((batch, 1, 1, keys), I1), scores, make.constant(make.pick(-3e4, 1), of))
     if make.chance(3):
         scores = make("add", scores, finite(*make.pick((queries, keys), (batch, 1, 1, keys), (count, queries, 1))))
     elif make.chance(2):

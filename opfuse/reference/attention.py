@@ -1,7 +1,7 @@
 """The reference for attention: every layout is cut into sequences, and each is done the plain way."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ class _Sequence:
     rows: int | slice  # where its queries are in q, and in the results
     k: Array  # [T, G, D]
     v: Array
-    mask: Array | None = None  # [H, S, T]
+    score_operands: Mapping[str, Array] = field(default_factory=dict)  # each is [H, S, T]
     parents: Array | None = None
 
 
@@ -32,11 +32,10 @@ def attention(
 
 def _sequences(q: Array, k: Array, v: Array, extras: Mapping[str, Array]) -> Iterator[_Sequence]:
     if "q_starts" not in extras:
-        mask = extras.get("mask")
-        if mask is not None:
-            mask = np.broadcast_to(mask, (len(q), q.shape[2], q.shape[1], k.shape[1]))
+        shape = (len(q), q.shape[2], q.shape[1], k.shape[1])
         for batch in range(len(q)):
-            yield _Sequence(batch, k[batch], v[batch], None if mask is None else mask[batch])
+            score_operands = {name: np.broadcast_to(operand, shape)[batch] for name, operand in extras.items()}
+            yield _Sequence(batch, k[batch], v[batch], score_operands)
         return
     for batch in range(len(extras["q_starts"]) - 1):
         rows = _span(extras["q_starts"], batch)
@@ -85,22 +84,38 @@ def _visibility(queries: int, keys: int, parents: Array | None, options: Mapping
     return visible, q_positions, k_positions
 
 
+def _apply_score_ops(scores: Array, operands: Mapping[str, Array], options: Mapping[str, Any]) -> Array:
+    """Applies the `score_ops` of a kernel.attention, or else the cap and then the mask."""
+    cap = options.get("softcap")
+    for position, name in enumerate(options.get("score_ops", ["softcap"] if cap else [])):
+        if name == "softcap":
+            scores = cap * np.tanh(scores / cap)
+        elif name == "add":
+            scores = scores + operands[f"bias.{position}"]
+        elif name in ("mul", "div"):
+            scale = operands[f"scale.{position}"]
+            scores = scores * scale if name == "mul" else scores / scale
+        else:
+            scores = np.where(operands[f"mask.{position}"] == (name == "where"), scores, operands[f"fill.{position}"])
+    if (mask := operands.get("mask")) is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    return scores
+
+
 def _attend(q: Array, sequence: _Sequence, options: Mapping[str, Any]) -> tuple[Array, Array]:
     (queries, heads, features), k, v = q.shape, sequence.k, sequence.v
     visible, q_positions, k_positions = _visibility(queries, len(k), sequence.parents, options)
     if theta := options.get("rope_theta"):
         frequencies = theta_frequencies(theta, features)
         q, k = rope(q, q_positions, frequencies), rope(k, k_positions, frequencies)
+    if "causal_fill" not in options:
+        v = np.where(visible.any(0)[:, None, None], v, 0)  # a weight of 0 would not hide a NaN
     out, lse = np.zeros((queries, heads, v.shape[-1])), np.zeros((queries, heads))
     for head in range(heads):  # one at a time, to bound the scores' memory
         shared = head // (heads // k.shape[1])
         scores = q[:, head] @ k[:, shared].T * options.get("scale", max(features, 1) ** -0.5)
-        if cap := options.get("softcap"):
-            scores = cap * np.tanh(scores / cap)
-        if sequence.mask is not None:
-            mask = sequence.mask[head]
-            scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-        scores = np.where(visible, scores, -np.inf)
+        operands = {name: operand[head] for name, operand in sequence.score_operands.items()}
+        scores = np.where(visible, _apply_score_ops(scores, operands, options), options.get("causal_fill", -np.inf))
         peak = fold("max", scores, [1])
         weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
         total = weights.sum(1, keepdims=True)

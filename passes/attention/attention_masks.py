@@ -16,8 +16,7 @@ from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
 from opfuse.support.elements import I1, Array
 
-LOW_FILL = -1e4  # a fill this low hides a key, provided that its row keeps another
-SWAMPING_FILL = -1e30  # adding a score to one this low does not change it
+_HIDING_BIAS = -1e38  # as finfo.min of f32 or bf16: only scores at the ends of their range could outweigh it
 _QUERY, _KEY = (-2,), (-1,)  # as `own_layout` names a mask's last two axes
 _KEY_IS_VISIBLE = {"ge": (_QUERY, _KEY), "le": (_KEY, _QUERY)}
 _KEY_IS_HIDDEN = {"lt": (_QUERY, _KEY), "gt": (_KEY, _QUERY)}
@@ -67,36 +66,19 @@ def _diagonal(condition: SSAValue, layout: Layout, sizes: Sizes) -> bool | None:
     return True if (found[0] == found[1]).all() else False if (found[0] != found[1]).all() else None
 
 
-def _is_at_most(fill: SSAValue, limit: float) -> bool:
-    number = constant_number(fill)
-    return number is not None and number <= limit
+def _is_hiding_bias(bias: SSAValue) -> bool:
+    number = constant_number(bias)
+    return number is not None and number <= _HIDING_BIAS
 
 
-@predicate
-def hides_later_keys(condition: SSAValue | None, fill: SSAValue | None, keeps_if: bool) -> bool:
-    """Whether a select, which keeps the score where the condition is `keeps_if`, is a causal mask."""
-    if condition is None or fill is None or not _is_at_most(fill, LOW_FILL):
-        return False
+def hides_later_keys(condition: SSAValue, keeps_if: bool) -> bool:
+    """Whether a select is a causal mask, if it keeps the score where the condition equals `keeps_if`."""
     return _diagonal(condition, *own_layout(condition)) is keeps_if
 
 
-@predicate
-def swamps_scores(fill: SSAValue) -> bool:
-    return _is_at_most(fill, SWAMPING_FILL)
-
-
-@builder
-def mask_operand(
-    rewrite: Rewrite, added: SSAValue | None, visible: SSAValue | None, hidden: SSAValue | None, fill: SSAValue | None
-) -> SSAValue | None:
-    """The mask operand that does what an add or a select on the scores did."""
-    shown = visible if hidden is None else rewrite.op(opf.TABLE_OPS["not"], _essence(hidden))
-    if shown is None or fill is None:
-        return added
-    shown, number = _essence(shown), constant_number(fill)
-    if number is None or number == -math.inf or _diagonal(shown, *own_layout(shown)):
-        return shown
-    return _added(rewrite, shown, number, fill)
+def boolean_mask(rewrite: Rewrite, condition: SSAValue, keeps_if: bool) -> SSAValue:
+    """Returns the mask operand that shows the keys where the condition equals `keeps_if`."""
+    return _essence(condition) if keeps_if else rewrite.op(opf.TABLE_OPS["not"], _essence(condition))
 
 
 def _added(rewrite: Rewrite, shown: SSAValue, fill: float, like: SSAValue) -> SSAValue:
@@ -114,11 +96,11 @@ def is_causal_mask(mask: SSAValue) -> bool:
     if isinstance(mask.owner, opf.TABLE_OPS["select"]):
         condition, then, otherwise = mask.owner.operands
         zero, fill = (then, otherwise) if (way := _diagonal(condition, layout, sizes)) else (otherwise, then)
-        return way is not None and constant_number(zero) == 0 and _is_at_most(fill, LOW_FILL)
+        return way is not None and constant_number(zero) == 0 and _is_hiding_bias(fill)
     if (found := _matrices(mask, layout)) is None:
         return False
     numbers = found[0].astype(np.float64)
-    return bool(np.where(found[1], numbers == 0, numbers <= LOW_FILL).all())
+    return bool(np.where(found[1], numbers == 0, numbers <= _HIDING_BIAS).all())
 
 
 def without_broadcast(x: SSAValue) -> SSAValue:

@@ -1,5 +1,6 @@
 """Finds keys and values whose heads were repeated to match the queries', as frameworks spell grouped attention."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
@@ -60,3 +61,11 @@ def distinct_heads(rewrite: Rewrite, x: SSAValue) -> SSAValue:
     for transpose in found.transposes:
         distinct = rewrite.op(opf.TransposeOp, distinct, **transpose.properties)
     return distinct
+
+
+@builder
+def with_operands(rewrite: Rewrite, *operands: SSAValue) -> Sequence[SSAValue]:
+    """Returns the results of a copy of the matched op that has these operands."""
+    copy = rewrite.root.clone()
+    copy.operands = operands
+    return rewrite.insert(copy, rewrite.root.location).results

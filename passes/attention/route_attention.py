@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from opfuse.passes.attention import attention_masks, repeated_heads, spelled_attention  # noqa: F401 (the rules call them)
+from opfuse.passes.attention import attention_masks, repeated_heads, score_ops, spelled_attention  # noqa: F401 (for rules)
 from opfuse.passes.common.base import RulePass
 
 

@@ -1,15 +1,15 @@
 """Works out which axes of a spelled-out attention are its batch, heads and tokens, however they are arranged."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import tensor
 from xdsl.ir import OpResult, SSAValue
 
-from opfuse.dialects import opf
+from opfuse.dialects import kernel, opf
 from opfuse.dialects.locations import fused_location
 from opfuse.dialects.sizes import Dim
-from opfuse.dialects.values import element, rank, static_shape, tensor_type
+from opfuse.dialects.values import element, rank, static_shape
 from opfuse.passes.attention.attention_masks import without_broadcast
 from opfuse.passes.attention.layouts import (
     Group,
@@ -22,13 +22,19 @@ from opfuse.passes.attention.layouts import (
     rearranged,
     shape_of,
 )
+from opfuse.passes.attention.score_ops import ScoreOps
 from opfuse.passes.common.dimensions import traced_shapes
 from opfuse.rules.predicates import constant_number, is_splat
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
+from opfuse.support.elements import F16
 
 # The weights' axes are named by their numbers, from the end. The features of q and k, and of v, are two more.
 _KEYS, _TOKENS, _FEATURES, _VALUES = -1, -2, "features", "values"
+
+# A constant factor on q or k moves to the scores only within these bounds, so that the unscaled product neither
+# overflows nor underflows the accumulator. A product of f16 operands can do neither.
+_MOVABLE_FACTORS, _MOVABLE_F16_FACTORS = (2.0**-5, 2.0**5), (2.0**-24, 2.0**16)
 
 Placed = tuple[SSAValue, Layout]
 
@@ -126,15 +132,19 @@ def feed_only(out: OpResult, *steps: SSAValue | None) -> bool:
     return all(op is out.op or isinstance(op, tensor.DimOp) or inside.intersection(op.results) for op in readers)
 
 
-def _peeled(placed: Placed, sizes: dict[Hashable, Dim], may_scale: bool) -> tuple[SSAValue, Layout, float]:
-    """The operand before its reshapes and transposes, and without any constant factor, which comes last."""
-    (x, layout), factor = placed, 1.0
+def _peeled(placed: Placed, sizes: dict[Hashable, Dim], scale: float | None) -> tuple[SSAValue, Layout, float]:
+    """Returns the operand before its reshapes, transposes and constant factors, and `scale` times those factors.
+
+    If `scale` is None, the factors stay on the operand.
+    """
+    (x, layout), factor = placed, scale or 1.0
+    least, most = _MOVABLE_F16_FACTORS if element(x) is F16 else _MOVABLE_FACTORS
     while True:
         op = x.owner
         earlier = None if isinstance(op, opf.BroadcastOp) else before(op, layout, sizes)
         if isinstance(op, opf.ViewOp) and earlier is not None:
             x, layout = op.x, earlier
-        elif may_scale and (unscaled := _unscaled(x)):
+        elif scale is not None and (unscaled := _unscaled(x)) and least <= abs(factor * unscaled[1]) <= most:
             x, factor = unscaled[0], factor * unscaled[1]
         else:
             return x, layout, factor
@@ -163,31 +173,9 @@ def _placed_mask(rewrite: Rewrite, mask: SSAValue, found: _Operands, wanted: Lay
     return rearranged(rewrite, mask, layout, wanted, found.sizes)
 
 
-@predicate
-def is_one_number(*scales: SSAValue | None) -> bool:
-    """Whether each is a finite constant, or has rank 0 and is known at the call."""
-    return all(x is None or is_splat(x) or (rank(x) == 0 and constant_number(x) is None) for x in scales)
-
-
-def _scaled(rewrite: Rewrite, q: SSAValue, name: str, by: SSAValue) -> SSAValue:
-    """The attention's own scale must be a constant, so any other goes on the queries."""
-
-    def as_element_of(x: SSAValue, model: SSAValue) -> SSAValue:
-        type = tensor_type(static_shape(x), element(model))
-        return x if type == x.type else rewrite.op(opf.CastOp, x, type=type)
-
-    return as_element_of(rewrite.op(opf.TABLE_OPS[name], as_element_of(q, by), by), q)
-
-
 @builder
-def attention_of(
-    rewrite: Rewrite,
-    *steps: OpResult,
-    mask: SSAValue | None,
-    factor: SSAValue | None,
-    divisor: SSAValue | None,
-    softcap: float | None,
-) -> SSAValue:
+def attention_of(rewrite: Rewrite, *steps: OpResult, chain: Sequence[SSAValue], softcap: float | None) -> SSAValue:
+    """Builds the attention. `chain` holds the successive values of the scores, from the first matmul on."""
     found = _find(*steps)
     assert found is not None
     batch, tokens, kv_heads, more_heads = found.batch_and_heads()
@@ -197,17 +185,14 @@ def attention_of(
         (found.k, (batch, keys, kv_heads, (_FEATURES,))),
         (found.v, (batch, keys, kv_heads, (_VALUES,))),
     ):
-        x, layout, own = _peeled(placed, found.sizes, may_scale=placed is not found.v)
+        x, layout, own = _peeled(placed, found.sizes, None if placed is found.v else scale)
         operands.append(rearranged(rewrite, x, layout, wanted, found.sizes))
-        scale *= own
-    for name, by in (("mul", factor), ("div", divisor)):
-        if by is not None and (number := constant_number(by)) is not None:
-            scale = scale * number if name == "mul" else scale / number
-        elif by is not None:
-            operands[0] = _scaled(rewrite, operands[0], name, by)
-    if mask is not None:
-        operands.append(_placed_mask(rewrite, mask, found, (batch, heads, tokens, keys)))
-    attended = rewrite.op(opf.AttentionOp, *operands, scale=scale, softcap=softcap)
+        scale = scale if placed is found.v else own
+    score_ops = ScoreOps.of(chain, scale, softcap)
+    extras, options = score_ops.build(
+        rewrite, lambda mask: _placed_mask(rewrite, mask, found, (batch, heads, tokens, keys))
+    )
+    attended = rewrite.op(kernel.AttentionOp if "layout" in options else opf.AttentionOp, *operands, *extras, **options)
     assert isinstance(attended, OpResult)
     attended.op.location = fused_location([value.op for value in rewrite.matched if isinstance(value, OpResult)])
     layout = (batch, tokens, heads, (_VALUES,))

@@ -55,6 +55,20 @@ def test_attention_is_clean_at_every_head_size(features, options):
     ]
 
 
+@pytest.mark.parametrize(
+    "target, features, is_padded", [("sm_80", 128, False), *product(["sm_90a"], [64, 128], [0, 1])]
+)
+def test_attention_is_clean_with_fills_and_a_run_time_scale(target, features, is_padded):
+    def body(ops, q, padding, scale):
+        fill, scores = ops.constant(-1e9, "bf16"), ops.matmul(q, ops.transpose(q, perm=[0, 1, 3, 2]))
+        if is_padded:
+            scores = ops.select(padding, fill, ops.div(scores, scale))
+        rows, columns = (ops.iota(axis=axis, type="2048x2048xi32") for axis in (0, 1))
+        return ops.matmul(ops.softmax(ops.select(ops.compare(rows, columns, predicate="ge"), scores, fill), axis=-1), q)
+
+    assert len(build(trace(body, f"2x8x2048x{features}xbf16", "2x1x1x2048xi1", "bf16"), target)) == 1
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("factor, result", [("i8", "i32"), ("f32", "f32")])
 def test_integers_and_tf32_reach_tensor_cores(target, factor, result):

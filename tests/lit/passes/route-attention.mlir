@@ -74,8 +74,8 @@ func.func @capped(%q: !t) -> !t {
 }
 
 // CHECK-LABEL: @scale_is_an_argument
-// CHECK: %[[Q:.*]] = opf.mul %{{.*}}, %scale
-// CHECK: kernel.attention %[[Q]]
+// CHECK-NOT: opf.mul
+// CHECK: kernel.attention {{.*}}, %scale {{.*}}score_ops = ["mul"]}
 func.func @scale_is_an_argument(%q: !t, %scale: !s) -> !t {
   %0 = opf.matmul %q, %q : (!t, !t) -> !t
   %1 = opf.mul %0, %scale : (!t, !s) -> !t
@@ -125,7 +125,7 @@ func.func @mask_by_select(%q: !t, %hidden: tensor<2x4x8x1xi1>) -> !t {
 
 // CHECK-LABEL: @causal_from_iota
 // CHECK-NOT: opf.iota
-// CHECK: kernel.attention %{{[0-9]+, %[0-9]+, %[0-9]+}} {scale = 1.000000e+00 : f64, causal = "top_left"
+// CHECK: kernel.attention %{{[0-9]+, %[0-9]+, %[0-9]+}} {{.*}}causal = "top_left"{{.*}}causal_fill = -1.000000e+04
 func.func @causal_from_iota(%q: !t) -> !t {
   %fill = arith.constant dense<-1.0e4> : !s
   %keys = opf.iota {axis = 0} : () -> tensor<8xi32>
@@ -138,12 +138,14 @@ func.func @causal_from_iota(%q: !t) -> !t {
   return %3 : !t
 }
 
+// A large enough score outweighs a finite bias, so that one stays a mask.
 // CHECK-LABEL: @causal_added
-// CHECK-NOT: opf.select
-// CHECK: causal = "top_left"
-func.func @causal_added(%q: !t) -> !t {
+// CHECK: kernel.attention {{.*}}causal = "top_left"
+// CHECK: kernel.attention {{.*}}, %finite {layout = "dense"}
+func.func @causal_added(%q: !t) -> (!t, tensor<2x8x4x8xf16>) {
   %zero = arith.constant dense<0.0> : !s
-  %fill = arith.constant dense<-6.0e4> : !s
+  %low = arith.constant dense<-6.0e4> : !s
+  %fill = arith.constant dense<0xFC00> : !s
   %queries = opf.iota {axis = 0} : () -> tensor<8x8xi64>
   %keys = opf.iota {axis = 1} : () -> tensor<8x8xi64>
   %seen = opf.compare %queries, %keys {predicate = "ge"} : (tensor<8x8xi64>, tensor<8x8xi64>) -> tensor<8x8xi1>
@@ -152,12 +154,37 @@ func.func @causal_added(%q: !t) -> !t {
   %1 = opf.add %0, %mask : (!t, tensor<8x8xf16>) -> !t
   %2 = opf.softmax %1 {axis = -1} : (!t) -> !t
   %3 = opf.matmul %2, %q : (!t, !t) -> !t
+  %finite = opf.select %seen, %zero, %low : (tensor<8x8xi1>, !s, !s) -> tensor<8x8xf16>
+  %x = opf.transpose %q {perm = [0, 2, 1, 3]} : (!t) -> tensor<2x8x4x8xf16>
+  %4 = opf.attention %x, %x, %x, %finite : (tensor<2x8x4x8xf16>, tensor<2x8x4x8xf16>, tensor<2x8x4x8xf16>, tensor<8x8xf16>) -> tensor<2x8x4x8xf16>
+  return %3, %4 : !t, tensor<2x8x4x8xf16>
+}
+
+// CHECK-LABEL: @score_ops_keep_their_order
+// CHECK: kernel.attention {{.*}}, %hidden, %fill, %scale, %bias {{.*}}score_ops = ["masked_fill", "div", "add"]}
+func.func @score_ops_keep_their_order(%q: !t, %hidden: tensor<8xi1>, %fill: !s, %scale: !s, %bias: tensor<8x8xf16>) -> !t {
+  %0 = opf.matmul %q, %q : (!t, !t) -> !t
+  %1 = opf.select %hidden, %fill, %0 : (tensor<8xi1>, !s, !t) -> !t
+  %2 = opf.div %1, %scale : (!t, !s) -> !t
+  %3 = opf.add %2, %bias : (!t, tensor<8x8xf16>) -> !t
+  %4 = opf.softmax %3 {axis = -1} : (!t) -> !t
+  %5 = opf.matmul %4, %q : (!t, !t) -> !t
+  return %5 : !t
+}
+
+// CHECK-LABEL: @fill_differs_by_key
+// CHECK-NOT: kernel.attention
+func.func @fill_differs_by_key(%q: !t, %hidden: tensor<8xi1>, %fill: tensor<8xf16>) -> !t {
+  %0 = opf.matmul %q, %q : (!t, !t) -> !t
+  %1 = opf.select %hidden, %fill, %0 : (tensor<8xi1>, tensor<8xf16>, !t) -> !t
+  %2 = opf.softmax %1 {axis = -1} : (!t) -> !t
+  %3 = opf.matmul %2, %q : (!t, !t) -> !t
   return %3 : !t
 }
 
 // One step off the diagonal, the first row keeps no key, and averages the fills.
 // CHECK-LABEL: @strictly_earlier_keys
-// CHECK-NOT: kernel.attention
+// CHECK: kernel.attention {{.*}}, %seen, %{{.*}} {scale = 1.000000e+00 : f64, layout = "dense", score_ops = ["where"]}
 func.func @strictly_earlier_keys(%q: !t) -> !t {
   %fill = arith.constant dense<-1.0e4> : !s
   %queries = opf.iota {axis = 0} : () -> tensor<8x8xi32>

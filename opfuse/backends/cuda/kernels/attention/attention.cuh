@@ -1,6 +1,6 @@
 // What the attention kernels share: the problem, where a sequence's keys lie, and which of them a query sees.
-// `Spec` gives the element T, the Mask's element (void for none), the LAYOUT, and CAUSAL, TOP_LEFT, TREE,
-// WINDOWED, CAPPED and ROPE.
+// `Spec` gives the element T, the LAYOUT, the flags CAUSAL, TOP_LEFT, CAUSAL_FILL, TREE, WINDOWED and ROPE, and
+// `modify`, which applies the scale and the ops of score_ops.cuh.
 #pragma once
 #include "device/point.cuh"
 
@@ -9,11 +9,13 @@ enum KeyLayout { DENSE, PACKED, PAGED };
 // Tensors are [batch, tokens, heads, features]. Packed ones have a batch of 1, cut up by the starts. Paged
 // keys and values have a batch for each page.
 struct AttentionProblem {
-  Operand<4> q, k, v, out, lse, mask;      // lse.data may be null; the mask is [batch, heads, queries, keys]
+  Operand<4> q, k, v, out, lse;            // lse.data may be null
   Operand<1> q_starts, k_bounds, parents;  // k_bounds are the starts if packed, and the lengths if paged
   Operand<2> page_table;
   f64 scale, softcap, rope_decay;  // the last is log2 of the ratio between neighbouring frequencies
   i64 window, most_keys;
+  f64 causal_fill, unscaled_causal_fill;  // the second is divided by the scale
+  Operand<4> score_operands[9];           // each is [batch, heads, queries, keys], or a scalar
 
   DEV int group() const { return int(q.sizes[2]) / int(k.sizes[2]); }
   DEV int sequences() const { return int(q_starts.sizes[0]) - 1; }
@@ -57,6 +59,8 @@ template <class Spec> struct Sequence {
     } else if (index == count + 1) {
       found.queries.start = read_bound(p.q_starts, count, rows), found.queries.length = rows - found.queries.start;
     }
+    if constexpr (Spec::TOP_LEFT && !Spec::CAUSAL_FILL)  // no query sees the keys after the last query
+      found.keys.length = least(found.keys.length, found.queries.length);
     return found;
   }
 
@@ -75,7 +79,7 @@ template <class Spec> struct Sequence {
 
   // In k or v. Null stands for zeros.
   DEV const typename Spec::T* key_row(const AttentionProblem& p, const Operand<4>& operand, int key, int head) const {
-    if (key >= keys.length) return nullptr;
+    if (key >= keys.length || (Spec::WINDOWED && key < window_start(p))) return nullptr;
     const KeyPlace place = place_of(p, key);
     if (Spec::LAYOUT == PAGED && u32(place.page) >= operand.sizes[0]) return nullptr;
     return operand.address<typename Spec::T>({place.page, place.row, head});
@@ -83,6 +87,11 @@ template <class Spec> struct Sequence {
 
   // The keys before the one that stands level with the first query. It may be negative.
   DEV int prefix() const { return Spec::TOP_LEFT ? 0 : keys.length - queries.length; }
+
+  // Returns the first key that any query sees. Earlier keys and values may hold NaN, so they must read as zeros.
+  DEV int window_start(const AttentionProblem& p) const {
+    return Spec::WINDOWED ? int(greatest<i64>(prefix() + 1 - p.window, 0)) : 0;
+  }
 
   // Of a node in a tree. It is always an earlier node, or negative, so walks end.
   DEV int parent(const AttentionProblem& p, int node) const {
@@ -116,12 +125,6 @@ template <class Spec> struct Sequence {
     return Spec::CAUSAL || Spec::TREE ? greatest(least(prefix() + query + 1, keys.length), 0) : keys.length;
   }
 };
-
-// Selects where the mask is boolean, since adding -inf would keep a NaN.
-template <class Mask, class Real> DEV Real masked(Real score, Mask mask) {
-  if constexpr (is_same<Mask, i1>) return mask ? score : Real(-infinity());
-  else return score + Real(widen(mask));
-}
 
 // The turns that one position gives a pair of features.
 DEV f64 rope_turns(const AttentionProblem& p, int pair) { return exp2(p.rope_decay * pair) * 0.15915494309189535; }

@@ -3,6 +3,7 @@
 #pragma once
 #include "kernels/attention/attention_merge.cuh"
 #include "device/shared_tiles.cuh"
+#include "kernels/attention/score_ops.cuh"
 #include "kernels/attention/softmax.cuh"
 
 // With SCALED, the scores are worked on before the softmax: capped, masked by a tensor, or given a scale
@@ -10,7 +11,6 @@
 // the first.
 template <class Spec, int HEAD, int KEYS, bool SCALED, bool LAZY = false> struct QueryRows {
   using T = typename Spec::T;
-  using Mask = typename Spec::Mask;
   using Scores = f32[KEYS / 2];
   using Partials = SplitResults<Spec, HEAD>;
 
@@ -33,42 +33,48 @@ template <class Spec, int HEAD, int KEYS, bool SCALED, bool LAZY = false> struct
     if constexpr (Spec::TREE) ancestor[0] = own(0).token, ancestor[1] = own(1).token;
   }
 
-  DEV void transform(Scores& scores, int block) const {
-    const f32 scale = f32(p.scale), cap = f32(p.softcap);
-#pragma unroll
-    for (int i = 0; i < KEYS / 2; ++i)  // tanh.approx, times a cap of 50, would be too coarse
-      scores[i] =
-          Spec::CAPPED ? cap - 2.f * cap * approx::sigmoid(scores[i] * (-2.f * scale / cap)) : scores[i] * scale;
-    if constexpr (!is_same<Mask, void>) {
-      const bool is_of_keys = (p.mask.strides[1] | p.mask.strides[2]) == 0;
-      const Mask* keys = p.mask.address<Mask>({tile.sequence.index, 0, 0, block * KEYS});
-      const bool is_whole = block * KEYS + KEYS <= tile.sequence.keys.length && u64(keys) % (2 * sizeof(Mask)) == 0;
-      if (is_of_keys && is_whole) mask_keys(scores, reinterpret_cast<const Vector<Mask, 2>*>(keys + first_column()));
-      else mask_each<Mask>(scores, block);
-    }
-  }
+  // The thread's scores for one block of keys, in the form that ScoreOps takes.
+  struct BlockScores {
+    const QueryRows& rows;
+    Scores& scores;
+    int block;
 
-  // Padding is the same for every query, so a quarter of the loads will do.
-  template <class Pair> static DEV void mask_keys(Scores& scores, const Pair* pairs) {
+    template <class F> DEV void map(F f) {
 #pragma unroll
-    for (int i = 0; i < KEYS / 2; i += 4) {
-      const Pair pair = pairs[column_of(i) / 2];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) scores[i + j] = masked(scores[i + j], pair.at[j % 2]);
+      for (int i = 0; i < KEYS / 2; ++i) scores[i] = f(scores[i]);
     }
-  }
 
-  template <class Mask> DEV void mask_each(Scores& scores, int block) const {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const TileRow query = own(row);
-      const int column = block * KEYS + first_column(), left = tile.sequence.keys.length - column;
-      const Mask* mask = p.mask.address<Mask>({tile.sequence.index, query.head, query.token, column});
-#pragma unroll
-      for (int i = 0; i < KEYS / 2; ++i)
-        if (row_of(i) == row) scores[i] = masked(scores[i], column_of(i) < left ? mask[column_of(i)] : Mask{});
+    template <class E, class F> DEV void map_with(const Operand<4>& operand, F f) {
+      const Sequence<Spec>& sequence = rows.tile.sequence;
+      const bool varies_by_key_only = (operand.strides[1] | operand.strides[2]) == 0;
+      const E* keys = operand.address<E>({sequence.index, 0, 0, block * KEYS});
+      const bool is_whole = block * KEYS + KEYS <= sequence.keys.length && u64(keys) % (2 * sizeof(E)) == 0;
+      if (varies_by_key_only && is_whole) map_by_key(reinterpret_cast<const Vector<E, 2>*>(keys + first_column()), f);
+      else map_by_row<E>(operand, f);
     }
-  }
+
+    // A padding mask is the same for every query, so one load serves four scores.
+    template <class Pair, class F> DEV void map_by_key(const Pair* pairs, F f) {
+#pragma unroll
+      for (int i = 0; i < KEYS / 2; i += 4) {
+        const Pair pair = pairs[column_of(i) / 2];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) scores[i + j] = f(scores[i + j], pair.at[j % 2]);
+      }
+    }
+
+    template <class E, class F> DEV void map_by_row(const Operand<4>& operand, F f) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const TileRow query = rows.own(row);
+        const int column = block * KEYS + first_column(), left = rows.tile.sequence.keys.length - column;
+        const E* elements = operand.address<E>({rows.tile.sequence.index, query.head, query.token, column});
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; ++i)
+          if (row_of(i) == row) scores[i] = f(scores[i], column_of(i) < left ? elements[column_of(i)] : E{});
+      }
+    }
+  };
 
   // Walks up from a row's node through this block. A bit for each of the thread's columns that it meets.
   DEV u32 ancestors_in(int block, int row) {
@@ -103,7 +109,7 @@ template <class Spec, int HEAD, int KEYS, bool SCALED, bool LAZY = false> struct
 
   // Turns a block's scores into weights, in place.
   DEV void weigh(Scores& scores, int block, bool is_clear) {
-    if constexpr (SCALED) transform(scores, block);
+    if constexpr (SCALED) Spec::modify(ScoreOps<T, BlockScores>{p, {*this, scores, block}});
     if (!is_clear) hide_keys(scores, block);
     softmax.template absorb<LAZY>(scores);
   }
@@ -119,9 +125,37 @@ template <class Spec, int HEAD, int KEYS, bool SCALED, bool LAZY = false> struct
     for (int i = 0; i < HEAD / 2; ++i) sums[i] *= softmax.decay[row_of(i)];
   }
 
+  // Adds the keys that `causal` hides, each with the fill as its score. The main loop skips them, which is exact while
+  // their weight underflows to 0. Only a row whose scores are all near the fill, or below it, takes this slow loop.
+  DEV void add_filled_keys() {
+    const f32 fill = f32(SCALED ? p.causal_fill : p.unscaled_causal_fill);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (!(approx::exp2((fill - softmax.peak[row]) * softmax.to_exponent) > 0.f)) continue;
+      const TileRow query = own(row);
+      const int first = query.token + 1, end = tile.sequence.keys.length;
+      if (!query.exists || first >= end) continue;
+      const f32 weight = softmax.join(fill, end - first, row);
+#pragma unroll
+      for (int i = 0; i < HEAD / 2; ++i)
+        if (row_of(i) == row) sums[i] *= softmax.decay[row];
+      const int features_left = int(p.v.sizes[3]) - first_column();
+#pragma unroll 1
+      for (int key = first; key < end; ++key) {
+        const T* values = p.v.address<T>({tile.sequence.index, key, tile.kv_head, first_column()});
+#pragma unroll
+        for (int i = 0; i < HEAD / 2; ++i)
+          if (row_of(i) == row && column_of(i) < features_left)
+            sums[i] += weight * widen(values[column_of(i) * p.v.strides[3]]);
+      }
+    }
+  }
+
   // `staging` is 16 rows of a slab. After a split, the caller goes on to Partials::merge_if_last.
   template <bool STAGED> DEV void finish(u8* staging) {
     softmax.finish();
+    if constexpr (Spec::CAUSAL_FILL)
+      if (tile.first_block == 0 && tile.last_block >= 0) add_filled_keys();  // exactly one split has the first block
     if (tile.splits > 1) return store_partial();
     u32 results[HEAD / 16][4];
 #pragma unroll

@@ -1,7 +1,7 @@
 // Attention without tensor cores, for any float type, head size and strides.
 // A warp takes one head of one query: a lane to a key for the scores, then a lane to a feature.
 #pragma once
-#include "kernels/attention/attention.cuh"
+#include "kernels/attention/score_ops.cuh"
 #include "device/folds.cuh"
 
 template <class Spec> struct PlainAttention {
@@ -10,6 +10,17 @@ template <class Spec> struct PlainAttention {
   using Params = AttentionProblem;
   using T = typename Spec::T;
   using Real = Compute<T>;
+
+  // One score, in the form that ScoreOps takes.
+  struct Score {
+    Real& value;
+    i64 where[4];  // batch, head, query, key
+
+    template <class F> DEV void map(F f) { value = f(value); }
+    template <class E, class F> DEV void map_with(const Operand<4>& operand, F f) {
+      value = f(value, *operand.address<E>(where));
+    }
+  };
 
   // A row that belongs to no sequence gets no keys.
   static DEV Sequence<Spec> sequence_of(const Params& p, int batch, int row) {
@@ -63,21 +74,21 @@ template <class Spec> struct PlainAttention {
     auto score_of = [&](int key) {
       if (Spec::TREE && key >= sequence.prefix() && !descends_from(p, sequence, token, key - sequence.prefix()))
         return Real(-infinity());
+      if (Spec::CAUSAL_FILL && key >= end_key) return Real(p.causal_fill);
       const int distance = Spec::ROPE ? position - sequence.key_position(p, key) : 0;
-      Real score = dot(p, q, sequence.key_row(p, p.k, key, kv_head), distance) * Real(p.scale);
-      if constexpr (Spec::CAPPED) score = Real(p.softcap) * tanh(score / Real(p.softcap));
-      if constexpr (!is_same<typename Spec::Mask, void>) {
-        const i64 where[] = {query[0], query[2], query[1], key};
-        score = masked(score, *p.mask.address<typename Spec::Mask>(where));
-      }
+      Real score = dot(p, q, sequence.key_row(p, p.k, key, kv_head), distance);
+      Spec::modify(ScoreOps<T, Score>{p, {score, {query[0], query[2], query[1], key}}});
       return score;
     };
 
     const i64 features = p.v.sizes[3];
     for (i64 round = 0; round == 0 || round < features; round += 32 * FEATURES_PER_LANE) {
       Real peak = -infinity(), total = 0, sums[FEATURES_PER_LANE] = {};
-      for (int first = first_key; first < end_key; first += 32) {
-        const int count = least(end_key - first, 32);
+      for (int first = first_key;; first += 32) {
+        // Keys with the causal fill are skipped once their weight underflows to 0.
+        const int end = Spec::CAUSAL_FILL && exp(Real(p.causal_fill) - peak) > 0 ? sequence.keys.length : end_key;
+        if (first >= end) break;
+        const int count = least(end - first, 32);
         const Real score = lane < count ? score_of(first + lane) : Real(-infinity());
         const Real higher = op::max(peak, across_lanes<fold::Max, 32>(score)),
                    base = higher == -infinity() ? 0 : higher;

@@ -56,13 +56,16 @@ struct AmpereAttention {
     commit_copies();
   }
 
-  // Only a sequence's last block can be short.
+  // Rows outside the sequence or the window become zeros. NOT_LAST skips that check, for blocks of K before the last:
+  // they cannot be short, and the mask replaces the scores of keys outside the window.
   template <bool NOT_LAST = false>
   static DEV void gather_keys(const Params& p, const Tile& tile, Slabs<KEYS>& slabs, const Operand<4>& operand,
                               int block) {
     const Sequence<Spec> sequence = tile.sequence;
     const int head = tile.kv_head;
-    if (Spec::LAYOUT != PAGED && ALIGNED && (NOT_LAST || block * KEYS + KEYS <= sequence.keys.length)) {
+    const bool is_in_window = !Spec::WINDOWED || block * KEYS >= sequence.window_start(p.problem);
+    const bool is_full = NOT_LAST || (is_in_window && block * KEYS + KEYS <= sequence.keys.length);
+    if (Spec::LAYOUT != PAGED && ALIGNED && is_full) {
       const int key = sequence.keys.start + block * KEYS + int(thread_index_anew() / 8) - 16;
       const T* row = operand.address<T>({sequence.batch(), key, head});
       return gather<KEYS, true>(slabs, operand, [&](int) { return forget(row += 16 * operand.strides[1]), row; });

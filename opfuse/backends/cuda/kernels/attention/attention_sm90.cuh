@@ -175,12 +175,12 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
       v_at.advance();
     }
 
-    // A weight of 0 would not hide a NaN in what lies past the sequence's end. Each warpgroup clears all of it,
-    // so that none waits for another.
-    DEV void clear_values_from(int first_row) {
-      if (first_row >= KEYS) return;
+    // Zeroes rows of V that lie outside the sequence or the window, since a weight of 0 would not hide a NaN there.
+    // Each warpgroup clears all of them, so that none waits for another.
+    DEV void clear_values(int first_row, int end_row) {
+      if (first_row >= end_row) return;
       shared.kv_rings[V].wait_until_full(v_at);
-      for (int chunk = first_row * 8 + threadIdx.x % WARPGROUP; chunk < KEYS * 8; chunk += WARPGROUP)
+      for (int chunk = first_row * 8 + threadIdx.x % WARPGROUP; chunk < end_row * 8; chunk += WARPGROUP)
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab)
           reinterpret_cast<uint4*>(shared.keys_and_values[V][v_at.stage][slab])[chunk] = {};
@@ -195,7 +195,9 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
       finish_scores(last == first);
       rows.weigh(scores, last, rows.tile.is_clear(last * KEYS, KEYS));
       Rows::pack_weights(weights, scores);
-      if constexpr (Spec::LAYOUT != DENSE) clear_values_from(rows.tile.sequence.keys.length - last * KEYS);
+      // TMA itself fills in zeros past the end of a dense tensor.
+      if (Spec::LAYOUT != DENSE || (Spec::TOP_LEFT && p.problem.q.sizes[1] < p.problem.most_keys))
+        clear_values(rows.tile.sequence.keys.length - last * KEYS, KEYS);
       if (last > first) wait_for_keys();
       for (int block = last - 1; block >= first; --block) {
         wait_for_turn();
@@ -214,6 +216,7 @@ template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMER
         Rows::pack_weights(weights, scores);
         rows.decay_sums();
       }
+      if constexpr (Spec::WINDOWED) clear_values(0, rows.tile.sequence.window_start(p.problem) - first * KEYS);
       start_values(rows);
       finish_values(rows);
     }

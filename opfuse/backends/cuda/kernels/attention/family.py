@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass, replace
 
 from opfuse.backends.base.plan import Kernel, Plan, TensorMap, aligned_like_a_tensor_map, ceil_div, instance
+from opfuse.backends.base.views import View
 from opfuse.backends.cuda.kernels.attention.problem import Problem
 from opfuse.backends.cuda.kernels.attention.schedule import schedule
 from opfuse.backends.cuda.kernels.map.family import addressable, contiguous_copy
+from opfuse.dialects.kernel.attention import is_per_score
 
 _PLAIN_THREADS = 128
 _HEADS = (32, 64, 96, 128, 192, 256)  # other head sizes round up
@@ -62,15 +64,21 @@ def plan_attention(plan: Plan, kernel: Kernel) -> None:
             words=problem.words(),
         )
         return
-    mask = problem.extras.get("mask")
-    if mask is not None and mask.strides[3] != 1 and mask.shape[3] > 1:
-        problem = replace(problem, extras={"mask": contiguous_copy(plan, mask.unbroadcast(3)).broadcast(mask.shape)})
+    masks = {name: _with_contiguous_keys(plan, view) for name, view in problem.extras.items() if is_per_score(name)}
+    problem = replace(problem, extras={**problem.extras, **masks})
     has_few_rows = problem.mean_queries * problem.group <= 64 and problem.group <= 64
     tiling = _hopper_tiling(plan, problem, head, has_few_rows)
     if plan.device.is_hopper and _suits_tma(problem, tiling):
         _plan_hopper(plan, problem, head, tiling)
     else:
         _plan_ampere(plan, problem, head, has_few_rows)
+
+
+def _with_contiguous_keys(plan: Plan, mask: View) -> View:
+    """Returns a mask or a bias with a stride of 1 along the keys, which the tensor-core kernels need."""
+    if mask.strides[3] == 1 or mask.shape[3] <= 1:
+        return mask
+    return contiguous_copy(plan, mask.unbroadcast(3)).broadcast(mask.shape)
 
 
 def _hopper_tiling(plan: Plan, problem: Problem, head: int, has_few_rows: bool) -> _HopperTiling:

@@ -7,10 +7,12 @@ from typing import Any
 
 from opfuse.backends.base.plan import Kernel, Word, operands_words
 from opfuse.backends.base.views import View
+from opfuse.dialects.kernel.attention import MAX_SCORE_OPERANDS, is_per_score, score_operand_names
 from opfuse.dialects.opf.attention import LAYOUTS
 from opfuse.support.errors import OpfuseError
 
 _MAX_TOKENS = 2**30
+_F32_MAX = float.fromhex("0x1.fffffep127")
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,16 @@ class Problem:
     def of(kernel: Kernel) -> "Problem":
         layout = kernel.settings["layout"]
         q, k, v, *others = kernel.tensors()
-        extras, outputs = dict(zip(LAYOUTS[layout], others, strict=False)), kernel.outputs
+        names = score_operand_names(kernel.settings.get("score_ops", ())) or LAYOUTS[layout]
+        extras, outputs = dict(zip(names, others, strict=False)), kernel.outputs
         if layout != "dense":
             q, outputs = q.with_axis(0), [view.with_axis(0) for view in outputs]
         if layout == "packed":
             k, v = k.with_axis(0), v.with_axis(0)
         if k.strides[2] == v.strides[2] == 0:  # one head, broadcast
             k, v = k.sliced(2, slice(1)), v.sliced(2, slice(1))
-        if "mask" in extras:
-            extras["mask"] = extras["mask"].broadcast((q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
+        for name in filter(is_per_score, extras):
+            extras[name] = extras[name].broadcast((q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
         if max(q.shape[1], k.shape[1]) >= _MAX_TOKENS:
             raise OpfuseError(f"attention on the GPU takes fewer than {_MAX_TOKENS:,} tokens")
         out, lse = (*outputs, None)[:2]
@@ -73,9 +76,13 @@ class Problem:
         return float(self.settings.get("scale", max(self.q.shape[3], 1) ** -0.5))
 
     @property
+    def score_operands(self) -> list[View]:
+        return list(self.extras.values()) if self.layout == "dense" else []
+
+    @property
     def is_scaled(self) -> bool:
         """See QueryRows in attention_rows.cuh."""
-        return "mask" in self.extras or "softcap" in self.settings or not 1e-20 < self.scale < 1e20
+        return bool(self.score_operands) or "softcap" in self.settings or not 1e-20 < self.scale < 1e20
 
     def flops(self) -> int | None:
         """Only a dense batch has sizes that the host knows."""
@@ -90,8 +97,10 @@ class Problem:
 
     def words(self) -> list[Word]:
         extra = self.extras.get
+        fill = float(self.settings.get("causal_fill", 0))
+        unused = [None] * (MAX_SCORE_OPERANDS - len(self.score_operands))
         return [
-            *operands_words([self.q, self.k, self.v, self.out, self.lse, extra("mask")], 4),
+            *operands_words([self.q, self.k, self.v, self.out, self.lse], 4),
             *operands_words([extra("q_starts"), extra("k_starts") or extra("kv_lens"), extra("parents")], 1),
             *operands_words([extra("page_table")], 2),
             self.scale,
@@ -99,4 +108,7 @@ class Problem:
             -2 * math.log2(self.settings.get("rope_theta", 1)) / max(self.q.shape[3], 1),
             min(self.settings.get("window", 0), 2**32),
             self.most_keys,
+            fill,
+            0.0 if self.is_scaled else min(max(fill / self.scale, -_F32_MAX), _F32_MAX),
+            *operands_words([*self.score_operands, *unused], 4),
         ]

@@ -12,6 +12,10 @@ template <bool SCALED> struct OnlineSoftmax {
   // A LAZY peak stays put until a weight would pass 2 to this power, so the sums seldom need to shrink.
   static constexpr f32 HEADROOM = 6.f;
 
+  // The FMA leaves the rounding error of `maximum * to_exponent` in every exponent. Up to this product, that error
+  // is at most 2^-15. A row beyond it has its maximum subtracted first, at the cost of one more instruction per score.
+  static constexpr f32 FMA_LIMIT = 1024.f;
+
   f32 to_exponent;
   f32 peak[2] = {-infinity(), -infinity()};
   f32 total[2] = {};  // this thread's share of it, until `finish`
@@ -28,11 +32,23 @@ template <bool SCALED> struct OnlineSoftmax {
     return base;
   }
 
-  // Takes a finished softmax over other keys into the first row, and returns the weight of its sums.
-  DEV f32 join(f32 other_peak, f32 other_total) {
-    const f32 weight = approx::exp2((other_peak - raise_peak(0, fmaxf(peak[0], other_peak))) * to_exponent);
-    total[0] += other_total * weight;
+  // Merges in a finished softmax over other keys, and returns the weight of that one's accumulator.
+  DEV f32 join(f32 other_peak, f32 other_total, int row = 0) {
+    const f32 weight = approx::exp2((other_peak - raise_peak(row, fmaxf(peak[row], other_peak))) * to_exponent);
+    total[row] += other_total * weight;
     return weight;
+  }
+
+  // Each row decides for itself, so that its bits do not depend on the other rows of the warp.
+  template <int COUNT> DEV void subtract_large_bases(f32 (&scores)[COUNT], f32 (&base)[2]) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const f32 shift = fabsf(base[row]) * to_exponent > FMA_LIMIT ? base[row] : 0.f;
+      base[row] -= shift;
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i)
+        if (row_of(i) == row) scores[i] -= shift;
+    }
   }
 
   // Turns scores into weights, in place.
@@ -40,6 +56,9 @@ template <bool SCALED> struct OnlineSoftmax {
     f32 higher[2] = {peak[0], peak[1]}, base[2];
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) higher[row_of(i)] = fmaxf(higher[row_of(i)], scores[i]);
+    // The vote uses each lane's own maximum, so that it overlaps the shuffles. The margin covers a LAZY maximum.
+    const f32 largest = fmaxf(fabsf(higher[0]), fabsf(higher[1])) * to_exponent;
+    const bool may_pass_limit = !SCALED && __any_sync(ALL_LANES, largest > FMA_LIMIT - 2 * HEADROOM);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       higher[row] = fmaxf(higher[row], shuffle_xor(higher[row], 1));
@@ -47,6 +66,7 @@ template <bool SCALED> struct OnlineSoftmax {
       const bool rises = !LAZY || (higher[row] - peak[row]) * to_exponent > HEADROOM;
       base[row] = raise_peak(row, rises ? higher[row] : peak[row]);
     }
+    if (__builtin_expect(may_pass_limit, false)) subtract_large_bases(scores, base);
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       const f32 own_base = base[row_of(i)];

@@ -1,19 +1,57 @@
 """Writes the options of a kernel.attention as a C++ `Spec`."""
 
+from collections.abc import Iterator
+
 from opfuse.backends.cuda.codegen import flags, struct
 from opfuse.dialects import kernel
 from opfuse.dialects.values import element
+from opfuse.support.elements import I1
 
 
 def attention_source(op: kernel.AttentionOp) -> str:
-    mask = op.extras().get("mask")
-    types = [f"using T = {element(op.q)};", f"using Mask = {'void' if mask is None else element(mask)};"]
     options = flags(
         CAUSAL=op.option("causal"),
         TOP_LEFT=op.option("causal") == "top_left",
+        CAUSAL_FILL=op.causal_fill is not None,
         TREE="parents" in op.extras(),
         WINDOWED=op.option("window"),
-        CAPPED=op.option("softcap"),
         ROPE=op.option("rope_theta"),
     )
-    return struct("Spec", op, [*types, f"static constexpr KeyLayout LAYOUT = {op.key_layout().upper()};", *options])
+    members = [
+        f"using T = {element(op.q)};",
+        f"static constexpr KeyLayout LAYOUT = {op.key_layout().upper()};",
+        *options,
+        "template <class Ops> static DEV void modify(Ops ops) {",
+        *(f"  ops.{call};" for call in _score_op_calls(op)),
+        "}",
+    ]
+    return struct("Spec", op, members)
+
+
+def _score_op_calls(op: kernel.AttentionOp) -> Iterator[str]:
+    """Yields the calls to `ScoreOps` of score_ops.cuh, starting with the one that applies the scale."""
+    operands = enumerate(map(element, op.operands[3:]))
+    names = op.option("score_ops")
+    if names is None:
+        mask = op.extras().get("mask")
+        names = ["softcap"] if op.softcap is not None else []
+        names += [] if mask is None else ["mask" if element(mask) is I1 else "add"]
+    if not names or names[0] not in ("softcap", "add"):  # these two apply the scale at no extra cost
+        yield "scale()"
+    for position, name in enumerate(names):
+        factor = "1" if position else "ops.p.scale"
+        if name == "softcap":
+            is_fast = 1e-3 <= op.option("softcap") <= 1e3 and abs(op.option("scale", 1)) < 1e20
+            yield f"template softcap<{str(is_fast).lower()}>({factor})"
+            continue
+        index, of = next(operands)
+        if name == "mask":
+            yield f"template select<true>({index})"
+        elif name in ("where", "masked_fill"):
+            fill_index, fill_element = next(operands)
+            keep_if = str(name == "where").lower()
+            yield f"template select<{keep_if}>({index}, ops.template scalar<{fill_element}>({fill_index}))"
+        elif name == "add":
+            yield f"template add<{of}>({index}, {factor})"
+        else:
+            yield f"template {name}<{of}>({index})"
