@@ -1,1 +1,1 @@
-"""The three levels of IR: `opf` (tensor ops), `kernel` (fused ops) and `launch` (CUDA)."""
+"""The three dialects, from high to low: `opf` (tensor ops), `kernel` (fused ops) and `launch` (kernel launches)."""

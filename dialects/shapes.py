@@ -1,5 +1,4 @@
-"""Runs shape rules. On one op that is verification; on a function it yields every size, and what a
-call must satisfy."""
+"""Symbolic shape inference. On one op it verifies the op; on a function it infers all sizes and run-time checks."""
 
 from __future__ import annotations
 
@@ -27,17 +26,17 @@ RELATIONS: dict[str, Callable[[int, int], bool]] = {
 class HasShapeRule(ABC):
     @abstractmethod
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
-        """The shapes of the results, and of optional ones too. What operands must satisfy goes to `shapes`."""
+        """Returns the shapes of all results, optional ones included, and adds operand constraints to `shapes`."""
 
 
 @dataclass(frozen=True)
 class Requirement:
-    """A relation between sizes that only the call can settle."""
+    """A constraint between sizes that can only be checked at the call."""
 
     left: Dim
     relation: str
     right: Dim
-    subject: str  # what the left side is, for the message
+    subject: str  # describes the left side, in the error message
     place: Location | None
 
     def holds(self, evaluate: Evaluator) -> bool:
@@ -50,7 +49,7 @@ class Requirement:
 
 
 def argument_attribute(argument: SSAValue, name: str) -> Attribute | None:
-    """An attribute written on a function's argument, such as `opf.dims`."""
+    """Returns an attribute of a function argument, such as `opf.dims`, or None."""
     function = argument.block.parent_op() if isinstance(argument, BlockArgument) else None
     if not isinstance(function, func.FuncOp) or function.arg_attrs is None:
         return None
@@ -75,7 +74,7 @@ def _explain(size: Dim, evaluate: Evaluator) -> str:
 
 
 class Shapes:
-    """The sizes of values. A `?` that no visited op has explained is a symbol of its own."""
+    """The inferred shapes of values. A dynamic size that no visited op defines becomes a new symbol."""
 
     def __init__(self) -> None:
         self._shapes: dict[SSAValue, Shape] = {}
@@ -108,28 +107,28 @@ class Shapes:
         return self._shapes[value]
 
     def size(self, index: SSAValue) -> Size:
-        """The value of an `index`."""
+        """Returns the symbolic value of an `index`."""
         if index in self._sizes:
             return Size.of(self._sizes[index])
         known = splat(index)
         return Size.of(Symbol(index) if known is None else int(known))
 
     def require(self, left: Dim, relation: str, right: Dim, subject: str) -> None:
-        """Raises now if both sizes are static, and otherwise leaves the check to the call."""
+        """Adds a constraint. It is checked now if both sizes are static, and otherwise at the call."""
         if isinstance(left, int) and isinstance(right, int):
             if not RELATIONS[relation](left, right):
                 raise VerifyException(f"expected {subject} to be {relation} {right}, got {left}")
             return
         a, b = Size.of(left), Size.of(right)
-        settled = a.constant is not None and b.constant is not None
-        if a == b or (settled and RELATIONS[relation](a.constant or 0, b.constant or 0)):
+        are_constant = a.constant is not None and b.constant is not None
+        if a == b or (are_constant and RELATIONS[relation](a.constant or 0, b.constant or 0)):
             return
         if (a, relation, b) not in self._requirements:
             place = location(self._op) if self._op else None
             self._requirements[a, relation, b] = Requirement(left, relation, right, subject, place)
 
     def equal(self, size: Dim, expected: Dim, subject: str) -> Dim:
-        """Requires two sizes to agree, and returns the better known."""
+        """Requires two sizes to be equal. Returns a static one if there is one, and otherwise `expected`."""
         self.require(size, "equal to", expected, subject)
         return size if isinstance(size, int) else expected
 
@@ -140,7 +139,7 @@ class Shapes:
         return tuple(self.equal(a, b, f"dimension {axis} of {subject}") for axis, (a, b) in pairs)
 
     def broadcast(self, *operands: Shape) -> Shape:
-        """NumPy's broadcasting, except that only a static 1 stretches."""
+        """Returns the broadcast shape, by NumPy's rules, except that a dynamic size never broadcasts."""
         result: list[Dim] = [1] * max(map(len, operands), default=0)
         for number, shape in enumerate(operands):
             for axis, size in enumerate(shape):
@@ -159,7 +158,7 @@ class Shapes:
                 self.equal(size, target[axis - len(shape)], f"dimension {axis} of {subject}")
 
     def with_sizes(self, result: SSAValue, sizes: Sequence[SSAValue]) -> Shape:
-        """The result's declared shape, each `?` taken from the next of `sizes`."""
+        """Returns the result's declared shape, with each `?` replaced by the next of `sizes`."""
         declared = static_shape(result)
         if len(sizes) != declared.count(None):
             raise VerifyException(
@@ -169,7 +168,7 @@ class Shapes:
         return tuple(next(given) if size is None else size for size in declared)
 
     def nonnegative(self, indices: Sequence[SSAValue]) -> Shape:
-        """The values of `index` operands that serve as sizes."""
+        """Returns the values of `index` operands, and requires each to be at least 0."""
         sizes = tuple(map(self.size, indices))
         for size in sizes:
             self.require(size, "at least", 0, "a size")
@@ -195,7 +194,7 @@ class Shapes:
         return shape[axis]
 
     def _define(self, result: SSAValue, shape: Shape) -> None:
-        """A result's type may state more than the rule knows, or less."""
+        """Records a result's inferred shape, and checks it against the type, which may be more or less static."""
         declared = static_shape(result)
         conflict = len(declared) != len(shape) or any(
             isinstance(size, int) and stated not in (None, size) for stated, size in zip(declared, shape, strict=True)

@@ -1,6 +1,6 @@
-"""Sizes that are known only at the call, as polynomials over the sizes of arguments.
+"""Symbolic sizes: polynomials in the dynamic sizes of the arguments, evaluated at each call.
 
-The polynomial form keeps them small: `n * 384 // 384` is `n`, however many reshapes it went through.
+This canonical form keeps them small: `n * 384 // 384` is `n`, however many reshapes it went through.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ from xdsl.ir import Operation, SSAValue
 from opfuse.dialects.values import make_constant
 from opfuse.support.errors import OpfuseError
 
-_LONGEST_TEXT = 200
+_MAX_TEXT_LENGTH = 200
 _TOO_LARGE = "a size does not fit in 64 bits"
-_MOST_FACTORS, _MOST_BITS = 64, 128  # a product that passes either is not multiplied out
+_MAX_FACTORS, _MAX_BITS = 64, 128  # a product that exceeds either limit is left unexpanded
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Symbol:
 
 @dataclass(frozen=True, eq=False)
 class Opaque:
-    """A step that polynomials cannot express.
+    """A subexpression that is not a polynomial, such as a min or a floor division.
 
-    Each slice of a `?` names the size before it twice, so nothing may walk these as a tree.
-    Equal ones are one object.
+    A slice of a dynamic size uses that size twice, so these form a DAG, and walking it as a tree would take exponential
+    time. They are interned: equal ones are the same object.
     """
 
     function: str  # a key of _OPAQUE
@@ -52,22 +52,22 @@ class Opaque:
     @staticmethod
     def of(function: str, left: Dim, right: Dim) -> Opaque:
         parts = function, Size.of(left), Size.of(right)
-        if (step := _KNOWN_STEPS.get(parts)) is None:
+        if (node := _INTERNED.get(parts)) is None:
             text = f"{function}({left}, {right})"
-            shown = text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
-            step = _KNOWN_STEPS[parts] = Opaque(*parts, shown)
-        return step
+            shown = text if len(text) <= _MAX_TEXT_LENGTH else f"{text[:_MAX_TEXT_LENGTH]}..."
+            node = _INTERNED[parts] = Opaque(*parts, shown)
+        return node
 
-    def steps(self, is_done: Callable[[Opaque], bool]) -> Iterator[Opaque]:
-        """Those inside it, then itself, short of any that are done. Each must be done before the next is asked for."""
-        waiting = [self]
-        while waiting:
-            if is_done(step := waiting[-1]):
-                waiting.pop()
-            elif inner := [each for each in step.factors() if isinstance(each, Opaque) and not is_done(each)]:
-                waiting += reversed(inner)
+    def post_order(self, is_done: Callable[[Opaque], bool]) -> Iterator[Opaque]:
+        """Yields the nodes that are not done, operands first. The caller must finish each before taking the next."""
+        stack = [self]
+        while stack:
+            if is_done(node := stack[-1]):
+                stack.pop()
+            elif inner := [each for each in node.factors() if isinstance(each, Opaque) and not is_done(each)]:
+                stack += reversed(inner)
             else:
-                yield waiting.pop()
+                yield stack.pop()
 
     def factors(self) -> Iterator[Symbol | Opaque]:
         return chain(self.left.factors(), self.right.factors())
@@ -76,17 +76,17 @@ class Opaque:
         return self.text
 
 
-_KNOWN_STEPS: WeakValueDictionary[tuple[str, Size, Size], Opaque] = WeakValueDictionary()
+_INTERNED: WeakValueDictionary[tuple[str, Size, Size], Opaque] = WeakValueDictionary()
 
 Monomial = tuple[Symbol | Opaque, ...]
 Bindings = Mapping[Symbol, int]
 
 
 class Size:
-    """A sum of products. It stays a `Size` even when constant: only a static size is an int."""
+    """A polynomial with integer coefficients. It stays a `Size` even when constant: only a static size is an int."""
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        self.terms = {factors: weight for factors, weight in terms.items() if weight}
+        self.terms = {factors: coefficient for factors, coefficient in terms.items() if coefficient}
         self._hash = hash(frozenset(self.terms.items()))
 
     @staticmethod
@@ -103,15 +103,15 @@ class Size:
         return chain.from_iterable(self.terms)
 
     def symbols(self) -> Iterator[Symbol]:
-        """Each once, from left to right."""
-        waiting, seen = list(self.factors())[::-1], set()
-        while waiting:
-            if (factor := waiting.pop()) not in seen:
+        """Yields each distinct symbol, from left to right."""
+        stack, seen = list(self.factors())[::-1], set()
+        while stack:
+            if (factor := stack.pop()) not in seen:
                 seen.add(factor)
                 if isinstance(factor, Symbol):
                     yield factor
                 else:
-                    waiting += list(factor.factors())[::-1]
+                    stack += list(factor.factors())[::-1]
 
     def __hash__(self) -> int:
         return self._hash
@@ -121,18 +121,18 @@ class Size:
 
     def __add__(self, other: Dim) -> Size:
         terms = dict(self.terms)
-        for factors, weight in Size.of(other).terms.items():
-            terms[factors] = terms.get(factors, 0) + weight
+        for factors, coefficient in Size.of(other).terms.items():
+            terms[factors] = terms.get(factors, 0) + coefficient
         return Size(terms)
 
     def __mul__(self, other: Dim) -> Size:
         terms: dict[Monomial, int] = {}
-        for left, left_weight in self.terms.items():
-            for right, right_weight in Size.of(other).terms.items():
+        for left, left_coefficient in self.terms.items():
+            for right, right_coefficient in Size.of(other).terms.items():
                 factors = tuple(sorted(left + right, key=str))
-                terms[factors] = terms.get(factors, 0) + left_weight * right_weight
-        is_long = sum(map(len, terms)) > max(_MOST_FACTORS, sum(map(len, self.terms)), len(Size.of(other).terms))
-        if is_long or any(weight.bit_length() > _MOST_BITS for weight in terms.values()):
+                terms[factors] = terms.get(factors, 0) + left_coefficient * right_coefficient
+        is_long = sum(map(len, terms)) > max(_MAX_FACTORS, sum(map(len, self.terms)), len(Size.of(other).terms))
+        if is_long or any(coefficient.bit_length() > _MAX_BITS for coefficient in terms.values()):
             return Size.of(Opaque.of("mul", self, other))
         return Size(terms)
 
@@ -147,16 +147,16 @@ class Size:
 
     def __floordiv__(self, other: Dim) -> Size:
         divisor = Size.of(other).constant
-        if divisor and all(weight % divisor == 0 for weight in self.terms.values()):
-            return Size({factors: weight // divisor for factors, weight in self.terms.items()})
+        if divisor and all(coefficient % divisor == 0 for coefficient in self.terms.values()):
+            return Size({factors: coefficient // divisor for factors, coefficient in self.terms.items()})
         return _opaque("floordiv", self, other)
 
     def __rfloordiv__(self, other: Dim) -> Size:
         return Size.of(other) // self
 
     def __str__(self) -> str:
-        def product(factors: Monomial, weight: int) -> str:
-            return " * ".join(map(str, factors if weight == 1 and factors else (weight, *factors)))
+        def product(factors: Monomial, coefficient: int) -> str:
+            return " * ".join(map(str, factors if coefficient == 1 and factors else (coefficient, *factors)))
 
         return " + ".join(product(*term) for term in self.terms.items()) or "0"
 
@@ -192,14 +192,14 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 
 def count(shape: Shape) -> Dim:
-    """The number of elements."""
+    """Returns the number of elements in a tensor of that shape."""
     total: Dim = 1
     for size in shape:
         total = total * size
     return total
 
 
-# The `arith` ops that may work out a size.
+# The `arith` ops that may compute a size.
 SIZE_ARITHMETIC: dict[type[Operation], Callable[[Dim, Dim], Dim]] = {
     arith.AddiOp: operator.add,
     arith.SubiOp: operator.sub,
@@ -211,7 +211,7 @@ SIZE_ARITHMETIC: dict[type[Operation], Callable[[Dim, Dim], Dim]] = {
 
 
 class Evaluator:
-    """The values of sizes at one call."""
+    """Evaluates symbolic sizes, given a value for each symbol."""
 
     def __init__(self, bindings: Bindings) -> None:
         self._known: dict[Symbol | Opaque, int] = dict(bindings.items())
@@ -219,23 +219,23 @@ class Evaluator:
     def __call__(self, size: Dim) -> int:
         if isinstance(size, int):
             return size
-        return sum(weight * math.prod(map(self._factor, factors)) for factors, weight in size.terms.items())
+        return sum(coefficient * math.prod(map(self._factor, factors)) for factors, coefficient in size.terms.items())
 
     def _factor(self, factor: Symbol | Opaque) -> int:
         if factor not in self._known:
             assert isinstance(factor, Opaque), f"{factor} has no value"
-            for step in factor.steps(self._known.__contains__):
-                left, right = self(step.left), self(step.right)
-                if step.function == "floordiv" and right == 0:
-                    raise OpfuseError(f"a size is divided by zero: {step.right} is 0")
-                if (value := _OPAQUE[step.function][0](left, right)).bit_length() > _MOST_BITS:
+            for node in factor.post_order(self._known.__contains__):
+                left, right = self(node.left), self(node.right)
+                if node.function == "floordiv" and right == 0:
+                    raise OpfuseError(f"a size is divided by zero: {node.right} is 0")
+                if (value := _OPAQUE[node.function][0](left, right)).bit_length() > _MAX_BITS:
                     raise OpfuseError(_TOO_LARGE)
-                self._known[step] = value
+                self._known[node] = value
         return self._known[factor]
 
 
 class Materializer:
-    """Turns sizes back into `index` values, through `insert`, each one once."""
+    """Builds the ops that compute a size as an `index`, and passes them to `insert`. Each size is built once."""
 
     def __init__(self, insert: Callable[[Operation], object]) -> None:
         self._insert = insert
@@ -252,20 +252,20 @@ class Materializer:
             if not fits_64_bits(size.constant):
                 raise OpfuseError(_TOO_LARGE)
             return self._emit(make_constant(size.constant, IndexType()))
-        (factors, weight), *others = size.terms.items()
+        (factors, coefficient), *others = size.terms.items()
         if others:
-            total = Size({factors: weight})
+            total = Size({factors: coefficient})
             for term in (Size(dict([each])) for each in others):
                 if total + term not in self._made:
                     self._made[total + term] = self._emit(arith.AddiOp(self(total), self(term)))
                 total += term
             return self._made[size]
         first, *rest = factors
-        if rest or weight != 1:
-            return self._emit(arith.MuliOp(self(Size.of(first)), self(Size({tuple(rest): weight}))))
+        if rest or coefficient != 1:
+            return self._emit(arith.MuliOp(self(Size.of(first)), self(Size({tuple(rest): coefficient}))))
         if isinstance(first, Opaque):
-            for step in first.steps(lambda each: Size.of(each) in self._made):
-                self._made[Size.of(step)] = self._emit(_OPAQUE[step.function][1](self(step.left), self(step.right)))
+            for node in first.post_order(lambda each: Size.of(each) in self._made):
+                self._made[Size.of(node)] = self._emit(_OPAQUE[node.function][1](self(node.left), self(node.right)))
             return self._made[size]
         if first.axis is None:
             return first.value

@@ -1,4 +1,4 @@
-"""Questions about one value: its static shape, element, and constant contents."""
+"""Queries on an SSA value: its static shape, element type and constant contents."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ from xdsl.ir import Attribute, SSAValue
 
 from opfuse.support.elements import BY_TYPE, I1, I64, Array, Element, Kind
 
-MAX_SPLAT_ELEMENTS = 2**16  # a larger tensor of one number is a broadcast, and never a constant
+MAX_SPLAT_ELEMENTS = 2**16  # a larger splat is built as a broadcast, not as a constant
 
 StaticShape = tuple[int | None, ...]  # None is `?`
 
@@ -31,7 +31,7 @@ def is_index(value: SSAValue) -> bool:
 
 
 def static_shape(value: SSAValue) -> StaticShape:
-    """The shape that the type states; a scalar's is empty."""
+    """Returns the shape in the value's type. A scalar's is empty."""
     if not isinstance(value.type, TensorType):
         return ()
     return tuple(None if size == DYNAMIC_INDEX else size for size in value.type.get_shape())
@@ -42,36 +42,36 @@ def rank(value: SSAValue) -> int:
 
 
 def element(value: SSAValue) -> Element:
-    """The element of a tensor, or the type of a scalar; an `index` counts as `i64`."""
+    """Returns the element type of a tensor, or the type of a scalar. An `index` counts as `i64`."""
     if isinstance(value.type, TensorType):
         return BY_TYPE[value.type.element_type]
     return I64 if is_index(value) else BY_TYPE[value.type]
 
 
 def tensor_type(shape: Sequence[object], of: Element) -> TensorType:
-    """Every size that is not a Python int becomes `?`."""
+    """Returns a tensor type in which every size that is not a Python int is dynamic."""
     return TensorType(of.type, [size if isinstance(size, int) else DYNAMIC_INDEX for size in shape])
 
 
 def stretches(shape: StaticShape, to: StaticShape) -> bool:
-    """Whether broadcasting `shape` to `to` may add axes or repeat elements."""
+    """Returns whether broadcasting `shape` to `to` may add axes or repeat elements."""
     return len(shape) != len(to) or any(a == 1 and b != 1 for a, b in zip(shape, to, strict=True))
 
 
 def constant_array(value: SSAValue) -> Array | None:
-    """The contents of an `arith.constant`, in its own element type."""
+    """Returns the contents of an `arith.constant`, in its own element type, or None for any other value."""
     if not isinstance(value.owner, arith.ConstantOp):
         return None
-    held, of = value.owner.value, element(value)
-    if isinstance(held, DenseIntOrFPElementsAttr):
-        flat = np.frombuffer(held.data.data, np.uint8 if of is I1 else of.dtype)
-        return flat.astype(of.dtype, copy=False).reshape(held.get_shape())
-    assert isinstance(held, IntegerAttr | FloatAttr)
-    return np.array(held.value.data).astype(of.dtype)
+    attribute, of = value.owner.value, element(value)
+    if isinstance(attribute, DenseIntOrFPElementsAttr):
+        flat = np.frombuffer(attribute.data.data, np.uint8 if of is I1 else of.dtype)
+        return flat.astype(of.dtype, copy=False).reshape(attribute.get_shape())
+    assert isinstance(attribute, IntegerAttr | FloatAttr)
+    return np.array(attribute.value.data).astype(of.dtype)
 
 
 def splat(value: SSAValue) -> float | int | None:
-    """The one number that a constant repeats, if it is such a constant."""
+    """Returns the value of a splat constant, whose elements are all the same, or None for any other value."""
     array = constant_array(value)
     if array is None or array.size == 0:
         return None
@@ -82,7 +82,7 @@ def splat(value: SSAValue) -> float | int | None:
 
 
 def make_constant(contents: float | Array, type: Attribute) -> arith.ConstantOp:
-    """A constant of a tensor, scalar or `index` type."""
+    """Returns a new constant op of a tensor, scalar or `index` type."""
     if isinstance(type, TensorType):
         with np.errstate(over="ignore"):
             array = np.asarray(contents).astype(BY_TYPE[type.element_type].dtype)

@@ -26,9 +26,9 @@ _DIALECTS = ("kernel", "launch", "builtin", "func", "arith", "tensor", "stablehl
 
 
 def predicate(function: _Function) -> _Function:
-    """Makes a function callable from rules, under its own name. It suits a decorator.
+    """Makes a function callable from rules, under its own name. Use it as a decorator.
 
-    It gets matched operands as xDSL values, attributes as Python values, and None for a name that the match
+    It receives matched operands as xDSL values, attributes as Python values, and None for a name that the match
     left unbound. It must not change the program.
     """
     if not callable(function) or not getattr(function, "__name__", "").isidentifier():
@@ -42,7 +42,8 @@ def add_elementwise(
 ) -> None:
     """Defines an op such as "mylib.softplus", which then parses, interprets, fuses and compiles.
 
-    `numpy` gets its floats as float64 arrays. `cuda` is an expression in {0}, {1} and {2}.
+    `numpy` is the reference, and receives floats as float64 arrays. `cuda` is a C++ expression, in which {0}, {1}
+    and {2} stand for the operands.
     """
     if not isinstance(name, str) or not re.fullmatch(r"([a-z_][a-z0-9_]*\.)?[a-z_][a-z0-9_]*", name):
         raise OpfuseError(f"expected a name such as 'mylib.softplus', got {name!r}")
@@ -53,42 +54,42 @@ def add_elementwise(
     if type(arity) is not int or not 1 <= arity <= 3 or elements not in tuple(_KINDS):
         raise OpfuseError(f"expected an arity from 1 to 3, and elements among {', '.join(_KINDS)}")
     if not callable(numpy):
-        raise OpfuseError(f"expected the NumPy of '{name}' to be a function, got {numpy!r}")
+        raise OpfuseError(f"expected `numpy` of '{name}' to be a function, got {numpy!r}")
     try:
         str.format(cuda, *["x"] * arity)
     except (IndexError, KeyError, ValueError, TypeError, AttributeError):
         wanted = f"a string with only {{0}} to {{{arity - 1}}} in braces"
-        raise OpfuseError(f"expected the CUDA of '{name}' to be {wanted}") from None
+        raise OpfuseError(f"expected the `cuda` expression of '{name}' to be {wanted}") from None
     row = elementwise.Elementwise(
-        short_name, arity, _KINDS[elements], _guarded(name, numpy), cuda, commutative=commutative
+        short_name, arity, _KINDS[elements], _checked(name, numpy), cuda, commutative=commutative
     )
     elementwise.TABLE_OPS[row.name] = elementwise.define(row)
 
 
-def _guarded(name: str, numpy: Callable[..., Any]) -> Callable[..., Array]:
-    """The function gets copies, all of the result's shape, and is held to that shape."""
+def _checked(name: str, numpy: Callable[..., Any]) -> Callable[..., Array]:
+    """Wraps a user's reference, so that it receives broadcast copies of the operands and its result is validated."""
 
     def call(*operands: Array) -> Array:
         copies = [np.array(operand) for operand in np.broadcast_arrays(*operands)]
         try:
             result = np.asarray(numpy(*copies))
         except Exception as error:
-            raise OpfuseError(f"the NumPy of '{name}' raised {type(error).__name__}: {error}") from error
+            raise OpfuseError(f"the `numpy` function of '{name}' raised {type(error).__name__}: {error}") from error
         if result.shape != copies[0].shape or result.dtype.kind not in "biuf":
             wanted, given = f"real numbers of shape {list(copies[0].shape)}", f"{result.dtype} of {list(result.shape)}"
-            raise OpfuseError(f"expected the NumPy of '{name}' to give {wanted}, got {given}")
+            raise OpfuseError(f"expected the `numpy` function of '{name}' to give {wanted}, got {given}")
         return result
 
     return call
 
 
 def add_rules(rules: str | Path) -> None:
-    """Adds rules, as text or a file, to every run of apply-rules, and so of to-kernels."""
+    """Adds rules, as text or a file, to every run of apply-rules. The to-kernels pipeline includes that pass."""
     PLUGIN_RULES.extend(load_rules(rules))
 
 
 def add_pass(pass_class: _Pass) -> _Pass:
-    """Makes an xDSL pass available by its name. Its dataclass fields are its options. It suits a decorator."""
+    """Registers an xDSL pass under its name, with its dataclass fields as options. Use it as a decorator."""
     if not (isinstance(pass_class, type) and issubclass(pass_class, ModulePass)) or inspect.isabstract(pass_class):
         raise OpfuseError(f"expected a subclass of xDSL's ModulePass that defines apply, got {pass_class!r}")
     if not isinstance(name := getattr(pass_class, "name", None), str) or not re.fullmatch(r"[\w-]+", name):

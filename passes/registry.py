@@ -44,7 +44,6 @@ PIPELINES = {
 
 # to-kernels ends with a FixedPoint of these two lists of passes.
 CLEANUP, FUSING = "canonicalize,cse,dce,group-gemm", "fuse-gemm,fuse-elementwise"
-TIDYING = CLEANUP  # the name that cli/reports.py imports
 
 # It has no name in PASSES: `compile` runs it on whatever the user's pipeline left without a kernel.
 ONE_KERNEL_EACH = OneKernelEach([RouteAttention, RouteScan, FuseGemm, FuseElementwise])

@@ -1,6 +1,6 @@
-"""The elementwise ops. Each is one row of `TABLE`, which gives its op, its reference and its CUDA.
+"""The elementwise ops. One row of `TABLE` defines an op, its NumPy reference and its CUDA expression.
 
-They take tensors, or scalars inside a kernel's region.
+They take tensors, which broadcast, or scalars inside a kernel's region.
 """
 
 import math
@@ -24,11 +24,10 @@ ANY, BITS, FLOAT, NUMBER = Kind.ANY, Kind.BITS, Kind.FLOAT, Kind.NUMBER
 
 @dataclass(frozen=True)
 class Elementwise:
-    """One elementwise function.
+    """The definition of an elementwise op.
 
-    `numpy` gets floats as float64, and attributes by keyword. `cuda` is an expression in `{0}`, `{1}`
-    and the attributes (`none` if left out), over `float`, `double`, `bool` or an integer type;
-    it may call math.cuh.
+    `numpy` receives floats as float64, and attributes by keyword. `cuda` is a C++ expression that may call math.cuh. In
+    it, `{0}` and `{1}` are the operands, in their compute type, and `{name}` is an attribute, or `none` if absent.
     """
 
     name: str
@@ -37,29 +36,25 @@ class Elementwise:
     numpy: Callable[..., Any]
     cuda: str
     cuda_half: str | None = None  # a faster approximation, used for 16-bit results only
-    attributes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)  # None: may be left out
-    result: Element | None = None  # the operands' element, unless given
+    attributes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)  # allowed values; None if optional
+    result: Element | None = None  # None for the operands' element type
     commutative: bool = False
     condition: bool = False  # the first operand is an i1
-    discrete: bool = False  # the result jumps, so float operands must be rounded to their type
+    discrete: bool = False  # it is discontinuous, so float operands must first be rounded to their type
 
 
-def _erfc(x: Array) -> Array:
-    return np.fromiter(map(math.erfc, np.ravel(x)), np.float64).reshape(np.shape(x))
-
-
-def _erf(x: Array) -> Array:
-    return np.fromiter(map(math.erf, np.ravel(x)), np.float64).reshape(np.shape(x))
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
 def _sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
 def _gelu(x: Array, approximate: str | None = None) -> Array:
     if approximate:
-        return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
-    return 0.5 * x * _erfc(-x / math.sqrt(2))
+        return np.asarray(x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)))
+    return np.asarray(0.5 * x * _erfc(-x / math.sqrt(2)))
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -68,7 +63,7 @@ def _divide(a: Array, b: Array) -> Array:
 
 
 def _maximum(a: Array, b: Array) -> Array:
-    """IEEE 754's maximum, in which 0 is greater than -0. NumPy returns either zero."""
+    """Returns IEEE 754's maximum, in which 0 is greater than -0. NumPy's returns either zero."""
     return np.where((a == b) & np.signbit(a), b, np.where(a == b, a, np.maximum(a, b)))
 
 
@@ -152,7 +147,7 @@ class ElementwiseOp(PureOp):
 
 
 class TableOp(ElementwiseOp):
-    """An op made from a row of the table."""
+    """An op defined by a row of `TABLE`."""
 
     ROW: ClassVar[Elementwise]
 
@@ -169,10 +164,10 @@ class TableOp(ElementwiseOp):
 
 
 def define(row: Elementwise) -> type[TableOp]:
+    """Returns a new op class for the row."""
     names = {1: ["x"], 2: ["a", "b"], 3: ["cond" if row.condition else "x", "a", "b"]}[row.arity]
-    fields: dict[str, Any] = {"name": row.name if "." in row.name else f"opf.{row.name}"} | {
-        name: operand_def() for name in names
-    }
+    fields: dict[str, Any] = {name: operand_def() for name in names}
+    fields["name"] = row.name if "." in row.name else f"opf.{row.name}"
     for name, choices in row.attributes.items():
         fields[name] = opt_prop_def(StringAttr) if None in choices else prop_def(StringAttr)
     op_class: type[TableOp] = irdl_op_definition(type(f"{row.name.title()}Op", (TableOp,), fields))
@@ -185,7 +180,7 @@ TABLE_OPS = {row.name: define(row) for row in TABLE}  # plug-ins add to it
 
 @irdl_op_definition
 class CastOp(ElementwiseOp):
-    """Converts to the result's element. It is the one place where rounding is promised."""
+    """Converts to the result's element type. Fusion keeps this rounding, but may drop that of other ops."""
 
     name = "opf.cast"
     x = operand_def()

@@ -1,4 +1,4 @@
-"""Products, reductions and the layers built on them."""
+"""Matrix multiplication, reductions, softmax, norms and RoPE."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ REDUCTIONS = ("sum", "prod", "max", "min", *SEARCHES)
 
 
 def product_shape(shapes: Shapes, a: SSAValue, b: SSAValue) -> Shape:
-    """The shape of `np.matmul(a, b)`."""
+    """Returns the shape of `np.matmul(a, b)`."""
     expect_least_rank(a, 1, "'a'")
     expect_least_rank(b, 1, "'b'")
     left, right = shapes[a], shapes[b]
@@ -36,7 +36,7 @@ def product_shape(shapes: Shapes, a: SSAValue, b: SSAValue) -> Shape:
 
 
 def accumulated_element(operand: Element, result: SSAValue) -> Element:
-    """The result's element, which is the operand's or a wider one of its kind."""
+    """Returns the result's element type, which must be the operand's or a wider one of the same kind."""
     wanted = element(result)
     if wanted is not operand and (wanted.kind is not operand.kind or wanted.bits <= operand.bits):
         raise VerifyException(f"expected a result with {operand} elements or wider ones, got {result.type}")
@@ -51,6 +51,8 @@ def expect_searchable(shapes: Shapes, shape: Shape, axes: Sequence[int]) -> None
 
 @irdl_op_definition
 class MatmulOp(PureOp):
+    """NumPy's `matmul`. The result may have a wider element type than the operands."""
+
     name = "opf.matmul"
     a = operand_def(TensorType)
     b = operand_def(TensorType)
@@ -66,6 +68,8 @@ class MatmulOp(PureOp):
 
 @irdl_op_definition
 class ReduceOp(PureOp):
+    """A reduction: `opf.reduce %x {kind = "sum", axes = [1]} : (tensor<4x8xf32>) -> tensor<4xf32>`."""
+
     name = "opf.reduce"
     x = operand_def(TensorType)
     result = result_def(TensorType)
@@ -104,7 +108,7 @@ class SoftmaxOp(PureOp):
 
 
 class NormOp(PureOp):
-    """A norm over the last axis. Its weight and bias may be of another float type than x."""
+    """A normalisation over the last axis. The weight and bias may have a different float type from x."""
 
     result = result_def(TensorType)
     eps = prop_def(FloatAttr)
@@ -137,6 +141,8 @@ class LayerNormOp(NormOp):
 
 @irdl_op_definition
 class RopeOp(PureOp):
+    """Rotary position embedding: rotates feature pair i of x, `[..., H, D]`, by `position * frequencies[i]`."""
+
     name = "opf.rope"
     x = operand_def(TensorType)
     positions = operand_def(TensorType)

@@ -1,4 +1,4 @@
-"""Ops that rearrange, gather or make up elements, and compute nothing."""
+"""Data movement: views, concatenation, iota, gathers and scatters."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -17,12 +17,12 @@ _Size = TypeVar("_Size", bound=Dim)
 
 
 def with_size(shape: Shape, axis: int, *sizes: Dim) -> Shape:
-    """`shape` with one axis replaced by `sizes`."""
+    """Returns `shape` with one axis replaced by `sizes`."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 class ViewOp(PureOp):
-    """An op that strides and an offset can express, so that no kernel need run. It exists at every level."""
+    """An op that only changes strides and an offset, so that it needs no kernel. It is legal at every level."""
 
     x = operand_def(TensorType)
     result = result_def(TensorType)
@@ -49,19 +49,21 @@ class ReshapeOp(ViewOp):
 
 @irdl_op_definition
 class BroadcastOp(ViewOp):
+    """Broadcasts to the result's shape: `opf.broadcast %x, %n : (tensor<8xf32>, index) -> tensor<?x8xf32>`."""
+
     name = "opf.broadcast"
     x = operand_def(TensorType)
     sizes = var_operand_def(IndexType)
 
     def target_shape(self, source: Sequence[_Size], sizes: Sequence[_Size]) -> tuple[_Size | int, ...]:
-        """The result's shape, from x's and the `sizes` operands, which may also repeat what x determines."""
+        """Returns the result's shape. `sizes` gives either every `?`, or only those that x does not determine."""
         declared = static_shape(self.result)
         added = len(declared) - rank(self.x)
         if added < 0:
             raise VerifyException(f"expected a result of rank {rank(self.x)} or more, got {self.result.type}")
-        stretchy = (1,) * added + static_shape(self.x)
+        padded = (1,) * added + static_shape(self.x)
         unknown = [axis for axis, size in enumerate(declared) if size is None]
-        free = unknown if len(sizes) == len(unknown) else [axis for axis in unknown if stretchy[axis] == 1]
+        free = unknown if len(sizes) == len(unknown) else [axis for axis in unknown if padded[axis] == 1]
         if len(sizes) != len(free):
             raise VerifyException(
                 f"expected an index operand for each ? that x does not determine ({len(free)}), got {len(sizes)}"
@@ -95,7 +97,7 @@ class TransposeOp(ViewOp):
 
 @irdl_op_definition
 class SliceOp(ViewOp):
-    """Python's slice, on one axis."""
+    """Python's slice on one axis: `opf.slice %x {axis = 0, start = 1, step = 2} : (tensor<8xf32>) -> tensor<4xf32>`."""
 
     name = "opf.slice"
     x = operand_def(TensorType)
@@ -106,7 +108,7 @@ class SliceOp(ViewOp):
     step = opt_prop_def(IntegerAttr)
 
     def as_slice(self, bounds: Sequence[int]) -> slice:
-        """The slice, given the values of the `bounds` operands."""
+        """Returns the Python slice, given the values of the `bounds` operands."""
         start, stop = bounds or (self.option("start"), self.option("stop"))
         return slice(start, stop, self.option("step"))
 
@@ -147,11 +149,9 @@ class ConcatOp(PureOp):
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
         axis, shape = self.axis_of(self.first), shapes[self.first]
         for number, other in enumerate(self.others, start=1):
-            expect_rank(other, len(shape), f"operand {number}")
+            expect_rank(other, len(shape), subject := f"operand {number}")
             total = shape[axis] + shapes[other][axis]
-            shape = shapes.same(
-                with_size(shapes[other], axis, total), with_size(shape, axis, total), f"operand {number}"
-            )
+            shape = shapes.same(with_size(shapes[other], axis, total), with_size(shape, axis, total), subject)
         return [shape]
 
 
@@ -171,7 +171,7 @@ class IotaOp(PureOp):
 
 
 class IndexedOp(PureOp):
-    """An op that addresses one axis of x by `indices`. One out of range reads 0 and writes nothing."""
+    """An op that indexes one axis of x by `indices`. An index out of range reads 0 and writes nothing."""
 
     x = operand_def(TensorType)
     indices = operand_def(TensorType)
@@ -202,6 +202,8 @@ class TakeAlongOp(IndexedOp):
 
 @irdl_op_definition
 class PutOp(IndexedOp):
+    """A scatter: returns x with its slices at the distinct `indices` along `axis` replaced by `updates`."""
+
     name = "opf.put"
     x = operand_def(TensorType)
     indices = operand_def(TensorType)

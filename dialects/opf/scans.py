@@ -13,7 +13,7 @@ from opfuse.support.elements import I1, I32, Element, Kind
 
 
 class Scan(PureOp):
-    """A running total along one axis or, with none, over the flattened tensor."""
+    """A prefix scan along `axis` or, without one, over the flattened tensor."""
 
     x = operand_def(TensorType)
     result = result_def(TensorType)
@@ -80,7 +80,7 @@ class TopkOp(Ranking):
 
 
 class Sampling(PureOp):
-    """Draws one token for each row of logits."""
+    """Samples one token from each row of logits, with temperature, top-k and top-p. `u` is uniform in [0, 1)."""
 
     logits = operand_def(TensorType)
     u = operand_def(TensorType)

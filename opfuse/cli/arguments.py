@@ -1,4 +1,4 @@
-"""Reads the command line, with the options that both commands have."""
+"""Parses the command line, and defines the options that both commands share."""
 
 import argparse
 import sys
@@ -12,7 +12,7 @@ from opfuse.support.version import VERSION
 
 
 class ArgumentParser(argparse.ArgumentParser):
-    """Follows LLVM's tools: a long option may have one dash, and an option's value may begin with one."""
+    """A parser that follows LLVM's tools: a long option may have one dash, and a value may begin with a dash."""
 
     pass_flags: Sequence[str] = ()  # names for which `--name=options` means `--passes=name{options}`
 

@@ -1,4 +1,4 @@
-"""mlir-opt's conventions for tests: `// -----` between chunks, and `// expected-error {{text}}`."""
+"""Implements `--split-input-file` and `--verify-diagnostics`, as in mlir-opt."""
 
 import re
 from collections import defaultdict
@@ -22,12 +22,12 @@ def split(source: Source) -> Iterator[Source]:
 
 
 def _pattern(text: str, is_regex: bool) -> str:
-    """With -re, the parts in a further pair of double braces are regular expressions."""
+    """Returns the regular expression for an expectation. With -re, text in nested `{{...}}` is left unescaped."""
     parts = re.split(r"\{\{(.*?)\}\}", text) if is_regex else [text]
     return "".join(f"(?:{part})" if position % 2 else re.escape(part) for position, part in enumerate(parts))
 
 
-def _meant_line(where: str | None, own: int, expecting_lines: set[int]) -> int | None:
+def _target_line(where: str | None, own: int, expecting_lines: set[int]) -> int | None:
     if where in ("above", "below"):  # the nearest line that is not itself an expectation
         step = -1 if where == "above" else 1
         while own in expecting_lines:
@@ -37,7 +37,7 @@ def _meant_line(where: str | None, own: int, expecting_lines: set[int]) -> int |
 
 
 def unmet(source: Source, diagnostics: Sequence[Diagnostic]) -> list[OpfuseError]:
-    """An error for each diagnostic that nothing expects, and each expectation that nothing meets."""
+    """Returns an error for each unexpected diagnostic, and for each expected one that was not produced."""
     found = [(source.locate(match.start()), match) for match in _EXPECTED.finditer(source.text)]
     expecting_lines = {place.line for place, _ in found}
     unexpected, problems = dict(enumerate(diagnostics)), []
@@ -46,7 +46,7 @@ def unmet(source: Source, diagnostics: Sequence[Diagnostic]) -> list[OpfuseError
         by_line[each.place.line if each.place and each.place.file == source.name else None].append(number)
     for place, match in found:
         severity, is_regex, where, text = match.groups()
-        line = _meant_line(where, place.line, expecting_lines)
+        line = _target_line(where, place.line, expecting_lines)
         try:
             pattern = re.compile(_pattern(text, bool(is_regex)))
         except re.error as error:
@@ -58,5 +58,5 @@ def unmet(source: Source, diagnostics: Sequence[Diagnostic]) -> list[OpfuseError
                 break
         else:
             problems.append(OpfuseError(f'expected {severity} "{text}" was not produced', place))
-    surprises = [OpfuseError(f"unexpected {each.severity}: {each.message}", each.place) for each in unexpected.values()]
-    return [problem.quote(source) for problem in (*surprises, *problems)]
+    extra = [OpfuseError(f"unexpected {each.severity}: {each.message}", each.place) for each in unexpected.values()]
+    return [problem.quote(source) for problem in (*extra, *problems)]

@@ -1,4 +1,4 @@
-"""Starts a command: first handles Ctrl-C, then imports the command and runs it."""
+"""Starts a command. It installs the Ctrl-C handler first, since importing the command is slow."""
 
 import os
 import signal
@@ -19,9 +19,11 @@ def launch(module: str, arguments: Sequence[str] | None) -> int:
     Without `arguments`, the process is the command: it reads `sys.argv`, and Ctrl-C ends it.
     """
     is_main_thread = threading.current_thread() is threading.main_thread()
-    is_ours = arguments is None and is_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    owns_signals = (
+        arguments is None and is_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
     try:
-        with _exit_on_interrupt() if is_ours else nullcontext():
+        with _exit_on_interrupt() if owns_signals else nullcontext():
             from opfuse.cli.streams import exit_status
 
             return exit_status(lambda: import_module(module).main(arguments))

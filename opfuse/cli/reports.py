@@ -1,4 +1,4 @@
-"""The jobs of opfuse-opt that read no program: --list-passes and --check-rules."""
+"""The modes of opfuse-opt that read no program: --list-passes and --check-rules."""
 
 import dataclasses
 import inspect
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from opfuse.debug.check_rules import check_rule
 from opfuse.passes.common.base import RulePass
-from opfuse.passes.registry import FUSING, PASSES, PIPELINES, TIDYING
+from opfuse.passes.registry import CLEANUP, FUSING, PASSES, PIPELINES
 from opfuse.pipeline import load_rules
 from opfuse.support.errors import Diagnostic, OpfuseError, counted
 
@@ -27,13 +27,13 @@ def list_passes() -> str:
         if issubclass(each, RulePass):
             lines.append(wrapped(f"rules: {', '.join(rule.name for rule in each.rules())}"))
     for name, passes in PIPELINES.items():
-        ending = f"; then {TIDYING}, in turns with {FUSING} until they change nothing" * (name == "to-kernels")
+        ending = f"; then {CLEANUP}, alternating with {FUSING} to a fixed point" * (name == "to-kernels")
         lines += [name, wrapped(f"The pipeline {passes}{ending}.".replace(", ", ",").replace(",", ", "))]
     return "\n".join(lines)
 
 
 def check_rules(files: Sequence[Path], say: Callable[[object], object]) -> tuple[list[str], bool]:
-    """The counterexamples, and whether every rule was shown to be right on some instances."""
+    """Reports on each rule. Returns the counterexamples, and whether every rule fired and passed."""
     counterexamples, passed = [], True
     for rule in load_rules(list(files)):
         verdict = check_rule(rule)
@@ -44,10 +44,7 @@ def check_rules(files: Sequence[Path], say: Callable[[object], object]) -> tuple
             message = f"the rule '{rule.name}' fired on no generated program, so it is unchecked; try --check-each"
             say(OpfuseError(message, rule.place).quote(rule.source))
         else:
-            say(
-                Diagnostic(
-                    "remark", f"the rule '{rule.name}' holds on {counted(verdict.instances, 'program')}", rule.place
-                )
-            )
+            message = f"the rule '{rule.name}' holds on {counted(verdict.instances, 'program')}"
+            say(Diagnostic("remark", message, rule.place))
         passed &= verdict.counterexample is None and verdict.instances > 0
     return counterexamples, passed

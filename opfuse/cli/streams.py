@@ -83,7 +83,7 @@ class _Descriptor(io.RawIOBase):
         return self._number is not None and os.isatty(self._number)
 
     def write(self, data: Any) -> int:
-        """A failure of standard error does not raise, so that the command still writes its result."""
+        """Writes all of the data. A failure on standard error does not raise, so that the result is still written."""
         left = memoryview(data).cast("B")
         size = len(left)
         if self._number is None and size and not self._is_stderr:
@@ -128,7 +128,7 @@ def exit_status(command: Callable[[], int]) -> int:
             print(error, file=stderr)
         except MemoryError:
             print("error: out of memory", file=stderr)
-        except BrokenPipeError:  # the reader, such as head, has all that it wants
+        except BrokenPipeError:  # the reader, such as head, has exited
             pass
         except OSError as error:
             print(f"error: {error}", file=stderr)

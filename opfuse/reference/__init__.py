@@ -1,1 +1,1 @@
-"""The NumPy interpreter: the CPU target, and the reference that everything is held to."""
+"""The NumPy interpreter. It is the CPU target, and the reference against which results are checked."""

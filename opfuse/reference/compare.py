@@ -1,4 +1,4 @@
-"""What counts as equal: integers and non-finite values exactly, floats by their relative error."""
+"""Compares results with a reference: integers and non-finite values exactly, and floats by relative error."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from opfuse.support.elements import F16, F64, Array, Kind, element_of
 
 
 def tolerance_of(program: Operation, tf32: bool = False) -> float:
-    """The bound of the narrowest float among the program's arguments and values. tf32 has f16's digits."""
+    """Returns the tolerance of the least precise float type in the program. tf32 has the precision of f16."""
     bound = (F16 if tf32 else F64).tolerance
     for op in program.walk():
         arguments = [argument for region in op.regions for block in region.blocks for argument in block.args]
@@ -48,9 +48,9 @@ def _compare_one(result: Array, reference: Array, tolerance: float) -> Compariso
     if agree.all():
         return Comparison(0.0)
     result, reference = result[finite], reference[finite]
-    unit = max(np.abs(result).max(), np.abs(reference).max())  # squares must neither overflow nor vanish
+    scale = max(np.abs(result).max(), np.abs(reference).max())  # keeps the squares from overflowing or underflowing
     with np.errstate(divide="ignore"):
-        error = float(np.linalg.norm(result / unit - reference / unit) / np.linalg.norm(reference / unit))
+        error = float(np.linalg.norm(result / scale - reference / scale) / np.linalg.norm(reference / scale))
     return Comparison(error, None if error <= tolerance else f"has relative error {error:.2g}, over {tolerance:g}")
 
 

@@ -13,6 +13,9 @@ from opfuse.support.elements import BF16, Array, Element
 from opfuse.support.errors import OpfuseError
 
 _ARCHIVES = (".npz", ".safetensors")
+# What NumPy raises on a damaged file.
+_HEADER_ERRORS = (ValueError, TypeError, AttributeError, SyntaxError, TokenError)
+_ARCHIVE_ERRORS = (EOFError, NotImplementedError, BadZipFile, ZlibError)
 
 
 @contextmanager
@@ -23,23 +26,12 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise OpfuseError(f"cannot read {path}: {error.strerror or error}") from None
-    except (
-        ValueError,
-        TypeError,
-        AttributeError,
-        EOFError,
-        SyntaxError,
-        NotImplementedError,
-        TokenError,
-        BadZipFile,
-        ZlibError,
-        SafetensorError,
-    ):
+    except (*_HEADER_ERRORS, *_ARCHIVE_ERRORS, SafetensorError):
         raise OpfuseError(f"expected {path} to be {kind} of numbers; pickles are refused") from None
 
 
-def _as_stored_for(array: Array, of: Element) -> Array:
-    """NumPy's formats have no bf16, so raw pairs of bytes or f32 stand for it."""
+def _decoded(array: Array, of: Element) -> Array:
+    """Returns the array in native byte order. NumPy's files have no bf16, so raw 2-byte values or f32 convert to it."""
     if of is BF16 and array.dtype == np.dtype("V2"):
         return array.view(of.dtype)
     if array.dtype.byteorder == ">":
@@ -48,25 +40,25 @@ def _as_stored_for(array: Array, of: Element) -> Array:
 
 
 def read_archive(path: Path, wanted: Mapping[str, Element]) -> dict[str, Array]:
-    """Those of the wanted arrays that it has."""
+    """Returns those of the wanted arrays that a .npz or .safetensors file contains."""
     from safetensors import safe_open
 
     with _reading(path, "a .safetensors or .npz file"):
         if path.suffix.lower() == ".safetensors":
-            _ = BF16.dtype  # NumPy knows it by name once it is loaded
+            _ = BF16.dtype  # imports ml_dtypes, which registers the name "bfloat16" with NumPy
             with safe_open(path, "numpy") as file:
                 found = {name: file.get_tensor(name) for name in wanted.keys() & file.keys()}
         else:
             with np.load(path, allow_pickle=False) as archive:
                 found = {name: archive[name] for name in wanted.keys() & archive.keys()}
-        return {name: _as_stored_for(array, wanted[name]) for name, array in found.items()}
+        return {name: _decoded(array, wanted[name]) for name, array in found.items()}
 
 
 def read_array(path: Path, name: str, of: Element) -> Array:
-    """The one array of a .npy file, or the one of that name in an archive."""
+    """Returns the array in a .npy file, or the array of that name in an archive."""
     if path.suffix.lower() in _ARCHIVES:
         if name not in (found := read_archive(path, {name: of})):
             raise OpfuseError(f"{path} has no array named '{name}'")
         return found[name]
     with _reading(path, "a .npy file"):
-        return _as_stored_for(np.load(path, allow_pickle=False), of)
+        return _decoded(np.load(path, allow_pickle=False), of)

@@ -1,4 +1,4 @@
-"""Arguments for a program that was given few or none: sizes that fit together, and seeded contents."""
+"""Builds a program's arguments from `--input` text, and generates the rest: consistent sizes and seeded contents."""
 
 import json
 import math
@@ -20,7 +20,7 @@ from opfuse.support.elements import Array, Element, Kind
 from opfuse.support.errors import OpfuseError, Source, did_you_mean
 
 _DEFAULT = re.compile(r"^[ \t]*//[ \t]*input:[ \t]*(\S.*?)\s*$", re.MULTILINE)
-_SHAPE = re.compile(r"\d{1,99}(x\d{1,99}){0,31}")  # within what Python and NumPy take
+_SHAPE = re.compile(r"\d{1,99}(x\d{1,99}){0,31}")  # within the limits of int() and of NumPy's rank
 
 Given = Array | tuple[int, ...] | int  # contents, only a shape, or the value of an index
 
@@ -30,7 +30,7 @@ def argument_names(function: func.FuncOp) -> list[str]:
 
 
 def defaults_in(source: Source | None, function: func.FuncOp, strict: bool = True) -> dict[str, Given]:
-    """What the file's `// input: name=...` comments give. Unless `strict`, some may be for other functions."""
+    """Returns the inputs in `// input: name=...` comments. Unless `strict`, it skips those that do not apply."""
     given: dict[str, Given] = {}
     if source is not None:
         for match in _DEFAULT.finditer(source.text):
@@ -43,7 +43,7 @@ def defaults_in(source: Source | None, function: func.FuncOp, strict: bool = Tru
 
 
 def parse_input(text: str, function: func.FuncOp, folder: Path = Path()) -> tuple[str, Given]:
-    """Reads `x=512x4096`, `lens=[5,3,8]`, `n=7` or `w=@w.npy`."""
+    """Parses `x=512x4096`, `lens=[5,3,8]`, `n=7` or `w=@w.npy` into an argument's name and value."""
     name, equals, value = (part.strip() for part in text.partition("="))
     name, names = name.removeprefix("%"), argument_names(function)
     if not equals:
@@ -73,7 +73,7 @@ def _given_for(argument: SSAValue, name: str, array: Array) -> Given:
 
 
 def from_python(contents: Any, of: Element, name: str) -> Array:
-    """Numbers or nested lists as an array of the argument's element, if they are exact for an integer."""
+    """Converts a number or nested lists to an array of `of`. A conversion to integers must be exact."""
     try:
         array = np.array(contents)
     except ValueError:
@@ -88,7 +88,7 @@ def from_python(contents: Any, of: Element, name: str) -> Array:
 
 
 def weights_in(path: Path, function: func.FuncOp) -> dict[str, Given]:
-    """The arrays of an archive that are named as arguments are."""
+    """Returns the arrays in an archive whose names are those of the function's arguments."""
     names = argument_names(function)
     found = read_archive(path, dict(zip(names, map(element, function.args), strict=True)))
     if not found:
@@ -105,37 +105,38 @@ def open_symbols(argument: SSAValue) -> list[Symbol]:
 
 
 def choose_sizes(function: func.FuncOp, shapes: Shapes, fixed: Mapping[Symbol, int], default: int) -> dict[Symbol, int]:
-    """A value for every `?` and index: `default`, except where a requirement calls for another."""
+    """Returns a value for every dynamic size and index argument: `default`, unless a requirement needs another."""
     sizes = {symbol: default for argument in function.args for symbol in open_symbols(argument)} | dict(fixed)
-    settled = set(fixed)
-    for _ in range(len(sizes) + 1):  # each round settles a symbol, which may break an earlier requirement
-        broken = [need for need in shapes.requirements if not need.holds(Evaluator(sizes))]
-        if not any(_repair(need, sizes, settled) for need in broken):
+    pinned = set(fixed)
+    for _ in range(len(sizes) + 1):  # each round pins a symbol, which may violate an earlier requirement
+        violated = [requirement for requirement in shapes.requirements if not requirement.holds(Evaluator(sizes))]
+        if not any(_satisfy(requirement, sizes, pinned) for requirement in violated):
             break
     return sizes
 
 
-def _repair(need: Requirement, sizes: dict[Symbol, int], settled: set[Symbol]) -> bool:
-    gap = Size.of(need.left) - need.right
-    free = [symbol for symbol in dict.fromkeys(gap.symbols()) if symbol in sizes and symbol not in settled]
+def _satisfy(requirement: Requirement, sizes: dict[Symbol, int], pinned: set[Symbol]) -> bool:
+    """Tries to meet a requirement by changing one symbol that is not yet pinned. Returns whether it pinned one."""
+    difference = Size.of(requirement.left) - requirement.right
+    free = [symbol for symbol in dict.fromkeys(difference.symbols()) if symbol in sizes and symbol not in pinned]
     for symbol in free:
-        at_one, at_two = (Evaluator(sizes | {symbol: trial})(gap) for trial in (1, 2))
-        root = [1 - at_one // (at_two - at_one)] if at_two != at_one else []  # most gaps are linear
+        at_one, at_two = (Evaluator(sizes | {symbol: trial})(difference) for trial in (1, 2))
+        root = [1 - at_one // (at_two - at_one)] if at_two != at_one else []  # exact if it is linear
         for trial in [*root, *range(sizes[symbol], sizes[symbol] + 256), *range(1, 256)]:
-            if trial > 0 and need.holds(Evaluator(sizes | {symbol: trial})):
+            if trial > 0 and requirement.holds(Evaluator(sizes | {symbol: trial})):
                 sizes[symbol] = trial
-                settled.add(symbol)
+                pinned.add(symbol)
                 return True
-    if len(free) > 1:  # such as n * m = 48: give one up, so that the other can be solved for
+    if len(free) > 1:  # as in n * m = 48: pin one to 1, and solve for the other in the next round
         sizes[free[0]] = 1
-        settled.add(free[0])
+        pinned.add(free[0])
     return len(free) > 1
 
 
 def make_arguments(
     function: func.FuncOp, given: Mapping[str, Given], seed: int = 0, default_size: int = 8
 ) -> list[Array | int]:
-    """An argument for each parameter: the given contents, or else seeded random ones."""
+    """Returns a value for each argument: the given contents, or else seeded random ones."""
     named = dict(zip(argument_names(function), function.args, strict=True))
     fixed: dict[Symbol, int] = {}
     for name, value in given.items():
@@ -170,16 +171,16 @@ def _random(
         normal = generator.standard_normal(shape, np.float64 if of.bits == 64 else np.float32)
         return np.asarray(normal * _weight_scale(argument, shapes, evaluate)).astype(of.dtype)
     for use in argument.uses:
-        if isinstance(use.operation, opf.PutOp) and use.index == 1:  # these must be distinct
+        if isinstance(use.operation, opf.PutOp) and use.index == 1:  # the indices of a put must be distinct
             return generator.permutation(math.prod(shape)).reshape(shape).astype(of.dtype)
     return np.asarray(generator.integers(0, 8, shape)).astype(of.dtype)
 
 
 def _weight_scale(value: SSAValue, shapes: Shapes, evaluate: Evaluator) -> float:
-    """Weights shrink with the contracted size, as trained ones do, so that a deep program stays in range."""
+    """Returns 1 / sqrt(K) for a matmul's weight, and otherwise 1, so that a deep program's values stay in range."""
     for use in value.uses:
         if isinstance(use.operation, opf.MatmulOp | kernel.GemmOp) and use.index == 1:
-            return max(evaluate(shapes[use.operation.a][-1]), 1) ** -0.5
+            return math.pow(max(evaluate(shapes[use.operation.a][-1]), 1), -0.5)
         if isinstance(use.operation, opf.TransposeOp):
             return _weight_scale(use.operation.result, shapes, evaluate)
     return 1.0

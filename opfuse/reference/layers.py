@@ -1,4 +1,4 @@
-"""The reference for rope, scans, sorting and sampling."""
+"""Reference implementations of softmax, RoPE, scans, sorting and sampling."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from opfuse.support.elements import Array
 
 def softmax(x: Array, axis: int) -> Array:
     weights = np.exp(x - fold("max", x, [axis]))
-    return weights / weights.sum(axis, keepdims=True)
+    return np.asarray(weights / weights.sum(axis, keepdims=True))
 
 
 def theta_frequencies(theta: float, features: int) -> Array:
@@ -21,10 +21,10 @@ def rope(x: Array, positions: Array, frequencies: Array, interleaved: bool = Fal
     second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
     angles = positions[..., None, None] * frequencies
     cos, sin = np.cos(angles), np.sin(angles)
-    turned = x.copy()
-    turned[..., first] = x[..., first] * cos - x[..., second] * sin
-    turned[..., second] = x[..., second] * cos + x[..., first] * sin
-    return turned
+    rotated = x.copy()
+    rotated[..., first] = x[..., first] * cos - x[..., second] * sin
+    rotated[..., second] = x[..., second] * cos + x[..., first] * sin
+    return rotated
 
 
 def scan(x: Array, kind: str, axis: int | None, exclusive: bool, reverse: bool) -> Array:
@@ -40,9 +40,9 @@ def scan(x: Array, kind: str, axis: int | None, exclusive: bool, reverse: bool) 
 
 
 def sort(x: Array, axis: int, descending: bool, keep: int | None) -> tuple[Array, Array]:
-    """NumPy's order is ours: NaN is the greatest, and -0 equals 0."""
+    """Returns the sorted values and their indices. As in NumPy, NaN is the greatest, and -0 equals 0."""
     rows = np.moveaxis(x, axis, -1)
-    if descending:  # sorting backwards and reading backwards keeps ties in their order
+    if descending:  # reversing both before and after keeps the sort stable
         order = rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
     else:
         order = np.argsort(rows, kind="stable")
@@ -51,12 +51,12 @@ def sort(x: Array, axis: int, descending: bool, keep: int | None) -> tuple[Array
 
 
 def sample(logits: Array, u: float, temperature: float, top_k: int, top_p: float) -> int:
-    """The token drawn from one row."""
+    """Returns the token drawn from one row of logits, for a uniform random number `u`."""
     if temperature == 0:
         return int(np.argmax(logits))
     scaled = logits / temperature
     mass = softmax(scaled, 0)
-    if np.isnan(mass).any():  # a bad row still gives an index in range
+    if np.isnan(mass).any():  # a row without a valid softmax still gives an index in range
         return int(np.argmax(logits))
     ascending = np.sort(scaled)
     if 0 < top_k < len(scaled):

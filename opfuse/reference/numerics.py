@@ -1,4 +1,4 @@
-"""How the interpreter holds numbers: every float as float64, integers and i1 in their own types."""
+"""The interpreter's arithmetic. It holds every float as float64, and integers and i1 in their own types."""
 
 from collections.abc import Sequence
 
@@ -20,9 +20,9 @@ def round_to(array: Array, of: Element) -> Array:
 
 
 def convert(array: Array, to: Element) -> Array:
-    """`opf.cast`, less the rounding of a float result."""
+    """Converts as `opf.cast` does, but leaves a float result unrounded."""
     if to.kind is Kind.BOOL:
-        return array != 0
+        return np.asarray(array != 0)
     if to.kind is Kind.INTEGER and array.dtype.kind == "f":
         limits = np.iinfo(to.dtype)
         too_high = array >= float(limits.max)  # as a float, i64's limit is itself out of range
@@ -32,21 +32,21 @@ def convert(array: Array, to: Element) -> Array:
 
 
 def fold(kind: str, x: Array, axes: Sequence[int]) -> Array:
-    """A reduction that keeps its axes. Over no elements it gives the identity."""
+    """Reduces over the axes, and keeps them with size 1. An empty reduction gives the identity."""
     over = tuple(axes)
     if kind in ("argmax", "argmin"):
         (axis,) = over
-        return getattr(np, kind)(x, axis=axis, keepdims=True)
+        return np.asarray(getattr(np, kind)(x, axis=axis, keepdims=True))
     if kind in ("sum", "prod"):
-        return getattr(np, kind)(x, axis=over, keepdims=True, dtype=x.dtype)
+        return np.asarray(getattr(np, kind)(x, axis=over, keepdims=True, dtype=x.dtype))
     if x.dtype.kind in "iu":
         least, greatest = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
     else:
         least, greatest = (-np.inf, np.inf) if x.dtype.kind == "f" else (False, True)  # type: ignore[assignment]
-    extreme = getattr(np, kind)(x, axis=over, keepdims=True, initial=least if kind == "max" else greatest)
+    extreme: Array = getattr(np, kind)(x, axis=over, keepdims=True, initial=least if kind == "max" else greatest)
     if x.dtype.kind != "f":
         return extreme
-    zero = 0.0 if kind == "max" else -0.0  # it wins over the other zero, and NumPy returns either
+    zero = 0.0 if kind == "max" else -0.0  # IEEE 754 orders -0 below 0, but NumPy returns either
     has_zero = ((x == 0) & (np.signbit(x) == np.signbit(zero))).any(axis=over, keepdims=True)
     return np.where((extreme == 0) & has_zero, zero, extreme)
 
@@ -59,7 +59,7 @@ def _inside(shape: Sequence[int], coordinates: Sequence[Array]) -> Array:
 
 
 def load(tensor: Array, coordinates: Sequence[Array]) -> Array:
-    """The elements at the coordinates, which broadcast together; 0 outside the tensor."""
+    """Gathers the elements at the coordinates, which broadcast together. Those out of bounds read 0."""
     inside = _inside(tensor.shape, coordinates)
     if tensor.size == 0:
         return np.zeros(inside.shape, tensor.dtype)
@@ -68,7 +68,7 @@ def load(tensor: Array, coordinates: Sequence[Array]) -> Array:
 
 
 def scatter(tensor: Array, values: Array, coordinates: Sequence[Array]) -> Array:
-    """A copy of the tensor with the values stored at those coordinates that lie inside it."""
+    """Returns a copy of the tensor with the values stored at the coordinates. Stores out of bounds are dropped."""
     values, inside, *spread = np.broadcast_arrays(values, _inside(tensor.shape, coordinates), *coordinates)
     updated = tensor.copy()
     updated[tuple(at[inside] for at in spread)] = values[inside]

@@ -1,4 +1,4 @@
-"""Applies rules to a function until none fits."""
+"""The greedy rewrite driver: applies rules to a function until it reaches a fixed point."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,20 +19,22 @@ from opfuse.rules.syntax import Condition, Rule
 from opfuse.support.collector import collector_paused
 from opfuse.support.errors import Location, OpfuseError
 
-# Rules that rewrite their own output this many times over are taken to loop.
+# A chain of this many rewrites, each of the previous one's output, is reported as a loop.
 MAX_GENERATIONS = 100
 
 
 @dataclass(frozen=True)
 class Miss:
+    """The reason that a rule did not apply at an op."""
+
     conditions_met: int
     reason: str
-    is_explained: bool = False  # in the rule's own words
+    is_explained: bool = False  # whether the reason is the rule's `else` text
 
 
 @dataclass(frozen=True)
 class Event:
-    """A rule was tried at an op."""
+    """An attempt to apply a rule at an op."""
 
     rule: Rule
     op_name: str
@@ -42,13 +44,13 @@ class Event:
 
 
 class Observer:
-    wants_misses = False  # finding out why takes time
+    wants_misses = False  # off by default, since explaining misses is slow
 
     def applied(self, event: Event) -> None:
         """Called after each rewrite."""
 
     def missed(self, event: Event) -> None:
-        """Called for each rule that was tried at an op which no rule then rewrote."""
+        """Called at the fixed point, for each rule that nearly matched an op that remains."""
 
 
 _observers: ContextVar[Sequence[Observer]] = ContextVar("observers", default=())
@@ -68,7 +70,7 @@ def first_failure(rule: Rule, bindings: Bindings) -> Condition | None:
 
 
 class RuleSet:
-    """Rules in order of priority, indexed by the op that each starts from and by what feeds that."""
+    """Rules in order of priority, indexed by the type of the root op and the types of its operands' producers."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = tuple(rules)
@@ -83,34 +85,34 @@ class RuleSet:
     def apply(self, function: func.FuncOp) -> None:
         if self.rules:
             with collector_paused():
-                _Run(self, function).to_fixed_point()
+                _Driver(self, function).to_fixed_point()
 
 
-class _Run:
+class _Driver:
     def __init__(self, rules: RuleSet, function: func.FuncOp) -> None:
         self._rules = rules
         self._function = function
         self._observers = _observers.get()
         self._explains = any(observer.wants_misses for observer in self._observers)
-        self._generations: Counter[Operation] = Counter()  # how many rewrites in a row led to an op
+        self._generations: Counter[Operation] = Counter()  # the length of the rewrite chain behind each op
         self._recent: deque[Rule] = deque(maxlen=MAX_GENERATIONS // 2)
         self._misses: list[Event] = []
 
     def to_fixed_point(self) -> None:
-        while self._sweep():  # a rewrite can settle a condition far away, by dropping a use
+        while self._sweep():  # by dropping a use, a rewrite can enable a rule at a distant op
             self._misses.clear()
         for observer in self._observers:
             for miss in self._misses:
                 observer.missed(miss)
 
     def _sweep(self) -> bool:
-        """Goes through the ops in order, taking up new ones before going on."""
+        """Visits the ops in order, and each changed op at once. Returns whether any rule applied."""
         stack = list(self._function.body.block.ops)[::-1]
-        waiting = set(stack)
+        queued = set(stack)
         changed = False
         while stack:
             op = stack.pop()
-            waiting.discard(op)
+            queued.discard(op)
             if op.parent is None or not isinstance(op, Op) or not (rewrite := self._rewrite(op)):
                 continue
             changed = True
@@ -118,9 +120,9 @@ class _Run:
             if generation > MAX_GENERATIONS:
                 raise _loop_error(self._recent, op)
             for other in reversed(rewrite.inserted + rewrite.touched):
-                if other not in waiting:
+                if other not in queued:
                     self._generations[other] = max(generation, self._generations[other])
-                    waiting.add(other)
+                    queued.add(other)
                     stack.append(other)
         return changed
 
@@ -142,7 +144,7 @@ class _Run:
 
 
 def try_rule(rule: Rule, op: Op, explains: bool = False) -> Rewrite | Miss | None:
-    """Applies the rule at the op. Failing that, says why its nearest match fell short, if it has one."""
+    """Applies the rule at the op and returns the rewrite. Otherwise returns why the closest match failed, or None."""
     nearest: Miss | None = None
     matcher = Matcher(rule)
     for bindings in matcher.matches(op):

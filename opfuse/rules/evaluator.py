@@ -1,10 +1,10 @@
-"""Evaluates a rule's conditions, and builds what it emits."""
+"""Evaluates a rule's `where` conditions, and builds the ops of its `emit` clause."""
 
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
@@ -39,7 +39,7 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def emit(rule: Rule, bindings: Bindings, rewrite: Rewrite) -> list[SSAValue]:
-    """Builds the values that replace the root's results. A VerifyException says that they do not fit."""
+    """Builds and returns the replacements for the root's results. Raises VerifyException if they are not valid."""
     bindings = dict(bindings)
     for step in rule.definitions:
         bindings[step.name] = evaluate(step.term, bindings, rewrite)
@@ -49,12 +49,12 @@ def emit(rule: Rule, bindings: Bindings, rewrite: Rewrite) -> list[SSAValue]:
         op = _build_op(
             op_class, term, bindings, rewrite, wanted if results.least <= len(wanted) <= results.most else None
         )
-        _check_stretching(op, rewrite.root)
+        _check_broadcast(op, rewrite.root)
         made: Any = op.results
     else:
         made = evaluate(term, bindings, rewrite)
     if isinstance(made, int | float):
-        made = _filled_like_root(made, rewrite)
+        made = _splat_like_root(made, rewrite)
     values = [made] if isinstance(made, SSAValue) else made
     if not isinstance(values, Sequence) or not values or not all(isinstance(value, SSAValue) for value in values):
         raise OpfuseError(f"expected the rule to emit a value, got {made!r}", term.place)
@@ -63,26 +63,26 @@ def emit(rule: Rule, bindings: Bindings, rewrite: Rewrite) -> list[SSAValue]:
         raise emits_its_root(rule.steps[-1].name, term)
     for value, type in zip(values, wanted, strict=False):
         if value.type != type:
-            raise VerifyException(f"it would give {value.type} in place of {type}")
+            raise VerifyException(f"the replacement has type {value.type}, but the result has {type}")
     if any(result.first_use for result in rewrite.root.results[len(values) :]):
-        raise VerifyException("it gives nothing in place of the second result")
+        raise VerifyException("the second result is used, but has no replacement")
     return list(values[: len(wanted)])
 
 
-def _check_stretching(op: Op, root: Operation) -> None:
-    """The op has the root's type, in which a `?` may hide that the root stretched a size of 1 and the op does not."""
+def _check_broadcast(op: Op, root: Operation) -> None:
+    """Raises if the op has size 1 where the root has a `?`. Equal types can hide such a dropped broadcast."""
     if None in static_shape(root.results[0]) and isinstance(root, Op):
         new, old = op.result_shapes(Shapes())[0], root.result_shapes(Shapes())[0]
         for axis, (size, wanted, stated) in enumerate(zip(new, old, static_shape(root.results[0]), strict=False)):
             if stated is None and size == 1 and Size.of(wanted).constant != 1:
-                raise VerifyException(f"it would give a size of 1 along axis {axis}")
+                raise VerifyException(f"the replacement has size 1 along axis {axis}, where the result is broadcast")
 
 
-def _filled_like_root(number: float, rewrite: Rewrite) -> SSAValue:
+def _splat_like_root(number: float, rewrite: Rewrite) -> SSAValue:
     root = rewrite.root.results[0]
     if None in static_shape(root):
         return rewrite.broadcast(_constant(number, element(root), rewrite), rewrite.result_shape(), root.type)
-    return rewrite.constant(_fitting(number, element(root)), root.type)
+    return rewrite.constant(_representable(number, element(root)), root.type)
 
 
 def evaluate(term: Term, bindings: Bindings, rewrite: Rewrite | None = None) -> Any:
@@ -97,13 +97,13 @@ def _evaluate(term: Term, bindings: Bindings, rewrite: Rewrite | None = None) ->
     if isinstance(term, Literal):
         return term.value
     if isinstance(term, Items):
-        return _spread(term.parts, bindings, rewrite)
+        return _evaluate_list(term.parts, bindings, rewrite)
     if isinstance(term, Operator):
         return _operate(term, bindings)
     assert isinstance(term, Call)
     if rewrite is not None and (op_class := find_op(term.name)):
         return _build_op(op_class, term, bindings, rewrite, None).results[0]
-    arguments = _spread(term.arguments, bindings, rewrite)
+    arguments = _evaluate_list(term.arguments, bindings, rewrite)
     keywords = {name: _evaluate(value, bindings, rewrite) for name, value in term.keywords.items()}
     function, is_builder = find_function(term, rewrite is not None)
     assert function is not None
@@ -114,7 +114,7 @@ def _evaluate(term: Term, bindings: Bindings, rewrite: Rewrite | None = None) ->
         return function(rewrite, *arguments, **keywords) if is_builder else function(*arguments, **keywords)
     except (VerifyException, OpfuseError):
         raise
-    except Exception as error:  # it may be a user's function, or be given the wrong kind of thing
+    except Exception as error:  # from a user's function, or from an argument of the wrong type
         raise OpfuseError(f"'{term.name}' raised {type(error).__name__}: {error}", term.place) from error
 
 
@@ -132,7 +132,7 @@ def _equals(constant: SSAValue | None, number: float | Unknown | None) -> bool |
     return Unknown() if isinstance(number, Unknown) else predicates.equals(constant, number)
 
 
-# The predicates that can be unknown in a rule. Called from Python, they give None or False there.
+# Versions of the predicates whose result can be unknown. From Python, the originals return None or False instead.
 _THREE_VALUED: dict[object, Callable[..., Any]] = {
     predicates.dim: _dim,
     predicates.value: _value,
@@ -140,14 +140,14 @@ _THREE_VALUED: dict[object, Callable[..., Any]] = {
 }
 
 
-def _spread(terms: Sequence[Term], bindings: Bindings, rewrite: Rewrite | None) -> list[Any]:
-    spread: list[Any] = []
+def _evaluate_list(terms: Sequence[Term], bindings: Bindings, rewrite: Rewrite | None) -> list[Any]:
+    values: list[Any] = []
     for term in terms:
         value = _evaluate(term, bindings, rewrite)
         if isinstance(term, Rest) and not isinstance(value, list | None):
             raise OpfuseError(f"expected '{term.name}...' to stand for operands or a list", term.place)
-        spread += (value or []) if isinstance(term, Rest) else [value]
-    return spread
+        values += (value or []) if isinstance(term, Rest) else [value]
+    return values
 
 
 def _operate(term: Operator, bindings: Bindings) -> Any:
@@ -197,26 +197,28 @@ def _are_equal(left: Any, right: Any, comparison: Term) -> bool | Unknown:
     return unknown.compare(operator.eq, left, right)
 
 
-def _fitting(number: float, of: Element) -> float:
+def _representable(number: float, of: Element) -> float:
     if not of.can_hold(number):
-        raise VerifyException(f"{number} is not an {of}")
+        raise VerifyException(f"{of} cannot represent {number}")
     return number
 
 
 def _constant(number: float, of: Element, rewrite: Rewrite) -> SSAValue:
-    return rewrite.constant(_fitting(number, of), tensor_type((), of))
+    return rewrite.constant(_representable(number, of), tensor_type((), of))
 
 
 def _build_op(
     op_class: type[Op], call: Call, bindings: Bindings, rewrite: Rewrite, types: Sequence[Attribute] | None
 ) -> Op:
-    given = [operand for operand in unknown.known(_spread(call.arguments, bindings, rewrite)) if operand is not None]
+    given = [
+        operand for operand in unknown.known(_evaluate_list(call.arguments, bindings, rewrite)) if operand is not None
+    ]
     if not all(isinstance(operand, SSAValue | int | float) for operand in given):
         raise OpfuseError(f"expected the operands of '{call.name}' to be values or numbers", call.place)
-    # A number takes the element of the tensor beside it; a select's condition does not count.
+    # A number gets the element type of the first tensor operand, not counting a select's condition.
     skipped = issubclass(op_class, opf.TableOp) and op_class.ROW.condition
-    beside = [value for value in given[skipped:] if isinstance(value, SSAValue) and is_tensor(value)]
-    of = element([*beside, rewrite.root.results[0]][0])
+    tensors = [value for value in given[skipped:] if isinstance(value, SSAValue) and is_tensor(value)]
+    of = element([*tensors, rewrite.root.results[0]][0])
     operands = [value if isinstance(value, SSAValue) else _constant(value, of, rewrite) for value in given]
 
     attributes = _attributes(call, bindings)
@@ -250,12 +252,12 @@ def _attributes(call: Call, bindings: Bindings) -> dict[str, Any]:
     return attributes
 
 
-def _type_like(model: Any, op_class: type[Op], operands: Sequence[SSAValue], call: Call) -> Attribute:
-    """A cast takes the model's element, a view its shape, and any other op its whole type."""
+def _type_like(model: object, op_class: type[Op], operands: Sequence[SSAValue], call: Call) -> Attribute:
+    """Returns the result type for `like = model`: its element type for a cast, its shape for a view, else its type."""
     if not isinstance(model, SSAValue):
         raise OpfuseError("expected 'like' to be a matched value", call.place)
     if op_class is opf.CastOp:
         return tensor_type(static_shape(operands[0]), element(model))
     if issubclass(op_class, opf.ViewOp):
         return tensor_type(static_shape(model), element(operands[0]))
-    return model.type
+    return cast(Attribute, model.type)

@@ -1,4 +1,4 @@
-"""Turns the text of a .rules file into checked rules."""
+"""Parses a .rules file, and checks its rules."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -30,19 +30,8 @@ from opfuse.text.nesting import MAX_NESTING
 MAX_TERMS = 10_000
 _WORDS = {"true": True, "false": False, "none": None}
 _TOKEN_NAMES = {"NAME": "a name", "NUMBER": "a number", "STRING": "a string", "$END": "the end of the file"}
-_UNHELPFUL_TOKENS = {
-    "NAMESPACED",
-    "COMPARE",
-    "PLUS",
-    "MINUS",
-    "TIMES",
-    "OVER",
-    "AND",
-    "OR",
-    "QMARK",
-    "VBAR",
-    "IN",
-}
+# Left out when a syntax error lists what could come next.
+_UNHELPFUL_TOKENS = {"NAMESPACED", "COMPARE", "PLUS", "MINUS", "TIMES", "OVER", "AND", "OR", "QMARK", "VBAR", "IN"}
 
 
 @cache
@@ -83,7 +72,7 @@ def _syntax_error(error: lark.UnexpectedInput, source: Source) -> OpfuseError:
 
 @dataclass(frozen=True)
 class _Pattern:
-    """`pattern name(parameters) = body`, which is expanded where it is used."""
+    """A macro, `pattern name(parameters) = body`, which is expanded at each use."""
 
     parameters: list[str]
     body: Term
@@ -122,8 +111,8 @@ def _check_size(root: Term, subject: str, place: Location) -> None:
 
 
 @lark.v_args(meta=True, inline=True)
-class _Builder(lark.visitors.Transformer_NonRecursive):
-    """One method for each production of grammar.lark."""
+class _Builder(lark.visitors.Transformer_NonRecursive[lark.Token, list[Rule]]):
+    """Builds the syntax tree, with one method for each production of grammar.lark."""
 
     def __init__(self, source: Source) -> None:
         super().__init__()

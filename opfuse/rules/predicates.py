@@ -1,4 +1,4 @@
-"""The predicates that any rule may use. A name that the match left unbound arrives as None."""
+"""The built-in predicates of the rule language. A name that the match left unbound is passed as None."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ def _bound(*given: SSAValue | list[SSAValue] | None) -> list[SSAValue]:
 
 
 def constant_number(x: SSAValue, depth: int = 4) -> float | None:
-    """The number that a constant repeats, looking through a few unfolded steps such as a sqrt."""
+    """Returns the value of a splat constant, or None. It folds up to `depth` views and elementwise ops on the way."""
     op = x.owner
     if depth and isinstance(op, opf.ViewOp):
         return constant_number(op.x, depth - 1)
@@ -29,18 +29,19 @@ def constant_number(x: SSAValue, depth: int = 4) -> float | None:
         if (number := constant_number(operand, depth - 1)) is None:
             return None
         numbers.append(number)
-    return evaluate_alone(op, numbers).item()
+    folded: float = evaluate_alone(op, numbers).item()
+    return folded
 
 
 @predicate
 def matched(name: Any) -> bool:
-    """Whether the alternative that was taken binds the name."""
+    """Returns whether the alternative that matched binds the name."""
     return name is not None
 
 
 @predicate
 def single_use(*each: SSAValue | None) -> bool:
-    """Whether each value is read by one op only. Asking for its size is not reading it."""
+    """Returns whether each value has exactly one user, not counting `tensor.dim`."""
     for value in _bound(*each):
         if len({use.operation for use in value.uses if not isinstance(use.operation, tensor.DimOp)}) != 1:
             return False
@@ -49,7 +50,7 @@ def single_use(*each: SSAValue | None) -> bool:
 
 @predicate
 def is_op(x: SSAValue, name: str) -> bool:
-    """Whether x comes from an op of that name, such as "add"."""
+    """Returns whether x is defined by an op of that name, such as "add"."""
     return isinstance(x, OpResult) and x.op.name in (name, f"opf.{name}")
 
 
@@ -60,14 +61,14 @@ def rank(x: SSAValue) -> int:
 
 @predicate
 def dim(x: SSAValue, axis: int) -> int | None:
-    """A static size; none for a `?` or an axis that x lacks."""
+    """Returns a static size, or none if it is dynamic or the axis is out of range."""
     shape = values.static_shape(x)
     return shape[axis] if -len(shape) <= axis < len(shape) else None
 
 
 @predicate
 def element(x: SSAValue) -> str:
-    """The element type's name, such as "f16"."""
+    """Returns the name of the element type, such as "f16"."""
     return values.element(x).name
 
 
@@ -88,26 +89,26 @@ def is_constant(*each: SSAValue | None) -> bool:
 
 @predicate
 def is_splat(*each: SSAValue | None) -> bool:
-    """Whether each value is a constant that repeats one finite number."""
+    """Returns whether each value is a constant that repeats one finite number."""
     return all((number := constant_number(value)) is not None and math.isfinite(number) for value in _bound(*each))
 
 
 @predicate
 def value(constant: SSAValue | None, default: float | None = None) -> float | None:
-    """The number that a constant repeats; `default` if the name is unbound."""
+    """Returns the number that a splat constant repeats, or `default` if the name is unbound."""
     return default if constant is None else constant_number(constant)
 
 
 @predicate
 def equals(constant: SSAValue | None, number: float | None) -> bool:
-    """Whether a constant repeats `number`: exactly, unless its type has to round that number."""
-    held = None if constant is None else constant_number(constant)
-    if constant is None or held is None or number is None:
+    """Returns whether a splat constant equals `number`: exactly, or nearly if its type cannot represent that."""
+    actual = None if constant is None else constant_number(constant)
+    if constant is None or actual is None or number is None:
         return False
     of = values.element(constant)
-    if held == number or of.kind is not Kind.FLOAT or not abs(number) < 1e4:
-        return held == number
-    return float(of.dtype.type(number)) != number and math.isclose(held, number, rel_tol=of.tolerance / 4)
+    if actual == number or of.kind is not Kind.FLOAT or not abs(number) < 1e4:
+        return actual == number
+    return float(of.dtype.type(number)) != number and math.isclose(actual, number, rel_tol=of.tolerance / 4)
 
 
 @predicate
@@ -122,7 +123,7 @@ def same_element(*each: SSAValue | None) -> bool:
 
 @predicate
 def same_shape(result: SSAValue, operand: SSAValue) -> bool:
-    """Whether the operand reaches the result's shape with no broadcasting."""
+    """Returns whether the operand has the result's shape without broadcasting."""
     wide, narrow = values.static_shape(result), values.static_shape(operand)
     agree = all(None in (a, b) or a == b for a, b in zip(wide, narrow, strict=False))
     return agree and not values.stretches(narrow, wide) and not values.stretches(wide, narrow)
@@ -130,5 +131,5 @@ def same_shape(result: SSAValue, operand: SSAValue) -> bool:
 
 @predicate
 def is_last_axis(x: SSAValue, axis: int | list[int]) -> bool:
-    """Whether `axis`, or the one entry of a list of axes, is x's last."""
+    """Returns whether `axis`, or the only entry of a list of axes, is the last axis of x."""
     return axis in (-1, rank(x) - 1, [-1], [rank(x) - 1])

@@ -1,4 +1,4 @@
-"""The tree that a .rules file parses to."""
+"""The syntax tree of a .rules file."""
 
 from __future__ import annotations
 
@@ -51,12 +51,12 @@ class Compound(Term):
 
 @dataclass(frozen=True, eq=False)
 class Choice(Compound):
-    """`a | b`. An optional step `f(x)?` is `f(x) | x`."""
+    """Alternatives, `a | b`. An optional op `f(x)?` is parsed as `f(x) | x`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Items(Compound):
-    """`[a, b]`"""
+    """A list, `[a, b]`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,7 @@ class Call(Term):
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """`name = term`"""
+    """A binding, `name = term`."""
 
     place: Location
     name: str
@@ -109,12 +109,12 @@ class Rule:
     source: Source
     steps: tuple[Step, ...]  # the last is the root, which the rule replaces
     conditions: tuple[Condition, ...]
-    definitions: tuple[Step, ...]  # named parts of what is emitted
+    definitions: tuple[Step, ...]  # the bindings in the `emit` clause
     emitted: Term
 
     @cached_property
     def terms(self) -> dict[str, Term]:
-        """What each line of the match defines."""
+        """The pattern bound to each name of the `match` clause."""
         return {step.name: step.term for step in self.steps}
 
     @cached_property

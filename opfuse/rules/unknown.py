@@ -1,4 +1,4 @@
-"""Numbers that a rule's condition asks for and the compiler does not know, such as the size of a `?`."""
+"""Three-valued logic for conditions on numbers that are unknown at compile time, such as a dynamic size."""
 
 import operator
 from collections import deque
@@ -22,7 +22,7 @@ _MAX_PRODUCERS = 64  # how many ops to look through for a proof
 class Unknown:
     """An unknown number, or the truth of a comparison with one. A condition whose value is unknown does not hold."""
 
-    tensors: tuple[SSAValue, ...] = ()  # those on whose dynamic sizes it depends
+    tensors: tuple[SSAValue, ...] = ()  # the tensors whose dynamic sizes it depends on
     size: Callable[[Shapes], Dim] | None = None  # computes it, if it is a polynomial in those sizes
 
     def __bool__(self) -> bool:
@@ -43,7 +43,7 @@ def combine(function: Callable[[Any, Any], Any], left: object, right: object) ->
 
 
 def compare(relation: Callable[[Any, Any], bool], left: object, right: object) -> bool | Unknown:
-    """Decides a comparison if shape inference shows that its sides differ by a constant."""
+    """Returns a comparison's result if shape inference proves that its sides differ by a constant, or else Unknown."""
     difference = combine(operator.sub, left, right)
     if difference.size is not None:
         constant = Size.of(difference.size(_infer_shapes(difference.tensors))).constant

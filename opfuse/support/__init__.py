@@ -1,1 +1,1 @@
-"""What every layer needs: errors with locations, and element types."""
+"""Utilities that every layer uses: errors with locations, element types, atomic file writes and plug-in loading."""

@@ -1,4 +1,4 @@
-"""Keeps the cycle collector out of the compiler's way."""
+"""Pauses Python's cyclic garbage collector while the compiler runs."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Python's cycle collector would walk the whole program again and again, for a third of the time."""
+    """Disables the collector. It would traverse the whole IR repeatedly, which takes a third of the compile time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

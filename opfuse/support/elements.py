@@ -41,11 +41,9 @@ class Element:
 
     @cached_property
     def dtype(self) -> np.dtype:
-        if hasattr(np, self.dtype_name):
-            return np.dtype(self.dtype_name)
-        import ml_dtypes  # it can take a second to load, and the passes seldom need it
-
-        return np.dtype(getattr(ml_dtypes, self.dtype_name))
+        if not hasattr(np, self.dtype_name):
+            import ml_dtypes  # noqa: F401 (it registers its names with NumPy, and can take a second to load)
+        return np.dtype(self.dtype_name)
 
     @property
     def compute(self) -> "Element":

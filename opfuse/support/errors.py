@@ -1,4 +1,4 @@
-"""Errors that say where they happened."""
+"""Errors and diagnostics with source locations."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Diagnostic:
 
 
 class OpfuseError(Exception):
-    """Any failure that a user can cause. It prints as `file:line:col: error: ...` and a caret."""
+    """Any failure that a user can cause. It prints as `file:line:col: error: ...`, with the line and a caret."""
 
     def __init__(self, message: str, location: Location | None = None) -> None:
         super().__init__(message)
@@ -56,7 +56,7 @@ class OpfuseError(Exception):
 
 @dataclass(frozen=True)
 class Source:
-    """A text and the name that errors call it by."""
+    """The text of a file, and its name in diagnostics."""
 
     name: str
     text: str
@@ -90,7 +90,7 @@ class Source:
         return Location(self.name, self.first_line + line - 1, offset - self._line_starts[line - 1] + 1)
 
     def excerpt(self, place: Location | None) -> str:
-        """The line at `place` over a caret, or nothing if the place is not in this text."""
+        """Returns the line at `place` with a caret under it, or "" if the place is not in this text."""
         if place is None or place.file != self.name or not 0 <= place.line - self.first_line < len(self._line_starts):
             return ""
         start = self._line_starts[place.line - self.first_line]
@@ -112,10 +112,11 @@ def quoting(source: Source | None) -> Iterator[None]:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: a suggestion, if one is close."""
+    """Returns a suffix for an error message that suggests the closest known word, or "" if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean '{close[0]}'?" if close else ""
 
 
 def counted(number: int, noun: str) -> str:
+    """Returns, for example, "1 operand" or "2 operands"."""
     return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -37,7 +37,7 @@ def replace_file(path: str, contents: bytes, like: os.stat_result | None = None)
 
 
 def abandon_writes() -> None:
-    """Removes the temporary files of all threads, and blocks new ones for good. Call it just before `os._exit`."""
+    """Removes the temporary files of all threads, and blocks all later writes. Call it just before `os._exit`."""
     _lock.acquire()
     for temporary in list(_temporaries):
         with suppress(OSError):

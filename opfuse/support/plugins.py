@@ -19,21 +19,21 @@ def load_installed() -> None:
     """Imports each entry point, once, and calls it if it is a function."""
     global _started
     with _lock:
-        if _started:  # a plug-in that parses its rules comes back here
+        if _started:  # loading is re-entered when a plug-in parses its rules
             return
         _started = True
         for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
-            loaded = _guarded(entry.name, entry.load)
+            loaded = _load_plugin(entry.name, entry.load)
             if callable(loaded):
-                _guarded(entry.name, loaded)
+                _load_plugin(entry.name, loaded)
 
 
 def load_named(name: str) -> None:
     """Runs a .py file, or imports a module."""
-    _guarded(name, lambda: runpy.run_path(name) if name.endswith(".py") else importlib.import_module(name))
+    _load_plugin(name, lambda: runpy.run_path(name) if name.endswith(".py") else importlib.import_module(name))
 
 
-def _guarded(name: str, load: Callable[[], object]) -> object:
+def _load_plugin(name: str, load: Callable[[], object]) -> object:
     try:
         return load()
     except OpfuseError:

@@ -1,3 +1,3 @@
-"""The version of opfuse, which stamps the launch level."""
+"""The version of opfuse. IR in the `launch` dialect records it."""
 
 VERSION = "0.1.0"

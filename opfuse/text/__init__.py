@@ -1,1 +1,1 @@
-"""Parsing, verifying and printing."""
+"""Parses, verifies, prints and draws the IR."""

@@ -21,13 +21,13 @@ _INTEGER = re.compile(r"-?(0x[0-9a-fA-F]+|[0-9]+)")
 _ONLY_DECIMALS = re.compile(r"[-+0-9.eE,\s]*+", re.ASCII)
 _MISPLACED = re.compile(r"(?P<comma>[^\s,\[]\s*+\[|\]\s*+[^\s,\]])|[\[,]\s*+,|,\s*+\]")
 _OUTLINE = bytes(byte if byte in b"[]," else ord("x") for byte in range(256))
-_BATCH = re.compile(r"(?s:.{1,65536})[^,]*+")  # some whole elements, to convert at a time
+_BATCH = re.compile(r"(?s:.{1,65536})[^,]*+")  # about 64 KiB of whole elements, decoded together
 
 Scalar = AnyFloat | IntegerType | IndexType
 
 
 class LiteralError(Exception):
-    """A mistake at an offset into the literal's text."""
+    """An error in a literal, at an offset into its text."""
 
     def __init__(self, message: str, offset: int = 0) -> None:
         super().__init__(message)
@@ -67,7 +67,7 @@ def is_list(text: str) -> bool:
 
 
 def _check_shape(text: str, shape: Sequence[int]) -> None:
-    """Compares the brackets and commas of a list with those that the shape calls for."""
+    """Raises unless the list's brackets and commas are those of the shape."""
     outline = text.encode("ascii", "replace").translate(_OUTLINE, b" \t\n\r\v\f")
     if any(pair in outline for pair in (b"x[", b"]x", b"][", b"[,", b",,", b",]")):  # far quicker than the search
         mistake = _MISPLACED.search(text)
@@ -95,21 +95,21 @@ def _decode_hex_string(text: str, count: int, of: Scalar) -> bytes:
         raise LiteralError('expected a string of "0x" and then pairs of hexadecimal digits') from None
     size = of.compile_time_size
     if of == i1:  # MLIR now writes a byte for each element, and used to pack eight into a byte, lowest bit first
-        held = np.frombuffer(data, np.uint8)
+        raw = np.frombuffer(data, np.uint8)
         if len(data) == (count + 7) // 8 and count > 1:
-            return np.unpackbits(held, count=count, bitorder="little").tobytes()
+            return np.unpackbits(raw, count=count, bitorder="little").tobytes()
         if len(data) == count or data in (b"\x00", b"\x01", b"\xff"):
-            return (held != 0).tobytes()
+            return raw.astype(bool).tobytes()
     elif len(data) in (size, count * size):
         return data
     raise LiteralError(f"shape mismatch in dense literal: expected {count * size:,} bytes, got {len(data):,}")
 
 
 def _decode_batch(text: str, offset: int, of: Scalar) -> bytes:
-    """Decodes elements that commas separate. `offset` is that of the text in the literal."""
+    """Returns the bytes of comma-separated elements. `offset` is the text's position in the literal, for errors."""
     elements, data = text.split(","), bytearray()
     if isinstance(of, AnyFloat) and _ONLY_DECIMALS.fullmatch(text):
-        with suppress(ValueError, OverflowError):  # the loop below finds the mistake's place
+        with suppress(ValueError, OverflowError):  # the slower loop below locates the error
             return of.pack(list(map(float, elements)))
     encode = _float_encoder(of) if isinstance(of, AnyFloat) else _integer_encoder(of)
     for element in elements:

@@ -1,4 +1,4 @@
-"""The graph in Graphviz's language, with a cluster for each kernel."""
+"""Writes the dataflow graph in Graphviz's DOT language, with a cluster for each kernel."""
 
 from collections.abc import Sequence
 from itertools import pairwise

@@ -1,4 +1,4 @@
-"""A module that prints and clones with its argument names intact, since calls bind by them."""
+"""A module class that keeps SSA names exactly when it prints and clones, since calls bind arguments by name."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def make_context() -> Context:
 
 
 def is_foreign(op: Operation) -> bool:
-    """Whether it is of one of the dialects that JAX prints, which only import-stablehlo reads."""
+    """Returns whether the op is unregistered, as are those of JAX's dialects, which only import-stablehlo reads."""
     return isinstance(op, builtin.UnregisteredOp)
 
 
@@ -50,23 +50,23 @@ def first_foreign(module: ModuleOp) -> Operation | None:
 
 
 def name_exactly(value: SSAValue, name: str | None) -> None:
-    """xDSL's `name_hint` setter would turn both `w_1` and `w_2` into `w`."""
+    """Sets a value's name. It bypasses xDSL's `name_hint` setter, which would turn both `w_1` and `w_2` into `w`."""
     value._name = name
 
 
 def functions(module: ModuleOp) -> list[func.FuncOp]:
-    """The functions that have a body."""
+    """Returns the functions that have a body."""
     return [op for op in module.ops if isinstance(op, func.FuncOp) and not op.is_declaration]
 
 
 class Module(ModuleOp):
-    """An xDSL `ModuleOp` that also remembers its text, for the carets in later errors."""
+    """An xDSL `ModuleOp` that keeps its source text, so that later errors can quote it."""
 
     source: Source | None = None
 
     @staticmethod
     def adopt(plain: ModuleOp, source: Source | None) -> Module:
-        """Takes over the contents of `plain`."""
+        """Returns a `Module` into which the body and attributes of `plain` have been moved."""
         module = Module.create(
             properties=plain.properties,
             attributes=plain.attributes,
@@ -83,7 +83,7 @@ class Module(ModuleOp):
         return to_text(self)
 
     def _repr_svg_(self) -> str:
-        """How a notebook shows it."""
+        """Returns the dataflow graph, which Jupyter displays."""
         return to_svg(graph_of(functions(self)))
 
 
@@ -100,14 +100,14 @@ def source_of(module: ModuleOp) -> Source | None:
 
 
 class _Printer(Printer):
-    """Gives a name to the first value that asks for it, and never gives one name twice in a scope."""
+    """Prints values under their own names. A name that is already in scope gets a numeric suffix."""
 
     def __init__(self, stream: StringIO, generic: bool, locations: bool) -> None:
         super().__init__(stream, print_generic_format=generic, print_debuginfo=locations)
         self._taken: list[dict[str, int]] = [{}]  # for each open scope: name -> the next suffix to try
 
     def print_op(self, op: Operation) -> None:
-        for result in op.results:  # they belong to the scope around the op
+        for result in op.results:  # results belong to the enclosing scope
             self._name(result)
         opens_scope = op.has_trait(IsolatedFromAbove)
         if opens_scope:
@@ -121,7 +121,7 @@ class _Printer(Printer):
         return super().print_ssa_value(value)
 
     def print_string_literal(self, string: str) -> None:
-        """A file's name need not be UTF-8."""
+        """Prints the string with any lone surrogates replaced. A file name that is not UTF-8 has them."""
         super().print_string_literal(string.encode(errors="replace").decode())
 
     def _name(self, value: SSAValue) -> None:

@@ -1,4 +1,4 @@
-"""Limits on how deep a program's text may nest, since parsing and printing recurse, and on what aliases expand to."""
+"""Limits the nesting depth of a program's text, since parsing and printing recurse, and the expansion of aliases."""
 
 import re
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from xdsl.ir import Attribute, ParametrizedAttribute
 from opfuse.support.errors import OpfuseError, Source
 
 MAX_NESTING = 100
-MAX_ALIAS_PARTS = 100_000  # an alias that names the one before it twice doubles
+MAX_ALIAS_PARTS = 100_000  # each alias can double the size of the previous one
 TOO_DEEP = f"brackets are nested too deeply: the limit is {MAX_NESTING}"
 
 # The next bracket, past any comments, strings and arrows.
@@ -40,10 +40,10 @@ def _children(attribute: Attribute) -> Iterable[Attribute]:
 
 
 class AliasSizes:
-    """Measures what aliases stand for, without expanding them."""
+    """Measures the depth and size that aliased attributes would have when printed, without expanding them."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Attribute, _Extent]] = {}  # by identity, since a hash would expand it
+        self._known: dict[int, tuple[Attribute, _Extent]] = {}  # by id, since hashing would expand the attribute
 
     def fits(self, attribute: Attribute) -> bool:
         depth, parts = self._measure(attribute)

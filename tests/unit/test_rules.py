@@ -205,7 +205,7 @@ def test_a_rule_does_not_fire_where_it_would_change_the_type():
     )
     assert "opf.add %arg1, %arg1" in text  # max is commutative, and only y has the result's type
     text = rewritten(rule("out = sub(x, y)"), lambda ops, x, y: ops.sub(x, y), "f32", "4xf32", remarks=remarks.append)
-    assert "opf.sub" in text and "it would give tensor<f32> in place of tensor<4xf32>" in remarks[-1]
+    assert "opf.sub" in text and "the replacement has type tensor<f32>, but the result has tensor<4xf32>" in remarks[-1]
 
 
 def test_a_number_can_be_emitted_for_any_shape():
