@@ -45,7 +45,7 @@ _DESCRIPTIONS: dict[type, str] = {
 
 
 def describe(attribute_class: type) -> str:
-    return _DESCRIPTIONS[attribute_class]
+    return _DESCRIPTIONS.get(attribute_class) or f"a #{getattr(attribute_class, 'name', '')}"
 
 
 def to_attribute(value: Any) -> Attribute:
@@ -171,7 +171,7 @@ def signature(op_class: type[IRDLOperation]) -> Signature:
 
 
 class Op(IRDLOperation, HasShapeRule):
-    """An op written `operands {attributes} : (types) -> types`, then its region if it has one."""
+    """An op written `operands {attributes} : (types) -> types`, then each region after its name."""
 
     @classmethod
     def create(
@@ -193,7 +193,7 @@ class Op(IRDLOperation, HasShapeRule):
         cls,
         operands: Sequence[SSAValue],
         result_types: Sequence[Attribute] | None = None,
-        region: Region | None = None,
+        *regions: Region,
         **attributes: Any,
     ) -> Self:
         """Builds the op from Python attribute values. Result types are inferred unless given."""
@@ -206,7 +206,6 @@ class Op(IRDLOperation, HasShapeRule):
                 result_types = [tensor_type(*pair) for pair in typed][: signature(cls).results.least or 1]
             finally:
                 draft.erase()
-        regions = [] if region is None else [region]
         return cls.create(operands=operands, result_types=result_types, properties=properties, regions=regions)
 
     def option(self, name: str, default: Any = None) -> Any:
@@ -237,11 +236,15 @@ class Op(IRDLOperation, HasShapeRule):
             if held is not None and not isinstance(held, wanted):
                 raise VerifyException(f"expected '{name}' to be {describe(wanted)}, got {held}")
 
+    def check_regions(self) -> None:
+        """Checks the regions, of which there is the right number."""
+
     def check(self) -> None:
         """Verifies this op alone. xDSL's own checks repeat some of this, in harder words."""
         self.check_operands()
         if len(self.regions) != (wanted_regions := signature(type(self)).regions):
             raise VerifyException(f"expected {counted(wanted_regions, 'region')}, got {len(self.regions)}")
+        self.check_regions()
         signature(type(self)).results.check(self.results, "result")
         for result, wanted in zip(self.results, self.result_elements(), strict=False):
             if element(result) is not wanted:
@@ -278,8 +281,10 @@ class Op(IRDLOperation, HasShapeRule):
         position = parser.pos
         types = parser.parse_function_type()
         regions = []
-        for keyword, _ in cls.get_irdl_definition().regions:
-            parser.parse_keyword(keyword)
+        for name, _ in cls.get_irdl_definition().regions:
+            if parser.parse_optional_keyword(name.removesuffix("_region")) is None:
+                regions.append(Region())
+                continue
             arguments = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parse_argument)
             regions.append(parser.parse_region(arguments))
         return cls.create(
@@ -296,9 +301,11 @@ class Op(IRDLOperation, HasShapeRule):
         printer.print_op_attributes(self.properties | self.attributes)
         printer.print_string(" : ")
         printer.print_function_type(self.operand_types, self.result_types)
-        for (keyword, _), region in zip(self.get_irdl_definition().regions, self.regions, strict=True):
+        for (name, _), region in zip(self.get_irdl_definition().regions, self.regions, strict=True):
+            if not region.blocks:
+                continue
             with printer.indented():
-                printer.print_string(f"\n{keyword}")
+                printer.print_string(f"\n{name.removesuffix('_region')}")
                 with printer.in_parens():
                     printer.print_list(region.block.args, printer.print_block_argument)
                 printer.print_string(" ")

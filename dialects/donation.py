@@ -18,7 +18,7 @@ def _previous_version(value: SSAValue) -> SSAValue | None:
         return None
     if isinstance(value.op, opf.ReshapeOp | opf.PutOp | launch.CopyOp):
         return value.op.operands[0]
-    return value.op.scatter_target(value.index) if isinstance(value.op, kernel.MapOp | kernel.GemmOp) else None
+    return value.op.body.scatter_target(value.index) if isinstance(value.op, kernel.RegionKernel) else None
 
 
 def versions(value: SSAValue) -> Iterator[SSAValue]:
@@ -46,9 +46,8 @@ def is_update_of_donation(value: SSAValue) -> bool:
 
 def updates_donation(op: Operation) -> bool:
     """Whether the op stores into a donated argument, which matters even if nothing reads the result."""
-    if not isinstance(op, opf.PutOp | kernel.MapOp | kernel.GemmOp) or not all(region.blocks for region in op.regions):
-        return False
-    return any(map(is_update_of_donation, op.results))
+    can_update = isinstance(op, opf.PutOp) or (isinstance(op, kernel.RegionKernel) and bool(op.regions[-1].blocks))
+    return can_update and any(map(is_update_of_donation, op.results))
 
 
 def final_values(function: func.FuncOp) -> dict[BlockArgument, SSAValue]:

@@ -1,4 +1,4 @@
-"""The `launch` dialect: CUDA source, buffers and launches.
+"""The `launch` dialect: device source, buffers and launches.
 
 Here a tensor is a buffer that launches write, and a view aliases it.
 """
@@ -8,37 +8,69 @@ from typing import Self
 
 from xdsl.dialects.builtin import (
     ArrayAttr,
-    DictionaryAttr,
     IndexType,
     IntegerAttr,
     StringAttr,
     SymbolRefAttr,
     TensorType,
 )
-from xdsl.ir import Dialect, SSAValue
-from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, prop_def, result_def, traits_def, var_operand_def
-from xdsl.parser import Parser
+from xdsl.ir import Data, Dialect, SSAValue
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_attr_definition,
+    irdl_op_definition,
+    operand_def,
+    prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 from xdsl.traits import SymbolOpInterface
 from xdsl.utils.exceptions import VerifyException
 
-from opfuse.dialects.base import Op, Statement, to_attributes
+from opfuse.dialects.base import Op, Statement, from_attribute, to_attribute, to_attributes
+from opfuse.dialects.kernel.spec import SPECS, KernelSpec, from_plain, to_plain
 from opfuse.dialects.shapes import RELATIONS, Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.dialects.symbols import lookup_symbol
 from opfuse.dialects.values import element, is_tensor
 from opfuse.support.elements import Element
+from opfuse.support.errors import did_you_mean
 
 # Attributes of a lowered module.
 VERSION_STAMP = "launch.version"
 TARGET_STAMP = "launch.target"
 
-FAMILIES = ("gemm", "attention", "scan", "sort", "sample", "map", "reduce")
+
+@irdl_attr_definition
+class SpecAttr(Data[KernelSpec]):
+    """A kernel's family and its spec: `#launch.spec<sort {axis = 1}>`."""
+
+    name = "launch.spec"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> KernelSpec:
+        with parser.in_angle_brackets():
+            start, family = parser.pos, parser.parse_identifier()
+            if family not in SPECS:
+                parser.raise_error(f"unknown kernel family '{family}'{did_you_mean(family, SPECS)}", start)
+            try:
+                spec: KernelSpec = from_plain(from_attribute(parser.parse_attribute()), SPECS[family], family)
+            except VerifyException as error:
+                parser.raise_error(str(error), start)
+            return spec
+
+    def print_parameter(self, printer: Printer) -> None:
+        with printer.in_angle_brackets():
+            printer.print_string(f"{self.data.FAMILY} ")
+            printer.print_attribute(to_attribute(to_plain(self.data)))
 
 
 @irdl_op_definition
 class SourceOp(IRDLOperation):
-    """The CUDA that is particular to one kernel, a string to a line. The family's templates do the rest."""
+    """The device code that is particular to one kernel, as one string for each line. Its family supplies the rest."""
 
     name = "launch.source"
     sym_name = prop_def(StringAttr)
@@ -124,9 +156,8 @@ class RunOp(Statement):
     name = "launch.run"
     arguments = var_operand_def()
     kernel = prop_def(SymbolRefAttr)
-    family = prop_def(StringAttr)
+    spec = prop_def(SpecAttr)
     outputs = prop_def(IntegerAttr)
-    settings = prop_def(DictionaryAttr)
 
     def read(self) -> Sequence[SSAValue]:
         return self.operands[: -self.option("outputs")]
@@ -135,12 +166,12 @@ class RunOp(Statement):
         return self.operands[-self.option("outputs") :]
 
     def result_elements(self) -> Sequence[Element]:
-        self.choice("family", FAMILIES)
         if not 0 < self.option("outputs") <= len(self.operands) or not all(map(is_tensor, self.written())):
             raise VerifyException("expected 'outputs' to count the buffers at the end of the operands")
         if not isinstance(lookup_symbol(self, self.kernel), SourceOp):
             raise VerifyException(f"expected {self.kernel} to name a launch.source")
+        self.spec.data.verify(self.read(), self.written())
         return []
 
 
-LAUNCH = Dialect("launch", [SourceOp, AllocOp, CopyOp, RequireOp, RunOp])
+LAUNCH = Dialect("launch", [SourceOp, AllocOp, CopyOp, RequireOp, RunOp], [SpecAttr])

@@ -25,7 +25,7 @@ from opfuse.dialects import launch, opf
 from opfuse.dialects.donation import final_values, versions
 from opfuse.dialects.locations import location
 from opfuse.dialects.values import element, is_index
-from opfuse.passes.lower.lower_to_cuda import needs_kernel
+from opfuse.passes.lower.lower_to_launch import needs_kernel
 from opfuse.passes.registry import ONE_KERNEL_EACH
 from opfuse.pipeline import PassList, Pipeline, RuleList
 from opfuse.reference.interpreter import interpret

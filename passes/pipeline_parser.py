@@ -52,7 +52,7 @@ def parse_invocations(source: Source) -> list[Invocation]:
                 message = f"unknown pass '{token}'{did_you_mean(token, [*PASSES, *PIPELINES])}"
                 raise OpfuseError(message, source.locate(token.start_pos or 0))
             tokens.append(token)
-        tree = parser.feed_eof()  # type: ignore[no-untyped-call]
+        tree = parser.feed_eof()
     except lark.UnexpectedInput as error:
         accepted = [token for token in tokens if token is not getattr(error, "token", None)]
         raise _syntax_error(accepted, source) from None

@@ -11,11 +11,12 @@ import numpy as np
 
 import opfuse
 from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.plan_cache import KernelPlanner
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.scratch import lay_out_scratch
 from opfuse.backends.base.views import ALIGNMENT, Layout, View
-from opfuse.backends.cuda.kernels.map import family as maps
+from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.dialects import kernel
 from opfuse.dialects.values import is_tensor
 from opfuse.program import entry_function
@@ -32,11 +33,11 @@ def _values_of(module, arguments):
 
 def _plan_of(program, arguments):
     """The plan, and the views of each kernel op and each copy, in order."""
-    events, add_to, copy = [], KernelPlanner.add_to, maps.copy
-    ops = (op for op in entry_function(program.module).body.block.ops if isinstance(op, kernel.KERNEL_OPS))
+    events, add_to, copy = [], KernelPlanner.add_to, Plan.copy
+    ops = (op for op in entry_function(program.module).body.block.ops if isinstance(op, kernel.KernelOp))
 
     def note_kernel(self, plan, operands):
-        with patch.object(maps, "copy", copy):  # a kernel's own copies are part of it
+        with patch.object(Plan, "copy", copy):  # a kernel's own copies are part of it
             add_to(self, plan, operands)
         events.append((next(ops), operands, {each for launch in plan.steps[-1].launches for each in launch.buffers}))
 
@@ -51,8 +52,8 @@ def _plan_of(program, arguments):
         else Layout(x.shape, tuple(each // x.itemsize for each in x.strides), x.ctypes.data % ALIGNMENT)
         for x in arguments
     ]
-    with patch.object(KernelPlanner, "add_to", note_kernel), patch.object(maps, "copy", note_copy):
-        return Planner(entry_function(lowered), program._donations).plan(layouts, DeviceInfo()), events
+    with patch.object(KernelPlanner, "add_to", note_kernel), patch.object(Plan, "copy", note_copy):
+        return Planner(entry_function(lowered), CUDA_KERNELS, program._donations).plan(layouts, DeviceInfo()), events
 
 
 class _Memory:
@@ -82,12 +83,12 @@ class _Memory:
 
 def _may_alias(op, operand, result, is_same_view):
     """A thread may overwrite the very element that it read, and may scatter into what none reads."""
-    if not isinstance(op, kernel.RegionKernel) or operand < op.own_operands or not is_same_view:
+    if not isinstance(op, kernel.RegionKernel) or operand not in op.body.positions or not is_same_view:
         return False
-    held = op.block.args[operand - op.own_operands + op.own_arguments]
-    if op.scatter_target(result) is None:
+    held = op.body.arguments[op.body.positions.index(operand)]
+    if op.body.scatter_target(result) is None:
         return not is_tensor(held)
-    return [use.operation for use in held.uses] == [op.yielded[result].owner]
+    return [use.operation for use in held.uses] == [op.body.yielded[result].owner]
 
 
 def _play_kernel(op, operands, touched, memory, values):
@@ -99,7 +100,7 @@ def _play_kernel(op, operands, touched, memory, values):
             is_apart = view.buffer not in touched or not np.shares_memory(memory[view], memory[output])
             assert is_apart or _may_alias(op, number, result, view == output), f"{op}: it reads what it writes"
     for result, output in zip(op.results, outputs, strict=True):
-        target = op.scatter_target(result.index) if isinstance(op, kernel.RegionKernel) else None
+        target = op.body.scatter_target(result.index) if isinstance(op, kernel.RegionKernel) else None
         assert target is None or memory.holds(output, values[target]), f"{op}: it scatters into stale memory"
         assert not any(np.shares_memory(memory[output], memory[other]) for other in outputs[: result.index])
         memory[output][...] = values[result]

@@ -1,16 +1,18 @@
-"""The `kernel` dialect: one op for each kernel, with the elementwise work fused into it as a region.
+"""The `kernel` dialect: an op for each kernel, with the elementwise work that is fused into it as regions.
 
-Nothing here knows of CUDA.
+Nothing here knows of a back end. Each family has a file, with its op and the spec that the op is lowered to.
 """
 
 from xdsl.ir import Dialect
 
-from opfuse.dialects.kernel.attention import AttentionOp
-from opfuse.dialects.kernel.base import FreeDomainKernel, RegionKernel, absorbed
-from opfuse.dialects.kernel.gemm import GemmOp, Part
-from opfuse.dialects.kernel.map import MapOp
-from opfuse.dialects.kernel.ranking import SampleOp, SortOp
-from opfuse.dialects.kernel.reduce import ReduceOp
+from opfuse.dialects.kernel.attention import AttentionOp, AttentionSpec
+from opfuse.dialects.kernel.base import KernelOp, RegionKernel
+from opfuse.dialects.kernel.domain import DomainKernel, DomainSpec
+from opfuse.dialects.kernel.fused_region import FusedRegion, FusedRegionDef
+from opfuse.dialects.kernel.gemm import GemmOp, GemmSpec, Part, PartSpec
+from opfuse.dialects.kernel.map import MapOp, MapSpec
+from opfuse.dialects.kernel.ranking import SampleOp, SampleSpec, SortOp, SortSpec
+from opfuse.dialects.kernel.reduce import ReduceOp, ReduceSpec
 from opfuse.dialects.kernel.region_ops import (
     ConvertOp,
     FoldOp,
@@ -22,34 +24,48 @@ from opfuse.dialects.kernel.region_ops import (
     ScatterOp,
     YieldOp,
 )
-from opfuse.dialects.kernel.scan import ScanOp
+from opfuse.dialects.kernel.scan import ScanOp, ScanSpec
+from opfuse.dialects.kernel.spec import KernelSpec
 
 __all__ = [
     "KERNEL",
     "KERNEL_OPS",
     "POINT_OPS",
     "AttentionOp",
+    "AttentionSpec",
     "ConvertOp",
+    "DomainKernel",
+    "DomainSpec",
     "FoldOp",
-    "FreeDomainKernel",
+    "FusedRegion",
+    "FusedRegionDef",
     "GemmOp",
+    "GemmSpec",
     "IndexOp",
+    "KernelOp",
+    "KernelSpec",
     "LoadOp",
     "MapOp",
+    "MapSpec",
     "Part",
+    "PartSpec",
     "PartnerOp",
     "ReduceOp",
+    "ReduceSpec",
     "RegionKernel",
     "RotateOp",
     "RunningOp",
     "SampleOp",
+    "SampleSpec",
     "ScanOp",
+    "ScanSpec",
     "ScatterOp",
     "SortOp",
+    "SortSpec",
     "YieldOp",
-    "absorbed",
 ]
 
-KERNEL_OPS = (GemmOp, AttentionOp, ScanOp, SortOp, SampleOp, MapOp, ReduceOp)
 POINT_OPS = (IndexOp, ConvertOp, LoadOp, FoldOp, RunningOp, PartnerOp, RotateOp, ScatterOp, YieldOp)
+# A plug-in appends its own op to this list, which the parser and the rule language read.
+KERNEL_OPS: list[type[KernelOp]] = [GemmOp, AttentionOp, ScanOp, SortOp, SampleOp, MapOp, ReduceOp]
 KERNEL = Dialect("kernel", [*KERNEL_OPS, *POINT_OPS])

@@ -1,6 +1,7 @@
 """`kernel.attention`: dense, packed or paged attention."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ArrayAttr, FloatAttr, StringAttr, TensorType
 from xdsl.ir import SSAValue
@@ -8,6 +9,8 @@ from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, v
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import common_element, expect_kind, expect_rank
+from opfuse.dialects.kernel.base import KernelOp
+from opfuse.dialects.kernel.spec import KernelSpec, expect_tensors
 from opfuse.dialects.opf.attention import LAYOUTS, Attention
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
@@ -35,8 +38,32 @@ def is_per_score(operand_name: str) -> bool:
     return operand_name.startswith(("mask", "bias"))
 
 
+@dataclass(frozen=True)
+class AttentionSpec(KernelSpec, family="attention"):
+    """The op's attributes."""
+
+    WRITES_ANY_ORDER = True
+
+    layout: str
+    scale: float | None = None
+    softcap: float | None = None
+    causal: str | None = None
+    window: int | None = None
+    rope_theta: float | None = None
+    score_ops: tuple[str, ...] = ()
+    causal_fill: float | None = None
+
+    def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
+        if self.layout not in LAYOUTS:
+            raise VerifyException(f"expected 'layout' to be one of {', '.join(LAYOUTS)}, got '{self.layout}'")
+        if not set(self.score_ops) <= set(SCORE_OPS):
+            raise VerifyException(f"expected each of 'score_ops' to be one of {', '.join(SCORE_OPS)}")
+        expect_tensors("score_ops", range(3 + len(score_operand_names(self.score_ops))), inputs)
+        expect_tensors("layout", range(2 + len(LAYOUTS[self.layout])), inputs)
+
+
 @irdl_op_definition
-class AttentionOp(Attention):
+class AttentionOp(Attention, KernelOp):
     """Any of the three `opf` attention ops, chosen by `layout`, with the same operands and attributes.
 
     Two more attributes let a dense attention match a spelled-out one exactly.
@@ -100,3 +127,9 @@ class AttentionOp(Attention):
                 else:
                     expect_rank(operand, 0, f"'{name}'")
         return results
+
+    def kernel_name(self) -> str:
+        return f"attention_{self.key_layout()}"
+
+    def spec(self, shapes: Shapes) -> AttentionSpec:
+        return AttentionSpec(**self.options() | {"score_ops": tuple(self.option("score_ops", ()))})

@@ -1,146 +1,105 @@
-"""What the kernel ops with a region share."""
+"""The base classes of kernel ops."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import ClassVar
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import TensorType
-from xdsl.ir import Block, BlockArgument, Operation, SSAValue
-from xdsl.irdl import (
-    region_def,
-    traits_def,
-    var_operand_def,
-    var_result_def,
-)
+from xdsl.ir import Region, SSAValue
+from xdsl.irdl import traits_def, var_result_def
 from xdsl.traits import IsolatedFromAbove, Pure
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import Op
-from opfuse.dialects.kernel.region_ops import (
-    ConvertOp,
-    FoldOp,
-    IndexOp,
-    RotateOp,
-    ScatterOp,
-    YieldOp,
-)
+from opfuse.dialects.kernel.fused_region import FusedRegion, FusedRegionDef
+from opfuse.dialects.kernel.region_ops import YieldOp
+from opfuse.dialects.kernel.spec import KernelSpec
 from opfuse.dialects.locations import Origin, origins
-from opfuse.dialects.opf.elementwise import ElementwiseOp
 from opfuse.dialects.shapes import Shapes
-from opfuse.dialects.sizes import Shape
-from opfuse.dialects.values import element, is_index, is_tensor
-from opfuse.support.elements import Element
+from opfuse.dialects.sizes import Dim
+from opfuse.dialects.values import element, is_index
+from opfuse.support.elements import Array, Element
 
 
-class RegionKernel(Op):
-    """A kernel that runs its region at every point of a domain.
+class KernelOp(Op):
+    """An op that becomes one `launch.run`.
 
-    Its operands are its own (a product's factors), then the *inputs*, then any sizes of the domain. The
-    region's arguments are the kernel's own (the product), then one for each input: a scalar for an input
-    read at the point, with broadcasting; a tensor for one read by `kernel.load`; or an `index`.
+    Its operands are its main ones, such as a GEMM's A and B, and then the inputs of each region in turn. The size of
+    each group follows from the region's arguments, so there is no attribute for it, and rules see one flat list.
     """
 
-    REGION_OPS: ClassVar[tuple[type, ...]] = ()  # beyond the elementwise ops
+    REGION_DEFS: ClassVar[tuple[FusedRegionDef, ...]] = ()
 
-    outputs = var_result_def(TensorType)
     traits = traits_def(Pure(), IsolatedFromAbove())
 
-    @property
-    def own_arguments(self) -> int:
-        return 0
+    @classmethod
+    def create(cls, *, regions: Sequence[Region] = (), **rest: Any) -> Self:
+        if not regions and all(each.optional for each in cls.REGION_DEFS):
+            regions = [Region() for _ in cls.REGION_DEFS]
+        return super().create(regions=regions, **rest)
+
+    def fused_regions(self, before: int | None = None) -> list[FusedRegion]:
+        """Returns the regions that are present, or those of them before an index."""
+        return [FusedRegion(self, each) for each in self.REGION_DEFS[:before] if self.regions[each.index].first_block]
+
+    def main_operand_count(self) -> int:
+        return len(self.operands) - sum(len(each.arguments) for each in self.fused_regions())
+
+    def check_regions(self) -> None:
+        for definition, region in zip(self.REGION_DEFS, self.regions, strict=True):
+            if len(region.blocks) != 1 and (region.blocks or not definition.optional):
+                raise VerifyException(f"expected a region of one block, '{definition.name}'")
+        for each in self.fused_regions():
+            each.verify()
+
+    def absorbed(self) -> list[Origin]:
+        """Returns the ops whose work the kernel does, in order. For parsed IR, that is just what its regions hold."""
+        inner = (op for each in self.fused_regions() for op in each.block.ops)
+        fused = (origin for op in inner if not isinstance(op, arith.ConstantOp | YieldOp) for origin in origins(op))
+        return list(dict.fromkeys([*self.own_origins(), *fused]))
+
+    def own_origins(self) -> list[Origin]:
+        """Returns the ops whose work the kernel does outside its regions."""
+        return origins(self)
+
+    def kernel_name(self) -> str:
+        """Returns a name for profilers, such as gemm_add_gelu: the family, and the first few ops fused into it."""
+        own = self.own_origins()
+        fused = dict.fromkeys(origin.name for origin in self.absorbed() if origin not in own)
+        return re.sub(r"[^A-Za-z0-9]", "_", "_".join([self.name.partition(".")[2], *list(fused)[:4]]))[:64]
+
+    def spec(self, shapes: Shapes) -> KernelSpec:
+        raise NotImplementedError(f"{self.name} has no spec")
+
+    def launch_inputs(self, shapes: Shapes) -> Sequence[SSAValue | Dim]:
+        """Returns the operands of the launch, short of its outputs."""
+        return self.operands
+
+    def reference(self, run: Callable[..., list[Array]], *operands: Array) -> Sequence[Array]:
+        """Computes the results in NumPy, for an op that the interpreter has no case for.
+
+        `run(region, *given)` runs one of the regions at all points at once, and returns what it yields.
+        """
+        raise NotImplementedError(f"{self.name} has no reference")
+
+
+class RegionKernel(KernelOp):
+    """A kernel whose last region, its body, yields each result's element at every point."""
+
+    outputs = var_result_def(TensorType)
 
     @property
-    def own_operands(self) -> int:
-        return 0
-
-    @property
-    def block(self) -> Block:
-        return self.regions[0].block
-
-    @property
-    def yielded(self) -> Sequence[SSAValue]:
-        assert self.block.last_op is not None
-        return self.block.last_op.operands
-
-    def inputs(self) -> Iterator[tuple[SSAValue, BlockArgument]]:
-        """Each input, with the region's argument for it."""
-        return zip(tuple(self.operands)[self.own_operands :], self.block.args[self.own_arguments :], strict=False)
-
-    def pointwise_inputs(self) -> list[SSAValue]:
-        return [value for value, argument in self.inputs() if is_tensor(value) and not is_tensor(argument)]
+    def body(self) -> FusedRegion:
+        return FusedRegion(self, self.REGION_DEFS[-1])
 
     def sizes(self) -> Sequence[SSAValue]:
-        return self.operands[self.own_operands + len(self.block.args) - self.own_arguments :]
-
-    def scatter_target(self, result: int) -> SSAValue | None:
-        """The operand that a scattered result starts from."""
-        scatter = self.yielded[result].owner
-        if not isinstance(scatter, ScatterOp):
-            return None
-        return next(value for value, argument in self.inputs() if argument is scatter.tensor)
-
-    def _sources(self) -> defaultdict[SSAValue, set[SSAValue]]:
-        """For each value of the region, the arguments and coordinates that it comes from, other than through a fold."""
-        sources = defaultdict[SSAValue, set[SSAValue]](set, {argument: {argument} for argument in self.block.args})
-        for op in self.block.ops:
-            if isinstance(op, IndexOp):
-                sources[op.result] = {op.result}
-            elif not isinstance(op, FoldOp):
-                for result in op.results:
-                    sources[result] = {each for operand in op.operands for each in sources[operand]}
-        return sources
+        """Returns the operands after the body's inputs, which give the sizes of the domain."""
+        return self.operands[self.body.positions.stop :]
 
     def result_elements(self) -> Sequence[Element]:
-        self._check_region()
-        return [element(value) for value in self.yielded]
-
-    def _check_region(self) -> None:
-        if len(self.regions[0].blocks) != 1:
-            raise VerifyException("expected a region of one block")
-        if not isinstance(self.block.last_op, YieldOp) or not 0 < len(self.yielded) == len(self.results):
+        if len(self.body.yielded) != len(self.results):
             raise VerifyException("expected the region to end in a kernel.yield with a value for each result")
-        inputs = len(self.block.args) - self.own_arguments
-        if not 0 <= inputs <= len(self.operands) - self.own_operands or not all(map(is_index, self.sizes())):
+        if not all(map(is_index, self.sizes())):
             raise VerifyException("expected the region to have an argument for each input")
-        for value, argument in self.inputs():
-            is_whole = argument.type == value.type and (isinstance(self, FreeDomainKernel) or not is_index(value))
-            if not is_whole and not (is_tensor(value) and argument.type == element(value).type):
-                raise VerifyException(f"cannot pass {value.type} to the region as {argument.type}")
-        for op in self.block.ops:
-            if not isinstance(op, (ElementwiseOp, ConvertOp, RotateOp, arith.ConstantOp, YieldOp, *self.REGION_OPS)):
-                raise VerifyException(f"cannot hold {op.name} in its region")
-        for value in self.yielded:
-            scatter = value.owner
-            if is_tensor(value) and not (isinstance(scatter, ScatterOp) and scatter.tensor.owner is self.block):
-                raise VerifyException("expected to yield scalars, or a kernel.scatter into an argument")
-
-
-class FreeDomainKernel(RegionKernel):
-    """A kernel whose domain is given as sizes, one for each axis, or else is its inputs' broadcast shape."""
-
-    arguments = var_operand_def()
-    body = region_def()
-
-    def domain(self, shapes: Shapes) -> Shape:
-        domain = shapes.nonnegative(self.sizes()) or shapes.broadcast(
-            *(shapes[value] for value in self.pointwise_inputs())
-        )
-        for op in self.block.ops:
-            if isinstance(op, IndexOp) and op.option("axis") not in range(len(domain)):
-                raise VerifyException(f"has no axis {op.option('axis')} for kernel.index")
-        return domain
-
-    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
-        domain = self.domain(shapes)
-        for value in self.pointwise_inputs():
-            shapes.broadcast_to(shapes[value], domain, f"operand {list(self.operands).index(value)}")
-        targets = map(self.scatter_target, range(len(self.results)))
-        return [domain if target is None else shapes[target] for target in targets]
-
-
-def absorbed(op: Operation) -> list[Origin]:
-    """The ops whose work a kernel does, in order. One that came from text knows only what its region holds."""
-    inner = [each for held in op.regions for each in held.block.ops if not isinstance(each, arith.ConstantOp | YieldOp)]
-    own = [] if isinstance(op, FreeDomainKernel) else origins(op)
-    return list(dict.fromkeys([*own, *(origin for each in inner for origin in origins(each))]))
+        return [element(value) for value in self.body.yielded]

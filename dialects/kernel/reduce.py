@@ -1,7 +1,7 @@
 """`kernel.reduce`: reductions along rows."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ArrayAttr
 from xdsl.ir import SSAValue
@@ -9,9 +9,11 @@ from xdsl.irdl import (
     irdl_op_definition,
     prop_def,
 )
+from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import normalize_axes
-from opfuse.dialects.kernel.base import FreeDomainKernel
+from opfuse.dialects.kernel.domain import DomainKernel, DomainSpec
+from opfuse.dialects.kernel.fused_region import FusedRegionDef
 from opfuse.dialects.kernel.region_ops import (
     FoldOp,
     IndexOp,
@@ -23,13 +25,30 @@ from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import is_tensor, rank, static_shape
 
 
+@dataclass(frozen=True)
+class ReduceSpec(DomainSpec, family="reduce"):
+    axes: tuple[int, ...]
+
+    def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
+        super().verify(inputs, outputs)
+        if sorted(normalize_axes(self.axes, len(inputs) - self.inputs)) != list(self.axes):
+            raise VerifyException("expected 'axes' to ascend, from 0 or more")
+
+
 @irdl_op_definition
-class ReduceOp(FreeDomainKernel):
-    """Work on rows, which run along `axes`. A result has a value for each point, or one for each row."""
+class ReduceOp(DomainKernel):
+    """Runs its body along rows, which span `axes`; a `kernel.fold` in it reduces a row.
+
+    A result has an element for each point, as a softmax's does, or one for each row, as a sum's does.
+    """
 
     name = "kernel.reduce"
-    REGION_OPS: ClassVar[tuple[type, ...]] = (IndexOp, LoadOp, FoldOp)
     axes = prop_def(ArrayAttr)
+    body = FusedRegionDef(ops=(IndexOp, LoadOp, FoldOp))
+
+    def spec(self, shapes: Shapes) -> ReduceSpec:
+        axes = normalize_axes(self.option("axes"), len(self.domain(shapes)))
+        return ReduceSpec(tuple(sorted(axes)), **self.domain_fields())
 
     def is_per_row(self, result: int) -> bool:
         shape = static_shape(self.results[result])
@@ -38,10 +57,10 @@ class ReduceOp(FreeDomainKernel):
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
         domain = super().result_shapes(shapes)[0]
         axes = normalize_axes(self.option("axes"), len(domain))
-        if any(isinstance(op, FoldOp) and op.option("kind") in SEARCHES for op in self.block.ops):
+        if any(isinstance(op, FoldOp) and op.option("kind") in SEARCHES for op in self.body.block.ops):
             expect_searchable(shapes, domain, axes)
-        sources, found = self._sources(), []
-        for result, value in zip(self.results, self.yielded, strict=True):
+        sources, found = self.body.sources(), []
+        for result, value in zip(self.results, self.body.yielded, strict=True):
             is_per_row = rank(result) == len(domain) and self.is_per_row(result.index)
             folded = set(axes) - self._varying_axes(sources[value], len(domain)) if is_per_row else set()
             found.append(tuple(1 if axis in folded else size for axis, size in enumerate(domain)))
@@ -49,7 +68,7 @@ class ReduceOp(FreeDomainKernel):
 
     def _varying_axes(self, sources: set[SSAValue], rank: int) -> set[int]:
         axes = {each.owner.option("axis") for each in sources if isinstance(each.owner, IndexOp)}
-        for value, argument in self.inputs():
+        for value, argument in self.body.inputs():
             if argument in sources and not is_tensor(argument):
                 shape = static_shape(value)
                 axes.update(axis for axis, size in enumerate(shape, rank - len(shape)) if size != 1)

@@ -8,7 +8,7 @@ docs/dialect.md states the rule, which the interpreter and every back end follow
 from xdsl.ir import Block, Operation, SSAValue
 
 from opfuse.dialects import opf
-from opfuse.dialects.kernel.base import RegionKernel
+from opfuse.dialects.kernel.base import KernelOp, RegionKernel
 from opfuse.dialects.kernel.region_ops import FoldOp, LoadOp, PartnerOp, ScatterOp
 from opfuse.dialects.opf.layers import SEARCHES
 from opfuse.dialects.values import element
@@ -49,14 +49,14 @@ def rounded_values(block: Block) -> set[SSAValue]:
 
     def visit(op: Operation) -> None:
         if isinstance(op, RegionKernel):
-            for yielded, result in zip(op.yielded, op.results, strict=True):
+            for yielded, result in zip(op.body.yielded, op.results, strict=True):
                 forward(yielded, result)
-            for inner in reversed(op.block.ops):
+        for region in op.fused_regions() if isinstance(op, KernelOp) else ():
+            for inner in reversed(region.block.ops):
                 visit(inner)
-            for value, argument in op.inputs():
+            for value, argument in region.inputs():
                 forward(value, argument)
-            found.update(each for each in op.block.args[: op.own_arguments] if must_round.get(each))
-            return
+            found.update(each for each in region.given if must_round.get(each))
         reached = [result for result in op.results if result in must_round]
         if is_decision(op) or (reached and isinstance(op, opf.ElementwiseOp | opf.ReduceOp | FoldOp)):
             for operand in op.operands:

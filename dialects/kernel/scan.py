@@ -1,8 +1,10 @@
 """`kernel.scan`: running sums and products."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from xdsl.dialects.builtin import IntegerAttr, UnitAttr
+from xdsl.ir import SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     opt_prop_def,
@@ -11,7 +13,9 @@ from xdsl.irdl import (
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import normalize_axes
-from opfuse.dialects.kernel.base import FreeDomainKernel
+from opfuse.dialects.kernel.domain import DomainKernel, DomainSpec
+from opfuse.dialects.kernel.fused_region import FusedRegionDef
+from opfuse.dialects.kernel.map import MapSpec
 from opfuse.dialects.kernel.region_ops import (
     IndexOp,
     LoadOp,
@@ -19,20 +23,40 @@ from opfuse.dialects.kernel.region_ops import (
 )
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
+from opfuse.dialects.values import element
+from opfuse.support.elements import Element
+
+
+@dataclass(frozen=True)
+class ScanSpec(DomainSpec, family="scan"):
+    axis: int
+    accumulator: Element
+    reverse: bool = False
+
+    def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
+        super().verify(inputs, outputs)
+        if self.axis not in range(len(inputs) - self.inputs):
+            raise VerifyException(f"expected 'axis' to be one of the domain's, got {self.axis}")
 
 
 @irdl_op_definition
-class ScanOp(FreeDomainKernel):
-    """Work on rows, which run along `axis`, around one running total."""
+class ScanOp(DomainKernel):
+    """Runs its body along rows, which span `axis`; the `kernel.running` in it gives the row's total so far."""
 
     name = "kernel.scan"
-    REGION_OPS: ClassVar[tuple[type, ...]] = (IndexOp, LoadOp, RunningOp)
     axis = prop_def(IntegerAttr)
     reverse = opt_prop_def(UnitAttr)
+    body = FusedRegionDef(ops=(IndexOp, LoadOp, RunningOp))
+
+    def spec(self, shapes: Shapes) -> DomainSpec:
+        if (running := self.running()) is None:
+            return MapSpec(**self.domain_fields())
+        axis = self.option("axis") % len(self.domain(shapes))
+        return ScanSpec(axis, element(running.x), self.reverse is not None, **self.domain_fields())
 
     def running(self) -> RunningOp | None:
-        """None once nothing reads the total, which leaves a map."""
-        found = [op for op in self.block.ops if isinstance(op, RunningOp)]
+        """Returns the running total, or None if it was unread and removed, which leaves the work of a map."""
+        found = [op for op in self.body.block.ops if isinstance(op, RunningOp)]
         if len(found) > 1:
             raise VerifyException("expected one kernel.running in its region")
         return found[0] if found else None

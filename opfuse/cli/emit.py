@@ -9,6 +9,7 @@ from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.cuda.assemble import assemble
 from opfuse.backends.cuda.driver.nvrtc import compile_source
+from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.dialects import launch
 from opfuse.support.errors import OpfuseError
 from opfuse.text.dot import to_dot
@@ -27,7 +28,7 @@ def emit(module: Module, form: str, show: Callable[[Module], str]) -> bytes:
     target = module.attributes.get(launch.TARGET_STAMP)
     if not isinstance(target, StringAttr):
         raise OpfuseError(f"--emit {form} needs a lowered program: add -p to-cuda")
-    plans = [Planner(function).main_plan(DeviceInfo(target.data)) for function in functions(module)]
+    plans = [Planner(function, CUDA_KERNELS).main_plan(DeviceInfo(target.data)) for function in functions(module)]
     source = assemble(each.variant for plan in plans for each in plan.launches)
     if form == "cuda":
         return source.encode()

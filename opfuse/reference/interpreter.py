@@ -233,30 +233,43 @@ def _attention(op: opf.Attention, frame: _Frame, q: Array, k: Array, v: Array, *
     return attention.attention(q, k, v, dict(zip(op.extras(), extras, strict=True)), op.options())
 
 
+def _run_region(
+    region: kernel.FusedRegion, given: Sequence[Array], operands: Sequence[Array], frame: _Frame
+) -> list[Array]:
+    """Runs a region at all its points at once. `operands` are those of its op."""
+    held = [_held(array, argument, frame) for array, argument in zip(given, region.given, strict=True)]
+    return _run(region.block, [*held, *(operands[position] for position in region.positions)], frame)
+
+
+@evaluate.register
+def _plug_in(op: kernel.KernelOp, frame: _Frame, *operands: Array) -> tuple[Array, ...]:
+    def run(region: kernel.FusedRegion, *given: Array) -> list[Array]:
+        return _run_region(region, given, operands, replace(frame, domain=np.broadcast_shapes(*map(np.shape, given))))
+
+    return tuple(op.reference(run, *operands))
+
+
 @evaluate.register
 def _gemm(op: kernel.GemmOp, frame: _Frame, a: Array, *others: Array) -> tuple[Array, ...]:
-    accumulator, count = element(op.block.args[0]), op.own_arguments
-    products = [np.asarray(widen(a, accumulator) @ widen(b, accumulator)) for b in others[:count]]
+    products = [np.asarray(widen(a, op.accumulator) @ widen(b, op.accumulator)) for b in others[: op.product_count]]
     for number, head in enumerate(op.option("heads", [])):
         if head:
             *rows, columns = products[number].shape
             products[number] = products[number].reshape(*rows, columns // head, head)
-    inside = replace(frame, domain=products[0].shape)
-    products = [_held(product, argument, inside) for product, argument in zip(products, op.block.args, strict=False)]
-    results = _run(op.block, [*products, *others[count:]], inside)
+    results = _run_region(op.epilogue, products, [a, *others], replace(frame, domain=products[0].shape))
     for part in op.parts():
         for number in part.results:
-            if op.scatter_target(number) is None:
+            if op.epilogue.scatter_target(number) is None:
                 results[number] = np.broadcast_to(results[number], products[part.products[0].index].shape)
     return tuple(results)
 
 
 @evaluate.register
-def _over_points(op: kernel.FreeDomainKernel, frame: _Frame, *operands: Array) -> tuple[Array, ...]:
-    inputs, sizes = operands[: len(op.block.args)], operands[len(op.block.args) :]
+def _over_points(op: kernel.DomainKernel, frame: _Frame, *operands: Array) -> tuple[Array, ...]:
+    inputs, sizes = operands[: len(op.body.arguments)], operands[len(op.body.arguments) :]
     pointwise = [
         array.shape
-        for array, argument in zip(inputs, op.block.args, strict=True)
+        for array, argument in zip(inputs, op.body.arguments, strict=True)
         if not is_tensor(argument) and not is_index(argument)
     ]
     domain = tuple(map(int, sizes)) or np.broadcast_shapes(*pointwise)
@@ -264,12 +277,12 @@ def _over_points(op: kernel.FreeDomainKernel, frame: _Frame, *operands: Array) -
     rows = tuple(1 if axis in axes else size for axis, size in enumerate(domain))
 
     def spread(index: int, result: Array) -> Array:
-        if op.scatter_target(index) is not None:
+        if op.body.scatter_target(index) is not None:
             return result
         return np.broadcast_to(result, rows if isinstance(op, kernel.ReduceOp) and op.is_per_row(index) else domain)
 
     inside = replace(frame, domain=domain, axes=axes, reverse=bool(op.option("reverse")))
-    return tuple(spread(*pair) for pair in enumerate(_run(op.block, inputs, inside)))
+    return tuple(spread(*pair) for pair in enumerate(_run_region(op.body, [], operands, inside)))
 
 
 @evaluate.register

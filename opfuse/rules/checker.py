@@ -141,7 +141,7 @@ def _check_op(call: Call, op_class: type[Op] | None, emits: bool) -> None:
     for name in expected.required:
         if name not in call.attributes and call.other_attributes is None and not is_anything:
             raise OpfuseError(f"'{call.name}' needs the attribute '{name}': add {{{name} = ...}}", call.place)
-    if emits and issubclass(op_class, kernel.RegionKernel):
+    if emits and issubclass(op_class, kernel.KernelOp) and not all(each.optional for each in op_class.REGION_DEFS):
         raise OpfuseError(f"'{call.name}' has a region, so it takes a builder to emit it", call.place)
 
 

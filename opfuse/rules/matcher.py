@@ -9,6 +9,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from opfuse.dialects import opf
 from opfuse.dialects.base import Op
+from opfuse.dialects.kernel import RegionKernel
 from opfuse.dialects.locations import location
 from opfuse.rules.checker import root_calls
 from opfuse.rules.predicates import constant_number, equals
@@ -116,7 +117,7 @@ class Matcher:
             if (
                 isinstance(value, OpResult)
                 and isinstance(value.op, op_class)
-                and (value.index == 0 or value.op.regions)
+                and (value.index == 0 or isinstance(value.op, RegionKernel))
             ):
                 self._fitted += 1
                 yield from self._op(term, value.op, bindings)

@@ -43,7 +43,7 @@ class Rewrite:
         return Materializer(self.insert)
 
     def insert(self, op: _Operation, location: LocationAttr | None = None) -> _Operation:
-        op.location = location or (named_location(self.root) if type(op) in kernel.KERNEL_OPS else self.root.location)
+        op.location = location or (named_location(self.root) if isinstance(op, kernel.KernelOp) else self.root.location)
         Rewriter.insert_op(op, InsertPoint.before(self.root))
         self.inserted.append(op)
         return op

@@ -21,8 +21,7 @@ OP_CLASSES: dict[str, type[Operation]] = {
     "view": opf.ViewOp,
     "constant": arith.ConstantOp,
 }
-_DEFINED: list[type[Operation]] = [*opf.OPF.operations, *kernel.KERNEL_OPS]
-_OPS = {op.name: op for op in _DEFINED if issubclass(op, Op)}
+_OPS = {op.name: op for op in opf.OPF.operations if issubclass(op, Op)}
 
 
 def predicate(function: _Function) -> _Function:
@@ -45,12 +44,15 @@ def find_function(call: Call, may_build: bool) -> tuple[Callable[..., Any] | Non
 
 
 def op_names() -> list[str]:
-    return list(dict.fromkeys([*(name.removeprefix("opf.") for name in _OPS), *opf.TABLE_OPS]))
+    names = [*_OPS, *(op.name for op in kernel.KERNEL_OPS), *opf.TABLE_OPS]
+    return list(dict.fromkeys(name.removeprefix("opf.") for name in names))
 
 
 def find_op(name: str) -> type[Op] | None:
-    """By its name, in which `opf.` may be left out. Plug-ins' ops are in the table of elementwise ones."""
-    return opf.TABLE_OPS.get(name.removeprefix("opf.")) or _OPS.get(name) or _OPS.get(f"opf.{name}")
+    """Returns the op of that name, in which `opf.` may be left out. It may be a plug-in's."""
+    short = name.removeprefix("opf.")
+    found = opf.TABLE_OPS.get(short) or _OPS.get(f"opf.{short}")
+    return found or next((op for op in kernel.KERNEL_OPS if op.name == name), None)
 
 
 def find_op_or_class(name: str) -> type[Operation] | None:

@@ -42,12 +42,12 @@ def _types(values: Sequence[SSAValue]) -> str:
 
 
 def _node(op: Operation) -> Node:
-    family = op.option("family") if isinstance(op, launch.RunOp) else op.name.partition(".")[2]
+    family = op.spec.data.FAMILY if isinstance(op, launch.RunOp) else op.name.partition(".")[2]
     kind = family if family in ("gemm", "attention", "scan") else "kernel"
     if isinstance(op, launch.RunOp):
         return Node(_plain(op.kernel.string_value()), kind, _types(op.written()))
-    if isinstance(op, kernel.KERNEL_OPS):
-        return Node(op.name, kind, _types(op.results), [_plain(origin.name) for origin in kernel.absorbed(op)])
+    if isinstance(op, kernel.KernelOp):
+        return Node(op.name, kind, _types(op.results), [_plain(origin.name) for origin in op.absorbed()])
     if isinstance(op, func.CallOp):
         return Node(_plain(f"call @{op.callee.string_value()}"), "op", _types(op.results))
     if isinstance(op, func.ReturnOp):

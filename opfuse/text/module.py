@@ -12,7 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove
 
-from opfuse.dialects.kernel import KERNEL
+from opfuse.dialects.kernel import KERNEL, KERNEL_OPS
 from opfuse.dialects.launch import LAUNCH
 from opfuse.dialects.opf import OPF, TABLE_OPS
 from opfuse.support.errors import Source
@@ -35,7 +35,7 @@ def make_context() -> Context:
     context = Context()
     for dialect in (builtin.Builtin, func.Func, arith.Arith, tensor.Tensor, OPF, KERNEL, LAUNCH):
         context.load_dialect(dialect)
-    for added in set(TABLE_OPS.values()) - set(OPF.operations):
+    for added in {*TABLE_OPS.values(), *KERNEL_OPS} - {*OPF.operations, *KERNEL.operations}:  # by plug-ins
         context.load_op(added)
     return context
 

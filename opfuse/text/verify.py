@@ -114,7 +114,7 @@ def _verify_block(block: Block, in_kernel: bool, sound: set[object]) -> None:
                 _verify_op(op, in_kernel)
                 sound.add(form)
         else:
-            if isinstance(op, kernel.RegionKernel):  # first, since the kernel's own checks look into its region
+            if isinstance(op, kernel.KernelOp):  # first, since the kernel's own checks look into its region
                 _verify_arguments(op)
                 for inner in _blocks_of(op):
                     _verify_block(inner, True, sound)

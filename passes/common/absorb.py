@@ -6,8 +6,8 @@ from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from opfuse.dialects import kernel
-from opfuse.dialects.values import element
-from opfuse.passes.common.region_builder import Body
+from opfuse.dialects.values import element, is_tensor
+from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.rules.rewrite import Rewrite, is_dead
 from opfuse.rules.vocabulary import builder, predicate
 
@@ -27,7 +27,7 @@ def is_read_elsewhere(result: SSAValue, user: Operation) -> bool:
 
 
 def dependents_between(producer: Operation, user: Operation) -> list[Operation]:
-    """The ops between the two that need the producer, directly or not."""
+    """Returns the ops between the two that depend on the producer, directly or not."""
     if not any(is_read_elsewhere(result, user) for result in producer.results):
         return []  # the usual case, and no walk: this keeps fusion linear
     needed, dependents = set(producer.results), []
@@ -55,7 +55,7 @@ def only_user(out: OpResult, y: SSAValue) -> bool:
 @predicate
 def is_scattered(y: OpResult) -> bool:
     """Whether y's kernel stores at computed places, and so has no element of its results at the point."""
-    return any(kernel_of(y).scatter_target(index) is not None for index in range(len(y.op.results)))
+    return any(map(is_tensor, kernel_of(y).body.yielded))
 
 
 @predicate
@@ -70,65 +70,66 @@ def has_room(out: OpResult, y: SSAValue) -> bool:
     """Whether y's kernel can take `out` and stay within the limits."""
     op = kernel_of(y)
     results = 1 + sum(is_read_elsewhere(result, out.op) for result in op.results)
-    inputs = {value for value, _ in op.inputs()} | set(out.op.operands) - set(op.results)
+    inputs = {value for value, _ in op.body.inputs()} | set(out.op.operands) - set(op.results)
     is_open = not isinstance(op, kernel.GemmOp) or op.is_open()
-    return is_open and results <= MAX_RESULTS and len(inputs) <= MAX_INPUTS and len(op.block.ops) < MAX_REGION_OPS
+    return is_open and results <= MAX_RESULTS and len(inputs) <= MAX_INPUTS and len(op.body.block.ops) < MAX_REGION_OPS
 
 
-def inline_elementwise(body: Body, op: Operation, known: dict[SSAValue, SSAValue]) -> SSAValue:
-    """The op on scalars. `known` holds the operands that the region already has."""
+def inline_elementwise(body: RegionBuilder, op: Operation, known: dict[SSAValue, SSAValue]) -> SSAValue:
+    """Adds a scalar copy of an elementwise op to a region. `known` maps operands that the region already computes."""
     operands = [known[operand] if operand in known else body.read(operand) for operand in op.operands]
     scalar = element(op.results[0]).type
     return body.add(op.create(operands=operands, result_types=[scalar], properties=op.properties))
+
+
+def extend_region(rewrite: Rewrite, region: kernel.FusedRegion, op: Operation, value: SSAValue) -> None:
+    """Makes a region that yields one scalar apply an elementwise op to it. `value` is that scalar among op's operands.
+
+    The op's other operands become inputs of the region, so they must be defined before the kernel.
+    """
+    body = RegionBuilder(rewrite, region)
+    body.update([inline_elementwise(body, op, {value: region.yielded[0]})])
 
 
 def rebuild(
     rewrite: Rewrite,
     op: kernel.RegionKernel,
     keep: Sequence[OpResult],
-    compute: Callable[[Body, dict[SSAValue, SSAValue]], SSAValue] | None = None,
+    compute: Callable[[RegionBuilder, dict[SSAValue, SSAValue]], SSAValue] | None = None,
 ) -> kernel.RegionKernel:
-    """A kernel with op's region, whose results are those to `keep`, then the root's.
+    """Replaces a kernel by one with other results: those to `keep`, and then one for the root of the rewrite.
 
-    `compute` makes the latter, given each of op's results at the point.
+    `compute` adds the work for the latter to the body. It gets the scalar that each of op's results has at the point.
     """
-    at_point: dict[SSAValue, SSAValue] = dict(zip(op.results, op.yielded, strict=True))
-    domain = op.domain(rewrite.shapes) if isinstance(op, kernel.FreeDomainKernel) else None
-    body = Body.reopened(rewrite, op)
+    at_point: dict[SSAValue, SSAValue] = dict(zip(op.results, op.body.yielded, strict=True))
+    domain = op.domain(rewrite.shapes) if isinstance(op, kernel.DomainKernel) else None
+    body = RegionBuilder(rewrite, op.body)
     yielded = [at_point[result] for result in keep]
     types: list[Attribute] = [result.type for result in keep]
     if compute is not None:
         yielded.append(compute(body, at_point))
         types.append(rewrite.root.results[0].type)
-    rebuilt = body.finish(
-        type(op), yielded, types, domain, op.operands[: op.own_operands], op.location, **op.properties
-    )
+    rebuilt = body.finish(type(op), yielded, types, domain, (), op.location, **op.properties)
     for old, new in zip(keep, rebuilt.results, strict=False):
         rewrite.redirect(old, new)
-    if is_dead(op):  # or else it goes with the absorbed op, its last reader
+    if is_dead(op):  # otherwise the absorbed op still reads it, and the two are erased together
         rewrite.erase(op)
     return rebuilt
 
 
-def _grow_in_place(rewrite: Rewrite, op: kernel.RegionKernel, out: OpResult) -> SSAValue:
-    """The usual case, in which the results stay as they are, and the op need not be made anew."""
-    (result,), terminator = op.results, op.block.last_op
-    assert terminator is not None
-    body = Body.reopened(rewrite, op)
-    terminator.operands = [inline_elementwise(body, out.op, {result: terminator.operands[0]})]
-    op.operands = [*op.operands[: op.own_operands], *body.inputs]
-    op.detach()
-    Rewriter.insert_op(op, InsertPoint.before(out.op))
-    result.name_hint = out.name_hint
-    return result
-
-
 @builder
 def absorb(rewrite: Rewrite, out: OpResult, into: SSAValue) -> SSAValue:
-    """The kernel moves down to `out`, where all the operands exist; its earlier readers move below it."""
+    """Moves the elementwise op that gives `out` into the body of the kernel that gives `into`, and returns its value.
+
+    The kernel moves down to that op, where all the operands exist, and the kernel's earlier readers move below it.
+    """
     op = kernel_of(into)
     if len(op.results) == 1 and into.type == out.type and only_user(out, into) and not op.sizes():
-        return _grow_in_place(rewrite, op, out)
+        extend_region(rewrite, op.body, out.op, into)  # the usual case: the results stay, so the op can too
+        op.detach()
+        Rewriter.insert_op(op, InsertPoint.before(out.op))
+        into.name_hint = out.name_hint
+        return into
     dependents = dependents_between(op, out.op)
     keep = [result for result in op.results if is_read_elsewhere(result, out.op)]
     grown = rebuild(rewrite, op, keep, lambda body, at_point: inline_elementwise(body, out.op, at_point))

@@ -16,32 +16,30 @@ from opfuse.rules.rewrite import Rewrite
 from opfuse.support.elements import I1, I64, Element
 
 
-class Body:
-    """A region under construction, and the inputs that it reads. Its methods give scalars."""
+class RegionBuilder:
+    """Adds scalar ops to a kernel's region, and collects the tensors that they read as the region's inputs."""
 
-    def __init__(self, rewrite: Rewrite, block: Block | None = None) -> None:
-        self.rewrite = rewrite
-        self.block = Block() if block is None else block
+    def __init__(self, rewrite: Rewrite, region: kernel.FusedRegion | None = None) -> None:
+        """Starts an empty region, or continues `region` itself. Nothing is copied, so a long region grows as fast."""
+        self.rewrite, self._region = rewrite, region
+        self.block = Block() if region is None else region.block
         self._yield = self.block.last_op
-        self._arguments: dict[tuple[SSAValue, Attribute], SSAValue] = {}  # by input, and how it is read
-        self.inputs: list[SSAValue] = []
-
-    @staticmethod
-    def reopened(rewrite: Rewrite, op: kernel.RegionKernel) -> "Body":
-        """The op's own region, not a copy, so that growing a kernel costs the same at any length."""
-        body = Body(rewrite, op.block)
-        body._arguments = {(value, argument.type): argument for value, argument in op.inputs()}
-        body.inputs = [value for value, _ in op.inputs()]
-        return body
+        known = [] if region is None else list(region.inputs())
+        self._inputs = [value for value, _ in known]
+        self._arguments: dict[tuple[SSAValue, Attribute], SSAValue] = {(x, held.type): held for x, held in known}
+        self._positions = range(0) if region is None else region.positions
 
     def include(
-        self, op: kernel.RegionKernel, own_arguments: Sequence[SSAValue] = (), known: Mapping[SSAValue, SSAValue] = {}
+        self, region: kernel.FusedRegion, given: Sequence[SSAValue] = (), known: Mapping[SSAValue, SSAValue] = {}
     ) -> list[SSAValue]:
-        """Copies in another kernel's region, and gives what it yields. `known` inputs are already computed here."""
-        copies: dict[SSAValue, SSAValue] = dict(zip(op.block.args, own_arguments, strict=False))
-        copies |= {held: known.get(value) or self.input(value, held.type) for value, held in op.inputs()}
-        self.block.add_ops(inner.clone(copies) for inner in list(op.block.ops)[:-1])
-        return [copies[value] for value in op.yielded]
+        """Copies another region's ops into this one, and returns the copies of what it yields.
+
+        `given` replace the arguments that its kernel passes. `known` maps its inputs to values computed here.
+        """
+        copies: dict[SSAValue, SSAValue] = dict(zip(region.given, given, strict=True))
+        copies |= {held: known.get(value) or self.input(value, held.type) for value, held in region.inputs()}
+        self.block.add_ops(inner.clone(copies) for inner in list(region.block.ops)[:-1])
+        return [copies[value] for value in region.yielded]
 
     def argument(self, type: Attribute, name: str | None) -> SSAValue:
         argument = self.block.insert_arg(type, len(self.block.args))
@@ -51,11 +49,11 @@ class Body:
     def input(self, value: SSAValue, type: Attribute) -> SSAValue:
         if (value, type) not in self._arguments:
             self._arguments[value, type] = self.argument(type, value.name_hint)
-            self.inputs.append(value)
+            self._inputs.append(value)
         return self._arguments[value, type]
 
     def read(self, value: SSAValue) -> SSAValue:
-        """The value's element at the point. A constant that repeats one number needs no input."""
+        """Returns the tensor's element at the point. A splat becomes a scalar constant, and needs no input."""
         if not is_tensor(value):
             return self.input(value, IndexType())
         if (number := splat(value)) is not None:
@@ -63,13 +61,14 @@ class Body:
         return self.input(value, element(value).type)
 
     def whole(self, value: SSAValue) -> SSAValue:
+        """Returns the argument that stands for the whole tensor, for a load or a scatter."""
         return self.input(value, value.type)
 
     def load(self, value: SSAValue, coordinates: Sequence[SSAValue]) -> SSAValue:
         return self.make(kernel.LoadOp, [self.whole(value), *coordinates], element(value))
 
     def broadcast_coordinates(self, value: SSAValue, at: Sequence[SSAValue]) -> list[SSAValue]:
-        """Where `value` is read when it is broadcast against the coordinates `at`."""
+        """Returns the coordinates in `value` that correspond to `at`, after broadcasting."""
         pairs = zip(static_shape(value), at[len(at) - rank(value) :], strict=True)
         return [self.constant(0, I64) if size == 1 else coordinate for size, coordinate in pairs]
 
@@ -97,7 +96,7 @@ class Body:
         return self.make(kernel.FoldOp, [x], I64 if kind.startswith("arg") else element(x), kind=kind)
 
     def __call__(self, name: str, *operands: SSAValue | float, **attributes: Any) -> SSAValue:
-        """An elementwise op. A Python number takes the type of the last value among the operands."""
+        """Adds an elementwise op. A Python number takes the type of the last value among the operands."""
         of = element([operand for operand in operands if isinstance(operand, SSAValue)][-1])
         values = [operand if isinstance(operand, SSAValue) else self.constant(operand, of) for operand in operands]
         return self.make(opf.TABLE_OPS[name], values, I1 if name == "compare" else of, **attributes)
@@ -114,40 +113,54 @@ class Body:
             self.block.insert_op_before(op, self._yield)
         return op.results[0]
 
+    def update(self, yielded: Sequence[SSAValue]) -> None:
+        """Finishes a continued region in place: it yields these values, and its op gains the new inputs."""
+        assert self._region is not None and self._yield is not None
+        self._yield.operands = yielded
+        operands = list(self._region.op.operands)
+        operands[self._positions.start : self._positions.stop] = self._inputs
+        self._region.op.operands = operands
+
     def finish(
         self,
         op_class: type[kernel.RegionKernel],
         yielded: Sequence[SSAValue],
         result_types: Sequence[Attribute],
         domain: Shape | None = None,
-        own_operands: Sequence[SSAValue] = (),
+        main_operands: Sequence[SSAValue] = (),
         location: LocationAttr | None = None,
         **attributes: Any,
     ) -> kernel.RegionKernel:
-        """Inserts the kernel op. Any but a gemm needs its `domain`."""
-        if self._yield is None:
+        """Inserts a new kernel op with this region as its body. A `DomainKernel` needs its `domain`.
+
+        A continued body is taken from its op, whose main operands and other regions the new one gets too.
+        """
+        regions = [Region() for _ in op_class.REGION_DEFS[:-1]]
+        if self._region is None or self._yield is None:
             self.block.add_op(kernel.YieldOp.of(yielded, []))
         else:
-            self._yield.operands = yielded
-            assert self.block.parent is not None
-            self.block.parent.detach_block(self.block)
-        own_arguments = len(self.block.args) - len(self.inputs)
-        self._drop_unused(own_arguments)
-        read = zip(self.inputs, self.block.args[own_arguments:], strict=True)
+            old, self._yield.operands = self._region.op, yielded
+            main_operands, regions = old.operands[: self._positions.start], [each.clone() for each in old.regions[:-1]]
+            old.regions[-1].detach_block(self.block)
+        given = len(self.block.args) - len(self._inputs)
+        self._drop_unused(given)
+        read = zip(self._inputs, self.block.args[given:], strict=True)
         pointwise = (value for value, held in read if not is_tensor(held))
         sizes = []
         if domain is not None and stretches(_static_broadcast(pointwise), _static(domain)):
             sizes = [self.rewrite.index(size) for size in domain]
-        operands = [*own_operands, *self.inputs, *sizes]
-        return self.rewrite.insert(op_class.of(operands, result_types, Region(self.block), **attributes), location)
+        op = op_class.of(
+            [*main_operands, *self._inputs, *sizes], result_types, *regions, Region(self.block), **attributes
+        )
+        return self.rewrite.insert(op, location)
 
-    def _drop_unused(self, own_arguments: int) -> None:
+    def _drop_unused(self, given: int) -> None:
         for op in reversed(list(self.block.ops)[:-1]):
             if op.results[0].first_use is None:
                 self.block.erase_op(op)
-        for argument in reversed(self.block.args[own_arguments:]):
+        for argument in reversed(self.block.args[given:]):
             if argument.first_use is None:
-                del self.inputs[argument.index - own_arguments]
+                del self._inputs[argument.index - given]
                 self.block.erase_arg(argument)
 
 

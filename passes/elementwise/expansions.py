@@ -10,50 +10,50 @@ from opfuse.dialects import kernel, opf
 from opfuse.dialects.sizes import Dim, Shape
 from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.passes.common.absorb import inline_elementwise
-from opfuse.passes.common.region_builder import Body
+from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.common.rope import signed_frequencies
 from opfuse.support.elements import F64, I64, Element, Kind
 
 
 @singledispatch
-def expand(op: Operation, body: Body) -> SSAValue:
+def expand(op: Operation, body: RegionBuilder) -> SSAValue:
     """The value that replaces the op's result."""
     raise NotImplementedError(f"{op.name} is not a map or a reduction")
 
 
-def _map(body: Body, value: SSAValue, domain: Shape | None = None) -> SSAValue:
+def _map(body: RegionBuilder, value: SSAValue, domain: Shape | None = None) -> SSAValue:
     domain = body.rewrite.result_shape() if domain is None else domain
     return body.finish(kernel.MapOp, [value], body.rewrite.root.result_types, domain).results[0]
 
 
-def _rows(body: Body, value: SSAValue, axes: Sequence[int]) -> SSAValue:
+def _rows(body: RegionBuilder, value: SSAValue, axes: Sequence[int]) -> SSAValue:
     types, domain = body.rewrite.root.result_types, body.rewrite.result_shape()
     return body.finish(kernel.ReduceOp, [_one_op(body, value)], types, domain, axes=axes).results[0]
 
 
-def _one_op(body: Body, value: SSAValue) -> SSAValue:
+def _one_op(body: RegionBuilder, value: SSAValue) -> SSAValue:
     """Marks the end of an op's expansion, so that a later decision rounds its result and none of its steps."""
     return body.make(kernel.ConvertOp, [value], element(value))
 
 
-def _real(body: Body, number: float, of: Element) -> SSAValue:
+def _real(body: RegionBuilder, number: float, of: Element) -> SSAValue:
     """A constant that a 16-bit type could not hold."""
     return body.convert(body.constant(number, F64), of)
 
 
 @expand.register
-def _elementwise(op: opf.ElementwiseOp, body: Body) -> SSAValue:
+def _elementwise(op: opf.ElementwiseOp, body: RegionBuilder) -> SSAValue:
     return _map(body, inline_elementwise(body, op, {}))
 
 
 @expand.register
-def _iota(op: opf.IotaOp, body: Body) -> SSAValue:
+def _iota(op: opf.IotaOp, body: RegionBuilder) -> SSAValue:
     position, of = body.coordinates(rank(op.result))[op.option("axis")], element(op.result)
     return _map(body, body.convert(position, of) if of.kind is Kind.FLOAT else body.cast(position, of))
 
 
 @expand.register
-def _concat(op: opf.ConcatOp, body: Body) -> SSAValue:
+def _concat(op: opf.ConcatOp, body: RegionBuilder) -> SSAValue:
     axis, at = op.axis_of(op.first), body.coordinates(rank(op.first))
     value = body.load(op.first, at)
     start: Dim = 0
@@ -66,7 +66,7 @@ def _concat(op: opf.ConcatOp, body: Body) -> SSAValue:
 
 
 @expand.register
-def _take(op: opf.TakeOp, body: Body) -> SSAValue:
+def _take(op: opf.TakeOp, body: RegionBuilder) -> SSAValue:
     at, axis = body.coordinates(rank(op.result)), op.axis_of(op.x)
     chosen = slice(axis, axis + rank(op.indices))
     at[chosen] = [body.cast(body.load(op.indices, at[chosen]), I64)]
@@ -74,14 +74,14 @@ def _take(op: opf.TakeOp, body: Body) -> SSAValue:
 
 
 @expand.register
-def _take_along(op: opf.TakeAlongOp, body: Body) -> SSAValue:
+def _take_along(op: opf.TakeAlongOp, body: RegionBuilder) -> SSAValue:
     at = body.broadcast_coordinates(op.x, body.coordinates(rank(op.x)))
     at[op.option("axis")] = body.cast(body.read(op.indices), I64)
     return _map(body, body.load(op.x, at))
 
 
 @expand.register
-def _put(op: opf.PutOp, body: Body) -> SSAValue:
+def _put(op: opf.PutOp, body: RegionBuilder) -> SSAValue:
     at, axis = body.coordinates(rank(op.x)), op.option("axis")
     at[axis] = body.cast(body.load(op.indices, [at[axis]]), I64)
     scattered = body.add(kernel.ScatterOp.of([body.whole(op.x), body.read(op.updates), *at], [op.x.type]))
@@ -89,7 +89,7 @@ def _put(op: opf.PutOp, body: Body) -> SSAValue:
 
 
 @expand.register
-def _rope(op: opf.RopeOp, body: Body) -> SSAValue:
+def _rope(op: opf.RopeOp, body: RegionBuilder) -> SSAValue:
     of, features = element(op.x), body.rewrite.shapes[op.x][-1]
     *leading, head, feature = body.coordinates(rank(op.x))
     pairs = body.size(features // 2 if op.frequencies is None else body.rewrite.shapes[op.frequencies][0])
@@ -120,7 +120,7 @@ def _rope(op: opf.RopeOp, body: Body) -> SSAValue:
 
 
 @expand.register
-def _reduce(op: opf.ReduceOp, body: Body) -> SSAValue:
+def _reduce(op: opf.ReduceOp, body: RegionBuilder) -> SSAValue:
     axes, domain = op.reduced_axes(), body.rewrite.shapes[op.x]
     value = body.cast(body.fold(op.option("kind"), body.read(op.x)), element(op.result))
     rows = tensor_type([1 if axis in axes else size for axis, size in enumerate(domain)], element(op.result))
@@ -129,14 +129,14 @@ def _reduce(op: opf.ReduceOp, body: Body) -> SSAValue:
 
 
 @expand.register
-def _softmax(op: opf.SoftmaxOp, body: Body) -> SSAValue:
+def _softmax(op: opf.SoftmaxOp, body: RegionBuilder) -> SSAValue:
     x = body.read(op.x)
     weight = body("exp", body("sub", x, body.fold("max", x)))
     return _rows(body, body("mul", weight, body("div", 1, body.fold("sum", weight))), [op.axis_of(op.x)])
 
 
 @expand.register
-def _norm(op: opf.NormOp, body: Body) -> SSAValue:
+def _norm(op: opf.NormOp, body: RegionBuilder) -> SSAValue:
     source, weight, *bias = op.operands
     x, of = body.read(source), element(source)
     length = body.convert(body.size(body.rewrite.shapes[source][-1]), of)

@@ -9,7 +9,7 @@ from opfuse.dialects import opf
 from opfuse.passes.common.absorb import MAX_INPUTS
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.dimensions import resolve_dimensions
-from opfuse.passes.common.region_builder import Body
+from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.elementwise import merge  # noqa: F401 (the rules call it)
 from opfuse.passes.elementwise.expansions import expand
 from opfuse.rules.rewrite import Rewrite
@@ -19,7 +19,7 @@ from opfuse.rules.vocabulary import builder, predicate
 @builder
 def kernel_for(rewrite: Rewrite, out: OpResult) -> SSAValue:
     """A kernel.map or kernel.reduce that does the work of this one op."""
-    return expand(out.op, Body(rewrite))
+    return expand(out.op, RegionBuilder(rewrite))
 
 
 @predicate

@@ -18,31 +18,31 @@ from opfuse.passes.common.absorb import (
     move_after,
 )
 from opfuse.passes.common.dimensions import trace_sizes
-from opfuse.passes.common.region_builder import Body
+from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.rules.rewrite import Rewrite, is_dead
 from opfuse.rules.vocabulary import builder, predicate
 
 MAX_GATHERED_OPS = 8  # a gather may repeat them, and a concat does every part's at every point
 
 
-def _static_domain(op: kernel.FreeDomainKernel) -> StaticShape:
+def _static_domain(op: kernel.DomainKernel) -> StaticShape:
     return tuple(Size.of(size).constant for size in op.domain(Shapes()))
 
 
-def _kernel_of(value: SSAValue) -> kernel.FreeDomainKernel:
-    assert isinstance(value.owner, kernel.FreeDomainKernel)
+def _kernel_of(value: SSAValue) -> kernel.DomainKernel:
+    assert isinstance(value.owner, kernel.DomainKernel)
     return value.owner
 
 
 def _loads_of(reader: kernel.RegionKernel, y: SSAValue) -> list[Operation]:
-    held = [argument for value, argument in reader.inputs() if value is y and is_tensor(argument)]
+    held = [argument for value, argument in reader.body.inputs() if value is y and is_tensor(argument)]
     return [use.operation for argument in held for use in argument.uses]
 
 
-def _spellings(op: kernel.FreeDomainKernel, axis: int) -> set[Size]:
+def _spellings(op: kernel.DomainKernel, axis: int) -> set[Size]:
     """Sizes that equal the domain's along an axis, counted from the end, at every call."""
     shapes = trace_sizes(*op.operands)
-    spanning = [op.domain(shapes), *(shapes[value] for value in op.pointwise_inputs())]
+    spanning = [op.domain(shapes), *(shapes[value] for value in op.body.pointwise_inputs())]
     return {Size.of(shape[axis]) for shape in spanning if len(shape) >= -axis and shape[axis] != 1}
 
 
@@ -50,7 +50,7 @@ def _spellings(op: kernel.FreeDomainKernel, axis: int) -> set[Size]:
 def reads_each_once(out: OpResult, y: OpResult) -> bool:
     """Whether out's kernel reads the results of y's at its own point only, and has the same points."""
     reader, producer = _kernel_of(out), _kernel_of(y)
-    read = [(value, argument) for value, argument in reader.inputs() if value.owner is producer]
+    read = [(value, argument) for value, argument in reader.body.inputs() if value.owner is producer]
     own, other = _static_domain(reader), _static_domain(producer)
     if any(is_tensor(argument) for _, argument in read) or stretches(other, own) or stretches(own, other):
         return False
@@ -62,15 +62,15 @@ def reads_each_once(out: OpResult, y: OpResult) -> bool:
 @predicate
 def regathers(out: OpResult, y: OpResult) -> bool:
     """A row's inputs stay in registers from one fold to the next, but what it gathers does not."""
-    folds = sum(isinstance(inner, kernel.FoldOp) for inner in _kernel_of(out).block.ops)
-    return folds > 1 and any(isinstance(inner, kernel.LoadOp) for inner in _kernel_of(y).block.ops)
+    folds = sum(isinstance(inner, kernel.FoldOp) for inner in _kernel_of(out).body.block.ops)
+    return folds > 1 and any(isinstance(inner, kernel.LoadOp) for inner in _kernel_of(y).body.block.ops)
 
 
 @predicate
 def reads_its_target(out: OpResult, y: OpResult) -> bool:
     """Whether out's kernel scatters into a donated argument that y's reads. As one, they could not work in place."""
     writer = _kernel_of(out)
-    targets = (writer.scatter_target(result.index) for result in writer.results if is_update_of_donation(result))
+    targets = (writer.body.scatter_target(result.index) for result in writer.results if is_update_of_donation(result))
     return any(
         use.operation is y.op for each in filter(None, targets) for old in versions(each) for use in readers(old)
     )
@@ -80,9 +80,9 @@ def reads_its_target(out: OpResult, y: OpResult) -> bool:
 def can_hold(out: OpResult, y: OpResult) -> bool:
     """Whether one kernel has room for both regions."""
     reader, producer = _kernel_of(out), _kernel_of(y)
-    inputs = {value for op in (reader, producer) for value, _ in op.inputs()} - set(producer.results)
+    inputs = {value for op in (reader, producer) for value, _ in op.body.inputs()} - set(producer.results)
     results = len(reader.results) + sum(is_read_elsewhere(result, reader) for result in producer.results)
-    length = len(reader.block.ops) + len(producer.block.ops)
+    length = len(reader.body.block.ops) + len(producer.body.block.ops)
     return len(inputs) <= MAX_INPUTS and results <= MAX_RESULTS and length <= MAX_REGION_OPS
 
 
@@ -95,9 +95,9 @@ def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
     keep = [result for result in producer.results if is_read_elsewhere(result, reader)]
     rewrite.shapes.visit(producer)  # so that no size is asked of its results
 
-    body = Body(rewrite)
-    at_point: dict[SSAValue, SSAValue] = dict(zip(producer.results, body.include(producer), strict=True))
-    yielded = [*body.include(reader, known=at_point), *(at_point[result] for result in keep)]
+    body = RegionBuilder(rewrite)
+    at_point: dict[SSAValue, SSAValue] = dict(zip(producer.results, body.include(producer.body), strict=True))
+    yielded = [*body.include(reader.body, known=at_point), *(at_point[result] for result in keep)]
     types = [result.type for result in (*reader.results, *keep)]
     both = body.finish(type(host), yielded, types, reader.domain(rewrite.shapes), **host.options())
 
@@ -118,21 +118,21 @@ def gathers_once(out: OpResult, y: OpResult) -> bool:
 
 @predicate
 def is_cheap(y: OpResult) -> bool:
-    return len(_kernel_of(y).block.ops) - 1 <= MAX_GATHERED_OPS
+    return len(_kernel_of(y).body.block.ops) - 1 <= MAX_GATHERED_OPS
 
 
-def _computed_at(body: Body, producer: kernel.FreeDomainKernel, at: Sequence[SSAValue]) -> SSAValue:
+def _computed_at(body: RegionBuilder, producer: kernel.DomainKernel, at: Sequence[SSAValue]) -> SSAValue:
     """The map's result at these coordinates, and 0 outside it, as a load would give."""
     copies: dict[SSAValue, SSAValue] = {}
-    for value, held in producer.inputs():
+    for value, held in producer.body.inputs():
         is_pointwise = not is_tensor(held) and not is_index(held)
         copies[held] = body.load_broadcast(value, at) if is_pointwise else body.whole(value)
-    for inner in list(producer.block.ops)[:-1]:
+    for inner in list(producer.body.block.ops)[:-1]:
         if isinstance(inner, kernel.IndexOp):
             copies[inner.result] = at[inner.option("axis")]
         else:
             body.block.add_op(inner.clone(copies))
-    value, zero = copies[producer.yielded[0]], body.constant(0, element(producer.results[0]))
+    value, zero = copies[producer.body.yielded[0]], body.constant(0, element(producer.results[0]))
     for coordinate, size in zip(at, producer.domain(body.rewrite.shapes), strict=True):
         is_low, is_high = (
             body("compare", coordinate, bound, predicate=name) for name, bound in (("lt", 0), ("ge", body.size(size)))
@@ -145,14 +145,14 @@ def _computed_at(body: Body, producer: kernel.FreeDomainKernel, at: Sequence[SSA
 def computed_where_gathered(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
     reader, producer = _kernel_of(out), _kernel_of(y)
     rewrite.shapes.visit(producer)
-    (load,), body = _loads_of(reader, y), Body(rewrite)
-    copies: dict[SSAValue, SSAValue] = {held: body.input(value, held.type) for value, held in reader.inputs()}
-    for inner in list(reader.block.ops)[:-1]:
+    (load,), body = _loads_of(reader, y), RegionBuilder(rewrite)
+    copies: dict[SSAValue, SSAValue] = {held: body.input(value, held.type) for value, held in reader.body.inputs()}
+    for inner in list(reader.body.block.ops)[:-1]:
         if inner is load:
             copies[load.results[0]] = _computed_at(body, producer, [copies[each] for each in load.operands[1:]])
         else:
             body.block.add_op(inner.clone(copies))
-    yielded = [copies[value] for value in reader.yielded]
+    yielded = [copies[value] for value in reader.body.yielded]
     domain = reader.domain(rewrite.shapes)
     return body.finish(type(reader), yielded, reader.result_types, domain, **reader.options()).results
 
@@ -161,9 +161,9 @@ def computed_where_gathered(rewrite: Rewrite, out: OpResult, y: OpResult) -> Seq
 def ignores_shape(y: OpResult) -> bool:
     """Whether y's kernel would do the same work in any shape: each input is whole, or is one number."""
     op = _kernel_of(y)
-    is_plain = not any(isinstance(inner, kernel.IndexOp | kernel.ScatterOp) for inner in op.block.ops)
+    is_plain = not any(isinstance(inner, kernel.IndexOp | kernel.ScatterOp) for inner in op.body.block.ops)
     fits = all(
-        rank(value) == 0 or not stretches(static_shape(value), static_shape(y)) for value in op.pointwise_inputs()
+        rank(value) == 0 or not stretches(static_shape(value), static_shape(y)) for value in op.body.pointwise_inputs()
     )
     return is_plain and fits and len(op.results) == 1
 
@@ -175,7 +175,7 @@ def moved_past(rewrite: Rewrite, reshaped: OpResult, y: OpResult) -> Sequence[SS
     assert isinstance(view, opf.ReshapeOp)
     rewrite.shapes.visit(op)
     rewrite.shapes.visit(view)
-    shape, body = rewrite.shapes[reshaped], Body(rewrite)
-    known = {value: body.read(rewrite.reshape(value, shape)) for value in op.pointwise_inputs() if rank(value)}
-    moved = body.finish(kernel.MapOp, body.include(op, known=known), [reshaped.type], shape, location=op.location)
+    shape, body = rewrite.shapes[reshaped], RegionBuilder(rewrite)
+    known = {value: body.read(rewrite.reshape(value, shape)) for value in op.body.pointwise_inputs() if rank(value)}
+    moved = body.finish(kernel.MapOp, body.include(op.body, known=known), [reshaped.type], shape, location=op.location)
     return rewrite.insert(rewrite.root.clone({reshaped: moved.results[0]}), rewrite.root.location).results

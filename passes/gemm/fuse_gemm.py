@@ -9,7 +9,7 @@ from opfuse.dialects.locations import fused_location
 from opfuse.dialects.values import element
 from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS
 from opfuse.passes.common.base import RulePass
-from opfuse.passes.common.region_builder import Body
+from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.gemm import heads, through_reshape  # noqa: F401 (the rules call them)
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
@@ -18,9 +18,9 @@ from opfuse.rules.vocabulary import builder, predicate
 @builder
 def bare_gemm(rewrite: Rewrite, a: SSAValue, b: SSAValue) -> SSAValue:
     """Inserts a kernel.gemm of a and b whose epilogue yields the product unchanged, and returns its result."""
-    body = Body(rewrite)
+    body = RegionBuilder(rewrite)
     product = body.argument(element(rewrite.root.results[0]).type, "product")
-    return body.finish(kernel.GemmOp, [product], rewrite.root.result_types, own_operands=[a, b]).results[0]
+    return body.finish(kernel.GemmOp, [product], rewrite.root.result_types, main_operands=[a, b]).results[0]
 
 
 @predicate
@@ -30,25 +30,25 @@ def can_pair(out: OpResult, y: OpResult, z: OpResult) -> bool:
     Each must have one product and one result, and neither may scatter or split its columns into heads. The products
     must have one type, and the two epilogues together must stay within the limits on inputs and ops.
     """
-    pair = [op for op in (y.op, z.op) if isinstance(op, kernel.GemmOp) and op.own_arguments == len(op.results) == 1]
+    pair = [op for op in (y.op, z.op) if isinstance(op, kernel.GemmOp) and op.product_count == len(op.results) == 1]
     if len(pair) != 2 or not all(op.is_open() and op.heads is None for op in pair):
         return False
-    if pair[0].block.args[0].type != pair[1].block.args[0].type:
+    if pair[0].accumulator is not pair[1].accumulator:
         return False
-    inputs = sum(len(op.others) for op in pair) + len(out.op.operands) - 2
-    return inputs <= MAX_INPUTS and sum(len(op.block.ops) for op in pair) < MAX_REGION_OPS
+    inputs = sum(len(op.epilogue.arguments) for op in pair) + len(out.op.operands) - 2
+    return inputs <= MAX_INPUTS and sum(len(op.epilogue.block.ops) for op in pair) < MAX_REGION_OPS
 
 
 @builder
 def paired(rewrite: Rewrite, y: OpResult, z: OpResult) -> SSAValue:
     """Replaces the kernels of y and z by one kernel with both products and both epilogues, and returns the new y."""
     pair = [op for op in (y.op, z.op) if isinstance(op, kernel.GemmOp)]
-    body = Body(rewrite)
-    products = [body.argument(op.block.args[0].type, "product") for op in pair]
-    yielded = [body.include(op, [product])[0] for op, product in zip(pair, products, strict=True)]
+    body = RegionBuilder(rewrite)
+    products = [body.argument(op.accumulator.type, "product") for op in pair]
+    yielded = [body.include(op.epilogue, [product])[0] for op, product in zip(pair, products, strict=True)]
     operands = [pair[0].a, pair[0].b, pair[1].b]
     merged = body.finish(
-        kernel.GemmOp, yielded, [y.type, z.type], own_operands=operands, location=fused_location(pair), products=2
+        kernel.GemmOp, yielded, [y.type, z.type], main_operands=operands, location=fused_location(pair), products=2
     )
     for op, result in zip(pair, merged.results, strict=True):
         rewrite.replace(op, [result])

@@ -11,7 +11,7 @@ from opfuse.dialects.locations import fused_location
 from opfuse.dialects.values import rank, static_shape
 from opfuse.passes.common.absorb import dependents_between, move_after
 from opfuse.passes.common.base import FunctionPass
-from opfuse.passes.common.region_builder import Body
+from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.gemm.through_reshape import can_split_rows, with_left_operand
 from opfuse.passes.general.cleanup import merge_equal_ops
 from opfuse.rules.rewrite import Rewrite
@@ -32,8 +32,8 @@ class GroupGemm(FunctionPass):
                 _share_left_operand(op)
         by_left_operand: dict[object, list[kernel.GemmOp]] = {}
         for op in function.body.block.ops:
-            if isinstance(op, kernel.GemmOp) and op.own_arguments == 1 and rank(op.b) == 2 and rank(op.a) >= 2:
-                by_left_operand.setdefault((op.a, op.block.args[0].type), []).append(op)
+            if isinstance(op, kernel.GemmOp) and op.product_count == 1 and rank(op.b) == 2 and rank(op.a) >= 2:
+                by_left_operand.setdefault((op.a, op.accumulator), []).append(op)
         for candidates in by_left_operand.values():
             while len(candidates) > 1:
                 group = _independent(sorted(candidates[:_WINDOW], key=_BlockOrder))
@@ -89,20 +89,20 @@ def _merge(group: Sequence[kernel.GemmOp]) -> None:
     """
     rewrite = Rewrite(group[-1])
     dependents = {each for op in group[:-1] for each in dependents_between(op, group[-1])}
-    body = Body(rewrite)
-    products = [body.argument(op.block.args[0].type, "product") for op in group]
+    body = RegionBuilder(rewrite)
+    products = [body.argument(op.accumulator.type, "product") for op in group]
     heads = [op.option("heads", [0])[0] for op in group]
     merged = body.finish(
         kernel.GemmOp,
-        [value for op, product in zip(group, products, strict=True) for value in body.include(op, [product])],
+        [value for op, product in zip(group, products, strict=True) for value in body.include(op.epilogue, [product])],
         [result.type for op in group for result in op.results],
-        own_operands=[group[0].a, *(op.b for op in group)],
+        main_operands=[group[0].a, *(op.b for op in group)],
         location=fused_location(group),
         products=len(group),
         separate=True,
         heads=heads if any(heads) else None,
     )
-    merge_equal_ops(merged.block)
+    merge_equal_ops(merged.body.block)
     move_after(merged, sorted(dependents, key=_BlockOrder))
     results = iter(merged.results)
     for op in group:

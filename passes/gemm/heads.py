@@ -20,7 +20,7 @@ from opfuse.passes.common.absorb import (
     rebuild,
 )
 from opfuse.passes.common.dimensions import traced_shapes
-from opfuse.passes.common.region_builder import Body
+from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.common.rope import signed_frequencies
 from opfuse.passes.gemm.through_reshape import reshape_operand, survive_reshape
 from opfuse.rules.predicates import single_use
@@ -46,20 +46,20 @@ def splits_into_heads(heads: OpResult) -> bool:
     if heads.op is op:
         return op.heads is not None
     old, new = static_shape(op.results[0]), static_shape(heads)
-    if op.heads is not None or op.own_arguments > 1 or rank(op.b) != 2 or not 2 <= rank(op.a) <= 4:
+    if op.heads is not None or op.product_count > 1 or rank(op.b) != 2 or not 2 <= rank(op.a) <= 4:
         return False
     *_, count, size = (None, None, *new)
     if not (count and size and size % 2 == 0 and old[-1] == count * size and 3 <= len(new) <= 5) or 0 in old:
         return False
     has_one_use = len(op.results) == 1 and single_use(op.results[0])
-    return has_one_use and survive_reshape(op.pointwise_inputs(), op.results[0], heads)
+    return has_one_use and survive_reshape(op.epilogue.pointwise_inputs(), op.results[0], heads)
 
 
 @predicate
 def has_room_for_heads(heads: OpResult) -> bool:
     """Whether the epilogue can take one more result and two more inputs."""
     op = _gemm_of(heads)
-    return op.is_open() and len(op.results) < MAX_RESULTS and len(op.others) + 2 <= MAX_INPUTS
+    return op.is_open() and len(op.results) < MAX_RESULTS and len(op.epilogue.arguments) + 2 <= MAX_INPUTS
 
 
 @predicate
@@ -68,7 +68,7 @@ def has_no_partner(heads: OpResult) -> bool:
 
     A product supports only one.
     """
-    return not any(isinstance(inner, kernel.PartnerOp) for inner in _gemm_of(heads).block.ops)
+    return not any(isinstance(inner, kernel.PartnerOp) for inner in _gemm_of(heads).epilogue.block.ops)
 
 
 @predicate
@@ -114,14 +114,16 @@ def _fold_reshape(rewrite: Rewrite, heads: OpResult) -> OpResult:
     shape, a = at_reshape.shapes[heads], op.a
     if traced_shapes(heads)[0][:-2] != traced_shapes(a)[0][:-1]:
         a = at_reshape.reshape(a, (*shape[:-2], at_reshape.shapes[a][-1]))
-    inputs = [reshape_operand(at_reshape, value, static_shape(op.results[0]), shape) for value, _ in op.inputs()]
-    split = kernel.GemmOp.of([a, op.b, *inputs], [heads.type], op.epilogue.clone(), heads=[shape[-1]])
+    inputs = [
+        reshape_operand(at_reshape, value, static_shape(op.results[0]), shape) for value, _ in op.epilogue.inputs()
+    ]
+    split = kernel.GemmOp.of([a, op.b, *inputs], [heads.type], op.regions[0].clone(), heads=[shape[-1]])
     at_reshape.replace(heads.op, at_reshape.insert(split, op.location).results)
     rewrite.touched += at_reshape.touched
     return split.results[0]
 
 
-def _add_result(rewrite: Rewrite, heads: OpResult, compute: Callable[[Body, SSAValue], SSAValue]) -> SSAValue:
+def _add_result(rewrite: Rewrite, heads: OpResult, compute: Callable[[RegionBuilder, SSAValue], SSAValue]) -> SSAValue:
     """Adds a result to the product's kernel and returns it, as the replacement for the matched op.
 
     `compute` builds it in the epilogue from the current element of `heads`.
@@ -146,7 +148,7 @@ def turned_in_epilogue(rewrite: Rewrite, out: OpResult, heads: OpResult) -> SSAV
     rope = out.op
     assert isinstance(rope, opf.RopeOp)
 
-    def rotate(body: Body, x: SSAValue) -> SSAValue:
+    def rotate(body: RegionBuilder, x: SSAValue) -> SSAValue:
         partner = body.make(kernel.PartnerOp, [x], element(x), interleaved=rope.interleaved)
         position = body.convert(body.read(_append_unit_axes(rewrite, rope.positions, 2)), F64)
         frequency = body.convert(body.read(signed_frequencies(rewrite, rope)), F64)
@@ -160,7 +162,7 @@ def half_turned_in_epilogue(rewrite: Rewrite, heads: OpResult) -> SSAValue:
     """Computes rotate-half, concat(-high, low), in the epilogue of the product, and returns the kernel's new result."""
     size, of = static_shape(heads)[-1] or 0, element(heads)
 
-    def rotate_half(body: Body, x: SSAValue) -> SSAValue:
+    def rotate_half(body: RegionBuilder, x: SSAValue) -> SSAValue:
         signs = rewrite.constant(np.repeat([-1, 1], size // 2), tensor_type([size], of))
         return body("mul", body.make(kernel.PartnerOp, [x], of), body.read(signs))
 
@@ -171,7 +173,7 @@ def half_turned_in_epilogue(rewrite: Rewrite, heads: OpResult) -> SSAValue:
 def stored_by_epilogue(rewrite: Rewrite, pool: SSAValue, slots: SSAValue, rows: OpResult) -> SSAValue:
     """Makes the epilogue write each row of the product to its slot in `pool`, and returns the updated pool."""
 
-    def store(body: Body, x: SSAValue) -> SSAValue:
+    def store(body: RegionBuilder, x: SSAValue) -> SSAValue:
         slot = body.cast(body.read(_append_unit_axes(rewrite, slots, rank(pool) - 1)), I64)
         return body.add(kernel.ScatterOp.of([body.whole(pool), x, slot], [pool.type]))
 

@@ -32,7 +32,8 @@ def merge_equal_ops(block: Block) -> None:
     seen: dict[object, list[Operation]] = {}
     for op in list(block.ops):
         for region in op.regions:
-            merge_equal_ops(region.block)
+            for inner in region.blocks:
+                merge_equal_ops(inner)
         candidates = seen.setdefault((type(op), *op.operands, *op.properties.values()), [])
         earlier = next((other for other in candidates if _are_equivalent(other, op)), None)
         if earlier is None:

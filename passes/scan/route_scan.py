@@ -7,7 +7,7 @@ from xdsl.ir import OpResult, SSAValue
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.values import element
 from opfuse.passes.common.base import RulePass
-from opfuse.passes.common.region_builder import Body
+from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder
 from opfuse.support.elements import Kind
@@ -19,7 +19,7 @@ def bare_scan(rewrite: Rewrite, out: OpResult, kind: str) -> SSAValue:
     op, of, shape = out.op, element(out), rewrite.result_shape()
     assert isinstance(op, opf.Scan)
     x, axis = (rewrite.reshape(op.x, shape), 0) if op.axis is None else (op.x, op.axis_of(op.x))
-    body = Body(rewrite)
+    body = RegionBuilder(rewrite)
     term = (body.convert if of.kind is Kind.FLOAT else body.cast)(body.read(x), of)
     total = body.make(kernel.RunningOp, [term], of, kind=kind, exclusive=op.exclusive)
     return body.finish(kernel.ScanOp, [total], [out.type], shape, axis=axis, reverse=op.reverse).results[0]

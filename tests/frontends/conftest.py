@@ -23,7 +23,7 @@ class Compiler:
 
     def kernels(self):
         ops = self.calls[-1].module.walk()
-        return Counter(op.name.removeprefix("kernel.") for op in ops if isinstance(op, kernel.KERNEL_OPS))
+        return Counter(op.name.removeprefix("kernel.") for op in ops if isinstance(op, kernel.KernelOp))
 
 
 @pytest.fixture(params=["cpu", "cuda"])

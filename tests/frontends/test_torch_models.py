@@ -54,7 +54,7 @@ def residuals_in_products(program):
         return static_shape(value)[-1:] == (WIDTH,) and len(static_shape(value)) > 1
 
     products = (op for op in program.module.walk() if isinstance(op, kernel.GemmOp))
-    return sum(any(map(is_residual, op.pointwise_inputs())) for op in products)
+    return sum(any(map(is_residual, op.epilogue.pointwise_inputs())) for op in products)
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])

@@ -13,6 +13,7 @@ from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.views import Layout, contiguous_strides
 from opfuse.backends.cuda.driver.nvrtc import compile_variants
+from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.dialects.opf import OPF
 from opfuse.passes.registry import ONE_KERNEL_EACH, PASSES
 from opfuse.program import entry_function
@@ -46,7 +47,7 @@ def exact(module, case):
 
 def plan_for(module, case, target="sm_90a"):
     layouts = [x if isinstance(x, int) else Layout(x.shape, contiguous_strides(x.shape)) for x in case.arguments]
-    return Planner(entry_function(module)).plan(layouts, DeviceInfo(target))
+    return Planner(entry_function(module), CUDA_KERNELS).plan(layouts, DeviceInfo(target))
 
 
 def returning_everything(module):

@@ -11,6 +11,7 @@ from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.plan import TARGETS
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.cuda.driver.nvrtc import compile_source, compile_variants
+from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.cli import opt
 from opfuse.text.module import functions
 from tests.programs import CASES, ROOT, trace
@@ -23,7 +24,7 @@ def build(text, target, **machine):
     """The names of the tuned kernels."""
     module = opfuse.parse(text)
     opfuse.Pipeline("to-cuda", target=target).run(module)
-    plans = [Planner(function).main_plan(DeviceInfo(target, **machine)) for function in functions(module)]
+    plans = [Planner(function, CUDA_KERNELS).main_plan(DeviceInfo(target, **machine)) for function in functions(module)]
     built = compile_variants((launch.variant for plan in plans for launch in plan.launches), target)
     assert [line for variant, binary in built.items() if variant.is_tuned for line in binary.slowdowns()] == []
     return [variant.name for variant in built if variant.is_tuned]

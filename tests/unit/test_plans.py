@@ -8,6 +8,7 @@ from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.scratch import lay_out_scratch
 from opfuse.backends.base.views import Layout, contiguous_strides
+from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.passes.registry import ONE_KERNEL_EACH
 from opfuse.program import entry_function
 from tests.gpu.test_maps import reordered
@@ -19,7 +20,7 @@ from tests.programs import ROOT, random, trace
 def planner(body, *types):
     module = opfuse.parse(trace(body, *types))
     opfuse.Pipeline("to-cuda").run(module)
-    return Planner(entry_function(module))
+    return Planner(entry_function(module), CUDA_KERNELS)
 
 
 def contiguous(shape):
@@ -101,7 +102,7 @@ def test_attention_on_views_copies_nothing_and_writes_its_readers_layout():
 def test_appending_to_a_donated_pool_copies_nothing(path):
     program = opfuse.compile(ROOT / path, target="cpu")
     opfuse.Pipeline("lower-to-cuda").run(program.module)
-    plan = Planner(entry_function(program.module), program._donations).main_plan(DeviceInfo())
+    plan = Planner(entry_function(program.module), CUDA_KERNELS, program._donations).main_plan(DeviceInfo())
     assert len(program._donations) == 2 and "copy" not in [launch.variant.name for launch in plan.launches]
 
 
@@ -111,7 +112,7 @@ def test_appending_to_a_donated_pool_copies_nothing(path):
 def test_a_result_is_written_into_its_donated_argument_where_that_is_safe(name, copies):
     module = opfuse.parse(trace(IN_PLACE[name], *["64x64xf16"] * 3, donate=[0]))
     opfuse.Pipeline("to-cuda").run(module)
-    assert len(Planner(entry_function(module), {0: 0}).main_plan(DeviceInfo()).launches) == 1 + copies
+    assert len(Planner(entry_function(module), CUDA_KERNELS, {0: 0}).main_plan(DeviceInfo()).launches) == 1 + copies
 
 
 def test_moving_rows_within_a_donated_pool_copies_only_those_rows():
@@ -152,7 +153,7 @@ def test_q_k_and_v_are_one_launch():
     for name, count in (("decoder_layer", 8), ("llama_prefill", 7)):
         module = opfuse.load(ROOT / "examples" / f"{name}.mlir")
         opfuse.Pipeline("to-cuda").run(module)
-        assert len(Planner(entry_function(module)).main_plan(DeviceInfo()).launches) == count
+        assert len(Planner(entry_function(module), CUDA_KERNELS).main_plan(DeviceInfo()).launches) == count
 
 
 def test_attentions_scratch_does_not_grow_with_the_lengths():

@@ -7,13 +7,14 @@ import opfuse
 from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.views import Layout
+from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.program import entry_function
 from tests.programs import trace
 
 
 def planned_shapes(text, *arguments):
     opfuse.Pipeline("to-cuda").run(module := opfuse.parse(text))
-    plan = Planner(entry_function(opfuse.parse(str(module)))).plan(arguments, DeviceInfo())
+    plan = Planner(entry_function(opfuse.parse(str(module))), CUDA_KERNELS).plan(arguments, DeviceInfo())
     return [view.shape for view in plan.results]
 
 

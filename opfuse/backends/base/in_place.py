@@ -25,13 +25,9 @@ def buffers_in_place(function: func.FuncOp, donations: Mapping[int, int]) -> dic
 
 def _is_spent_by(argument: BlockArgument, writer: launch.RunOp) -> bool:
     """Whether nothing reads the argument after the writer, which itself reads it only at each result's own point."""
-    settings = writer.option("settings")
-    parts = settings.get("parts", [])
-    at_the_point = parts[0]["inputs"] if len(parts) == 1 and not parts[0]["partner"] else []
-    if "pointwise" in settings and all(each.type == argument.type for each in writer.written()):
-        at_the_point = [number for number in settings["pointwise"] if number < settings["inputs"]]
+    spec, read, written = writer.spec.data, writer.read(), writer.written()
     return all(
-        (writer.operands[use.index] is argument and use.index in at_the_point)
+        writer.operands[use.index] is argument and spec.may_alias(use.index, read, written)
         if use.operation is writer
         else use.operation.is_before_in_block(writer)
         for use in readers(argument)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.views import ALIGNMENT, View, contiguous_strides
+from opfuse.dialects.kernel import KernelSpec
 from opfuse.support.elements import I8, Array, Element
 from opfuse.support.errors import Location
 
 _Option = TypeVar("_Option")
+Spec = TypeVar("Spec", bound=KernelSpec, covariant=True)
 
 TARGETS = ("sm_80", "sm_90a")
 COUNTER_BYTES = 1 << 15
@@ -20,12 +22,12 @@ TENSOR_MAP_BYTES = 128
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Kernel(Generic[Spec]):
     """A launch.run, with its operands as this call has them."""
 
     name: str
     source: str  # defines Body, or Spec, for the family's templates
-    settings: Mapping[str, Any]
+    spec: Spec
     inputs: Sequence[View | int]
     outputs: Sequence[View]
 
@@ -139,8 +141,10 @@ class Buffer:
 
 
 class Plan:
-    def __init__(self, device: DeviceInfo, tuning: Mapping[str, str] | None = None) -> None:
-        self.device = device
+    def __init__(
+        self, device: DeviceInfo, copy: Callable[[Plan, View, View], None], tuning: Mapping[str, str] | None = None
+    ) -> None:
+        self.device, self.copy_kernel = device, copy
         self.buffers: list[Buffer | None] = []
         self.steps: list[Step] = []
         self.results: list[View | int] = []  # each view is the whole of its own buffer, or is a donated argument
@@ -156,6 +160,20 @@ class Plan:
     def allocate(self, shape: Sequence[int], of: Element, contents: Array | None = None) -> View:
         self.buffers.append(Buffer(of, math.prod(shape), contents))
         return View(len(self.buffers) - 1, of, tuple(shape), contiguous_strides(shape))
+
+    def copy(self, source: View, target: View) -> View:
+        """Adds a copy between two views of the same shape, and returns the target."""
+        self.copy_kernel(self, source, target)
+        return target
+
+    def contiguous_copy(self, source: View) -> View:
+        return self.copy(source, self.allocate(source.shape, source.element))
+
+    def reshape(self, source: View, shape: Sequence[int]) -> View:
+        """Returns the source in a new shape: a view if its strides allow, and otherwise a copy."""
+        view = source.reshaped(shape) or self.contiguous_copy(source).reshaped(shape)
+        assert view is not None
+        return view
 
     def allocate_aligned_rows(self, shape: Sequence[int], of: Element) -> View:
         width = (128 if of.bytes_for(shape[-1]) > 512 else ALIGNMENT) // of.size  # TMA is fastest on whole cache lines

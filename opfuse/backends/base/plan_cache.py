@@ -3,43 +3,28 @@
 A model's layers repeat, and from one token to the next only the kernels that read the cache see new sizes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from xdsl.traits import SymbolTable
-
 from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.family import KernelLibrary
 from opfuse.backends.base.plan import Kernel, Plan, Step
 from opfuse.backends.base.views import View
-from opfuse.backends.cuda.kernels.attention.family import plan_attention
-from opfuse.backends.cuda.kernels.gemm.family import plan_gemm
-from opfuse.backends.cuda.kernels.map.family import plan_map
-from opfuse.backends.cuda.kernels.ranking.family import plan_sample, plan_sort
-from opfuse.backends.cuda.kernels.reduce.family import plan_reduce
-from opfuse.backends.cuda.kernels.scan.family import plan_scan
 from opfuse.dialects import launch
+from opfuse.dialects.symbols import lookup_symbol
 
-_FAMILIES: dict[str, Callable[[Plan, Kernel], None]] = {
-    "gemm": plan_gemm,
-    "attention": plan_attention,
-    "scan": plan_scan,
-    "map": plan_map,
-    "reduce": plan_reduce,
-    "sort": plan_sort,
-    "sample": plan_sample,
-}
 _KEPT_PLANS = 64
 
 
 class KernelPlanner:
     """Serves every launch.run that has the same attributes as this one."""
 
-    def __init__(self, op: launch.RunOp) -> None:
-        source = SymbolTable.lookup_symbol(op, op.kernel)
+    def __init__(self, op: launch.RunOp, library: KernelLibrary) -> None:
+        source = lookup_symbol(op, op.kernel)
         assert isinstance(source, launch.SourceOp)
-        self._name, self._source, self._settings = source.sym_name.data, source.text, op.option("settings")
-        self._family, self._outputs = _FAMILIES[op.option("family")], op.option("outputs")
+        self._name, self._source, self._spec = source.sym_name.data, source.text, op.spec.data
+        self._family, self._copy, self._outputs = library.family_of(self._spec, op), library.copy, op.option("outputs")
         self._planned = lru_cache(maxsize=_KEPT_PLANS)(self._plan_alone)
 
     def add_to(self, plan: Plan, operands: Sequence[View | int]) -> None:
@@ -63,12 +48,12 @@ class KernelPlanner:
     ) -> Plan:
         operands = [each if isinstance(each, int) else View(*each) for each in described]
         outputs = [view for view in operands[-self._outputs :] if isinstance(view, View)]
-        kernel = Kernel(self._name, self._source, self._settings, operands[: -self._outputs], outputs)
-        plan = Plan(device, dict(tuning))
+        kernel = Kernel(self._name, self._source, self._spec, operands[: -self._outputs], outputs)
+        plan = Plan(device, self._copy, dict(tuning))
         plan.buffers, plan.is_behind_kernel = [None] * buffers, is_behind
         plan.steps.append(
             Step(self._name, None, bytes=sum(view.distinct_bytes for view in (*kernel.tensors(), *outputs)))
         )
         if any(view.count for view in outputs):
-            self._family(plan, kernel)
+            self._family.plan(plan, kernel)
         return plan

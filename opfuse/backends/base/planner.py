@@ -8,11 +8,11 @@ from xdsl.dialects import arith, func, tensor
 from xdsl.ir import Operation, SSAValue
 
 from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.family import KernelLibrary
 from opfuse.backends.base.in_place import buffers_in_place
 from opfuse.backends.base.plan import Buffer, Plan, Step
 from opfuse.backends.base.plan_cache import KernelPlanner
 from opfuse.backends.base.views import Layout, View, contiguous_strides
-from opfuse.backends.cuda.kernels.map import family as maps
 from opfuse.dialects import launch, opf
 from opfuse.dialects.locations import error_at, location, origins
 from opfuse.dialects.shapes import Shapes
@@ -39,9 +39,11 @@ class _Instruction:
 
 
 class Planner:
-    def __init__(self, function: func.FuncOp, donations: Mapping[int, int] | None = None) -> None:
+    def __init__(
+        self, function: func.FuncOp, library: KernelLibrary, donations: Mapping[int, int] | None = None
+    ) -> None:
         """`donations` says, for each result that a donated argument must end up holding, which argument."""
-        self._function = function
+        self._function, self._library = function, library
         self._shapes = Shapes.of_function(function)
         self._donations = donations or {}
         self._in_place = buffers_in_place(function, self._donations)
@@ -54,7 +56,7 @@ class Planner:
             operands = [value if is_tensor(value) else self._shapes.size(value) for value in op.operands]
             if isinstance(op, launch.RunOp):
                 if (alike := tuple(op.properties.values())) not in kernels:
-                    kernels[alike] = KernelPlanner(op)
+                    kernels[alike] = KernelPlanner(op, self._library)
                 lines = sorted({origin.place.line for origin in origins(op) if origin.place})
                 yield _Instruction(op, operands, location(op), kernel=kernels[alike], lines=lines)
             elif isinstance(op, func.ReturnOp):
@@ -78,7 +80,7 @@ class Planner:
     def plan(
         self, arguments: Sequence[Layout | int], device: DeviceInfo, tuning: Mapping[str, str] | None = None
     ) -> Plan:
-        plan = Plan(device, tuning)
+        plan = Plan(device, self._library.copy, tuning)
         views: dict[SSAValue, View] = {}
         sizes: dict[Symbol, int] = {}
         for (argument, of, symbols), given in zip(self._parameters, arguments, strict=True):
@@ -139,8 +141,8 @@ class Planner:
                 target = donated[position]
                 if view.reshaped(target.shape) != target:
                     is_overwritten = view.buffer in self._donations.values()
-                    source = maps.contiguous_copy(plan, view) if is_overwritten else view
-                    updates.append((maps.reshape(plan, source, target.shape), target))
+                    source = plan.contiguous_copy(view) if is_overwritten else view
+                    updates.append((plan.reshape(source, target.shape), target))
                 if view.shape == target.shape:
                     plan.results.append(target)
                     continue
@@ -148,14 +150,14 @@ class Planner:
             is_whole = buffer is not None and buffer.contents is None and buffer.count == view.count
             is_taken = any(isinstance(other, View) and other.buffer == view.buffer for other in plan.results)
             plan.results.append(
-                view if is_whole and view.is_contiguous and not is_taken else maps.contiguous_copy(plan, view)
+                view if is_whole and view.is_contiguous and not is_taken else plan.contiguous_copy(view)
             )
         for source, target in updates:  # last, since the other results may have read the old contents
-            maps.copy(plan, source, target)
+            plan.copy(source, target)
 
 
 def _wanted_order(buffer: SSAValue) -> Sequence[int]:
-    """The order of its axes in memory. Attention writes whole rows anywhere, so its reader may choose."""
+    """Returns the order of the buffer's axes in memory: its reader's choice, if its writers can follow any."""
     users = [use.operation for use in buffer.uses]
     if not any(isinstance(user, opf.TransposeOp) for user in users):
         return range(rank(buffer))
@@ -163,7 +165,7 @@ def _wanted_order(buffer: SSAValue) -> Sequence[int]:
     readers = [user for user in users if user not in writers and not isinstance(user, tensor.DimOp)]
     if len(readers) == 1 and isinstance(reader := readers[0], opf.TransposeOp):
         order = reader.permutation()
-        if order[-1:] == [len(order) - 1] and all(writer.option("family") == "attention" for writer in writers):
+        if order[-1:] == [len(order) - 1] and all(writer.spec.data.WRITES_ANY_ORDER for writer in writers):
             return order
     return range(rank(buffer))
 
@@ -184,9 +186,9 @@ def _plan_tensor(plan: Plan, op: Operation, operands: Sequence[View | int], shap
     x, *sizes = operands
     assert isinstance(x, View)
     if isinstance(op, launch.CopyOp):
-        return maps.contiguous_copy(plan, x)
+        return plan.contiguous_copy(x)
     if isinstance(op, opf.TransposeOp):
         return x.permuted(op.permutation())
     if isinstance(op, opf.SliceOp):
         return x.sliced(op.axis_of(op.x), op.as_slice([size for size in sizes if isinstance(size, int)]))
-    return x.broadcast(shape) if isinstance(op, opf.BroadcastOp) else maps.reshape(plan, x, shape)
+    return x.broadcast(shape) if isinstance(op, opf.BroadcastOp) else plan.reshape(x, shape)

@@ -11,7 +11,6 @@ from opfuse.backends.cuda.params import Struct
 
 _INCLUDE = re.compile(r'^#include "([\w/]+\.cuh)"\n', re.MULTILINE)
 _INCLUDE_FIELDS = re.compile(r'^#include "([\w/]+)\.py:(\w+)"\n', re.MULTILINE)  # see params.py
-_PLACE_COMMENT = re.compile(r" *// at .*")
 
 
 def _declarations(include: re.Match[str]) -> str:
@@ -58,8 +57,3 @@ def assemble(variants: Iterable[Variant]) -> str:
             name = f"{variant.name}_{len(entries)}" if name == variant.name else f"{name}_"
         entries[name] = _entry(variant, name)
     return "\n".join([*headers.values(), *entries.values()])
-
-
-def without_places(source: str) -> str:
-    """Returns the source without its location comments, so that equal kernels on different lines compile once."""
-    return _PLACE_COMMENT.sub("", source)

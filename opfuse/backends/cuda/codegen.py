@@ -1,15 +1,14 @@
 """Writes the CUDA that is particular to one kernel op: its region as a `Body`, or its options as a `Spec`."""
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
+from opfuse.backends.base.places import place_comment
 from opfuse.backends.base.plan import instance
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import normalize_axes
-from opfuse.dialects.locations import location
 from opfuse.dialects.values import element, is_index, is_tensor, rank, splat
 from opfuse.support.elements import F64, Element, Kind
 
@@ -31,18 +30,12 @@ def _literal(number: float, of: Element) -> str:
     return repr(number) + ("" if of is F64 else "f")
 
 
-def _place_comment(op: Operation) -> str:
-    """File names are the user's text: only harmless characters of them get into a comment."""
-    place = location(op)
-    return f"  // at {re.sub(r'[^A-Za-z0-9_./<>:+ -]', '_', str(place))}" if place else ""
-
-
 def _indented(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
 def struct(name: str, op: Operation, members: Iterable[str]) -> str:
-    return "\n".join([f"struct {name} {{{_place_comment(op)}", *_indented(members), "};"])
+    return "\n".join([f"struct {name} {{{place_comment(op)}", *_indented(members), "};"])
 
 
 def _in_order_of_need(wanted: Sequence[SSAValue]) -> list[SSAValue]:
@@ -64,19 +57,20 @@ class BodyWriter:
 
     def __init__(
         self,
-        op: kernel.RegionKernel,
+        region: kernel.FusedRegion,
         inputs: Sequence[SSAValue],
         results: Sequence[int],
         given: Sequence[SSAValue] = (),
     ) -> None:
-        self._op, self._inputs, self._results, self._given = op, inputs, results, given
-        self._values = _in_order_of_need([*given, *(op.yielded[number] for number in results)])
+        self._region, self._inputs, self._results, self._given = region, inputs, results, given
+        self._values = _in_order_of_need([*given, *(region.yielded[number] for number in results)])
         self._names = {value: f"v{number}" for number, value in enumerate(self._values)}
 
     def types(self) -> list[str]:
+        outputs = (self._region.yielded[number] for number in self._results)
         return [
             f"using Inputs = {instance('Types', *map(element, self._inputs))};",
-            f"using Outputs = {instance('Types', *(element(self._op.results[number]) for number in self._results))};",
+            f"using Outputs = {instance('Types', *map(element, outputs))};",
         ]
 
     def _function(self, head: str, given: Sequence[SSAValue], lines: Iterable[str]) -> list[str]:
@@ -94,7 +88,7 @@ class BodyWriter:
 
     def _coordinate(self, axis: int) -> str:
         """The kernel has the axes that pick a row first, and at least one of them."""
-        op, count = self._op, rank(self._op.results[0])
+        op, count = self._region.op, rank(self._region.op.results[0])
         if not self._given and not isinstance(op, kernel.ReduceOp):
             return f"coordinate<{axis}>(at)"
         along = sorted(normalize_axes(op.option("axes", [op.option("axis")]), count))
@@ -108,7 +102,7 @@ class BodyWriter:
             if isinstance(fold, kernel.FoldOp):
                 kind = f"fold::{fold.option('kind').title()}{{}}"
                 lines += [
-                    f"{self._declare(fold.result)} = row.fold({kind}, [&](auto& at) {{{_place_comment(fold)}",
+                    f"{self._declare(fold.result)} = row.fold({kind}, [&](auto& at) {{{place_comment(fold)}",
                     *_indented([*self._statements([fold.x]), f"return {self._names[fold.x]};"]),
                     "});",
                 ]
@@ -121,7 +115,7 @@ class BodyWriter:
         needed: list[SSAValue] = []
         lines = []
         for index in results:
-            value = self._op.yielded[index]
+            value = self._region.yielded[index]
             scatters = isinstance(value.owner, kernel.ScatterOp)
             operands = value.owner.operands[1:] if isinstance(value.owner, kernel.ScatterOp) else [value]
             needed += operands
@@ -140,7 +134,7 @@ class BodyWriter:
                     lines.append(f"{self._declare(value)} = {method}<{self._input_number(value)}>(at);")
                 elif isinstance(op := value.owner, Operation) and not isinstance(op, kernel.FoldOp):
                     needed.update(op.operands)
-                    lines.append(f"{self._declare(value)} = {self._expression(op)};{_place_comment(op)}")
+                    lines.append(f"{self._declare(value)} = {self._expression(op)};{place_comment(op)}")
         return lines[::-1]
 
     def _input_number(self, argument: SSAValue) -> int:
@@ -173,14 +167,15 @@ class BodyWriter:
         return _literal(number, of)
 
 
-def body_source(op: kernel.RegionKernel) -> str:
+def body_source(op: kernel.DomainKernel) -> str:
+    """Returns the `Body` of a map, a reduction or a scan."""
     running = op.running() if isinstance(op, kernel.ScanOp) else None
-    writer = BodyWriter(op, op.block.args, range(len(op.results)), running.results if running else ())
+    writer = BodyWriter(op.body, op.body.arguments, range(len(op.results)), running.results if running else ())
     members = writer.types()
     if running is not None:
         members += [
             f"using Sum = {element(running.x)};",
-            f"using Fold = fold::{running.option('kind').title()};{_place_comment(running)}",
+            f"using Fold = fold::{running.option('kind').title()};{place_comment(running)}",
             *flags(EXCLUSIVE=running.option("exclusive")),
             *writer.term(running.x),
         ]

@@ -118,7 +118,7 @@ class _Backend:
                 graph=options.get("graph", False),
             )
         device_argument = torch.empty(0, dtype=torch.int8, device=device)
-        kernels = Counter(op.name for op in program.module.walk() if isinstance(op, kernel.KERNEL_OPS))
+        kernels = Counter(op.name for op in program.module.walk() if isinstance(op, kernel.KernelOp))
         _log.info(
             "compiled for %s: %s", program.target, ", ".join(f"{count} {name}" for name, count in kernels.items())
         )

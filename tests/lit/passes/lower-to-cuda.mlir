@@ -9,7 +9,7 @@
 // CHECK-NOT: launch.source
 // CHECK: launch.require
 // CHECK: %[[A:.*]] = launch.alloc
-// CHECK-NEXT: launch.run %x, %w, %y, %[[A]] {kernel = @gemm_add, family = "gemm", outputs = 1
+// CHECK-NEXT: launch.run %x, %w, %y, %[[A]] {kernel = @gemm_add, spec = #launch.spec<gemm {accumulator = "f16", parts = 
 // CHECK: launch.run %[[A]], %w, %y, %{{.*}} {kernel = @gemm_add,
 func.func @main(%x: !t, %w: tensor<8x8xf16>, %y: !t) -> !t {
   %0 = opf.matmul %x, %w : (!t, tensor<8x8xf16>) -> !t

@@ -19,6 +19,7 @@ from opfuse.backends.cuda.driver.discovery import gpu
 from opfuse.backends.cuda.driver.host_arguments import HostArguments
 from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
 from opfuse.backends.cuda.driver.tuner import fastest_option
+from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.runtime.arrays import DeviceFramework, Held, arrays_and_addresses
 from opfuse.runtime.signature import Signature
 from opfuse.support.collector import collector_paused
@@ -46,7 +47,7 @@ class Executable:
         signature: Signature,
         options: Options,
     ) -> None:
-        self._planner = Planner(function, donations)
+        self._planner = Planner(function, CUDA_KERNELS, donations)
         self._target, self._signature, self._options = target, signature, options
         self._constants = Constants()
         self._loaded = lru_cache(maxsize=_KEPT_PLANS)(self._load)

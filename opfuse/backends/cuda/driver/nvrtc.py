@@ -9,8 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass
 from typing import Any
 
+from opfuse.backends.base.places import without_places
 from opfuse.backends.base.plan import Variant
-from opfuse.backends.cuda.assemble import assemble, without_places
+from opfuse.backends.cuda.assemble import assemble
 from opfuse.backends.cuda.driver.discovery import INSTALL_HINT, load_cupy
 from opfuse.runtime import cache
 from opfuse.support.errors import OpfuseError

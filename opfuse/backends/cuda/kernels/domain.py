@@ -10,6 +10,7 @@ from typing import Annotated
 from opfuse.backends.base.plan import Kernel, ceil_div, instance
 from opfuse.backends.base.views import ALIGNMENT, View, merge_axes
 from opfuse.backends.cuda.params import Operands, Struct
+from opfuse.dialects.kernel import DomainSpec
 
 _MAX_VECTOR_WIDTH = 8
 
@@ -33,12 +34,12 @@ class Domain:
     keeps_axes: bool = False  # the region reads its coordinates, so axes must not be merged
 
     @staticmethod
-    def of(kernel: Kernel) -> Domain:
+    def of(kernel: Kernel[DomainSpec]) -> Domain:
         """Returns a kernel's domain. Its sizes follow the region's inputs among the kernel's operands."""
-        inputs, pointwise = kernel.settings["inputs"], tuple(kernel.settings["pointwise"])
+        inputs, pointwise = kernel.spec.inputs, kernel.spec.pointwise
         shape = tuple(size for size in kernel.inputs[inputs:] if isinstance(size, int))
         operands = (*kernel.inputs[:inputs], *kernel.outputs)
-        domain = Domain(shape, operands, inputs, pointwise, bool(kernel.settings.get("coordinates")))
+        domain = Domain(shape, operands, inputs, pointwise, kernel.spec.coordinates)
         return domain._with(shape, [view.broadcast(shape) for view in domain.views])
 
     @property

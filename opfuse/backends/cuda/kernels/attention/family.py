@@ -3,11 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 
+from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, TensorMap, aligned_like_a_tensor_map, ceil_div, instance
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.kernels.attention.problem import Problem
 from opfuse.backends.cuda.kernels.attention.schedule import schedule
-from opfuse.backends.cuda.kernels.map.family import addressable, contiguous_copy
+from opfuse.backends.cuda.kernels.attention.source import attention_source
+from opfuse.backends.cuda.kernels.map.family import addressable
+from opfuse.dialects.kernel import AttentionSpec
 from opfuse.dialects.kernel.attention import is_per_score
 
 _PLAIN_THREADS = 128
@@ -47,7 +50,7 @@ _FEW_ROWS = {  # in half the shared memory, where the head allows
 _SMALL_HEADS = _HopperTiling(64, 6, 2, 4)  # softmax takes longer than the products, and more warps hide more of it
 
 
-def plan_attention(plan: Plan, kernel: Kernel) -> None:
+def plan_attention(plan: Plan, kernel: Kernel[AttentionSpec]) -> None:
     problem = Problem.of(kernel)
     plan.steps[-1].flops = problem.flops()
     if problem.layout == "paged":  # only the device knows how much of the pool is read
@@ -78,7 +81,7 @@ def _with_contiguous_keys(plan: Plan, mask: View) -> View:
     """Returns a mask or a bias with a stride of 1 along the keys, which the tensor-core kernels need."""
     if mask.strides[3] == 1 or mask.shape[3] <= 1:
         return mask
-    return contiguous_copy(plan, mask.unbroadcast(3)).broadcast(mask.shape)
+    return plan.contiguous_copy(mask.unbroadcast(3)).broadcast(mask.shape)
 
 
 def _hopper_tiling(plan: Plan, problem: Problem, head: int, has_few_rows: bool) -> _HopperTiling:
@@ -95,7 +98,7 @@ def _hopper_tiling(plan: Plan, problem: Problem, head: int, has_few_rows: bool) 
 def _fills_four_warpgroups(problem: Problem) -> bool:
     """They have too few registers for a ragged schedule or for options, and take 256 rows at a time."""
     rows = problem.q.shape[1] * problem.group
-    is_simple = problem.layout == "dense" and not problem.is_scaled and "window" not in problem.settings
+    is_simple = problem.layout == "dense" and not problem.is_scaled and not problem.spec.window
     return is_simple and rows > 0.85 * 256 * ceil_div(rows, 256) and math.prod(problem.q.shape[:3]) >= 256 * 100
 
 
@@ -106,7 +109,7 @@ def _box(problem: Problem, tiling: _HopperTiling) -> int:
 def _suits_tma(problem: Problem, tiling: _HopperTiling) -> bool:
     """Keys that TMA cannot address are worth a padded copy, unless that means copying a whole pool."""
     can_load = problem.layout != "paged" or all(map(TensorMap.can_address, (problem.k, problem.v)))
-    return can_load and _box(problem, tiling) >= _SMALLEST_BOX and "rope_theta" not in problem.settings
+    return can_load and _box(problem, tiling) >= _SMALLEST_BOX and not problem.spec.rope_theta
 
 
 def _plan_hopper(plan: Plan, problem: Problem, head: int, tiling: _HopperTiling) -> None:
@@ -130,7 +133,7 @@ def _plan_hopper(plan: Plan, problem: Problem, head: int, tiling: _HopperTiling)
 
 def _ampere_tiling(problem: Problem, head: int, has_few_rows: bool) -> tuple[int, int, int]:
     """The keys in a block, the rows in a tile, and the blocks on a multiprocessor: as many as the registers hold."""
-    has_options = problem.is_scaled or "parents" in problem.extras or {"window", "rope_theta"} & set(problem.settings)
+    has_options = problem.is_scaled or "parents" in problem.extras or problem.spec.window or problem.spec.rope_theta
     if head > 128:
         return 32, 64, 2
     if has_options:
@@ -157,3 +160,6 @@ def _plan_ampere(plan: Plan, problem: Problem, head: int, has_few_rows: bool) ->
         words=[*problem.words(), *tiles.words],
         is_tuned=is_aligned,
     )
+
+
+ATTENTION = Family(AttentionSpec, attention_source, plan_attention)

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from opfuse.backends.base.plan import Kernel, Word, operands_words
 from opfuse.backends.base.views import View
+from opfuse.dialects.kernel import AttentionSpec
 from opfuse.dialects.kernel.attention import MAX_SCORE_OPERANDS, is_per_score, score_operand_names
 from opfuse.dialects.opf.attention import LAYOUTS
 from opfuse.support.errors import OpfuseError
@@ -27,13 +27,13 @@ class Problem:
     out: View
     lse: View | None
     extras: Mapping[str, View]
-    settings: Mapping[str, Any]
+    spec: AttentionSpec
 
     @staticmethod
-    def of(kernel: Kernel) -> "Problem":
-        layout = kernel.settings["layout"]
+    def of(kernel: Kernel[AttentionSpec]) -> "Problem":
+        layout = kernel.spec.layout
         q, k, v, *others = kernel.tensors()
-        names = score_operand_names(kernel.settings.get("score_ops", ())) or LAYOUTS[layout]
+        names = score_operand_names(kernel.spec.score_ops) or LAYOUTS[layout]
         extras, outputs = dict(zip(names, others, strict=False)), kernel.outputs
         if layout != "dense":
             q, outputs = q.with_axis(0), [view.with_axis(0) for view in outputs]
@@ -47,11 +47,11 @@ class Problem:
             raise OpfuseError(f"attention on the GPU takes fewer than {_MAX_TOKENS:,} tokens")
         out, lse = (*outputs, None)[:2]
         assert out is not None
-        return Problem(kernel.name, kernel.source, q, k, v, out, lse, extras, kernel.settings)
+        return Problem(kernel.name, kernel.source, q, k, v, out, lse, extras, kernel.spec)
 
     @property
     def layout(self) -> str:
-        return self.settings["layout"]
+        return self.spec.layout
 
     @property
     def sequences(self) -> int:
@@ -73,7 +73,7 @@ class Problem:
 
     @property
     def scale(self) -> float:
-        return float(self.settings.get("scale", max(self.q.shape[3], 1) ** -0.5))
+        return float(max(self.q.shape[3], 1) ** -0.5 if self.spec.scale is None else self.spec.scale)
 
     @property
     def score_operands(self) -> list[View]:
@@ -82,14 +82,14 @@ class Problem:
     @property
     def is_scaled(self) -> bool:
         """See QueryRows in attention_rows.cuh."""
-        return bool(self.score_operands) or "softcap" in self.settings or not 1e-20 < self.scale < 1e20
+        return bool(self.score_operands) or bool(self.spec.softcap) or not 1e-20 < self.scale < 1e20
 
     def flops(self) -> int | None:
         """Only a dense batch has sizes that the host knows."""
         if self.layout != "dense":
             return None
         batch, queries, heads, features = self.q.shape
-        keys, causal = self.k.shape[1], self.settings.get("causal")
+        keys, causal = self.k.shape[1], self.spec.causal
         side = min(queries, keys)
         beyond_triangle = (queries - side) * keys if causal == "top_left" else (keys - side) * queries
         pairs = side * (side + 1) // 2 + beyond_triangle if causal else queries * keys
@@ -97,16 +97,16 @@ class Problem:
 
     def words(self) -> list[Word]:
         extra = self.extras.get
-        fill = float(self.settings.get("causal_fill", 0))
+        fill = self.spec.causal_fill or 0.0
         unused = [None] * (MAX_SCORE_OPERANDS - len(self.score_operands))
         return [
             *operands_words([self.q, self.k, self.v, self.out, self.lse], 4),
             *operands_words([extra("q_starts"), extra("k_starts") or extra("kv_lens"), extra("parents")], 1),
             *operands_words([extra("page_table")], 2),
             self.scale,
-            float(self.settings.get("softcap", 0)),
-            -2 * math.log2(self.settings.get("rope_theta", 1)) / max(self.q.shape[3], 1),
-            min(self.settings.get("window", 0), 2**32),
+            self.spec.softcap or 0.0,
+            -2 * math.log2(self.spec.rope_theta or 1) / max(self.q.shape[3], 1),
+            min(self.spec.window or 0, 2**32),
             self.most_keys,
             fill,
             0.0 if self.is_scaled else min(max(fill / self.scale, -_F32_MAX), _F32_MAX),

@@ -4,24 +4,27 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, TensorMap, ceil_div, instance, operands_words, power_of_two
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.kernels.gemm import tiles as gemm_tiles
 from opfuse.backends.cuda.kernels.gemm.problem import Problem, problems_of
+from opfuse.backends.cuda.kernels.gemm.source import epilogues_source
 from opfuse.backends.cuda.kernels.gemm.tensor_cores import launch_ampere, launch_hopper
 from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling
 from opfuse.backends.cuda.kernels.map.family import addressable
+from opfuse.dialects.kernel import GemmSpec
 from opfuse.support.elements import BF16, ELEMENTS, F32, I8, Element
 
 _PLAIN_SIDE, _PLAIN_THREADS = 64, 256
 _LINE_BYTES = 128
 
 
-def plan_gemm(plan: Plan, kernel: Kernel) -> None:
+def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
     problems = problems_of(plan, kernel)
     plan.steps[-1].flops = sum(problem.flops for problem in problems)
     plan.steps[-1].bytes = kernel.tensors()[0].distinct_bytes + sum(problem.own_bytes for problem in problems)
-    factor, product = kernel.tensors()[0].element, kernel.settings["product"]
+    factor, product = kernel.tensors()[0].element, kernel.spec.accumulator.name
     sums = next(F32 if of.is_half else of for of in ELEMENTS if of.name == product)
     suits_tensor_cores = (factor is I8 and product == "i32") or (sums is F32 and (factor.is_half or plan.device.tf32))
     fit = all(each.k and max(*each.domain, each.k) < 2**30 and math.prod(each.domain) < 2**40 for each in problems)
@@ -134,3 +137,6 @@ def _sum_partials(plan: Plan, problem: Problem, partials: Sequence[View], splits
         threads=_PLAIN_THREADS,
         words=[*problem.words(splits), *operands_words(partials, 4)],
     )
+
+
+GEMM = Family(GemmSpec, epilogues_source, plan_gemm)

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from opfuse.backends.base.plan import Kernel, Plan, Word, operands_words
 from opfuse.backends.base.views import View, merge_axes
-from opfuse.backends.cuda.kernels.map.family import contiguous_copy
+from opfuse.backends.cuda.kernels.gemm.source import body_name
+from opfuse.dialects.kernel import GemmSpec, PartSpec
 
 
 class ExtraStrides(NamedTuple):
@@ -77,23 +78,23 @@ class Problem:
         return [*self.domain, self.k, splits, k_per_split or self.k, *views, *extras]
 
 
-def problems_of(plan: Plan, kernel: Kernel) -> list[Problem]:
+def problems_of(plan: Plan, kernel: Kernel[GemmSpec]) -> list[Problem]:
     """One for each part of the kernel that has any work."""
-    problems = [_normalize(plan, kernel, part, may_fold=True) for part in kernel.settings["parts"]]
+    problems = [_normalize(plan, kernel, part, may_fold=True) for part in kernel.spec.parts]
     if len({problem.domain[:3] for problem in problems}) > 1:  # sharing a launch is worth more
-        problems = [_normalize(plan, kernel, part, may_fold=False) for part in kernel.settings["parts"]]
+        problems = [_normalize(plan, kernel, part, may_fold=False) for part in kernel.spec.parts]
     return [problem for problem in problems if 0 not in problem.domain]
 
 
-def _epilogue_views(kernel: Kernel, part: Mapping[str, Any]) -> tuple[list[View], dict[int, ExtraStrides]]:
+def _epilogue_views(kernel: Kernel[GemmSpec], part: PartSpec) -> tuple[list[View], dict[int, ExtraStrides]]:
     """The part's inputs and outputs in the shape of its product, and the strides that this shape cannot hold."""
-    given, head = [*kernel.tensors(), *kernel.outputs], part["head"]
-    a, b = given[0].shape, given[part["weights"][0]].shape
+    given, head = [*kernel.tensors(), *kernel.outputs], part.head
+    a, b = given[0].shape, given[part.b[0]].shape
     shape = (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
     views, extras = [], {}
-    for number, view in enumerate(given[each] for each in (*part["inputs"], *part["outputs"])):
+    for number, view in enumerate(given[each] for each in (*part.inputs, *part.outputs)):
         extra = ExtraStrides()
-        if number in part["scattered"]:
+        if number - len(part.inputs) in part.scattered:
             extra = ExtraStrides(slot=view.strides[0], slots=view.shape[0])
             view = replace(view, shape=view.shape[1:], strides=view.strides[1:])
         view = view.broadcast((*shape[:-1], shape[-1] // head, head) if head else shape)
@@ -106,8 +107,8 @@ def _epilogue_views(kernel: Kernel, part: Mapping[str, Any]) -> tuple[list[View]
     return views, extras
 
 
-def _normalize(plan: Plan, kernel: Kernel, part: Mapping[str, Any], may_fold: bool) -> Problem:
-    a, weights = kernel.tensors()[0], [kernel.tensors()[number] for number in part["weights"]]
+def _normalize(plan: Plan, kernel: Kernel[GemmSpec], part: PartSpec, may_fold: bool) -> Problem:
+    a, weights = kernel.tensors()[0], [kernel.tensors()[number] for number in part.b]
     results, extras = _epilogue_views(kernel, part)
     if len(weights[0].shape) == 1:
         weights = [view.with_axis(1) for view in weights]
@@ -118,16 +119,15 @@ def _normalize(plan: Plan, kernel: Kernel, part: Mapping[str, Any], may_fold: bo
     factors = [view.broadcast((*batch, *view.shape[-2:])) for view in (a, *(b.transposed() for b in weights))]
     views = merge_axes([*factors, *results], 0, len(batch))
 
-    reads = len(views) - len(part["outputs"])
+    reads = len(views) - len(part.outputs)
     if len(views[0].shape) > 4:  # broadcasts that alternate over three batch axes or more
-        views[:reads] = [contiguous_copy(plan, view) if any(view.strides[:-2]) else view for view in views[:reads]]
+        views[:reads] = [plan.contiguous_copy(view) if any(view.strides[:-2]) else view for view in views[:reads]]
         views = merge_axes(views, 0, len(views[0].shape) - 2)
     views = _fold_batch_into_rows(views, len(weights)) if may_fold else views
     views = [view.broadcast((1,) * (4 - len(view.shape)) + view.shape) for view in views]
     operands = (views[0], views[1 : len(factors)], views[len(factors) : reads], views[reads:])
-    return Problem(
-        kernel.name, kernel.source, *operands, part["body"], part["head"], part["partner"], part["scattered"], extras
-    )
+    body, scattered = body_name(kernel.spec.parts.index(part)), [len(part.inputs) + own for own in part.scattered]
+    return Problem(kernel.name, kernel.source, *operands, body, part.head, part.partner, scattered, extras)
 
 
 def _fold_batch_into_rows(views: list[View], products: int) -> list[View]:

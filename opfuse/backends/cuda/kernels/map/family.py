@@ -4,10 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Annotated
 
+from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, TensorMap, ceil_div, instance
 from opfuse.backends.base.views import ALIGNMENT, View
+from opfuse.backends.cuda.codegen import body_source
 from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
 from opfuse.backends.cuda.params import Struct
+from opfuse.dialects.kernel import MapSpec
 
 _THREADS = 256
 _TILE_SIDE = 16  # a transposing block is a square of threads
@@ -25,7 +28,7 @@ class TransposingMapParams(Struct):
     blocks: Annotated[Sequence[int], "i64[AXES + 1]"]
 
 
-def plan_map(plan: Plan, kernel: Kernel) -> None:
+def plan_map(plan: Plan, kernel: Kernel[MapSpec]) -> None:
     domain = Domain.of(kernel)
     plan.steps[-1].bytes = domain.moved_bytes
     _plan_points(plan, kernel.name, kernel.source, "Body", domain)
@@ -92,22 +95,9 @@ def _plan_transposing(plan: Plan, name: str, source: str, body: str, domain: Dom
     )
 
 
-def copy(plan: Plan, source: View, target: View) -> View:
-    """Plans a copy between two views of the same shape, and returns the target."""
+def plan_copy(plan: Plan, source: View, target: View) -> None:
     body = instance("Copy", f"u{source.element.bits}")
     _plan_points(plan, "copy", "", body, Domain(source.shape, (source, target), 1, (0, 1)))
-    return target
-
-
-def contiguous_copy(plan: Plan, source: View) -> View:
-    return copy(plan, source, plan.allocate(source.shape, source.element))
-
-
-def reshape(plan: Plan, source: View, shape: Sequence[int]) -> View:
-    """Returns the source in a new shape: a view if its strides allow, and otherwise a copy."""
-    view = source.reshaped(shape) or contiguous_copy(plan, source).reshaped(shape)
-    assert view is not None
-    return view
 
 
 def addressable(plan: Plan, source: View) -> View:
@@ -118,4 +108,7 @@ def addressable(plan: Plan, source: View) -> View:
     ends_aligned = plan.device.is_hopper or source.element.bytes_for(source.shape[-1]) % ALIGNMENT == 0
     if ends_aligned and TensorMap.can_address(source):
         return source
-    return copy(plan, source, plan.allocate_aligned_rows(source.shape, source.element))
+    return plan.copy(source, plan.allocate_aligned_rows(source.shape, source.element))
+
+
+MAP = Family(MapSpec, body_source, plan_map)

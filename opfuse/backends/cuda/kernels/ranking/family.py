@@ -2,9 +2,12 @@
 
 from typing import Annotated
 
+from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, instance, power_of_two
 from opfuse.backends.base.views import View, merge_axes
+from opfuse.backends.cuda.kernels.ranking.source import sample_source, sort_source
 from opfuse.backends.cuda.params import Operand, Struct
+from opfuse.dialects.kernel import SampleSpec, SortSpec
 from opfuse.support.elements import I64
 from opfuse.support.errors import OpfuseError
 
@@ -51,10 +54,10 @@ def _launch_shape(plan: Plan, rows: int, length: int) -> tuple[int, int]:
     return (cluster, 512) if cluster > 8 and rows <= 4 else (min(cluster, 8), threads)
 
 
-def plan_sort(plan: Plan, kernel: Kernel) -> None:
+def plan_sort(plan: Plan, kernel: Kernel[SortSpec]) -> None:
     """Plans a tile sort and then merge passes. A top-k of a long row first selects the k items to sort."""
     views = [*kernel.tensors(), *kernel.outputs]
-    axis = kernel.settings["axis"] % len(views[0].shape)
+    axis = kernel.spec.axis % len(views[0].shape)
     order = [*(other for other in range(len(views[0].shape)) if other != axis), axis]
     x, values, indices = merge_axes([view.permuted(order) for view in views], 0, len(order) - 1)
     rank, length, kept = len(x.shape), x.shape[-1], values.shape[-1]
@@ -111,7 +114,7 @@ def _plan_selection(plan: Plan, kernel: Kernel, x: View, target: View) -> None:
     )
 
 
-def plan_sample(plan: Plan, kernel: Kernel) -> None:
+def plan_sample(plan: Plan, kernel: Kernel[SampleSpec]) -> None:
     logits, *settings = kernel.tensors()
     u, temperature, top_k, top_p, out = (Operand.of(view, 1) for view in (*settings, *kernel.outputs))
     rows, vocabulary = logits.shape
@@ -129,3 +132,7 @@ def plan_sample(plan: Plan, kernel: Kernel) -> None:
             logits=Operand.of(logits, 2), u=u, temperature=temperature, top_k=top_k, top_p=top_p, out=out
         ),
     )
+
+
+SORT = Family(SortSpec, sort_source, plan_sort)
+SAMPLE = Family(SampleSpec, sample_source, plan_sample)

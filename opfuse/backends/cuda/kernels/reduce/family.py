@@ -3,9 +3,12 @@
 import math
 from typing import Annotated
 
+from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, instance, power_of_two
+from opfuse.backends.cuda.codegen import body_source
 from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
 from opfuse.backends.cuda.params import Struct
+from opfuse.dialects.kernel import ReduceSpec
 
 _MAX_ROW_THREADS = 1024
 _VECTORS_PER_THREAD = 4
@@ -17,8 +20,8 @@ class ReduceParams(Struct):
     vectors: int  # in one row
 
 
-def plan_reduce(plan: Plan, kernel: Kernel) -> None:
-    domain, axes = Domain.of(kernel), kernel.settings["axes"]
+def plan_reduce(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
+    domain, axes = Domain.of(kernel), list(kernel.spec.axes)
     kept = [axis for axis in range(len(domain.shape)) if axis not in axes]
     domain = domain.changed(lambda view: view.permuted(kept + axes)).merged(len(kept), len(domain.shape))
     inner = len(domain.shape) - len(kept)
@@ -50,3 +53,6 @@ def plan_reduce(plan: Plan, kernel: Kernel) -> None:
         threads=threads,
         params=ReduceParams(domain=domain.params(width), rows=rows, vectors=vectors),
     )
+
+
+REDUCE = Family(ReduceSpec, body_source, plan_reduce)

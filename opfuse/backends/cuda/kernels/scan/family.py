@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Annotated
 
+from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, instance, power_of_two
 from opfuse.backends.base.views import View
+from opfuse.backends.cuda.codegen import body_source
 from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
 from opfuse.backends.cuda.params import Struct
-from opfuse.support.elements import ELEMENTS
+from opfuse.dialects.kernel import ScanSpec
 
 _ROW_THREADS = 128
 _TILE_WARPS = 8
@@ -41,12 +43,12 @@ class _Strategy:
     statuses: int = 0  # how many tile statuses it needs
 
 
-def plan_scan(plan: Plan, kernel: Kernel) -> None:
-    axis, is_reverse, sum_name = kernel.settings["axis"], kernel.settings.get("reverse"), kernel.settings["sum"]
+def plan_scan(plan: Plan, kernel: Kernel[ScanSpec]) -> None:
+    axis, is_reverse = kernel.spec.axis, kernel.spec.reverse
     domain, along = Domain.of(kernel), slice(None, None, -1 if is_reverse else 1)
     order = [*(other for other in range(len(domain.shape)) if other != axis), axis]
     domain = domain.changed(lambda view: view.sliced(axis, along).permuted(order)).merged(0, len(order) - 1)
-    sum_bytes = next(max(of.size, 4) for of in ELEMENTS if of.name == sum_name)
+    sum_bytes = max(kernel.spec.accumulator.size, 4)
     items = 128 // sum_bytes  # the most that a thread holds in registers
     rows, length = math.prod(domain.shape[:-1]), domain.shape[-1]
 
@@ -134,3 +136,6 @@ def _prefetch_distance(domain: Domain, blocks: int, tile_points: int) -> int:
     """Returns how many blocks ahead to prefetch, or 0 if the scan is too small to gain from it."""
     prefetch_distance = _PREFETCH_BYTES // max(view.element.bytes_for(tile_points) for view in domain.views)
     return prefetch_distance if blocks > 2 * prefetch_distance else 0
+
+
+SCAN = Family(ScanSpec, body_source, plan_scan)

@@ -1,0 +1,37 @@
+"""What a back end supplies for each kernel family."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from xdsl.ir import Operation
+
+from opfuse.backends.base.plan import Kernel, Plan, Spec
+from opfuse.backends.base.views import View
+from opfuse.dialects.kernel import KernelSpec
+from opfuse.dialects.locations import error_at
+
+
+@dataclass(frozen=True)
+class Family(Generic[Spec]):
+    """One back end's kernels for the ops that lower to one class of spec."""
+
+    spec: type[Spec]
+    source: Callable[[Any], str]  # writes the device code that is particular to one op, at compile time
+    plan: Callable[[Plan, Kernel[Spec]], None]  # adds the launches for one call's sizes and layouts
+
+
+@dataclass(frozen=True)
+class KernelLibrary:
+    """All the kernels of one back end. A plug-in appends its family to `families`."""
+
+    name: str
+    families: list[Family[Any]]
+    copy: Callable[[Plan, View, View], None]  # adds a launch that copies one view to another of the same shape
+
+    def family_of(self, spec: KernelSpec, op: Operation) -> Family[Any]:
+        """Returns the family for the op's spec, or raises an error at the op."""
+        for family in self.families:
+            if family.spec is type(spec):
+                return family
+        raise error_at(op, f"has no kernel: the {self.name} back end lacks the family '{spec.FAMILY}'")

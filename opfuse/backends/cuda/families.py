@@ -1,0 +1,11 @@
+"""The kernel families of the CUDA back end. Each is a folder under kernels/."""
+
+from opfuse.backends.base.family import KernelLibrary
+from opfuse.backends.cuda.kernels.attention.family import ATTENTION
+from opfuse.backends.cuda.kernels.gemm.family import GEMM
+from opfuse.backends.cuda.kernels.map.family import MAP, plan_copy
+from opfuse.backends.cuda.kernels.ranking.family import SAMPLE, SORT
+from opfuse.backends.cuda.kernels.reduce.family import REDUCE
+from opfuse.backends.cuda.kernels.scan.family import SCAN
+
+CUDA_KERNELS = KernelLibrary("CUDA", [GEMM, ATTENTION, SCAN, SORT, SAMPLE, MAP, REDUCE], plan_copy)

@@ -1,0 +1,163 @@
+"""Lowers kernel ops to the `launch` dialect: sources, buffers, size checks and launches. Every back end uses it."""
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from opfuse.backends.base.family import KernelLibrary
+from opfuse.backends.base.places import without_places
+from opfuse.dialects import kernel, launch, opf
+from opfuse.dialects.donation import is_donated, readers, versions
+from opfuse.dialects.kernel.rounding import rounded_values
+from opfuse.dialects.locations import error_at, file_location, location_of, named_location, origins
+from opfuse.dialects.shapes import Shapes
+from opfuse.dialects.sizes import Materializer
+from opfuse.dialects.values import is_tensor, static_shape
+from opfuse.passes.common.base import expect_imported
+from opfuse.passes.general.cleanup import Cse, Dce
+from opfuse.support.version import VERSION
+from opfuse.text.module import functions
+
+
+def lower_to_launch(module: ModuleOp, library: KernelLibrary, target: str) -> None:
+    """Lowers the module with that back end's kernels, unless it is lowered already."""
+    if launch.VERSION_STAMP in module.attributes:
+        return
+    expect_imported(module)
+    lowerings = [_Lowering(function, library) for function in functions(module)]  # may refuse, before any change
+    sources = _Sources(module)
+    for lowering in lowerings:
+        lowering.run(sources)
+    module.attributes[launch.VERSION_STAMP] = StringAttr(VERSION)
+    module.attributes[launch.TARGET_STAMP] = StringAttr(target)
+
+
+def needs_kernel(op: Operation) -> bool:
+    is_compute = op.dialect_name() == "opf" and not isinstance(op, opf.ViewOp)
+    return is_compute or isinstance(op, func.CallOp | opf.ElementwiseOp)
+
+
+def _spell_out_rounding(function: func.FuncOp) -> None:
+    """Casts each value in a region that a decision depends on to its own type."""
+    for value in rounded_values(function.body.block):
+        if is_tensor(value):  # it is stored, which rounds it
+            continue
+        uses, owner = list(value.uses), value.owner
+        rounding = opf.CastOp.of([value], [value.type])
+        if isinstance(owner, Operation):
+            Rewriter.insert_op(rounding, InsertPoint.after(owner))
+        else:
+            Rewriter.insert_op(rounding, InsertPoint.at_start(owner))
+            owner = owner.parent_op() or function
+        rounding.location = named_location(owner)
+        for use in uses:
+            use.operation.operands[use.index] = rounding.result
+
+
+class _Sources:
+    """The module's launch.source ops. Equal kernels share one."""
+
+    def __init__(self, module: ModuleOp) -> None:
+        self._first_op = module.body.block.first_op
+        self._taken = {op.sym_name.data for op in module.ops if isinstance(op, func.FuncOp)}
+        self._names: dict[tuple[str, str], str] = {}
+
+    def name_for(self, stem: str, text: str, origin: Operation) -> str:
+        key = (stem, without_places(text))
+        if key not in self._names:
+            name, number = stem, 1
+            while name in self._taken:
+                name, number = f"{stem}_{number}", number + 1
+            self._taken.add(name)
+            self._names[key] = name
+            source = launch.SourceOp.of(name, text)
+            source.location = origin.location
+            assert self._first_op is not None
+            Rewriter.insert_op(source, InsertPoint.before(self._first_op))
+        return self._names[key]
+
+
+class _Lowering:
+    """Lowers one function."""
+
+    def __init__(self, function: func.FuncOp, library: KernelLibrary) -> None:
+        self._function = function
+        self._ops = list(function.body.block.ops)
+        for op in filter(needs_kernel, self._ops):
+            raise error_at(op, f"is not in a kernel: run to-kernels first, or use to-{library.name.lower()}")
+        self._shapes = Shapes.of_function(function)
+        self._specs = {op: op.spec(self._shapes) for op in self._ops if isinstance(op, kernel.KernelOp)}
+        self._families = {op: library.family_of(spec, op) for op, spec in self._specs.items()}
+        self._index = Materializer(lambda op: Rewriter.insert_op(op, InsertPoint.before(self._ops[0])))
+        self._in_place = {
+            result
+            for op in self._ops
+            if isinstance(op, kernel.RegionKernel)
+            for result in op.results
+            if (target := op.body.scatter_target(result.index)) is not None and _may_overwrite(target, op)
+        }
+
+    def run(self, sources: _Sources) -> None:
+        """Rewrites the function. Sizes and their checks go first, since they depend on the arguments alone."""
+        _spell_out_rounding(self._function)
+        anchor = self._ops[0]
+        for need in self._shapes.requirements:
+            check = launch.RequireOp.of(
+                [self._index(need.left), self._index(need.right)],
+                [],
+                relation=need.relation,
+                subject=need.subject,
+            )
+            if need.place:
+                check.location = file_location(need.place)
+            Rewriter.insert_op(check, InsertPoint.before(anchor))
+        lowered = [(op, self._lower(op, sources)) for op in self._specs]
+        replaced = {old: new for op, buffers in lowered for old, new in zip(op.results, buffers, strict=True)}
+        for old, new in reversed(replaced.items()):  # an in-place result may stand for an earlier result
+            old.replace_all_uses_with(new)
+        for op in self._specs:
+            Rewriter.erase_op(op)
+        Cse().run(self._function)
+        Dce().run(self._function)
+
+    def _insert(self, new: Operation, before: Operation) -> Operation:
+        new.location = before.location
+        Rewriter.insert_op(new, InsertPoint.before(before))
+        return new
+
+    def _buffer_for(self, op: Operation, result: SSAValue, position: int) -> SSAValue:
+        target = op.body.scatter_target(position) if isinstance(op, kernel.RegionKernel) else None
+        if target is not None and result in self._in_place and target.type == result.type:
+            return target
+        if target is not None:
+            made: Operation = launch.CopyOp.of([target], [result.type])
+        else:
+            unknown = [
+                size for size, static in zip(self._shapes[result], static_shape(result), strict=True) if static is None
+            ]
+            made = launch.AllocOp.of([self._index(size) for size in unknown], [result.type])
+        made.results[0].name_hint = result.name_hint
+        return self._insert(made, op).results[0]
+
+    def _lower(self, op: kernel.KernelOp, sources: _Sources) -> list[SSAValue]:
+        inputs = [each if isinstance(each, SSAValue) else self._index(each) for each in op.launch_inputs(self._shapes)]
+        buffers = [self._buffer_for(op, result, result.index) for result in op.results]
+        name = SymbolRefAttr(sources.name_for(op.kernel_name(), self._families[op].source(op), op))
+        spec = launch.SpecAttr(self._specs[op])
+        run = launch.RunOp.of([*inputs, *buffers], [], kernel=name, spec=spec, outputs=len(buffers))
+        self._insert(run, op).location = location_of([*op.absorbed(), *origins(op)])
+        return buffers
+
+
+def _may_overwrite(target: SSAValue, writer: kernel.RegionKernel) -> bool:
+    """Returns whether a scatter may update its target in place.
+
+    The target must be a version of a donated argument, and everything that reads it or an older version must have
+    finished. That rules out the writer's own gathers, since its threads run in any order.
+    """
+    chain = list(versions(target))
+    uses = {use for value in chain for use in readers(value)}
+    late = [use for use in uses if not use.operation.is_before_in_block(writer)]
+    held = next(argument for value, argument in writer.body.inputs() if value is target and is_tensor(argument))
+    return is_donated(chain[-1]) and len(late) == len(list(held.uses)) == 1
