@@ -1,7 +1,7 @@
 """The `kernel` dialect's ops for use inside a region, beside the elementwise ops and scalar constants.
 
 A region describes one point of its kernel's domain. Floats in it are held at compute precision, whatever
-their type says: only `opf.cast` and the final store round.
+their type says. Only `opf.cast`, the final store and the values that lead to a decision (rounding.py) are rounded.
 """
 
 from collections.abc import Sequence
@@ -103,7 +103,7 @@ class RunningOp(PointOp):
 
 @irdl_op_definition
 class PartnerOp(PointOp):
-    """In a product that is cut into heads: x at the feature half a head away or, if interleaved, next door."""
+    """In a product that is cut into heads: x at the feature half a head away or, if interleaved, adjacent."""
 
     name = "kernel.partner"
     x = operand_def()

@@ -1,4 +1,4 @@
-"""Traces sizes back to the arguments, so that they do not stand in the way of fusion."""
+"""Expresses dynamic sizes in terms of the function's arguments, so that they do not block fusion."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,9 +15,9 @@ from opfuse.rules.vocabulary import predicate
 
 
 def resolve_dimensions(function: func.FuncOp) -> bool:
-    """Restates each tensor.dim in the arguments' sizes, so that asking for a size does not count as a use.
+    """Rewrites each tensor.dim in terms of the arguments' sizes, and returns whether it changed any.
 
-    Says whether there was any to restate.
+    Otherwise asking for a value's size would count as a use of the value.
     """
     asks = [op for op in function.body.block.ops if isinstance(op, tensor.DimOp)]
     shapes = Shapes.of_function(function) if asks else Shapes()
@@ -33,7 +33,7 @@ def resolve_dimensions(function: func.FuncOp) -> bool:
 
 
 class _NamedShapes(Shapes):
-    """Takes the arguments' dimensions that have one name for one size, since every call is held to that."""
+    """Treats dimensions that `opf.dims` gives the same name as one size, which every call checks."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ _traced: ContextVar[tuple[Shapes, set[Operation]] | None] = ContextVar("traced",
 
 @contextmanager
 def remembering_shapes() -> Iterator[None]:
-    """Lets `trace_sizes` visit each op once, however often it is called."""
+    """Caches the results of `trace_sizes` inside the `with` block, so that it visits each op once."""
     token = _traced.set((_NamedShapes(), set()))
     try:
         yield
@@ -63,7 +63,7 @@ def remembering_shapes() -> Iterator[None]:
 
 
 def trace_sizes(*values: SSAValue) -> Shapes:
-    """Sizes in terms of the function's arguments, for these values and all that they come from."""
+    """Returns the inferred shapes of these values and their producers, in terms of the function's arguments."""
     shapes, visited = _traced.get() or (_NamedShapes(), set())
     waiting = [value.owner for value in values]
     while waiting:
@@ -80,12 +80,12 @@ def trace_sizes(*values: SSAValue) -> Shapes:
 
 
 def traced_shapes(*values: SSAValue) -> list[Shape]:
-    """The values' shapes in terms of the function's arguments, so that two `?` can be told to be one."""
+    """Returns the values' shapes in terms of the function's arguments, which shows where two `?` are equal."""
     shapes = trace_sizes(*values)
     return [shapes[value] for value in values]
 
 
 @predicate
 def pins_a_one(result: SSAValue, *operands: SSAValue) -> bool:
-    """Whether the result's type calls a `?` of an operand a static 1, which alone may stretch further."""
+    """Whether the result's type has a static 1 where an operand has a `?`. Only a static 1 may be broadcast."""
     return any(stretches(static_shape(result)[rank(result) - rank(x) :], static_shape(x)) for x in operands)

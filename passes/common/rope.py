@@ -1,4 +1,4 @@
-"""What the rules need to move rope, and a kernel to apply it with `kernel.rotate`."""
+"""Helpers for the rules that move rope, and for the kernels that apply it with `kernel.rotate`."""
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -18,7 +18,7 @@ def keeps_last_axis(perm: list[int]) -> bool:
 
 @builder
 def untransposed(rewrite: Rewrite, table: SSAValue, perm: list[int]) -> SSAValue:
-    """An operand that is broadcast to a transpose's result, as it would be to its operand."""
+    """Returns a table that broadcasts to a transpose's result, permuted to broadcast to its operand."""
     if rank(table) < 2:
         return table
     if rank(table) < len(perm):
@@ -27,7 +27,10 @@ def untransposed(rewrite: Rewrite, table: SSAValue, perm: list[int]) -> SSAValue
 
 
 def signed_frequencies(rewrite: Rewrite, rope: opf.RopeOp) -> SSAValue:
-    """One for each feature, negative for the first of each pair. The head size must be static, and all turned."""
+    """Returns a frequency for each feature, negated for the first of each pair.
+
+    The head size must be static, and the rope must rotate all of it.
+    """
     features, axis = static_shape(rope.x)[-1] or 0, int(rope.interleaved is not None)
     if rope.frequencies is None:
         each = theta_frequencies(rope.option("theta"), features)

@@ -1,4 +1,4 @@
-"""Each remaining `opf` op, written as the region of a kernel.map or a kernel.reduce."""
+"""Expands each remaining `opf` op into the region of a kernel.map or a kernel.reduce."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from opfuse.support.elements import F64, I64, Element, Kind
 
 @singledispatch
 def expand(op: Operation, body: RegionBuilder) -> SSAValue:
-    """The value that replaces the op's result."""
+    """Builds a kernel for the op in `body`, and returns the value that replaces the op's result."""
     raise NotImplementedError(f"{op.name} is not a map or a reduction")
 
 
@@ -37,7 +37,7 @@ def _one_op(body: RegionBuilder, value: SSAValue) -> SSAValue:
 
 
 def _real(body: RegionBuilder, number: float, of: Element) -> SSAValue:
-    """A constant that a 16-bit type could not hold."""
+    """Returns a constant that keeps its precision even where `of` is a 16-bit type."""
     return body.convert(body.constant(number, F64), of)
 
 
@@ -112,11 +112,11 @@ def _rope(op: opf.RopeOp, body: RegionBuilder) -> SSAValue:
         frequency = body("select", is_first, body("neg", frequency), frequency)
     position = body.convert(body.load_broadcast(op.positions, leading), F64)
     x, other = body.read(op.x), body.load(op.x, [*leading, head, partner])
-    turned = body.make(kernel.RotateOp, [x, other, position, frequency], of)
+    rotated = body.make(kernel.RotateOp, [x, other, position, frequency], of)
     if op.frequencies is not None:
-        turned = body("select", body("compare", pair, pairs, predicate="lt"), turned, x)
-        turned = _one_op(body, turned)
-    return _map(body, turned)
+        rotated = body("select", body("compare", pair, pairs, predicate="lt"), rotated, x)
+        rotated = _one_op(body, rotated)
+    return _map(body, rotated)
 
 
 @expand.register

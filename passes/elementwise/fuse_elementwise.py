@@ -18,7 +18,7 @@ from opfuse.rules.vocabulary import builder, predicate
 
 @builder
 def kernel_for(rewrite: Rewrite, out: OpResult) -> SSAValue:
-    """A kernel.map or kernel.reduce that does the work of this one op."""
+    """Returns the result of a new kernel.map or kernel.reduce that does the work of this one op."""
     return expand(out.op, RegionBuilder(rewrite))
 
 

@@ -1,4 +1,4 @@
-"""Merges a kernel.map with the map, reduce or scan beside it."""
+"""Producer-consumer fusion of maps, reductions and scans. In each function, `out`'s kernel reads `y`."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.rules.rewrite import Rewrite, is_dead
 from opfuse.rules.vocabulary import builder, predicate
 
-MAX_GATHERED_OPS = 8  # a gather may repeat them, and a concat does every part's at every point
+MAX_GATHERED_OPS = 8  # a gather may repeat these ops, and a concat runs those of every part at every point
 
 
 def _static_domain(op: kernel.DomainKernel) -> StaticShape:
@@ -39,8 +39,8 @@ def _loads_of(reader: kernel.RegionKernel, y: SSAValue) -> list[Operation]:
     return [use.operation for argument in held for use in argument.uses]
 
 
-def _spellings(op: kernel.DomainKernel, axis: int) -> set[Size]:
-    """Sizes that equal the domain's along an axis, counted from the end, at every call."""
+def _equal_sizes(op: kernel.DomainKernel, axis: int) -> set[Size]:
+    """Returns the sizes that are known to equal the domain's along an axis, which is counted from the end."""
     shapes = trace_sizes(*op.operands)
     spanning = [op.domain(shapes), *(shapes[value] for value in op.body.pointwise_inputs())]
     return {Size.of(shape[axis]) for shape in spanning if len(shape) >= -axis and shape[axis] != 1}
@@ -48,27 +48,33 @@ def _spellings(op: kernel.DomainKernel, axis: int) -> set[Size]:
 
 @predicate
 def reads_each_once(out: OpResult, y: OpResult) -> bool:
-    """Whether out's kernel reads the results of y's at its own point only, and has the same points."""
+    """Whether both kernels have the same domain, and the consumer reads the producer only at its own point."""
     reader, producer = _kernel_of(out), _kernel_of(y)
     read = [(value, argument) for value, argument in reader.body.inputs() if value.owner is producer]
     own, other = _static_domain(reader), _static_domain(producer)
     if any(is_tensor(argument) for _, argument in read) or stretches(other, own) or stretches(own, other):
         return False
-    # Along an axis where what it reads has size 1, as a row's sum does, only their other inputs can tie the two.
+    # Where the values read have size 1, as a row's sum does, only other inputs can show that the domains are equal.
     untied = [axis for axis in range(-len(own), 0) if all(static_shape(value)[axis] == 1 for value, _ in read)]
-    return all(own[axis] == 1 or _spellings(reader, axis) & _spellings(producer, axis) for axis in untied)
+    return all(own[axis] == 1 or _equal_sizes(reader, axis) & _equal_sizes(producer, axis) for axis in untied)
 
 
 @predicate
 def regathers(out: OpResult, y: OpResult) -> bool:
-    """A row's inputs stay in registers from one fold to the next, but what it gathers does not."""
+    """Whether a reduction with several folds would repeat the producer's gathers for each.
+
+    A row's pointwise inputs stay in registers between folds, but gathered values do not.
+    """
     folds = sum(isinstance(inner, kernel.FoldOp) for inner in _kernel_of(out).body.block.ops)
     return folds > 1 and any(isinstance(inner, kernel.LoadOp) for inner in _kernel_of(y).body.block.ops)
 
 
 @predicate
 def reads_its_target(out: OpResult, y: OpResult) -> bool:
-    """Whether out's kernel scatters into a donated argument that y's reads. As one, they could not work in place."""
+    """Whether the consumer scatters into a donated argument that the producer reads.
+
+    Merged, the two could not update it in place.
+    """
     writer = _kernel_of(out)
     targets = (writer.body.scatter_target(result.index) for result in writer.results if is_update_of_donation(result))
     return any(
@@ -88,7 +94,10 @@ def can_hold(out: OpResult, y: OpResult) -> bool:
 
 @builder
 def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
-    """One kernel with both regions. What others read of y's kernel becomes further results."""
+    """Returns the results of one kernel that holds both regions.
+
+    A result of the producer that has other readers becomes an extra result.
+    """
     reader, producer = _kernel_of(out), _kernel_of(y)
     host = producer if isinstance(reader, kernel.MapOp) else reader
     dependents = dependents_between(producer, reader)
@@ -111,7 +120,7 @@ def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
 
 @predicate
 def gathers_once(out: OpResult, y: OpResult) -> bool:
-    """Whether one kernel.load in out's kernel is all that reads y's kernel."""
+    """Whether the producer's only use is one kernel.load in the consumer."""
     loads = _loads_of(_kernel_of(out), y)
     return len(y.op.results) == len(list(y.uses)) == len(loads) == 1 and isinstance(loads[0], kernel.LoadOp)
 
@@ -122,7 +131,7 @@ def is_cheap(y: OpResult) -> bool:
 
 
 def _computed_at(body: RegionBuilder, producer: kernel.DomainKernel, at: Sequence[SSAValue]) -> SSAValue:
-    """The map's result at these coordinates, and 0 outside it, as a load would give."""
+    """Inlines a map's region at these coordinates. Outside the map's domain it gives 0, as a load does."""
     copies: dict[SSAValue, SSAValue] = {}
     for value, held in producer.body.inputs():
         is_pointwise = not is_tensor(held) and not is_index(held)
@@ -143,6 +152,7 @@ def _computed_at(body: RegionBuilder, producer: kernel.DomainKernel, at: Sequenc
 
 @builder
 def computed_where_gathered(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
+    """Returns the results of a consumer that computes the producer's value in place of loading it."""
     reader, producer = _kernel_of(out), _kernel_of(y)
     rewrite.shapes.visit(producer)
     (load,), body = _loads_of(reader, y), RegionBuilder(rewrite)
@@ -159,7 +169,7 @@ def computed_where_gathered(rewrite: Rewrite, out: OpResult, y: OpResult) -> Seq
 
 @predicate
 def ignores_shape(y: OpResult) -> bool:
-    """Whether y's kernel would do the same work in any shape: each input is whole, or is one number."""
+    """Whether the producer would do the same work in any shape: it broadcasts nothing but scalars."""
     op = _kernel_of(y)
     is_plain = not any(isinstance(inner, kernel.IndexOp | kernel.ScatterOp) for inner in op.body.block.ops)
     fits = all(
@@ -170,7 +180,7 @@ def ignores_shape(y: OpResult) -> bool:
 
 @builder
 def moved_past(rewrite: Rewrite, reshaped: OpResult, y: OpResult) -> Sequence[SSAValue]:
-    """The reader anew, after a copy of y's kernel that has reshaped inputs, and gives the reshaped result itself."""
+    """Moves a reshape from the producer's result to its inputs, and returns the new consumer's results."""
     op, view = _kernel_of(y), reshaped.op
     assert isinstance(view, opf.ReshapeOp)
     rewrite.shapes.visit(op)

@@ -10,7 +10,7 @@ from opfuse.dialects.donation import readers
 
 
 def buffers_in_place(function: func.FuncOp, donations: Mapping[int, int]) -> dict[SSAValue, BlockArgument]:
-    """For each launch.alloc that need not be made, the argument that stands in for it."""
+    """Maps each launch.alloc that can be skipped to the donated argument that takes its place."""
     terminator = function.get_return_op()
     assert terminator is not None
     found: dict[SSAValue, BlockArgument] = {}
@@ -24,7 +24,7 @@ def buffers_in_place(function: func.FuncOp, donations: Mapping[int, int]) -> dic
 
 
 def _is_spent_by(argument: BlockArgument, writer: launch.RunOp) -> bool:
-    """Whether nothing reads the argument after the writer, which itself reads it only at each result's own point."""
+    """Whether the writer may overwrite the argument: no later op reads it, and its own reads may alias."""
     spec, read, written = writer.spec.data, writer.read(), writer.written()
     return all(
         writer.operands[use.index] is argument and spec.may_alias(use.index, read, written)

@@ -1,6 +1,6 @@
-"""Plans one launch.run, and remembers the plan for the next that is like it.
+"""Plans one launch.run, and caches the plan by the layouts of its operands.
 
-A model's layers repeat, and from one token to the next only the kernels that read the cache see new sizes.
+A model's layers repeat, and from one token to the next only the kernels that read the KV cache see new sizes.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _KEPT_PLANS = 64
 
 
 class KernelPlanner:
-    """Serves every launch.run that has the same attributes as this one."""
+    """Plans every launch.run that has the same attributes as the given one."""
 
     def __init__(self, op: launch.RunOp, library: KernelLibrary) -> None:
         source = lookup_symbol(op, op.kernel)
@@ -28,6 +28,7 @@ class KernelPlanner:
         self._planned = lru_cache(maxsize=_KEPT_PLANS)(self._plan_alone)
 
     def add_to(self, plan: Plan, operands: Sequence[View | int]) -> None:
+        """Adds the kernel's buffers and launches to the plan's last step."""
         numbers: dict[int, int] = {}
         described = tuple(
             (numbers.setdefault(x.buffer, len(numbers)), x.element, x.shape, x.strides, x.offset, x.misalignment)

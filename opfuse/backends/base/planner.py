@@ -1,4 +1,4 @@
-"""Makes the plan for one call of a launch-level function."""
+"""Plans one call of a lowered function: its buffers, views and launches, for the arguments' real layouts."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,12 +21,12 @@ from opfuse.dialects.values import constant_array, element, is_index, is_tensor,
 from opfuse.reference.inputs import choose_sizes, open_symbols
 from opfuse.support.errors import Location, OpfuseError
 
-_LARGE = 4096  # every `?` of the main variants
+_LARGE = 4096  # the size of every `?` in the main plan
 
 
 @dataclass
 class _Instruction:
-    """An op that makes a tensor, runs a kernel or returns, with all that is the same at every call."""
+    """An op that makes a tensor, runs a kernel or returns, with what can be worked out before any call."""
 
     op: Operation
     operands: list[SSAValue | Size]
@@ -35,14 +35,14 @@ class _Instruction:
     shape: Shape = ()
     kernel: KernelPlanner | None = None
     lines: Sequence[int] = ()
-    latest: tuple[object, View, list[Buffer | None]] | None = None  # what it was last given, and what it made of that
+    latest: tuple[object, View, list[Buffer | None]] | None = None  # its last operands, view and new buffers
 
 
 class Planner:
     def __init__(
         self, function: func.FuncOp, library: KernelLibrary, donations: Mapping[int, int] | None = None
     ) -> None:
-        """`donations` says, for each result that a donated argument must end up holding, which argument."""
+        """`donations` maps the position of a result to that of the donated argument that must end up holding it."""
         self._function, self._library = function, library
         self._shapes = Shapes.of_function(function)
         self._donations = donations or {}
@@ -65,7 +65,7 @@ class Planner:
                 yield _Instruction(op, operands, location(op), result, self._shapes[result])
 
     def main_plan(self, device: DeviceInfo) -> Plan:
-        """The plan for large, aligned, contiguous arguments."""
+        """Returns the plan for large, aligned, contiguous arguments, whose kernels are compiled ahead of any call."""
         evaluate = Evaluator(choose_sizes(self._function, self._shapes, {}, _LARGE))
         for need in self._shapes.requirements:
             if not need.holds(evaluate):
@@ -116,6 +116,7 @@ class Planner:
         shape: tuple[int, ...],
         views: Mapping[SSAValue, View],
     ) -> View:
+        """Returns the view for a tensor. It reuses the previous plan's if the operands are the same."""
         spent = views[self._in_place[each.result]] if each.result in self._in_place else None
         if spent is not None and spent.is_contiguous and spent.shape == shape and not spent.misalignment:
             return spent

@@ -62,7 +62,7 @@ class Struct:
 
 
 @cache
-def _fields(struct: type) -> list[_Field]:
+def _fields(struct: Any) -> list[_Field]:
     return [_field(struct, name, hint) for name, hint in get_type_hints(struct, include_extras=True).items()]
 
 
