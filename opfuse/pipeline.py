@@ -8,6 +8,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from opfuse.backends.registry import DEFAULT_TARGET
 from opfuse.debug.check_each import CheckEach
 from opfuse.debug.instruments import Instrument, Remarks, VerifyEach
 from opfuse.passes.common.base import is_built_in_pass
@@ -58,7 +59,7 @@ class Pipeline:
     """A sequence of passes to run on a module.
 
     `passes` is a text such as "fuse-gemm,dce", or a list of such texts and xDSL passes.
-    `target` is what lower-to-cuda lowers for, unless the text gives that pass its own.
+    `target` is what lowering passes such as lower-to-cuda lower for, unless the text gives them their own.
     `rules` are applied at each apply-rules in the pipeline. If it has none, they are applied before the first pass.
     `check_each` interprets the program after every rewrite, and raises at the first rewrite that changes a result.
     `remarks` is called with a line of text for each fusion that was made, and for each that was missed.
@@ -68,7 +69,7 @@ class Pipeline:
         self,
         passes: PassList = "to-kernels",
         *,
-        target: str = "sm_90a",
+        target: str = DEFAULT_TARGET,
         rules: RuleList = (),
         check_each: bool = False,
         remarks: Callable[[str], object] | None = None,

@@ -14,17 +14,16 @@ import numpy as np
 import pytest
 
 from opfuse.backends.cuda.driver import (
-    borrowing,
-    busy_streams,
+    arrays,
     constants,
     contexts,
     discovery,
+    keep_alive,
     launcher,
     tensor_maps,
     workspace,
 )
 from opfuse.backends.cuda.driver.nvrtc import Binary
-from opfuse.runtime import arrays
 
 _CACHES = (
     discovery.load_cupy,
@@ -140,8 +139,7 @@ def stand_in(monkeypatch, tmp_path):
     monkeypatch.setattr(workspace, "_workspaces", {})
     monkeypatch.setattr(contexts, "_contexts", {})
     monkeypatch.setenv("OPFUSE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(borrowing, "_in_use", [])
-    monkeypatch.setattr(busy_streams, "_kept", {})
+    monkeypatch.setattr(keep_alive, "_kept", {})
     monkeypatch.setattr(constants, "_retired", [])
     _clear_caches()
     yield machine

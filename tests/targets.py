@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import opfuse
+from opfuse.backends.cuda.driver import arrays
 from opfuse.backends.cuda.driver.discovery import current_gpu, has_gpu, load_cupy
-from opfuse.runtime import arrays
 from tests.programs import as_tuple, assert_matches_reference, trace
 
 

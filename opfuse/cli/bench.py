@@ -1,4 +1,4 @@
-"""opfuse-run --bench: each kernel's time, beside what this card can do."""
+"""opfuse-run --bench: reports each kernel's time against the device's measured peak."""
 
 import json
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from opfuse.backends.base.plan import Step
-from opfuse.backends.cuda.driver.discovery import current_gpu
 from opfuse.program import Program, compile
 from opfuse.support.elements import BF16
 
@@ -41,7 +40,7 @@ class Timing:
     microseconds: float
     teraflops: float | None
     terabytes_per_second: float | None
-    share_of_peak: float | None  # of whichever of the two it comes closer to
+    share_of_peak: float | None  # of compute or of bandwidth, whichever share is larger
 
 
 @dataclass(frozen=True)
@@ -85,11 +84,15 @@ def _rate(amount: int | None, seconds: float) -> float | None:
     return amount / seconds / 1e12 if amount else None
 
 
+def _time_steps(program: Program, arguments: Sequence[Any]) -> list[tuple[Step, float]]:
+    return program._executable.time_steps(program._signature.describe(arguments))
+
+
 def _measure_peak(target: str) -> Peak:
-    """From opfuse's own kernels: a large product of random numbers, and a map over 256 MB."""
-    factor = np.random.default_rng(0).standard_normal((4096, 4096), np.float32).astype(BF16.dtype)
-    ((product, product_seconds),) = compile(_PRODUCT, target=target)._time_steps([factor])
-    ((stream, stream_seconds),) = compile(_STREAM, target=target)._time_steps([np.ones(1 << 26, np.int32)])
+    """Returns the rates of two of opfuse's own kernels: a large GEMM of random numbers, and a map over 256 MB."""
+    operand = np.random.default_rng(0).standard_normal((4096, 4096), np.float32).astype(BF16.dtype)
+    ((product, product_seconds),) = _time_steps(compile(_PRODUCT, target=target), [operand])
+    ((stream, stream_seconds),) = _time_steps(compile(_STREAM, target=target), [np.ones(1 << 26, np.int32)])
     return Peak(_rate(product.flops, product_seconds) or 0, _rate(stream.bytes, stream_seconds) or 0)
 
 
@@ -100,5 +103,5 @@ def _timing(step: Step, seconds: float, peak: Peak) -> Timing:
 
 
 def measure(program: Program, arguments: Sequence[Any]) -> Report:
-    timed, peak = program._time_steps(arguments), _measure_peak(program.target)
-    return Report(current_gpu().name, program.target, peak, [_timing(*each, peak) for each in timed])
+    timed, peak = _time_steps(program, arguments), _measure_peak(program.target)
+    return Report(program._executable.device_name, program.target, peak, [_timing(*each, peak) for each in timed])

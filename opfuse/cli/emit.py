@@ -3,21 +3,17 @@
 import sys
 from collections.abc import Callable
 
-from xdsl.dialects.builtin import StringAttr
-
-from opfuse.backends.base.device_info import DeviceInfo
-from opfuse.backends.base.planner import Planner
-from opfuse.backends.cuda.assemble import assemble
-from opfuse.backends.cuda.driver.nvrtc import compile_source
-from opfuse.backends.cuda.families import CUDA_KERNELS
-from opfuse.dialects import launch
+from opfuse.backends.registry import BACKENDS
+from opfuse.program import lowered_target
 from opfuse.support.errors import OpfuseError
 from opfuse.text.dot import to_dot
 from opfuse.text.graph import graph_of
 from opfuse.text.module import Module, functions
 from opfuse.text.svg import to_svg
 
-FORMS = ("mlir", "dot", "svg", "cuda", "ptx", "cubin")
+
+def forms() -> list[str]:
+    return ["mlir", "dot", "svg", *(form for backend in BACKENDS for form in backend.emit_forms)]
 
 
 def emit(module: Module, form: str, show: Callable[[Module], str]) -> bytes:
@@ -25,14 +21,7 @@ def emit(module: Module, form: str, show: Callable[[Module], str]) -> bytes:
         return f"{show(module)}\n".encode()
     if form in ("dot", "svg"):
         return (to_dot if form == "dot" else to_svg)(graph_of(functions(module))).encode()
-    target = module.attributes.get(launch.TARGET_STAMP)
-    if not isinstance(target, StringAttr):
-        raise OpfuseError(f"--emit {form} needs a lowered program: add -p to-cuda")
-    plans = [Planner(function, CUDA_KERNELS).main_plan(DeviceInfo(target.data)) for function in functions(module)]
-    source = assemble(each.variant for plan in plans for each in plan.launches)
-    if form == "cuda":
-        return source.encode()
-    binary = compile_source(source, target.data, form)
-    for line in binary.slowdowns():
-        print(f"warning: {line}", file=sys.stderr)
-    return binary.contents
+    backend, target = next(each for each in BACKENDS if form in each.emit_forms), lowered_target(module)
+    if target is None or target not in backend.targets:
+        raise OpfuseError(f"--emit {form} needs a lowered program: add -p to-{backend.name.lower()}")
+    return backend.emit(module, target, form, lambda line: print(f"warning: {line}", file=sys.stderr))

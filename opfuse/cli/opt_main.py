@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from opfuse.backends.base.plan import TARGETS
+from opfuse.backends.registry import BACKENDS, DEFAULT_TARGET
 from opfuse.cli import expectations
 from opfuse.cli.arguments import ArgumentParser, parse_arguments
-from opfuse.cli.emit import FORMS, emit
+from opfuse.cli.emit import emit, forms
+from opfuse.cli.plan import PlannedCall
 from opfuse.cli.reports import check_rules, list_passes
 from opfuse.cli.streams import read_source, write_output
 from opfuse.debug.instruments import Instrument, PrintIr, Remarks, Statistics, Timing, VerifyEach
@@ -39,8 +40,14 @@ def _parser() -> ArgumentParser:
         help="such as fuse-gemm,dce; or --fuse-gemm --dce",
     )
     add("--list-passes", action="store_true", help="describe the passes, with their options and rules")
-    add("--target", choices=TARGETS, default="sm_90a", help="for lower-to-cuda (default: sm_90a)")
-    add("--emit", choices=FORMS, default="mlir", help="what to write (default: mlir); none needs a GPU")
+    targets = [target for backend in BACKENDS if backend.lowering for target in backend.targets]
+    add("--target", choices=targets, default=DEFAULT_TARGET, help=f"what to lower for (default: {DEFAULT_TARGET})")
+    add("--emit", choices=[*forms(), "plan"], default="mlir", help="what to write (default: mlir); none needs a GPU")
+
+    add = parser.add_argument_group("--emit plan", "Shows what opfuse-run would launch with these.").add_argument
+    add("--input", action="append", default=[], metavar="NAME=VALUE", help="x=512x4096, lens=[5,3,8] or n=7")
+    add("--entry", default="main", metavar="NAME", help="the function to call (default: main)")
+    add("--tf32", action="store_true", help="let f32 products use tensor cores")
 
     add = parser.add_argument_group("checking").add_argument
     add("--remarks", action="store_true", help="say what was fused, and what was not and why")
@@ -57,7 +64,7 @@ def _parser() -> ArgumentParser:
     add(
         "--split-input-file", action="store_true", help=f"take each part between '{expectations.SEPARATOR}' lines alone"
     )
-    add("--verify-diagnostics", action="store_true", help="hold errors and remarks to // expected-error comments")
+    add("--verify-diagnostics", action="store_true", help="match errors and remarks against // expected-error comments")
 
     group = parser.add_argument_group("looking inside", "Each may also be spelled --mlir-..., as in mlir-opt.")
 
@@ -82,11 +89,14 @@ def _parser() -> ArgumentParser:
 
 
 class _Session:
+    """The pipeline and the instruments of one command, which the parts of a split file share."""
+
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        self._pipeline = Pipeline(
-            options.passes, target=options.target, rules=options.rules, check_each=options.check_each
-        )
+        if options.emit != "plan" and (options.input or options.tf32 or options.entry != "main"):
+            raise OpfuseError("--input, --entry and --tf32 describe a call, so they need --emit plan")
+        passes = options.passes or ("to-kernels" if options.emit == "plan" else [])
+        self._pipeline = Pipeline(passes, target=options.target, rules=options.rules, check_each=options.check_each)
         self._show = partial(to_text, generic=options.print_op_generic, locations=options.print_debuginfo)
         self.timing, self.statistics = Timing(), Statistics()
         self._instruments: list[Instrument] = [self.timing]
@@ -102,7 +112,7 @@ class _Session:
         self._instruments += [self.statistics] * options.statistics + [VerifyEach()] * options.verify_each
 
     def process(self, source: Source) -> tuple[bytes, list[OpfuseError]]:
-        """The output, and the errors to report."""
+        """Returns the output, and the errors to report."""
         options = self._options
         diagnostics: list[Diagnostic] = []
         remarks = Remarks(diagnostics.append if options.verify_diagnostics else _complain)
@@ -111,9 +121,10 @@ class _Session:
                 self.timing.start()
                 module = parse_source(source)
                 self.timing.stop("parsing")
+                call = PlannedCall(module, options) if options.emit == "plan" else None
                 self._pipeline._run(module, self._instruments + [remarks] * options.remarks)
                 self.timing.start()
-                output = emit(module, options.emit, self._show)
+                output = call.text().encode() if call else emit(module, options.emit, self._show)
                 self.timing.stop("output")
         except OpfuseError as error:
             if not options.verify_diagnostics:

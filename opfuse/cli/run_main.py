@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 from xdsl.dialects import func
 
-from opfuse.backends.cuda.driver.discovery import current_gpu
+from opfuse.backends.registry import backend_for, target_names
 from opfuse.cli import bench
 from opfuse.cli.arguments import ArgumentParser, parse_arguments
 from opfuse.cli.streams import read_source, write_output
 from opfuse.dialects import launch
 from opfuse.dialects.locations import location
-from opfuse.program import TARGET_CHOICES, compile, inlined_entry
+from opfuse.program import compile, inlined_entry
 from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.inputs import argument_names, defaults_in, make_arguments, parse_input, weights_in
 from opfuse.reference.interpreter import interpret
-from opfuse.support.elements import BF16, Kind, element_of
+from opfuse.support.elements import BF16, Array, Kind, element_of
 from opfuse.support.errors import OpfuseError, counted, quoting
 from opfuse.text.module import Module, functions
 from opfuse.text.parser import parse_source
@@ -46,7 +46,7 @@ def _parser() -> ArgumentParser:
     add("--checked", action="store_true", help="fail at an index out of range, or a malformed index operand")
     add("--bench", action="store_true", help="time each kernel on the GPU")
     add("--json", action="store_true", help="with --bench, print the timings as JSON, and nothing else")
-    add("--target", choices=TARGET_CHOICES, default="auto", help="default: the GPU if there is one, else cpu")
+    add("--target", choices=target_names(), default="auto", help="default: the GPU if there is one, else cpu")
     add("--entry", default="main", metavar="NAME", help="the function to run (default: main)")
     add("-p", "--passes", "--pass-pipeline", action="append", metavar="PIPELINE", help="default: to-kernels")
     add("--seed", type=int, default=0, help="for the random arguments (default: 0)")
@@ -92,15 +92,14 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
         autotune=options.autotune,
         checked=options.checked,
     )
-    if options.bench and program.target == "cpu":
-        raise OpfuseError("--bench times kernels on a GPU, and this would run on the cpu target")
+    if options.bench and not backend_for(program.target).lowering:
+        raise OpfuseError(f"--bench times kernels on a GPU, and this would run on the {program.target} target")
     arguments = make_arguments(function, given, options.seed)
 
     returned = program(*(np.copy(each) if isinstance(each, np.ndarray) else each for each in arguments))
     results = [np.asarray(result) for result in (returned if isinstance(returned, tuple) else [returned])]
-    where = "the NumPy interpreter" if program.target == "cpu" else current_gpu().name
     with redirect_stdout(sys.stderr if options.json or options.output == "-" else sys.stdout):
-        print(f"ran @{function.sym_name.data} on {program.target} ({where})")
+        print(f"ran @{function.sym_name.data} on {program.target} ({program._executable.device_name})")
         for index, result in enumerate(results):
             print(f"result {index}: {_summary(result)}")
         if options.check:
@@ -118,7 +117,7 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
     return 0
 
 
-def _summary(result: np.ndarray) -> str:
+def _summary(result: Array) -> str:
     kind = "x".join([*map(str, result.shape), element_of(result).name])
     shown = result.reshape(-1)[: _SHOWN_VALUES if result.size <= _SHOWN_VALUES else 4]
     is_float = element_of(result).kind is Kind.FLOAT
@@ -127,7 +126,7 @@ def _summary(result: np.ndarray) -> str:
 
 
 def _check(
-    module: Module, function: func.FuncOp, arguments: Sequence[Any], results: Sequence[np.ndarray], tf32: bool
+    module: Module, function: func.FuncOp, arguments: Sequence[Any], results: Sequence[Array], tf32: bool
 ) -> None:
     tolerance = tolerance_of(module, tf32)
     outcome = compare(results, interpret(function, arguments, exact=True), tolerance)

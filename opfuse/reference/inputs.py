@@ -133,10 +133,8 @@ def _satisfy(requirement: Requirement, sizes: dict[Symbol, int], pinned: set[Sym
     return len(free) > 1
 
 
-def make_arguments(
-    function: func.FuncOp, given: Mapping[str, Given], seed: int = 0, default_size: int = 8
-) -> list[Array | int]:
-    """Returns a value for each argument: the given contents, or else seeded random ones."""
+def solve_sizes(function: func.FuncOp, shapes: Shapes, given: Mapping[str, Given], default_size: int = 8) -> Evaluator:
+    """Returns a value for every size: what the given arguments imply, and otherwise the default."""
     named = dict(zip(argument_names(function), function.args, strict=True))
     fixed: dict[Symbol, int] = {}
     for name, value in given.items():
@@ -144,8 +142,16 @@ def make_arguments(
         if len(shape) == rank(named[name]):  # the call reports any other rank
             for symbol in open_symbols(named[name]):
                 fixed[symbol] = int(np.asarray(value)) if symbol.axis is None else shape[symbol.axis]
+    return Evaluator(choose_sizes(function, shapes, fixed, default_size))
+
+
+def make_arguments(
+    function: func.FuncOp, given: Mapping[str, Given], seed: int = 0, default_size: int = 8
+) -> list[Array | int]:
+    """An argument for each parameter: the given contents, or else seeded random ones."""
+    named = dict(zip(argument_names(function), function.args, strict=True))
     shapes = Shapes.of_function(function)
-    evaluate = Evaluator(choose_sizes(function, shapes, fixed, default_size))
+    evaluate = solve_sizes(function, shapes, given, default_size)
 
     arguments: list[Array | int] = []
     for position, (name, argument) in enumerate(named.items()):

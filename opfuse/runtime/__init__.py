@@ -1,1 +1,1 @@
-"""Compiling, arrays and launches. This is the only package that uses CuPy, and it imports it on demand."""
+"""The host side of a call on any back end: arrays, checks of the arguments, and the disk cache."""

@@ -29,6 +29,7 @@ def _path(key: str) -> Path:
 
 
 def read(key: str) -> bytes | None:
+    """Returns the entry's contents, or None if it is missing or damaged."""
     try:
         stored = _path(key).read_bytes()
     except OSError:

@@ -14,7 +14,7 @@ _MOST_WORK = 100_000  # for NumPy's exact test; slices of one array take far les
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of an array that is not empty, measured from its first element."""
+    """The bytes that a non-empty array covers, as offsets from its first element."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
@@ -27,7 +27,7 @@ class Footprint:
 
     @property
     def may_overlap_itself(self) -> bool:
-        """As a broadcast array does. In any slice or transpose, each axis steps over all the finer ones."""
+        """Whether two elements may share an address, as in a broadcast. No slice or transpose has that."""
         reach = 0
         for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             if size > 1 and stride <= reach:
@@ -36,14 +36,14 @@ class Footprint:
         return False
 
     def at(self, address: int) -> Array:
-        """An array that must never be read: the address may be the GPU's."""
+        """Returns an array for NumPy's overlap test. Never read it: the address may be a device's."""
         strides = tuple(stride * self.item_size for stride in self.strides)
         described = {"data": (address, True), "shape": self.shape, "strides": strides, "typestr": f"|V{self.item_size}"}
         return np.asarray(SimpleNamespace(__array_interface__={**described, "version": 3}))
 
 
 def neighbours(footprints: Mapping[int, Footprint], addresses: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """The pairs of numbers whose bounds meet."""
+    """Yields the pairs of arguments whose address ranges overlap."""
     ends: dict[int, int] = {}
     for start, number in sorted((addresses[number] + each.bounds.start, number) for number, each in footprints.items()):
         ends = {other: end for other, end in ends.items() if end > start}
@@ -52,7 +52,7 @@ def neighbours(footprints: Mapping[int, Footprint], addresses: Sequence[int]) ->
 
 
 def may_share_memory(a: Array, b: Array) -> bool:
-    """Interleaved arrays, such as the keys and the values of one pool, share none."""
+    """Returns whether two arrays may have a byte in common. Interleaved slices of one array have none."""
     try:
         return np.shares_memory(a, b, max_work=_MOST_WORK)  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:

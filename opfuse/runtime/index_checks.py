@@ -1,4 +1,4 @@
-"""`checked=True`: the program also returns its index operands, and the host looks them over after each call."""
+"""`checked=True`: the program also returns its index operands, and the host checks them after each call."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -14,11 +14,11 @@ from opfuse.dialects.opf.movement import IndexedOp
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim
 from opfuse.rules.rewrite import Rewrite
-from opfuse.runtime.arrays import hold
+from opfuse.runtime.arrays import to_host
 from opfuse.support.elements import Array
 from opfuse.support.errors import OpfuseError
 
-Check = Callable[..., Iterator[str]]  # it yields what is wrong
+Check = Callable[..., Iterator[str]]  # it yields a message for each fault
 
 
 def _faults(name: str, values: Array, is_bad: Array, wanted: str) -> Iterator[str]:
@@ -55,6 +55,7 @@ def _parents(parents: Array, starts: Array) -> Iterator[str]:
 
 
 def _checks_for(op: Operation, shapes: Shapes) -> Iterator[tuple[Check, Sequence[SSAValue | Dim]]]:
+    """Yields each check of the op, with the values and sizes that it takes."""
     if isinstance(op, IndexedOp):
         is_put = isinstance(op, opf.PutOp)
         yield partial(_in_range, "indices", -is_put), [op.indices, shapes[op.x][op.axis_of(op.x)]]
@@ -88,11 +89,8 @@ class IndexChecks:
         function.update_function_type()
 
     def apply(self, results: Sequence[Any]) -> None:
+        """Raises an error at the first op whose index operands are malformed."""
         for check, needed, name, place in self._checks:
-            for fault in check(*map(_on_host, results[needed])):
+            operands = (each if isinstance(each, int) else to_host(each).astype(np.int64) for each in results[needed])
+            for fault in check(*operands):
                 raise OpfuseError(f"'{name}' {fault}", place)
-
-
-def _on_host(result: Any) -> Array | int:
-    held = hold(result)
-    return result if held is None else held.framework.to_host(held.array).astype(np.int64)

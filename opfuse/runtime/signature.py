@@ -15,14 +15,16 @@ from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Evaluator, Shape, Size, Symbol, count, fits_64_bits
 from opfuse.dialects.values import element, is_index, static_shape
 from opfuse.reference.inputs import argument_names, from_python
-from opfuse.runtime.arrays import Held, hold
+from opfuse.runtime.arrays import Argument, ArrayInfo, arrays_and_addresses, describe
 from opfuse.runtime.footprints import Footprint, may_share_memory, neighbours
 from opfuse.support.errors import OpfuseError, counted, did_you_mean
 
-MAX_ELEMENTS = 2**59  # past it a count of bytes could overflow, which CuPy would not notice
+MAX_ELEMENTS = 2**59  # a larger tensor's size in bytes could overflow, which allocators do not notice
 
 
 class Signature:
+    """A function's parameters, and the requirements that its ops place on their sizes."""
+
     def __init__(self, function: func.FuncOp) -> None:
         self._title, self._place = f"@{function.sym_name.data}", location(function)
         self._parameters = function.args
@@ -34,14 +36,14 @@ class Signature:
             subject = f"the number of elements in the result that takes over %{argument.name_hint}"
             shapes.equal(count(shapes[value]), count(shapes[argument]), subject)
         self._requirements = shapes.requirements
-        self._made: dict[Size | Shape, Operation] = {}  # each index and shape, and the first op to give it
+        self._made: dict[Size | Shape, Operation] = {}  # each index and shape, and the first op that gives it
         for op in function.body.block.ops:
             for result in op.results:
                 self._made.setdefault(shapes.size(result) if is_index(result) else shapes[result], op)
         self.names = argument_names(function)
 
     def arrange(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
-        """The arguments in the parameters' order."""
+        """Returns the arguments in the parameters' order."""
         if not named and len(positional) == len(self.names):
             return positional
         takes = f"{self._title} takes {counted(len(self.names), 'argument')} ({', '.join(self.names)})"
@@ -57,33 +59,42 @@ class Signature:
             raise self._error(f"{takes}; missing {', '.join(repr(name) for name in missing)}")
         return [given[name] if name in given else named[name] for name in self.names]
 
-    def hold_all(self, arguments: Sequence[Any]) -> list[Held | int]:
-        """Checks kinds and element types. The rest is for `check_sizes` and `address_check`."""
-        all_held: list[Held | int] = []
+    def describe(self, arguments: Sequence[Any]) -> list[Argument]:
+        """Returns a description of each argument, after checking its kind and element type. `check` does the rest."""
+        described: list[Argument] = []
         for name, wanted, argument in zip(self.names, self._elements, arguments, strict=True):
             if wanted is None:
                 if not isinstance(argument, Integral) or not fits_64_bits(int(argument)):
                     raise self._error(f"expected the argument '{name}' to be a 64-bit int, got {argument!r:.40}")
-                all_held.append(int(argument))
+                described.append(int(argument))
                 continue
-            held = hold(argument)
-            if held is None and isinstance(argument, list | tuple | int | float):
-                held = hold(from_python(argument, wanted, name))
-            if held is None:
+            info = describe(argument)
+            if info is None and isinstance(argument, list | tuple | int | float):
+                info = describe(from_python(argument, wanted, name))
+            if info is None:
                 raise self._error(f"expected the argument '{name}' to be an array, got {type(argument).__name__}")
-            if held.element is not wanted:
-                raise self._error(f"expected the argument '{name}' to have {wanted} elements, got {held.element}")
-            if held.device is not None and held.address % wanted.size:
+            if info.element is not wanted:
+                raise self._error(f"expected the argument '{name}' to have {wanted} elements, got {info.element}")
+            if info.device is not None and info.address % wanted.size:
                 raise self._error(f"expected the argument '{name}' to start at a multiple of {wanted.size} bytes")
-            all_held.append(held)
+            described.append(info)
         for number in self._donated:
-            donated = all_held[number]
-            if isinstance(donated, Held) and not donated.is_writable:
+            donated = described[number]
+            if isinstance(donated, ArrayInfo) and not donated.is_writable:
                 raise self._unwritable(number)
-        return all_held
+        return described
+
+    def check(self, arguments: Sequence[Argument]) -> None:
+        """Checks the arguments' memory and sizes. A back end that caches plans may call the two parts itself."""
+        self.check_memory(arguments)
+        self.check_sizes([each if isinstance(each, int) else each.shape for each in arguments])
+
+    def check_memory(self, arguments: Sequence[Argument]) -> None:
+        layouts = [each if isinstance(each, int) else (each.shape, each.strides) for each in arguments]
+        self.address_check(layouts)(arrays_and_addresses(arguments)[1])
 
     def check_sizes(self, arguments: Sequence[tuple[int, ...] | int]) -> None:
-        """Takes each tensor's shape, and each index."""
+        """Checks each tensor's shape and each index against the declared types, and against what the ops require."""
         sizes: dict[Symbol, int] = {}
         for name, parameter, declared, given in zip(self.names, self._parameters, self._shapes, arguments, strict=True):
             if isinstance(given, int):
@@ -104,7 +115,10 @@ class Signature:
                 raise error_at(op, f"expected to give at most 2^59 elements, got shape {list(map(evaluate, made))}")
 
     def address_check(self, layouts: Sequence[Sequence[Any] | int]) -> Callable[[Sequence[int]], None]:
-        """For tensors of these shapes and strides, a check of their addresses. Each index has a place in both lists."""
+        """Returns a function that checks the addresses of tensors with these shapes and strides.
+
+        Each must have memory, and a donated one must share none. Both lists have an entry for each index too.
+        """
         footprints = {
             number: Footprint(layout[0], layout[1], of.size)
             for number, (layout, of) in enumerate(zip(layouts, self._elements, strict=True))

@@ -52,7 +52,7 @@ def test_a_small_host_array_travels_in_kernel_parameters(stand_in, kind, graph):
 def test_a_call_with_a_host_array_gets_warm(stand_in, kind):
     program, x = on_gpu(SCALED), stand_in.place(np.zeros(3, np.int64))
     program(x, host_array(kind, [1, 2, 3]))
-    program._signature.hold_all = Mock(side_effect=AssertionError("the call was checked again"))
+    program._signature.describe = Mock(side_effect=AssertionError("the call was checked again"))
     program(x, host_array(kind, [4, 5, 6]))
     assert stand_in.launches[-2][2:5] == [4, 5, 6]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opfuse import program
+from opfuse.backends.cpu import backend as cpu
 from opfuse.cli import opt, run
 from tests.programs import ROOT, trace
 
@@ -57,8 +57,8 @@ def test_bad_inputs(scan, capsys, given, message):
 
 
 def test_a_mismatch_fails_the_check(scan, capsys, monkeypatch):
-    honest = program.interpret
-    monkeypatch.setattr(program, "interpret", lambda *given: [each + 1 for each in honest(*given)])
+    honest = cpu.interpret
+    monkeypatch.setattr(cpu, "interpret", lambda *given: [each + 1 for each in honest(*given)])
     assert run.main([scan, "--check", "--target", "cpu"]) == 1
     assert "check failed: result 0 is" in capsys.readouterr().err
 

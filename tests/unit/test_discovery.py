@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import pytest
 
 import opfuse
-from opfuse import program
+from opfuse.backends import registry
 from opfuse.backends.cuda.driver import discovery
 from opfuse.cli import opt
 from tests.programs import ROOT, trace
@@ -48,7 +48,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(discovery, "load_driver", lambda: None)
         monkeypatch.setattr(discovery, "gpu", lambda index: discovery.Gpu(index, "The card", capability, 40))
 
-    program._warn_once.cache_clear()
+    registry._warn_once.cache_clear()
     return set_up
 
 
@@ -95,7 +95,7 @@ def test_auto_names_a_missing_package(monkeypatch, module, reason):
     monkeypatch.setattr(discovery, "driver_library", lambda: SimpleNamespace(cuInit=int))
     for name in ("load_cupy", "load_driver"):
         monkeypatch.setattr(discovery, name, getattr(discovery, name).__wrapped__)
-    program._warn_once.cache_clear()
+    registry._warn_once.cache_clear()
     with pytest.warns(UserWarning, match=reason):
         assert opfuse.compile(TEXT).target == "cpu"
 

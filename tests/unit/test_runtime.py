@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import opfuse
-from opfuse.backends.cuda.driver import constants
+from opfuse.backends.cuda.driver import arrays, constants
 from opfuse.backends.cuda.driver.workspace import workspace_address
-from opfuse.runtime import arrays
 from tests.programs import random, trace
 
 ADD = trace(lambda ops, x, y: ops.add(x, y), "?xi32", "?xi32", donate=[0])

@@ -32,7 +32,7 @@ from opfuse.frontends.torch.nodes import (
 from opfuse.frontends.torch.table import Call, translator_for
 from opfuse.passes.general.cleanup import Dce
 from opfuse.passes.importing.builder import Builder, Unsupported
-from opfuse.runtime.arrays import hold
+from opfuse.runtime.arrays import to_host
 from opfuse.support.elements import F64
 from opfuse.text.module import Module, name_exactly
 
@@ -132,9 +132,7 @@ class Translation:
         tensor = reduce(getattr, node.target.split("."), node.graph.owning_module)
         if not is_supported_tensor(tensor) or tensor.numel() > _MAX_CONSTANT_ELEMENTS:
             return self.argument(node)
-        held = hold(tensor)
-        assert held is not None
-        contents = held.framework.to_host(held.array)
+        contents = to_host(tensor)
         return self._ops.constant(contents, tensor_type(contents.shape, element_for(tensor.dtype)))
 
     def argument(self, node: Node) -> BlockArgument:

@@ -1,1 +1,1 @@
-"""Compiles and launches CUDA kernels, through CuPy and the driver API."""
+"""Compiles, loads and launches CUDA kernels. It alone uses CuPy and the driver, and imports them on demand."""

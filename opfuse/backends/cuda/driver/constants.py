@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opfuse.backends.cuda.driver.contexts import Context
 from opfuse.backends.cuda.driver.discovery import load_driver
-from opfuse.backends.cuda.driver.driver import allocate_filled, beside_captures, checked
+from opfuse.backends.cuda.driver.driver import allocate_filled, checked, relaxed_capture_mode
 from opfuse.support.elements import Array
 
 _RETIRED_BYTES = 64 << 20
@@ -44,7 +44,7 @@ def _release_retired(context: Context) -> None:
     with _releasing:
         allocations = [each for each in _retired[:] if each.context is context]
         if sum(each.size for each in allocations) > _RETIRED_BYTES:
-            with beside_captures():
+            with relaxed_capture_mode():
                 checked(load_driver().cuCtxSynchronize(), "freeing constants")
                 for each in allocations:
                     _retired.remove(each)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from opfuse.backends.cuda.driver.discovery import gpu, load_cupy, load_driver
-from opfuse.backends.cuda.driver.driver import beside_captures, checked
+from opfuse.backends.cuda.driver.driver import checked, relaxed_capture_mode
 
 # The built-in streams belong to the current context. Handle 0 is never passed to the driver: it means either of
 # them, depending on how cuda-bindings is configured.
@@ -46,7 +46,7 @@ def _describe(handle: int) -> Context:
     key = (handle, int(checked(driver.cuCtxGetId(handle), _DOING)))
     if key in _contexts:
         return _contexts[key]
-    with pushed(handle), beside_captures():
+    with pushed(handle), relaxed_capture_mode():
         device = int(checked(driver.cuCtxGetDevice(), _DOING))
         multiprocessors = gpu(device).multiprocessors
         if handle == _primary_handle(device):

@@ -50,7 +50,7 @@ class Gpu:
         return "sm_90a" if self.capability == 90 else "sm_80"
 
     def architecture_for(self, target: str) -> str:
-        """What to compile for. The sm_80 kernels are built for the card itself, so any later one runs them."""
+        """Returns NVRTC's architecture. The sm_80 kernels are built for the card itself, so any later one runs them."""
         if self.capability < 80:
             raise OpfuseError(f"{self.name} is sm_{self.capability}, and opfuse needs sm_80 or later")
         if target == "sm_90a" and self.capability != 90:
@@ -59,7 +59,7 @@ class Gpu:
 
 
 def is_gpu_present() -> bool:
-    """Whether there is a driver, and it does not deny having a GPU. It needs no Python package."""
+    """Returns whether there is a driver that may have a GPU. It needs no Python package."""
     try:
         return driver_library().cuInit(0) not in (_STUB_DRIVER, _NO_DEVICE)
     except OSError:
@@ -88,6 +88,7 @@ def has_gpu() -> bool:
 
 
 def current_gpu() -> Gpu:
+    """Returns this thread's current GPU, or raises an error that says why there is none."""
     runtime = load_cupy().cuda.runtime
     load_driver()
     try:

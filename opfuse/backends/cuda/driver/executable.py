@@ -1,60 +1,55 @@
 """Runs a launch-level function on the GPU, with one plan for each layout of the arguments."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from xdsl.dialects import func
-
+from opfuse.backends.base.backend import EntryPoint, Executable
 from opfuse.backends.base.device_info import DeviceInfo
-from opfuse.backends.base.plan import Plan
+from opfuse.backends.base.plan import Plan, Step
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.views import ALIGNMENT, Layout, contiguous_strides
 from opfuse.backends.cuda.driver import launcher
+from opfuse.backends.cuda.driver.arrays import CudaFramework
+from opfuse.backends.cuda.driver.borrowing import borrowing
 from opfuse.backends.cuda.driver.constants import Constants
-from opfuse.backends.cuda.driver.contexts import PER_THREAD_STREAM, Context, context_of, current_handle, pushed
-from opfuse.backends.cuda.driver.discovery import gpu
+from opfuse.backends.cuda.driver.contexts import (
+    PER_THREAD_STREAM,
+    Context,
+    context_of,
+    current_handle,
+    in_context_of,
+    on_device,
+    pushed,
+)
+from opfuse.backends.cuda.driver.discovery import current_gpu, gpu
 from opfuse.backends.cuda.driver.host_arguments import HostArguments
 from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
+from opfuse.backends.cuda.driver.placement import byte_count, is_on_gpu, place
+from opfuse.backends.cuda.driver.timing import time_steps
 from opfuse.backends.cuda.driver.tuner import fastest_option
 from opfuse.backends.cuda.families import CUDA_KERNELS
-from opfuse.runtime.arrays import DeviceFramework, Held, arrays_and_addresses
-from opfuse.runtime.signature import Signature
+from opfuse.runtime.arrays import Argument, ArrayInfo, arrays_and_addresses
 from opfuse.support.collector import collector_paused
-from opfuse.support.elements import Element
 
 _KEPT_PLANS = 256
 _PORTABLE_CLUSTER = 8
 
 
-@dataclass(frozen=True)
-class Options:
-    """Those of `compile` that matter only on a GPU."""
-
-    tf32: bool = False
-    autotune: bool = False
-    graph: bool = False
-
-
-class Executable:
-    def __init__(
-        self,
-        function: func.FuncOp,
-        target: str,
-        donations: Mapping[int, int],
-        signature: Signature,
-        options: Options,
-    ) -> None:
-        self._planner = Planner(function, CUDA_KERNELS, donations)
-        self._target, self._signature, self._options = target, signature, options
+class CudaExecutable(Executable):
+    def __init__(self, entry: EntryPoint) -> None:
+        card = current_gpu()
+        card.architecture_for(entry.target)  # raises if the card cannot run the target
+        self.device_name = card.name
+        self._planner = Planner(entry.function, CUDA_KERNELS, entry.donations)
+        self._target, self._signature, self._options = entry.target, entry.signature, entry.options
+        self._donations, self._donated = entry.donations, sorted(entry.donations.values())
         self._constants = Constants()
         self._loaded = lru_cache(maxsize=_KEPT_PLANS)(self._load)
-        self._donated = sorted(donations.values())
         self._tuning: dict[int, dict[str, str]] = {}  # by the number of multiprocessors
-        self._warm: dict[tuple[Any, ...], LoadedPlan] = {}
-        self._framework: DeviceFramework | None = None  # that of the latest call
+        self._warm: dict[Hashable, LoadedPlan] = {}  # by cache key
+        self._framework: CudaFramework | None = None  # that of the latest call
 
     def _plan(self, device: DeviceInfo, layouts: tuple[Any, ...], tuning: Mapping[str, str]) -> Plan:
         return self._planner.plan(
@@ -76,13 +71,13 @@ class Executable:
                 return loaded
             device = replace(device, max_cluster=device.max_cluster // 2)
 
-    def plan_for(self, arguments: Sequence[Held | int], context: Context) -> LoadedPlan:
-        """Returns the loaded plan for these arguments. The context must be current."""
-        layouts = tuple(_layout_on_device(each) if isinstance(each, Held) else each for each in arguments)
+    def _plan_for(self, arguments: Sequence[Argument], context: Context) -> LoadedPlan:
+        """Returns the loaded plan for these arguments, after any autotuning. The context must be current."""
+        layouts = tuple(_layout_on_device(each) if isinstance(each, ArrayInfo) else each for each in arguments)
         by_value = tuple(
             (number, byte_count(each))
             for number, each in enumerate(arguments)
-            if isinstance(each, Held) and each.device is None
+            if isinstance(each, ArrayInfo) and each.device is None
         )
         loaded = self._loaded(context, layouts, by_value)
         if not self._options.autotune:
@@ -95,40 +90,58 @@ class Executable:
                 self._loaded.cache_clear()
         return self._loaded(context, layouts, by_value)
 
-    def run(self, arguments: Sequence[Held | int], framework: DeviceFramework, context: Context) -> list[Any]:
-        """Queues the kernels. Host arrays are passed by value, and the context must be current."""
+    def run(self, arguments: Sequence[Argument]) -> list[Any]:
+        if not all(is_on_gpu(each) for each in arguments if isinstance(each, ArrayInfo)):
+            self._signature.check_memory(arguments)  # the loaded plan checks only what ends up on the GPU
+        placed, framework, device = place(arguments, self._donated, self._signature.names)
+        stream = framework.stream(device)
+        with on_device(device), borrowing(placed, framework, device), in_context_of(stream, device) as context:
+            results = self._run_placed(placed, framework, context)
+        first = next((each for each in arguments if isinstance(each, ArrayInfo)), None)
+        for position, result in enumerate(results):
+            destination = arguments[self._donations[position]] if position in self._donations else first
+            if not isinstance(result, int) and not is_on_gpu(destination):
+                results[position] = framework.to_host(result)
+        return results
+
+    def _run_placed(self, arguments: Sequence[Argument], framework: CudaFramework, context: Context) -> list[Any]:
+        """Queues the kernels, and remembers the plan for `run_cached`. The context must be current."""
         arrays, addresses = arrays_and_addresses(arguments)
-        loaded = self.plan_for(arguments, context)
-        if (seen := framework.glance(arrays)) is not None:
+        loaded = self._plan_for(arguments, context)
+        if (found := framework.cache_key(arrays)) is not None:
             if len(self._warm) >= _KEPT_PLANS:
                 self._warm.clear()
-            self._warm[seen[0]], self._framework = loaded, framework
+            self._warm[found[0]], self._framework = loaded, framework
         results = self._launch(loaded, arrays, addresses, framework, framework.stream(context.device))
         for donated in (arguments[number] for number in self._donated):
-            assert isinstance(donated, Held)
+            assert isinstance(donated, ArrayInfo) and isinstance(donated.framework, CudaFramework)
             donated.framework.mark_written([donated.array])
         return results
 
-    def run_again(self, arguments: Sequence[Any]) -> list[Any] | None:
-        """Runs a call whose cache key is that of an earlier one, which has checked it. Returns None for any other."""
+    def run_cached(self, arguments: Sequence[Any]) -> list[Any] | None:
         framework = self._framework
-        seen = None if framework is None else framework.glance(arguments)
-        if framework is None or seen is None or (loaded := self._warm.get(seen[0])) is None:
+        found = None if framework is None else framework.cache_key(arguments)
+        if framework is None or found is None or (loaded := self._warm.get(found[0])) is None:
             return None
         stream = framework.stream(loaded.device)
         if context_of(stream) is not loaded.context:
             return None
         if stream <= PER_THREAD_STREAM or current_handle() == loaded.context.handle:
-            results = self._launch(loaded, arguments, seen[1], framework, stream)
+            results = self._launch(loaded, arguments, found[1], framework, stream)
         else:
             with pushed(loaded.context.handle):
-                results = self._launch(loaded, arguments, seen[1], framework, stream)
+                results = self._launch(loaded, arguments, found[1], framework, stream)
         if self._donated:
             framework.mark_written([arguments[number] for number in self._donated])
         return results
 
+    def time_steps(self, arguments: Sequence[Argument]) -> list[tuple[Step, float]]:
+        placed, framework, device = place(arguments, self._donated, self._signature.names)
+        with in_context_of(framework.stream(device), device) as context:
+            return time_steps(self._plan_for(placed, context), placed)
+
     def _launch(
-        self, loaded: LoadedPlan, arrays: Sequence[Any], given: Sequence[int], framework: DeviceFramework, stream: int
+        self, loaded: LoadedPlan, arrays: Sequence[Any], given: Sequence[int], framework: CudaFramework, stream: int
     ) -> list[Any]:
         # Freeing the scratch on return is safe: allocators reuse memory in the order of its stream.
         results, _scratch, addresses = loaded.allocate(arrays, given, framework, stream)
@@ -140,12 +153,7 @@ class Executable:
         return results
 
 
-def byte_count(array: Held) -> int:
-    assert isinstance(array.element, Element)
-    return math.prod(array.shape) * array.element.dtype.itemsize
-
-
-def _layout_on_device(array: Held) -> tuple[Any, ...]:
+def _layout_on_device(array: ArrayInfo) -> tuple[Any, ...]:
     if array.device is None:
         return array.shape, contiguous_strides(array.shape), 0
     return array.shape, array.strides, array.address % ALIGNMENT

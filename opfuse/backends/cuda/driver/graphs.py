@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from opfuse.backends.cuda.driver.discovery import load_driver
-from opfuse.backends.cuda.driver.driver import beside_captures, checked, side_stream
+from opfuse.backends.cuda.driver.driver import checked, relaxed_capture_mode, side_stream
 from opfuse.support.errors import OpfuseError
 
 
@@ -26,17 +26,17 @@ class Replay:
             self._has_run = True
             self._launch_on(stream)
             return
-        with self._lock:  # graphs are not safe for threads
+        with self._lock:  # CUDA graphs are not thread-safe
             if self._graph is None:
                 self._graph = self._capture()
                 weakref.finalize(self, _destroy, self._graph).atexit = False
             checked(driver.cuGraphLaunch(self._graph, stream), "launching a graph")
 
     def _capture(self) -> Any:
-        """On a stream of its own, since the default one cannot be captured."""
+        """Returns the instantiated graph. It uses a stream of its own, since the default one cannot be captured."""
         driver, doing = load_driver(), "capturing a graph"
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with beside_captures(), side_stream() as aside:
+        with relaxed_capture_mode(), side_stream() as aside:
             checked(driver.cuStreamBeginCapture(aside, relaxed), doing)
             try:
                 self._launch_on(int(aside))
@@ -49,6 +49,6 @@ class Replay:
 
 
 def _destroy(graph: Any) -> None:
-    """The garbage collector may call this at any time, and on a thread that has no CUDA context."""
-    with suppress(OpfuseError), beside_captures():
+    """Destroys a graph. The garbage collector may call this at any time, on a thread with no CUDA context."""
+    with suppress(OpfuseError), relaxed_capture_mode():
         load_driver().cuGraphExecDestroy(graph)

@@ -52,7 +52,7 @@ def _address(view: View, addresses: Sequence[int]) -> int:
 
 @lru_cache(maxsize=4096)
 def _template(config: LaunchConfig) -> tuple[bytes, list[tuple[int, View | TensorMap]]]:
-    """The parameters with zeros for whatever holds an address, and where each of those goes."""
+    """Returns the packed parameters with zeros for pointers and tensor maps, and the offset of each of those."""
     packed, gaps = bytearray(), []
     for word in config.words:
         if isinstance(word, View | TensorMap):
@@ -85,7 +85,7 @@ class Ready(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def prepare(launch: LaunchConfig, function: Any, addresses: tuple[int, ...], stream: int, overlaps: bool) -> Ready:
-    """With `overlaps`, the kernel may start while the one before it drains; see wait_for_previous_kernel."""
+    """Returns the launch with its parameters packed. `overlaps` turns on programmatic dependent launch."""
     if launch.blocks > _MOST_BLOCKS:
         raise OpfuseError(f"{launch.variant.name} needs {launch.blocks:,} blocks, and CUDA allows {_MOST_BLOCKS:,}")
     block = np.frombuffer(_pack(launch, addresses), np.uint8)

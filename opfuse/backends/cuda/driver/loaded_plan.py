@@ -1,4 +1,4 @@
-"""A plan made ready for one GPU."""
+"""Loads a plan into one CUDA context, and allocates the memory of each call."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -8,6 +8,7 @@ from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.scratch import lay_out_scratch
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.driver import launcher
+from opfuse.backends.cuda.driver.arrays import CudaFramework
 from opfuse.backends.cuda.driver.constants import Constants
 from opfuse.backends.cuda.driver.contexts import Context
 from opfuse.backends.cuda.driver.discovery import gpu
@@ -15,7 +16,6 @@ from opfuse.backends.cuda.driver.graphs import Replay
 from opfuse.backends.cuda.driver.host_arguments import HostArguments
 from opfuse.backends.cuda.driver.launcher import Ready
 from opfuse.backends.cuda.driver.workspace import workspace_address
-from opfuse.runtime.arrays import DeviceFramework
 
 # Allocators hand out the same addresses again and again, so packed parameters and graphs are worth keeping.
 _KEPT_ADDRESS_SETS = 64
@@ -49,16 +49,16 @@ class LoadedPlan:
         self.replay = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(self._replay)
 
     def with_plan(self, plan: Plan) -> "LoadedPlan":
-        """Another plan for the same arguments."""
+        """Loads another plan for the same arguments."""
         return LoadedPlan(plan, self.context, self._constants, self._check_addresses, self._host_arguments)
 
     def clusters_fit(self) -> bool:
-        """Whether the context can schedule each launch's clusters."""
+        """Returns whether the context can schedule each launch's clusters."""
         configs = {config for config, _ in self.plan.launches if config.cluster > 2}
         return all(each.cluster <= launcher.max_cluster(each, self._functions[each.variant]) for each in configs)
 
     def allocate(
-        self, arguments: Sequence[Any], given: Sequence[int], framework: DeviceFramework, stream: int
+        self, arguments: Sequence[Any], given: Sequence[int], framework: CudaFramework, stream: int
     ) -> tuple[list[Any], Any, tuple[int, ...]]:
         """Allocates a call's memory, and queues the upload of the arguments that are passed by value.
 
@@ -81,6 +81,7 @@ class LoadedPlan:
         return results, scratch, (*addresses, address, workspace_address(size, self.context, stream) if size else 0)
 
     def _prepare(self, given: tuple[int, ...], stream: int) -> list[Ready]:
+        """Checks the addresses that `allocate` returned, and returns the launches with their parameters packed."""
         arguments = len(given) - len(self._own_results) - 2
         self._check_addresses(given[:arguments])
         addresses = dict(enumerate(given[:arguments])) | self._constant_addresses
@@ -99,5 +100,5 @@ class LoadedPlan:
         ]
 
     def _replay(self, given: tuple[int, ...], _stream: int) -> Replay:
-        """One for each stream, so that no graph runs twice at once."""
+        """Returns a graph for these addresses. The stream is in the cache key, so no graph runs twice at once."""
         return Replay(lambda stream: launcher.start(self._prepare(given, stream)))

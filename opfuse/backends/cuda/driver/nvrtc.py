@@ -28,6 +28,7 @@ class Binary:
     log: str
 
     def slowdowns(self) -> list[str]:
+        """Returns the lines of the log that report slow code, each with its kernel's name."""
         found, kernel = [], ""
         for line in self.log.splitlines():
             kernel = line.split()[-1] if "Function properties for" in line else kernel
@@ -46,14 +47,14 @@ def _nvrtc() -> Any:
 
 
 def _whole_elf(cubin: bytes) -> bytes:
-    """CuPy drops a cubin's last byte, a zero, as if it ended a string. Tools that read the file need it."""
+    """Restores the cubin's last byte, a zero that CuPy drops as if it ended a string. nvdisasm needs it."""
     segments, sections = struct.unpack_from("<QQ", cubin, 32)
     segment_size, segment_count, section_size, section_count = struct.unpack_from("<HHHH", cubin, 54)
     return cubin.ljust(max(segments + segment_size * segment_count, sections + section_size * section_count), b"\0")
 
 
 def compile_source(source: str, architecture: str, form: str = "cubin") -> Binary:
-    """The source as a cubin or as PTX, from the cache if it is there."""
+    """Returns the source as a cubin or as PTX, from the cache if it is there."""
     binding = _nvrtc()  # cupy.RawModule would add its own -arch, and flush denormals
     options = [f"-arch={architecture}", *_OPTIONS, *os.environ.get("OPFUSE_NVRTC_OPTIONS", "").split()]
     options += ["-minimal"] * (binding.getVersion() >= (12, 4))  # it skips headers that we never use
@@ -78,12 +79,12 @@ def compile_source(source: str, architecture: str, form: str = "cubin") -> Binar
 
 
 def compile_variants(variants: Iterable[Variant], architecture: str) -> dict[Variant, Binary]:
-    """Each variant as a module of its own, in parallel."""
+    """Compiles each variant as a module of its own, in parallel."""
     sources = {variant: without_places(assemble([variant])) for variant in variants}
     distinct = list(dict.fromkeys(sources.values()))
     if not distinct:
         return {}
-    _nvrtc()  # load the library once, before the threads race to
+    _nvrtc()  # load the library once, before the threads start
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
         builds = {source: pool.submit(compile_source, source, architecture) for source in distinct}

@@ -1,6 +1,6 @@
-"""Has the driver describe a tensor to TMA.
+"""Encodes TMA descriptors with cuTensorMapEncodeTiled.
 
-It is called through ctypes: the driver asks that the description be aligned, and cuda-bindings' is only to 16 bytes.
+It is called through ctypes: a descriptor must be aligned to 64 bytes, and cuda-bindings aligns it only to 16.
 """
 
 import ctypes

@@ -8,12 +8,13 @@ from typing import Any
 from opfuse.backends.base.plan import Step
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.driver import launcher
+from opfuse.backends.cuda.driver.arrays import cupy_framework
 from opfuse.backends.cuda.driver.contexts import pushed
 from opfuse.backends.cuda.driver.discovery import load_cupy, load_driver
 from opfuse.backends.cuda.driver.driver import checked
 from opfuse.backends.cuda.driver.launcher import Ready
 from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
-from opfuse.runtime.arrays import Held, arrays_and_addresses, cupy_framework
+from opfuse.runtime.arrays import Argument, ArrayInfo, arrays_and_addresses
 from opfuse.runtime.footprints import Footprint
 from opfuse.support.elements import Element
 
@@ -21,7 +22,7 @@ _REPEATS, _REPLAYS = 10, 9
 
 
 def replay_seconds(stream: Any, launch: Callable[[], object]) -> float:
-    """The median time of what `launch` queues, replayed in a CUDA graph."""
+    """Returns the median time of what `launch` queues, replayed in a CUDA graph."""
     stream.begin_capture()
     for _ in range(_REPEATS):
         launch()
@@ -34,7 +35,7 @@ def replay_seconds(stream: Any, launch: Callable[[], object]) -> float:
     return statistics.median(map(load_cupy().cuda.get_elapsed_time, marks, marks[1:])) / 1e3 / _REPEATS
 
 
-def time_steps(loaded: LoadedPlan, arguments: Sequence[Held | int], evict: int = 0) -> list[tuple[Step, float]]:
+def time_steps(loaded: LoadedPlan, arguments: Sequence[Argument], evict: int = 0) -> list[tuple[Step, float]]:
     """Times each step alone, in order, so that each finds the inputs that the steps before it left.
 
     The L2 cache is warm, unless `evict` bytes are written before each launch; that is then timed as well.
@@ -48,11 +49,11 @@ def time_steps(loaded: LoadedPlan, arguments: Sequence[Held | int], evict: int =
             cupy.get_default_memory_pool().free_all_blocks(stream)  # the pool would keep them for this stream alone
 
 
-def _time_on(stream: Any, loaded: LoadedPlan, arguments: Sequence[Held | int], evict: int) -> list[tuple[Step, float]]:
+def _time_on(stream: Any, loaded: LoadedPlan, arguments: Sequence[Argument], evict: int) -> list[tuple[Step, float]]:
     touched = {number for launch in loaded.plan.launches for number in launch.buffers}
     written = touched & {view.buffer for view in loaded.plan.results if isinstance(view, View)}
-    arguments = [  # each step runs many times, so a donated argument must not see it
-        _copy_of(each) if number in written and isinstance(each, Held) else each
+    arguments = [  # each step runs many times, so it must write to a copy of a donated argument
+        _copy_of(each) if number in written and isinstance(each, ArrayInfo) else each
         for number, each in enumerate(arguments)
     ]
     _results, _scratch, addresses = loaded.allocate(*arrays_and_addresses(arguments), cupy_framework(), stream.ptr)
@@ -70,13 +71,13 @@ def _time_on(stream: Any, loaded: LoadedPlan, arguments: Sequence[Held | int], e
     return timed
 
 
-def _copy_of(held: Held) -> Held:
-    """With the same strides and misalignment, made on the current stream."""
-    assert isinstance(held.element, Element)
-    if 0 in held.shape:
-        return held
-    cuda, bounds = load_cupy().cuda, Footprint(held.shape, held.strides, held.element.size).bounds
-    start, memory = held.address + bounds.start, cuda.alloc(len(bounds) + ALIGNMENT)
+def _copy_of(info: ArrayInfo) -> ArrayInfo:
+    """Returns a copy with the same strides and misalignment, made on the current stream."""
+    assert isinstance(info.element, Element)
+    if 0 in info.shape:
+        return info
+    cuda, bounds = load_cupy().cuda, Footprint(info.shape, info.strides, info.element.size).bounds
+    start, memory = info.address + bounds.start, cuda.alloc(len(bounds) + ALIGNMENT)
     target = memory.ptr + start % ALIGNMENT
     cuda.runtime.memcpyAsync(target, start, len(bounds), cuda.runtime.memcpyDefault, cuda.get_current_stream().ptr)
-    return held._replace(array=memory, address=target - bounds.start)
+    return info._replace(array=memory, address=target - bounds.start)

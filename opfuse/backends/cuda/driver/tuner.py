@@ -8,17 +8,17 @@ from opfuse.backends.cuda.driver.discovery import gpu
 from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
 from opfuse.backends.cuda.driver.timing import time_steps
 from opfuse.runtime import cache
-from opfuse.runtime.arrays import Held
+from opfuse.runtime.arrays import Argument
 from opfuse.support.version import VERSION
 
-_MOST_OPTIONS = 10  # the model's best; the rest of the menu is far behind
+_MOST_OPTIONS = 10  # the cost model's best candidates; the rest are far slower
 _EVICTED_BYTES = 128 << 20  # in a real program the weights come from memory, not from L2
 
 
 def fastest_option(
-    step: Step, plan_with: Callable[[Mapping[str, str]], Plan], arguments: Sequence[Held | int], loaded: LoadedPlan
+    step: Step, plan_with: Callable[[Mapping[str, str]], Plan], arguments: Sequence[Argument], loaded: LoadedPlan
 ) -> str:
-    """The step runs alone, on buffers of its own: it reads the arguments, and changes none."""
+    """Returns the name of the step's fastest option. The step runs alone, and changes no argument."""
     assert step.choice is not None
     problem, options = step.choice.problem, step.choice.options[:_MOST_OPTIONS]
     target, device = loaded.plan.device.target, loaded.device
