@@ -1,4 +1,4 @@
-"""What all of opfuse's ops share: one syntax, plain-Python attributes, and checks with readable errors."""
+"""The base classes of all ops: a shared assembly format, attributes as Python values, and verifier helpers."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -65,7 +65,7 @@ def to_attribute(value: Any) -> Attribute:
 
 
 def to_attributes(values: Mapping[str, Any]) -> dict[str, Attribute]:
-    """None and False mean that the attribute is left out."""
+    """Converts Python values to attributes, and omits those that are None or False."""
     present = {name: value for name, value in values.items() if value is not None and value is not False}
     return {name: to_attribute(value) for name, value in present.items()}
 
@@ -85,8 +85,8 @@ def from_attribute(attribute: Attribute | None) -> Any:
     return attribute
 
 
-def _respell(attribute: Attribute, wanted: type) -> Attribute | None:
-    """Accepts the other ways to write a value: `flag = true`, `eps = 1`, `array<i64: 1, 0>`."""
+def _normalize_attribute(attribute: Attribute, wanted: type) -> Attribute | None:
+    """Converts an alternative spelling, such as `flag = true`, `eps = 1` or `array<i64: 1, 0>`, to the wanted class."""
     if isinstance(attribute, IntegerAttr):
         if wanted is UnitAttr and attribute.type == builtin.i1:
             return UnitAttr() if attribute.value.data else None
@@ -98,12 +98,12 @@ def _respell(attribute: Attribute, wanted: type) -> Attribute | None:
 
 
 def spelled_for(value: Any, wanted: type) -> bool:
-    """Whether a Python value can stand for an attribute of that class."""
-    return value is None or value is False or isinstance(_respell(to_attribute(value), wanted), wanted)
+    """Returns whether a Python value converts to an attribute of that class."""
+    return value is None or value is False or isinstance(_normalize_attribute(to_attribute(value), wanted), wanted)
 
 
-class Slots(NamedTuple):
-    """The operands or the results that an op defines. Only the last may be optional or variadic."""
+class Arity(NamedTuple):
+    """The names, types and number of an op's operands or results. Only the last may be optional or variadic."""
 
     names: tuple[str, ...]
     classes: tuple[type, ...]
@@ -111,15 +111,15 @@ class Slots(NamedTuple):
     most: float
 
     @staticmethod
-    def of(definitions: Sequence[tuple[str, Any]]) -> "Slots":
+    def of(definitions: Sequence[tuple[str, Any]]) -> "Arity":
         names = tuple(name for name, _ in definitions)
         classes = tuple(_class_of(definition.constr) for _, definition in definitions)
         last = definitions[-1][1] if definitions else None
         if isinstance(last, OptionalDef):
-            return Slots(names, classes, len(names) - 1, len(names))
+            return Arity(names, classes, len(names) - 1, len(names))
         if isinstance(last, VariadicDef):
-            return Slots(names, classes, len(names) - 1, float("inf"))
-        return Slots(names, classes, len(names), len(names))
+            return Arity(names, classes, len(names) - 1, float("inf"))
+        return Arity(names, classes, len(names), len(names))
 
     def expectation(self, noun: str) -> str:
         if self.most == self.least:
@@ -132,22 +132,22 @@ class Slots(NamedTuple):
         if not self.least <= len(values) <= self.most:
             raise VerifyException(f"expected {self.expectation(noun)}, got {len(values)}")
         for position, value in enumerate(values):
-            slot = min(position, len(self.names) - 1)
-            if not isinstance(value.type, self.classes[slot]):
-                wanted = describe(self.classes[slot])
-                raise VerifyException(f"expected {noun} '{self.names[slot]}' to be {wanted}, got {value.type}")
+            declared = min(position, len(self.names) - 1)
+            if not isinstance(value.type, self.classes[declared]):
+                wanted = describe(self.classes[declared])
+                raise VerifyException(f"expected {noun} '{self.names[declared]}' to be {wanted}, got {value.type}")
 
 
 class Signature(NamedTuple):
-    operands: Slots
-    results: Slots
+    operands: Arity
+    results: Arity
     attributes: dict[str, type]
     required: tuple[str, ...]
     regions: int
 
 
 def _class_of(constraint: Any) -> type:
-    """An operand's or a result's constraint is inside a range, and a single one's range is inside a length."""
+    """Returns the attribute class in an IRDL constraint, looking through the range and length constraints around it."""
     match constraint:
         case RangeLengthConstraint():
             return _class_of(constraint.constraint)
@@ -162,16 +162,16 @@ def _class_of(constraint: Any) -> type:
 def signature(op_class: type[IRDLOperation]) -> Signature:
     definition = op_class.get_irdl_definition()
     return Signature(
-        Slots.of(definition.operands),
-        Slots.of(definition.results),
-        {name: _class_of(held.constr) for name, held in definition.properties.items()},
-        tuple(name for name, held in definition.properties.items() if not isinstance(held, OptionalDef)),
+        Arity.of(definition.operands),
+        Arity.of(definition.results),
+        {name: _class_of(each.constr) for name, each in definition.properties.items()},
+        tuple(name for name, each in definition.properties.items() if not isinstance(each, OptionalDef)),
         len(definition.regions),
     )
 
 
 class Op(IRDLOperation, HasShapeRule):
-    """An op written `operands {attributes} : (types) -> types`, then each region after its name."""
+    """An op with the format `operands {attributes} : (types) -> types`, followed by its named regions."""
 
     @classmethod
     def create(
@@ -181,10 +181,10 @@ class Op(IRDLOperation, HasShapeRule):
             return super().create(**rest)
         known = signature(cls).attributes
         given = {**attributes, **properties}
-        respelled = {name: _respell(given[name], known[name]) for name in given if name in known}
+        normalized = {name: _normalize_attribute(given[name], known[name]) for name in given if name in known}
         return super().create(
-            properties={name: held for name, held in respelled.items() if held is not None},
-            attributes={name: held for name, held in given.items() if name not in known},
+            properties={name: attribute for name, attribute in normalized.items() if attribute is not None},
+            attributes={name: attribute for name, attribute in given.items() if name not in known},
             **rest,
         )
 
@@ -209,38 +209,38 @@ class Op(IRDLOperation, HasShapeRule):
         return cls.create(operands=operands, result_types=result_types, properties=properties, regions=regions)
 
     def option(self, name: str, default: Any = None) -> Any:
-        """An attribute as a Python value."""
+        """Returns an attribute as a Python value, or `default` if it is absent."""
         return from_attribute(self.properties[name]) if name in self.properties else default
 
     def options(self) -> dict[str, Any]:
-        return {name: from_attribute(held) for name, held in self.properties.items()}
+        return {name: from_attribute(attribute) for name, attribute in self.properties.items()}
 
     def result_elements(self) -> Sequence[Element]:
-        """Checks the operands' elements, and gives those of the results."""
+        """Checks the operands' element types, and returns those of the results."""
         return [element(self.operands[0])]
 
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
         return [shapes[self.operands[0]]]
 
     def check_operands(self) -> None:
-        """The checks that need no result: the number and kinds of operands and attributes."""
+        """Checks the number and kinds of operands and attributes. It can run before the result types are inferred."""
         expected = signature(type(self))
         expected.operands.check(self.operands, "operand")
         for name in self.attributes:
             if "." not in name:  # as in MLIR, anyone may add attributes under a dialect's prefix
                 raise VerifyException(f"has no attribute '{name}'{did_you_mean(name, expected.attributes)}")
         for name, wanted in expected.attributes.items():
-            held = self.properties.get(name)
-            if held is None and name in expected.required:
+            attribute = self.properties.get(name)
+            if attribute is None and name in expected.required:
                 raise VerifyException(f"expected the attribute '{name}', {describe(wanted)}")
-            if held is not None and not isinstance(held, wanted):
-                raise VerifyException(f"expected '{name}' to be {describe(wanted)}, got {held}")
+            if attribute is not None and not isinstance(attribute, wanted):
+                raise VerifyException(f"expected '{name}' to be {describe(wanted)}, got {attribute}")
 
     def check_regions(self) -> None:
-        """Checks the regions, of which there is the right number."""
+        """Checks the contents of the regions. Their number has already been checked."""
 
     def check(self) -> None:
-        """Verifies this op alone. xDSL's own checks repeat some of this, in harder words."""
+        """Verifies this op alone. It runs before xDSL's generic verifier, whose messages are harder to read."""
         self.check_operands()
         if len(self.regions) != (wanted_regions := signature(type(self)).regions):
             raise VerifyException(f"expected {counted(wanted_regions, 'region')}, got {len(self.regions)}")
@@ -255,7 +255,7 @@ class Op(IRDLOperation, HasShapeRule):
         self.check()
 
     def choice(self, name: str, choices: Collection[str]) -> Any:
-        """A string attribute that must be one of `choices`, or None if it is left out."""
+        """Returns a string attribute, which must be one of `choices`, or None if it is absent."""
         chosen = self.option(name)
         if chosen is not None and chosen not in choices:
             listed = ", ".join(f'"{choice}"' for choice in choices)
@@ -263,7 +263,7 @@ class Op(IRDLOperation, HasShapeRule):
         return chosen
 
     def axis_of(self, value: SSAValue) -> int:
-        """The `axis` attribute, counted from the front of `value`."""
+        """Returns the `axis` attribute as a non-negative axis of `value`."""
         return normalize_axes([self.option("axis")], rank(value))[0]
 
     @classmethod
@@ -360,7 +360,7 @@ def expect_least_rank(value: SSAValue, least: int, subject: str) -> None:
 
 
 def expect_positive(op: Op, name: str) -> None:
-    """The attribute may also be left out."""
+    """Checks that the attribute is positive and finite, if it is present."""
     if not 0 < op.option(name, 1) < math.inf:
         raise VerifyException(f"expected '{name}' to be positive and finite, got {op.option(name)}")
 

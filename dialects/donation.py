@@ -1,4 +1,4 @@
-"""Which value each `{opf.donate}` argument holds after a call."""
+"""Buffer donation: finds the value that each `{opf.donate}` argument holds after a call."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ def _previous_version(value: SSAValue) -> SSAValue | None:
 
 
 def versions(value: SSAValue) -> Iterator[SSAValue]:
-    """The value, then each earlier one that it is a reshape or an update of."""
+    """Yields the value, and then each earlier value of which it is a reshape, a copy or an update."""
     current: SSAValue | None = value
     while current is not None:
         yield current
@@ -30,12 +30,12 @@ def versions(value: SSAValue) -> Iterator[SSAValue]:
 
 
 def readers(value: SSAValue) -> Iterator[Use]:
-    """The uses of the value, or of a view of it, that touch its memory."""
-    waiting = [value]
-    while waiting:
-        for use in waiting.pop().uses:
+    """Yields the uses that access the value's memory, directly or through views."""
+    worklist = [value]
+    while worklist:
+        for use in worklist.pop().uses:
             if isinstance(use.operation, opf.ViewOp):
-                waiting.append(use.operation.results[0])
+                worklist.append(use.operation.results[0])
             elif not isinstance(use.operation, tensor.DimOp):
                 yield use
 
@@ -45,20 +45,20 @@ def is_update_of_donation(value: SSAValue) -> bool:
 
 
 def updates_donation(op: Operation) -> bool:
-    """Whether the op stores into a donated argument, which matters even if nothing reads the result."""
+    """Returns whether the op writes to a donated argument. That is a side effect, even if the result is unused."""
     can_update = isinstance(op, opf.PutOp) or (isinstance(op, kernel.RegionKernel) and bool(op.regions[-1].blocks))
     return can_update and any(map(is_update_of_donation, op.results))
 
 
 def final_values(function: func.FuncOp) -> dict[BlockArgument, SSAValue]:
-    """For each donated argument, the last update of it; failing that, a result of its type."""
+    """Maps each donated argument to its last update or, if it has none, to a result of the same type."""
     donated = [argument for argument in function.args if is_donated(argument)]
     terminator = function.get_return_op()
     if not donated or terminator is None:
         return {}
     updates = [result for op in function.body.block.ops if updates_donation(op) for result in op.results]
     final: dict[BlockArgument, SSAValue] = {}
-    for value in [*updates, *reversed(terminator.operands)]:  # later ones win, so results do
+    for value in [*updates, *reversed(terminator.operands)]:  # later entries win, so returned values take priority
         *_, origin = versions(value)
         if isinstance(origin, BlockArgument) and origin in donated:
             final[origin] = value

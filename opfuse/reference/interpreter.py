@@ -1,4 +1,4 @@
-"""Runs a function of the `opf` or `kernel` level in NumPy."""
+"""Interprets a function of the `opf` or `kernel` dialect in NumPy."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -26,31 +26,31 @@ from opfuse.support.errors import OpfuseError
 @dataclass(frozen=True)
 class _Frame:
     exact: bool
-    rounded: Collection[SSAValue] = ()  # the values that a decision depends on
-    domain: tuple[int, ...] | None = None  # inside a region, which runs on all its points at once
+    rounded: Collection[SSAValue] = ()  # the values that feed a discontinuous op, such as a compare
+    domain: tuple[int, ...] | None = None  # the iteration space, inside a region
     axes: Sequence[int] = ()
     reverse: bool = False
 
 
 def interpret(function: func.FuncOp, arguments: Sequence[Any], *, exact: bool = False) -> list[Array]:
-    """The function's results, floats as float64. Sizes must have been checked.
+    """Returns the function's results, with floats as float64. The caller must have checked the sizes.
 
     Each op's results are rounded to their type, and inside a region to the type that a device computes in. With
-    `exact`, which gives the reference, only `opf.cast` and the values that a decision depends on are rounded.
+    `exact`, which gives the reference, only `opf.cast` and the values that feed a discontinuous op are rounded.
     """
-    held = [widen(value, element(argument)) for argument, value in zip(function.args, arguments, strict=True)]
+    inputs = [widen(value, element(argument)) for argument, value in zip(function.args, arguments, strict=True)]
     with np.errstate(all="ignore"):
-        return _run(function.body.block, held, _Frame(exact, rounded_values(function.body.block)))
+        return _run(function.body.block, inputs, _Frame(exact, rounded_values(function.body.block)))
 
 
 def evaluate_alone(op: Operation, operands: Sequence[Any]) -> Array:
-    """The exact result of one op."""
-    held = [widen(array, element(operand)) for operand, array in zip(op.operands, operands, strict=True)]
+    """Returns the exact result of one op on the given operands."""
+    inputs = [widen(array, element(operand)) for operand, array in zip(op.operands, operands, strict=True)]
     with np.errstate(all="ignore"):
-        return widen(evaluate(op, _Frame(exact=True), *held), element(op.results[0]))
+        return widen(evaluate(op, _Frame(exact=True), *inputs), element(op.results[0]))
 
 
-def _held(array: Array, value: SSAValue, frame: _Frame) -> Array:
+def _at_precision(array: Array, value: SSAValue, frame: _Frame) -> Array:
     """Returns the value's contents at the precision that it has in this frame."""
     of = element(value)
     if value in frame.rounded:
@@ -67,8 +67,8 @@ def _run(block: Block, arguments: Sequence[Array], frame: _Frame) -> list[Array]
     for op in body:
         results = evaluate(op, frame, *(values[operand] for operand in op.operands))
         for result, array in zip(op.results, results if isinstance(results, tuple) else [results], strict=False):
-            values[result] = _held(array, result, frame)
-        for operand in op.operands:  # a deep model's intermediates would not all fit
+            values[result] = _at_precision(array, result, frame)
+        for operand in op.operands:  # free dead values, since a deep model's would not all fit in memory
             uses_left[operand] -= 1
             if not uses_left[operand]:
                 del values[operand]
@@ -77,7 +77,7 @@ def _run(block: Block, arguments: Sequence[Array], frame: _Frame) -> list[Array]
 
 @singledispatch
 def evaluate(op: Operation, frame: _Frame, *operands: Array) -> Any:
-    """The op's result, or a tuple of them."""
+    """Returns the op's result, or a tuple of its results."""
     if type(op) in SIZE_ARITHMETIC:
         left, right = map(int, operands)
         if isinstance(op, arith.FloorDivSIOp) and right == 0:
@@ -93,7 +93,7 @@ def _constant(op: arith.ConstantOp, frame: _Frame) -> Any:
 
 @evaluate.register
 def _dim(op: tensor.DimOp, frame: _Frame, x: Array, axis: Array) -> int:
-    return x.shape[int(axis)]
+    return int(x.shape[int(axis)])
 
 
 @evaluate.register
@@ -106,7 +106,7 @@ def _call(op: func.CallOp, frame: _Frame, *arguments: Array) -> tuple[Array, ...
 @evaluate.register
 def _elementwise(op: opf.TableOp, frame: _Frame, *operands: Array) -> Array:
     try:
-        return op.ROW.numpy(*operands, **op.options())
+        return np.asarray(op.ROW.numpy(*operands, **op.options()))
     except OpfuseError as error:  # from a plug-in's function
         error.location = location(op)
         raise
@@ -199,7 +199,7 @@ def _softmax(op: opf.SoftmaxOp, frame: _Frame, x: Array) -> Array:
 def _norm(op: opf.NormOp, frame: _Frame, x: Array, weight: Array, bias: Array | None = None) -> Array:
     if bias is not None:
         x = x - x.sum(-1, keepdims=True) / x.shape[-1]
-    normed = x / np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + op.option("eps")) * weight
+    normed: Array = x / np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + op.option("eps")) * weight
     return normed if bias is None else normed + bias
 
 
@@ -237,8 +237,8 @@ def _run_region(
     region: kernel.FusedRegion, given: Sequence[Array], operands: Sequence[Array], frame: _Frame
 ) -> list[Array]:
     """Runs a region at all its points at once. `operands` are those of its op."""
-    held = [_held(array, argument, frame) for array, argument in zip(given, region.given, strict=True)]
-    return _run(region.block, [*held, *(operands[position] for position in region.positions)], frame)
+    inputs = [_at_precision(array, argument, frame) for array, argument in zip(given, region.given, strict=True)]
+    return _run(region.block, [*inputs, *(operands[position] for position in region.positions)], frame)
 
 
 @evaluate.register
@@ -265,7 +265,7 @@ def _gemm(op: kernel.GemmOp, frame: _Frame, a: Array, *others: Array) -> tuple[A
 
 
 @evaluate.register
-def _over_points(op: kernel.DomainKernel, frame: _Frame, *operands: Array) -> tuple[Array, ...]:
+def _domain_kernel(op: kernel.DomainKernel, frame: _Frame, *operands: Array) -> tuple[Array, ...]:
     inputs, sizes = operands[: len(op.body.arguments)], operands[len(op.body.arguments) :]
     pointwise = [
         array.shape
@@ -276,18 +276,18 @@ def _over_points(op: kernel.DomainKernel, frame: _Frame, *operands: Array) -> tu
     axes = normalize_axes([op.option("axis")] if isinstance(op, kernel.ScanOp) else op.option("axes", []), len(domain))
     rows = tuple(1 if axis in axes else size for axis, size in enumerate(domain))
 
-    def spread(index: int, result: Array) -> Array:
+    def broadcast_result(index: int, result: Array) -> Array:
         if op.body.scatter_target(index) is not None:
             return result
         return np.broadcast_to(result, rows if isinstance(op, kernel.ReduceOp) and op.is_per_row(index) else domain)
 
     inside = replace(frame, domain=domain, axes=axes, reverse=bool(op.option("reverse")))
-    return tuple(spread(*pair) for pair in enumerate(_run_region(op.body, [], operands, inside)))
+    return tuple(broadcast_result(*pair) for pair in enumerate(_run_region(op.body, [], operands, inside)))
 
 
 @evaluate.register
 def _index(op: kernel.IndexOp, frame: _Frame) -> Array:
-    return _coordinates(frame.domain or ())[op.option("axis")]
+    return _coordinates(frame.domain or ())[int(op.option("axis"))]
 
 
 @evaluate.register
@@ -326,4 +326,4 @@ def _partner(op: kernel.PartnerOp, frame: _Frame, x: Array) -> Array:
 
 @evaluate.register
 def _rotate(op: kernel.RotateOp, frame: _Frame, x: Array, y: Array, position: Array, frequency: Array) -> Array:
-    return x * np.cos(position * frequency) + y * np.sin(position * frequency)
+    return np.asarray(x * np.cos(position * frequency) + y * np.sin(position * frequency))

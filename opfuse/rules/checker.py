@@ -1,4 +1,4 @@
-"""Checks a rule against the op definitions when it is loaded, so that a mistake never waits for a match."""
+"""Checks a rule against the op definitions when it is loaded, so that mistakes show even if it never matches."""
 
 import inspect
 
@@ -38,7 +38,7 @@ def emits_its_root(root: str, term: Term) -> OpfuseError:
 
 
 def _check_root_is_not_an_operand(term: Term, root: str) -> None:
-    """Builders and `like` may look at the root, but nothing that replaces it can read it."""
+    """Raises if an emitted op uses the root, which will be erased. Builders and `like` may still inspect it."""
     if isinstance(term, Name) and term.name == root:
         raise emits_its_root(root, term)
     if isinstance(term, Call) and find_op(term.name):
@@ -47,7 +47,7 @@ def _check_root_is_not_an_operand(term: Term, root: str) -> None:
 
 
 def root_calls(term: Term) -> list[Call]:
-    """The ops that the last line of a match can start from."""
+    """Returns the alternatives for the root op, which is the last line of the match."""
     if isinstance(term, Choice):
         return [call for option in term.parts for call in root_calls(option)]
     if not isinstance(term, Call) or term.name == "constant":
@@ -75,12 +75,12 @@ def _check_match(rule: Rule) -> set[str]:
 
 
 def _check_roles(rule: Rule) -> None:
-    """A name that stood for two kinds of thing could never match."""
+    """Raises if one name is used for two kinds of thing, such as a value and an attribute, which can never match."""
     roles = dict.fromkeys(rule.terms, "a value")
 
     def visit(term: Term, role: str) -> None:
         if isinstance(term, Name | Rest) and term.name != "_" and roles.setdefault(term.name, role) != role:
-            raise OpfuseError(f"'{term.name}' stands for {roles[term.name]}, so not for {role}", term.place)
+            raise OpfuseError(f"'{term.name}' is already {roles[term.name]}, so it cannot be {role}", term.place)
         if not isinstance(term, Call):
             for part in term.children():
                 visit(part, role)
@@ -142,7 +142,7 @@ def _check_op(call: Call, op_class: type[Op] | None, emits: bool) -> None:
         if name not in call.attributes and call.other_attributes is None and not is_anything:
             raise OpfuseError(f"'{call.name}' needs the attribute '{name}': add {{{name} = ...}}", call.place)
     if emits and issubclass(op_class, kernel.KernelOp) and not all(each.optional for each in op_class.REGION_DEFS):
-        raise OpfuseError(f"'{call.name}' has a region, so it takes a builder to emit it", call.place)
+        raise OpfuseError(f"'{call.name}' has a region, so only a builder can emit it", call.place)
 
 
 def _check_expression(term: Term, bound: set[str], emits: bool) -> None:
@@ -155,7 +155,7 @@ def _check_expression(term: Term, bound: set[str], emits: bool) -> None:
         _check_call(term, emits)
     is_op = isinstance(term, Call) and emits and find_op(term.name) is not None
     operands = term.arguments if isinstance(term, Call) else ()
-    for child in term.children():  # no op is built under an operator, or for another's attribute or `like`
+    for child in term.children():  # ops cannot be built inside an operator, an attribute or `like`
         is_read_only = isinstance(term, Operator) or (is_op and child not in operands)
         _check_expression(child, bound, emits and not is_read_only)
 

@@ -1,4 +1,4 @@
-"""Finds the ways in which a rule's pattern fits the program at one op."""
+"""Matches a rule's pattern at an op."""
 
 from collections.abc import Iterator, Sequence
 from itertools import permutations
@@ -23,7 +23,7 @@ MAX_MATCH_STEPS = 500_000  # for one rule at one op; each commutative op of a pa
 
 
 def could_match(rule: Rule, root: type, producers: Sequence[type]) -> bool:
-    """A first look, by the classes of the root and of what produces its operands."""
+    """Returns False if the classes of the root op and of its operands' producers rule out a match."""
 
     def could_be(term: Term, found: type) -> bool:
         if isinstance(term, Name):
@@ -56,8 +56,8 @@ class _SearchTooLong(Exception):
 class Matcher:
     """A backtracking search. Each method takes the bindings so far, and yields each way to extend them.
 
-    While `prunes` is set, it skips an order of operands that the conditions and the rest of the pattern could not
-    tell from an earlier one.
+    While `prunes` is set, it skips a permutation of operands that binds all of the rule's constrained names as an
+    earlier one did, since the outcome would be the same.
     """
 
     def __init__(self, rule: Rule) -> None:
@@ -66,11 +66,11 @@ class Matcher:
         self._steps_left = MAX_MATCH_STEPS
         self._root = Name(rule.place, rule.steps[-1].name)
         self._lines = rule.terms
-        self._fitted = 0  # ops matched on the way to the current one
+        self._depth = 0  # the number of ops matched between the root and the current term
         self._nearest: tuple[int, Term, object] | None = None
 
     def matches(self, root: Op) -> Iterator[Bindings]:
-        """Each binding of the rule's names, in the order that its alternatives are written."""
+        """Yields the bindings of each match, in the order in which the alternatives are written."""
         try:
             yield from self.operand(self._root, root.results[0], {})
         except (_SearchTooLong, RecursionError):
@@ -86,11 +86,11 @@ class Matcher:
             raise _SearchTooLong
 
     def _miss(self, term: Term, found: object) -> None:
-        if self._fitted and (self._nearest is None or self._fitted > self._nearest[0]):
-            self._nearest = (self._fitted, term, found)
+        if self._depth and (self._nearest is None or self._depth > self._nearest[0]):
+            self._nearest = (self._depth, term, found)
 
     def nearest_miss(self) -> str | None:
-        """Where the attempt that got furthest stopped."""
+        """Returns a description of where the deepest partial match failed, or None."""
         if self._nearest is None:
             return None
         _, term, found = self._nearest
@@ -113,15 +113,15 @@ class Matcher:
         elif isinstance(term, Call):
             op_class = find_op_or_class(term.name)
             assert op_class is not None
-            # A kernel's results are all alike; another op's first is the one that its name means.
+            # A pattern matches any result of a kernel with a region, but only the first result of another op.
             if (
                 isinstance(value, OpResult)
                 and isinstance(value.op, op_class)
                 and (value.index == 0 or isinstance(value.op, RegionKernel))
             ):
-                self._fitted += 1
+                self._depth += 1
                 yield from self._op(term, value.op, bindings)
-                self._fitted -= 1
+                self._depth -= 1
             else:
                 self._miss(term, value)
         elif isinstance(term, Choice):
@@ -166,7 +166,7 @@ class Matcher:
             yield from self._operands(terms[1:], values[1:], extended)
 
     def _attributes(self, call: Call, op: Op, bindings: Bindings) -> Iterator[Bindings]:
-        """An attribute that the pattern does not mention must be absent: gelu(x) is not the tanh form."""
+        """Matches the attributes. Those that the pattern omits must be absent: gelu(x) does not match the tanh form."""
         if not (op.properties or call.attributes or call.other_attributes):
             yield bindings
             return

@@ -1,4 +1,4 @@
-"""One change to the program, as builders see it."""
+"""The rewriter through which rules and builders change the program."""
 
 import math
 from collections.abc import Sequence
@@ -24,14 +24,14 @@ _Operation = TypeVar("_Operation", bound=Operation)
 
 
 class Rewrite:
-    """Inserts ops before `root`, at its location, and keeps the account that the driver needs."""
+    """Inserts ops before `root`, with its location, and records the changes for the driver's worklist."""
 
     def __init__(self, root: Operation, matched: Sequence[SSAValue] = ()) -> None:
         self.root = root
         self.matched = matched  # the values of the pattern's lines
         self.replacement: Sequence[SSAValue] = ()  # of the root's results, once a rule has been applied
         self.inserted: list[Operation] = []
-        self.touched: list[Operation] = []  # ops with a new operand, which may match anew
+        self.touched: list[Operation] = []  # ops with a new operand, which may now match
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -39,7 +39,7 @@ class Rewrite:
 
     @cached_property
     def index(self) -> Materializer:
-        """Turns a size into an `index` value."""
+        """Builds the `index` value of a symbolic size."""
         return Materializer(self.insert)
 
     def insert(self, op: _Operation, location: LocationAttr | None = None) -> _Operation:
@@ -49,7 +49,7 @@ class Rewrite:
         return op
 
     def op(self, op_class: type[Op], *operands: SSAValue, type: Attribute | None = None, **attributes: Any) -> SSAValue:
-        """A new op's first result. Its type is inferred unless given."""
+        """Inserts an op, and returns its first result. The type is inferred unless given."""
         return self.insert(op_class.of(operands, None if type is None else [type], **attributes)).results[0]
 
     def constant(self, contents: float | Array, type: Attribute) -> SSAValue:
@@ -59,13 +59,13 @@ class Rewrite:
         return self.insert(make_constant(contents, type)).result
 
     def result_shape(self) -> Shape:
-        """The shape of the root's first result, in terms of its operands."""
+        """Returns the shape of the root's first result, in terms of its operands' sizes."""
         self.shapes.visit(self.root)
         return self.shapes[self.root.results[0]]
 
     def reshape(self, x: SSAValue, shape: Sequence[Dim], type: Attribute | None = None) -> SSAValue:
-        """x in another shape, by one reshape at most. A `type`, if given, says which of the sizes are static."""
-        while isinstance(x.owner, opf.ReshapeOp):  # a second one would hide x from the rules until canonicalize
+        """Returns x in another shape, folding earlier reshapes. A `type`, if given, says which sizes are static."""
+        while isinstance(x.owner, opf.ReshapeOp):  # a chain of them would hide x from the rules until canonicalize
             x = x.owner.x
         type = type or tensor_type(shape, element(x))
         stated = type.get_shape()  # type: ignore[attr-defined]
@@ -77,7 +77,7 @@ class Rewrite:
         return self.op(opf.ReshapeOp, x, *sizes, type=type)
 
     def broadcast(self, x: SSAValue, shape: Sequence[Dim], type: Attribute | None = None) -> SSAValue:
-        """x repeated to fill a shape. A `type`, if given, says which of the sizes are static."""
+        """Returns x broadcast to a shape. A `type`, if given, says which sizes are static."""
         type = type or tensor_type(shape, element(x))
         unknown = [size for size, static in zip(shape, type.get_shape(), strict=True) if static < 0]  # type: ignore[attr-defined]
         return self.op(opf.BroadcastOp, x, *map(self.index, unknown), type=type)
@@ -89,7 +89,7 @@ class Rewrite:
         old.replace_all_uses_with(new)
 
     def replace(self, op: Operation, values: Sequence[SSAValue | None]) -> None:
-        """Redirects the uses of the op's results, and erases it. None stands for a result with no uses."""
+        """Replaces the uses of the op's results, and erases it. None stands for a result with no uses."""
         for old, new in zip(op.results, values, strict=True):
             if new is not None:
                 self.redirect(old, new)
@@ -100,15 +100,15 @@ class Rewrite:
                 self.erase(other, kept)
 
     def erase(self, op: Operation, kept: Sequence[object] = ()) -> None:
-        """Erases the op, and whatever only it needed."""
-        doomed = [op]
-        while doomed:
-            current = doomed.pop()
+        """Erases the op, and then any producers that become dead, except those in `kept`."""
+        worklist = [op]
+        while worklist:
+            current = worklist.pop()
             producers = [operand.owner for operand in current.operands]
             Rewriter.erase_op(current)
             for producer in dict.fromkeys(producers):
                 if isinstance(producer, Operation) and producer not in kept and is_dead(producer):
-                    doomed.append(producer)
+                    worklist.append(producer)
 
     def undo(self) -> None:
         for op in reversed(self.inserted):

@@ -1,4 +1,4 @@
-"""What the names in a rule refer to: ops, classes of ops, predicates and builders."""
+"""Name lookup for rules: ops, classes of ops, predicates and builders."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ from opfuse.rules.syntax import Call
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-BUILT_IN_FOLDER = "<opfuse>/passes/"  # where the built-in rules say that they are
+BUILT_IN_FOLDER = "<opfuse>/passes/"  # the prefix of the built-in rules' file names in locations
 PREDICATES: dict[str, Callable[..., Any]] = {}
 USERS_PREDICATES: dict[str, Callable[..., Any]] = {}
 BUILDERS: dict[str, Callable[..., Any]] = {}
@@ -25,19 +25,19 @@ _OPS = {op.name: op for op in opf.OPF.operations if issubclass(op, Op)}
 
 
 def predicate(function: _Function) -> _Function:
-    """Makes a function callable from rules. It gets what `extend.predicate` describes."""
+    """Registers a built-in predicate. `extend.predicate` describes its arguments."""
     PREDICATES[function.__name__] = function
     return function
 
 
 def builder(function: _Function) -> _Function:
-    """Makes a function callable from `emit`. It gets the `Rewrite` first, and returns a value or several."""
+    """Registers a function for `emit` clauses. It takes the `Rewrite` first, and returns one or more values."""
     BUILDERS[function.__name__] = function
     return function
 
 
 def find_function(call: Call, may_build: bool) -> tuple[Callable[..., Any] | None, bool]:
-    """The function, and whether it is a builder. Users' names and opfuse's own never disturb each other's rules."""
+    """Returns a call's function and whether it is a builder. Users' predicates shadow others only in users' rules."""
     if call.name in USERS_PREDICATES and not call.place.file.startswith(BUILT_IN_FOLDER):
         return USERS_PREDICATES[call.name], False
     return (BUILDERS[call.name], True) if may_build and call.name in BUILDERS else (PREDICATES.get(call.name), False)

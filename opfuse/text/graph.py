@@ -1,4 +1,4 @@
-"""A program as boxes and arrows, for the pictures."""
+"""Builds the dataflow graph that the DOT and SVG writers draw."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from opfuse.dialects import kernel, launch, opf
 from opfuse.dialects.values import is_tensor, splat
 
-# Fill and outline.
+# The fill and outline colours of each kind of node.
 COLORS = {
     "argument": ("#ffffff", "#8a94a0"),
     "view": ("#f4f5f7", "#b4bcc6"),
@@ -27,29 +27,29 @@ class Node:
     label: str
     kind: str  # a key of COLORS
     detail: str = ""
-    parts: Sequence[str] = ()  # the ops that a kernel absorbed
+    parts: Sequence[str] = ()  # the ops that were fused into a kernel
     inputs: list["Node"] = field(default_factory=list)
 
 
-def _plain(text: str) -> str:
-    """Names are the user's: they are cut short, and lose what no picture can show."""
+def _sanitized(text: str) -> str:
+    """Returns a user's name as a label: truncated, and with unprintable characters replaced."""
     shown = "".join(character if character.isprintable() else "?" for character in text)
     return shown if len(shown) <= _MAX_LABEL else f"{shown[: _MAX_LABEL - 3]}..."
 
 
 def _types(values: Sequence[SSAValue]) -> str:
-    return _plain(", ".join(str(value.type).removeprefix("tensor<").removesuffix(">") for value in values))
+    return _sanitized(", ".join(str(value.type).removeprefix("tensor<").removesuffix(">") for value in values))
 
 
 def _node(op: Operation) -> Node:
     family = op.spec.data.FAMILY if isinstance(op, launch.RunOp) else op.name.partition(".")[2]
     kind = family if family in ("gemm", "attention", "scan") else "kernel"
     if isinstance(op, launch.RunOp):
-        return Node(_plain(op.kernel.string_value()), kind, _types(op.written()))
+        return Node(_sanitized(op.kernel.string_value()), kind, _types(op.written()))
     if isinstance(op, kernel.KernelOp):
-        return Node(op.name, kind, _types(op.results), [_plain(origin.name) for origin in op.absorbed()])
+        return Node(op.name, kind, _types(op.results), [_sanitized(origin.name) for origin in op.absorbed()])
     if isinstance(op, func.CallOp):
-        return Node(_plain(f"call @{op.callee.string_value()}"), "op", _types(op.results))
+        return Node(_sanitized(f"call @{op.callee.string_value()}"), "op", _types(op.results))
     if isinstance(op, func.ReturnOp):
         return Node("return", "argument")
     if op.name == "arith.constant":
@@ -59,21 +59,23 @@ def _node(op: Operation) -> Node:
 
 
 def graph_of(functions: Sequence[func.FuncOp]) -> list[Node]:
-    """The nodes, each after its inputs. Sizes are left out: they would only add clutter."""
+    """Returns the nodes in topological order. It omits `index` computations, which would add clutter."""
     nodes: list[Node] = []
     for function in functions:
         prefix = f"@{function.sym_name.data} " if len(functions) > 1 else ""
-        made: dict[SSAValue, Node] = {
-            argument: Node(_plain(f"{prefix}%{argument.name_hint or argument.index}"), "argument", _types([argument]))
+        producers: dict[SSAValue, Node] = {
+            argument: Node(
+                _sanitized(f"{prefix}%{argument.name_hint or argument.index}"), "argument", _types([argument])
+            )
             for argument in function.args
             if is_tensor(argument)
         }
-        nodes += made.values()
+        nodes += producers.values()
         for op in function.body.block.ops:
             written = op.written() if isinstance(op, launch.RunOp) else list(filter(is_tensor, op.results))
             if (written or isinstance(op, func.ReturnOp)) and not isinstance(op, launch.AllocOp):
                 node = _node(op)
-                node.inputs = list(dict.fromkeys(made[operand] for operand in op.operands if operand in made))
-                made |= dict.fromkeys(written, node)
+                node.inputs = list(dict.fromkeys(producers[operand] for operand in op.operands if operand in producers))
+                producers |= dict.fromkeys(written, node)
                 nodes.append(node)
     return nodes

@@ -1,4 +1,4 @@
-"""xDSL's parser, with a place for every op, clearer errors, and its silent misreads mended."""
+"""Extends xDSL's parser: it gives every op a location, reports clearer errors, and fixes what xDSL misreads."""
 
 import math
 import re
@@ -52,7 +52,7 @@ _PRETTY_FORM = (
 _SIMPLE_TENSOR = re.compile(r"tensor<[\w?]*>")
 _AFFINE_OPERATOR = re.compile(r"[-+*]|div|mod")
 
-# The same strings as xDSL's pattern, which takes exponential time to give up on one that never closes.
+# Matches the same strings as xDSL's pattern, which takes exponential time on an unterminated one.
 MLIRLexer._unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"')
 
 
@@ -90,39 +90,39 @@ class _Parser(Parser):
 
     def _parse_alias_def(self) -> None:
         name = self._current_token
-        super()._parse_alias_def()
+        super()._parse_alias_def()  # type: ignore[no-untyped-call]
         if self._alias_sizes.fits(value := self.attribute_aliases[name.text]):
             return
         if not isinstance(value, CallSiteLoc | FusedLoc | NameLoc):
             limits = f"{MAX_NESTING} levels and {MAX_ALIAS_PARTS:,} parts"
             self.raise_error(f"expected {name.text} to expand to at most {limits}", name.span)
-        place = place_of(value)  # of a long call stack, only this is ever shown
+        place = place_of(value)  # diagnostics show only this frame of a call stack
         self.attribute_aliases[name.text] = file_location(place) if place else UnknownLoc()
 
     def _parse_builtin_affine_map(self) -> Any:
-        return self._short_expression(self.pos, super()._parse_builtin_affine_map())
+        return self._limit_operators(self.pos, super()._parse_builtin_affine_map())
 
     def _parse_builtin_affine_set(self) -> Any:
-        return self._short_expression(self.pos, super()._parse_builtin_affine_set())
+        return self._limit_operators(self.pos, super()._parse_builtin_affine_set())
 
-    def _short_expression(self, start: int, parsed: Attribute) -> Attribute:
-        """Each operator nests one deeper, with no bracket to show for it."""
+    def _limit_operators(self, start: int, parsed: Attribute) -> Attribute:
+        """Rejects a long affine expression. Each operator adds a level of nesting that `check_brackets` cannot see."""
         if len(_AFFINE_OPERATOR.findall(self._source.text, start, self.pos)) > MAX_NESTING:
             self.raise_error(f"expected at most {MAX_NESTING} operators", start)
         return parsed
 
     def parse_optional_str_literal(self) -> str | None:
-        """Where only text can stand, as in a location's file name, bytes that are not UTF-8 become U+FFFD."""
+        """Parses a string that must be text, such as a location's file name. Invalid UTF-8 becomes U+FFFD."""
         data = self.parse_optional_bytes_literal()
         return super().parse_optional_str_literal() if data is None else data.decode(errors="replace")
 
     def _parse_optional_builtin_attr(self) -> Attribute | None:
-        """An attribute that is not UTF-8 keeps its bytes."""
+        """Parses a builtin attribute. A string that is not UTF-8 becomes a `BytesAttr`."""
         data = self.parse_optional_bytes_literal()
         return super()._parse_optional_builtin_attr() if data is None else BytesAttr(data)
 
     def parse_optional_type(self) -> TypeAttribute | None:
-        """Most of a file is the same few tensor types, so each is parsed once."""
+        """Parses a type, with a cache of tensor types, since most of a file repeats the same few."""
         match = _SIMPLE_TENSOR.match(self._source.text, self.pos)
         if match and match[0] in self._tensor_types:
             self._resume_from(match.end())
@@ -193,7 +193,7 @@ class _Parser(Parser):
         return DenseIntOrFPElementsAttr(type, BytesAttr(data))
 
     def _parse_location(self) -> LocationAttr:
-        """Takes three forms that MLIR prints and xDSL does not: ranges, metadata, and aliases defined later."""
+        """Also accepts three forms that MLIR prints and xDSL rejects: ranges, fused metadata, and forward aliases."""
         token = self._current_token
         if token.kind is MLIRTokenKind.HASH_IDENT and token.text not in self.attribute_aliases:
             self._consume_token()
@@ -219,12 +219,12 @@ class _Parser(Parser):
             for op in list(module.walk()) if self._has_large_splats else ():
                 _broadcast_large_splat(op)
             return module
-        except RecursionError:  # the caller was deep already
+        except RecursionError:  # the caller's stack was already deep
             self.raise_error(TOO_DEEP)
         except MemoryError:
             self.raise_error("a constant is too large for memory")
         except (DiagnosticException, ValueError, OverflowError, AssertionError, NotImplementedError) as error:
-            # xDSL's attributes reject bad contents with these, and no position.
+            # xDSL's attributes raise these for bad contents, without a position.
             self.raise_error(str(error).partition("\n")[0] or "malformed attribute or type")
 
 
@@ -234,9 +234,9 @@ def _broadcast_large_splat(op: Operation) -> None:
         if name_of(op) not in ("arith.constant", "stablehlo.constant") or op.result_types != (value.type,):
             raise error_at(op, f"expected to be a constant of type {value.type}")
         scalar = arith.ConstantOp(DenseIntOrFPElementsAttr(TensorType(value.get_element_type(), ()), value.data))
-        spread = BroadcastOp.of([scalar.result], op.result_types)
-        scalar.location = spread.location = op.location
-        Rewriter.replace_op(op, [scalar, spread])
+        broadcast = BroadcastOp.of([scalar.result], op.result_types)
+        scalar.location = broadcast.location = op.location
+        Rewriter.replace_op(op, [scalar, broadcast])
 
 
 @collector_paused()

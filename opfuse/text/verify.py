@@ -1,4 +1,4 @@
-"""Verifies a module one op at a time, so that an error can name its op and its place."""
+"""Verifies a module one op at a time, so that each error names its op and location."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,9 +40,9 @@ _ARGUMENT_ATTRIBUTES = ("opf.dims", "opf.donate")
 
 
 def verify(module: ModuleOp) -> None:
-    _check_stamp(module)
+    _check_version(module)
     names: set[str] = set()
-    is_imported = first_foreign(module) is None  # or else import-stablehlo checks the ops, and their types
+    is_imported = first_foreign(module) is None  # otherwise import-stablehlo checks the ops and their types
     for op in module.ops:
         if name_of(op) == "sdy.mesh":
             continue
@@ -63,7 +63,7 @@ def verify(module: ModuleOp) -> None:
 
 
 @contextmanager
-def _blaming(op: Operation) -> Iterator[None]:
+def _errors_at(op: Operation) -> Iterator[None]:
     try:
         yield
     except VerifyException as error:
@@ -71,18 +71,18 @@ def _blaming(op: Operation) -> Iterator[None]:
 
 
 def _verify_structure(function: Operation) -> None:
-    """What lies inside a StableHLO op's own regions is for import-stablehlo to judge."""
+    """Checks only the `func` ops of a function that contains StableHLO. import-stablehlo checks the rest."""
     ops = [op for block in _blocks_of(function) for op in block.ops]
     if ops and name_of(ops[-1]) == "stablehlo.return":
         raise error_at(function, "is not supported: it belongs to a custom call, such as lax.approx_max_k's")
     for op in (function, *ops):
         if isinstance(op, func.FuncOp | func.CallOp | func.ReturnOp):
-            with _blaming(op):
+            with _errors_at(op):
                 _check_upstream(op)
 
 
 def callees_first(module: ModuleOp) -> list[str]:
-    """The names of the functions with bodies. With no branches in the dialect, recursion could never end."""
+    """Returns the function names, callees first. Recursion is an error, since with no branches it could never end."""
     bodies = {op.sym_name.data: op for op in module.ops if isinstance(op, func.FuncOp) and not op.is_declaration}
     callees = {
         name: [op.callee.string_value() for op in function.body.block.ops if isinstance(op, func.CallOp)]
@@ -95,29 +95,29 @@ def callees_first(module: ModuleOp) -> list[str]:
         raise error_at(bodies[cycle[0]], f"calls itself: {' -> '.join(f'@{name}' for name in cycle)}") from None
 
 
-def _check_stamp(module: ModuleOp) -> None:
+def _check_version(module: ModuleOp) -> None:
     stamp = module.attributes.get(launch.VERSION_STAMP)
     if stamp is not None and stamp != StringAttr(VERSION):
         message = f"this was lowered by opfuse {stamp}, and this is {VERSION}: lower the opf program again"
         raise OpfuseError(message, location(module))
 
 
-def _verify_block(block: Block, in_kernel: bool, sound: set[object]) -> None:
-    """`sound` holds the forms of op that have passed: most of a program repeats a few."""
+def _verify_block(block: Block, in_kernel: bool, verified: set[object]) -> None:
+    """Verifies a block's ops. `verified` caches the signatures that have passed, since most programs repeat a few."""
     defined: set[SSAValue] = set(block.args)
     for op in block.ops:
         if not defined.issuperset(op.operands):
             raise error_at(op, "uses a value that is not defined before it, in its own region")
         if isinstance(op, opf.ElementwiseOp | opf.MatmulOp) and not (op.properties or op.attributes or op.regions):
-            form = (type(op), in_kernel, len(op.results), *(id(value.type) for value in (*op.operands, *op.results)))
-            if form not in sound:
+            key = (type(op), in_kernel, len(op.results), *(id(value.type) for value in (*op.operands, *op.results)))
+            if key not in verified:
                 _verify_op(op, in_kernel)
-                sound.add(form)
+                verified.add(key)
         else:
             if isinstance(op, kernel.KernelOp):  # first, since the kernel's own checks look into its region
                 _verify_arguments(op)
                 for inner in _blocks_of(op):
-                    _verify_block(inner, True, sound)
+                    _verify_block(inner, True, verified)
             _verify_op(op, in_kernel)
         defined.update(op.results)
 
@@ -127,14 +127,14 @@ def _blocks_of(op: Operation) -> list[Block]:
 
 
 def _verify_arguments(op: Operation) -> None:
-    with _blaming(op):
+    with _errors_at(op):
         for block in _blocks_of(op):
             for argument in block.args:
                 _check_type(argument.type)
 
 
 def _verify_op(op: Operation, in_kernel: bool = False) -> None:
-    with _blaming(op):
+    with _errors_at(op):
         for result in op.results:
             _check_type(result.type)
         if isinstance(op, Op):
@@ -158,7 +158,7 @@ def _check_type(type: Attribute) -> None:
 
 
 def _check_level(op: Operation, in_kernel: bool) -> None:
-    """Regions hold scalars, and functions hold tensors and sizes."""
+    """Checks that kernel regions compute on scalars, and functions on tensors and `index` values."""
     if not in_kernel:
         if isinstance(op, kernel.POINT_OPS):
             raise VerifyException("is expected inside a kernel's region")
@@ -196,7 +196,7 @@ def _check_upstream(op: Operation) -> None:
 
 
 def _check_call(call: func.CallOp) -> None:
-    """Stands in for xDSL's verifier of func.call, which scans the whole module for each call."""
+    """Verifies a func.call. It replaces xDSL's verifier, which scans the whole module for each call."""
     if not isinstance(call.properties.get("callee"), SymbolRefAttr):
         raise VerifyException("expected the attribute 'callee', a symbol")
     if len(call.properties) > 1 or call.regions or call.successors:

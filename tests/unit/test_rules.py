@@ -48,7 +48,7 @@ def test_every_built_in_rule_holds(each):
         (rule("out = neg(x + 1)"), "compute in 'where'", "+"),
         (rule("out = neg(x)", "abs(out)"), "'out' is what the rule replaces", "out)"),
         (rule("out = neg(x)", "abs(x) | x"), "belong in the match", "abs"),
-        (rule("out = softmax(a) {axis = a}", "a"), "'a' stands for a value, so not for an attribute", "a}"),
+        (rule("out = softmax(a) {axis = a}", "a"), "'a' is already a value, so it cannot be an attribute", "a}"),
         (rule("_ = neg(x)"), "'_' binds nothing", "_ ="),
         (rule("out = add(x, constant(c))"), "'constant' takes nothing", "constant"),
         (rule("out = neg(x)", "cast(x, like = abs(x))"), "'abs' is not a predicate", "abs"),
