@@ -17,7 +17,7 @@ from opfuse.passes.importing.builder import Operand, Unsupported, for_element
 from opfuse.support.elements import F32, I1, Element, Kind
 
 _UNARY = ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "erfc", "sin", "cos", "sigmoid", "relu", "silu")
-_BINARY = {"maximum": "max", "minimum": "min", "mul": "mul"}
+_BINARY = {"maximum": "max", "minimum": "min", "fmod": "rem", "mul": "mul"}
 _ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}  # torch computes these powers as roots, which differ from pow at -0 and -inf
 _SYMBOLIC = {torch.SymInt: 0, torch.SymFloat: 0.0}  # stand-ins that promote in the same way
 
@@ -77,22 +77,12 @@ def arithmetic(name: str, call: Call, *operands: Operand, result: Element | None
     return call.ops.tensor(call.ops(for_element(name, result), *_operands(name, call, operands, result)), result)
 
 
-def _widened(call: Call, x: Operand, of: Element) -> SSAValue:
-    """Returns x as a tensor of `of`, for an op with a discrete result.
-
-    Such an op reads a float rounded to its own type. Promotion hides that type, so a cast rounds to it first.
-    """
-    if isinstance(x, SSAValue) and element(x).is_storage_only and element(x) is not of:
-        x = call.ops("cast", x, type=x.type)
-    return call.ops.tensor(x, of)
-
-
 def _compare(predicate: str, call: Call, a: Operand, b: Operand) -> SSAValue:
     given = [_SYMBOLIC.get(type(each), each) for each in map_arg(call.node.args, example)]
     of = element_for(torch.result_type(*given))
     if of.kind is Kind.INTEGER and isinstance(b, int) and not of.can_hold(b):
         raise Unsupported(f"{b} is out of the range of {of}")
-    return call.ops.compare(_widened(call, a, of), predicate, _widened(call, b, of))
+    return call.ops.compare(call.ops.tensor(a, of), predicate, call.ops.tensor(b, of))
 
 
 for _name, _own in ({name: name for name in _UNARY} | _BINARY).items():
@@ -150,7 +140,7 @@ def _div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -
         if rounding_mode == "trunc" and not has_scalar:  # torch rounds this quotient to 16 bits before it truncates
             return ops.truncated(ops("div", call.promoted(a), call.promoted(b)))
         b = b if has_scalar else call.promoted(b)
-        a, b = (_widened(call, each, call.opmath_element) for each in (call.promoted(a), b))
+        a, b = (ops.tensor(each, call.opmath_element) for each in (call.promoted(a), b))
         whole = ops.truncated(ops("div", a, b)) if rounding_mode == "trunc" else _floor_divide_floats(call, a, b)
         return call.promoted(whole)
     a, b = call.promoted(a), call.promoted(b)
@@ -163,14 +153,9 @@ def _div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -
 translates("floor_divide")(partial(_div, rounding_mode="floor"))
 
 
-@translates("fmod")
-def _fmod(call: Call, a: Operand, b: Operand) -> SSAValue:
-    return call.ops("rem", _widened(call, a, call.element), _widened(call, b, call.element))
-
-
 @translates("remainder")
 def _remainder(call: Call, a: Operand, b: Operand) -> SSAValue:
-    a, b = (_widened(call, each, call.element) for each in (a, b))
+    a, b = call.promoted(a), call.promoted(b)
     remainder = call.ops("rem", a, b)
     return call.ops("select", _was_rounded_up(call, remainder, b), call.ops("add", remainder, b), remainder)
 

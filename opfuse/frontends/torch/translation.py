@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import torch
@@ -173,7 +173,9 @@ class Translation:
         if (name := _FLOAT_FUNCTIONS.get(type(number).__name__)) is None:
             raise Unsupported(f"opfuse cannot compute the number {number}")
         first, *others = map(self._symbolic_float, number.args)
-        return reduce(partial(self._ops, name), others, first) if others else self._ops(name, first, type=first.type)
+        if not others:
+            return self._ops(name, first, type=first.type)
+        return reduce(lambda a, b: self._ops(name, a, b), others, first)
 
     def _symbol(self, symbol: Any) -> Size:
         """Returns a size symbol, preferably as a tensor's dimension, so that passes can tell which sizes are equal."""
