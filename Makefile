@@ -1,6 +1,9 @@
 PYTHON ?= python3
 # The major version of CUDA that the driver supports: 13, or 12 for an older one.
 CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo 12 || echo 13)
+# PyPI's torch needs CUDA 13, so an older driver gets one of PyTorch's own builds.
+TORCH_12 := torch==2.11.0 --extra-index-url https://download.pytorch.org/whl/cu128
+TORCH ?= $(if $(filter 12,$(CUDA)),$(TORCH_12),torch==2.13.0)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
@@ -32,5 +35,5 @@ $(VENV)/.installed: pyproject.toml
 # The interpreter and the front ends are tested against these, and the benchmarks' peers come through torch.
 # torch's OpInfo database imports expecttest.
 $(VENV)/.installed-torch: $(VENV)/.installed
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0 'transformers==5.*' jax expecttest
+	$(BIN)/pip install --quiet --no-compile $(TORCH) 'transformers==5.*' jax expecttest
 	@touch $@
