@@ -1,4 +1,6 @@
-"""Scalars and results' strides are exactly those of eager torch."""
+"""Scalars, decisions on floats and the strides of results are exactly those of eager torch."""
+
+import math
 
 import pytest
 
@@ -54,6 +56,77 @@ def test_attention_with_an_inexact_scale_is_one_kernel(compiler, dtype, softmax)
     q, mask = (torch.randn(shape).to(compiler.device, dtype) for shape in ([2, 3, 7, 24], [2, 1, 7, 7]))
     torch.testing.assert_close(compiler(function)(q, mask).float(), function(q.float(), mask), rtol=2e-2, atol=2e-2)
     assert compiler.kernels() == {"attention": 1}
+
+
+def test_overflow_guards_see_the_overflow(compiler):
+    def function(x):
+        square = x * x
+        return (
+            square.isinf(),
+            square.isfinite(),
+            square.nan_to_num(posinf=0),
+            square.float().isinf(),
+            square > 7e4 * x.float().sign(),
+        )
+
+    x = torch.tensor([300, 200, -256], dtype=torch.float16, device=compiler.device)
+    results = compiler(function)(x)
+    assert_equal(results, function(x))
+    assert results[0].tolist() == [True, False, True] and results[2].tolist() == [0, 40000, 0]
+
+
+def test_t5s_clamp_in_f16(compiler):
+    def function(hidden, update):
+        hidden = hidden + update
+        largest = torch.finfo(hidden.dtype).max
+        limit = torch.where(hidden.isinf().any(), largest - 1000, largest)
+        return hidden.clamp(-limit, limit)
+
+    x = torch.tensor([60000, -60000, 1], dtype=torch.float16, device=compiler.device)
+    assert compiler(function)(x, x).tolist() == [64512, -64512, 2]
+
+
+@halves
+def test_a_whole_quotient_stays_whole(compiler, dtype):
+    def function(x, y):
+        return (2 * x / y).int(), (x / y).floor(), x // y, x.div(y, rounding_mode="trunc"), (x / y) % 1
+
+    y = torch.arange(1, 2048).to(compiler.device, dtype)
+    assert [each.unique().tolist() for each in compiler(function)(y.clone(), y)] == [[2], [1], [1], [1], [0]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_rounding_sees_eagers_value(compiler, dtype):
+    def function(x, y):
+        z = x * y + x
+        return z.floor(), z.ceil(), z.trunc(), z.round(), z.frac(), z.sign(), z.long(), z % 3, z.fmod(y), z // 3
+
+    x, y = ((torch.randn(4096) * 6).to(compiler.device, dtype) for _ in range(2))
+    assert_equal(compiler(function)(x, y), function(x, y))
+
+
+@halves
+def test_a_mean_and_a_variance_are_rounded_once(compiler, dtype):
+    def function(x):
+        return x == x.mean(-1, keepdim=True), x.var(-1, correction=0)
+
+    x = (torch.arange(128, 250)[:, None] + torch.arange(-3, 4)).to(compiler.device, dtype)
+    is_mean, variance = compiler(function)(x)
+    assert is_mean.nonzero()[:, 1].tolist() == [3] * len(x) and variance.unique().tolist() == [4]
+
+
+def test_t5s_position_buckets(compiler):
+    def function(distance):
+        return (torch.log(distance.float() / 8) / math.log(128 / 8) * 8).long()
+
+    distance = torch.arange(8, 300, device=compiler.device)
+    buckets = compiler(function)(distance)
+    assert_equal(buckets, function(distance))
+    assert buckets[[16 - 8, 32 - 8, 64 - 8]].tolist() == [2, 4, 6]
+
+
+def test_f32_overflows_along_a_chain(compiler):
+    assert compiler(lambda x: x.exp().log())(torch.tensor([100.0], device=compiler.device)).item() == math.inf
 
 
 def channels_last(*shape):

@@ -70,7 +70,7 @@ def _average(call: Call, x: SSAValue, dim: Axes, keepdim: bool, correction: Dim 
 
 @translates("mean")
 def _mean(call: Call, x: SSAValue, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> SSAValue:
-    return call.promoted(_average(call, call.ops.tensor(x, call.intermediate_element), dim, keepdim))
+    return call.promoted(_average(call, call.ops.tensor(x, call.opmath_element), dim, keepdim))
 
 
 @translates("var_mean.correction")
@@ -79,7 +79,7 @@ def _var_mean(call: Call, x: SSAValue, dim: Axes = None, correction: Any = None,
         correction = int(correction)
     if not isinstance(correction, int | Size | None):
         raise Unsupported("its correction is not an integer")
-    ops, x = call.ops, call.ops.tensor(x, call.intermediate_element)
+    ops, x = call.ops, call.ops.tensor(x, call.opmath_element)
     mean = _average(call, x, dim, keepdim=True)
     centred = ops("sub", x, mean)
     variance = _average(call, ops("mul", centred, centred), dim, keepdim, 1 if correction is None else correction)
@@ -123,9 +123,10 @@ def _safe_softmax(call: Call, x: SSAValue, dim: int, dtype: Any = None) -> SSAVa
 
 @translates("_log_softmax")
 def _log_softmax(call: Call, x: SSAValue, dim: int, half_to_float: bool = False) -> SSAValue:
-    ops = call.ops
-    shifted = ops("sub", call.promoted(x), _reduce("max", call, x, dim, keepdim=True))
-    return ops("sub", shifted, ops("log", _reduce("sum", call, ops("exp", shifted), dim, keepdim=True)))
+    ops, x = call.ops, call.ops.tensor(call.promoted(x), call.opmath_element)
+    shifted = ops("sub", x, _reduced("max", call, x, dim, keepdim=True))
+    total = _reduced("sum", call, ops("exp", shifted), dim, keepdim=True)
+    return call.promoted(ops("sub", shifted, ops("log", total)))
 
 
 @translates("native_layer_norm")

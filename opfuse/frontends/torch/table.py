@@ -13,7 +13,7 @@ from opfuse.dialects.sizes import Dim, Shape
 from opfuse.dialects.values import tensor_type
 from opfuse.frontends.torch.nodes import element_for, example
 from opfuse.passes.importing.builder import Builder, Operand
-from opfuse.support.elements import F16, F32, Element
+from opfuse.support.elements import F32, Element
 
 Translator = Callable[..., Any]
 _Translator = TypeVar("_Translator", bound=Translator)
@@ -36,11 +36,6 @@ class Call:
     @property
     def element(self) -> Element:
         return element_for(self.result.dtype)
-
-    @property
-    def intermediate_element(self) -> Element:
-        """The element type for intermediate values, which may overflow f16 even where the result does not."""
-        return F32 if self.element is F16 else self.element
 
     @property
     def opmath_element(self) -> Element:
