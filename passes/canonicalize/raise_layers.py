@@ -21,9 +21,11 @@ def begins_with(perm: list[int], others: list[int]) -> bool:
 
 @predicate
 def is_mean_of(x: SSAValue, divisor: SSAValue | None, factor: SSAValue | None) -> bool:
-    """Whether dividing a row's sum by the one, or multiplying it by the other, gives its mean."""
-    length = dim(x, -1)
-    if not length or not is_float(x):
+    """Whether a row's sum, over `divisor` or times `factor`, is its mean, computed in x's type or a wider float."""
+    length, scale = dim(x, -1), divisor or factor
+    if not length or scale is None or not is_float(x, scale):
+        return False
+    if element(scale) is not element(x) and element(scale).bits <= element(x).bits:
         return False
     return equals(divisor, length) or equals(factor, 1 / length)
 

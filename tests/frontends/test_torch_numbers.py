@@ -115,6 +115,19 @@ def test_a_mean_and_a_variance_are_rounded_once(compiler, dtype):
     assert is_mean.nonzero()[:, 1].tolist() == [3] * len(x) and variance.unique().tolist() == [4]
 
 
+@halves
+@pytest.mark.parametrize("uses_var", [False, True])
+def test_a_layer_norm_from_means_is_one_kernel(compiler, dtype, uses_var):
+    def function(x, weight):
+        centred = x - x.mean(-1, keepdim=True)
+        variance = x.var(-1, correction=0, keepdim=True) if uses_var else centred.square().mean(-1, keepdim=True)
+        return centred / (variance + 1e-3).sqrt() * weight
+
+    x, weight = (torch.randn(shape).to(compiler.device, dtype) for shape in ([5, 300], [300]))
+    torch.testing.assert_close(compiler(function)(x, weight), function(x, weight), rtol=2e-2, atol=2e-2)
+    assert compiler.kernels() == {"reduce": 1}
+
+
 def test_t5s_position_buckets(compiler):
     def function(distance):
         return (torch.log(distance.float() / 8) / math.log(128 / 8) * 8).long()
