@@ -7,10 +7,10 @@ from typing import Any
 from opfuse.support.errors import OpfuseError
 from opfuse.text.module import Module
 
-_FRAMES = "jax_traceback_in_locations_limit"
+_TRACEBACK_LIMIT = "jax_traceback_in_locations_limit"
 
 
-def _require(name: str, hint: str) -> Any:
+def _import_framework(name: str, hint: str) -> Any:
     try:
         return import_module(name)
     except ImportError:
@@ -21,7 +21,7 @@ def from_torch(
     model: Callable[..., Any], example_args: Sequence[Any] = (), example_kwargs: Mapping[str, Any] | None = None
 ) -> tuple[Module, dict[str, Any]]:
     """Returns the model as a module with the examples' sizes, and its weights by argument name."""
-    _require("torch", 'pip install ".[torch]"')
+    _import_framework("torch", 'pip install ".[torch]"')
     from opfuse.frontends.torch.export import export
 
     return export(model, example_args, example_kwargs or {})
@@ -29,15 +29,15 @@ def from_torch(
 
 def from_jax(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """Returns the function's StableHLO in generic form. Every array among the inputs is an argument, even if unused."""
-    jax = _require("jax", "pip install jax")
-    frames = getattr(jax.config, _FRAMES)
+    jax = _import_framework("jax", "pip install jax")
+    limit = getattr(jax.config, _TRACEBACK_LIMIT)
     try:
-        jax.config.update(_FRAMES, 1)  # by default each location has ten frames, which is most of the text
+        jax.config.update(_TRACEBACK_LIMIT, 1)  # by default each location has ten frames, which is most of the text
         lowered = jax.jit(function, keep_unused=True).lower(*args, **kwargs)
     except Exception as error:  # tracing runs the user's code, which may raise anything
         reason = str(error).strip().partition("\n")[0]
         raise OpfuseError(f"JAX cannot trace the function: {type(error).__name__}: {reason}") from error
     finally:
-        jax.config.update(_FRAMES, frames)
+        jax.config.update(_TRACEBACK_LIMIT, limit)
     operation = lowered.compiler_ir().operation
     return str(operation.get_asm(print_generic_op_form=True, enable_debug_info=True, use_local_scope=True))

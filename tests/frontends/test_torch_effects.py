@@ -177,7 +177,7 @@ def test_a_wait_keeps_its_place_between_programs(compiler, monkeypatch):
         first.wait_stream(second)
         return y, x + 1
 
-    monkeypatch.setattr(streams, "_look_up", Logged)
+    monkeypatch.setattr(streams, "_external_object", Logged)
     compiled, x = compiler(function), torch.ones(1, device=compiler.device)
     assert [torch.cat(compiled(x)).tolist() for _ in range(2)] == [[2, 2]] * 2 and log == [1, 3]
 

@@ -13,7 +13,6 @@ from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from opfuse.dialects import kernel
 from opfuse.frontends.torch.decompositions import decompositions
@@ -33,7 +32,6 @@ _MODES: dict[str, dict[str, bool]] = {
     "max-autotune": {"graph": True, "autotune": True},
     "max-autotune-no-cudagraphs": {"autotune": True},
 }
-_GRADIENTS = "a graph that needs gradients"
 _log = logging.getLogger("opfuse")
 
 
@@ -44,7 +42,7 @@ def backend(
     try:
         return _Backend(mode, options or {}).compile(graph, examples)
     except OpfuseError as error:
-        return partial(_raise, error)  # raised at the call, since Dynamo would wrap it in an error of its own here
+        return partial(_raise, error)  # deferred to the call, since Dynamo would wrap it in BackendCompilerFailed
 
 
 def _raise(error: OpfuseError, *_: Any) -> NoReturn:
@@ -52,7 +50,7 @@ def _raise(error: OpfuseError, *_: Any) -> NoReturn:
 
 
 class _Backend:
-    """The compilation of one graph."""
+    """Compiles one Dynamo graph: AOTAutograd lowers it to ATen ops, which are then partitioned into programs."""
 
     def __init__(self, mode: str, options: Mapping[str, Any]) -> None:
         for kind, name, known in [("mode", mode, _MODES), *(("option", name, _OPTIONS) for name in options)]:
@@ -62,41 +60,37 @@ class _Backend:
         self._reported: set[str] = set()
 
     def compile(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        results = [
-            node.meta.get("example_value")
-            for node in tree_leaves(graph.graph.output_node().args)
-            if isinstance(node, Node)
-        ]
+        results = [node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes]
         streams = StreamOps(graph)
         if any(getattr(result, "grad_fn", None) is not None for result in results):
-            return streams.runnable(self._with_gradients(graph))
+            return streams.runnable(self._skip_training_graph(graph))
 
         def compiler(rewrite: Callable[[GraphModule], GraphModule]) -> Callable[..., Any]:
             return lambda inner, _: make_boxed_func(streams.runnable(rewrite(streams.restore(inner))))
 
         streams.hide()
         compiled: Callable[..., Any] = aot_autograd(
-            inference_compiler=compiler(self._inference),
-            fw_compiler=compiler(self._with_gradients),
+            inference_compiler=compiler(self._compile_inference_graph),
+            fw_compiler=compiler(self._skip_training_graph),
             decompositions=decompositions(),
             keep_inference_input_mutations=True,
         )(graph, examples)
         return compiled
 
-    def _with_gradients(self, graph: GraphModule) -> GraphModule:
-        self._leave_in_torch(_GRADIENTS, "call the model under torch.no_grad()", None)
+    def _skip_training_graph(self, graph: GraphModule) -> GraphModule:
+        self._report_fallback("a graph that needs gradients", "call the model under torch.no_grad()", None)
         return graph
 
     @collector_paused()
-    def _inference(self, graph: GraphModule) -> GraphModule:
+    def _compile_inference_graph(self, graph: GraphModule) -> GraphModule:
         def report(node: Node, reason: str) -> None:
-            self._leave_in_torch(name_of(node), reason, source_location(node))
+            self._report_fallback(name_of(node), reason, source_location(node))
 
         with unset_fake_temporarily():
-            return Partition(graph, self._program, report).run()
+            return Partition(graph, self._compile_module, report).run()
 
-    def _leave_in_torch(self, what: str, reason: str, place: Location | None) -> None:
-        """Warns once that something is not compiled, or raises under the option `strict`."""
+    def _report_fallback(self, what: str, reason: str, place: Location | None) -> None:
+        """Warns once that an op or a graph stays in torch, or raises if the option `strict` is set."""
         reason = reason and f": {reason}"
         if self._options.get("strict"):
             raise OpfuseError(f"opfuse cannot compile {what}{reason}", place)
@@ -104,8 +98,8 @@ class _Backend:
             self._reported.add(what)
             warnings.warn(f"opfuse leaves {what} in torch{reason}", stacklevel=2)
 
-    def _program(self, module: Module, device: torch.device) -> Callable[..., Sequence[Any]]:
-        """Compiles a module for a device, and returns a function that gives a tuple of its results."""
+    def _compile_module(self, module: Module, device: torch.device) -> Callable[..., Sequence[Any]]:
+        """Compiles a module for a device, and returns a function that runs it and returns a tuple."""
         options, on_gpu = self._options, device.type == "cuda"
         _log.debug("%s", module)
         with torch.cuda.device(device) if on_gpu else nullcontext():

@@ -17,7 +17,7 @@ from opfuse.frontends.torch.table import translator_for
 Decomposition = Callable[..., Any]
 aten = torch.ops.aten
 
-_BEYOND_CORE = (
+_ALSO_DECOMPOSED = (
     aten.leaky_relu,
     aten.hardtanh,
     aten.repeat,
@@ -35,14 +35,14 @@ _LOGICAL: dict[Any, Decomposition] = {
 
 @cache
 def decompositions(for_export: bool = False) -> dict[Any, Decomposition]:
-    """Returns the decompositions to trace with: torch's usual ones, except for the ops that have a translator.
+    """Returns the decompositions to trace with: torch's default ones, except for the ops that have a translator.
 
     `for_export` adds those of composite ops, such as linear, which torch.export would otherwise keep whole.
     """
-    usual = torch.export.default_decompositions().materialize() if for_export else core_aten_decompositions()
-    table = {**usual, **get_decompositions(_BEYOND_CORE), **_LOGICAL}
+    defaults = torch.export.default_decompositions().materialize() if for_export else core_aten_decompositions()
+    table = {**defaults, **get_decompositions(_ALSO_DECOMPOSED), **_LOGICAL}
     return {
-        op: decompose if for_export or not _is_safe_to_run(op) else partial(_in_eager_layout, op, decompose)
+        op: decompose if for_export or not _is_safe_to_run(op) else partial(_decompose_in_eager_order, op, decompose)
         for op, decompose in table.items()
         if translator_for(op) is None
     }
@@ -58,11 +58,11 @@ def _tensors(values: Any) -> list[torch.Tensor]:
     return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
 
 
-def _in_eager_layout(op: Any, decompose: Decomposition, /, *args: Any, **kwargs: Any) -> Any:
+def _decompose_in_eager_order(op: Any, decompose: Decomposition, /, *args: Any, **kwargs: Any) -> Any:
     """Decomposes an op, and returns its results with the memory order that the op's own kernel gives them.
 
-    A decomposition often gives another order, such as contiguous where the kernel keeps channels last. Only the
-    kernel knows its rule, so it is run once on zeros. That is needed only if some tensor is not in row-major order.
+    A decomposition often gives another order, such as contiguous where the kernel keeps channels last. torch has no
+    way to ask for the kernel's order, so the op is run once on zeros, unless all the tensors are row-major.
     """
     results = decompose(*args, **kwargs)
     tensors = _tensors((args, kwargs, results))
@@ -70,19 +70,19 @@ def _in_eager_layout(op: Any, decompose: Decomposition, /, *args: Any, **kwargs:
         return results
     if all(memory_order(each) == list(range(each.ndim)) for each in tensors):
         return results
-    if not all(hint(size) for each in tensors for size in each.shape):  # zeros would be no valid indices
+    if not all(hint(size) for each in tensors for size in each.shape):  # 0 is no valid index into an empty axis
         return results
     try:
         with _disable_current_modes(), no_python_dispatcher():
-            real_args, real_kwargs = tree_map(_stand_in, (args, kwargs))
+            real_args, real_kwargs = tree_map(_real_example, (args, kwargs))
             eager, _ = tree_flatten(op(*real_args, **real_kwargs))
     except (RuntimeError, TypeError):  # the kernel refuses zeros, memory is short, or a size depends on data
         return results
     leaves, structure = tree_flatten(results)
-    return tree_unflatten(list(map(_in_order_of, leaves, eager)), structure)
+    return tree_unflatten(list(map(_with_order_of, leaves, eager)), structure)
 
 
-def _stand_in(x: Any) -> Any:
+def _real_example(x: Any) -> Any:
     """Returns real zeros with a fake tensor's layout, or the value that a symbolic number had in the first call."""
     if not isinstance(x, torch.Tensor):
         return hint(x)
@@ -91,8 +91,8 @@ def _stand_in(x: Any) -> Any:
     return torch.zeros(span, dtype=x.dtype, device=x.device).as_strided(sizes, strides)
 
 
-def _in_order_of(x: Any, model: Any) -> Any:
-    """Returns x with its axes in the same memory order as `model`'s."""
-    if len(_tensors((x, model))) < 2 or x.ndim != model.ndim or memory_order(x) == memory_order(model):
+def _with_order_of(x: Any, eager: Any) -> Any:
+    """Returns x with its axes in the same memory order as `eager`'s."""
+    if len(_tensors((x, eager))) < 2 or x.ndim != eager.ndim or memory_order(x) == memory_order(eager):
         return x
-    return aten.copy.default(torch.empty_permuted(x.shape, memory_order(model), dtype=x.dtype, device=x.device), x)
+    return aten.copy.default(torch.empty_permuted(x.shape, memory_order(eager), dtype=x.dtype, device=x.device), x)

@@ -17,9 +17,9 @@ from opfuse.passes.importing.builder import Operand, Unsupported, for_element
 from opfuse.support.elements import F32, I1, Element, Kind
 
 _UNARY = ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "erfc", "sin", "cos", "sigmoid", "relu", "silu")
-_BINARY = {"maximum": "max", "minimum": "min", "fmod": "rem", "mul": "mul"}
+_OPF_NAMES = {"maximum": "max", "minimum": "min", "fmod": "rem"}
 _ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}  # torch computes these powers as roots, which differ from pow at -0 and -inf
-_SYMBOLIC = {torch.SymInt: 0, torch.SymFloat: 0.0}  # stand-ins that promote in the same way
+_PROMOTES_LIKE = {torch.SymInt: 0, torch.SymFloat: 0.0}  # Python numbers with the same type promotion
 
 
 def _keeps_f32(name: str, position: int, call: Call) -> bool:
@@ -30,7 +30,7 @@ def _keeps_f32(name: str, position: int, call: Call) -> bool:
 
 
 def _is_inexact_scalar(x: Operand, of: Element) -> bool:
-    """Returns whether x is a number, a size or a tensor of rank 0 whose value the element type may not hold."""
+    """Returns whether x is a number, a size or a tensor of rank 0 that a cast to `of` might round."""
     if isinstance(x, SSAValue):
         return rank(x) == 0 and element(x) not in (of, I1)
     if isinstance(x, Size):
@@ -39,26 +39,26 @@ def _is_inexact_scalar(x: Operand, of: Element) -> bool:
         return not math.isnan(x) and float(np.array(float(x)).astype(of.dtype)) != x
 
 
-def _scales_scores(node: Node) -> bool:
-    """Returns whether the node scales a matrix product on its way to a softmax."""
+def _is_attention_scale(node: Node) -> bool:
+    """Returns whether the node reads a matmul's result and a softmax follows, as with an attention's scale."""
 
-    def is_product(node: Node) -> bool:
+    def is_matmul(node: Node) -> bool:
         if is_view(node) or name_of(node) == "aten._unsafe_view.default":
-            return is_product(node.args[0])
+            return is_matmul(node.args[0])
         return name_of(node).startswith(("aten.mm.", "aten.bmm.", "aten.baddbmm."))
 
     def reaches_softmax(node: Node, depth: int = 8) -> bool:
         names = ("aten._softmax.", "aten._safe_softmax.", "aten.amax.", "aten.max.dim")
         return depth > 0 and any(
-            name_of(user).startswith(names) or (not is_product(user) and reaches_softmax(user, depth - 1))
+            name_of(user).startswith(names) or (not is_matmul(user) and reaches_softmax(user, depth - 1))
             for user in node.users
         )
 
-    return any(map(is_product, (node, *node.all_input_nodes))) and reaches_softmax(node)
+    return any(map(is_matmul, (node, *node.all_input_nodes))) and reaches_softmax(node)
 
 
-def _operands(name: str, call: Call, operands: tuple[Operand, ...], of: Element) -> list[SSAValue]:
-    """Returns the operands of an op on `of` as tensors: all in f32 if torch keeps a scalar among them in f32."""
+def _promote(name: str, call: Call, operands: tuple[Operand, ...], of: Element) -> list[SSAValue]:
+    """Returns the operands as tensors of the type `of`, or all in f32 if torch keeps a scalar among them in f32."""
     if any(isinstance(each, complex) for each in operands):
         raise Unsupported("opfuse has no complex numbers")
     ops = call.ops
@@ -66,7 +66,7 @@ def _operands(name: str, call: Call, operands: tuple[Operand, ...], of: Element)
         of.is_storage_only and _keeps_f32(name, position, call) and _is_inexact_scalar(each, of)
         for position, each in enumerate(operands)
     ]
-    if not any(kept) or _scales_scores(call.node):  # a cast back to 16 bits would keep an attention from matching
+    if not any(kept) or _is_attention_scale(call.node):  # the attention rules do not match casts
         return [ops.tensor(each, of) for each in operands]
     return [ops.tensor(each if keep else ops.tensor(each, of), F32) for each, keep in zip(operands, kept, strict=True)]
 
@@ -74,19 +74,19 @@ def _operands(name: str, call: Call, operands: tuple[Operand, ...], of: Element)
 def arithmetic(name: str, call: Call, *operands: Operand, result: Element | None = None) -> SSAValue:
     """Returns the `opf` op of that name on the promoted operands. `result` defaults to the call's element type."""
     result = result or call.element
-    return call.ops.tensor(call.ops(for_element(name, result), *_operands(name, call, operands, result)), result)
+    return call.ops.tensor(call.ops(for_element(name, result), *_promote(name, call, operands, result)), result)
 
 
 def _compare(predicate: str, call: Call, a: Operand, b: Operand) -> SSAValue:
-    given = [_SYMBOLIC.get(type(each), each) for each in map_arg(call.node.args, example)]
+    given = [_PROMOTES_LIKE.get(type(each), each) for each in map_arg(call.node.args, example)]
     of = element_for(torch.result_type(*given))
     if of.kind is Kind.INTEGER and isinstance(b, int) and not of.can_hold(b):
         raise Unsupported(f"{b} is out of the range of {of}")
     return call.ops.compare(call.ops.tensor(a, of), predicate, call.ops.tensor(b, of))
 
 
-for _name, _own in ({name: name for name in _UNARY} | _BINARY).items():
-    translates(_name)(partial(arithmetic, _own))
+for _name in (*_UNARY, "mul", *_OPF_NAMES):
+    translates(_name)(partial(arithmetic, _OPF_NAMES.get(_name, _name)))
 for _name in ("and", "or", "xor", "not"):
     translates(f"bitwise_{_name}")(partial(arithmetic, _name))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
@@ -103,7 +103,7 @@ def _add_or_sub(name: str, call: Call, a: Operand, b: Operand, alpha: Operand = 
     if alpha == 1:
         return arithmetic(name, call, a, b)
     ops, of = call.ops, call.opmath_element
-    a, b, alpha = (ops.tensor(each, of) for each in _operands(name, call, (a, b, alpha), call.element))
+    a, b, alpha = (ops.tensor(each, of) for each in _promote(name, call, (a, b, alpha), call.element))
     return call.promoted(ops(for_element(name, of), a, scaled(call, b, alpha)))
 
 
@@ -112,7 +112,7 @@ translates("sub")(partial(_add_or_sub, "sub"))
 
 
 def _was_rounded_up(call: Call, remainder: SSAValue, divisor: SSAValue) -> SSAValue:
-    """Returns where a truncating division gave more than the floor of the quotient."""
+    """Returns a mask of the elements where truncating division gave one more than floor division."""
     ops = call.ops
     signs_differ = ops("xor", ops.compare(remainder, "lt", 0), ops.compare(divisor, "lt", 0))
     return ops("and", ops.compare(remainder, "ne", 0), signs_differ)
@@ -122,7 +122,7 @@ def _floor_divide_floats(call: Call, a: SSAValue, b: SSAValue) -> SSAValue:
     """Returns Python's `a // b`. It is not `floor(a / b)`, because that quotient may round up to an integer."""
     ops = call.ops
     remainder, quotient = ops("rem", a, b), ops("div", a, b)
-    near = ops("div", ops("sub", a, remainder), b)  # an integer, but for rounding errors
+    near = ops("div", ops("sub", a, remainder), b)  # an integer, apart from rounding errors
     near = ops("select", _was_rounded_up(call, remainder, b), ops("sub", near, 1), near)
     floor = ops.rounded(near, -1)
     whole = ops("select", ops.compare(ops("sub", near, floor), "gt", 0.5), ops("add", floor, 1), floor)

@@ -19,7 +19,7 @@ from opfuse.support.errors import OpfuseError
 from opfuse.text.module import Module
 
 
-class _TensorsOnly(torch.nn.Module):
+class _TensorsOnly(torch.nn.Module):  # type: ignore[misc, unused-ignore]
     """Wraps a model so that it returns only its tensors. torch.export refuses other results, such as a cache."""
 
     def __init__(self, model: Callable[..., Any]) -> None:
@@ -53,7 +53,7 @@ def _unique_name(name: str, taken: Sequence[str]) -> str:
 def _saveable(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Returns the weights in the form that safetensors can save: contiguous, and each with a storage of its own.
 
-    A weight that is already so is not copied, and keeps sharing its memory with the model.
+    Only the weights that lack this form are copied. The others share their memory with the model.
     """
     saveable, storages = {}, set()
     for name, weight in weights.items():
@@ -88,9 +88,8 @@ def export(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
             names[node] = _unique_name(name, [*names.values()])
     weights: dict[str, torch.Tensor] = {}
     for node, spec in placeholders:
-        if spec.kind is not InputKind.USER_INPUT and (
-            node.users or spec.target in signature.buffers_to_mutate.values()
-        ):
+        is_used = node.users or spec.target in signature.buffers_to_mutate.values()
+        if spec.kind is not InputKind.USER_INPUT and is_used:
             names[node] = _unique_name(spec.target.removeprefix("wrapped."), [*names.values()])
             weights[names[node]] = stored[spec.target].detach()
 

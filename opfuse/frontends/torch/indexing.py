@@ -1,4 +1,4 @@
-"""Translates ATen's gathers and scatters. Indices are not checked, and those of several axes are linearized."""
+"""Translates ATen's gathers and scatters. Indices are not checked. Those for several axes become one flat index."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ def _gather(call: Call, x: SSAValue, dim: int, index: SSAValue, sparse_grad: boo
 
 
 @dataclass(frozen=True)
-class _Indexed:
+class _FlatIndex:
     """A tensor whose indexed axes are merged into one axis, and the linear positions along that axis."""
 
     x: SSAValue
@@ -50,7 +50,7 @@ class _Indexed:
     order: list[int]  # the permutation of the original axes that was applied before the merge
 
 
-def _indexed(call: Call, x: SSAValue, indices: Sequence[SSAValue | None]) -> _Indexed:
+def _flatten_index(call: Call, x: SSAValue, indices: Sequence[SSAValue | None]) -> _FlatIndex:
     """Returns x with its indexed axes merged. As in NumPy, they move to the front unless they are adjacent."""
     ops, shape = call.ops, call.shape_of(0)
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
@@ -68,12 +68,12 @@ def _indexed(call: Call, x: SSAValue, indices: Sequence[SSAValue | None]) -> _In
     if len(given) > 1:
         sizes = [shape[axis] for axis in others]
         x = ops.reshape(x, [*sizes[:first], count(tuple(shape[axis] for axis in given)), *sizes[first:]])
-    return _Indexed(x, first, positions, order)
+    return _FlatIndex(x, first, positions, order)
 
 
 @translates("index", "_unsafe_index")
 def _index(call: Call, x: SSAValue, indices: Sequence[SSAValue | None]) -> SSAValue:
-    found = _indexed(call, x, indices)
+    found = _flatten_index(call, x, indices)
     return call.ops("take", found.x, found.positions, axis=found.axis)
 
 
@@ -89,10 +89,8 @@ def _put(
     may_race = may_repeat and count(where) not in (0, 1) and isinstance(updates, SSAValue) and rank(updates) > 0
     updates = ops.filled((*before, *where, *after), updates, call.element)
     if len(where) != 1:
-        positions, updates = (
-            ops.reshape(positions, [count(where)]),
-            ops.reshape(updates, (*before, count(where), *after)),
-        )
+        positions = ops.reshape(positions, [count(where)])
+        updates = ops.reshape(updates, (*before, count(where), *after))
     if may_race and torch.are_deterministic_algorithms_enabled():
         positions, order = _last_writes(call, positions, count(where))
         updates = ops("take", updates, order, axis=axis)
@@ -122,7 +120,7 @@ def _index_put(
     if len(indices) == 1 and first is not None and element(first) is I1 and rank(values) == 0:
         mask = ops.reshape(first, (*ops.shapes[first], *[1] * (rank(x) - rank(first))))
         return ops("select", mask, call.promoted(values), x)
-    found = _indexed(call, x, indices)
+    found = _flatten_index(call, x, indices)
     updated = _put(call, found.x, found.axis, found.positions, values, may_repeat=True)
     if rank(updated) < rank(x):
         updated = ops.reshape(updated, [call.shape[axis] for axis in found.order])

@@ -16,18 +16,18 @@ from opfuse.passes.importing.builder import Unsupported
 from opfuse.support.elements import I64
 
 Axes = Sequence[int] | int | None
-_HEADS_FIRST = [0, 2, 1, 3]
+_SWAP_HEADS = [0, 2, 1, 3]  # between torch's (batch, heads, sequence, width) and opf's order
 
 
 @translates("mm", "bmm", "mv", "dot", "_int_mm")
-def _product(call: Call, a: SSAValue, b: SSAValue, out_dtype: Any = None) -> SSAValue:
+def _matmul(call: Call, a: SSAValue, b: SSAValue, out_dtype: Any = None) -> SSAValue:
     return call.ops("matmul", a, b, type=call.type)
 
 
 @translates("addmm.default", "baddbmm.default")
-def _product_plus(call: Call, bias: SSAValue, a: SSAValue, b: SSAValue, beta: Any = 1, alpha: Any = 1) -> Any:
+def _addmm(call: Call, bias: SSAValue, a: SSAValue, b: SSAValue, beta: Any = 1, alpha: Any = 1) -> Any:
     """Returns `beta * bias + alpha * (a @ b)`. If beta is 0 the bias is not read, so a NaN in it has no effect."""
-    ops, product = call.ops, _product(call, a, b)
+    ops, product = call.ops, _matmul(call, a, b)
     if beta == 0:
         return product if alpha == 1 else arithmetic("mul", call, product, alpha)
     if alpha == 1 and beta == 1:
@@ -41,17 +41,17 @@ def _axes(x: SSAValue, dim: Axes) -> list[int]:
     return sorted(axis % rank(x) for axis in axes) if rank(x) else []
 
 
-def _reduced(kind: str, call: Call, x: SSAValue, dim: Axes, keepdim: bool) -> SSAValue:
+def _reduce_as_is(kind: str, call: Call, x: SSAValue, dim: Axes, keepdim: bool) -> SSAValue:
     """Returns the reduction of x, in x's own element type."""
     return call.ops("reduce", x, kind=kind, axes=_axes(x, dim), keepdims=keepdim) if rank(x) else x
 
 
 def _reduce(kind: str, call: Call, x: SSAValue, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> SSAValue:
-    return _reduced(kind, call, call.promoted(x), dim, keepdim)
+    return _reduce_as_is(kind, call, call.promoted(x), dim, keepdim)
 
 
 def _any_or_all(kind: str, call: Call, x: SSAValue, dim: Axes = None, keepdim: bool = False) -> SSAValue:
-    """For `any` and `all`, unlike other reductions, an empty list of axes reduces nothing."""
+    """Translates `any` or `all`. Unlike in other reductions, an empty list of axes reduces nothing."""
     return call.promoted(x) if dim == [] else _reduce(kind, call, x, dim, keepdim)
 
 
@@ -62,10 +62,10 @@ translates("all")(partial(_any_or_all, "min"))
 
 
 def _average(call: Call, x: SSAValue, dim: Axes, keepdim: bool, correction: Dim = 0) -> SSAValue:
-    """Returns the sum of x over its count less `correction`. x must have the shape of the op's first operand."""
+    """Returns `sum(x) / (n - correction)` over n elements. x must have the shape of the op's first operand."""
     length = count(tuple(call.shape_of(0)[axis] for axis in _axes(x, dim)))
     divisor = length if correction == 0 else maximum(length - correction, 0)
-    return arithmetic("div", call, _reduced("sum", call, x, dim, keepdim), divisor, result=element(x))
+    return arithmetic("div", call, _reduce_as_is("sum", call, x, dim, keepdim), divisor, result=element(x))
 
 
 @translates("mean")
@@ -89,7 +89,7 @@ def _var_mean(call: Call, x: SSAValue, dim: Axes = None, correction: Any = None,
 translates("var.correction")(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
 
 
-def _arg_extreme(kind: str, call: Call, x: SSAValue, dim: int | None = None, keepdim: bool = False) -> SSAValue:
+def _argmax_or_argmin(kind: str, call: Call, x: SSAValue, dim: int | None = None, keepdim: bool = False) -> SSAValue:
     ops = call.ops
     if dim is None or not rank(x):
         x, dim = ops.reshape(x, [count(call.shape_of(0))]), 0
@@ -98,14 +98,14 @@ def _arg_extreme(kind: str, call: Call, x: SSAValue, dim: int | None = None, kee
     return ops.reshape(found, call.shape) if keepdim else found
 
 
-def _extreme(kind: str, call: Call, x: SSAValue, dim: int, keepdim: bool = False) -> tuple[SSAValue, SSAValue]:
-    return _reduce(kind, call, x, dim, keepdim), _arg_extreme(kind, call, x, dim, keepdim)
+def _max_or_min_dim(kind: str, call: Call, x: SSAValue, dim: int, keepdim: bool = False) -> tuple[SSAValue, SSAValue]:
+    return _reduce(kind, call, x, dim, keepdim), _argmax_or_argmin(kind, call, x, dim, keepdim)
 
 
 for _kind in ("max", "min"):
     translates(f"a{_kind}", f"{_kind}.default")(partial(_reduce, _kind))
-    translates(f"arg{_kind}")(partial(_arg_extreme, _kind))
-    translates(f"{_kind}.dim")(partial(_extreme, _kind))
+    translates(f"arg{_kind}")(partial(_argmax_or_argmin, _kind))
+    translates(f"{_kind}.dim")(partial(_max_or_min_dim, _kind))
 
 
 @translates("_softmax")
@@ -124,8 +124,8 @@ def _safe_softmax(call: Call, x: SSAValue, dim: int, dtype: Any = None) -> SSAVa
 @translates("_log_softmax")
 def _log_softmax(call: Call, x: SSAValue, dim: int, half_to_float: bool = False) -> SSAValue:
     ops, x = call.ops, call.ops.tensor(call.promoted(x), call.opmath_element)
-    shifted = ops("sub", x, _reduced("max", call, x, dim, keepdim=True))
-    total = _reduced("sum", call, ops("exp", shifted), dim, keepdim=True)
+    shifted = ops("sub", x, _reduce_as_is("max", call, x, dim, keepdim=True))
+    total = _reduce_as_is("sum", call, ops("exp", shifted), dim, keepdim=True)
     return call.promoted(ops("sub", shifted, ops("log", total)))
 
 
@@ -162,7 +162,7 @@ def _sort(call: Call, x: SSAValue, dim: int = -1, descending: bool = False, stab
 
 @translates("topk")
 def _topk(call: Call, x: SSAValue, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    """Sorts and slices. The pass `canonicalize` turns that into `opf.topk` where it can."""
+    """Returns the first k of a sort. The pass `canonicalize` turns that into `opf.topk` where it can."""
     values, indices = (sliced(call, each, dim, 0, k) for each in call.ops("sort", x, axis=dim, descending=largest))
     return values, call.ops.tensor(indices, I64)
 
@@ -173,8 +173,8 @@ def _attention(
     if dropout:
         raise Unsupported("it has dropout")
     ops, masks = call.ops, [] if mask is None else [mask]
-    attended = ops("attention", *(ops.transposed(x, _HEADS_FIRST) for x in qkv), *masks, causal=causal, scale=scale)
-    return [ops.transposed(attended, _HEADS_FIRST)]
+    attended = ops("attention", *(ops.transposed(x, _SWAP_HEADS) for x in qkv), *masks, causal=causal, scale=scale)
+    return [ops.transposed(attended, _SWAP_HEADS)]
 
 
 @translates("_scaled_dot_product_flash_attention_for_cpu")

@@ -16,7 +16,7 @@ from opfuse.support.elements import F64, I64, Kind
 
 
 @translates("alias", "detach", "clone", "lift_fresh_copy", "_to_copy", "prims.convert_element_type")
-def _same(call: Call, x: SSAValue, *_: Any, **__: Any) -> SSAValue:
+def _identity_or_cast(call: Call, x: SSAValue, *_: Any, **__: Any) -> SSAValue:
     return call.promoted(x)
 
 
@@ -43,9 +43,9 @@ def _permute(call: Call, x: SSAValue, dims: Sequence[int]) -> SSAValue:
 def sliced(call: Call, x: SSAValue, axis: int, start: Dim, stop: Dim, step: int = 1) -> SSAValue:
     """Returns `x[start:stop:step]` along one axis."""
     if isinstance(start, int) and isinstance(stop, int):
-        is_open = stop >= (static_shape(x)[axis] or 2**62)
+        reaches_end = stop >= (static_shape(x)[axis] or 2**62)
         return call.ops(
-            "slice", x, axis=axis, start=start or None, stop=None if is_open else stop, step=step > 1 and step
+            "slice", x, axis=axis, start=start or None, stop=None if reaches_end else stop, step=step > 1 and step
         )
     return call.ops("slice", x, call.ops.index(start), call.ops.index(stop), axis=axis, step=step > 1 and step)
 
@@ -77,7 +77,7 @@ def _flip(call: Call, x: SSAValue, dims: Sequence[int]) -> SSAValue:
 
 @translates("cat")
 def _cat(call: Call, tensors: Sequence[SSAValue], dim: int = 0) -> SSAValue:
-    """Skips operands of shape (0,), which torch accepts beside tensors of any rank."""
+    """Returns the concatenation without the operands of shape (0,), which torch accepts beside tensors of any rank."""
     parts = [call.promoted(each) for each in tensors if static_shape(each) != (0,)] or [call.promoted(tensors[0])]
     return parts[0] if len(parts) == 1 else call.ops("concat", *parts, axis=dim, type=call.type)
 
@@ -94,7 +94,7 @@ def _scalar(call: Call, value: Operand, **_: Any) -> SSAValue:
 
 @translates("empty.memory_format", "empty_permuted", "empty_like", "empty_strided", "new_empty_strided")
 def _empty(call: Call, *_: Any, **__: Any) -> SSAValue:
-    """Gives zeros, or what torch fills uninitialized memory with when it is set to use deterministic algorithms."""
+    """Returns zeros, or in deterministic mode what torch fills empty tensors with: NaN or the largest integer."""
     fill: float = 0
     if torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory:
         is_integer = call.element.kind is Kind.INTEGER

@@ -41,7 +41,7 @@ def _readers(node: Node) -> Iterator[Node]:
 
 
 class Partition:
-    """Visits the ops in order, and adds each that opfuse can translate to the pending program.
+    """Splits a graph greedily: it visits the ops in order, and adds each translatable one to the pending program.
 
     That program ends when an op that stays in torch needs one of its results, or has a side effect. A program never
     returns a view: it returns the base, and torch takes the view again, so that the two alias.
@@ -52,8 +52,8 @@ class Partition:
     def __init__(self, source: GraphModule, compile: Compiler, report: Callable[[Node, str], None]) -> None:
         self._source, self._compile, self._report = source, compile, report
         self._graph = Graph()
-        self._in_torch: dict[Node, Node] = {}  # from nodes of the source to those of the new graph
-        self._done: set[Node] = set()
+        self._in_torch: dict[Node, Node] = {}  # maps a node of the source graph to its value in the new one
+        self._handled: set[Node] = set()
         self._assertions: list[Node] = []  # those that read the pending program's results, and run after it
         self._has_gpu = any(each.is_cuda for node in source.graph.nodes for each in tensors_of(node))
         self._start_program(None)
@@ -61,14 +61,14 @@ class Partition:
     def _start_program(self, device: torch.device | None) -> None:
         self._translation, self._device = Translation(self._in_torch), device
         self._translation.argument(_DEVICE_ARGUMENT)
-        self._members: dict[Node, None] = {}
+        self._program_nodes: dict[Node, None] = {}
 
     def run(self) -> GraphModule:
         """Returns a graph that calls the compiled programs and the remaining ops."""
         for node in self._source.graph.nodes:
-            if node not in self._done and not is_rematerialized(node) and not self._add_to_program(node):
+            if node not in self._handled and not is_rematerialized(node) and not self._add_to_program(node):
                 self._leave_in_torch(node)
-            self._done.add(node)
+            self._handled.add(node)
         return GraphModule(self._source, self._graph)
 
     def _leave_in_torch(self, node: Node) -> None:
@@ -80,13 +80,13 @@ class Partition:
         if is_mutation(node) and not is_input_update(node):
             for operand in node.all_input_nodes:
                 self._copy_earlier_views(operand)
-        if node not in self._done:  # the program may have taken an update over
+        if node not in self._handled:  # the program may have performed this input update
             self._copy(node)
 
     def _copy_earlier_views(self, node: Node) -> None:
-        """Takes the views and sizes of a tensor that were traced so far, before an op such as `set_` changes it."""
+        """Appends the views and sizes of the node that are still needed, before an op such as `set_` changes it."""
         for user in node.users:
-            if user in self._done and is_rematerialized(user) and not self._done.issuperset(_readers(user)):
+            if user in self._handled and is_rematerialized(user) and not self._handled.issuperset(_readers(user)):
                 self._copy(user)
 
     def _add_to_program(self, node: Node) -> bool:
@@ -101,18 +101,18 @@ class Partition:
         except Unsupported as error:
             self._report(node, str(error))
             return False
-        self._members[node] = None
+        self._program_nodes[node] = None
         for result in filter(is_getitem, node.users):  # now, since the program may end before they are visited
             self._translation.add(result)
-            self._members[result] = None
-            self._done.add(result)
+            self._program_nodes[result] = None
+            self._handled.add(result)
         return True
 
     def _device_for(self, node: Node) -> torch.device | None:
-        """Returns the device of the program that would run the node, or None if it is not for opfuse to compile.
+        """Returns the device of the program that would run the node, or None if the node must stay in torch.
 
-        Those are mutations, stream ops, transfers, collectives, assertions, and the CPU ops of a GPU graph. As in
-        eager mode, a CPU tensor of rank 0 may be an operand of a GPU op.
+        Mutations, stream ops, transfers, collectives, assertions, and the CPU ops of a GPU graph stay. A GPU op with a
+        CPU operand of rank 0 is not a transfer: eager mode allows it too.
         """
         results = tensors_of(node)
         if node.op != "call_function" or is_collective(node) or is_mutation(node) or SIDE_EFFECT in node.meta:
@@ -129,7 +129,7 @@ class Partition:
     def _needs_program(self, node: Node) -> bool:
         """Returns whether the node reads a result of the pending program."""
         return any(
-            each in self._members or (is_rematerialized(each) and self._needs_program(each))
+            each in self._program_nodes or (is_rematerialized(each) and self._needs_program(each))
             for each in node.all_input_nodes
         )
 
@@ -150,17 +150,17 @@ class Partition:
                 return self._graph.call_method("size", (copy, axes[0]))
         return None
 
-    def _updates(self) -> dict[Node, Node]:
-        """Returns the `copy_` ops that the pending program can take over, by the input that each one writes.
+    def _input_updates(self) -> dict[Node, Node]:
+        """Returns the `copy_` ops that the pending program can perform itself, by the input that each one writes.
 
         Nothing may still need that input's old contents: no later op, no view in torch, and no collective, which
         reads its operand asynchronously.
         """
 
         def has_finished(reader: Node) -> bool:
-            return reader in self._done and not is_view(reader) and not is_collective(reader)
+            return reader in self._handled and not is_view(reader) and not is_collective(reader)
 
-        readers = (reader for member in self._members for reader in _readers(member))
+        readers = (reader for node in self._program_nodes for reader in _readers(node))
         return {
             update.args[0]: update
             for update in filter(is_input_update, readers)
@@ -171,9 +171,9 @@ class Partition:
 
     def _finish_program(self) -> None:
         """Compiles the pending program, and appends a call of it to the new graph."""
-        translation, device, updates = self._translation, self._device, self._updates()
-        inside = {*self._members, *updates.values()}
-        outputs = [node for node in self._members if not inside.issuperset(_readers(node))]
+        translation, device, updates = self._translation, self._device, self._input_updates()
+        inside = {*self._program_nodes, *updates.values()}
+        outputs = [node for node in self._program_nodes if not inside.issuperset(_readers(node))]
         self._start_program(None)
         if device is None or not (outputs or updates):
             return
@@ -186,7 +186,7 @@ class Partition:
             if target not in donated:
                 self._graph.call_function(torch.ops.aten.copy_.default, (self._copy(target), result))
             self._in_torch[updates[target]] = self._copy(target)
-            self._done.add(updates[target])
+            self._handled.add(updates[target])
         for node, result in zip(outputs, results, strict=False):
             self._in_torch[node] = restore_strides(self._graph, result, example(node), self._node_for_symbol)
         while self._assertions:

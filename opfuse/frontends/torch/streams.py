@@ -21,7 +21,7 @@ torch.library.register_fake("opfuse::stream_op", lambda number, tensors: None)
 _MARKER = has_side_effect(torch.ops.opfuse.stream_op.default)
 
 
-def _look_up(index: int) -> Any:
+def _external_object(index: int) -> Any:
     """Returns one of the objects, such as streams and events, that Dynamo passes to a graph by index.
 
     Dynamo passes the current stream as a generic `torch.Stream`, whose methods do not work on a `torch.cuda.Event`.
@@ -34,15 +34,15 @@ def _look_up(index: int) -> Any:
 
 
 def _record_event(event: int, stream: int) -> None:
-    _look_up(event).record(_look_up(stream))
+    _external_object(event).record(_external_object(stream))
 
 
 def _wait_event(event: int, stream: int) -> None:
-    _look_up(event).wait(_look_up(stream))
+    _external_object(event).wait(_external_object(stream))
 
 
 def _wait_stream(waiting: int, awaited: int) -> None:
-    _look_up(waiting).wait_stream(_look_up(awaited))
+    _external_object(waiting).wait_stream(_external_object(awaited))
 
 
 _REPLACEMENTS = {"record_event": _record_event, "wait_event": _wait_event, "wait_stream": _wait_stream}
@@ -97,7 +97,7 @@ def _insert_switches(graph: Graph) -> list[Node]:
             if current is not None:
                 switches.append(graph.call_method("close", (switches[-1],)))
             if stream is not None:
-                found = graph.call_function(_look_up, (stream,))
+                found = graph.call_function(_external_object, (stream,))
                 switches.append(graph.call_function(_enter_stream, (found,)))
         current = stream
     return switches
@@ -125,7 +125,7 @@ def _hoist_input_updates(graph: Graph) -> None:
 
 
 class StreamOps:
-    """The stream ops of one Dynamo graph. Creating it makes that graph switch streams explicitly."""
+    """Carries one Dynamo graph's stream ops through AOTAutograd. The constructor inserts the stream switches."""
 
     def __init__(self, module: GraphModule) -> None:
         self._module = module
@@ -135,7 +135,7 @@ class StreamOps:
             return
         for node in module.graph.nodes:
             if node.target is get_external_object_by_index and _is_stream_or_event(node):
-                node.target = _look_up
+                node.target = _external_object
             elif str(node.target).startswith("streams."):
                 node.target = _REPLACEMENTS.get(str(node.target).split(".")[1], node.target)
         module.recompile()
@@ -187,7 +187,7 @@ class StreamOps:
         return module
 
     def runnable(self, module: GraphModule) -> Callable[..., Sequence[Any]]:
-        """Returns a function that runs a graph which has these stream ops in it.
+        """Returns a function that runs a graph with these stream ops, and restores the caller's stream if it raises.
 
         FX frees a tensor after its last reader is queued, which is too early if that reader is on another stream than
         the tensor's own. So the tensors live until the function returns, as its local variables do in eager mode.
@@ -202,12 +202,12 @@ class StreamOps:
         module.recompile()
 
         def run(*arguments: Any) -> Sequence[Any]:
-            callers = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+            callers_stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
             try:
                 results: Sequence[Any] = module.forward(*arguments)
             except BaseException:
-                if callers is not None:
-                    torch.cuda.set_stream(callers)
+                if callers_stream is not None:
+                    torch.cuda.set_stream(callers_stream)
                 raise
             return results
 

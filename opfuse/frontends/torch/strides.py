@@ -1,7 +1,7 @@
 """Gives a program's results the strides that torch traced for them.
 
-A program's results are always contiguous. So it computes each one with its axes in the order in which they lie in
-memory, and torch then permutes them back, which copies nothing.
+A program's results are always contiguous. So for a channels-last NCHW result, the program returns a contiguous NHWC
+tensor, and torch permutes that back to NCHW, which copies nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -42,7 +42,7 @@ def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
 
 
 def restore_strides(graph: Graph, result: Node, traced: torch.Tensor, node_for: Callable[[Any], Node | None]) -> Node:
-    """Appends the ops that give `result`, which is contiguous in memory order, the axes and strides of `traced`.
+    """Appends the ops that give a program's contiguous `result` the axes and strides of `traced`. Returns the last.
 
     `node_for` returns the node of `graph` that holds the value of a size symbol, or None.
     """

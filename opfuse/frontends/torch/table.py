@@ -13,7 +13,7 @@ from opfuse.dialects.sizes import Dim, Shape
 from opfuse.dialects.values import tensor_type
 from opfuse.frontends.torch.nodes import element_for, example
 from opfuse.passes.importing.builder import Builder, Operand
-from opfuse.support.elements import F32, Element
+from opfuse.support.elements import Element
 
 Translator = Callable[..., Any]
 _Translator = TypeVar("_Translator", bound=Translator)
@@ -30,7 +30,7 @@ class Call:
 
     ops: Builder
     node: Node
-    size: Callable[[Any], Dim]
+    size: Callable[[Any], Dim]  # converts an int or a SymInt to a size in the function
     result: torch.Tensor  # the fake tensor of the op's first result
 
     @property

@@ -60,7 +60,7 @@ _FLOAT_FUNCTIONS = {
 def is_rematerialized(node: Node) -> bool:
     """Returns whether the node is a view, a constant or size arithmetic.
 
-    These cost nothing, so they belong to no program: each program that needs one, and torch, computes it again.
+    These are free to compute, so they are never passed between programs and torch: each side computes its own.
     """
     source = node.args[0] if is_getitem(node) else node
     is_constant = node.op == "get_attr" or name_of(node) == "aten.lift_fresh_copy.default"
@@ -70,8 +70,8 @@ def is_rematerialized(node: Node) -> bool:
 class Translation:
     """An `opf` function under construction.
 
-    `inputs` holds the node behind each of its arguments. `available` are the nodes that are computed before the
-    function runs, and so may become arguments when it needs one of their symbolic sizes.
+    `inputs` holds the node that each argument stands for. `available` holds the nodes that are computed before the
+    function runs. If the function needs a symbolic size that no argument has, one of those becomes an argument.
     """
 
     def __init__(self, available: Iterable[Node] = ()) -> None:
@@ -96,14 +96,14 @@ class Translation:
         found = example(node)
         is_several = isinstance(found, list | tuple)
         first = next(iter(found), None) if is_several else found
-        made = translate(Call(self._ops, node, self.size, first), *args, **kwargs)
+        values = translate(Call(self._ops, node, self.size, first), *args, **kwargs)
         if not is_several:
-            self._values[node] = self._with_traced_shape(made, found)
+            self._values[node] = self._with_traced_shape(values, found)
             return
         needed = {user.args[1] for user in node.users}
-        if any(not is_getitem(user) or user.args[1] >= len(made) for user in node.users):
+        if any(not is_getitem(user) or user.args[1] >= len(values) for user in node.users):
             raise Unsupported("the graph uses one of its results that opfuse does not compute")
-        self._values[node] = {number: self._with_traced_shape(made[number], found[number]) for number in needed}
+        self._values[node] = {number: self._with_traced_shape(values[number], found[number]) for number in needed}
 
     def _with_traced_shape(self, value: SSAValue, wanted: torch.Tensor) -> SSAValue:
         """Returns the value with the shape that torch traced, which may be more static than the inferred one."""
@@ -161,7 +161,7 @@ class Translation:
         if isinstance(size, int):
             return size
         if size.is_Symbol:
-            return self._symbols.get(size) or self._symbol(size)
+            return self._symbols.get(size) or self._import_symbol(size)
         if type(size).__name__ not in _SIZE_FUNCTIONS or (size.is_Pow and not size.exp.is_positive):
             raise Unsupported(f"opfuse cannot compute the size {size}")
         return Size.of(reduce(_SIZE_FUNCTIONS[type(size).__name__], map(self.size, size.args)))
@@ -177,7 +177,7 @@ class Translation:
             return self._ops(name, first, type=first.type)
         return reduce(lambda a, b: self._ops(name, a, b), others, first)
 
-    def _symbol(self, symbol: Any) -> Size:
+    def _import_symbol(self, symbol: Any) -> Size:
         """Returns a size symbol, preferably as a tensor's dimension, so that passes can tell which sizes are equal."""
         for node in self._available:
             if is_supported_tensor(example(node)) and symbol in map(size_expression, example(node).shape):
@@ -198,8 +198,8 @@ class Translation:
         """Returns the finished module, and the inputs that are donated to it.
 
         `updates` maps each mutated input to its new value. The function returns the new values of the donated inputs,
-        then those of the other mutated inputs, then `results`. An input is donated only if `final_values` pairs it
-        with its own new value. Unused arguments are removed, unless they are in `names`.
+        then those of the other mutated inputs, then `results`. An input is donated only if `final_values` would
+        store that input's own new value in it. Unused arguments are removed, unless they are in `names`.
         """
         donated = sorted(updates, key=lambda node: self.value(node).index)
         while True:
@@ -207,14 +207,14 @@ class Translation:
             self._terminator.operands = [*new, *results]
             function = self._function(donated)
             final = final_values(function)
-            fitting = [
+            donatable = [
                 node
                 for number, node in enumerate(donated)
                 if final.get(self.value(node)) is new[number] and new[number] not in new[:number]
             ]
-            if fitting == donated:
+            if donatable == donated:
                 break
-            donated = fitting
+            donated = donatable
             function.body.detach_block(self._block)
         Dce().run(function)
         for argument, node in reversed(list(zip(self._block.args, self.inputs, strict=True))):
