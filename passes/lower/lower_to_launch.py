@@ -86,6 +86,7 @@ class _Lowering:
         self._ops = list(function.body.block.ops)
         for op in filter(needs_kernel, self._ops):
             raise error_at(op, f"is not in a kernel: run to-kernels first, or use to-{library.name.lower()}")
+        library.check_elements(function)
         self._shapes = Shapes.of_function(function)
         self._specs = {op: op.spec(self._shapes) for op in self._ops if isinstance(op, kernel.KernelOp)}
         self._families = {op: library.family_of(spec, op) for op, spec in self._specs.items()}

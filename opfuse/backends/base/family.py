@@ -1,15 +1,18 @@
 """What a back end supplies for each kernel family."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Generic
 
+from xdsl.dialects import func
 from xdsl.ir import Operation
 
 from opfuse.backends.base.plan import Kernel, Plan, Spec
 from opfuse.backends.base.views import View
 from opfuse.dialects.kernel import KernelSpec
 from opfuse.dialects.locations import error_at
+from opfuse.dialects.values import element, is_index
+from opfuse.support.elements import Element
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,16 @@ class KernelLibrary:
     name: str
     families: list[Family[Any]]
     copy: Callable[[Plan, View, View], None]  # adds a launch that copies one view to another of the same shape
+    elements: Collection[Element] | None = None  # those that its kernels support, if not all
+
+    def check_elements(self, function: func.FuncOp) -> None:
+        """Raises an error at the first op that uses an element type which the kernels lack."""
+        if self.elements is None:
+            return
+        for op in function.walk():
+            for value in (*op.operands, *op.results):
+                if not is_index(value) and element(value) not in self.elements:
+                    raise error_at(op, f"uses {element(value)}, which the {self.name} back end lacks")
 
     def family_of(self, spec: KernelSpec, op: Operation) -> Family[Any]:
         """Returns the family for the op's spec, or raises an error at the op."""
