@@ -1,6 +1,6 @@
 // GEMM without tensor cores, for any element type and any strides.
 #pragma once
-#include "kernels/gemm/gemm.cuh"
+#include "kernels/gemm/epilogue.cuh"
 
 template <class T, class Body> DEV T* address_at(const GemmProblem<Body>& p, int operand, const i64 (&where)[4]) {
   const Operand<4>& held = p.operands.all[operand];

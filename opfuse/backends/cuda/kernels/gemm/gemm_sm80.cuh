@@ -2,7 +2,7 @@
 // through three stages of cp.async. The slabs and fragments are Hopper's, and so is the epilogue.
 #pragma once
 #include "device/ampere.cuh"
-#include "kernels/gemm/gemm.cuh"
+#include "kernels/gemm/epilogue.cuh"
 
 // 64 of m or n, and one stage's worth of K, on its way from global memory to a slab.
 template <class T, bool K_MAJOR> struct SlabLoader {

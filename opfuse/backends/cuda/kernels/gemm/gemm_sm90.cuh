@@ -1,7 +1,7 @@
 // GEMM on Hopper: persistent blocks, a producer thread that feeds a ring of stages by TMA, and one or two
 // consumer warpgroups that each own 64 rows of the tile.
 #pragma once
-#include "kernels/gemm/gemm_sm90_epilogue.cuh"
+#include "kernels/gemm/epilogue_sm90.cuh"
 #include "device/wgmma.cuh"
 
 template <class Body, class Tiles, bool A_K_MAJOR, bool B_K_MAJOR, class InputAccess, class OutputAccess>

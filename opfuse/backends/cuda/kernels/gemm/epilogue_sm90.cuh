@@ -1,7 +1,7 @@
 // Hopper's GEMM: two ways to turn a tile's sums into results. Both overwrite the residual with the result in
 // shared memory, where each warp sends its own 16 rows off by TMA, so that warps need not wait for one another.
 #pragma once
-#include "kernels/gemm/gemm_sm90_layout.cuh"
+#include "kernels/gemm/tile.cuh"
 
 // What the two share: the inputs that are kept on the chip, and the arithmetic.
 template <class Layout> struct TileEpilogue {

@@ -1,6 +1,6 @@
 // Hopper's GEMM: the sizes of its tiles, its parameters and shared memory, and where each tile lies.
 #pragma once
-#include "kernels/gemm/gemm.cuh"
+#include "kernels/gemm/epilogue.cuh"
 #include "device/hopper.cuh"
 
 // TILE_N counts the columns of all products. Few rows of A load fewer than a warpgroup's 64: the rows
