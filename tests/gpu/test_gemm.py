@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 from opfuse.backends.cuda.kernels.gemm import tiles as gemm_tiles
+from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
 from tests.programs import kernels_of, random, trace
+from tests.reversed_scheduler import reverse_the_tiles
 
 LAYOUTS = ("packed", "transposed", "padded", "offset", "reversed", "stepped")
-DEFERRED = [replace(tiling, defers=True) for tiling in gemm_tiles._MENU if tiling.m == 128 and tiling.n in (192, 256)]
+DEFERRED = [replace(each, defers=True) for each in gemm_tiles.CANDIDATES if each.m == 128 and each.n in (192, 256)]
 
 
 def laid_out(array, layout):
@@ -45,7 +47,7 @@ def gated(ops, x, gate, up):
 
 
 def force_tiling(monkeypatch, tiling, splits=False):
-    def only(sizes, machine):
+    def only(sizes, device):
         if not gemm_tiles._fits(tiling, sizes):
             pytest.skip("the planner never picks this tiling for this layout")
         assert sizes.may_defer or not tiling.defers
@@ -57,9 +59,9 @@ def force_tiling(monkeypatch, tiling, splits=False):
 @pytest.mark.parametrize(
     "a_layout, b_layout", [("packed", "transposed"), ("transposed", "packed"), ("packed", "packed")]
 )
-@pytest.mark.parametrize("tiling", gemm_tiles._MENU, ids=str)
+@pytest.mark.parametrize("tiling", gemm_tiles.CANDIDATES, ids=str)
 def test_every_tiling(hopper, monkeypatch, tiling, a_layout, b_layout):
-    """Ragged edges, and more tiles than blocks, so that the ring wraps through epilogues."""
+    """Ragged edges, and more tiles than blocks, so that the pipeline wraps through epilogues."""
     force_tiling(monkeypatch, tiling, splits=False)
     m, n = (tiling.m - 8, 140 * tiling.n + 8) if tiling.m < 64 else (tiling.m * 17 + 8, tiling.n * 16 + 40)
     a, b, bias, residual = layer_arguments(m, n, 328)
@@ -67,7 +69,7 @@ def test_every_tiling(hopper, monkeypatch, tiling, a_layout, b_layout):
 
 
 @pytest.mark.parametrize("splits", [False, True])
-@pytest.mark.parametrize("tiling", gemm_tiles._MENU, ids=str)
+@pytest.mark.parametrize("tiling", gemm_tiles.CANDIDATES, ids=str)
 def test_every_tiling_of_two_products(hopper, monkeypatch, tiling, splits):
     force_tiling(monkeypatch, tiling, splits)
     x = random(f"{tiling.m - 3 if tiling.m < 64 else 300}x1096xf16")
@@ -78,7 +80,7 @@ def test_every_tiling_of_two_products(hopper, monkeypatch, tiling, splits):
 @pytest.mark.parametrize("k", [8, 328, 2312])
 @pytest.mark.parametrize("tiling", DEFERRED, ids=str)
 def test_every_tiling_with_a_deferred_epilogue(hopper, monkeypatch, tiling, k):
-    """Blocks get two tiles or three, with fewer steps of K than the epilogue has fragments, or more."""
+    """Blocks get two tiles or three, with fewer k-tiles than the epilogue has fragments, or more."""
     force_tiling(monkeypatch, tiling)
     a, b, bias, residual = layer_arguments(128 * 17 + 8, tiling.n * 16 + 40, k)
     hopper.check(layer, a, laid_out(b, "transposed"), bias, residual)
@@ -107,6 +109,28 @@ def test_a_deferred_epilogue_updates_its_residual_in_place(hopper, monkeypatch):
     force_tiling(monkeypatch, DEFERRED[0])
     arguments = layer_arguments(4400, 1096, 200)
     hopper.check_text(trace(layer, *arguments, donate=[3]), *arguments)
+
+
+def check_reversing_changes_no_bit(runner, monkeypatch, m, n, k, is_ragged=False):
+    a, b, bias, residual = layer_arguments(m, n, k)
+    arguments = a, laid_out(b, "transposed"), bias, residual
+    in_order = runner.check(layer, *arguments)
+    reversed_schedulers = reverse_the_tiles(monkeypatch, is_ragged)
+    assert runner.check(layer, *arguments).tobytes() == in_order.tobytes()
+    assert reversed_schedulers
+
+
+@pytest.mark.parametrize("m, n, k", [(700, 520, 328), (40, 264, 4104)], ids=["many tiles", "split K"])
+def test_a_scheduler_that_reverses_the_tiles_gives_the_same_bits(gpu, monkeypatch, m, n, k):
+    check_reversing_changes_no_bit(gpu, monkeypatch, m, n, k)
+
+
+@pytest.mark.parametrize("is_ragged", [False, True], ids=["whole", "ragged"])
+@pytest.mark.parametrize("tiling", [Tiling(128, 128, cluster=2), DEFERRED[0]], ids=str)
+def test_both_epilogues_follow_a_reversed_scheduler(hopper, monkeypatch, tiling, is_ragged):
+    """With a ragged scheduler, the warps whose rows cross the end of the matrix store without TMA."""
+    force_tiling(monkeypatch, tiling)
+    check_reversing_changes_no_bit(hopper, monkeypatch, 128 * 17 + 5, tiling.n * 16 + 40, 328, is_ragged)
 
 
 def test_an_f16_product_may_pass_its_range_inside_an_epilogue(hopper):
@@ -158,12 +182,12 @@ def test_ranks_and_batches(run, a, b):
 
 
 @pytest.mark.parametrize(
-    "factor, result",
+    "operand, result",
     [("i8", "i32"), ("i8", "i8"), ("i16", "i64"), ("i32", "i32"), ("f16", "f32"), ("f16", "f64")],
 )
 @pytest.mark.parametrize("layout", ["packed", "transposed"])
-def test_element_types(run, factor, result, layout):
-    a, b = random(f"150x300x{factor}"), laid_out(random(f"300x136x{factor}", 1), layout)
+def test_element_types(run, operand, result, layout):
+    a, b = random(f"150x300x{operand}"), laid_out(random(f"300x136x{operand}", 1), layout)
     run.check(lambda ops, a, b: ops.matmul(a, b, to=result), a, b)
 
 

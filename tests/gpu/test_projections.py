@@ -55,7 +55,7 @@ def test_other_elements_and_layouts(run, element, layout):
     check_one_gemm(run, qkv(arguments, theta=1e4), arguments)
 
 
-@pytest.mark.parametrize("tiling", gemm_tiles._MENU, ids=str)
+@pytest.mark.parametrize("tiling", gemm_tiles.CANDIDATES, ids=str)
 def test_every_tiling_finds_each_columns_partner(hopper, monkeypatch, tiling):
     force_tiling(monkeypatch, tiling, splits=False)
     arguments = projection(tiling.m - 3 if tiling.m < 64 else 530, 128, heads=(9, 3, 3))

@@ -12,9 +12,13 @@ from opfuse.backends.base.plan import TARGETS
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.cuda.driver.nvrtc import compile_source, compile_variants
 from opfuse.backends.cuda.families import CUDA_KERNELS
+from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
 from opfuse.cli import opt
 from opfuse.text.module import functions
+from tests.gpu.test_gemm import force_tiling, layer
+from tests.gpu.test_projections import projection, qkv
 from tests.programs import CASES, ROOT, trace
+from tests.reversed_scheduler import reverse_the_tiles
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs the cuda12 or cuda13 extra")
 EXAMPLES = sorted((ROOT / "examples").rglob("*.mlir"))
@@ -71,9 +75,24 @@ def test_attention_is_clean_with_fills_and_a_run_time_scale(target, features, is
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-@pytest.mark.parametrize("factor, result", [("i8", "i32"), ("f32", "f32")])
-def test_integers_and_tf32_reach_tensor_cores(target, factor, result):
-    assert build(trace(lambda ops, a: ops.matmul(a, a, to=result), f"?x?x{factor}"), target, tf32=True)
+@pytest.mark.parametrize("operand, result", [("i8", "i32"), ("f32", "f32")])
+def test_integers_and_tf32_reach_tensor_cores(target, operand, result):
+    assert build(trace(lambda ops, a: ops.matmul(a, a, to=result), f"?x?x{operand}"), target, tf32=True)
+
+
+@pytest.mark.parametrize(
+    "target, element, is_deferred", [("sm_80", "f16", False), ("sm_90a", "f16", False), ("sm_90a", "bf16", True)]
+)
+def test_a_gemm_builds_with_a_scheduler_from_outside(monkeypatch, target, element, is_deferred):
+    reversed_schedulers = reverse_the_tiles(monkeypatch)
+    (name,) = build(trace(layer, *(f"{shape}x{element}" for shape in ("?x?", "?x?", "?", "?x?"))), target)
+    assert reversed_schedulers and name.endswith("_deferred") == is_deferred
+
+
+def test_a_bias_before_rope_does_not_spill_in_the_widest_tile(monkeypatch):
+    force_tiling(monkeypatch, Tiling(128, 256))
+    arguments = projection(256, 128)
+    assert build(trace(qkv(arguments, theta=1e4), *arguments), "sm_90a") == ["gemm_rope_add_put_128x256"]
 
 
 def test_a_spill_is_noticed():

@@ -3,38 +3,41 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import numpy as np
 
-from opfuse.backends.base.plan import Kernel, Plan, Word, operands_words
+from opfuse.backends.base.plan import Kernel, Plan, instance
 from opfuse.backends.base.views import View, merge_axes
 from opfuse.backends.cuda.kernels.gemm.source import body_name
+from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
+from opfuse.backends.cuda.params import Struct
 from opfuse.dialects.kernel import GemmSpec, PartSpec
+from opfuse.support.elements import Element
 
 
-class ExtraStrides(NamedTuple):
-    """As in gemm.cuh."""
+class ExtraStrides(Struct):
+    """What an epilogue operand needs besides its four strides."""
 
-    head: int = 0
-    slot: int = 0
-    slots: int = 0
+    head: int = 0  # the stride between heads
+    slot: int = 0  # the stride between the slots of a scattered output
+    slots: int = 0  # how many of those there are
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A GemmProblem of gemm.cuh. Every view has two batch axes, and then two more."""
+    """A batched GEMM with its epilogue. Every view has two batch axes, and then two matrix axes."""
 
     name: str
     source: str
+    result: Element  # of the matmul, before the epilogue
     a: View  # [., ., m, k]
-    b: Sequence[View]  # [., ., n, k]
-    inputs: Sequence[View]  # [., ., m, n]; with heads, the last stride holds within one
+    b: Sequence[View]  # [., ., n, k]; two for a dual GEMM
+    inputs: Sequence[View]  # [., ., m, n]; with heads, the last stride is that within a head
     outputs: Sequence[View]
     body: str = "Body"
-    head: int = 0  # the columns in one
-    partner: int = 0  # the distance to the column that the epilogue pairs each with
-    scattered: Sequence[int] = ()  # numbered among the inputs and outputs, as the next is
+    head: int = 0  # the number of columns in a head, or 0
+    partner: int = 0  # the distance between the columns that the epilogue pairs, or 0
+    scattered: Sequence[int] = ()  # this and `extras` refer to positions in `operands`
     extras: Mapping[int, ExtraStrides] = field(default_factory=dict)
 
     @property
@@ -51,7 +54,7 @@ class Problem:
 
     @property
     def own_bytes(self) -> int:
-        """What it must move, besides a."""
+        """The bytes that it must read and write, without those of A, which the problems of one op share."""
         points = math.prod(self.domain)
         moved = (
             points * view.element.size if number in self.scattered else view.distinct_bytes
@@ -67,27 +70,26 @@ class Problem:
         return self.extras.get(operand, ExtraStrides())
 
     def is_matrix(self, operand: int) -> bool:
-        """Whether its view alone says where its elements are."""
+        """Whether the operand is an ordinary strided matrix: not scattered, and with no gaps between heads."""
         return (
             operand not in self.scattered and self.extra(operand).head == self.head * self.operands[operand].strides[3]
         )
 
-    def words(self, splits: int = 1, k_per_split: int | None = None) -> list[Word]:
-        views = operands_words([self.a, *self.b, *self.operands], 4)
-        extras = [word for operand in range(len(self.operands)) for word in self.extra(operand)]
-        return [*self.domain, self.k, splits, k_per_split or self.k, *views, *extras]
+    def tile_shape(self, tiling: Tiling) -> str:
+        """Returns the C++ type that tells the scheduler, the main loop and the epilogue what a tile is."""
+        return instance("GemmTileShape", tiling.m, tiling.n, len(self.b), tiling.cluster, self.partner)
 
 
 def problems_of(plan: Plan, kernel: Kernel[GemmSpec]) -> list[Problem]:
-    """One for each part of the kernel that has any work."""
+    """Returns a problem for each part of the kernel whose result is not empty."""
     problems = [_normalize(plan, kernel, part, may_fold=True) for part in kernel.spec.parts]
-    if len({problem.domain[:3] for problem in problems}) > 1:  # sharing a launch is worth more
+    if len({problem.domain[:3] for problem in problems}) > 1:  # only problems with the same rows can share a launch
         problems = [_normalize(plan, kernel, part, may_fold=False) for part in kernel.spec.parts]
     return [problem for problem in problems if 0 not in problem.domain]
 
 
 def _epilogue_views(kernel: Kernel[GemmSpec], part: PartSpec) -> tuple[list[View], dict[int, ExtraStrides]]:
-    """The part's inputs and outputs in the shape of its product, and the strides that this shape cannot hold."""
+    """Returns the part's inputs and outputs in the shape of its matmul's result, and their extra strides."""
     given, head = [*kernel.tensors(), *kernel.outputs], part.head
     a, b = given[0].shape, given[part.b[0]].shape
     shape = (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
@@ -100,7 +102,7 @@ def _epilogue_views(kernel: Kernel[GemmSpec], part: PartSpec) -> tuple[list[View
         view = view.broadcast((*shape[:-1], shape[-1] // head, head) if head else shape)
         if head:
             *leading, across_heads, within = view.strides
-            extra = extra._replace(head=across_heads if shape[-1] > head else head * within)
+            extra = replace(extra, head=across_heads if shape[-1] > head else head * within)
             view = replace(view, shape=shape, strides=(*leading, within))
         views.append(view)
         extras[number] = extra
@@ -116,8 +118,8 @@ def _normalize(plan: Plan, kernel: Kernel[GemmSpec], part: PartSpec, may_fold: b
     if len(a.shape) == 1:
         a, results = a.with_axis(0), [view.with_axis(len(view.shape) - 1) for view in results]
     batch = results[0].shape[:-2]
-    factors = [view.broadcast((*batch, *view.shape[-2:])) for view in (a, *(b.transposed() for b in weights))]
-    views = merge_axes([*factors, *results], 0, len(batch))
+    a_and_b = [view.broadcast((*batch, *view.shape[-2:])) for view in (a, *(b.transposed() for b in weights))]
+    views = merge_axes([*a_and_b, *results], 0, len(batch))
 
     reads = len(views) - len(part.outputs)
     if len(views[0].shape) > 4:  # broadcasts that alternate over three batch axes or more
@@ -125,13 +127,14 @@ def _normalize(plan: Plan, kernel: Kernel[GemmSpec], part: PartSpec, may_fold: b
         views = merge_axes(views, 0, len(views[0].shape) - 2)
     views = _fold_batch_into_rows(views, len(weights)) if may_fold else views
     views = [view.broadcast((1,) * (4 - len(view.shape)) + view.shape) for view in views]
-    operands = (views[0], views[1 : len(factors)], views[len(factors) : reads], views[reads:])
+    a, b, inputs, outputs = views[0], views[1 : len(a_and_b)], views[len(a_and_b) : reads], views[reads:]
     body, scattered = body_name(kernel.spec.parts.index(part)), [len(part.inputs) + own for own in part.scattered]
-    return Problem(kernel.name, kernel.source, *operands, body, part.head, part.partner, scattered, extras)
+    epilogue = (inputs, outputs, body, part.head, part.partner, scattered, extras)
+    return Problem(kernel.name, kernel.source, kernel.spec.accumulator, a, b, *epilogue)
 
 
 def _fold_batch_into_rows(views: list[View], products: int) -> list[View]:
-    """Where the inner batch shares its weights, taller matrices fill the tiles better."""
+    """Merges the inner batch axis into m if B does not vary along it, since taller matrices fill tiles better."""
     a, weights, results = views[0], views[1 : 1 + products], views[1 + products :]
     inner = len(a.shape) - 3
     folded = merge_axes([a, *results], inner, inner + 2)

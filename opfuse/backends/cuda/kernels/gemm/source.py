@@ -11,12 +11,12 @@ def body_name(part: int) -> str:
 
 
 def epilogues_source(op: kernel.GemmOp) -> str:
-    """Equal parts, such as Q's and K's, are one type, and so compile once."""
+    """Returns a C++ Body for each part. Equal parts, such as Q's and K's, share one type, and so compile once."""
     texts, first_with = [], dict[str, str]()
     for number, part in enumerate(op.parts()):
         name, members = body_name(number), _epilogue_members(op, part)
         first = first_with.setdefault(without_places("\n".join(members)), name)
-        texts.append(struct(f"{name} : PlainEpilogue", op, members) if first == name else f"using {name} = {first};")
+        texts.append(struct(f"{name} : EpilogueDefaults", op, members) if first == name else f"using {name} = {first};")
     return "\n".join(texts)
 
 
@@ -31,8 +31,7 @@ def _epilogue_members(op: kernel.GemmOp, part: kernel.Part) -> list[str]:
     }
     return [
         *writer.types(),
-        f"using Factor = {element(op.a)};",
-        f"using Product = {element(part.products[0])};",
+        f"using Accumulator = {element(part.products[0])};",
         *(f"static constexpr {name} = {number};" for name, number in constants.items() if number),
         *(writer.term(partner.x) if partner else ()),
         *writer.apply(),

@@ -1,0 +1,86 @@
+"""The host side of the main loops in mainloop_sm90.cuh and mainloop_sm80.cuh."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from opfuse.backends.base.plan import Plan, TensorMap, instance
+from opfuse.backends.base.views import View
+from opfuse.backends.cuda.kernels.gemm.component import Component
+from opfuse.backends.cuda.kernels.gemm.problem import Problem
+from opfuse.backends.cuda.kernels.gemm.tiles import K_BLOCK_BYTES, Sizes, Tiling
+from opfuse.backends.cuda.kernels.map.family import addressable
+from opfuse.backends.cuda.params import Operand, Struct
+from opfuse.support.elements import BF16, F16, F32, I8, I32, Element
+
+_MAX_STAGES, _AMPERE_STAGES = 12, 3
+
+
+class HopperMainloopParams(Struct):
+    a: TensorMap
+    b: Annotated[Sequence[TensorMap], "TensorMap[Tile::PRODUCTS]"]
+    a_batch_strides: Annotated[Sequence[int], "i64[2]"]
+    b_batch_strides: Annotated[Sequence[int], "i64[2 * Tile::PRODUCTS]"]
+    a_rows: int
+
+
+class AmpereMainloopParams(Struct):
+    a: Annotated[Operand, "Operand<4>"]
+    b: Annotated[Sequence[Operand], "Operand<4>[Tile::PRODUCTS]"]
+
+
+def can_multiply(problem: Problem, tf32: bool) -> bool:
+    """Whether tensor cores take the problem's element types."""
+    a, b, accumulator = problem.a.element, problem.b[0].element, problem.result.compute
+    is_float = a in (F16, BF16) or (a is F32 and tf32)
+    return a is b and ((a is I8 and accumulator is I32) or (is_float and accumulator is F32))
+
+
+def _tensor_cores_can_transpose(element: Element) -> bool:
+    return element.bits == 16
+
+
+def lay_out(plan: Plan, operands: Sequence[View]) -> tuple[list[View], bool]:
+    """Returns the operands in one layout that the main loop can load, and whether that layout is K-major.
+
+    Those that it cannot load are copied. A copy keeps the layout where it can, so that it reads memory in order.
+    """
+    first = operands[0]
+    may_be_mn_major = _tensor_cores_can_transpose(first.element) and first.strides[2] == 1
+    is_k_major = not may_be_mn_major or TensorMap.can_address(first.unbroadcast(2))
+    placed = []
+    for view in operands:
+        stored = addressable(plan, (view if is_k_major else view.transposed()).unbroadcast(2))
+        placed.append((stored if is_k_major else stored.transposed()).broadcast(view.shape))
+    return placed, is_k_major
+
+
+def hopper(problem: Problem, tiling: Tiling, sizes: Sizes, shared_bytes: int) -> Component:
+    """Returns Hopper's main loop, with as many stages as fit in `shared_bytes`."""
+    stages = min(shared_bytes // tiling.stage_bytes, _MAX_STAGES)
+    boxes_of_b = max(tiling.cluster, sizes.products, 1 + tiling.splits_head(problem.partner))
+    params = HopperMainloopParams(
+        a=_tensor_map(problem.a, sizes.a_is_k_major, min(tiling.m, sizes.m)),
+        b=[_tensor_map(view, sizes.b_is_k_major, tiling.n // boxes_of_b) for view in problem.b],
+        a_batch_strides=problem.a.strides[:2],
+        b_batch_strides=[stride for view in problem.b for stride in view.strides[:2]],
+        a_rows=sizes.m,
+    )
+    name = instance("HopperMainloop", *_template_arguments(problem, tiling, sizes), tiling.k_blocks, stages)
+    return Component(name, params, stages * tiling.stage_bytes)
+
+
+def ampere(problem: Problem, tiling: Tiling, sizes: Sizes) -> Component:
+    """Returns the main loop for sm_80."""
+    params = AmpereMainloopParams(a=Operand.of(problem.a, 4), b=[Operand.of(view, 4) for view in problem.b])
+    name = instance("AmpereMainloop", *_template_arguments(problem, tiling, sizes))
+    return Component(name, params, _AMPERE_STAGES * tiling.stage_bytes)
+
+
+def _tensor_map(view: View, is_k_major: bool, rows: int) -> TensorMap:
+    stored, block_k = (view if is_k_major else view.transposed()).unbroadcast(2), K_BLOCK_BYTES // view.element.size
+    return TensorMap(stored, (1, 1, rows, block_k) if is_k_major else (1, 1, block_k, 64), view.element is F32)
+
+
+def _template_arguments(problem: Problem, tiling: Tiling, sizes: Sizes) -> list[str]:
+    a = instance("GemmOperand", problem.a.element, sizes.a_is_k_major)
+    return [a, instance("GemmOperand", problem.b[0].element, sizes.b_is_k_major), problem.tile_shape(tiling)]
