@@ -55,10 +55,6 @@ class Element:
         """Whether values are widened for arithmetic, and rounded again when stored."""
         return self.computed_in is not None
 
-    @property
-    def is_half(self) -> bool:
-        return self.kind is Kind.FLOAT and self.size == 2
-
     @cached_property
     def size(self) -> int:
         """The bytes in one element, for address arithmetic. A packed sub-byte type has none: use `bytes_for`."""

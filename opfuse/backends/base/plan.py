@@ -60,7 +60,7 @@ class TensorMap:
     @staticmethod
     def can_address(view: View) -> bool:
         outer = zip(view.shape[:-1], view.strides, strict=False)
-        fits = all(size == 1 or 0 < stride * view.element.size < 2**40 for size, stride in outer)
+        fits = all(size == 1 or 0 < view.element.bytes_for(stride) < 2**40 for size, stride in outer)
         return fits and view.has_aligned_rows() and max(view.shape) < 2**31 - 2**10
 
 
@@ -176,7 +176,8 @@ class Plan:
         return view
 
     def allocate_aligned_rows(self, shape: Sequence[int], of: Element) -> View:
-        width = (128 if of.bytes_for(shape[-1]) > 512 else ALIGNMENT) // of.size  # TMA is fastest on whole cache lines
+        alignment = 128 if of.bytes_for(shape[-1]) > 512 else ALIGNMENT  # TMA is fastest on whole cache lines
+        width = 8 * alignment // of.bits
         padded = self.allocate((*shape[:-1], ceil_div(shape[-1], width) * width), of)
         return padded.sliced(len(shape) - 1, slice(shape[-1]))
 

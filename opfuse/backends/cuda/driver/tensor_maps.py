@@ -23,7 +23,7 @@ def _innermost_first(of: Any, values: Iterable[int]) -> Any:
 @lru_cache(maxsize=4096)
 def encode(tensor_map: TensorMap, address: int) -> bytes:
     driver, view = load_driver(), tensor_map.view
-    kind = "TFLOAT32" if tensor_map.tf32 else f"UINT{8 * view.element.size}"  # TMA only moves bits, or rounds
+    kind = "TFLOAT32" if tensor_map.tf32 else f"UINT{view.element.bits}"  # TMA only moves bits, or rounds
     room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
     description = ctypes.addressof(room) + -ctypes.addressof(room) % TENSOR_MAP_BYTES
     status = driver_library().cuTensorMapEncodeTiled(
@@ -32,7 +32,7 @@ def encode(tensor_map: TensorMap, address: int) -> bytes:
         len(view.shape),
         c_void_p(address),
         _innermost_first(c_uint64, view.shape),
-        _innermost_first(c_uint64, (stride * view.element.size or ALIGNMENT for stride in view.strides[:-1])),
+        _innermost_first(c_uint64, (view.element.bytes_for(stride) or ALIGNMENT for stride in view.strides[:-1])),
         _innermost_first(c_uint32, tensor_map.box),
         _innermost_first(c_uint32, [1] * len(view.shape)),
         int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),

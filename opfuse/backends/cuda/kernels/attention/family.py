@@ -12,6 +12,7 @@ from opfuse.backends.cuda.kernels.attention.source import attention_source
 from opfuse.backends.cuda.kernels.map.family import addressable
 from opfuse.dialects.kernel import AttentionSpec
 from opfuse.dialects.kernel.attention import is_per_score
+from opfuse.support.elements import BF16, F16
 
 _PLAIN_THREADS = 128
 _HEADS = (32, 64, 96, 128, 192, 256)  # other head sizes round up
@@ -56,7 +57,7 @@ def plan_attention(plan: Plan, kernel: Kernel[AttentionSpec]) -> None:
     if problem.layout == "paged":  # only the device knows how much of the pool is read
         plan.steps[-1].bytes = None
     head = next((head for head in _HEADS if max(problem.q.shape[3], problem.v.shape[3]) <= head), None)
-    if head is None or not problem.q.element.is_half or not problem.k.count or not problem.v.count:
+    if head is None or problem.q.element not in (F16, BF16) or not problem.k.count or not problem.v.count:
         plan.launch(
             f"{kernel.name}_plain",
             "kernels/attention/attention_simt.cuh",

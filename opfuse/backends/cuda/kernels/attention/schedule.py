@@ -46,7 +46,7 @@ def schedule(plan: Plan, problem: Problem, rows: int, keys: int, head: int, most
     words: list[Word] = [
         tokens,
         heads,
-        _L2_BUDGET // ((features + problem.v.shape[3]) * problem.k.element.size),
+        _L2_BUDGET // problem.k.element.bytes_for(features + problem.v.shape[3]),
         plan.counters(2 + 4 * slots),
         plan.allocate([slots, slot_rows, head + 4], F32) if slots else None,
         slots,

@@ -70,7 +70,7 @@ def _tma_can_stage(element: Element) -> bool:
 def _global_access(problem: Problem, operand: int) -> str:
     view, extra = problem.operands[operand], problem.extra(operand)
     is_even = not any(number % 2 for number in (view.shape[3], extra.head, extra.slot))
-    return "GLOBAL_PAIRS" if is_even and view.has_aligned_rows(2 * view.element.size) else "GLOBAL_STRIDED"
+    return "GLOBAL_PAIRS" if is_even and view.has_aligned_rows(view.element.bytes_for(2)) else "GLOBAL_STRIDED"
 
 
 def _hopper_accesses(problem: Problem, tiling: Tiling) -> list[str]:
@@ -81,7 +81,7 @@ def _hopper_accesses(problem: Problem, tiling: Tiling) -> list[str]:
     accesses: list[str] = []
     for number, view in enumerate(problem.operands):
         is_input, is_matrix = number < len(problem.inputs), problem.is_matrix(number)
-        fits_f32 = view.element.kind is Kind.FLOAT and view.element.size <= 4
+        fits_f32 = view.element.kind is Kind.FLOAT and view.element.bits <= 32
         has_room_for_row = fits_f32 and accesses.count("ROW_BROADCAST") < _MAX_ROW_BROADCASTS
         is_taken = "TMA_TILE" in accesses[0 if is_input else len(problem.inputs) :]
         may_stage = tile_suits_tma and not is_taken and not (is_input and problem.partner > 1)

@@ -51,8 +51,8 @@ def _laid_out(plan: Plan, problem: Problem) -> tuple[Problem, Sizes]:
     ((a,), a_is_k_major), (b, b_is_k_major) = mainloop.lay_out(plan, [problem.a]), mainloop.lay_out(plan, problem.b)
     outer, inner, m, n = problem.domain
     return replace(problem, a=a, b=b), Sizes(
-        *(outer * inner, m, n, problem.k * a.element.size, len(b), a_is_k_major, b_is_k_major),
-        straddles_lines=any(max(view.strides[2:]) * view.element.size % _CACHE_LINE_BYTES for view in (a, *b)),
+        *(outer * inner, m, n, a.element.bytes_for(problem.k), len(b), a_is_k_major, b_is_k_major),
+        straddles_lines=any(view.element.bytes_for(max(view.strides[2:])) % _CACHE_LINE_BYTES for view in (a, *b)),
         partners=(problem.partner,) if problem.partner else (),
         may_defer=plan.device.is_hopper and epilogue.may_defer(problem),
     )

@@ -77,7 +77,8 @@ def ampere(problem: Problem, tiling: Tiling, sizes: Sizes) -> Component:
 
 
 def _tensor_map(view: View, is_k_major: bool, rows: int) -> TensorMap:
-    stored, block_k = (view if is_k_major else view.transposed()).unbroadcast(2), K_BLOCK_BYTES // view.element.size
+    stored = (view if is_k_major else view.transposed()).unbroadcast(2)
+    block_k = 8 * K_BLOCK_BYTES // view.element.bits
     return TensorMap(stored, (1, 1, rows, block_k) if is_k_major else (1, 1, block_k, 64), view.element is F32)
 
 

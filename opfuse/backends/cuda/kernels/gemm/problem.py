@@ -57,7 +57,7 @@ class Problem:
         """The bytes that it must read and write, without those of A, which the problems of one op share."""
         points = math.prod(self.domain)
         moved = (
-            points * view.element.size if number in self.scattered else view.distinct_bytes
+            view.element.bytes_for(points) if number in self.scattered else view.distinct_bytes
             for number, view in enumerate(self.operands)
         )
         return sum(moved) + sum(view.distinct_bytes for view in self.b)

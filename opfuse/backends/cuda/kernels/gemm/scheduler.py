@@ -54,7 +54,7 @@ def _scheduler(name: str, problem: Problem, tiling: Tiling, sizes: Sizes, first_
         sizes=problem.domain,
         k=problem.k,
         splits=tiling.splits,
-        k_per_split=tiling.k_tiles(sizes) * tiling.k_blocks * K_BLOCK_BYTES // problem.a.element.size,
+        k_per_split=tiling.k_tiles(sizes) * tiling.k_blocks * K_BLOCK_BYTES * 8 // problem.a.element.bits,
         first_block=first_block,
         blocks=blocks,
         may_overlap=not any(read.buffer == written.buffer for read in problem.inputs for written in problem.outputs),
