@@ -132,4 +132,5 @@ class AttentionOp(Attention, KernelOp):
         return f"attention_{self.key_layout()}"
 
     def spec(self, shapes: Shapes) -> AttentionSpec:
-        return AttentionSpec(**self.options() | {"score_ops": tuple(self.option("score_ops", ()))})
+        options = self.options()
+        return AttentionSpec(score_ops=tuple(options.pop("score_ops", ())), **options)

@@ -22,7 +22,7 @@ LAYOUTS = {
 
 
 class Attention(PureOp):
-    """What the three layouts share, at the `opf` and `kernel` levels."""
+    """The attributes and verifier that the attention ops of the `opf` and `kernel` dialects share."""
 
     LAYOUT: ClassVar[str]
 
@@ -38,7 +38,7 @@ class Attention(PureOp):
         return self.LAYOUT
 
     def extras(self) -> dict[str, SSAValue]:
-        """The operands after q, k and v, by name."""
+        """Returns the operands after q, k and v, by name."""
         names, given = LAYOUTS[self.key_layout()], self.operands[3:]
         if len(given) not in (len(names) - 1, len(names)):
             raise VerifyException(f"expected the operands q, k, v, {', '.join(names)}?")

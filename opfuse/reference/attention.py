@@ -1,4 +1,4 @@
-"""The reference for attention: every layout is cut into sequences, and each is done the plain way."""
+"""The reference for attention: it cuts each layout into sequences, and computes each with a full score matrix."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -58,7 +58,7 @@ def _read_pages(pool: Array, table: Array, length: int) -> Array:
 
 
 def _ancestry(parents: Array) -> Array:
-    """[i, j] is true where j is i, or an ancestor of it."""
+    """Returns a matrix whose [i, j] is true if j is i or an ancestor of i."""
     sees = np.eye(len(parents), dtype=bool)
     for node, parent in enumerate(parents):
         if 0 <= parent < node:
@@ -67,7 +67,7 @@ def _ancestry(parents: Array) -> Array:
 
 
 def _visibility(queries: int, keys: int, parents: Array | None, options: Mapping[str, Any]) -> tuple[Array, ...]:
-    """Which keys each query sees, and the positions of both."""
+    """Returns which keys each query sees, the positions of the queries, and those of the keys."""
     offset = 0 if options.get("causal") == "top_left" else keys - queries
     q_positions, k_positions = np.arange(queries) + offset, np.arange(keys)
     visible = np.ones((queries, keys), bool)
@@ -109,7 +109,7 @@ def _attend(q: Array, sequence: _Sequence, options: Mapping[str, Any]) -> tuple[
         frequencies = theta_frequencies(theta, features)
         q, k = rope(q, q_positions, frequencies), rope(k, k_positions, frequencies)
     if "causal_fill" not in options:
-        v = np.where(visible.any(0)[:, None, None], v, 0)  # a weight of 0 would not hide a NaN
+        v = np.where(np.reshape(visible.any(0), (-1, 1, 1)), v, 0)  # a weight of 0 would not hide a NaN
     out, lse = np.zeros((queries, heads, v.shape[-1])), np.zeros((queries, heads))
     for head in range(heads):  # one at a time, to bound the scores' memory
         shared = head // (heads // k.shape[1])

@@ -1,4 +1,4 @@
-"""Follows named axes through reshapes and transposes, and rearranges a tensor by them."""
+"""Tracks named axes through reshapes and transposes, and converts a tensor from one layout of them to another."""
 
 from collections.abc import Hashable, Mapping
 
@@ -16,7 +16,7 @@ Sizes = Mapping[Hashable, Dim]
 
 
 def own_layout(x: SSAValue) -> tuple[Layout, dict[Hashable, Dim]]:
-    """Names each axis by its number, counted from the end."""
+    """Returns a layout that names each axis of x by its negative index, and the size of each name."""
     (shape,) = traced_shapes(x)
     sizes: dict[Hashable, Dim] = {axis: shape[axis] for axis in range(-len(shape), 0)}
     return tuple(() if size == 1 else (axis,) for axis, size in sizes.items()), sizes
@@ -31,7 +31,7 @@ def shape_of(layout: Layout, sizes: Sizes) -> Shape:
 
 
 def _regrouped(layout: Layout, sizes: Sizes, x: SSAValue) -> Layout | None:
-    """The same names in the same order, grouped as x's axes. None if one of them would have to be cut."""
+    """Returns the same names in the same order, grouped as x's axes, or None if a name would have to be split."""
     waiting, shape = names_in(layout), static_shape(x)
     if len(waiting) == 1 == sum(size != 1 for size in shape):  # no size need be known
         return tuple(() if size == 1 else (waiting[0],) for size in shape)
@@ -47,14 +47,14 @@ def _regrouped(layout: Layout, sizes: Sizes, x: SSAValue) -> Layout | None:
 
 
 def after(view: object, layout: Layout, sizes: Sizes) -> Layout | None:
-    """The layout of a reshape's or a transpose's result, given its operand's."""
+    """Returns the layout of a reshape's or a transpose's result, given its operand's."""
     if isinstance(view, opf.TransposeOp):
         return tuple(layout[axis] for axis in view.permutation())
     return _regrouped(layout, sizes, view.result) if isinstance(view, opf.ReshapeOp) else None
 
 
 def before(view: object, layout: Layout, sizes: Sizes) -> Layout | None:
-    """The layout of a view's operand, given its result's. What a broadcast only repeats drops out."""
+    """Returns the layout of a view's operand, given its result's. Axes that a broadcast adds are dropped."""
     if isinstance(view, opf.TransposeOp):
         return tuple(layout[view.permutation().index(axis)] for axis in range(len(layout)))
     if isinstance(view, opf.BroadcastOp):
@@ -63,7 +63,7 @@ def before(view: object, layout: Layout, sizes: Sizes) -> Layout | None:
 
 
 def broadcast_from(x: SSAValue, layout: Layout) -> Layout:
-    """The layout of an operand that is broadcast to a result with this one."""
+    """Returns the layout of an operand that is broadcast to a result with the given layout."""
     shape = static_shape(x)
     return tuple(
         () if size == 1 else group for size, group in zip(shape, layout[len(layout) - len(shape) :], strict=True)
@@ -77,7 +77,7 @@ def _one_name_each(layout: Layout) -> list[Group]:
 def rearranged(
     rewrite: Rewrite, x: SSAValue, layout: Layout, wanted: Layout, sizes: Sizes, type: Attribute | None = None
 ) -> SSAValue:
-    """x in another layout of the same names: a transpose, with a reshape on either side where it needs one."""
+    """Returns x in the `wanted` layout of the same names, by a transpose with a reshape on either side if needed."""
     pieces, targets = _one_name_each(layout), _one_name_each(wanted)
     while pieces.count(()) > targets.count(()):
         pieces.remove(())

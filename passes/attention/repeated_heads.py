@@ -1,4 +1,4 @@
-"""Finds keys and values whose heads were repeated to match the queries', as frameworks spell grouped attention."""
+"""Finds KV heads that were repeated to match the query heads, which is how frameworks spell grouped-query attention."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from opfuse.rules.vocabulary import builder, predicate
 
 @dataclass(frozen=True)
 class _Repetition:
-    spread: opf.BroadcastOp
+    broadcast: opf.BroadcastOp
     axis: int  # of the broadcast, along which each head repeats
     times: int
     merged: SSAValue  # the broadcast, reshaped
@@ -31,22 +31,22 @@ def _find(x: SSAValue) -> _Repetition | None:
     source = x
     while isinstance(source.owner, opf.ReshapeOp):
         source = source.owner.x
-    if not isinstance(spread := source.owner, opf.BroadcastOp):
+    if not isinstance(broadcast := source.owner, opf.BroadcastOp):
         return None
     spread_shape, merged_shape = traced_shapes(source, x)
-    before = (1,) * (rank(source) - rank(spread.x)) + static_shape(spread.x)
+    before = (1,) * (rank(source) - rank(broadcast.x)) + static_shape(broadcast.x)
     heads, outer = static_shape(x)[head_axis], static_shape(x)[:head_axis]
     for axis, times in enumerate(static_shape(source)):
         if before[axis] == 1 and times is not None and times > 1:
             is_innermost = Size.of(count(spread_shape[axis + 1 :])) == Size.of(count(merged_shape[head_axis + 1 :]))
             if is_innermost and (set(outer) <= {1} if heads is None else heads % times == 0):
-                return _Repetition(spread, axis, times, x, head_axis, transposes)
+                return _Repetition(broadcast, axis, times, x, head_axis, transposes)
     return None
 
 
 @predicate
 def head_repeats(x: SSAValue) -> int:
-    """How many times in a row a broadcast has repeated each head."""
+    """Returns how many consecutive copies of each head a broadcast has made, or 1 if there is no such broadcast."""
     found = _find(x)
     return 1 if found is None else found.times
 
@@ -57,7 +57,7 @@ def distinct_heads(rewrite: Rewrite, x: SSAValue) -> SSAValue:
     assert found is not None
     shape = list(traced_shapes(found.merged)[0])
     shape[found.head_axis] //= found.times
-    distinct = rewrite.reshape(rewrite.op(opf.SliceOp, found.spread.result, axis=found.axis, stop=1), shape)
+    distinct = rewrite.reshape(rewrite.op(opf.SliceOp, found.broadcast.result, axis=found.axis, stop=1), shape)
     for transpose in found.transposes:
         distinct = rewrite.op(opf.TransposeOp, distinct, **transpose.properties)
     return distinct

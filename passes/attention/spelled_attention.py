@@ -10,18 +10,9 @@ from opfuse.dialects import kernel, opf
 from opfuse.dialects.locations import fused_location
 from opfuse.dialects.sizes import Dim
 from opfuse.dialects.values import element, rank, static_shape
+from opfuse.passes.attention import layouts
 from opfuse.passes.attention.attention_masks import without_broadcast
-from opfuse.passes.attention.layouts import (
-    Group,
-    Layout,
-    after,
-    before,
-    broadcast_from,
-    names_in,
-    own_layout,
-    rearranged,
-    shape_of,
-)
+from opfuse.passes.attention.layouts import Group, Layout, Sizes, names_in
 from opfuse.passes.attention.score_ops import ScoreOps
 from opfuse.passes.common.dimensions import traced_shapes
 from opfuse.rules.predicates import constant_number, is_splat
@@ -29,7 +20,7 @@ from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
 from opfuse.support.elements import F16
 
-# The weights' axes are named by their numbers, from the end. The features of q and k, and of v, are two more.
+# The softmax's axes are named by their negative indices. The features of q and k, and those of v, are two more names.
 _KEYS, _TOKENS, _FEATURES, _VALUES = -1, -2, "features", "values"
 
 # A constant factor on q or k moves to the scores only within these bounds, so that the unscaled product neither
@@ -49,7 +40,7 @@ class _Operands:
     out: Layout
 
     def batch_and_heads(self) -> tuple[Group, Group, Group, Group]:
-        """The batch, the tokens, the heads of k and v, and the further heads of q."""
+        """Returns the axes that form the batch, the tokens, the KV heads, and the query heads within a group."""
         k, layout = self.k
         shared = tuple(name for name in names_in(layout) if name not in (_KEYS, _FEATURES))
         has_batch = len(shared) > 1 or (rank(k) > 3 and layout[0] == shared)
@@ -59,7 +50,7 @@ class _Operands:
 
 
 def _views_between(later: SSAValue, earlier: SSAValue) -> list[opf.ViewOp]:
-    """From the last to the first."""
+    """Returns the view ops between two values, from the last to the first."""
     views = []
     while later is not earlier and isinstance(later.owner, opf.ViewOp):
         views.append(later.owner)
@@ -67,10 +58,10 @@ def _views_between(later: SSAValue, earlier: SSAValue) -> list[opf.ViewOp]:
     return views
 
 
-def _factor(product: SSAValue, side: int, batch: Layout, free: Group, contracted: Group) -> Placed:
+def _matmul_operand(product: SSAValue, side: int, batch: Layout, free: Group, contracted: Group) -> Placed:
     assert isinstance(product, OpResult)
     x = product.op.operands[side]
-    batch = broadcast_from(x, (*batch, (), ()))[:-2]
+    batch = layouts.broadcast_from(x, (*batch, (), ()))[:-2]
     return x, (*batch, *((contracted, free) if side else (free, contracted)))
 
 
@@ -85,26 +76,26 @@ def _find(
 ) -> _Operands | None:
     if min(map(rank, (*scores.op.operands, *out.op.operands))) < 2:
         return None
-    weights, sizes = own_layout(rounded)
+    weights, sizes = layouts.own_layout(rounded)
     first: Layout | None = weights
     second: Layout | None = weights
     for view in (*_views_between(turned, capped), *_views_between(spread, scores)):
-        first = first and before(view, first, sizes)
+        first = first and layouts.before(view, first, sizes)
     for view in reversed(_views_between(moved, rounded)):
-        second = second and after(view, second, sizes)
+        second = second and layouts.after(view, second, sizes)
 
     keys, v_side = weights[-1], int(out.op.operands[0] is moved)
     if not first or not second or keys not in first[-2:] or second[v_side - 2] != keys:
         return None
     k_side, rows = int(first[-1] == keys), second[-1 - v_side]
-    q = _factor(scores, 1 - k_side, first[:-2], first[-1 - k_side], (_FEATURES,))
-    k = _factor(scores, k_side, first[:-2], keys, (_FEATURES,))
+    q = _matmul_operand(scores, 1 - k_side, first[:-2], first[-1 - k_side], (_FEATURES,))
+    k = _matmul_operand(scores, k_side, first[:-2], keys, (_FEATURES,))
     v_value = out.op.operands[v_side]
     if rank(out) != len(second) or any(
         not group and size != 1 for group, size in zip(second[:-2], static_shape(out), strict=False)
     ):
         return None  # v has a batch that the weights lack
-    v = _factor(out, v_side, second[:-2], (_VALUES,), keys)
+    v = _matmul_operand(out, v_side, second[:-2], (_VALUES,), keys)
     sizes[_FEATURES] = traced_shapes(k[0])[0][-1 - k_side]
     sizes[_VALUES] = traced_shapes(v_value)[0][v_side - 2]
     if set(names_in(q[1])) != {*names_in(weights[:-1]), _FEATURES}:
@@ -116,13 +107,13 @@ def _find(
 
 @predicate
 def heads_line_up(*steps: OpResult) -> bool:
-    """Whether each query meets one run of keys, and then the values of the same batch and head."""
+    """Whether the two matmuls pair each query with the keys and the values of one batch and head."""
     return _find(*steps) is not None
 
 
 @predicate
 def feed_only(out: OpResult, *steps: SSAValue | None) -> bool:
-    """Whether nothing reads the steps, or the views between them, but each other and `out`."""
+    """Whether the steps, and the views between them, are used only by each other and by `out`."""
     inside: set[SSAValue] = set()
     for step in steps:
         while step is not None and step not in inside:
@@ -132,19 +123,16 @@ def feed_only(out: OpResult, *steps: SSAValue | None) -> bool:
     return all(op is out.op or isinstance(op, tensor.DimOp) or inside.intersection(op.results) for op in readers)
 
 
-def _peeled(placed: Placed, sizes: dict[Hashable, Dim], scale: float | None) -> tuple[SSAValue, Layout, float]:
-    """Returns the operand before its reshapes, transposes and constant factors, and `scale` times those factors.
-
-    If `scale` is None, the factors stay on the operand.
-    """
-    (x, layout), factor = placed, scale or 1.0
+def _source_of(placed: Placed, sizes: Sizes, factor: float, may_unscale: bool) -> tuple[SSAValue, Layout, float]:
+    """Returns the operand before its reshapes, transposes and constant factors, and `factor` times those factors."""
+    x, layout = placed
     least, most = _MOVABLE_F16_FACTORS if element(x) is F16 else _MOVABLE_FACTORS
     while True:
         op = x.owner
-        earlier = None if isinstance(op, opf.BroadcastOp) else before(op, layout, sizes)
+        earlier = None if isinstance(op, opf.BroadcastOp) else layouts.before(op, layout, sizes)
         if isinstance(op, opf.ViewOp) and earlier is not None:
             x, layout = op.x, earlier
-        elif scale is not None and (unscaled := _unscaled(x)) and least <= abs(factor * unscaled[1]) <= most:
+        elif may_unscale and (unscaled := _unscaled(x)) and least <= abs(factor * unscaled[1]) <= most:
             x, factor = unscaled[0], factor * unscaled[1]
         else:
             return x, layout, factor
@@ -160,17 +148,17 @@ def _unscaled(x: SSAValue) -> tuple[SSAValue, float] | None:
 
 
 def _placed_mask(rewrite: Rewrite, mask: SSAValue, found: _Operands, wanted: Layout) -> SSAValue:
-    """The mask over `wanted`, with size 1 wherever it can have it."""
+    """Returns the mask in the `wanted` layout, with size 1 along each axis where it does not vary."""
     mask = without_broadcast(mask)
-    layout = broadcast_from(mask, found.weights)
+    layout = layouts.broadcast_from(mask, found.weights)
     varying = set(names_in(layout))
     wanted = tuple(group if varying.intersection(group) else () for group in wanted)
     if layout == wanted[len(wanted) - len(layout) :] and len(varying) == len(names_in(wanted)):
         return mask
     if len(varying) < len(names_in(wanted)):  # it varies along only some of the axes that make the heads
         layout = tuple(group if set(group) <= set(names_in(wanted)) else () for group in found.weights)
-        mask = rewrite.broadcast(mask, shape_of(layout, found.sizes))
-    return rearranged(rewrite, mask, layout, wanted, found.sizes)
+        mask = rewrite.broadcast(mask, layouts.shape_of(layout, found.sizes))
+    return layouts.rearranged(rewrite, mask, layout, wanted, found.sizes)
 
 
 @builder
@@ -185,9 +173,8 @@ def attention_of(rewrite: Rewrite, *steps: OpResult, chain: Sequence[SSAValue], 
         (found.k, (batch, keys, kv_heads, (_FEATURES,))),
         (found.v, (batch, keys, kv_heads, (_VALUES,))),
     ):
-        x, layout, own = _peeled(placed, found.sizes, None if placed is found.v else scale)
-        operands.append(rearranged(rewrite, x, layout, wanted, found.sizes))
-        scale = scale if placed is found.v else own
+        x, layout, scale = _source_of(placed, found.sizes, scale, may_unscale=placed is not found.v)
+        operands.append(layouts.rearranged(rewrite, x, layout, wanted, found.sizes))
     score_ops = ScoreOps.of(chain, scale, softcap)
     extras, options = score_ops.build(
         rewrite, lambda mask: _placed_mask(rewrite, mask, found, (batch, heads, tokens, keys))
@@ -196,4 +183,4 @@ def attention_of(rewrite: Rewrite, *steps: OpResult, chain: Sequence[SSAValue], 
     assert isinstance(attended, OpResult)
     attended.op.location = fused_location([value.op for value in rewrite.matched if isinstance(value, OpResult)])
     layout = (batch, tokens, heads, (_VALUES,))
-    return rearranged(rewrite, attended, layout, found.out, found.sizes, rewrite.root.result_types[0])
+    return layouts.rearranged(rewrite, attended, layout, found.out, found.sizes, rewrite.root.result_types[0])

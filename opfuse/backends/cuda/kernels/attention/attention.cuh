@@ -1,29 +1,21 @@
-// What the attention kernels share: the problem, where a sequence's keys lie, and which of them a query sees.
-// `Spec` gives the element T, the LAYOUT, the flags CAUSAL, TOP_LEFT, CAUSAL_FILL, TREE, WINDOWED and ROPE, and
-// `modify`, which applies the scale and the ops of score_ops.cuh.
+// What the attention kernels share: the problem, where a sequence's keys are stored, and which of them a query sees.
+// The generated `Spec` gives the element type T, the LAYOUT, the flags CAUSAL, TOP_LEFT, CAUSAL_FILL, TREE, WINDOWED
+// and ROPE, and `modify`, which applies the scale and the ops of score_ops.cuh.
 #pragma once
 #include "device/point.cuh"
 
 enum KeyLayout { DENSE, PACKED, PAGED };
 
-// Tensors are [batch, tokens, heads, features]. Packed ones have a batch of 1, cut up by the starts. Paged
-// keys and values have a batch for each page.
 struct AttentionProblem {
-  Operand<4> q, k, v, out, lse;            // lse.data may be null
-  Operand<1> q_starts, k_bounds, parents;  // k_bounds are the starts if packed, and the lengths if paged
-  Operand<2> page_table;
-  f64 scale, softcap, rope_decay;  // the last is log2 of the ratio between neighbouring frequencies
-  i64 window, most_keys;
-  f64 causal_fill, unscaled_causal_fill;  // the second is divided by the scale
-  Operand<4> score_operands[9];           // each is [batch, heads, queries, keys], or a scalar
+#include "kernels/attention/problem.py:AttentionProblem"
 
   DEV int group() const { return int(q.sizes[2]) / int(k.sizes[2]); }
   DEV int sequences() const { return int(q_starts.sizes[0]) - 1; }
 };
 
-// Malformed starts and lengths give short or empty sequences, never rows that do not exist.
-DEV int read_bound(const Operand<1>& bounds, int index, i64 most) {
-  return least(greatest(*bounds.address<i32>({index}), 0), int(most));
+// Reads a start or a length, clamped to [0, limit], so that a malformed one never leads to an access out of bounds.
+DEV int read_bound(const Operand<1>& bounds, int index, i64 limit) {
+  return least(greatest(*bounds.address<i32>({index}), 0), int(limit));
 }
 
 struct Span {
@@ -35,7 +27,7 @@ struct Span {
   }
 };
 
-// Where a key lies in k and v. A page outside the pool reads as zeros.
+// The location of a key in k and v. A page outside the pool reads as zeros.
 struct KeyPlace {
   int page, row;
 };
@@ -44,16 +36,16 @@ template <class Spec> struct Sequence {
   int index;
   Span queries, keys;
 
-  // The rows before the first start and after the last count as two more sequences, which have no keys.
+  // Returns sequence `index`. The rows before the first start and after the last are two more sequences, with no keys.
   static DEV Sequence at(const AttentionProblem& p, int index) {
     const int rows = int(p.q.sizes[1]), count = p.sequences();
     Sequence found = {index, {0, 0}, {0, 0}};
     if constexpr (Spec::LAYOUT == DENSE) {
-      found.queries.length = rows, found.keys.length = int(p.most_keys);
+      found.queries.length = rows, found.keys.length = int(p.max_keys);
     } else if (index < count) {
       found.queries = Span::of(p.q_starts, index, rows);
-      if constexpr (Spec::LAYOUT == PAGED) found.keys.length = read_bound(p.k_bounds, index, p.most_keys);
-      else found.keys = Span::of(p.k_bounds, index, p.most_keys);
+      if constexpr (Spec::LAYOUT == PAGED) found.keys.length = read_bound(p.k_bounds, index, p.max_keys);
+      else found.keys = Span::of(p.k_bounds, index, p.max_keys);
     } else if (index == count) {
       found.queries.length = read_bound(p.q_starts, 0, rows);
     } else if (index == count + 1) {
@@ -66,7 +58,7 @@ template <class Spec> struct Sequence {
 
   DEV int batch() const { return Spec::LAYOUT == DENSE ? index : 0; }
 
-  // In q, out or lse.
+  // Returns the address of a query's row in q, out or lse.
   template <class T> DEV T* query_row(const Operand<4>& operand, int token, int head) const {
     return operand.address<T>({batch(), queries.start + token, head});
   }
@@ -77,7 +69,7 @@ template <class Spec> struct Sequence {
     return {*p.page_table.address<i32>({index, int(entry)}), int(key - entry * page_size)};
   }
 
-  // In k or v. Null stands for zeros.
+  // Returns the address of a key's row in k or v, or null if the row must read as zeros.
   DEV const typename Spec::T* key_row(const AttentionProblem& p, const Operand<4>& operand, int key, int head) const {
     if (key >= keys.length || (Spec::WINDOWED && key < window_start(p))) return nullptr;
     const KeyPlace place = place_of(p, key);
@@ -85,7 +77,7 @@ template <class Spec> struct Sequence {
     return operand.address<typename Spec::T>({place.page, place.row, head});
   }
 
-  // The keys before the one that stands level with the first query. It may be negative.
+  // Returns the position of the first query among the keys. It is negative if there are more queries than keys.
   DEV int prefix() const { return Spec::TOP_LEFT ? 0 : keys.length - queries.length; }
 
   // Returns the first key that any query sees. Earlier keys and values may hold NaN, so they must read as zeros.
@@ -93,7 +85,7 @@ template <class Spec> struct Sequence {
     return Spec::WINDOWED ? int(greatest<i64>(prefix() + 1 - p.window, 0)) : 0;
   }
 
-  // Of a node in a tree. It is always an earlier node, or negative, so walks end.
+  // Returns a tree node's parent. That is always an earlier node or negative, so every walk up the tree ends.
   DEV int parent(const AttentionProblem& p, int node) const {
     const int given = *p.parents.address<i32>({queries.start + node});
     return given < node ? given : -1;
@@ -110,7 +102,7 @@ template <class Spec> struct Sequence {
     return Spec::TREE && key >= prefix() ? query_position(p, key - prefix()) : key;
   }
 
-  // A query sees no key before first_key, and none from end_key on. In a tree, not all between are visible.
+  // A query sees the keys in [first_key, end_key). In a tree, it sees only some of them.
   DEV int first_key(const AttentionProblem& p, int query) const {
     if constexpr (!Spec::WINDOWED) return 0;
     i64 reach = p.window - 1;
@@ -126,5 +118,5 @@ template <class Spec> struct Sequence {
   }
 };
 
-// The turns that one position gives a pair of features.
-DEV f64 rope_turns(const AttentionProblem& p, int pair) { return exp2(p.rope_decay * pair) * 0.15915494309189535; }
+// Returns a feature pair's rotary frequency, in revolutions per position.
+DEV f64 rope_frequency(const AttentionProblem& p, int pair) { return exp2(p.rope_decay * pair) * 0.15915494309189535; }

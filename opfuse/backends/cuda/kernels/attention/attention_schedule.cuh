@@ -1,18 +1,13 @@
-// Cuts attention into tiles, and hands them out longest first. The host never reads a length: one warp of
-// each block works out the same schedule from them, and draws tickets into it.
+// The persistent tile scheduler: it cuts attention into work tiles, and hands them out longest first. One warp of each
+// block computes the same order from the lengths, so the host never reads them. An atomic counter indexes that order.
 //
-// A tile's rows are `tokens` consecutive queries times `heads` query heads that share one KV head. Where
-// tiles are few or uneven, the keys of the long ones are split, and each split is a tile of its own.
+// A tile's rows are `tokens` consecutive queries times `heads` query heads that share one KV head. If tiles are few or
+// uneven, the keys of the long ones are split (split-KV), and each split is a work tile of its own.
 #pragma once
 #include "kernels/attention/attention.cuh"
 
 struct AttentionSchedule {
-  i64 tokens, heads;  // of one tile
-  i64 l2_keys;        // how many keys of one head, with their values, L2 can keep
-  u32* counters;      // zero between launches: tickets drawn, blocks done, then four for each slot
-  f32* partials;      // [slots, slot_rows, features + 4], for the results of splits
-  i64 slots, slot_rows;
-  i64 merge_cost;  // in blocks of keys
+#include "kernels/attention/schedule.py:AttentionSchedule"
 };
 
 struct TileRow {
@@ -22,14 +17,14 @@ struct TileRow {
 
 template <class Spec> struct AttentionTile {
   Sequence<Spec> sequence;
-  int first_token, tokens;  // there are none once the work is done
+  int first_token, tokens;  // `tokens` is 0 once there is no more work
   int first_head, kv_head;
-  int first_block, last_block;  // of keys, both needed; none if last < first
-  int first_clear, end_clear;   // every row sees the keys between these
+  int first_block, last_block;       // an inclusive range of key blocks; empty if last < first
+  int first_unmasked, end_unmasked;  // every row sees the keys in this range
   int first_slot, split, splits;
 
-  DEV bool is_clear(int first_key, int keys) const {
-    return (!Spec::WINDOWED || first_key >= first_clear) && first_key + keys <= end_clear;
+  DEV bool is_unmasked(int first_key, int keys) const {
+    return (!Spec::WINDOWED || first_key >= first_unmasked) && first_key + keys <= end_unmasked;
   }
 
   DEV TileRow row(const AttentionSchedule& schedule, int number) const {
@@ -38,21 +33,21 @@ template <class Spec> struct AttentionTile {
   }
 };
 
-// Every method needs a whole warp.
-template <class Spec, int KEYS> struct TileSource {
+// A whole warp must call each method.
+template <class Spec, int KEYS> struct TileScheduler {
   using Tile = AttentionTile<Spec>;
-  static constexpr int SPLIT_CLASS = 31, MOST_SPLITS = 64;
+  static constexpr int SPLIT_CLASS = 31, MAX_SPLITS = 64;
 
-  u32 piece;  // the most blocks of keys that one tile takes
+  u32 split_size;  // the most blocks of keys in one work tile
 
-  // Sequences go in classes: the split ones, so that a ticket can serve as a slot, and then by the power of two
-  // of their length. Tickets only grow, so a cursor finds them all in one sweep for each class.
-  u32 classes, cursor, tickets_before;
+  // Sequences are ordered by class: first the split ones, so that a work index is also a slot of partial results, then
+  // by log2 of their length. A block's work indices only grow, so the cursor sweeps the sequences once for each class.
+  u32 classes, cursor, work_before;
 
   struct Work {
     Sequence<Spec> sequence;
     u32 units, per_unit;  // a unit is one batch and pack of heads
-    u32 blocks;           // about what its longest tile takes
+    u32 blocks;           // about the number of key blocks in its longest tile
 
     DEV Work(const AttentionProblem& p, const AttentionSchedule& schedule, int index)
         : sequence(Sequence<Spec>::at(p, index)),
@@ -64,24 +59,24 @@ template <class Spec, int KEYS> struct TileSource {
     }
 
     DEV u32 tiles() const { return units * per_unit; }
-    DEV u32 splits(u32 piece) const { return blocks > piece ? ceil_div(blocks, piece) : 1; }
-    DEV int length_class(u32 piece) const { return blocks > piece ? SPLIT_CLASS : 32 - __clz(blocks); }
+    DEV u32 splits(u32 split_size) const { return blocks > split_size ? ceil_div(blocks, split_size) : 1; }
+    DEV int length_class(u32 split_size) const { return blocks > split_size ? SPLIT_CLASS : 32 - __clz(blocks); }
   };
 
   static DEV int lane() { return threadIdx.x % 32; }
 
-  // A dense batch counts as one sequence.
+  // Returns the number of sequences to schedule. A dense batch counts as one.
   static DEV u32 sequences(const AttentionProblem& p) { return Spec::LAYOUT == DENSE ? 1 : p.sequences() + 2; }
 
-  // A 64-bit hash of all that the schedule reads from memory.
-  static DEV u64 fingerprint(const AttentionProblem& p) {
+  // Returns a 64-bit hash of all that the scheduler reads from memory.
+  static DEV u64 hash_lengths(const AttentionProblem& p) {
     if constexpr (Spec::LAYOUT == DENSE) return 0;
-    auto mixed = [](u64 x) { return (x ^ x >> 32) * 0x9e3779b97f4a7c15ull; };
+    auto mix = [](u64 x) { return (x ^ x >> 32) * 0x9e3779b97f4a7c15ull; };
     u64 hash = 0;
 #pragma unroll 2
     for (int index = lane(); index <= p.sequences(); index += 32) {
       const u32 keys = index < p.k_bounds.sizes[0] ? *p.k_bounds.address<u32>({index}) : 0;
-      hash += mixed(mixed(mixed(u64(*p.q_starts.address<u32>({index})) << 32 | keys) + index));
+      hash += mix(mix(mix(u64(*p.q_starts.address<u32>({index})) << 32 | keys) + index));
     }
     return warp_sum(hash);
   }
@@ -97,64 +92,66 @@ template <class Spec, int KEYS> struct TileSource {
       if (work.tiles()) present |= 1 << work.length_class(~0u);
     }
     longest = __reduce_max_sync(ALL_LANES, longest);
-    piece = schedule.slots ? best_piece(p, schedule, warp_sum(tiles), warp_sum(blocks), longest) : longest;
-    classes = __reduce_or_sync(ALL_LANES, present) | u32(piece < longest) << SPLIT_CLASS;
-    cursor = tickets_before = 0;
+    split_size = schedule.slots ? best_split_size(p, schedule, warp_sum(tiles), warp_sum(blocks), longest) : longest;
+    classes = __reduce_or_sync(ALL_LANES, present) | u32(split_size < longest) << SPLIT_CLASS;
+    cursor = work_before = 0;
   }
 
-  // Tries pieces of about one block's share of all the work, and smaller, and estimates the time of each.
-  static DEV u32 best_piece(const AttentionProblem& p, const AttentionSchedule& schedule, f32 tiles, f32 blocks,
-                            u32 longest) {
+  // Returns the split size with the least estimated time, among a few near one thread block's share of the work.
+  static DEV u32 best_split_size(const AttentionProblem& p, const AttentionSchedule& schedule, f32 tiles, f32 blocks,
+                                 u32 longest) {
     const f32 share = __fdividef(blocks, gridDim.x);
-    auto time_of = [&](f32 items, u32 piece) {
+    auto time_of = [&](f32 items, u32 split_size) {
       const f32 rounds = ceilf(__fdividef(items - 0.5f, gridDim.x));
-      return fmaxf(piece, rounds * __fdividef(blocks, items)) + rounds;
+      return fmaxf(split_size, rounds * __fdividef(blocks, items)) + rounds;
     };
     u32 best = longest;
     f32 best_time = time_of(tiles, longest);
 #pragma unroll 1
     for (int trial = 0; trial < 4 && best_time > 1.1f * share + 2 + schedule.merge_cost; ++trial) {
       const f32 fraction = trial == 0 ? 1.f : trial == 1 ? 1.2f : trial == 2 ? 0.5f : 0.25f;
-      const u32 piece = greatest(u32(ceilf(share * fraction)), ceil_div<u32>(longest, MOST_SPLITS));
+      const u32 split_size = greatest(u32(ceilf(share * fraction)), ceil_div<u32>(longest, MAX_SPLITS));
       f32 whole = 0, split = 0;
 #pragma unroll 1
       for (u32 index = lane(); index < sequences(p); index += 32) {
         const Work work(p, schedule, index);
-        if (work.blocks > piece) split += f32(work.tiles()) * work.splits(piece);
+        if (work.blocks > split_size) split += f32(work.tiles()) * work.splits(split_size);
         else whole += work.tiles();
       }
       split = warp_sum(split);
-      const f32 time = time_of(split + warp_sum(whole), piece) + schedule.merge_cost;
-      if (split <= schedule.slots && time < best_time) best = piece, best_time = time;
+      const f32 time = time_of(split + warp_sum(whole), split_size) + schedule.merge_cost;
+      if (split <= schedule.slots && time < best_time) best = split_size, best_time = time;
     }
     return best;
   }
 
-  // A block's first ticket is its own number. Drawing the rest lets blocks with short tiles take more.
-  static DEV u32 draw_ticket(const AttentionSchedule& schedule) {
+  // Claims the next work tile. A block starts with its own number, and blocks with short tiles go on to claim more.
+  static DEV u32 next_work_index(const AttentionSchedule& schedule) {
     return gridDim.x + shuffle(lane() == 0 ? atomicAdd(schedule.counters, 1u) : 0, 0);
   }
 
-  static DEV void leave(const AttentionSchedule& schedule) {
+  static DEV void retire(const AttentionSchedule& schedule) {
     if (lane() == 0 && count_arrival(schedule.counters + 1, gridDim.x)) schedule.counters[0] = 0;
   }
 
-  // Writes the ticket's tile, and says whether there is one.
-  DEV bool find(const AttentionProblem& p, const AttentionSchedule& schedule, u32 ticket, Tile& tile) {
+  // Fills in the tile with this work index, and returns whether there is one.
+  DEV bool find(const AttentionProblem& p, const AttentionSchedule& schedule, u32 work_index, Tile& tile) {
     if constexpr (Spec::LAYOUT == DENSE) {
       const Work work(p, schedule, 0);
-      if (ticket / work.splits(piece) < work.tiles()) return describe(p, schedule, work, ticket, ticket, tile), true;
+      if (work_index / work.splits(split_size) < work.tiles())
+        return describe(p, schedule, work, work_index, work_index, tile), true;
     } else {
       for (; classes; classes ^= 1 << (31 - __clz(classes)), cursor = 0) {
         for (; cursor < sequences(p); cursor += 32) {
           const Work work(p, schedule, cursor + lane());
-          const u32 own = work.length_class(piece) == 31 - __clz(classes) ? work.tiles() * work.splits(piece) : 0;
-          const u32 through = warp_prefix_sum(own), within = ticket - tickets_before - (through - own);
+          const u32 own =
+              work.length_class(split_size) == 31 - __clz(classes) ? work.tiles() * work.splits(split_size) : 0;
+          const u32 through = warp_prefix_sum(own), within = work_index - work_before - (through - own);
           if (const u32 owners = __ballot_sync(ALL_LANES, within < own)) {
-            if (lane() == __ffs(owners) - 1) describe(p, schedule, work, ticket, within, tile);
+            if (lane() == __ffs(owners) - 1) describe(p, schedule, work, work_index, within, tile);
             return true;
           }
-          tickets_before += shuffle(through, 31);
+          work_before += shuffle(through, 31);
         }
       }
     }
@@ -162,32 +159,32 @@ template <class Spec, int KEYS> struct TileSource {
     return false;
   }
 
-  // Units go in sections whose keys fit in L2 together. Within a section the last tokens come first, since
-  // under a causal mask they take longest.
-  DEV void describe(const AttentionProblem& p, const AttentionSchedule& schedule, const Work& work, u32 ticket,
+  // Fills in a sequence's tile number `within`. Units are grouped in sections whose keys fit in L2 together. Within a
+  // section the last tokens come first, since under a causal mask they take longest.
+  DEV void describe(const AttentionProblem& p, const AttentionSchedule& schedule, const Work& work, u32 work_index,
                     u32 within, Tile& tile) const {
     Sequence<Spec> sequence = work.sequence;
-    const u32 splits = work.splits(piece), number = within / splits, split = within % splits;
+    const u32 splits = work.splits(split_size), number = within / splits, split = within % splits;
     const u32 heads = u32(schedule.heads), packs = u32(p.q.sizes[2]) / heads, packs_per_key = p.group() / heads;
-    const u32 kept = greatest(u32(schedule.l2_keys) / greatest(sequence.keys.length, 1), 1u);
-    const u32 section = least(kept, work.units / packs_per_key) * packs_per_key;
+    const u32 heads_in_l2 = greatest(u32(schedule.l2_keys) / greatest(sequence.keys.length, 1), 1u);
+    const u32 section = least(heads_in_l2, work.units / packs_per_key) * packs_per_key;
     const u32 first_unit = number / (section * work.per_unit) * section,
               width = least(section, work.units - first_unit);
     const u32 in_section = number - first_unit * work.per_unit, unit = first_unit + in_section % width;
     if constexpr (Spec::LAYOUT == DENSE) sequence.index = unit / packs;
     tile.sequence = sequence;
     tile.first_head = unit % packs * heads, tile.kv_head = unit % packs / packs_per_key;
-    tile.first_slot = ticket - split, tile.split = split, tile.splits = splits;
+    tile.first_slot = work_index - split, tile.split = split, tile.splits = splits;
 
     const int top = (work.per_unit - 1 - in_section / width) * u32(schedule.tokens);
     const int bottom = least(top + int(schedule.tokens), sequence.queries.length) - 1;
     tile.first_token = top, tile.tokens = bottom - top + 1;
 
-    // No query of a tree stands before its root.
+    // In a tree, the root's window starts earliest.
     const int first_key = sequence.first_key(p, Spec::TREE ? 0 : top), end_key = sequence.end_key(bottom);
     const u32 first = first_key / KEYS, blocks = first_key < end_key ? ceil_div(end_key, KEYS) - first : 0;
     tile.first_block = first + blocks * split / splits, tile.last_block = first + blocks * (split + 1) / splits - 1;
-    tile.first_clear = Spec::TREE ? sequence.keys.length : sequence.first_key(p, bottom);
-    tile.end_clear = Spec::TREE ? sequence.prefix() : sequence.end_key(top);
+    tile.first_unmasked = Spec::TREE ? sequence.keys.length : sequence.first_key(p, bottom);
+    tile.end_unmasked = Spec::TREE ? sequence.prefix() : sequence.end_key(top);
   }
 };

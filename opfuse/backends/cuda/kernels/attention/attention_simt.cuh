@@ -1,12 +1,12 @@
-// Attention without tensor cores, for any float type, head size and strides.
-// A warp takes one head of one query: a lane to a key for the scores, then a lane to a feature.
+// SIMT attention, without tensor cores, for any float type, head size and strides.
+// A warp handles one head of one query. Each lane takes a key for QK, and then a feature for PV.
 #pragma once
 #include "kernels/attention/score_ops.cuh"
 #include "device/folds.cuh"
 
-template <class Spec> struct PlainAttention {
+template <class Spec> struct SimtAttention {
   static constexpr int THREADS = 128, BLOCKS_PER_SM = 1;
-  static constexpr int FEATURES_PER_LANE = 4;  // wider values take several rounds
+  static constexpr int FEATURES_PER_LANE = 4;  // a wider V takes several rounds
   using Params = AttentionProblem;
   using T = typename Spec::T;
   using Real = Compute<T>;
@@ -22,7 +22,7 @@ template <class Spec> struct PlainAttention {
     }
   };
 
-  // A row that belongs to no sequence gets no keys.
+  // Returns the sequence that contains a query row, or one with no keys if there is none.
   static DEV Sequence<Spec> sequence_of(const Params& p, int batch, int row) {
     if constexpr (Spec::LAYOUT == DENSE) return Sequence<Spec>::at(p, batch);
     int low = 0, high = p.sequences() + 1;  // ends at the first start beyond the row
@@ -39,7 +39,7 @@ template <class Spec> struct PlainAttention {
     return node == ancestor;
   }
 
-  // Turning both by their positions is the same as turning the query by the distance between them.
+  // Returns q . k. Rotating both by their positions is the same as rotating q by the distance between them.
   static DEV Real dot(const Params& p, const T* q, const T* k, int distance) {
     const int features = int(p.q.sizes[3]);
     auto q_at = [&](int i) { return widen(q[i * p.q.strides[3]]); };
@@ -49,7 +49,7 @@ template <class Spec> struct PlainAttention {
       const int pairs = features / 2;
       for (int i = 0; i < pairs; ++i) {
         f64 sine, cosine;
-        sincospi(2.0 * distance * rope_turns(p, i), &sine, &cosine);
+        sincospi(2.0 * distance * rope_frequency(p, i), &sine, &cosine);
         sum += Real(cosine) * (q_at(i) * k_at(i) + q_at(i + pairs) * k_at(i + pairs)) +
                Real(sine) * (q_at(i) * k_at(i + pairs) - q_at(i + pairs) * k_at(i));
       }
@@ -83,18 +83,18 @@ template <class Spec> struct PlainAttention {
 
     const i64 features = p.v.sizes[3];
     for (i64 round = 0; round == 0 || round < features; round += 32 * FEATURES_PER_LANE) {
-      Real peak = -infinity(), total = 0, sums[FEATURES_PER_LANE] = {};
+      Real row_max = -infinity(), row_sum = 0, acc[FEATURES_PER_LANE] = {};
       for (int first = first_key;; first += 32) {
-        // Keys with the causal fill are skipped once their weight underflows to 0.
-        const int end = Spec::CAUSAL_FILL && exp(Real(p.causal_fill) - peak) > 0 ? sequence.keys.length : end_key;
+        // Keys with the causal fill are skipped once their probability underflows to 0.
+        const int end = Spec::CAUSAL_FILL && exp(Real(p.causal_fill) - row_max) > 0 ? sequence.keys.length : end_key;
         if (first >= end) break;
         const int count = least(end - first, 32);
         const Real score = lane < count ? score_of(first + lane) : Real(-infinity());
-        const Real higher = op::max(peak, across_lanes<fold::Max, 32>(score)),
-                   base = higher == -infinity() ? 0 : higher;
-        const Real weight = exp(score - base), decay = exp(peak - base);
-        peak = higher;
-        total = total * decay + across_lanes<fold::Sum, 32>(weight);
+        const Real new_max = op::max(row_max, across_lanes<fold::Max, 32>(score)),
+                   base = new_max == -infinity() ? 0 : new_max;
+        const Real weight = exp(score - base), rescale = exp(row_max - base);
+        row_max = new_max;
+        row_sum = row_sum * rescale + across_lanes<fold::Sum, 32>(weight);
         Real part[FEATURES_PER_LANE] = {};
         for (int key = 0; key < count; ++key) {
           const Real key_weight = shuffle(weight, key);
@@ -105,13 +105,13 @@ template <class Spec> struct PlainAttention {
               part[i] += key_weight * widen(v[feature * p.v.strides[3]]);
         }
 #pragma unroll
-        for (int i = 0; i < FEATURES_PER_LANE; ++i) sums[i] = sums[i] * decay + part[i];
+        for (int i = 0; i < FEATURES_PER_LANE; ++i) acc[i] = acc[i] * rescale + part[i];
       }
 #pragma unroll
       for (int i = 0; i < FEATURES_PER_LANE; ++i)
         if (const i64 feature = round + i * 32 + lane; feature < features)
-          p.out.address<T>(query)[feature * p.out.strides[3]] = narrow<T>(total == 0 ? 0 : sums[i] / total);
-      if (p.lse.data && lane == 0) *p.lse.address<f32>(query) = f32(peak + log(total));
+          p.out.address<T>(query)[feature * p.out.strides[3]] = narrow<T>(row_sum == 0 ? 0 : acc[i] / row_sum);
+      if (p.lse.data && lane == 0) *p.lse.address<f32>(query) = f32(row_max + log(row_sum));
     }
   }
 };

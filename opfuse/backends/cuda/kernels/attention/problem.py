@@ -1,26 +1,48 @@
-"""Brings the three layouts of attention into the one form that its kernels take."""
+"""Converts the three layouts of attention to the one form that its kernels take."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
-from opfuse.backends.base.plan import Kernel, Word, operands_words
+from opfuse.backends.base.plan import Kernel
 from opfuse.backends.base.views import View
-from opfuse.dialects.kernel import AttentionSpec
-from opfuse.dialects.kernel.attention import MAX_SCORE_OPERANDS, is_per_score, score_operand_names
+from opfuse.backends.cuda.params import Operand, Struct
+from opfuse.dialects.kernel.attention import MAX_SCORE_OPERANDS, AttentionSpec, is_per_score, score_operand_names
 from opfuse.dialects.opf.attention import LAYOUTS
 from opfuse.support.errors import OpfuseError
 
 _MAX_TOKENS = 2**30
 _F32_MAX = float.fromhex("0x1.fffffep127")
+_Tensor = Annotated[Operand, "Operand<4>"]
+_Indices = Annotated[Operand, "Operand<1>"]
+
+
+class AttentionProblem(Struct):
+    q: _Tensor
+    k: _Tensor
+    v: _Tensor
+    out: _Tensor
+    lse: _Tensor  # its data may be null
+    q_starts: _Indices
+    k_bounds: _Indices  # the keys' starts if packed, and their lengths if paged
+    parents: _Indices
+    page_table: Annotated[Operand, "Operand<2>"]
+    scale: float
+    softcap: float
+    rope_decay: float  # log2 of the ratio between neighbouring frequencies
+    window: int
+    max_keys: int
+    causal_fill: float
+    unscaled_causal_fill: float  # divided by the scale
+    score_operands: Annotated[Sequence[Operand], f"Operand<4>[{MAX_SCORE_OPERANDS}]"]  # [B, H, S, T], or scalars
 
 
 @dataclass(frozen=True)
 class Problem:
-    """An AttentionProblem of attention.cuh."""
+    """Tensors are [batch, tokens, heads, features]. Packed ones have a batch of 1, and paged ones a batch per page."""
 
-    name: str
-    source: str
+    kernel: Kernel[AttentionSpec]
     q: View
     k: View
     v: View
@@ -47,15 +69,11 @@ class Problem:
             raise OpfuseError(f"attention on the GPU takes fewer than {_MAX_TOKENS:,} tokens")
         out, lse = (*outputs, None)[:2]
         assert out is not None
-        return Problem(kernel.name, kernel.source, q, k, v, out, lse, extras, kernel.spec)
-
-    @property
-    def layout(self) -> str:
-        return self.spec.layout
+        return Problem(kernel, q, k, v, out, lse, extras, kernel.spec)
 
     @property
     def sequences(self) -> int:
-        return self.q.shape[0] if self.layout == "dense" else self.extras["q_starts"].shape[0] - 1
+        return self.q.shape[0] if self.spec.layout == "dense" else self.extras["q_starts"].shape[0] - 1
 
     @property
     def group(self) -> int:
@@ -66,9 +84,9 @@ class Problem:
         return self.q.shape[0] * self.q.shape[1] / max(self.sequences, 1)
 
     @property
-    def most_keys(self) -> int:
-        """Of any one sequence."""
-        pages = self.extras["page_table"].shape[1] if self.layout == "paged" else 1
+    def max_keys(self) -> int:
+        """The most keys that one sequence can have."""
+        pages = self.extras["page_table"].shape[1] if self.spec.layout == "paged" else 1
         return min(pages * self.k.shape[1], _MAX_TOKENS)
 
     @property
@@ -77,16 +95,16 @@ class Problem:
 
     @property
     def score_operands(self) -> list[View]:
-        return list(self.extras.values()) if self.layout == "dense" else []
+        return list(self.extras.values()) if self.spec.layout == "dense" else []
 
     @property
-    def is_scaled(self) -> bool:
-        """See QueryRows in attention_rows.cuh."""
+    def is_prescaled(self) -> bool:
+        """Whether the scores are scaled before the softmax, and not inside it. See QueryRows in attention_rows.cuh."""
         return bool(self.score_operands) or bool(self.spec.softcap) or not 1e-20 < self.scale < 1e20
 
     def flops(self) -> int | None:
-        """Only a dense batch has sizes that the host knows."""
-        if self.layout != "dense":
+        """Returns the number of floating-point operations, or None if that depends on lengths on the device."""
+        if self.spec.layout != "dense":
             return None
         batch, queries, heads, features = self.q.shape
         keys, causal = self.k.shape[1], self.spec.causal
@@ -95,20 +113,25 @@ class Problem:
         pairs = side * (side + 1) // 2 + beyond_triangle if causal else queries * keys
         return 2 * batch * heads * pairs * (features + self.v.shape[3])
 
-    def words(self) -> list[Word]:
-        extra = self.extras.get
-        fill = self.spec.causal_fill or 0.0
+    def params(self) -> AttentionProblem:
+        extra, fill = self.extras.get, self.spec.causal_fill or 0.0
         unused = [None] * (MAX_SCORE_OPERANDS - len(self.score_operands))
-        return [
-            *operands_words([self.q, self.k, self.v, self.out, self.lse], 4),
-            *operands_words([extra("q_starts"), extra("k_starts") or extra("kv_lens"), extra("parents")], 1),
-            *operands_words([extra("page_table")], 2),
-            self.scale,
-            self.spec.softcap or 0.0,
-            -2 * math.log2(self.spec.rope_theta or 1) / max(self.q.shape[3], 1),
-            min(self.spec.window or 0, 2**32),
-            self.most_keys,
-            fill,
-            0.0 if self.is_scaled else min(max(fill / self.scale, -_F32_MAX), _F32_MAX),
-            *operands_words([*self.score_operands, *unused], 4),
-        ]
+        return AttentionProblem(
+            q=Operand.of(self.q, 4),
+            k=Operand.of(self.k, 4),
+            v=Operand.of(self.v, 4),
+            out=Operand.of(self.out, 4),
+            lse=Operand.of(self.lse, 4),
+            q_starts=Operand.of(extra("q_starts"), 1),
+            k_bounds=Operand.of(extra("k_starts") or extra("kv_lens"), 1),
+            parents=Operand.of(extra("parents"), 1),
+            page_table=Operand.of(extra("page_table"), 2),
+            scale=self.scale,
+            softcap=self.spec.softcap or 0.0,
+            rope_decay=-2 * math.log2(self.spec.rope_theta or 1) / max(self.q.shape[3], 1),
+            window=min(self.spec.window or 0, 2**32),
+            max_keys=self.max_keys,
+            causal_fill=fill,
+            unscaled_causal_fill=0.0 if self.is_prescaled else min(max(fill / self.scale, -_F32_MAX), _F32_MAX),
+            score_operands=[Operand.of(operand, 4) for operand in (*self.score_operands, *unused)],
+        )

@@ -1,56 +1,59 @@
-"""The shape of attention's tiles, and the memory that handing them out needs. The device does the rest."""
+"""Chooses the shape of attention's work tiles, and allocates the tile scheduler's memory."""
 
-from dataclasses import dataclass
+from typing import Annotated
 
-from opfuse.backends.base.plan import Plan, Word, ceil_div
+from opfuse.backends.base.plan import Plan, ceil_div
+from opfuse.backends.base.views import View
 from opfuse.backends.cuda.kernels.attention.problem import Problem
+from opfuse.backends.cuda.params import Struct
 from opfuse.support.elements import F32
 
 _L2_BUDGET = 32 << 20  # for the keys and values of the heads that run together
-_SLOTS_PER_BLOCK, _MOST_SLOTS = 3, 1024
+_SLOTS_PER_BLOCK, _MAX_SLOTS = 3, 1024
 
 
-@dataclass(frozen=True)
-class Schedule:
-    tokens: int
-    heads: int
-    blocks: int
-    words: list[Word]  # an AttentionSchedule of attention_schedule.cuh
+class AttentionSchedule(Struct):
+    tokens: int  # in one work tile
+    heads: int  # in one work tile
+    l2_keys: int  # how many keys of one head fit in L2, with their values
+    counters: Annotated[View, "u32*"]  # zero between launches: tiles claimed, blocks done, then four for each slot
+    partials: Annotated[View | None, "f32*"]  # the splits' results: [slots, slot_rows, head size + 4]
+    slots: int
+    slot_rows: int
+    merge_cost: int  # in blocks of keys
 
 
 def _heads_per_tile(problem: Problem, rows: int) -> int:
-    """The divisor of the group size that needs the fewest tiles; on a tie, the largest."""
+    """Returns the divisor of the group size that needs the fewest tiles, and on a tie the largest."""
 
     def tiles(heads: int) -> float:  # a ragged sequence leaves half a tile empty, on average
         filled = problem.mean_queries / (rows // heads)
-        return (-(-filled // 1) if problem.layout == "dense" else max(filled + 0.5, 1)) / heads
+        return (-(-filled // 1) if problem.spec.layout == "dense" else max(filled + 0.5, 1)) / heads
 
     return min((heads for heads in range(min(problem.group, rows), 0, -1) if problem.group % heads == 0), key=tiles)
 
 
-def schedule(plan: Plan, problem: Problem, rows: int, keys: int, head: int, most_blocks: int) -> Schedule:
-    """For tiles of `rows` queries, blocks of `keys` keys, and sums `head` wide."""
+def schedule(plan: Plan, problem: Problem, rows: int, keys: int, head: int, cap: int) -> tuple[int, AttentionSchedule]:
+    """Returns the grid size, at most `cap`, and the schedule for tiles of `rows` rows and blocks of `keys` keys."""
     batch, queries, query_heads, features = problem.q.shape
     heads = _heads_per_tile(problem, rows)
     tokens, units = min(rows // heads, queries), batch * query_heads // heads
-    least_tiles = units * ceil_div(queries, tokens)
-    most_tiles = least_tiles + (0 if problem.layout == "dense" else units * (problem.sequences + 1))
+    min_tiles = units * ceil_div(queries, tokens)
+    max_tiles = min_tiles + (0 if problem.spec.layout == "dense" else units * (problem.sequences + 1))
 
-    # With a key or less for each query, no sequence is long unless it has many tiles.
-    is_even = problem.layout == "dense" or problem.most_keys <= queries
-    may_split = problem.most_keys > keys and not (is_even and least_tiles >= 2 * most_blocks)
-    most_items = most_tiles * (ceil_div(problem.most_keys, keys) if may_split else 1)
-    blocks = min(most_items, most_blocks)
-    slots = min(most_items, _SLOTS_PER_BLOCK * blocks, _MOST_SLOTS) if may_split else 0
-    slot_rows = tokens * heads
-    words: list[Word] = [
-        tokens,
-        heads,
-        _L2_BUDGET // problem.k.element.bytes_for(features + problem.v.shape[3]),
-        plan.counters(2 + 4 * slots),
-        plan.allocate([slots, slot_rows, head + 4], F32) if slots else None,
-        slots,
-        slot_rows,
-        2 + int(min(problem.mean_queries * heads, 64)) // 16,
-    ]
-    return Schedule(tokens, heads, blocks, words)
+    # With at most one key for each query, a long sequence also has many tiles, so the load is balanced.
+    is_even = problem.spec.layout == "dense" or problem.max_keys <= queries
+    may_split = problem.max_keys > keys and not (is_even and min_tiles >= 2 * cap)
+    max_items = max_tiles * (ceil_div(problem.max_keys, keys) if may_split else 1)
+    blocks = min(max_items, cap)
+    slots = min(max_items, _SLOTS_PER_BLOCK * blocks, _MAX_SLOTS) if may_split else 0
+    return blocks, AttentionSchedule(
+        tokens=tokens,
+        heads=heads,
+        l2_keys=_L2_BUDGET // problem.k.element.bytes_for(features + problem.v.shape[3]),
+        counters=plan.counters(2 + 4 * slots),
+        partials=plan.allocate([slots, tokens * heads, head + 4], F32) if slots else None,
+        slots=slots,
+        slot_rows=tokens * heads,
+        merge_cost=2 + int(min(problem.mean_queries * heads, 64)) // 16,
+    )

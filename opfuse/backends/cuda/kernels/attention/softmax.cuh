@@ -1,49 +1,49 @@
-// The running softmax of a thread's two rows of scores, which arrive a block of keys at a time.
+// The online softmax of a thread's two rows of scores, which arrive one block of keys at a time.
 #pragma once
 #include "device/math.cuh"
 
-// The row of a thread's ith accumulator, and its column less the lane's own 2 * (lane % 4).
+// Return the row of a thread's ith accumulator element, and its column relative to 2 * (lane % 4).
 DEV constexpr int row_of(int i) { return i / 2 % 2; }
 DEV constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
-// Raw scores get `scale` here, folded into the exponent's one FMA. SCALED ones already have it, and may
-// be as low as a float goes, which that FMA would overflow on.
-template <bool SCALED> struct OnlineSoftmax {
-  // A LAZY peak stays put until a weight would pass 2 to this power, so the sums seldom need to shrink.
-  static constexpr f32 HEADROOM = 6.f;
+// The scale is folded into the FMA that computes each exponent. PRESCALED scores are scaled already, and take a
+// subtraction instead, because they may be as low as the lowest float, which would overflow that FMA.
+template <bool PRESCALED> struct OnlineSoftmax {
+  // With LAZY, the maximum is updated only once it grows by this much in log2, so most blocks need no rescaling.
+  static constexpr f32 RESCALE_THRESHOLD = 6.f;
 
   // The FMA leaves the rounding error of `maximum * to_exponent` in every exponent. Up to this product, that error
   // is at most 2^-15. A row beyond it has its maximum subtracted first, at the cost of one more instruction per score.
   static constexpr f32 FMA_LIMIT = 1024.f;
 
-  f32 to_exponent;
-  f32 peak[2] = {-infinity(), -infinity()};
-  f32 total[2] = {};  // this thread's share of it, until `finish`
-  f32 decay[2];       // what the sums so far must shrink by, after the latest block
+  f32 scale_log2;
+  f32 row_max[2] = {-infinity(), -infinity()};
+  f32 row_sum[2] = {};  // only this thread's columns, until `finish`
+  f32 rescale[2];       // the factor that the latest update requires of the accumulator
 
-  DEV OnlineSoftmax(f32 scale) : to_exponent((SCALED ? 1.f : scale) * approx::LOG2_E) {}
+  DEV OnlineSoftmax(f32 scale) : scale_log2((PRESCALED ? 1.f : scale) * approx::LOG2_E) {}
 
-  // Returns what to measure new scores from.
-  DEV f32 raise_peak(int row, f32 higher) {
-    const f32 base = higher == -infinity() ? 0.f : higher;  // no key has been visible yet
-    decay[row] = approx::exp2((peak[row] - base) * to_exponent);
-    peak[row] = higher;
-    total[row] *= decay[row];
+  // Sets a row's maximum, and returns the value to subtract from its new scores.
+  DEV f32 update_max(int row, f32 new_max) {
+    const f32 base = new_max == -infinity() ? 0.f : new_max;  // no key has been visible yet
+    rescale[row] = approx::exp2((row_max[row] - base) * scale_log2);
+    row_max[row] = new_max;
+    row_sum[row] *= rescale[row];
     return base;
   }
 
   // Merges in a finished softmax over other keys, and returns the weight of that one's accumulator.
-  DEV f32 join(f32 other_peak, f32 other_total, int row = 0) {
-    const f32 weight = approx::exp2((other_peak - raise_peak(row, fmaxf(peak[row], other_peak))) * to_exponent);
-    total[row] += other_total * weight;
+  DEV f32 merge(f32 other_max, f32 other_sum, int row = 0) {
+    const f32 weight = approx::exp2((other_max - update_max(row, fmaxf(row_max[row], other_max))) * scale_log2);
+    row_sum[row] += other_sum * weight;
     return weight;
   }
 
-  // Each row decides for itself, so that its bits do not depend on the other rows of the warp.
+  // Subtracts each base beyond FMA_LIMIT from its scores. It works row by row, so no row's bits depend on another's.
   template <int COUNT> DEV void subtract_large_bases(f32 (&scores)[COUNT], f32 (&base)[2]) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const f32 shift = fabsf(base[row]) * to_exponent > FMA_LIMIT ? base[row] : 0.f;
+      const f32 shift = fabsf(base[row]) * scale_log2 > FMA_LIMIT ? base[row] : 0.f;
       base[row] -= shift;
 #pragma unroll
       for (int i = 0; i < COUNT; ++i)
@@ -51,39 +51,39 @@ template <bool SCALED> struct OnlineSoftmax {
     }
   }
 
-  // Turns scores into weights, in place.
-  template <bool LAZY, int COUNT> DEV void absorb(f32 (&scores)[COUNT]) {
-    f32 higher[2] = {peak[0], peak[1]}, base[2];
+  // Replaces scores by unnormalized probabilities, and updates the row maxima and sums.
+  template <bool LAZY, int COUNT> DEV void update(f32 (&scores)[COUNT]) {
+    f32 new_max[2] = {row_max[0], row_max[1]}, base[2];
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) higher[row_of(i)] = fmaxf(higher[row_of(i)], scores[i]);
+    for (int i = 0; i < COUNT; ++i) new_max[row_of(i)] = fmaxf(new_max[row_of(i)], scores[i]);
     // The vote uses each lane's own maximum, so that it overlaps the shuffles. The margin covers a LAZY maximum.
-    const f32 largest = fmaxf(fabsf(higher[0]), fabsf(higher[1])) * to_exponent;
-    const bool may_pass_limit = !SCALED && __any_sync(ALL_LANES, largest > FMA_LIMIT - 2 * HEADROOM);
+    const f32 largest = fmaxf(fabsf(new_max[0]), fabsf(new_max[1])) * scale_log2;
+    const bool may_pass_limit = !PRESCALED && __any_sync(ALL_LANES, largest > FMA_LIMIT - 2 * RESCALE_THRESHOLD);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      higher[row] = fmaxf(higher[row], shuffle_xor(higher[row], 1));
-      higher[row] = fmaxf(higher[row], shuffle_xor(higher[row], 2));
-      const bool rises = !LAZY || (higher[row] - peak[row]) * to_exponent > HEADROOM;
-      base[row] = raise_peak(row, rises ? higher[row] : peak[row]);
+      new_max[row] = fmaxf(new_max[row], shuffle_xor(new_max[row], 1));
+      new_max[row] = fmaxf(new_max[row], shuffle_xor(new_max[row], 2));
+      const bool rises = !LAZY || (new_max[row] - row_max[row]) * scale_log2 > RESCALE_THRESHOLD;
+      base[row] = update_max(row, rises ? new_max[row] : row_max[row]);
     }
     if (__builtin_expect(may_pass_limit, false)) subtract_large_bases(scores, base);
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      const f32 own_base = base[row_of(i)];
-      scores[i] = approx::exp2(SCALED ? (scores[i] - own_base) * to_exponent
-                                      : fmaf(scores[i], to_exponent, -own_base * to_exponent));
-      total[row_of(i)] += scores[i];
+      const f32 row_base = base[row_of(i)];
+      scores[i] = approx::exp2(PRESCALED ? (scores[i] - row_base) * scale_log2
+                                         : fmaf(scores[i], scale_log2, -row_base * scale_log2));
+      row_sum[row_of(i)] += scores[i];
     }
   }
 
   DEV void finish() {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      total[row] += shuffle_xor(total[row], 1);
-      total[row] += shuffle_xor(total[row], 2);
+      row_sum[row] += shuffle_xor(row_sum[row], 1);
+      row_sum[row] += shuffle_xor(row_sum[row], 2);
     }
   }
 
-  DEV f32 normalizer(int row) const { return total[row] == 0.f ? 0.f : approx::reciprocal(total[row]); }
-  DEV f32 log_sum(int row) const { return peak[row] * (to_exponent / approx::LOG2_E) + __logf(total[row]); }
+  DEV f32 normalizer(int row) const { return row_sum[row] == 0.f ? 0.f : approx::reciprocal(row_sum[row]); }
+  DEV f32 lse(int row) const { return row_max[row] * (scale_log2 / approx::LOG2_E) + __logf(row_sum[row]); }
 };
