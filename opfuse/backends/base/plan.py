@@ -76,23 +76,6 @@ def _size(words: Sequence[Word]) -> int:
     return sum(TENSOR_MAP_BYTES if isinstance(word, TensorMap) else 8 for word in words)
 
 
-def aligned_like_a_tensor_map(words: Sequence[Word]) -> list[Word]:
-    """Padded as a struct that holds one is."""
-    return [*words, *[None] * (-_size(words) % 64 // 8)]
-
-
-def operand_words(operand: View | int | None, rank: int) -> list[Word]:
-    """An `Operand<rank>` of point.cuh."""
-    if not isinstance(operand, View):
-        return [operand, *[0] * (2 * rank)]
-    padding = [0] * (rank - len(operand.shape))
-    return [operand, *operand.shape, *padding, *operand.strides, *padding]
-
-
-def operands_words(operands: Sequence[View | int | None], rank: int) -> list[Word]:
-    return [word for operand in operands for word in operand_words(operand, rank)]
-
-
 @dataclass(frozen=True, eq=False)
 class LaunchConfig:
     """A launch on buffers that are yet to be named: its views number them from 0. Alike layers share one."""
@@ -211,13 +194,12 @@ class Plan:
         *,
         blocks: int,
         threads: int,
-        params: Params | None = None,
-        words: Sequence[Word] = (),
+        params: Params,
         shared_bytes: int = 0,
         cluster: int = 1,
         is_tuned: bool = False,
     ) -> None:
-        words = words if params is None else params.flatten()
+        words = params.flatten()
         variant = Variant(name, header, source, instance, _size(words), threads, shared_bytes, is_tuned)
         numbers: dict[int, int] = {}
 
