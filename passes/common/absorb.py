@@ -126,7 +126,7 @@ def absorb(rewrite: Rewrite, out: OpResult, into: SSAValue) -> SSAValue:
     op = kernel_of(into)
     if len(op.results) == 1 and into.type == out.type and only_user(out, into) and not op.sizes():
         extend_region(rewrite, op.body, out.op, into)  # the usual case: the results stay, so the op can too
-        op.detach()
+        Operation.detach(op)
         Rewriter.insert_op(op, InsertPoint.before(out.op))
         into.name_hint = out.name_hint
         return into

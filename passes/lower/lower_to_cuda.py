@@ -6,8 +6,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from opfuse.backends.base.plan import TARGETS
-from opfuse.backends.cuda.families import CUDA_KERNELS
+from opfuse.backends.cuda.families import CUDA_KERNELS, TARGETS
 from opfuse.passes.lower.lower_to_launch import lower_to_launch
 from opfuse.support.errors import OpfuseError, did_you_mean
 

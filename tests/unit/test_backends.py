@@ -51,7 +51,7 @@ def gemm_source(op):
 
 
 def add_launch(plan, name, source, views):
-    plan.launch(name, "", source, "numpy", blocks=1, threads=1, params=SimpleNamespace(flatten=lambda: views))
+    plan.launch(name, "", source, "numpy", blocks=1, threads=1, params=SimpleNamespace(flatten=lambda: (views, 0)))
 
 
 def plan_gemm(plan, gemm):
@@ -113,7 +113,7 @@ class ToyExecutable(Executable):
             ).view(view.element.dtype)
 
         for config, buffers in plan.launches:
-            *inputs, output = (bound(view, buffers[view.buffer]) for view in config.words)
+            *inputs, output = (bound(view, buffers[view.buffer]) for view in config.params)
             exec(config.variant.source, scope := {"np": np, "operands": [each.astype(float) for each in inputs]})
             output[...] = scope["result"]
         return [bound(view, view.buffer) for view in plan.results]

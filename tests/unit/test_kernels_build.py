@@ -8,10 +8,9 @@ import pytest
 
 import opfuse
 from opfuse.backends.base.device_info import DeviceInfo
-from opfuse.backends.base.plan import TARGETS
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.cuda.driver.nvrtc import compile_source, compile_variants
-from opfuse.backends.cuda.families import CUDA_KERNELS
+from opfuse.backends.cuda.families import CUDA_KERNELS, TARGETS
 from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
 from opfuse.cli import opt
 from opfuse.text.module import functions

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import pytest
 
-from opfuse.backends.base.plan import TensorMap
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.driver.nvrtc import compile_source
 from opfuse.backends.cuda.params import Operand, Struct
+from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.support.elements import F32
 
 X = View(0, F32, (2, 3), (3, 1))
@@ -38,14 +38,14 @@ def test_fields_are_declared_in_order():
 
 
 def test_values_are_packed_by_name_and_tensor_maps_are_aligned():
-    gap, flat = [None] * 7, outer().flatten()
+    gap, flat = [None] * 7, outer().flatten()[0]
     assert flat == [X, *gap, 1, *gap, MAP, *[None] * 16, 2.0, *gap, 7, *gap]
     assert isinstance(flat[flat.index(2)], float)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs the cuda12 or cuda13 extra")
 def test_the_compiler_agrees_on_the_size():
-    size = sum(128 if value is MAP else 8 for value in outer().flatten())
+    size = outer().flatten()[1]
     source = f"""using i64 = long long; using f32 = float; using f64 = double;
     struct alignas(64) TensorMap {{ i64 opaque[16]; }};
     template <int COUNT> struct Inner {{ {Inner.declarations()} }};
@@ -55,8 +55,8 @@ def test_the_compiler_agrees_on_the_size():
 
 
 def test_an_operand_is_padded_to_its_rank():
-    assert Operand.of(X, 3).flatten() == [X, 2, 3, 0, 3, 1, 0]
-    assert Operand.of(5, 1).flatten() == [5, 0, 0]
+    assert Operand.of(X, 3).flatten()[0] == [X, 2, 3, 0, 3, 1, 0]
+    assert Operand.of(5, 1).flatten()[0] == [5, 0, 0]
 
 
 @pytest.mark.parametrize("field, value", [("rows", 1.5), ("rows", X), ("rows", None), ("out", 8), ("inner", X)])

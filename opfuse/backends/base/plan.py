@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from opfuse.backends.base.device_info import DeviceInfo
@@ -16,17 +16,15 @@ from opfuse.support.errors import Location
 _Option = TypeVar("_Option")
 Spec = TypeVar("Spec", bound=KernelSpec, covariant=True)
 
-TARGETS = ("sm_80", "sm_90a")
 COUNTER_BYTES = 1 << 15
-TENSOR_MAP_BYTES = 128
 
 
 @dataclass(frozen=True)
 class Kernel(Generic[Spec]):
-    """A launch.run, with its operands as this call has them."""
+    """A launch.run, with the views and sizes that its operands have in this call."""
 
     name: str
-    source: str  # defines Body, or Spec, for the family's templates
+    source: str  # what the family's `source` wrote for the op
     spec: Spec
     inputs: Sequence[View | int]
     outputs: Sequence[View]
@@ -37,53 +35,43 @@ class Kernel(Generic[Spec]):
 
 @dataclass(frozen=True)
 class Variant:
-    """One instantiation of a template: what is compiled, and cached."""
+    """One instantiation of a kernel template: the unit that is compiled and cached."""
 
     name: str
-    header: str
+    header: str  # the file that holds the template
     source: str
-    instance: str  # a C++ type with Params, THREADS, BLOCKS_PER_SM and run()
+    instance: str  # the template with its arguments; in CUDA, a type with Params, THREADS, BLOCKS_PER_SM and run()
     param_bytes: int
     threads: int
     shared_bytes: int
     is_tuned: bool  # a fast path, in which a spill is a fault
 
 
-@dataclass(frozen=True)
-class TensorMap:
-    """A TMA descriptor for a view of rank 4. `box` runs from the outermost axis in, as the view does."""
+class BufferReference(Protocol):
+    """A kernel parameter that refers to one of the plan's buffers: a `View`, or a back end's descriptor of one."""
 
-    view: View
-    box: tuple[int, ...]
-    tf32: bool = False
+    @property
+    def buffer(self) -> int: ...
 
-    @staticmethod
-    def can_address(view: View) -> bool:
-        outer = zip(view.shape[:-1], view.strides, strict=False)
-        fits = all(size == 1 or 0 < view.element.bytes_for(stride) < 2**40 for size, stride in outer)
-        return fits and view.has_aligned_rows() and max(view.shape) < 2**31 - 2**10
+    def in_buffer(self, number: int) -> BufferReference: ...
 
 
-Word = int | float | View | TensorMap | None  # a view stands for its address, and None for a null pointer
-NO_TENSOR_MAP: Sequence[Word] = (None,) * (TENSOR_MAP_BYTES // 8)
+Value = int | float | BufferReference | None  # None is padding, or a null pointer
 
 
 class Params(Protocol):
-    def flatten(self) -> list[Word]: ...
-
-
-def _size(words: Sequence[Word]) -> int:
-    return sum(TENSOR_MAP_BYTES if isinstance(word, TensorMap) else 8 for word in words)
+    def flatten(self) -> tuple[Sequence[Value], int]:
+        """Returns a kernel's parameters in memory order, and their size in bytes."""
 
 
 @dataclass(frozen=True, eq=False)
 class LaunchConfig:
-    """A launch on buffers that are yet to be named: its views number them from 0. Alike layers share one."""
+    """A launch with local buffer numbers, so that identical layers share it."""
 
     variant: Variant
     blocks: int
     cluster: int
-    words: tuple[Word, ...]
+    params: tuple[Value, ...]
 
 
 class Launch(NamedTuple):
@@ -97,13 +85,15 @@ class Launch(NamedTuple):
 
 @dataclass(frozen=True)
 class Choice:
+    """The configs that the autotuner may try for a problem."""
+
     problem: str
     options: tuple[str, ...]  # the likeliest to be fastest first
 
 
 @dataclass
 class Step:
-    """The launches of one op, and the least work that they must do."""
+    """The launches of one op, with the least work that they must do, for `--bench`."""
 
     name: str
     place: Location | None
@@ -124,6 +114,8 @@ class Buffer:
 
 
 class Plan:
+    """Collects a call's buffers and steps. A family's `plan` function adds to it."""
+
     def __init__(
         self, device: DeviceInfo, copy: Callable[[Plan, View, View], None], tuning: Mapping[str, str] | None = None
     ) -> None:
@@ -131,7 +123,7 @@ class Plan:
         self.buffers: list[Buffer | None] = []
         self.steps: list[Step] = []
         self.results: list[View | int] = []  # each view is the whole of its own buffer, or is a donated argument
-        self.workspace_buffer: int | None = None  # memory that outlives the call, so that no launch need clear it
+        self.workspace_buffer: int | None = None  # the persistent workspace, which no launch needs to clear
         self.workspace_bytes = 0
         self.is_behind_kernel = False  # whether anything has been launched yet
         self.tuning = tuning or {}
@@ -159,18 +151,19 @@ class Plan:
         return view
 
     def allocate_aligned_rows(self, shape: Sequence[int], of: Element) -> View:
+        """Allocates a tensor whose rows are padded to start on aligned addresses."""
         alignment = 128 if of.bytes_for(shape[-1]) > 512 else ALIGNMENT  # TMA is fastest on whole cache lines
         width = 8 * alignment // of.bits
         padded = self.allocate((*shape[:-1], ceil_div(shape[-1], width) * width), of)
         return padded.sliced(len(shape) - 1, slice(shape[-1]))
 
     def counters(self, count: int) -> View:
-        """32-bit counters that a kernel finds zeroed, and must leave so. All kernels get the same ones."""
+        """Returns 32-bit counters in the workspace. All kernels share them, so each must leave them zeroed."""
         assert 4 * count <= COUNTER_BYTES
         return self._workspace(0, COUNTER_BYTES)
 
     def tile_status(self, size: int) -> View:
-        """Bytes for look_back.cuh: zeros at first, and then whatever earlier scans left."""
+        """Returns workspace for a decoupled look-back. It starts zeroed, and then holds what earlier scans left."""
         return self._workspace(COUNTER_BYTES, size)
 
     def _workspace(self, offset: int, size: int) -> View:
@@ -181,7 +174,7 @@ class Plan:
         return View(self.workspace_buffer, I8, (size,), (1,), offset)
 
     def choose(self, problem: str, options: Mapping[str, _Option]) -> _Option:
-        """The first of the named options, unless tuning has found a better one for this problem."""
+        """Returns the option that the autotuner picked for this problem, or else the first."""
         self.steps[-1].choice = Choice(problem, tuple(options))
         return options.get(self.tuning.get(problem, ""), next(iter(options.values())))
 
@@ -199,22 +192,23 @@ class Plan:
         cluster: int = 1,
         is_tuned: bool = False,
     ) -> None:
-        words = params.flatten()
-        variant = Variant(name, header, source, instance, _size(words), threads, shared_bytes, is_tuned)
+        """Adds a launch to the last step, unless its grid is empty."""
+        values, size = params.flatten()
+        variant = Variant(name, header, source, instance, size, threads, shared_bytes, is_tuned)
         numbers: dict[int, int] = {}
 
-        def renumbered(word: Word) -> Word:
-            if isinstance(word, TensorMap):
-                return replace(word, view=word.view.in_buffer(numbers.setdefault(word.view.buffer, len(numbers))))
-            return word.in_buffer(numbers.setdefault(word.buffer, len(numbers))) if isinstance(word, View) else word
+        def renumbered(value: Value) -> Value:
+            if value is None or isinstance(value, int | float):
+                return value
+            return value.in_buffer(numbers.setdefault(value.buffer, len(numbers)))
 
         if blocks:
-            config = LaunchConfig(variant, blocks, cluster, tuple(map(renumbered, words)))
+            config = LaunchConfig(variant, blocks, cluster, tuple(map(renumbered, values)))
             self.steps[-1].launches.append(Launch(config, tuple(numbers)))
             self.is_behind_kernel = True
 
     def include(self, part: Plan, operands: Sequence[int]) -> None:
-        """Makes the one step of another plan the last of this one. That plan's first buffers are these `operands`."""
+        """Copies the only step of another plan into this one's last. That plan's first buffers are `operands`."""
         (step,), numbers = part.steps, list(operands)
         for number in range(len(operands), len(part.buffers)):
             if number == part.workspace_buffer:
@@ -233,11 +227,5 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two(least: int) -> int:
-    """The smallest that is at least that much."""
+    """Returns the smallest power of two that is at least `least`."""
     return 1 << max(least - 1, 0).bit_length()
-
-
-def instance(template: str, *arguments: object) -> str:
-    """`template<arguments>` in C++."""
-    spelled = (str(argument).lower() if isinstance(argument, bool) else str(argument) for argument in arguments)
-    return f"{template}<{', '.join(spelled)}>"

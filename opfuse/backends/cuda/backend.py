@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from opfuse.backends.base.backend import Backend, EntryPoint, Executable
 from opfuse.backends.base.device_info import DeviceInfo
-from opfuse.backends.base.plan import TARGETS, Plan
+from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.views import Layout
 from opfuse.backends.cuda.assemble import assemble
@@ -15,7 +15,7 @@ from opfuse.backends.cuda.driver.arrays import describe_cuda_array
 from opfuse.backends.cuda.driver.discovery import current_gpu, is_gpu_present, usable_gpu
 from opfuse.backends.cuda.driver.executable import CudaExecutable
 from opfuse.backends.cuda.driver.nvrtc import compile_source
-from opfuse.backends.cuda.families import CUDA_KERNELS
+from opfuse.backends.cuda.families import CUDA_KERNELS, TARGETS
 from opfuse.runtime.arrays import ArrayInfo
 from opfuse.text.module import functions
 

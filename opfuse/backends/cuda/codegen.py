@@ -6,12 +6,17 @@ from collections.abc import Iterable, Sequence
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from opfuse.backends.base.places import place_comment
-from opfuse.backends.base.plan import instance
 from opfuse.backends.base.region_writer import RegionWriter, is_rounding, may_approximate
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.values import element, is_index, rank, splat
 from opfuse.support.elements import F64, Element, Kind
+
+
+def instance(template: str, *arguments: object) -> str:
+    """Returns `template<arguments>` in C++."""
+    spelled = (str(argument).lower() if isinstance(argument, bool) else str(argument) for argument in arguments)
+    return f"{template}<{', '.join(spelled)}>"
 
 
 def _literal(number: float, of: Element) -> str:

@@ -8,4 +8,5 @@ from opfuse.backends.cuda.kernels.ranking.family import SAMPLE, SORT
 from opfuse.backends.cuda.kernels.reduce.family import REDUCE
 from opfuse.backends.cuda.kernels.scan.family import SCAN
 
+TARGETS = ("sm_80", "sm_90a")
 CUDA_KERNELS = KernelLibrary("CUDA", [GEMM, ATTENTION, SCAN, SORT, SAMPLE, MAP, REDUCE], plan_copy)

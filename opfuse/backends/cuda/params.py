@@ -28,10 +28,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any, NamedTuple, dataclass_transform, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, cast, dataclass_transform, get_args, get_origin, get_type_hints
 
-from opfuse.backends.base.plan import TENSOR_MAP_BYTES, TensorMap, Word
+from opfuse.backends.base.plan import Value
 from opfuse.backends.base.views import View
+from opfuse.backends.cuda.tensor_map import TENSOR_MAP_BYTES, TensorMap
 
 _TENSOR_MAP_ALIGNMENT = 64
 _SCALARS: dict[object, str] = {int: "i64", bool: "i64", float: "f64"}
@@ -54,15 +55,16 @@ class Struct:
     @classmethod
     def declarations(cls) -> str:
         """Returns the C++ declarations of the fields, one to a line."""
-        return "".join(f"  {field.declaration};\n" for field in _fields(cls))
+        return "".join(f"  {field.declaration};\n" for field in _fields(cast(type, cls)))
 
-    def flatten(self) -> list[Word]:
-        """Returns the values in memory order, with C++'s padding. Views and tensor maps get addresses at the call."""
-        return _flatten(self).values
+    def flatten(self) -> tuple[list[Value], int]:
+        """Returns the values in memory order, with C++'s padding, and their size. Views get addresses at the call."""
+        flat = _flatten(self)
+        return flat.values, flat.size
 
 
 @cache
-def _fields(struct: Any) -> list[_Field]:
+def _fields(struct: type) -> list[_Field]:
     return [_field(struct, name, hint) for name, hint in get_type_hints(struct, include_extras=True).items()]
 
 
@@ -87,10 +89,10 @@ class _Flattened:
     """A struct's values so far, with its size and alignment in bytes."""
 
     def __init__(self) -> None:
-        self.values: list[Word] = []
+        self.values: list[Value] = []
         self.size, self.alignment = 0, 8
 
-    def append(self, values: Sequence[Word], size: int, alignment: int) -> None:
+    def append(self, values: Sequence[Value], size: int, alignment: int) -> None:
         padding = -self.size % alignment
         self.values += [None] * (padding // 8)
         self.values += values
@@ -100,7 +102,7 @@ class _Flattened:
 
 def _flatten(struct: Struct) -> _Flattened:
     flat = _Flattened()
-    for name, types, is_array, _ in _fields(type(struct)):
+    for name, types, is_array, _ in _fields(cast(type, type(struct))):
         values = getattr(struct, name) if is_array else [getattr(struct, name)]
         for value in values:
             if not isinstance(value, types):

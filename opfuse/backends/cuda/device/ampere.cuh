@@ -36,7 +36,7 @@ DEV void multiply_fragments(Accumulator* accumulators, const u32* a, const u32* 
 
 // Loads the `index`th 16 rows of A or columns of B from a swizzled tile, for one k-step. mma expects the four 8 x 8
 // blocks of A with M varying fastest, and those of B with K varying fastest.
-template <class T, bool K_MAJOR, bool IS_B> DEV void load_factor(u32 (&registers)[4], u32 tile, int index, int step) {
+template <class T, bool K_MAJOR, bool IS_B> DEV void load_operand(u32 (&registers)[4], u32 tile, int index, int step) {
   const int line = threadIdx.x % 8, block = threadIdx.x % 32 / 8;
   const int side = 2 * index + (IS_B ? block / 2 : block % 2), k = 2 * step + (IS_B ? block % 2 : block / 2);
   load_fragment<!K_MAJOR>(registers,

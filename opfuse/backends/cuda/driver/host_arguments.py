@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from opfuse.backends.base.plan import Variant, ceil_div, instance
+from opfuse.backends.base.plan import Variant, ceil_div
 from opfuse.backends.base.views import ALIGNMENT
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.driver import launcher
 from opfuse.backends.cuda.driver.contexts import Context
 

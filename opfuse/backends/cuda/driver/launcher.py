@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opfuse.backends.base.plan import TENSOR_MAP_BYTES, LaunchConfig, TensorMap, Variant
+from opfuse.backends.base.plan import LaunchConfig, Variant
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.driver import tensor_maps
 from opfuse.backends.cuda.driver.contexts import Context
 from opfuse.backends.cuda.driver.discovery import load_driver
 from opfuse.backends.cuda.driver.driver import checked
 from opfuse.backends.cuda.driver.nvrtc import compile_variants
+from opfuse.backends.cuda.tensor_map import TENSOR_MAP_BYTES, TensorMap
 from opfuse.support.errors import OpfuseError
 
 _MOST_BLOCKS = 2**31 - 1
@@ -54,23 +55,23 @@ def _address(view: View, addresses: Sequence[int]) -> int:
 def _template(config: LaunchConfig) -> tuple[bytes, list[tuple[int, View | TensorMap]]]:
     """Returns the packed parameters with zeros for pointers and tensor maps, and the offset of each of those."""
     packed, gaps = bytearray(), []
-    for word in config.words:
-        if isinstance(word, View | TensorMap):
-            gaps.append((len(packed), word))
-            packed += bytes(8 if isinstance(word, View) else TENSOR_MAP_BYTES)
+    for value in config.params:
+        if isinstance(value, View | TensorMap):
+            gaps.append((len(packed), value))
+            packed += bytes(8 if isinstance(value, View) else TENSOR_MAP_BYTES)
         else:
-            packed += struct.pack("<d" if isinstance(word, float) else "<q", 0 if word is None else word)
+            packed += struct.pack("<d" if isinstance(value, float) else "<q", 0 if value is None else value)
     return bytes(packed), gaps
 
 
 def _pack(config: LaunchConfig, addresses: Sequence[int]) -> bytearray:
     template, gaps = _template(config)
     packed = bytearray(template)
-    for at, word in gaps:
-        if isinstance(word, View):
-            struct.pack_into("<q", packed, at, _address(word, addresses))
+    for at, value in gaps:
+        if isinstance(value, View):
+            struct.pack_into("<q", packed, at, _address(value, addresses))
         else:
-            packed[at : at + TENSOR_MAP_BYTES] = tensor_maps.encode(word, _address(word.view, addresses))
+            packed[at : at + TENSOR_MAP_BYTES] = tensor_maps.encode(value, _address(value.view, addresses))
     return packed
 
 

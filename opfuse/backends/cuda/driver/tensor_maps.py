@@ -9,10 +9,10 @@ from ctypes import c_uint32, c_uint64, c_void_p
 from functools import lru_cache
 from typing import Any
 
-from opfuse.backends.base.plan import TENSOR_MAP_BYTES, TensorMap
 from opfuse.backends.base.views import ALIGNMENT
 from opfuse.backends.cuda.driver.discovery import driver_library, load_driver
 from opfuse.backends.cuda.driver.driver import checked
+from opfuse.backends.cuda.tensor_map import TENSOR_MAP_BYTES, TensorMap
 
 
 def _innermost_first(of: Any, values: Iterable[int]) -> Any:

@@ -32,7 +32,7 @@ def replay_seconds(stream: Any, launch: Callable[[], object]) -> float:
         graph.launch(stream)
         marks.append(stream.record())
     stream.synchronize()
-    return statistics.median(map(load_cupy().cuda.get_elapsed_time, marks, marks[1:])) / 1e3 / _REPEATS
+    return float(statistics.median(map(load_cupy().cuda.get_elapsed_time, marks, marks[1:]))) / 1e3 / _REPEATS
 
 
 def time_steps(loaded: LoadedPlan, arguments: Sequence[Argument], evict: int = 0) -> list[tuple[Step, float]]:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 
-from opfuse.backends.base.plan import Kernel, ceil_div, instance
+from opfuse.backends.base.plan import Kernel, ceil_div
 from opfuse.backends.base.views import ALIGNMENT, View, merge_axes
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.params import Operands, Struct
 from opfuse.dialects.kernel import DomainSpec
 

@@ -102,10 +102,10 @@ struct AmpereAttention {
       u32 q[FRAGMENTS][4], k[4];
 #pragma unroll
       for (int f = 0; f < FRAGMENTS; ++f)
-        load_factor<T, true, false>(q[f], shared_address(shared.q[step / 4]), 4 * f + threadIdx.x / 32, step % 4);
+        load_operand<T, true, false>(q[f], shared_address(shared.q[step / 4]), 4 * f + threadIdx.x / 32, step % 4);
 #pragma unroll
       for (int keys = 0; keys < KEYS / 16; ++keys) {
-        load_factor<T, true, true>(k, shared_address(shared.k[step / 4]), keys, step % 4);
+        load_operand<T, true, true>(k, shared_address(shared.k[step / 4]), keys, step % 4);
 #pragma unroll
         for (int f = 0; f < FRAGMENTS; ++f) multiply_fragments<T>(scores[f] + 8 * keys, q[f], k);
       }
@@ -118,7 +118,7 @@ struct AmpereAttention {
 #pragma unroll
       for (int features = 0; features < HEAD / 16; ++features) {
         u32 v[4];
-        load_factor<T, false, true>(v, shared_address(shared.v[features / 4]), features % 4, step);
+        load_operand<T, false, true>(v, shared_address(shared.v[features / 4]), features % 4, step);
 #pragma unroll
         for (int f = 0; f < FRAGMENTS; ++f) multiply_fragments<T>(rows[f].acc + 8 * features, probs[f] + 4 * step, v);
       }

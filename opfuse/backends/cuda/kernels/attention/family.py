@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 from opfuse.backends.base.family import Family
-from opfuse.backends.base.plan import Kernel, Plan, TensorMap, ceil_div, instance
+from opfuse.backends.base.plan import Kernel, Plan, ceil_div
 from opfuse.backends.base.views import View
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.attention.problem import AttentionProblem, Problem
 from opfuse.backends.cuda.kernels.attention.schedule import AttentionSchedule, schedule
 from opfuse.backends.cuda.kernels.attention.source import attention_source
 from opfuse.backends.cuda.kernels.map.family import addressable
 from opfuse.backends.cuda.params import Struct
+from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.dialects.kernel.attention import AttentionSpec, is_per_score
 from opfuse.support.elements import BF16, F16
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-from opfuse.backends.base.plan import TensorMap, instance
 from opfuse.backends.base.views import View
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.problem import ExtraStrides, Problem
 from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
 from opfuse.backends.cuda.params import Operand, Struct
+from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.support.elements import BF16, Element, Kind
 
 _MAX_ROW_BROADCASTS = 4

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opfuse.backends.base.family import Family
-from opfuse.backends.base.plan import Kernel, Plan, ceil_div, instance, power_of_two
+from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm import epilogue, mainloop, simt, tiles
 from opfuse.backends.cuda.kernels.gemm.problem import Problem, problems_of
 from opfuse.backends.cuda.kernels.gemm.source import epilogues_source

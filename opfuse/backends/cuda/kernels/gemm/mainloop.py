@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-from opfuse.backends.base.plan import Plan, TensorMap, instance
+from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.views import View
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
 from opfuse.backends.cuda.kernels.gemm.tiles import K_BLOCK_BYTES, Sizes, Tiling
 from opfuse.backends.cuda.kernels.map.family import addressable
 from opfuse.backends.cuda.params import Operand, Struct
+from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.support.elements import BF16, F16, F32, I8, I32, Element
 
 _MAX_STAGES, _AMPERE_STAGES = 12, 3

@@ -59,8 +59,8 @@ template <class A, class B, class Tile> struct AmpereMainloop {
       const int down = threadIdx.x / 64, across = threadIdx.x / 32 % 2;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        load_factor<ElementA, A::K_MAJOR, false>(a[i], stage + down * BLOCK_BYTES, i, step);
-        load_factor<ElementB, B::K_MAJOR, true>(b[i], stage + (2 + (IS_DUAL ? i / 2 : across)) * BLOCK_BYTES,
+        load_operand<ElementA, A::K_MAJOR, false>(a[i], stage + down * BLOCK_BYTES, i, step);
+        load_operand<ElementB, B::K_MAJOR, true>(b[i], stage + (2 + (IS_DUAL ? i / 2 : across)) * BLOCK_BYTES,
                                                 IS_DUAL ? 2 * across + i % 2 : i, step);
       }
     }

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from opfuse.backends.base.plan import Kernel, Plan, instance
+from opfuse.backends.base.plan import Kernel, Plan
 from opfuse.backends.base.views import View, merge_axes
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm.source import body_name
 from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
 from opfuse.backends.cuda.params import Struct

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, count
 from typing import Annotated
 
-from opfuse.backends.base.plan import ceil_div, instance
+from opfuse.backends.base.plan import ceil_div
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
 from opfuse.backends.cuda.kernels.gemm.tiles import K_BLOCK_BYTES, Sizes, Tiling

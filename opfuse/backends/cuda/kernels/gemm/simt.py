@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Annotated
 
-from opfuse.backends.base.plan import Plan, ceil_div, instance
+from opfuse.backends.base.plan import Plan, ceil_div
 from opfuse.backends.base.views import View
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm.epilogue import EpilogueOperands
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
 from opfuse.backends.cuda.params import Operand, Struct

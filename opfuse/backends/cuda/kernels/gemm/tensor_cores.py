@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Annotated
 
-from opfuse.backends.base.plan import Plan, instance
+from opfuse.backends.base.plan import Plan
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm import epilogue, mainloop, scheduler
 from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.problem import Problem

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from opfuse.backends.base.family import Family
-from opfuse.backends.base.plan import Kernel, Plan, TensorMap, ceil_div, instance
+from opfuse.backends.base.plan import Kernel, Plan, ceil_div
 from opfuse.backends.base.views import ALIGNMENT, View
-from opfuse.backends.cuda.codegen import body_source
+from opfuse.backends.cuda.codegen import body_source, instance
 from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
 from opfuse.backends.cuda.params import Struct
+from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.dialects.kernel import MapSpec
 
 _THREADS = 256

@@ -3,8 +3,9 @@
 from typing import Annotated
 
 from opfuse.backends.base.family import Family
-from opfuse.backends.base.plan import Kernel, Plan, ceil_div, instance, power_of_two
+from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import View, merge_axes
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.ranking.source import sample_source, sort_source
 from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.dialects.kernel import SampleSpec, SortSpec
@@ -99,7 +100,7 @@ def plan_sort(plan: Plan, kernel: Kernel[SortSpec]) -> None:
         source, spare, run_length = target, source, 2 * run_length
 
 
-def _plan_selection(plan: Plan, kernel: Kernel, x: View, target: View) -> None:
+def _plan_selection(plan: Plan, kernel: Kernel[SortSpec], x: View, target: View) -> None:
     rows, kept, _ = target.shape
     cluster, threads = _launch_shape(plan, rows, x.shape[-1])
     plan.launch(

@@ -4,8 +4,8 @@ import math
 from typing import Annotated
 
 from opfuse.backends.base.family import Family
-from opfuse.backends.base.plan import Kernel, Plan, ceil_div, instance, power_of_two
-from opfuse.backends.cuda.codegen import body_source
+from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
+from opfuse.backends.cuda.codegen import body_source, instance
 from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
 from opfuse.backends.cuda.params import Struct
 from opfuse.dialects.kernel import ReduceSpec
