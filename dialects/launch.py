@@ -6,14 +6,7 @@ Here a tensor is a buffer that launches write, and a view aliases it.
 from collections.abc import Sequence
 from typing import Self
 
-from xdsl.dialects.builtin import (
-    ArrayAttr,
-    IndexType,
-    IntegerAttr,
-    StringAttr,
-    SymbolRefAttr,
-    TensorType,
-)
+from xdsl.dialects.builtin import ArrayAttr, IndexType, IntegerAttr, StringAttr, SymbolRefAttr, TensorType
 from xdsl.ir import Data, Dialect, SSAValue
 from xdsl.irdl import (
     IRDLOperation,

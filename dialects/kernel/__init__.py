@@ -27,44 +27,6 @@ from opfuse.dialects.kernel.region_ops import (
 from opfuse.dialects.kernel.scan import ScanOp, ScanSpec
 from opfuse.dialects.kernel.spec import KernelSpec
 
-__all__ = [
-    "KERNEL",
-    "KERNEL_OPS",
-    "POINT_OPS",
-    "AttentionOp",
-    "AttentionSpec",
-    "ConvertOp",
-    "DomainKernel",
-    "DomainSpec",
-    "FoldOp",
-    "FusedRegion",
-    "FusedRegionDef",
-    "GemmOp",
-    "GemmSpec",
-    "IndexOp",
-    "KernelOp",
-    "KernelSpec",
-    "LoadOp",
-    "MapOp",
-    "MapSpec",
-    "Part",
-    "PartSpec",
-    "PartnerOp",
-    "ReduceOp",
-    "ReduceSpec",
-    "RegionKernel",
-    "RotateOp",
-    "RunningOp",
-    "SampleOp",
-    "SampleSpec",
-    "ScanOp",
-    "ScanSpec",
-    "ScatterOp",
-    "SortOp",
-    "SortSpec",
-    "YieldOp",
-]
-
 POINT_OPS = (IndexOp, ConvertOp, LoadOp, FoldOp, RunningOp, PartnerOp, RotateOp, ScatterOp, YieldOp)
 # A plug-in appends its own op to this list, which the parser and the rule language read.
 KERNEL_OPS: list[type[KernelOp]] = [GemmOp, AttentionOp, ScanOp, SortOp, SampleOp, MapOp, ReduceOp]

@@ -5,20 +5,13 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ArrayAttr
 from xdsl.ir import SSAValue
-from xdsl.irdl import (
-    irdl_op_definition,
-    prop_def,
-)
+from xdsl.irdl import irdl_op_definition, prop_def
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.kernel.domain import DomainKernel, DomainSpec
 from opfuse.dialects.kernel.fused_region import FusedRegionDef
-from opfuse.dialects.kernel.region_ops import (
-    FoldOp,
-    IndexOp,
-    LoadOp,
-)
+from opfuse.dialects.kernel.region_ops import FoldOp, IndexOp, LoadOp
 from opfuse.dialects.opf.layers import SEARCHES, expect_searchable
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape

@@ -5,22 +5,14 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import IntegerAttr, UnitAttr
 from xdsl.ir import SSAValue
-from xdsl.irdl import (
-    irdl_op_definition,
-    opt_prop_def,
-    prop_def,
-)
+from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.kernel.domain import DomainKernel, DomainSpec
 from opfuse.dialects.kernel.fused_region import FusedRegionDef
 from opfuse.dialects.kernel.map import MapSpec
-from opfuse.dialects.kernel.region_ops import (
-    IndexOp,
-    LoadOp,
-    RunningOp,
-)
+from opfuse.dialects.kernel.region_ops import IndexOp, LoadOp, RunningOp
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element

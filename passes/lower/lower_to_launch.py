@@ -105,10 +105,7 @@ class _Lowering:
         anchor = self._ops[0]
         for need in self._shapes.requirements:
             check = launch.RequireOp.of(
-                [self._index(need.left), self._index(need.right)],
-                [],
-                relation=need.relation,
-                subject=need.subject,
+                [self._index(need.left), self._index(need.right)], [], relation=need.relation, subject=need.subject
             )
             if need.place:
                 check.location = file_location(need.place)
