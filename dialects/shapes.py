@@ -206,3 +206,20 @@ class Shapes:
             Size.of(size) if stated is None else self.equal(size, stated, f"dimension {axis} of the result")
             for axis, (stated, size) in enumerate(zip(declared, shape, strict=True))
         )
+
+
+class NamedShapes(Shapes):
+    """Treats dimensions that `opf.dims` gives the same name as one size, which every call checks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._named: dict[str, Dim] = {}
+
+    def __getitem__(self, value: SSAValue) -> Shape:
+        shape = super().__getitem__(value)
+        if not (names := dimension_names(value)):
+            return shape
+        return tuple(
+            self._named.setdefault(name, size) if name and not isinstance(size, int) else size
+            for name, size in zip(names, shape, strict=True)
+        )

@@ -193,10 +193,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 def count(shape: Shape) -> Dim:
     """Returns the number of elements in a tensor of that shape."""
-    total: Dim = 1
-    for size in shape:
-        total = total * size
-    return total
+    return math.prod(shape)
 
 
 # The `arith` ops that may compute a size.

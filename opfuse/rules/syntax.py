@@ -49,12 +49,10 @@ class Compound(Term):
         return self.parts
 
 
-@dataclass(frozen=True, eq=False)
 class Choice(Compound):
     """Alternatives, `a | b`. An optional op `f(x)?` is parsed as `f(x) | x`."""
 
 
-@dataclass(frozen=True, eq=False)
 class Items(Compound):
     """A list, `[a, b]`."""
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import Any
 
-from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
-from opfuse.dialects.shapes import Shapes, dimension_names
-from opfuse.dialects.sizes import Dim, Shape, Size
+from opfuse.dialects.shapes import NamedShapes, Shapes
+from opfuse.dialects.sizes import Dim, Size
 from opfuse.dialects.values import is_index, static_shape
 
 _MAX_PRODUCERS = 64  # how many ops to look through for a proof
@@ -65,23 +65,6 @@ def _size_of(number: object) -> Callable[[Shapes], Dim] | None:
     return number.size if isinstance(number, Unknown) else None
 
 
-class _NamedShapes(Shapes):
-    """Gives one size to all the dimensions of a function's arguments that share a name in `opf.dims`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._named: dict[str, Dim] = {}
-
-    def __getitem__(self, value: SSAValue) -> Shape:
-        shape = super().__getitem__(value)
-        if not isinstance(value, BlockArgument) or not (names := dimension_names(value)):
-            return shape
-        pairs = zip(names, shape, strict=True)
-        return tuple(
-            self._named.setdefault(name, size) if name and isinstance(size, Size) else size for name, size in pairs
-        )
-
-
 def _infer_shapes(tensors: Sequence[SSAValue]) -> Shapes:
     """Runs the shape rules of the nearest ops that produce the tensors' dynamic sizes."""
     producers: dict[Operation | Block, list[Operation | Block]] = {}
@@ -90,7 +73,7 @@ def _infer_shapes(tensors: Sequence[SSAValue]) -> Shapes:
         if isinstance(op := waiting.popleft(), Operation) and op not in producers:
             producers[op] = [each.owner for each in op.operands if is_index(each) or None in static_shape(each)]
             waiting += producers[op]
-    shapes = _NamedShapes()
+    shapes = NamedShapes()
     for op in TopologicalSorter(producers).static_order():
         if isinstance(op, Operation) and op in producers:
             with suppress(VerifyException):  # sizes that conflict are reported by the call

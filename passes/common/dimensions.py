@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from xdsl.dialects import func, tensor
 from xdsl.ir import Operation, SSAValue
 
-from opfuse.dialects.shapes import Shapes, dimension_names
-from opfuse.dialects.sizes import Dim, Shape, Size, Symbol
+from opfuse.dialects.shapes import NamedShapes, Shapes
+from opfuse.dialects.sizes import Shape, Size, Symbol
 from opfuse.dialects.values import rank, static_shape, stretches
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import predicate
@@ -32,30 +32,13 @@ def resolve_dimensions(function: func.FuncOp) -> bool:
     return changed
 
 
-class _NamedShapes(Shapes):
-    """Treats dimensions that `opf.dims` gives the same name as one size, which every call checks."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._named: dict[str, Dim] = {}
-
-    def __getitem__(self, value: SSAValue) -> Shape:
-        shape = super().__getitem__(value)
-        if not (names := dimension_names(value)):
-            return shape
-        return tuple(
-            self._named.setdefault(name, size) if name and not isinstance(size, int) else size
-            for name, size in zip(names, shape, strict=True)
-        )
-
-
 _traced: ContextVar[tuple[Shapes, set[Operation]] | None] = ContextVar("traced", default=None)
 
 
 @contextmanager
 def remembering_shapes() -> Iterator[None]:
     """Caches the results of `trace_sizes` inside the `with` block, so that it visits each op once."""
-    token = _traced.set((_NamedShapes(), set()))
+    token = _traced.set((NamedShapes(), set()))
     try:
         yield
     finally:
@@ -64,7 +47,7 @@ def remembering_shapes() -> Iterator[None]:
 
 def trace_sizes(*values: SSAValue) -> Shapes:
     """Returns the inferred shapes of these values and their producers, in terms of the function's arguments."""
-    shapes, visited = _traced.get() or (_NamedShapes(), set())
+    shapes, visited = _traced.get() or (NamedShapes(), set())
     waiting = [value.owner for value in values]
     while waiting:
         if not isinstance(op := waiting[-1], Operation) or op in visited:
