@@ -105,14 +105,10 @@ def _syntax_error(accepted: Sequence[lark.Token], source: Source) -> OpfuseError
 
 
 def _instantiate(invocation: Invocation, defaults: Mapping[str, Value]) -> list[Step]:
-    if invocation.name in PIPELINES:
-        return _expand_pipeline(invocation, defaults)
-    return [_create_pass(invocation, defaults)]
-
-
-def _expand_pipeline(invocation: Invocation, defaults: Mapping[str, Value]) -> list[Step]:
-    """Returns the steps of a named pipeline. Its options become defaults for the passes in it."""
+    """Returns one pass, or the steps of a named pipeline, whose options become defaults for the passes in it."""
     name, options = invocation.name, invocation.options
+    if name not in PIPELINES:
+        return [_create_pass(invocation, defaults)]
     for option in options.keys() - ({"target"} if name == "to-cuda" else set()):
         raise OpfuseError(f"'{name}' has no option '{option}'", invocation.place)
     steps = parse_pipeline(PIPELINES[name], {**defaults, **{option: values[0] for option, values in options.items()}})

@@ -1,12 +1,9 @@
 """The route-attention pass."""
 
-from dataclasses import dataclass
-
 from opfuse.passes.attention import attention_masks, repeated_heads, score_ops, spelled_attention  # noqa: F401 (for rules)
 from opfuse.passes.common.base import RulePass
 
 
-@dataclass(frozen=True)
 class RouteAttention(RulePass):
     """Sends the attention ops, and matmul-softmax-matmul spelled out, to kernel.attention."""
 

@@ -16,6 +16,8 @@ MAX_INPUTS = 12
 MAX_RESULTS = 4
 MAX_REGION_OPS = 96
 
+Compute = Callable[[RegionBuilder, dict[SSAValue, SSAValue]], SSAValue]
+
 
 def kernel_of(value: SSAValue) -> kernel.RegionKernel:
     assert isinstance(value.owner, kernel.RegionKernel), "expected the result of a kernel with a region"
@@ -92,10 +94,7 @@ def extend_region(rewrite: Rewrite, region: kernel.FusedRegion, op: Operation, v
 
 
 def rebuild(
-    rewrite: Rewrite,
-    op: kernel.RegionKernel,
-    keep: Sequence[OpResult],
-    compute: Callable[[RegionBuilder, dict[SSAValue, SSAValue]], SSAValue] | None = None,
+    rewrite: Rewrite, op: kernel.RegionKernel, keep: Sequence[OpResult], compute: Compute | None = None
 ) -> kernel.RegionKernel:
     """Replaces a kernel by one with other results: those to `keep`, and then one for the root of the rewrite.
 
@@ -117,6 +116,14 @@ def rebuild(
     return rebuilt
 
 
+def add_result(rewrite: Rewrite, op: kernel.RegionKernel, compute: Compute) -> SSAValue:
+    """Rebuilds a kernel at the root of the rewrite, with a new result that replaces the root, and returns that."""
+    dependents = dependents_between(op, rewrite.root)
+    grown = rebuild(rewrite, op, [result for result in op.results if is_read_elsewhere(result, rewrite.root)], compute)
+    move_after(grown, dependents)
+    return grown.results[-1]
+
+
 @builder
 def absorb(rewrite: Rewrite, out: OpResult, into: SSAValue) -> SSAValue:
     """Moves the elementwise op that gives `out` into the body of the kernel that gives `into`, and returns its value.
@@ -130,8 +137,4 @@ def absorb(rewrite: Rewrite, out: OpResult, into: SSAValue) -> SSAValue:
         Rewriter.insert_op(op, InsertPoint.before(out.op))
         into.name_hint = out.name_hint
         return into
-    dependents = dependents_between(op, out.op)
-    keep = [result for result in op.results if is_read_elsewhere(result, out.op)]
-    grown = rebuild(rewrite, op, keep, lambda body, at_point: inline_elementwise(body, out.op, at_point))
-    move_after(grown, dependents)
-    return grown.results[-1]
+    return add_result(rewrite, op, lambda body, at_point: inline_elementwise(body, out.op, at_point))

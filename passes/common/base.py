@@ -40,7 +40,6 @@ def expect_imported(module: ModuleOp) -> None:
         raise error_at(foreign, "is not in opf: run import-stablehlo first")
 
 
-@dataclass(frozen=True)
 class FunctionPass(ModulePass):
     """A pass that rewrites each function on its own. It skips a module that lower-to-cuda has already lowered."""
 

@@ -1,7 +1,5 @@
 """The fuse-elementwise pass."""
 
-from dataclasses import dataclass
-
 from xdsl.dialects import func
 from xdsl.ir import OpResult, SSAValue
 
@@ -34,7 +32,6 @@ def concat_in_groups(rewrite: Rewrite, parts: list[SSAValue], axis: int) -> SSAV
     return rewrite.op(opf.ConcatOp, *joined, axis=axis, type=rewrite.root.result_types[0])
 
 
-@dataclass(frozen=True)
 class FuseElementwise(RulePass):
     """Makes the remaining ops kernel.map and kernel.reduce, and merges those that feed one another."""
 

@@ -1,7 +1,5 @@
 """The fuse-gemm pass."""
 
-from dataclasses import dataclass
-
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel
@@ -55,7 +53,6 @@ def paired(rewrite: Rewrite, y: OpResult, z: OpResult) -> SSAValue:
     return merged.results[0]
 
 
-@dataclass(frozen=True)
 class FuseGemm(RulePass):
     """Makes each matmul a kernel.gemm, and fuses the ops that follow it into the kernel's epilogue."""
 

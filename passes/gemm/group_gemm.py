@@ -20,7 +20,6 @@ MAX_GROUP = 4  # each product adds its own main loop to the kernel, which length
 _WINDOW = 8  # candidates examined at a time, so that a long chain of dependent products does not take quadratic time
 
 
-@dataclass(frozen=True)
 class GroupGemm(FunctionPass):
     """Merges independent products that share a left operand, such as Q, K and V, into one kernel.gemm."""
 

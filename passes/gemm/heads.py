@@ -11,14 +11,7 @@ from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.values import element, rank, static_shape, tensor_type
-from opfuse.passes.common.absorb import (
-    MAX_INPUTS,
-    MAX_RESULTS,
-    dependents_between,
-    is_read_elsewhere,
-    move_after,
-    rebuild,
-)
+from opfuse.passes.common.absorb import MAX_INPUTS, MAX_RESULTS, add_result, dependents_between
 from opfuse.passes.common.dimensions import traced_shapes
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.common.rope import signed_frequencies
@@ -128,13 +121,8 @@ def _add_result(rewrite: Rewrite, heads: OpResult, compute: Callable[[RegionBuil
 
     `compute` builds it in the epilogue from the current element of `heads`.
     """
-    heads, root = _fold_reshape(rewrite, heads), rewrite.root
-    op = _gemm_of(heads)
-    dependents = dependents_between(op, root)
-    keep = [result for result in op.results if is_read_elsewhere(result, root)]
-    grown = rebuild(rewrite, op, keep, lambda body, elements: compute(body, elements[heads]))
-    move_after(grown, dependents)
-    return grown.results[-1]
+    heads = _fold_reshape(rewrite, heads)
+    return add_result(rewrite, _gemm_of(heads), lambda body, elements: compute(body, elements[heads]))
 
 
 def _append_unit_axes(rewrite: Rewrite, x: SSAValue, count: int) -> SSAValue:

@@ -1,7 +1,5 @@
 """The cse and dce passes."""
 
-from dataclasses import dataclass
-
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation
 from xdsl.rewriter import Rewriter
@@ -14,7 +12,6 @@ from opfuse.passes.common.base import FunctionPass
 from opfuse.rules.rewrite import Rewrite, is_dead
 
 
-@dataclass(frozen=True)
 class Cse(FunctionPass):
     """Merges ops that compute the same value, including those inside a kernel's region."""
 
@@ -55,7 +52,6 @@ def _are_equivalent(a: Operation, b: Operation) -> bool:
     return all(x.result_types == y.result_types for x, y in zip(a.walk(), b.walk(), strict=True))
 
 
-@dataclass(frozen=True)
 class Dce(FunctionPass):
     """Removes ops whose results are unused, and the unused results of kernels."""
 

@@ -1,7 +1,5 @@
 """The inline pass."""
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -16,7 +14,6 @@ from opfuse.text.verify import callees_first
 MAX_OPS = 1_000_000  # inlining is exponential if each function calls the next one twice
 
 
-@dataclass(frozen=True)
 class Inline(ModulePass):
     """Replaces each func.call with the callee's body, and drops the private functions that were called."""
 

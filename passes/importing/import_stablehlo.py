@@ -1,7 +1,5 @@
 """The import-stablehlo pass."""
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, NameLoc, SymbolRefAttr
@@ -22,7 +20,6 @@ from opfuse.text.module import first_foreign, functions, is_foreign, name_exactl
 from opfuse.text.verify import verify
 
 
-@dataclass(frozen=True)
 class ImportStablehlo(ModulePass):
     """Translates StableHLO, in the generic form that JAX prints, to opf. Any other program is left unchanged."""
 

@@ -1,7 +1,5 @@
 """The route-scan pass."""
 
-from dataclasses import dataclass
-
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
@@ -25,7 +23,6 @@ def bare_scan(rewrite: Rewrite, out: OpResult, kind: str) -> SSAValue:
     return body.finish(kernel.ScanOp, [total], [out.type], shape, axis=axis, reverse=op.reverse).results[0]
 
 
-@dataclass(frozen=True)
 class RouteScan(RulePass):
     """Turns cumsum and cumprod into kernel.scan, sort and topk into kernel.sort, and sample into kernel.sample."""
 
