@@ -31,12 +31,13 @@ def words(page):
     return set(re.findall(r"[\w-]+", (ROOT / "docs" / page).read_text()))
 
 
-@pytest.mark.parametrize("session", blocks("console", [ROOT / "docs" / "tutorial.md"]))
-def test_the_tutorials_commands_print_what_it_shows(session):
+@pytest.mark.parametrize("session", blocks("console", [ROOT / "docs" / "tutorial.md", ROOT / "docs" / "interface.md"]))
+def test_commands_print_what_the_page_shows(session):
+    folder = ROOT if "examples/" in session else TUTORIAL
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", session, re.M):
         done = subprocess.run(
-            f"{command} 2>&1", shell=True, cwd=TUTORIAL, env=environment, capture_output=True, text=True
+            f"{command} 2>&1", shell=True, cwd=folder, env=environment, capture_output=True, text=True
         )
         assert re.fullmatch(re.escape(shown).replace(r"\.\.\.", ".*"), done.stdout, re.S), done.stdout
         assert done.returncode == ("error:" in shown)
