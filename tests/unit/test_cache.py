@@ -52,7 +52,7 @@ def test_an_interrupt_cancels_the_builds_that_have_not_started(monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(os, "cpu_count", lambda: 1)
-    monkeypatch.setattr(nvrtc, "_nvrtc", lambda: None)
+    monkeypatch.setattr(nvrtc, "load_nvrtc", lambda: None)
     monkeypatch.setattr(nvrtc, "assemble", str)
     monkeypatch.setattr(nvrtc, "compile_source", lambda source, _: started.append(source) or may_finish.wait(10))
     monkeypatch.setattr(nvrtc, "_show_progress", interrupt)

@@ -39,7 +39,7 @@ def plan_lines(plan: Plan, argument_names: Sequence[str]) -> Iterator[str]:
             sizes = f"grid={config.blocks} cluster={config.cluster} threads={variant.threads}"
             yield f"  launch {variant.name} {sizes} shared={variant.shared_bytes}"
             yield f"    variant {variant.instance}"
-            yield f"    buffers {', '.join(names[number] for number in buffers)}"
+            yield f"    buffers {', '.join(names[number] for number in sorted(buffers))}"
     results = (
         f"{names[each.buffer]}: {tensor_text(each.shape, each.element)}" if isinstance(each, View) else str(each)
         for each in plan.results

@@ -46,7 +46,7 @@ func.func @single(%a: tensor<1024x1024xf32>) -> tensor<1024x1024xf32> {
 // ODD:      launch copy
 // ODD:      buffers %a, scratch0
 // ODD-NEXT: launch gemm_{{[0-9]+x[0-9]+}}
-// ODD:      buffers scratch0, %b, result0
+// ODD:      buffers %b, result0, scratch0
 
 // f32 uses tensor cores only with --tf32.
 // RUN: opfuse-opt %s --emit plan --entry single | filecheck %s --check-prefix=F32

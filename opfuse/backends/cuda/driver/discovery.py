@@ -33,6 +33,18 @@ def load_driver() -> Any:
     return driver
 
 
+def load_nvrtc(capability: int | None = None) -> Any:
+    """Returns CuPy's binding of NVRTC, after checking that it loads, and that it knows a capability such as 90."""
+    nvrtc = load_cupy().cuda.nvrtc
+    try:
+        major, minor = nvrtc.getVersion()
+    except (RuntimeError, OSError, ImportError):
+        raise OpfuseError(f"CUDA targets need NVRTC; {INSTALL_HINT}") from None
+    if capability is not None and capability not in nvrtc.getSupportedArchs():
+        raise OpfuseError(f"NVRTC {major}.{minor} is older than this GPU, sm_{capability}; {INSTALL_HINT}")
+    return nvrtc
+
+
 @cache
 def driver_library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -70,13 +82,7 @@ def usable_gpu() -> Gpu:
     """Returns the current GPU, or raises an error that says why kernels cannot be built for it."""
     found = current_gpu()
     found.architecture_for(found.best_target)
-    nvrtc = load_cupy().cuda.nvrtc
-    try:
-        major, minor = nvrtc.getVersion()
-    except (RuntimeError, OSError, ImportError):
-        raise OpfuseError(f"CUDA targets need NVRTC; {INSTALL_HINT}") from None
-    if found.capability not in nvrtc.getSupportedArchs():
-        raise OpfuseError(f"NVRTC {major}.{minor} is older than this GPU, sm_{found.capability}; {INSTALL_HINT}")
+    load_nvrtc(found.capability)
     return found
 
 

@@ -7,12 +7,11 @@ import sys
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass
-from typing import Any
 
 from opfuse.backends.base.places import without_places
 from opfuse.backends.base.plan import Variant
 from opfuse.backends.cuda.assemble import assemble
-from opfuse.backends.cuda.driver.discovery import INSTALL_HINT, load_cupy
+from opfuse.backends.cuda.driver.discovery import load_nvrtc
 from opfuse.runtime import cache
 from opfuse.support.errors import OpfuseError
 
@@ -37,15 +36,6 @@ class Binary:
         return found
 
 
-def _nvrtc() -> Any:
-    binding = load_cupy().cuda.nvrtc
-    try:
-        binding.getVersion()
-    except (RuntimeError, OSError, ImportError):
-        raise OpfuseError(f"CUDA targets need NVRTC; {INSTALL_HINT}") from None
-    return binding
-
-
 def _whole_elf(cubin: bytes) -> bytes:
     """Restores the cubin's last byte, a zero that CuPy drops as if it ended a string. nvdisasm needs it."""
     segments, sections = struct.unpack_from("<QQ", cubin, 32)
@@ -55,16 +45,13 @@ def _whole_elf(cubin: bytes) -> bytes:
 
 def compile_source(source: str, architecture: str, form: str = "cubin") -> Binary:
     """Returns the source as a cubin or as PTX, from the cache if it is there."""
-    binding = _nvrtc()  # cupy.RawModule would add its own -arch, and flush denormals
+    binding = load_nvrtc(int(architecture.strip("sm_a")))  # cupy.RawModule would add an -arch, and flush denormals
     options = [f"-arch={architecture}", *_OPTIONS, *os.environ.get("OPFUSE_NVRTC_OPTIONS", "").split()]
     options += ["-minimal"] * (binding.getVersion() >= (12, 4))  # it skips headers that we never use
     key = repr((binding.getVersion(), options, form, source))
     if (stored := cache.read(key)) is not None:
         log, _, contents = stored.partition(b"\0")
         return Binary(contents, log.decode())
-    if int(architecture.strip("sm_a")) not in binding.getSupportedArchs():
-        version = ".".join(map(str, binding.getVersion()))
-        raise OpfuseError(f"NVRTC {version} is older than this GPU, {architecture}; {INSTALL_HINT}")
     program = binding.createProgram(source, "opfuse.cu", (), ())
     try:
         binding.compileProgram(program, options)
@@ -84,7 +71,7 @@ def compile_variants(variants: Iterable[Variant], architecture: str) -> dict[Var
     distinct = list(dict.fromkeys(sources.values()))
     if not distinct:
         return {}
-    _nvrtc()  # load the library once, before the threads start
+    load_nvrtc()  # load the library once, before the threads start
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
         builds = {source: pool.submit(compile_source, source, architecture) for source in distinct}
