@@ -6,18 +6,6 @@ from functools import cache
 from typing import Any, NamedTuple, Self
 
 from xdsl.dialects import builtin
-from xdsl.dialects.builtin import (
-    ArrayAttr,
-    DenseArrayBase,
-    DictionaryAttr,
-    FloatAttr,
-    IndexType,
-    IntegerAttr,
-    StringAttr,
-    SymbolRefAttr,
-    TensorType,
-    UnitAttr,
-)
 from xdsl.ir import Attribute, Region, SSAValue
 from xdsl.irdl import BaseAttr, IRDLOperation, OptionalDef, RangeLengthConstraint, RangeOf, VariadicDef, traits_def
 from xdsl.parser import Parser
@@ -32,15 +20,15 @@ from opfuse.support.elements import Element, Kind
 from opfuse.support.errors import counted, did_you_mean
 
 _DESCRIPTIONS: dict[type, str] = {
-    IntegerAttr: "an integer",
-    FloatAttr: "a float",
-    StringAttr: "a string",
-    UnitAttr: "a flag",
-    ArrayAttr: "a list",
-    DictionaryAttr: "a dictionary",
-    SymbolRefAttr: "a symbol",
-    TensorType: "a tensor",
-    IndexType: "an index",
+    builtin.IntegerAttr: "an integer",
+    builtin.FloatAttr: "a float",
+    builtin.StringAttr: "a string",
+    builtin.UnitAttr: "a flag",
+    builtin.ArrayAttr: "a list",
+    builtin.DictionaryAttr: "a dictionary",
+    builtin.SymbolRefAttr: "a symbol",
+    builtin.TensorType: "a tensor",
+    builtin.IndexType: "an index",
 }
 
 
@@ -52,16 +40,16 @@ def to_attribute(value: Any) -> Attribute:
     if isinstance(value, Attribute):
         return value
     if value is True:
-        return UnitAttr()
+        return builtin.UnitAttr()
     if isinstance(value, int):
-        return IntegerAttr(value, 64)
+        return builtin.IntegerAttr(value, 64)
     if isinstance(value, float):
-        return FloatAttr(value, builtin.f64)
+        return builtin.FloatAttr(value, builtin.f64)
     if isinstance(value, str):
-        return StringAttr(value)
+        return builtin.StringAttr(value)
     if isinstance(value, Mapping):
-        return DictionaryAttr(to_attributes(value))
-    return ArrayAttr([to_attribute(item) for item in value])
+        return builtin.DictionaryAttr(to_attributes(value))
+    return builtin.ArrayAttr([to_attribute(item) for item in value])
 
 
 def to_attributes(values: Mapping[str, Any]) -> dict[str, Attribute]:
@@ -72,27 +60,27 @@ def to_attributes(values: Mapping[str, Any]) -> dict[str, Attribute]:
 
 def from_attribute(attribute: Attribute | None) -> Any:
     match attribute:
-        case UnitAttr():
+        case builtin.UnitAttr():
             return True
-        case IntegerAttr() | FloatAttr():
+        case builtin.IntegerAttr() | builtin.FloatAttr():
             return attribute.value.data
-        case StringAttr():
+        case builtin.StringAttr():
             return attribute.data
-        case ArrayAttr():
+        case builtin.ArrayAttr():
             return [from_attribute(item) for item in attribute]
-        case DictionaryAttr():
+        case builtin.DictionaryAttr():
             return {name: from_attribute(item) for name, item in attribute.data.items()}
     return attribute
 
 
 def _normalize_attribute(attribute: Attribute, wanted: type) -> Attribute | None:
     """Converts an alternative spelling, such as `flag = true`, `eps = 1` or `array<i64: 1, 0>`, to the wanted class."""
-    if isinstance(attribute, IntegerAttr):
-        if wanted is UnitAttr and attribute.type == builtin.i1:
-            return UnitAttr() if attribute.value.data else None
-        if wanted is FloatAttr and attribute.type != builtin.i1:
+    if isinstance(attribute, builtin.IntegerAttr):
+        if wanted is builtin.UnitAttr and attribute.type == builtin.i1:
+            return builtin.UnitAttr() if attribute.value.data else None
+        if wanted is builtin.FloatAttr and attribute.type != builtin.i1:
             return to_attribute(float(attribute.value.data))
-    if isinstance(attribute, DenseArrayBase) and wanted is ArrayAttr:
+    if isinstance(attribute, builtin.DenseArrayBase) and wanted is builtin.ArrayAttr:
         return to_attribute(attribute.get_values())
     return attribute
 

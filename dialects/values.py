@@ -3,16 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from xdsl.dialects import arith
-from xdsl.dialects.builtin import (
-    DYNAMIC_INDEX,
-    BytesAttr,
-    DenseIntOrFPElementsAttr,
-    FloatAttr,
-    IndexType,
-    IntegerAttr,
-    TensorType,
-)
+from xdsl.dialects import arith, builtin
 from xdsl.ir import Attribute, SSAValue
 
 from opfuse.support.elements import BY_TYPE, I1, I64, Array, Element, Kind
@@ -23,34 +14,34 @@ StaticShape = tuple[int | None, ...]  # None is `?`
 
 
 def is_tensor(value: SSAValue) -> bool:
-    return isinstance(value.type, TensorType)
+    return isinstance(value.type, builtin.TensorType)
 
 
 def is_index(value: SSAValue) -> bool:
-    return isinstance(value.type, IndexType)
+    return isinstance(value.type, builtin.IndexType)
 
 
 def static_shape(value: SSAValue) -> StaticShape:
     """Returns the shape in the value's type. A scalar's is empty."""
-    if not isinstance(value.type, TensorType):
+    if not isinstance(value.type, builtin.TensorType):
         return ()
-    return tuple(None if size == DYNAMIC_INDEX else size for size in value.type.get_shape())
+    return tuple(None if size == builtin.DYNAMIC_INDEX else size for size in value.type.get_shape())
 
 
 def rank(value: SSAValue) -> int:
-    return len(value.type.shape) if isinstance(value.type, TensorType) else 0
+    return len(value.type.shape) if isinstance(value.type, builtin.TensorType) else 0
 
 
 def element(value: SSAValue) -> Element:
     """Returns the element type of a tensor, or the type of a scalar. An `index` counts as `i64`."""
-    if isinstance(value.type, TensorType):
+    if isinstance(value.type, builtin.TensorType):
         return BY_TYPE[value.type.element_type]
     return I64 if is_index(value) else BY_TYPE[value.type]
 
 
-def tensor_type(shape: Sequence[object], of: Element) -> TensorType:
+def tensor_type(shape: Sequence[object], of: Element) -> builtin.TensorType:
     """Returns a tensor type in which every size that is not a Python int is dynamic."""
-    return TensorType(of.type, [size if isinstance(size, int) else DYNAMIC_INDEX for size in shape])
+    return builtin.TensorType(of.type, [size if isinstance(size, int) else builtin.DYNAMIC_INDEX for size in shape])
 
 
 def stretches(shape: StaticShape, to: StaticShape) -> bool:
@@ -63,10 +54,10 @@ def constant_array(value: SSAValue) -> Array | None:
     if not isinstance(value.owner, arith.ConstantOp):
         return None
     attribute, of = value.owner.value, element(value)
-    if isinstance(attribute, DenseIntOrFPElementsAttr):
+    if isinstance(attribute, builtin.DenseIntOrFPElementsAttr):
         flat = np.frombuffer(attribute.data.data, np.uint8 if of is I1 else of.dtype)
         return flat.astype(of.dtype, copy=False).reshape(attribute.get_shape())
-    assert isinstance(attribute, IntegerAttr | FloatAttr)
+    assert isinstance(attribute, builtin.IntegerAttr | builtin.FloatAttr)
     return np.array(attribute.value.data).astype(of.dtype)
 
 
@@ -83,14 +74,14 @@ def splat(value: SSAValue) -> float | int | None:
 
 def make_constant(contents: float | Array, type: Attribute) -> arith.ConstantOp:
     """Returns a new constant op of a tensor, scalar or `index` type."""
-    if isinstance(type, TensorType):
+    if isinstance(type, builtin.TensorType):
         with np.errstate(over="ignore"):
             array = np.asarray(contents).astype(BY_TYPE[type.element_type].dtype)
         data = np.broadcast_to(array, type.get_shape()).tobytes()
-        return arith.ConstantOp(DenseIntOrFPElementsAttr(type, BytesAttr(data)))
-    if isinstance(type, IndexType):
-        return arith.ConstantOp(IntegerAttr(int(contents), type))
+        return arith.ConstantOp(builtin.DenseIntOrFPElementsAttr(type, builtin.BytesAttr(data)))
+    if isinstance(type, builtin.IndexType):
+        return arith.ConstantOp(builtin.IntegerAttr(int(contents), type))
     of = BY_TYPE[type]
     if of.kind is Kind.FLOAT:
-        return arith.ConstantOp(FloatAttr(float(contents), of.type))
-    return arith.ConstantOp(IntegerAttr(int(contents), of.type))
+        return arith.ConstantOp(builtin.FloatAttr(float(contents), of.type))
+    return arith.ConstantOp(builtin.IntegerAttr(int(contents), of.type))

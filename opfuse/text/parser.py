@@ -7,25 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from xdsl.dialects import arith
-from xdsl.dialects.builtin import (
-    ArrayAttr,
-    BytesAttr,
-    CallSiteLoc,
-    ComplexType,
-    DenseIntOrFPElementsAttr,
-    FileLineColLoc,
-    FusedLoc,
-    IntAttr,
-    LocationAttr,
-    ModuleOp,
-    NameLoc,
-    NoneAttr,
-    StringAttr,
-    TensorType,
-    UnknownLoc,
-    UnregisteredOp,
-)
+from xdsl.dialects import arith, builtin
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue, TypeAttribute
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.rewriter import Rewriter
@@ -76,7 +58,7 @@ class _Parser(Parser):
         self._resume_from(0)
         self.ctx.allow_unregistered = True  # for StableHLO's attributes; _get_op_by_name is stricter with ops
         self._source = source
-        self._file = StringAttr(source.name)
+        self._file = builtin.StringAttr(source.name)
         self._has_large_splats = False
         self._tensor_types: dict[str, TypeAttribute] = {}
         self._alias_sizes = AliasSizes()
@@ -85,7 +67,7 @@ class _Parser(Parser):
         place = self._source.locate(self.pos)
         op = super().parse_operation()
         if place_of(op.location) is None:
-            op.location = FileLineColLoc(self._file, IntAttr(place.line), IntAttr(place.column))
+            op.location = builtin.FileLineColLoc(self._file, builtin.IntAttr(place.line), builtin.IntAttr(place.column))
         return op
 
     def _parse_alias_def(self) -> None:
@@ -93,11 +75,11 @@ class _Parser(Parser):
         super()._parse_alias_def()  # type: ignore[no-untyped-call]
         if self._alias_sizes.fits(value := self.attribute_aliases[name.text]):
             return
-        if not isinstance(value, CallSiteLoc | FusedLoc | NameLoc):
+        if not isinstance(value, builtin.CallSiteLoc | builtin.FusedLoc | builtin.NameLoc):
             limits = f"{MAX_NESTING} levels and {MAX_ALIAS_PARTS:,} parts"
             self.raise_error(f"expected {name.text} to expand to at most {limits}", name.span)
         place = place_of(value)  # diagnostics show only this frame of a call stack
-        self.attribute_aliases[name.text] = file_location(place) if place else UnknownLoc()
+        self.attribute_aliases[name.text] = file_location(place) if place else builtin.UnknownLoc()
 
     def _parse_builtin_affine_map(self) -> Any:
         return self._limit_operators(self.pos, super()._parse_builtin_affine_map())
@@ -119,7 +101,7 @@ class _Parser(Parser):
     def _parse_optional_builtin_attr(self) -> Attribute | None:
         """Parses a builtin attribute. A string that is not UTF-8 becomes a `BytesAttr`."""
         data = self.parse_optional_bytes_literal()
-        return super()._parse_optional_builtin_attr() if data is None else BytesAttr(data)
+        return super()._parse_optional_builtin_attr() if data is None else builtin.BytesAttr(data)
 
     def parse_optional_type(self) -> TypeAttribute | None:
         """Parses a type, with a cache of tensor types, since most of a file repeats the same few."""
@@ -128,7 +110,7 @@ class _Parser(Parser):
             self._resume_from(match.end())
             return self._tensor_types[match[0]]
         parsed = super().parse_optional_type()
-        if match and isinstance(parsed, TensorType):
+        if match and isinstance(parsed, builtin.TensorType):
             self._tensor_types[match[0]] = parsed
         return parsed
 
@@ -147,18 +129,18 @@ class _Parser(Parser):
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         found = self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
-        if found and not issubclass(found, UnregisteredOp):
+        if found and not issubclass(found, builtin.UnregisteredOp):
             return found
         start = self._source.text.rfind(name, 0, self.pos)
         if found and name.startswith(_FOREIGN_DIALECTS):
             if start > 0 and self._source.text[start - 1] != '"':
                 self.raise_error(_PRETTY_FORM, start)
             return found
-        known = [op.name for op in self.ctx.loaded_ops if not issubclass(op, UnregisteredOp)]
+        known = [op.name for op in self.ctx.loaded_ops if not issubclass(op, builtin.UnregisteredOp)]
         hint = did_you_mean(name if "." in name else f"opf.{name}", known)
         self.raise_error(f"unknown op '{name}'{hint}", start if start >= 0 else self.pos)
 
-    def parse_dense_int_or_fp_elements_attr(self, type: Any) -> DenseIntOrFPElementsAttr:
+    def parse_dense_int_or_fp_elements_attr(self, type: Any) -> builtin.DenseIntOrFPElementsAttr:
         """Parses the type before the elements, so that an oversized literal is refused without being decoded.
 
         A large splat keeps a single element, until `_broadcast_large_splat` replaces its op.
@@ -173,7 +155,7 @@ class _Parser(Parser):
         else:
             type_start = start
         count, of = math.prod(type.get_shape()), type.element_type
-        if isinstance(of, ComplexType):
+        if isinstance(of, builtin.ComplexType):
             self.raise_error(f"expected real numbers: {of} is not supported", type_start)
         hint = "pass a larger one as an argument"
         too_large = f"expected a constant of at most {MAX_CONSTANT_ELEMENTS:,} elements; {hint}"
@@ -190,30 +172,30 @@ class _Parser(Parser):
             self._has_large_splats = True
         else:
             data *= count
-        return DenseIntOrFPElementsAttr(type, BytesAttr(data))
+        return builtin.DenseIntOrFPElementsAttr(type, builtin.BytesAttr(data))
 
-    def _parse_location(self) -> LocationAttr:
+    def _parse_location(self) -> builtin.LocationAttr:
         """Also accepts three forms that MLIR prints and xDSL rejects: ranges, fused metadata, and forward aliases."""
         token = self._current_token
         if token.kind is MLIRTokenKind.HASH_IDENT and token.text not in self.attribute_aliases:
             self._consume_token()
-            return UnknownLoc()
+            return builtin.UnknownLoc()
         if self.parse_optional_keyword("fused"):
             if self.parse_optional_punctuation("<"):
                 self.parse_attribute()
                 self.parse_punctuation(">")
             parts = self.parse_comma_separated_list(self.Delimiter.SQUARE, self._parse_location)
-            return FusedLoc(ArrayAttr(parts), NoneAttr())
+            return builtin.FusedLoc(builtin.ArrayAttr(parts), builtin.NoneAttr())
         parsed = super()._parse_location()
-        if isinstance(parsed, FileLineColLoc) and self.parse_optional_keyword("to"):
+        if isinstance(parsed, builtin.FileLineColLoc) and self.parse_optional_keyword("to"):
             self.parse_optional_integer()
             self.parse_punctuation(":")
             self.parse_integer()
         return parsed
 
-    def parse_all(self) -> ModuleOp:
+    def parse_all(self) -> builtin.ModuleOp:
         if self._current_token.kind is MLIRTokenKind.EOF:
-            return ModuleOp([])
+            return builtin.ModuleOp([])
         try:
             module = self.parse_module()
             for op in list(module.walk()) if self._has_large_splats else ():
@@ -230,10 +212,11 @@ class _Parser(Parser):
 
 def _broadcast_large_splat(op: Operation) -> None:
     value = op.get_attr_or_prop("value")
-    if isinstance(value, DenseIntOrFPElementsAttr) and len(value) < math.prod(value.get_shape()):
+    if isinstance(value, builtin.DenseIntOrFPElementsAttr) and len(value) < math.prod(value.get_shape()):
         if name_of(op) not in ("arith.constant", "stablehlo.constant") or op.result_types != (value.type,):
             raise error_at(op, f"expected to be a constant of type {value.type}")
-        scalar = arith.ConstantOp(DenseIntOrFPElementsAttr(TensorType(value.get_element_type(), ()), value.data))
+        scalar_type = builtin.TensorType(value.get_element_type(), ())
+        scalar = arith.ConstantOp(builtin.DenseIntOrFPElementsAttr(scalar_type, value.data))
         broadcast = BroadcastOp.of([scalar.result], op.result_types)
         scalar.location = broadcast.location = op.location
         Rewriter.replace_op(op, [scalar, broadcast])

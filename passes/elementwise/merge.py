@@ -9,14 +9,7 @@ from opfuse.dialects.donation import is_update_of_donation, readers, versions
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Size
 from opfuse.dialects.values import StaticShape, element, is_index, is_tensor, rank, static_shape, stretches
-from opfuse.passes.common.absorb import (
-    MAX_INPUTS,
-    MAX_REGION_OPS,
-    MAX_RESULTS,
-    dependents_between,
-    is_read_elsewhere,
-    move_after,
-)
+from opfuse.passes.common import absorb
 from opfuse.passes.common.dimensions import trace_sizes
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.rules.rewrite import Rewrite, is_dead
@@ -87,9 +80,9 @@ def can_hold(out: OpResult, y: OpResult) -> bool:
     """Whether one kernel has room for both regions."""
     reader, producer = _kernel_of(out), _kernel_of(y)
     inputs = {value for op in (reader, producer) for value, _ in op.body.inputs()} - set(producer.results)
-    results = len(reader.results) + sum(is_read_elsewhere(result, reader) for result in producer.results)
+    results = len(reader.results) + sum(absorb.is_read_elsewhere(result, reader) for result in producer.results)
     length = len(reader.body.block.ops) + len(producer.body.block.ops)
-    return len(inputs) <= MAX_INPUTS and results <= MAX_RESULTS and length <= MAX_REGION_OPS
+    return len(inputs) <= absorb.MAX_INPUTS and results <= absorb.MAX_RESULTS and length <= absorb.MAX_REGION_OPS
 
 
 @builder
@@ -100,8 +93,8 @@ def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
     """
     reader, producer = _kernel_of(out), _kernel_of(y)
     host = producer if isinstance(reader, kernel.MapOp) else reader
-    dependents = dependents_between(producer, reader)
-    keep = [result for result in producer.results if is_read_elsewhere(result, reader)]
+    dependents = absorb.dependents_between(producer, reader)
+    keep = [result for result in producer.results if absorb.is_read_elsewhere(result, reader)]
     rewrite.shapes.visit(producer)  # so that no size is asked of its results
 
     body = RegionBuilder(rewrite)
@@ -112,7 +105,7 @@ def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
 
     for old, new in zip(keep, both.results[len(reader.results) :], strict=True):
         rewrite.redirect(old, new)
-    move_after(both, dependents)
+    absorb.move_after(both, dependents)
     if is_dead(producer):
         rewrite.erase(producer)
     return both.results[: len(reader.results)]
