@@ -1,7 +1,6 @@
 """`kernel.attention`: dense, packed or paged attention."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ArrayAttr, FloatAttr, StringAttr, TensorType
 from xdsl.ir import SSAValue
@@ -38,7 +37,6 @@ def is_per_score(operand_name: str) -> bool:
     return operand_name.startswith(("mask", "bias"))
 
 
-@dataclass(frozen=True)
 class AttentionSpec(KernelSpec, family="attention"):
     """The op's attributes."""
 

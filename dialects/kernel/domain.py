@@ -1,7 +1,6 @@
 """What `kernel.map`, `kernel.reduce` and `kernel.scan` share: an iteration domain that no main operand defines."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from xdsl.ir import SSAValue
@@ -17,7 +16,6 @@ from opfuse.dialects.sizes import Dim, Shape
 from opfuse.dialects.values import is_index, is_tensor
 
 
-@dataclass(frozen=True, kw_only=True)
 class DomainSpec(KernelSpec):
     """The operands of the launch are the body's inputs, the sizes of the domain, and the outputs."""
 

@@ -49,7 +49,6 @@ class PartSpec:
     partner: int  # the distance
 
 
-@dataclass(frozen=True)
 class GemmSpec(KernelSpec, family="gemm"):
     accumulator: Element
     parts: tuple[PartSpec, ...]
@@ -154,7 +153,7 @@ class GemmOp(RegionKernel):
             )
             for part in self.parts()
         )
-        return GemmSpec(self.accumulator, tuple(parts))
+        return GemmSpec(accumulator=self.accumulator, parts=tuple(parts))
 
     def _check_products(self, shapes: Shapes) -> None:
         products, count = self.epilogue.given, self.product_count

@@ -1,7 +1,5 @@
 """`kernel.map`: independent work at every point."""
 
-from dataclasses import dataclass
-
 from xdsl.irdl import irdl_op_definition
 
 from opfuse.dialects.kernel.domain import DomainKernel, DomainSpec
@@ -10,7 +8,6 @@ from opfuse.dialects.kernel.region_ops import IndexOp, LoadOp, ScatterOp
 from opfuse.dialects.shapes import Shapes
 
 
-@dataclass(frozen=True)
 class MapSpec(DomainSpec, family="map"):
     pass
 

@@ -1,7 +1,6 @@
 """`kernel.sort` and `kernel.sample`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xdsl.dialects.builtin import IntegerAttr, UnitAttr
 from xdsl.ir import SSAValue
@@ -16,7 +15,6 @@ from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.values import rank
 
 
-@dataclass(frozen=True)
 class SortSpec(KernelSpec, family="sort"):
     axis: int
 
@@ -39,10 +37,9 @@ class SortOp(Ranking, KernelOp):
         return "sort" if self.k is None else "topk"
 
     def spec(self, shapes: Shapes) -> SortSpec:
-        return SortSpec(self.axis_of(self.x))
+        return SortSpec(axis=self.axis_of(self.x))
 
 
-@dataclass(frozen=True)
 class SampleSpec(KernelSpec, family="sample"):
     def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
         if [rank(each) for each in (*inputs, *outputs)] != [2, 1, 1, 1, 1, 1]:

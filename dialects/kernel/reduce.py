@@ -1,7 +1,6 @@
 """`kernel.reduce`: reductions along rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ArrayAttr
 from xdsl.ir import SSAValue
@@ -18,7 +17,6 @@ from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import is_tensor, rank, static_shape
 
 
-@dataclass(frozen=True)
 class ReduceSpec(DomainSpec, family="reduce"):
     axes: tuple[int, ...]
 
@@ -41,7 +39,7 @@ class ReduceOp(DomainKernel):
 
     def spec(self, shapes: Shapes) -> ReduceSpec:
         axes = normalize_axes(self.option("axes"), len(self.domain(shapes)))
-        return ReduceSpec(tuple(sorted(axes)), **self.domain_fields())
+        return ReduceSpec(axes=tuple(sorted(axes)), **self.domain_fields())
 
     def is_per_row(self, result: int) -> bool:
         shape = static_shape(self.results[result])

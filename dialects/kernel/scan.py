@@ -1,7 +1,6 @@
 """`kernel.scan`: running sums and products."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xdsl.dialects.builtin import IntegerAttr, UnitAttr
 from xdsl.ir import SSAValue
@@ -19,7 +18,6 @@ from opfuse.dialects.values import element
 from opfuse.support.elements import Element
 
 
-@dataclass(frozen=True)
 class ScanSpec(DomainSpec, family="scan"):
     axis: int
     accumulator: Element
@@ -44,7 +42,9 @@ class ScanOp(DomainKernel):
         if (running := self.running()) is None:
             return MapSpec(**self.domain_fields())
         axis = self.option("axis") % len(self.domain(shapes))
-        return ScanSpec(axis, element(running.x), self.reverse is not None, **self.domain_fields())
+        return ScanSpec(
+            axis=axis, accumulator=element(running.x), reverse=self.reverse is not None, **self.domain_fields()
+        )
 
     def running(self) -> RunningOp | None:
         """Returns the running total, or None if it was unread and removed, which leaves the work of a map."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 from types import NoneType, UnionType
-from typing import Any, ClassVar, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, dataclass_transform, get_args, get_origin, get_type_hints
 
 from xdsl.ir import SSAValue
 from xdsl.utils.exceptions import VerifyException
@@ -17,9 +17,9 @@ from opfuse.support.errors import did_you_mean
 SPECS: dict[str, type[KernelSpec]] = {}  # by family
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 class KernelSpec:
-    """The base of a frozen dataclass for each kernel family: `class SortSpec(KernelSpec, family="sort")`.
+    """The base class of specs. A subclass, such as `class SortSpec(KernelSpec, family="sort")`, is a frozen dataclass.
 
     Its fields are numbers, flags, strings, elements, tuples, or dataclasses of those, and may be optional.
     """
@@ -28,6 +28,7 @@ class KernelSpec:
     WRITES_ANY_ORDER: ClassVar[bool] = False  # whether a result's outer axes may lie in any order at no cost
 
     def __init_subclass__(cls, family: str | None = None) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
         if family is not None:
             cls.FAMILY, SPECS[family] = family, cls
 
