@@ -1,14 +1,14 @@
-"""Plans the launches of kernel.sort and kernel.sample."""
+"""Writes the options of kernel.sort and kernel.sample as a C++ `Spec`, and plans their launches."""
 
 from typing import Annotated
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import View, merge_axes
-from opfuse.backends.cuda.codegen import instance
-from opfuse.backends.cuda.kernels.ranking.source import sample_source, sort_source
+from opfuse.backends.cuda.codegen import flags, instance, struct
 from opfuse.backends.cuda.params import Operand, Struct
-from opfuse.dialects.kernel import SampleSpec, SortSpec
+from opfuse.dialects.kernel import SampleOp, SampleSpec, SortOp, SortSpec
+from opfuse.dialects.values import element
 from opfuse.support.elements import I64
 from opfuse.support.errors import OpfuseError
 
@@ -39,6 +39,15 @@ class SampleParams(Struct):
     top_k: Annotated[Operand, "Operand<1>"]
     top_p: Annotated[Operand, "Operand<1>"]
     out: Annotated[Operand, "Operand<1>"]
+
+
+def sort_source(op: SortOp) -> str:
+    return struct("Spec", op, [f"using T = {element(op.x)};", *flags(DESCENDING=op.option("descending"))])
+
+
+def sample_source(op: SampleOp) -> str:
+    names = zip(("Logit", "U", "Temperature", "TopK", "TopP"), op.operands, strict=True)
+    return struct("Spec", op, [f"using {name} = {element(operand)};" for name, operand in names])
 
 
 def _check_length(length: int) -> None:
