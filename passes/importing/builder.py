@@ -1,7 +1,7 @@
 """The builder with which the torch and StableHLO importers create opf ops."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, overload
 
 from xdsl.ir import Attribute, SSAValue
 from xdsl.utils.exceptions import VerifyException
@@ -13,10 +13,25 @@ from opfuse.rules.vocabulary import find_op
 from opfuse.support.elements import I64, Element, Kind
 
 Operand = SSAValue | float | Size
+Translator = Callable[..., Any]
+_Translator = TypeVar("_Translator", bound=Translator)
 
 
 class Unsupported(Exception):
     """Raised for an op, or a form of one, that opf cannot express. The message, if any, says which form."""
+
+
+class Translators(dict[str, Translator]):
+    """The functions that translate a framework's ops to opf, by op name."""
+
+    def register(self, *names: str) -> Callable[[_Translator], _Translator]:
+        """Returns a decorator that adds a translator for the named ops."""
+
+        def add(translator: _Translator) -> _Translator:
+            self.update(dict.fromkeys(names, translator))
+            return translator
+
+        return add
 
 
 def for_element(name: str, of: Element) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -12,13 +12,11 @@ from xdsl.ir import SSAValue
 from opfuse.dialects.sizes import Dim, Shape
 from opfuse.dialects.values import tensor_type
 from opfuse.frontends.torch.nodes import element_for, example
-from opfuse.passes.importing.builder import Builder, Operand
+from opfuse.passes.importing.builder import Builder, Operand, Translator, Translators
 from opfuse.support.elements import Element
 
-Translator = Callable[..., Any]
-_Translator = TypeVar("_Translator", bound=Translator)
-
-TRANSLATORS: dict[str, Translator] = {}  # by op name, such as "sum", or by overload, such as "max.dim"
+TRANSLATORS = Translators()  # by op name, such as "sum", or by overload, such as "max.dim"
+translates = TRANSLATORS.register
 
 
 @dataclass(frozen=True)
@@ -57,16 +55,6 @@ class Call:
     def promoted(self, x: Operand) -> SSAValue:
         """Returns a tensor, a size or a number as a tensor of the result's element type."""
         return self.ops.tensor(x, self.element)
-
-
-def translates(*names: str) -> Callable[[_Translator], _Translator]:
-    """Returns a decorator that registers a translator for the named ops."""
-
-    def register(translator: _Translator) -> _Translator:
-        TRANSLATORS.update(dict.fromkeys(names, translator))
-        return translator
-
-    return register
 
 
 def translator_for(op: Any) -> Translator | None:

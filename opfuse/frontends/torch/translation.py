@@ -15,7 +15,7 @@ from xdsl.ir import Block, BlockArgument, Region, SSAValue
 from opfuse.dialects.base import to_attributes
 from opfuse.dialects.donation import final_values
 from opfuse.dialects.locations import file_location
-from opfuse.dialects.sizes import Dim, Shape, Size, Symbol, maximum, minimum
+from opfuse.dialects.sizes import Dim, Size, Symbol, maximum, minimum
 from opfuse.dialects.values import element, rank, tensor_type
 from opfuse.frontends.torch import elementwise, indexing, layers, movement  # noqa: F401 (they register translators)
 from opfuse.frontends.torch.nodes import (
@@ -110,7 +110,7 @@ class Translation:
         if not is_supported_tensor(wanted):
             raise Unsupported(f"opfuse has no {wanted.layout} tensors of {wanted.dtype}")
         assert element(value) is element_for(wanted.dtype) and rank(value) == wanted.ndim
-        shape = self._shape(wanted)
+        shape = tuple(map(self.size, wanted.shape))
         return value if value.type == tensor_type(shape, element(value)) else self._ops.reshape(value, shape)
 
     def value(self, node: Node) -> Any:
@@ -151,9 +151,6 @@ class Translation:
             raise Unsupported(f"opfuse takes no {getattr(given, 'dtype', type(given).__name__)} operands")
         self.inputs.append(node)
         return argument
-
-    def _shape(self, tensor: torch.Tensor) -> Shape:
-        return tuple(map(self.size, tensor.shape))
 
     def size(self, size: Any) -> Dim:
         """Returns an int, a SymInt or a sympy expression as a size in terms of the function's arguments."""

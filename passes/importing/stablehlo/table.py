@@ -1,30 +1,19 @@
 """The table of translators, and how they read an op that xDSL knows nothing about."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from xdsl.dialects.builtin import DenseArrayBase, DenseIntOrFPElementsAttr, UnregisteredAttr
 from xdsl.ir import Operation, SSAValue
 
 from opfuse.dialects.base import from_attribute
 from opfuse.dialects.values import element, static_shape
-from opfuse.passes.importing.builder import Builder
+from opfuse.passes.importing.builder import Builder, Translators
 from opfuse.support.elements import Element
 
-Translator = Callable[..., Any]
-_Translator = TypeVar("_Translator", bound=Translator)
-
-TRANSLATORS: dict[str, Translator] = {}  # StableHLO's own ops go without their prefix
-
-
-def translates(*names: str) -> Callable[[_Translator], _Translator]:
-    def register(translator: _Translator) -> _Translator:
-        TRANSLATORS.update(dict.fromkeys(names, translator))
-        return translator
-
-    return register
+TRANSLATORS = Translators()  # StableHLO's own ops go without their prefix
+translates = TRANSLATORS.register
 
 
 def shape(x: SSAValue) -> list[int]:
