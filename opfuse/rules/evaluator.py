@@ -46,9 +46,8 @@ def emit(rule: Rule, bindings: Bindings, rewrite: Rewrite) -> list[SSAValue]:
     wanted, term = rewrite.root.result_types, rule.emitted
     if isinstance(term, Call) and (op_class := find_op(term.name)):
         results = signature(op_class).results
-        op = _build_op(
-            op_class, term, bindings, rewrite, wanted if results.least <= len(wanted) <= results.most else None
-        )
+        types = wanted if results.least <= len(wanted) <= results.most else None
+        op = _build_op(op_class, term, bindings, rewrite, types)
         _check_broadcast(op, rewrite.root)
         made: Any = op.results
     else:
@@ -210,9 +209,7 @@ def _constant(number: float, of: Element, rewrite: Rewrite) -> SSAValue:
 def _build_op(
     op_class: type[Op], call: Call, bindings: Bindings, rewrite: Rewrite, types: Sequence[Attribute] | None
 ) -> Op:
-    given = [
-        operand for operand in unknown.known(_evaluate_list(call.arguments, bindings, rewrite)) if operand is not None
-    ]
+    given = [each for each in unknown.known(_evaluate_list(call.arguments, bindings, rewrite)) if each is not None]
     if not all(isinstance(operand, SSAValue | int | float) for operand in given):
         raise OpfuseError(f"expected the operands of '{call.name}' to be values or numbers", call.place)
     # A number gets the element type of the first tensor operand, not counting a select's condition.

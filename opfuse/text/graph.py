@@ -63,13 +63,10 @@ def graph_of(functions: Sequence[func.FuncOp]) -> list[Node]:
     nodes: list[Node] = []
     for function in functions:
         prefix = f"@{function.sym_name.data} " if len(functions) > 1 else ""
-        producers: dict[SSAValue, Node] = {
-            argument: Node(
-                _sanitized(f"{prefix}%{argument.name_hint or argument.index}"), "argument", _types([argument])
-            )
-            for argument in function.args
-            if is_tensor(argument)
-        }
+        producers: dict[SSAValue, Node] = {}
+        for argument in filter(is_tensor, function.args):
+            label = _sanitized(f"{prefix}%{argument.name_hint or argument.index}")
+            producers[argument] = Node(label, "argument", _types([argument]))
         nodes += producers.values()
         for op in function.body.block.ops:
             written = op.written() if isinstance(op, launch.RunOp) else list(filter(is_tensor, op.results))

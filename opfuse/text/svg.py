@@ -101,9 +101,8 @@ def _lay_out(rows: list[list[_Vertex]]) -> tuple[float, float]:
             vertex.height = vertex.height or tallest
             vertex.y = top + (tallest - vertex.height) / 2
         top += tallest + _LAYER_GAP
-    return max((vertex.x + vertex.width / 2 for vertex in vertices), default=0) + _MARGIN, max(
-        top - _LAYER_GAP, 0
-    ) + _MARGIN
+    right = max((vertex.x + vertex.width / 2 for vertex in vertices), default=0)
+    return right + _MARGIN, max(top - _LAYER_GAP, 0) + _MARGIN
 
 
 def _arrow(path: Sequence[_Vertex]) -> str:
@@ -154,12 +153,5 @@ def to_svg(nodes: Sequence[Node]) -> str:
     )
     shapes = [shape for row in rows for vertex in row if vertex.node for shape in _box(vertex, vertex.node)]
     background = '<rect width="100%" height="100%" fill="#ffffff"/>'
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>',
-            background,
-            *map(_arrow, arrows),
-            *shapes,
-            "</svg>\n",
-        ]
-    )
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>'
+    return "\n".join([opening, background, *map(_arrow, arrows), *shapes, "</svg>\n"])

@@ -37,6 +37,7 @@ from opfuse.text.module import first_foreign
 
 MAX_RANK = 16
 _ARGUMENT_ATTRIBUTES = ("opf.dims", "opf.donate")
+_TAKES_TENSORS = (kernel.LoadOp, kernel.ScatterOp, kernel.YieldOp)  # among the ops in a region
 
 
 def verify(module: ModuleOp) -> None:
@@ -165,9 +166,7 @@ def _check_level(op: Operation, in_kernel: bool) -> None:
         for value in op.results:
             if not is_tensor(value) and not is_index(value):
                 raise VerifyException(f"expected a tensor or an index, got {value.type}; try tensor<{value.type}>")
-    elif not isinstance(op, kernel.LoadOp | kernel.ScatterOp | kernel.YieldOp) and any(
-        map(is_tensor, (*op.operands, *op.results))
-    ):
+    elif not isinstance(op, _TAKES_TENSORS) and any(map(is_tensor, (*op.operands, *op.results))):
         raise VerifyException("expected scalars inside a kernel's region")
 
 

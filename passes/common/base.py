@@ -29,9 +29,8 @@ def with_operand(rewrite: Rewrite, old: SSAValue, new: SSAValue) -> SSAValue:
     """Inserts a copy of the matched op that has `new` in place of its operand `old`, and returns its first result."""
     root = rewrite.root
     operands = [new if operand is old else operand for operand in root.operands]
-    return rewrite.insert(
-        root.create(operands=operands, result_types=root.result_types, properties=root.properties)
-    ).results[0]
+    copy = root.create(operands=operands, result_types=root.result_types, properties=root.properties)
+    return rewrite.insert(copy).results[0]
 
 
 def expect_imported(module: ModuleOp) -> None:

@@ -55,10 +55,8 @@ def _share_left_operand(op: kernel.GemmOp) -> None:
     if is_shared and width and rank(unflattened) > 2 and static_shape(unflattened)[-1] == width:
         rewrite = Rewrite(op)
         rewrite.shapes.visit(flattened)
-        rewrite.replace(
-            op,
-            [rewrite.reshape(with_left_operand(rewrite, op, unflattened), rewrite.result_shape(), op.result_types[0])],
-        )
+        product = with_left_operand(rewrite, op, unflattened)
+        rewrite.replace(op, [rewrite.reshape(product, rewrite.result_shape(), op.result_types[0])])
 
 
 @dataclass(frozen=True)

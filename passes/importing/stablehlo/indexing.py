@@ -59,17 +59,14 @@ def _slices(
     clamps: bool,
 ) -> _Slices:
     ops, (window_axes, collapsed, batch_axes, index_batch_axes, indexed) = source.ops, numbers
-    indices = (
-        ops.reshape(indices, [*shape(indices), 1])
-        if vector_axis == rank(indices)
-        else ops.moved(indices, vector_axis, -1)
-    )
+    if vector_axis == rank(indices):
+        indices = ops.reshape(indices, [*shape(indices), 1])
+    else:
+        indices = ops.moved(indices, vector_axis, -1)
     kept = [axis for axis in range(rank(x)) if axis not in (*collapsed, *batch_axes)]
     whole = [axis for axis in kept if sizes[axis] == shape(x)[axis] and (clamps or axis not in indexed)]
-    partial, picked = (
-        [axis for axis in kept if axis not in whole],
-        [axis for axis in range(rank(x)) if axis not in whole],
-    )
+    partial = [axis for axis in kept if axis not in whole]
+    picked = [axis for axis in range(rank(x)) if axis not in whole]
     batch = shape(indices)[:-1]
     grid = [*batch, *(sizes[axis] for axis in partial)]
 
