@@ -1,17 +1,15 @@
-"""The iteration space of a map, a reduction or a scan, and how its operands are accessed along it."""
-
-from __future__ import annotations
+"""How the operands of a map, a reduction or a scan are accessed along its iteration space."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
-from opfuse.backends.base.plan import Kernel, ceil_div
-from opfuse.backends.base.views import ALIGNMENT, View, merge_axes
+from opfuse.backends.base.iteration_space import IterationSpace
+from opfuse.backends.base.plan import ceil_div
+from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.params import Operands, Struct
-from opfuse.dialects.kernel import DomainSpec
 
 _MAX_VECTOR_WIDTH = 8
 
@@ -24,70 +22,12 @@ class DomainParams(Struct):
     operands: Annotated[Operands, "Operands<Body, RANK>"]
 
 
-@dataclass(frozen=True)
-class Domain:
-    """An iteration space, and a kernel's operands as views over it."""
-
-    shape: tuple[int, ...]
-    operands: tuple[View | int, ...]  # the inputs, then the outputs
-    inputs: int  # how many of the operands are inputs
-    pointwise: tuple[int, ...]  # the operands that are accessed at each point's own coordinates, and have this shape
-    keeps_axes: bool = False  # the region reads its coordinates, so axes must not be merged
-
-    @staticmethod
-    def of(kernel: Kernel[DomainSpec]) -> Domain:
-        """Returns a kernel's domain. Its sizes follow the region's inputs among the kernel's operands."""
-        inputs, pointwise = kernel.spec.inputs, kernel.spec.pointwise
-        shape = tuple(size for size in kernel.inputs[inputs:] if isinstance(size, int))
-        operands = (*kernel.inputs[:inputs], *kernel.outputs)
-        domain = Domain(shape, operands, inputs, pointwise, kernel.spec.coordinates)
-        return domain._with(shape, [view.broadcast(shape) for view in domain.views])
-
-    @property
-    def views(self) -> list[View]:
-        """The pointwise operands."""
-        return [view for number in self.pointwise if isinstance(view := self.operands[number], View)]
-
-    @property
-    def rank(self) -> int:
-        return max(len(self.shape), *(len(view.shape) for view in self.operands if isinstance(view, View)))
+class Domain(IterationSpace):
+    """An iteration space that threads cover in vectors."""
 
     @property
     def index_type(self) -> str:
         return "u32" if math.prod(max(size, 1) for size in self.shape) < 2**31 else "u64"
-
-    def _with(self, shape: Sequence[int], views: Sequence[View]) -> Domain:
-        changed = dict(zip(self.pointwise, views, strict=True))
-        operands = tuple(changed.get(number, operand) for number, operand in enumerate(self.operands))
-        return replace(self, shape=tuple(shape), operands=operands)
-
-    def changed(self, change: Callable[[View], View]) -> Domain:
-        """Returns the domain with one change, such as a permutation, applied to every pointwise operand."""
-        views = [change(view) for view in self.views]
-        return self._with(views[0].shape, views)
-
-    def merged(self, first: int, last: int) -> Domain:
-        """Returns the domain with the axes in `range(first, last)` merged into as few as possible, at least one."""
-        if not self.views:
-            return replace(self, shape=self.shape or (1,))
-        if self.keeps_axes and first < last:
-            return self
-        views = merge_axes(self.views, first, last)
-        return self._with(views[0].shape, views)
-
-    @property
-    def moved_bytes(self) -> int:
-        """The least memory traffic. A gathered or scattered operand counts at most one element for each point."""
-        views = (view for view in self.operands if isinstance(view, View))
-        distinct = {
-            (view.buffer, view.offset): min(view.distinct_bytes, view.element.bytes_for(math.prod(self.shape)))
-            for view in views
-        }
-        return sum(distinct.values())
-
-    def traffic_along(self, axis: int) -> int:
-        """Returns the total bytes of the operands that are contiguous along the axis."""
-        return sum(view.distinct_bytes for view in self.views if abs(view.strides[axis]) == 1)
 
     def max_vector_width(self) -> int:
         """Returns the most points whose elements fit in one access, for every pointwise operand."""
