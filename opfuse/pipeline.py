@@ -18,7 +18,7 @@ from opfuse.passes.pipeline_parser import parse_pipeline
 from opfuse.rules.driver import observing
 from opfuse.rules.parser import parse_rules
 from opfuse.rules.syntax import Rule
-from opfuse.support.errors import Location, OpfuseError, Source, quoting
+from opfuse.support.errors import Diagnostic, Location, OpfuseError, Source, quoting
 from opfuse.text.module import make_context, source_of
 from opfuse.text.verify import verify
 
@@ -62,7 +62,7 @@ class Pipeline:
     `target` is what lowering passes such as lower-to-cuda lower for, unless the text gives them their own.
     `rules` are applied at each apply-rules in the pipeline. If it has none, they are applied before the first pass.
     `check_each` interprets the program after every rewrite, and raises at the first rewrite that changes a result.
-    `remarks` is called with a line of text for each fusion that was made, and for each that was missed.
+    `remarks` is called with a line of text for each fusion that was made or missed, and for each slow path.
     """
 
     def __init__(
@@ -95,6 +95,10 @@ class Pipeline:
         """Rewrites the module in place."""
         self._run(module, [])
 
+    def _report_remark(self, remark: Diagnostic) -> None:
+        if self._remarks:
+            self._remarks(str(remark))
+
     def _run(self, module: ModuleOp, instruments: Sequence[Instrument]) -> None:
         """Runs the passes, and notifies `instruments` before and after each pass and at each rewrite."""
         if not isinstance(module, ModuleOp):
@@ -103,8 +107,8 @@ class Pipeline:
         with quoting(source_of(module)):
             verify(module)
             instruments = [*instruments, VerifyEach(skip_built_in=True)]
-            if report := self._remarks:
-                instruments.append(Remarks(lambda remark: report(str(remark))))
+            if self._remarks:
+                instruments.append(Remarks(self._report_remark))
             if self._check_each:
                 instruments.append(CheckEach(module))
             with observing(instruments), using_rules(self._rules):

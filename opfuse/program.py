@@ -1,5 +1,6 @@
 """`opfuse.compile`, and the `Program` that it returns."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from xdsl.rewriter import Rewriter
 
 from opfuse.backends import registry
 from opfuse.backends.base.backend import EntryPoint, Executable, Options
+from opfuse.backends.base.plan import Plan
 from opfuse.dialects import launch, opf
 from opfuse.dialects.donation import final_values, versions
 from opfuse.dialects.locations import location
@@ -20,7 +22,7 @@ from opfuse.runtime.arrays import for_caller
 from opfuse.runtime.index_checks import IndexChecks
 from opfuse.runtime.signature import Signature
 from opfuse.support.collector import collector_paused
-from opfuse.support.errors import OpfuseError, quoting
+from opfuse.support.errors import Diagnostic, OpfuseError, quoting
 from opfuse.text.module import Module, copy_of, functions
 from opfuse.text.parser import load, parse
 
@@ -51,6 +53,7 @@ def compile(
         elif rules:
             raise OpfuseError("give the rules to the Pipeline, since the pipeline is one")
         compilation = Compilation(module, entry, checked)
+        compilation.slow_path_listeners.append(pipeline._report_remark)
         pipeline.run(module)
         while True:
             backend = registry.backend_for(chosen)
@@ -117,6 +120,8 @@ class Compilation:
         self.index_checks = IndexChecks(function) if checked else None
         # Calls are checked against a copy, since rewrites may drop a requirement of the program as it was written.
         self.signature = Signature(entry_function(copy_of(module), self._name))
+        self.slow_path_listeners: list[Callable[[Diagnostic], object]] = []
+        self._slow_paths: set[Diagnostic] = set()
 
     @property
     def function(self) -> func.FuncOp:
@@ -131,7 +136,16 @@ class Compilation:
             is_unfinished = any(map(needs_kernel, self.function.body.block.ops))
             module = copy_of(module)
             Pipeline([ONE_KERNEL_EACH if is_unfinished else "", backend.lowering], target=target).run(module)
-        return EntryPoint(entry_function(module, self._name), target, self.signature, self.donations, options)
+        function = entry_function(module, self._name)
+        return EntryPoint(function, target, self.signature, self.donations, options, self._report_slow_paths)
+
+    def _report_slow_paths(self, plan: Plan) -> None:
+        """Tells the listeners of each slow path once. Only a call's sizes and strides show which kernels run."""
+        for remark in plan.slow_paths():
+            if remark not in self._slow_paths:
+                self._slow_paths.add(remark)
+                for listener in self.slow_path_listeners:
+                    listener(remark)
 
 
 class Program:
@@ -141,6 +155,7 @@ class Program:
         self.module, self.target, self._executable = compilation.module, target, executable
         self._signature, self._donations = compilation.signature, compilation.donations
         self._result_count, self._index_checks = compilation.result_count, compilation.index_checks
+        self._slow_path_listeners = compilation.slow_path_listeners
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Returns one array, or a tuple for any other number of results, of the same kind as the first array given."""

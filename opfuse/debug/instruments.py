@@ -3,10 +3,13 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.passes import ModulePass
 
+from opfuse.backends.registry import backend_for
+from opfuse.dialects import launch
 from opfuse.passes.common.base import is_built_in_pass, is_built_in_rule
 from opfuse.rules.driver import Event, Observer
 from opfuse.support.errors import Diagnostic, OpfuseError
@@ -35,9 +38,9 @@ class VerifyEach(Instrument):
 
 
 class Remarks(Instrument):
-    """Says what each rule did, and why it did not where its pattern came close.
+    """Reports each rewrite, why a rule that nearly matched did not fire, and the slow paths of a lowered module.
 
-    Built-in rules speak only where they have words for it: a description, and a reason after `else`.
+    A built-in rule is reported only if it has a description and, for a miss, a reason after `else`.
     """
 
     wants_misses = True
@@ -46,6 +49,10 @@ class Remarks(Instrument):
         self._report = report
         self._misses: dict[object, Diagnostic] = {}
         self._settled: set[object] = set()  # some passes run twice, and meet what they made or refused
+        self._was_lowered = False
+
+    def before_pass(self, each: ModulePass, module: ModuleOp) -> None:
+        self._was_lowered = launch.TARGET_STAMP in module.attributes
 
     def applied(self, event: Event) -> None:
         self._settled.add(_purpose(event))
@@ -64,6 +71,11 @@ class Remarks(Instrument):
                 self._report(remark)
         self._settled.update(self._misses)
         self._misses.clear()
+        if isinstance(target := module.attributes.get(launch.TARGET_STAMP), StringAttr) and not self._was_lowered:
+            with suppress(OpfuseError):  # only a call's own sizes may suit the program
+                for plan in backend_for(target.data).main_plans(module, target.data):
+                    for remark in dict.fromkeys(plan.slow_paths()):
+                        self._report(remark)
 
 
 def _purpose(event: Event) -> object:

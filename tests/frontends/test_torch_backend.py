@@ -109,14 +109,38 @@ def test_an_op_that_opfuse_lacks_stays_in_torch_with_one_warning(compiler):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.testing.assert_close(compiler(lacking, strict=False)(x), lacking(x))
-    assert [str(each.message) for each in caught if "opfuse" in str(each.message)] == [
-        "opfuse leaves aten.atan.default in torch"
-    ]
+    assert _warnings_of_opfuse(caught) == [("opfuse leaves aten.atan.default in torch", __file__, _line_of(lacking))]
     assert len(compiler.calls) == 3
 
 
+def _warnings_of_opfuse(caught):
+    return [(str(each.message), each.filename, each.lineno) for each in caught if "opfuse" in str(each.message)]
+
+
+def _line_of(function):
+    return function.__code__.co_firstlineno + 1
+
+
+def attend_twice(x):
+    once = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    return torch.nn.functional.scaled_dot_product_attention(once, x, x)
+
+
+def test_a_slow_path_warns_once_and_does_not_raise_under_strict(compiler):
+    if compiler.device == "cpu":
+        pytest.skip("the CPU target has no tuned kernels")
+    compiled = compiler(attend_twice, dynamic=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for length in (5, 9):
+            x = torch.randn(2, 3, length, 16, dtype=torch.float64, device="cuda")
+            torch.testing.assert_close(compiled(x), attend_twice(x))
+    message = "opfuse is slow here: attention in f64 has no tensor-core kernel"
+    assert _warnings_of_opfuse(caught) == [(message, __file__, _line_of(attend_twice))]
+
+
 def test_strict_names_the_op_and_its_line(compiler):
-    line = lacking.__code__.co_firstlineno + 1
+    line = _line_of(lacking)
     with pytest.raises(opfuse.OpfuseError, match=rf"test_torch_backend.py:{line}:1: error: .*aten\.atan"):
         compiler(lacking)(torch.ones(4, 4, device=compiler.device))
 

@@ -21,6 +21,16 @@ def on_gpu(text, **options):
     return opfuse.compile(text, target="sm_90a", **options)
 
 
+@pytest.mark.parametrize("element, expected", [("f64", 1), ("f16", 0)])
+def test_a_slow_path_gets_one_remark_when_a_call_takes_it(stand_in, element, expected):
+    remarks, text = [], trace(lambda ops, x: ops.attention(x, x, x), f"1x?x2x32x{element}")
+    program = on_gpu(text, pipeline=opfuse.Pipeline(remarks=remarks.append))
+    remarks.clear()
+    for length in (3, 7):
+        program(stand_in.place(random(f"1x{length}x2x32x{element}")))
+    assert len(remarks) == expected and all("remark: attention in f64 has no tensor-core" in each for each in remarks)
+
+
 def residual(ops, a, w, x):
     return ops.add(ops.matmul(a, w), x)
 

@@ -32,6 +32,7 @@ class EntryPoint:
     signature: Signature  # of the function as it was written
     donations: Mapping[int, int]  # from a result's position to the donated argument that must end up holding it
     options: Options
+    report_slow_paths: Callable[[Plan], None]  # an executable calls it with each plan that it is about to run
 
 
 class Executable(Protocol):
@@ -76,6 +77,10 @@ class Backend(Protocol):
     def plan(self, entry: EntryPoint, arguments: Sequence[Layout | int]) -> Plan:
         """Returns the plan of a call on a typical device of the target, for `--emit plan`."""
         raise OpfuseError(f"the {self.name} back end makes no plans")
+
+    def main_plans(self, module: ModuleOp, target: str) -> list[Plan]:
+        """Returns `Planner.main_plan` for each function of a lowered module, if the back end makes plans."""
+        return []
 
     def emit(self, module: ModuleOp, target: str, form: str, warn: Callable[[str], None]) -> bytes:
         """Returns a lowered module's device code in one of `emit_forms`."""

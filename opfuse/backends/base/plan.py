@@ -11,7 +11,7 @@ from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.views import ALIGNMENT, View, contiguous_strides
 from opfuse.dialects.kernel import KernelSpec
 from opfuse.support.elements import I8, Array, Element
-from opfuse.support.errors import Location
+from opfuse.support.errors import Diagnostic, Location
 
 _Option = TypeVar("_Option")
 Spec = TypeVar("Spec", bound=KernelSpec, covariant=True)
@@ -102,6 +102,7 @@ class Step:
     flops: int | None = None
     bytes: int | None = None
     choice: Choice | None = None
+    slow_path: str = ""  # why no tuned kernel runs it, if none does
 
 
 @dataclass(frozen=True)
@@ -178,6 +179,14 @@ class Plan:
         self.steps[-1].choice = Choice(problem, tuple(options))
         return options.get(self.tuning.get(problem, ""), next(iter(options.values())))
 
+    def mark_slow(self, reason: str) -> None:
+        """Records that the last step has no tuned kernel. `reason` is a sentence that names the op and says why."""
+        self.steps[-1].slow_path = reason
+
+    def slow_paths(self) -> list[Diagnostic]:
+        """Returns a remark for each step that has no tuned kernel."""
+        return [Diagnostic("remark", step.slow_path, step.place) for step in self.steps if step.slow_path]
+
     def launch(
         self,
         name: str,
@@ -218,6 +227,7 @@ class Plan:
                 self.buffers.append(part.buffers[number])
         own = self.steps[-1]
         own.name, own.flops, own.bytes, own.choice = step.name, step.flops, step.bytes, step.choice
+        own.slow_path = step.slow_path
         own.launches = [Launch(config, tuple([numbers[each] for each in buffers])) for config, buffers in step.launches]
         self.is_behind_kernel |= part.is_behind_kernel
 

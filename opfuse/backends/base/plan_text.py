@@ -34,6 +34,8 @@ def plan_lines(plan: Plan, argument_names: Sequence[str]) -> Iterator[str]:
     for step in plan.steps:
         lines = step.lines or ([step.place.line] if step.place else [])
         yield f"step {step.name}" + (f" lines={','.join(map(str, lines))}" if lines else "")
+        if step.slow_path:
+            yield f"  slow {step.slow_path}"
         for config, buffers in step.launches:
             variant = config.variant
             sizes = f"grid={config.blocks} cluster={config.cluster} threads={variant.threads}"

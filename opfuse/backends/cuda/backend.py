@@ -40,9 +40,11 @@ class CudaBackend(Backend):
         device = DeviceInfo(entry.target, tf32=entry.options.tf32)
         return Planner(entry.function, CUDA_KERNELS, entry.donations).plan(arguments, device)
 
+    def main_plans(self, module: ModuleOp, target: str) -> list[Plan]:
+        return [Planner(function, CUDA_KERNELS).main_plan(DeviceInfo(target)) for function in functions(module)]
+
     def emit(self, module: ModuleOp, target: str, form: str, warn: Callable[[str], None]) -> bytes:
-        plans = [Planner(function, CUDA_KERNELS).main_plan(DeviceInfo(target)) for function in functions(module)]
-        source = assemble(each.variant for plan in plans for each in plan.launches)
+        source = assemble(each.variant for plan in self.main_plans(module, target) for each in plan.launches)
         if form == "cuda":
             return source.encode()
         binary = compile_source(source, target, form)

@@ -22,7 +22,7 @@ from opfuse.frontends.torch.streams import StreamOps
 from opfuse.pipeline import Pipeline
 from opfuse.program import compile
 from opfuse.support.collector import collector_paused
-from opfuse.support.errors import Location, OpfuseError, did_you_mean
+from opfuse.support.errors import Diagnostic, Location, OpfuseError, did_you_mean
 from opfuse.text.module import Module
 
 _OPTIONS = ("strict", "target", "rules", "remarks", "tf32", "autotune", "graph")
@@ -32,6 +32,7 @@ _MODES: dict[str, dict[str, bool]] = {
     "max-autotune": {"graph": True, "autotune": True},
     "max-autotune-no-cudagraphs": {"autotune": True},
 }
+_shown_warnings: dict[Any, Any] = {}  # lets Python's filters hide a warning that another graph has given
 _log = logging.getLogger("opfuse")
 
 
@@ -78,7 +79,8 @@ class _Backend:
         return compiled
 
     def _skip_training_graph(self, graph: GraphModule) -> GraphModule:
-        self._report_fallback("a graph that needs gradients", "call the model under torch.no_grad()", None)
+        place = next(filter(None, map(source_location, graph.graph.nodes)), None)
+        self._report_fallback("a graph that needs gradients", "call the model under torch.no_grad()", place)
         return graph
 
     @collector_paused()
@@ -94,9 +96,18 @@ class _Backend:
         reason = reason and f": {reason}"
         if self._options.get("strict"):
             raise OpfuseError(f"opfuse cannot compile {what}{reason}", place)
-        if what not in self._reported:
-            self._reported.add(what)
-            warnings.warn(f"opfuse leaves {what} in torch{reason}", stacklevel=2)
+        self._warn_once(what, f"opfuse leaves {what} in torch{reason}", place)
+
+    def _report_slow_path(self, remark: Diagnostic) -> None:
+        """Warns once of a kernel that is not tuned. `strict` does not apply, since the op was compiled."""
+        self._warn_once(remark.message, f"opfuse is slow here: {remark.message}", remark.place)
+
+    def _warn_once(self, subject: str, message: str, place: Location | None) -> None:
+        """Warns at the line of the model, unless this graph has had a warning on the subject."""
+        if subject not in self._reported:
+            self._reported.add(subject)
+            file, line = (place.file, place.line) if place else ("<model>", 0)
+            warnings.warn_explicit(message, UserWarning, file, line, registry=_shown_warnings)
 
     def _compile_module(self, module: Module, device: torch.device) -> Callable[..., Sequence[Any]]:
         """Compiles a module for a device, and returns a function that runs it and returns a tuple."""
@@ -111,6 +122,7 @@ class _Backend:
                 autotune=options.get("autotune", False),
                 graph=options.get("graph", False),
             )
+        program._slow_path_listeners.append(self._report_slow_path)
         device_argument = torch.empty(0, dtype=torch.int8, device=device)
         kernels = Counter(op.name for op in program.module.walk() if isinstance(op, kernel.KernelOp))
         _log.info(

@@ -45,7 +45,7 @@ class CudaExecutable(Executable):
         self._planner = Planner(entry.function, CUDA_KERNELS, entry.donations)
         self._target, self._signature, self._options = entry.target, entry.signature, entry.options
         self._donations, self._donated = entry.donations, sorted(entry.donations.values())
-        self._constants = Constants()
+        self._constants, self._report_slow_paths = Constants(), entry.report_slow_paths
         self._loaded = lru_cache(maxsize=_KEPT_PLANS)(self._load)
         self._tuning: dict[int, dict[str, str]] = {}  # by the number of multiprocessors
         self._warm: dict[Hashable, LoadedPlan] = {}  # by cache key
@@ -68,6 +68,7 @@ class CudaExecutable(Executable):
             plan = self._plan(device, layouts, self._tuning.get(context.multiprocessors, {}))
             loaded = LoadedPlan(plan, context, self._constants, check_addresses, host_arguments)
             if not is_partition or device.max_cluster <= 2 or loaded.clusters_fit():
+                self._report_slow_paths(plan)
                 return loaded
             device = replace(device, max_cluster=device.max_cluster // 2)
 

@@ -67,6 +67,9 @@ def plan_attention(plan: Plan, kernel: Kernel[AttentionSpec]) -> None:
         plan.steps[-1].bytes = None
     head = next((head for head in _TILINGS if max(problem.q.shape[3], problem.v.shape[3]) <= head), None)
     if head is None or problem.q.element not in (F16, BF16) or not problem.k.count or not problem.v.count:
+        if problem.k.count and problem.v.count:
+            kind = f"in {problem.q.element}" if head else f"with a head size over {max(_TILINGS)}"
+            plan.mark_slow(f"attention {kind} has no tensor-core kernel")
         plan.launch(
             f"{kernel.name}_simt",
             "kernels/attention/attention_simt.cuh",
