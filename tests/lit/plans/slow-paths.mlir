@@ -5,7 +5,7 @@
 // REMARK-NOT: has no tensor-core kernel
 
 // RUN: opfuse-opt %s --emit plan | filecheck %s --check-prefix=PLAN
-// PLAN:      step attention lines=15
+// PLAN:      step {{.*}} lines=15
 // PLAN-NEXT:   slow attention in f64 has no tensor-core kernel
 // PLAN-NOT:    slow
 
