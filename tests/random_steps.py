@@ -10,8 +10,8 @@ from opfuse.dialects.values import element, rank
 from opfuse.support.elements import F32, I1, I32, I64, Kind
 
 STEPS = []
-_HAVE_STEPS = ("compare", "rem")
-_HAVE_POLES = ("log", "sqrt", "rsqrt", "div", "pow")  # a rounding could change the side that the operand is on
+# A rounding could change the side of a pole or a branch cut that the operand is on.
+_HAVE_POLES = ("log", "log1p", "log2", "log10", "sqrt", "rsqrt", "div", "pow", "tan", "atan2")
 
 
 def step(weight):
@@ -45,7 +45,7 @@ def product(make):
 @step(6)
 def any_elementwise(make):
     row = TABLE[make.generator.integers(len(TABLE))]  # hypothesis would seldom get to the last rows
-    is_touchy = row.name in _HAVE_STEPS + _HAVE_POLES
+    is_touchy = row.discrete or row.name in _HAVE_POLES
     x = make.source(row.kinds, exact=is_touchy)
     others = [make.partner(x) for _ in range(row.arity - 1 - row.condition)]
     others = [y if y in make.exact or not is_touchy else make.argument(make.shape(y), element(y)) for y in others]

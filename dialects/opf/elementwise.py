@@ -19,7 +19,7 @@ from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element, is_index, is_tensor
 from opfuse.support.elements import I1, Array, Element, Kind
 
-ANY, BITS, FLOAT, NUMBER = Kind.ANY, Kind.BITS, Kind.FLOAT, Kind.NUMBER
+ANY, BITS, FLOAT, INTEGER, NUMBER = Kind.ANY, Kind.BITS, Kind.FLOAT, Kind.INTEGER, Kind.NUMBER
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,11 @@ def _power(a: Array, b: Array) -> Array:
     return np.where((b < 0) & (a != 1) & (a != -1), 0, whole)  # a negative power truncates to 0
 
 
+def _shift_right_logical(a: Array, count: Array) -> Array:
+    unsigned = np.dtype(f"u{a.itemsize}")
+    return np.asarray(a.astype(unsigned) >> count.astype(unsigned)).astype(a.dtype)
+
+
 _PREDICATES = {
     "eq": np.equal,
     "ne": np.not_equal,
@@ -92,6 +97,10 @@ TABLE = (
     Elementwise("abs", 1, NUMBER, np.abs, "op::abs({0})"),
     Elementwise("exp", 1, FLOAT, np.exp, "exp({0})", "approx::exp({0})"),
     Elementwise("log", 1, FLOAT, np.log, "log({0})"),
+    Elementwise("expm1", 1, FLOAT, np.expm1, "expm1({0})"),
+    Elementwise("log1p", 1, FLOAT, np.log1p, "log1p({0})"),
+    Elementwise("log2", 1, FLOAT, np.log2, "log2({0})"),
+    Elementwise("log10", 1, FLOAT, np.log10, "log10({0})"),
     Elementwise("sqrt", 1, FLOAT, np.sqrt, "sqrt({0})"),
     Elementwise("rsqrt", 1, FLOAT, lambda x: 1 / np.sqrt(x), "rsqrt({0})"),
     Elementwise("tanh", 1, FLOAT, np.tanh, "tanh({0})", "approx::tanh({0})"),
@@ -99,6 +108,11 @@ TABLE = (
     Elementwise("erfc", 1, FLOAT, _erfc, "erfc({0})"),
     Elementwise("sin", 1, FLOAT, np.sin, "sin({0})"),
     Elementwise("cos", 1, FLOAT, np.cos, "cos({0})"),
+    Elementwise("tan", 1, FLOAT, np.tan, "tan({0})"),
+    Elementwise("floor", 1, FLOAT, np.floor, "floor({0})", discrete=True),
+    Elementwise("ceil", 1, FLOAT, np.ceil, "ceil({0})", discrete=True),
+    Elementwise("trunc", 1, FLOAT, np.trunc, "trunc({0})", discrete=True),
+    Elementwise("round", 1, FLOAT, np.rint, "rint({0})", discrete=True),
     Elementwise("sigmoid", 1, FLOAT, _sigmoid, "op::sigmoid({0})", "approx::sigmoid({0})"),
     Elementwise("relu", 1, NUMBER, lambda x: _maximum(x, np.zeros_like(x)), "op::relu({0})"),
     Elementwise("silu", 1, FLOAT, lambda x: x * _sigmoid(x), "{0} * op::sigmoid({0})", "approx::silu({0})"),
@@ -118,11 +132,15 @@ TABLE = (
     Elementwise("div", 2, NUMBER, _divide, "op::div({0}, {1})", "approx::div({0}, {1})"),
     Elementwise("rem", 2, NUMBER, np.fmod, "op::rem({0}, {1})", discrete=True),
     Elementwise("pow", 2, NUMBER, _power, "op::pow({0}, {1})"),
+    Elementwise("atan2", 2, FLOAT, np.arctan2, "atan2({0}, {1})"),
     Elementwise("max", 2, ANY, _maximum, "op::max({0}, {1})", commutative=True),
     Elementwise("min", 2, ANY, _minimum, "op::min({0}, {1})", commutative=True),
     Elementwise("and", 2, BITS, np.bitwise_and, "{0} & {1}", commutative=True),
     Elementwise("or", 2, BITS, np.bitwise_or, "{0} | {1}", commutative=True),
     Elementwise("xor", 2, BITS, np.bitwise_xor, "{0} ^ {1}", commutative=True),
+    Elementwise("shift_left", 2, INTEGER, np.left_shift, "op::shift_left({0}, {1})"),
+    Elementwise("shift_right", 2, INTEGER, np.right_shift, "op::shift_right({0}, {1})"),
+    Elementwise("shift_right_logical", 2, INTEGER, _shift_right_logical, "op::shift_right_logical({0}, {1})"),
     Elementwise(
         "compare",
         2,

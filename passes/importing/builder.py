@@ -101,16 +101,3 @@ class Builder(Rewrite):
         for axis in axes:
             x = self("slice", x, axis=axis, step=-1)
         return x
-
-    def truncated(self, x: SSAValue) -> SSAValue:
-        """Returns x rounded towards zero."""
-        if element(x).kind is not Kind.FLOAT:
-            return x
-        fraction = self("rem", x, 1)  # NaN for an infinity
-        whole = self("select", self.compare(fraction, "eq", x), self("mul", x, 0), self("sub", x, fraction))  # keeps -0
-        return self("select", self.compare(fraction, "eq", fraction), whole, x)
-
-    def rounded(self, x: SSAValue, towards: int) -> SSAValue:
-        """Returns the floor of x if `towards` is -1, and its ceiling if it is 1."""
-        whole = self.truncated(x)
-        return self("select", self.compare(whole, "gt" if towards < 0 else "lt", x), self("add", whole, towards), whole)

@@ -23,13 +23,14 @@ CASTS_TO_INTEGERS = {"char", "short", "int", "long"}
 UNORDERED_TIES = {"topk": 1, "sort": 0, "argsort": 0}
 # The mean of a row with an infinity is that infinity. Eager's Welford update gives NaN unless the infinity is last.
 WELFORD = {"var_mean", "std_mean", "native_group_norm"}
+# A group norm applies its weight and bias to the normalised values. Eager first merges them with the statistics.
+SCALED_AFTERWARDS = {"native_group_norm", "nn.functional.group_norm"}
 # torch's own decomposition differs from its kernel where an input is NaN, infinite or the largest finite number.
 # opfuse follows the trace, so there the oracle is the traced graph, run by torch.
-DECOMPOSED_DIFFERENTLY = {"_softmax_backward_data", "native_group_norm", "std", "std_mean"} | {
+DECOMPOSED_DIFFERENTLY = {"_softmax_backward_data", "std", "std_mean"} | {
     f"nn.functional.{name}"
     for name in (
         "batch_norm",
-        "group_norm",
         "instance_norm",
         "interpolate",
         "upsample_bilinear",
@@ -203,8 +204,27 @@ def _allowed_values(compiled, tensors, number, results, expected):
     if any(map(_is_extreme, tensors)):
         if name in WELFORD and number == 1:
             yield result.where(result.isinf() & eager.isnan(), eager)
+        if name in SCALED_AFTERWARDS and number == 0:
+            yield _scaled_afterwards(compiled.case.with_tensors(tensors))
         if name in DECOMPOSED_DIFFERENTLY:
             yield compiled.in_torch(tensors)[number]
+
+
+def _scaled_afterwards(case):
+    (x, *args), kwargs = case.arguments()
+    is_native = case.op.name == "native_group_norm"
+    given = (
+        dict(
+            zip(
+                ("weight", "bias", "n", "c", "pixels", "groups", "eps") if is_native else ["groups"], args, strict=False
+            )
+        )
+        | kwargs
+    )
+    y = torch.nn.functional.group_norm(x.double(), given.get("groups") or given["group"], eps=given.get("eps", 1e-5))
+    weight, bias = (given.get(name) for name in ("weight", "bias"))
+    y = y.movedim(1, -1) * (1 if weight is None else weight) + (0 if bias is None else bias)
+    return y.movedim(-1, 1).to(x.dtype)
 
 
 def _is_extreme(x):

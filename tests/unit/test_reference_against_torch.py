@@ -27,14 +27,17 @@ def agree(body, expected, *arguments):
 
 @pytest.mark.parametrize(
     "name",
-    ["neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos", "sigmoid", "relu", "silu", "gelu"],
+    [
+        *("neg", "abs", "exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos"),
+        *("tan", "floor", "ceil", "trunc", "round", "sigmoid", "relu", "silu", "gelu"),
+    ],
 )
 def test_unary(name):
-    x = np.append(X, [np.nan, 0, 30, -30])
+    x = np.append(X, [np.nan, 0, 30, -30, 0.5, 1.5, -2.5])
     agree(lambda ops, x: getattr(ops, name)(x), getattr(torch, name, None) or getattr(F, name), x)
 
 
-@pytest.mark.parametrize("name", ["add", "sub", "mul", "div", "rem", "pow", "max", "min"])
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div", "rem", "pow", "atan2", "max", "min"])
 def test_binary(name):
     expected = getattr(torch, {"rem": "fmod", "max": "maximum", "min": "minimum"}.get(name, name))
     agree(lambda ops, a, b: getattr(ops, name)(a, b), expected, X, np.append(ROW[:7], np.nan))
@@ -50,6 +53,12 @@ PAIRS = {
     ),
     "integer rem": (lambda ops, a, b: ops.rem(a, b), torch.fmod, WHOLE, DIVISOR),
     "integer pow": (lambda ops, a, b: ops.pow(a, b), torch.pow, WHOLE, DIVISOR),
+    "shifts": (
+        lambda ops, a, b: (ops.shift_left(a, b), ops.shift_right(a, b), ops.shift_right_logical(a, b)),
+        lambda a, b: (a << b, a >> b, (a.view(torch.uint8) >> b.view(torch.uint8)).view(torch.int8)),
+        np.array([[-128], [-77], [1], [127]], np.int8),
+        np.array([-128, -1, 0, 1, 7, 8, 9, 32, 65], np.int8),
+    ),
     "bits": (
         lambda ops, a, b: ops.xor(ops.and_(a, ops.not_(b)), ops.or_(a, b)),
         lambda a, b: (a & ~b) ^ (a | b),

@@ -10,7 +10,7 @@ from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from opfuse.frontends.torch import elementwise, indexing, layers, movement  # noqa: F401 (they register translators)
+from opfuse.frontends.torch import translators  # noqa: F401 (it fills the table)
 from opfuse.frontends.torch.strides import hint, memory_order
 from opfuse.frontends.torch.table import translator_for
 
@@ -18,10 +18,11 @@ Decomposition = Callable[..., Any]
 aten = torch.ops.aten
 
 _ALSO_DECOMPOSED = (
+    aten.elu,
     aten.leaky_relu,
     aten.hardtanh,
     aten.repeat,
-    aten.native_group_norm,
+    aten.linalg_vector_norm,
     aten._native_batch_norm_legit_functional,
     aten._native_batch_norm_legit_no_training,
     aten._native_batch_norm_legit,  # the op above decomposes into this one, which a functional graph may not hold

@@ -1,6 +1,7 @@
 """Translates ATen's elementwise ops, with the type promotion that torch does and `opf` does not."""
 
 import math
+import sys
 from functools import partial
 
 import numpy as np
@@ -16,8 +17,17 @@ from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Operand, Unsupported, for_element
 from opfuse.support.elements import F32, I1, Element, Kind
 
-_UNARY = ("neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "erf", "erfc", "sin", "cos", "sigmoid", "relu", "silu")
-_OPF_NAMES = {"maximum": "max", "minimum": "min", "fmod": "rem"}
+_SAME_NAMES = (
+    *("neg", "abs", "mul", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "log10"),
+    *("sin", "cos", "tan", "atan2", "tanh", "erf", "erfc", "sigmoid", "relu", "silu"),
+)
+_OPF_NAMES = {
+    "maximum": "max",
+    "minimum": "min",
+    "fmod": "rem",
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), "shift_left"),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), "shift_right"),
+}
 _ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}  # torch computes these powers as roots, which differ from pow at -0 and -inf
 _PROMOTES_LIKE = {torch.SymInt: 0, torch.SymFloat: 0.0}  # Python numbers with the same type promotion
 
@@ -85,7 +95,7 @@ def _compare(predicate: str, call: Call, a: Operand, b: Operand) -> SSAValue:
     return call.ops.compare(call.ops.tensor(a, of), predicate, call.ops.tensor(b, of))
 
 
-for _name in (*_UNARY, "mul", *_OPF_NAMES):
+for _name in (*_SAME_NAMES, *_OPF_NAMES):
     translates(_name)(partial(arithmetic, _OPF_NAMES.get(_name, _name)))
 for _name in ("and", "or", "xor", "not"):
     translates(f"bitwise_{_name}")(partial(arithmetic, _name))
@@ -124,7 +134,7 @@ def _floor_divide_floats(call: Call, a: SSAValue, b: SSAValue) -> SSAValue:
     remainder, quotient = ops("rem", a, b), ops("div", a, b)
     near = ops("div", ops("sub", a, remainder), b)  # an integer, apart from rounding errors
     near = ops("select", _was_rounded_up(call, remainder, b), ops("sub", near, 1), near)
-    floor = ops.rounded(near, -1)
+    floor = ops("floor", near)
     whole = ops("select", ops.compare(ops("sub", near, floor), "gt", 0.5), ops("add", floor, 1), floor)
     whole = ops("select", ops.compare(near, "eq", 0), ops("mul", quotient, 0), whole)  # 0 takes the quotient's sign
     return ops("select", ops.compare(b, "eq", 0), quotient, whole)
@@ -138,10 +148,10 @@ def _div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -
     if call.element.kind is Kind.FLOAT:
         has_scalar = not isinstance(b, SSAValue) or rank(b) == 0
         if rounding_mode == "trunc" and not has_scalar:  # torch rounds this quotient to 16 bits before it truncates
-            return ops.truncated(ops("div", call.promoted(a), call.promoted(b)))
+            return ops("trunc", ops("div", call.promoted(a), call.promoted(b)))
         b = b if has_scalar else call.promoted(b)
         a, b = (ops.tensor(each, call.opmath_element) for each in (call.promoted(a), b))
-        whole = ops.truncated(ops("div", a, b)) if rounding_mode == "trunc" else _floor_divide_floats(call, a, b)
+        whole = ops("trunc", ops("div", a, b)) if rounding_mode == "trunc" else _floor_divide_floats(call, a, b)
         return call.promoted(whole)
     a, b = call.promoted(a), call.promoted(b)
     quotient = ops("div", a, b)
@@ -210,18 +220,20 @@ def _sign(call: Call, x: SSAValue) -> SSAValue:
     return call.ops("sub", *(call.promoted(call.ops.compare(x, side, 0)) for side in ("gt", "lt")))
 
 
-@translates("round.default")
-def _round(call: Call, x: SSAValue) -> SSAValue:
-    """Rounds to the nearest integer, and a tie to the even one."""
+def _to_whole(name: str, call: Call, x: SSAValue) -> SSAValue:
+    return call.ops(name, x) if element(x).kind is Kind.FLOAT else x
+
+
+for _name in ("floor", "ceil", "trunc", "round"):
+    translates(f"{_name}.default")(partial(_to_whole, _name))
+
+
+@translates("round.decimals")
+def _round_to_decimals(call: Call, x: SSAValue, decimals: int) -> SSAValue:
+    """Scales, rounds and scales back, as torch does. Its CPU kernel works in f32, and its GPU kernel in x's type."""
     if element(x).kind is not Kind.FLOAT:
         return x
-    ops, whole = call.ops, call.ops.truncated(x)
-    past_even = ops("abs", ops("rem", x, 2))  # a tie at 0.5 goes towards 0, and one at 1.5 away from it
-    is_up_to_odd = ops("and", ops.compare(past_even, "gt", 0.5), ops.compare(past_even, "lt", 1))
-    goes_away = ops("or", is_up_to_odd, ops.compare(past_even, "ge", 1.5))
-    return ops("select", goes_away, ops("add", whole, _sign(call, x)), whole)
-
-
-translates("trunc")(lambda call, x: call.ops.truncated(x))
-translates("floor")(lambda call, x: call.ops.rounded(x, -1))
-translates("ceil")(lambda call, x: call.ops.rounded(x, 1))
+    ops, x = call.ops, x if call.result.is_cuda else call.ops.tensor(x, call.opmath_element)
+    there, back = ("mul", "div") if decimals >= 0 else ("div", "mul")
+    power = 10.0 ** abs(decimals) if abs(decimals) <= sys.float_info.max_10_exp else math.inf
+    return call.promoted(ops(back, ops("round", ops(there, x, power)), power))

@@ -17,7 +17,7 @@ from opfuse.dialects.donation import final_values
 from opfuse.dialects.locations import file_location
 from opfuse.dialects.sizes import Dim, Size, Symbol, maximum, minimum
 from opfuse.dialects.values import element, rank, tensor_type
-from opfuse.frontends.torch import elementwise, indexing, layers, movement  # noqa: F401 (they register translators)
+from opfuse.frontends.torch import translators  # noqa: F401 (it fills the table)
 from opfuse.frontends.torch.nodes import (
     element_for,
     example,

@@ -15,6 +15,7 @@ from opfuse.support.elements import I32, Kind
 
 ELEMENTWISE = {
     **{name: name for name in ("abs", "add", "and", "log", "not", "or", "rsqrt", "select", "sqrt", "tanh", "xor")},
+    **{name: name for name in ("atan2", "ceil", "floor", "shift_left", "shift_right_logical", "tan")},
     "subtract": "sub",
     "multiply": "mul",
     "divide": "div",
@@ -24,6 +25,10 @@ ELEMENTWISE = {
     "maximum": "max",
     "minimum": "min",
     "exponential": "exp",
+    "exponential_minus_one": "expm1",
+    "log_plus_one": "log1p",
+    "round_nearest_even": "round",
+    "shift_right_arithmetic": "shift_right",
     "logistic": "sigmoid",
     "sine": "sin",
     "cosine": "cos",
@@ -41,8 +46,6 @@ for _name, _own in ELEMENTWISE.items():
 translates("chlo.square")(lambda source, x: source.ops("mul", x, x))
 translates("clamp")(lambda source, low, x, high: source.ops("min", source.ops("max", x, low), high))
 translates("is_finite")(lambda source, x: source.ops.compare(source.ops("abs", x), "lt", math.inf))
-translates("floor")(lambda source, x: source.ops.rounded(x, -1))
-translates("ceil")(lambda source, x: source.ops.rounded(x, 1))
 translates("convert")(lambda source, x: source.ops.tensor(x, source.element))
 translates("optimization_barrier", "sdy.sharding_constraint")(lambda source, *operands: operands)
 translates("reshape")(lambda source, x: source.reshaped(x, source.shape))
@@ -56,6 +59,13 @@ translates("iota")(lambda source: source.ops.iota(source.shape, source("iota_dim
 def _sign(source: Source, x: SSAValue) -> SSAValue:
     ops = source.ops
     return ops("select", ops.compare(x, "gt", 0), 1, ops("select", ops.compare(x, "lt", 0), -1, x))
+
+
+@translates("round_nearest_afz")
+def _round_half_away(source: Source, x: SSAValue) -> SSAValue:
+    ops, whole = source.ops, source.ops("trunc", x)
+    goes_away = ops.compare(ops("abs", ops("sub", x, whole)), "ge", 0.5)
+    return ops("select", goes_away, ops("add", whole, _sign(source, x)), whole)
 
 
 @translates("compare")

@@ -68,6 +68,15 @@ template <class T> DEV T invert(T x) {
   else return T(~x);
 }
 
+// A count that is negative, or as large as the type's width, shifts every bit out.
+template <class T> DEV bool keeps_bits(T count) { return Wrapping<T>(count) < 8 * sizeof(T); }
+template <class T> DEV T shift_left(T x, T count) { return keeps_bits(count) ? T(Wrapping<T>(x) << count) : T(0); }
+template <class T> DEV T shift_right(T x, T count) { return T(x >> (keeps_bits(count) ? count : 8 * sizeof(T) - 1)); }
+template <class T> DEV T shift_right_logical(T x, T count) {
+  constexpr auto OWN_BITS = Wrapping<T>(~0ull >> (64 - 8 * sizeof(T)));
+  return keeps_bits(count) ? T((Wrapping<T>(x) & OWN_BITS) >> count) : T(0);
+}
+
 template <class T> DEV bool is_eq(T a, T b) { return a == b; }
 template <class T> DEV bool is_ne(T a, T b) { return a != b; }
 template <class T> DEV bool is_lt(T a, T b) { return a < b; }
