@@ -1,4 +1,4 @@
-"""The elementwise ops. One row of `TABLE` defines an op, its NumPy reference and its CUDA expression.
+"""The elementwise ops. One row of `TABLE` defines an op, its NumPy reference and its device code.
 
 They take tensors, which broadcast, or scalars inside a kernel's region.
 """
@@ -28,6 +28,7 @@ class Elementwise:
 
     `numpy` receives floats as float64, and attributes by keyword. `cuda` is a C++ expression that may call math.cuh. In
     it, `{0}` and `{1}` are the operands, in their compute type, and `{name}` is an attribute, or `none` if absent.
+    `wgsl` is the same in WGSL, which has no overloads: `{type}` is the operands' WGSL type, and `{bits}` their width.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Elementwise:
     numpy: Callable[..., Any]
     cuda: str
     cuda_half: str | None = None  # a faster approximation, used for 16-bit results only
+    wgsl: str | None = None
     attributes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)  # allowed values; None if optional
     result: Element | None = None  # None for the operands' element type
     commutative: bool = False
@@ -93,30 +95,40 @@ _PREDICATES = {
 }
 
 TABLE = (
-    Elementwise("neg", 1, NUMBER, np.negative, "op::neg({0})"),
-    Elementwise("abs", 1, NUMBER, np.abs, "op::abs({0})"),
-    Elementwise("exp", 1, FLOAT, np.exp, "exp({0})", "approx::exp({0})"),
-    Elementwise("log", 1, FLOAT, np.log, "log({0})"),
-    Elementwise("expm1", 1, FLOAT, np.expm1, "expm1({0})"),
-    Elementwise("log1p", 1, FLOAT, np.log1p, "log1p({0})"),
-    Elementwise("log2", 1, FLOAT, np.log2, "log2({0})"),
-    Elementwise("log10", 1, FLOAT, np.log10, "log10({0})"),
-    Elementwise("sqrt", 1, FLOAT, np.sqrt, "sqrt({0})"),
-    Elementwise("rsqrt", 1, FLOAT, lambda x: 1 / np.sqrt(x), "rsqrt({0})"),
-    Elementwise("tanh", 1, FLOAT, np.tanh, "tanh({0})", "approx::tanh({0})"),
-    Elementwise("erf", 1, FLOAT, _erf, "erf({0})"),
-    Elementwise("erfc", 1, FLOAT, _erfc, "erfc({0})"),
-    Elementwise("sin", 1, FLOAT, np.sin, "sin({0})"),
-    Elementwise("cos", 1, FLOAT, np.cos, "cos({0})"),
-    Elementwise("tan", 1, FLOAT, np.tan, "tan({0})"),
-    Elementwise("floor", 1, FLOAT, np.floor, "floor({0})", discrete=True),
-    Elementwise("ceil", 1, FLOAT, np.ceil, "ceil({0})", discrete=True),
-    Elementwise("trunc", 1, FLOAT, np.trunc, "trunc({0})", discrete=True),
-    Elementwise("round", 1, FLOAT, np.rint, "rint({0})", discrete=True),
-    Elementwise("sigmoid", 1, FLOAT, _sigmoid, "op::sigmoid({0})", "approx::sigmoid({0})"),
-    Elementwise("relu", 1, NUMBER, lambda x: _maximum(x, np.zeros_like(x)), "op::relu({0})"),
-    Elementwise("silu", 1, FLOAT, lambda x: x * _sigmoid(x), "{0} * op::sigmoid({0})", "approx::silu({0})"),
-    Elementwise("not", 1, BITS, np.invert, "op::invert({0})"),
+    Elementwise("neg", 1, NUMBER, np.negative, "op::neg({0})", wgsl="neg_{type}({0})"),
+    Elementwise("abs", 1, NUMBER, np.abs, "op::abs({0})", wgsl="abs_{type}({0})"),
+    Elementwise("exp", 1, FLOAT, np.exp, "exp({0})", "approx::exp({0})", wgsl="exp_{type}({0})"),
+    Elementwise("log", 1, FLOAT, np.log, "log({0})", wgsl="log_{type}({0})"),
+    Elementwise("expm1", 1, FLOAT, np.expm1, "expm1({0})", wgsl="expm1_{type}({0})"),
+    Elementwise("log1p", 1, FLOAT, np.log1p, "log1p({0})", wgsl="log1p_{type}({0})"),
+    Elementwise("log2", 1, FLOAT, np.log2, "log2({0})", wgsl="log2_{type}({0})"),
+    Elementwise("log10", 1, FLOAT, np.log10, "log10({0})", wgsl="log10_{type}({0})"),
+    Elementwise("sqrt", 1, FLOAT, np.sqrt, "sqrt({0})", wgsl="sqrt_{type}({0})"),
+    Elementwise("rsqrt", 1, FLOAT, lambda x: 1 / np.sqrt(x), "rsqrt({0})", wgsl="rsqrt_{type}({0})"),
+    Elementwise("tanh", 1, FLOAT, np.tanh, "tanh({0})", "approx::tanh({0})", wgsl="tanh_{type}({0})"),
+    Elementwise("erf", 1, FLOAT, _erf, "erf({0})", wgsl="erf_{type}({0})"),
+    Elementwise("erfc", 1, FLOAT, _erfc, "erfc({0})", wgsl="erfc_{type}({0})"),
+    Elementwise("sin", 1, FLOAT, np.sin, "sin({0})", wgsl="sin_{type}({0})"),
+    Elementwise("cos", 1, FLOAT, np.cos, "cos({0})", wgsl="cos_{type}({0})"),
+    Elementwise("tan", 1, FLOAT, np.tan, "tan({0})", wgsl="tan_{type}({0})"),
+    Elementwise("floor", 1, FLOAT, np.floor, "floor({0})", wgsl="floor({0})", discrete=True),
+    Elementwise("ceil", 1, FLOAT, np.ceil, "ceil({0})", wgsl="ceil({0})", discrete=True),
+    Elementwise("trunc", 1, FLOAT, np.trunc, "trunc({0})", wgsl="trunc({0})", discrete=True),
+    Elementwise("round", 1, FLOAT, np.rint, "rint({0})", wgsl="round({0})", discrete=True),
+    Elementwise("sigmoid", 1, FLOAT, _sigmoid, "op::sigmoid({0})", "approx::sigmoid({0})", wgsl="sigmoid_{type}({0})"),
+    Elementwise(
+        "relu", 1, NUMBER, lambda x: _maximum(x, np.zeros_like(x)), "op::relu({0})", wgsl="max_{type}({0}, {type}(0))"
+    ),
+    Elementwise(
+        "silu",
+        1,
+        FLOAT,
+        lambda x: x * _sigmoid(x),
+        "{0} * op::sigmoid({0})",
+        "approx::silu({0})",
+        wgsl="{0} * sigmoid_{type}({0})",
+    ),
+    Elementwise("not", 1, BITS, np.invert, "op::invert({0})", wgsl="not_{type}({0})"),
     Elementwise(
         "gelu",
         1,
@@ -124,34 +136,47 @@ TABLE = (
         _gelu,
         "op::gelu_{approximate}({0})",
         "approx::gelu_{approximate}({0})",
+        wgsl="gelu_{approximate}_{type}({0})",
         attributes={"approximate": (None, "tanh")},
     ),
-    Elementwise("add", 2, NUMBER, np.add, "op::add({0}, {1})", commutative=True),
-    Elementwise("sub", 2, NUMBER, np.subtract, "op::sub({0}, {1})"),
-    Elementwise("mul", 2, NUMBER, np.multiply, "op::mul({0}, {1})", commutative=True),
-    Elementwise("div", 2, NUMBER, _divide, "op::div({0}, {1})", "approx::div({0}, {1})"),
-    Elementwise("rem", 2, NUMBER, np.fmod, "op::rem({0}, {1})", discrete=True),
-    Elementwise("pow", 2, NUMBER, _power, "op::pow({0}, {1})"),
-    Elementwise("atan2", 2, FLOAT, np.arctan2, "atan2({0}, {1})"),
-    Elementwise("max", 2, ANY, _maximum, "op::max({0}, {1})", commutative=True),
-    Elementwise("min", 2, ANY, _minimum, "op::min({0}, {1})", commutative=True),
-    Elementwise("and", 2, BITS, np.bitwise_and, "{0} & {1}", commutative=True),
-    Elementwise("or", 2, BITS, np.bitwise_or, "{0} | {1}", commutative=True),
-    Elementwise("xor", 2, BITS, np.bitwise_xor, "{0} ^ {1}", commutative=True),
-    Elementwise("shift_left", 2, INTEGER, np.left_shift, "op::shift_left({0}, {1})"),
-    Elementwise("shift_right", 2, INTEGER, np.right_shift, "op::shift_right({0}, {1})"),
-    Elementwise("shift_right_logical", 2, INTEGER, _shift_right_logical, "op::shift_right_logical({0}, {1})"),
+    Elementwise("add", 2, NUMBER, np.add, "op::add({0}, {1})", wgsl="{0} + {1}", commutative=True),
+    Elementwise("sub", 2, NUMBER, np.subtract, "op::sub({0}, {1})", wgsl="{0} - {1}"),
+    Elementwise("mul", 2, NUMBER, np.multiply, "op::mul({0}, {1})", wgsl="{0} * {1}", commutative=True),
+    Elementwise("div", 2, NUMBER, _divide, "op::div({0}, {1})", "approx::div({0}, {1})", wgsl="div_{type}({0}, {1})"),
+    Elementwise("rem", 2, NUMBER, np.fmod, "op::rem({0}, {1})", wgsl="rem_{type}({0}, {1})", discrete=True),
+    Elementwise("pow", 2, NUMBER, _power, "op::pow({0}, {1})", wgsl="pow_{type}({0}, {1})"),
+    Elementwise("atan2", 2, FLOAT, np.arctan2, "atan2({0}, {1})", wgsl="atan2_{type}({0}, {1})"),
+    Elementwise("max", 2, ANY, _maximum, "op::max({0}, {1})", wgsl="max_{type}({0}, {1})", commutative=True),
+    Elementwise("min", 2, ANY, _minimum, "op::min({0}, {1})", wgsl="min_{type}({0}, {1})", commutative=True),
+    Elementwise("and", 2, BITS, np.bitwise_and, "{0} & {1}", wgsl="{0} & {1}", commutative=True),
+    Elementwise("or", 2, BITS, np.bitwise_or, "{0} | {1}", wgsl="{0} | {1}", commutative=True),
+    Elementwise("xor", 2, BITS, np.bitwise_xor, "{0} ^ {1}", wgsl="xor_{type}({0}, {1})", commutative=True),
+    Elementwise(
+        "shift_left", 2, INTEGER, np.left_shift, "op::shift_left({0}, {1})", wgsl="shift_left_{type}({0}, {1})"
+    ),
+    Elementwise(
+        "shift_right", 2, INTEGER, np.right_shift, "op::shift_right({0}, {1})", wgsl="shift_right_{type}({0}, {1})"
+    ),
+    Elementwise(
+        "shift_right_logical",
+        2,
+        INTEGER,
+        _shift_right_logical,
+        "op::shift_right_logical({0}, {1})",
+        wgsl="shift_right_logical_{type}({0}, {1}, {bits})",
+    ),
     Elementwise(
         "compare",
         2,
         ANY,
         lambda a, b, predicate: _PREDICATES[predicate](a, b),
         "op::is_{predicate}({0}, {1})",
+        wgsl="is_{predicate}_{type}({0}, {1})",
         attributes={"predicate": tuple(_PREDICATES)},
         result=I1,
         discrete=True,
     ),
-    Elementwise("select", 3, ANY, np.where, "{0} ? {1} : {2}", condition=True),
+    Elementwise("select", 3, ANY, np.where, "{0} ? {1} : {2}", wgsl="select({2}, {1}, {0})", condition=True),
 )
 
 
