@@ -2,11 +2,12 @@
 
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks import attention, gemm, host, layer, maps, models, sampling, scan, serving
+from benchmarks import attention, gemm, host, layer, maps, models, ordinary, sampling, scan, serving, survey
 
 SUITES = {
     "gemm": gemm.rows,
@@ -17,6 +18,8 @@ SUITES = {
     "small-scans": scan.small_rows,
     "sampling": sampling.rows,
     "maps": maps.rows,
+    "ordinary": ordinary.rows,
+    "survey": survey.rows,
     "layer": layer.rows,
     "models": models.rows,
     "compile": host.compile_rows,
@@ -36,6 +39,8 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}; default: all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw gemm-rows; needs matplotlib")
+    parser.add_argument("--seed", type=int, default=0, help="of the survey")
+    parser.add_argument("--draws", type=int, default=200, help="the number of the survey's cases")
     options = parser.parse_args()
     for name in set(options.suites) - SUITES.keys():
         parser.error(f"unknown suite '{name}'")
@@ -46,8 +51,9 @@ def main() -> None:
     card = torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}; times in microseconds")
     tables: dict[str, list[dict[str, object]]] = {}
+    suites = SUITES | {"survey": partial(survey.rows, options.seed, options.draws)}
     for name in options.suites or SUITES:
-        for row in SUITES[name]():
+        for row in suites[name]():
             if not tables.setdefault(name, []):
                 print(f"\n| {' | '.join(row)} |\n|---{'|--:' * (len(row) - 1)}|")
             tables[name].append(row)

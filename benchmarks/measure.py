@@ -18,11 +18,11 @@ _ROTATED_BYTES = 256 << 20  # several times the L2 cache
 _REPLAYS = 21
 
 
-def input_sets(make: Callable[[], Inputs]) -> list[Inputs]:
-    """Returns 2 to 64 sets of inputs from `make`: as many as it takes to overflow the L2 cache."""
+def input_sets(make: Callable[[], Inputs], most: int = 64) -> list[Inputs]:
+    """Returns from 2 to `most` sets of inputs from `make`: as many as it takes to overflow the L2 cache."""
     first = make()
     count = -(-_ROTATED_BYTES // sum(tensor.nbytes for tensor in first))
-    return [first, *(make() for _ in range(min(max(count, 2), 64) - 1))]
+    return [first, *(make() for _ in range(min(max(count, 2), most) - 1))]
 
 
 @cache

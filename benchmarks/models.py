@@ -34,6 +34,24 @@ def bert() -> Any:
     return BertModel(BertConfig())
 
 
+def vit() -> Any:
+    from transformers import ViTConfig, ViTModel
+
+    return ViTModel(ViTConfig(num_hidden_layers=4))
+
+
+def t5() -> Any:
+    from transformers import T5Config, T5EncoderModel
+
+    return T5EncoderModel(T5Config(d_model=768, d_ff=3072, num_heads=12, num_layers=4))
+
+
+def resnet() -> Any:
+    from transformers import ResNetConfig, ResNetModel
+
+    return ResNetModel(ResNetConfig())
+
+
 def _tokens(*shape: int) -> torch.Tensor:
     return torch.randint(30_000, shape, generator=torch.Generator().manual_seed(0)).cuda()
 
@@ -57,10 +75,18 @@ def encode(model: Any, forward: Callable[..., Any]) -> Callable[[], torch.Tensor
     return lambda: forward(tokens, attention_mask=mask).last_hidden_state
 
 
+def see(model: Any, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
+    images = torch.randn(64, 3, 224, 224, generator=torch.Generator().manual_seed(0)).bfloat16().to("cuda", model.dtype)
+    return lambda: forward(images).last_hidden_state
+
+
 CASES: dict[str, tuple[Callable[[], Any], Job]] = {
     "Llama-3.2-1B, prefill of 2048": (llama, prefill),
     "Llama-3.2-1B, decode at batch 1": (llama, decode),
     "BERT-base, 32 x 512, padded": (bert, encode),
+    "ViT-base, 4 layers, 64 images": (vit, see),
+    "T5-base encoder, 4 layers, 32 x 512, padded": (t5, encode),
+    "ResNet-50, 64 images": (resnet, see),
 }
 
 
@@ -82,7 +108,8 @@ def prepare(case: str) -> tuple[dict[str, Callable[[], torch.Tensor]], dict[str,
     reference = job(exact, exact)()
     eager_error = _error(job(model, model)(), reference)
     calls, figures = {}, dict[str, object]()
-    for name, options in (("opfuse", {"backend": backend, "options": {"strict": True}}), ("torch.compile", {})):
+    ours = {"backend": backend, "options": {"strict": make is not resnet}}  # most of its convolutions stay in torch
+    for name, options in (("opfuse", ours), ("torch.compile", {})):
         calls[name] = job(model, torch.compile(model.forward, **options))
         start = time.perf_counter()
         result = calls[name]()

@@ -144,7 +144,7 @@ def test_work_is_issued_inside_its_stream_context(compiler, monkeypatch, needs_g
 
     @contextmanager
     def logged(stream):
-        log.append(("enter", stream == side, state.tolist()))
+        log.append(("enter", stream.stream_id == side.stream_id, state.tolist()))
         yield
         log.append(("leave", len(compiler.calls), state.tolist()))
 
