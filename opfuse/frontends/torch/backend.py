@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 
 from opfuse.dialects import kernel
+from opfuse.frontends.torch.attention import attention_kept_whole
 from opfuse.frontends.torch.decompositions import decompositions
 from opfuse.frontends.torch.nodes import name_of, source_location
 from opfuse.frontends.torch.partition import Partition
@@ -70,12 +71,13 @@ class _Backend:
             return lambda inner, _: make_boxed_func(streams.runnable(rewrite(streams.restore(inner))))
 
         streams.hide()
-        compiled: Callable[..., Any] = aot_autograd(
-            inference_compiler=compiler(self._compile_inference_graph),
-            fw_compiler=compiler(self._skip_training_graph),
-            decompositions=decompositions(),
-            keep_inference_input_mutations=True,
-        )(graph, examples)
+        with attention_kept_whole(graph):
+            compiled: Callable[..., Any] = aot_autograd(
+                inference_compiler=compiler(self._compile_inference_graph),
+                fw_compiler=compiler(self._skip_training_graph),
+                decompositions=decompositions(),
+                keep_inference_input_mutations=True,
+            )(graph, examples)
         return compiled
 
     def _skip_training_graph(self, graph: GraphModule) -> GraphModule:

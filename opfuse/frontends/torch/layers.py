@@ -1,4 +1,4 @@
-"""Translates ATen's matrix products, reductions, norms, scans and attention."""
+"""Translates ATen's matrix products, reductions, norms and scans."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,6 @@ from opfuse.passes.importing.builder import Unsupported
 from opfuse.support.elements import I64
 
 Axes = Sequence[int] | int | None
-_SWAP_HEADS = [0, 2, 1, 3]  # between torch's (batch, heads, sequence, width) and opf's order
 
 
 @translates("mm", "bmm", "mv", "dot", "_int_mm")
@@ -165,31 +164,3 @@ def _topk(call: Call, x: SSAValue, k: Dim, dim: int = -1, largest: bool = True, 
     """Returns the first k of a sort. The pass `canonicalize` turns that into `opf.topk` where it can."""
     values, indices = (sliced(call, each, dim, 0, k) for each in call.ops("sort", x, axis=dim, descending=largest))
     return values, call.ops.tensor(indices, I64)
-
-
-def _attention(
-    call: Call, qkv: Sequence[SSAValue], mask: SSAValue | None, dropout: float, causal: Any, scale: float | None
-) -> list[SSAValue]:
-    if dropout:
-        raise Unsupported("it has dropout")
-    ops, masks = call.ops, [] if mask is None else [mask]
-    attended = ops("attention", *(ops.transposed(x, _SWAP_HEADS) for x in qkv), *masks, causal=causal, scale=scale)
-    return [ops.transposed(attended, _SWAP_HEADS)]
-
-
-@translates("_scaled_dot_product_flash_attention_for_cpu")
-def _cpu_attention(call: Call, *args: Any, attn_mask: SSAValue | None = None, scale: float | None = None) -> Any:
-    dropout, is_causal = (*args[3:], 0, False)[:2]
-    return _attention(call, args[:3], attn_mask, dropout, bool(is_causal) and "top_left", scale)
-
-
-@translates("_scaled_dot_product_flash_attention.default")
-def _flash_attention(call: Call, *args: Any, scale: float | None = None) -> Any:
-    dropout, is_causal = (*args[3:], 0, False)[:2]
-    return _attention(call, args[:3], None, dropout, bool(is_causal) and "bottom_right", scale)
-
-
-@translates("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
-def _biased_attention(call: Call, *args: Any, scale: float | None = None) -> Any:
-    dropout, is_causal = (*args[5:], 0, False)[:2]
-    return _attention(call, args[:3], args[3], dropout, bool(is_causal) and "top_left", scale)

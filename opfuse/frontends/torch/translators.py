@@ -1,3 +1,3 @@
 """Imports each module that has translators, which enters them in the table."""
 
-from opfuse.frontends.torch import elementwise, indexing, layers, movement, norms  # noqa: F401
+from opfuse.frontends.torch import attention, elementwise, indexing, layers, movement, norms  # noqa: F401
