@@ -4,6 +4,7 @@ Compiling takes far longer than timing, so a pool of processes compiles all the 
 its own, one process at a time, on a card that is otherwise idle.
 """
 
+import linecache
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from opfuse.frontends.torch.backend import backend
 SPEED = "speed over the peer"  # the peer is the faster of eager torch and torch.compile
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _REPLAYS = 9
+_WHOLE = {"dynamic": False, "fullgraph": True}  # so that Dynamo raises rather than run a case eagerly
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,9 @@ class Case:
 
     def function(self) -> Callable[..., Any]:
         scope: dict[str, Any] = {"torch": torch, "F": torch.nn.functional}
-        exec(f"def case({', '.join(self.operands)}):\n    {self.code}\n    return x", scope)
+        lines = [f"def case({', '.join(self.operands)}):\n", f"    {self.code}\n", "    return x\n"]
+        linecache.cache[self.code] = (0, None, lines, self.code)  # Dynamo shares one frame among sourceless functions
+        exec(compile("".join(lines), self.code, "exec"), scope)
         return scope["case"]
 
     def inputs(self, device: str = "cuda") -> list[torch.Tensor]:
@@ -92,10 +96,10 @@ def _check(compiled: Callable[..., Any], function: Callable[..., Any], inputs: S
 
 def _compile(case: Case, with_inductor: bool) -> dict[str, Callable[..., Any]]:
     inputs, eager = case.inputs(), case.function()
-    contenders = {"opfuse": torch.compile(case.function(), backend=backend, dynamic=False), "eager": eager}
+    contenders = {"opfuse": torch.compile(case.function(), backend=backend, **_WHOLE), "eager": eager}
     _check(contenders["opfuse"], eager, inputs)
     if with_inductor:
-        contenders["torch.compile"] = torch.compile(case.function(), dynamic=False)
+        contenders["torch.compile"] = torch.compile(case.function(), **_WHOLE)
         contenders["torch.compile"](*inputs)
     return contenders
 

@@ -38,6 +38,10 @@ DECOMPOSED_DIFFERENTLY = {"_softmax_backward_data", "std", "std_mean"} | {
         "multilabel_margin_loss",
     )
 }
+# On CUDA, torch's trace of this op is contiguous where its kernel keeps channels last.
+TRACED_IN_ANOTHER_ORDER = {"nn.functional.interpolate.trilinear"}
+# Their samples repeat an index, with equal values. If one of those is changed, either may win on a GPU.
+REPEAT_INDICES = {f"nn.functional.max_unpool{rank}d" for rank in (1, 2, 3)}
 
 
 class Untraceable(Exception):
@@ -240,10 +244,9 @@ def differences(compiled, tensors, expected, *, is_elementwise):
             yield f"result {number} is {_described(result)}, not {_described(eager)}"
             continue
         # torch's tracing and its kernels may disagree on strides that address nothing. Then the trace counts.
-        may_differ = _significant_strides(result) == _significant_strides(eager) and compiled.is_traced_with(
-            result.stride()
-        )
-        if result.stride() != eager.stride() and not may_differ:
+        may_differ = _significant_strides(result) == _significant_strides(eager)
+        may_differ |= result.is_cuda and compiled.case.op.full_name in TRACED_IN_ANOTHER_ORDER
+        if result.stride() != eager.stride() and not (may_differ and compiled.is_traced_with(result.stride())):
             yield f"result {number} is {_described(result)}, not {_described(eager)}"
         is_right = torch.full(result.shape, "empty" in compiled.case.op.name, device=result.device)
         for allowed in _allowed_values(compiled, tensors, number, results, expected):

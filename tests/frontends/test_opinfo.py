@@ -93,7 +93,8 @@ def compiled_whole(cases, target):
 def check(compiled, dtype, rng):
     case = compiled.case
     inputs = {"its own inputs": case.tensors}
-    if any(x.dtype is dtype and x.is_floating_point() for x in case.tensors):
+    would_race = case.op.name in opinfo.REPEAT_INDICES and case.tensors[0].is_cuda
+    if any(x.dtype is dtype and x.is_floating_point() for x in case.tensors) and not would_race:
         for value in opinfo.special_values(dtype):
             tensors = opinfo.with_value(case.tensors, value, dtype, rng)
             # Where torch raises on the CPU, it may hit a device-side assertion on a GPU, which ends all later tests.

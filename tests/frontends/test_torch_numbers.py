@@ -17,7 +17,8 @@ def assert_equal(results, expected):
 @pytest.mark.parametrize("kind", ["constant", "float argument", "tensor"])
 def test_a_scalar_is_rounded_only_where_eager_rounds_it(compiler, dtype, kind):
     def function(x, s):
-        return x * s, s * x, x / s, x + s, x - s, s - x, x > s, x == s, x.clamp(max=s), x % s, x.fmod(s)
+        limit = s.to(x.device) if kind == "tensor" else s  # eager's clamp takes no CPU tensor on a GPU
+        return x * s, s * x, x / s, x + s, x - s, s - x, x > s, x == s, x.clamp(max=limit), x % s, x.fmod(s)
 
     x = torch.tensor([3, 100, 1, -1, 1.0078125, -7.25, 0.5, 1000], dtype=dtype, device=compiler.device)
     s = torch.tensor(1.003) if kind == "tensor" else 1.003

@@ -56,7 +56,8 @@ def pushed_context(kind):
         ok(driver.cuMemcpyDtoH(found.ctypes.data, out.data.ptr, found.nbytes))
         assert np.array_equal(found, expected)
         if kind == "green":
-            assert np.array_equal(program(host), expected) and current() == int(context)
+            np.testing.assert_array_equal(program(host), expected)
+            assert current() == int(context)
     ok(driver.cuCtxPopCurrent())
     assert current() == primary and np.array_equal(program(host), expected)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opfuse.backends.base.views import ALIGNMENT
-from opfuse.backends.cuda.driver.contexts import LEGACY_STREAM, PER_THREAD_STREAM, on_device
+from opfuse.backends.cuda.driver.contexts import LEGACY_STREAM, PER_THREAD_STREAM, copying_on, on_device
 from opfuse.backends.cuda.driver.discovery import load_cupy
 from opfuse.backends.cuda.driver.keep_alive import keep_until_done
 from opfuse.runtime import dlpack
@@ -107,7 +107,7 @@ class _CuPy(CudaFramework):
 
     def to_host(self, array: Any) -> Array:
         """Copies the whole span of memory that the array covers, since gathering it would need a CuPy kernel."""
-        with on_device(array.device.id):  # `get` uses the current device's stream
+        with copying_on(array.device.id):  # `get` uses the current device's stream
             if array.flags.c_contiguous or array.size == 0:
                 return np.asarray(array.get())
             bounds = Footprint(array.shape, self.describe(array).strides, array.itemsize).bounds
@@ -116,11 +116,11 @@ class _CuPy(CudaFramework):
 
     def from_host(self, array: Array, device: int | None) -> Any:
         assert device is not None
-        with on_device(device):  # flat, since for rank 0 CuPy would compile and run a kernel of its own
+        with copying_on(device):  # flat, since for rank 0 CuPy would compile and run a kernel of its own
             return self.cupy.asarray(array.flatten()).reshape(array.shape)
 
     def overwrite(self, info: ArrayInfo, contents: Array) -> None:
-        with on_device(info.array.device.id):
+        with copying_on(info.array.device.id):
             super().overwrite(info, contents)
 
     def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:

@@ -74,16 +74,28 @@ def pushed(handle: int) -> Iterator[None]:
 
 
 def on_device(device: int) -> AbstractContextManager[None]:
-    """Pushes the caller's context if it is on this device, and otherwise the device's primary context.
-
-    Wrap CuPy's copies in it too: they call `cudaSetDevice`, which would drop a context that the caller has pushed.
-    """
+    """Pushes the caller's context if it is on this device, and otherwise the device's primary context."""
     runtime = load_cupy().cuda.runtime
     if runtime.getDevice() != device:
         return pushed(_primary_handle(device))
     if not current_handle():  # a new thread
         runtime.setDevice(device)
     return pushed(current_handle())
+
+
+@contextmanager
+def copying_on(device: int) -> Iterator[None]:
+    """Wraps one of CuPy's copies, which call `cudaSetDevice` and so run in the primary context.
+
+    That call would drop a context that the caller has pushed, and that context's work is not ordered with the copy.
+    """
+    with on_device(device):
+        is_other = current_handle() != _primary_handle(device)
+        if is_other:
+            checked(load_driver().cuCtxSynchronize(), _DOING)
+        yield
+        if is_other:
+            checked(load_driver().cuCtxSynchronize(), _DOING)
 
 
 @contextmanager
