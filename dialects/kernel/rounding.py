@@ -14,7 +14,7 @@ from opfuse.dialects.opf.layers import SEARCHES
 from opfuse.dialects.values import element
 from opfuse.support.elements import Kind
 
-_MOVES_DATA = (opf.ViewOp, opf.ConcatOp, opf.TakeOp, opf.TakeAlongOp, opf.PutOp, LoadOp, PartnerOp, ScatterOp)
+MOVES_DATA = (opf.ViewOp, opf.ConcatOp, opf.TakeOp, opf.TakeAlongOp, opf.PutOp, LoadOp, PartnerOp, ScatterOp)
 
 
 def is_decision(op: Operation) -> bool:
@@ -61,7 +61,7 @@ def rounded_values(block: Block) -> set[SSAValue]:
         if is_decision(op) or (reached and isinstance(op, opf.ElementwiseOp | opf.ReduceOp | FoldOp)):
             for operand in op.operands:
                 reach(operand, is_decision(op) or not isinstance(op, opf.TableOp))
-        if reached and isinstance(op, _MOVES_DATA):
+        if reached and isinstance(op, MOVES_DATA):
             for operand in op.operands:
                 forward(operand, reached[0])
         elif op.operands and not isinstance(op, opf.CastOp):  # a constant or a cast is rounded already

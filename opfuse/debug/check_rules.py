@@ -1,10 +1,10 @@
-"""Checks a rule on generated instances of its pattern, with no program needed."""
+"""Checks a rule on small programs that are generated from its pattern."""
 
 import json
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from random import Random
 from typing import Any
 
@@ -13,8 +13,10 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.exceptions import VerifyException
 
-from opfuse.debug.check_each import exact_results
+from opfuse.debug.check_each import exact_results, without_nan
+from opfuse.debug.extreme_inputs import Arguments, extreme_inputs
 from opfuse.debug.instances import Instance
+from opfuse.debug.range_check import Baseline, is_float, may_drop_nan, raised_ops
 from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.inputs import argument_names, make_arguments
 from opfuse.rules.driver import Miss, try_rule
@@ -24,51 +26,64 @@ from opfuse.support.errors import OpfuseError, quoting
 from opfuse.text.module import copy_of, functions, to_text
 from opfuse.text.verify import verify
 
-INSTANCES = 150  # on which the rule must fire, and be right
-MAX_ATTEMPTS = 6000
-_PATIENCE = 200  # steps of one search, before it starts afresh
+INSTANCES = 150  # programs on which the rule must fire and be right
+MAX_ATTEMPTS = 6000  # programs that are generated to find those
+_MAX_STEPS = 200  # steps of one hill climb, before the search restarts
+_EXTREME_SETS, _EXTREME_SETS_TO_SHRINK = 12, 24  # sets of extreme inputs for each program
 
 
 @dataclass(frozen=True)
 class Verdict:
-    instances: int  # on which the rule fired
+    """The outcome of checking one rule."""
+
+    instances: int  # the number of programs on which the rule fired
     fault: str | None = None
     counterexample: str | None = None  # as .mlir
 
 
 @dataclass(frozen=True)
 class _Trial:
+    """The outcome of trying the rule on one generated program."""
+
     choices: dict[str, int]
-    progress: int  # -1 for no valid program, then the conditions met, and one more if the rule fired
+    progress: int  # the number of conditions met, plus 1 if the rule fired; -1 if the program is invalid
     text: str | None = None  # the instance, if the rule fired
     fault: str | None = None
-    inputs: str = ""
+    inputs: str = ""  # the `// input:` comments that show the fault
+    in_f64: bool = False  # whether the fault shows in f64, on ordinary inputs
 
 
 def check_rule(rule: Rule, seed: int = 0, instances: int = INSTANCES) -> Verdict:
+    """Searches for programs on which the rule fires, and returns a small counterexample if it is wrong on one."""
     seen: set[str] = set()
+    failing: _Trial | None = None
     with quoting(rule.source):
         for trial in islice(_search(rule, Random(seed), seen), MAX_ATTEMPTS):
-            if trial.fault:
-                small = _shrink(rule, trial)
-                header = f"// The rule '{rule.name}' is wrong here: {small.fault}"
-                return Verdict(len(seen) + 1, small.fault, f"{header}\n{small.inputs}{small.text}\n")
+            if trial.fault and trial.in_f64:
+                failing = trial
+                break
+            if trial.fault and failing is None:  # look a little further: a fault in f64 is easier to understand
+                failing, instances = trial, min(instances, len(seen) + 12)
             if trial.text:
                 seen.add(trial.text)
-            if len(seen) == instances:
+            if len(seen) >= instances:
                 break
-    return Verdict(len(seen))
+        if failing is None:
+            return Verdict(len(seen))
+        small = _shrink(rule, failing)
+    header = f"// The rule '{rule.name}' is wrong here: {small.fault}"
+    return Verdict(len(seen) + failing.in_f64, small.fault, f"{header}\n{small.inputs}{small.text}\n")
 
 
 def _search(rule: Rule, random: Random, seen: set[str]) -> Iterator[_Trial]:
-    """Climbs from a random start, changing a few choices at a time unless fewer conditions are then met.
+    """Yields trials by hill climbing: it changes a few choices, and keeps them unless fewer conditions are met.
 
-    Fresh starts vary the most, so it stays near a match only for as long as the match took to find.
+    Restarts give the most varied programs, so after a match it takes only as many more steps as the match took.
     """
     while True:
         current = _try(rule, {}, random, seen)
         yield current
-        steps, limit = 0, _PATIENCE if current.progress >= 0 else 0
+        steps, limit = 0, _MAX_STEPS if current.progress >= 0 else 0
         while steps < (limit := min(limit, 2 * steps) if current.text else limit):
             steps += 1
             changed = random.sample(list(current.choices), min(random.choice((1, 2, 3)), len(current.choices)))
@@ -77,7 +92,10 @@ def _search(rule: Rule, random: Random, seen: set[str]) -> Iterator[_Trial]:
             current = trial if trial.progress >= current.progress else current
 
 
-def _try(rule: Rule, choices: dict[str, int], random: Random, seen: set[str]) -> _Trial:
+def _try(
+    rule: Rule, choices: dict[str, int], random: Random, seen: set[str], extreme_sets: int = _EXTREME_SETS
+) -> _Trial:
+    """Builds a program from the choices, applies the rule, and compares the results unless the program was `seen`."""
     try:
         instance = Instance(rule, choices, random)
     except VerifyException:
@@ -88,31 +106,43 @@ def _try(rule: Rule, choices: dict[str, int], random: Random, seen: set[str]) ->
     if outcome is None or isinstance(outcome, Miss):
         return _Trial(instance.choices, outcome.conditions_met if outcome else 0)
 
-    text, fired = to_text(original), len(rule.conditions) + 1
-    for arguments in _argument_sets(original, zlib.crc32(text.encode())) if text not in seen else ():
-        try:
-            before = exact_results(original, arguments)
-        except OpfuseError:
-            return _Trial(instance.choices, -1)
-        try:
-            verify(module)
-            fault = _mismatch(exact_results(instance.function, arguments), before, tolerance_of(original))
-        except OpfuseError as error:
-            fault = f"it breaks the program: {error.message}"
-        if fault:
-            named = zip(argument_names(original), arguments, strict=True)
-            return _Trial(
-                instance.choices,
-                fired,
-                text,
-                fault,
-                "".join(f"// input: {name}={_spelled(value)}\n" for name, value in named),
-            )
-    return _Trial(instance.choices, fired, text)
+    text = to_text(original)
+    fired = _Trial(instance.choices, len(rule.conditions) + 1, text)
+    if text in seen:
+        return fired
+    seed = zlib.crc32(text.encode())
+    ordinary = list(_ordinary_arguments(original, seed))
+    try:
+        references = [exact_results(original, arguments) for arguments in ordinary]
+    except OpfuseError:
+        return _Trial(instance.choices, -1)
+
+    def failed(fault: str, arguments: Arguments, in_f64: bool) -> _Trial:
+        named = zip(argument_names(original), arguments, strict=True)
+        inputs = "".join(f"// input: {name}={_as_json(value)}\n" for name, value in named)
+        return replace(fired, fault=fault, inputs=inputs, in_f64=in_f64)
+
+    floats = {at: name for at, name in enumerate(argument_names(original)) if is_float(ordinary[0][at])}
+    extreme = (each.arguments for each in islice(extreme_inputs(ordinary[0], floats, seed), extreme_sets))
+    drops_nan = may_drop_nan(raised_ops(instance.function) - raised_ops(original))
+    arguments: Arguments = ordinary[0]
+    try:
+        verify(module)
+        for arguments, before in zip(ordinary, references, strict=True):
+            after = exact_results(instance.function, arguments)
+            fault = _mismatch(after, without_nan(before, after) if drops_nan else before, tolerance_of(original))
+            if fault and not instance.has_extreme_constant:  # with such a constant, f64 itself may lose the result
+                return failed(fault, arguments, in_f64=True)
+        for arguments in chain(ordinary, extreme):
+            if fault := Baseline(original, arguments).fault_in(instance.function):
+                return failed(fault, arguments, in_f64=False)
+    except OpfuseError as error:
+        return failed(f"it breaks the program: {error.message}", arguments, in_f64=True)
+    return fired
 
 
 def _mismatch(after: list[Array], before: list[Array], tolerance: float) -> str | None:
-    """The inputs are of size 1, so a far smaller difference is noise, even in a result that cancels to 0."""
+    """Compares results, ignoring differences far below the inputs' magnitude of 1, which cancellation leaves."""
 
     def denoised(new: Array, old: Array) -> Array:
         with np.errstate(invalid="ignore"):
@@ -122,8 +152,8 @@ def _mismatch(after: list[Array], before: list[Array], tolerance: float) -> str 
     return compare(list(map(denoised, after, before)), before, tolerance).mismatch
 
 
-def _argument_sets(function: func.FuncOp, seed: int) -> Iterator[list[Any]]:
-    """Ordinary numbers; then small whole ones, for ties and zeros; then the same with a NaN."""
+def _ordinary_arguments(function: func.FuncOp, seed: int) -> Iterator[list[Any]]:
+    """Yields normally distributed inputs, then small whole numbers (for ties and zeros), then those with one NaN."""
     generator = np.random.default_rng(seed)
 
     def varied(array: Array | int, is_small: bool) -> Array | int:
@@ -144,17 +174,20 @@ def _argument_sets(function: func.FuncOp, seed: int) -> Iterator[list[Any]]:
             yield [*whole[:number], poisoned, *whole[number + 1 :]]
 
 
-def _spelled(value: Array | int) -> str:
+def _as_json(value: Array | int) -> str:
     array = np.asarray(value)
     exact = array.astype(np.float64) if element_of(array).kind is Kind.FLOAT else array
     return json.dumps(exact.tolist(), separators=(",", ":"))
 
 
 def _shrink(rule: Rule, failing: _Trial) -> _Trial:
-    """Takes the simplest option for each choice in turn, where the rule stays wrong and the program no longer."""
+    """Sets each choice in turn to its simplest option, if the fault stays and the program does not grow."""
     for _ in range(2):
         for site in list(failing.choices):
-            trial = _try(rule, failing.choices | {site: 0}, Random(0), set())
-            if trial.fault and len(f"{trial.inputs}{trial.text}") <= len(f"{failing.inputs}{failing.text}") + 8:
+            trial = _try(
+                rule, failing.choices | {site: 0}, Random(0), set(), 0 if failing.in_f64 else _EXTREME_SETS_TO_SHRINK
+            )
+            is_small = len(f"{trial.inputs}{trial.text}") <= len(f"{failing.inputs}{failing.text}") + 8
+            if trial.fault and trial.in_f64 >= failing.in_f64 and is_small:
                 failing = trial
     return failing

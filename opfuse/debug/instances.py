@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import IndexType
 from xdsl.ir import Block, Region, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
+from opfuse.debug.extreme_inputs import float_limits
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import Op, signature
 from opfuse.dialects.opf.layers import REDUCTIONS
@@ -25,14 +26,16 @@ from opfuse.rules.driver import try_rule
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.syntax import Call, Choice, Items, Literal, Name, Rule, Term
 from opfuse.rules.vocabulary import find_op
-from opfuse.support.elements import BF16, F16, F32, F64, I1, I8, I32, I64, Element
+from opfuse.support.elements import BF16, F16, F32, F64, I1, I8, I32, I64, Element, Kind
 from opfuse.text.module import name_exactly
 
 _Option = TypeVar("_Option")
 
 _SIZES = (2, 3, 4, 3, 1, 4, None, 8, 6, 2, 64)  # repeats make equal sizes likely
 _ELEMENTS = (F32, F16, F64, BF16, I32, F32, I8, I64, I1)
-_LEAVES = (*["argument"] * 4, "splat", "splat", "dense", "again", "derived")
+_LEAVES = (*["argument"] * 4, "splat", "splat", "dense", "again", "derived", "extreme")
+_SELECT_LEAVES = (*_LEAVES, *["fill"] * 6)  # a select often fills with a very low number, as a mask
+_EXTREME_NUMBERS = (-0.0, math.inf, -math.inf, math.nan, 1000, 0.001, 60000, -60000)
 _MAX_ELEMENTS = 20_000
 
 # Operands of the ops that are particular about shapes. A letter is a size, and * the other axes.
@@ -86,6 +89,7 @@ class Instance:
 
     def __init__(self, rule: Rule, choices: dict[str, int], random: Random) -> None:
         self.choices: dict[str, int] = {}  # those that this instance used
+        self.has_extreme_constant = False
         self._given, self._random = choices, random
         self._steps = rule.terms
         self._bound: dict[str, Any] = {}
@@ -115,27 +119,32 @@ class Instance:
     def _size(self, site: str) -> int | None:
         return self._pick(site, _SIZES)
 
-    def _value(self, term: Term, wish: Wish, site: str) -> SSAValue:
+    def _value(self, term: Term, wish: Wish, site: str, leaves: Sequence[str] = _LEAVES) -> SSAValue:
         if isinstance(term, Choice):
             number = self._pick(f"{site}|", range(len(term.parts)))
-            return self._value(term.parts[number], wish, f"{site}|{number}")
+            return self._value(term.parts[number], wish, f"{site}|{number}", leaves)
         if isinstance(term, Literal):
-            return self._constant(term.value, wish, site)
+            is_zero = term.value == 0 and wish.element.kind is Kind.FLOAT  # a 0 in a pattern matches both signs
+            return self._constant(self._pick(f"{site}.sign", (0.0, -0.0)) if is_zero else term.value, wish, site)
         if isinstance(term, Call) and term.name == "constant":
             return self._leaf(
-                Wish(tuple(size or 1 for size in wish.shape), wish.element), site, None, ("splat", "dense")
+                Wish(tuple(size or 1 for size in wish.shape), wish.element),
+                site,
+                None,
+                ("splat", "dense", "splat", "dense", "extreme"),
             )
         if isinstance(term, Call):
             return self._call(term, wish, site)
         assert isinstance(term, Name)
         if term.name == "_":
-            return self._leaf(wish, site, None)
+            return self._leaf(wish, site, None, leaves)
         if term.name not in self._bound:
             step = self._steps.get(term.name)
             self._bound[term.name] = (
-                self._value(step, wish, term.name) if step else self._leaf(wish, term.name, term.name)
+                self._value(step, wish, term.name) if step else self._leaf(wish, term.name, term.name, leaves)
             )
-        return self._bound[term.name]
+        bound: SSAValue = self._bound[term.name]
+        return bound
 
     def _constant(self, number: float, wish: Wish, site: str) -> SSAValue:
         if not wish.element.can_hold(number):
@@ -155,7 +164,12 @@ class Instance:
             for value in self._made
             if value.type == type and (value.first_use or value.owner is self._block or value.owner.parent)
         ]
-        if kind == "splat":
+        if kind in ("extreme", "fill") and wish.element.kind is Kind.FLOAT:
+            self.has_extreme_constant = True
+            lowest = -float_limits(wish.element)[0]
+            numbers = _EXTREME_NUMBERS if kind == "extreme" else (lowest, -math.inf, lowest, -1e4)
+            return self._constant(self._pick(f"{site}.number", numbers), wish, site)
+        if kind in ("splat", "extreme"):
             length = next((static_shape(value)[-1] for value in self._made if rank(value)), None) or 2
             return self._constant(self._pick(f"{site}.number", (length, 1 / length, 0.25, 0, 1, 2, -1)), wish, site)
         if kind == "dense" and None not in wish.shape:
@@ -237,7 +251,8 @@ class Instance:
                 shape = static_shape(next(iter(made.values())))
             if name == "cast" or (name == "compare" and not made):
                 of = self._pick(f"{here}.element", _ELEMENTS)
-            made[position] = self._value(terms[position], Wish(shape, I1 if is_select and position == 0 else of), here)
+            wanted = Wish(shape, I1 if is_select and position == 0 else of)
+            made[position] = self._value(terms[position], wanted, here, _SELECT_LEAVES if is_select else _LEAVES)
             if template is not None:
                 _learn_sizes(template, static_shape(made[position]), sizes)
         return [made[position] for position in range(len(terms))]

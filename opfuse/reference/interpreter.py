@@ -197,9 +197,13 @@ def _softmax(op: opf.SoftmaxOp, frame: _Frame, x: Array) -> Array:
 
 @evaluate.register
 def _norm(op: opf.NormOp, frame: _Frame, x: Array, weight: Array, bias: Array | None = None) -> Array:
+    def mean(terms: Array) -> Array:
+        total: Array = terms.sum(-1, keepdims=True)  # it overflows where a kernel's, or eager torch's, would
+        return (total if frame.exact else round_to(total, element(op.result).compute)) / terms.shape[-1]
+
     if bias is not None:
-        x = x - x.sum(-1, keepdims=True) / x.shape[-1]
-    normed: Array = x / np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + op.option("eps")) * weight
+        x = x - mean(x)
+    normed: Array = x / np.sqrt(mean(x * x) + op.option("eps")) * weight
     return normed if bias is None else normed + bias
 
 

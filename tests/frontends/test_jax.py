@@ -12,6 +12,7 @@ from opfuse.cli import run as run_command
 from opfuse.reference.compare import compare
 from opfuse.support.elements import BF16, F32
 from tests.programs import kernels_of, random
+from tests.targets import Runner
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # it is the reference here, and would take most of a card's memory
 jax = pytest.importorskip("jax")
@@ -177,6 +178,132 @@ OTHERS = {
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_ops(run, name):
     assert check(run, *OTHERS[name])
+
+
+def check_exactly(run, function, *arguments):
+    """Compares with JAX run op by op, where XLA can neither simplify nor keep extra precision. -0 differs from 0."""
+    wanted = jax.tree.leaves(function(*map(jnp.asarray, arguments)))
+    results = run.call(run.compile(opfuse.from_jax(function, *arguments)), *arguments)
+    for result, expected in zip(results, wanted, strict=True):
+        assert result.dtype == expected.dtype
+        result, expected = (np.asarray(each).astype(np.float64) for each in (result, expected))
+        np.testing.assert_array_equal(result, expected)
+        np.testing.assert_array_equal(np.signbit(result[result == 0]), np.signbit(expected[expected == 0]))
+    return results
+
+
+FLOATS = pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16])
+
+
+@FLOATS
+def test_neutral_operands_keep_the_sign_of_zero(run, dtype):
+    def function(x):
+        sums = [x + 0.0, 0.0 + x, x - 0.0, x + -0.0, x - -0.0, x + jnp.zeros_like(x), x * 1, x / 1, (x + 0.0) * 2]
+        return sums, [1 / each for each in sums], lax.rsqrt(x[:2] + 0.0)
+
+    results = check_exactly(run, function, np.array([-0.0, 0.0, 2], dtype))
+    assert results[9].tolist() == [np.inf, np.inf, 0.5]
+
+
+def test_adding_zero_does_not_break_up_attention(run):
+    def attend(q, k, v, mask):
+        scores = sum([jnp.einsum("bshd,bthd->bhst", q + 0.0, k)]) / 4 + 0.0
+        return jnp.einsum("bhst,bthd->bshd", nn.softmax(scores + mask) + 0.0, v)
+
+    assert check(run, attend, *["2x7x3x16xf32"] * 3, "7x7xf32") == {"attention": 1}
+
+
+@FLOATS
+def test_extremes_of_zeros(run, dtype):
+    x, y = np.array([0.0, -0.0, 0.0, -0.0], dtype), np.array([-0.0, 0.0, 0.0, -0.0], dtype)
+
+    def function(x, y):
+        pairs = jnp.stack([x, y])
+        return jnp.maximum(x, y), jnp.minimum(x, y), pairs.max(0), pairs.min(0), nn.relu(x)
+
+    results = check_exactly(run, function, x, y)
+    assert np.signbit(results[0].astype(np.float32)).tolist() == [False, False, False, True]
+
+
+@pytest.mark.parametrize("beats", [lax.gt, lax.lt])
+def test_an_argmax_from_any_start(run, beats):
+    def keep_better(a, b):
+        wins = beats(a[0], b[0]) | (a[0] != a[0])
+        return lax.select(wins, a[0], b[0]), lax.select(wins | ((a[0] == b[0]) & (a[1] < b[1])), a[1], b[1])
+
+    def function(x, *given):
+        def search(x, start):
+            return lax.reduce((x, lax.broadcasted_iota(np.int32, x.shape, 1)), start, keep_better, (1,))
+
+        return [search(x, start) for start in (given, *starts)], search(x[:, :0], given)
+
+    pairs = [(10, -1), (-10, 7), (3, 0), (3, 2), (1, -1), (np.nan, 5), (-np.inf, -1)]
+    starts = [(np.float32(value), np.int32(at)) for value, at in pairs]
+    x = np.array([[1, 3, 2], [-np.inf] * 3, [0, np.nan, 20]], np.float32)
+    check_exactly(run, jax.jit(function), x, *starts[0])
+
+
+@pytest.mark.parametrize("combine", [lax.add, lax.mul, lax.max, lax.min])
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_reductions_from_any_start(run, combine, dtype):
+    def function(x, given):
+        starts = dtype(2), given
+        reduced = [lax.reduce(x, start, combine, axes) for start in starts for axes in ((1,), (0, 1), ())]
+        empty = lax.reduce(x[:0], given, combine, (0,))
+        return reduced, empty, lax.reduce_window(x, starts[0], combine, (1, 2), (1, 1), "VALID")
+
+    check_exactly(run, jax.jit(function), np.array([[1, 3, 2], [-4, 1, -1]], dtype), dtype(-2))
+
+
+def test_f16_overflow_guards(run):
+    def t5_clamp(hidden):
+        limit = jnp.where(jnp.isinf(hidden).any(), 65504.0 - 1000, 65504.0).astype(hidden.dtype)
+        return jnp.clip(hidden, -limit, limit)
+
+    def function(x, y):
+        return jnp.isinf(x * x), jnp.isfinite(x * x), jnp.nan_to_num(x * x, posinf=0), t5_clamp(y + y)
+
+    results = check_exactly(run, function, np.array([300, 2], np.float16), np.array([60000, 1], np.float16))
+    assert [each.tolist() for each in results] == [[True, False], [False, True], [0, 4], [64512, 2]]
+
+
+def test_t5s_position_buckets(run):
+    def buckets(distance):
+        logarithmic = 8 + (jnp.log(distance / 8) / np.log(128 / 8) * 8).astype(np.int32)
+        return jnp.where(distance < 8, distance, jnp.minimum(logarithmic, 15))
+
+    (result,) = check_exactly(run, buckets, np.arange(1, 200, dtype=np.int32))
+    assert result[[15, 31, 63]].tolist() == [10, 12, 14]
+
+
+def divide(x, rows):
+    return x / jnp.broadcast_to(rows, x.shape)  # XLA would multiply by the rounded reciprocal of a column
+
+
+def rms_norm(x):
+    return divide(x, jnp.sqrt(lax.reduce(x * x, x.dtype.type(0), lax.add, (1,))[:, None] / 2 + 0.25))
+
+
+SPELLED_OUT = {
+    "rsqrt": lambda x: 1 / jnp.sqrt(abs(x)),
+    "sigmoid": lambda x: 1 / (1 + jnp.exp(-x)),
+    "silu": lambda x: x / (1 + jnp.exp(-x)),
+    "gelu": lambda x: x * 0.5 * (1 + lax.erf(x * 0.7071067811865476)),
+    "tanh gelu": lambda x: 0.5 * x * (1 + jnp.tanh(0.7978845608028654 * (x + 0.044715 * (x * x * x)))),
+    "softmax": lambda x: divide(weights := jnp.exp(x - x.max(-1, keepdims=True)), weights.sum(-1, keepdims=True)),
+    "rms norm": rms_norm,
+    "norm in f32": lambda x: rms_norm(x.astype(np.float32)).astype(x.dtype),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+@pytest.mark.parametrize("name", SPELLED_OUT)
+def test_a_decision_sees_each_step_of_a_spelled_out_layer_rounded(name, dtype):
+    def function(x):
+        y = SPELLED_OUT[name](x) * 1.5
+        return (y * 1024).astype(np.int32), jnp.floor(y * 256), y > 0.75
+
+    check_exactly(Runner("cpu"), function, (random("64x2xf32") * 2).astype(dtype))
 
 
 def test_arguments_keep_their_names():

@@ -4,6 +4,7 @@ import itertools
 import math
 from functools import reduce
 
+import numpy as np
 from xdsl.dialects import func
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
@@ -13,6 +14,7 @@ from opfuse.dialects.values import element, rank, splat
 from opfuse.passes.importing.builder import Unsupported, for_element
 from opfuse.passes.importing.stablehlo.plain import ELEMENTWISE, padded, sliced
 from opfuse.passes.importing.stablehlo.table import Source, attribute, shape, translates
+from opfuse.reference.numerics import fold, working_dtype
 from opfuse.support.elements import I1
 
 _KINDS = {"add": "sum", "mul": "prod", "max": "max", "min": "min", "or": "max", "and": "min"}
@@ -46,32 +48,47 @@ def _combiner(source: Source) -> str:
     raise Unsupported("its region is not a sum, a product, a maximum or a minimum")
 
 
-def _from_start(source: Source, name: str, x: SSAValue, start: SSAValue) -> SSAValue:
-    neutral = {"add": 0, "or": 0, "mul": 1, "and": 1, "max": -math.inf, "min": math.inf}[name]
-    return x if splat(start) == neutral else source.ops(name, x, start)
+def _is_identity(start: SSAValue, kind: str) -> bool:
+    """Whether an initial value is the one that opf.reduce of this kind starts from."""
+    return bool(splat(start) == fold(kind, np.empty(0, working_dtype(element(start))), [0]).item())
 
 
 def _is_iota(x: SSAValue, axis: int) -> bool:
     return isinstance(x.owner, opf.IotaOp) and x.owner.axis_of(x) == axis
 
 
-def _position(source: Source, x: SSAValue, positions: SSAValue) -> tuple[SSAValue, SSAValue]:
+def _arg_reduce(
+    source: Source, x: SSAValue, positions: SSAValue, start: SSAValue, start_at: SSAValue
+) -> tuple[SSAValue, SSAValue]:
+    """Translates an argmax or an argmin, and returns the extreme values and their indices."""
     axes, ops = source("dimensions"), source.ops
     for kind, beats in (("max", "GT"), ("min", "LT")):
         wins = f"or({beats}($0, $2), NE($0, $0))"
         wanted = [f"select({wins}, $0, $2)", f"select(or({wins}, and(EQ($0, $2), LT($1, $3))), $1, $3)"]
-        if formulas(source) == wanted and len(axes) == 1 and _is_iota(positions, axes[0]):
-            found = ops("reduce", x, kind=f"arg{kind}", axes=axes, type=source.op.result_types[1])
-            return ops("reduce", x, kind=kind, axes=axes), found
+        if formulas(source) != wanted or len(axes) != 1 or not _is_iota(positions, axes[0]):
+            continue
+        if not shape(x)[axes[0]]:
+            return ops.broadcast(start, source.shape), ops.broadcast(start_at, source.shape)
+        at = ops("reduce", x, kind=f"arg{kind}", axes=axes, type=source.op.result_types[1])
+        best = ops("reduce", x, kind=kind, axes=axes)
+        if _is_identity(start, kind) and (index := splat(start_at)) is not None and index >= 0:
+            return best, at
+        # The region is applied once more, to the initial values and the result.
+        start_wins = ops("or", ops.compare(start, beats.lower(), best), ops.compare(start, "ne", start))
+        wins_tie = ops("and", ops.compare(start, "eq", best), ops.compare(start_at, "lt", at))
+        return ops("select", start_wins, start, best), ops("select", ops("or", start_wins, wins_tie), start_at, at)
     raise Unsupported("it reduces two tensors, and is not an argmax or an argmin")
 
 
 @translates("reduce")
 def _reduce(source: Source, x: SSAValue, *others: SSAValue) -> SSAValue | tuple[SSAValue, SSAValue]:
     if len(others) == 3:
-        return _position(source, x, others[0])
+        return _arg_reduce(source, x, *others)
     name, axes = _combiner(source), source("dimensions")
-    return _from_start(source, name, source.ops("reduce", x, kind=_KINDS[name], axes=axes) if axes else x, others[0])
+    if not axes:  # XLA then ignores the initial value
+        return x
+    reduced = source.ops("reduce", x, kind=_KINDS[name], axes=axes)
+    return reduced if _is_identity(others[0], _KINDS[name]) else source.ops(name, reduced, others[0])
 
 
 @translates("reduce_window")
@@ -85,7 +102,7 @@ def _reduce_window(source: Source, x: SSAValue, *others: SSAValue) -> SSAValue:
     axis, reach = max(range(rank(x)), key=window.__getitem__, default=0), [size - 1 for size in window]
     is_whole_axis = rank(x) and strides == ones and math.prod(window) == window[axis] == shape(x)[axis]
     is_running = is_whole_axis and sorted((lows, highs)) == [[0] * rank(x), reach]
-    if is_running and name in ("add", "mul") and splat(start) == int(name == "mul"):
+    if is_running and name in ("add", "mul") and _is_identity(start, _KINDS[name]):
         return source.ops("cumsum" if name == "add" else "cumprod", x, axis=axis, reverse=any(highs))
     if math.prod(window) > _WIDEST_WINDOW:
         raise Unsupported(f"it is not a cumsum or a cumprod, and its window has more than {_WIDEST_WINDOW} elements")
@@ -95,7 +112,7 @@ def _reduce_window(source: Source, x: SSAValue, *others: SSAValue) -> SSAValue:
         sliced(source, x, offsets, [offset + span for offset, span in zip(offsets, spans, strict=True)], strides)
         for offsets in itertools.product(*map(range, window))
     )
-    return _from_start(source, name, reduce(lambda a, b: source.ops(name, a, b), shifted), start)
+    return source.ops(name, reduce(lambda a, b: source.ops(name, a, b), shifted), start)
 
 
 @translates("sort")

@@ -117,3 +117,43 @@ func.func @offsets(%x: tensor<4xi8>) -> (tensor<5xi32>, tensor<5xi32>) {
   %3 = opf.concat %zero, %2 {axis = 0} : (tensor<1xi32>, tensor<4xi32>) -> tensor<5xi32>
   return %1, %3 : tensor<5xi32>, tensor<5xi32>
 }
+
+// CHECK-LABEL: @neutral_operands
+// CHECK-NEXT: return %x, %n
+func.func @neutral_operands(%x: !t, %n: tensor<4xi32>) -> (!t, tensor<4xi32>) {
+  %zero = arith.constant dense<0.0> : tensor<f32>
+  %minus_zero = arith.constant dense<-0.0> : tensor<f32>
+  %one = arith.constant dense<1.0> : tensor<f32>
+  %none = arith.constant dense<0> : tensor<i32>
+  %0 = opf.add %minus_zero, %x : (tensor<f32>, !t) -> !t
+  %1 = opf.sub %0, %zero : (!t, tensor<f32>) -> !t
+  %2 = opf.mul %1, %one : (!t, tensor<f32>) -> !t
+  %3 = opf.add %n, %none : (tensor<4xi32>, tensor<i32>) -> tensor<4xi32>
+  return %2, %3 : !t, tensor<4xi32>
+}
+
+// The exp gives 1 for either zero.
+// CHECK-LABEL: @sign_of_zero_is_unobserved
+// CHECK-NEXT: opf.neg %x
+// CHECK-NEXT: opf.exp
+func.func @sign_of_zero_is_unobserved(%x: !t) -> !t {
+  %zero = arith.constant dense<0.0> : tensor<f32>
+  %0 = opf.add %x, %zero : (!t, tensor<f32>) -> !t
+  %1 = opf.neg %0 : (!t) -> !t
+  %2 = opf.exp %1 : (!t) -> !t
+  return %2 : !t
+}
+
+// Kept: both turn -0 into 0, which the caller sees, and so does the division.
+// CHECK-LABEL: @sign_of_zero_is_observed
+// CHECK: opf.add %x
+// CHECK: opf.sub %x
+func.func @sign_of_zero_is_observed(%x: !t, %y: !t) -> (!t, !t) {
+  %zero = arith.constant dense<0.0> : tensor<f32>
+  %minus_zero = arith.constant dense<-0.0> : tensor<f32>
+  %0 = opf.add %x, %zero : (!t, tensor<f32>) -> !t
+  %1 = opf.sub %x, %minus_zero : (!t, tensor<f32>) -> !t
+  %2 = opf.div %y, %1 : (!t, !t) -> !t
+  %3 = opf.exp %2 : (!t) -> !t
+  return %0, %3 : !t, !t
+}

@@ -182,3 +182,36 @@ func.func @stretched_root(%x: tensor<1xf32>, %n: index) -> tensor<?xf32> {
   %2 = opf.div %0, %1 : (tensor<?xf32>, tensor<1xf32>) -> tensor<?xf32>
   return %2 : tensor<?xf32>
 }
+
+// The comparison must see the sigmoid rounded to bf16 before the product, as an unfused program has it.
+// CHECK-LABEL: @feeds_a_decision
+// CHECK-NOT: opf.silu
+// CHECK: opf.compare
+func.func @feeds_a_decision(%x: !h, %y: !h) -> tensor<?x8xi1> {
+  %0 = opf.sigmoid %x : (!h) -> !h
+  %1 = opf.mul %x, %0 : (!h, !h) -> !h
+  %2 = opf.add %1, %x : (!h, !h) -> !h
+  %3 = opf.compare %2, %y {predicate = "gt"} : (!h, !h) -> tensor<?x8xi1>
+  return %3 : tensor<?x8xi1>
+}
+
+// A matmul in between ends the chain of rounded steps.
+// CHECK-LABEL: @decision_after_a_matmul
+// CHECK-NEXT: opf.silu %x
+func.func @decision_after_a_matmul(%x: !h, %w: tensor<8x8xbf16>) -> tensor<?xi32> {
+  %0 = opf.sigmoid %x : (!h) -> !h
+  %1 = opf.mul %x, %0 : (!h, !h) -> !h
+  %2 = opf.matmul %1, %w : (!h, tensor<8x8xbf16>) -> !h
+  %3 = opf.reduce %2 {kind = "argmax", axes = [1]} : (!h) -> tensor<?xi32>
+  return %3 : tensor<?xi32>
+}
+
+// An f32 norm's sum of squares would overflow where this one does not.
+// CHECK-LABEL: @norm_in_f64
+// CHECK: opf.rms_norm {{.*}} -> tensor<?x8xf64>
+func.func @norm_in_f64(%x: !t, %weight: tensor<8xf64>) -> !t {
+  %0 = opf.cast %x : (!t) -> tensor<?x8xf64>
+  %1 = opf.rms_norm %0, %weight {eps = 0.25} : (tensor<?x8xf64>, tensor<8xf64>) -> tensor<?x8xf64>
+  %2 = opf.cast %1 : (tensor<?x8xf64>) -> !t
+  return %2 : !t
+}
