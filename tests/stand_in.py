@@ -82,6 +82,7 @@ class StandIn:
         cupy.cuda.get_current_stream().ptr = 0
         cupy.cuda.Stream().__enter__().ptr = 16
         card = {"name": b"A stand-in", "major": 9, "minor": 0, "multiProcessorCount": 132}
+        card["sharedMemPerBlockOptin"], cupy.cuda.runtime.deviceGetAttribute = 227 << 10, lambda *_: 2
         cupy.cuda.runtime.configure_mock(getDevice=int, getDeviceProperties=lambda _: card)
         cupy.cuda.runtime.setDevice = lambda _: self.context_stack.__setitem__(slice(-1, None), [PRIMARY])
         cupy.cuda.runtime.memcpyAsync = lambda target, source, size, *_: ctypes.memmove(target, source, size)

@@ -56,6 +56,8 @@ class Gpu:
     name: str
     capability: int  # such as 90
     multiprocessors: int
+    shared_bytes: int = 227 << 10  # the most for one block
+    f32_over_f64: int = 2  # the ratio of their speeds on the ordinary cores
 
     @property
     def best_target(self) -> str:
@@ -111,5 +113,8 @@ def current_gpu() -> Gpu:
 
 @cache
 def gpu(index: int) -> Gpu:
-    found = load_cupy().cuda.runtime.getDeviceProperties(index)
-    return Gpu(index, found["name"].decode(), 10 * found["major"] + found["minor"], found["multiProcessorCount"])
+    runtime = load_cupy().cuda.runtime
+    found = runtime.getDeviceProperties(index)
+    f32_over_f64 = runtime.deviceGetAttribute(runtime.cudaDevAttrSingleToDoublePrecisionPerfRatio, index)
+    limits = found["multiProcessorCount"], found["sharedMemPerBlockOptin"], f32_over_f64
+    return Gpu(index, found["name"].decode(), 10 * found["major"] + found["minor"], *limits)

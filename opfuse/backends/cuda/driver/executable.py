@@ -62,6 +62,7 @@ class CudaExecutable(Executable):
         check_addresses, card = self._signature.address_check(layouts), gpu(context.device)
         host_arguments = HostArguments(by_value, context, card.architecture_for(self._target)) if by_value else None
         device = DeviceInfo(self._target, context.multiprocessors, self._options.tf32)
+        device = replace(device, shared_bytes=card.shared_bytes, has_fast_f64=card.f32_over_f64 <= 2)
         if is_partition := context.multiprocessors < card.multiprocessors:
             device = replace(device, max_cluster=_PORTABLE_CLUSTER)
         while True:  # only the driver knows how a partition's multiprocessors are grouped, and it needs the kernel
