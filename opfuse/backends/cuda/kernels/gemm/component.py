@@ -11,3 +11,4 @@ class Component:
     params: Struct
     shared_bytes: int = 0  # without barriers, for which the kernel keeps room
     source: str = ""  # C++ that `instance` needs and the headers lack
+    header: str = ""  # to compile in place of the kernel's own, which it includes

@@ -33,7 +33,7 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
   }
 
   // Runs each tile's main loop, and then its epilogue.
-  static DEV void consume(Scheduler scheduler, Cursor& pipeline, Epilogue& epilogue, int group) {
+  static DEV void consume(const Params& p, Scheduler scheduler, Cursor& pipeline, Epilogue& epilogue, int group) {
     typename Mainloop::Accumulators accumulators = {};
     for (; !scheduler.is_done(); scheduler.advance()) {
       const GemmWorkTile tile = scheduler.tile();
@@ -43,6 +43,7 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
                     [&] { epilogue.wait_for_borrowed_stage(); });
       epilogue.commit_broadcasts();
       Mainloop::mma_tail(accumulators, pipeline);
+      Mainloop::finish(p.mainloop, tile, accumulators, group);
       epilogue.store(tile, accumulators, pipeline);
     }
   }
@@ -96,7 +97,7 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
       Epilogue epilogue(p.epilogue, shared.epilogue, group);
       const Scheduler scheduler(p.scheduler, shared.scheduler);
       if constexpr (Epilogue::IS_DEFERRED) consume_deferring(scheduler, pipeline, epilogue, group);
-      else consume(scheduler, pipeline, epilogue, group);
+      else consume(p, scheduler, pipeline, epilogue, group);
       epilogue.store_tail();
     }
     if constexpr (Tile::CLUSTER > 1) sync_cluster<Tile::CLUSTER>();  // the other block may still arrive on our barriers

@@ -143,4 +143,7 @@ template <class A, class B, class Tile_, int K_BLOCKS, int STAGES> struct Hopper
     wgmma::pin(accumulators);
     pipeline.release_held();
   }
+
+  // Lets a derived main loop change a tile's finished accumulators.
+  static DEV void finish(const Params&, const GemmWorkTile&, Accumulators&, int) {}
 };

@@ -1,6 +1,6 @@
 """Joins a scheduler, a main loop and an epilogue into the launch of a tensor-core GEMM."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Annotated
 
@@ -14,6 +14,7 @@ from opfuse.backends.cuda.params import Struct
 
 _HOPPER_SHARED_BYTES = 232_448
 _BARRIER_BYTES = 384  # room for every component's barriers, and for padding
+_MakeMainloop = Callable[[Problem, Tiling, Sizes, int], Component]
 
 
 class KernelParams(Struct):
@@ -33,21 +34,24 @@ def _kernel(template: str, tiles: Component, loop: Component, store: Component) 
         KernelParams(mainloop=loop.params, epilogue=store.params, scheduler=tiles.params),
         tiles.shared_bytes + loop.shared_bytes + store.shared_bytes + _BARRIER_BYTES,
         tiles.source + loop.source + store.source,
+        loop.header,
     )
 
 
-def launch_hopper(plan: Plan, problems: Sequence[Problem], tiling: Tiling, sizes: Sizes) -> None:
+def launch_hopper(
+    plan: Plan, problems: Sequence[Problem], tiling: Tiling, sizes: Sizes, loop: _MakeMainloop = mainloop.hopper
+) -> None:
     """Adds one launch for all the problems. The main loop gets the shared memory that the rest leave."""
     schedulers = scheduler.persistent(problems, tiling, sizes, plan.device.multiprocessors)
     kernels = []
     for problem, tiles in zip(problems, schedulers, strict=True):
         store = epilogue.hopper(problem, tiling, tiles.is_ragged)
         room = _HOPPER_SHARED_BYTES - _BARRIER_BYTES - tiles.shared_bytes - store.shared_bytes
-        kernels.append(_kernel("HopperGemm", tiles, mainloop.hopper(problem, tiling, sizes, room), store))
+        kernels.append(_kernel("HopperGemm", tiles, loop(problem, tiling, sizes, room), store))
     instances, params = [each.instance for each in kernels], [each.params for each in kernels]
     plan.launch(
         f"{problems[0].name}_{tiling}",
-        "kernels/gemm/gemm_sm90.cuh",
+        kernels[0].header or "kernels/gemm/gemm_sm90.cuh",
         problems[0].source + kernels[0].source,
         instances[0] if len(kernels) == 1 else instance("HorizontalFusion", *instances),
         blocks=sum(each.blocks for each in schedulers),
