@@ -154,7 +154,7 @@ class Instance:
         return op.result
 
     def _leaf(self, wish: Wish, site: str, name: str | None, kinds: Sequence[str] = _LEAVES) -> SSAValue:
-        """An argument, a constant, or something that the program already has."""
+        """Returns a value for a free name: a new argument, a constant, or a value that the program already has."""
         if math.prod(size or 1 for size in wish.shape) > _MAX_ELEMENTS:
             raise VerifyException("too large")
         type = tensor_type(wish.shape, wish.element)
@@ -219,7 +219,7 @@ class Instance:
         return self._as_kernel(result, site) if call.name.startswith("kernel.") else result
 
     def _operands(self, name: str, op_class: type[Op], terms: Sequence[Term], wish: Wish, site: str) -> list[SSAValue]:
-        """Those that are ops or are already bound come first, so that the free ones can be made to fit."""
+        """Builds an op's operands. Ops and bound names come first, so that the free names can be made to fit."""
 
         def is_free(term: Term) -> bool:
             return isinstance(term, Literal) or (
@@ -273,12 +273,12 @@ class Instance:
         return tuple(shape)
 
     def _narrowed(self, shape: StaticShape, site: str) -> StaticShape:
-        """A shape that broadcasts to this one."""
+        """Returns a shape that broadcasts to this one."""
         ones = [(*shape[:axis], 1, *shape[axis + 1 :]) for axis in range(len(shape))]
         return self._pick(f"{site}.broadcast", [shape] * 4 + [(), shape[-1:], shape[1:], *ones])
 
     def _regrouped(self, shape: StaticShape, site: str) -> StaticShape:
-        """Another shape for the same elements."""
+        """Returns another shape with as many elements."""
         options = [shape, (1, *shape), (*shape, 1), tuple(size for size in shape if size != 1)]
         for axis, size in enumerate(shape):
             if size in (2, 4, 6, 8, 64):

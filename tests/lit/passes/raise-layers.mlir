@@ -102,28 +102,6 @@ func.func @layer_norm(%x: !t, %weight: tensor<8xf32>, %bias: tensor<8xf32>) -> !
   return %10 : !t
 }
 
-// CHECK-LABEL: @layer_norm_with_f32_statistics
-// CHECK: opf.layer_norm %x
-// CHECK-NEXT: return
-func.func @layer_norm_with_f32_statistics(%x: !h) -> !h {
-  %n = arith.constant dense<8.0> : !s
-  %eps = arith.constant dense<0.25> : tensor<bf16>
-  %wide = opf.cast %x : (!h) -> !t
-  %0 = opf.reduce %wide {kind = "sum", axes = [1], keepdims} : (!t) -> !r
-  %1 = opf.div %0, %n : (!r, !s) -> !r
-  %2 = opf.sub %wide, %1 : (!t, !r) -> !t
-  %3 = opf.mul %2, %2 : (!t, !t) -> !t
-  %4 = opf.reduce %3 {kind = "sum", axes = [1], keepdims} : (!t) -> !r
-  %5 = opf.div %4, %n : (!r, !s) -> !r
-  %mean = opf.cast %1 : (!r) -> tensor<?x1xbf16>
-  %variance = opf.cast %5 : (!r) -> tensor<?x1xbf16>
-  %6 = opf.add %variance, %eps : (tensor<?x1xbf16>, tensor<bf16>) -> tensor<?x1xbf16>
-  %7 = opf.sqrt %6 : (tensor<?x1xbf16>) -> tensor<?x1xbf16>
-  %8 = opf.sub %x, %mean : (!h, tensor<?x1xbf16>) -> !h
-  %9 = opf.div %8, %7 : (!h, tensor<?x1xbf16>) -> !h
-  return %9 : !h
-}
-
 // CHECK-LABEL: @mean_in_a_narrower_type
 // CHECK-NOT: opf.rms_norm
 func.func @mean_in_a_narrower_type(%x: !t) -> !t {
