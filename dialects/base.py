@@ -13,6 +13,7 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
+from opfuse.dialects.implicit import outside_implicit_builder
 from opfuse.dialects.shapes import HasShapeRule, Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element, rank, tensor_type
@@ -187,7 +188,8 @@ class Op(IRDLOperation, HasShapeRule):
         """Builds the op from Python attribute values. Result types are inferred unless given."""
         properties = to_attributes(attributes)
         if result_types is None:
-            draft = cls.create(operands=operands, properties=properties)
+            with outside_implicit_builder():
+                draft = cls.create(operands=operands, properties=properties)
             try:
                 draft.check_operands()
                 typed = zip(draft.result_shapes(Shapes()), draft.result_elements(), strict=False)

@@ -13,6 +13,7 @@ __all__ = [
     "Pipeline",
     "Program",
     "__version__",
+    "build",
     "compile",
     "extend",
     "from_jax",
@@ -34,8 +35,8 @@ _DEFINED_IN = {
 _SUBMODULES = ("dialects", "extend", "passes")
 
 if TYPE_CHECKING:
+    from opfuse import build, extend
     from opfuse import dialects as dialects
-    from opfuse import extend
     from opfuse import passes as passes
     from opfuse.frontends import from_jax, from_torch
     from opfuse.pipeline import Pipeline
@@ -47,6 +48,8 @@ else:
     def __getattr__(name: str) -> object:
         if name in _DEFINED_IN:
             globals()[name] = getattr(import_module(f"opfuse.{_DEFINED_IN[name]}"), name)
+        elif name == "build":
+            import_module("opfuse.build")
         elif name in _SUBMODULES:
             import_module("opfuse.extend")  # which imports the dialects and the passes
         else:

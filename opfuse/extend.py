@@ -1,27 +1,31 @@
-"""Adds predicates, elementwise ops, rules and passes to opfuse. docs/extending.md has examples."""
+"""Adds ops, kernels, predicates, rules and passes to opfuse. docs/extending.md has examples."""
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from xdsl.passes import ModulePass
 
+from opfuse.dialects import plugin
 from opfuse.dialects.opf import elementwise
+from opfuse.dialects.schema import KINDS, parse_schema
 from opfuse.passes.general.apply_rules import PLUGIN_RULES
 from opfuse.passes.registry import PASSES, PIPELINES
 from opfuse.pipeline import load_rules
 from opfuse.rules.vocabulary import BUILDERS, PREDICATES, USERS_PREDICATES, find_op_or_class
-from opfuse.support.elements import Array, Kind
-from opfuse.support.errors import OpfuseError
+from opfuse.support.callers import at_caller, caller
+from opfuse.support.elements import Array
+from opfuse.support.errors import OpfuseError, Source
+from opfuse.support.plugins import TORCH_OPS
 
-__all__ = ["add_elementwise", "add_pass", "add_rules", "predicate"]
+__all__ = ["Kernel", "add_elementwise", "add_op", "add_pass", "add_rules", "predicate", "torch_op"]
 
 _Pass = TypeVar("_Pass", bound=type[ModulePass])
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_KINDS = {"float": Kind.FLOAT, "integer": Kind.INTEGER, "number": Kind.NUMBER, "any": Kind.ANY}
 _DIALECTS = ("kernel", "launch", "builtin", "func", "arith", "tensor", "stablehlo", "chlo", "mhlo", "sdy")
 
 
@@ -51,8 +55,8 @@ def add_elementwise(
     is_function = short_name in BUILDERS or short_name in PREDICATES
     if is_function or find_op_or_class(short_name) or name.partition(".")[0] in _DIALECTS:
         raise OpfuseError(f"the name '{name}' is taken")
-    if type(arity) is not int or not 1 <= arity <= 3 or elements not in tuple(_KINDS):
-        raise OpfuseError(f"expected an arity from 1 to 3, and elements among {', '.join(_KINDS)}")
+    if type(arity) is not int or not 1 <= arity <= 3 or elements not in tuple(KINDS):
+        raise OpfuseError(f"expected an arity from 1 to 3, and elements among {', '.join(KINDS)}")
     if not callable(numpy):
         raise OpfuseError(f"expected `numpy` of '{name}' to be a function, got {numpy!r}")
     try:
@@ -61,7 +65,7 @@ def add_elementwise(
         wanted = f"a string with only {{0}} to {{{arity - 1}}} in braces"
         raise OpfuseError(f"expected the `cuda` expression of '{name}' to be {wanted}") from None
     row = elementwise.Elementwise(
-        short_name, arity, _KINDS[elements], _checked(name, numpy), cuda, commutative=commutative
+        short_name, arity, KINDS[elements], _checked(name, numpy), cuda, commutative=commutative
     )
     elementwise.TABLE_OPS[row.name] = elementwise.define(row)
 
@@ -81,6 +85,69 @@ def _checked(name: str, numpy: Callable[..., Any]) -> Callable[..., Array]:
         return result
 
     return call
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The device code of an op, in one language.
+
+    `source` is the code, or a Path to it. It defines a function named `kernel`, which every thread runs.
+    `grid` returns (blocks, threads in a block). It receives the op's sizes and attributes, as attributes of one object.
+    """
+
+    source: str | Path
+    grid: Callable[[Any], Sequence[int]]
+
+
+@at_caller()
+def add_op(
+    schema: str,
+    *,
+    numpy: Callable[..., Any],
+    cuda: Kernel | None = None,
+    wgsl: Kernel | None = None,
+    epilogue: bool = False,
+) -> None:
+    """Defines an op with its own kernel, from a schema such as "mylib.norm(x: float[..., n]) -> float[..., n]".
+
+    `numpy` is the reference. It receives the operands by position, floats as float64, and the attributes by name.
+    `epilogue` lets elementwise ops fuse into the kernel, which must then only `store` its results, each element once.
+    """
+    parsed = parse_schema(schema)
+    if find_op_or_class(parsed.name) or parsed.name.partition(".")[0] in ("opf", *_DIALECTS):
+        raise OpfuseError(f"the name '{parsed.name}' is taken")
+    if not callable(numpy):
+        raise OpfuseError(f"expected `numpy` of '{parsed.name}' to be a function, got {numpy!r}")
+    given = {language: each for language, each in {"cuda": cuda, "wgsl": wgsl}.items() if each is not None}
+    kernels = {language: _device_code(parsed.name, language, each) for language, each in given.items()}
+    plugin.PLUGIN_OPS[parsed.name] = plugin.define(plugin.Definition(parsed, numpy, kernels, bool(epilogue), caller()))
+
+
+def _device_code(name: str, language: str, kernel: Kernel) -> plugin.DeviceCode:
+    if not (isinstance(kernel, Kernel) and isinstance(kernel.source, str | Path) and callable(kernel.grid)):
+        wanted = "an extend.Kernel of the code or its Path, and a function that gives the grid"
+        raise OpfuseError(f"expected `{language}` of '{name}' to be {wanted}")
+    source = Source.read(kernel.source) if isinstance(kernel.source, Path) else Source(f"<{name}>", kernel.source)
+    if not re.search(r"\bkernel\s*\(", source.text):
+        hint = "" if "\n" in source.text else "; for a file, pass a Path"
+        raise OpfuseError(f"expected the `{language}` code of '{name}' to define a function named `kernel`{hint}")
+    return plugin.DeviceCode(source, kernel.grid)
+
+
+def torch_op(name: str) -> Callable[[_Function], _Function]:
+    """Returns a decorator that makes a function the translation of a torch op, such as "aten.softplus".
+
+    The function takes the op's arguments, with xDSL values for tensors, and builds ops with `opfuse.build`. It returns
+    the op's results, or NotImplemented for a call that it leaves as it was.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"\w+(\.|::)\w+(\.\w+)?", name):
+        raise OpfuseError(f"expected the name of a torch op, such as 'aten.softplus', got {name!r}", caller())
+
+    def add(function: _Function) -> _Function:
+        TORCH_OPS[name.replace("::", ".")] = function
+        return function
+
+    return add
 
 
 def add_rules(rules: str | Path) -> None:

@@ -14,6 +14,7 @@ from opfuse.passes.general.inline import Inline
 from opfuse.passes.general.one_kernel_each import OneKernelEach
 from opfuse.passes.importing.import_stablehlo import ImportStablehlo
 from opfuse.passes.lower.lower_to_cuda import LowerToCuda
+from opfuse.passes.plugins.fuse_plugins import FusePlugins
 from opfuse.passes.scan.route_scan import RouteScan
 from opfuse.rules.syntax import Rule
 
@@ -30,6 +31,7 @@ PASSES: dict[str, type[ModulePass]] = {
         RouteScan,
         FuseGemm,
         GroupGemm,
+        FusePlugins,
         FuseElementwise,
         LowerToCuda,
     )
@@ -38,15 +40,15 @@ PASSES: dict[str, type[ModulePass]] = {
 PIPELINES = {
     # apply-rules runs twice, so users' rules can match the program as it was written or in its canonical form.
     "to-kernels": "import-stablehlo,inline,apply-rules,cse,canonicalize,apply-rules,cse,dce,"
-    "route-attention,cse,route-scan,fuse-gemm,fuse-elementwise",
+    "route-attention,cse,route-scan,fuse-gemm,fuse-plugins,fuse-elementwise",
     "to-cuda": "to-kernels,lower-to-cuda",
 }
 
 # to-kernels ends with a FixedPoint of these two lists of passes.
-CLEANUP, FUSING = "canonicalize,cse,dce,group-gemm", "fuse-gemm,fuse-elementwise"
+CLEANUP, FUSING = "canonicalize,cse,dce,group-gemm", "fuse-gemm,fuse-plugins,fuse-elementwise"
 
 # It has no name in PASSES: `compile` runs it on whatever the user's pipeline left without a kernel.
-ONE_KERNEL_EACH = OneKernelEach([RouteAttention, RouteScan, FuseGemm, FuseElementwise])
+ONE_KERNEL_EACH = OneKernelEach([RouteAttention, RouteScan, FuseGemm, FusePlugins, FuseElementwise])
 
 
 def built_in_rules() -> list[Rule]:

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tests.plugins import no_plugins_left, plugins  # noqa: F401 (fixtures)
 from tests.stand_in import stand_in  # noqa: F401 (a fixture)
 from tests.targets import gpu, hopper, run  # noqa: F401 (fixtures)
 

@@ -11,6 +11,7 @@ from opfuse.dialects.kernel.domain import DomainKernel, DomainSpec
 from opfuse.dialects.kernel.fused_region import FusedRegion, FusedRegionDef
 from opfuse.dialects.kernel.gemm import GemmOp, GemmSpec, Part, PartSpec
 from opfuse.dialects.kernel.map import MapOp, MapSpec
+from opfuse.dialects.kernel.plugin import PluginKernelOp, PluginSpec
 from opfuse.dialects.kernel.ranking import SampleOp, SampleSpec, SortOp, SortSpec
 from opfuse.dialects.kernel.reduce import ReduceOp, ReduceSpec
 from opfuse.dialects.kernel.region_ops import (
@@ -29,5 +30,5 @@ from opfuse.dialects.kernel.spec import KernelSpec
 
 POINT_OPS = (IndexOp, ConvertOp, LoadOp, FoldOp, RunningOp, PartnerOp, RotateOp, ScatterOp, YieldOp)
 # A plug-in appends its own op to this list, which the parser and the rule language read.
-KERNEL_OPS: list[type[KernelOp]] = [GemmOp, AttentionOp, ScanOp, SortOp, SampleOp, MapOp, ReduceOp]
+KERNEL_OPS: list[type[KernelOp]] = [GemmOp, AttentionOp, ScanOp, SortOp, SampleOp, MapOp, ReduceOp, PluginKernelOp]
 KERNEL = Dialect("kernel", [*KERNEL_OPS, *POINT_OPS])

@@ -15,10 +15,12 @@ from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.kernel.rounding import rounded_values
 from opfuse.dialects.locations import error_at, location
+from opfuse.dialects.plugin import PluginOp
 from opfuse.dialects.sizes import SIZE_ARITHMETIC
 from opfuse.dialects.values import constant_array, element, is_index, is_tensor, static_shape
 from opfuse.reference import attention, layers
 from opfuse.reference.numerics import convert, fold, load, round_to, scatter, widen
+from opfuse.reference.plugins import call_reference
 from opfuse.support.elements import Array
 from opfuse.support.errors import OpfuseError
 
@@ -251,6 +253,17 @@ def _plug_in(op: kernel.KernelOp, frame: _Frame, *operands: Array) -> tuple[Arra
         return _run_region(region, given, operands, replace(frame, domain=np.broadcast_shapes(*map(np.shape, given))))
 
     return tuple(op.reference(run, *operands))
+
+
+@evaluate.register
+def _plugin_op(op: PluginOp, frame: _Frame, *operands: Array) -> tuple[Array, ...]:
+    return tuple(call_reference(op, op.DEFINITION, operands, op.options()))
+
+
+@evaluate.register
+def _plugin_kernel(op: kernel.PluginKernelOp, frame: _Frame, *operands: Array) -> tuple[Array, ...]:
+    computed = call_reference(op, op.definition, operands[: op.main_operand_count()], op.plugin_attributes())
+    return tuple(_run_region(op.epilogue, computed, operands, replace(frame, domain=())))
 
 
 @evaluate.register

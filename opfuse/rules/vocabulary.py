@@ -8,6 +8,7 @@ from xdsl.ir import Operation
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import Op
+from opfuse.dialects.plugin import PLUGIN_OPS, PluginOp
 from opfuse.rules.syntax import Call
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -20,6 +21,7 @@ OP_CLASSES: dict[str, type[Operation]] = {
     "elementwise": opf.ElementwiseOp,
     "view": opf.ViewOp,
     "constant": arith.ConstantOp,
+    "plugin": PluginOp,
 }
 _OPS = {op.name: op for op in opf.OPF.operations if issubclass(op, Op)}
 
@@ -44,14 +46,14 @@ def find_function(call: Call, may_build: bool) -> tuple[Callable[..., Any] | Non
 
 
 def op_names() -> list[str]:
-    names = [*_OPS, *(op.name for op in kernel.KERNEL_OPS), *opf.TABLE_OPS]
+    names = [*_OPS, *(op.name for op in kernel.KERNEL_OPS), *opf.TABLE_OPS, *PLUGIN_OPS]
     return list(dict.fromkeys(name.removeprefix("opf.") for name in names))
 
 
 def find_op(name: str) -> type[Op] | None:
     """Returns the op of that name, in which `opf.` may be left out. It may be a plug-in's."""
     short = name.removeprefix("opf.")
-    found = opf.TABLE_OPS.get(short) or _OPS.get(f"opf.{short}")
+    found = opf.TABLE_OPS.get(short) or _OPS.get(f"opf.{short}") or PLUGIN_OPS.get(name)
     return found or next((op for op in kernel.KERNEL_OPS if op.name == name), None)
 
 

@@ -6,10 +6,12 @@ import threading
 import traceback
 from collections.abc import Callable
 from importlib.metadata import entry_points
+from typing import Any
 
 from opfuse.support.errors import Location, OpfuseError
 
 ENTRY_POINT_GROUP = "opfuse.plugins"
+TORCH_OPS: dict[str, Callable[..., Any]] = {}  # from extend.torch_op; kept here so that a plug-in need not load torch
 
 _lock = threading.RLock()
 _started = False

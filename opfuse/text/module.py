@@ -15,6 +15,7 @@ from xdsl.traits import IsolatedFromAbove
 from opfuse.dialects.kernel import KERNEL, KERNEL_OPS
 from opfuse.dialects.launch import LAUNCH
 from opfuse.dialects.opf import OPF, TABLE_OPS
+from opfuse.dialects.plugin import PLUGIN_OPS
 from opfuse.support.errors import Source
 from opfuse.support.plugins import load_installed
 from opfuse.text.graph import graph_of
@@ -35,7 +36,8 @@ def make_context() -> Context:
     context = Context()
     for dialect in (builtin.Builtin, func.Func, arith.Arith, tensor.Tensor, OPF, KERNEL, LAUNCH):
         context.load_dialect(dialect)
-    for added in {*TABLE_OPS.values(), *KERNEL_OPS} - {*OPF.operations, *KERNEL.operations}:  # by plug-ins
+    from_plugins = {*TABLE_OPS.values(), *PLUGIN_OPS.values(), *KERNEL_OPS} - {*OPF.operations, *KERNEL.operations}
+    for added in from_plugins:
         context.load_op(added)
     return context
 

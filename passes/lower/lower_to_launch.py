@@ -11,6 +11,7 @@ from opfuse.dialects import kernel, launch, opf
 from opfuse.dialects.donation import is_donated, readers, versions
 from opfuse.dialects.kernel.rounding import rounded_values
 from opfuse.dialects.locations import error_at, file_location, location_of, named_location, origins
+from opfuse.dialects.plugin import PluginOp
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Materializer
 from opfuse.dialects.values import is_tensor, static_shape
@@ -35,7 +36,7 @@ def lower_to_launch(module: ModuleOp, library: KernelLibrary, target: str) -> No
 
 def needs_kernel(op: Operation) -> bool:
     is_compute = op.dialect_name() == "opf" and not isinstance(op, opf.ViewOp)
-    return is_compute or isinstance(op, func.CallOp | opf.ElementwiseOp)
+    return is_compute or isinstance(op, func.CallOp | opf.ElementwiseOp | PluginOp)
 
 
 def _spell_out_rounding(function: func.FuncOp) -> None:

@@ -19,7 +19,7 @@ def instance(template: str, *arguments: object) -> str:
     return f"{template}<{', '.join(spelled)}>"
 
 
-def _literal(number: float, of: Element) -> str:
+def literal(number: float, of: Element) -> str:
     if of.kind is Kind.BOOL:
         return "true" if number else "false"
     if of.kind is Kind.INTEGER:
@@ -124,7 +124,7 @@ class BodyWriter(RegionWriter):
             return f"load<{self.inputs.index(op.tensor)}>({self._listed('at', op.coordinates)})"
         number = splat(op.results[0])
         assert number is not None, f"{op.name} in a region"
-        return _literal(number, of)
+        return literal(number, of)
 
 
 def body_source(op: kernel.DomainKernel) -> str:

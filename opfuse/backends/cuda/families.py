@@ -4,9 +4,10 @@ from opfuse.backends.base.family import KernelLibrary
 from opfuse.backends.cuda.kernels.attention.family import ATTENTION
 from opfuse.backends.cuda.kernels.gemm.family import GEMM
 from opfuse.backends.cuda.kernels.map.family import MAP, plan_copy
+from opfuse.backends.cuda.kernels.plugin.family import PLUGIN
 from opfuse.backends.cuda.kernels.ranking.family import SAMPLE, SORT
 from opfuse.backends.cuda.kernels.reduce.family import REDUCE
 from opfuse.backends.cuda.kernels.scan.family import SCAN
 
 TARGETS = ("sm_80", "sm_90a")
-CUDA_KERNELS = KernelLibrary("CUDA", [GEMM, ATTENTION, SCAN, SORT, SAMPLE, MAP, REDUCE], plan_copy)
+CUDA_KERNELS = KernelLibrary("CUDA", [GEMM, ATTENTION, SCAN, SORT, SAMPLE, MAP, REDUCE, PLUGIN], plan_copy)

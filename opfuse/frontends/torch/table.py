@@ -12,6 +12,7 @@ from xdsl.ir import SSAValue
 from opfuse.dialects.sizes import Dim, Shape
 from opfuse.dialects.values import tensor_type
 from opfuse.frontends.torch.nodes import element_for, example
+from opfuse.frontends.torch.plugins import with_plugins
 from opfuse.passes.importing.builder import Builder, Operand, Translator, Translators
 from opfuse.support.elements import Element
 
@@ -62,4 +63,4 @@ def translator_for(op: Any) -> Translator | None:
     if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable:
         return None
     name = str(op).removeprefix("aten.")
-    return TRANSLATORS.get(name) or TRANSLATORS.get(name.rpartition(".")[0])
+    return with_plugins(op, TRANSLATORS.get(name) or TRANSLATORS.get(name.rpartition(".")[0]))

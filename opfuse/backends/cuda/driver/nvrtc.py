@@ -13,12 +13,13 @@ from opfuse.backends.base.plan import Variant
 from opfuse.backends.cuda.assemble import assemble
 from opfuse.backends.cuda.driver.discovery import load_nvrtc
 from opfuse.runtime import cache
-from opfuse.support.errors import OpfuseError
+from opfuse.support.errors import Location, OpfuseError
 
 _OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 _PATIENCE_SECONDS = 1
 # ptxas reports these as mere information: spills, wgmma made serial (C75xx), and an ignored setmaxnreg.
 _SLOWDOWN = re.compile(r".*(?:[1-9]\d* bytes spill|\(C75\d\d\)|Potential Performance Loss).*")
+_PLUGIN_ERROR = re.compile(r"^(?!opfuse\.cu)(.+)\((\d+)\): error", re.MULTILINE)  # its code has a #line directive
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,10 @@ def compile_source(source: str, architecture: str, form: str = "cubin") -> Binar
         contents = _whole_elf(binding.getCUBIN(program)) if form == "cubin" else binding.getPTX(program)
         binary = Binary(contents, binding.getProgramLog(program).rstrip("\0"))
     except binding.NVRTCError as error:
-        raise OpfuseError(f"NVRTC could not compile a kernel ({error}):\n{binding.getProgramLog(program)}") from None
+        log = binding.getProgramLog(program)
+        found = _PLUGIN_ERROR.search(log)
+        place = Location(found[1], int(found[2]), 1) if found else None
+        raise OpfuseError(f"NVRTC could not compile a kernel ({error}):\n{log}", place) from None
     finally:
         binding.destroyProgram(program)
     cache.write(key, binary.log.encode() + b"\0" + binary.contents)

@@ -1,0 +1,1 @@
+"""The pass that makes kernels of the ops that plug-ins define."""
