@@ -20,8 +20,9 @@ __device__ void kernel(const Args& args) {
   float sum = 0;
   for (i64 i = 0; i < args.n; ++i) sum += args.x(blockIdx.x, i);
   const float mean = sum / args.n;
+  const float scale = args.negate ? -args.scale : args.scale;
   for (i64 i = threadIdx.x; i < args.n; i += blockDim.x)
-    args.out0.store((args.x(blockIdx.x, i) - mean) * args.w(i) * (args.negate ? -args.scale : args.scale), blockIdx.x, i);
+    args.out0.store((args.x(blockIdx.x, i) - mean) * args.w(i) * scale, blockIdx.x, i);
   if (threadIdx.x == 0) args.out1.store(mean, blockIdx.x);
 }"""
 

@@ -30,7 +30,9 @@ def call_reference(
     except Exception as error:
         raise OpfuseError(f"{subject} raised {raised_at(error)}", location(op)) from error
     if len(results) != len(shapes):
-        raise OpfuseError(f"expected {subject} to give {counted(len(shapes), 'array')}, got {len(results)}", location(op))
+        raise OpfuseError(
+            f"expected {subject} to give {counted(len(shapes), 'array')}, got {len(results)}", location(op)
+        )
     for result, shape in zip(results, shapes, strict=True):
         if result.shape != shape or result.dtype.kind not in "biuf":
             wanted, given = f"real numbers of shape {list(shape)}", f"{result.dtype} of {list(result.shape)}"

@@ -65,7 +65,9 @@ def with_input_inlined(rewrite: Rewrite, out: OpResult, z: OpResult) -> Sequence
     assert isinstance(inlined, OpResult)
     inlined.op.location = z.op.location
     yielded = body.include(op.epilogue, given, {z: inlined})
-    return body.finish(type(op), yielded, op.result_types, None, op.main_operands(), op.location, **op.properties).results
+    return body.finish(
+        type(op), yielded, op.result_types, None, op.main_operands(), op.location, **op.properties
+    ).results
 
 
 class FusePlugins(RulePass):

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from opfuse.frontends.torch import translators  # noqa: F401 (it fills the table)
 from opfuse.frontends.torch.strides import hint, memory_order
 from opfuse.frontends.torch.table import translator_for
+from opfuse.support.plugins import TORCH_OPS, load_installed
 
 Decomposition = Callable[..., Any]
 aten = torch.ops.aten
@@ -34,12 +35,17 @@ _LOGICAL: dict[Any, Decomposition] = {
 }
 
 
-@cache
 def decompositions(for_export: bool = False) -> dict[Any, Decomposition]:
     """Returns the decompositions to trace with: torch's default ones, except for the ops that have a translator.
 
     `for_export` adds those of composite ops, such as linear, which torch.export would otherwise keep whole.
     """
+    load_installed()
+    return _decompositions(for_export, frozenset(TORCH_OPS))
+
+
+@cache
+def _decompositions(for_export: bool, plugins_ops: frozenset[str]) -> dict[Any, Decomposition]:
     defaults = torch.export.default_decompositions().materialize() if for_export else core_aten_decompositions()
     table = {**defaults, **get_decompositions(_ALSO_DECOMPOSED), **_LOGICAL}
     return {

@@ -19,7 +19,8 @@ _OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 _PATIENCE_SECONDS = 1
 # ptxas reports these as mere information: spills, wgmma made serial (C75xx), and an ignored setmaxnreg.
 _SLOWDOWN = re.compile(r".*(?:[1-9]\d* bytes spill|\(C75\d\d\)|Potential Performance Loss).*")
-_PLUGIN_ERROR = re.compile(r"^(?!opfuse\.cu)(.+)\((\d+)\): error", re.MULTILINE)  # its code has a #line directive
+# An error in a plug-in's code, which has a #line directive, or in a template that this code instantiated.
+_PLUGIN_ERROR = re.compile(r"^(?!opfuse\.cu)(\S.*)\((\d+)\): error|at line (\d+) of (?!opfuse\.cu)(.+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def compile_source(source: str, architecture: str, form: str = "cubin") -> Binar
     except binding.NVRTCError as error:
         log = binding.getProgramLog(program)
         found = _PLUGIN_ERROR.search(log)
-        place = Location(found[1], int(found[2]), 1) if found else None
+        place = Location(found[1] or found[4], int(found[2] or found[3]), 1) if found else None
         raise OpfuseError(f"NVRTC could not compile a kernel ({error}):\n{log}", place) from None
     finally:
         binding.destroyProgram(program)

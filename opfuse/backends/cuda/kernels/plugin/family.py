@@ -28,7 +28,7 @@ def _tensor_type(template: str, tensor: TensorSchema, of: Element, *more: str) -
 
 
 def _attributes(op: PluginKernelOp) -> list[str]:
-    """Returns the op's attributes as constants. A float is an f32, so that it does not widen the kernel's arithmetic."""
+    """Returns the op's attributes as constants. A float is an f32, unless the op works on f64."""
     is_double = any(element(each) is F64 for each in (*op.main_operands(), *op.epilogue.given))
     types = {int: I64, bool: I1, float: F64 if is_double else F32}
     return [
@@ -65,7 +65,7 @@ def plugin_source(op: PluginKernelOp) -> str:
         *_attributes(op),
         f"static DEV Args of(const Operand<RANK>* operands, const i64* sizes) {{ return {{{', '.join(values)}}}; }}",
     ]
-    file = re.sub(r'["\\\x00-\x1f]', "_", code.name)  # so that NVRTC's errors point into the plug-in's file
+    file = re.sub(r'["\\]', r"\\\g<0>", re.sub(r"\s", " ", code.name))  # NVRTC's errors will point into this file
     own = [f'#line {code.first_line} "{file}"', code.text, '#line 1 "opfuse.cu"']
     return "\n".join([*bodies, struct("Args", op, members), *own])
 
