@@ -10,7 +10,7 @@ template <int BATCH_AXES, bool IS_BATCHED, int AXES> struct Coordinates {
   i64 along[BATCH_AXES + AXES] = {};
 
   template <class... Index> DEV Coordinates(const i64* sizes, Index... indices) {
-    static_assert(sizeof...(indices) == IS_BATCHED + AXES, "expected an index for each size, and one for `...`");
+    static_assert(sizeof...(indices) == IS_BATCHED + AXES, "expected an index for each size, and one for the batch");
     const i64 given[] = {i64(indices)..., 0};
     if constexpr (IS_BATCHED) unravel<0, BATCH_AXES>(given[0], sizes, along);
 #pragma unroll
@@ -25,7 +25,7 @@ template <class T, class Where, int RANK> struct Tensor {
   template <class... Index> DEV T* address(Index... indices) const {
     return operand.template address<T>(Where(operand.sizes, indices...).along);
   }
-  template <class... Index> DEV auto operator()(Index... indices) const { return widen(*address(indices...)); }
+  template <class... Index> DEV Compute<T> operator()(Index... indices) const { return widen(*address(indices...)); }
 };
 
 // A result of an op that takes no epilogue. The kernel may read it back.
