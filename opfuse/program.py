@@ -101,7 +101,7 @@ def inlined_entry(module: ModuleOp, name: str) -> func.FuncOp:
     """Imports and inlines the module in place, and returns that function. Shape inference cannot follow a call."""
     function = entry_function(module, name)
     function.sym_visibility = None  # inlining drops a private function that another calls
-    Pipeline("import-stablehlo,inline").run(module)
+    Pipeline("import-stablehlo,import-linalg,inline").run(module)
     return entry_function(module, function.sym_name.data)
 
 

@@ -12,6 +12,7 @@ from opfuse.passes.general.apply_rules import ApplyRules
 from opfuse.passes.general.cleanup import Cse, Dce
 from opfuse.passes.general.inline import Inline
 from opfuse.passes.general.one_kernel_each import OneKernelEach
+from opfuse.passes.importing.import_linalg import ImportLinalg
 from opfuse.passes.importing.import_stablehlo import ImportStablehlo
 from opfuse.passes.lower.lower_to_cuda import LowerToCuda
 from opfuse.passes.plugins.fuse_plugins import FusePlugins
@@ -22,6 +23,7 @@ PASSES: dict[str, type[ModulePass]] = {
     each.name: each
     for each in (
         ImportStablehlo,
+        ImportLinalg,
         Inline,
         ApplyRules,
         Canonicalize,
@@ -39,7 +41,7 @@ PASSES: dict[str, type[ModulePass]] = {
 
 PIPELINES = {
     # apply-rules runs twice, so users' rules can match the program as it was written or in its canonical form.
-    "to-kernels": "import-stablehlo,inline,apply-rules,cse,canonicalize,apply-rules,cse,dce,"
+    "to-kernels": "import-stablehlo,import-linalg,inline,apply-rules,cse,canonicalize,apply-rules,cse,dce,"
     "route-attention,cse,route-scan,fuse-gemm,fuse-plugins,fuse-elementwise",
     "to-cuda": "to-kernels,lower-to-cuda",
 }

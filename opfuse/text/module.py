@@ -8,7 +8,7 @@ from typing import Any
 from xdsl.context import Context
 from xdsl.dialects import arith, builtin, func, tensor
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Dialect, Operation, SSAValue
 from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove
 
@@ -16,8 +16,10 @@ from opfuse.dialects.kernel import KERNEL, KERNEL_OPS
 from opfuse.dialects.launch import LAUNCH
 from opfuse.dialects.opf import OPF, TABLE_OPS
 from opfuse.dialects.plugin import PLUGIN_OPS
+from opfuse.dialects.sizes import SIZE_ARITHMETIC
 from opfuse.support.errors import Source
 from opfuse.support.plugins import load_installed
+from opfuse.text.foreign import is_foreign
 from opfuse.text.graph import graph_of
 from opfuse.text.svg import to_svg
 
@@ -31,10 +33,15 @@ def _is_splat(self: builtin.DenseIntOrFPElementsAttr) -> bool:
 builtin.DenseIntOrFPElementsAttr.is_splat = _is_splat  # type: ignore[method-assign]
 
 
+# The parts of these dialects that stand beside opf. The rest is parsed by upstream.py, and translated by import-linalg.
+_ARITH = Dialect("arith", [arith.ConstantOp, *SIZE_ARITHMETIC], list(arith.Arith.attributes))
+_TENSOR = Dialect("tensor", [tensor.DimOp])
+
+
 def make_context() -> Context:
     load_installed()
     context = Context()
-    for dialect in (builtin.Builtin, func.Func, arith.Arith, tensor.Tensor, OPF, KERNEL, LAUNCH):
+    for dialect in (builtin.Builtin, func.Func, _ARITH, _TENSOR, OPF, KERNEL, LAUNCH):
         context.load_dialect(dialect)
     from_plugins = {*TABLE_OPS.values(), *PLUGIN_OPS.values(), *KERNEL_OPS} - {*OPF.operations, *KERNEL.operations}
     for added in from_plugins:
@@ -42,12 +49,8 @@ def make_context() -> Context:
     return context
 
 
-def is_foreign(op: Operation) -> bool:
-    """Returns whether the op is unregistered, as are those of JAX's dialects, which only import-stablehlo reads."""
-    return isinstance(op, builtin.UnregisteredOp)
-
-
 def first_foreign(module: ModuleOp) -> Operation | None:
+    """Returns the first op in a function that an importer has yet to translate."""
     return next(filter(is_foreign, (op for each in functions(module) for op in each.body.ops)), None)
 
 

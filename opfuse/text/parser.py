@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from xdsl.dialects import arith, builtin
+from xdsl.dialects import arith, builtin, func
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue, TypeAttribute
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.rewriter import Rewriter
@@ -21,12 +21,15 @@ from opfuse.dialects.values import MAX_SPLAT_ELEMENTS
 from opfuse.support.collector import collector_paused
 from opfuse.support.errors import OpfuseError, Source, did_you_mean, quoting
 from opfuse.text import dense
+from opfuse.text.foreign import STABLEHLO_DIALECTS
 from opfuse.text.module import Module, make_context, name_exactly
 from opfuse.text.nesting import MAX_ALIAS_PARTS, MAX_NESTING, TOO_DEEP, AliasSizes, check_brackets
+from opfuse.text.resources import Resources
+from opfuse.text.upstream import foreign_op, is_upstream
 from opfuse.text.verify import verify
 
 MAX_CONSTANT_ELEMENTS = 2**24
-_FOREIGN_DIALECTS = ("stablehlo.", "chlo.", "mhlo.", "sdy.")
+_IREE_FUNCTIONS = {"util.func": func.FuncOp, "util.return": func.ReturnOp, "util.call": func.CallOp}
 _PRETTY_FORM = (
     "expected StableHLO in generic form: use opfuse.from_jax(fn, *args), or print "
     "jax.jit(fn).lower(*args).compiler_ir().operation.get_asm(print_generic_op_form=True)"
@@ -52,8 +55,9 @@ class _Lexer(MLIRLexer):
 
 
 class _Parser(Parser):
-    def __init__(self, source: Source) -> None:
-        super().__init__(make_context(), source.text, source.name)
+    def __init__(self, source: Source, allow_unregistered: bool) -> None:
+        self._resources, self._allows_unregistered = Resources(source.text), allow_unregistered
+        super().__init__(make_context(), source.text[: self._resources.start], source.name)
         self._parser_state.lexer = _Lexer(self.lexer.input)
         self._resume_from(0)
         self.ctx.allow_unregistered = True  # for StableHLO's attributes; _get_op_by_name is stricter with ops
@@ -128,16 +132,24 @@ class _Parser(Parser):
             name_exactly(values[0], name)
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
-        found = self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
+        found = _IREE_FUNCTIONS.get(name) or self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
         if found and not issubclass(found, builtin.UnregisteredOp):
             return found
+        if is_upstream(name) and "." in name:
+            return foreign_op(name)
         start = self._source.text.rfind(name, 0, self.pos)
-        if found and name.startswith(_FOREIGN_DIALECTS):
-            if start > 0 and self._source.text[start - 1] != '"':
-                self.raise_error(_PRETTY_FORM, start)
+        is_generic = start <= 0 or self._source.text[start - 1] == '"'
+        if name.startswith(STABLEHLO_DIALECTS) and not is_generic:
+            self.raise_error(_PRETTY_FORM, start)
+        dialects = {op.dialect_name() for op in self.ctx.loaded_ops}
+        is_unregistered = "." in name and name.partition(".")[0] not in dialects
+        if found and is_generic and (name.startswith(STABLEHLO_DIALECTS) or (is_unregistered and self._allows_unregistered)):
             return found
         known = [op.name for op in self.ctx.loaded_ops if not issubclass(op, builtin.UnregisteredOp)]
         hint = did_you_mean(name if "." in name else f"opf.{name}", known)
+        if is_unregistered and not hint:
+            form = "" if is_generic else ", if it is in generic form"
+            hint = f"; load its plug-in, or keep it with --allow-unregistered-dialect{form}"
         self.raise_error(f"unknown op '{name}'{hint}", start if start >= 0 else self.pos)
 
     def parse_dense_int_or_fp_elements_attr(self, type: Any) -> builtin.DenseIntOrFPElementsAttr:
@@ -172,6 +184,20 @@ class _Parser(Parser):
             self._has_large_splats = True
         else:
             data *= count
+        return builtin.DenseIntOrFPElementsAttr(type, builtin.BytesAttr(data))
+
+    def _parse_builtin_dense_resource_attr(self) -> Any:
+        """Parses `dense_resource<name> : type` as the dense constant that it stands for."""
+        with self.in_angle_brackets():
+            start, name = self.pos, self.parse_optional_str_literal() or self.parse_identifier()
+        self.parse_punctuation(":", " and a type after dense_resource<...>")
+        type = self._parse_dense_literal_type()
+        try:
+            data = self._resources.contents(name)
+        except (KeyError, ValueError):
+            self.raise_error(f"the file has no data for the resource '{name}'; print it without eliding any", start)
+        if len(data) != (size := math.prod(type.get_shape()) * type.element_type.compile_time_size):
+            self.raise_error(f"expected the resource '{name}' to have {size:,} bytes, got {len(data):,}", start)
         return builtin.DenseIntOrFPElementsAttr(type, builtin.BytesAttr(data))
 
     def _parse_location(self) -> builtin.LocationAttr:
@@ -223,11 +249,11 @@ def _broadcast_large_splat(op: Operation) -> None:
 
 
 @collector_paused()
-def parse_source(source: Source) -> Module:
+def parse_source(source: Source, allow_unregistered: bool = False) -> Module:
     with quoting(source):
         check_brackets(source)
         try:
-            module = Module.adopt(_Parser(source).parse_all(), source)
+            module = Module.adopt(_Parser(source, allow_unregistered).parse_all(), source)
         except ParseError as error:
             message = error.msg[:1].lower() + error.msg[1:].rstrip("!.")
             if message == "could not parse entire input":
@@ -237,13 +263,13 @@ def parse_source(source: Source) -> Module:
     return module
 
 
-def parse(text: str) -> Module:
-    """Parses and verifies a program at any of the three levels."""
+def parse(text: str, *, allow_unregistered: bool = False) -> Module:
+    """Parses and verifies a program at any of the three levels. `allow_unregistered` admits ops of unknown dialects."""
     if not isinstance(text, str):
         raise OpfuseError(f"expected the program's text, got {type(text).__name__}; load() reads a file")
-    return parse_source(Source("<string>", text.removeprefix("\ufeff")))
+    return parse_source(Source("<string>", text.removeprefix("\ufeff")), allow_unregistered)
 
 
-def load(path: str | Path) -> Module:
+def load(path: str | Path, *, allow_unregistered: bool = False) -> Module:
     """Parses and verifies the program in a file."""
-    return parse_source(Source.read(path))
+    return parse_source(Source.read(path), allow_unregistered)

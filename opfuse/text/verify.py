@@ -33,19 +33,21 @@ from opfuse.dialects.values import is_index, is_tensor, rank
 from opfuse.support.elements import BY_TYPE, ELEMENTS
 from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.support.version import VERSION
+from opfuse.text.foreign import is_opaque
 from opfuse.text.module import first_foreign
 
 MAX_RANK = 16
 _ARGUMENT_ATTRIBUTES = ("opf.dims", "opf.donate")
+_DECLARATIONS = ("sdy.mesh", "ml_program.global", "util.global")  # which the importers drop
 _TAKES_TENSORS = (kernel.LoadOp, kernel.ScatterOp, kernel.YieldOp)  # among the ops in a region
 
 
 def verify(module: ModuleOp) -> None:
     _check_version(module)
     names: set[str] = set()
-    is_imported = first_foreign(module) is None  # otherwise import-stablehlo checks the ops and their types
+    is_imported = first_foreign(module) is None  # otherwise the importer checks the ops and their types
     for op in module.ops:
-        if name_of(op) == "sdy.mesh":
+        if name_of(op) in _DECLARATIONS or is_opaque(op):
             continue
         if not isinstance(op, func.FuncOp | launch.SourceOp):
             raise error_at(op, "is expected inside a func.func")
@@ -72,7 +74,7 @@ def _errors_at(op: Operation) -> Iterator[None]:
 
 
 def _verify_structure(function: Operation) -> None:
-    """Checks only the `func` ops of a function that contains StableHLO. import-stablehlo checks the rest."""
+    """Checks only the `func` ops of a function that is yet to be imported. The importer checks the rest."""
     ops = [op for block in _blocks_of(function) for op in block.ops]
     if ops and name_of(ops[-1]) == "stablehlo.return":
         raise error_at(function, "is not supported: it belongs to a custom call, such as lax.approx_max_k's")
@@ -109,7 +111,9 @@ def _verify_block(block: Block, in_kernel: bool, verified: set[object]) -> None:
     for op in block.ops:
         if not defined.issuperset(op.operands):
             raise error_at(op, "uses a value that is not defined before it, in its own region")
-        if isinstance(op, opf.ElementwiseOp | opf.MatmulOp) and not (op.properties or op.attributes or op.regions):
+        if is_opaque(op) and not in_kernel:
+            _verify_opaque(op)
+        elif isinstance(op, opf.ElementwiseOp | opf.MatmulOp) and not (op.properties or op.attributes or op.regions):
             key = (type(op), in_kernel, len(op.results), *(id(value.type) for value in (*op.operands, *op.results)))
             if key not in verified:
                 _verify_op(op, in_kernel)
@@ -121,6 +125,17 @@ def _verify_block(block: Block, in_kernel: bool, verified: set[object]) -> None:
                     _verify_block(inner, True, verified)
             _verify_op(op, in_kernel)
         defined.update(op.results)
+
+
+def _verify_opaque(op: Operation) -> None:
+    """An op of an unknown dialect may have results of any type, as long as only such ops read those that opf lacks."""
+    for result in op.results:
+        for use in result.uses:
+            if not is_opaque(use.operation) and use.operation.parent is op.parent:
+                with _errors_at(use.operation):
+                    _check_type(result.type)
+                    if not is_tensor(result) and not is_index(result):
+                        raise VerifyException(f"expected a tensor or an index, got {result.type}")
 
 
 def _blocks_of(op: Operation) -> list[Block]:

@@ -21,6 +21,7 @@ from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.syntax import Rule
 from opfuse.rules.vocabulary import BUILT_IN_FOLDER, builder
 from opfuse.support.errors import OpfuseError, Source, did_you_mean
+from opfuse.text.foreign import importer_of
 from opfuse.text.module import first_foreign, functions
 
 
@@ -34,9 +35,9 @@ def with_operand(rewrite: Rewrite, old: SSAValue, new: SSAValue) -> SSAValue:
 
 
 def expect_imported(module: ModuleOp) -> None:
-    """Raises if the module still holds StableHLO, which only import-stablehlo understands."""
+    """Raises if the module still holds StableHLO or linalg, which only their importers understand."""
     if (foreign := first_foreign(module)) is not None:
-        raise error_at(foreign, "is not in opf: run import-stablehlo first")
+        raise error_at(foreign, f"is not in opf: run {importer_of(foreign)} first")
 
 
 class FunctionPass(ModulePass):

@@ -16,7 +16,8 @@ from opfuse.passes.importing.builder import Builder, Unsupported
 from opfuse.passes.importing.stablehlo import indexing, plain, regions  # noqa: F401 (they register the translators)
 from opfuse.passes.importing.stablehlo.table import TRANSLATORS, Source
 from opfuse.support.elements import BY_TYPE
-from opfuse.text.module import first_foreign, functions, is_foreign, name_exactly
+from opfuse.text.foreign import importer_of
+from opfuse.text.module import functions, name_exactly
 from opfuse.text.verify import verify
 
 
@@ -26,23 +27,27 @@ class ImportStablehlo(ModulePass):
     name = "import-stablehlo"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if first_foreign(op) is None:
+        if not any(_is_stablehlo(each) for function in functions(op) for each in function.body.ops):
             return
         for each in list(op.walk()):
             if name_of(each) == "stablehlo.composite":
                 _call_decomposition(each)
-            elif each.parent_op() is op and is_foreign(each):
+            elif each.parent_op() is op and _is_stablehlo(each):
                 Rewriter.erase_op(each)
         _inherit_call_locations(op)
         verify(op)
         Inline().apply(ctx, op)  # first: a reduction's init value or a sort's iota may be defined in the caller
         op.attributes = {name: value for name, value in op.attributes.items() if not name.startswith("mhlo.")}
         for function in functions(op):
-            for each in list(filter(is_foreign, function.body.ops)):
+            for each in list(filter(_is_stablehlo, function.body.ops)):
                 _translate(each)
             Dce().run(function)
             _clean_signature(function)
         verify(op)
+
+
+def _is_stablehlo(op: Operation) -> bool:
+    return importer_of(op) == ImportStablehlo.name
 
 
 def _call_decomposition(composite: Operation) -> None:

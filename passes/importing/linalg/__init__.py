@@ -1,0 +1,1 @@
+"""The translation of linalg, tensor, arith and math, for import-linalg."""

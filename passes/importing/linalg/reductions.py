@@ -1,0 +1,93 @@
+"""Reduces a loop body's values over some of the loops. A sum of products becomes a matmul."""
+
+import math
+from collections.abc import Sequence
+
+from xdsl.ir import SSAValue
+
+from opfuse.dialects import opf
+from opfuse.dialects.values import element, rank, splat, tensor_type
+from opfuse.passes.importing.linalg.access import Labels, arranged, labels_of
+from opfuse.passes.importing.linalg.arithmetic import apply, is_nan
+from opfuse.passes.importing.linalg.context import Scope
+from opfuse.support.elements import I1, Element, Kind
+
+# The `arith` ops that may combine the elements of a reduction, with opf's name for that reduction.
+KINDS = {
+    **dict.fromkeys(["addf", "addi"], "sum"),
+    **dict.fromkeys(["mulf", "muli"], "prod"),
+    **dict.fromkeys(["maximumf", "maxnumf", "maxsi", "ori"], "max"),
+    **dict.fromkeys(["minimumf", "minnumf", "minsi", "andi"], "min"),
+}
+
+
+def is_identity(x: SSAValue, kind: str) -> bool:
+    of = element(x)
+    lowest, highest = (0, 1) if of is I1 else (-(2 ** (of.bits - 1)), 2 ** (of.bits - 1) - 1)
+    if of.kind is Kind.FLOAT:
+        lowest, highest = -math.inf, math.inf  # type: ignore[assignment]
+    return splat(x) == {"sum": 0, "prod": 1, "max": lowest, "min": highest}[kind]
+
+
+def over_loops(scope: Scope, kind: str, x: SSAValue, loops: Sequence[int], to: Element | None = None) -> SSAValue:
+    """Returns one `opf.reduce` of x over the loops. `to` is the element type of a position."""
+    labels = labels_of(scope, x)
+    if not set(loops) <= set(labels):  # a value that does not depend on a loop still counts at each step
+        x = scope.ops.spread(x, [size if e in (*labels, *loops) else 1 for e, size in enumerate(scope.extents)])
+    axes = [loop - len(scope.extents) + rank(x) for loop in loops]
+    reduced = scope.ops("reduce", x, kind=kind, axes=axes, keepdims=True)
+    return reduced if to is None else scope.ops.tensor(reduced, to)
+
+
+def reduced(scope: Scope, combiner: str, init: SSAValue, x: SSAValue, loops: Sequence[int]) -> SSAValue:
+    """Returns `init` combined with x at every step of the loops."""
+    ops, kind = scope.ops, KINDS[combiner]
+    if not loops:
+        return x if is_identity(init, kind) and "num" not in combiner else apply(ops, combiner, init, x)
+    if combiner.endswith("numf"):  # NaNs are skipped
+        is_number = ops("not", is_nan(ops, x))
+        total = over_loops(scope, kind, ops("select", is_number, x, -math.inf if kind == "max" else math.inf), loops)
+        if (start := splat(init)) is None or math.isnan(start):
+            total = ops("select", over_loops(scope, "max", is_number, loops), total, math.nan)
+    else:
+        total = (_product(scope, x, loops) if kind == "sum" else None) or over_loops(scope, kind, x, loops)
+    return total if is_identity(init, kind) else apply(ops, combiner, total, init)
+
+
+def _narrowed(a: SSAValue, b: SSAValue) -> tuple[SSAValue, SSAValue]:
+    """Returns the factors before they were widened, if both were, since a matmul widens them itself."""
+    if isinstance(a.owner, opf.CastOp) and isinstance(b.owner, opf.CastOp):
+        of, wide = element(a.owner.x), element(a)
+        if element(b.owner.x) is of and of.kind is wide.kind and of.bits < wide.bits and rank(a) and rank(b):
+            return a.owner.x, b.owner.x
+    return a, b
+
+
+def _product(scope: Scope, x: SSAValue, loops: Sequence[int]) -> SSAValue | None:
+    """Returns the sum of x over the loops as a matmul, or None if x is not a product that one would speed up."""
+    if not isinstance(x.owner, opf.TABLE_OPS["mul"]):
+        return None
+    a, b = _narrowed(*x.owner.operands)
+    of_a, of_b = scope.loops_of(a), scope.loops_of(b)
+    batch = [loop for loop in of_a if loop in of_b and loop not in loops]
+    rows, columns = [e for e in of_a if e not in of_b], [e for e in of_b if e not in of_a]
+    if not set(loops) <= set(of_a) & set(of_b) or not ((rows and columns) or ((rows or columns) and not batch)):
+        return None
+    if rows and columns and columns[0] < rows[0]:
+        a, b, rows, columns = b, a, columns, rows
+
+    def matrix(factor: SSAValue, *groups: Sequence[int]) -> SSAValue:
+        """Returns the factor with one axis for each group of loops."""
+        order: Labels = [loop for group in groups for loop in group]
+        factor = arranged(scope, factor, labels_of(scope, factor), order)
+        return scope.ops.shaped(factor, [math.prod(scope.extents[loop] for loop in group) for group in groups])
+
+    outer = [[loop] for loop in batch]
+    left = matrix(a, *outer, rows, loops) if batch or not rows else matrix(a, *([loop] for loop in rows), loops)
+    right = matrix(b, *outer, loops, columns)
+    product = scope.ops("matmul", left, right)
+    if element(product) is not element(x):
+        product = scope.ops("matmul", left, right, type=tensor_type(scope.ops.shape(product), element(x)))
+    labels: Labels = [*batch, *rows, *columns]
+    product = scope.ops.shaped(product, [scope.extents[loop] for loop in (*batch, *rows, *columns)])
+    return arranged(scope, product, labels, list(range(min([*batch, *rows, *columns]), len(scope.extents))))
