@@ -133,16 +133,18 @@ class _Syntax:
 
     def structured(self) -> None:
         """A linalg op. Its clauses come in an order that differs from op to op, so any order is taken."""
-        parser, groups, payload = self._parser, {"ins": [], "outs": []}, None  # type: ignore[var-annotated]
+        parser, groups, payload = self._parser, dict[str, list[SSAValue]](ins=[], outs=[]), None
+        if parser._current_token.text == "<":
+            self._clause("kind")
         while True:
             if word := parser.parse_optional_keyword_in(set(groups)):
                 with parser.in_parens():
                     groups[word] = self._typed_operands()
             elif word := parser.parse_optional_keyword_in(set(_STRUCTURED_CLAUSES)):
                 self._clause(word)
-            elif parser._current_token.text == "{" and not groups["outs"] and self._name in _HAVE_PAYLOADS:
+            elif parser._current_token.text == "{" and not any(groups.values()) and self._name in _HAVE_PAYLOADS:
                 payload = self._payload()
-            elif parser._current_token.text == "{" and not (groups["outs"] and self._name in _HAVE_REGIONS):
+            elif parser._current_token.text == "{" and not (any(groups.values()) and self._name in _HAVE_REGIONS):
                 self._dictionary()
             else:
                 break
@@ -178,7 +180,7 @@ class _Syntax:
             with parser.in_parens():
                 self.attributes[word] = to_attribute(int(parser.parse_integer()))
             return
-        parser.parse_punctuation("=")
+        parser.parse_optional_punctuation("=")
         if word == "attrs":
             self._dictionary()
         elif word == "kind" and parser.parse_optional_punctuation("<"):

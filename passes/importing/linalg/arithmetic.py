@@ -9,9 +9,10 @@ from xdsl.dialects import arith, builtin
 from xdsl.ir import Operation, OpResult, SSAValue
 from xdsl.ir.affine import AffineBinaryOpExpr, AffineConstantExpr, AffineDimExpr, AffineExpr, AffineMap, AffineSymExpr
 
+from opfuse.dialects import opf
 from opfuse.dialects.locations import name_of
 from opfuse.dialects.sizes import Dim
-from opfuse.dialects.values import element, make_constant, splat, tensor_type
+from opfuse.dialects.values import element, make_constant, rank, splat, tensor_type
 from opfuse.passes.importing.builder import Unsupported
 from opfuse.passes.importing.linalg.affine import Affine, fold, larger, smaller
 from opfuse.passes.importing.linalg.context import TRANSLATORS, Ops, Scope, Value, element_of_type, option, translates
@@ -135,6 +136,8 @@ def convert(ops: Ops, x: SSAValue, to: Element, is_unsigned: bool = False) -> SS
     """Casts as `arith` does. There a signed i1 is 0 or -1, and a cast to i1 keeps the lowest bit."""
     if element(x) is to:
         return x
+    if not rank(x) and (number := splat(x)) is not None and element(x).kind is to.kind is Kind.FLOAT:
+        return ops.tensor(number, to)  # torch-mlir writes every Python float as an f64
     if element(x).kind is not Kind.FLOAT and is_unsigned:
         x = _unsigned(ops, x) if element(x) is not I1 else x
     elif element(x) is I1:
@@ -146,6 +149,12 @@ def convert(ops: Ops, x: SSAValue, to: Element, is_unsigned: bool = False) -> SS
 
 def _compare_floats(ops: Ops, predicate: str, a: SSAValue, b: SSAValue) -> SSAValue:
     """A predicate that begins with o is false for NaN, and one that begins with u is true."""
+    if isinstance(a.owner, opf.CastOp) and not rank(b) and (number := splat(b)) is not None:
+        narrow = element(a.owner.x)  # torch-mlir widens a tensor to compare it with a Python float
+        with np.errstate(over="ignore"):
+            is_exact = narrow.kind is Kind.FLOAT and float(narrow.dtype.type(number)) == number
+        if is_exact and narrow.bits < element(a).bits:
+            a, b = a.owner.x, ops.tensor(number, narrow)
     if predicate in ("ord", "uno", "true", "false"):
         either = ops("or", is_nan(ops, a), is_nan(ops, b))
         if predicate in ("true", "false"):
@@ -159,6 +168,8 @@ def _compare_floats(ops: Ops, predicate: str, a: SSAValue, b: SSAValue) -> SSAVa
 
 
 def _compare_integers(ops: Ops, predicate: str, a: SSAValue, b: SSAValue) -> SSAValue:
+    if element(a) is I1 and predicate in ("eq", "ne") and not rank(b) and (truth := splat(b)) is not None:
+        return a if (predicate == "eq") == truth else ops("not", a)
     if predicate[0] == "u":
         a, b = _in_unsigned_order(ops, a), _in_unsigned_order(ops, b)
     elif predicate[0] == "s" and element(a) is I1:

@@ -25,6 +25,7 @@ _Operation = TypeVar("_Operation", bound=Operation)
 # What stands for a value. A scalar that is not affine is a tensor: of rank 0 or, in a loop body, with an axis for
 # each loop. Its size along a loop that it does not depend on is 1, and leading axes of that kind may be left out.
 Value = SSAValue | Affine
+Labels = list[int | None]  # for each axis of a tensor, the loop that runs along it; None for an axis of size 1
 
 TRANSLATORS = Translators()  # each takes the scope, the op, and what stands for the op's operands
 translates = TRANSLATORS.register
@@ -78,9 +79,9 @@ class Ops(Builder):
         """Returns x broadcast to a shape."""
         own = (1,) * (len(shape) - rank(x)) + self.shape(x)
         kept = tuple(1 if size == 1 else wanted for size, wanted in zip(own, shape, strict=True))
-        if x.type != tensor_type(kept[len(shape) - rank(x) :], element(x)):
-            x = self.shaped(x, kept[len(shape) - rank(x) :])
-        return x if rank(x) == len(shape) and kept == tuple(shape) else self.broadcast(x, shape)
+        if kept == tuple(shape):
+            return self.shaped(x, shape)
+        return self.broadcast(self.shaped(x, kept[len(shape) - rank(x) :]), shape)
 
     def part(self, x: SSAValue, axis: int, first: Dim, count: Dim, step: int = 1) -> SSAValue:
         """Returns `count` elements along an axis, from `first` in steps of `step`. They must lie inside x."""
@@ -127,12 +128,14 @@ class Scope:
     equal: EqualSizes
     extents: Sequence[Dim] = ()  # of the loops, in the order of the tensors' axes
     indices: Sequence[Affine] = ()  # what each `linalg.index` gives
+    sources: dict[SSAValue, tuple[SSAValue, Labels]] = field(default_factory=dict)  # of values, before `in_loop_order`
+    start: int = 0  # how many ops were inserted before it
 
     def nested(self, extents: Sequence[Dim], axes: Sequence[int] | None = None) -> Scope:
         """Returns the scope of a loop nest. `axes` gives each loop's axis, if they are not in order."""
         loops = range(len(extents)) if axes is None else axes
         indices = [Affine(0, {} if extents[axis] == 1 else {axis: 1}) for axis in loops]
-        return Scope(self.ops, self.values, self.equal, extents, indices)
+        return Scope(self.ops, self.values, self.equal, extents, indices, start=len(self.ops.inserted))
 
     def tensor(self, value: Value, of: Element) -> SSAValue:
         """Returns the value as a tensor. An affine one gets the element type `of`."""

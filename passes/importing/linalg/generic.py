@@ -11,7 +11,7 @@ from opfuse.passes.importing.builder import Unsupported
 from opfuse.passes.importing.linalg.affine import Affine
 from opfuse.passes.importing.linalg.arithmetic import comparison
 from opfuse.passes.importing.linalg.context import Scope, Value, element_of_type, option, translates
-from opfuse.passes.importing.linalg.reductions import KINDS, is_identity, over_loops, reduced
+from opfuse.passes.importing.linalg.reductions import KINDS, is_identity, over_loops
 from opfuse.passes.importing.linalg.structured import Nest
 from opfuse.support.elements import I1
 
@@ -48,10 +48,11 @@ class _Body:
         yielded, loops = self._yielded[number], self._nest.reduced_loops(number)
         if not loops:
             return self._nest.result(number, self._scope.evaluate(yielded, self._block))
-        total = self._reduction(number, loops) or self._position(number, loops)
-        if total is None:
-            raise Unsupported("its reduction is not a sum, a product, an extreme or the position of one")
-        return self._nest.result(number, total)
+        if (total := self._reduction(number)) is not None:
+            return total
+        if (position := self._position(number, loops)) is not None:
+            return self._nest.result(number, position)
+        raise Unsupported("its reduction is not a sum, a product, an extreme or the position of one")
 
     def _combination(self, number: int) -> tuple[str, list[SSAValue]]:
         """Returns the op that combines a result with new values at each step, and those values, or else ""."""
@@ -75,19 +76,14 @@ class _Body:
             value = carried[0]
         return name, terms
 
-    def _reduction(self, number: int, loops: Sequence[int]) -> SSAValue | None:
-        scope, total = self._scope, self._nest.init(number)
+    def _reduction(self, number: int) -> SSAValue | None:
         name, operands = _defining(self._yielded[number])
-        if name == "fma" and [each for each in operands if each in self._carried] == [self._accumulators[number]]:
-            if operands[2] is not self._accumulators[number]:
-                return None
-            return reduced(scope, "addf", total, scope.ops("mul", *map(self._tensor, operands[:2])), loops)
+        if name == "fma" and operands[2] is self._accumulators[number] and self._carried.isdisjoint(operands[:2]):
+            return self._nest.accumulated(number, "addf", [self._scope.ops("mul", *map(self._tensor, operands[:2]))])
         combiner, terms = self._combination(number)
-        if not combiner or (combiner in ("ori", "andi")) != (element(total) is I1):
+        if not terms or (combiner in ("ori", "andi")) != (element(self._nest.init(number)) is I1):
             return None
-        for term in terms:
-            total = reduced(scope, combiner, total, self._tensor(term), loops)
-        return total
+        return self._nest.accumulated(number, combiner, list(map(self._tensor, terms)))
 
     def _position(self, number: int, loops: Sequence[int]) -> SSAValue | None:
         """Recognises an argmax or argmin: `select(x > best, index, position)`, where another result is the best x."""
@@ -123,6 +119,8 @@ class _Body:
 
 
 def _translate(scope: Scope, op: Operation, maps: Sequence[AffineMap], operands: Sequence[Value]) -> list[Value | None]:
+    if not op.results:  # its operands are tensors, so all that it can do is assert
+        return []
     body = _Body(Nest.of(scope, op, maps, operands), op.regions[0].block)
     return [body.result(result.index) if result.first_use else None for result in op.results]
 

@@ -12,7 +12,6 @@ from opfuse.passes.importing.builder import Unsupported
 from opfuse.passes.importing.linalg.arithmetic import apply, convert
 from opfuse.passes.importing.linalg.context import Ops, Scope, Value, element_of_type, option, translates
 from opfuse.passes.importing.linalg.generic import projection
-from opfuse.passes.importing.linalg.reductions import reduced
 from opfuse.passes.importing.linalg.structured import Nest
 from opfuse.support.elements import I1, Kind
 
@@ -94,13 +93,10 @@ def _maps(op: Operation, default: Sequence[AffineMap]) -> Sequence[AffineMap]:
     return [each.data for each in option(op, "indexing_maps", [])] or default
 
 
-def _accumulate(nest: Nest, kind: str, x: SSAValue) -> SSAValue:
-    return nest.result(0, reduced(nest.scope, _for_element(kind, x), nest.init(0), x, nest.reduced_loops(0)))
-
-
 def _sum_of_products(scope: Scope, op: Operation, maps: Sequence[AffineMap], operands: Sequence[Value]) -> SSAValue:
     nest = Nest.of(scope, op, maps, operands)
-    return _accumulate(nest, "sum", _scalar_op(scope.ops, "mul", *_inputs(nest, op)))
+    product = _scalar_op(scope.ops, "mul", *_inputs(nest, op))
+    return nest.accumulated(0, _for_element("sum", product), [product], is_matmul="conv" not in name_of(op))
 
 
 @translates(*_names(list(_CONTRACTIONS)))
@@ -141,7 +137,7 @@ def _convolution(scope: Scope, op: Operation, *operands: Value) -> SSAValue:
 def _pooling(scope: Scope, op: Operation, *operands: Value) -> SSAValue:
     _, layout, kind = name_of(op).split("_")
     nest = Nest.of(scope, op, _window_maps(op, layout, re.sub("[nc]", "", layout), layout), operands)
-    return _accumulate(nest, kind, _inputs(nest, op)[0])
+    return nest.accumulated(0, _for_element(kind, nest.init(0)), _inputs(nest, op)[:1])
 
 
 @translates(*_names([*_BY_KIND, *_FUNCTIONS, *_PLAIN, "elementwise", "elemwise_unary", "elemwise_binary", "fill"]))

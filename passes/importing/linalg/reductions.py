@@ -7,9 +7,9 @@ from xdsl.ir import SSAValue
 
 from opfuse.dialects import opf
 from opfuse.dialects.values import element, rank, splat, tensor_type
-from opfuse.passes.importing.linalg.access import Labels, arranged, labels_of
-from opfuse.passes.importing.linalg.arithmetic import apply, is_nan
-from opfuse.passes.importing.linalg.context import Scope
+from opfuse.passes.importing.linalg.access import in_loop_order, recomputed_with_axes
+from opfuse.passes.importing.linalg.arithmetic import is_nan
+from opfuse.passes.importing.linalg.context import Labels, Scope
 from opfuse.support.elements import I1, Element, Kind
 
 # The `arith` ops that may combine the elements of a reduction, with opf's name for that reduction.
@@ -31,7 +31,7 @@ def is_identity(x: SSAValue, kind: str) -> bool:
 
 def over_loops(scope: Scope, kind: str, x: SSAValue, loops: Sequence[int], to: Element | None = None) -> SSAValue:
     """Returns one `opf.reduce` of x over the loops. `to` is the element type of a position."""
-    labels = labels_of(scope, x)
+    labels = scope.loops_of(x)
     if not set(loops) <= set(labels):  # a value that does not depend on a loop still counts at each step
         x = scope.ops.spread(x, [size if e in (*labels, *loops) else 1 for e, size in enumerate(scope.extents)])
     axes = [loop - len(scope.extents) + rank(x) for loop in loops]
@@ -39,19 +39,18 @@ def over_loops(scope: Scope, kind: str, x: SSAValue, loops: Sequence[int], to: E
     return reduced if to is None else scope.ops.tensor(reduced, to)
 
 
-def reduced(scope: Scope, combiner: str, init: SSAValue, x: SSAValue, loops: Sequence[int]) -> SSAValue:
-    """Returns `init` combined with x at every step of the loops."""
+def reduced(scope: Scope, combiner: str, init: SSAValue, x: SSAValue, loops: Sequence[int], is_matmul: bool) -> SSAValue:
+    """Returns what `init` must be combined with once, in place of x at every step of the loops."""
     ops, kind = scope.ops, KINDS[combiner]
     if not loops:
-        return x if is_identity(init, kind) and "num" not in combiner else apply(ops, combiner, init, x)
-    if combiner.endswith("numf"):  # NaNs are skipped
-        is_number = ops("not", is_nan(ops, x))
-        total = over_loops(scope, kind, ops("select", is_number, x, -math.inf if kind == "max" else math.inf), loops)
-        if (start := splat(init)) is None or math.isnan(start):
-            total = ops("select", over_loops(scope, "max", is_number, loops), total, math.nan)
-    else:
-        total = (_product(scope, x, loops) if kind == "sum" else None) or over_loops(scope, kind, x, loops)
-    return total if is_identity(init, kind) else apply(ops, combiner, total, init)
+        return x
+    if not combiner.endswith("numf"):
+        return (_product(scope, x, loops, is_matmul) if kind == "sum" else None) or over_loops(scope, kind, x, loops)
+    is_number = ops("not", is_nan(ops, x))  # the others are skipped
+    total = over_loops(scope, kind, ops("select", is_number, x, -math.inf if kind == "max" else math.inf), loops)
+    if (start := splat(init)) is None or math.isnan(start):
+        return ops("select", over_loops(scope, "max", is_number, loops), total, math.nan)
+    return total
 
 
 def _narrowed(a: SSAValue, b: SSAValue) -> tuple[SSAValue, SSAValue]:
@@ -63,15 +62,19 @@ def _narrowed(a: SSAValue, b: SSAValue) -> tuple[SSAValue, SSAValue]:
     return a, b
 
 
-def _product(scope: Scope, x: SSAValue, loops: Sequence[int]) -> SSAValue | None:
-    """Returns the sum of x over the loops as a matmul, or None if x is not a product that one would speed up."""
+def _product(scope: Scope, x: SSAValue, loops: Sequence[int], is_matmul: bool) -> SSAValue | None:
+    """Returns the sum of x over the loops as a matmul, or None if x is not a product that one would speed up.
+
+    `is_matmul` says that the program wrote one, which it then stays even with a single row, as in decoding.
+    """
     if not isinstance(x.owner, opf.TABLE_OPS["mul"]):
         return None
     a, b = _narrowed(*x.owner.operands)
     of_a, of_b = scope.loops_of(a), scope.loops_of(b)
     batch = [loop for loop in of_a if loop in of_b and loop not in loops]
     rows, columns = [e for e in of_a if e not in of_b], [e for e in of_b if e not in of_a]
-    if not set(loops) <= set(of_a) & set(of_b) or not ((rows and columns) or ((rows or columns) and not batch)):
+    reuses_operands = (rows and columns) or ((rows or columns) and (is_matmul or not batch))
+    if not set(loops) <= set(of_a) & set(of_b) or not reuses_operands:
         return None
     if rows and columns and columns[0] < rows[0]:
         a, b, rows, columns = b, a, columns, rows
@@ -79,7 +82,7 @@ def _product(scope: Scope, x: SSAValue, loops: Sequence[int]) -> SSAValue | None
     def matrix(factor: SSAValue, *groups: Sequence[int]) -> SSAValue:
         """Returns the factor with one axis for each group of loops."""
         order: Labels = [loop for group in groups for loop in group]
-        factor = arranged(scope, factor, labels_of(scope, factor), order)
+        factor = recomputed_with_axes(scope, factor, order)
         return scope.ops.shaped(factor, [math.prod(scope.extents[loop] for loop in group) for group in groups])
 
     outer = [[loop] for loop in batch]
@@ -90,4 +93,4 @@ def _product(scope: Scope, x: SSAValue, loops: Sequence[int]) -> SSAValue | None
         product = scope.ops("matmul", left, right, type=tensor_type(scope.ops.shape(product), element(x)))
     labels: Labels = [*batch, *rows, *columns]
     product = scope.ops.shaped(product, [scope.extents[loop] for loop in (*batch, *rows, *columns)])
-    return arranged(scope, product, labels, list(range(min([*batch, *rows, *columns]), len(scope.extents))))
+    return in_loop_order(scope, product, labels)

@@ -9,9 +9,10 @@ from xdsl.ir.affine import AffineConstantExpr, AffineDimExpr, AffineMap
 from opfuse.dialects.sizes import Dim
 from opfuse.dialects.values import element, rank
 from opfuse.passes.importing.builder import Unsupported
-from opfuse.passes.importing.linalg.access import Labels, arranged, labels_of, read
-from opfuse.passes.importing.linalg.arithmetic import evaluate_map
-from opfuse.passes.importing.linalg.context import Scope, Value
+from opfuse.passes.importing.linalg.access import read, with_axes
+from opfuse.passes.importing.linalg.arithmetic import apply, evaluate_map
+from opfuse.passes.importing.linalg.context import Labels, Scope, Value
+from opfuse.passes.importing.linalg.reductions import KINDS, is_identity, reduced
 
 
 @dataclass
@@ -24,8 +25,6 @@ class Nest:
 
     @staticmethod
     def of(outer: Scope, op: Operation, maps: Sequence[AffineMap], operands: Sequence[Value]) -> "Nest":
-        if not op.results:
-            raise Unsupported("it works on buffers, and only tensors are imported")
         if len({each.num_dims for each in maps}) != 1:
             raise ValueError
         extents = _extents(outer, maps, operands)
@@ -55,14 +54,29 @@ class Nest:
         loops = enumerate(self.scope.extents)
         return [loop for loop, extent in loops if loop not in self.outputs[number] and extent != 1]
 
+    def _as_result(self, number: int, x: SSAValue) -> SSAValue:
+        """Returns a value of the body with a result's axes, though not yet broadcast along them."""
+        wanted, loops = self.outputs[number], self.scope.loops_of(x)
+        varying = [axis for axis, loop in enumerate(wanted) if loop in loops]
+        source = self.scope.sources.get(x, [x])[0]
+        return with_axes(self.scope, x, wanted[min([*varying, max(len(wanted) - rank(source), 0)]) :])
+
+    def _spread(self, number: int, x: SSAValue) -> SSAValue:
+        return self.scope.ops.spread(x, [1 if e is None else self.scope.extents[e] for e in self.outputs[number]])
+
     def result(self, number: int, value: Value) -> SSAValue:
         """Returns a result, given its element at every point."""
-        scope, wanted = self.scope, self.outputs[number]
-        x = scope.tensor(value, element(self.init(number)))
-        labels = labels_of(scope, x)
-        varying = [axis for axis, loop in enumerate(wanted) if loop is not None and loop in labels]
-        x = arranged(scope, x, labels, wanted[min([*varying, max(len(wanted) - rank(x), 0)]) :])
-        return scope.ops.spread(x, [1 if loop is None else scope.extents[loop] for loop in wanted])
+        return self._spread(number, self._as_result(number, self.scope.tensor(value, element(self.init(number)))))
+
+    def accumulated(self, number: int, combiner: str, terms: Sequence[SSAValue], is_matmul: bool = False) -> SSAValue:
+        """Returns a result that starts as its init, and that an `arith` op combines with each term at every step."""
+        init, loops = self.init(number), self.reduced_loops(number)
+        totals = [reduced(self.scope, combiner, init, term, loops, is_matmul) for term in terms]
+        needs_init = not is_identity(init, KINDS[combiner]) or (combiner.endswith("numf") and not loops)
+        total, *others = (self._as_result(number, each) for each in [*totals, *[init] * needs_init])
+        for other in others:
+            total = apply(self.scope.ops, combiner, total, other)
+        return self._spread(number, total)
 
 
 def _dimensions(map: AffineMap) -> list[int]:
