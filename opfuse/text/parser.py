@@ -132,7 +132,9 @@ class _Parser(Parser):
             name_exactly(values[0], name)
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
-        found = _IREE_FUNCTIONS.get(name) or self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
+        found = _IREE_FUNCTIONS.get(name) or self.ctx.get_optional_op(
+            name, dialect_stack=self._parser_state.dialect_stack
+        )
         if found and not issubclass(found, builtin.UnregisteredOp):
             return found
         if is_upstream(name) and "." in name:
@@ -143,7 +145,11 @@ class _Parser(Parser):
             self.raise_error(_PRETTY_FORM, start)
         dialects = {op.dialect_name() for op in self.ctx.loaded_ops}
         is_unregistered = "." in name and name.partition(".")[0] not in dialects
-        if found and is_generic and (name.startswith(STABLEHLO_DIALECTS) or (is_unregistered and self._allows_unregistered)):
+        if (
+            found
+            and is_generic
+            and (name.startswith(STABLEHLO_DIALECTS) or (is_unregistered and self._allows_unregistered))
+        ):
             return found
         known = [op.name for op in self.ctx.loaded_ops if not issubclass(op, builtin.UnregisteredOp)]
         hint = did_you_mean(name if "." in name else f"opf.{name}", known)

@@ -65,7 +65,7 @@ def is_built_in_rule(rule: Rule) -> bool:
 
 
 @cache
-def _load(module: str, file: str) -> list[Rule]:
+def load_built_in_rules(module: str, file: str) -> list[Rule]:
     """Returns the rules of a .rules file in the same folder as the Python module `module`."""
     package = module.rpartition(".")[0]
     text = files(package).joinpath(file).read_text(encoding="utf-8")
@@ -83,7 +83,7 @@ class RulePass(FunctionPass):
     @classmethod
     def rules(cls) -> list[Rule]:
         """Returns the pass's rules, in the order in which they are tried."""
-        return [rule for file in cls.RULES for rule in _load(cls.__module__, file)]
+        return [rule for file in cls.RULES for rule in load_built_in_rules(cls.__module__, file)]
 
     def __post_init__(self) -> None:
         for name in self.skip:

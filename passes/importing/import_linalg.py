@@ -1,11 +1,9 @@
 """The import-linalg pass."""
 
-from collections.abc import Mapping
-
 from xdsl.context import Context
 from xdsl.dialects import builtin, func
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
@@ -14,7 +12,8 @@ from opfuse.dialects.base import Op, to_attribute
 from opfuse.dialects.locations import error_at, name_of
 from opfuse.dialects.shapes import dimension_names
 from opfuse.dialects.sizes import Size, Symbol
-from opfuse.dialects.values import is_index, rank, static_shape, tensor_type
+from opfuse.dialects.values import is_index, rank
+from opfuse.passes.common.base import load_built_in_rules
 from opfuse.passes.general.cleanup import Cse, Dce
 from opfuse.passes.general.inline import Inline
 from opfuse.passes.importing.builder import Unsupported
@@ -32,6 +31,7 @@ from opfuse.passes.importing.linalg.context import (
     size_of,
     translates,
 )
+from opfuse.rules.driver import RuleSet
 from opfuse.text.foreign import importer_of
 from opfuse.text.module import functions, name_exactly
 from opfuse.text.verify import verify
@@ -131,6 +131,7 @@ class _Function:
             named = ({**old.data, "opf.dims": new} if any(new) else old for old, new in zip(held, names, strict=True))
             function.arg_attrs = builtin.ArrayAttr([to_attribute(each) for each in named])  # type: ignore[misc]
         Cse().run(function)
+        RuleSet(load_built_in_rules(generic.__name__, "idioms.rules")).apply(function)
         Dce().run(function)
 
     def _dimension_names(self) -> list[list[str]]:

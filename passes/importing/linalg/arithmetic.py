@@ -185,14 +185,11 @@ def comparison(value: SSAValue) -> tuple[str, Sequence[SSAValue]]:
 
 
 def _simplified_select(scope: Scope, op: Operation, a: Value, b: Value) -> Value | None:
-    """Recognises the selects that torch-mlir writes for a relu, for a clamped size, and for a dynamic broadcast."""
+    """Recognises the selects that torch-mlir writes for a clamped size, and for a dynamic broadcast."""
     predicate, operands = comparison(op.operands[0])
     if not predicate:
         return None
     left, right = (scope.values[each] for each in operands)
-    if predicate == "ugt" and isinstance(a, SSAValue) and isinstance(b, SSAValue):
-        is_zero = str(splat(b)) == "0.0"  # and not -0.0
-        return scope.ops("relu", a) if (left, right) == (a, b) and is_zero else None
     if not all(isinstance(each, Affine) for each in (left, right, a, b)):
         return None
     assert isinstance(left, Affine) and isinstance(a, Affine) and isinstance(b, Affine)

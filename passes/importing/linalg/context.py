@@ -92,7 +92,9 @@ class Ops(Builder):
             return self.part(self.reversed(x, [axis]), axis, shape[axis] - 1 - first, count, -step)
         stop, stride = simplest(first + count * step), step if step > 1 else None
         if isinstance(first, int) and first >= 0 and (isinstance(stop, int) or stop == shape[axis]):
-            x = self("slice", x, axis=axis, start=first or None, stop=None if stop == shape[axis] else stop, step=stride)
+            x = self(
+                "slice", x, axis=axis, start=first or None, stop=None if stop == shape[axis] else stop, step=stride
+            )
         else:
             x = self("slice", x, self.index(first), self.index(stop), axis=axis, step=stride)
         return self.shaped(x, (*shape[:axis], count, *shape[axis + 1 :]))
@@ -208,7 +210,7 @@ class Scope:
 def size_of(value: Value) -> Dim:
     """Returns an integer that is used as a size."""
     if not isinstance(value, Affine) or value.steps:
-        raise Unsupported("one of its sizes or offsets is computed from a tensor's contents, or from floats")
+        raise Unsupported("it needs a size that is computed from a tensor's contents, or from floats")
     return value.offset
 
 

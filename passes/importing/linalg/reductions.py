@@ -39,7 +39,9 @@ def over_loops(scope: Scope, kind: str, x: SSAValue, loops: Sequence[int], to: E
     return reduced if to is None else scope.ops.tensor(reduced, to)
 
 
-def reduced(scope: Scope, combiner: str, init: SSAValue, x: SSAValue, loops: Sequence[int], is_matmul: bool) -> SSAValue:
+def reduced(
+    scope: Scope, combiner: str, init: SSAValue, x: SSAValue, loops: Sequence[int], is_matmul: bool
+) -> SSAValue:
     """Returns what `init` must be combined with once, in place of x at every step of the loops."""
     ops, kind = scope.ops, KINDS[combiner]
     if not loops:

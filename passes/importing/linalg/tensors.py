@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from xdsl.dialects import builtin
 from xdsl.ir import Operation, OpResult, SSAValue
@@ -13,6 +14,7 @@ from opfuse.passes.importing.builder import Unsupported
 from opfuse.passes.importing.linalg.access import read
 from opfuse.passes.importing.linalg.affine import Affine
 from opfuse.passes.importing.linalg.context import (
+    Ops,
     Scope,
     Value,
     element_of_type,
@@ -118,14 +120,31 @@ def _joined(scope: Scope, parts: Sequence[SSAValue], axis: int) -> SSAValue:
     return scope.ops("concat", *present, axis=axis) if present[1:] else present[0]
 
 
-def _ranges(op: Operation, dynamic: Sequence[Value]) -> list[tuple[Dim, Dim, int]]:
-    """Returns the offset, size and stride of a slice along each axis."""
+class _Range(NamedTuple):
+    """A slice along one axis."""
+
+    first: Dim | SSAValue  # a tensor of rank 0, if it is computed from a tensor's contents
+    length: Dim
+    step: int
+
+    def places(self, ops: Ops) -> SSAValue:
+        return ops("add", ops("mul", ops.iota([self.length]), self.step), ops.tensor(self.first, I64))
+
+    def of(self, ops: Ops, x: SSAValue, axis: int) -> SSAValue:
+        if isinstance(self.first, SSAValue):
+            return ops("take", x, self.places(ops), axis=axis)
+        return ops.part(x, axis, self.first, self.length, self.step)
+
+
+def _ranges(op: Operation, dynamic: Sequence[Value]) -> list[_Range]:
     left = list(dynamic)
-    offsets, sizes, strides = (mixed_sizes(option(op, f"static_{e}"), left) for e in ("offsets", "sizes", "strides"))
+    given = (left.pop(0) if each == builtin.DYNAMIC_INDEX else Affine(each) for each in option(op, "static_offsets"))
+    offsets = [each if isinstance(each, SSAValue) else size_of(each) for each in given]
+    sizes, strides = (mixed_sizes(option(op, f"static_{name}"), left) for name in ("sizes", "strides"))
     steps = [each for each in strides if isinstance(each, int) and each]
     if len(steps) < len(strides):
         raise Unsupported("it has a stride that is 0 or dynamic")
-    return list(zip(offsets, sizes, steps, strict=True))
+    return [_Range(*each) for each in zip(offsets, sizes, steps, strict=True)]
 
 
 @translates("tensor.extract_slice")
@@ -134,21 +153,20 @@ def _extract_slice(scope: Scope, op: Operation, x: SSAValue, *dynamic: Value) ->
     if len(ranges) != rank(x):
         raise ValueError
     for axis, each in enumerate(ranges):
-        x = scope.ops.part(x, axis, *each)
+        x = each.of(scope.ops, x, axis)
     sizes = zip(option(op, "static_sizes"), scope.ops.shape(x), strict=True)
     kept = iter(size for stated, size in sizes if stated != 1)  # the result may leave out axes of size 1
     return scope.ops.shaped(x, [1 if stated == 1 else next(kept) for stated in _declared(op)])
 
 
-def _inserted(scope: Scope, x: SSAValue, target: SSAValue, ranges: Sequence[tuple[Dim, Dim, int]]) -> SSAValue:
+def _inserted(scope: Scope, x: SSAValue, target: SSAValue, ranges: Sequence[_Range]) -> SSAValue:
     """Returns the target with x in place of a slice. `ranges` are for the last axes: along the others, x fills it."""
     if not ranges:
         return x
     ops, axis, (first, count, step) = scope.ops, rank(target) - len(ranges), ranges[0]
-    x = _inserted(scope, x, ops.part(target, axis, first, count, step), ranges[1:])
-    if step != 1:
-        places = ops("add", ops("mul", ops.iota([count]), step), ops.tensor(first, I64))
-        return ops("put", target, places, x, axis=axis)
+    x = _inserted(scope, x, ranges[0].of(ops, target, axis), ranges[1:])
+    if step != 1 or isinstance(first, SSAValue):
+        return ops("put", target, ranges[0].places(ops), x, axis=axis)
     after = ops.shape(target)[axis] - first - count
     return _joined(scope, [ops.part(target, axis, 0, first), x, ops.part(target, axis, first + count, after)], axis)
 
@@ -181,7 +199,7 @@ def _pad(scope: Scope, op: Operation, x: SSAValue, *dynamic: Value) -> SSAValue:
     shape = [low + size + high for low, size, high in zip(lows, ops.shape(x), highs, strict=True)]
     padding = _generated(scope, op, shape)
     if rank(padding):  # it depends on the position
-        ranges = [(low, size, 1) for low, size in zip(lows, ops.shape(x), strict=True)]
+        ranges = [_Range(low, size, 1) for low, size in zip(lows, ops.shape(x), strict=True)]
         return ops.shaped(_inserted(scope, x, ops.spread(padding, shape), ranges), shape)
     for axis, widths in enumerate(zip(lows, highs, strict=True)):
         own = ops.shape(x)
