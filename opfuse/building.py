@@ -201,7 +201,7 @@ def module(body: Callable[..., SSAValue | Sequence[SSAValue]], /, **types: str |
         name_exactly(argument, name)
     with ImplicitBuilder(block):
         returned = body(**dict(zip(types, block.args, strict=True)))
-    results = list(returned) if isinstance(returned, list | tuple) else [returned]
+    results: list[Any] = list(returned) if isinstance(returned, list | tuple) else [returned]
     if not all(isinstance(each, SSAValue) for each in results):
         raise OpfuseError(f"expected the function to return xDSL values, got {returned!r:.80}")
     with outside_implicit_builder():

@@ -16,7 +16,7 @@ from opfuse.dialects.schema import KINDS, parse_schema
 from opfuse.passes.general.apply_rules import PLUGIN_RULES
 from opfuse.passes.registry import PASSES, PIPELINES
 from opfuse.pipeline import load_rules
-from opfuse.rules.vocabulary import BUILDERS, PREDICATES, USERS_PREDICATES, find_op_or_class
+from opfuse.rules.vocabulary import BUILDERS, PREDICATES, USERS_PREDICATES, built_in_op, find_op_or_class
 from opfuse.support.callers import at_caller, caller
 from opfuse.support.elements import Array
 from opfuse.support.errors import OpfuseError, Source
@@ -27,6 +27,13 @@ __all__ = ["Kernel", "add_elementwise", "add_op", "add_pass", "add_rules", "pred
 _Pass = TypeVar("_Pass", bound=type[ModulePass])
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _DIALECTS = ("kernel", "launch", "builtin", "func", "arith", "tensor", "stablehlo", "chlo", "mhlo", "sdy")
+# The ops of release 1. A plug-in written for it may have taken any other name, and then its op replaces opfuse's.
+_FIRST_OPS = re.findall(
+    r"\w+",
+    """neg abs exp log sqrt rsqrt tanh erf erfc sin cos sigmoid relu silu not gelu add sub mul div rem pow max min and
+    or xor compare select cast reshape broadcast transpose slice concat iota take take_along put matmul reduce softmax
+    rms_norm layer_norm rope cumsum cumprod sort topk sample attention varlen_attention paged_attention""",
+)
 
 
 def predicate(function: _Function) -> _Function:
@@ -41,33 +48,49 @@ def predicate(function: _Function) -> _Function:
     return function
 
 
+@at_caller()
 def add_elementwise(
-    name: str, *, arity: int, numpy: Callable[..., Any], cuda: str, elements: str = "float", commutative: bool = False
+    name: str,
+    *,
+    arity: int,
+    numpy: Callable[..., Any],
+    cuda: str,
+    wgsl: str | None = None,
+    elements: str = "float",
+    commutative: bool = False,
 ) -> None:
     """Defines an op such as "mylib.softplus", which then parses, interprets, fuses and compiles.
 
     `numpy` is the reference, and receives floats as float64 arrays. `cuda` is a C++ expression, in which {0}, {1}
-    and {2} stand for the operands.
+    and {2} stand for the operands. `wgsl` is the same in WGSL, where {type} also stands for their type.
     """
     if not isinstance(name, str) or not re.fullmatch(r"([a-z_][a-z0-9_]*\.)?[a-z_][a-z0-9_]*", name):
         raise OpfuseError(f"expected a name such as 'mylib.softplus', got {name!r}")
     short_name = name.removeprefix("opf.")
     is_function = short_name in BUILDERS or short_name in PREDICATES
-    if is_function or find_op_or_class(short_name) or name.partition(".")[0] in _DIALECTS:
+    found = find_op_or_class(short_name)
+    is_replaceable = found is not None and found is built_in_op(short_name) and short_name not in _FIRST_OPS
+    if is_function or (found and not is_replaceable) or name.partition(".")[0] in _DIALECTS:
         raise OpfuseError(f"the name '{name}' is taken")
     if type(arity) is not int or not 1 <= arity <= 3 or elements not in tuple(KINDS):
         raise OpfuseError(f"expected an arity from 1 to 3, and elements among {', '.join(KINDS)}")
     if not callable(numpy):
         raise OpfuseError(f"expected `numpy` of '{name}' to be a function, got {numpy!r}")
-    try:
-        str.format(cuda, *["x"] * arity)
-    except (IndexError, KeyError, ValueError, TypeError, AttributeError):
-        wanted = f"a string with only {{0}} to {{{arity - 1}}} in braces"
-        raise OpfuseError(f"expected the `cuda` expression of '{name}' to be {wanted}") from None
+    _check_expression(name, "cuda", cuda, arity)
+    if wgsl is not None:
+        _check_expression(name, "wgsl", wgsl, arity, type="f32")
     row = elementwise.Elementwise(
-        short_name, arity, KINDS[elements], _checked(name, numpy), cuda, commutative=commutative
+        short_name, arity, KINDS[elements], _checked(name, numpy), cuda, wgsl=wgsl, commutative=commutative
     )
     elementwise.TABLE_OPS[row.name] = elementwise.define(row)
+
+
+def _check_expression(name: str, language: str, expression: str, arity: int, **named: str) -> None:
+    try:
+        str.format(expression, *["x"] * arity, **named)
+    except (IndexError, KeyError, ValueError, TypeError, AttributeError):
+        wanted = f"a string with only {{0}} to {{{arity - 1}}}{''.join(f' and {{{each}}}' for each in named)} in braces"
+        raise OpfuseError(f"expected the `{language}` expression of '{name}' to be {wanted}") from None
 
 
 def _checked(name: str, numpy: Callable[..., Any]) -> Callable[..., Array]:

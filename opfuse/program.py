@@ -23,6 +23,7 @@ from opfuse.runtime.index_checks import IndexChecks
 from opfuse.runtime.signature import Signature
 from opfuse.support.collector import collector_paused
 from opfuse.support.errors import Diagnostic, OpfuseError, quoting
+from opfuse.text.foreign import expect_runnable
 from opfuse.text.module import Module, copy_of, functions
 from opfuse.text.parser import load, parse
 
@@ -110,7 +111,7 @@ class Compilation:
 
     def __init__(self, module: Module, entry: str, checked: bool = False) -> None:
         """Reduces the module to its entry function, and adds the results that donation and `checked` need."""
-        function = inlined_entry(module, entry)
+        expect_runnable(function := inlined_entry(module, entry))
         self.module, self._name = module, function.sym_name.data
         for other in functions(module):
             if other is not function:

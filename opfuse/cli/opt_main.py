@@ -39,6 +39,7 @@ def _parser() -> ArgumentParser:
         metavar="PIPELINE",
         help="such as fuse-gemm,dce; or --fuse-gemm --dce",
     )
+    add("--allow-unregistered-dialect", action="store_true", help="keep ops of unknown dialects, in generic form")
     add("--list-passes", action="store_true", help="describe the passes, with their options and rules")
     targets = [target for backend in BACKENDS if backend.lowering for target in backend.targets]
     add("--target", choices=targets, default=DEFAULT_TARGET, help=f"what to lower for (default: {DEFAULT_TARGET})")
@@ -119,7 +120,7 @@ class _Session:
         try:
             with quoting(source):
                 self.timing.start()
-                module = parse_source(source)
+                module = parse_source(source, options.allow_unregistered_dialect)
                 self.timing.stop("parsing")
                 call = PlannedCall(module, options) if options.emit == "plan" else None
                 self._pipeline._run(module, self._instruments + [remarks] * options.remarks)

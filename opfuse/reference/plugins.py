@@ -20,8 +20,9 @@ def call_reference(
     """Returns the results. The function receives copies of the operands, broadcast to one `...`."""
     schema, subject = definition.schema, f"the `numpy` function of '{definition.schema.name}'"
     batch, _, shapes = schema.infer([each.shape for each in operands], attributes, Shapes())
+    leading: Any = batch
     copies = [
-        np.array(np.broadcast_to(x, (*batch, *x.shape[x.ndim - len(each.sizes) :])) if each.is_batched else x)
+        np.array(np.broadcast_to(x, (*leading, *x.shape[x.ndim - len(each.sizes) :])) if each.is_batched else x)
         for each, x in zip(schema.operands, operands, strict=True)
     ]
     try:

@@ -50,10 +50,15 @@ def op_names() -> list[str]:
     return list(dict.fromkeys(name.removeprefix("opf.") for name in names))
 
 
+def built_in_op(name: str) -> type[Op] | None:
+    """Returns opfuse's own op of that name, without `opf.`, even if a plug-in has replaced it."""
+    return _OPS.get(f"opf.{name}")
+
+
 def find_op(name: str) -> type[Op] | None:
     """Returns the op of that name, in which `opf.` may be left out. It may be a plug-in's."""
     short = name.removeprefix("opf.")
-    found = opf.TABLE_OPS.get(short) or _OPS.get(f"opf.{short}") or PLUGIN_OPS.get(name)
+    found = opf.TABLE_OPS.get(short) or built_in_op(short) or PLUGIN_OPS.get(name)
     return found or next((op for op in kernel.KERNEL_OPS if op.name == name), None)
 
 

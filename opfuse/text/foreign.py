@@ -3,7 +3,7 @@
 from xdsl.dialects.builtin import UnregisteredOp
 from xdsl.ir import Operation
 
-from opfuse.dialects.locations import name_of
+from opfuse.dialects.locations import error_at, name_of
 from opfuse.dialects.sizes import SIZE_ARITHMETIC
 from opfuse.dialects.values import is_index
 from opfuse.text.upstream import is_upstream
@@ -27,3 +27,9 @@ def is_foreign(op: Operation) -> bool:
 def is_opaque(op: Operation) -> bool:
     """Returns whether the op is of an unknown dialect. Passes assume that it may do anything, and leave it as it is."""
     return isinstance(op, UnregisteredOp) and not is_foreign(op)
+
+
+def expect_runnable(root: Operation) -> None:
+    """Raises an error at the first op of an unknown dialect, since nothing says what it computes."""
+    for op in filter(is_opaque, root.walk()):
+        raise error_at(op, "is of an unknown dialect, so it cannot be run, checked or lowered")

@@ -45,7 +45,7 @@ def make_context() -> Context:
         context.load_dialect(dialect)
     from_plugins = {*TABLE_OPS.values(), *PLUGIN_OPS.values(), *KERNEL_OPS} - {*OPF.operations, *KERNEL.operations}
     for added in from_plugins:
-        context.load_op(added)
+        context._loaded_ops[added.name] = added  # `load_op` would refuse one that replaces a built-in op
     return context
 
 

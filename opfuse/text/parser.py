@@ -29,7 +29,11 @@ from opfuse.text.upstream import foreign_op, is_upstream
 from opfuse.text.verify import verify
 
 MAX_CONSTANT_ELEMENTS = 2**24
-_IREE_FUNCTIONS = {"util.func": func.FuncOp, "util.return": func.ReturnOp, "util.call": func.CallOp}
+_IREE_FUNCTIONS: dict[str, type[Operation]] = {
+    "util.func": func.FuncOp,
+    "util.return": func.ReturnOp,
+    "util.call": func.CallOp,
+}
 _PRETTY_FORM = (
     "expected StableHLO in generic form: use opfuse.from_jax(fn, *args), or print "
     "jax.jit(fn).lower(*args).compiler_ir().operation.get_asm(print_generic_op_form=True)"
@@ -61,6 +65,7 @@ class _Parser(Parser):
         self._parser_state.lexer = _Lexer(self.lexer.input)
         self._resume_from(0)
         self.ctx.allow_unregistered = True  # for StableHLO's attributes; _get_op_by_name is stricter with ops
+        self._dialects = {op.dialect_name() for op in self.ctx.loaded_ops}
         self._source = source
         self._file = builtin.StringAttr(source.name)
         self._has_large_splats = False
@@ -141,21 +146,16 @@ class _Parser(Parser):
             return foreign_op(name)
         start = self._source.text.rfind(name, 0, self.pos)
         is_generic = start <= 0 or self._source.text[start - 1] == '"'
-        if name.startswith(STABLEHLO_DIALECTS) and not is_generic:
-            self.raise_error(_PRETTY_FORM, start)
-        dialects = {op.dialect_name() for op in self.ctx.loaded_ops}
-        is_unregistered = "." in name and name.partition(".")[0] not in dialects
-        if (
-            found
-            and is_generic
-            and (name.startswith(STABLEHLO_DIALECTS) or (is_unregistered and self._allows_unregistered))
-        ):
+        if found and name.startswith(STABLEHLO_DIALECTS):
+            return found if is_generic else self.raise_error(_PRETTY_FORM, start)
+        is_unregistered = "." in name and name.partition(".")[0] not in self._dialects
+        if found and is_generic and is_unregistered and self._allows_unregistered:
             return found
         known = [op.name for op in self.ctx.loaded_ops if not issubclass(op, builtin.UnregisteredOp)]
         hint = did_you_mean(name if "." in name else f"opf.{name}", known)
-        if is_unregistered and not hint:
+        if is_unregistered:
             form = "" if is_generic else ", if it is in generic form"
-            hint = f"; load its plug-in, or keep it with --allow-unregistered-dialect{form}"
+            hint = f"; load its plug-in, or keep it with --allow-unregistered-dialect{form}{hint}"
         self.raise_error(f"unknown op '{name}'{hint}", start if start >= 0 else self.pos)
 
     def parse_dense_int_or_fp_elements_attr(self, type: Any) -> builtin.DenseIntOrFPElementsAttr:

@@ -298,7 +298,7 @@ class _Syntax:
 def _region_of(
     payload: tuple[type[Operation], dict[str, Attribute]], operands: Sequence[SSAValue], reads: Sequence[SSAValue]
 ) -> Region:
-    """Returns the region that applies one scalar op to the elements of `reads`, which are the last or first operands."""
+    """Returns the region that applies one scalar op to the elements of `reads`: the inputs, after any init."""
     block = Block(arg_types=[getattr(each.type, "element_type", each.type) for each in operands])
     arguments = [*block.args[-1:], *block.args[:-1]] if len(reads) == len(operands) else block.args[: len(reads)]
     op = payload[0].create(operands=arguments, result_types=block.arg_types[-1:], properties=payload[1])

@@ -10,6 +10,7 @@ from opfuse.dialects.values import element, is_tensor
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.rules.rewrite import Rewrite, is_dead
 from opfuse.rules.vocabulary import builder, predicate
+from opfuse.text.foreign import is_opaque
 
 # Past these, a kernel would run out of registers or parameters, or take long to compile.
 MAX_INPUTS = 12
@@ -29,13 +30,18 @@ def is_read_elsewhere(result: SSAValue, user: Operation) -> bool:
 
 
 def dependents_between(producer: Operation, user: Operation) -> list[Operation]:
-    """Returns the ops between the two that depend on the producer, directly or not."""
+    """Returns the ops between the two that depend on the producer, directly or not.
+
+    No op may move past one of an unknown dialect, so if such an op is among them, so are all that follow it.
+    """
     if not any(is_read_elsewhere(result, user) for result in producer.results):
         return []  # the usual case, and no walk: this keeps fusion linear
-    needed, dependents = set(producer.results), []
+    needed, dependents, is_blocked = set(producer.results), [], False
     op = producer.next_op
     while op is not None and op is not user:
-        if not needed.isdisjoint(op.operands):
+        if is_opaque(op) and not is_blocked:
+            is_blocked = any(not needed.isdisjoint(inner.operands) for inner in op.walk())
+        if is_blocked or not needed.isdisjoint(op.operands):
             needed.update(op.results)
             dependents.append(op)
         op = op.next_op

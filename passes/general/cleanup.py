@@ -10,6 +10,7 @@ from opfuse.dialects.donation import is_update_of_donation
 from opfuse.passes.common.absorb import rebuild
 from opfuse.passes.common.base import FunctionPass
 from opfuse.rules.rewrite import Rewrite, is_dead
+from opfuse.text.foreign import is_opaque
 
 
 class Cse(FunctionPass):
@@ -28,6 +29,8 @@ def merge_equal_ops(block: Block) -> None:
     """
     seen: dict[object, list[Operation]] = {}
     for op in list(block.ops):
+        if is_opaque(op):
+            continue
         for region in op.regions:
             for inner in region.blocks:
                 merge_equal_ops(inner)

@@ -9,7 +9,7 @@ from xdsl.utils.exceptions import VerifyException
 from opfuse.dialects.sizes import Dim, Size
 from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.rules.rewrite import Rewrite
-from opfuse.rules.vocabulary import find_op
+from opfuse.rules.vocabulary import built_in_op
 from opfuse.support.elements import I64, Element, Kind
 
 Operand = SSAValue | float | Size
@@ -55,7 +55,7 @@ class Builder(Rewrite):
     def __call__(self, name: str, *operands: Operand, type: Attribute | None = None, **attributes: Any) -> SSAValue: ...
 
     def __call__(self, name: str, *operands: Operand, type: Attribute | None = None, **attributes: Any) -> Any:
-        op_class, tensors = find_op(name), [each for each in operands if isinstance(each, SSAValue)]
+        op_class, tensors = built_in_op(name), [each for each in operands if isinstance(each, SSAValue)]
         assert op_class is not None
         values = [each if isinstance(each, SSAValue) else self.tensor(each, element(tensors[-1])) for each in operands]
         try:

@@ -18,6 +18,7 @@ from opfuse.dialects.values import is_tensor, static_shape
 from opfuse.passes.common.base import expect_imported
 from opfuse.passes.general.cleanup import Cse, Dce
 from opfuse.support.version import VERSION
+from opfuse.text.foreign import expect_runnable
 from opfuse.text.module import functions
 
 
@@ -87,6 +88,7 @@ class _Lowering:
         self._ops = list(function.body.block.ops)
         for op in filter(needs_kernel, self._ops):
             raise error_at(op, f"is not in a kernel: run to-kernels first, or use to-{library.name.lower()}")
+        expect_runnable(function)
         library.check_elements(function)
         self._shapes = Shapes.of_function(function)
         self._specs = {op: op.spec(self._shapes) for op in self._ops if isinstance(op, kernel.KernelOp)}

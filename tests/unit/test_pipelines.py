@@ -87,6 +87,7 @@ def test_the_fusing_rules():
         *("mask_is_causal", "split_mask", "group_repeated_heads", "spelled_out_attention"),
         *("pair_products", "grow_epilogue", "grow_shared_epilogue", "hoist_over_reshape", "unflatten_product"),
         *("rope_in_epilogue", "rotate_half_in_epilogue", "append_in_epilogue"),
+        *("grow_plugin_epilogue", "inline_epilogue_input"),
         *("grow_region", "merge_kernels", "merge_into_rows", "merge_into_gather", "map_after_reshape"),
     }
 

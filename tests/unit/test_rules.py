@@ -14,12 +14,15 @@ from opfuse.rules import matcher
 from opfuse.rules.vocabulary import USERS_PREDICATES
 from tests.programs import trace
 
+# The rules of fuse-plugins need a plug-in's op, and test_plugin_ops.py checks them.
+CHECKED_RULES = [each for each in built_in_rules() if "fuse_plugins" not in each.place.file]
+
 
 def rule(match, emit="x", where=""):
     return f"rule mine {{\n  match {match}\n  {where and 'where ' + where}\n  emit {emit}\n}}"
 
 
-@pytest.mark.parametrize("each", built_in_rules(), ids=lambda each: each.name)
+@pytest.mark.parametrize("each", CHECKED_RULES, ids=lambda each: each.name)
 def test_every_built_in_rule_holds(each):
     verdict = check_rule(each, instances=30)  # opfuse-opt --check-rules tries five times as many
     assert verdict.counterexample is None and verdict.instances == 30

@@ -1,4 +1,4 @@
-"""Reads and writes tensors at the indices that a loop body computes. An affine read is a view, and any other a gather."""
+"""Reads tensors at the indices that a loop body computes. An affine read is a view, and any other a gather."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Translates `arith`, `math`, `affine` and `cf.assert`. The same ops serve for tensors and for a loop body's scalars."""
+"""Translates `arith`, `math`, `affine` and `cf.assert`. They may work on tensors, or on a loop body's scalars."""
 
 import math
 from collections.abc import Callable, Sequence

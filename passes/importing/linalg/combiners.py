@@ -41,7 +41,7 @@ class Combination(NamedTuple):
 class Search(NamedTuple):
     best: int  # the result that holds the extreme
     extreme: Combination
-    index: SSAValue  # what is recorded where a new extreme is found
+    recorded: SSAValue  # what the position becomes at a new extreme
     compares_indices: bool
 
 

@@ -51,7 +51,7 @@ class _Body:
             return nest.accumulated(number, found.combiner, list(map(self._tensor, found.terms)))
         search = combiners.search(number)
         is_plain = search and not (search.compares_indices and splat(nest.init(number)) != 0)
-        if search and is_plain and _is_loop_index(self._scope, self._tensor(search.index), loops):
+        if search and is_plain and _is_loop_index(self._scope, self._tensor(search.recorded), loops):
             return nest.result(number, self._position(search, nest.init(number), loops))
         raise Unsupported("its reduction is not a sum, a product, an extreme or the position of the first extreme")
 
@@ -94,7 +94,7 @@ def _reduce(scope: Scope, op: Operation, *operands: SSAValue) -> list[Value | No
 
 @translates("linalg.index")
 def _index(scope: Scope, op: Operation) -> Value:
-    return scope.indices[option(op, "dim")]
+    return scope.indices[int(option(op, "dim"))]
 
 
 @translates("tm_tensor.scan")

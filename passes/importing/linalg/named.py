@@ -119,7 +119,7 @@ def _window_maps(op: Operation, source: str, window: str, result: str) -> list[A
         if not slides or letter not in spatial:
             return own
         axis = spatial.index(letter)
-        return own * strides[axis] + AffineDimExpr(loops.index(letter.upper())) * dilations[axis]
+        return own * int(strides[axis]) + AffineDimExpr(loops.index(letter.upper())) * int(dilations[axis])
 
     layouts = ((source, True), (window, False), (result, False))
     return [AffineMap(len(loops), 0, tuple(index(each, slides) for each in layout)) for layout, slides in layouts]

@@ -25,7 +25,7 @@ def is_identity(x: SSAValue, kind: str) -> bool:
     of = element(x)
     lowest, highest = (0, 1) if of is I1 else (-(2 ** (of.bits - 1)), 2 ** (of.bits - 1) - 1)
     if of.kind is Kind.FLOAT:
-        lowest, highest = -math.inf, math.inf  # type: ignore[assignment]
+        lowest, highest = -math.inf, math.inf
     return splat(x) == {"sum": 0, "prod": 1, "max": lowest, "min": highest}[kind]
 
 

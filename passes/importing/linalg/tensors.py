@@ -69,7 +69,7 @@ def _from_elements(scope: Scope, op: Operation, *elements: Value) -> SSAValue:
 
 @translates("tensor.dim")
 def _dim(scope: Scope, op: Operation, x: SSAValue, axis: Affine) -> Value:
-    if axis.constant not in range(rank(x)):
+    if axis.constant is None or axis.constant < 0:
         raise ValueError
     return Affine(scope.ops.shape(x)[axis.constant])
 

@@ -165,9 +165,9 @@ func.func @overflow() {
 
 // -----
 
-func.func @tensor_arith(%a: tensor<4xf32>) {
-  // expected-error @+1 {{'arith.addf' is not supported}}
-  %0 = arith.addf %a, %a : tensor<4xf32>
+func.func @other_dialect(%a: tensor<4xf32>) {
+  // expected-error @+1 {{unknown op 'tosa.abs'; load its plug-in, or keep it with --allow-unregistered-dialect}}
+  %0 = "tosa.abs"(%a) : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
 

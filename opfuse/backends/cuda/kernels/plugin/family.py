@@ -40,7 +40,7 @@ def _attributes(op: PluginKernelOp) -> list[str]:
 def plugin_source(op: PluginKernelOp) -> str:
     """Returns the epilogues, `Args` and the plug-in's own code. The plan defines BATCH_AXES and RANK before them."""
     code, schema, region = device_code(op, "cuda").source, op.definition.schema, op.epilogue
-    bodies, fields, values = [], [], []
+    bodies, fields, values = [], [], list[str]()
     for tensor, operand in zip(schema.operands, op.main_operands(), strict=True):
         fields.append(f"{_tensor_type('Tensor', tensor, element(operand))} {tensor.name};")
         values.append(f"{{operands[{len(values)}]}}")
