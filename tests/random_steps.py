@@ -157,6 +157,21 @@ def reduce(make):
     make("reduce", x, kind=kind, axes=axes, keepdims=not make.chance(3))
 
 
+@step(2)
+def statistics(make):
+    """Reductions of the same rows, which may need each other, and work on what they give."""
+    x = make.source(Kind.FLOAT, least_rank=1)
+    axes, keeps = make.pick([make.axis(x)], [make.axis(x)], [0], [0, -1]), make.chance(2)
+    first = make("reduce", x, kind=make.pick("max", "sum"), axes=axes, keepdims=keeps)
+    if make.chance(2):
+        x = make(
+            "sub", x, first if keeps or make.chance(2) else make("reduce", x, kind="max", axes=axes, keepdims=True)
+        )
+        x = make("exp", x) if make.chance(2) else make("mul", x, x)
+    second = make("reduce", x, kind="sum", axes=axes, keepdims=keeps)
+    make("add", second, make.pick(first, make.partner(second)))
+
+
 @step(3)
 def layer(make):
     x, name = make.source(Kind.FLOAT, least_rank=1), make.pick("softmax", "rms_norm", "layer_norm")

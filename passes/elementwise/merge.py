@@ -18,11 +18,11 @@ from opfuse.rules.vocabulary import builder, predicate
 MAX_GATHERED_OPS = 8  # a gather may repeat these ops, and a concat runs those of every part at every point
 
 
-def _static_domain(op: kernel.DomainKernel) -> StaticShape:
+def static_domain(op: kernel.DomainKernel) -> StaticShape:
     return tuple(Size.of(size).constant for size in op.domain(Shapes()))
 
 
-def _kernel_of(value: SSAValue) -> kernel.DomainKernel:
+def kernel_of(value: SSAValue) -> kernel.DomainKernel:
     assert isinstance(value.owner, kernel.DomainKernel)
     return value.owner
 
@@ -42,9 +42,9 @@ def _equal_sizes(op: kernel.DomainKernel, axis: int) -> set[Size]:
 @predicate
 def reads_each_once(out: OpResult, y: OpResult) -> bool:
     """Whether both kernels have the same domain, and the consumer reads the producer only at its own point."""
-    reader, producer = _kernel_of(out), _kernel_of(y)
+    reader, producer = kernel_of(out), kernel_of(y)
     read = [(value, argument) for value, argument in reader.body.inputs() if value.owner is producer]
-    own, other = _static_domain(reader), _static_domain(producer)
+    own, other = static_domain(reader), static_domain(producer)
     if any(is_tensor(argument) for _, argument in read) or stretches(other, own) or stretches(own, other):
         return False
     # Where the values read have size 1, as a row's sum does, only other inputs can show that the domains are equal.
@@ -58,8 +58,8 @@ def regathers(out: OpResult, y: OpResult) -> bool:
 
     A row's pointwise inputs stay in registers between folds, but gathered values do not.
     """
-    folds = sum(isinstance(inner, kernel.FoldOp) for inner in _kernel_of(out).body.block.ops)
-    return folds > 1 and any(isinstance(inner, kernel.LoadOp) for inner in _kernel_of(y).body.block.ops)
+    folds = sum(isinstance(inner, kernel.FoldOp) for inner in kernel_of(out).body.block.ops)
+    return folds > 1 and any(isinstance(inner, kernel.LoadOp) for inner in kernel_of(y).body.block.ops)
 
 
 @predicate
@@ -68,7 +68,7 @@ def reads_its_target(out: OpResult, y: OpResult) -> bool:
 
     Merged, the two could not update it in place.
     """
-    writer = _kernel_of(out)
+    writer = kernel_of(out)
     targets = (writer.body.scatter_target(result.index) for result in writer.results if is_update_of_donation(result))
     return any(
         use.operation is y.op for each in filter(None, targets) for old in versions(each) for use in readers(old)
@@ -78,7 +78,7 @@ def reads_its_target(out: OpResult, y: OpResult) -> bool:
 @predicate
 def can_hold(out: OpResult, y: OpResult) -> bool:
     """Whether one kernel has room for both regions."""
-    reader, producer = _kernel_of(out), _kernel_of(y)
+    reader, producer = kernel_of(out), kernel_of(y)
     inputs = {value for op in (reader, producer) for value, _ in op.body.inputs()} - set(producer.results)
     results = len(reader.results) + sum(absorb.is_read_elsewhere(result, reader) for result in producer.results)
     length = len(reader.body.block.ops) + len(producer.body.block.ops)
@@ -91,7 +91,7 @@ def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
 
     A result of the producer that has other readers becomes an extra result.
     """
-    reader, producer = _kernel_of(out), _kernel_of(y)
+    reader, producer = kernel_of(out), kernel_of(y)
     host = producer if isinstance(reader, kernel.MapOp) else reader
     dependents = absorb.dependents_between(producer, reader)
     keep = [result for result in producer.results if absorb.is_read_elsewhere(result, reader)]
@@ -114,13 +114,13 @@ def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
 @predicate
 def gathers_once(out: OpResult, y: OpResult) -> bool:
     """Whether the producer's only use is one kernel.load in the consumer."""
-    loads = _loads_of(_kernel_of(out), y)
+    loads = _loads_of(kernel_of(out), y)
     return len(y.op.results) == len(list(y.uses)) == len(loads) == 1 and isinstance(loads[0], kernel.LoadOp)
 
 
 @predicate
 def is_cheap(y: OpResult) -> bool:
-    return len(_kernel_of(y).body.block.ops) - 1 <= MAX_GATHERED_OPS
+    return len(kernel_of(y).body.block.ops) - 1 <= MAX_GATHERED_OPS
 
 
 def _computed_at(body: RegionBuilder, producer: kernel.DomainKernel, at: Sequence[SSAValue]) -> SSAValue:
@@ -146,7 +146,7 @@ def _computed_at(body: RegionBuilder, producer: kernel.DomainKernel, at: Sequenc
 @builder
 def computed_where_gathered(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
     """Returns the results of a consumer that computes the producer's value in place of loading it."""
-    reader, producer = _kernel_of(out), _kernel_of(y)
+    reader, producer = kernel_of(out), kernel_of(y)
     rewrite.shapes.visit(producer)
     (load,), body = _loads_of(reader, y), RegionBuilder(rewrite)
     copies: dict[SSAValue, SSAValue] = {held: body.input(value, held.type) for value, held in reader.body.inputs()}
@@ -163,7 +163,7 @@ def computed_where_gathered(rewrite: Rewrite, out: OpResult, y: OpResult) -> Seq
 @predicate
 def ignores_shape(y: OpResult) -> bool:
     """Whether the producer would do the same work in any shape: it broadcasts nothing but scalars."""
-    op = _kernel_of(y)
+    op = kernel_of(y)
     is_plain = not any(isinstance(inner, kernel.IndexOp | kernel.ScatterOp) for inner in op.body.block.ops)
     fits = all(
         rank(value) == 0 or not stretches(static_shape(value), static_shape(y)) for value in op.body.pointwise_inputs()
@@ -174,7 +174,7 @@ def ignores_shape(y: OpResult) -> bool:
 @builder
 def moved_past(rewrite: Rewrite, reshaped: OpResult, y: OpResult) -> Sequence[SSAValue]:
     """Moves a reshape from the producer's result to its inputs, and returns the new consumer's results."""
-    op, view = _kernel_of(y), reshaped.op
+    op, view = kernel_of(y), reshaped.op
     assert isinstance(view, opf.ReshapeOp)
     rewrite.shapes.visit(op)
     rewrite.shapes.visit(view)
