@@ -9,6 +9,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.kernel.domain import DomainKernel, DomainSpec
+from opfuse.dialects.kernel.fold_passes import fold_passes, folds_of
 from opfuse.dialects.kernel.fused_region import FusedRegionDef
 from opfuse.dialects.kernel.region_ops import FoldOp, IndexOp, LoadOp
 from opfuse.dialects.opf.layers import SEARCHES, expect_searchable
@@ -19,6 +20,10 @@ from opfuse.dialects.values import is_tensor, rank, static_shape
 
 class ReduceSpec(DomainSpec, family="reduce"):
     axes: tuple[int, ...]
+    folds: int = 1
+    passes: int = 1  # over a row, to compute all the folds with online algorithms
+    folded: tuple[int, ...] = ()  # the inputs that a fold reads at the point
+    per_row: tuple[int, ...] = ()  # the outputs that have one element for each row
 
     def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
         super().verify(inputs, outputs)
@@ -39,7 +44,20 @@ class ReduceOp(DomainKernel):
 
     def spec(self, shapes: Shapes) -> ReduceSpec:
         axes = normalize_axes(self.option("axes"), len(self.domain(shapes)))
-        return ReduceSpec(axes=tuple(sorted(axes)), **self.domain_fields())
+        return ReduceSpec(
+            axes=tuple(sorted(axes)),
+            folds=len(folds_of(self.body)),
+            passes=len(fold_passes(self.body, online=True)),
+            folded=self.folded_inputs(),
+            per_row=tuple(filter(self.is_per_row, range(len(self.results)))),
+            **self.domain_fields(),
+        )
+
+    def folded_inputs(self) -> tuple[int, ...]:
+        """Returns the numbers of the inputs that some fold reads at the point."""
+        sources = self.body.sources()
+        read = {source for fold in folds_of(self.body) for source in sources[fold.x]}
+        return tuple(held.index for x, held in self.body.inputs() if held in read and is_tensor(x) != is_tensor(held))
 
     def is_per_row(self, result: int) -> bool:
         shape = static_shape(self.results[result])

@@ -1,58 +1,160 @@
-"""Plans the launch of kernel.reduce."""
+"""Plans the launches of kernel.reduce."""
 
-import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
-from opfuse.backends.cuda.codegen import body_source, instance
+from opfuse.backends.base.views import View
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
-from opfuse.backends.cuda.params import Struct
+from opfuse.backends.cuda.kernels.reduce.layout import RowLayout, in_pieces, memory_order, rows_of, staged, vectorised
+from opfuse.backends.cuda.kernels.reduce.schedule import Problem, Schedule, schedule
+from opfuse.backends.cuda.kernels.reduce.source import reduce_source
+from opfuse.backends.cuda.params import Operands, Struct
 from opfuse.dialects.kernel import ReduceSpec
+from opfuse.support.elements import I64
 
-_MAX_ROW_THREADS = 1024
-_VECTORS_PER_THREAD = 4
+_HEADER = "kernels/reduce/reduce.cuh"
+_COMBINE_THREADS = 256
+_LEAST_COPIED_BYTES = 1 << 20  # below this, a launch costs more than scattered accesses
 
 
 class ReduceParams(Struct):
     domain: Annotated[DomainParams, "Domain<Body, AXES, RANK>"]
     rows: int
-    vectors: int  # in one row
+    vectors: int  # along one row
+    splits: int
+    pieces: int  # how many neighbouring rows share their totals
+    states: Annotated[View | None, "void*"]  # of one pass, for each split of each row
+    totals: Annotated[View | None, "void*"]  # of the earlier passes, for each row
+
+
+class CombineParams(Struct):
+    operands: Annotated[Operands, "Operands<Body, RANK>"]
+    sizes: Annotated[Sequence[int], "i64[AXES - 1]"]
+    rows: int
+    splits: int
+    states: Annotated[View, "void*"]
+    totals: Annotated[View, "void*"]
 
 
 def plan_reduce(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
-    domain, axes = Domain.of(kernel), list(kernel.spec.axes)
-    kept = [axis for axis in range(len(domain.shape)) if axis not in axes]
-    domain = domain.changed(lambda view: view.permuted(kept + axes)).merged(len(kept), len(domain.shape))
-    inner = len(domain.shape) - len(kept)
-    domain = domain.merged(0, len(kept))
-    outer = len(domain.shape) - inner
-    rows, width = math.prod(domain.shape[:outer]), domain.vector_width()
+    """Plans the reduction, with transposing copies for any large operand that is contiguous along another axis."""
+    largest, count = max(Domain.of(kernel).views, key=lambda view: view.distinct_bytes), kernel.spec.inputs
+    order = memory_order(largest)
 
-    is_column_major = domain.shape[outer - 1] >= 8 and domain.traffic_along(outer - 1) > domain.traffic_along(-1)
-    width = 1 if is_column_major else width
-    vectors, gpu_threads = domain.vectors(width, outer), 1024 * plan.device.multiprocessors
-    per_thread = _VECTORS_PER_THREAD if width > 1 else 2 * _VECTORS_PER_THREAD
-    if is_column_major:
-        row_threads = min(power_of_two(ceil_div(vectors, per_thread)), power_of_two(ceil_div(gpu_threads, rows)), 32)
-    else:  # with few rows, many threads for each row give the lowest latency
-        per_thread = 1 if rows * vectors <= gpu_threads // 4 and vectors <= _MAX_ROW_THREADS else per_thread
-        row_threads = min(power_of_two(max(ceil_div(vectors, per_thread), min(vectors, 8))), _MAX_ROW_THREADS)
-    per_thread = min(per_thread, max(ceil_div(vectors, row_threads), 1))
-    threads = max(32 * row_threads if is_column_major else row_threads, 128)
-    if threads == 1024 and domain.inputs > 3:  # a thread then has only 64 registers
-        per_thread = min(per_thread, 2)
-    is_in_registers = vectors <= row_threads * per_thread
-    layout = (outer, len(domain.shape), domain.rank, domain.index_type, domain.access_modes(width))
-    plan.launch(
-        kernel.name,
-        "kernels/reduce/reduce.cuh",
-        kernel.source,
-        instance("Reduce", "Body", *layout, row_threads, per_thread, is_in_registers, is_column_major),
-        blocks=ceil_div(rows * row_threads, threads),
-        threads=threads,
-        params=ReduceParams(domain=domain.params(width), rows=rows, vectors=vectors),
+    def in_order(number: int, x: View) -> View:
+        is_large = x.shape == largest.shape and x.distinct_bytes >= max(
+            largest.distinct_bytes // 4, _LEAST_COPIED_BYTES
+        )
+        if not is_large or number not in kernel.spec.pointwise or 1 not in x.strides or x.strides[order[-1]] in (0, 1):
+            return x
+        return plan.allocate(x.permuted(order).shape, x.element).permuted(sorted(order, key=order.__getitem__))
+
+    inputs = [
+        plan.copy(x, copy) if isinstance(x, View) and (copy := in_order(number, x)) is not x else x
+        for number, x in enumerate(kernel.inputs)
+    ]
+    outputs = [in_order(number, x) for number, x in enumerate(kernel.outputs, count)]
+    _plan_rows(plan, replace(kernel, inputs=inputs, outputs=outputs))
+    for written, wanted in zip(outputs, kernel.outputs, strict=True):
+        if written is not wanted:
+            plan.copy(written, wanted)
+
+
+def _plan_rows(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
+    spec, rows = kernel.spec, rows_of(kernel)
+    layout = vectorised(in_pieces(rows, spec) or rows, spec)
+    layout = staged(layout) or layout
+    problem = _problem(layout, spec)
+    chosen = schedule(problem, plan.device)
+
+    def launch(suffix: str, step: int | str, states: View | None = None, totals: View | None = None) -> None:
+        plan.launch(
+            kernel.name + suffix,
+            _HEADER,
+            kernel.source,
+            _instance(layout, chosen, step),
+            blocks=chosen.tiles(problem) * (chosen.splits or chosen.cluster),
+            threads=chosen.threads,
+            cluster=chosen.cluster,
+            params=ReduceParams(
+                domain=layout.params(),
+                rows=layout.rows,
+                vectors=layout.vectors,
+                splits=chosen.splits,
+                pieces=layout.pieces,
+                states=states,
+                totals=totals,
+            ),
+        )
+
+    if not chosen.splits:
+        launch("", "ALL_PASSES")
+        return
+    # A fold's state takes at most 16 bytes, and its total 8.
+    states = plan.allocate([rows.rows, layout.pieces * chosen.splits, 2 * spec.folds], I64)
+    totals = plan.allocate([rows.rows, spec.folds + 1], I64)
+    for step in range(spec.passes):
+        launch("_split", step, states, totals)
+        _plan_combine(plan, kernel, rows, step, states, totals)
+    if len(spec.per_row) < len(kernel.outputs):
+        launch("_write", spec.passes, totals=totals)
+
+
+def _problem(layout: RowLayout, spec: ReduceSpec) -> Problem:
+    domain = layout.domain
+    folded = [view for number in spec.folded if isinstance(view := domain.operands[number], View)]
+    varying = (view for view in folded if any(view.strides[layout.outer :]))
+    read = sum(number < domain.inputs for number in domain.pointwise)
+    return Problem(
+        columns=layout.columns,
+        rows=layout.rows,
+        adjacent_rows=layout.sizes[layout.outer - 1],
+        vectors=layout.vectors,
+        width=layout.width,
+        vector_bytes=sum(view.element.bytes_for(layout.width) for view in varying),
+        input_bytes=sum(
+            x.element.bytes_for(layout.width) for x in domain.views[:read] if any(x.strides[layout.outer :])
+        ),
+        staged_bytes=sum(x.element.size for number in layout.staged if isinstance(x := domain.operands[number], View)),
+        folds=spec.folds,
+        rereads=spec.passes + (len(spec.per_row) < len(domain.operands) - domain.inputs) > 1,
+        must_split=layout.pieces > 1,
     )
 
 
-REDUCE = Family(ReduceSpec, body_source, plan_reduce)
+def _instance(layout: RowLayout, chosen: Schedule, step: int | str) -> str:
+    domain = layout.domain
+    axes = (layout.outer, len(domain.shape), domain.rank, layout.index_type, layout.access_modes(), layout.columns)
+    staged_mask = sum(1 << number for number in layout.staged)
+    tile = (chosen.threads, chosen.row_threads, chosen.depth, chosen.vectors, chosen.is_resident, chosen.cluster)
+    return instance("Reduce", "Body", *axes, staged_mask, *tile, chosen.blocks_per_sm, step)
+
+
+def _plan_combine(
+    plan: Plan, kernel: Kernel[ReduceSpec], rows: RowLayout, step: int, states: View, totals: View
+) -> None:
+    domain, (count, splits, _) = rows.domain, states.shape
+    row_threads = min(power_of_two(ceil_div(splits, 4)), _COMBINE_THREADS)
+    plan.launch(
+        f"{kernel.name}_combine",
+        _HEADER,
+        kernel.source,
+        instance("CombineSplits", "Body", rows.outer + 1, domain.rank, row_threads, step),
+        blocks=ceil_div(count * row_threads, _COMBINE_THREADS),
+        threads=_COMBINE_THREADS,
+        params=CombineParams(
+            operands=Operands.of(domain.operands, domain.rank),
+            sizes=domain.shape[: rows.outer],
+            rows=count,
+            splits=splits,
+            states=states,
+            totals=totals,
+        ),
+    )
+
+
+REDUCE = Family(ReduceSpec, reduce_source, plan_reduce)

@@ -1,104 +1,235 @@
-// kernel.reduce: each row gets ROW_THREADS threads, from one to a whole block. A row that fits IN_REGISTERS is read
-// once. A longer one is read again for each fold, mostly from the cache.
+// kernel.reduce. The first OUTER axes select the row, and the others are reduced. schedule.py describes the choices.
 #pragma once
-#include "device/folds.cuh"
-#include "device/vector.cuh"
+#include "kernels/reduce/accumulators.cuh"
+#include "kernels/reduce/row_threads.cuh"
+#include "kernels/reduce/row_vector.cuh"
+#include "kernels/reduce/staging.cuh"
 
-// The first OUTER axes select the row, and the others are reduced. COLUMN_MAJOR means that adjacent rows are
-// adjacent in memory: adjacent threads then take adjacent rows, so that their accesses coalesce.
-template <class Body, int OUTER, int AXES, int RANK, class Index, class Modes, int ROW_THREADS, int VECTORS,
-          bool IN_REGISTERS, bool COLUMN_MAJOR>
+constexpr int ALL_PASSES = -1;
+
+// A thread holds VECTORS vectors at a time of each of DEPTH rows or, with COLUMNS, of DEPTH vectors of rows. RESIDENT
+// rows are loaded once, and stay in registers; the others stream through them once for each pass.
+//
+// With ALL_PASSES, a block or a cluster does the whole work. Otherwise the rows are split between `splits` blocks, and
+// a launch does one PASS and leaves its states to CombineSplits; the launch after the last pass writes the points.
+template <class Body, int OUTER, int AXES, int RANK, class Index, class Modes, bool COLUMNS, u32 STAGED, int THREADS_,
+          int ROW_THREADS, int DEPTH, int VECTORS, bool RESIDENT, int CLUSTER, int BLOCKS_PER_SM_, int PASS>
 struct Reduce {
-  static constexpr int THREADS = greatest(COLUMN_MAJOR ? 32 * ROW_THREADS : ROW_THREADS, 128), BLOCKS_PER_SM = 1;
-  static constexpr int ROWS = THREADS / ROW_THREADS;
-  using Points = PointVector<Body, AXES, RANK, Index, Modes>;
+  static constexpr int THREADS = THREADS_, BLOCKS_PER_SM = BLOCKS_PER_SM_;
+  static constexpr int ACROSS = COLUMNS ? Modes::WIDTH : 1, ALONG = Modes::WIDTH / ACROSS, OWN = DEPTH * ACROSS;
+  static constexpr int AXIS = COLUMNS ? OUTER - 1 : AXES - 1, STEP = ROW_THREADS * CLUSTER, BATCH = VECTORS * STEP;
+  static constexpr bool IS_CROWDED = RESIDENT && DEPTH * VECTORS * Modes::WIDTH > 32;  // registers are short
+  static constexpr bool HAS_INNER_ENDS = Modes::RAGGED && AXES - OUTER > 1;  // any vector of a row may be partial
+  using Passes = Either<RESIDENT, typename Body::Passes, typename Body::OnlinePasses>;
+  using Threads = RowThreads<THREADS, ROW_THREADS, OWN, COLUMNS, CLUSTER, Passes::COUNT>;
+  using Staging = StagedRows<Body, STAGED, THREADS, Threads::ROWS, BATCH>;
+  using Vector = RowVector<Body, AXES, RANK, Index, Modes, AXIS, Staging>;
+  using Totals = typename Body::Totals;
 
   struct Params {
 #include "kernels/reduce/family.py:ReduceParams"
   };
 
-  static DEV int own_row() { return COLUMN_MAJOR ? threadIdx.x % ROWS : threadIdx.x / ROW_THREADS; }
-  static DEV int thread() { return COLUMN_MAJOR ? threadIdx.x / ROWS : threadIdx.x % ROW_THREADS; }
+  const Params& p;
+  const u32 splits = PASS == ALL_PASSES ? 1 : p.splits, split = blockIdx.x % splits;
+  const Index thread = blockIdx.x % CLUSTER * ROW_THREADS + Threads::thread();  // among those that share a batch
+  Vector vectors[DEPTH][VECTORS];
+  Totals totals[OWN];
+  typename Body::Row rows[OWN];
 
-  // Combines the states of a row's threads in a fixed order, and returns the result to each of them.
-  template <class Fold, class State> static DEV State across_row(State state) {
-    constexpr int LANES = COLUMN_MAJOR ? 1 : least(ROW_THREADS, 32), PARTS = ROW_THREADS / LANES;
-    state = across_lanes<Fold, LANES>(state);
-    if constexpr (PARTS > 1) {
-      __shared__ State parts[PARTS][ROWS];
-      __syncthreads();  // other threads may still be reading the previous fold's parts
-      if (thread() % LANES == 0) parts[thread() / LANES][own_row()] = state;
-      __syncthreads();
-      state = parts[COLUMN_MAJOR ? 0 : thread() % PARTS][own_row()];
-      if constexpr (!COLUMN_MAJOR) return across_lanes<Fold, PARTS>(state);
-      for (int part = 1; part < PARTS; ++part) state = Fold::combine(state, parts[part][own_row()]);
-    }
-    return state;
+  // Returns the number of the thread's row or, with COLUMNS, of its vector of rows.
+  DEV Index row(int depth) const {
+    return (Index(blockIdx.x / (splits * CLUSTER)) * DEPTH + depth) * Threads::SLOTS + Threads::slot();
+  }
+  DEV bool has_row(int depth) const { return Threads::SLOTS * DEPTH == 1 || row(depth) < Index(p.rows); }
+
+  // A thread that has no row repeats the last one, so that only its stores need a check.
+  DEV Index row_to_read(int depth) const { return has_row(depth) ? row(depth) : Index(p.rows) - 1; }
+  DEV Index own_row(int own) const { return row_to_read(own / ACROSS) * ACROSS + own % ACROSS; }
+
+  DEV void place(Vector& vector, int depth, Index number, bool exists) const {
+    Bits<Index> coordinates[AXES];
+    unravel<0, OUTER>(Bits<Index>(row_to_read(depth)), p.domain.sizes, coordinates);
+    unravel<OUTER, AXES>(Bits<Index>(number), p.domain.sizes, coordinates);
+#pragma unroll
+    for (int axis = 0; axis < AXES; ++axis)
+      vector.coordinates[axis] = Index(coordinates[axis]) * (axis == AXIS ? Modes::WIDTH : 1);
+    vector.domain = &p.domain, vector.mask = exists ? Vector::WHOLE : 0;
   }
 
-  // The interface that a reduction's Body calls: `fold` reduces the row, `each_point` writes the results that have
-  // the row's shape, and `once` writes those that have one element for each row.
-  struct Row {
-    const Params& p;
-    const bool exists;
-    Points vectors[VECTORS];
+  // Whether every thread's vector i of a RESIDENT row is whole. VECTORS is the least that holds the row, and the first
+  // vector and the last two of a peeled row may be partial.
+  static DEV constexpr bool is_always_whole(int i) {
+    return RESIDENT && !HAS_INNER_ENDS && (Modes::RAGGED ? i > 0 && i < VECTORS - 2 : i < VECTORS - 1);
+  }
 
-    DEV void load(Index first) {
+  template <bool ALL_WHOLE, u32 WANTED = ~0u> DEV void load(Index batch) {
+#pragma unroll
+    for (int depth = 0; depth < DEPTH; ++depth)
 #pragma unroll
       for (int i = 0; i < VECTORS; ++i) {
-        const Index number = first + i * ROW_THREADS + thread();
-        p.domain.template place<OUTER>(vectors[i], number, exists && number < Index(p.vectors));
-        vectors[i].load();
+        Vector& vector = vectors[depth][i];
+        const Index number = batch * BATCH + thread + i * STEP;
+        const bool is_whole = ALL_WHOLE || is_always_whole(i);
+        place(vector, depth, number, is_whole || number < Index(p.vectors));
+        if constexpr (Modes::RAGGED) vector.peel();
+        if (Modes::RAGGED && !is_whole) vector.mask_outside_row();
+        vector.template load<WANTED>();
       }
-    }
+  }
 
-    template <class Step> DEV void each_vector(Step step) {
-      Index first = 0;
-      do {
-        if constexpr (!IN_REGISTERS) load(first);
+  // Loads each of this block's batches, and calls step(). Away from the row's ends, a copy of the code checks nothing.
+  template <bool BACKWARDS, class Step> DEV void each_batch(Step step) {
+    if constexpr (RESIDENT) return step();
+    const Index batches = ceil_div<Index>(p.vectors, BATCH);
+#pragma unroll 1
+    for (Index number = split; number < batches; number += splits) {
+      const Index batch = BACKWARDS ? batches - 1 - number : number, first = batch * BATCH + thread;
+      const bool is_inside = first + BATCH - STEP + 2 * Modes::RAGGED < Index(p.vectors) && (first > 0 || !Modes::RAGGED);
+      if (!HAS_INNER_ENDS && __all_sync(ALL_LANES, is_inside)) load<true>(batch), step();
+      else load<false>(batch), step();
+    }
+  }
+
+  // The compiler removes what follows from unfinished folds, since nothing reads it yet.
+  DEV void update_rows() {
+    typename Vector::Base anywhere{&p.domain.operands};
 #pragma unroll
-        for (int i = 0; i < VECTORS; ++i) step(vectors[i]);
-      } while (!IN_REGISTERS && (first += VECTORS * ROW_THREADS) < Index(p.vectors));
-    }
+    for (int own = 0; own < OWN; ++own) rows[own] = Body::row_from(anywhere, totals[own]);
+  }
 
-    template <class Fold, class Element> DEV auto fold(Fold, Element element) {
-      typename Points::Point at;
-      using T = decltype(element(at));
-      // A sum that fits in registers is short enough to need no f64.
-      using State = Either<IN_REGISTERS && is_same<Fold, fold::Sum>, T, typename Fold::template State<T>>;
-      State state = Fold::template identity<State>();
-      each_vector([&](const Points& vector) {
+  // Returns the terms of a fold in one of the thread's rows.
+  template <int FOLD> DEV auto terms(Constant<FOLD> fold, int own) const {
+    const auto& held = vectors[own / ACROSS];
+    auto at = held[0].point(0);
+    Batch<decltype(Body::term(fold, at, rows[0])), VECTORS, ALONG, STEP * ALONG, Modes::RAGGED> batch;
+    batch.first = held[0].coordinates[AXES - 1];
 #pragma unroll
-        for (int i = 0; i < Modes::WIDTH; ++i) {
-          at = vector.point(i);
-          const State own = State(Fold::start(element(at), at.coordinates[AXES - 1]));
-          if (vector.has(i)) state = Fold::combine(state, own);
-        }
-      });
-      return Fold::template finish<T>(across_row<Fold>(state));
+    for (int i = 0; i < batch.COUNT; ++i) {
+      const int point = COLUMNS ? own % ACROSS : i % ALONG;
+      at = held[i / ALONG].point(point);
+      batch.terms[i] = Body::term(fold, at, rows[own]), batch.exists[i] = held[i / ALONG].has(point);
     }
+    return batch;
+  }
 
-    template <class Step> DEV void each_point(Step step) {
-      each_vector([&](const Points& vector) { vector.finish(step); });
-    }
-
-    template <class Step> DEV void once(Step step) {
-      if (thread() != 0 || !exists) return;
-      typename Points::Base point{&p.domain.operands};
+  template <int NUMBER, class Pass = TypeAt<NUMBER, Passes>> DEV void fold() {
+    typename Pass::State states[OWN];
+    update_rows();
 #pragma unroll
-      for (int axis = 0; axis < OUTER; ++axis) point.coordinates[axis] = vectors[0].coordinates[axis];
-      step(point);
-      point.store();
+    for (int own = 0; own < OWN; ++own) states[own] = Pass::identity();
+    each_batch<false>([&] {
+#pragma unroll
+      for (int own = 0; own < OWN; ++own) Pass::add(states[own], [&](auto fold) { return terms(fold, own); });
+    });
+    Threads::template all_reduce<Pass, NUMBER>(states);
+    typename Vector::Base anywhere{&p.domain.operands};
+#pragma unroll
+    for (int own = 0; own < OWN; ++own) {
+      if constexpr (PASS == ALL_PASSES) Pass::template finish<Body>(states[own], anywhere, totals[own]);
+      else if (thread == 0 && has_row(own / ACROSS))
+        static_cast<typename Pass::State*>(p.states)[i64(own_row(own)) * splits + split] = states[own];
     }
+    if constexpr (RESIDENT) free_registers();
+  }
+
+  DEV void free_registers() {
+#pragma unroll
+    for (int i = 0; i < DEPTH * VECTORS; ++i) {
+      Vector& vector = vectors[i / VECTORS][i % VECTORS];
+      if (IS_CROWDED) vector.forget_inputs();
+      if (Modes::RAGGED && !is_always_whole(i % VECTORS)) Vector::forget_word(vector.mask);
+    }
+  }
+
+  // Streaming goes backwards, since the cache is likeliest to hold what the last pass read last.
+  DEV void write_points() {
+    update_rows();
+    if constexpr (IS_CROWDED) load<false, ~Body::FOLDED_INPUTS>(0);
+    each_batch<true>([&] {
+#pragma unroll
+      for (int depth = 0; depth < DEPTH; ++depth)
+        if (has_row(depth))
+#pragma unroll
+          for (int i = 0; i < VECTORS; ++i)
+            vectors[depth][i].template finish<Modes::WIDTH>(
+                [&](auto& at, int point) { Body::write_point(at, rows[depth * ACROSS + point % ACROSS]); });
+    });
+  }
+
+  DEV void write_rows() const {
+#pragma unroll
+    for (int depth = 0; depth < DEPTH; ++depth) {
+      Vector start;
+      place(start, depth, 0, thread == 0 && has_row(depth));
+      start.load();
+      start.template finish<ACROSS>([&](auto& at, int point) { Body::write_row(at, totals[depth * ACROSS + point]); });
+    }
+  }
+
+  DEV void all_passes() {
+    if constexpr (STAGED != 0) Staging::fetch(p.domain.operands, p.rows, p.domain.length);
+    if constexpr (RESIDENT) load<false>(0);
+    static_for<Passes::COUNT>([&](auto number) { fold<number>(); });
+    if constexpr (Body::WRITES_ROWS) write_rows();
+    if constexpr (Body::WRITES_POINTS) write_points();
+    if constexpr (STAGED >> Staging::INPUTS != 0) Staging::write_back(p.domain.operands, p.rows, p.domain.length);
+  }
+
+  DEV void one_pass() {
+    if constexpr (PASS > 0)
+#pragma unroll
+      for (int own = 0; own < OWN; ++own)
+        totals[own] = static_cast<const Totals*>(p.totals)[Bits<Index>(own_row(own)) / u32(p.pieces)];
+    if constexpr (PASS < Passes::COUNT) fold<PASS>();
+    else write_points();
+  }
+
+  static DEV void run(const Params& p) {
+    Threads::start();
+    wait_for_previous_kernel();
+    if constexpr (PASS == ALL_PASSES) Reduce{p}.all_passes();
+    else Reduce{p}.one_pass();
+  }
+};
+
+// Combines the states that the splits of each row left in one PASS. After the last, it writes the results for the row.
+template <class Body, int AXES, int RANK, int ROW_THREADS, int PASS> struct CombineSplits {
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, UNROLL = 4;
+  using Threads = RowThreads<THREADS, ROW_THREADS, 1, false, 1, 1>;
+  using Pass = TypeAt<PASS, typename Body::OnlinePasses>;
+  using State = typename Pass::State;
+
+  struct Params {
+#include "kernels/reduce/family.py:CombineParams"
   };
 
   static DEV void run(const Params& p) {
     wait_for_previous_kernel();
-    const Index index = Index(blockIdx.x) * ROWS + own_row();
-    Row row{p, ROWS == 1 || index < Index(p.rows)};
+    const i64 row = i64(blockIdx.x) * Threads::SLOTS + Threads::slot();
+    const int count = row < p.rows ? p.splits : 0;
+    const State* states = static_cast<const State*>(p.states) + row * p.splits;
+    State state[1] = {Pass::identity()};
+    for (int first = Threads::thread(); first < count; first += UNROLL * ROW_THREADS) {
+      State loaded[UNROLL];
 #pragma unroll
-    for (int i = 0; i < VECTORS; ++i) unravel<0, OUTER>(index, p.domain.sizes, row.vectors[i].coordinates);
-    if constexpr (IN_REGISTERS) row.load(0);
-    Body::apply(row);
+      for (int i = 0; i < UNROLL; ++i)
+        loaded[i] = first + i * ROW_THREADS < count ? states[first + i * ROW_THREADS] : Pass::identity();
+#pragma unroll
+      for (int i = 0; i < UNROLL; ++i) state[0] = Pass::combine(state[0], loaded[i]);
+    }
+    Threads::template all_reduce<Pass, 0>(state);
+    if (Threads::thread() != 0 || row >= p.rows) return;
+
+    auto* stored = static_cast<typename Body::Totals*>(p.totals) + row;
+    auto totals = PASS > 0 ? *stored : typename Body::Totals{};
+    StridedPoint<Body, AXES, RANK, u64> at{&p.operands};
+    unravel<0, AXES - 1>(u64(row), p.sizes, at.coordinates);
+    Pass::template finish<Body>(state[0], at, totals);
+    *stored = totals;
+    if constexpr (PASS == Body::OnlinePasses::COUNT - 1) {
+      Body::write_row(at, totals);
+      at.store();
+    }
   }
 };

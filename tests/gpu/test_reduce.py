@@ -1,0 +1,102 @@
+"""Each schedule of kernel.reduce. tests/lit/plans/reduce.mlir shows which shapes get which."""
+
+import numpy as np
+import pytest
+
+from tests.programs import ELEMENT, kernels_of, random, trace
+
+# shape, reduced axes, element
+ROWS = {
+    "several to a thread": ("150001x8", [1], "bf16"),
+    "staged": ("80003x7", [1], "bf16"),
+    "peeled": ("301x197", [1], "f16"),
+    "a cluster, or streamed": ("9x50257", [1], "f32"),
+    "split": ("3x700001", [1], "bf16"),
+    "peeled in pieces": ("5x6x1001", [0, 2], "f32"),
+    "columns": ("3x200x72", [1], "bf16"),
+    "split columns": ("9001x36", [0], "f32"),
+    "channels-last groups": ("2x1100x32x10", [1, 3], "bf16"),
+}
+
+
+def statistics(ops, x, axes):
+    """Returns the log-softmax, the mean and the variance, computed in f32."""
+
+    def reduced(y, kind="sum"):
+        return ops.reduce(y, kind=kind, axes=axes, keepdims=True)
+
+    x = ops.cast(x, to="f32")
+    count = ops.constant(np.prod([x.type.get_shape()[axis] for axis in axes]), "f32")
+    shifted, mean = ops.sub(x, reduced(x, "max")), ops.div(reduced(x), count)
+    centred = ops.sub(x, mean)
+    return (
+        ops.sub(shifted, ops.log(reduced(ops.exp(shifted)))),
+        mean,
+        ops.div(reduced(ops.mul(centred, centred)), count),
+    )
+
+
+def with_special_rows(x, axes):
+    """Gives the first rows an infinity, a NaN, nothing but -inf, and a leading half of -inf. One row stays as it is."""
+    rows = np.moveaxis(x, axes, range(-len(axes), 0))
+    edits = [(-1, np.inf), (0, np.nan), (slice(None), -np.inf), (slice(rows.shape[-1] // 2), -np.inf)]
+    numbers = np.ndindex(rows.shape[: -len(axes)])
+    next(numbers)
+    for number, (where, value) in zip(numbers, edits, strict=False):
+        rows[number][..., where] = value
+    return x
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_softmax_and_variance_in_one_kernel(run, name):
+    shape, axes, element = ROWS[name]
+    x = with_special_rows(random(f"{shape}x{element}"), axes)
+    text = trace(lambda ops, x: statistics(ops, x, axes), x)
+    assert kernels_of(text) == ["reduce"]
+    results, again = run.check_text(text, x), run.call(run.compile(text), x)
+    assert all(a.tobytes() == b.tobytes() for a, b in zip(results, again, strict=True))
+    finite = np.isfinite(results[2])  # a 16-bit input's tolerance would hide an element that was left out
+    np.testing.assert_allclose(
+        results[2][finite],
+        np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0).var(tuple(axes), keepdims=True)[finite],
+        1e-5,
+    )
+
+
+@pytest.mark.parametrize("shape, axis", [("600x20001", 1), ("40000x12", 0)])
+def test_the_variance_survives_a_large_mean_and_an_outlier(gpu, shape, axis):
+    x = random(f"{shape}xf32") + np.float32(1e4)
+    x[0, 0], x[1, 1], x[2], x[:, 2] = 1e7, -1e7, 1e4, 1e4
+    (variance,) = gpu.call(gpu.compile(trace(lambda ops, x: statistics(ops, x, [axis])[2], x)), x)
+    np.testing.assert_allclose(variance, x.astype(np.float64).var(axis, keepdims=True), rtol=2e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape, axis", [("6x300001", 1), ("600x20001", 1), ("20001x8", 0)])
+def test_searches_find_the_first_extreme_or_nan(gpu, shape, axis):
+    x = with_special_rows(np.round(random(f"{shape}xbf16")), [axis])
+    gpu.check(lambda ops, x: [ops.reduce(x, kind=kind, axes=[axis]) for kind in ("argmax", "argmin", "min")], x)
+
+
+@pytest.mark.parametrize("element", ["i8", "i64", "f64"])
+def test_a_permuted_tensor_is_reduced_to_one_number(run, element):
+    x = random(f"50x60x300x{element}").transpose(2, 0, 1)
+    run.check(lambda ops, x: [ops.reduce(x, kind=kind, axes=[0, 1, 2]) for kind in ("sum", "max")], x)
+
+
+@pytest.mark.parametrize("start", [1, 8])
+def test_rows_do_not_see_their_neighbours_in_memory(run, start):
+    padded = np.full((40, 1003), np.nan, ELEMENT["f16"].dtype)
+    x = padded[:, start:-1]
+    x[:] = random(f"40x{x.shape[1]}xf16")
+    weight = random(f"{x.shape[1]}xf16", 1)
+    run.check(lambda ops, x, w: (ops.rms_norm(x, w, eps=1e-5), ops.reduce(x, kind="max", axes=[1])), x, weight)
+    run.check(lambda ops, x, w: ops.reduce(ops.mul(x, w), kind="sum", axes=[1]), x, weight)
+
+
+def test_a_softmax_that_changes_the_layout(run):
+    run.check(lambda ops, x: ops.softmax(x, axis=1), random("8x512x96xf32").transpose(0, 2, 1))
+
+
+def test_a_gather_from_a_softmax(run):
+    x, at = random("5x9001xbf16"), np.array([[0], [9000], [-1], [9001], [77]], np.int32)
+    run.check(lambda ops, x, at: ops.take_along(ops.softmax(x, axis=1), at, axis=1), x, at)
