@@ -14,7 +14,7 @@ from opfuse.dialects.kernel import ReduceSpec
 
 _MAX_WIDTH = 8
 _MAX_COLUMNS_WITH_FOLDS = 4  # a thread has states for each column of its vector
-_LONGEST_STAGED = 160
+_LONGEST_STAGED = 256
 _SECTOR_BYTES = 32
 _LEAST_PEELED_VECTORS = 8  # in a row; its first and last are partial
 

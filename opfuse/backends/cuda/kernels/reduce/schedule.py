@@ -45,7 +45,9 @@ def schedule(problem: Problem, device: DeviceInfo) -> Schedule:
         if problem.staged_bytes
         else _rows(problem, device)
     )
-    return replace(chosen, blocks_per_sm=max(min(1024 // chosen.threads, 32), 1))
+    is_light = problem.input_bytes * chosen.vectors * chosen.depth <= 128 and problem.input_bytes <= 16
+    threads = 1024 if is_light or chosen.cluster > 1 else 512
+    return replace(chosen, blocks_per_sm=max(threads // chosen.threads, 1))
 
 
 def _staged(problem: Problem) -> Schedule:
@@ -58,7 +60,7 @@ def _staged(problem: Problem) -> Schedule:
 
 
 def _batch(problem: Problem) -> int:
-    return 4 if problem.vector_bytes > 4 else 8 if problem.vector_bytes > 2 else 16
+    return 4 if problem.vector_bytes > 8 else 8 if problem.vector_bytes > 2 else 16
 
 
 def _most_held(problem: Problem) -> int:
