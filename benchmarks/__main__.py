@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, gemm, host, layer, maps, models, ordinary, sampling, scan, serving, survey
+from benchmarks import attention, gemm, host, layer, maps, models, ordinary, products, sampling, scan, serving, survey
 
 SUITES = {
     "gemm": gemm.rows,
     "gemm-rows": gemm.row_sweep,
+    "products": products.rows,
     "attention": attention.rows,
     "serving": serving.rows,
     "scan": scan.large_rows,

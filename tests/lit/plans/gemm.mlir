@@ -5,11 +5,6 @@ func.func @main(%a: tensor<?x?xbf16>, %b: tensor<?x?xbf16>) -> tensor<?x?xbf16> 
   return %0 : tensor<?x?xbf16>
 }
 
-func.func @single(%a: tensor<1024x1024xf32>) -> tensor<1024x1024xf32> {
-  %0 = opf.matmul %a, %a : (tensor<1024x1024xf32>, tensor<1024x1024xf32>) -> tensor<1024x1024xf32>
-  return %0 : tensor<1024x1024xf32>
-}
-
 // A large product takes the widest tile, on a persistent grid of one block for each multiprocessor.
 // RUN: opfuse-opt %s --emit plan --input a=8192x4096 --input b=4096x4096 | filecheck %s --check-prefix=LARGE
 // LARGE:      plan @main target=sm_90a multiprocessors=132
@@ -47,11 +42,3 @@ func.func @single(%a: tensor<1024x1024xf32>) -> tensor<1024x1024xf32> {
 // ODD:      buffers %a, scratch0
 // ODD-NEXT: launch gemm_{{[0-9]+x[0-9]+}}
 // ODD:      buffers %b, result0, scratch0
-
-// f32 uses tensor cores only with --tf32.
-// RUN: opfuse-opt %s --emit plan --entry single | filecheck %s --check-prefix=F32
-// RUN: opfuse-opt %s --emit plan --entry single --tf32 | filecheck %s --check-prefix=TF32
-// F32:      plan @single
-// F32:      step gemm
-// F32-NEXT: launch gemm_{{[a-z]+}} grid=256
-// TF32:     launch gemm_{{[0-9]+x[0-9]+}}

@@ -1,4 +1,4 @@
-// The instructions of sm_80 and later: cp.async copies of 16 bytes, and the warp-level mma.sync.
+// The instructions of sm_80 and later: cp.async copies, and the warp-level mma.sync.
 #pragma once
 #include "device/shared_tiles.cuh"
 
@@ -6,10 +6,15 @@
 DEV void copy_async(u32 target, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
 }
-DEV void copy_async_or_zeros(u32 target, const void* source, bool exists) {
-  asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(target),
-               "l"(source), "r"(int(exists))
-               : "memory");
+template <int BYTES = 16> DEV void copy_async_or_zeros(u32 target, const void* source, bool exists) {
+  if constexpr (BYTES == 16)
+    asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(target),
+                 "l"(source), "r"(int(exists))
+                 : "memory");
+  else
+    asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p;}" ::"r"(target),
+                 "l"(source), "r"(int(exists)), "n"(BYTES)
+                 : "memory");
 }
 DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEV void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
@@ -25,6 +30,21 @@ template <class T, class Accumulator> DEV void mma(Accumulator* d, const u32* a,
   else if constexpr (is_same<T, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
   else if constexpr (is_same<T, f32>) MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
   else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+}
+
+// D[16 x 8] += A[16 x 8] B[8 x 8] in f64. Before Hopper, that takes four instructions.
+DEV void mma_f64(f64 (&d)[4], const f64 (&a)[4], const f64 (&b)[2]) {
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+d"(d[i % 2 * 2]), "+d"(d[i % 2 * 2 + 1])
+        : "d"(a[i]), "d"(b[i / 2]));
+#endif
 }
 
 // Accumulates into a 16 x 16 fragment, with two mma instructions.

@@ -1,4 +1,4 @@
-"""Plans a kernel.gemm: chooses between tensor cores and SIMT, and then the tiling and the number of launches."""
+"""Plans a kernel.gemm: chooses the kind of kernel, and then the tiling and the number of launches."""
 
 import math
 from collections.abc import Sequence
@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
-from opfuse.backends.cuda.codegen import instance
-from opfuse.backends.cuda.kernels.gemm import epilogue, mainloop, simt, tiles
+from opfuse.backends.cuda.kernels.gemm import choice, epilogue, mainloop, reduction, tiles
 from opfuse.backends.cuda.kernels.gemm.problem import Problem, problems_of
 from opfuse.backends.cuda.kernels.gemm.source import epilogues_source
 from opfuse.backends.cuda.kernels.gemm.tensor_cores import launch_ampere, launch_hopper
@@ -21,9 +20,8 @@ def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
     problems = problems_of(plan, kernel)
     plan.steps[-1].flops = sum(problem.flops for problem in problems)
     plan.steps[-1].bytes = kernel.tensors()[0].distinct_bytes + sum(problem.own_bytes for problem in problems)
-    if not all(_suits_tensor_cores(plan, problem) for problem in problems):
-        for problem in problems:
-            _plan_simt(plan, problem)
+    if not all(_suits_tensor_cores(plan, problem) for problem in problems) or all(map(choice.is_small, problems)):
+        choice.plan_products(plan, problems)
         return
 
     laid_out = [_laid_out(plan, problem) for problem in problems]
@@ -38,13 +36,6 @@ def _suits_tensor_cores(plan: Plan, problem: Problem) -> bool:
     """Whether the tensor-core kernels take the problem's types, and its sizes fit their 32-bit indices."""
     fits = problem.k > 0 and max(*problem.domain, problem.k) < 2**30 and math.prod(problem.domain) < 2**40
     return fits and mainloop.can_multiply(problem, plan.device.tf32)
-
-
-def _plan_simt(plan: Plan, problem: Problem) -> None:
-    product = _without_epilogue(plan, problem, 1) if problem.partner else problem
-    simt.launch_gemm(plan, product)
-    if product is not problem:
-        simt.launch_reduction(plan, problem, product.outputs, 1)
 
 
 def _laid_out(plan: Plan, problem: Problem) -> tuple[Problem, Sizes]:
@@ -80,21 +71,13 @@ def _plan_tensor_cores(plan: Plan, problem: Problem, sizes: Sizes) -> None:
     sizes = sizes if reaches_partners else replace(sizes, partners=())
     tiling = _choose(plan, problem, sizes)
     fuses_epilogue = tiling.splits == 1 and reaches_partners
-    product = problem if fuses_epilogue else _without_epilogue(plan, problem, tiling.splits)
+    product = problem if fuses_epilogue else reduction.without_epilogue(plan, problem, tiling.splits)
     if plan.device.is_hopper:
         launch_hopper(plan, [product], tiling, sizes)
     else:
         launch_ampere(plan, product, tiling, sizes)
     if not fuses_epilogue:
-        simt.launch_reduction(plan, problem, product.outputs, tiling.splits)
-
-
-def _without_epilogue(plan: Plan, problem: Problem, splits: int) -> Problem:
-    """Returns the problem that stores each split's accumulators to scratch, for the reduction kernel to finish."""
-    (outer, inner, m, n), accumulator = problem.domain, problem.result.compute
-    partials = [plan.allocate_aligned_rows((splits * outer, inner, m, n), accumulator) for _ in problem.b]
-    source = f"struct Body : {instance('StorePartials', accumulator, len(problem.b))} {{}};"
-    return Problem("gemm_partial", source, accumulator, problem.a, problem.b, [], partials)
+        reduction.launch(plan, problem, product.outputs, tiling.splits)
 
 
 GEMM = Family(GemmSpec, epilogues_source, plan_gemm)

@@ -1,0 +1,54 @@
+"""Plans the products that are not for the 16-bit tensor-core kernels: f32, f64, integers, and very small ones."""
+
+from collections.abc import Sequence
+
+from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.plan import Plan, power_of_two
+from opfuse.backends.cuda.kernels.gemm import direct, emulated, reduction, tiled
+from opfuse.backends.cuda.kernels.gemm.direct import Direct
+from opfuse.backends.cuda.kernels.gemm.emulated import Emulated
+from opfuse.backends.cuda.kernels.gemm.problem import Problem
+from opfuse.backends.cuda.kernels.gemm.tiled import Tiled
+from opfuse.backends.cuda.tensor_map import TensorMap
+
+Config = Direct | Tiled | Emulated
+
+
+def is_small(problem: Problem) -> bool:
+    """Whether the matrices would leave the tensor-core kernels' tiles mostly empty, or are not worth aligning."""
+    m, n, k = *problem.domain[2:], problem.k
+    views = (view.unbroadcast(2) for view in (problem.a, *problem.b))
+    is_aligned = all(TensorMap.can_address(view) or TensorMap.can_address(view.transposed()) for view in views)
+    return min(n, k) <= 4 or max(m, n) <= 8 or max(m, n, k) <= (64 if is_aligned else 128)
+
+
+def estimates(problem: Problem, device: DeviceInfo) -> dict[Config, float]:
+    """Returns the configs that can run the problem, each with its estimated time in nanoseconds."""
+    if direct.suits(problem):
+        return dict(direct.estimates(problem, device))
+    return {**dict(tiled.estimates(problem, device)), **dict(emulated.estimates([problem], device))}
+
+
+def plan_products(plan: Plan, problems: Sequence[Problem]) -> None:
+    """Adds the launches for the problems of one op."""
+    times = [estimates(problem, plan.device) for problem in problems]
+    together = dict(emulated.estimates(problems, plan.device)) if len(problems) > 1 else {}
+    if together and min(together.values()) < sum(min(each.values()) for each in times):
+        min(together, key=together.__getitem__).launch(plan, *problems)
+        return
+    for problem, own_times in zip(problems, times, strict=True):
+        config = _choose(plan, problem, own_times)
+        reaches_partners = config.reaches_partners(problem) if isinstance(config, Emulated) else not problem.partner
+        if config.splits == 1 and reaches_partners:
+            config.launch(plan, problem)
+        else:
+            product = reduction.without_epilogue(plan, problem, config.splits)
+            config.launch(plan, product)
+            reduction.launch(plan, problem, product.outputs, config.splits)
+
+
+def _choose(plan: Plan, problem: Problem, times: dict[Config, float]) -> Config:
+    """Returns the config that tuning found for about this many rows, or else the one that the cost models prefer."""
+    outer, inner, m, n = problem.domain
+    similar = f"{problem.name} {problem.a.element} {outer * inner} x {power_of_two(m)} x {n} x {problem.k}"
+    return plan.choose(similar, {repr(config): config for config in sorted(times, key=times.__getitem__)})

@@ -1,0 +1,50 @@
+"""The launch of the split-K reduction in reduction.cuh."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated
+
+from opfuse.backends.base.plan import Plan, ceil_div
+from opfuse.backends.base.views import View
+from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.gemm.epilogue import EpilogueOperands
+from opfuse.backends.cuda.kernels.gemm.problem import Problem
+from opfuse.backends.cuda.params import Operand, Struct
+
+_THREADS = 256
+
+
+class ReductionParams(Struct):
+    epilogue: Annotated[EpilogueOperands, "EpilogueOperands<Body>"]
+    partials: Annotated[Sequence[Operand], "Operand<4>[Body::PRODUCTS]"]
+    splits: int
+
+
+def nanoseconds(problem: Problem, splits: int) -> float:
+    """Returns the estimated time that this many splits of K add."""
+    partials = problem.result.compute.bytes_for(splits * math.prod(problem.domain) * len(problem.b))
+    return 1200 + partials / 1200 if splits > 1 else 0
+
+
+def launch(plan: Plan, problem: Problem, partials: Sequence[View], splits: int) -> None:
+    """Adds the launch that sums the splits' accumulators, and runs the problem's epilogue on the sums."""
+    operands = [Operand.of(view, 4) for view in partials]
+    points = math.prod(problem.domain)
+    lanes = 32 if splits > 32 and points <= 4096 else 1  # few threads would each wait for many loads in turn
+    plan.launch(
+        f"{problem.name}_sum",
+        "kernels/gemm/reduction.cuh",
+        problem.source,
+        instance("SplitKReduction", problem.body, lanes),
+        blocks=ceil_div(points * lanes, _THREADS),
+        threads=_THREADS,
+        params=ReductionParams(epilogue=EpilogueOperands.of(problem), partials=operands, splits=splits),
+    )
+
+
+def without_epilogue(plan: Plan, problem: Problem, splits: int) -> Problem:
+    """Returns the problem that stores each split's accumulators to scratch, for the reduction kernel to finish."""
+    (outer, inner, m, n), accumulator = problem.domain, problem.result.compute
+    partials = [plan.allocate_aligned_rows((splits * outer, inner, m, n), accumulator) for _ in problem.b]
+    source = f"struct Body : {instance('StorePartials', accumulator, len(problem.b))} {{}};"
+    return Problem("gemm_partial", source, accumulator, problem.a, problem.b, [], partials)

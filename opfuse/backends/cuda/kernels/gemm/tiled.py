@@ -1,0 +1,136 @@
+"""The tiled GEMM of gemm_tiled.cuh: its configs, their cost model, and its launch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
+from opfuse.backends.base.views import ALIGNMENT
+from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.gemm import reduction
+from opfuse.backends.cuda.kernels.gemm.problem import Problem
+from opfuse.backends.cuda.kernels.gemm.strided import (
+    Layout,
+    StridedParams,
+    is_k_major,
+    overlapped,
+    split_counts,
+    vector_epilogue,
+)
+from opfuse.support.elements import BF16, F16, F32, F64
+
+_SHAPES = ((64, 64), (64, 32), (32, 64), (32, 32), (16, 64), (64, 16), (16, 32), (32, 16), (16, 16))
+_RESERVED_BYTES = 1024  # of shared memory, which CUDA takes for each block
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """A config of the tiled GEMM. The header explains the fields."""
+
+    warp: str  # a class of warp_products.cuh
+    m: int
+    n: int  # over both B operands of a dual GEMM
+    depth: int
+    stages: int
+    slices: int = 1
+    resident: int = 1  # blocks on a multiprocessor at once
+    splits: int = 1
+
+    @property
+    def warp_shape(self) -> tuple[int, int]:
+        return min(self.m, 32), min(self.n, 32)
+
+    @property
+    def threads(self) -> int:
+        return 32 * ceil_div(self.m, 32) * ceil_div(self.n, 32) * self.slices
+
+    @property
+    def resident_by_registers(self) -> int:
+        threads = 768 if self.warp == "HalfWarp" else 384 if self.warp_shape == (32, 32) else 512
+        return threads // self.threads
+
+    def tiles(self, problem: Problem) -> int:
+        outer, inner, m, n = problem.domain
+        return self.splits * outer * inner * ceil_div(m, self.m) * ceil_div(n, self.n // len(problem.b))
+
+    def layouts(self, problem: Problem) -> tuple[Layout, Layout]:
+        return Layout.of([problem.a], self.m, self.depth), Layout.of(problem.b, self.n // len(problem.b), self.depth)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        stage = sum(
+            view.element.bytes_for(rows * self.depth) + ALIGNMENT * (rows if is_k_major(view) else self.depth)
+            for view, rows in ((problem.a, self.m), (problem.b[0], self.n))
+        )
+        return max(self.stages * stage, problem.result.compute.bytes_for(self.slices * self.m * (self.n + 8)))
+
+    def launch(self, plan: Plan, problem: Problem) -> None:
+        epilogue = vector_epilogue(problem, self.n // len(problem.b))
+        shape = self.m, self.n, self.depth, self.stages, *self.warp_shape, self.slices, self.resident_by_registers
+        # A few blocks take all the shared memory, or more would crowd onto the first multiprocessors to become free.
+        share = plan.device.shared_bytes // self.resident // 128 * 128 - _RESERVED_BYTES if self.resident <= 4 else 0
+        goes_down = problem.domain[2] < problem.domain[3]  # the tiles that run together then share the larger operand
+        plan.launch(
+            f"{problem.name}_tiled_{self.m}x{self.n}",
+            "kernels/gemm/gemm_tiled.cuh",
+            problem.source,
+            instance("TiledGemm", self.warp, *self.layouts(problem), epilogue, *shape),
+            blocks=self.tiles(problem),
+            threads=self.threads,
+            shared_bytes=max(share, self.shared_bytes(problem)),
+            params=StridedParams.of(problem, self.tiles(problem), self.splits, self.depth, goes_down),
+            is_tuned=True,
+        )
+
+
+def _warp_product(problem: Problem, device: DeviceInfo) -> str:
+    a, b, accumulator = problem.a.element, problem.b[0].element, problem.result.compute
+    if accumulator is F32 and a is b and a in (F16, BF16):
+        return "HalfWarp"
+    return "F64Warp" if accumulator is F64 or (accumulator is F32 and device.has_fast_f64) else "SimtWarp"
+
+
+def _shapes(problem: Problem, device: DeviceInfo) -> Iterator[Tiled]:
+    """Yields each tile that is not twice too large, and again with more warps that share out each stage's K."""
+    warp, (rows, columns), k = _warp_product(problem, device), problem.domain[2:], problem.k
+    line = 128 // max(problem.a.element.size, 2 if warp == "HalfWarp" else 4)  # elements in a cache line
+    for m, n in _SHAPES:
+        if m >= 2 * max(rows, 16) or n >= 2 * max(columns * len(problem.b), 16):
+            continue
+        if k <= 2 * line:
+            yield Tiled(warp, m, n, max(power_of_two(k), 16), stages=1)
+            continue
+        yield (plain := Tiled(warp, m, n, line, stages=3))
+        if plain.threads < 128:
+            is_thin = min(m, n) == 16  # then memory is the limit, and more must be in flight
+            slices = min((256 if is_thin else 128) // plain.threads, 4)
+            yield Tiled(warp, m, n, line * (4 if m + n <= 48 else 2), 3 + is_thin, slices)
+
+
+def estimates(problem: Problem, device: DeviceInfo) -> Iterator[tuple[Tiled, float]]:
+    """Yields the configs that fit the device, each with its time in nanoseconds."""
+    moved = problem.a.distinct_bytes + problem.own_bytes
+    for shape in _shapes(problem, device):
+        by_memory = device.shared_bytes // (shape.shared_bytes(problem) + _RESERVED_BYTES + 128)
+        most, layouts = min(shape.resident_by_registers, by_memory), shape.layouts(problem)
+        for resident in sorted({min(each, most) for each in (1, 2, 4, most)} - {0}):
+            room = resident * device.multiprocessors
+            for splits in split_counts(problem.k, shape.depth, shape.tiles(problem), room):
+                config = replace(shape, resident=resident, splits=splits)
+                yield config, _nanoseconds(config, problem, layouts, moved, device.multiprocessors)
+
+
+def _nanoseconds(
+    config: Tiled, problem: Problem, layouts: tuple[Layout, Layout], moved: int, multiprocessors: int
+) -> float:
+    """Returns the estimated time. The constants are a least-squares fit to the configs' times on an H200.
+
+    The resident blocks share the arithmetic units, and leave them partly idle if they have few warps.
+    """
+    tiles, area, (warp_m, warp_n) = config.tiles(problem), config.m * config.n, config.warp_shape
+    products = area * (0.00123 + 0.029 / warp_m + 0.029 / warp_n) * (0.1 if config.warp == "HalfWarp" else 1)
+    copies = 0.062 * (config.m / layouts[0].width + config.n / layouts[1].width)
+    step = config.depth * (products + copies) * (config.resident + 108 / config.threads) + 90
+    ends = 1280 + config.resident * (0.032 * area * config.slices + 0.14 * config.threads)
+    wave = ceil_div(problem.k, config.splits * config.depth) * step + ends
+    busy = max(ceil_div(tiles, config.resident * multiprocessors) * wave, 1.2 * tiles)  # or the rate of block launches
+    return overlapped(busy, moved / 4200) + reduction.nanoseconds(problem, config.splits)
