@@ -9,6 +9,7 @@ from opfuse.backends.base.places import place_comment
 from opfuse.backends.base.region_writer import RegionWriter, is_rounding, may_approximate
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import normalize_axes
+from opfuse.dialects.kernel.loads import load_ops
 from opfuse.dialects.values import element, is_index, rank, splat
 from opfuse.support.elements import F64, Element, Kind
 
@@ -121,7 +122,8 @@ class BodyWriter(RegionWriter):
         if isinstance(op, kernel.IndexOp):
             return self._coordinate(op.option("axis"))
         if isinstance(op, kernel.LoadOp):
-            return f"load<{self.inputs.index(op.tensor)}>({self._listed('at', op.coordinates)})"
+            numbers = self.inputs.index(op.tensor), load_ops(self.region).index(op)
+            return f"{instance('load', *numbers)}({self._listed('at', op.coordinates)})"
         number = splat(op.results[0])
         assert number is not None, f"{op.name} in a region"
         return literal(number, of)

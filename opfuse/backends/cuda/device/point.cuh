@@ -11,35 +11,66 @@ template <int AXIS, class Point> DEV i64 coordinate_from_end(Point& at) {
 }
 template <int I, class Point, class T> DEV void write(Point& at, T value) { at.template write<I>(value); }
 
-template <int I, class Point, class... Where> DEV auto load(Point& at, Where... where) {
-  return at.template load<I>(where...);
+// The region's NUMBER-th kernel.load, which reads input I.
+template <int I, int NUMBER, class Point, class... Where> DEV auto load(Point& at, Where... where) {
+  return at.template load<I>(Constant<NUMBER>{}, where...);
 }
 template <int I, class Point, class T, class... Where> DEV void scatter(Point& at, T value, Where... where) {
   at.template scatter<I>(value, where...);
 }
+
+// The signed type for offsets in elements. A kernel has a 32-bit Index only if all its operands are small enough.
+template <class Index> using Offset = Either<sizeof(Index) == 4, i32, i64>;
+
+// What a load outside its tensor reads. With no branch around them, loads can be issued early, and equal ones shared.
+__device__ Vector<u32, 4> ZEROS;
 
 // A strided tensor in global memory.
 template <int RANK> struct Operand {
 #include "params.py:Operand"
 
   template <class T, class Index, int AXES> DEV T* address(const Index (&where)[AXES]) const {
-    i64 offset = 0;
+    Offset<Index> offset = 0;
 #pragma unroll
-    for (int axis = 0; axis < AXES; ++axis) offset += i64(where[axis]) * strides[axis];
+    for (int axis = 0; axis < AXES; ++axis)
+      offset = op::add(offset, op::mul<Offset<Index>>(where[axis], strides[axis]));
     return static_cast<T*>(data) + offset;
   }
 
-  // Returns the element's address, or null if the coordinates are out of bounds.
-  template <class T, class... Where> DEV T* checked_address(Where... where) const {
+  // Sets `element` to the address at these coordinates, and returns whether they are in bounds, the axis SKIPPED aside.
+  template <class Index, int SKIPPED = -1, class T, class... Where> DEV bool locate(T*& element, Where... where) const {
     const i64 coordinates[] = {where..., 0};
-    i64 offset = 0;
+    Offset<Index> offset = 0;
     bool inside = true;
 #pragma unroll
     for (int axis = 0; axis < int(sizeof...(where)); ++axis) {
-      inside &= u64(coordinates[axis]) < u64(sizes[axis]);
-      offset = op::add(offset, op::mul(coordinates[axis], strides[axis]));
+      inside &= axis == SKIPPED || u64(coordinates[axis]) < u64(sizes[axis] & highest<Offset<Index>>());
+      offset = op::add(offset, op::mul<Offset<Index>>(coordinates[axis], strides[axis]));
     }
-    return inside ? static_cast<T*>(data) + offset : nullptr;
+    element = static_cast<T*>(data) + offset;
+    return inside;
+  }
+
+  // Returns the element's address, or null if the coordinates are out of bounds.
+  template <class T, class Index = i64, class... Where> DEV T* checked_address(Where... where) const {
+    T* element;
+    return locate<Index>(element, where...) ? element : nullptr;
+  }
+
+  // Returns the WHOLE that starts at these coordinates, or zeros if they are out of bounds.
+  template <class T, class Whole, class Index, class... Where> DEV Whole load_or_zero(Where... where) const {
+    T* element;
+    const bool inside = locate<Index>(element, where...);
+    return *static_cast<const Whole*>(inside ? static_cast<void*>(element) : &ZEROS);
+  }
+
+  // Returns the address just past the highest element.
+  template <class T, class Index> DEV const T* end() const {
+    Offset<Index> offset = 1;
+#pragma unroll
+    for (int axis = 0; axis < RANK; ++axis)
+      offset += (Offset<Index>(sizes[axis]) - 1) * greatest<Offset<Index>>(strides[axis], 0);
+    return static_cast<T*>(data) + offset;
   }
 };
 
@@ -50,15 +81,30 @@ template <class Body, int RANK> struct Operands {
   DEV const Operand<RANK>& output(int i) const { return all[Body::Inputs::COUNT + i]; }
 };
 
+// A number with its reciprocal, which turns the division of any position below 2^31 into a multiplication.
+struct Divisor {
+#include "kernels/domain.py:Divisor"
+};
+
+// Divides `position` in place, and returns the remainder.
+template <class Index> DEV Index divide(Index& position, i64 size) {
+  const Index remainder = position % Index(size);
+  position /= Index(size);
+  return remainder;
+}
+template <class Index> DEV Index divide(Index& position, const Divisor& by) {
+  if constexpr (sizeof(Index) == 8) return divide(position, by.size);
+  const u32 whole = u32(position);
+  position = __umulhi(2 * whole, u32(by.reciprocal)) >> u32(by.shift);
+  return whole - u32(position) * u32(by.size);
+}
+
 // Converts a linear index into the row-major coordinates FIRST ... LAST - 1.
-template <int FIRST, int LAST, class Index, int AXES>
-DEV void unravel(Index position, const i64* sizes, Index (&coordinates)[AXES]) {
+template <int FIRST, int LAST, class Index, class Size, class Coordinate, int AXES>
+DEV void unravel(Index position, const Size* sizes, Coordinate (&coordinates)[AXES]) {
 #pragma unroll
-  for (int axis = LAST - 1; axis > FIRST; --axis) {
-    coordinates[axis] = position % Index(sizes[axis]);
-    position /= Index(sizes[axis]);
-  }
-  coordinates[FIRST] = position;
+  for (int axis = LAST - 1; axis > FIRST; --axis) coordinates[axis] = divide(position, sizes[axis]);
+  if constexpr (FIRST < LAST) coordinates[FIRST] = position;
 }
 
 // A Point that accesses each operand through its strides. Results stay in registers until `store`, so that
@@ -75,9 +121,8 @@ template <class Body, int AXES, int RANK, class Index> struct StridedPoint {
   template <int I> DEV auto read() { return widen(*operands->input(I).template address<In<I>>(coordinates)); }
   template <int I> DEV i64 scalar() { return i64(operands->input(I).data); }
 
-  template <int I, class... Where> DEV auto load(Where... where) {
-    const In<I>* source = operands->input(I).template checked_address<In<I>>(where...);
-    return widen(source ? *source : In<I>{});
+  template <int I, class... Where> DEV auto load(int, Where... where) {
+    return widen(operands->input(I).template load_or_zero<In<I>, In<I>, Index>(where...));
   }
 
   template <int I> DEV void write(Compute<Out<I>> value) {
@@ -87,7 +132,7 @@ template <class Body, int AXES, int RANK, class Index> struct StridedPoint {
 
   template <int I, class... Where> DEV void scatter(Compute<Out<I>> value, Where... where) {
     get<I>(results) = value;
-    targets[I] = operands->output(I).template checked_address<Out<I>>(where...);
+    targets[I] = operands->output(I).template checked_address<Out<I>, Index>(where...);
   }
 
   DEV void store() {

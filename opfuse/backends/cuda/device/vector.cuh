@@ -1,6 +1,7 @@
-// Vectorised memory access for maps, reductions and scans. A thread handles a vector of consecutive points along
-// the last axis, so that it can load or store each operand with one instruction.
+// Vectorised memory access for maps, reductions and scans. A thread handles a vector of consecutive points, so that
+// it can load or store each operand with one instruction.
 #pragma once
+#include "device/packed.cuh"
 #include "device/point.cuh"
 
 // How a vector accesses one operand. The host chooses it from the operand's strides and alignment.
@@ -8,117 +9,178 @@ enum AccessMode {
   STRIDED,     // one scalar access for each point
   CONTIGUOUS,  // stride 1 and aligned: one vector access
   REVERSED,    // the same, with stride -1
+  UNALIGNED,   // stride 1 at any alignment: see load_unaligned. Stores are scalar
   BROADCAST,   // stride 0: one element for all the points
-  TRANSPOSED,  // contiguous and aligned along the second-to-last axis: see TransposingMap
+  TRANSPOSED,  // contiguous along the second-to-last axis: see transposing.cuh
   INDIRECT,    // not accessed at the point's coordinates: gathered, scattered, or a size
 };
 
-// The vector width, and the access mode of each input and then each output. RAGGED means that the last axis is not
-// a multiple of the width, so that a row's last vector is partial.
+// The vector width, and the access mode of each input and then each output. RAGGED means that a vector may be partial.
 template <int WIDTH_, bool RAGGED_, AccessMode... EACH> struct AccessModes {
-  static constexpr int WIDTH = WIDTH_;
-  static constexpr bool RAGGED = RAGGED_;
+  static constexpr int WIDTH = WIDTH_, AXIS_FROM_END = 0;
+  static constexpr bool RAGGED = RAGGED_, PEELED = false, FLAT = false;
+  using Loads = Types<>;
   static DEV constexpr AccessMode at(int i) {
     constexpr AccessMode all[] = {EACH...};
     return all[i];
   }
 };
 
-// COUNT elements in their memory format. Elements narrower than 32 bits are packed into 32-bit registers.
-template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Packed {
-  static constexpr int PER_WORD = sizeof(T) < 4 && sizeof(T) * COUNT >= 4 ? 4 / sizeof(T) : 1, BITS = 32 / PER_WORD;
-  Either<PER_WORD == 1, T, u32> words[COUNT / PER_WORD];
+// Vectors lie along another axis than the last.
+template <class Modes, int AXIS_FROM_END_> struct Along : Modes {
+  static constexpr int AXIS_FROM_END = AXIS_FROM_END_;
+};
+// Vectors start at aligned addresses, so the first one of a row may start before the row does.
+template <class Modes> struct Peeled : Modes {
+  static constexpr bool RAGGED = true, PEELED = true;
+};
+// Vectors run on from the end of one row into the next. An operand is CONTIGUOUS if it is so across rows too.
+template <class Modes> struct Flat : Modes {
+  static constexpr bool FLAT = true;
+};
 
-  DEV T at(int i) const {
-    if constexpr (PER_WORD == 1) return words[i];
-    else return from_bits<T>(Bits<T>(words[i / PER_WORD] >> i % PER_WORD * BITS));
-  }
-
-  DEV Compute<T> widened(int i) const {
-    if constexpr (is_half<T> && PER_WORD == 2) return unpack<T>(words[i / 2], i % 2);
-    else return widen(at(i));
-  }
-
-  template <class Element> static DEV Packed of(Element element) {
-    Packed packed = {};
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      if constexpr (PER_WORD == 1) packed.words[i] = element(i);
-      else packed.words[i / PER_WORD] |= u32(bits_of<T>(element(i))) << i % PER_WORD * BITS;
-    }
-    return packed;
-  }
-
-  template <class Value> static DEV Packed narrowed(Value value) {
-    if constexpr (is_half<T> && PER_WORD == 2) {
-      Packed packed;
-#pragma unroll
-      for (int i = 0; i < COUNT; i += 2) packed.words[i / 2] = pack<T>(value(i), value(i + 1));
-      return packed;
-    } else {
-      return of([&](int i) { return narrow<T>(value(i)); });
-    }
-  }
+// How a vector does one kernel.load. If it is CONTIGUOUS or UNALIGNED, only the coordinate AXIS varies within it.
+template <class Element, AccessMode MODE_, int AXIS_ = 0> struct Load {
+  using T = Element;
+  static constexpr AccessMode MODE = MODE_;
+  static constexpr int AXIS = AXIS_;
+};
+// The Load of each kernel.load in the region. Without this they are all STRIDED.
+template <class Modes, class... Each> struct WithLoads : Modes {
+  using Loads = Types<Each...>;
 };
 
 // WIDTH consecutive points, with their inputs in registers. `load` reads every input; the compiler removes the
 // loads whose values the Body does not use.
 template <class Body, int AXES, int RANK, class Index, class Modes> struct PointVector {
-  static constexpr int WIDTH = Modes::WIDTH, LAST = AXES - 1;
+  static constexpr int WIDTH = Modes::WIDTH, LAST = AXES - 1, ALONG = LAST - Modes::AXIS_FROM_END;
   using Base = StridedPoint<Body, AXES, RANK, Index>;
   template <class T> using Fragment = Packed<T, WIDTH>;
+  template <class Load> using Gathered = Fragment<typename Load::T>;
 
   const Operands<Body, RANK>* operands;
   Index coordinates[AXES];  // of the first point
-  int count;                // how many points are in bounds; it may exceed WIDTH, or be negative
+  int count;                // where the points in bounds end; it may exceed WIDTH, or be negative
   Values<typename Body::Inputs, Fragment> inputs;
+  int skipped;       // where they begin, if PEELED
+  const i64* sizes;  // of the domain, if FLAT
+  Values<typename Modes::Loads, Gathered> gathered;
 
   struct Point : Base {
     const PointVector* vector;
     int number;
     bool written[Body::Outputs::COUNT];
+    PointVector* gathering;  // see `gather`
 
     template <int I> DEV auto read() { return get<I>(vector->inputs).widened(number); }
     template <int I, class T> DEV void write(T value) { get<I>(this->results) = value, written[I] = true; }
+
+    template <int I, int N, class... Where> DEV auto load(Constant<N>, Where... where) {
+      if constexpr (!is_gathered<N>()) {
+        return Base::template load<I>(N, where...);
+      } else {
+        if (gathering)
+          get<N>(gathering->gathered) = fetch<TypeAt<N, typename Modes::Loads>>(this->operands->input(I), where...);
+        return get<N>(vector->gathered).widened(number);
+      }
+    }
   };
 
-  DEV bool has(int i) const { return Modes::RAGGED ? i < count : count > 0; }
+  DEV int begin() const { return Modes::PEELED ? skipped : 0; }
+  DEV bool has(int i) const { return Modes::RAGGED ? begin() <= i && i < count : count > 0; }
+  DEV bool is_whole() const { return has(0) && has(WIDTH - 1); }
 
   DEV Point point(int i) const {
     Point point = {{operands}, this, i};
 #pragma unroll
-    for (int axis = 0; axis < AXES; ++axis) point.coordinates[axis] = coordinates[axis] + (axis == LAST ? i : 0);
+    for (int axis = 0; axis < AXES; ++axis) point.coordinates[axis] = coordinates[axis];
+    if constexpr (!Modes::FLAT) point.coordinates[ALONG] += i;
+#pragma unroll
+    for (int steps = 0; steps < WIDTH - 1; ++steps) {
+      bool carries = Modes::FLAT && steps < i;
+#pragma unroll
+      for (int axis = LAST; axis >= 0; --axis) {
+        point.coordinates[axis] += carries;
+        carries = carries && axis > 0 && point.coordinates[axis] == Index(sizes[axis]);
+        if (carries) point.coordinates[axis] = 0;
+      }
+    }
     return point;
   }
 
-  template <AccessMode MODE> static DEV i64 step(const Operand<RANK>& operand) {
-    return MODE == CONTIGUOUS ? 1 : MODE == REVERSED ? -1 : MODE == BROADCAST ? 0 : operand.strides[LAST];
+  template <AccessMode MODE> static DEV Offset<Index> step(const Operand<RANK>& operand) {
+    if (MODE == CONTIGUOUS || MODE == UNALIGNED) return 1;
+    return MODE == REVERSED ? -1 : MODE == BROADCAST ? 0 : operand.strides[ALONG];
   }
 
-  template <class T, AccessMode MODE> DEV T* address(const Operand<RANK>& operand) const {
-    i64 offset = i64(coordinates[LAST]) * step<MODE>(operand);
+  // Returns the address of the operand's element at point i.
+  template <class T, AccessMode MODE> DEV T* address(const Operand<RANK>& operand, int i = 0) const {
+    if constexpr (Modes::FLAT && MODE == STRIDED) return operand.template address<T>(point(i).coordinates);
+    Offset<Index> offset = 0;
 #pragma unroll
-    for (int axis = 0; axis < LAST; ++axis) offset += i64(coordinates[axis]) * operand.strides[axis];
-    return static_cast<T*>(operand.data) + offset;
+    for (int axis = 0; axis < AXES; ++axis)
+      offset = op::add(offset, op::mul<Offset<Index>>(coordinates[axis],
+                                                      axis == ALONG ? step<MODE>(operand) : operand.strides[axis]));
+    return static_cast<T*>(operand.data) + offset + i64(i) * step<MODE>(operand);
   }
 
+  // Loads the inputs. Those that are UNALIGNED come last, since the thread has to wait for each of them.
   DEV void load() {
     static_for<Body::Inputs::COUNT>([&](auto index) {
       constexpr AccessMode MODE = Modes::at(index);
       using T = typename Base::template In<index>;
-      if constexpr (MODE != INDIRECT && MODE != TRANSPOSED) {
-        const T* source = address<T, MODE>(operands->input(index));
-        const i64 stride = step<MODE>(operands->input(index));
+      if constexpr (MODE != INDIRECT && MODE != TRANSPOSED && MODE != UNALIGNED) {
+        const auto source = [&](int i) { return address<T, MODE>(operands->input(index), i); };
         Fragment<T>& fragment = get<index>(inputs) = {};
-        if ((MODE == CONTIGUOUS || MODE == REVERSED) && has(WIDTH - 1)) {
-          const Fragment<T> whole =
-              *reinterpret_cast<const Fragment<T>*>(MODE == CONTIGUOUS ? source : source - (WIDTH - 1));
+        if ((MODE == CONTIGUOUS || MODE == REVERSED) && is_whole()) {
+          const Fragment<T> whole = *reinterpret_cast<const Fragment<T>*>(source(MODE == CONTIGUOUS ? 0 : WIDTH - 1));
           fragment = MODE == CONTIGUOUS ? whole : Fragment<T>::of([&](int i) { return whole.at(WIDTH - 1 - i); });
-        } else if (has(0)) {
-          fragment = Fragment<T>::of([&](int i) { return MODE == BROADCAST || has(i) ? source[i * stride] : T{}; });
+        } else if (count > begin()) {
+          fragment = Fragment<T>::of([&](int i) { return MODE == BROADCAST || has(i) ? *source(i) : T{}; });
         }
       }
     });
+    static_for<Body::Inputs::COUNT>([&](auto index) {
+      using T = typename Base::template In<index>;
+      const Operand<RANK>& operand = operands->input(index);
+      if constexpr (Modes::at(index) == UNALIGNED)
+        get<index>(inputs) = load_unaligned<WIDTH>(address<T, UNALIGNED>(operand), begin(),
+                                                   Modes::RAGGED ? least(count, WIDTH)
+                                                   : count > 0   ? WIDTH
+                                                                 : 0,
+                                                   operand.template end<T, Index>());
+    });
+  }
+
+  // Does the loads that Modes::Loads widens. It learns their coordinates by a dry run of `apply` at the first point.
+  template <class Apply> DEV void gather(Apply apply) {
+    Point first = point(0);
+    first.gathering = this;
+    apply(first);
+  }
+
+  template <int N> static DEV constexpr bool is_gathered() {
+    if constexpr (N < Modes::Loads::COUNT) return TypeAt<N, typename Modes::Loads>::MODE != STRIDED;
+    return false;
+  }
+
+  // Returns what a kernel.load gives at all the points, from its coordinates at the first.
+  template <class Load, class... Where> static DEV Gathered<Load> fetch(const Operand<RANK>& operand, Where... where) {
+    using T = typename Load::T;
+    if constexpr (Load::MODE == BROADCAST) {
+      const T element = operand.template load_or_zero<T, T, Index>(where...);
+      return Fragment<T>::of([&](int) { return element; });
+    } else if constexpr (Load::MODE == CONTIGUOUS) {
+      return operand.template load_or_zero<T, Fragment<T>, Index>(where...);
+    } else {
+      const i64 coordinates[] = {where...}, start = coordinates[Load::AXIS], size = operand.sizes[Load::AXIS];
+      T* first;
+      const bool overlaps =
+          operand.template locate<Index, Load::AXIS>(first, where...) & (start > -WIDTH) & (start < size);
+      const auto from = Offset<Index>(start), left = op::sub(Offset<Index>(size), from);
+      return load_unaligned<WIDTH>(first, overlaps && from < 0 ? -from : 0,
+                                   overlaps ? least<Offset<Index>>(left, WIDTH) : 0, operand.template end<T, Index>());
+    }
   }
 
   DEV void prefetch() const {
@@ -132,8 +194,16 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
   // Calls apply(point) at each point, and stores what it writes.
   template <class Apply> DEV void finish(Apply apply) const {
     Point points[WIDTH];
+    evaluate(points, apply);
+    store(points);
+  }
+
+  template <class Apply> DEV void evaluate(Point (&points)[WIDTH], Apply apply) const {
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) apply(points[i] = point(i));
+  }
+
+  DEV void store(const Point (&points)[WIDTH]) const {
     static_for<Body::Outputs::COUNT>([&](auto index) {
       if constexpr (Modes::at(Body::Inputs::COUNT + index) == INDIRECT) scatter<index>(points);
       else if (points[0].written[index]) store<index>(points);
@@ -143,14 +213,14 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
   template <int I> DEV void store(const Point (&points)[WIDTH]) const {
     constexpr AccessMode MODE = Modes::at(Body::Inputs::COUNT + I);
     using T = typename Base::template Out<I>;
-    T* target = address<T, MODE>(operands->output(I));
-    if ((MODE == CONTIGUOUS || MODE == REVERSED) && has(WIDTH - 1)) {
+    const auto target = [&](int i) { return address<T, MODE>(operands->output(I), i); };
+    if ((MODE == CONTIGUOUS || MODE == REVERSED) && is_whole()) {
       const auto result = [&](int i) { return get<I>(points[MODE == CONTIGUOUS ? i : WIDTH - 1 - i].results); };
-      store_whole(MODE == CONTIGUOUS ? target : target - (WIDTH - 1), Fragment<T>::narrowed(result));
+      store_whole(target(MODE == CONTIGUOUS ? 0 : WIDTH - 1), Fragment<T>::narrowed(result));
     } else {
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i)
-        if (has(i)) target[i * step<MODE>(operands->output(I))] = narrow<T>(get<I>(points[i].results));
+        if (has(i)) *target(i) = narrow<T>(get<I>(points[i].results));
     }
   }
 
@@ -159,7 +229,7 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
   template <int I> DEV void scatter(const Point (&points)[WIDTH]) const {
     using T = typename Base::template Out<I>;
     T* first = static_cast<T*>(points[0].targets[I]);
-    bool is_contiguous = WIDTH > 1 && has(WIDTH - 1) && first && u64(first) % sizeof(Fragment<T>) == 0;
+    bool is_contiguous = WIDTH > 1 && is_whole() && first && u64(first) % sizeof(Fragment<T>) == 0;
 #pragma unroll
     for (int i = 1; i < WIDTH; ++i) is_contiguous &= points[i].targets[I] == first + i;
     if (is_contiguous) {

@@ -12,6 +12,20 @@ from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.params import Operands, Struct
 
 _MAX_VECTOR_WIDTH = 8
+_MAX_32_BIT = 2**31 - 2**16  # with room for the points past the end in the last block
+
+
+class Divisor(Struct):
+    """A size, and what point.cuh needs to divide by it: `n // size == n * reciprocal >> 31 + shift` below 2^31."""
+
+    size: int
+    reciprocal: int
+    shift: int
+
+    @staticmethod
+    def of(size: int) -> "Divisor":
+        shift = (size - 1).bit_length()
+        return Divisor(size=size, reciprocal=ceil_div(1 << 31 + shift, size), shift=shift)
 
 
 class DomainParams(Struct):
@@ -27,7 +41,12 @@ class Domain(IterationSpace):
 
     @property
     def index_type(self) -> str:
-        return "u32" if math.prod(max(size, 1) for size in self.shape) < 2**31 else "u64"
+        """The type that numbers the points. Offsets into the operands are of its width too."""
+        views = (view for view in self.operands if isinstance(view, View))
+        spans = (
+            sum(size * max(abs(step), 1) for size, step in zip(view.shape, view.strides, strict=True)) for view in views
+        )
+        return "u32" if max(math.prod(max(size, 1) for size in self.shape), *spans, 0) < _MAX_32_BIT else "u64"
 
     def max_vector_width(self) -> int:
         """Returns the most points whose elements fit in one access, for every pointwise operand."""
@@ -51,6 +70,14 @@ class Domain(IterationSpace):
         for number, view in zip(self.pointwise, self.views, strict=True):
             modes[number] = "TRANSPOSED" if view in transposed else _access_mode(view, width)
         return instance("AccessModes", width, self.shape[-1] % width != 0, *modes)
+
+    def flat_modes(self, width: int) -> str:
+        """Returns the same for vectors that run on from one row into the next."""
+        modes = ["INDIRECT"] * len(self.operands)
+        for number, view in zip(self.pointwise, self.views, strict=True):
+            is_flat = view.is_contiguous and (view.misalignment // view.element.size + view.offset) % width == 0
+            modes[number] = "CONTIGUOUS" if is_flat else "STRIDED"
+        return instance("Flat", instance("AccessModes", width, math.prod(self.shape) % width != 0, *modes))
 
     def vectors(self, width: int, first: int = 0) -> int:
         """Returns the number of vectors in the axes from `first` on."""

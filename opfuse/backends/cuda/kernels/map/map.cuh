@@ -3,73 +3,47 @@
 #include "device/vector.cuh"
 
 template <class Body, int AXES, int RANK, class Index, class Modes, int VECTORS> struct Map {
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1;
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, WIDTH = Modes::WIDTH;
+  using Points = PointVector<Body, AXES, RANK, Offset<Index>, Modes>;
 
   struct Params {
-#include "kernels/map/family.py:MapParams"
+#include "kernels/map/vectors.py:MapParams"
   };
 
+  static DEV void place(const Params& p, Points& vector, Index number) {
+    constexpr int ALONG = Points::ALONG;
+    vector.operands = &p.operands, vector.sizes = p.sizes;
+    unravel<0, AXES>(Modes::FLAT ? number * WIDTH : number, p.grid, vector.coordinates);
+    Offset<Index>& first = vector.coordinates[ALONG];
+    if constexpr (!Modes::FLAT) first *= WIDTH;
+    if constexpr (Modes::PEELED) {
+      u32 shift = u32(p.shift);
+#pragma unroll
+      for (int axis = 0; axis < AXES; ++axis)
+        shift += axis == ALONG ? 0 : u32(vector.coordinates[axis]) * u32(p.shifts[axis]);
+      first -= shift % WIDTH;
+      vector.skipped = int(greatest<Offset<Index>>(-first, 0));
+    }
+    const Offset<Index> left = Modes::FLAT ? Index(p.points) - number * WIDTH : Index(p.sizes[ALONG]) - first;
+    vector.count = number < Index(p.vectors) ? int(least<Offset<Index>>(left, WIDTH)) : 0;
+  }
+
   static DEV void run(const Params& p) {
+    const auto apply = [](auto& at) { Body::apply(at); };
+    Points vectors[VECTORS];
+    typename Points::Point points[VECTORS][WIDTH];
     wait_for_previous_kernel();
-    PointVector<Body, AXES, RANK, Index, Modes> vectors[VECTORS];
 #pragma unroll
     for (int i = 0; i < VECTORS; ++i) {
-      const Index number = (Index(blockIdx.x) * VECTORS + i) * THREADS + threadIdx.x;
-      p.domain.template place<0>(vectors[i], number, number < Index(p.vectors));
+      place(p, vectors[i], (Index(blockIdx.x) * VECTORS + i) * THREADS + threadIdx.x);
       vectors[i].load();
     }
 #pragma unroll
-    for (int i = 0; i < VECTORS; ++i) vectors[i].finish([](auto& at) { Body::apply(at); });
-  }
-};
-
-// A map with inputs that are contiguous along the second-to-last axis. Each thread takes WIDTH x WIDTH points,
-// and transposes those inputs in registers. A warp's threads form 4 rows by 8 columns, so that accesses along both
-// axes use whole memory sectors.
-template <class Body, int AXES, class Modes> struct TransposingMap {
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, SIDE = 16, WIDTH = Modes::WIDTH;
-  using Row = PointVector<Body, AXES, AXES, i64, Modes>;
-
-  struct Params {
-#include "kernels/map/family.py:TransposingMapParams"
-  };
-
-  static DEV void run(const Params& p) {
-    wait_for_previous_kernel();
-    u32 block[AXES + 1];
-    unravel<0, AXES + 1>(blockIdx.x, p.blocks, block);
-    block[AXES - 2] = block[AXES - 2] * u32(p.blocks[AXES]) + block[AXES];
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    Row rows[WIDTH];
+    for (int i = 0; i < VECTORS; ++i) vectors[i].gather(apply);
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i) {
-      rows[i] = {&p.domain.operands, {}, WIDTH};
+    for (int i = 0; i < VECTORS; ++i) vectors[i].evaluate(points[i], apply);
 #pragma unroll
-      for (int axis = 0; axis < AXES - 2; ++axis) rows[i].coordinates[axis] = block[axis];
-      rows[i].coordinates[AXES - 2] = (i64(block[AXES - 2]) * SIDE + warp % 4 * 4 + lane % 4) * WIDTH + i;
-      rows[i].coordinates[AXES - 1] = (i64(block[AXES - 1]) * SIDE + warp / 4 * 8 + lane / 4) * WIDTH;
-    }
-    const auto& corner = rows[0].coordinates;
-    if (corner[AXES - 2] >= p.domain.sizes[AXES - 2] || corner[AXES - 1] >= p.domain.length) return;
-
-    static_for<Body::Inputs::COUNT>([&](auto index) {
-      if constexpr (Modes::at(index) == TRANSPOSED) {
-        using T = TypeAt<index, typename Body::Inputs>;
-        const Operand<AXES>& operand = p.domain.operands.input(index);
-        Packed<T, WIDTH> columns[WIDTH];
-#pragma unroll
-        for (int j = 0; j < WIDTH; ++j)
-          columns[j] =
-              *reinterpret_cast<Packed<T, WIDTH>*>(operand.template address<T>(corner) + j * operand.strides[AXES - 1]);
-#pragma unroll
-        for (int i = 0; i < WIDTH; ++i)
-          get<index>(rows[i].inputs) = Packed<T, WIDTH>::of([&](int j) { return columns[j].at(i); });
-      }
-    });
-#pragma unroll
-    for (int i = 0; i < WIDTH; ++i) rows[i].load();
-#pragma unroll
-    for (int i = 0; i < WIDTH; ++i) rows[i].finish([](auto& at) { Body::apply(at); });
+    for (int i = 0; i < VECTORS; ++i) vectors[i].store(points[i]);
   }
 };
 

@@ -1,0 +1,96 @@
+"""Finds the kernel.loads that a vector of points can do as one access."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opfuse.backends.base.views import View
+from opfuse.backends.cuda.kernels.domain import Domain
+from opfuse.dialects.kernel.loads import Load, Subscript
+
+
+def tensor_of(domain: Domain, load: Load) -> View:
+    tensor = domain.operands[load.input]
+    assert isinstance(tensor, View)
+    return tensor
+
+
+def varies(load: Load, axis: int) -> bool:
+    return any(axis in subscript.axes for subscript in load.subscripts)
+
+
+def followed_axis(load: Load, axis: int) -> int | None:
+    """Returns the tensor's axis along which the load advances by 1 at each step along `axis`, if that is all it does."""
+    varying = [number for number, subscript in enumerate(load.subscripts) if axis in subscript.axes]
+    return varying[0] if len(varying) == 1 and load.subscripts[varying[0]].follows == axis else None
+
+
+def is_contiguous(domain: Domain, load: Load, axis: int) -> bool:
+    followed = followed_axis(load, axis)
+    return followed is not None and tensor_of(domain, load).strides[followed] == 1
+
+
+def is_aligned(domain: Domain, load: Load, axis: int, width: int) -> bool:
+    """Returns whether each vector of a contiguous load is aligned, and either wholly in bounds or wholly out."""
+    tensor, followed = tensor_of(domain, load), followed_axis(load, axis)
+    assert followed is not None
+    offset, others = load.subscripts[followed].offset, [each for each in range(len(tensor.shape)) if each != followed]
+    has_aligned_rows = tensor.permuted([*others, followed]).has_aligned_rows(tensor.element.bytes_for(width))
+    return has_aligned_rows and offset is not None and offset % width == tensor.shape[followed] % width == 0
+
+
+def with_long_rows(domain: Domain, loads: Sequence[Load], computed: Sequence[int]) -> tuple[Domain, tuple[Load, ...]]:
+    """Merges the last axes where the region cannot tell, as in a concat along an outer axis.
+
+    The region keeps its coordinates, so an axis that is merged into the last one stays, with size 1.
+    """
+    last = len(domain.shape) - 1
+    for axis in reversed(range(last)):
+        merged = None if axis in computed or last in computed else _merged(domain, loads, axis)
+        if merged is None:
+            break
+        domain, direct = merged, Subscript((axis,), axis, 0)
+        loads = [
+            replace(
+                load,
+                subscripts=tuple(
+                    Subscript() if each == direct else _renamed(each, axis, last) for each in load.subscripts
+                ),
+            )
+            for load in loads
+        ]
+    return domain, tuple(loads)
+
+
+def _renamed(subscript: Subscript, axis: int, last: int) -> Subscript:
+    return replace(subscript, axes=tuple(sorted({last if each == axis else each for each in subscript.axes})))
+
+
+def _merged(domain: Domain, loads: Sequence[Load], axis: int) -> Domain | None:
+    """Returns the domain with `axis` merged into the last, or None if an operand does not span both contiguously."""
+    last, operands = len(domain.shape) - 1, list(domain.operands)
+    outer, inner = domain.shape[axis], domain.shape[last]
+    uses = {number: {((axis,), (last,))} for number in domain.pointwise}  # where each operand has the two axes
+    for load in loads:
+        places = [_direct_subscripts(load, each) for each in (axis, last)]
+        uses.setdefault(load.input, set()).add((places[0], places[1]))
+    for number, places in uses.items():
+        (first, second), view = min(places), operands[number]
+        assert isinstance(view, View)
+        if len(places) > 1 or len(first) != len(second) or len(first) > 1:
+            return None
+        for a, b in zip(first, second, strict=True):
+            step = view.strides[b] if inner > 1 else view.strides[a]
+            if (view.shape[a], view.shape[b]) != (outer, inner) or (outer > 1 and view.strides[a] != step * inner):
+                return None
+            operands[number] = replace(
+                view, shape=_with(view.shape, a, b, 1, outer * inner), strides=_with(view.strides, a, b, 0, step)
+            )
+    return replace(domain, shape=_with(domain.shape, axis, last, 1, outer * inner), operands=tuple(operands))
+
+
+def _direct_subscripts(load: Load, axis: int) -> tuple[int, ...]:
+    return tuple(number for number, each in enumerate(load.subscripts) if each == Subscript((axis,), axis, 0))
+
+
+def _with(values: Sequence[int], a: int, b: int, at_a: int, at_b: int) -> tuple[int, ...]:
+    return tuple(at_a if axis == a else at_b if axis == b else value for axis, value in enumerate(values))

@@ -1,0 +1,160 @@
+// kernel.map with TRANSPOSED inputs, which are contiguous along the second-to-last axis. A block takes one tile of the
+// last two axes.
+#pragma once
+#include "kernels/map/map.cuh"
+
+template <class Body, int AXES> struct TransposingParams {
+#include "kernels/map/transposing.py:TransposingParams"
+
+  // Finds this block's coordinates. The last two of the domain's are counted in tiles.
+  DEV void locate(u32 (&block)[AXES + 1]) const {
+    unravel<0, AXES + 1>(blockIdx.x, blocks, block);
+    block[AXES - 2] = block[AXES - 2] * u32(blocks[AXES].size) + block[AXES];
+  }
+};
+
+// For aligned operands: each thread takes WIDTH x WIDTH points, and transposes in registers. A warp's threads form 4
+// rows by 8 columns, so that accesses along both axes use whole memory sectors.
+template <class Body, int AXES, class Modes> struct RegisterTranspose {
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, SIDE = 16, WIDTH = Modes::WIDTH;
+  using Row = PointVector<Body, AXES, AXES, i64, Modes>;
+  using Params = TransposingParams<Body, AXES>;
+
+  static DEV void run(const Params& p) {
+    wait_for_previous_kernel();
+    u32 block[AXES + 1];
+    p.locate(block);
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    Row rows[WIDTH];
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) {
+      rows[i] = {&p.domain.operands, {}, WIDTH};
+#pragma unroll
+      for (int axis = 0; axis < AXES - 2; ++axis) rows[i].coordinates[axis] = block[axis];
+      rows[i].coordinates[AXES - 2] = (i64(block[AXES - 2]) * SIDE + warp % 4 * 4 + lane % 4) * WIDTH + i;
+      rows[i].coordinates[AXES - 1] = (i64(block[AXES - 1]) * SIDE + warp / 4 * 8 + lane / 4) * WIDTH;
+    }
+    const auto& corner = rows[0].coordinates;
+    if (corner[AXES - 2] >= p.domain.sizes[AXES - 2] || corner[AXES - 1] >= p.domain.length) return;
+
+    static_for<Body::Inputs::COUNT>([&](auto index) {
+      if constexpr (Modes::at(index) == TRANSPOSED) {
+        using T = TypeAt<index, typename Body::Inputs>;
+        const Operand<AXES>& operand = p.domain.operands.input(index);
+        Packed<T, WIDTH> columns[WIDTH];
+#pragma unroll
+        for (int j = 0; j < WIDTH; ++j)
+          columns[j] =
+              *reinterpret_cast<Packed<T, WIDTH>*>(operand.template address<T>(corner) + j * operand.strides[AXES - 1]);
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i)
+          get<index>(rows[i].inputs) = Packed<T, WIDTH>::of([&](int j) { return columns[j].at(i); });
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) rows[i].load();
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) rows[i].finish([](auto& at) { Body::apply(at); });
+  }
+};
+
+// For any sizes and alignment. The tile's columns are read into shared memory an element at a time, and its rows are
+// computed in vectors that are aligned in the results. If those are PEELED, the tile reaches WIDTH columns to the left.
+// If they are FLAT too, a row's last vector runs on into the next row, so that no store is partial.
+template <class Body, int AXES, class Index, class Modes, int ROWS, int COLUMNS> struct SharedTranspose {
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 4, WIDTH = Modes::WIDTH, ROW = AXES - 2, COLUMN = AXES - 1;
+  static constexpr int HALO = Modes::PEELED ? WIDTH : 0, VECTORS = ROWS * COLUMNS / WIDTH / THREADS;
+  static constexpr int STEP = THREADS / ROWS;  // between the columns that one thread reads
+  using Params = TransposingParams<Body, AXES>;
+  using Coordinate = Offset<Index>;
+  using Points = PointVector<Body, AXES, AXES, Coordinate, Modes>;
+  template <int I> using In = Bits<TypeAt<I, typename Body::Inputs>>;
+
+  // Rows are padded so that those which a warp writes together start in different banks.
+  template <class T> struct Tile {
+    static constexpr int SPREAD = greatest(32 / ROWS, 1) * greatest<int>(4 / sizeof(T), 1);
+    T at[ROWS][(ceil_div(HALO + COLUMNS, SPREAD) | 1) * SPREAD];
+  };
+
+  template <int I> static DEV Tile<In<I>>& tile() {
+    __shared__ Tile<In<I>> tile;
+    return tile;
+  }
+
+  // Copies input I's tile to shared memory. Coordinates outside the matrix are clamped, which is cheaper than masking.
+  template <int I> static DEV void stage(const Params& p, const Coordinate (&corner)[AXES]) {
+    constexpr int PER_THREAD = ceil_div(HALO + COLUMNS, STEP);
+    const Operand<AXES>& operand = p.domain.operands.input(I);
+    const int row = threadIdx.x % ROWS, slot = threadIdx.x / ROWS;
+    const Coordinate last_row = Coordinate(p.domain.sizes[ROW]) - 1, length = p.domain.length,
+                     stride = operand.strides[COLUMN];
+    Coordinate start[AXES] = {};
+#pragma unroll
+    for (int axis = 0; axis < ROW; ++axis) start[axis] = corner[axis];
+    start[ROW] = least(corner[ROW] + row, last_row);
+    const In<I>* source = operand.template address<In<I>>(start);
+    forget(source);
+    const Index last = length - 1 + (Modes::FLAT && start[ROW] < last_row ? WIDTH : 0);
+    In<I> elements[PER_THREAD];
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; ++i) {
+      const Coordinate column = least<Index>(corner[COLUMN] - HALO + slot + i * STEP, last);
+      elements[i] =
+          __ldca(source + Coordinate(column * stride + (Modes::FLAT && column >= length ? 1 - length * stride : 0)));
+    }
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; ++i)
+      if ((i + 1) * STEP <= HALO + COLUMNS || slot + i * STEP < HALO + COLUMNS)
+        tile<I>().at[row][slot + i * STEP] = elements[i];
+  }
+
+  static DEV Points vector_at(const Params& p, const Coordinate (&corner)[AXES], int number) {
+    Points vector{&p.domain.operands};
+    const int position = (number * THREADS + threadIdx.x) * WIDTH;
+    u32 shift = u32(p.shift);
+#pragma unroll
+    for (int axis = 0; axis < COLUMN; ++axis) {
+      vector.coordinates[axis] = corner[axis] + (axis == ROW ? position / COLUMNS : 0);
+      shift += u32(vector.coordinates[axis]) * u32(p.shifts[axis]);
+    }
+    const Coordinate rows = p.domain.sizes[ROW], row = vector.coordinates[ROW];
+    const Coordinate column = vector.coordinates[COLUMN] =
+        corner[COLUMN] + position % COLUMNS - (Modes::PEELED ? int(shift % WIDTH) : 0);
+    vector.count = row < rows ? int(least<Coordinate>(Coordinate(p.domain.length) - column, WIDTH)) : 0;
+    vector.skipped = int(greatest<Coordinate>(-column, 0)), vector.sizes = p.sizes;
+    if (Modes::FLAT && vector.count > 0 && row + 1 < rows) vector.count = WIDTH;
+    if (Modes::FLAT && column < 0 && row > 0) vector.count = 0;
+    return vector;
+  }
+
+  static DEV void run(const Params& p) {
+    u32 block[AXES + 1];
+    p.locate(block);
+    Coordinate corner[AXES];
+#pragma unroll
+    for (int axis = 0; axis < AXES; ++axis)
+      corner[axis] = Coordinate(block[axis]) * (axis == ROW ? ROWS : axis == COLUMN ? COLUMNS : 1);
+    wait_for_previous_kernel();
+    static_for<Body::Inputs::COUNT>([&](auto index) {
+      if constexpr (Modes::at(index) == TRANSPOSED) stage<index>(p, corner);
+    });
+    Points vectors[VECTORS];
+#pragma unroll
+    for (int v = 0; v < VECTORS; ++v) (vectors[v] = vector_at(p, corner, v)).load();
+    __syncthreads();
+
+#pragma unroll
+    for (int v = 0; v < VECTORS; ++v) {
+      const int row = (v * THREADS + threadIdx.x) * WIDTH / COLUMNS,
+                slot = int(vectors[v].coordinates[COLUMN] - corner[COLUMN]) + HALO;
+      static_for<Body::Inputs::COUNT>([&](auto index) {
+        using T = TypeAt<index, typename Body::Inputs>;
+        if constexpr (Modes::at(index) == TRANSPOSED) {
+          const Bits<T>* first = &tile<index>().at[row][slot];
+          get<index>(vectors[v].inputs) = Packed<T, WIDTH>::of([&](int i) { return from_bits<T>(first[i]); });
+        }
+      });
+      vectors[v].finish([](auto& at) { Body::apply(at); });
+    }
+  }
+};

@@ -1,0 +1,66 @@
+"""Maps over rows that are odd, short, shifted or transposed, each of which is cut into vectors in its own way."""
+
+import numpy as np
+import pytest
+
+from tests.programs import random
+
+
+def shifted(x, by):
+    """The same values, `by` elements past an aligned address."""
+    return np.concatenate([np.zeros(by, x.dtype), x.reshape(-1)])[by:].reshape(x.shape)
+
+
+@pytest.mark.parametrize("element", ["i8", "bf16", "f32"])
+def test_a_bias_on_rows_of_any_length(run, element):
+    for shape in ("37x1023", "41x67", "333x7", "500x3", "5x1892"):
+        x = random(f"{shape}x{element}")
+        run.check(lambda ops, x, bias: ops.relu(ops.add(x, bias)), x, x[1], types=[f"?x?x{element}", f"?x{element}"])
+
+
+@pytest.mark.parametrize("element", ["i8", "f16"])
+def test_every_misalignment(run, element):
+    x, y = random(f"3x96x{element}"), random(f"3x96x{element}", 1)
+    for by in range(1, 9):
+        run.check(lambda ops, x, y: ops.sub(x, y), shifted(x, by), shifted(y, 9 + by % 7))
+
+
+def padded(ops, x):
+    element = str(x.type.element_type)
+    return ops.concat(ops.constant(1, f"9x3x{element}"), x, ops.constant(2, f"9x2x{element}"), axis=1)
+
+
+LOADS = {
+    "aligned parts": (lambda ops, *parts: ops.concat(*parts, axis=1), "9x64xbf16", "9x48xbf16", "9x100xbf16"),
+    "odd parts": (lambda ops, *parts: ops.concat(*parts, axis=1), "9x65xbf16", "9x3xbf16", "9x101xbf16"),
+    "odd parts of bytes": (lambda ops, *parts: ops.concat(*parts, axis=1), "9x5xi1", "9x102xi1"),
+    "a stack": (lambda ops, *parts: ops.concat(*parts, axis=1), "301x1xf32", "301x1xf32"),
+    "small images": (lambda ops, *parts: ops.concat(*parts, axis=1), "2x3x9x9xf16", "2x5x9x9xf16"),
+    "a pad": (padded, "9x99xf32"),
+    "odd embeddings": (lambda ops, table, ids: ops.take(table, ids, axis=0), "8x77xbf16", "3x11xi64"),
+    "aligned embeddings": (lambda ops, table, ids: ops.take(table, ids, axis=0), "8x3x8xf32", "50xi32"),
+    "chosen columns": (lambda ops, x, ids: ops.take(x, ids, axis=1), "5x8xf16", "75xi32"),
+    "transposed parts": (lambda ops, x, y: ops.concat(ops.transpose(x, perm=[1, 0]), y, axis=0), "20x35xf16", "3x20xf16"),
+    "flipped rows": (lambda ops, x: ops.neg(ops.slice(x, axis=1, step=-1)), "9x99xbf16"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LOADS)
+def test_wide_loads(run, name):
+    body, *types = LOADS[name]
+    run.check(body, *(random(type, seed) for seed, type in enumerate(types)))
+
+
+@pytest.mark.parametrize(
+    "type, perm",
+    [
+        ("2x3x2500xf32", [0, 2, 1]),
+        ("2x2500x3xbf16", [0, 2, 1]),
+        ("197x131xi8", [1, 0]),
+        ("2x49x300xf64", [0, 2, 1]),
+        ("50x3x5xf16", [0, 2, 1]),
+    ],
+)
+def test_transposes_with_a_small_or_odd_axis(run, type, perm):
+    x = random(type)
+    run.check(lambda ops, x, y: ops.sub(ops.transpose(x, perm=perm), y), x, x.transpose(perm)[::-1].copy())
