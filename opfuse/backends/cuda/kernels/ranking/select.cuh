@@ -1,4 +1,5 @@
-// The first step of a top-k: one cluster finds the k items of each row that sort first, and writes them unsorted.
+// The first step of a top-k: one cluster finds the k items of each row, or of each segment of one, that sort first.
+// It writes them unsorted, but equal keys stay in their order.
 #pragma once
 #include "kernels/ranking/cluster.cuh"
 
@@ -8,13 +9,16 @@ template <class Spec, int RANK, int BLOCKS, int THREADS_> struct RadixSelect {
   using Keys = Order<T, Spec::DESCENDING>;
 
   struct Params {
-#include "kernels/ranking/family.py:RadixSelectParams"
+#include "kernels/ranking/sort.py:RadixSelectParams"
   };
 
   static DEV void run(const Params& p) {
     __shared__ typename ClusterRow<BLOCKS, THREADS>::Shared shared;
-    ClusterRow<BLOCKS, THREADS> cluster(shared, u32(p.x.sizes[RANK - 1]));
-    const StridedRow<T> row(p.x, blockIdx.x / BLOCKS);
+    const u32 segments = u32(p.segments), segment = blockIdx.x / BLOCKS % segments, length = u32(p.x.sizes[RANK - 1]);
+    const u32 start = length / segments * segment;
+    ClusterRow<BLOCKS, THREADS> cluster(shared, segment + 1 < segments ? length / segments : length - start);
+    StridedRow<T> row(p.x, blockIdx.x / BLOCKS / segments);
+    row.first += start * row.step;
     wait_for_previous_kernel();
     const auto threshold = cluster.select(
         row, cluster.ALL_BATCHES, [](T x) { return Keys::key_of(x); }, [](T) { return 1ull; },
@@ -36,7 +40,8 @@ template <class Spec, int RANK, int BLOCKS, int THREADS_> struct RadixSelect {
                 earlier_lanes = (1u << cluster.lane()) - 1;
       const u32 slot =
           key < threshold.key ? next_below + __popc(below & earlier_lanes) : next_tie + __popc(ties & earlier_lanes);
-      if (in_bounds && key <= threshold.key && slot < p.k) p.target[blockIdx.x / BLOCKS * p.k + slot] = {index, key};
+      if (in_bounds && key <= threshold.key && slot < p.k)
+        p.target[blockIdx.x / BLOCKS * p.k + slot] = {start + index, key};
       next_below += __popc(below), next_tie += __popc(ties);
       return true;
     });
