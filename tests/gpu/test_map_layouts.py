@@ -40,7 +40,7 @@ LOADS = {
     "odd embeddings": (lambda ops, table, ids: ops.take(table, ids, axis=0), "8x77xbf16", "3x11xi64"),
     "aligned embeddings": (lambda ops, table, ids: ops.take(table, ids, axis=0), "8x3x8xf32", "50xi32"),
     "chosen columns": (lambda ops, x, ids: ops.take(x, ids, axis=1), "5x8xf16", "75xi32"),
-    "transposed parts": (lambda ops, x, y: ops.concat(ops.transpose(x, perm=[1, 0]), y, axis=0), "20x35xf16", "3x20xf16"),
+    "transposed parts": (lambda ops, x: ops.concat(*[ops.transpose(x, perm=[1, 0])] * 2, axis=0), "20x35xf16"),
     "flipped rows": (lambda ops, x: ops.neg(ops.slice(x, axis=1, step=-1)), "9x99xbf16"),
 }  # fmt: skip
 

@@ -19,57 +19,56 @@ template <int I, class Point, class T, class... Where> DEV void scatter(Point& a
   at.template scatter<I>(value, where...);
 }
 
-// The signed type for offsets in elements. A kernel has a 32-bit Index only if all its operands are small enough.
-template <class Index> using Offset = Either<sizeof(Index) == 4, i32, i64>;
+// The signed counterpart of Index.
+template <class Index> using Signed = Either<sizeof(Index) == 4, i32, i64>;
 
 // What a load outside its tensor reads. With no branch around them, loads can be issued early, and equal ones shared.
 __device__ Vector<u32, 4> ZEROS;
 
-// A strided tensor in global memory.
+// A strided tensor in global memory. Offsets into it are computed in the type Offset, which may be i32 if it is small.
 template <int RANK> struct Operand {
 #include "params.py:Operand"
 
-  template <class T, class Index, int AXES> DEV T* address(const Index (&where)[AXES]) const {
-    Offset<Index> offset = 0;
+  template <class T, class Offset = i64, class Index, int AXES> DEV T* address(const Index (&where)[AXES]) const {
+    Offset offset = 0;
 #pragma unroll
-    for (int axis = 0; axis < AXES; ++axis)
-      offset = op::add(offset, op::mul<Offset<Index>>(where[axis], strides[axis]));
+    for (int axis = 0; axis < AXES; ++axis) offset = op::add(offset, op::mul<Offset>(where[axis], strides[axis]));
     return static_cast<T*>(data) + offset;
   }
 
   // Sets `element` to the address at these coordinates, and returns whether they are in bounds, the axis SKIPPED aside.
-  template <class Index, int SKIPPED = -1, class T, class... Where> DEV bool locate(T*& element, Where... where) const {
+  template <class Offset, int SKIPPED = -1, class T, class... Where>
+  DEV bool locate(T*& element, Where... where) const {
     const i64 coordinates[] = {where..., 0};
-    Offset<Index> offset = 0;
+    Offset offset = 0;
     bool inside = true;
 #pragma unroll
     for (int axis = 0; axis < int(sizeof...(where)); ++axis) {
-      inside &= axis == SKIPPED || u64(coordinates[axis]) < u64(sizes[axis] & highest<Offset<Index>>());
-      offset = op::add(offset, op::mul<Offset<Index>>(coordinates[axis], strides[axis]));
+      inside &= axis == SKIPPED || u64(coordinates[axis]) < u64(sizes[axis] & highest<Offset>());
+      offset = op::add(offset, op::mul<Offset>(coordinates[axis], strides[axis]));
     }
     element = static_cast<T*>(data) + offset;
     return inside;
   }
 
   // Returns the element's address, or null if the coordinates are out of bounds.
-  template <class T, class Index = i64, class... Where> DEV T* checked_address(Where... where) const {
+  template <class T, class Offset = i64, class... Where> DEV T* checked_address(Where... where) const {
     T* element;
-    return locate<Index>(element, where...) ? element : nullptr;
+    return locate<Offset>(element, where...) ? element : nullptr;
   }
 
   // Returns the WHOLE that starts at these coordinates, or zeros if they are out of bounds.
-  template <class T, class Whole, class Index, class... Where> DEV Whole load_or_zero(Where... where) const {
+  template <class T, class Whole, class Offset, class... Where> DEV Whole load_or_zero(Where... where) const {
     T* element;
-    const bool inside = locate<Index>(element, where...);
+    const bool inside = locate<Offset>(element, where...);
     return *static_cast<const Whole*>(inside ? static_cast<void*>(element) : &ZEROS);
   }
 
   // Returns the address just past the highest element.
-  template <class T, class Index> DEV const T* end() const {
-    Offset<Index> offset = 1;
+  template <class T, class Offset> DEV const T* end() const {
+    Offset offset = 1;
 #pragma unroll
-    for (int axis = 0; axis < RANK; ++axis)
-      offset += (Offset<Index>(sizes[axis]) - 1) * greatest<Offset<Index>>(strides[axis], 0);
+    for (int axis = 0; axis < RANK; ++axis) offset += (Offset(sizes[axis]) - 1) * greatest<Offset>(strides[axis], 0);
     return static_cast<T*>(data) + offset;
   }
 };
@@ -109,7 +108,7 @@ DEV void unravel(Index position, const Size* sizes, Coordinate (&coordinates)[AX
 
 // A Point that accesses each operand through its strides. Results stay in registers until `store`, so that
 // several points can have their loads in flight at once.
-template <class Body, int AXES, int RANK, class Index> struct StridedPoint {
+template <class Body, int AXES, int RANK, class Index, class Offset = i64> struct StridedPoint {
   template <int I> using In = TypeAt<I, typename Body::Inputs>;
   template <int I> using Out = TypeAt<I, typename Body::Outputs>;
 
@@ -122,7 +121,7 @@ template <class Body, int AXES, int RANK, class Index> struct StridedPoint {
   template <int I> DEV i64 scalar() { return i64(operands->input(I).data); }
 
   template <int I, class... Where> DEV auto load(int, Where... where) {
-    return widen(operands->input(I).template load_or_zero<In<I>, In<I>, Index>(where...));
+    return widen(operands->input(I).template load_or_zero<In<I>, In<I>, Offset>(where...));
   }
 
   template <int I> DEV void write(Compute<Out<I>> value) {
@@ -132,7 +131,7 @@ template <class Body, int AXES, int RANK, class Index> struct StridedPoint {
 
   template <int I, class... Where> DEV void scatter(Compute<Out<I>> value, Where... where) {
     get<I>(results) = value;
-    targets[I] = operands->output(I).template checked_address<Out<I>, Index>(where...);
+    targets[I] = operands->output(I).template checked_address<Out<I>, Offset>(where...);
   }
 
   DEV void store() {

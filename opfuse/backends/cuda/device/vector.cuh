@@ -51,10 +51,11 @@ template <class Modes, class... Each> struct WithLoads : Modes {
 };
 
 // WIDTH consecutive points, with their inputs in registers. `load` reads every input; the compiler removes the
-// loads whose values the Body does not use.
+// loads whose values the Body does not use. Index may be i32 only if that holds every offset into the operands too.
 template <class Body, int AXES, int RANK, class Index, class Modes> struct PointVector {
   static constexpr int WIDTH = Modes::WIDTH, LAST = AXES - 1, ALONG = LAST - Modes::AXIS_FROM_END;
-  using Base = StridedPoint<Body, AXES, RANK, Index>;
+  using Offset = Either<is_same<Index, i32>, i32, i64>;
+  using Base = StridedPoint<Body, AXES, RANK, Index, Offset>;
   template <class T> using Fragment = Packed<T, WIDTH>;
   template <class Load> using Gathered = Fragment<typename Load::T>;
 
@@ -108,19 +109,19 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
     return point;
   }
 
-  template <AccessMode MODE> static DEV Offset<Index> step(const Operand<RANK>& operand) {
+  template <AccessMode MODE> static DEV Offset step(const Operand<RANK>& operand) {
     if (MODE == CONTIGUOUS || MODE == UNALIGNED) return 1;
     return MODE == REVERSED ? -1 : MODE == BROADCAST ? 0 : operand.strides[ALONG];
   }
 
   // Returns the address of the operand's element at point i.
   template <class T, AccessMode MODE> DEV T* address(const Operand<RANK>& operand, int i = 0) const {
-    if constexpr (Modes::FLAT && MODE == STRIDED) return operand.template address<T>(point(i).coordinates);
-    Offset<Index> offset = 0;
+    if constexpr (Modes::FLAT && MODE == STRIDED) return operand.template address<T, Offset>(point(i).coordinates);
+    Offset offset = 0;
 #pragma unroll
     for (int axis = 0; axis < AXES; ++axis)
-      offset = op::add(offset, op::mul<Offset<Index>>(coordinates[axis],
-                                                      axis == ALONG ? step<MODE>(operand) : operand.strides[axis]));
+      offset = op::add(offset,
+                       op::mul<Offset>(coordinates[axis], axis == ALONG ? step<MODE>(operand) : operand.strides[axis]));
     return static_cast<T*>(operand.data) + offset + i64(i) * step<MODE>(operand);
   }
 
@@ -148,7 +149,7 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
                                                    Modes::RAGGED ? least(count, WIDTH)
                                                    : count > 0   ? WIDTH
                                                                  : 0,
-                                                   operand.template end<T, Index>());
+                                                   operand.template end<T, Offset>());
     });
   }
 
@@ -168,18 +169,18 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
   template <class Load, class... Where> static DEV Gathered<Load> fetch(const Operand<RANK>& operand, Where... where) {
     using T = typename Load::T;
     if constexpr (Load::MODE == BROADCAST) {
-      const T element = operand.template load_or_zero<T, T, Index>(where...);
+      const T element = operand.template load_or_zero<T, T, Offset>(where...);
       return Fragment<T>::of([&](int) { return element; });
     } else if constexpr (Load::MODE == CONTIGUOUS) {
-      return operand.template load_or_zero<T, Fragment<T>, Index>(where...);
+      return operand.template load_or_zero<T, Fragment<T>, Offset>(where...);
     } else {
       const i64 coordinates[] = {where...}, start = coordinates[Load::AXIS], size = operand.sizes[Load::AXIS];
       T* first;
       const bool overlaps =
-          operand.template locate<Index, Load::AXIS>(first, where...) & (start > -WIDTH) & (start < size);
-      const auto from = Offset<Index>(start), left = op::sub(Offset<Index>(size), from);
-      return load_unaligned<WIDTH>(first, overlaps && from < 0 ? -from : 0,
-                                   overlaps ? least<Offset<Index>>(left, WIDTH) : 0, operand.template end<T, Index>());
+          operand.template locate<Offset, Load::AXIS>(first, where...) & (start > -WIDTH) & (start < size);
+      const auto from = Offset(start), left = op::sub(Offset(size), from);
+      return load_unaligned<WIDTH>(first, overlaps && from < 0 ? -from : 0, overlaps ? least<Offset>(left, WIDTH) : 0,
+                                   operand.template end<T, Offset>());
     }
   }
 
@@ -246,12 +247,4 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
 // The iteration space of a map, a reduction or a scan, and its operands.
 template <class Body, int AXES, int RANK> struct Domain {
 #include "kernels/domain.py:DomainParams"
-
-  // Moves a vector to linear index `number` of the axes from FIRST on. Unless it `exists`, it gets no points.
-  template <int FIRST, class Points, class Index> DEV void place(Points& vector, Index number, bool exists) const {
-    vector.operands = &operands;
-    unravel<FIRST, AXES>(number, sizes, vector.coordinates);
-    const Index first = vector.coordinates[AXES - 1] *= Points::WIDTH;
-    vector.count = exists ? int(least<Index>(Index(length) - first, Points::WIDTH)) : 0;
-  }
 };

@@ -52,14 +52,6 @@ class Domain(IterationSpace):
         """Returns the most points whose elements fit in one access, for every pointwise operand."""
         return min(8 * ALIGNMENT // max((view.element.bits for view in self.views), default=8), _MAX_VECTOR_WIDTH)
 
-    def vector_width(self) -> int:
-        """Returns the greatest width at which the largest contiguous operand is aligned, or 1 if there is none."""
-        contiguous = (view for view in self.views if abs(view.strides[-1]) == 1)
-        largest, width = max(contiguous, key=lambda view: view.distinct_bytes, default=None), self.max_vector_width()
-        while width > 1 and (largest is None or self.shape[-1] < width or _access_mode(largest, width) == "STRIDED"):
-            width //= 2
-        return width
-
     def is_vectorised(self, width: int) -> bool:
         """Returns whether no operand needs a separate access for each point."""
         return all(_access_mode(view, width) != "STRIDED" for view in self.views)
@@ -78,10 +70,6 @@ class Domain(IterationSpace):
             is_flat = view.is_contiguous and (view.misalignment // view.element.size + view.offset) % width == 0
             modes[number] = "CONTIGUOUS" if is_flat else "STRIDED"
         return instance("Flat", instance("AccessModes", width, math.prod(self.shape) % width != 0, *modes))
-
-    def vectors(self, width: int, first: int = 0) -> int:
-        """Returns the number of vectors in the axes from `first` on."""
-        return math.prod(self.shape[first:-1]) * ceil_div(self.shape[-1], width)
 
     def params(self, width: int) -> DomainParams:
         sizes = [max(size, 1) for size in (*self.shape[:-1], ceil_div(self.shape[-1], width))]

@@ -19,7 +19,7 @@ def varies(load: Load, axis: int) -> bool:
 
 
 def followed_axis(load: Load, axis: int) -> int | None:
-    """Returns the tensor's axis along which the load advances by 1 at each step along `axis`, if that is all it does."""
+    """Returns the tensor's axis along which the load advances by 1 with `axis`, if that is all that it does."""
     varying = [number for number, subscript in enumerate(load.subscripts) if axis in subscript.axes]
     return varying[0] if len(varying) == 1 and load.subscripts[varying[0]].follows == axis else None
 

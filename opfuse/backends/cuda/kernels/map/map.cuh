@@ -4,7 +4,7 @@
 
 template <class Body, int AXES, int RANK, class Index, class Modes, int VECTORS> struct Map {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, WIDTH = Modes::WIDTH;
-  using Points = PointVector<Body, AXES, RANK, Offset<Index>, Modes>;
+  using Points = PointVector<Body, AXES, RANK, Signed<Index>, Modes>;
 
   struct Params {
 #include "kernels/map/vectors.py:MapParams"
@@ -14,7 +14,7 @@ template <class Body, int AXES, int RANK, class Index, class Modes, int VECTORS>
     constexpr int ALONG = Points::ALONG;
     vector.operands = &p.operands, vector.sizes = p.sizes;
     unravel<0, AXES>(Modes::FLAT ? number * WIDTH : number, p.grid, vector.coordinates);
-    Offset<Index>& first = vector.coordinates[ALONG];
+    Signed<Index>& first = vector.coordinates[ALONG];
     if constexpr (!Modes::FLAT) first *= WIDTH;
     if constexpr (Modes::PEELED) {
       u32 shift = u32(p.shift);
@@ -22,10 +22,10 @@ template <class Body, int AXES, int RANK, class Index, class Modes, int VECTORS>
       for (int axis = 0; axis < AXES; ++axis)
         shift += axis == ALONG ? 0 : u32(vector.coordinates[axis]) * u32(p.shifts[axis]);
       first -= shift % WIDTH;
-      vector.skipped = int(greatest<Offset<Index>>(-first, 0));
+      vector.skipped = int(greatest<Signed<Index>>(-first, 0));
     }
-    const Offset<Index> left = Modes::FLAT ? Index(p.points) - number * WIDTH : Index(p.sizes[ALONG]) - first;
-    vector.count = number < Index(p.vectors) ? int(least<Offset<Index>>(left, WIDTH)) : 0;
+    const Signed<Index> left = Modes::FLAT ? Index(p.points) - number * WIDTH : Index(p.sizes[ALONG]) - first;
+    vector.count = number < Index(p.vectors) ? int(least<Signed<Index>>(left, WIDTH)) : 0;
   }
 
   static DEV void run(const Params& p) {

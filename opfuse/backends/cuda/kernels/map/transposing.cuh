@@ -66,7 +66,7 @@ template <class Body, int AXES, class Index, class Modes, int ROWS, int COLUMNS>
   static constexpr int HALO = Modes::PEELED ? WIDTH : 0, VECTORS = ROWS * COLUMNS / WIDTH / THREADS;
   static constexpr int STEP = THREADS / ROWS;  // between the columns that one thread reads
   using Params = TransposingParams<Body, AXES>;
-  using Coordinate = Offset<Index>;
+  using Coordinate = Signed<Index>;
   using Points = PointVector<Body, AXES, AXES, Coordinate, Modes>;
   template <int I> using In = Bits<TypeAt<I, typename Body::Inputs>>;
 
@@ -92,7 +92,7 @@ template <class Body, int AXES, class Index, class Modes, int ROWS, int COLUMNS>
 #pragma unroll
     for (int axis = 0; axis < ROW; ++axis) start[axis] = corner[axis];
     start[ROW] = least(corner[ROW] + row, last_row);
-    const In<I>* source = operand.template address<In<I>>(start);
+    const In<I>* source = operand.template address<In<I>, Coordinate>(start);
     forget(source);
     const Index last = length - 1 + (Modes::FLAT && start[ROW] < last_row ? WIDTH : 0);
     In<I> elements[PER_THREAD];

@@ -129,9 +129,9 @@ def _choose(domain: Domain, loads: Sequence[Load]) -> Vectors:
     lead, is_one_row = contiguous[0], length == math.prod(domain.shape)
     for width in (widest, widest // 2) if widest > 1 else (1,):
         vectors = Vectors(width, last)
-        if (length % width == 0 or is_one_row) and vectors.mode(domain, lead) in ("CONTIGUOUS", "REVERSED"):
-            if width == widest or "UNALIGNED" not in vectors.all_modes(domain, loads):
-                return vectors
+        fits = (length % width == 0 or is_one_row) and vectors.mode(domain, lead) in ("CONTIGUOUS", "REVERSED")
+        if fits and (width == widest or "UNALIGNED" not in vectors.all_modes(domain, loads)):
+            return vectors
     # Flat vectors store whole sectors, which the ends of a peeled row do not. But their loads are scalar.
     is_flat = lead.is_contiguous and (lead.misalignment // lead.element.size + lead.offset) % widest == 0
     has_wide_loads = any(is_contiguous(domain, load, last) for load in loads)
