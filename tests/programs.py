@@ -11,6 +11,7 @@ from xdsl.parser import Parser
 
 import opfuse
 from opfuse.dialects.base import to_attribute, to_attributes
+from opfuse.dialects.kernel import KERNEL_OPS
 from opfuse.dialects.values import element, make_constant, static_shape, tensor_type
 from opfuse.program import entry_function
 from opfuse.reference.compare import compare, tolerance_of
@@ -111,4 +112,5 @@ def default_arguments(text, seed=0):
 def kernels_of(text, pipeline="to-kernels"):
     module = opfuse.parse(text)
     opfuse.Pipeline(pipeline).run(module)
-    return sorted(re.findall(r"kernel\.(gemm|attention|scan|sort|sample|map|reduce)\b", str(module)))
+    names = "|".join(op.name.removeprefix("kernel.") for op in KERNEL_OPS)
+    return sorted(re.findall(rf"kernel\.({names})\b", str(module)))

@@ -26,9 +26,22 @@ from opfuse.dialects.kernel.region_ops import (
     YieldOp,
 )
 from opfuse.dialects.kernel.scan import ScanOp, ScanSpec
+from opfuse.dialects.kernel.scatter_reduce import ScatterReduceOp, ScatterReduceSpec
 from opfuse.dialects.kernel.spec import KernelSpec
+from opfuse.dialects.kernel.stencil import StencilOp, StencilSpec
 
 POINT_OPS = (IndexOp, ConvertOp, LoadOp, FoldOp, RunningOp, PartnerOp, RotateOp, ScatterOp, YieldOp)
 # A plug-in appends its own op to this list, which the parser and the rule language read.
-KERNEL_OPS: list[type[KernelOp]] = [GemmOp, AttentionOp, ScanOp, SortOp, SampleOp, MapOp, ReduceOp, PluginKernelOp]
+KERNEL_OPS: list[type[KernelOp]] = [
+    GemmOp,
+    AttentionOp,
+    ScanOp,
+    SortOp,
+    SampleOp,
+    MapOp,
+    ReduceOp,
+    StencilOp,
+    ScatterReduceOp,
+    PluginKernelOp,
+]
 KERNEL = Dialect("kernel", [*KERNEL_OPS, *POINT_OPS])

@@ -11,6 +11,8 @@ from opfuse.dialects.opf.movement import (
     IotaOp,
     PutOp,
     ReshapeOp,
+    ScatterReduceOp,
+    ScatterReduction,
     SliceOp,
     TakeAlongOp,
     TakeOp,
@@ -18,14 +20,15 @@ from opfuse.dialects.opf.movement import (
     ViewOp,
 )
 from opfuse.dialects.opf.scans import CumprodOp, CumsumOp, Ranking, SampleOp, Sampling, Scan, SortOp, TopkOp
+from opfuse.dialects.opf.windows import ReduceWindowOp
 
 OPF = Dialect(
     "opf",
     [
         *TABLE_OPS.values(),
         CastOp,
-        *(ReshapeOp, BroadcastOp, TransposeOp, SliceOp, ConcatOp, IotaOp, TakeOp, TakeAlongOp, PutOp),
-        *(MatmulOp, ReduceOp, SoftmaxOp, RmsNormOp, LayerNormOp, RopeOp),
+        *(ReshapeOp, BroadcastOp, TransposeOp, SliceOp, ConcatOp, IotaOp, TakeOp, TakeAlongOp, PutOp, ScatterReduceOp),
+        *(MatmulOp, ReduceOp, ReduceWindowOp, SoftmaxOp, RmsNormOp, LayerNormOp, RopeOp),
         *(CumsumOp, CumprodOp, SortOp, TopkOp, SampleOp),
         *(AttentionOp, VarlenAttentionOp, PagedAttentionOp),
     ],

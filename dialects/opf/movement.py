@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from xdsl.dialects.builtin import ArrayAttr, IndexType, IntegerAttr, TensorType
+from xdsl.dialects.builtin import ArrayAttr, IndexType, IntegerAttr, StringAttr, TensorType
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def, var_operand_def
 from xdsl.utils.exceptions import VerifyException
 
@@ -14,6 +14,7 @@ from opfuse.dialects.values import rank, static_shape
 from opfuse.support.elements import Element, Kind
 
 _Size = TypeVar("_Size", bound=Dim)
+SCATTER_KINDS = ("sum", "prod", "max", "min")
 
 
 def with_size(shape: Shape, axis: int, *sizes: Dim) -> Shape:
@@ -214,3 +215,31 @@ class PutOp(IndexedOp):
         slices = with_size(shapes[self.x], self.axis_of(self.x), *shapes[self.indices])
         shapes.same(shapes[self.updates], slices, "'updates'")
         return [shapes[self.x]]
+
+
+class ScatterReduction(IndexedOp):
+    """Combines each update into the element of x whose coordinate along `axis` is the update's index."""
+
+    x = operand_def(TensorType)
+    indices = operand_def(TensorType)
+    updates = operand_def(TensorType)
+    kind = prop_def(StringAttr)
+
+    def result_elements(self) -> Sequence[Element]:
+        if self.choice("kind", SCATTER_KINDS) in ("sum", "prod"):
+            expect_kind(self.x, Kind.NUMBER, "'x'")
+        return super().result_elements()
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        axis = self.axis_of(self.x)
+        for name in ("indices", "updates"):
+            expect_rank(getattr(self, name), rank(self.x), f"'{name}'")
+        updates = shapes[self.updates]
+        shapes.same(updates, with_size(shapes[self.x], axis, updates[axis]), "'updates'")
+        shapes.broadcast_to(shapes[self.indices], updates, "'indices'")
+        return [shapes[self.x]]
+
+
+@irdl_op_definition
+class ScatterReduceOp(ScatterReduction):
+    name = "opf.scatter_reduce"

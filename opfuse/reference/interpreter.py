@@ -19,8 +19,9 @@ from opfuse.dialects.plugin import PluginOp
 from opfuse.dialects.sizes import SIZE_ARITHMETIC
 from opfuse.dialects.values import constant_array, element, is_index, is_tensor, static_shape
 from opfuse.reference import attention, layers
-from opfuse.reference.numerics import convert, fold, load, round_to, scatter, widen
+from opfuse.reference.numerics import convert, fold, load, round_to, scatter, scatter_reduce, widen
 from opfuse.reference.plugins import call_reference
+from opfuse.reference.windows import reduce_window
 from opfuse.support.elements import Array
 from opfuse.support.errors import OpfuseError
 
@@ -182,9 +183,21 @@ def _put(op: opf.PutOp, frame: _Frame, x: Array, indices: Array, updates: Array)
 
 
 @evaluate.register
+def _scatter_reduce(op: opf.ScatterReduction, frame: _Frame, x: Array, indices: Array, updates: Array) -> Array:
+    at = _coordinates(updates.shape)
+    at[op.option("axis")] = indices
+    return scatter_reduce(x, updates, at, op.option("kind"))
+
+
+@evaluate.register
 def _reduce(op: opf.ReduceOp, frame: _Frame, x: Array) -> Array:
     folded = fold(op.option("kind"), x, op.reduced_axes())
     return folded if op.option("keepdims") else folded.squeeze(tuple(op.reduced_axes()))
+
+
+@evaluate.register
+def _reduce_window(op: opf.ReduceWindowOp, frame: _Frame, x: Array, weights: Array | None = None) -> Array:
+    return reduce_window(x, weights, op.option("kind"), op.windows(), element(op.result))
 
 
 @evaluate.register
@@ -279,6 +292,14 @@ def _gemm(op: kernel.GemmOp, frame: _Frame, a: Array, *others: Array) -> tuple[A
             if op.epilogue.scatter_target(number) is None:
                 results[number] = np.broadcast_to(results[number], products[part.products[0].index].shape)
     return tuple(results)
+
+
+@evaluate.register
+def _stencil(op: kernel.StencilOp, frame: _Frame, x: Array, *others: Array) -> tuple[Array, ...]:
+    weights, of = None if op.weighted is None else others[0], element(op.epilogue.given[0])
+    reduced = reduce_window(x, weights, op.option("kind"), op.windows(), of)
+    results = _run_region(op.epilogue, [reduced], [x, *others], replace(frame, domain=reduced.shape))
+    return tuple(np.broadcast_to(result, reduced.shape) for result in results)
 
 
 @evaluate.register

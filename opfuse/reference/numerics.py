@@ -73,3 +73,16 @@ def scatter(tensor: Array, values: Array, coordinates: Sequence[Array]) -> Array
     updated = tensor.copy()
     updated[tuple(at[inside] for at in spread)] = values[inside]
     return updated
+
+
+def scatter_reduce(tensor: Array, values: Array, coordinates: Sequence[Array], kind: str) -> Array:
+    """Returns a copy of the tensor with the values combined into it. Those out of bounds are dropped."""
+    values, inside, *spread = np.broadcast_arrays(values, _inside(tensor.shape, coordinates), *coordinates)
+    updated, at = tensor.copy(), tuple(each[inside] for each in spread)
+    {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[kind].at(updated, at, values[inside])
+    if kind in ("max", "min") and tensor.dtype.kind == "f":  # IEEE 754 orders -0 below 0, but NumPy returns either
+        zero = 0.0 if kind == "max" else -0.0
+        has_zero, is_zero = ((each == 0) & (np.signbit(each) == np.signbit(zero)) for each in (tensor, values[inside]))
+        np.logical_or.at(has_zero, at, is_zero)
+        updated[(updated == 0) & has_zero] = zero
+    return updated

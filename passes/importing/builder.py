@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar, overload
 from xdsl.ir import Attribute, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
+from opfuse.dialects.opf.windows import Window
 from opfuse.dialects.sizes import Dim, Size
 from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.rules.rewrite import Rewrite
@@ -101,3 +102,23 @@ class Builder(Rewrite):
         for axis in axes:
             x = self("slice", x, axis=axis, step=-1)
         return x
+
+    def scatter_reduce(self, kind: str, x: SSAValue, indices: SSAValue, updates: SSAValue, axis: int) -> SSAValue:
+        """Inserts that op. opf has no boolean sum or product, so they become a maximum and a minimum."""
+        kind = {"sum": "max", "prod": "min"}.get(kind, kind) if element(x).kind is Kind.BOOL else kind
+        return self("scatter_reduce", x, indices, updates, axis=axis, kind=kind)
+
+    def reduce_window(
+        self, kind: str, windows: Sequence[Window], *operands: SSAValue, type: Attribute | None = None
+    ) -> SSAValue:
+        return self(
+            "reduce_window",
+            *operands,
+            type=type,
+            kind=kind,
+            axes=[each.axis for each in windows],
+            window=[each.size for each in windows],
+            strides=[each.stride for each in windows],
+            dilations=[each.dilation for each in windows],
+            padding=[amount for each in windows for amount in (each.before, each.after)],
+        )

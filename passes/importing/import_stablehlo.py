@@ -13,7 +13,7 @@ from opfuse.dialects.values import static_shape
 from opfuse.passes.general.cleanup import Dce
 from opfuse.passes.general.inline import Inline
 from opfuse.passes.importing.builder import Builder, Unsupported
-from opfuse.passes.importing.stablehlo import indexing, plain, regions  # noqa: F401 (they register the translators)
+from opfuse.passes.importing.stablehlo import convolution, indexing, plain, regions  # noqa: F401 (they register)
 from opfuse.passes.importing.stablehlo.table import TRANSLATORS, Source
 from opfuse.support.elements import BY_TYPE
 from opfuse.text.foreign import importer_of

@@ -38,8 +38,8 @@ DECOMPOSED_DIFFERENTLY = {"_softmax_backward_data", "std", "std_mean"} | {
         "multilabel_margin_loss",
     )
 }
-# On CUDA, torch's trace of this op is contiguous where its kernel keeps channels last.
-TRACED_IN_ANOTHER_ORDER = {"nn.functional.interpolate.trilinear"}
+# On this kind of device, one of torch's trace and its kernel keeps channels last, and the other is contiguous.
+TRACED_IN_ANOTHER_ORDER = {"nn.functional.interpolate.trilinear": "cuda", "nn.functional.max_pool1d": "cpu"}
 # Their samples repeat an index, with equal values. If one of those is changed, either may win on a GPU.
 REPEAT_INDICES = {f"nn.functional.max_unpool{rank}d" for rank in (1, 2, 3)}
 
@@ -124,7 +124,7 @@ class Compiled:
             partition = Partition(graph, self._program, lambda node, _: self.left_in_torch.append(name_of(node)))
             return make_boxed_func(partition.run().forward)
 
-    def _program(self, module, device):
+    def _program(self, module, device, products):
         self.programs += 1
         program, first = opfuse.compile(module, target=self._target), torch.empty(0, dtype=torch.int8, device=device)
         return lambda *arguments: tree_leaves(program(first, *arguments))
@@ -245,7 +245,7 @@ def differences(compiled, tensors, expected, *, is_elementwise):
             continue
         # torch's tracing and its kernels may disagree on strides that address nothing. Then the trace counts.
         may_differ = _significant_strides(result) == _significant_strides(eager)
-        may_differ |= result.is_cuda and compiled.case.op.full_name in TRACED_IN_ANOTHER_ORDER
+        may_differ |= TRACED_IN_ANOTHER_ORDER.get(compiled.case.op.full_name) == result.device.type
         if result.stride() != eager.stride() and not (may_differ and compiled.is_traced_with(result.stride())):
             yield f"result {number} is {_described(result)}, not {_described(eager)}"
         is_right = torch.full(result.shape, "empty" in compiled.case.op.name, device=result.device)

@@ -167,6 +167,29 @@ OTHERS = {
     "dynamic slice": (lambda x, at: lax.dynamic_slice(x, (at[0], 0, at[1]), (2, 3, 2)), "5x3x4xf32", "2xi32"),
     "dynamic update": (lambda x, y, at: lax.dynamic_update_slice(x, y, (at[0], at[1])), "5x6xf32", "2x3xf32", "2xi32"),
     "pooling": (lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 2), (1, 2, 2), "SAME"), "2x7x5xf32"),
+    "dilated windows": (
+        lambda x: (
+            lax.reduce_window(x, 0.0, lax.add, (9, 8), (2, 1), "VALID", None, (1, 2)),
+            lax.reduce_window(x, 1.0, lax.mul, (2, 2), (2, 1), "VALID", None, (1, 2)),
+        ),
+        "12x17xf32",
+    ),
+    "scatters that combine": (
+        lambda x, at, y: (x.at[at].add(y), x.at[at, 1:3].max(y[:, :2]), x.at[at].min(y), jnp.bincount(at, length=4)),
+        "5x4xf32",
+        np.array([4, -1, 9, 0, 4, 1], np.int32),
+        "6x4xf32",
+    ),
+    "convolutions": (
+        lambda x, a, b: (
+            lax.conv_general_dilated(x, a, (1, 2), "SAME", None, (2, 1), ("NHWC", "HWIO", "NHWC"), 4),
+            lax.conv_general_dilated(x, b, (2, 3), "VALID", dimension_numbers=("NHWC", "HWIO", "NCHW")),
+            lax.conv(x, jnp.ones((3, 7, 1, 1)), (1, 1), "VALID"),
+        ),
+        "2x7x6x4xf32",
+        "3x2x1x8xf32",
+        "2x3x4x5xf32",
+    ),
     "einsum": (lambda a, b: jnp.einsum("abcd,dbef->feca", a, b), "2x3x4x5xf32", "5x3x2x6xf32"),
     "outer and inner": (lambda a, b: (jnp.einsum("i,j->ij", a, b), a @ b), "5xf32", "5xf32"),
     "wider product": (lambda a: jnp.dot(a, a.T, preferred_element_type=jnp.int32), "4x32xi8"),
@@ -333,8 +356,8 @@ def test_pretty_form_is_told_how_to_print_the_generic_one():
     [
         (lambda x: x.astype(jnp.uint8), "'stablehlo.convert' is not supported: .*ui8"),
         (lambda x: jnp.cbrt(x), "'stablehlo.cbrt' is not supported"),
-        (lambda x: lax.cummax(x), "'stablehlo.reduce_window' is not supported: it is not a cumsum"),
-        (lambda x: x.at[x.astype(int)].add(x), "'stablehlo.scatter' is not supported: it combines"),
+        (lambda x: lax.cummax(x), "'stablehlo.reduce_window' is not supported: it is not a scan"),
+        (lambda x: x.at[x.astype(int)].apply(jnp.sin), "'stablehlo.scatter' is not supported: its region is not"),
         (lambda x: lax.sort((x, -x), num_keys=2), "'stablehlo.sort' is not supported"),
         (lambda x: lax.scan(lambda c, x: (c + x, c), 0.0, x), "'stablehlo.while' is not supported"),
         (lambda x: lax.while_loop(lambda x: x[0] < 9, lambda x: 2 * x, x), "'stablehlo.while' is not supported"),

@@ -8,6 +8,10 @@ from opfuse.backends.cuda.kernels.plugin.family import PLUGIN
 from opfuse.backends.cuda.kernels.ranking.family import SAMPLE, SORT
 from opfuse.backends.cuda.kernels.reduce.family import REDUCE
 from opfuse.backends.cuda.kernels.scan.family import SCAN
+from opfuse.backends.cuda.kernels.scatter.family import SCATTER_REDUCE
+from opfuse.backends.cuda.kernels.stencil.family import STENCIL
 
 TARGETS = ("sm_80", "sm_90a")
-CUDA_KERNELS = KernelLibrary("CUDA", [GEMM, ATTENTION, SCAN, SORT, SAMPLE, MAP, REDUCE, PLUGIN], plan_copy)
+CUDA_KERNELS = KernelLibrary(
+    "CUDA", [GEMM, ATTENTION, SCAN, SORT, SAMPLE, MAP, REDUCE, STENCIL, SCATTER_REDUCE, PLUGIN], plan_copy
+)

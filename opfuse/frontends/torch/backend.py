@@ -111,16 +111,18 @@ class _Backend:
             file, line = (place.file, place.line) if place else ("<model>", 0)
             warnings.warn_explicit(message, UserWarning, file, line, registry=_shown_warnings)
 
-    def _compile_module(self, module: Module, device: torch.device) -> Callable[..., Sequence[Any]]:
+    def _compile_module(self, module: Module, device: torch.device, products: set[Any]) -> Callable[..., Sequence[Any]]:
         """Compiles a module for a device, and returns a function that runs it and returns a tuple."""
         options, on_gpu = self._options, device.type == "cuda"
+        only_convolves = products == {torch.ops.aten.convolution.default}
+        library = torch.backends.cudnn.conv if only_convolves else torch.backends.cuda.matmul
         _log.debug("%s", module)
         with torch.cuda.device(device) if on_gpu else nullcontext():
             program = compile(
                 module,
                 target=options.get("target", "cuda") if on_gpu else "cpu",
                 pipeline=Pipeline(rules=options.get("rules", ()), remarks=options.get("remarks")),
-                tf32=options.get("tf32", on_gpu and torch.backends.cuda.matmul.fp32_precision == "tf32"),
+                tf32=options.get("tf32", on_gpu and library.fp32_precision == "tf32"),
                 autotune=options.get("autotune", False),
                 graph=options.get("graph", False),
             )

@@ -141,7 +141,7 @@ def _floor_divide_floats(call: Call, a: SSAValue, b: SSAValue) -> SSAValue:
 
 
 @translates("div", "true_divide")
-def _div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> SSAValue:
+def divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> SSAValue:
     ops = call.ops
     if rounding_mode is None:
         return arithmetic("div", call, a, b)
@@ -160,7 +160,7 @@ def _div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -
     return ops("select", _was_rounded_up(call, ops("rem", a, b), b), ops("sub", quotient, 1), quotient)
 
 
-translates("floor_divide")(partial(_div, rounding_mode="floor"))
+translates("floor_divide")(partial(divide, rounding_mode="floor"))
 
 
 @translates("remainder")

@@ -11,7 +11,7 @@ from opfuse.dialects.sizes import Dim, Shape, count, maximum, minimum
 from opfuse.dialects.values import element, rank
 from opfuse.frontends.torch.movement import sliced
 from opfuse.frontends.torch.table import Call, translates
-from opfuse.passes.importing.builder import Operand, Unsupported
+from opfuse.passes.importing.builder import Operand, Unsupported, for_element
 from opfuse.support.elements import I1, I64
 
 
@@ -25,7 +25,7 @@ def _index_select(call: Call, x: SSAValue, dim: int, index: SSAValue) -> SSAValu
     return call.ops("take", x, index if rank(index) else call.ops.reshape(index, [1]), axis=dim)
 
 
-def _cropped(call: Call, x: SSAValue, shape: Shape, wanted: Shape, keep: int | None = None) -> SSAValue:
+def cropped(call: Call, x: SSAValue, shape: Shape, wanted: Shape, keep: int | None = None) -> SSAValue:
     """Returns x, which has `shape`, sliced down to `wanted` along every axis except `keep`."""
     for axis, (size, stop) in enumerate(zip(shape, wanted, strict=True)):
         x = x if axis == keep or size == stop else sliced(call, x, axis, 0, stop)
@@ -36,7 +36,7 @@ def _cropped(call: Call, x: SSAValue, shape: Shape, wanted: Shape, keep: int | N
 def _gather(call: Call, x: SSAValue, dim: int, index: SSAValue, sparse_grad: bool = False) -> SSAValue:
     if rank(x) != rank(index) or not rank(x):  # torch treats rank 0 as rank 1, and allows any empty index
         return call.ops("take", call.ops.reshape(x, [count(call.shape_of(0))]), index, axis=0)
-    x = _cropped(call, x, call.shape_of(0), call.shape, keep=dim % rank(x))
+    x = cropped(call, x, call.shape_of(0), call.shape, keep=dim % rank(x))
     return call.ops("take_along", x, index, axis=dim)
 
 
@@ -50,9 +50,9 @@ class _FlatIndex:
     order: list[int]  # the permutation of the original axes that was applied before the merge
 
 
-def _flatten_index(call: Call, x: SSAValue, indices: Sequence[SSAValue | None]) -> _FlatIndex:
+def _flatten_index(call: Call, x: SSAValue, shape: Shape, indices: Sequence[SSAValue | None]) -> _FlatIndex:
     """Returns x with its indexed axes merged. As in NumPy, they move to the front unless they are adjacent."""
-    ops, shape = call.ops, call.shape_of(0)
+    ops = call.ops
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(element(index) is I1 for index in given.values()):
         raise Unsupported("it is indexed by a mask")
@@ -73,16 +73,28 @@ def _flatten_index(call: Call, x: SSAValue, indices: Sequence[SSAValue | None]) 
 
 @translates("index", "_unsafe_index")
 def _index(call: Call, x: SSAValue, indices: Sequence[SSAValue | None]) -> SSAValue:
-    found = _flatten_index(call, x, indices)
-    return call.ops("take", found.x, found.positions, axis=found.axis)
+    ops, shape = call.ops, call.shape_of(0)
+    indexed = [axis for axis, index in enumerate(indices) if index is not None]
+    if x in ops.channels_last and indexed == list(range(2, rank(x))):  # as in an interpolation
+        found = _flatten_index(call, ops.to_channels_last(x), (shape[0], *shape[2:], shape[1]), indices[1:])
+        return ops.from_channels_last(ops("take", found.x, found.positions, axis=found.axis))
+    found = _flatten_index(call, x, shape, indices)
+    return ops("take", found.x, found.positions, axis=found.axis)
 
 
 def _put(
-    call: Call, x: SSAValue, axis: int, positions: SSAValue, updates: Operand, may_repeat: bool = False
+    call: Call,
+    x: SSAValue,
+    axis: int,
+    positions: SSAValue,
+    updates: Operand,
+    may_repeat: bool = False,
+    adds: bool = False,
 ) -> SSAValue:
     """Returns x with the slices at `positions`, which may have any rank, replaced by the broadcast updates.
 
     Writes to a repeated position race, as they do in torch, unless torch is set to use deterministic algorithms.
+    With `adds`, all the updates are added instead.
     """
     ops = call.ops
     before, where, after = ops.shapes[x][:axis], ops.shapes[positions], ops.shapes[x][axis + 1 :]
@@ -91,6 +103,9 @@ def _put(
     if len(where) != 1:
         positions = ops.reshape(positions, [count(where)])
         updates = ops.reshape(updates, (*before, count(where), *after))
+    if adds:
+        positions = ops.reshape(positions, (*[1] * len(before), count(where), *[1] * len(after)))
+        return ops.scatter_reduce("sum", x, positions, updates, axis)
     if may_race and torch.are_deterministic_algorithms_enabled():
         positions, order = _last_writes(call, positions, count(where))
         updates = ops("take", updates, order, axis=axis)
@@ -115,16 +130,24 @@ def _index_put(
     call: Call, x: SSAValue, indices: Sequence[SSAValue | None], values: SSAValue, accumulate: bool = False
 ) -> SSAValue:
     ops, first = call.ops, indices[0]
-    if accumulate:
-        raise Unsupported("it accumulates")
     if len(indices) == 1 and first is not None and element(first) is I1 and rank(values) == 0:
         mask = ops.reshape(first, (*ops.shapes[first], *[1] * (rank(x) - rank(first))))
-        return ops("select", mask, call.promoted(values), x)
-    found = _flatten_index(call, x, indices)
-    updated = _put(call, found.x, found.axis, found.positions, values, may_repeat=True)
+        values = call.promoted(values)
+        return ops("select", mask, ops(for_element("add", call.element), x, values) if accumulate else values, x)
+    found = _flatten_index(call, x, call.shape, indices)
+    updated = _put(call, found.x, found.axis, found.positions, values, may_repeat=True, adds=accumulate)
     if rank(updated) < rank(x):
         updated = ops.reshape(updated, [call.shape[axis] for axis in found.order])
     return ops.transposed(updated, sorted(range(rank(x)), key=found.order.__getitem__))
+
+
+def flat_positions(call: Call, along: int, index: SSAValue) -> SSAValue:
+    """Returns the position in the flattened result for each element of a scatter's index."""
+    ops, where, positions = call.ops, call.shape_of(2), call.ops.tensor(0, I64)
+    for axis, size in enumerate(call.shape):
+        own = ops.tensor(index, I64) if axis == along else ops.along(axis, where[axis], len(where))
+        positions = ops("add", ops("mul", positions, size), own)
+    return positions
 
 
 @translates("scatter.src", "scatter.value")
@@ -132,12 +155,9 @@ def _scatter(call: Call, x: SSAValue, dim: int, index: SSAValue, source: Operand
     ops, shape, where = call.ops, call.shape, call.shape_of(2)
     if not shape or len(where) != len(shape):
         raise Unsupported("its input has rank 0, or its index has another rank")
-    positions = ops.tensor(0, I64)
-    for axis, size in enumerate(shape):
-        own = ops.tensor(index, I64) if axis == dim % len(shape) else ops.along(axis, where[axis], len(shape))
-        positions = ops("add", ops("mul", positions, size), own)
+    positions = flat_positions(call, dim % len(shape), index)
     if isinstance(source, SSAValue):
-        source = _cropped(call, source, call.shape_of(3), where)
+        source = cropped(call, source, call.shape_of(3), where)
     return ops.reshape(_put(call, ops.reshape(x, [count(shape)]), 0, positions, source, may_repeat=True), shape)
 
 

@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 
+from opfuse.frontends.torch.convolution_layout import as_channels_last, convolves_channels_last, may_be_channels_last
+from opfuse.frontends.torch.layouts import channels_last_order
 from opfuse.frontends.torch.nodes import (
     SIDE_EFFECT,
     example,
@@ -27,7 +30,8 @@ from opfuse.frontends.torch.translation import Translation, is_rematerialized
 from opfuse.passes.importing.builder import Unsupported
 from opfuse.text.module import Module
 
-Compiler = Callable[[Module, torch.device], Callable[..., Sequence[Any]]]
+# It takes the module, its device, and the ATen ops that the module computes as matrix products.
+Compiler = Callable[[Module, torch.device, set[Any]], Callable[..., Sequence[Any]]]
 
 # A program puts its results on the device of its first argument, so each takes an empty tensor on its device first.
 _DEVICE_ARGUMENT = Graph().placeholder("device")
@@ -53,13 +57,14 @@ class Partition:
         self._source, self._compile, self._report = source, compile, report
         self._graph = Graph()
         self._in_torch: dict[Node, Node] = {}  # maps a node of the source graph to its value in the new one
+        self._channels_last: dict[Node, Node] = {}  # the same, where programs read a value in that order instead
         self._handled: set[Node] = set()
         self._assertions: list[Node] = []  # those that read the pending program's results, and run after it
         self._has_gpu = any(each.is_cuda for node in source.graph.nodes for each in tensors_of(node))
         self._start_program(None)
 
     def _start_program(self, device: torch.device | None) -> None:
-        self._translation, self._device = Translation(self._in_torch), device
+        self._translation, self._device = Translation(self._in_torch, self._channels_last), device
         self._translation.argument(_DEVICE_ARGUMENT)
         self._program_nodes: dict[Node, None] = {}
 
@@ -69,6 +74,9 @@ class Partition:
             if node not in self._handled and not is_rematerialized(node) and not self._add_to_program(node):
                 self._leave_in_torch(node)
             self._handled.add(node)
+        for node in self._channels_last:
+            if not self._in_torch[node].users:
+                self._graph.erase_node(self._in_torch[node])
         return GraphModule(self._source, self._graph)
 
     def _leave_in_torch(self, node: Node) -> None:
@@ -80,8 +88,21 @@ class Partition:
         if is_mutation(node) and not is_input_update(node):
             for operand in node.all_input_nodes:
                 self._copy_earlier_views(operand)
-        if node not in self._handled:  # the program may have performed this input update
+        if convolves_channels_last(node):
+            x, weight, *options = node.args
+            operands = (self._graph.call_function(as_channels_last, (self._operand(x),)), self._operand(weight))
+            call = self._graph.call_function(node.target, (*operands, *map_arg(options, self._copy)))
+            self._keep_channels_last(node, call)
+        elif node not in self._handled:  # the program may have performed this input update
             self._copy(node)
+
+    def _keep_channels_last(self, node: Node, value: Node) -> None:
+        """Records a channels-last value for a row-major node. Its row-major copy is erased unless torch reads it."""
+        self._channels_last[node], self._in_torch[node] = value, self._graph.call_method("contiguous", (value,))
+
+    def _operand(self, node: Node) -> Node:
+        """Returns the node's value in the new graph, for a reader that takes any strides."""
+        return self._channels_last.get(node) or self._copy(node)
 
     def _copy_earlier_views(self, node: Node) -> None:
         """Appends the views and sizes of the node that are still needed, before an op such as `set_` changes it."""
@@ -118,7 +139,7 @@ class Partition:
         if node.op != "call_function" or is_collective(node) or is_mutation(node) or SIDE_EFFECT in node.meta:
             return None
         if not results:
-            if node.users:
+            if node.users and node.target is not torch.ops.aten._local_scalar_dense.default:  # a transfer to the host
                 self._report(node, "")
             return None
         device = results[0].device
@@ -144,10 +165,10 @@ class Partition:
         for node, copy in self._in_torch.items():
             if isinstance(example(node), torch.SymInt) and size_expression(example(node)) == symbol:
                 return copy
-        for node, copy in self._in_torch.items():
+        for node in self._in_torch:
             sizes = map(size_expression, example(node).shape if is_supported_tensor(example(node)) else ())
             if axes := [axis for axis, size in enumerate(sizes) if size == symbol]:
-                return self._graph.call_method("size", (copy, axes[0]))
+                return self._graph.call_method("size", (self._operand(node), axes[0]))
         return None
 
     def _input_updates(self) -> dict[Node, Node]:
@@ -177,10 +198,17 @@ class Partition:
         self._start_program(None)
         if device is None or not (outputs or updates):
             return
-        values = [translation.transposed(node, memory_order(example(node))) for node in outputs]
+        moved = {
+            node: channels_last_order(example(node).ndim)
+            for node in outputs
+            if (translation.is_channels_last(node) or any(map(convolves_channels_last, set(node.users) - inside)))
+            and may_be_channels_last(node)
+        }
+        values = [translation.transposed(node, moved.get(node) or memory_order(example(node))) for node in outputs]
         new_values = {target: update.args[1] for target, update in updates.items()}
         module, donated = translation.finish(values, new_values, {_DEVICE_ARGUMENT: "device"})
-        call = self._graph.call_function(self._compile(module, device), tuple(map(self._copy, translation.inputs[1:])))
+        arguments = map(self._operand, translation.inputs[1:])
+        call = self._graph.call_function(self._compile(module, device, translation.products), tuple(arguments))
         results = (self._graph.call_function(operator.getitem, (call, number)) for number in count())
         for target, result in zip(dict.fromkeys([*donated, *updates]), results, strict=False):
             if target not in donated:
@@ -188,6 +216,9 @@ class Partition:
             self._in_torch[updates[target]] = self._copy(target)
             self._handled.add(updates[target])
         for node, result in zip(outputs, results, strict=False):
-            self._in_torch[node] = restore_strides(self._graph, result, example(node), self._node_for_symbol)
+            if node in moved:
+                self._keep_channels_last(node, self._graph.call_function(torch.movedim, (result, -1, 1)))
+            else:
+                self._in_torch[node] = restore_strides(self._graph, result, example(node), self._node_for_symbol)
         while self._assertions:
             self._copy(self._assertions.pop(0))

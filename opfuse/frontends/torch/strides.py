@@ -30,6 +30,16 @@ def hint(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat) else size
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Returns whether the tensor has elements, and the strides that its memory order alone would give it."""
+    dense = sympy.Integer(1)
+    for axis in reversed(memory_order(tensor)):
+        if sympy.expand(size_expression(tensor.stride(axis)) - dense) != 0:
+            return False
+        dense *= size_expression(tensor.shape[axis])
+    return bool(dense != 0)
+
+
 def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """Returns the tensor with the given strides. It is copied only if its elements have to move."""
     axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
@@ -49,13 +59,9 @@ def restore_strides(graph: Graph, result: Node, traced: torch.Tensor, node_for: 
     order = memory_order(traced)
     if order != sorted(order):
         result = graph.call_function(torch.permute, (result, sorted(order, key=order.__getitem__)))
-    wanted = [sympy.sympify(size_expression(stride)) for stride in traced.stride()]
-    dense, is_dense = sympy.Integer(1), True
-    for axis in reversed(order):
-        is_dense &= sympy.expand(wanted[axis] - dense) == 0
-        dense *= size_expression(traced.shape[axis])
-    if is_dense and dense != 0:
+    if is_dense(traced):
         return result
+    wanted = [sympy.sympify(size_expression(stride)) for stride in traced.stride()]
     symbols = {symbol: node_for(symbol) for stride in wanted for symbol in stride.free_symbols}
     if None in symbols.values():
         return result

@@ -11,9 +11,10 @@ from xdsl.ir import SSAValue
 
 from opfuse.dialects.sizes import Dim, Shape
 from opfuse.dialects.values import tensor_type
+from opfuse.frontends.torch.layouts import LayoutBuilder, has_channels_last
 from opfuse.frontends.torch.nodes import element_for, example
 from opfuse.frontends.torch.plugins import with_plugins
-from opfuse.passes.importing.builder import Builder, Operand, Translator, Translators
+from opfuse.passes.importing.builder import Operand, Translator, Translators
 from opfuse.support.elements import Element
 
 TRANSLATORS = Translators()  # by op name, such as "sum", or by overload, such as "max.dim"
@@ -27,7 +28,7 @@ class Call:
     A translator takes this first, and then the op's own arguments, with SSA values for tensors and sizes for SymInts.
     """
 
-    ops: Builder
+    ops: LayoutBuilder
     node: Node
     size: Callable[[Any], Dim]  # converts an int or a SymInt to a size in the function
     result: torch.Tensor  # the fake tensor of the op's first result
@@ -52,6 +53,10 @@ class Call:
     def shape_of(self, position: int) -> Shape:
         """Returns the shape of the op's argument at that position."""
         return tuple(map(self.size, example(self.node.args[position]).shape))
+
+    def is_channels_last(self, x: SSAValue) -> bool:
+        """Returns whether x, the op's first operand, has axis 1 innermost in memory."""
+        return x in self.ops.channels_last or has_channels_last(example(self.node.args[0]))
 
     def promoted(self, x: Operand) -> SSAValue:
         """Returns a tensor, a size or a number as a tensor of the result's element type."""

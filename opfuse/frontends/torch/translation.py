@@ -1,7 +1,7 @@
 """Translates nodes of an ATen graph into one `opf` function."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -12,12 +12,14 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IndexType, ModuleOp, UnknownLoc
 from xdsl.ir import Block, BlockArgument, Region, SSAValue
 
+from opfuse.dialects import opf
 from opfuse.dialects.base import to_attributes
 from opfuse.dialects.donation import final_values
 from opfuse.dialects.locations import file_location
 from opfuse.dialects.sizes import Dim, Size, Symbol, maximum, minimum
 from opfuse.dialects.values import element, rank, tensor_type
 from opfuse.frontends.torch import translators  # noqa: F401 (it fills the table)
+from opfuse.frontends.torch.layouts import LayoutBuilder, has_channels_last
 from opfuse.frontends.torch.nodes import (
     element_for,
     example,
@@ -31,7 +33,7 @@ from opfuse.frontends.torch.nodes import (
 )
 from opfuse.frontends.torch.table import Call, translator_for
 from opfuse.passes.general.cleanup import Dce
-from opfuse.passes.importing.builder import Builder, Unsupported
+from opfuse.passes.importing.builder import Unsupported
 from opfuse.runtime.arrays import to_host
 from opfuse.support.elements import F64
 from opfuse.text.module import Module, name_exactly
@@ -72,14 +74,16 @@ class Translation:
 
     `inputs` holds the node that each argument stands for. `available` holds the nodes that are computed before the
     function runs. If the function needs a symbolic size that no argument has, one of those becomes an argument.
+    `channels_last` holds those of them that are passed in that order, whatever their traced strides.
     """
 
-    def __init__(self, available: Iterable[Node] = ()) -> None:
+    def __init__(self, available: Iterable[Node] = (), channels_last: Container[Node] = ()) -> None:
         self.inputs: list[Node] = []
-        self._available = available
+        self.products: set[Any] = set()  # the ATen ops that have become matrix products or attention
+        self._available, self._channels_last = available, channels_last
         self._terminator = func.ReturnOp()
         self._block = Block([self._terminator])
-        self._ops = Builder(self._terminator)
+        self._ops = LayoutBuilder(self._terminator)
         self._values: dict[Node, Any] = {}
         self._symbols: dict[Any, Size] = {}
 
@@ -96,7 +100,10 @@ class Translation:
         found = example(node)
         is_several = isinstance(found, list | tuple)
         first = next(iter(found), None) if is_several else found
+        earlier = len(self._ops.inserted)
         values = translate(Call(self._ops, node, self.size, first), *args, **kwargs)
+        if any(isinstance(op, opf.MatmulOp | opf.Attention) for op in self._ops.inserted[earlier:]):
+            self.products.add(node.target)
         if not is_several:
             self._values[node] = self._with_traced_shape(values, found)
             return
@@ -146,6 +153,8 @@ class Translation:
             for axis, size in enumerate(sizes):
                 if not isinstance(size, int) and size.is_Symbol:
                     self._symbols.setdefault(size, Size.of(Symbol(argument, axis)))
+            if node in self._channels_last or (given.ndim > 3 and has_channels_last(given)):
+                self._ops.channels_last.add(argument)
             self._values[node] = argument
         else:
             raise Unsupported(f"opfuse takes no {getattr(given, 'dtype', type(given).__name__)} operands")
@@ -184,6 +193,10 @@ class Translation:
             if isinstance(example(node), torch.SymInt) and size_expression(example(node)) == symbol:
                 return self._symbols.setdefault(symbol, Size.of(Symbol(self.argument(node))))
         raise Unsupported(f"opfuse cannot compute the size {symbol}")
+
+    def is_channels_last(self, node: Node) -> bool:
+        """Returns whether the function computes the node's value channels last."""
+        return self.value(node) in self._ops.channels_last
 
     def transposed(self, node: Node, order: Sequence[int]) -> SSAValue:
         """Returns the node's value with its axes in the given order."""

@@ -1,3 +1,13 @@
 """Imports each module that has translators, which enters them in the table."""
 
-from opfuse.frontends.torch import attention, elementwise, indexing, layers, movement, norms  # noqa: F401
+from opfuse.frontends.torch import (  # noqa: F401
+    attention,
+    convolutions,
+    elementwise,
+    indexing,
+    layers,
+    movement,
+    norms,
+    pooling,
+    scatters,
+)

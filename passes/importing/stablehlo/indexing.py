@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from opfuse.dialects.values import rank
-from opfuse.passes.importing.builder import Unsupported
-from opfuse.passes.importing.stablehlo.regions import formulas
+from opfuse.passes.importing.stablehlo.regions import combining_kind, formulas
 from opfuse.passes.importing.stablehlo.table import Source, shape, translates
 from opfuse.support.elements import I64
 
@@ -116,8 +115,7 @@ def _gather(source: Source, x: SSAValue, indices: SSAValue) -> SSAValue:
 
 @translates("scatter")
 def _scatter(source: Source, x: SSAValue, indices: SSAValue, *updates: SSAValue) -> SSAValue:
-    if formulas(source) != ["$1"]:
-        raise Unsupported("it combines its updates with what is there")
+    kind = None if formulas(source) == ["$1"] else combining_kind(source)
     ops, given = source.ops, source("scatter_dimension_numbers")
     names = (
         "update_window_dims",
@@ -132,5 +130,9 @@ def _scatter(source: Source, x: SSAValue, indices: SSAValue, *updates: SSAValue)
     found = _slices(source, x, indices, sizes, numbers, given.get("index_vector_dim", 0), clamps=False)
     count = math.prod(shape(found.positions))
     rows = source.reshaped(ops.transposed(updates[0], found.axes), [count, *shape(found.rows)[1:]])
-    updated = ops("put", found.rows, source.reshaped(found.positions, [count]), rows, axis=0)
+    if kind is None:
+        updated = ops("put", found.rows, source.reshaped(found.positions, [count]), rows, axis=0)
+    else:
+        positions = source.reshaped(found.positions, [count, *[1] * (rank(rows) - 1)])
+        updated = ops.scatter_reduce(kind, found.rows, positions, rows, axis=0)
     return ops.transposed(source.reshaped(updated, [shape(x)[axis] for axis in found.order]), _inverse(found.order))

@@ -10,6 +10,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from opfuse.dialects import opf
 from opfuse.dialects.locations import name_of
+from opfuse.dialects.opf.windows import Window
 from opfuse.dialects.values import element, rank, splat
 from opfuse.passes.importing.builder import Unsupported, for_element
 from opfuse.passes.importing.stablehlo.plain import ELEMENTWISE, padded, sliced
@@ -46,6 +47,11 @@ def _combiner(source: Source) -> str:
         if own in _KINDS and not is_bitwise and formulas(source) in ([f"{name}($0, $1)"], [f"{name}($1, $0)"]):
             return for_element(own, source.element)
     raise Unsupported("its region is not a sum, a product, a maximum or a minimum")
+
+
+def combining_kind(source: Source) -> str:
+    """The kind of reduction that the op's region stands for."""
+    return _KINDS[_combiner(source)]
 
 
 def _is_identity(start: SSAValue, kind: str) -> bool:
@@ -97,20 +103,27 @@ def _reduce_window(source: Source, x: SSAValue, *others: SSAValue) -> SSAValue:
     name, start, ones = _combiner(source), others[0], [1] * rank(x)
     window, strides, padding = source("window_dimensions"), source("window_strides", ones), source("padding")
     lows, highs = (padding[::2], padding[1::2]) if padding else ([0] * rank(x), [0] * rank(x))
-    if source("base_dilations", ones) != ones or source("window_dilations", ones) != ones:
-        raise Unsupported("it is dilated")
+    dilations = source("window_dilations", ones)
+    if source("base_dilations", ones) != ones:
+        raise Unsupported("it dilates its operand")
     axis, reach = max(range(rank(x)), key=window.__getitem__, default=0), [size - 1 for size in window]
-    is_whole_axis = rank(x) and strides == ones and math.prod(window) == window[axis] == shape(x)[axis]
+    is_whole_axis = rank(x) and strides == dilations == ones and math.prod(window) == window[axis] == shape(x)[axis]
     is_running = is_whole_axis and sorted((lows, highs)) == [[0] * rank(x), reach]
     if is_running and name in ("add", "mul") and _is_identity(start, _KINDS[name]):
         return source.ops("cumsum" if name == "add" else "cumprod", x, axis=axis, reverse=any(highs))
+    windows = [Window(*each) for each in zip(range(rank(x)), window, strides, dilations, lows, highs, strict=True)]
+    windows = [each for each in windows if each != Window(each.axis)]
+    is_pooling = _KINDS[name] != "prod" and _is_identity(start, _KINDS[name]) and min(lows + highs, default=0) >= 0
+    if windows and is_pooling and not is_running:
+        return source.ops.reduce_window(_KINDS[name], windows, x)
     if math.prod(window) > _WIDEST_WINDOW:
-        raise Unsupported(f"it is not a cumsum or a cumprod, and its window has more than {_WIDEST_WINDOW} elements")
+        raise Unsupported(f"it is not a scan or a pooling, and its window has more than {_WIDEST_WINDOW} elements")
     x = padded(source, x, start, lows, highs)
     spans = [max((count - 1) * step + 1, 0) for count, step in zip(source.shape, strides, strict=True)]
+    taps = (range(0, size * gap, gap) for size, gap in zip(window, dilations, strict=True))
     shifted = (
         sliced(source, x, offsets, [offset + span for offset, span in zip(offsets, spans, strict=True)], strides)
-        for offsets in itertools.product(*map(range, window))
+        for offsets in itertools.product(*taps)
     )
     return source.ops(name, reduce(lambda a, b: source.ops(name, a, b), shifted), start)
 

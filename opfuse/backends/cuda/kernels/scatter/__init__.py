@@ -1,0 +1,1 @@
+"""Scatters that combine the updates of one element: sums, products and extremes."""

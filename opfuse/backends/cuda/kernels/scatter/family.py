@@ -1,0 +1,49 @@
+"""Plans kernel.scatter_reduce, by whichever of three strategies is estimated to be the fastest.
+
+Each gives the same bits on every run: atomics add integers or fixed-point numbers, and a sort fixes the order.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from opfuse.backends.base.family import Family
+from opfuse.backends.base.plan import Kernel, Plan
+from opfuse.backends.cuda.codegen import struct
+from opfuse.backends.cuda.kernels.scatter import atomic
+from opfuse.backends.cuda.kernels.scatter.problem import Scatter
+from opfuse.backends.cuda.kernels.scatter.sorted import plan_sorted, sorted_nanoseconds
+from opfuse.dialects.kernel import ScatterReduceOp, ScatterReduceSpec
+from opfuse.dialects.values import element
+
+
+def scatter_source(op: ScatterReduceOp) -> str:
+    return struct("Spec", op, [f"using T = {element(op.x)};", f"using Fold = fold::{op.option('kind').title()};"])
+
+
+def _strategies(plan: Plan, scatter: Scatter) -> dict[str, tuple[float, Callable[[], None]]]:
+    """Returns each strategy that applies, with its estimated time."""
+    found = {"sorted": (sorted_nanoseconds(scatter), partial(plan_sorted, plan, scatter))}
+    if atomic.has_accumulator(scatter):
+        nanoseconds, tiling = atomic.best_shared_tiling(plan, scatter)
+        found["shared"] = nanoseconds, partial(atomic.plan_in_shared, plan, scatter, tiling)
+        found["global"] = atomic.global_nanoseconds(scatter), partial(atomic.plan_in_global, plan, scatter)
+    return dict(found)
+
+
+def plan_scatter(plan: Plan, kernel: Kernel[ScatterReduceSpec]) -> None:
+    (x, indices, updates), (out,), axis = kernel.tensors(), kernel.outputs, kernel.spec.axis
+    if not updates.count:
+        if x != out:
+            plan.copy(x, out)
+        return
+    views = (
+        plan.reshape(view, [math.prod(view.shape[:axis]), view.shape[axis], math.prod(view.shape[axis + 1 :])])
+        for view in (x, indices.broadcast(updates.shape), updates, out)
+    )
+    scatter = Scatter(kernel.name, kernel.source, kernel.spec.kind, *views)
+    _, plan_launches = min(_strategies(plan, scatter).values(), key=lambda pair: pair[0])
+    plan_launches()
+
+
+SCATTER_REDUCE = Family(ScatterReduceSpec, scatter_source, plan_scatter)

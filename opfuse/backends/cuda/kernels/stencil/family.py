@@ -1,0 +1,161 @@
+"""Writes the `Body` of a kernel.stencil, and chooses the tile of windows that each thread computes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+from opfuse.backends.base.family import Family
+from opfuse.backends.base.plan import Kernel, Plan, ceil_div
+from opfuse.backends.base.views import ALIGNMENT, View
+from opfuse.backends.cuda.codegen import BodyWriter, flags, instance, struct
+from opfuse.backends.cuda.kernels.domain import Domain
+from opfuse.backends.cuda.params import Operand, Operands, Struct
+from opfuse.dialects.kernel import StencilOp, StencilSpec
+from opfuse.dialects.opf.windows import Window
+from opfuse.dialects.values import element
+
+_THREADS = 128
+_RESIDENT, _UNROLLED, _WIDTH, _ROWS, _LONG = 3, 512, 8, 8, 3
+_TILE_BYTES = 128  # of accumulators in a thread
+_TILES_PER_MULTIPROCESSOR = 256  # tiles shrink until there are this many
+_MAX_UNROLLED_TAPS = 32
+_MAX_WEIGHTS = 64  # that a step holds in registers
+_MAX_PATCH = 64  # elements along one axis
+_GROUP_BYTES = 256  # a block takes this much of each pixel's channels, so that it covers many neighbouring pixels
+_WORTH_A_COPY = 1 << 20  # multiplications, from which the weights are first made contiguous along the channels
+
+
+class StencilParams(Struct):
+    x: Annotated[Operand, "Operand<AXES>"]
+    weights: Annotated[Operand, "Operand<AXES>"]  # its strides are those from window to window
+    tap_strides: Annotated[Sequence[int], "i64[AXES]"]  # of the weights
+    padding: Annotated[Sequence[int], "i64[AXES]"]
+    # The number of tiles along each axis. Those of the last axis come in groups, whose number follows the first axis.
+    grid: Annotated[Sequence[int], "i64[AXES + 1]"]
+    operands: Annotated[Operands, "Operands<Body, AXES>"]
+
+
+@dataclass(frozen=True)
+class _Share:
+    """A thread's share of one axis: `WindowAxis` of stencil.cuh."""
+
+    window: Window
+    tile: int = 1
+    taps: int = 1
+
+    def __str__(self) -> str:
+        return instance("WindowAxis", self.window.size, self.window.stride, self.window.dilation, self.tile, self.taps)
+
+
+def stencil_source(op: StencilOp) -> str:
+    writer = BodyWriter(op.epilogue, op.epilogue.arguments, range(len(op.results)), op.epilogue.given)
+    term = element(op.epilogue.given[0] if op.option("kind") == "sum" else op.x).compute
+    members = [
+        f"using T = {element(op.x)};",
+        f"using Term = {term};",
+        f"using Fold = fold::{op.option('kind').title()};",
+        *flags(WEIGHTED=op.weighted),
+    ]
+    return struct("Body", op, [*writer.types(), *members, *writer.apply()])
+
+
+def _share(window: Window, tile: int, most_taps: int = _MAX_UNROLLED_TAPS) -> _Share:
+    """Returns a share that takes as many taps at a step as registers allow. Their number divides the window's."""
+    while (tile - 1) * window.stride >= _MAX_PATCH:
+        tile //= 2
+    room = (_MAX_PATCH - 1 - (tile - 1) * window.stride) // window.dilation + 1
+    return _Share(window, tile, max(taps for taps in range(1, min(most_taps, room) + 1) if window.size % taps == 0))
+
+
+def _rows(length: int, most: int) -> int:
+    """Returns the tile's size along an axis, which weighs the rows wasted past its end against each tile's overhead."""
+    return min(range(1, most + 1), key=lambda rows: ceil_div(length, rows) * (rows + 2))
+
+
+def _shares(plan: Plan, x: View, domain: Domain, windows: dict[int, Window]) -> tuple[list[_Share], int]:
+    """Returns the share of each axis, and the axis beside the last that the tile spans."""
+    last, size = len(x.shape) - 1, x.element.size
+    shares = [_Share(windows.get(axis, Window(axis))) for axis in range(last + 1)]
+    row = max((axis for axis in windows if axis < last), key=lambda axis: (windows[axis].size > 1, axis), default=0)
+    fills_the_gpu = int(math.prod(domain.shape) / (_TILES_PER_MULTIPROCESSOR * plan.device.multiprocessors))
+    points = max(min(_TILE_BYTES // max(size, 4), fills_the_gpu), 1)
+
+    width = min(domain.max_vector_width(), ALIGNMENT // size, _WIDTH)
+    if last in windows:  # threads load single elements, so a wide tile spreads a warp's load over many cache lines
+        width = max(width // windows[last].stride // (2 if row in windows else 1), 1)
+    elif windows[row].size > _LONG:  # long windows gain more from rows, which reuse loads
+        width = min(width, 4)
+    width = 1 << min(width, points).bit_length() - 1
+    while width > 1 and last not in windows and (x.shape[-1] % width or not x.has_aligned_rows(size * width)):
+        width //= 2
+    shares[last] = _share(shares[last].window, width)
+    if row in windows:
+        rows = _rows(domain.shape[row], min(points // width, _ROWS))
+        weights_per_tap = shares[last].taps if last in windows else width
+        shares[row] = _share(windows[row], rows, min(_MAX_UNROLLED_TAPS, _MAX_WEIGHTS // weights_per_tap))
+    return shares, row
+
+
+def _grid(shape: Sequence[int], shares: Sequence[_Share], most_in_group: int) -> list[int]:
+    first, *middle, last = (ceil_div(size, share.tile) for size, share in zip(shape, shares, strict=True))
+    divisors = (group for group in range(min(most_in_group, last), most_in_group // 3, -1) if last % group == 0)
+    group = next(divisors, last)
+    return [first, last // group, *middle, group]
+
+
+def _reach(view: View, shares: Sequence[_Share]) -> int:
+    """Returns a bound on the coordinates and offsets that a thread computes for the view, padding included."""
+    windows = (share.window for share in shares)
+    margins = (each.before + each.after + each.reach + each.stride * _MAX_PATCH for each in windows)
+    axes = zip(view.shape, view.strides, margins, strict=True)
+    return sum((size + margin) * max(abs(stride), 1) for size, stride, margin in axes)
+
+
+def plan_stencil(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
+    tensors, windows = kernel.tensors(), {window.axis: window for window in kernel.spec.windows}
+    x, weights = tensors[0], tensors[1] if kernel.spec.weighted else None
+    shape = kernel.outputs[0].shape
+    views = [view.broadcast(shape) for view in (*tensors[1 + kernel.spec.weighted :], *kernel.outputs)]
+    if len(shape) == 1:
+        x, weights, views = x.with_axis(0), weights and weights.with_axis(0), [view.with_axis(0) for view in views]
+        shape, windows = (1, *shape), {1: replace(windows[0], axis=1)}
+    domain = Domain(shape, tuple(views), len(views) - len(kernel.outputs), tuple(range(len(views))))
+    shares, row = _shares(plan, x, domain, windows)
+    rank, width, has_channels = len(shape), shares[-1].tile, len(shape) - 1 not in windows
+    taps = math.prod(window.size for window in windows.values())
+
+    mode, tap_strides = "BROADCAST", [0] * rank
+    if weights is not None:
+        plan.steps[-1].flops = 2 * taps * math.prod(shape)
+        if has_channels and weights.strides[-1]:
+            if weights.strides[-1] != 1 and taps * math.prod(shape) >= _WORTH_A_COPY:
+                weights = plan.contiguous_copy(weights)
+            mode = "CONTIGUOUS" if weights.has_aligned_rows(weights.element.bytes_for(width)) else "STRIDED"
+        tap_strides = [stride * (axis in windows) for axis, stride in enumerate(weights.strides)]
+        weights = replace(weights, strides=tuple(a - b for a, b in zip(weights.strides, tap_strides, strict=True)))
+
+    grid = _grid(shape, shares, _GROUP_BYTES // x.element.bytes_for(width) if has_channels else 0)
+    reach = max(math.prod(grid) + _THREADS, *(_reach(view, shares) for view in (x, weights) if view is not None))
+    layout = ("i32" if reach < 2**31 else "i64", domain.access_modes(width), width if has_channels else 1)
+    plan.launch(
+        kernel.name,
+        "kernels/stencil/stencil.cuh",
+        kernel.source,
+        instance(
+            "Stencil", "Body", instance("Types", *shares), row, *layout, x.strides[-1] == 1, mode, _RESIDENT, _UNROLLED
+        ),
+        blocks=ceil_div(math.prod(grid), _THREADS),
+        threads=_THREADS,
+        params=StencilParams(
+            x=Operand.of(x, rank),
+            weights=Operand.of(weights, rank),
+            tap_strides=tap_strides,
+            padding=[share.window.before for share in shares],
+            grid=grid,
+            operands=Operands.of(views, rank),
+        ),
+    )
+
+
+STENCIL = Family(StencilSpec, stencil_source, plan_stencil)

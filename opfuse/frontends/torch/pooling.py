@@ -1,0 +1,160 @@
+"""Translates ATen's pooling. torch turns 1-D pooling into 2-D."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from opfuse.dialects.opf.windows import Window
+from opfuse.dialects.sizes import count
+from opfuse.dialects.values import rank, tensor_type
+from opfuse.frontends.torch.table import Call, translates
+from opfuse.passes.importing.builder import Operand
+from opfuse.support.elements import I1, I64, Element
+
+
+def _slide(call: Call, x: SSAValue, windows: Sequence[Window], kind: str, of: Element | None = None) -> SSAValue:
+    """Returns an `opf.reduce_window` in x's memory order. A sum may have the wider element type `of`."""
+    ops, shape, is_channels_last = call.ops, call.shape, windows[0].axis == 2 and call.is_channels_last(x)
+    if is_channels_last:
+        x, shape = ops.to_channels_last(x), (shape[0], *shape[2:], shape[1])
+        windows = [replace(each, axis=each.axis - 1) for each in windows]
+    result = ops.reduce_window(kind, windows, x, type=of and tensor_type(shape, of))
+    return ops.from_channels_last(result) if is_channels_last else result
+
+
+def windows_of(x: SSAValue, axes: int, *options: Any, ceil_mode: bool = False) -> list[Window]:
+    """Returns the windows on x's last axes, from torch's sizes, strides, dilations and padding."""
+    listed = ([each] * axes if isinstance(each, int) else list(each) * (axes // len(each)) for each in options)
+    windows = []
+    for axis, size, stride, dilation, padding in zip(range(rank(x) - axes, rank(x)), *listed, strict=True):
+        # ceil_mode allows one more window that sticks out, provided that it starts inside x.
+        after = min(padding + stride - 1, (size - 1) * dilation) if ceil_mode else padding
+        windows.append(Window(axis, size, stride, dilation, padding, after))
+    return windows
+
+
+def _starts(call: Call, window: Window) -> SSAValue:
+    """Returns the position of each window's first tap along its axis."""
+    ops, places = call.ops, call.shape[window.axis]
+    return ops("sub", ops("mul", ops.along(0, places, len(call.shape) - window.axis), window.stride), window.before)
+
+
+def _maximum(call: Call, x: SSAValue, windows: Sequence[Window]) -> list[SSAValue]:
+    """Returns each window's maximum, and its position among the flattened pooled axes."""
+    ops, tap = call.ops, call.ops.tensor(_slide(call, x, windows, "argmax"), I64)
+    position = None
+    for number, window in enumerate(windows):
+        own = ops("rem", ops("div", tap, math.prod(each.size for each in windows[number + 1 :])), window.size)
+        own = ops("add", ops("mul", own, window.dilation), _starts(call, window))
+        position = own if position is None else ops("add", ops("mul", position, call.shape_of(0)[window.axis]), own)
+    assert position is not None
+    return [_slide(call, x, windows, "max"), position]
+
+
+def _max_pool(
+    axes: int,
+    call: Call,
+    x: SSAValue,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> list[SSAValue]:
+    return _maximum(call, x, windows_of(x, axes, size, stride or size, dilation, padding, ceil_mode=ceil_mode))
+
+
+def _avg_pool(
+    axes: int,
+    call: Call,
+    x: SSAValue,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> SSAValue:
+    ops, of = call.ops, call.opmath_element
+    windows = windows_of(x, axes, size, stride or size, 1, padding, ceil_mode=ceil_mode)
+    total = _slide(call, x, windows, "sum", of=of)
+    divisor = ops.tensor(divisor_override or 1, I64)
+    for window in () if divisor_override else windows:
+        counted = window.before * count_include_pad  # on each side of x
+        length: Operand = window.size
+        if window.after > counted or window.before > counted:
+            start = _starts(call, window)
+            stop = ops("min", ops("add", start, window.size), call.shape_of(0)[window.axis] + counted)
+            length = ops("sub", stop, ops("max", start, -counted))
+        divisor = ops("mul", divisor, length)
+    return call.promoted(ops("div", total, ops.tensor(divisor, of)))
+
+
+def _even_windows(call: Call, axes: int) -> list[Window] | None:
+    """Returns the windows of an adaptive pooling, if they all have one size."""
+    windows = []
+    for axis in range(len(call.shape) - axes, len(call.shape)):
+        length, places = call.shape_of(0)[axis], call.shape[axis]
+        if not isinstance(length, int) or not isinstance(places, int) or not places or length % places:
+            return None
+        windows.append(Window(axis, length // places, length // places))
+    return windows
+
+
+def _uneven_windows(call: Call, axes: int) -> tuple[SSAValue, SSAValue]:
+    """Returns each window's positions among the flattened pooled axes, and which of them lie in it.
+
+    Both have the result's pooled axes and then one for the taps. A short window repeats its last tap on each axis.
+    """
+    ops, taps = call.ops, []
+    positions, is_inside = ops.tensor(0, I64), ops.tensor(True, I1)
+    for axis, (length, places) in enumerate(zip(call.shape_of(0)[-axes:], call.shape[-axes:], strict=True)):
+        taps.append((length + places * 2 - 2) // places)
+        scaled = ops("mul", ops.along(axis, places, 2 * axes), length)
+        own = ops("add", ops("div", scaled, places), ops.along(axes + axis, taps[-1], 2 * axes))
+        last = ops("div", ops("add", scaled, length - 1), places)
+        positions = ops("add", ops("mul", positions, length), ops("min", own, last))
+        is_inside = ops("and", is_inside, ops.compare(own, "le", last))
+    shape = [*call.shape[-axes:], count(tuple(taps))]
+    return ops.reshape(positions, shape), ops.reshape(is_inside, shape)
+
+
+def _reduce_gathered(call: Call, x: SSAValue, positions: SSAValue, kind: str, of: Element) -> SSAValue:
+    """Reduces x over the last axis of `positions`, which index its flattened pooled axes."""
+    ops, axes, shape = call.ops, rank(positions) - 1, call.shape_of(0)
+    is_channels_last = len(shape) == axes + 2 and call.is_channels_last(x)
+    x = ops.reshape(x, [*shape[:-axes], count(shape[-axes:])])
+    x, axis = (ops.to_channels_last(x), 1) if is_channels_last else (x, rank(x) - 1)
+    gathered = ops.tensor(ops("take", x, positions, axis=axis), of)
+    result = ops("reduce", gathered, kind=kind, axes=[axis + axes])
+    return ops.from_channels_last(result) if is_channels_last else result
+
+
+def _adaptive_max_pool(axes: int, call: Call, x: SSAValue, _: Any) -> list[SSAValue]:
+    if windows := _even_windows(call, axes):
+        return _maximum(call, x, windows)
+    ops, (positions, _) = call.ops, _uneven_windows(call, axes)
+    largest, tap = (_reduce_gathered(call, x, positions, kind, call.element) for kind in ("max", "argmax"))
+    *places, taps = ops.shapes[positions]
+    first = ops.reshape(ops("mul", ops.iota([count(tuple(places))]), taps), places)
+    flat = ops.reshape(positions, [count((*places, taps))])
+    return [largest, ops("take", flat, ops("add", ops.tensor(tap, I64), first), axis=0)]
+
+
+def _adaptive_avg_pool(axes: int, call: Call, x: SSAValue, _: Any) -> SSAValue:
+    if windows := _even_windows(call, axes):
+        return _avg_pool(axes, call, x, [window.size for window in windows])
+    ops, of, (positions, is_inside) = call.ops, call.opmath_element, _uneven_windows(call, axes)
+    total = _reduce_gathered(call, x, ops("select", is_inside, positions, -1), "sum", of)
+    return call.promoted(ops("div", total, ops("reduce", ops.tensor(is_inside, of), kind="sum", axes=[-1])))
+
+
+for _axes in (2, 3):
+    translates(f"max_pool{_axes}d_with_indices")(partial(_max_pool, _axes))
+    translates(f"avg_pool{_axes}d")(partial(_avg_pool, _axes))
+    translates(f"adaptive_max_pool{_axes}d")(partial(_adaptive_max_pool, _axes))
+    translates(f"_adaptive_avg_pool{_axes}d")(partial(_adaptive_avg_pool, _axes))

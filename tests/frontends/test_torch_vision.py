@@ -1,0 +1,88 @@
+"""Convolutions, pooling and norms over channels: their values, their kernels and their memory order."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+
+
+@pytest.fixture(autouse=True)
+def true_f32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def check(compiler, function, *inputs, **options):
+    results, expected = compiler(function, **options)(*inputs), function(*inputs)
+    tolerance = 2e-5 if inputs[0].dtype is torch.float32 else 4e-2
+    torch.testing.assert_close(results, expected, rtol=tolerance, atol=tolerance, check_stride=True)
+
+
+CONVOLUTIONS = {  # the layer, the input's shape, and the kernel
+    "patches": (lambda: nn.Conv2d(3, 16, 4, 4), (2, 3, 9, 12), "gemm"),
+    "1 x 1": (lambda: nn.Conv2d(8, 16, 1), (2, 8, 5, 6), "gemm"),
+    "1 x 1 with a stride": (lambda: nn.Conv2d(8, 16, 1, 2), (2, 8, 5, 6), "gemm"),
+    "depthwise": (lambda: nn.Conv2d(8, 8, (3, 5), (2, 1), (1, 4), (1, 2), groups=8), (2, 8, 7, 9), "stencil"),
+    "depthwise in 1-D": (lambda: nn.Conv1d(8, 8, 4, padding=3, groups=8), (2, 8, 9), "stencil"),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_convolution_and_its_activation_are_one_kernel(compiler, name, layout):
+    layer, shape, kernel = CONVOLUTIONS[name]
+    model = nn.Sequential(layer(), nn.SiLU()).to(compiler.device)
+    check(compiler, model, layout(torch.randn(shape, device=compiler.device)))
+    assert compiler.kernels() == {kernel: 1}
+
+
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+def test_one_program_serves_images_of_any_size(compiler, layout):
+    weights = [torch.randn(shape, device=compiler.device) for shape in ((8, 1, 3, 3), (6, 8, 2, 2))]
+
+    def function(x, depthwise, patches):
+        x = F.conv2d(F.conv2d(x, depthwise, padding=1, groups=4), patches, stride=2) / 16
+        pooled = F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False)
+        return pooled, F.max_pool2d(x, 2, return_indices=True), F.adaptive_avg_pool2d(x, 3), F.group_norm(x, 2)
+
+    for shape in ((5, 4, 21, 17), (7, 4, 18, 23)):
+        check(compiler, function, layout(torch.randn(shape, device=compiler.device)), *weights, dynamic=True)
+    assert len(compiler.programs) == 1
+
+
+class Bottleneck(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = (nn.Conv2d(16, 8, 1), nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 16, 1))
+        steps = [step for each in layers for step in (each, nn.BatchNorm2d(each.out_channels), nn.ReLU())]
+        self.branch = nn.Sequential(*steps[:-1])
+
+    def forward(self, x):
+        return (self.branch(x) + x).relu()
+
+
+@pytest.mark.filterwarnings("ignore:opfuse leaves")
+def test_a_resnet_runs_channels_last_between_the_convolutions_that_stay_in_torch(compiler):
+    stem = nn.Conv2d(3, 16, 7, 2, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    model = nn.Sequential(*stem, Bottleneck(), nn.Upsample(scale_factor=2), Bottleneck(), nn.AdaptiveAvgPool2d(1))
+    x = torch.randn(2, 3, 20, 20, device=compiler.device, dtype=torch.bfloat16)
+    check(compiler, model.to(x).eval(), x, strict=False)
+    for program in compiler.programs:
+        transposes = [op for op in program.module.walk() if op.name == "opf.transpose" and len(op.perm) == 4]
+        readers = {use.operation.name for op in transposes if op.x.owner is not op.parent for use in op.result.uses}
+        assert readers <= {"kernel.reduce"}, "a computed tensor is transposed, and not just for a reduction to read"
+
+
+@pytest.mark.filterwarnings("ignore:opfuse leaves")
+def test_torch_gets_the_traced_strides_of_a_value_that_programs_pass_channels_last(compiler):
+    def function(x, weight):
+        y = F.conv2d(x.relu(), weight, padding=1).relu()
+        ungrouped = F.conv1d(y.view(2, 8, 36), weight[:, :, 0])
+        return y, ungrouped, F.conv2d(y, weight).as_strided((4,), (3,))
+
+    x, weight = (torch.randn(shape, device=compiler.device).half() for shape in ((2, 8, 6, 6), (8, 8, 3, 3)))
+    check(compiler, function, x, weight / 8, strict=False)

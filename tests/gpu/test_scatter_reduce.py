@@ -1,0 +1,70 @@
+"""opf.scatter_reduce, by each of its strategies."""
+
+import numpy as np
+import pytest
+
+from opfuse.backends.cuda.kernels.scatter import family
+from tests.programs import random, trace
+
+
+@pytest.fixture(params=["shared", "global", "sorted"])
+def strategy(request, monkeypatch):
+    strategies = family._strategies
+    monkeypatch.setattr(family, "_strategies", lambda *given: {"only": strategies(*given)[request.param]})
+
+
+def scatter(kind, axis):
+    return lambda ops, x, indices, updates: ops.scatter_reduce(x, indices, updates, kind=kind, axis=axis)
+
+
+def indices_for(shape, rows, dtype=np.int64):
+    """Half of them collide, and some are out of range."""
+    generator = np.random.default_rng(0)
+    return np.where(generator.random(shape) < 0.5, rows // 2, generator.integers(-2, rows + 2, shape)).astype(dtype)
+
+
+def test_sums_of_any_shape(run, strategy):
+    program = trace(scatter("sum", 1), "?x?x?xf32", "?x?x?xi64", "?x?x?xf32")
+    shapes = [(1, 1, 70001, 1), (1, 40000, 50001, 1), (3, 50, 1100, 12), (700, 9, 5, 1), (2, 3, 40, 301), (2, 3, 0, 2)]
+    for batches, rows, length, columns in shapes:
+        x, updates = random(f"{columns}x{rows}x{batches}xf32").T, random(f"{batches}x{length}x{columns}xf32")
+        for distinct in ((batches, length, columns), (1, length, 1)):
+            run.check_text(program, x, np.broadcast_to(indices_for(distinct, rows), updates.shape), updates)
+
+
+def test_a_sum_keeps_small_terms_and_those_that_are_not_finite(run, strategy):
+    terms = [
+        [1e30, 3e30],
+        [1e-30, 3e-30],
+        [1e-45, 1e-45],
+        [np.inf, 1],
+        [-np.inf, -np.inf],
+        [np.inf, -np.inf],
+        [1, np.nan],
+    ]
+    updates, at = np.array(terms, np.float32).reshape(1, -1, 1), np.arange(14).reshape(1, -1, 1) // 2
+    program = trace(scatter("sum", 1), "?x?x?xf32", "?x?x?xi64", "?x?x?xf32")
+    total = run.check_text(program, np.zeros((1, 7, 1), np.float32), at, updates)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(total.ravel(), np.array(terms, np.float32).sum(1))
+
+
+def test_the_same_bits_on_every_run(gpu, strategy):
+    program = gpu.compile(trace(scatter("sum", 1), "?x?x?xf32", "?x?x?xi64", "?x?x?xf32"))
+    arguments = random("1x5x1xf32"), indices_for((1, 300000, 1), 5), random("1x300000x1xf32") ** 5
+    assert len({gpu.call(program, *arguments)[0].tobytes() for _ in range(5)}) == 1
+
+
+@pytest.mark.parametrize("kind, element", [("sum", "bf16"), ("sum", "i64"), ("min", "f16"), ("max", "i8")])
+def test_rows_of_a_donated_argument(run, strategy, kind, element):
+    x, updates, at = random(f"40x24x{element}"), random(f"99x24x{element}", 1), indices_for((99, 1), 30, np.int32)
+    if kind == "min":
+        updates[3, :4] = np.nan, -np.inf, np.inf, -0.0
+    run.check_text(trace(scatter(kind, 0), x, at, updates, donate=[0]), x, at, updates)
+
+
+@pytest.mark.parametrize("kind, element", [("prod", "f32"), ("sum", "f64"), ("max", "f64"), ("min", "i1")])
+def test_other_kinds(run, kind, element):
+    run.check(
+        scatter(kind, -1), random(f"3x20x{element}"), indices_for((3, 40), 20, np.int8), random(f"3x40x{element}", 1)
+    )

@@ -1,0 +1,67 @@
+"""opf.reduce_window: pooling and depthwise convolution."""
+
+import numpy as np
+import pytest
+
+from opfuse.backends.cuda.kernels.stencil import family
+from tests.programs import kernels_of, random, trace
+
+CONVOLUTIONS = {  # x, the weights, and the attributes
+    "channels last": ("2x9x13x24xbf16", "1x3x3x24xbf16", {"axes": [1, 2], "padding": [1, 1, 1, 1]}),
+    "a wide window": ("1x11x10x64xf16", "1x7x7x64xf16", {"axes": [1, 2], "padding": [3, 3, 3, 3]}),
+    "channels first": ("2x3x17x19xf32", "1x3x5x3xf32", {"axes": [2, 3], "strides": [2, 1], "padding": [2, 0, 1, 4]}),
+    "causal": ("2x5x37xbf16", "1x5x4xbf16", {"axes": [2], "padding": [3, 0]}),
+    "dilated, on odd channels": ("2x300x7xf64", "2x3x1xf64", {"axes": [1], "dilations": [70], "padding": [9, 9]}),
+    "a long filter": ("500xi16", "74xi16", {"axes": [0], "strides": [3]}),
+}
+POOLS = {
+    "max": ("2x9x11x16xbf16", {"axes": [1, 2], "window": [3, 3], "strides": [2, 2], "padding": [1, 1, 1, 2]}),
+    "argmax": ("2x2x9x11xf32", {"axes": [2, 3], "window": [3, 2], "dilations": [2, 1], "padding": [1, 1, 3, 0]}),
+    "min": ("3x5x6x7x2xi8", {"axes": [1, 2, 3], "window": [2, 3, 2], "strides": [1, 2, 3], "padding": [1] * 6}),
+}
+
+
+@pytest.fixture(autouse=True)
+def large_tiles(monkeypatch):
+    """Gives small tensors the tiles of large ones."""
+    monkeypatch.setattr(family, "_TILES_PER_MULTIPROCESSOR", 2**-20)
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_depthwise_convolution_with_an_epilogue(run, name):
+    *types, attributes = CONVOLUTIONS[name]
+    x, weights = map(random, types)
+
+    def body(ops, x, w, bias):
+        y = ops.reduce_window(
+            x, w, kind="sum", window=[weights.shape[each] for each in attributes["axes"]], **attributes
+        )
+        return y, ops.relu(ops.add(y, bias))
+
+    bias = weights[(slice(1),) * weights.ndim].copy()
+    assert kernels_of(trace(body, x, weights, bias)) == ["stencil"]
+    run.check(body, x, weights, bias)
+
+
+@pytest.mark.parametrize("kind", POOLS)
+def test_pooling_with_ties_and_values_that_are_not_finite(run, kind):
+    type, attributes = POOLS[kind]
+    x = np.round(random(type)).astype(random(type).dtype)
+    if kind != "min":
+        x.flat[::17], x.flat[5::61], x[1, 1] = np.inf, np.nan, -np.inf
+    run.check(lambda ops, x: ops.reduce_window(x, kind=kind, **attributes), x)
+
+
+def test_a_wider_sum_does_not_overflow(run):
+    x = np.full((3, 12), 60000, np.float16)
+    total = run.check(lambda ops, x: ops.reduce_window(x, kind="sum", axes=[1], window=[4], strides=[4], to="f32"), x)
+    assert (total == 240000).all()
+
+
+def test_one_program_serves_any_size_and_strides(run):
+    def body(ops, x, weights):
+        return ops.reduce_window(x, weights, kind="sum", axes=[0], window=[3], padding=[0, 1])
+
+    text, x, weights = trace(body, "?x?xf32", "3x?xf32"), random("16x16xf32"), random("16x3xf32").T
+    for view in (x, x.T[::-1], x[:1], x[:0]):
+        run.check_text(text, view, weights)
