@@ -147,6 +147,12 @@ def put(x: SSAValue, indices: SSAValue, updates: SSAValue, *, axis: int) -> SSAV
     return _one("put", x, indices, updates, axis=axis)
 
 
+def scatter_reduce(
+    x: SSAValue, indices: SSAValue, updates: SSAValue, *, axis: int, kind: Literal["sum", "prod", "max", "min"]
+) -> SSAValue:
+    return _one("scatter_reduce", x, indices, updates, axis=axis, kind=kind)
+
+
 def matmul(a: SSAValue, b: SSAValue, *, element: str | None = None) -> SSAValue:
     """`element` is the result's, if that is wider than the operands'."""
     return _one("matmul", a, b, element=element)
@@ -160,6 +166,23 @@ def reduce(
     keepdims: bool = False,
 ) -> SSAValue:
     return _one("reduce", x, kind=kind, axes=axes, keepdims=keepdims)
+
+
+def reduce_window(
+    x: SSAValue,
+    weights: SSAValue | None = None,
+    *,
+    kind: Literal["sum", "max", "min", "argmax"],
+    axes: Sequence[int],
+    window: Sequence[int],
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    padding: Sequence[int] | None = None,
+    element: str | None = None,
+) -> SSAValue:
+    """`element` is the result's, if a sum's is wider than x's."""
+    steps = {"strides": strides, "dilations": dilations, "padding": padding}
+    return _one("reduce_window", x, weights, kind=kind, axes=axes, window=window, element=element, **steps)
 
 
 def softmax(x: SSAValue, *, axis: int) -> SSAValue:

@@ -6,6 +6,8 @@ import numpy as np
 
 from opfuse.dialects.opf.elementwise import TABLE
 from opfuse.dialects.opf.layers import REDUCTIONS
+from opfuse.dialects.opf.movement import SCATTER_KINDS
+from opfuse.dialects.opf.windows import WINDOW_KINDS
 from opfuse.dialects.values import element, rank
 from opfuse.support.elements import F32, I1, I32, I64, Kind
 
@@ -137,6 +139,14 @@ def put(make):
 
 
 @step(1)
+def scatter_reduce(make):
+    axis = make.axis(updates := make.source(least_rank=1))
+    x = make.operand(_resized(make.shape(updates), axis, make.size()), element(updates))
+    indices = make.operand([make.pick(size, 1) for size in make.shape(updates)], make.pick(I32, I64))
+    make("scatter_reduce", x, indices, updates, axis=axis, kind=make.pick(*SCATTER_KINDS))
+
+
+@step(1)
 def move_rows(make):
     x = make.source(least_rank=1)
     axis = make.pick(0, make.axis(x))
@@ -170,6 +180,19 @@ def statistics(make):
         x = make("exp", x) if make.chance(2) else make("mul", x, x)
     second = make("reduce", x, kind="sum", axes=axes, keepdims=keeps)
     make("add", second, make.pick(first, make.partner(second)))
+
+
+@step(2)
+def reduce_window(make):
+    kind = make.pick("sum", *WINDOW_KINDS)
+    x = make.source(least_rank=1, exact=kind == "argmax")
+    window = {axis % rank(x): make.pick(2, 3, 1) for axis in (make.axis(x), make.axis(x))}
+    sizes = [window.get(axis) or make.pick(size, 1) for axis, size in enumerate(make.shape(x))]
+    weights = [make.operand(sizes, element(x))] if kind == "sum" and make.chance(2) else []
+    axes = sorted(window)
+    steps = {name: [make.pick(1, 1, 2) for _ in axes] for name in ("strides", "dilations")}
+    padding = [make.pick(0, 1, 3) for _ in 2 * axes]
+    make("reduce_window", x, *weights, kind=kind, axes=axes, window=[*map(window.get, axes)], padding=padding, **steps)
 
 
 @step(3)

@@ -11,6 +11,7 @@ from opfuse.dialects import opf
 from opfuse.dialects.kernel.base import KernelOp, RegionKernel
 from opfuse.dialects.kernel.region_ops import FoldOp, LoadOp, PartnerOp, ScatterOp
 from opfuse.dialects.opf.layers import SEARCHES
+from opfuse.dialects.opf.windows import Windowed
 from opfuse.dialects.values import element
 from opfuse.support.elements import Kind
 
@@ -23,7 +24,7 @@ def is_decision(op: Operation) -> bool:
         return op.ROW.discrete
     if isinstance(op, opf.CastOp):
         return element(op.result).kind is not Kind.FLOAT
-    if isinstance(op, opf.ReduceOp | FoldOp):
+    if isinstance(op, opf.ReduceOp | FoldOp | Windowed):
         return op.option("kind") in SEARCHES
     return isinstance(op, opf.Ranking | opf.Sampling)
 

@@ -14,6 +14,7 @@ from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Shape, maximum
 from opfuse.dialects.values import element, rank
 from opfuse.support.elements import I32, Element, Kind
+from opfuse.support.errors import counted
 
 WINDOW_KINDS = ("sum", "max", "min", "argmax")
 _MAX_NUMBER = 2**20  # of a size, a stride, a dilation or a padding
@@ -55,7 +56,7 @@ class Windowed(Op):
     def _numbers(self, name: str, count: int, least: int) -> list[int]:
         numbers: list[int] = self.option(name, [least] * count)
         if len(numbers) != count or not all(type(each) is int and least <= each <= _MAX_NUMBER for each in numbers):
-            wanted = f"{count} integers from {least} to {_MAX_NUMBER}"
+            wanted = f"{counted(count, 'integer')} from {least} to {_MAX_NUMBER}"
             raise VerifyException(f"expected '{name}' to list {wanted}, got {numbers}")
         return numbers
 

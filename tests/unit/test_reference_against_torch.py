@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import opfuse
+from opfuse.dialects.opf.movement import SCATTER_KINDS
 from opfuse.program import entry_function
 from opfuse.reference.interpreter import interpret
 from tests.programs import as_tuple, random, trace
@@ -97,6 +98,33 @@ PAIRS = {
         X,
         np.array([4, 0]),
         Y[:, :2],
+    ),
+    "scatter_reduce": (
+        lambda ops, x, at, y: [ops.scatter_reduce(x, at, y, axis=1, kind=kind) for kind in SCATTER_KINDS],
+        lambda x, at, y: tuple(
+            x.scatter_reduce(1, at.expand_as(y), y, each) for each in ("sum", "prod", "amax", "amin")
+        ),
+        X[:, :4],
+        abs(random("3x5x1xi64")) % 4,
+        Y,
+    ),
+    "depthwise convolution": (
+        lambda ops, x, w: ops.reduce_window(x, w, kind="sum", axes=[2], window=[3], dilations=[2], padding=[3, 3]),
+        lambda x, w: F.conv1d(x, w.transpose(0, 1), padding=3, dilation=2, groups=5),
+        X,
+        Y[:1, :, :3],
+    ),
+    "pooling": (
+        lambda ops, x: [
+            ops.reduce_window(x, kind=kind, axes=[1, 2], window=[2, 3], strides=[2, 3], padding=[1, 1, 0, 0])
+            for kind in ("max", "min", "argmax")
+        ],
+        lambda x: (
+            F.max_pool2d(x, (2, 3), padding=(1, 0)),
+            -F.max_pool2d(-x, (2, 3), padding=(1, 0)),
+            F.unfold(F.pad(x, (0, 0, 1, 1), value=-9)[:, None], (2, 3), stride=(2, 3)).argmax(1).view(3, 3, 2),
+        ),
+        X.round(),
     ),
     "reduce": (
         lambda ops, x: [

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from opfuse.frontends.torch import translators  # noqa: F401 (it fills the table)
 from opfuse.frontends.torch.convolutions import split_off_bias
 from opfuse.frontends.torch.scatters import bincount
-from opfuse.frontends.torch.strides import hint, memory_order
+from opfuse.frontends.torch.strides import as_alias, hint, memory_order
 from opfuse.frontends.torch.table import translator_for
 from opfuse.support.plugins import TORCH_OPS, load_installed
 
@@ -21,12 +21,17 @@ Decomposition = Callable[..., Any]
 aten = torch.ops.aten
 
 _ALSO_DECOMPOSED = (
-    *(aten.elu, aten.leaky_relu, aten.hardtanh, aten.exp2, aten.fmax, aten.fmin, aten.ldexp),
+    *(aten.elu, aten.leaky_relu, aten.hardtanh, aten.ldexp),
     *(aten.repeat, aten.narrow_copy, aten.permute_copy, aten.view_copy.default, aten.unbind_copy),
     *(aten.linalg_vector_norm, aten.dist, aten.addmv, aten._addmm_activation, aten.grid_sampler_2d),
     aten._native_batch_norm_legit_functional,
     aten._native_batch_norm_legit,  # a functional graph may not hold it
 )
+_OWN: dict[Any, Decomposition] = {
+    aten.as_strided.default: as_alias,
+    aten.bincount.default: bincount,
+    aten.convolution.default: split_off_bias,
+}
 _LOGICAL: dict[Any, Decomposition] = {
     aten.logical_and.default: lambda a, b: a.bool() & b.bool(),
     aten.logical_or.default: lambda a, b: a.bool() | b.bool(),
@@ -47,7 +52,7 @@ def decompositions(for_export: bool = False) -> dict[Any, Decomposition]:
 def _decompositions(for_export: bool, plugins_ops: frozenset[str]) -> dict[Any, Decomposition]:
     defaults = torch.export.default_decompositions().materialize() if for_export else core_aten_decompositions()
     table = {**defaults, **get_decompositions(_ALSO_DECOMPOSED), **_LOGICAL}
-    return {aten.convolution.default: split_off_bias, aten.bincount.default: bincount} | {
+    return _OWN | {
         op: decompose if for_export or not _is_safe_to_run(op) else partial(_decompose_in_eager_order, op, decompose)
         for op, decompose in table.items()
         if translator_for(op) is None

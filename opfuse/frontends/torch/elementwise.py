@@ -203,6 +203,16 @@ def _clamp(call: Call, x: SSAValue, min: Operand | None = None, max: Operand | N
     return x if max is None else arithmetic("min", call, x, max)
 
 
+def _ignoring_nan(name: str, call: Call, a: SSAValue, b: SSAValue) -> SSAValue:
+    ops, a, b = call.ops, call.promoted(a), call.promoted(b)
+    return ops("select", _isnan(call, a), b, ops("select", _isnan(call, b), a, ops(name, a, b)))
+
+
+translates("fmax")(partial(_ignoring_nan, "max"))
+translates("fmin")(partial(_ignoring_nan, "min"))
+translates("exp2")(lambda call, x: arithmetic("pow", call, 2, x))
+
+
 @translates("isnan")
 def _isnan(call: Call, x: SSAValue) -> SSAValue:
     return call.ops.compare(x, "ne", x)

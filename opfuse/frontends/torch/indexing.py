@@ -8,7 +8,7 @@ import torch
 from xdsl.ir import SSAValue
 
 from opfuse.dialects.sizes import Dim, Shape, count, maximum, minimum
-from opfuse.dialects.values import element, rank
+from opfuse.dialects.values import element, rank, tensor_type
 from opfuse.frontends.torch.movement import sliced
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Operand, Unsupported, for_element
@@ -159,6 +159,24 @@ def _scatter(call: Call, x: SSAValue, dim: int, index: SSAValue, source: Operand
     if isinstance(source, SSAValue):
         source = cropped(call, source, call.shape_of(3), where)
     return ops.reshape(_put(call, ops.reshape(x, [count(shape)]), 0, positions, source, may_repeat=True), shape)
+
+
+@translates("masked_scatter")
+def _masked_scatter(call: Call, x: SSAValue, mask: SSAValue, source: SSAValue) -> SSAValue:
+    """Each element under the mask takes the next of `source`'s, in row-major order."""
+    ops, mask = call.ops, call.ops.filled(call.shape, mask, I1)
+    earlier = ops.reshape(ops("cumsum", mask, exclusive=True, type=tensor_type([count(call.shape)], I64)), call.shape)
+    return ops("select", mask, ops("take", ops.reshape(source, [count(call.shape_of(2))]), earlier, axis=0), x)
+
+
+@translates("unfold")
+def _unfold(call: Call, x: SSAValue, dim: int, size: Dim, step: Dim) -> SSAValue:
+    """Gathers the windows, since no `opf` view lets them overlap."""
+    if not rank(x):
+        return call.ops.filled(call.shape, x, call.element)
+    ops, axis = call.ops, dim % rank(x)
+    positions = ops("add", ops("mul", ops.along(0, call.shape[axis], 2), step), ops.along(1, size, 2))
+    return ops.moved(ops("take", x, positions, axis=axis), axis + 1, -1)
 
 
 def _nonnegative(index: Dim, size: Dim) -> Dim:

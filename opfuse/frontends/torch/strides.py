@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Graph, Node, Proxy
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -38,6 +39,14 @@ def is_dense(tensor: torch.Tensor) -> bool:
             return False
         dense *= size_expression(tensor.shape[axis])
     return bool(dense != 0)
+
+
+def as_alias(x: torch.Tensor, sizes: Any, strides: Any, offset: Any = None) -> Any:
+    """Decomposes an `as_strided` that moves no element. torch's global pooling ends with one, for channels last."""
+    pairs = [*zip(sizes, x.shape, strict=False), *([] if offset is None else [(offset, x.storage_offset())])]
+    pairs += [(new, old) for new, old, size in zip(strides, x.stride(), sizes, strict=False) if hint(size) != 1]
+    is_same = len(sizes) == x.ndim and all(statically_known_true(new == old) for new, old in pairs)
+    return torch.ops.aten.alias.default(x) if is_same else NotImplemented
 
 
 def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:

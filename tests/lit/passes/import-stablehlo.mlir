@@ -27,7 +27,7 @@ func.func @main(%arg7: tensor<2x3xf32>, %arg8: tensor<4x3xf32>, %arg9: tensor<4x
 // CHECK-NOT: func.call
 // CHECK: opf.cumsum %arg0 {axis = 0 : i64, reverse}
 // CHECK-NOT: opf.cumsum
-// CHECK: opf.add
+// CHECK: opf.reduce_window
 // CHECK-NOT: func.func private
 func.func @main(%x: tensor<3xi32>) -> tensor<3xi32> {
   %zero = "stablehlo.constant"() <{value = dense<0> : tensor<i32>}> : () -> tensor<i32>

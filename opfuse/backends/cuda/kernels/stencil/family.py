@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 from opfuse.backends.base.family import Family
-from opfuse.backends.base.plan import Kernel, Plan, ceil_div
+from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import BodyWriter, flags, instance, struct
 from opfuse.backends.cuda.kernels.domain import Domain
@@ -16,7 +16,6 @@ from opfuse.dialects.opf.windows import Window
 from opfuse.dialects.values import element
 
 _THREADS = 128
-_RESIDENT, _UNROLLED, _WIDTH, _ROWS, _LONG = 3, 512, 8, 8, 3
 _TILE_BYTES = 128  # of accumulators in a thread
 _TILES_PER_MULTIPROCESSOR = 256  # tiles shrink until there are this many
 _MAX_UNROLLED_TAPS = 32
@@ -81,17 +80,17 @@ def _shares(plan: Plan, x: View, domain: Domain, windows: dict[int, Window]) -> 
     fills_the_gpu = int(math.prod(domain.shape) / (_TILES_PER_MULTIPROCESSOR * plan.device.multiprocessors))
     points = max(min(_TILE_BYTES // max(size, 4), fills_the_gpu), 1)
 
-    width = min(domain.max_vector_width(), ALIGNMENT // size, _WIDTH)
+    width = min(domain.max_vector_width(), ALIGNMENT // size)
     if last in windows:  # threads load single elements, so a wide tile spreads a warp's load over many cache lines
-        width = max(width // windows[last].stride // (2 if row in windows else 1), 1)
-    elif windows[row].size > _LONG:  # long windows gain more from rows, which reuse loads
-        width = min(width, 4)
+        width = power_of_two(width // windows[last].stride // (2 if row in windows else 1))
+    if not domain.is_vectorised(width) if last in windows else windows[row].stride == 1:
+        width = min(width, 4)  # stores of single elements must stay close, and overlapping windows gain more from rows
     width = 1 << min(width, points).bit_length() - 1
     while width > 1 and last not in windows and (x.shape[-1] % width or not x.has_aligned_rows(size * width)):
         width //= 2
     shares[last] = _share(shares[last].window, width)
     if row in windows:
-        rows = _rows(domain.shape[row], min(points // width, _ROWS))
+        rows = _rows(domain.shape[row], min(points // width, 8))
         weights_per_tap = shares[last].taps if last in windows else width
         shares[row] = _share(windows[row], rows, min(_MAX_UNROLLED_TAPS, _MAX_WEIGHTS // weights_per_tap))
     return shares, row
@@ -142,9 +141,7 @@ def plan_stencil(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
         kernel.name,
         "kernels/stencil/stencil.cuh",
         kernel.source,
-        instance(
-            "Stencil", "Body", instance("Types", *shares), row, *layout, x.strides[-1] == 1, mode, _RESIDENT, _UNROLLED
-        ),
+        instance("Stencil", "Body", instance("Types", *shares), row, *layout, x.strides[-1] == 1, mode),
         blocks=ceil_div(math.prod(grid), _THREADS),
         threads=_THREADS,
         params=StencilParams(

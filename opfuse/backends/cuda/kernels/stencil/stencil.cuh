@@ -32,10 +32,9 @@ template <class T> struct WindowFold<fold::Argmax, T> {
 
 // The tile spans two of the `Axes`: ROW and the last. If no window slides along the last, a load takes X_WIDTH
 // elements of it. WEIGHTS says how the weights vary along a tile's row.
-template <class Body, class Axes, int ROW, class Index, class Modes, int X_WIDTH, bool X_IS_DENSE, AccessMode WEIGHTS,
-          int RESIDENT, int UNROLLED_WORK>
+template <class Body, class Axes, int ROW, class Index, class Modes, int X_WIDTH, bool X_IS_DENSE, AccessMode WEIGHTS>
 struct Stencil {
-  static constexpr int THREADS = 128, BLOCKS_PER_SM = RESIDENT, AXES = Axes::COUNT, LAST = AXES - 1;
+  static constexpr int THREADS = 128, BLOCKS_PER_SM = 4, AXES = Axes::COUNT, LAST = AXES - 1;
   using T = typename Body::T;
   using Term = typename Body::Term;
   using Reduction = WindowFold<typename Body::Fold, Term>;
@@ -85,7 +84,9 @@ struct Stencil {
     return step;
   }
 
-  static DEV bool is_within(const Params& p, int axis, Index at) { return Bits<Index>(at) < Bits<Index>(p.x.sizes[axis]); }
+  static DEV bool is_within(const Params& p, int axis, Index at) {
+    return Bits<Index>(at) < Bits<Index>(p.x.sizes[axis]);
+  }
 
   static DEV void load_weights(const Params& p, const Step& step, Weights& weights) {
     constexpr int WIDTH = WEIGHTS == CONTIGUOUS ? Columns::TILE : 1;
@@ -148,9 +149,10 @@ struct Stencil {
 
     Tile tile;
 #pragma unroll
-    for (int i = 0; i < Rows::TILE * Columns::TILE; ++i) tile[i / Columns::TILE][i % Columns::TILE] = Reduction::start();
+    for (int i = 0; i < Rows::TILE * Columns::TILE; ++i)
+      tile[i / Columns::TILE][i % Columns::TILE] = Reduction::start();
     constexpr int STEPS = steps<0>(), WORK = Rows::TILE * Rows::TAPS * Columns::TILE * Columns::TAPS;
-#pragma unroll(STEPS <= UNROLLED_WORK / WORK ? STEPS : WORK < 16 ? 4 : 1)
+#pragma unroll(STEPS <= 256 / WORK ? STEPS : WORK < 16 ? 4 : 1)
     for (int number = 0; number < STEPS; ++number) {
       const Step step = step_at(p, corner, number);
       Weights weights;
