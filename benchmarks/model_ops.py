@@ -1,0 +1,57 @@
+"""Times pooling, the convolutions that opfuse compiles, and scatters that add, through torch.compile."""
+
+from collections.abc import Iterator
+
+import torch
+
+from benchmarks.versus_torch import Case, Operand, summary, time_cases
+
+_CHANNELS_LAST = (0, 2, 3, 1)
+
+
+def _on_image(
+    code: str, shape: tuple[int, ...], order: tuple[int, ...] | None = None, **others: tuple[int, ...]
+) -> Case:
+    weights = {name: Operand(sizes, scale=0.1) for name, sizes in others.items()}
+    return Case(f"x = {code}", {"x": Operand(shape, order=order), **weights})
+
+
+def _index_add(rows: int, count: int, *columns: int, dtype: torch.dtype = torch.float32) -> Case:
+    operands = {"x": Operand((rows, *columns), dtype), "y": Operand((count, *columns), dtype)}
+    return Case("x = x.index_add(0, at, y)", operands | {"at": Operand((count,), torch.int64, bound=rows)})
+
+
+_WIDE = "F.conv2d(x, w, b, padding=3, groups=96)"
+WINDOWS = {
+    "depthwise 7 x 7, 64 x 96 x 56 x 56": _on_image(_WIDE, (64, 96, 56, 56), w=(96, 1, 7, 7), b=(96,)),
+    "the same, channels last": _on_image(_WIDE, (64, 96, 56, 56), _CHANNELS_LAST, w=(96, 1, 7, 7), b=(96,)),
+    "depthwise 3 x 3, 64 x 144 x 56 x 56, channels last": _on_image(
+        "F.conv2d(x, w, padding=1, groups=144)", (64, 144, 56, 56), _CHANNELS_LAST, w=(144, 1, 3, 3)
+    ),
+    "depthwise 31, 32 x 512 x 1000": _on_image(
+        "F.conv1d(x, w, padding=15, groups=512)", (32, 512, 1000), w=(512, 1, 31)
+    ),
+    "patches of 16 x 16, 64 x 3 x 224 x 224": _on_image(
+        "F.conv2d(x, w, b, 16)", (64, 3, 224, 224), w=(768, 3, 16, 16), b=(768,)
+    ),
+    "1 x 1, 64 x 256 x 28 x 28": _on_image("F.conv2d(x, w).relu()", (64, 256, 28, 28), w=(128, 256, 1, 1)),
+    "max pooling 3 x 3, 64 x 64 x 112 x 112": _on_image("F.max_pool2d(x, 3, 2, 1)", (64, 64, 112, 112)),
+    "adaptive average, 32 x 512 x 60 x 60 to 7 x 7": _on_image("F.adaptive_avg_pool2d(x, 7)", (32, 512, 60, 60)),
+}
+SCATTERS = {
+    "32768 rows of 2048 into 4096, bf16": _index_add(4096, 32768, 2048, dtype=torch.bfloat16),
+    "2^20 rows of 64 into 100000": _index_add(100_000, 2**20, 64),
+    "2^23 numbers into 1000": _index_add(1000, 2**23),
+    "2^23 numbers into 2^20": _index_add(2**20, 2**23),
+    "histc of 2^24 numbers, 256 bins": Case("x = x.histc(256, -3, 3)", {"x": Operand((2**24,), torch.float32)}),
+}
+
+
+def window_rows() -> Iterator[dict[str, object]]:
+    table = time_cases(WINDOWS)
+    yield from table + summary(table)
+
+
+def scatter_rows() -> Iterator[dict[str, object]]:
+    table = time_cases(SCATTERS)
+    yield from table + summary(table)
