@@ -30,15 +30,25 @@ class RegionBuilder:
         self._positions = range(0) if region is None else region.positions
 
     def include(
-        self, region: kernel.FusedRegion, given: Sequence[SSAValue] = (), known: Mapping[SSAValue, SSAValue] = {}
+        self,
+        region: kernel.FusedRegion,
+        given: Sequence[SSAValue] = (),
+        known: Mapping[SSAValue, SSAValue] = {},
+        at: Sequence[SSAValue] | None = None,
     ) -> list[SSAValue]:
         """Copies another region's ops into this one, and returns the copies of what it yields.
 
-        `given` replace the arguments that its kernel passes. `known` maps its inputs to values computed here.
+        `given` replace the arguments that its kernel passes. `known` maps the inputs that it reads at the point to
+        values computed here. `at` are the coordinates of its point, if they are not this region's.
         """
         copies: dict[SSAValue, SSAValue] = dict(zip(region.given, given, strict=True))
-        copies |= {held: known.get(value) or self.input(value, held.type) for value, held in region.inputs()}
-        self.block.add_ops(inner.clone(copies) for inner in list(region.block.ops)[:-1])
+        for value, held in region.inputs():
+            copies[held] = known[value] if value in known and not is_tensor(held) else self.input(value, held.type)
+        for inner in list(region.block.ops)[:-1]:
+            if at is not None and isinstance(inner, kernel.IndexOp):
+                copies[inner.result] = at[inner.option("axis")]
+            else:
+                self.block.add_op(inner.clone(copies))
         return [copies[value] for value in region.yielded]
 
     def argument(self, type: Attribute, name: str | None) -> SSAValue:

@@ -8,7 +8,7 @@ from opfuse.passes.common.absorb import MAX_INPUTS
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.dimensions import resolve_dimensions
 from opfuse.passes.common.region_builder import RegionBuilder
-from opfuse.passes.elementwise import merge, stencils  # noqa: F401 (the rules call them)
+from opfuse.passes.elementwise import merge, recompute, stencils  # noqa: F401 (the rules call them)
 from opfuse.passes.elementwise.expansions import expand
 from opfuse.passes.elementwise.gather_rows import gathers_little  # noqa: F401 (the rules call it, and merge_rows)
 from opfuse.rules.rewrite import Rewrite
@@ -37,7 +37,7 @@ class FuseElementwise(RulePass):
     """Makes the remaining ops kernel.map and kernel.reduce, and merges those that feed one another."""
 
     name = "fuse-elementwise"
-    RULES = ("fuse_elementwise.rules", "fuse_reductions.rules")
+    RULES = ("fuse_elementwise.rules", "fuse_reductions.rules", "recompute.rules")
 
     def run(self, function: func.FuncOp) -> None:
         super().run(function)

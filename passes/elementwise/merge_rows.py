@@ -17,8 +17,6 @@ from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
 
 MAX_FOLDS = 8  # each takes registers and shared memory
-MAX_REPEATED_OPS = 2
-_CHEAP_OPS = ("opf.cast", "opf.add", "opf.sub", "opf.mul", "opf.neg")
 
 
 def reduced_axes(op: kernel.DomainKernel) -> list[int]:
@@ -172,24 +170,3 @@ def _shaped_like(rewrite: Rewrite, x: SSAValue, reshaped: SSAValue, y: SSAValue)
 def reading(rewrite: Rewrite, old: SSAValue, new: SSAValue) -> Sequence[SSAValue]:
     """Returns the results of a copy of the matched kernel that has `new` in place of its operand `old`."""
     return rewrite.insert(rewrite.root.clone({old: new}), rewrite.root.location).results
-
-
-@predicate
-def is_cheap_to_repeat(out: OpResult, y: OpResult) -> bool:
-    """Whether the map is a step or two of arithmetic on one tensor, and the reduction reads it only at the point."""
-    producer = kernel_of(y)
-    steps = [op for op in list(producer.body.block.ops)[:-1] if op.operands or isinstance(op, kernel.IndexOp)]
-    is_short = len(steps) <= MAX_REPEATED_OPS and all(op.name in _CHEAP_OPS for op in steps)
-    is_plain = len(producer.operands) == len(producer.body.pointwise_inputs()) == len(producer.results) == 1
-    return is_short and is_plain and static_shape(producer.operands[0]) == static_shape(y) and not _loads(out, y)
-
-
-@builder
-def repeated_in_rows(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
-    """Returns the results of a reduction that computes the map's value at each point, in place of reading it."""
-    reader, body = kernel_of(out), RegionBuilder(rewrite)
-    rewrite.shapes.visit(y.op)
-    yielded = body.include(reader.body, known={y: body.include(kernel_of(y).body)[0]})
-    return body.finish(
-        type(reader), yielded, reader.result_types, reader.domain(rewrite.shapes), **reader.options()
-    ).results

@@ -87,16 +87,6 @@ func.func @after_a_scatter(%x: !t, %at: tensor<2xi32>, %rows: tensor<2x4xf32>) -
   return %1 : !t
 }
 
-// Not merged: the exp would be redone for every row.
-// CHECK-LABEL: @stretched
-// CHECK: kernel.map %y :
-// CHECK: kernel.map %x, %{{.*}} :
-func.func @stretched(%x: !t, %y: tensor<4xf32>) -> !t {
-  %0 = opf.exp %y : (tensor<4xf32>) -> tensor<4xf32>
-  %1 = opf.mul %x, %0 : (!t, tensor<4xf32>) -> !t
-  return %1 : !t
-}
-
 // CHECK-LABEL: @views_need_no_kernel
 // CHECK-NOT: kernel.
 func.func @views_need_no_kernel(%x: !t) -> tensor<4x?xf32> {

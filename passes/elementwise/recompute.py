@@ -1,0 +1,169 @@
+"""Computes a kernel.map at other points than its own: those of a view of it, or of a kernel that broadcasts it.
+
+In each function, `y` is a result of that map.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from xdsl.ir import Operation, OpResult, SSAValue
+
+from opfuse.backends.base.views import View, contiguous_strides
+from opfuse.dialects import kernel, opf
+from opfuse.dialects.values import StaticShape, element, is_tensor, rank, static_shape, stretches
+from opfuse.passes.common.region_builder import RegionBuilder
+from opfuse.passes.elementwise.merge import kernel_of, static_domain
+from opfuse.rules.rewrite import Rewrite
+from opfuse.rules.vocabulary import builder, predicate
+
+# Costs are rough counts of instructions at each point.
+_ONE_INSTRUCTION = ("abs", "add", "and", "cast", "compare", "convert", "index", "max", "min", "mul", "neg", "not", "or")
+_ONE_INSTRUCTION += ("relu", "select", "sub", "xor")
+_OTHER_COST = 8
+_HIDDEN_COST = 16  # what a kernel that waits for memory can add at each point for free
+_SHARED_COST = 4  # the same, for work that each of several kernels would repeat
+_LAUNCH_COST = 2**24  # the instructions that a GPU runs in the time of a launch
+
+
+def _readers(op: Operation) -> list[Operation]:
+    return list(dict.fromkeys(use.operation for result in op.results for use in result.uses))
+
+
+def _indexed_axes(op: kernel.DomainKernel) -> set[int]:
+    return {inner.option("axis") for inner in op.body.block.ops if isinstance(inner, kernel.IndexOp)}
+
+
+@predicate
+def is_read_only_through(view: OpResult, y: OpResult) -> bool:
+    """Whether this view is the first reader of the map's results, and all the others take the same view."""
+
+    def is_alike(other: Operation) -> bool:
+        is_same = type(other) is type(view.op) and other.properties == view.op.properties
+        return is_same and list(other.operands[1:]) == list(view.op.operands[1:]) and view.op.is_before_in_block(other)
+
+    return all(reader is view.op or is_alike(reader) for reader in _readers(y.op))
+
+
+@predicate
+def knows_coordinates(view: OpResult, y: OpResult) -> bool:
+    """Whether each coordinate that the map uses can be computed from the view's."""
+    if not isinstance(view.op, opf.SliceOp) or (axis := view.op.axis_of(y)) not in _indexed_axes(kernel_of(y)):
+        return True
+    return not view.op.bounds and static_shape(y)[axis] is not None
+
+
+def _strided_readers(value: SSAValue, view: View | None) -> Iterator[Operation]:
+    """Yields the ops that read a value through any further transposes and reshapes that need no copy."""
+    for reader in (use.operation for use in value.uses):
+        if isinstance(reader, opf.TransposeOp):
+            yield from _strided_readers(reader.result, view and view.permuted(reader.permutation()))
+        elif not isinstance(reader, opf.ReshapeOp):
+            yield from _strided_readers(reader.result, None) if isinstance(reader, opf.ViewOp) else [reader]
+        elif view and (shape := _known(static_shape(reader.result))) is not None and (merged := view.reshaped(shape)):
+            yield from _strided_readers(reader.result, merged)
+
+
+def _known(shape: StaticShape) -> tuple[int, ...] | None:
+    sizes = tuple(size for size in shape if size is not None)
+    return sizes if len(sizes) == len(shape) else None
+
+
+@predicate
+def is_free_transpose(view: OpResult) -> bool:
+    """Whether the view is a transpose that a kernel such as a GEMM reads as strides, with no map to merge into."""
+    if not isinstance(view.op, opf.TransposeOp):
+        return False
+    shape = _known(static_shape(view.op.x))
+    stored = None if shape is None else View(0, element(view), shape, contiguous_strides(shape))
+    readers = _strided_readers(view, stored and stored.permuted(view.op.permutation()))
+    return any(isinstance(each, kernel.KernelOp) and not isinstance(each, kernel.DomainKernel) for each in readers)
+
+
+def _view_of_input(rewrite: Rewrite, view: Operation, x: SSAValue) -> SSAValue:
+    """Takes the view of a tensor that broadcasts to the view's operand."""
+    missing = rank(view.results[0]) - rank(x)
+    if isinstance(view, opf.SliceOp):
+        axis = view.axis_of(view.x) - missing
+        if axis < 0 or (static_shape(x)[axis] == 1 and static_shape(view.x)[axis + missing] != 1):
+            return x
+        bounds = {name: view.option(name) for name in ("start", "stop", "step")}
+        return rewrite.op(opf.SliceOp, x, *view.bounds, axis=axis, **bounds)
+    assert isinstance(view, opf.TransposeOp)
+    if rank(x) == 0:
+        return x
+    padded = rewrite.reshape(x, (1,) * missing + rewrite.shapes[x]) if missing else x
+    return rewrite.op(opf.TransposeOp, padded, perm=view.permutation())
+
+
+def _source_coordinates(body: RegionBuilder, view: Operation) -> list[SSAValue]:
+    """Returns the coordinates in the view's operand of the point in its result."""
+    at = body.coordinates(rank(view.results[0]))
+    if isinstance(view, opf.TransposeOp):
+        return [at[view.permutation().index(axis)] for axis in range(len(at))]
+    assert isinstance(view, opf.SliceOp)
+    axis = view.axis_of(view.x)
+    if (size := static_shape(view.x)[axis]) is not None and not view.bounds:
+        start, _, step = view.as_slice(()).indices(size)
+        at[axis] = at[axis] if step == 1 else body("mul", at[axis], step)
+        at[axis] = body("add", at[axis], start) if start else at[axis]
+    return at
+
+
+@builder
+def computed_in_view(rewrite: Rewrite, view: OpResult, y: OpResult) -> SSAValue:
+    """Moves a transpose or a slice from the map's results to its inputs, and returns what replaces `view`."""
+    op, body, views = kernel_of(y), RegionBuilder(rewrite), _readers(y.op)
+    rewrite.shapes.visit(op)
+    rewrite.shapes.visit(view.op)
+    known = {value: body.read(_view_of_input(rewrite, view.op, value)) for value in op.body.pointwise_inputs()}
+    yielded = dict(
+        zip(op.results, body.include(op.body, known=known, at=_source_coordinates(body, view.op)), strict=True)
+    )
+    types = [each.results[0].type for each in views]
+    moved = body.finish(
+        kernel.MapOp, [yielded[each.operands[0]] for each in views], types, rewrite.shapes[view], location=op.location
+    )
+    for each, result in zip(views, moved.results, strict=True):
+        if each is not view.op:
+            rewrite.replace(each, [result])
+    return moved.results[views.index(view.op)]
+
+
+def _cost(op: kernel.DomainKernel) -> int:
+    steps = (inner for inner in list(op.body.block.ops)[:-1] if inner.name != "arith.constant")
+    costs = (1 if inner.name.partition(".")[2] in _ONE_INSTRUCTION else _OTHER_COST for inner in steps)
+    return sum(costs) + len(op.body.pointwise_inputs())
+
+
+def _reads_at_the_point(reader: Operation, producer: Operation) -> bool:
+    if not isinstance(reader, kernel.DomainKernel):
+        return False
+    return not any(value.owner is producer and is_tensor(held) for value, held in reader.body.inputs())
+
+
+@predicate
+def is_cheap_to_repeat(out: OpResult, y: OpResult) -> bool:
+    """Whether the map's launch costs more than repeating its work at each point of all the kernels that read it."""
+    producer, readers = kernel_of(y), _readers(y.op)
+    if not all(_reads_at_the_point(reader, producer) for reader in readers):
+        return False
+    if stretches(static_shape(y), static_domain(producer)):  # only its type says that a `?` is 1, so that may broadcast
+        return False
+    if len(readers) > 1 or not isinstance(out.op, kernel.MapOp):  # a row's inputs also take registers
+        return _cost(producer) <= _SHARED_COST and len(producer.operands) <= 1
+    domain = _known(static_domain(out.op))
+    return _cost(producer) <= _HIDDEN_COST or (
+        domain is not None and _cost(producer) * math.prod(domain) <= _LAUNCH_COST
+    )
+
+
+@builder
+def repeated_in(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
+    """Returns the results of a reader that computes the map's values itself, in place of reading them."""
+    reader, producer, body = kernel_of(out), kernel_of(y), RegionBuilder(rewrite)
+    rewrite.shapes.visit(producer)
+    domain = reader.domain(rewrite.shapes)
+    at = body.broadcast_coordinates(y, body.coordinates(len(domain)))
+    known = dict(zip(producer.results, body.include(producer.body, at=at), strict=True))
+    yielded = body.include(reader.body, known=known)
+    return body.finish(type(reader), yielded, reader.result_types, domain, **reader.options()).results

@@ -1,0 +1,87 @@
+// RUN: opfuse-opt %s -p fuse-elementwise,dce --check-each | filecheck %s
+
+!t = tensor<4x6xf32>
+!turned = tensor<6x4xf32>
+
+// The map writes the transposed result itself, so no copy follows it.
+// CHECK-LABEL: @transposed_result
+// CHECK:       opf.transpose %x
+// CHECK:       %[[OUT:.*]] = kernel.map
+// CHECK:       return %[[OUT]]
+func.func @transposed_result(%x: !t, %bias: tensor<6xf32>) -> !turned {
+  %0 = opf.add %x, %bias : (!t, tensor<6xf32>) -> !t
+  %1 = opf.transpose %0 {perm = [1, 0]} : (!t) -> !turned
+  return %1 : !turned
+}
+
+// Only the slice is computed, and the concat's coordinates follow it.
+// CHECK-LABEL: @sliced_concat
+// CHECK-NEXT:  arith.constant
+// CHECK-NOT:   opf.slice
+// CHECK:       kernel.map {{.*}} -> tensor<4x4xf32>
+// CHECK-NOT:   kernel.map
+func.func @sliced_concat(%x: !t, %y: !t) -> tensor<4x4xf32> {
+  %0 = opf.concat %x, %y {axis = 1} : (!t, !t) -> tensor<4x12xf32>
+  %1 = opf.slice %0 {axis = 1, start = -2, step = -3} : (tensor<4x12xf32>) -> tensor<4x4xf32>
+  %2 = opf.exp %1 : (tensor<4x4xf32>) -> tensor<4x4xf32>
+  return %2 : tensor<4x4xf32>
+}
+
+// Not moved: the whole result is stored anyway.
+// CHECK-LABEL: @also_returned
+// CHECK-NEXT:  kernel.map
+// CHECK:       opf.transpose
+func.func @also_returned(%x: !t) -> (!t, !turned) {
+  %0 = opf.exp %x : (!t) -> !t
+  %1 = opf.transpose %0 {perm = [1, 0]} : (!t) -> !turned
+  return %0, %1 : !t, !turned
+}
+
+// Not moved: the sort reads the transpose as strides.
+// CHECK-LABEL: @read_as_strides
+// CHECK-NEXT:  kernel.map
+// CHECK:       opf.transpose
+func.func @read_as_strides(%x: !t) -> !turned {
+  %0 = opf.exp %x : (!t) -> !t
+  %1 = opf.transpose %0 {perm = [1, 0]} : (!t) -> !turned
+  %2, %3 = kernel.sort %1 {axis = 0} : (!turned) -> (!turned, tensor<6x4xi32>)
+  return %2 : !turned
+}
+
+// CHECK-LABEL: @broadcast_positions
+// CHECK:       kernel.map
+// CHECK:         kernel.index {axis = 1 : i64}
+// CHECK-NOT:   kernel.map
+func.func @broadcast_positions(%x: tensor<?x6xi32>) -> tensor<?x6xi32> {
+  %0 = opf.iota {axis = 0} : () -> tensor<6xi32>
+  %1 = opf.add %x, %0 : (tensor<?x6xi32>, tensor<6xi32>) -> tensor<?x6xi32>
+  return %1 : tensor<?x6xi32>
+}
+
+// CHECK-LABEL: @weight_of_a_norm
+// CHECK-NEXT:  kernel.reduce
+// CHECK-NOT:   kernel.map
+func.func @weight_of_a_norm(%x: !t, %weight: tensor<6xbf16>) -> !t {
+  %0 = opf.cast %weight : (tensor<6xbf16>) -> tensor<6xf32>
+  %1 = opf.rms_norm %x, %0 {eps = 0.5} : (!t, tensor<6xf32>) -> !t
+  return %1 : !t
+}
+
+// Not repeated: there may be many rows, and each would pay for the sines. In a small tensor, a launch costs more.
+// CHECK-LABEL: @costly
+// CHECK-COUNT-2: kernel.map
+// CHECK-LABEL: @costly_but_small
+// CHECK:       kernel.map
+// CHECK-NOT:   kernel.map
+func.func @costly(%x: tensor<?x6xf32>, %angle: tensor<6xf32>) -> tensor<?x6xf32> {
+  %0 = opf.sin %angle : (tensor<6xf32>) -> tensor<6xf32>
+  %1 = opf.sin %0 : (tensor<6xf32>) -> tensor<6xf32>
+  %2 = opf.mul %x, %1 : (tensor<?x6xf32>, tensor<6xf32>) -> tensor<?x6xf32>
+  return %2 : tensor<?x6xf32>
+}
+func.func @costly_but_small(%x: !t, %angle: tensor<6xf32>) -> !t {
+  %0 = opf.sin %angle : (tensor<6xf32>) -> tensor<6xf32>
+  %1 = opf.sin %0 : (tensor<6xf32>) -> tensor<6xf32>
+  %2 = opf.mul %x, %1 : (!t, tensor<6xf32>) -> !t
+  return %2 : !t
+}
