@@ -118,3 +118,5 @@ class Pipeline:
                     _apply(pass_, context, module)
                     for instrument in instruments:
                         instrument.after_pass(pass_, module)
+            for instrument in instruments:
+                instrument.after_pipeline()

@@ -9,9 +9,11 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from opfuse.dialects import opf
 from opfuse.dialects.kernel.base import KernelOp, RegionKernel
+from opfuse.dialects.kernel.plugin import PluginKernelOp
 from opfuse.dialects.kernel.region_ops import FoldOp, LoadOp, PartnerOp, ScatterOp
 from opfuse.dialects.opf.layers import SEARCHES
 from opfuse.dialects.opf.windows import Windowed
+from opfuse.dialects.plugin import PluginOp
 from opfuse.dialects.values import element
 from opfuse.support.elements import Kind
 
@@ -26,6 +28,9 @@ def is_decision(op: Operation) -> bool:
         return element(op.result).kind is not Kind.FLOAT
     if isinstance(op, opf.ReduceOp | FoldOp | Windowed):
         return op.option("kind") in SEARCHES
+    if isinstance(op, PluginOp | PluginKernelOp):
+        computed = op.results if isinstance(op, PluginOp) else op.epilogue.given
+        return any(element(each).kind is not Kind.FLOAT for each in computed)
     return isinstance(op, opf.Ranking | opf.Sampling)
 
 

@@ -36,6 +36,10 @@ def _target_line(where: str | None, own: int, expecting_lines: set[int]) -> int 
     return None if where == "unknown" else own + int(where or 0)
 
 
+def _is_elsewhere(diagnostic: Diagnostic, source: Source) -> bool:
+    return diagnostic.place is not None and diagnostic.place.file != source.name
+
+
 def unmet(source: Source, diagnostics: Sequence[Diagnostic]) -> list[OpfuseError]:
     """Returns an error for each unexpected diagnostic, and for each expected one that was not produced."""
     found = [(source.locate(match.start()), match) for match in _EXPECTED.finditer(source.text)]
@@ -58,5 +62,7 @@ def unmet(source: Source, diagnostics: Sequence[Diagnostic]) -> list[OpfuseError
                 break
         else:
             problems.append(OpfuseError(f'expected {severity} "{text}" was not produced', place))
-    extra = [OpfuseError(f"unexpected {each.severity}: {each.message}", each.place) for each in unexpected.values()]
+    # No comment can stand beside a remark about a rule, since that is placed in the rule's own file.
+    own = [each for each in unexpected.values() if each.severity != "remark" or not _is_elsewhere(each, source)]
+    extra = [OpfuseError(f"unexpected {each.severity}: {each.message}", each.place) for each in own]
     return [problem.quote(source) for problem in (*extra, *problems)]

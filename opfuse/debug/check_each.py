@@ -17,6 +17,7 @@ from opfuse.debug.range_check import Baseline, is_float, may_drop_nan, raised_op
 from opfuse.dialects import launch
 from opfuse.dialects.locations import location
 from opfuse.passes.general.inline import Inline
+from opfuse.passes.importing.import_linalg import ImportLinalg
 from opfuse.passes.importing.import_stablehlo import ImportStablehlo
 from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.inputs import Given, argument_names, defaults_in, make_arguments
@@ -25,7 +26,8 @@ from opfuse.rules.driver import Event
 from opfuse.runtime.signature import Signature
 from opfuse.support.elements import Array
 from opfuse.support.errors import Location, OpfuseError
-from opfuse.text.module import copy_of, functions, is_foreign, make_context, source_of
+from opfuse.text.foreign import expect_runnable, is_foreign
+from opfuse.text.module import copy_of, functions, make_context, source_of
 from opfuse.text.verify import verify
 
 _DYNAMIC_SIZES = (5, 3)  # the size of each `?` in the two sets of ordinary inputs
@@ -52,7 +54,7 @@ def _runnable(module: ModuleOp) -> dict[str, func.FuncOp]:
         return {}
     if any(is_foreign(op) or isinstance(op, func.CallOp) for each in functions(module) for op in each.body.ops):
         module = copy_of(module)
-        for each in (ImportStablehlo(), Inline()):
+        for each in (ImportStablehlo(), ImportLinalg(), Inline()):
             each.apply(make_context(), module)
     return {function.sym_name.data: function for function in functions(module)}
 
@@ -108,6 +110,7 @@ class CheckEach(Instrument):
     """Raises OpfuseError at the first rewrite or pass that changes a result, and names it."""
 
     def __init__(self, module: ModuleOp) -> None:
+        expect_runnable(module)
         self._module = module
         strict = len(functions(module)) == 1
         self._checks = {

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -11,7 +11,9 @@ from xdsl.passes import ModulePass
 from opfuse.backends.registry import backend_for
 from opfuse.dialects import launch
 from opfuse.passes.common.base import is_built_in_pass, is_built_in_rule
+from opfuse.rules.checker import root_calls
 from opfuse.rules.driver import Event, Observer
+from opfuse.rules.syntax import Rule
 from opfuse.support.errors import Diagnostic, OpfuseError
 from opfuse.text.verify import verify
 
@@ -21,6 +23,9 @@ class Instrument(Observer):
         pass
 
     def after_pass(self, each: ModulePass, module: ModuleOp) -> None:
+        pass
+
+    def after_pipeline(self) -> None:
         pass
 
 
@@ -40,7 +45,8 @@ class VerifyEach(Instrument):
 class Remarks(Instrument):
     """Reports each rewrite, why a rule that nearly matched did not fire, and the slow paths of a lowered module.
 
-    A built-in rule is reported only if it has a description and, for a miss, a reason after `else`.
+    A built-in rule is reported only if it has a description and, for a miss, a reason after `else`. A user's
+    rule may still fire in a later pass, so its misses are reported at the end.
     """
 
     wants_misses = True
@@ -50,20 +56,44 @@ class Remarks(Instrument):
         self._misses: dict[object, Diagnostic] = {}
         self._settled: set[object] = set()  # some passes run twice, and meet what they made or refused
         self._was_lowered = False
+        self._users_misses: dict[object, Event] = {}  # the nearest at each place
+        self._given: dict[object, Rule] = {}
+        self._fired: set[object] = set()
+
+    def given(self, rules: Sequence[Rule]) -> None:
+        self._given |= {_identity(rule): rule for rule in rules}
 
     def before_pass(self, each: ModulePass, module: ModuleOp) -> None:
         self._was_lowered = launch.TARGET_STAMP in module.attributes
 
     def applied(self, event: Event) -> None:
         self._settled.add(_purpose(event))
+        self._fired.add(_identity(event.rule))
         if event.rule.description or not is_built_in_rule(event.rule):
             self._report(_remark(event, "was", ""))
 
     def missed(self, event: Event) -> None:
         assert event.miss is not None
-        if not is_built_in_rule(event.rule) or (event.rule.description and event.miss.is_explained):
+        if not is_built_in_rule(event.rule):
+            nearest = self._users_misses.setdefault(key := (event.place, _identity(event.rule)), event)
+            self._users_misses[key] = max(nearest, event, key=_progress)
+        elif event.rule.description and event.miss.is_explained:
             # Of several rules with one purpose, the last is the most general.
             self._misses[_purpose(event)] = _remark(event, "was not", f": {event.miss.reason}")
+
+    def after_pipeline(self) -> None:
+        remarks: dict[object, Diagnostic] = {}
+        for event in self._users_misses.values():
+            assert event.miss is not None
+            is_near = 2 * _progress(event)[0] >= event.rule.least_ops  # or a common root op would bury the rest
+            if is_near and _purpose(event) not in self._settled:
+                remarks[_purpose(event)] = _remark(event, "was not", f": {event.miss.reason}")
+        for remark in remarks.values():
+            self._report(remark)
+        for identity, rule in self._given.items():
+            if identity not in self._fired:
+                misses = [each for each in self._users_misses.values() if _identity(each.rule) == identity]
+                self._report(_never_fired(rule, max(misses, key=_progress, default=None)))
 
     def after_pass(self, each: ModulePass, module: ModuleOp) -> None:
         for purpose, remark in self._misses.items():
@@ -76,6 +106,25 @@ class Remarks(Instrument):
                 for plan in backend_for(target.data).main_plans(module, target.data):
                     for remark in dict.fromkeys(plan.slow_paths()):
                         self._report(remark)
+
+
+def _identity(rule: Rule) -> object:
+    return rule.name, rule.place  # and not the object, since apply-rules parses its `file` for each function
+
+
+def _progress(event: Event) -> tuple[float, int]:
+    assert event.miss is not None
+    return event.miss.progress
+
+
+def _never_fired(rule: Rule, nearest: Event | None) -> Diagnostic:
+    if nearest is None or nearest.miss is None:
+        roots = " or ".join(dict.fromkeys(f"'{call.name}'" for call in root_calls(rule.steps[-1].term)))
+        reason = f"no op was left for its last line, {roots}, to match"
+    else:
+        at = f" at {nearest.place}" if nearest.place else ""
+        reason = f"its nearest miss is the '{nearest.op_name}'{at}: {nearest.miss.reason}"
+    return Diagnostic("remark", f"the rule '{rule.name}' never fired; {reason}", rule.place)
 
 
 def _purpose(event: Event) -> object:

@@ -1,5 +1,6 @@
 """The greedy rewrite driver: applies rules to a function until it reaches a fixed point."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,6 +31,12 @@ class Miss:
     conditions_met: int
     reason: str
     is_explained: bool = False  # whether the reason is the rule's `else` text
+    ops_matched: int | None = None  # how many of the pattern's ops, if the pattern itself failed
+
+    @property
+    def progress(self) -> tuple[float, int]:
+        """Orders the misses of one rule: the nearest is the greatest."""
+        return math.inf if self.ops_matched is None else self.ops_matched, self.conditions_met
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,9 @@ class Event:
 class Observer:
     wants_misses = False  # off by default, since explaining misses is slow
 
+    def given(self, rules: Sequence[Rule]) -> None:
+        """Called with the user's rules, before they are applied to a function."""
+
     def applied(self, event: Event) -> None:
         """Called after each rewrite."""
 
@@ -54,6 +64,10 @@ class Observer:
 
 
 _observers: ContextVar[Sequence[Observer]] = ContextVar("observers", default=())
+
+
+def current_observers() -> Sequence[Observer]:
+    return _observers.get()
 
 
 @contextmanager
@@ -166,7 +180,7 @@ def try_rule(rule: Rule, op: Op, explains: bool = False) -> Rewrite | Miss | Non
         if nearest is None or miss.conditions_met > nearest.conditions_met:
             nearest = miss
     if nearest is None and explains and (stopped := matcher.nearest_miss()):
-        return Miss(0, stopped)
+        return Miss(0, stopped, ops_matched=matcher.most_ops_matched)
     return nearest
 
 

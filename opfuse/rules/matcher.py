@@ -66,7 +66,7 @@ class Matcher:
         self._steps_left = MAX_MATCH_STEPS
         self._root = Name(rule.place, rule.steps[-1].name)
         self._lines = rule.terms
-        self._depth = 0  # the number of ops matched between the root and the current term
+        self._depth = 0  # the number of ops that the current partial match has
         self._nearest: tuple[int, Term, object] | None = None
 
     def matches(self, root: Op) -> Iterator[Bindings]:
@@ -88,6 +88,10 @@ class Matcher:
     def _miss(self, term: Term, found: object) -> None:
         if self._depth and (self._nearest is None or self._depth > self._nearest[0]):
             self._nearest = (self._depth, term, found)
+
+    @property
+    def most_ops_matched(self) -> int:
+        return self._nearest[0] if self._nearest else 0
 
     def nearest_miss(self) -> str | None:
         """Returns a description of where the deepest partial match failed, or None."""

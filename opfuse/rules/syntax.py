@@ -124,3 +124,23 @@ class Rule:
 
         repeated = [name for name, count in Counter(names_in(self.terms.values())).items() if count > 1]
         return tuple({*repeated, *names_in(condition.test for condition in self.conditions)})
+
+    @cached_property
+    def least_ops(self) -> int:
+        """The number of ops in the pattern's smallest alternative."""
+        counts: dict[str, int] = {}
+
+        def count(term: Term) -> int:
+            if isinstance(term, Name):
+                return counts.pop(term.name, 0)  # a line that is used twice is matched once
+            if isinstance(term, Choice):
+                before, options = dict(counts), []
+                for option in term.parts:
+                    counts.update(before)
+                    options.append(count(option))
+                return min(options)
+            return 1 + sum(map(count, term.arguments)) if isinstance(term, Call) else 0
+
+        for step in self.steps:
+            counts[step.name] = count(step.term)
+        return counts[self.steps[-1].name]
