@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import opfuse
-from opfuse.cli import opt_main, run_main
+from opfuse.cli import opt_main, reduce_main, run_main
 from opfuse.dialects.opf import OPF
 from opfuse.passes.registry import PASSES
 from opfuse.rules import predicates
@@ -75,7 +75,7 @@ def test_the_readme_shows_what_fusion_gives_today():
 
 
 def test_the_public_surface_is_listed():
-    flags = {flag for command in (opt_main, run_main) for flag in command._parser()._option_string_actions}
+    flags = {flag for command in (opt_main, reduce_main, run_main) for flag in command._parser()._option_string_actions}
     assert {flag for flag in flags if not flag.startswith("--mlir-")} - {"-h"} <= words("interface.md")
     assert set(opfuse.__all__) <= words("interface.md") and set(opfuse.extend.__all__) <= words("extending.md")
     assert {op.name.removeprefix("opf.") for op in OPF.operations} <= words("dialect.md")

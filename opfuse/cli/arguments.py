@@ -1,4 +1,4 @@
-"""Parses the command line, and defines the options that both commands share."""
+"""Parses the command line, and defines the options that the commands share."""
 
 import argparse
 import sys

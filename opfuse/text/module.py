@@ -87,6 +87,9 @@ class Module(ModuleOp):
     def __str__(self) -> str:
         return to_text(self)
 
+    def __format__(self, specification: str) -> str:
+        return format(str(self), specification)  # xDSL's wraps the text, which then does not parse
+
     def _repr_svg_(self) -> str:
         """Returns the dataflow graph, which Jupyter displays."""
         return to_svg(graph_of(functions(self)))
