@@ -148,7 +148,10 @@ def constant(contents: ArrayLike, element: str | None = None) -> SSAValue:
     Without `element`, a NumPy array keeps its own type, and Python's numbers become f32, i32 or i1.
     """
     with _building("arith.constant") as made:
-        array = np.asarray(contents)
+        try:
+            array = np.asarray(contents)
+        except ValueError:
+            raise VerifyException("expected numbers, in rows of equal lengths") from None
         of = find_element(array.dtype)
         if of is None or (element == "index" and (array.ndim or array.dtype.kind != "i")):
             wanted = "an int" if element == "index" else f"numbers of type {', '.join(map(str, ELEMENTS))}"

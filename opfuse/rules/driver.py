@@ -127,7 +127,8 @@ class _Driver:
         while stack:
             op = stack.pop()
             queued.discard(op)
-            if op.parent is None or not isinstance(op, Op) or not (rewrite := self._rewrite(op)):
+            is_present = op.parent is self._function.body.block  # and not erased, or in an unknown op's region
+            if not is_present or not isinstance(op, Op) or not (rewrite := self._rewrite(op)):
                 continue
             changed = True
             generation = self._generations.pop(op, 0) + 1

@@ -142,10 +142,10 @@ class _Parser(Parser):
         )
         if found and not issubclass(found, builtin.UnregisteredOp):
             return found
-        if is_upstream(name) and "." in name:
-            return foreign_op(name)
         start = self._source.text.rfind(name, 0, self.pos)
         is_generic = start <= 0 or self._source.text[start - 1] == '"'
+        if is_upstream(name) and "." in name:
+            return foreign_op(name)
         if found and name.startswith(STABLEHLO_DIALECTS):
             return found if is_generic else self.raise_error(_PRETTY_FORM, start)
         is_unregistered = "." in name and name.partition(".")[0] not in self._dialects

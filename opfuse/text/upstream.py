@@ -133,6 +133,7 @@ class _Syntax:
 
     def structured(self) -> None:
         """A linalg op. Its clauses come in an order that differs from op to op, so any order is taken."""
+        start = self._parser.pos
         parser, groups, payload = self._parser, dict[str, list[SSAValue]](ins=[], outs=[]), None
         if parser._current_token.text == "<":
             self._clause("kind")
@@ -148,6 +149,8 @@ class _Syntax:
                 self._dictionary()
             else:
                 break
+        if not any(groups.values()):  # an op with a syntax of its own, such as linalg.pack
+            parser.raise_error(f"'{self._name}' is not supported: expected `ins` or `outs`", start)
         self.operands = [*groups["ins"], *groups["outs"]]
         self.types = [each.type for each in groups["outs"] if isinstance(each.type, builtin.TensorType)]
         if payload is not None:

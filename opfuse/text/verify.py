@@ -81,7 +81,7 @@ def _verify_structure(function: Operation) -> None:
     for op in (function, *ops):
         if isinstance(op, func.FuncOp | func.CallOp | func.ReturnOp):
             with _errors_at(op):
-                _check_upstream(op)
+                _check_upstream(op, is_imported=False)
 
 
 def callees_first(module: ModuleOp) -> list[str]:
@@ -185,7 +185,7 @@ def _check_level(op: Operation, in_kernel: bool) -> None:
         raise VerifyException("expected scalars inside a kernel's region")
 
 
-def _check_upstream(op: Operation) -> None:
+def _check_upstream(op: Operation, is_imported: bool = True) -> None:
     if isinstance(op, func.CallOp):
         _check_call(op)
         return
@@ -197,7 +197,7 @@ def _check_upstream(op: Operation) -> None:
         raise VerifyException("is not supported; docs/dialect.md lists the ops")
     op.verify_()
     if isinstance(op, func.FuncOp):
-        _check_function(op)
+        _check_function(op, is_imported)
     elif isinstance(op, arith.ConstantOp):
         if not isinstance(op.value, DenseIntOrFPElementsAttr | IntegerAttr | FloatAttr):
             raise VerifyException("expected a number or a dense<...> value")
@@ -232,13 +232,14 @@ def _check_return(op: func.ReturnOp) -> None:
         raise VerifyException(f"expected the function's result types ({declared}), got ({given})")
 
 
-def _check_function(function: func.FuncOp) -> None:
+def _check_function(function: func.FuncOp, is_imported: bool) -> None:
     if function.is_declaration:
         return
     if len(function.body.blocks) != 1 or function.get_return_op() is None:
         raise VerifyException("expected a body of one block that ends in return")
     for argument in function.args:
-        if not is_tensor(argument) and not is_index(argument):
+        is_scalar = not is_imported and argument.type in BY_TYPE  # import-linalg makes it a tensor
+        if not is_tensor(argument) and not is_index(argument) and not is_scalar:
             raise VerifyException(f"expected %{argument.name_hint} to be a tensor or an index, got {argument.type}")
     if function.arg_attrs is None:
         return
