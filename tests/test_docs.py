@@ -31,16 +31,21 @@ def words(page):
     return set(re.findall(r"[\w-]+", (ROOT / "docs" / page).read_text()))
 
 
-@pytest.mark.parametrize("session", blocks("console", [ROOT / "docs" / "tutorial.md", ROOT / "docs" / "interface.md"]))
-def test_commands_print_what_the_page_shows(session):
-    folder = ROOT if "examples/" in session else TUTORIAL
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+def assert_session_runs(session, folder, variables=()):
+    environment = (
+        os.environ | dict(variables) | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    )
     for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", session, re.M):
         done = subprocess.run(
             f"{command} 2>&1", shell=True, cwd=folder, env=environment, capture_output=True, text=True
         )
         assert re.fullmatch(re.escape(shown).replace(r"\.\.\.", ".*"), done.stdout, re.S), done.stdout
         assert done.returncode == ("error:" in shown)
+
+
+@pytest.mark.parametrize("session", blocks("console", [ROOT / "docs" / "tutorial.md", ROOT / "docs" / "interface.md"]))
+def test_commands_print_what_the_page_shows(session):
+    assert_session_runs(session, ROOT if "examples/" in session else TUTORIAL)
 
 
 def test_the_tutorial_shows_its_files_as_they_are():

@@ -41,10 +41,10 @@ def test_batch_axes_broadcast_and_take_any_strides(run):
 
 
 def test_the_closed_form_is_raised(run):
-    log_a, b, gate = (random("2x100x48xf32", seed) for seed in range(3))
+    forget, b, gate = (random("2x200x48xf32", seed) for seed in range(3))
     text = (RECURRENCE / "gated.mlir").read_text()
     assert kernels(run, text) == ["kernel.map", "kernel.plugin"]
-    run.check_text(text, -abs(log_a), b, gate)
+    run.check_text(text, forget, b, gate)
 
 
 def test_each_result_has_its_own_epilogue(run):

@@ -72,7 +72,13 @@ def from_text(name, text, arguments, flags=()):
     """IREE itself runs the program."""
     lowered = iree_opt(text, ["--convert-elementwise-to-linalg"])
     binary = compiler.compile_str(
-        lowered, target_backends=["llvm-cpu"], extra_args=["--iree-llvmcpu-target-cpu=generic", "--iree-llvmcpu-disable-distribution", "--iree-llvmcpu-link-embedded=false"]
+        lowered,
+        target_backends=["llvm-cpu"],
+        extra_args=[
+            "--iree-llvmcpu-target-cpu=generic",
+            "--iree-llvmcpu-disable-distribution",
+            "--iree-llvmcpu-link-embedded=false",
+        ],
     )
     results = runtime.load_vm_flatbuffer(binary, driver="local-sync").main(*arguments)
     save(name, iree_opt(text, flags), arguments, [each.to_host() for each in results])

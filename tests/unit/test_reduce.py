@@ -64,7 +64,9 @@ def test_the_ops_between_two_that_matter_are_bypassed():
 
 def test_a_cut_keeps_the_values_that_the_failure_needs():
     def overflows(case):
-        return any(np.isinf(each).any() for each in interpret(case.function, make_arguments(case.function, case.inputs)))
+        return any(
+            np.isinf(each).any() for each in interpret(case.function, make_arguments(case.function, case.inputs))
+        )
 
     module = build.module(lambda x: build.exp(build.mul(build.abs(x), 50)), x="tensor<?xf16>")
     case = reduced(module, overflows, {"x": np.array([-1, 0], np.float16)})

@@ -59,11 +59,11 @@ module {
     %7 = arith.andi %extracted, %c1_i32 : i32
     %8 = arith.index_cast %7 : i32 to index
     %extracted_slice = tensor.extract_slice %arg0[%8, 1] [2, 3] [1, 2] : tensor<4x6xf32> to tensor<2x3xf32>
-    %inserted_slice = tensor.insert_slice %extracted_slice into %arg0[2, %8] [2, 3] [1, 1] : tensor<2x3xf32> into tensor<4x6xf32>
+    %inserted_slice = tensor.insert_slice %extracted_slice into %arg0[2, 1] [2, 3] [1, 1] : tensor<2x3xf32> into tensor<4x6xf32>
     %dim = tensor.dim %arg1, %c0 : tensor<?x6xf32>
     %9 = affine.min #map7()[%dim]
     %extracted_slice_2 = tensor.extract_slice %arg1[1, 3] [%9, 3] [1, 1] : tensor<?x6xf32> to tensor<?x3xf32>
-    %inserted = tensor.insert %cst_1 into %arg0[%8, %c1] : tensor<4x6xf32>
+    %inserted = tensor.insert %cst_1 into %arg0[%c0, %c1] : tensor<4x6xf32>
     %extracted_3 = tensor.extract %arg0[%c1, %c1] : tensor<4x6xf32>
     %from_elements = tensor.from_elements %extracted_3, %cst_1 : tensor<2xf32>
     %c6 = arith.constant 6 : index
