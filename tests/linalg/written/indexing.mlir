@@ -3,7 +3,7 @@
 #rows = affine_map<(i, j) -> (i)>
 #line = affine_map<(i) -> (i)>
 func.func @main(%x: !m, %d: tensor<?x6xf32>, %at: tensor<2xi32>)
-    -> (tensor<4xf32>, tensor<24xf32>, tensor<6x4xf32>, tensor<4xf32>, tensor<4xf32>, tensor<4xi32>, tensor<5x8xf32>, !m, tensor<2x3xf32>, tensor<?x3xf32>, !m, tensor<2xf32>, tensor<?x?xf32>, tensor<?x6xf32>) {
+    -> (tensor<4xf32>, tensor<24xf32>, tensor<6x4xf32>, tensor<4xf32>, tensor<4xf32>, tensor<4xi32>, tensor<5x8xf32>, !m, tensor<2x3xf32>, tensor<?x3xf32>, tensor<4xf32>, tensor<2xf32>, tensor<?x?xf32>, tensor<?x6xf32>) {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
   %e4 = tensor.empty() : tensor<4xf32>
@@ -56,11 +56,12 @@ func.func @main(%x: !m, %d: tensor<?x6xf32>, %at: tensor<2xi32>)
   %bit = arith.andi %first, %mask : i32
   %offset = arith.index_cast %bit : i32 to index
   %block = tensor.extract_slice %x[%offset, 1] [2, 3] [1, 2] : !m to tensor<2x3xf32>
-  %updated = tensor.insert_slice %block into %x[2, 1] [2, 3] [1, 1] : tensor<2x3xf32> into !m
+  %negated = arith.negf %block : tensor<2x3xf32>
+  %updated = tensor.insert_slice %negated into %x[2, 1] [2, 3] [1, 1] : tensor<2x3xf32> into !m
   %n = tensor.dim %d, %c0 : tensor<?x6xf32>
   %count = affine.min affine_map<()[n] -> (n - 1, 3)>()[%n]
   %tail = tensor.extract_slice %d[1, 3] [%count, 3] [1, 1] : tensor<?x6xf32> to tensor<?x3xf32>
-  %poked = tensor.insert %half into %x[%c0, %c1] : !m
+  %poked = tensor.insert %half into %start[%c1] : tensor<4xf32>
   %corner = tensor.extract %x[%c1, %c1] : !m
   %pair = tensor.from_elements %corner, %half : tensor<2xf32>
   %c6 = arith.constant 6 : index
@@ -76,5 +77,5 @@ func.func @main(%x: !m, %d: tensor<?x6xf32>, %at: tensor<2xi32>)
     linalg.yield %0 : f32
   } -> tensor<?x6xf32>
   return %diagonal, %flat, %turned, %sums, %least, %where, %known, %updated, %block, %tail, %poked, %pair, %reshaped, %reversed
-    : tensor<4xf32>, tensor<24xf32>, tensor<6x4xf32>, tensor<4xf32>, tensor<4xf32>, tensor<4xi32>, tensor<5x8xf32>, !m, tensor<2x3xf32>, tensor<?x3xf32>, !m, tensor<2xf32>, tensor<?x?xf32>, tensor<?x6xf32>
+    : tensor<4xf32>, tensor<24xf32>, tensor<6x4xf32>, tensor<4xf32>, tensor<4xf32>, tensor<4xi32>, tensor<5x8xf32>, !m, tensor<2x3xf32>, tensor<?x3xf32>, tensor<4xf32>, tensor<2xf32>, tensor<?x?xf32>, tensor<?x6xf32>
 }
