@@ -12,6 +12,8 @@ from opfuse.support.errors import OpfuseError
 from opfuse.support.files import replace_file
 from opfuse.text.module import Module, functions, to_text
 
+_Program = Callable[..., Sequence[Any]]
+
 
 def _save(path: Path, text: str) -> None:
     try:
@@ -21,13 +23,28 @@ def _save(path: Path, text: str) -> None:
         raise OpfuseError(f"cannot write {path}, for OPFUSE_DUMP_DIR: {error.strerror}") from None
 
 
-def dump(module: Module) -> Callable[[Sequence[Any]], None] | None:
-    """Saves the program, and returns a function that adds a call's sizes to it, or None if it saved nothing.
+def saving(compile: Callable[..., _Program]) -> Callable[..., _Program]:
+    """Wraps a function that compiles a module, so that it first saves the module if it is asked to."""
+    if not (folder := os.environ.get("OPFUSE_DUMP_DIR")):
+        return compile
+
+    def save_and_compile(module: Module, *rest: Any) -> _Program:
+        record_sizes, program = _dump(module, folder), compile(module, *rest)
+
+        def opfuse_program(*arguments: Any) -> Sequence[Any]:
+            record_sizes([None, *arguments])  # the first argument only names the device
+            return program(*arguments)
+
+        return opfuse_program
+
+    return save_and_compile
+
+
+def _dump(module: Module, folder: str) -> Callable[[Sequence[Any]], None]:
+    """Saves the program, and returns a function that adds a call's sizes to the file.
 
     The file is named after its contents, so that processes and runs may share the folder.
     """
-    if not (folder := os.environ.get("OPFUSE_DUMP_DIR")):
-        return None
     text, (function,) = f"{to_text(module, locations=True)}\n", functions(module)
     path = Path(folder) / f"program-{hashlib.sha256(text.encode()).hexdigest()[:12]}.mlir"
     _save(path, text)

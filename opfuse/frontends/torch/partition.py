@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from opfuse.frontends.torch.convolution_layout import as_channels_last, convolves_channels_last, may_be_channels_last
+from opfuse.frontends.torch.dump import saving
 from opfuse.frontends.torch.layouts import channels_last_order
 from opfuse.frontends.torch.nodes import (
     SIDE_EFFECT,
@@ -54,7 +55,7 @@ class Partition:
     """
 
     def __init__(self, source: GraphModule, compile: Compiler, report: Callable[[Node, str], None]) -> None:
-        self._source, self._compile, self._report = source, compile, report
+        self._source, self._compile, self._report = source, saving(compile), report
         self._graph = Graph()
         self._in_torch: dict[Node, Node] = {}  # maps a node of the source graph to its value in the new one
         self._channels_last: dict[Node, Node] = {}  # the same, where programs read a value in that order instead

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from xdsl.ir import Operation, SSAValue
-from xdsl.ir.affine import AffineDimExpr, AffineExpr, AffineMap
+from xdsl.ir.affine import AffineMap
 
 from opfuse.dialects.locations import name_of
 from opfuse.dialects.values import element, rank
@@ -32,17 +32,6 @@ _CONTRACTIONS = {  # as einsum writes them
     "batch_mmt4d": "zmkac,znkbc,zmnab",
     "contract": "",
 }
-_CONVOLUTIONS = (
-    *("conv_1d", "conv_2d", "conv_3d", "conv_1d_nwc_wcf", "conv_1d_ncw_fcw"),
-    *("conv_2d_nhwc_hwcf", "conv_2d_nhwc_fhwc", "conv_2d_nchw_fchw", "conv_3d_ndhwc_dhwcf", "conv_3d_ncdhw_fcdhw"),
-    *("conv_2d_ngchw_fgchw", "conv_2d_ngchw_gfchw", "conv_2d_nhwgc_gfhwc"),
-    *(f"depthwise_conv_1d_{layout}" for layout in ("nwc_wc", "ncw_cw", "nwc_wcm")),
-    *(f"depthwise_conv_2d_{layout}" for layout in ("nhwc_hwc", "nchw_chw", "nhwc_hwcm")),
-    *(f"depthwise_conv_3d_{layout}" for layout in ("ndhwc_dhwc", "ncdhw_cdhw", "ndhwc_dhwcm")),
-)
-_POOLINGS = [
-    f"pooling_{layout}_{kind}" for layout in ("nwc", "ncw", "nhwc", "nchw", "ndhwc") for kind in ("sum", "max", "min")
-]
 
 # The scalar op for floats, and for integers.
 _BY_KIND = {
@@ -61,17 +50,17 @@ _FUNCTIONS: dict[str, Callable[..., SSAValue]] = {
 _PLAIN = ("exp", "log", "ceil", "floor", "negf", "round", "sqrt", "rsqrt", "tanh", "erf", "powf", "select")
 
 
-def _names(names: Sequence[str]) -> list[str]:
+def in_linalg(names: Sequence[str]) -> list[str]:
     return [f"linalg.{name}" for name in names]
 
 
 def _scalar_op(ops: Ops, name: str, *operands: SSAValue) -> SSAValue:
     if name in _FUNCTIONS:
         return _FUNCTIONS[name](ops, *operands)
-    return apply(ops, _for_element(name, operands[0]), *operands)
+    return apply(ops, for_element(name, operands[0]), *operands)
 
 
-def _for_element(name: str, x: SSAValue) -> str:
+def for_element(name: str, x: SSAValue) -> str:
     if element(x) is I1 and name in ("add", "sum"):
         return "ori"
     return _BY_KIND[name][element(x).kind is not Kind.FLOAT] if name in _BY_KIND else name
@@ -82,7 +71,7 @@ def _enumerated(op: Operation, name: str) -> str:
     return "".join(re.findall(r"\w+", str(option(op, name, "")))[-1:])
 
 
-def _inputs(nest: Nest, op: Operation) -> list[SSAValue]:
+def cast_inputs(nest: Nest, op: Operation) -> list[SSAValue]:
     """Returns the inputs' elements, cast to the result's type."""
     to, is_unsigned = element(nest.init(0)), _enumerated(op, "cast") == "cast_unsigned"
     pairs = zip(nest.elements[:-1], op.operand_types, strict=False)
@@ -93,54 +82,20 @@ def _maps(op: Operation, default: Sequence[AffineMap]) -> Sequence[AffineMap]:
     return [each.data for each in option(op, "indexing_maps", [])] or default
 
 
-def _sum_of_products(scope: Scope, op: Operation, maps: Sequence[AffineMap], operands: Sequence[Value]) -> SSAValue:
-    nest = Nest.of(scope, op, maps, operands)
-    product = _scalar_op(scope.ops, "mul", *_inputs(nest, op))
-    return nest.accumulated(0, _for_element("sum", product), [product], is_matmul="conv" not in name_of(op))
+def sum_of_products(nest: Nest, op: Operation, is_matmul: bool) -> SSAValue:
+    product = _scalar_op(nest.scope.ops, "mul", *cast_inputs(nest, op))
+    return nest.accumulated(0, for_element("sum", product), [product], is_matmul)
 
 
-@translates(*_names(list(_CONTRACTIONS)))
+@translates(*in_linalg(list(_CONTRACTIONS)))
 def _contraction(scope: Scope, op: Operation, *operands: Value) -> SSAValue:
     terms = _CONTRACTIONS[name_of(op).removeprefix("linalg.")].split(",")
     loops = list(dict.fromkeys(terms[-1] + terms[0]))
     default = [projection(len(loops), list(map(loops.index, term))) for term in terms]
-    return _sum_of_products(scope, op, _maps(op, default), operands)
+    return sum_of_products(Nest.of(scope, op, _maps(op, default), operands), op, is_matmul=True)
 
 
-def _window_maps(op: Operation, source: str, window: str, result: str) -> list[AffineMap]:
-    """Returns the maps for layouts such as "nhwc". In the source, each of d, h and w slides a window along its axis."""
-    spatial = [letter for letter in source if letter in "dhw"]
-    window = "".join(letter.upper() if letter in spatial else letter for letter in window)
-    loops = list(dict.fromkeys(result + window))
-    strides, dilations = (option(op, name, [1] * len(spatial)) for name in ("strides", "dilations"))
-
-    def index(letter: str, slides: bool) -> AffineExpr:
-        own = AffineDimExpr(loops.index(letter))
-        if not slides or letter not in spatial:
-            return own
-        axis = spatial.index(letter)
-        return own * int(strides[axis]) + AffineDimExpr(loops.index(letter.upper())) * int(dilations[axis])
-
-    layouts = ((source, True), (window, False), (result, False))
-    return [AffineMap(len(loops), 0, tuple(index(each, slides) for each in layout)) for layout, slides in layouts]
-
-
-@translates(*_names(_CONVOLUTIONS))
-def _convolution(scope: Scope, op: Operation, *operands: Value) -> SSAValue:
-    _, count, *layouts = name_of(op).removeprefix("linalg.").removeprefix("depthwise_").split("_")
-    source, window = layouts or ["dhw"[-int(count[0]) :]] * 2
-    result = source + "m" * ("m" in window) if "depthwise" in name_of(op) else source.replace("c", "f")
-    return _sum_of_products(scope, op, _window_maps(op, source, window, result), operands)
-
-
-@translates(*_names(_POOLINGS))
-def _pooling(scope: Scope, op: Operation, *operands: Value) -> SSAValue:
-    _, layout, kind = name_of(op).split("_")
-    nest = Nest.of(scope, op, _window_maps(op, layout, re.sub("[nc]", "", layout), layout), operands)
-    return nest.accumulated(0, _for_element(kind, nest.init(0)), _inputs(nest, op)[:1])
-
-
-@translates(*_names([*_BY_KIND, *_FUNCTIONS, *_PLAIN, "elementwise", "elemwise_unary", "elemwise_binary", "fill"]))
+@translates(*in_linalg([*_BY_KIND, *_FUNCTIONS, *_PLAIN, "elementwise", "elemwise_unary", "elemwise_binary", "fill"]))
 def _elementwise(scope: Scope, op: Operation, *operands: Value) -> SSAValue:
     name = _enumerated(op, "kind") or _enumerated(op, "fun") or name_of(op).removeprefix("linalg.")
     loops = rank(scope.tensor_for(op.operands[-1]))
@@ -149,7 +104,7 @@ def _elementwise(scope: Scope, op: Operation, *operands: Value) -> SSAValue:
     if name == "select":
         return nest.result(0, scope.ops("select", *nest.elements[:-1]))  # type: ignore[arg-type]
     try:
-        return nest.result(0, _scalar_op(scope.ops, "copy" if name == "fill" else name, *_inputs(nest, op)))
+        return nest.result(0, _scalar_op(scope.ops, "copy" if name == "fill" else name, *cast_inputs(nest, op)))
     except KeyError:
         raise Unsupported(f"opfuse has no '{name}'") from None
 

@@ -72,7 +72,14 @@ class Nest:
         """Returns a result that starts as its init, and that an `arith` op combines with each term at every step."""
         init, loops = self.init(number), self.reduced_loops(number)
         totals = [reduced(self.scope, combiner, init, term, loops, is_matmul) for term in terms]
-        needs_init = not is_identity(init, KINDS[combiner]) or (combiner.endswith("numf") and not loops)
+        return self.combined(number, combiner, totals)
+
+    def combined(self, number: int, combiner: str, totals: Sequence[SSAValue]) -> SSAValue:
+        """Returns a result, given the reductions that its init is combined with."""
+        init = self.init(number)
+        needs_init = not is_identity(init, KINDS[combiner]) or (
+            combiner.endswith("numf") and not self.reduced_loops(number)
+        )
         total, *others = (self._as_result(number, each) for each in [*totals, *[init] * needs_init])
         for other in others:
             total = apply(self.scope.ops, combiner, total, other)
