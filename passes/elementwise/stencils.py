@@ -15,4 +15,4 @@ def bare_stencil(rewrite: Rewrite, out: OpResult) -> SSAValue:
     op, body = out.op, RegionBuilder(rewrite)
     assert isinstance(op, opf.ReduceWindowOp)
     reduced, options = body.argument(element(out).type, "reduced"), op.options() | {"weighted": op.weights is not None}
-    return body.finish(kernel.StencilOp, [reduced], [out.type], None, op.operands, **options).results[0]
+    return body.finish(kernel.StencilOp, [reduced], [out.type], None, op.operands, None, **options).results[0]

@@ -56,6 +56,9 @@ class Builder(Rewrite):
     def __call__(self, name: str, *operands: Operand, type: Attribute | None = None, **attributes: Any) -> SSAValue: ...
 
     def __call__(self, name: str, *operands: Operand, type: Attribute | None = None, **attributes: Any) -> Any:
+        return self._build(name, operands, type, attributes)
+
+    def _build(self, name: str, operands: Sequence[Operand], type: Attribute | None, attributes: dict[str, Any]) -> Any:
         op_class, tensors = built_in_op(name), [each for each in operands if isinstance(each, SSAValue)]
         assert op_class is not None
         values = [each if isinstance(each, SSAValue) else self.tensor(each, element(tensors[-1])) for each in operands]

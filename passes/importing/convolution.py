@@ -56,7 +56,8 @@ class Convolution:
         for window, places in zip(self._windows_of_x(), self.shape[2:], strict=True):
             if window.size == 1 and window.stride > 1:
                 x = ops("slice", x, axis=window.axis, step=window.stride)
-            elif window.size > 1 and (stop := places * window.size) != static_shape(x)[window.axis]:
+            elif window.size > 1 and places * window.size != static_shape(x)[window.axis]:
+                stop = places * window.size
                 bounds = [] if isinstance(stop, int) else [ops.index(0), ops.index(stop)]
                 x = ops("slice", x, *bounds, axis=window.axis, stop=None if bounds else stop)
         return x
@@ -70,7 +71,7 @@ class Convolution:
         """A patch's elements keep the order that they have in memory, and the weights follow it."""
         ops, x, weight, (batch, outputs, *places) = self.ops, self._covered(), self.weight, self.shape
         window = [each.size for each in self.windows]
-        if count(tuple(window)) > 1:
+        if max(window) > 1:
             split = [size for pair in zip(places, window, strict=True) for size in pair]
             if self.is_channels_last:
                 x, weight = ops.reshape(x, [batch, *split, self.inputs]), ops.moved(weight, 1, -1)

@@ -41,8 +41,5 @@ def convolves_channels_last(node: Node) -> bool:
     if node.target is not torch.ops.aten.convolution.default or not may_be_channels_last(node):
         return False
     dtype, groups = example(node).dtype, node.args[-1]
-    return dtype.itemsize == 2 or (dtype is torch.float32 and groups == 1 and convolves_in_tf32())
-
-
-def convolves_in_tf32() -> bool:
-    return torch.backends.cudnn.conv.fp32_precision == "tf32"
+    is_tf32 = dtype is torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"
+    return bool(dtype.itemsize == 2 or (is_tf32 and groups == 1))

@@ -15,7 +15,6 @@ from opfuse.dialects import opf
 from opfuse.dialects.values import rank, static_shape
 from opfuse.frontends.torch.strides import hint, memory_order
 from opfuse.passes.importing.builder import Builder, Operand
-from opfuse.rules.vocabulary import find_op
 
 
 def channels_last_order(rank: int) -> list[int]:
@@ -59,19 +58,18 @@ class LayoutBuilder(Builder):
             return first.owner.permutation() == [0, rank(first) - 1, *range(1, rank(first) - 1)]
         return first in self.channels_last
 
-    def __call__(self, name: str, *operands: Operand, type: Attribute | None = None, **attributes: Any) -> Any:
+    def _build(self, name: str, operands: Sequence[Operand], type: Attribute | None, attributes: dict[str, Any]) -> Any:
         tensors = [each for each in operands if isinstance(each, SSAValue) and rank(each)]
-        if not self._follows_channels_last(tensors):
-            return super().__call__(name, *operands, type=type, **attributes)
-        most = max(map(rank, tensors))
-        order, op_class = channels_last_order(most), find_op(name)
-        if name in ("slice", "concat") or (name == "take" and rank(tensors[-1]) == 1):
-            attributes["axis"] = order.index(attributes["axis"] % most)
-            tensors = [each for each in tensors if rank(each) == most]
-        elif op_class is None or not issubclass(op_class, opf.ElementwiseOp):
-            return super().__call__(name, *operands, type=type, **attributes)
-        moved = {each: self.to_channels_last(each, most) for each in tensors}
+        has_axis = name in ("slice", "concat") or (name == "take" and len(tensors) == 2 and rank(tensors[1]) == 1)
+        if not (has_axis or name == "cast" or name in opf.TABLE_OPS) or not self._follows_channels_last(tensors):
+            return super()._build(name, operands, type, attributes)
+        order = channels_last_order(most := max(map(rank, tensors)))
+        if has_axis:
+            attributes = attributes | {"axis": order.index(attributes["axis"] % most)}
         if isinstance(type, TensorType):
             type = TensorType(type.element_type, [type.get_shape()[axis] for axis in order])
-        inner = (moved.get(each, each) if isinstance(each, SSAValue) else each for each in operands)
-        return self.from_channels_last(super().__call__(name, *inner, type=type, **attributes))
+        moved: dict[Operand, Operand] = {
+            each: self.to_channels_last(each, most) for each in tensors if rank(each) == most or not has_axis
+        }
+        inner = [moved.get(each, each) for each in operands]
+        return self.from_channels_last(super()._build(name, inner, type, attributes))

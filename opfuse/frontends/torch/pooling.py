@@ -22,7 +22,7 @@ def _slide(call: Call, x: SSAValue, windows: Sequence[Window], kind: str, of: El
     if is_channels_last:
         x, shape = ops.to_channels_last(x), (shape[0], *shape[2:], shape[1])
         windows = [replace(each, axis=each.axis - 1) for each in windows]
-    result = ops.reduce_window(kind, windows, x, type=of and tensor_type(shape, of))
+    result = ops.reduce_window(kind, windows, x, type=tensor_type(shape, of) if of else None)
     return ops.from_channels_last(result) if is_channels_last else result
 
 

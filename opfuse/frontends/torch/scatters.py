@@ -28,7 +28,7 @@ def _identity(kind: str, of: Element) -> float:
 def _counts(call: Call, shape: Sequence[Dim], indices: SSAValue, axis: int) -> SSAValue:
     """Returns how many of the indices pick each element of a tensor of that shape."""
     ops, sizes = call.ops, call.ops.shapes[indices]
-    of = I32 if isinstance(sizes[axis], int) and sizes[axis] < 2**31 else I64
+    of = I32 if isinstance(length := sizes[axis], int) and length < 2**31 else I64
     return ops.scatter_reduce("sum", ops.filled(shape, 0, of), indices, ops.filled(sizes, 1, of), axis)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
-from opfuse.backends.cuda.kernels.ranking.family import plan_sort
+from opfuse.backends.cuda.kernels.ranking.sort import plan_sort
 from opfuse.backends.cuda.kernels.scatter.problem import Scatter
 from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.dialects.kernel import SortSpec
