@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.rewriter import Rewriter
 
 from opfuse.backends import registry
-from opfuse.backends.base.backend import EntryPoint, Executable, Options
+from opfuse.backends.base.backend import DeviceLimitError, EntryPoint, Executable, Options
 from opfuse.backends.base.plan import Plan
 from opfuse.dialects import launch, opf
 from opfuse.dialects.donation import final_values, versions
@@ -56,15 +56,24 @@ def compile(
         compilation = Compilation(module, entry, checked)
         compilation.slow_path_listeners.append(pipeline._report_remark)
         pipeline.run(module)
-        while True:
-            backend = registry.backend_for(chosen)
-            try:
-                executable = backend.load(compilation.lower(chosen, Options(tf32, autotune, graph)))
-                return Program(compilation, chosen, executable)
-            except OpfuseError as error:
-                if target != "auto" or lowered_target(module):
-                    raise
-                chosen = registry.auto_target(failure=(backend, error))
+        may_fall_back = target == "auto" and not lowered_target(module)
+        return _load(compilation, chosen, Options(tf32, autotune, graph), may_fall_back)
+
+
+def _load(compilation: "Compilation", target: str, options: Options, may_fall_back: bool) -> "Program":
+    """Returns the program on the target or, if it may fall back, on the first later one that can load it."""
+    backend = registry.backend_for(target)
+
+    def on_next_target(error: OpfuseError) -> Program:
+        return _load(compilation, registry.auto_target(failure=(backend, error)), options, may_fall_back)
+
+    try:
+        executable = backend.load(compilation.lower(target, options))
+    except OpfuseError as error:
+        if not may_fall_back:
+            raise
+        return on_next_target(error)
+    return Program(compilation, target, executable, on_next_target if may_fall_back else None)
 
 
 def _own_module(source: object) -> Module:
@@ -152,7 +161,16 @@ class Compilation:
 class Program:
     """What `compile` returns. `target` says where it runs, and `module` holds its kernels' IR."""
 
-    def __init__(self, compilation: Compilation, target: str, executable: Executable) -> None:
+    def __init__(
+        self,
+        compilation: Compilation,
+        target: str,
+        executable: Executable,
+        on_next_target: Callable[[OpfuseError], "Program"] | None = None,
+    ) -> None:
+        """`on_next_target` loads the program that takes the calls which are beyond this device's limits."""
+        self._on_next_target = on_next_target
+        self._fallback: Program | None = None
         self.module, self.target, self._executable = compilation.module, target, executable
         self._signature, self._donations = compilation.signature, compilation.donations
         self._result_count, self._index_checks = compilation.result_count, compilation.index_checks
@@ -168,6 +186,9 @@ class Program:
             if self._index_checks is not None:
                 self._index_checks.apply(results)
         except OpfuseError as error:
+            if isinstance(error, DeviceLimitError) and self._on_next_target is not None:
+                self._fallback = self._fallback or self._on_next_target(error)
+                return self._fallback(*positional, **named)
             error.quote(self.module.source)
             raise
         except (MemoryError, RuntimeError) as error:

@@ -15,6 +15,7 @@ from opfuse.passes.general.one_kernel_each import OneKernelEach
 from opfuse.passes.importing.import_linalg import ImportLinalg
 from opfuse.passes.importing.import_stablehlo import ImportStablehlo
 from opfuse.passes.lower.lower_to_cuda import LowerToCuda
+from opfuse.passes.lower.lower_to_webgpu import LowerToWebGpu
 from opfuse.passes.plugins.fuse_plugins import FusePlugins
 from opfuse.passes.scan.route_scan import RouteScan
 from opfuse.rules.syntax import Rule
@@ -36,6 +37,7 @@ PASSES: dict[str, type[ModulePass]] = {
         FusePlugins,
         FuseElementwise,
         LowerToCuda,
+        LowerToWebGpu,
     )
 }
 
@@ -44,6 +46,7 @@ PIPELINES = {
     "to-kernels": "import-stablehlo,import-linalg,inline,apply-rules,cse,canonicalize,apply-rules,cse,dce,"
     "route-attention,cse,route-scan,fuse-gemm,fuse-plugins,fuse-elementwise",
     "to-cuda": "to-kernels,lower-to-cuda",
+    "to-webgpu": "to-kernels,lower-to-webgpu",
 }
 
 # to-kernels ends with a FixedPoint of these two lists of passes.

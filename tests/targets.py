@@ -1,16 +1,33 @@
 """Fixtures that run a test on every target: always on cpu, and on the GPU ones where there is a card for them."""
 
+import os
+
 import numpy as np
 import pytest
 
 import opfuse
 from opfuse.backends.cuda.driver import arrays
 from opfuse.backends.cuda.driver.discovery import current_gpu, has_gpu, load_cupy
+from opfuse.backends.webgpu.driver.arrays import WebGpuArray, to_webgpu
+from opfuse.backends.webgpu.driver.discovery import device_for
+from opfuse.backends.webgpu.driver.memory import STORAGE, Pool
 from tests.programs import as_tuple, assert_matches_reference, trace
 
 
+def skip_without_webgpu(reason):
+    """CI sets OPFUSE_TEST_WEBGPU, since it is there that generated kernels really run."""
+    if os.environ.get("OPFUSE_TEST_WEBGPU"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
 def skip_unless_available(target):
-    if target != "cpu" and not has_gpu():
+    if target == "webgpu":
+        try:
+            device_for(target)
+        except opfuse.OpfuseError as error:
+            skip_without_webgpu(error.message)
+    elif target != "cpu" and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")
     if target == "sm_90a" and current_gpu().capability != 90:
         pytest.skip("needs a Hopper GPU")
@@ -52,7 +69,32 @@ class Runner:
         return self.check_text(trace(body, *(types or arguments)), *arguments, **options)
 
 
+class WebGpuRunner(Runner):
+    def place(self, array):
+        return to_webgpu(array) if isinstance(array, np.ndarray) else array
+
+    def fetch(self, array):
+        return array.numpy() if isinstance(array, WebGpuArray) else array
+
+
+def _webgpu_runner(limits, monkeypatch):
+    monkeypatch.setenv("OPFUSE_WEBGPU_LIMITS", limits)
+    skip_unless_available("webgpu")
+    device, take = device_for("webgpu"), Pool.take
+
+    def poisoned(pool, size, usage=STORAGE):
+        allocation = take(pool, size, usage)
+        if usage == STORAGE and pool is device.pool:
+            device.write(allocation.buffer, np.full(allocation.buffer.size, 0xFF, np.uint8))
+        return allocation
+
+    monkeypatch.setattr(Pool, "take", poisoned)
+    return WebGpuRunner("webgpu")
+
+
 def _runner(target, monkeypatch):
+    if target.startswith("webgpu"):
+        return _webgpu_runner("adapter" if target == "webgpu" else "default", monkeypatch)
     skip_unless_available(target)
     if target != "cpu":
         framework = arrays.cupy_framework()
@@ -67,7 +109,7 @@ def _runner(target, monkeypatch):
     return Runner(target)
 
 
-@pytest.fixture(params=["cpu", "sm_80", "sm_90a"])
+@pytest.fixture(params=["cpu", "sm_80", "sm_90a", "webgpu", "webgpu_default"])
 def run(request, monkeypatch):
     return _runner(request.param, monkeypatch)
 

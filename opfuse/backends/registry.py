@@ -7,6 +7,7 @@ from functools import cache
 from opfuse.backends.base.backend import Backend
 from opfuse.backends.cpu.backend import CpuBackend
 from opfuse.backends.cuda.backend import CudaBackend
+from opfuse.backends.webgpu.backend import WebGpuBackend
 from opfuse.runtime.arrays import DEVICE_DESCRIBERS
 from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.support.plugins import load_installed
@@ -28,6 +29,7 @@ def register(backend: Backend) -> None:
 
 
 register(CudaBackend())
+register(WebGpuBackend())
 
 
 def target_names() -> list[str]:

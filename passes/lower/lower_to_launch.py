@@ -1,5 +1,7 @@
 """Lowers kernel ops to the `launch` dialect: sources, buffers, size checks and launches. Every back end uses it."""
 
+from collections.abc import Sequence
+
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.ir import Operation, SSAValue
@@ -17,9 +19,15 @@ from opfuse.dialects.sizes import Materializer
 from opfuse.dialects.values import is_tensor, static_shape
 from opfuse.passes.common.base import expect_imported
 from opfuse.passes.general.cleanup import Cse, Dce
+from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.support.version import VERSION
 from opfuse.text.foreign import expect_runnable
 from opfuse.text.module import functions
+
+
+def expect_target(target: str, targets: Sequence[str]) -> None:
+    if target not in targets:
+        raise OpfuseError(f"expected the target {' or '.join(targets)}, got '{target}'{did_you_mean(target, targets)}")
 
 
 def lower_to_launch(module: ModuleOp, library: KernelLibrary, target: str) -> None:

@@ -14,6 +14,10 @@ from opfuse.runtime.signature import Signature
 from opfuse.support.errors import OpfuseError
 
 
+class DeviceLimitError(OpfuseError):
+    """The device lacks a feature, or the work exceeds one of its limits. Nothing has run, so another target may try."""
+
+
 @dataclass(frozen=True)
 class Options:
     """The options of `compile` that a back end may heed."""
@@ -39,6 +43,7 @@ class Executable(Protocol):
     """A function that is ready to run on a device."""
 
     device_name: str
+    peak_sizes: tuple[int, int] = (4096, 1 << 26)  # the side of a product and the length of a map that load it fully
 
     def run(self, arguments: Sequence[Argument]) -> list[Any]:
         """Checks the arguments with `Signature.check`, runs the function, and returns its results.

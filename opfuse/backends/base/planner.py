@@ -64,9 +64,9 @@ class Planner:
             elif op.results and is_tensor(result := op.results[0]):
                 yield _Instruction(op, operands, location(op), result, self._shapes[result])
 
-    def main_plan(self, device: DeviceInfo) -> Plan:
+    def main_plan(self, device: DeviceInfo, size: int = _LARGE) -> Plan:
         """Returns the plan for large, aligned, contiguous arguments, whose kernels are compiled ahead of any call."""
-        evaluate = Evaluator(choose_sizes(self._function, self._shapes, {}, _LARGE))
+        evaluate = Evaluator(choose_sizes(self._function, self._shapes, {}, size))
         for need in self._shapes.requirements:
             if not need.holds(evaluate):
                 raise OpfuseError(f"found no sizes that suit {need.subject}, to pick kernels for", need.place)
@@ -87,24 +87,26 @@ class Planner:
             if isinstance(given, int):
                 sizes[symbols[0]] = given
             else:
-                views[argument] = View(len(plan.buffers), of, given.shape, given.strides, 0, given.misalignment)
+                where = (given.strides, given.offset, given.misalignment)
+                views[argument] = View(len(plan.buffers), of, given.shape, *where)
                 sizes.update((symbol, given.shape[symbol.axis or 0]) for symbol in symbols)
             plan.buffers.append(None)
         evaluate = cache(Evaluator(sizes))
 
         for each in self._instructions:
             operands = [evaluate(held) if isinstance(held, Size) else views[held] for held in each.operands]
-            if each.result is not None:
-                views[each.result] = self._plan_result(plan, each, operands, tuple(map(evaluate, each.shape)), views)
-                continue
-            plan.steps.append(Step("copy", each.place, lines=each.lines))
-            if each.kernel is None:
-                self._plan_results(plan, operands, [views.get(argument) for argument in self._function.args])
-                continue
             try:
-                each.kernel.add_to(plan, operands)
+                if each.result is not None:
+                    shape = tuple(map(evaluate, each.shape))
+                    views[each.result] = self._plan_result(plan, each, operands, shape, views)
+                    continue
+                plan.steps.append(Step("copy", each.place, lines=each.lines))
+                if each.kernel is None:
+                    self._plan_results(plan, operands, [views.get(argument) for argument in self._function.args])
+                else:
+                    each.kernel.add_to(plan, operands)
             except OpfuseError as error:
-                raise OpfuseError(error.message, each.place) from None
+                raise type(error)(error.message, each.place) from None
         plan.steps = [step for step in plan.steps if step.launches]
         return plan
 

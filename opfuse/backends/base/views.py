@@ -18,6 +18,7 @@ class Layout:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
     misalignment: int = 0  # the address, modulo ALIGNMENT
+    offset: int = 0  # of the first element in its buffer, on a device without pointers
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -1,0 +1,1 @@
+"""Runs plans through wgpu, which no other package imports."""

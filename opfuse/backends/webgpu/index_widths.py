@@ -1,0 +1,51 @@
+"""Finds the i64 values of a region that 32 bits can hold.
+
+Coordinates are i64 in the IR, which is slow on a GPU, and which an adapter may lack. Those that this finds get the type
+INDEX, which a call makes i32 if all of its sizes and `index` operands are below `INDEX_BOUND`, and otherwise i64.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from xdsl.ir import SSAValue
+
+from opfuse.dialects import kernel, opf
+from opfuse.dialects.opf.layers import SEARCHES
+from opfuse.dialects.values import element, is_index, is_tensor, splat
+from opfuse.support.elements import I64, Kind
+
+INDEX_BOUND = 1 << 28  # which leaves room for a few sums
+_LIMIT = 1 << 31
+
+# A bound on the magnitude of each op's result, from those of its operands.
+_BOUNDS: dict[str, Callable[[Sequence[float]], float]] = {
+    **dict.fromkeys(["add", "sub"], sum),
+    **dict.fromkeys(["neg", "abs", "div", "rem", "min", "max", "select"], max),
+    **dict.fromkeys(["and", "or", "xor"], lambda bounds: 2 * max(bounds)),
+    "mul": math.prod,
+}
+
+
+def _bound(value: SSAValue, known: dict[SSAValue, float]) -> float:
+    op = value.owner
+    is_position = isinstance(op, kernel.FoldOp) and op.option("kind") in SEARCHES
+    if is_index(value) or is_position or isinstance(op, kernel.IndexOp):
+        return INDEX_BOUND
+    if (number := splat(value)) is not None:
+        return abs(number)
+    if isinstance(op, opf.CastOp) and element(op.x).kind is not Kind.FLOAT:
+        return known.get(op.x, min(1 << (element(op.x).bits - 1), _LIMIT - 1))
+    if isinstance(op, opf.TableOp) and op.ROW.name in _BOUNDS:
+        bounds = [known[each] for each in op.operands if each in known]
+        # The least i32 has the bound _LIMIT - 1 too, and its negation does not fit.
+        return _BOUNDS[op.ROW.name](bounds) + 1 if max(bounds) < _LIMIT else math.inf
+    return math.inf
+
+
+def index_values(values: Sequence[SSAValue]) -> set[SSAValue]:
+    """Returns those of the values that may have the type INDEX. Operands must come before the ops that read them."""
+    known: dict[SSAValue, float] = {}
+    for value in values:
+        if not is_tensor(value) and (is_index(value) or element(value) is I64):
+            known[value] = _bound(value, known)
+    return {value for value, bound in known.items() if bound < _LIMIT}

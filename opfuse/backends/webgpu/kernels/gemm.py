@@ -1,0 +1,223 @@
+"""Writes the epilogues of kernel.gemm, and plans its dispatches: one for each part, or two if it needs partial sums."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opfuse.backends.base.family import Family
+from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
+from opfuse.backends.base.views import View, contiguous_strides, merge_axes
+from opfuse.backends.webgpu.codegen import BodyWriter, function, held_as, type_of, wrapped
+from opfuse.backends.webgpu.dispatch import adapter_of
+from opfuse.backends.webgpu.kernels.domain import Domain
+from opfuse.backends.webgpu.kernels.tiling import FULL_GRID, THREADS, Tiling, most_points
+from opfuse.backends.webgpu.operands import Operand, bits_type
+from opfuse.dialects.kernel import GemmOp, GemmSpec, Part, PartSpec
+from opfuse.dialects.values import element
+from opfuse.support.elements import Element
+
+_PART_SEPARATOR = "\n// The next part.\n"
+_THIN_ROWS, _THIN_COLUMNS = 24, 8
+_MIN_SPLIT_K, _MAX_SPLIT_K = 256, 1 << 16  # a longer sum loses accuracy, and a workgroup takes too long
+_MAX_STAGES, _THIN_SLOTS, _THIN_GROUPS, _THIN_VECTORS = 2, 8, 2 * FULL_GRID, 1
+
+
+def _part_source(op: GemmOp, part: Part) -> str:
+    of, partner = op.accumulator, part.partner
+    given = {x: wrapped(f"products.{name}", of) for x, name in zip(part.products, ("first", "second"), strict=False)}
+    given |= {partner.result: "products.partner"} if partner else {}
+    writer, spelled = BodyWriter(op.epilogue, part.inputs, part.results, given), type_of(of)
+    paired = type_of(element(partner.x)) if partner else spelled
+    parts = [f"struct Products {{ first: {spelled}, second: {spelled}, partner: {paired} }}"]
+    if partner:
+        parts.append(function(f"term(x: Inputs, products: Products) -> {paired}", writer.returning(partner.x)))
+    return "\n".join([*parts, function("body(x: Inputs, products: Products) -> Outputs", writer.outputs(), op)])
+
+
+def gemm_source(op: GemmOp) -> str:
+    return _PART_SEPARATOR.join(_part_source(op, part) for part in op.parts())
+
+
+@dataclass(frozen=True)
+class _Product:
+    """The operands of one part. Each has its own merged batch axes, and then its rows and k."""
+
+    a: View
+    b: Sequence[View]
+    sum: Element
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The batches, m, n and k."""
+        return math.prod(self.a.shape[:-2]), self.a.shape[-2], self.b[0].shape[-2], self.a.shape[-1]
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    """One of the kernels gemm_tiles and gemm_thin, and its grid."""
+
+    name: str
+    groups: int
+    splits: int
+    depth: int  # of the blocks that it reads
+    scalars: dict[str, int]
+    constants: dict[str, object]
+    shared_bytes: int
+
+
+def _is_k_major(view: View) -> bool:
+    return abs(view.strides[-2]) != 1 or view.strides[-1] == 1
+
+
+def _product_of(a: View, weights: Sequence[View], of: Element) -> _Product:
+    a = a if len(a.shape) > 1 else a.with_axis(0)
+    weights = [view.transposed() if len(view.shape) > 1 else view.with_axis(0) for view in weights]
+    batch = np.broadcast_shapes(a.shape[:-2], weights[0].shape[:-2])
+    a, *weights = (merge_axes([x.broadcast((*batch, *x.shape[-2:]))], 0, len(batch))[0] for x in (a, *weights))
+    tall = a.reshaped([1, math.prod(a.shape[:-1]), a.shape[-1]])
+    if tall is not None and not any(any(view.strides[:-2]) for view in weights):  # taller matrices fill tiles better
+        a, weights = tall, [view.sliced(0, slice(1)) for view in weights]
+    return _Product(a, weights, held_as(of))
+
+
+def _splits(groups: int, wanted: int, k: int) -> int:
+    return max(min(wanted // groups, k // _MIN_SPLIT_K), ceil_div(k, _MAX_SPLIT_K), 1)
+
+
+def _in_tiles(plan: Plan, product: _Product, source: str) -> _Schedule:
+    (batches, m, n, k), is_dual, size = product.sizes, len(product.b) == 2, product.sum.size
+    is_large = batches * ceil_div(m, 128) * ceil_div(n * len(product.b), 128) >= FULL_GRID // 2
+    is_large = is_large and size == 4 and most_points(source) >= 8
+    a_panels, b_panels = 1 + (is_large and m > 64), 1 + (is_dual or (is_large and n > 64))
+    slices = 16 // size
+    stage_bytes = (a_panels + b_panels) * 64 * 4 * slices * size
+    stages = min(adapter_of(plan).shared_bytes // stage_bytes, _MAX_STAGES if is_large else 1)
+    m_tiles, n_tiles = ceil_div(m, 64 * a_panels), ceil_div(n, 64 if is_dual else 64 * b_panels)
+    tiles = batches * m_tiles * n_tiles
+    split_k = ceil_div(max(k, 1), 32 * _splits(tiles, FULL_GRID, k)) * 32
+    splits = max(ceil_div(k, split_k), 1)
+    shape = {"A_PANELS": a_panels, "B_PANELS": b_panels, "SLICES": slices, "STAGES": stages}
+    constants = {**shape, "PANEL_QUADS": stages * stage_bytes // (4 * size)}
+    scalars = {"m_tiles": m_tiles, "n_tiles": n_tiles, "split_k": split_k}
+    return _Schedule("tiles", tiles * splits, splits, 4, scalars, {**constants}, stages * stage_bytes)
+
+
+def _thin(product: _Product) -> _Schedule:
+    (batches, m, n, k), across = product.sizes, not _is_k_major(product.b[0])
+    rows, depth = min(power_of_two(m), 4), 8 if product.a.element.size <= 2 and k >= 8 else 4
+    m_tiles, n_tiles, steps = ceil_div(m, rows), ceil_div(n, 4), ceil_div(k, depth)
+    blocks = batches * m_tiles * n_tiles
+    if across:
+        lanes = THREADS // min(_THIN_SLOTS * 4 // min(product.a.element.size, 4), power_of_two(n_tiles))
+    else:  # enough to fill the GPU, and to read whole cache lines
+        lanes = min(max(power_of_two(ceil_div(2 * THREADS * _THIN_GROUPS, blocks)), 16), THREADS)
+    tiling = Tiling(blocks, steps, min(lanes, power_of_two(steps)), _THIN_VECTORS, across)
+    splits = _splits(tiling.groups, _THIN_GROUPS, k // (1 if across else 16))
+    tiling = tiling.split(max(splits, ceil_div(k, _MAX_SPLIT_K)) * tiling.groups)
+    scalars = {**tiling.scalars(), "m_tiles": m_tiles, "n_tiles": n_tiles}
+    constants = {"ROWS": rows, "PRODUCTS": len(product.b), **tiling.constants(), **tiling.tree_constants()}
+    return _Schedule(
+        "thin", tiling.groups, tiling.chunks, depth, scalars, constants, tiling.tree_bytes(4 * product.sum.size)
+    )
+
+
+def _multiply(
+    plan: Plan, name: str, source: str, product: _Product, schedule: _Schedule, domain: Domain, columns: int
+) -> None:
+    """Adds the product's dispatch. The last `columns` axes of the epilogue's domain span n."""
+    domain, outer = domain.as_rows(range(len(domain.shape) - columns, len(domain.shape)))
+    operands, layouts, strides = {}, {}, []
+    for own, view in zip(("a", "b0", "b1"), (product.a, *product.b), strict=False):
+        layouts[f"{own}_is_k_major"], batch_axes = _is_k_major(view), len(view.shape) - 2
+        view, width = (view, schedule.depth) if _is_k_major(view) else (view.transposed(), 4)
+        operands[own] = Operand(view, width, flattened=batch_axes)
+        strides.append(function(f"{own}_row_stride() -> u32", [f"return p.{own}.stride{batch_axes};"]))
+    types = {"SUM": product.sum, "OPERAND": product.a.element, "BITS": bits_type(product.a.element.size)}
+    domain.dispatch(
+        plan,
+        f"{name}_{schedule.name}",
+        f"gemm.wgsl gemm_{schedule.name}.wgsl",
+        "\n".join([source, *strides]),
+        width=4,
+        indices=(range(outer), range(outer, len(domain.shape))),
+        groups=schedule.groups,
+        threads=THREADS,
+        operands=operands,
+        scalars={**dict(zip(("batches", "m", "n", "k"), product.sizes, strict=True)), **schedule.scalars},
+        constants={**schedule.constants, "DEPTH": schedule.depth, "DUAL": len(product.b) == 2, **layouts, **types},
+        shared_bytes=schedule.shared_bytes,
+    )
+
+
+def _partial_sums(plan: Plan, name: str, product: _Product, schedule: _Schedule) -> View:
+    """Adds a product with no epilogue, and returns its sums as [product, split, point]."""
+    (batches, m, n, _), count = product.sizes, len(product.b)
+    sums = plan.allocate([count, schedule.splits, batches * m * n], product.sum)
+    shape = (schedule.splits * batches * m, n)
+    outputs = tuple(plan.reshape(sums.sliced(0, slice(number, number + 1)), shape) for number in range(count))
+    stored = ", ".join(f"encode_SUM(products.{field})" for field in ("first", "second")[:count])
+    source = "\n".join(
+        [
+            "struct Products { first: SUM, second: SUM, partner: SUM }",
+            function("body(x: Inputs, products: Products) -> Outputs", [f"return Outputs({stored});"]),
+        ]
+    )
+    _multiply(plan, name, source, product, schedule, Domain(shape, outputs, 0, tuple(range(count))), 1)
+    return sums
+
+
+def _plan_epilogue(plan: Plan, name: str, source: str, domain: Domain, sums: View, partner: int) -> None:
+    domain = domain.with_coordinate("point", contiguous_strides(domain.shape))
+    domain = domain.merged(0, len(domain.shape) - bool(partner))
+    width = 4 if partner % 4 == 0 and domain.stores_vectors(4) else 1
+    vectors = math.prod(domain.extents(width))
+    domain.dispatch(
+        plan,
+        f"{name}_epilogue",
+        "gemm_epilogue.wgsl",
+        source,
+        width=width,
+        indices=[range(len(domain.shape))],
+        groups=ceil_div(vectors, THREADS),
+        threads=THREADS,
+        operands={"partials": Operand(sums)},
+        scalars={"vectors": vectors},
+        constants={"DUAL": sums.shape[0] == 2, "PAIRED": partner > 0, "PARTNER": partner, "SUM": sums.element},
+    )
+
+
+def _epilogue_domain(kernel: Kernel[GemmSpec], part: PartSpec) -> tuple[Domain, int]:
+    """Returns the points of the part's result, and how many of their axes span the columns."""
+    given = [*kernel.tensors(), *kernel.outputs]
+    a, b = given[0].shape, given[part.b[0]].shape
+    columns = () if len(b) == 1 else (b[-1] // part.head, part.head) if part.head else b[-1:]
+    shape = (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *columns)
+    scattered = [len(part.inputs) + own for own in part.scattered]
+    views = [given[position] for position in (*part.inputs, *part.outputs)]
+    operands = tuple(view if number in scattered else view.broadcast(shape) for number, view in enumerate(views))
+    domain = Domain(shape, operands, len(part.inputs), tuple(x for x in range(len(views)) if x not in scattered))
+    return domain.with_axis_coordinates() if scattered else domain, len(columns)
+
+
+def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
+    tensors, step = kernel.tensors(), plan.steps[-1]
+    step.flops, step.bytes = 0, tensors[0].distinct_bytes
+    for part, source in zip(kernel.spec.parts, kernel.source.split(_PART_SEPARATOR), strict=True):
+        domain, columns = _epilogue_domain(kernel, part)
+        if 0 in domain.shape:
+            continue
+        product = _product_of(tensors[0], [tensors[position] for position in part.b], kernel.spec.accumulator)
+        step.flops += 2 * math.prod(product.sizes) * len(part.b)
+        step.bytes += domain.moved_bytes + sum(view.distinct_bytes for view in product.b)
+        _, m, n, _ = product.sizes
+        schedule = _thin(product) if m <= _THIN_ROWS or n <= _THIN_COLUMNS else _in_tiles(plan, product, source)
+        if schedule.splits == 1 and not part.partner and part.head % 4 == 0:
+            _multiply(plan, kernel.name, source, product, schedule, domain, columns)
+        else:
+            sums = _partial_sums(plan, kernel.name, product, schedule)
+            _plan_epilogue(plan, kernel.name, source, domain, sums, part.partner)
+
+
+GEMM = Family(GemmSpec, gemm_source, plan_gemm)
