@@ -16,7 +16,7 @@ class AdapterInfo(DeviceInfo):
     target: str = "webgpu"
     bindings: int = 8  # storage buffers in one kernel
     binding_bytes: int = 128 << 20
-    shared_bytes: int = 16 << 10
+    shared_bytes: int = 16 << 10  # of workgroup memory
     threads: int = 256
     types: frozenset[str] = frozenset()  # of those in FEATURES
     loop_turns: int | None = None  # the most iterations that the driver gives a thread, over all of its loops

@@ -42,13 +42,6 @@ def declarations(text: str) -> Mapping[str, str]:
     return {name[1]: each for name, each in found if name}
 
 
-def constant_in(source: str, name: str) -> int:
-    """Returns the value of a constant that the source declares."""
-    found = _CONSTANT.search(declarations(source)[name])
-    assert found is not None
-    return int(found[1])
-
-
 @cache
 def _declarations_in(folder: str, patterns: str) -> Mapping[str, str]:
     paths = (path for pattern in patterns.split() for path in sorted((_FOLDER / folder).glob(pattern)))

@@ -10,9 +10,9 @@ from opfuse.backends.webgpu.codegen import BodyWriter, combination, function, he
 from opfuse.backends.webgpu.dispatch import adapter_of
 from opfuse.backends.webgpu.kernels.domain import Domain
 from opfuse.backends.webgpu.kernels.tiling import FULL_GRID, THREADS, Tiling, rows_of
-from opfuse.backends.webgpu.linker import constant_in
 from opfuse.backends.webgpu.operands import Operand
 from opfuse.dialects.kernel import FoldOp, ReduceOp, ReduceSpec
+from opfuse.dialects.kernel.fold_passes import folds_of
 from opfuse.dialects.opf.layers import SEARCHES
 from opfuse.dialects.values import element
 from opfuse.support.elements import I32
@@ -46,9 +46,7 @@ def _by_fold(head: str, cases: Iterable[Sequence[str]]) -> str:
 
 
 def reduce_source(op: ReduceOp) -> str:
-    results = range(len(op.results))
-    needed = BodyWriter(op.body, op.body.arguments, results).values
-    folds = [value.owner for value in needed if isinstance(value.owner, FoldOp)]
+    results, folds = range(len(op.results)), folds_of(op.body)
     given = {
         fold.result: f"position_of(known[{number}])"
         if fold.option("kind") in SEARCHES
@@ -69,9 +67,9 @@ def reduce_source(op: ReduceOp) -> str:
 
 
 def plan_reduce(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
-    adapter, axes, folds = adapter_of(plan), kernel.spec.axes, constant_in(kernel.source, "FOLDS")
+    adapter, axes, folds = adapter_of(plan), kernel.spec.axes, max(kernel.spec.folds, 1)
     domain = Domain.of(kernel)
-    is_per_row = [all(view.shape[axis] == 1 for axis in axes) for view in kernel.outputs]
+    is_per_row = [number in kernel.spec.per_row for number in range(len(kernel.outputs))]
     rows = rows_of(domain, kernel.source, axes, _ITEMS)
     if rows.tiling.tiles > 1 and (folds > 1 or not all(is_per_row)):  # more threads may hold it in registers
         most_lanes = min(adapter.threads, 1024 if adapter.shared_bytes > 1024 * _PARTIAL_BYTES else THREADS)
