@@ -29,7 +29,7 @@ bench: $(VENV)/.installed-torch
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "opfuse needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev,cuda$(CUDA)]'
+	$(BIN)/pip install --quiet --editable '.[dev,webgpu,cuda$(CUDA)]'
 	@touch $@
 
 # The interpreter and the front ends are tested against these, and the benchmarks' peers come through torch.

@@ -17,12 +17,13 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=20)
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--cache", choices=["static", "dynamic"], default="static")
+    parser.add_argument("--target", default="cuda", help="cuda, which runs on the CPU if there is no card, or webgpu")
     parser.add_argument("--check", action="store_true", help="fail unless eager torch gives the same tokens")
     options = parser.parse_args()
     logging.basicConfig(format="%(name)s: %(message)s")
     logging.getLogger("opfuse").setLevel(logging.INFO)  # a line for each graph that is compiled
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if torch.cuda.is_available() and options.target == "cuda" else "cpu"
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype)).to(device)
     prompt = tokenizer(options.prompt, return_tensors="pt").to(device)
@@ -36,7 +37,7 @@ def main() -> None:
 
     expected = generate() if options.check else None
     # generate() calls forward, so torch.compile(model) would compile nothing.
-    model.forward = torch.compile(model.forward, backend="opfuse", options={"strict": True})
+    model.forward = torch.compile(model.forward, backend="opfuse", options={"strict": True, "target": options.target})
     tokens = generate()
     print(tokenizer.decode(tokens))
     if options.check:

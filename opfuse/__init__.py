@@ -20,6 +20,7 @@ __all__ = [
     "from_torch",
     "load",
     "parse",
+    "to_webgpu",
 ]
 
 _DEFINED_IN = {
@@ -31,6 +32,7 @@ _DEFINED_IN = {
     "from_torch": "frontends",
     "load": "text.parser",
     "parse": "text.parser",
+    "to_webgpu": "backends.registry",
 }
 _SUBMODULES = ("dialects", "extend", "passes")
 
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from opfuse import build, extend
     from opfuse import dialects as dialects
     from opfuse import passes as passes
+    from opfuse.backends.registry import to_webgpu
     from opfuse.frontends import from_jax, from_torch
     from opfuse.pipeline import Pipeline
     from opfuse.program import Program, compile

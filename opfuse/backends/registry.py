@@ -8,6 +8,7 @@ from opfuse.backends.base.backend import Backend
 from opfuse.backends.cpu.backend import CpuBackend
 from opfuse.backends.cuda.backend import CudaBackend
 from opfuse.backends.webgpu.backend import WebGpuBackend
+from opfuse.backends.webgpu.driver.arrays import to_webgpu as to_webgpu
 from opfuse.runtime.arrays import DEVICE_DESCRIBERS
 from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.support.plugins import load_installed

@@ -19,7 +19,7 @@ func.func @main(%x: tensor<?xi32>) -> tensor<?xi32> {
 }
 """
 _PRODUCT = """
-!t = tensor<4096x4096xbf16>
+!t = tensor<?x?xbf16>
 func.func @main(%x: !t) -> !t {
   %0 = opf.matmul %x, %x : (!t, !t) -> !t
   return %0 : !t
@@ -88,11 +88,11 @@ def _time_steps(program: Program, arguments: Sequence[Any]) -> list[tuple[Step, 
     return program._executable.time_steps(program._signature.describe(arguments))
 
 
-def _measure_peak(target: str) -> Peak:
-    """Returns the rates of two of opfuse's own kernels: a large GEMM of random numbers, and a map over 256 MB."""
-    operand = np.random.default_rng(0).standard_normal((4096, 4096), np.float32).astype(BF16.dtype)
+def _measure_peak(target: str, side: int, length: int) -> Peak:
+    """Returns the rates of two of opfuse's own kernels: a GEMM of random numbers, and a map."""
+    operand = np.random.default_rng(0).standard_normal((side, side), np.float32).astype(BF16.dtype)
     ((product, product_seconds),) = _time_steps(compile(_PRODUCT, target=target), [operand])
-    ((stream, stream_seconds),) = _time_steps(compile(_STREAM, target=target), [np.ones(1 << 26, np.int32)])
+    ((stream, stream_seconds),) = _time_steps(compile(_STREAM, target=target), [np.ones(length, np.int32)])
     return Peak(_rate(product.flops, product_seconds) or 0, _rate(stream.bytes, stream_seconds) or 0)
 
 
@@ -103,5 +103,5 @@ def _timing(step: Step, seconds: float, peak: Peak) -> Timing:
 
 
 def measure(program: Program, arguments: Sequence[Any]) -> Report:
-    timed, peak = _time_steps(program, arguments), _measure_peak(program.target)
+    timed, peak = _time_steps(program, arguments), _measure_peak(program.target, *program._executable.peak_sizes)
     return Report(program._executable.device_name, program.target, peak, [_timing(*each, peak) for each in timed])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from opfuse.backends.registry import BACKENDS, DEFAULT_TARGET
+from opfuse.backends.registry import BACKENDS, DEFAULT_TARGET, backend_for
 from opfuse.cli import expectations
 from opfuse.cli.arguments import ArgumentParser, parse_arguments
 from opfuse.cli.emit import emit, forms
@@ -89,6 +89,12 @@ def _parser() -> ArgumentParser:
     return parser
 
 
+def _default_passes(form: str, target: str) -> list[str]:
+    """Returns the passes that a form of output needs, for a command that names none."""
+    backend = backend_for(target)
+    return ["to-kernels", backend.lowering] if form in backend.emit_forms else ["to-kernels"] * (form == "plan")
+
+
 class _Session:
     """The pipeline and the instruments of one command, which the parts of a split file share."""
 
@@ -96,7 +102,7 @@ class _Session:
         self._options = options
         if options.emit != "plan" and (options.input or options.tf32 or options.entry != "main"):
             raise OpfuseError("--input, --entry and --tf32 describe a call, so they need --emit plan")
-        passes = options.passes or ("to-kernels" if options.emit == "plan" else [])
+        passes = options.passes or _default_passes(options.emit, options.target)
         self._pipeline = Pipeline(passes, target=options.target, rules=options.rules, check_each=options.check_each)
         self._show = partial(to_text, generic=options.print_op_generic, locations=options.print_debuginfo)
         self.timing, self.statistics = Timing(), Statistics()

@@ -127,7 +127,7 @@ def test_files_as_windows_saves_them(tmp_path, capsys, encoding):
 @pytest.mark.parametrize(
     "flags, message",
     [
-        (["--emit", "cuda"], "add -p to-cuda"),
+        (["--cse", "--emit", "cuda"], "add -p to-cuda"),
         (["--fuse-gem"], "did you mean '--fuse-gemm'"),
         (["--lower-to-cuda"], "run to-kernels first"),
     ],

@@ -4,7 +4,7 @@ A module is the entry point, and the top-level declarations that it reaches. Eac
 then in its kernel's file, then in device/. On the way, four things are done to its text:
 
 - The variant's instance, such as "WIDTH=4, INDEX=i32", defines a constant for each number or flag. Any other value
-  replaces its name, even within an identifier.
+  replaces its name, even at either end of an identifier.
 - A name such as `max_f32` that nothing declares is made from the generic `max_FLOAT`. See `_GENERICS`.
 - A counted loop that is marked `// unrolled` is written out. wgpu adds a second counter to every loop, which keeps
   drivers from unrolling it, and so from holding an array in registers.
@@ -23,7 +23,7 @@ _FOLDER = Path(__file__).parent
 _GENERICS = {"FLOAT": "f32|f64", "INT": "i32|i64", "ANY": r"\w+"}  # each placeholder, and what it stands for
 _DECLARED = re.compile(r"^(?:@[^\n]*?\s)?(?:fn|const|alias|struct|var<[^>]*>) (\w+)", re.MULTILINE)
 _DECLARATION = re.compile(r"(?:^//.*\n)*(?:^@compute.*\n)?^[^\s/}].*\n(?:^[ }].*\n|\n(?= ))*", re.MULTILINE)
-_IDENTIFIER = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
+_IDENTIFIER = re.compile(r"(?<![\w.])[A-Za-z_]\w*\b(?!:)")
 _COMMENT = re.compile(r"//.*")
 _CONSTANT = re.compile(r"^const \w+ = (\d+|true|false)u?;", re.MULTILINE)
 _UNROLLED = re.compile(r"( +)for \(var (\w+) = (\d+)u; \2 < (\w+); \2\+\+\) \{  // unrolled")
@@ -50,7 +50,7 @@ def _declarations_in(folder: str, patterns: str) -> Mapping[str, str]:
 
 def _replaced(text: str, names: Mapping[str, str]) -> str:
     for name, value in names.items():
-        text = re.sub(f"(?<![A-Za-z]){name}(?![A-Za-z])", value, text) if name in text else text
+        text = re.sub(rf"\b{name}(?=\b|_[a-z])|(?<=_){name}\b", value, text) if name in text else text
     return text
 
 

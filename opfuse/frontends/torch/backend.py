@@ -14,6 +14,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 
+from opfuse.backends.registry import backend_for
 from opfuse.dialects import kernel
 from opfuse.frontends.torch.attention import attention_kept_whole
 from opfuse.frontends.torch.decompositions import decompositions
@@ -45,6 +46,12 @@ def backend(
         return _Backend(mode, options or {}).compile(graph, examples)
     except OpfuseError as error:
         return partial(_raise, error)  # deferred to the call, since Dynamo would wrap it in BackendCompilerFailed
+
+
+def _target_for(wanted: str, on_gpu: bool) -> str:
+    """Returns the target for a graph. CPU tensors stay on the CPU, unless a back end other than CUDA is named."""
+    is_named = wanted != "auto" and backend_for(wanted) is not backend_for("cuda")
+    return wanted if on_gpu or is_named else "cpu"
 
 
 def _raise(error: OpfuseError, *_: Any) -> NoReturn:
@@ -120,7 +127,7 @@ class _Backend:
         with torch.cuda.device(device) if on_gpu else nullcontext():
             program = compile(
                 module,
-                target=options.get("target", "cuda") if on_gpu else "cpu",
+                target=_target_for(options.get("target", "cuda"), on_gpu),
                 pipeline=Pipeline(rules=options.get("rules", ()), remarks=options.get("remarks")),
                 tf32=options.get("tf32", on_gpu and library.fp32_precision == "tf32"),
                 autotune=options.get("autotune", False),

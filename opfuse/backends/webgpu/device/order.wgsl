@@ -23,6 +23,5 @@ fn float_key(bits: vec2u, infinite: u32) -> vec2u {
 // sort of items is stable. A key of 32 bits or fewer takes one word.
 fn item_vec2u(key: vec2u, index: u32) -> vec2u { return vec2u(index, key.y); }
 fn item_vec4u(key: vec2u, index: u32) -> vec4u { return vec4u(index, key, 0u); }
-fn last_ANY() -> ANY { return ~ANY(); }
 fn precedes_vec2u(a: vec2u, b: vec2u) -> bool { return wide_less(a, b); }
 fn precedes_vec4u(a: vec4u, b: vec4u) -> bool { return select(wide_less(a.yz, b.yz), a.x < b.x, all(a.yz == b.yz)); }

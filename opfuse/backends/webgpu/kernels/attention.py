@@ -48,13 +48,13 @@ def _score_ops(op: AttentionOp, real: str) -> Iterator[str]:
 
 def attention_source(op: AttentionOp) -> str:
     real, causal, window = type_of(element(op.q)), op.option("causal"), min(op.option("window", 0), _MAX_WINDOW)
-    changes = [f"score = {each};" for each in _score_ops(op, real)]
+    changes = ["var score = scaled;", *(f"score = {each};" for each in _score_ops(op, real)), "return score;"]
     conditions = ["key <= query"] * bool(causal) + ["query - key < i32(WINDOW)"] * bool(window)
     parts = [
         f"const TOP_LEFT = {str(causal == 'top_left').lower()};",
         f"const SKIPS_LATER_KEYS = {str(bool(causal) and op.causal_fill is None).lower()};",
         f"const WINDOW = {window}u;",
-        function(f"modified(scaled: {real}, at: vec4u) -> {real}", ["var score = scaled;", *changes, "return score;"], op),
+        function(f"modified(scaled: {real}, at: vec4u) -> {real}", changes, op),
         function("is_visible(query: i32, key: i32) -> bool", [f"return {' && '.join(conditions) or 'true'};"]),
         function(f"hidden_score() -> {real}", [f"return {literal(op.option('causal_fill', -math.inf), real)};"]),
     ]
@@ -73,7 +73,8 @@ def plan_attention(plan: Plan, kernel: Kernel[AttentionSpec]) -> None:
     steps, quads = ceil_div(features, step), max(ceil_div(values, 4), 1)
     rows = min(max(power_of_two(math.ceil(problem.mean_queries * problem.group)), 4), 64 // real.size)
     while rows > 4 and (
-        batches * tokens * heads < rows * FULL_GRID or _shared_bytes(rows, steps * step, real.size) > adapter.shared_bytes
+        batches * tokens * heads < rows * FULL_GRID
+        or _shared_bytes(rows, steps * step, real.size) > adapter.shared_bytes
     ):
         rows //= 2
     lanes = min(power_of_two(quads), _KEYS)
@@ -100,7 +101,13 @@ def plan_attention(plan: Plan, kernel: Kernel[AttentionSpec]) -> None:
         groups=tiles * shares * splits,
         threads=_KEYS,
         operands=operands | ({"partials": Operand(partials, 4, True)} if partials else results),
-        scalars={"group": problem.group, "tiles": per_batch, "slices": slices, "splits": splits, "max_keys": problem.max_keys},
+        scalars={
+            "group": problem.group,
+            "tiles": per_batch,
+            "slices": slices,
+            "splits": splits,
+            "max_keys": problem.max_keys,
+        },
         constants={
             **{"ROWS": rows, "ROW_QUADS": rows // 4, "VALUE_LANES": lanes, "KEY_GROUPS": _KEYS // lanes},
             **{"FEATURES": features, "STEP": step, "STEP_QUADS": step // 4, "STEPS": steps},

@@ -98,7 +98,7 @@ def plan_sample(plan: Plan, kernel: Kernel[SampleSpec]) -> None:
             **types,
             "KEY_BYTES": real.size,
             "REAL": real,
-            "COUNT": type_of(given["top_k"].element),
+            "SIGNED": type_of(given["top_k"].element),
         },
         shared_bytes=tiling.tree_bytes(16) + 2048 + 32,
     )

@@ -108,7 +108,7 @@ fn combine(fold: u32, a: Partial, b: Partial) -> Partial { return select(a, b, p
 
 // Returns the first of the likeliest tokens.
 fn likeliest(softmax: Softmax, thread: u32) -> u32 {
-  var best = last_vec4u();
+  var best = ~vec4u();
   for (var token = thread; token < p.logits.size1; token += THREADS) {
     best = combine(0u, best, item_vec4u(key_of(logit_at(softmax, token)), token));
   }
@@ -127,7 +127,7 @@ fn work(row: u32, thread: u32) {
   softmax.peak = logit_at(softmax, likeliest(softmax, thread));
   if thread == 0u {
     let is_greedy = !is_lt_REAL(0.0, abs_REAL(temperature)) | !is_finite_REAL(softmax.peak);
-    choices = vec3u(vec3(is_greedy, (top_k > 0) & (coordinate_COUNT(top_k) < p.logits.size1), !is_ge_REAL(top_p, 1.0)));
+    choices = vec3u(vec3(is_greedy, (top_k > 0) & (coordinate_SIGNED(top_k) < p.logits.size1), !is_ge_REAL(top_p, 1.0)));
   }
   let wanted = workgroupUniformLoad(&choices);
   var token = 0u;

@@ -1,5 +1,5 @@
 // kernel.sort. A pass reads `source`, which is [row, item, word], or else x if it is the FIRST. It writes sorted runs of
-// p.kept items to `runs`, or the values and indices if it is the LAST. Short runs are padded with the last item.
+// p.kept items to `runs`, or the values and indices if it is the LAST. Short runs are padded with items that sort last.
 
 fn item_at(row: u32, position: u32) -> ITEM {
   if FIRST {
@@ -16,7 +16,7 @@ fn item_at(row: u32, position: u32) -> ITEM {
 }
 
 fn padded_item(row: u32, position: u32, end: u32) -> ITEM {
-  return select(last_ITEM(), item_at(row, position), position < end);
+  return select(~ITEM(), item_at(row, position), position < end);
 }
 
 fn put(row: u32, run: u32, rank: u32, item: ITEM) {
