@@ -7,7 +7,7 @@ TORCH ?= $(if $(filter 12,$(CUDA)),$(TORCH_12),torch==2.13.0)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench validators
 
 demo: $(VENV)/.installed
 	@mkdir -p build
@@ -22,6 +22,10 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy opfuse
 	$(BIN)/lint-imports
+
+# Dawn and naga, with which the tests check WGSL if they are there. It needs Node.js.
+validators:
+	npm install --prefix tests/wgsl --ignore-scripts --no-package-lock --no-audit --no-fund
 
 bench: $(VENV)/.installed-torch
 	$(BIN)/python -m benchmarks --plot docs/gemm_rows.svg

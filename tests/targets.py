@@ -1,6 +1,7 @@
 """Fixtures that run a test on every target: always on cpu, and on the GPU ones where there is a card for them."""
 
 import os
+import re
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ import pytest
 import opfuse
 from opfuse.backends.cuda.driver import arrays
 from opfuse.backends.cuda.driver.discovery import current_gpu, has_gpu, load_cupy
+from opfuse.backends.webgpu.driver import device
 from opfuse.backends.webgpu.driver.arrays import WebGpuArray, to_webgpu
 from opfuse.backends.webgpu.driver.discovery import device_for
 from opfuse.backends.webgpu.driver.memory import STORAGE, Pool
+from tests import wgsl
 from tests.programs import as_tuple, assert_matches_reference, trace
 
 
@@ -70,6 +73,17 @@ class Runner:
 
 
 class WebGpuRunner(Runner):
+    def __init__(self, monkeypatch):
+        self.target, self._monkeypatch, self._limits = "webgpu", monkeypatch, os.environ["OPFUSE_WEBGPU_LIMITS"]
+
+    def compile(self, text, **options):
+        """The default limits have no 64-bit types, so a program with such a tensor gets the adapter's."""
+        wanted = set(re.findall(r"[<x]([if]64)>", str(text)))
+        self._monkeypatch.setenv("OPFUSE_WEBGPU_LIMITS", "adapter" if wanted else self._limits)
+        for name in wanted - device_for("webgpu").info.types:
+            pytest.skip(f"needs an adapter with {name}")
+        return super().compile(text, **options)
+
     def place(self, array):
         return to_webgpu(array) if isinstance(array, np.ndarray) else array
 
@@ -77,24 +91,31 @@ class WebGpuRunner(Runner):
         return array.numpy() if isinstance(array, WebGpuArray) else array
 
 
-def _webgpu_runner(limits, monkeypatch):
-    monkeypatch.setenv("OPFUSE_WEBGPU_LIMITS", limits)
+@pytest.fixture(scope="session")
+def wgsl_variants():
+    """Collects every WebGPU kernel that the tests build, and at the end hands them to the other validators."""
+    yield (built := [])
+    if wgsl.has_validators():
+        wgsl.assert_valid(built)
+
+
+def _webgpu_runner(name, monkeypatch, built):
+    monkeypatch.setenv("OPFUSE_WEBGPU_LIMITS", "default" if name == "webgpu_default" else "adapter")
     skip_unless_available("webgpu")
-    device, take = device_for("webgpu"), Pool.take
+    take, link = Pool.take, device.link
 
     def poisoned(pool, size, usage=STORAGE):
         allocation = take(pool, size, usage)
-        if usage == STORAGE and pool is device.pool:
-            device.write(allocation.buffer, np.full(allocation.buffer.size, 0xFF, np.uint8))
+        if usage == STORAGE:
+            pool._device.queue.write_buffer(allocation.buffer.handle, 0, b"\xff" * allocation.buffer.size)
         return allocation
 
     monkeypatch.setattr(Pool, "take", poisoned)
-    return WebGpuRunner("webgpu")
+    monkeypatch.setattr(device, "link", lambda variant: built.append(variant) or link(variant))
+    return WebGpuRunner(monkeypatch)
 
 
 def _runner(target, monkeypatch):
-    if target.startswith("webgpu"):
-        return _webgpu_runner("adapter" if target == "webgpu" else "default", monkeypatch)
     skip_unless_available(target)
     if target != "cpu":
         framework = arrays.cupy_framework()
@@ -111,12 +132,20 @@ def _runner(target, monkeypatch):
 
 @pytest.fixture(params=["cpu", "sm_80", "sm_90a", "webgpu", "webgpu_default"])
 def run(request, monkeypatch):
+    if request.param.startswith("webgpu"):
+        return _webgpu_runner(request.param, monkeypatch, request.getfixturevalue("wgsl_variants"))
     return _runner(request.param, monkeypatch)
 
 
 @pytest.fixture(params=["sm_80", "sm_90a"])
 def gpu(request, monkeypatch):
     return _runner(request.param, monkeypatch)
+
+
+@pytest.fixture
+def webgpu(monkeypatch, wgsl_variants):
+    """WebGPU at the limits that every adapter has."""
+    return _webgpu_runner("webgpu_default", monkeypatch, wgsl_variants)
 
 
 @pytest.fixture

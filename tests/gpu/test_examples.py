@@ -12,7 +12,7 @@ EXAMPLES = ROOT / "examples"
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.mlir")), ids=lambda path: path.stem)
 def test_example_matches_the_reference(run, path):
-    if run.target == "cpu" and path.stem.startswith("llama"):
+    if run.target in ("cpu", "webgpu") and path.stem.startswith("llama"):
         pytest.skip("two runs of a full-size layer in NumPy take too long")
     run.check_text(path.read_text(), *default_arguments(path.read_text()))
 

@@ -128,13 +128,19 @@ def test_the_cuda_compiles(number):
     search(check, number, 6)
 
 
+def check_values(run, case):
+    assume(is_well_conditioned(opfuse.parse(case.text), case))
+    run.check_text(case.text, *(x if isinstance(x, int) else x.copy() for x in case.arguments))
+
+
 @seeds
 def test_the_gpu_equals_the_interpreter(gpu, number):
-    def check(case):
-        assume(is_well_conditioned(opfuse.parse(case.text), case))
-        gpu.check_text(case.text, *(x if isinstance(x, int) else x.copy() for x in case.arguments))
+    search(lambda case: check_values(gpu, case), number + 1000 * (gpu.target == "sm_80"), 12)
 
-    search(check, number + 1000 * (gpu.target == "sm_80"), 12)
+
+@seeds
+def test_webgpu_equals_the_interpreter(webgpu, number):
+    search(lambda case: check_values(webgpu, case), number + 2000, 12)
 
 
 def test_the_programs_cover_the_dialect():

@@ -1,7 +1,10 @@
 """Finds the adapter for a target, and opens it once for the process."""
 
 import os
+import tempfile
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,9 +19,24 @@ _KINDS = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}  # the best first; any
 _opening = threading.Lock()
 
 
+@contextmanager
+def _runtime_folder() -> Iterator[None]:
+    """Sets XDG_RUNTIME_DIR for a while, if it is unset. Mesa would complain of that, though only a window needs it."""
+    if "XDG_RUNTIME_DIR" in os.environ:
+        yield
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_RUNTIME_DIR"] = folder
+        try:
+            yield
+        finally:
+            del os.environ["XDG_RUNTIME_DIR"]
+
+
 @cache
 def _all_adapters() -> list[Any]:
-    found = import_module("wgpu").gpu.enumerate_adapters_sync()
+    with _runtime_folder():
+        found = import_module("wgpu").gpu.enumerate_adapters_sync()
     usable = (each for each in found if each.info["backend_type"] in _APIS["webgpu"])
     return sorted(usable, key=lambda each: _KINDS.get(each.info["adapter_type"], 2))
 

@@ -1,0 +1,92 @@
+"""The parts of the WGSL kernels that the sampled tests of values may miss."""
+
+import numpy as np
+import pytest
+
+from opfuse.dialects.opf.elementwise import TABLE_OPS
+from tests.programs import kernels_of, random, trace
+
+
+def floats_of_every_size(seed, exponents=(1, 254)):
+    """Normal f32 numbers with random bits."""
+    generator = np.random.default_rng(seed)
+    bits = generator.integers(*exponents, 20000) << 23 | generator.integers(0, 1 << 23, 20000)
+    return (bits | generator.integers(0, 2, 20000) << 31).astype(np.uint32).view(np.float32)
+
+
+@pytest.mark.parametrize("shape, axis", [("2x40001", 1), ("3000x12", 0)])
+def test_reduce_then_scan_gives_the_same_bits_on_every_run_and_alignment(webgpu, shape, axis):
+    x = random(f"{shape}xf32")
+    expected = webgpu.check(lambda ops, x: ops.cumsum(x, axis=axis, reverse=True, exclusive=True), x)
+    program = webgpu.compile(trace(lambda ops, x: ops.cumsum(x, axis=axis, reverse=True, exclusive=True), x))
+    padded = np.pad(x, [(0, 0), (0, 1)])[:, :-1]
+    assert {webgpu.call(program, each)[0].tobytes() for each in (x, x, padded)} == {expected.tobytes()}
+
+
+def test_quotients_roots_and_remainders_are_correctly_rounded(webgpu):
+    a, b = floats_of_every_size(0, (70, 190)), floats_of_every_size(1, (70, 190))
+    a[:1000] = np.arange(1000) * (divisors := np.arange(1, 1001) % 97 + 1)
+    b[:1000] = divisors
+    text = trace(lambda ops, a, b: (ops.div(a, b), ops.sqrt(ops.abs(a)), ops.rem(a, b)), a, b)
+    for result, expected in zip(
+        webgpu.call(webgpu.compile(text), a, b), [a / b, np.sqrt(abs(a)), np.fmod(a, b)], strict=True
+    ):
+        assert np.array_equal(result, expected)
+
+
+@pytest.mark.parametrize("name", ["log", "log1p", "expm1", "tanh", "erf", "erfc", "sigmoid", "sin", "cos"])
+def test_a_function_has_relative_accuracy_at_every_size(webgpu, name):
+    x = np.concatenate([floats_of_every_size(0), floats_of_every_size(1, (120, 131)), 1 + random("99xf32", scale=1e-4)])
+    (result,) = webgpu.call(webgpu.compile(trace(lambda ops, x: getattr(ops, name)(x), x)), x)
+    with np.errstate(all="ignore"):
+        expected = TABLE_OPS[name].ROW.numpy(x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(result, expected, rtol=2e-5, atol=1e-37)
+
+
+@pytest.mark.parametrize("element", ["f16", "bf16"])
+def test_a_cast_rounds_to_nearest_even(webgpu, element):
+    x = np.concatenate([floats_of_every_size(0, (95, 145)), np.arange(2040, 2100, dtype=np.float32)])
+    with np.errstate(over="ignore"):
+        expected = x.astype(random(f"1x{element}").dtype).astype(np.float32)
+    text = trace(lambda ops, x: ops.cast(ops.cast(x, to=element), to="f32"), x)
+    assert np.array_equal(webgpu.call(webgpu.compile(text), x)[0], expected)
+
+
+def test_a_size_past_32_bits_is_a_value(webgpu, monkeypatch):
+    text = trace(lambda ops, n: ops.cast(ops.add(size := ops.cast(n, to="i64"), size), to="f32"), "index")
+    assert [webgpu.call(webgpu.compile(text), n)[0] for n in (5, 2**30, -(2**40))] == [10, 2**31, -(2**41)]
+
+
+@pytest.mark.parametrize("shape", ["2x50001", "5000x8"])
+def test_a_softmax_that_workgroups_share_keeps_its_infinities(webgpu, shape):
+    x = random(f"{shape}xf32")
+    x[0, :3], x[1, 5] = -np.inf, np.nan
+    webgpu.check(lambda ops, x: ops.softmax(x, axis=int(np.argmax(x.type.get_shape()))), x)
+
+
+def test_the_large_tiles_of_a_product(webgpu):
+    def body(ops, a, b, bias):
+        return ops.relu(ops.add(ops.matmul(a, ops.transpose(b, perm=[1, 0])), bias))
+
+    webgpu.check(body, random("1030x20xf32"), random("2052x20xf32"), random("2052xf32"))
+
+
+@pytest.mark.parametrize("m, k", [(3, 5000), (70, 40), (70, 1100)])
+def test_two_products_in_each_schedule(webgpu, m, k):
+    def body(ops, x, gate, up):
+        return ops.mul(ops.silu(ops.matmul(x, gate)), ops.matmul(x, up))
+
+    arguments = random(f"{m}x{k}xf16", scale=k**-0.5), random(f"{k}x22xf16"), random(f"{k}x22xf16", 1)
+    assert kernels_of(trace(body, *arguments)) == ["gemm"]
+    webgpu.check(body, *arguments)
+
+
+def test_the_large_tiles_of_attention(webgpu):
+    q, k, v = random("2x701x3x10xf32"), random("2x140x1x10xf32"), random("2x140x1x6xf32")
+    webgpu.check(lambda ops, *operands: ops.attention(*operands, causal="top_left", window=600), q, k, v)
+
+
+def test_malformed_starts_end(webgpu):
+    q, bad = random("20x1x4xf32"), np.array([-5, 10**9, 0, 20, -(2**31), 2**31 - 1], np.int32)
+    text = trace(lambda ops, *operands: ops.varlen_attention(*operands), q, q, q, bad, bad)
+    assert webgpu.call(webgpu.compile(text), q, q, q, bad, bad[::-1])[0].shape == q.shape
