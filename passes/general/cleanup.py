@@ -22,14 +22,14 @@ class Cse(FunctionPass):
         merge_equal_ops(function.body.block)
 
 
-def merge_equal_ops(block: Block) -> None:
+def merge_equal_ops(block: Block, except_for: tuple[type[Operation], ...] = ()) -> None:
     """Replaces each op of the block, and of the regions in it, by an earlier equivalent op if there is one.
 
     xDSL's own cse is not used because it hashes every type of every op, which takes several times as long.
     """
     seen: dict[object, list[Operation]] = {}
     for op in list(block.ops):
-        if is_opaque(op):
+        if is_opaque(op) or isinstance(op, except_for):
             continue
         for region in op.regions:
             for inner in region.blocks:

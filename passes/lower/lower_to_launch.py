@@ -10,7 +10,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from opfuse.backends.base.family import KernelLibrary
 from opfuse.backends.base.places import without_places
 from opfuse.dialects import kernel, launch, opf
-from opfuse.dialects.donation import is_donated, readers, versions
+from opfuse.dialects.donation import is_donated, readers
 from opfuse.dialects.kernel.rounding import rounded_values
 from opfuse.dialects.locations import error_at, file_location, location_of, named_location, origins
 from opfuse.dialects.plugin import PluginOp
@@ -18,7 +18,7 @@ from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Materializer
 from opfuse.dialects.values import is_tensor, static_shape
 from opfuse.passes.common.base import expect_imported
-from opfuse.passes.general.cleanup import Cse, Dce
+from opfuse.passes.general.cleanup import Dce, merge_equal_ops
 from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.support.version import VERSION
 from opfuse.text.foreign import expect_runnable
@@ -127,7 +127,8 @@ class _Lowering:
             old.replace_all_uses_with(new)
         for op in self._specs:
             Rewriter.erase_op(op)
-        Cse().run(self._function)
+        # A reshape may be a copy, so one after an update in place differs from the same one before it.
+        merge_equal_ops(self._function.body.block, except_for=(opf.ReshapeOp,))
         Dce().run(self._function)
 
     def _insert(self, new: Operation, before: Operation) -> Operation:
@@ -162,11 +163,13 @@ class _Lowering:
 def _may_overwrite(target: SSAValue, writer: kernel.RegionKernel) -> bool:
     """Returns whether a scatter may update its target in place.
 
-    The target must be a version of a donated argument, and everything that reads it or an older version must have
-    finished. That rules out the writer's own gathers, since its threads run in any order.
+    The target must be a donated argument or another kernel's result, and everything that reads it must have finished.
+    That rules out the writer's own gathers, since its threads run in any order.
     """
-    chain = list(versions(target))
-    uses = {use for value in chain for use in readers(value)}
-    late = [use for use in uses if not use.operation.is_before_in_block(writer)]
+    stored = target
+    while isinstance(stored.owner, opf.ReshapeOp):
+        stored = stored.owner.x
+    late = [use for use in readers(stored) if not use.operation.is_before_in_block(writer)]
     held = next(argument for value, argument in writer.body.inputs() if value is target and is_tensor(argument))
-    return is_donated(chain[-1]) and len(late) == len(list(held.uses)) == 1
+    is_ours = is_donated(stored) or isinstance(stored.owner, kernel.KernelOp)
+    return is_ours and len(late) == len(list(held.uses)) == 1

@@ -16,9 +16,9 @@ def buffers_in_place(function: func.FuncOp, donations: Mapping[int, int]) -> dic
     found: dict[SSAValue, BlockArgument] = {}
     for position, number in donations.items():
         buffer, argument = terminator.operands[position], function.args[number]
-        users = [use.operation for use in buffer.uses]
-        writer = next((op for op in users if isinstance(op, launch.RunOp) and buffer in op.written()), None)
-        if isinstance(buffer.owner, launch.AllocOp) and writer is not None and _is_spent_by(argument, writer):
+        users = (use.operation for use in buffer.uses)
+        writers = [op for op in users if isinstance(op, launch.RunOp) and buffer in op.written()]
+        if isinstance(buffer.owner, launch.AllocOp) and writers and all(_is_spent_by(argument, op) for op in writers):
             found.setdefault(buffer, argument)
     return found
 

@@ -48,3 +48,39 @@ func.func @in_place(%x: tensor<?xf32> {opf.donate}, %n: index) -> (tensor<?xf32>
   %0 = opf.neg %x : (tensor<?xf32>) -> tensor<?xf32>
   return %0, %n : tensor<?xf32>, index
 }
+
+// -----
+
+// Views of a buffer before and after it is updated stay apart, since either may be a copy.
+// CHECK-LABEL: plan @views_of_two_versions
+// CHECK:       step copy
+// CHECK:       step map_put
+// CHECK:       step copy
+!t = tensor<4x8xf32>
+func.func @views_of_two_versions(%x: !t {opf.donate}, %at: tensor<1xi32>, %row: tensor<1x8xf32>)
+    -> (tensor<32xf32>, tensor<32xf32>) {
+  %0 = opf.transpose %x {perm = [1, 0]} : (!t) -> tensor<8x4xf32>
+  %1 = opf.reshape %0 : (tensor<8x4xf32>) -> tensor<32xf32>
+  %old = opf.neg %1 : (tensor<32xf32>) -> tensor<32xf32>
+  %y = opf.put %x, %at, %row {axis = 0} : (!t, tensor<1xi32>, tensor<1x8xf32>) -> !t
+  %2 = opf.transpose %y {perm = [1, 0]} : (!t) -> tensor<8x4xf32>
+  %3 = opf.reshape %2 : (tensor<8x4xf32>) -> tensor<32xf32>
+  %new = opf.neg %3 : (tensor<32xf32>) -> tensor<32xf32>
+  return %old, %new : tensor<32xf32>, tensor<32xf32>
+}
+
+// -----
+
+// A put updates another kernel's result in place, unless that is read later.
+// CHECK-LABEL: plan @updates_an_intermediate
+// CHECK-NOT:   step copy
+// CHECK:       step map_put
+// CHECK:       step copy
+// CHECK:       step map_put
+!t = tensor<4x8xf32>
+func.func @updates_an_intermediate(%x: !t, %at: tensor<1xi32>, %row: tensor<1x8xf32>) -> (!t, !t) {
+  %0 = opf.exp %x : (!t) -> !t
+  %1 = opf.put %0, %at, %row {axis = 0} : (!t, tensor<1xi32>, tensor<1x8xf32>) -> !t
+  %2 = opf.put %1, %at, %row {axis = 0} : (!t, tensor<1xi32>, tensor<1x8xf32>) -> !t
+  return %1, %2 : !t, !t
+}
