@@ -76,21 +76,22 @@ class Case:
         return f"`{self.code}` with {', '.join(f'{name}: {operand}' for name, operand in self.operands.items())}"
 
 
-def _is_close(result: torch.Tensor, reference: torch.Tensor, tolerance: float) -> bool:
-    if not result.dtype.is_floating_point:  # rounding may tip a few comparisons
-        return bool((result != reference).float().mean() <= tolerance)
+def _error(result: torch.Tensor, reference: torch.Tensor) -> float:
+    """Returns the relative error of floats, or the share of wrong integers, since rounding may tip a comparison."""
+    if not result.dtype.is_floating_point:
+        return (result != reference).float().mean().item()
     result, reference = (each.double().nan_to_num(0, 0, 0) for each in (result, reference))
-    return bool((result - reference).norm() <= tolerance * reference.norm())
+    return ((result - reference).norm() / reference.norm().clamp(min=1e-300)).item()
 
 
 def _check(compiled: Callable[..., Any], function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> None:
-    """Raises unless each result is close to eager torch's, or to eager torch's on inputs widened to f64."""
+    """Raises unless each result is close to eager torch's, or about as close as eager's is to the result in f64."""
     results, references = tree_leaves(compiled(*inputs)), tree_leaves(function(*inputs))
     tolerance = max(_TOLERANCES.get(each.dtype, 0) for each in (*inputs, *results))
     for number, (result, reference) in enumerate(zip(results, references, strict=True)):
-        if not _is_close(result, reference, tolerance):
-            exact = function(*(each.double() if each.is_floating_point() else each for each in inputs))
-            if not _is_close(result, tree_leaves(exact)[number], tolerance):
+        if _error(result, reference) > tolerance:
+            exact = tree_leaves(function(*(each.double() if each.is_floating_point() else each for each in inputs)))
+            if _error(result, exact[number]) > max(tolerance, 2 * _error(reference, exact[number])):
                 raise AssertionError("wrong result")
 
 

@@ -1,5 +1,6 @@
 """Producer-consumer fusion of maps, reductions and scans. In each function, `out`'s kernel reads `y`."""
 
+import math
 from collections.abc import Sequence
 
 from xdsl.ir import Operation, OpResult, SSAValue
@@ -119,8 +120,10 @@ def gathers_once(out: OpResult, y: OpResult) -> bool:
 
 
 @predicate
-def is_cheap(y: OpResult) -> bool:
-    return len(kernel_of(y).body.block.ops) - 1 <= MAX_GATHERED_OPS
+def is_cheap(y: OpResult, out: OpResult) -> bool:
+    """Whether the producer is short, or is known to have at least half as many points as the consumer."""
+    own, other = ([size or 0 for size in static_domain(kernel_of(each))] for each in (y, out))
+    return len(kernel_of(y).body.block.ops) - 1 <= MAX_GATHERED_OPS or 0 < math.prod(other) <= 2 * math.prod(own)
 
 
 def _computed_at(body: RegionBuilder, producer: kernel.DomainKernel, at: Sequence[SSAValue]) -> SSAValue:

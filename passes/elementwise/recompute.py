@@ -15,6 +15,7 @@ from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.elementwise.merge import kernel_of, static_domain
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
+from opfuse.support.elements import I64
 
 # Costs are rough counts of instructions at each point.
 _ONE_INSTRUCTION = ("abs", "add", "and", "cast", "compare", "convert", "index", "max", "min", "mul", "neg", "not", "or")
@@ -33,12 +34,22 @@ def _indexed_axes(op: kernel.DomainKernel) -> set[int]:
     return {inner.option("axis") for inner in op.body.block.ops if isinstance(inner, kernel.IndexOp)}
 
 
+def _kept_axes(reshape: opf.ReshapeOp) -> dict[int, int] | None:
+    """If a reshape only adds or drops axes of size 1, returns the result's axis for each other axis of its operand."""
+    old, new = ([pair for pair in enumerate(static_shape(x)) if pair[1] != 1] for x in (reshape.x, reshape.result))
+    sizes = [size for _, size in old]
+    if sizes != [size for _, size in new] or sizes.count(None) > 1 or 0 in sizes:
+        return None
+    return {before: after for (before, _), (after, _) in zip(old, new, strict=True)}
+
+
 @predicate
 def is_read_only_through(view: OpResult, y: OpResult) -> bool:
     """Whether this view is the first reader of the map's results, and all the others take the same view."""
 
     def is_alike(other: Operation) -> bool:
         is_same = type(other) is type(view.op) and other.properties == view.op.properties
+        is_same = is_same and static_shape(other.results[0]) == static_shape(view)
         return is_same and list(other.operands[1:]) == list(view.op.operands[1:]) and view.op.is_before_in_block(other)
 
     return all(reader is view.op or is_alike(reader) for reader in _readers(y.op))
@@ -46,7 +57,9 @@ def is_read_only_through(view: OpResult, y: OpResult) -> bool:
 
 @predicate
 def knows_coordinates(view: OpResult, y: OpResult) -> bool:
-    """Whether each coordinate that the map uses can be computed from the view's."""
+    """Whether each coordinate that the map uses can be computed from the view's, with no division."""
+    if isinstance(view.op, opf.ReshapeOp):
+        return _kept_axes(view.op) is not None and not stretches(static_shape(y), static_domain(kernel_of(y)))
     if not isinstance(view.op, opf.SliceOp) or (axis := view.op.axis_of(y)) not in _indexed_axes(kernel_of(y)):
         return True
     return not view.op.bounds and static_shape(y)[axis] is not None
@@ -69,6 +82,13 @@ def _known(shape: StaticShape) -> tuple[int, ...] | None:
 
 
 @predicate
+def brings_kernels_together(view: OpResult) -> bool:
+    """Whether the view is no reshape, or is one that only kernels which could merge with the map read."""
+    readers = _readers(view.op)
+    return not isinstance(view.op, opf.ReshapeOp) or all(isinstance(each, kernel.DomainKernel) for each in readers)
+
+
+@predicate
 def is_free_transpose(view: OpResult) -> bool:
     """Whether the view is a transpose that a kernel such as a GEMM reads as strides, with no map to merge into."""
     if not isinstance(view.op, opf.TransposeOp):
@@ -81,7 +101,13 @@ def is_free_transpose(view: OpResult) -> bool:
 
 def _view_of_input(rewrite: Rewrite, view: Operation, x: SSAValue) -> SSAValue:
     """Takes the view of a tensor that broadcasts to the view's operand."""
-    missing = rank(view.results[0]) - rank(x)
+    missing = rank(view.operands[0]) - rank(x)
+    if rank(x) == 0:
+        return x
+    if isinstance(view, opf.ReshapeOp):
+        source = {after: before - missing for before, after in (_kept_axes(view) or {}).items() if before >= missing}
+        shape = rewrite.shapes[x]
+        return rewrite.reshape(x, [shape[source[axis]] if axis in source else 1 for axis in range(rank(view.result))])
     if isinstance(view, opf.SliceOp):
         axis = view.axis_of(view.x) - missing
         if axis < 0 or (static_shape(x)[axis] == 1 and static_shape(view.x)[axis + missing] != 1):
@@ -89,8 +115,6 @@ def _view_of_input(rewrite: Rewrite, view: Operation, x: SSAValue) -> SSAValue:
         bounds = {name: view.option(name) for name in ("start", "stop", "step")}
         return rewrite.op(opf.SliceOp, x, *view.bounds, axis=axis, **bounds)
     assert isinstance(view, opf.TransposeOp)
-    if rank(x) == 0:
-        return x
     padded = rewrite.reshape(x, (1,) * missing + rewrite.shapes[x]) if missing else x
     return rewrite.op(opf.TransposeOp, padded, perm=view.permutation())
 
@@ -98,6 +122,9 @@ def _view_of_input(rewrite: Rewrite, view: Operation, x: SSAValue) -> SSAValue:
 def _source_coordinates(body: RegionBuilder, view: Operation) -> list[SSAValue]:
     """Returns the coordinates in the view's operand of the point in its result."""
     at = body.coordinates(rank(view.results[0]))
+    if isinstance(view, opf.ReshapeOp):
+        kept = _kept_axes(view) or {}
+        return [at[kept[axis]] if axis in kept else body.constant(0, I64) for axis in range(rank(view.x))]
     if isinstance(view, opf.TransposeOp):
         return [at[view.permutation().index(axis)] for axis in range(len(at))]
     assert isinstance(view, opf.SliceOp)
@@ -111,7 +138,7 @@ def _source_coordinates(body: RegionBuilder, view: Operation) -> list[SSAValue]:
 
 @builder
 def computed_in_view(rewrite: Rewrite, view: OpResult, y: OpResult) -> SSAValue:
-    """Moves a transpose or a slice from the map's results to its inputs, and returns what replaces `view`."""
+    """Moves a view from the map's results to its inputs, and returns what replaces `view`."""
     op, body, views = kernel_of(y), RegionBuilder(rewrite), _readers(y.op)
     rewrite.shapes.visit(op)
     rewrite.shapes.visit(view.op)

@@ -85,3 +85,15 @@ func.func @costly_but_small(%x: !t, %angle: tensor<6xf32>) -> !t {
   %2 = opf.mul %x, %1 : (!t, tensor<6xf32>) -> !t
   return %2 : !t
 }
+
+// As in a triangular mask: a reshape that only adds an axis does not keep the kernels apart.
+// CHECK-LABEL: @column_of_positions
+// CHECK:       kernel.map
+// CHECK:         kernel.index {axis = 0 : i64}
+// CHECK-NOT:   kernel.map
+func.func @column_of_positions(%x: tensor<4x6xi32>) -> tensor<4x6xi32> {
+  %0 = opf.iota {axis = 0} : () -> tensor<4xi32>
+  %1 = opf.reshape %0 : (tensor<4xi32>) -> tensor<4x1xi32>
+  %2 = opf.add %x, %1 : (tensor<4x6xi32>, tensor<4x1xi32>) -> tensor<4x6xi32>
+  return %2 : tensor<4x6xi32>
+}
