@@ -83,7 +83,8 @@ def test_fusion_keeps_values_is_idempotent_and_parses_back(number):
         module = opfuse.parse(case.text)
         expected, tolerance = exact(module, case), tolerance_of(module)
         assert str(module) == case.text == str(opfuse.parse(to_text(module, generic=True)))
-        run_twice([*PASSES][len(case.text) % (len(PASSES) - 1)], module.clone())
+        alone = [name for name in PASSES if not name.startswith("lower-to-")]
+        run_twice(alone[len(case.text) % len(alone)], module.clone())
         fused = run_twice("to-kernels", module)
         module = opfuse.parse(fused)
         assert str(module) == fused
