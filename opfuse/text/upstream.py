@@ -313,7 +313,7 @@ _HAVE_PAYLOADS = ("linalg.map", "linalg.reduce")
 _HAVE_REGIONS = ("linalg.generic", "tm_tensor.scan", *_HAVE_PAYLOADS)
 _READERS: dict[str, Callable[[_Syntax], None]] = {  # by op, or by dialect
     **dict.fromkeys(["arith", "math"], _Syntax.arithmetic),
-    **dict.fromkeys(["linalg", "tm_tensor.scan"], _Syntax.structured),
+    **dict.fromkeys(["linalg", "tm_tensor.scan", "tm_tensor.attention"], _Syntax.structured),
     **dict.fromkeys(["linalg.yield", "tensor.yield", "tm_tensor.yield"], _Syntax.terminator),
     **dict.fromkeys(["affine.apply", "affine.min", "affine.max"], _Syntax.affine),
     **dict.fromkeys(["tensor.from_elements", "tensor.splat", "tensor.generate"], _Syntax.listed),

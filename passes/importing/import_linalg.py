@@ -17,7 +17,7 @@ from opfuse.passes.common.base import load_built_in_rules
 from opfuse.passes.general.cleanup import Cse, Dce
 from opfuse.passes.general.inline import Inline
 from opfuse.passes.importing.builder import Unsupported
-from opfuse.passes.importing.linalg import generic, tensors, windows  # noqa: F401 (they register the translators)
+from opfuse.passes.importing.linalg import generic, tensors, tm_tensor, windows  # noqa: F401 (they register the translators)
 from opfuse.passes.importing.linalg.affine import Affine
 from opfuse.passes.importing.linalg.arithmetic import constant
 from opfuse.passes.importing.linalg.context import (

@@ -159,6 +159,8 @@ def main():
     from_torch(
         "sdpa", Function(functional.scaled_dot_product_attention), heads, flags=["--linalg-specialize-generic-ops"]
     )
+    causal = Function(lambda *qkv: functional.scaled_dot_product_attention(*qkv, is_causal=True))
+    from_torch("causal", causal, heads, [{2: n}] * 3)
     from_torch("encoder", nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), [floats(2, 5, 16)], flags=FUSED)
     from_torch(
         "embedding",

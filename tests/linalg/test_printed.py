@@ -41,6 +41,7 @@ def test_text_as_a_person_writes_it_and_as_opfuse_prints_it(name):
         ("swiglu", {"reduce": 1, "gemm": 2}),
         ("attention", {"attention": 1}),
         ("sdpa", {"attention": 1}),
+        ("causal", {"attention": 1}),
         ("encoder", {"gemm": 4, "attention": 1, "reduce": 2}),
         ("embedding", {"map": 1}),
     ],

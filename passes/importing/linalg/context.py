@@ -27,6 +27,9 @@ _Operation = TypeVar("_Operation", bound=Operation)
 Value = SSAValue | Affine
 Labels = list[int | None]  # for each axis of a tensor, the loop that runs along it; None for an axis of size 1
 
+# Upstream ops are parsed without a verifier, so a malformed one first fails inside its translator, with one of these.
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, StopIteration, VerifyException)
+
 TRANSLATORS = Translators()  # each takes the scope, the op, and what stands for the op's operands
 translates = TRANSLATORS.register
 
@@ -177,8 +180,7 @@ class Scope:
                     self.values[old] = self._as_declared(new, old.type)
         except Unsupported as error:
             raise error_at(op, f"is not supported{str(error) and f': {error}'}") from None
-        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, VerifyException) as error:
-            # These ops are parsed without a verifier, so a malformed one first fails inside its translator.
+        except _MALFORMED as error:
             raise error_at(op, "has operands or attributes that do not fit together") from error
         self.ops.root.location = outer
 

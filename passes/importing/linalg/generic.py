@@ -1,4 +1,4 @@
-"""Translates the structured ops that spell out their body: linalg.generic, linalg.map, linalg.reduce, and a scan."""
+"""Translates the structured ops that spell out their body: linalg.generic, linalg.map and linalg.reduce."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from opfuse.dialects import opf
 from opfuse.dialects.values import element, rank, splat
 from opfuse.passes.importing.builder import Unsupported
 from opfuse.passes.importing.linalg.arithmetic import is_nan
-from opfuse.passes.importing.linalg.combiners import Combiners, Search, defining
+from opfuse.passes.importing.linalg.combiners import Combiners, Search
 from opfuse.passes.importing.linalg.context import Scope, Value, element_of_type, option, translates
 from opfuse.passes.importing.linalg.reductions import KINDS, is_identity, over_loops
 from opfuse.passes.importing.linalg.structured import Nest
@@ -95,14 +95,3 @@ def _reduce(scope: Scope, op: Operation, *operands: SSAValue) -> list[Value | No
 @translates("linalg.index")
 def _index(scope: Scope, op: Operation) -> Value:
     return scope.indices[int(option(op, "dim"))]
-
-
-@translates("tm_tensor.scan")
-def _scan(scope: Scope, op: Operation, x: SSAValue, *inits: Value) -> list[Value | None]:
-    """torch-mlir's cumsum and cumprod."""
-    block = op.regions[0].block
-    name, operands = defining(block.ops.last.operands[0])  # type: ignore[union-attr]
-    is_plain = KINDS.get(name) in ("sum", "prod") and set(operands) == set(block.args)
-    if not is_plain or not option(op, "inclusive") or op.results[1].first_use:
-        raise Unsupported("only an inclusive sum or product is, without its second result")
-    return [scope.ops(f"cum{KINDS[name]}", x, axis=option(op, "dimension")), None]
