@@ -25,6 +25,15 @@ __device__ void kernel(const Args& args) {
     args.out0.store((args.x(blockIdx.x, i) - mean) * args.w(i) * scale, blockIdx.x, i);
   if (threadIdx.x == 0) args.out1.store(mean, blockIdx.x);
 }"""
+CENTER_WGSL = """
+    fn kernel(args: Args, row: u32, thread: u32) {
+        var sum = 0.0;
+        for (var i = 0u; i < args.n; i++) { sum += load_x(row, i); }
+        let mean = sum / f32(args.n);
+        let scale = select(attribute_scale, -attribute_scale, attribute_negate);
+        for (var i = thread; i < args.n; i += 64) { store_out0((load_x(row, i) - mean) * load_w(i) * scale, row, i); }
+        if thread == 0 { store_out1(mean, row); }
+    }"""
 
 # No epilogue, so it may read its first result back. A thread takes a row.
 WINDOWS_CUDA = """
@@ -38,6 +47,18 @@ __device__ void kernel(const Args& args) {
     positive += args.out0(row, i) > 0;
   }
   args.out1.store(positive, row);
+}"""
+WINDOWS_WGSL = """
+fn kernel(args: Args, group: u32, thread: u32) {
+  let row = group * 32 + thread;
+  if row >= args.rows { return; }
+  var positive = 0;
+  for (var i = 0u; i < args.n - attribute_k + 1; i++) {
+    store_out0(0, row, i);
+    for (var j = 0u; j < attribute_k; j++) { store_out0(load_out0(row, i) + load_x(row, i + j), row, i); }
+    positive += i32(load_out0(row, i) > 0);
+  }
+  store_out1(positive, row);
 }"""
 
 
@@ -57,12 +78,14 @@ def add_test_ops():
         " -> (float[..., n], f32[...])",
         numpy=center,
         cuda=extend.Kernel(CENTER_CUDA, lambda sizes: (sizes.batch, 64)),
+        wgsl=extend.Kernel(CENTER_WGSL, lambda sizes: (sizes.batch, 64)),
         epilogue=True,
     )
     extend.add_op(
         "test.windows(x: i32[rows, n], *, k: int) -> (i32[rows, n - k + 1], i32[rows])",
         numpy=windows,
         cuda=extend.Kernel(WINDOWS_CUDA, lambda sizes: (-(-sizes.rows // 32), 32)),
+        wgsl=extend.Kernel(WINDOWS_WGSL, lambda sizes: (-(-sizes.rows // 32), 32)),
     )
 
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from opfuse import build
+from opfuse import OpfuseError, build, extend
 from opfuse.cli import run as run_command
 from tests.plugins import RECURRENCE
 from tests.programs import random
@@ -84,3 +84,17 @@ def test_bench_times_the_kernel(hopper, capsys):
     assert run_command.main([str(RECURRENCE / "gated.mlir"), "--bench", "--json"]) == 0
     *_, timing = json.loads(capsys.readouterr().out)["kernels"]
     assert timing["kernel"] == "ssm_recurrence_silu_mul" and timing["terabytes_per_second"] > 0
+
+
+def test_a_mistake_in_wgsl_has_the_plugins_own_line(webgpu):
+    code = "// a comment\nfn kernel(args: Args, group: u32, thread: u32) {\n  store_out(load_y(group), group);\n}"
+    extend.add_op("my.op(x: f32[n]) -> f32[n]", numpy=np.copy, wgsl=extend.Kernel(code, lambda sizes: (sizes.n, 1)))
+    with pytest.raises(OpfuseError, match=r"(?s)<string>:3:\d+: error: the WGSL of my_op .*load_y.*:3:13"):
+        webgpu.check_text(text_of(lambda x: build.op("my.op", x), x="4xf32"), random("4xf32"))
+
+
+def test_an_elementwise_op_in_the_epilogue(run):
+    cube = {"cuda": "{0} * {0} * {0}", "wgsl": "{0} * {0} * {type}({0})"}
+    extend.add_elementwise("my.cube", arity=1, numpy=lambda x: x**3, **cube)
+    text = text_of(lambda a: build.op("my.cube", build.op("ssm.recurrence", a, a)), a="9x8xf32")
+    run.check_text(text, random("9x8xf32"))

@@ -26,6 +26,7 @@ extend.add_op(
     "ssm.recurrence(a: float[..., steps, channels], b: float[..., steps, channels]) -> float[..., steps, channels]",
     numpy=reference,
     cuda=extend.Kernel(HERE / "recurrence.cu", grid),
+    wgsl=extend.Kernel(HERE / "recurrence.wgsl", grid),
     epilogue=True,
 )
 extend.add_rules(HERE / "recurrence.rules")

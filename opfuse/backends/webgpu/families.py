@@ -4,8 +4,9 @@ from opfuse.backends.base.family import KernelLibrary
 from opfuse.backends.webgpu.kernels.attention import ATTENTION
 from opfuse.backends.webgpu.kernels.gemm import GEMM
 from opfuse.backends.webgpu.kernels.map import MAP, plan_copy
+from opfuse.backends.webgpu.kernels.plugin import PLUGIN
 from opfuse.backends.webgpu.kernels.ranking import SAMPLE, SORT
 from opfuse.backends.webgpu.kernels.reduce import REDUCE
 from opfuse.backends.webgpu.kernels.scan import SCAN
 
-WEBGPU_KERNELS = KernelLibrary("WebGPU", [GEMM, ATTENTION, SCAN, SORT, SAMPLE, MAP, REDUCE], plan_copy)
+WEBGPU_KERNELS = KernelLibrary("WebGPU", [GEMM, ATTENTION, SCAN, SORT, SAMPLE, MAP, REDUCE, PLUGIN], plan_copy)

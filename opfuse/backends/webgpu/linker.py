@@ -27,6 +27,7 @@ _IDENTIFIER = re.compile(r"(?<![\w.])[A-Za-z_]\w*\b(?!:)")
 _COMMENT = re.compile(r"//.*")
 _CONSTANT = re.compile(r"^const \w+ = (\d+|true|false)u?;", re.MULTILINE)
 _UNROLLED = re.compile(r"( +)for \(var (\w+) = (\d+)u; \2 < (\w+); \2\+\+\) \{  // unrolled")
+_VERBATIM = re.compile(r"^//\|(.*\n)", re.MULTILINE)
 _BRANCH = re.compile(r"( +)if (!?)(\w+) \{")
 
 
@@ -116,11 +117,16 @@ class _Linker:
         return "\n\n".join(["\n".join(short), *(text for text in linked.values() if text not in short)]) + "\n"
 
 
+def verbatim(text: str) -> str:
+    """Marks a plug-in's code, which `link` leaves as it is and puts first, so that errors give its own line numbers."""
+    return "".join(f"//|{line}\n" for line in text.splitlines())
+
+
 def link(variant: Variant) -> str:
     """Returns the variant's whole module."""
-    return _Linker([declarations(variant.source), _declarations_in("kernels", variant.header)], variant.instance).link(
-        ["main"]
-    )
+    own, kept = declarations(variant.source), "".join(_VERBATIM.findall(variant.source))
+    roots = ["main", *(name for name in _IDENTIFIER.findall(kept) if name in own)]
+    return kept + _Linker([own, _declarations_in("kernels", variant.header)], variant.instance).link(roots)
 
 
 def _with_library(source: str) -> str:
