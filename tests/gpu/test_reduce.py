@@ -100,3 +100,20 @@ def test_a_softmax_that_changes_the_layout(run):
 def test_a_gather_from_a_softmax(run):
     x, at = random("5x9001xbf16"), np.array([[0], [9000], [-1], [9001], [77]], np.int32)
     run.check(lambda ops, x, at: ops.take_along(ops.softmax(x, axis=1), at, axis=1), x, at)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_gathered_rows_are_summed(run, axis):
+    table, at = random("50x136xbf16"), np.arange(-1, 62, dtype=np.int32).reshape(9, 7)
+    run.check(lambda ops, table, at: ops.reduce(ops.take(table, at, axis=0), kind="sum", axes=[axis]), table, at)
+
+
+def test_a_norm_of_a_concat(run):
+    a, b, weight = random("33x100xf16"), random("33x156xf16"), random("256xf16")
+    run.check(lambda ops, a, b, weight: ops.rms_norm(ops.concat(a, b, axis=1), weight, eps=1e-5), a, b, weight)
+
+
+def test_reversed_rows(run):
+    run.check(
+        lambda ops, x: [ops.softmax(x, axis=1), ops.reduce(x, kind="argmax", axes=[1])], random("9x512xf32")[:, ::-1]
+    )

@@ -1,16 +1,27 @@
 """Plans the launches of kernel.reduce."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
 
+from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
-from opfuse.backends.cuda.kernels.reduce.layout import RowLayout, in_pieces, memory_order, rows_of, staged, vectorised
-from opfuse.backends.cuda.kernels.reduce.schedule import Problem, Schedule, schedule
+from opfuse.backends.cuda.kernels.reduce.cost import estimate
+from opfuse.backends.cuda.kernels.reduce.layout import (
+    RowLayout,
+    in_pieces,
+    largest_of,
+    memory_order,
+    rows_of,
+    staged,
+    vectorised,
+)
+from opfuse.backends.cuda.kernels.reduce.schedule import Problem, Schedule, candidates
 from opfuse.backends.cuda.kernels.reduce.source import reduce_source
 from opfuse.backends.cuda.params import Operands, Struct
 from opfuse.dialects.kernel import ReduceSpec
@@ -42,7 +53,7 @@ class CombineParams(Struct):
 
 def plan_reduce(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
     """Plans the reduction, with transposing copies for any large operand that is contiguous along another axis."""
-    largest, count = max(Domain.of(kernel).views, key=lambda view: view.distinct_bytes), kernel.spec.inputs
+    largest, count = largest_of(Domain.of(kernel)), kernel.spec.inputs
     order = memory_order(largest)
 
     def in_order(number: int, x: View) -> View:
@@ -69,15 +80,15 @@ def _plan_rows(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
     layout = vectorised(in_pieces(rows, spec) or rows, spec)
     layout = staged(layout) or layout
     problem = _problem(layout, spec)
-    chosen = schedule(problem, plan.device)
+    chosen = choose(problem, plan.device)
 
     def launch(suffix: str, step: int | str, states: View | None = None, totals: View | None = None) -> None:
         plan.launch(
             kernel.name + suffix,
             _HEADER,
             kernel.source,
-            _instance(layout, chosen, step),
-            blocks=chosen.tiles(problem) * (chosen.splits or chosen.cluster),
+            _instance(layout, problem, chosen, step),
+            blocks=chosen.blocks(problem),
             threads=chosen.threads,
             cluster=chosen.cluster,
             params=ReduceParams(
@@ -100,38 +111,43 @@ def _plan_rows(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
     for step in range(spec.passes):
         launch("_split", step, states, totals)
         _plan_combine(plan, kernel, rows, step, states, totals)
-    if len(spec.per_row) < len(kernel.outputs):
+    if problem.writes_points:
         launch("_write", spec.passes, totals=totals)
 
 
+def choose(problem: Problem, device: DeviceInfo) -> Schedule:
+    return min(candidates(problem, device), key=lambda each: estimate(problem, each, device))
+
+
 def _problem(layout: RowLayout, spec: ReduceSpec) -> Problem:
-    domain = layout.domain
-    folded = [view for number in spec.folded if isinstance(view := domain.operands[number], View)]
-    varying = (view for view in folded if any(view.strides[layout.outer :]))
-    read = sum(number < domain.inputs for number in domain.pointwise)
+    domain, width, points = layout.domain, layout.cut.width, math.prod(layout.domain.shape)
+    views = {number: x for number, x in enumerate(domain.operands) if isinstance(x, View)}
+    gathered = [x for number, x in views.items() if number not in domain.pointwise]
+    held = [*gathered, *(views[number] for number in spec.folded if any(views[number].strides[layout.outer :]))]
     return Problem(
         columns=layout.columns,
         rows=layout.rows,
-        adjacent_rows=layout.sizes[layout.outer - 1],
         vectors=layout.vectors,
-        width=layout.width,
-        vector_bytes=sum(view.element.bytes_for(layout.width) for view in varying),
-        input_bytes=sum(
-            x.element.bytes_for(layout.width) for x in domain.views[:read] if any(x.strides[layout.outer :])
-        ),
-        staged_bytes=sum(x.element.size for number in layout.staged if isinstance(x := domain.operands[number], View)),
+        adjacent=layout.sizes[layout.cut.axis],
+        width=width,
+        vector_bytes=largest_of(domain).element.bytes_for(width),
+        held_bytes=sum(x.element.bytes_for(width) for x in held),
+        staged_bytes=sum(views[number].element.size for number in layout.staged),
+        folded_bytes=sum(min(x.distinct_bytes, x.element.bytes_for(points)) for x in held),
+        moved_bytes=domain.moved_bytes,
         folds=spec.folds,
-        rereads=spec.passes + (len(spec.per_row) < len(domain.operands) - domain.inputs) > 1,
+        passes=spec.passes,
+        writes_points=len(spec.per_row) < len(domain.operands) - domain.inputs,
         must_split=layout.pieces > 1,
     )
 
 
-def _instance(layout: RowLayout, chosen: Schedule, step: int | str) -> str:
-    domain = layout.domain
-    axes = (layout.outer, len(domain.shape), domain.rank, layout.index_type, layout.access_modes(), layout.columns)
+def _instance(layout: RowLayout, problem: Problem, chosen: Schedule, step: int | str) -> str:
+    domain, index = layout.domain, layout.domain.index_type.replace("u", "i")
+    axes = (layout.outer, len(domain.shape), domain.rank, index, layout.cut.source(domain, layout.loads))
     staged_mask = sum(1 << number for number in layout.staged)
     tile = (chosen.threads, chosen.row_threads, chosen.depth, chosen.vectors, chosen.is_resident, chosen.cluster)
-    return instance("Reduce", "Body", *axes, staged_mask, *tile, chosen.blocks_per_sm, step)
+    return instance("Reduce", "Body", *axes, staged_mask, *tile, chosen.blocks_per_sm(problem), step)
 
 
 def _plan_combine(

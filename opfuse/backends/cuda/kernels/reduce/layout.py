@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from opfuse.backends.base.plan import Kernel, ceil_div
+from opfuse.backends.base.plan import Kernel
 from opfuse.backends.base.views import ALIGNMENT, View
-from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
+from opfuse.backends.cuda.kernels.map.loads import is_contiguous, tensor_of
+from opfuse.backends.cuda.kernels.map.vectors import Vectors
 from opfuse.backends.cuda.params import Operands
 from opfuse.dialects.kernel import ReduceSpec
+from opfuse.dialects.kernel.loads import Load, Subscript
 
 _MAX_WIDTH = 8
 _MAX_COLUMNS_WITH_FOLDS = 4  # a thread has states for each column of its vector
@@ -25,25 +27,20 @@ class RowLayout:
 
     domain: Domain
     outer: int
-    columns: bool  # whether neighbours in memory are in neighbouring rows, so that vectors run across the rows
-    width: int = 1
-    is_peeled: bool = False  # whether each row's vectors start at the aligned address before it
+    cut: Vectors
+    loads: tuple[Load, ...] = ()  # the region's, with their axes numbered as in `domain`
     staged: tuple[int, ...] = ()  # the operands that pass through shared memory
     pieces: int = 1  # how many neighbouring rows of `domain` make one row of the reduction
 
     @property
-    def axis(self) -> int:
-        """The axis along which vectors run."""
-        return self.outer - 1 if self.columns else len(self.domain.shape) - 1
+    def columns(self) -> bool:
+        """Whether neighbours in memory are in neighbouring rows, so that vectors run across the rows."""
+        return self.cut.axis < self.outer
 
     @property
     def sizes(self) -> list[int]:
-        """The domain's shape, with `axis` counted in vectors."""
-        sizes = list(self.domain.shape)
-        if self.is_peeled:
-            sizes[self.axis] += max(_phases(self.lead, self.axis, self.width))
-        sizes[self.axis] = ceil_div(sizes[self.axis], self.width)
-        return sizes
+        """The domain's shape, with the axis of the vectors counted in them."""
+        return self.cut.grid(self.domain)
 
     @property
     def rows(self) -> int:
@@ -55,48 +52,14 @@ class RowLayout:
         """The number of vectors along a row."""
         return math.prod(self.sizes[self.outer :])
 
-    @property
-    def lead(self) -> View:
-        """The largest operand that is contiguous along `axis`, and an input if there is a tie."""
-        return max(self.domain.views, key=lambda view: (view.strides[self.axis] == 1, view.distinct_bytes))
-
-    @property
-    def index_type(self) -> str:
-        """The C++ type of coordinates and offsets. It has room for the vectors past the end of a row."""
-        views = self.domain.views
-        spans = (sum(abs(stride) * size for size, stride in zip(x.shape, x.strides, strict=True)) for x in views)
-        return "i32" if max(math.prod(max(size, 1) for size in self.domain.shape), *spans) < 2**31 - 2**24 else "i64"
-
-    def mode(self, view: View) -> str:
-        """Returns the C++ `AccessMode` of a pointwise operand."""
-        if view.strides[self.axis] != 1:
-            return "STRIDED" if view.strides[self.axis] else "BROADCAST"
-        if view.element.bytes_for(self.width) > ALIGNMENT:
-            return "STRIDED"
-        wanted = _alignment(self.lead, self.axis, self.width) if self.is_peeled else [0] * len(view.shape)
-        return "CONTIGUOUS" if _alignment(view, self.axis, self.width) == wanted else "STRIDED"
-
-    def access_modes(self) -> str:
-        modes = dict(zip(self.domain.pointwise, map(self.mode, self.domain.views), strict=True))
-        each = (modes.get(number, "INDIRECT") for number in range(len(self.domain.operands)))
-        return instance("AccessModes", self.width, self.is_peeled, *each)
-
     def params(self) -> DomainParams:
         sizes, operands = [max(size, 1) for size in self.sizes], Operands.of(self.domain.operands, self.domain.rank)
-        return DomainParams(sizes=sizes, length=self.domain.shape[self.axis], operands=operands)
+        return DomainParams(sizes=sizes, length=self.domain.shape[self.cut.axis], operands=operands)
 
 
-def _alignment(view: View, axis: int, width: int) -> list[int]:
-    """Returns the view's start and its strides along the other axes, in elements modulo the width."""
-    start = view.misalignment // view.element.size + view.offset
-    return [(start if number == axis else stride) % width for number, stride in enumerate(view.strides)]
-
-
-def _phases(view: View, axis: int, width: int) -> range:
-    """Returns how many elements past an aligned address the view's lines along the axis may start."""
-    strides = _alignment(view, axis, width)
-    start, step = strides.pop(axis), math.gcd(width, *strides)
-    return range(start % step, width, step)
+def largest_of(domain: Domain) -> View:
+    """Returns the pointwise operand that has the most elements, whose layout the kernel follows."""
+    return max(domain.views, key=lambda view: (view.distinct_bytes // view.element.size, view.element.size))
 
 
 def memory_order(view: View) -> list[int]:
@@ -107,14 +70,27 @@ def memory_order(view: View) -> list[int]:
 def rows_of(kernel: Kernel[ReduceSpec]) -> RowLayout:
     """Returns the kernel's domain as rows, with scalar accesses."""
     domain, axes = Domain.of(kernel), list(kernel.spec.axes)
-    largest = max(domain.views, key=lambda view: view.distinct_bytes)
+    largest = largest_of(domain)
     if not domain.keeps_axes:
         order = memory_order(largest)
         domain, axes = domain.changed(lambda view: view.permuted(order)), sorted(map(order.index, axes))
+    kept = [axis for axis in range(len(domain.shape)) if axis not in axes] or [-1]  # as_rows adds an axis if it must
+    loads = tuple(_renumbered(load, [*kept, *axes]) for load in kernel.spec.loads if domain.keeps_axes)
     domain, outer = domain.as_rows(axes)
-    largest = max(domain.views, key=lambda view: view.distinct_bytes)
-    across, along = (abs(largest.strides[axis]) or math.inf for axis in (outer - 1, -1))
-    return RowLayout(domain, outer, columns=across < along)
+    largest, last = largest_of(domain), len(domain.shape) - 1
+    across, along = (abs(largest.strides[axis]) or math.inf for axis in (outer - 1, last))
+    if loads and largest.distinct_bytes < largest.element.bytes_for(largest.count):  # a gathered tensor leads
+        gathered = max(loads, key=lambda load: tensor_of(domain, load).count)
+        across, along = (not is_contiguous(domain, gathered, axis) for axis in (outer - 1, last))
+    return RowLayout(domain, outer, Vectors(1, outer - 1 if across < along else last), loads)
+
+
+def _renumbered(load: Load, order: list[int]) -> Load:
+    def moved(each: Subscript) -> Subscript:
+        follows = None if each.follows is None else order.index(each.follows)
+        return replace(each, axes=tuple(sorted(map(order.index, each.axes))), follows=follows)
+
+    return replace(load, subscripts=tuple(map(moved, load.subscripts)))
 
 
 def in_pieces(rows: RowLayout, spec: ReduceSpec) -> RowLayout | None:
@@ -126,7 +102,7 @@ def in_pieces(rows: RowLayout, spec: ReduceSpec) -> RowLayout | None:
     domain, outer = rows.domain, rows.outer
     if rows.columns or domain.keeps_axes or not spec.passes or math.prod(domain.shape[outer:-1]) < 32:
         return None
-    pieces, lead = domain.shape[-1], rows.lead
+    pieces, lead = domain.shape[-1], largest_of(domain)
     run = lead.element.bytes_for(pieces)
     is_long = run >= (8 if run % _SECTOR_BYTES else 2) * _SECTOR_BYTES
     if is_long or lead.strides[-1] != 1 or lead.strides[outer - 1] != pieces or lead.distinct_bytes < 1 << 20:
@@ -135,41 +111,46 @@ def in_pieces(rows: RowLayout, spec: ReduceSpec) -> RowLayout | None:
     for number in (domain.inputs + output for output in spec.per_row):  # CombineSplits writes these
         operands[number] = replace(lead, strides=(0,) * len(domain.shape))
     domain, outer = replace(domain, operands=tuple(operands)).as_rows(range(outer, len(domain.shape) - 1))
-    return RowLayout(domain, outer, columns=True, pieces=pieces)
+    return RowLayout(domain, outer, Vectors(1, outer - 1), pieces=pieces)
 
 
 def vectorised(rows: RowLayout, spec: ReduceSpec) -> RowLayout:
     """Returns the layout with the widest vectors at which every large, contiguous operand is aligned."""
-    domain, lead, length = rows.domain, rows.lead, rows.domain.shape[rows.axis]
-    if lead.strides[rows.axis] != 1:
+    domain, axis, largest = rows.domain, rows.cut.axis, largest_of(rows.domain)
+    dense = [view for view in domain.views if abs(view.strides[axis]) == 1]
+    large = [view for view in dense if 8 * view.distinct_bytes >= largest.distinct_bytes]
+    gathered = [tensor_of(domain, load) for load in rows.loads if is_contiguous(domain, load, axis)]
+    if not large and not gathered:
         return rows
-    dense = [view for view in domain.views if view.strides[rows.axis] == 1]
-    large = [view for view in dense if 8 * view.distinct_bytes >= lead.distinct_bytes]
-    can_peel = not rows.columns and any(operand in large for operand in domain.operands[: domain.inputs])
+    inputs = (x for x in large if x in domain.operands[: domain.inputs] and x.strides[axis] == 1)
+    peeled_to = None if rows.columns else next(inputs, None)
     most = _MAX_COLUMNS_WITH_FOLDS if rows.columns and spec.folds > 1 else _MAX_WIDTH
-    width = min(ALIGNMENT // max(view.element.size for view in large), most)
+    width = min(ALIGNMENT // max(view.element.size for view in (*dense, *gathered)), most)
     while width > 1:
-        for layout in (replace(rows, width=width), replace(rows, width=width, is_peeled=True)):
-            fits = can_peel and length >= _LEAST_PEELED_VECTORS * width if layout.is_peeled else length % width == 0
-            if fits and all(layout.mode(view) == "CONTIGUOUS" for view in large):
-                return layout
+        cuts = [Vectors(width, axis)] if domain.shape[axis] % width == 0 else []
+        if peeled_to and domain.shape[axis] >= _LEAST_PEELED_VECTORS * width:
+            cuts.append(Vectors(width, axis, peeled_to))
+        for cut in cuts:
+            if all(cut.mode(domain, view) in ("CONTIGUOUS", "REVERSED") for view in large):
+                return replace(rows, cut=cut)
         width //= 2
     return rows
 
 
 def staged(layout: RowLayout) -> RowLayout | None:
     """Returns the layout in which dense operands pass through shared memory, if rows are short and odd."""
-    domain, length = layout.domain, layout.domain.shape[-1]
-    is_wide = not layout.is_peeled and (layout.width == length or layout.lead.element.bytes_for(layout.width) >= 8)
+    domain, length, cut, lead = layout.domain, layout.domain.shape[-1], layout.cut, largest_of(layout.domain)
+    is_wide = not cut.peeled_to and (cut.width == length or lead.element.bytes_for(cut.width) >= 8)
     if layout.columns or len(domain.shape) > 2 or is_wide or not 1 < length <= _LONGEST_STAGED:
         return None
     dense = {
         number: view
         for number, view in zip(domain.pointwise, domain.views, strict=True)
         if view.strides == (length, 1) and (view.misalignment + view.offset * view.element.size) % ALIGNMENT == 0
+        if view.element.size < 8  # a wider element is stored by an instruction that knows only global memory
     }
-    if layout.lead not in dense.values() or layout.lead.distinct_bytes < 1 << 20:
+    if lead not in dense.values() or lead.distinct_bytes < 1 << 20:
         return None
     if (size := sum(view.element.size for view in dense.values())) > 16 or size * length > 1536:
         return None
-    return replace(layout, width=1, is_peeled=False, staged=tuple(dense))
+    return replace(layout, cut=Vectors(1, 1), staged=tuple(dense))

@@ -12,18 +12,20 @@ constexpr int ALL_PASSES = -1;
 //
 // With ALL_PASSES, a block or a cluster does the whole work. Otherwise the rows are split between `splits` blocks, and
 // a launch does one PASS and leaves its states to CombineSplits; the launch after the last pass writes the points.
-template <class Body, int OUTER, int AXES, int RANK, class Index, class Modes, bool COLUMNS, u32 STAGED, int THREADS_,
+template <class Body, int OUTER, int AXES, int RANK, class Index, class Modes, u32 STAGED, int THREADS_,
           int ROW_THREADS, int DEPTH, int VECTORS, bool RESIDENT, int CLUSTER, int BLOCKS_PER_SM_, int PASS>
 struct Reduce {
   static constexpr int THREADS = THREADS_, BLOCKS_PER_SM = BLOCKS_PER_SM_;
+  static constexpr bool COLUMNS = Modes::AXIS_FROM_END > 0;
   static constexpr int ACROSS = COLUMNS ? Modes::WIDTH : 1, ALONG = Modes::WIDTH / ACROSS, OWN = DEPTH * ACROSS;
-  static constexpr int AXIS = COLUMNS ? OUTER - 1 : AXES - 1, STEP = ROW_THREADS * CLUSTER, BATCH = VECTORS * STEP;
+  static constexpr int AXIS = AXES - 1 - Modes::AXIS_FROM_END, STEP = ROW_THREADS * CLUSTER, BATCH = VECTORS * STEP;
   static constexpr bool IS_CROWDED = RESIDENT && DEPTH * VECTORS * Modes::WIDTH > 32;  // registers are short
-  static constexpr bool HAS_INNER_ENDS = Modes::RAGGED && AXES - OUTER > 1;  // any vector of a row may be partial
+  static constexpr bool LOADS_LATE = RESIDENT && DEPTH * VECTORS > 2;  // the inputs that no fold reads, such as weights
+  static constexpr bool HAS_INNER_ENDS = Modes::PEELED && AXES - OUTER > 1;  // any vector of a row may be partial
   using Passes = Either<RESIDENT, typename Body::Passes, typename Body::OnlinePasses>;
   using Threads = RowThreads<THREADS, ROW_THREADS, OWN, COLUMNS, CLUSTER, Passes::COUNT>;
   using Staging = StagedRows<Body, STAGED, THREADS, Threads::ROWS, BATCH>;
-  using Vector = RowVector<Body, AXES, RANK, Index, Modes, AXIS, Staging>;
+  using Vector = RowVector<Body, AXES, RANK, Index, Modes>;
   using Totals = typename Body::Totals;
 
   struct Params {
@@ -31,6 +33,7 @@ struct Reduce {
   };
 
   const Params& p;
+  const Operands<Body, RANK>& operands;
   const u32 splits = PASS == ALL_PASSES ? 1 : p.splits, split = blockIdx.x % splits;
   const Index thread = blockIdx.x % CLUSTER * ROW_THREADS + Threads::thread();  // among those that share a batch
   Vector vectors[DEPTH][VECTORS];
@@ -54,13 +57,13 @@ struct Reduce {
 #pragma unroll
     for (int axis = 0; axis < AXES; ++axis)
       vector.coordinates[axis] = Index(coordinates[axis]) * (axis == AXIS ? Modes::WIDTH : 1);
-    vector.domain = &p.domain, vector.mask = exists ? Vector::WHOLE : 0;
+    vector.operands = &operands, vector.skipped = 0, vector.count = exists ? Modes::WIDTH : 0, vector.mask = Vector::WHOLE;
   }
 
   // Whether every thread's vector i of a RESIDENT row is whole. VECTORS is the least that holds the row, and the first
   // vector and the last two of a peeled row may be partial.
   static DEV constexpr bool is_always_whole(int i) {
-    return RESIDENT && !HAS_INNER_ENDS && (Modes::RAGGED ? i > 0 && i < VECTORS - 2 : i < VECTORS - 1);
+    return RESIDENT && !HAS_INNER_ENDS && (Modes::PEELED ? i > 0 && i < VECTORS - 2 : i < VECTORS - 1);
   }
 
   template <bool ALL_WHOLE, u32 WANTED = ~0u> DEV void load(Index batch) {
@@ -72,8 +75,8 @@ struct Reduce {
         const Index number = batch * BATCH + thread + i * STEP;
         const bool is_whole = ALL_WHOLE || is_always_whole(i);
         place(vector, depth, number, is_whole || number < Index(p.vectors));
-        if constexpr (Modes::RAGGED) vector.peel();
-        if (Modes::RAGGED && !is_whole) vector.mask_outside_row();
+        if constexpr (Modes::PEELED) vector.peel();
+        if (Modes::PEELED && !is_whole) vector.clip(p.domain.length);
         vector.template load<WANTED>();
       }
   }
@@ -85,7 +88,7 @@ struct Reduce {
 #pragma unroll 1
     for (Index number = split; number < batches; number += splits) {
       const Index batch = BACKWARDS ? batches - 1 - number : number, first = batch * BATCH + thread;
-      const bool is_inside = first + BATCH - STEP + 2 * Modes::RAGGED < Index(p.vectors) && (first > 0 || !Modes::RAGGED);
+      const bool is_inside = first + BATCH - STEP + 2 * Modes::PEELED < Index(p.vectors) && (first > 0 || !Modes::PEELED);
       if (!HAS_INNER_ENDS && __all_sync(ALL_LANES, is_inside)) load<true>(batch), step();
       else load<false>(batch), step();
     }
@@ -93,22 +96,24 @@ struct Reduce {
 
   // The compiler removes what follows from unfinished folds, since nothing reads it yet.
   DEV void update_rows() {
-    typename Vector::Base anywhere{&p.domain.operands};
+    typename Vector::Base anywhere{&operands};
 #pragma unroll
     for (int own = 0; own < OWN; ++own) rows[own] = Body::row_from(anywhere, totals[own]);
   }
 
   // Returns the terms of a fold in one of the thread's rows.
-  template <int FOLD> DEV auto terms(Constant<FOLD> fold, int own) const {
-    const auto& held = vectors[own / ACROSS];
+  template <int FOLD> DEV auto terms(Constant<FOLD> fold, int own) {
+    auto& held = vectors[own / ACROSS];
+#pragma unroll
+    for (Vector& vector : held) vector.gather([&](auto& at) { Body::term(fold, at, rows[own]); });
     auto at = held[0].point(0);
-    Batch<decltype(Body::term(fold, at, rows[0])), VECTORS, ALONG, STEP * ALONG, Modes::RAGGED> batch;
+    Batch<decltype(Body::term(fold, at, rows[0])), VECTORS, ALONG, STEP * ALONG, Modes::PEELED> batch;
     batch.first = held[0].coordinates[AXES - 1];
 #pragma unroll
     for (int i = 0; i < batch.COUNT; ++i) {
       const int point = COLUMNS ? own % ACROSS : i % ALONG;
       at = held[i / ALONG].point(point);
-      batch.terms[i] = Body::term(fold, at, rows[own]), batch.exists[i] = held[i / ALONG].has(point);
+      batch.terms[i] = Body::term(fold, at, rows[own]), batch.exists[i] = held[i / ALONG].exists(point);
     }
     return batch;
   }
@@ -123,7 +128,7 @@ struct Reduce {
       for (int own = 0; own < OWN; ++own) Pass::add(states[own], [&](auto fold) { return terms(fold, own); });
     });
     Threads::template all_reduce<Pass, NUMBER>(states);
-    typename Vector::Base anywhere{&p.domain.operands};
+    typename Vector::Base anywhere{&operands};
 #pragma unroll
     for (int own = 0; own < OWN; ++own) {
       if constexpr (PASS == ALL_PASSES) Pass::template finish<Body>(states[own], anywhere, totals[own]);
@@ -138,32 +143,43 @@ struct Reduce {
     for (int i = 0; i < DEPTH * VECTORS; ++i) {
       Vector& vector = vectors[i / VECTORS][i % VECTORS];
       if (IS_CROWDED) vector.forget_inputs();
-      if (Modes::RAGGED && !is_always_whole(i % VECTORS)) Vector::forget_word(vector.mask);
+      if (Modes::PEELED && !is_always_whole(i % VECTORS)) Vector::forget_word(vector.mask);
     }
   }
 
   // Streaming goes backwards, since the cache is likeliest to hold what the last pass read last.
   DEV void write_points() {
     update_rows();
-    if constexpr (IS_CROWDED) load<false, ~Body::FOLDED_INPUTS>(0);
+    if constexpr (LOADS_LATE) load<false, ~Body::FOLDED_INPUTS>(0);
     each_batch<true>([&] {
 #pragma unroll
       for (int depth = 0; depth < DEPTH; ++depth)
         if (has_row(depth))
 #pragma unroll
-          for (int i = 0; i < VECTORS; ++i)
-            vectors[depth][i].template finish<Modes::WIDTH>(
-                [&](auto& at, int point) { Body::write_point(at, rows[depth * ACROSS + point % ACROSS]); });
+          for (Vector& vector : vectors[depth]) {
+            const auto write = [&](auto& at) { Body::write_point(at, rows[depth * ACROSS + at.number % ACROSS]); };
+            vector.gather(write);
+            vector.finish(write);
+          }
     });
   }
 
   DEV void write_rows() const {
 #pragma unroll
     for (int depth = 0; depth < DEPTH; ++depth) {
+      if (thread != 0 || !has_row(depth)) continue;
       Vector start;
-      place(start, depth, 0, thread == 0 && has_row(depth));
-      start.load();
-      start.template finish<ACROSS>([&](auto& at, int point) { Body::write_row(at, totals[depth * ACROSS + point]); });
+      place(start, depth, 0, true);
+      if constexpr (COLUMNS) {
+        const auto write = [&](auto& at) { Body::write_row(at, totals[depth * ACROSS + at.number]); };
+        start.load();
+        start.gather(write);
+        start.finish(write);
+      } else {
+        typename Vector::Base at = start.point(0);
+        Body::write_row(at, totals[depth]);
+        at.store();
+      }
     }
   }
 
@@ -188,8 +204,9 @@ struct Reduce {
   static DEV void run(const Params& p) {
     Threads::start();
     wait_for_previous_kernel();
-    if constexpr (PASS == ALL_PASSES) Reduce{p}.all_passes();
-    else Reduce{p}.one_pass();
+    if constexpr (STAGED != 0) Reduce{p, Staging::redirected(p.domain.operands, p.domain.length)}.all_passes();
+    else if constexpr (PASS == ALL_PASSES) Reduce{p, p.domain.operands}.all_passes();
+    else Reduce{p, p.domain.operands}.one_pass();
   }
 };
 

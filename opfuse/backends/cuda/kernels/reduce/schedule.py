@@ -1,24 +1,42 @@
-"""Decides how a reduction's rows are shared among threads, blocks and launches."""
+"""The ways to share a reduction's rows among threads, blocks and launches."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.plan import ceil_div, power_of_two
 
+_THREADS = 256
+_HELD_BYTES = 128  # of a thread's inputs: half of the 64 registers that it has at full occupancy
+_MOST_HELD = 16  # vectors; more would take long to compile
+_MOST_STAGED = 28  # elements for each thread
+_SHARED_BYTES = 48 << 10
+_STATE_BYTES = 16  # the most that one fold needs
+
 
 @dataclass(frozen=True)
 class Problem:
+    """What the choice of a schedule depends on."""
+
     columns: bool  # whether vectors run across the rows
     rows: int  # or, with `columns`, vectors of rows
-    adjacent_rows: int  # with `columns`, how many of those lie side by side in memory
     vectors: int  # along one row
+    adjacent: int  # how many vectors lie side by side in memory
     width: int  # of a vector, in points
-    vector_bytes: int  # that the folds load for one vector
-    input_bytes: int  # of all the inputs, for one vector
-    staged_bytes: int  # of shared memory, for one point
+    vector_bytes: int  # of one vector of the largest operand
+    held_bytes: int  # of one vector of all the inputs that folds read
+    staged_bytes: int  # of shared memory for each point
+    folded_bytes: int  # of memory that a pass reads
+    moved_bytes: int  # of memory, if each operand moves once
     folds: int
-    rereads: bool  # whether a row that does not stay in registers is read more than once
+    passes: int  # that the folds take if the row streams
+    writes_points: bool
     must_split: bool
+
+    @property
+    def across(self) -> int:
+        """How many rows one vector belongs to."""
+        return self.width if self.columns else 1
 
 
 @dataclass(frozen=True)
@@ -30,86 +48,90 @@ class Schedule:
     is_resident: bool = False  # whether the rows stay in registers between passes
     cluster: int = 1  # blocks that share a row, and combine their states in distributed shared memory
     splits: int = 0  # blocks that share a row, whose states another launch combines; 0 if there is no such launch
-    blocks_per_sm: int = 1  # that the compiler must leave registers for
 
-    def tiles(self, problem: Problem) -> int:
-        """Returns the number of groups of rows that each get a block, a cluster or `splits` blocks."""
-        return ceil_div(problem.rows * self.row_threads, self.threads * self.depth)
+    def blocks(self, problem: Problem) -> int:
+        return ceil_div(problem.rows * self.row_threads, self.threads * self.depth) * (self.splits or self.cluster)
 
+    def blocks_per_sm(self, problem: Problem) -> int:
+        """Returns how many blocks the compiler must leave registers for. Given a free hand, it takes twice as many."""
+        states = self.depth * problem.across * problem.folds
+        registers = self.depth * self.vectors * ceil_div(problem.held_bytes, 4)
+        registers += states + 16 if self.is_resident else 2 * states + 24
+        threads = 1024 if registers <= 64 else 768 if registers <= 80 else 512
+        return max(min(threads // self.threads, 32), 2 if self.cluster > 8 else 1)  # or 16 blocks may not fit a GPC
 
-def schedule(problem: Problem, device: DeviceInfo) -> Schedule:
-    chosen = (
-        _columns(problem, device)
-        if problem.columns
-        else _staged(problem)
-        if problem.staged_bytes
-        else _rows(problem, device)
-    )
-    is_light = problem.input_bytes * chosen.vectors * chosen.depth <= 128 and problem.input_bytes <= 16
-    threads = 1024 if is_light or chosen.cluster > 1 else 512
-    return replace(chosen, blocks_per_sm=max(threads // chosen.threads, 1))
-
-
-def _staged(problem: Problem) -> Schedule:
-    most = max(min(128 // problem.staged_bytes, 32), 8)
-    row_threads = power_of_two(ceil_div(problem.vectors, most))
-    held = ceil_div(problem.vectors, row_threads)
-    return Schedule(
-        max(128, 16 * row_threads), row_threads, held, power_of_two(most // held + 1) // 2, is_resident=True
-    )
+    def shared_bytes(self, problem: Problem) -> int:
+        """Returns a bound on the shared memory in which warps and blocks exchange their states."""
+        slots = self.threads // self.row_threads
+        warps = min(self.row_threads, self.threads // 32) if problem.columns else ceil_div(self.row_threads, 32)
+        if warps == self.cluster == 1:
+            return 0
+        return (warps + self.cluster + 1) * slots * problem.across * problem.folds * _STATE_BYTES
 
 
-def _batch(problem: Problem) -> int:
-    return 4 if problem.vector_bytes > 8 else 8 if problem.vector_bytes > 2 else 16
+def candidates(problem: Problem, device: DeviceInfo) -> list[Schedule]:
+    """Returns the schedules that are worth comparing, at least one."""
+    if problem.staged_bytes:
+        return [_staged(problem)]
+    found = [*_resident(problem, device), *_streamed(problem, device)]
+    return [each for each in found if each.shared_bytes(problem) < _SHARED_BYTES]
+
+
+def _powers_of_two(least: int, most: int) -> list[int]:
+    return [1 << exponent for exponent in range(least.bit_length() - 1, most.bit_length())]
 
 
 def _most_held(problem: Problem) -> int:
-    return max(min(128 // max(problem.vector_bytes, 1), 16), 2)
+    return max(min(_HELD_BYTES // max(problem.held_bytes, 1), _MOST_HELD), 1)
 
 
-def _max_cluster(problem: Problem, device: DeviceInfo) -> int:
-    return device.max_cluster if device.is_hopper and problem.folds else 1
+def _blocks(problem: Problem) -> Iterator[tuple[int, int]]:
+    """Yields the threads of a block, and how many of them share a row."""
+    if problem.columns:
+        yield _THREADS // 2, 1
+        for threads in (_THREADS, 2 * _THREADS):
+            lanes = _powers_of_two(1, min(power_of_two(problem.rows), 32))
+            yield from ((threads, threads // each) for each in lanes)
+    else:
+        yield from ((max(each, _THREADS // 2), each) for each in _powers_of_two(1, 1024))
 
 
-def _rows(problem: Problem, device: DeviceInfo) -> Schedule:
-    rows, vectors, batch, sms = problem.rows, max(problem.vectors, 1), _batch(problem), device.multiprocessors
-    if rows * vectors <= 256 * sms and vectors <= 1024:
-        row_threads = power_of_two(vectors)
-        return Schedule(max(row_threads, 128), row_threads, 1, is_resident=True)
-    if vectors <= 256 * batch:
-        row_threads = power_of_two(max(ceil_div(vectors, batch), min(vectors, 8)))
-        held = ceil_div(vectors, row_threads)
-        depth = max(min(batch // held, rows * row_threads // (2048 * sms)), 1) if row_threads <= 32 else 1
-        return Schedule(max(row_threads, 128), row_threads, held, power_of_two(depth + 1) // 2, is_resident=True)
-    if problem.rereads or rows < sms:
-        for threads in (256, 512):
-            cluster = power_of_two(ceil_div(vectors, threads * _most_held(problem)))
-            most = min(_max_cluster(problem, device), 8 if threads == 256 else 16)
-            if cluster <= most:
-                while 2 * cluster <= most and rows * cluster < sms and vectors > 2 * cluster * threads:
-                    cluster *= 2
-                return Schedule(threads, threads, ceil_div(vectors, threads * cluster), 1, True, cluster)
-    return _streamed(problem, device, 256, 256)
+def _resident(problem: Problem, device: DeviceInfo) -> Iterator[Schedule]:
+    most, vectors = _most_held(problem), max(problem.vectors, 1)
+    for threads, row_threads in () if problem.must_split else _blocks(problem):
+        has_cluster = device.is_hopper and problem.folds and row_threads > 1 and _THREADS <= threads < 1024
+        for cluster in _powers_of_two(1, device.max_cluster if has_cluster else 1):
+            held = ceil_div(vectors, row_threads * cluster)
+            # Below a whole block, more threads serve a row better than the last of the registers do.
+            room = most - (most >= 8 and row_threads < _THREADS and not problem.columns)
+            if held <= room and (row_threads * cluster < 2 * vectors or (problem.columns and cluster == 1)):
+                is_one_warp = row_threads <= (1 if problem.columns else 32)
+                deepest = max(min(most // 2, 32 // problem.width) // held, 1) if is_one_warp else 1
+                for depth in {1, _powers_of_two(1, min(deepest, 8))[-1]}:
+                    yield Schedule(threads, row_threads, held, depth, is_resident=True, cluster=cluster)
 
 
-def _streamed(problem: Problem, device: DeviceInfo, threads: int, row_threads: int) -> Schedule:
-    batch, tiles = _batch(problem), ceil_div(problem.rows * row_threads, threads)
-    splits = min(4 * device.multiprocessors // tiles, ceil_div(problem.vectors, batch * row_threads))
-    splits = max(splits, 1) if problem.must_split or (splits > 1 and problem.folds) else 0
-    return Schedule(threads, row_threads, batch, splits=splits)
+def _streamed(problem: Problem, device: DeviceInfo) -> Iterator[Schedule]:
+    is_light = problem.columns and problem.folds == 1  # any other needs half of its registers for unpacked terms
+    most = _most_held(problem) if is_light else min(max(_HELD_BYTES // 2 // max(problem.held_bytes, 1), 2), _MOST_HELD)
+    most = min(most, (64 if is_light else 32) // problem.width)
+    for threads, row_threads in _blocks(problem) if problem.vectors else ():
+        for held in {most, ceil_div(most, 2)}:
+            whole, batches = Schedule(threads, row_threads, held), ceil_div(problem.vectors, held * row_threads)
+            if not problem.must_split and batches > 1:
+                yield whole
+            wave = device.multiprocessors * whole.blocks_per_sm(problem)
+            tiles = whole.blocks(problem)
+            targets = (wave, 4 * wave) if 8 * tiles > wave else (wave,)  # a few large splits may fill a wave unevenly
+            for splits in {min(max(target // tiles, 1), batches) for target in targets}:
+                if problem.must_split or (splits > 1 and problem.folds and threads == _THREADS):
+                    yield Schedule(threads, row_threads, held, splits=splits)
 
 
-def _columns(problem: Problem, device: DeviceInfo) -> Schedule:
-    rows, vectors, batch, sms = problem.rows, max(problem.vectors, 1), _batch(problem), device.multiprocessors
-    widest = min(256, power_of_two(48 * 1024 // (9 * 16 * max(problem.folds, 1)) + 1) // 2) // problem.width
-    lanes = max(min(power_of_two(problem.adjacent_rows), 32, widest), 1)
-    if not problem.must_split:
-        held = max(_most_held(problem), batch)
-        if vectors <= held and problem.adjacent_rows >= 8:
-            depth = max(min(batch // vectors, rows // (2048 * sms)), 1)
-            return Schedule(128, 1, vectors, power_of_two(depth + 1) // 2, is_resident=True)
-        for slots in (lanes, max(lanes // 2, 1), max(lanes // 4, 1), max(lanes // 8, 1)):
-            row_threads = min(256 // slots, power_of_two(ceil_div(vectors, batch)))
-            if vectors <= row_threads * held and (slots * problem.vector_bytes >= 32 or slots == lanes):
-                return Schedule(max(slots * row_threads, 32), row_threads, ceil_div(vectors, row_threads), 1, True)
-    return _streamed(problem, device, 256, 256 // lanes)
+def _staged(problem: Problem) -> Schedule:
+    """A block has a multiple of 16 rows, so that they start at an aligned address."""
+    most = max(min(_HELD_BYTES // problem.staged_bytes, _MOST_STAGED), 8)
+    row_threads = power_of_two(ceil_div(problem.vectors, most))
+    held = ceil_div(problem.vectors, row_threads)
+    depth = _powers_of_two(1, min(most // held, 4))[-1]
+    return Schedule(max(_THREADS // 2, 16 * row_threads), row_threads, held, depth, is_resident=True)

@@ -15,8 +15,19 @@ template <class Body, u32 STAGED, int THREADS, int ROWS, int LONGEST> struct Sta
     return elements;
   }
 
-  template <int I, class T, class Index> static DEV T* address(const Index (&coordinates)[2], int length) {
-    return tile<I, T>() + int(u32(coordinates[0]) % ROWS) * length + int(coordinates[1]);
+  // Returns the operands with the staged ones in shared memory, at the same coordinates.
+  template <int RANK> static DEV auto redirected(Operands<Body, RANK> operands, int length) {
+    const auto redirect = [&](Operand<RANK>& operand, auto* rows) {
+      operand.data = rows - i64(blockIdx.x) * ROWS * length, operand.strides[0] = length, operand.strides[1] = 1;
+    };
+    static_for<INPUTS>([&](auto index) {
+      if constexpr (holds(index)) redirect(operands.all[index], tile<index, TypeAt<index, typename Body::Inputs>>());
+    });
+    static_for<Body::Outputs::COUNT>([&](auto index) {
+      using T = TypeAt<index, typename Body::Outputs>;
+      if constexpr (holds(INPUTS + index)) redirect(operands.all[INPUTS + index], tile<INPUTS + index, T>());
+    });
+    return operands;
   }
 
   // Calls wide(global, shared) at each 16 bytes of the block's rows, and narrow(global, shared) at the elements left.

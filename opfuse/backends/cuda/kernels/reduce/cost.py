@@ -1,0 +1,84 @@
+"""Estimates the time of a reduction's schedule, in microseconds.
+
+Memory traffic, instruction issue and the latencies of the blocks overlap, so the longest of the three mostly decides.
+The constants were fitted to random problems on an H200. Only the order of the estimates matters.
+"""
+
+import math
+
+from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.plan import ceil_div
+from opfuse.backends.cuda.kernels.reduce.schedule import Problem, Schedule
+
+# Memory.
+_BYTES_PER_US = 34_000  # for each multiprocessor, when all of them load
+_PEAK_BYTES_PER_US = 150_000  # for one that has memory to itself
+_CACHE_BYTES = 24_000_000  # of rows in flight, at which a later pass finds half of them in L2
+_STATE_BYTES = 72  # what it costs to store a split's state, and to combine it
+_RUN_BYTES = 16  # runs of adjacent bytes that are this short take twice as long
+
+# Instructions of one thread.
+_ISSUES_PER_US = 110_000  # for each multiprocessor
+_PER_THREAD = 31
+_PER_VECTOR = 7.6
+_PER_POINT = 1.4  # for each fold, and for the results
+_PER_SHUFFLE = 2.6
+_PER_BARRIER = 27
+_CROWDED = 1.4  # the factor on points, if registers are too few to keep what one pass derived for the next
+
+# Latencies.
+_START = 0.58
+_LAUNCH = 1.6  # each further one
+_LOAD = 0.2
+_CLUSTER_BARRIER = 0.08  # for each doubling of the cluster
+_INSTRUCTION = 0.0008
+_OWN_WORK = 0.53  # the part of its own traffic and instructions that a block waits for
+_EXPOSED = 1.0  # the part of one block's latency that nothing overlaps, as the grid starts and drains
+
+
+def estimate(problem: Problem, schedule: Schedule, device: DeviceInfo) -> float:
+    blocks, sms = schedule.blocks(problem), device.multiprocessors
+    busiest, wave = ceil_div(blocks, sms), sms * schedule.blocks_per_sm(problem)
+    reads = 1 if schedule.is_resident else problem.passes + problem.writes_points
+    sharing = schedule.row_threads * (schedule.splits or schedule.cluster)
+    batches = reads * ceil_div(max(problem.vectors, 1), schedule.vectors * sharing)
+
+    in_flight = problem.folded_bytes * (1 if schedule.splits else min(wave / blocks, 1))
+    reread = (reads - 1) * problem.folded_bytes * in_flight / (in_flight + _CACHE_BYTES)
+    traffic = (problem.moved_bytes + reread) * _coalescing(problem, schedule)
+    traffic += _STATE_BYTES * schedule.splits * problem.rows * problem.across * problem.passes
+    memory = traffic * max(1 / (sms * _BYTES_PER_US), busiest / (blocks * _PEAK_BYTES_PER_US))
+
+    instructions = _instructions(problem, schedule, batches, reads)
+    issue = busiest * schedule.threads * instructions / _ISSUES_PER_US
+
+    block = _LOAD * batches + _INSTRUCTION * instructions
+    block += _CLUSTER_BARRIER * problem.folds * math.log2(schedule.cluster)
+    waves = (max(blocks / wave, 1) + ceil_div(blocks, wave)) / 2
+    latency = waves * (block + _OWN_WORK * (memory + issue) / busiest)
+
+    launches = 2 * problem.passes + problem.writes_points if schedule.splits else 1
+    return _START + _LAUNCH * (launches - 1) + _EXPOSED * block + math.cbrt(memory**3 + issue**3 + latency**3)
+
+
+def _instructions(problem: Problem, schedule: Schedule, batches: int, reads: int) -> float:
+    """Returns how many instructions a thread runs."""
+    lanes = max(32 * schedule.row_threads // schedule.threads, 1) if problem.columns else min(schedule.row_threads, 32)
+    barriers = (schedule.row_threads > lanes) * (1 + problem.columns) + (schedule.cluster > 1)
+    shuffles = schedule.depth * problem.across * (1 + math.log2(lanes))
+    held = schedule.vectors * schedule.depth
+    per_point = _PER_POINT * (problem.folds + problem.writes_points) / reads
+    if held * problem.width > 32 and problem.folds + problem.writes_points > 1:
+        per_point *= _CROWDED
+    combining = problem.folds * (_PER_SHUFFLE * shuffles + _PER_BARRIER * barriers)
+    return _PER_THREAD + batches * held * (_PER_VECTOR + per_point * problem.width) + combining
+
+
+def _coalescing(problem: Problem, schedule: Schedule) -> float:
+    """Returns the factor by which a warp's short runs of adjacent bytes slow memory down."""
+    if problem.columns:
+        lanes = min(schedule.threads // schedule.row_threads, 32)
+        run = lanes if lanes < problem.adjacent else problem.adjacent * 32 // lanes
+    else:
+        run = schedule.row_threads if schedule.row_threads < problem.adjacent and not problem.staged_bytes else 32
+    return 1 + (_RUN_BYTES / (run * problem.vector_bytes)) ** 2

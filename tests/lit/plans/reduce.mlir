@@ -1,0 +1,67 @@
+// The schedules of a reduction. After the access modes come the staged operands, the threads of a block and
+// of a row, the rows and the vectors that a thread holds, and whether those stay in registers.
+
+func.func @softmax(%x: tensor<?x?x?xbf16>) -> tensor<?x?x?xbf16> {
+  %0 = opf.softmax %x {axis = 1} : (tensor<?x?x?xbf16>) -> tensor<?x?x?xbf16>
+  return %0 : tensor<?x?x?xbf16>
+}
+
+func.func @sum(%x: tensor<?x?x?xf32>) -> tensor<?xf32> {
+  %0 = opf.reduce %x {kind = "sum", axes = [0, 2]} : (tensor<?x?x?xf32>) -> tensor<?xf32>
+  return %0 : tensor<?xf32>
+}
+
+func.func @permuted(%x: tensor<?x?x?xf32>) -> tensor<f32> {
+  %0 = opf.transpose %x {perm = [2, 0, 1]} : (tensor<?x?x?xf32>) -> tensor<?x?x?xf32>
+  %1 = opf.reduce %0 {kind = "max", axes = [0, 1, 2]} : (tensor<?x?x?xf32>) -> tensor<f32>
+  return %1 : tensor<f32>
+}
+
+func.func @transposed(%x: tensor<?x?xf32>) -> tensor<?x?xf32> {
+  %0 = opf.transpose %x {perm = [1, 0]} : (tensor<?x?xf32>) -> tensor<?x?xf32>
+  %1 = opf.softmax %0 {axis = 0} : (tensor<?x?xf32>) -> tensor<?x?xf32>
+  return %1 : tensor<?x?xf32>
+}
+
+// A long row of an odd length is peeled, and stays in the registers of a cluster.
+// RUN: opfuse-opt %s --emit plan --entry softmax --input x=4096x50257x1 | filecheck %s --check-prefix=LONG
+// LONG:      memory scratch=0 workspace=0
+// LONG:      launch reduce_softmax {{.*}} cluster={{[2-8]}}
+// LONG-NEXT:   variant {{.*}} Peeled<AccessModes<8, true, CONTIGUOUS, CONTIGUOUS>>, 0, {{(\d+, ){4}true}}
+// LONG-NOT:  launch
+
+// RUN: opfuse-opt %s -p 'to-cuda{target=sm_80}' --emit plan --entry softmax --input x=4096x128256x1 \
+// RUN:   | filecheck %s --check-prefix=AMPERE
+// AMPERE:     variant {{.*}}>, 0, {{(\d+, ){4}false, 1,}}
+
+// The maximum and the sum share a pass.
+// RUN: opfuse-opt %s --emit plan --entry softmax --input x=1x100000000x1 | filecheck %s --check-prefix=HUGE
+// HUGE:     launch reduce_softmax_split
+// HUGE-NOT: launch reduce_softmax_split
+// HUGE:     launch reduce_softmax_combine
+// HUGE-NOT: launch reduce_softmax_split
+// HUGE:     launch reduce_softmax_write
+
+// RUN: opfuse-opt %s --emit plan --entry softmax --input x=1000000x7x1 | filecheck %s --check-prefix=SHORT
+// SHORT: variant {{.*}} AccessModes<1, false, CONTIGUOUS, CONTIGUOUS>, 3, 128, 1, 4, 7, true
+
+// RUN: opfuse-opt %s --emit plan --entry softmax --input x=32x256x4096 | filecheck %s --check-prefix=COLUMNS
+// COLUMNS:     variant {{.*}} Along<AccessModes<4, false, CONTIGUOUS, CONTIGUOUS>, 1>, 0, {{(\d+, ){4}true}}
+// COLUMNS-NOT: launch
+
+// Runs of 49 are too short, so each of their places is summed as a column.
+// RUN: opfuse-opt %s --emit plan --entry sum --input x=256x2048x49 | filecheck %s --check-prefix=PIECES
+// PIECES:      launch reduce_reduce_split
+// PIECES-NEXT:   variant Reduce<Body, 1, 2, {{.*}} Along<AccessModes<4, false, CONTIGUOUS, BROADCAST>, 1>
+// PIECES:      launch reduce_reduce_combine
+
+// The axes are put back in memory order, and merged.
+// RUN: opfuse-opt %s --emit plan --entry permuted --input x=501x300x700 | filecheck %s --check-prefix=PERMUTED
+// PERMUTED-NOT:  copy
+// PERMUTED:      launch reduce_reduce_split
+// PERMUTED-NEXT:   variant Reduce<Body, 1, 2, {{.*}} AccessModes<4, false, CONTIGUOUS, BROADCAST>, 0,
+
+// RUN: opfuse-opt %s --emit plan --entry transposed --input x=4096x4096 | filecheck %s --check-prefix=LAYOUT
+// LAYOUT:      launch reduce_softmax
+// LAYOUT-NEXT:   variant {{.*}} AccessModes<4, false, CONTIGUOUS, CONTIGUOUS>, 0,
+// LAYOUT:      launch copy
