@@ -17,9 +17,11 @@ from xdsl.ir import Block, Region, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.debug.extreme_inputs import float_limits
+from opfuse.debug.plugin_instances import attribute_options, operand_types
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import Op, signature
 from opfuse.dialects.opf.layers import REDUCTIONS
+from opfuse.dialects.plugin import PLUGIN_OPS, PluginOp
 from opfuse.dialects.values import StaticShape, element, make_constant, rank, static_shape, tensor_type
 from opfuse.passes.registry import built_in_rules
 from opfuse.rules.driver import try_rule
@@ -204,6 +206,8 @@ class Instance:
                 f"{site}.op",
                 sorted(fitting, key=lambda each: each != "add") + [each for each in fitting if arities[each] > 1],
             )
+        elif name in ("plugin", "kernel.plugin"):
+            name = self._pick(f"{site}.op", list(PLUGIN_OPS))
         elif name == "view" or name.startswith("kernel."):
             name = self._pick(f"{site}.op", _VIEWS if name == "view" else _KERNEL_SOURCES[name.removeprefix("kernel.")])
         op_class = find_op(name)
@@ -242,6 +246,11 @@ class Instance:
                     self._from_template(template, sizes, here),
                     {"i32": I32, "i1": I1}.get(template.partition(":")[2], of),
                 )
+            elif issubclass(op_class, PluginOp):
+                proposed = operand_types(
+                    op_class.DEFINITION.schema, shape, wish.element, lambda x: self._size(site + x)
+                )
+                shape, of = proposed[position % len(proposed)]
             elif issubclass(op_class, opf.ElementwiseOp | opf.BroadcastOp):
                 widest = max(map(static_shape, made.values()), key=len, default=shape)
                 shape = self._narrowed(self._pick(f"{here}.from", (widest, widest, shape)), here)
@@ -300,6 +309,7 @@ class Instance:
             "axes": [[axis] for axis in both_ways] + [list(axes)],
             "perm": [list(order) for order in permutations(range(len(axes)))],
             **(op_class.ROW.attributes if issubclass(op_class, opf.TableOp) else {}),
+            **(attribute_options(op_class.DEFINITION.schema) if issubclass(op_class, PluginOp) else {}),
         }
         is_open = call.other_attributes or find_op(call.name) is not op_class or (call.rest and call.rest.name == "_")
         if op_class is opf.SliceOp and is_open and not call.attributes and self._pick(f"{site}.halved", (False, True)):

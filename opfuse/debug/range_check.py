@@ -15,6 +15,7 @@ from xdsl.rewriter import Rewriter
 
 from opfuse.debug.extreme_inputs import Arguments, float_limits
 from opfuse.dialects import kernel, opf
+from opfuse.dialects.plugin import PluginOp
 from opfuse.dialects.values import element, static_shape, tensor_type
 from opfuse.reference.compare import tolerance_of
 from opfuse.reference.interpreter import interpret
@@ -121,7 +122,7 @@ class Baseline:
 
     @cached_property
     def _has_sums(self) -> bool:
-        sums = (opf.MatmulOp, kernel.GemmOp, opf.Attention, opf.CumsumOp, opf.NormOp)
+        sums = (opf.MatmulOp, kernel.GemmOp, opf.Attention, opf.CumsumOp, opf.NormOp, PluginOp, kernel.PluginKernelOp)
         folds = (opf.ReduceOp, kernel.FoldOp, kernel.RunningOp)
         return any(
             isinstance(op, sums) or (isinstance(op, folds) and op.option("kind") == "sum")

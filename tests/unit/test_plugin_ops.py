@@ -10,6 +10,9 @@ import opfuse
 from opfuse import OpfuseError, build, extend
 from opfuse.backends.registry import backend_for
 from opfuse.cli import opt
+from opfuse.debug.check_rules import check_rule
+from opfuse.passes.plugins.fuse_plugins import FusePlugins
+from opfuse.pipeline import load_rules
 from opfuse.text.module import to_text
 from tests.programs import random
 
@@ -171,3 +174,25 @@ def test_lowered_ir_names_the_plugin_that_it_needs(passes, tmp_path, capsys):
     (path := tmp_path / "lowered.mlir").write_text(str(module).replace('"my.op"', '"my.old"'))
     assert opt.main([str(path)]) == 1
     assert "needs the plug-in that defines 'my.old'; did you mean 'my.op'?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "pattern, emitted, holds",
+    [
+        ("neg(ssm.recurrence(a, b))", "ssm.recurrence(a, neg(b))", True),
+        ("neg(ssm.recurrence(a, b))", "ssm.recurrence(neg(a), b)", False),
+        ("neg(test.center(x, w) {scale = s})", "test.center(x, neg(w)) {scale = s}", True),
+        ("neg(test.windows(x) {k = k})", "test.windows(neg(x)) {k = k}", True),
+    ],
+)
+def test_check_rules_makes_programs_from_the_schema(plugins, pattern, emitted, holds):
+    (rule,) = load_rules(f"rule mine {{ match out = {pattern} emit {emitted} }}")
+    verdict = check_rule(rule, instances=4)
+    assert verdict.instances > 0 and (verdict.fault is None) == holds
+
+
+@pytest.mark.parametrize("rule", FusePlugins.rules()[:2], ids=lambda rule: rule.name)
+def test_the_rules_that_fuse_plugins_hold(plugins, rule):
+    """The generator never computes an epilogue's input, so the third rule is left to the pass's lit test."""
+    verdict = check_rule(rule, instances=8)
+    assert (verdict.fault, verdict.instances) == (None, 8)

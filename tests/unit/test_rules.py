@@ -14,7 +14,7 @@ from opfuse.rules import matcher
 from opfuse.rules.vocabulary import USERS_PREDICATES
 from tests.programs import trace
 
-# The rules of fuse-plugins need a plug-in's op, and its lit test runs them under --check-each.
+# The rules of fuse-plugins need a plug-in's op, and test_plugin_ops.py checks them.
 CHECKED_RULES = [each for each in built_in_rules() if "fuse_plugins" not in each.place.file]
 
 
