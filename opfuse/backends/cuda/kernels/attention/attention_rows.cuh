@@ -132,7 +132,7 @@ template <class Spec, int HEAD, int KEYS, bool PRESCALED, bool LAZY = false> str
       const TileRow query = query_of(row);
       const int first = query.token + 1, end = tile.sequence.keys.length;
       if (!query.exists || first >= end) continue;
-      const f32 weight = softmax.merge(fill, end - first, row);
+      const f32 weight = softmax.add_equal_scores(row, fill, end - first);
 #pragma unroll
       for (int i = 0; i < HEAD / 2; ++i)
         if (row_of(i) == row) acc[i] *= softmax.rescale[row];

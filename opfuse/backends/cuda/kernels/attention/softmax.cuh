@@ -7,14 +7,37 @@ DEV constexpr int row_of(int i) { return i / 2 % 2; }
 DEV constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
 // The scale is folded into the FMA that computes each exponent. PRESCALED scores are scaled already, and take a
-// subtraction instead, because they may be as low as the lowest float, which would overflow that FMA.
+// subtraction and a multiplication instead, so that the largest has a probability of exactly 1.
 template <bool PRESCALED> struct OnlineSoftmax {
   // With LAZY, the maximum is updated only once it grows by this much in log2, so most blocks need no rescaling.
   static constexpr f32 RESCALE_THRESHOLD = 6.f;
 
-  // The FMA leaves the rounding error of `maximum * to_exponent` in every exponent. Up to this product, that error
-  // is at most 2^-15. A row beyond it has its maximum subtracted first, at the cost of one more instruction per score.
-  static constexpr f32 FMA_LIMIT = 1024.f;
+  // Computes the probabilities of one row, relative to its maximum.
+  //
+  // The FMA leaves the rounding error of `offset` in every exponent. That is one factor for the whole row, which
+  // cancels in the result, but it must stay in range. So for a maximum of 2^e, the scale is capped at 2^(27 - e). Under
+  // the cap, the error is at most 8. At the cap it is 0, and the next lower score already has next to no weight.
+  // Capping needs no branch, which would keep one row's exponentials from overlapping the other's maximum.
+  struct Exponential {
+    f32 scale, offset;
+
+    DEV Exponential(f32 row_max, f32 scale_log2) : scale(scale_log2) {
+      offset = row_max == -infinity() ? 0.f : row_max;  // no key has been visible yet
+      if constexpr (PRESCALED) return;
+      const u32 cap = ((27u + 2 * 127) << 23) - (bits_of(offset) & 0x7f800000);
+      scale = from_bits<f32>(least(bits_of(scale), cap));
+      offset = __fmul_rn(offset, scale);
+    }
+
+    DEV f32 operator()(f32 score) const {
+      return approx::exp2(PRESCALED ? (score - offset) * scale : fmaf(score, scale, -offset));
+    }
+
+    // Returns the factor for probabilities that were computed relative to a lower maximum.
+    DEV f32 rescale_from(f32 lower_max) const {
+      return PRESCALED ? (*this)(lower_max) : approx::exp2(__fmul_rn(lower_max, scale) - offset);
+    }
+  };
 
   f32 scale_log2;
   f32 row_max[2] = {-infinity(), -infinity()};
@@ -23,55 +46,43 @@ template <bool PRESCALED> struct OnlineSoftmax {
 
   DEV OnlineSoftmax(f32 scale) : scale_log2((PRESCALED ? 1.f : scale) * approx::LOG2_E) {}
 
-  // Sets a row's maximum, and returns the value to subtract from its new scores.
-  DEV f32 update_max(int row, f32 new_max) {
-    const f32 base = new_max == -infinity() ? 0.f : new_max;  // no key has been visible yet
-    rescale[row] = approx::exp2((row_max[row] - base) * scale_log2);
+  DEV Exponential update_max(int row, f32 new_max) {
+    const Exponential exponential(new_max, scale_log2);
+    rescale[row] = exponential.rescale_from(row_max[row]);
     row_max[row] = new_max;
     row_sum[row] *= rescale[row];
-    return base;
+    return exponential;
   }
 
-  // Merges in a finished softmax over other keys, and returns the weight of that one's accumulator.
-  DEV f32 merge(f32 other_max, f32 other_sum, int row = 0) {
-    const f32 weight = approx::exp2((other_max - update_max(row, fmaxf(row_max[row], other_max))) * scale_log2);
-    row_sum[row] += other_sum * weight;
+  // Merges a finished softmax over other keys into the first row, and returns the weight of that one's accumulator.
+  DEV f32 merge(f32 other_max, f32 other_sum) {
+    const f32 weight = update_max(0, fmaxf(row_max[0], other_max)).rescale_from(other_max);
+    row_sum[0] += other_sum * weight;
     return weight;
   }
 
-  // Subtracts each base beyond FMA_LIMIT from its scores. It works row by row, so no row's bits depend on another's.
-  template <int COUNT> DEV void subtract_large_bases(f32 (&scores)[COUNT], f32 (&base)[2]) const {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const f32 shift = fabsf(base[row]) * scale_log2 > FMA_LIMIT ? base[row] : 0.f;
-      base[row] -= shift;
-#pragma unroll
-      for (int i = 0; i < COUNT; ++i)
-        if (row_of(i) == row) scores[i] -= shift;
-    }
+  // Adds `count` keys with the same score to a finished row, and returns the probability of each.
+  DEV f32 add_equal_scores(int row, f32 score, int count) {
+    const f32 probability = update_max(row, fmaxf(row_max[row], score))(score);
+    row_sum[row] += count * probability;
+    return probability;
   }
 
   // Replaces scores by unnormalized probabilities, and updates the row maxima and sums.
   template <bool LAZY, int COUNT> DEV void update(f32 (&scores)[COUNT]) {
-    f32 new_max[2] = {row_max[0], row_max[1]}, base[2];
+    f32 new_max[2] = {row_max[0], row_max[1]};
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) new_max[row_of(i)] = fmaxf(new_max[row_of(i)], scores[i]);
-    // The vote uses each lane's own maximum, so that it overlaps the shuffles. The margin covers a LAZY maximum.
-    const f32 largest = fmaxf(fabsf(new_max[0]), fabsf(new_max[1])) * scale_log2;
-    const bool may_pass_limit = !PRESCALED && __any_sync(ALL_LANES, largest > FMA_LIMIT - 2 * RESCALE_THRESHOLD);
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    auto raise = [&](int row) {
       new_max[row] = fmaxf(new_max[row], shuffle_xor(new_max[row], 1));
       new_max[row] = fmaxf(new_max[row], shuffle_xor(new_max[row], 2));
       const bool rises = !LAZY || (new_max[row] - row_max[row]) * scale_log2 > RESCALE_THRESHOLD;
-      base[row] = update_max(row, rises ? new_max[row] : row_max[row]);
-    }
-    if (__builtin_expect(may_pass_limit, false)) subtract_large_bases(scores, base);
+      return update_max(row, rises ? new_max[row] : row_max[row]);
+    };
+    const Exponential exponentials[] = {raise(0), raise(1)};
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      const f32 row_base = base[row_of(i)];
-      scores[i] = approx::exp2(PRESCALED ? (scores[i] - row_base) * scale_log2
-                                         : fmaf(scores[i], scale_log2, -row_base * scale_log2));
+      scores[i] = exponentials[row_of(i)](scores[i]);
       row_sum[row_of(i)] += scores[i];
     }
   }
