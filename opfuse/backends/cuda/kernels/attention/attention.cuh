@@ -1,6 +1,6 @@
 // What the attention kernels share: the problem, where a sequence's keys are stored, and which of them a query sees.
 // The generated `Spec` gives the element type T, the LAYOUT, the flags CAUSAL, TOP_LEFT, CAUSAL_FILL, TREE, WINDOWED
-// and ROPE, and `modify`, which applies the scale and the ops of score_ops.cuh.
+// and ROPE, the element types of the ScoreOperands, and `modify`, which applies the scale and score_ops.cuh's ops.
 #pragma once
 #include "device/point.cuh"
 

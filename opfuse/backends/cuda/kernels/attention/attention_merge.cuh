@@ -20,16 +20,16 @@ DEV void store_features(const AttentionProblem& p, T* row, int first, const T* v
 }
 
 // Each split stores, for each row, its unnormalized accumulator followed by the softmax's row maximum and row sum.
-template <class Spec, int HEAD> struct SplitKvPartials {
+template <class Spec, int VALUES> struct SplitKvPartials {
   using T = typename Spec::T;
-  static constexpr int THREADS = 128, ROWS = 64, BATCH = 8, PITCH = HEAD + 4;
+  static constexpr int ROWS = 64, BATCH = 8, PITCH = VALUES + 4;
 
   static DEV f32* row(const AttentionSchedule& schedule, int slot, int number) {
     return schedule.partials + (slot * int(schedule.slot_rows) + number) * PITCH;
   }
 
-  // Merges rows [64 * part, 64 * part + 64) of the tile if this split is the last to arrive. Four warps call it.
-  template <bool PRESCALED>
+  // Merges rows [64 * part, 64 * part + 64) of the tile if this split is the last to arrive. THREADS threads call it.
+  template <bool PRESCALED, int THREADS>
   static DEV void merge_if_last(const AttentionProblem& p, const AttentionSchedule& schedule,
                                 const AttentionTile<Spec>& tile, int part, int barrier) {
     const int rows = least(tile.tokens * int(schedule.heads) - part * ROWS, ROWS), thread = threadIdx.x % THREADS;
@@ -37,8 +37,8 @@ template <class Spec, int HEAD> struct SplitKvPartials {
     sync_threads(barrier, THREADS);
     const bool is_last = thread == 0 && count_arrival(schedule.counters + 2 + 4 * tile.first_slot + part, tile.splits);
     if (!any_thread(barrier, THREADS, is_last)) return;
-    for (int item = thread; item < rows * (HEAD / 4); item += THREADS)
-      merge<PRESCALED>(p, schedule, tile, part * ROWS + item / (HEAD / 4), item % (HEAD / 4) * 4);
+    for (int item = thread; item < rows * (VALUES / 4); item += THREADS)
+      merge<PRESCALED>(p, schedule, tile, part * ROWS + item / (VALUES / 4), item % (VALUES / 4) * 4);
   }
 
   template <bool PRESCALED>
@@ -53,7 +53,7 @@ template <class Spec, int HEAD> struct SplitKvPartials {
       for (int i = 0; i < BATCH; ++i) {
         const f32* source = row(schedule, tile.first_slot + least(first + i, tile.splits - 1), number);
         parts[i] = __ldcg(reinterpret_cast<const float4*>(source + feature));
-        max_and_sum[i] = __ldcg(reinterpret_cast<const float2*>(source + HEAD));
+        max_and_sum[i] = __ldcg(reinterpret_cast<const float2*>(source + VALUES));
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {

@@ -13,12 +13,13 @@ template <class Spec> struct SimtAttention {
 
   // One score, in the form that ScoreOps takes.
   struct Score {
+    const Params& p;
     Real& value;
     i64 where[4];  // batch, head, query, key
 
     template <class F> DEV void map(F f) { value = f(value); }
-    template <class E, class F> DEV void map_with(const Operand<4>& operand, F f) {
-      value = f(value, *operand.address<E>(where));
+    template <int I, class F> DEV void map_with(F f) {
+      value = f(value, *p.score_operands[I].template address<TypeAt<I, typename Spec::ScoreOperands>>(where));
     }
   };
 
@@ -77,7 +78,7 @@ template <class Spec> struct SimtAttention {
       if (Spec::CAUSAL_FILL && key >= end_key) return Real(p.causal_fill);
       const int distance = Spec::ROPE ? position - sequence.key_position(p, key) : 0;
       Real score = dot(p, q, sequence.key_row(p, p.k, key, kv_head), distance);
-      Spec::modify(ScoreOps<T, Score>{p, {score, {query[0], query[2], query[1], key}}});
+      Spec::modify(ScoreOps<Spec, Score>{p, {p, score, {query[0], query[2], query[1], key}}});
       return score;
     };
 

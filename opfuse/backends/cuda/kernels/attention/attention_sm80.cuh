@@ -1,55 +1,84 @@
-// Attention on mma.sync, for sm_80 and later. Blocks are persistent and have four warps, each with one or two 16-row
-// fragments of the work tile. V loads during QK, and the next K loads during the softmax and PV.
+// Attention on mma.sync, for sm_80 and later. Blocks are persistent, and each warp has one or two 16-row fragments of
+// the work tile. V loads during QK, and the next K loads during the softmax and PV.
+//
+// With SLICES over 1, that many warps share a fragment, and each takes a slice of the features. They add up their
+// parts of QK through shared memory, all compute the same softmax, and each accumulates its own slice of PV. That fits
+// large heads into the registers, and keeps all warps busy when there are few rows.
 //
 // Threads gather the rows themselves, so any strides work and rope can rotate them in shared memory. Hopper also runs
-// this kernel, for operands that TMA cannot load.
+// this kernel: for f32, for large heads, and for operands that TMA cannot load.
 #pragma once
-#include "device/ampere.cuh"
 #include "kernels/attention/attention_rows.cuh"
+#include "kernels/attention/warp_products.cuh"
 
-template <class Spec, int HEAD, int KEYS, int FRAGMENTS, int RESIDENT, bool PRESCALED, bool ALIGNED>
+// HEAD is at least the head size of Q and K, and VALUES that of V. PRESCALED and STAGED are those of QueryRows.
+template <class Spec, int HEAD, int VALUES, int KEYS, int WARPS, int FRAGMENTS, int SLICES, int RESIDENT, bool PRESCALED,
+          int STAGED, bool ALIGNED>
 struct AmpereAttention {
   using T = typename Spec::T;
   using Tile = AttentionTile<Spec>;
-  using Rows = QueryRows<Spec, HEAD, KEYS, PRESCALED>;
-  static constexpr int THREADS = 128, BLOCKS_PER_SM = RESIDENT, ROWS = 64 * FRAGMENTS, SUBTILES = ceil_div(HEAD, 64);
+  using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, STAGED, false, SLICES>;
+  using Products = WarpProducts<T, KEYS, FRAGMENTS>;
+  using Scores = typename Products::Scores;
+  using Angle = Bits<Either<is_half<T>, f32, f64>>;  // an integer that wraps at one revolution
+  static constexpr int THREADS = 32 * WARPS, BLOCKS_PER_SM = RESIDENT;
+  static constexpr int FRAGMENT_DISTANCE = WARPS / SLICES, ROWS = 16 * FRAGMENT_DISTANCE * FRAGMENTS;
+  static constexpr int CHUNK = 16 / sizeof(T), SUBTILE = 8 * CHUNK;  // in features
+  static constexpr int K_SUBTILES = ceil_div(HEAD, SUBTILE), V_SUBTILES = ceil_div(VALUES, SUBTILE);
+  static_assert(SLICES == 1 || (HEAD % SUBTILE == 0 && Rows::FEATURES % SUBTILE == 0));
+  static_assert(FRAGMENTS == 1 || (SLICES == 1 && !STAGED));
 
   struct Params {
-#include "kernels/attention/family.py:AmpereAttentionParams"
+#include "kernels/attention/ampere.py:AmpereAttentionParams"
   };
 
-  // COUNT rows, as swizzled tiles of 64 features each.
-  template <int COUNT> using Subtiles = u8[SUBTILES][COUNT * SWIZZLE_BYTES];
+  template <int COUNT> using Subtile = u8[COUNT * SWIZZLE_BYTES];  // a swizzled tile of COUNT rows
 
   struct Shared {
-    Subtiles<ROWS> q;  // reused to stage the output
-    Subtiles<KEYS> k, v;
-    Tile tiles[2];  // double-buffered: the current work tile and the next
+    Subtile<ROWS> q[K_SUBTILES];  // reused to stage the output
+    Subtile<KEYS> kv[2][greatest(K_SUBTILES, V_SUBTILES)];
+    float4 partial_scores[SLICES > 1 ? THREADS * KEYS / 8 : 1];
+    u8 staging[WARPS][greatest(Rows::Block::STAGING_BYTES, 16)];
+    Angle frequencies[Spec::ROPE ? HEAD / 2 : 2];  // rope's angle per position
+    Tile tiles[2];                                 // double-buffered: the current work tile and the next
     TileScheduler<Spec, KEYS> scheduler;
-    u32 frequencies[HEAD / 2];  // rope's angle per position, where 2^32 is one revolution
   };
   static constexpr int SHARED_BYTES = sizeof(Shared);
 
+  static DEV u32 warp() { return threadIdx.x / 32; }
+
+  // Whether V is the first features of K, as in latent attention. Each key is then loaded once, and the two buffers
+  // take turns. Only the call's addresses can tell, since k and v may be separate arguments.
+  static DEV bool values_are_keys(const Params& p) {
+    if constexpr (SLICES == 1 || Spec::ROPE) return false;
+    const Operand<4>&k = p.problem.k, &v = p.problem.v;
+    bool is_same_view = k.data == v.data && v.sizes[3] <= k.sizes[3];
+#pragma unroll
+    for (int axis = 0; axis < 4; ++axis) is_same_view &= k.strides[axis] == v.strides[axis];
+    return is_same_view;
+  }
+
   // Starts loading rows into shared memory. `source_of` returns each row's address, or null for zeros unless FULL.
-  template <int COUNT, bool FULL = false, class Source>
-  static DEV void gather(Subtiles<COUNT>& subtiles, const Operand<4>& operand, Source source_of) {
+  template <int COUNT, int SUBTILES, bool FULL = false, class Source>
+  static DEV void gather(Subtile<COUNT>* subtiles, const Operand<4>& operand, Source source_of) {
     const u32 thread = thread_index_anew();
     const int chunk = thread % 8, features = int(operand.sizes[3]);
-#pragma unroll(FULL || (ALIGNED && Spec::LAYOUT == PAGED) ? COUNT / 16 : 1)
-    for (int down = 0; down < COUNT; down += 16) {
+#pragma unroll(FULL || (ALIGNED && Spec::LAYOUT == PAGED) ? ceil_div(COUNT, THREADS / 8) : 1)
+    for (int down = 0; down < COUNT; down += THREADS / 8) {
+      if (COUNT % (THREADS / 8) && down + thread / 8 >= COUNT) break;
       const T* source = source_of(down + thread / 8);
-#pragma unroll
+#pragma unroll(ALIGNED ? SUBTILES : 1)
       for (int sub = 0; sub < SUBTILES; ++sub) {
         u8* target = subtiles[sub] + down * SWIZZLE_BYTES + swizzled_offset(thread / 8, chunk);
-        const int first = sub * 64 + chunk * 8;
+        const int first = sub * SUBTILE + chunk * CHUNK;
         if constexpr (ALIGNED) {
           copy_async_or_zeros(shared_address(target), source + first, (FULL || source) && first < features);
         } else {
-          Vector<T, 8> values;
+          Vector<T, CHUNK> values;
 #pragma unroll
-          for (int i = 0; i < 8; ++i)
+          for (int i = 0; i < CHUNK; ++i)
             values.at[i] = source && first + i < features ? source[(first + i) * operand.strides[3]] : T{};
-          *reinterpret_cast<Vector<T, 8>*>(target) = values;
+          *reinterpret_cast<Vector<T, CHUNK>*>(target) = values;
         }
       }
     }
@@ -58,20 +87,22 @@ struct AmpereAttention {
 
   // Rows outside the sequence or the window become zeros. NOT_LAST skips that check, for blocks of K before the last:
   // they cannot be short, and the mask replaces the scores of keys outside the window.
-  template <bool NOT_LAST = false>
-  static DEV void gather_keys(const Params& p, const Tile& tile, Subtiles<KEYS>& subtiles, const Operand<4>& operand,
+  template <int SUBTILES, bool NOT_LAST = false>
+  static DEV void gather_keys(const Params& p, const Tile& tile, Subtile<KEYS>* subtiles, const Operand<4>& operand,
                               int block) {
     const Sequence<Spec> sequence = tile.sequence;
     const int head = tile.kv_head;
     const bool is_in_window = !Spec::WINDOWED || block * KEYS >= sequence.window_start(p.problem);
     const bool is_full = NOT_LAST || (is_in_window && block * KEYS + KEYS <= sequence.keys.length);
     if (Spec::LAYOUT != PAGED && ALIGNED && is_full) {
-      const int key = sequence.keys.start + block * KEYS + int(thread_index_anew() / 8) - 16;
+      constexpr int STEP = THREADS / 8;
+      const int key = sequence.keys.start + block * KEYS + int(thread_index_anew() / 8) - STEP;
       const T* row = operand.address<T>({sequence.batch(), key, head});
-      return gather<KEYS, true>(subtiles, operand, [&](int) { return forget(row += 16 * operand.strides[1]), row; });
+      return gather<KEYS, SUBTILES, true>(subtiles, operand,
+                                          [&](int) { return forget(row += STEP * operand.strides[1]), row; });
     }
-    gather<KEYS>(subtiles, operand,
-                 [&](int row) { return sequence.key_row(p.problem, operand, block * KEYS + row, head); });
+    gather<KEYS, SUBTILES>(subtiles, operand,
+                           [&](int row) { return sequence.key_row(p.problem, operand, block * KEYS + row, head); });
   }
 
   static DEV void wait_for_gathers() {
@@ -81,97 +112,115 @@ struct AmpereAttention {
 
   // Rotates rows in shared memory. The angle wraps as an integer, so a large position costs no accuracy.
   template <int COUNT, class Position>
-  static DEV void apply_rope(const Params& p, const Shared& shared, Subtiles<COUNT>& subtiles, Position position_of) {
+  static DEV void apply_rope(const Params& p, const Shared& shared, Subtile<COUNT>* subtiles, Position position_of) {
     constexpr int ROW_THREADS = THREADS / COUNT;
     const int row = threadIdx.x % COUNT, pairs = threadIdx.x < ROW_THREADS * COUNT ? int(p.problem.q.sizes[3]) / 2 : 0;
-    const u32 position = position_of(row);
+    const Angle position = position_of(row);
     auto at = [&](int feature) -> T& {
-      return reinterpret_cast<T*>(subtiles[feature / 64] + swizzled_offset(row, feature % 64 / 8))[feature % 8];
+      u8* chunk = subtiles[feature / SUBTILE] + swizzled_offset(row, feature % SUBTILE / CHUNK);
+      return reinterpret_cast<T*>(chunk)[feature % CHUNK];
     };
     for (int pair = threadIdx.x / COUNT; pair < pairs; pair += ROW_THREADS) {
-      const f32 angle = int(position * shared.frequencies[pair]) * (6.283185307f / 4294967296.f);
-      const f32 sine = __sinf(angle), cosine = __cosf(angle), x = widen(at(pair)), y = widen(at(pair + pairs));
+      const f32 angle = int(position * shared.frequencies[pair] >> 8 * (sizeof(Angle) - 4));  // 2^31 is pi
+      f32 sine, cosine;
+      if constexpr (is_half<T>) __sincosf(angle * (3.141592654f * 0x1p-31f), &sine, &cosine);
+      else sincospif(angle * 0x1p-31f, &sine, &cosine);
+      const f32 x = widen(at(pair)), y = widen(at(pair + pairs));
       at(pair) = narrow<T>(x * cosine - y * sine), at(pair + pairs) = narrow<T>(y * cosine + x * sine);
     }
     __syncthreads();
   }
 
-  static DEV void multiply_qk(const Shared& shared, f32 (&scores)[FRAGMENTS][KEYS / 2]) {
-#pragma unroll
-    for (int step = 0; step < HEAD / 16; ++step) {
-      u32 q[FRAGMENTS][4], k[4];
-#pragma unroll
-      for (int f = 0; f < FRAGMENTS; ++f)
-        load_operand<T, true, false>(q[f], shared_address(shared.q[step / 4]), 4 * f + threadIdx.x / 32, step % 4);
-#pragma unroll
-      for (int keys = 0; keys < KEYS / 16; ++keys) {
-        load_operand<T, true, true>(k, shared_address(shared.k[step / 4]), keys, step % 4);
-#pragma unroll
-        for (int f = 0; f < FRAGMENTS; ++f) multiply_fragments<T>(scores[f] + 8 * keys, q[f], k);
-      }
-    }
+  // Computes the scores, or with SLICES the warp's part of them, for which it takes every SLICESth subtile.
+  static DEV void multiply_qk(const Shared& shared, const Subtile<KEYS>* k, Scores& scores) {
+    static_for<ceil_div(K_SUBTILES, SLICES)>([&](auto i) {
+      constexpr int STEPS = least(HEAD - i * SLICES * SUBTILE, SUBTILE) / (2 * CHUNK);
+      const int sub = i * SLICES + warp() % SLICES;
+      if (i * SLICES + SLICES > K_SUBTILES && sub >= K_SUBTILES) return;
+      const u32 q = shared_address(shared.q[sub]) + warp() / SLICES * 16 * SWIZZLE_BYTES;
+      Products::template multiply_qk<STEPS>(scores, q, FRAGMENT_DISTANCE, shared_address(k[sub]));
+    });
   }
 
-  static DEV void multiply_pv(const Shared& shared, Rows (&rows)[FRAGMENTS], const u32 (&probs)[FRAGMENTS][KEYS / 4]) {
+  static DEV float4& partial_scores(Shared& shared, int warp, int i) {
+    return shared.partial_scores[(warp * KEYS / 8 + i / 4) * 32 + threadIdx.x % 32];
+  }
+
+  static DEV void publish_scores(Shared& shared, const f32 (&scores)[KEYS / 2]) {
 #pragma unroll
-    for (int step = 0; step < KEYS / 16; ++step)
+    for (int i = 0; i < KEYS / 2; i += 4)
+      partial_scores(shared, warp(), i) = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
+  }
+
+  // All slices add in the same order, so they get the same bits.
+  static DEV void add_up_scores(Shared& shared, f32 (&scores)[KEYS / 2]) {
 #pragma unroll
-      for (int features = 0; features < HEAD / 16; ++features) {
-        u32 v[4];
-        load_operand<T, false, true>(v, shared_address(shared.v[features / 4]), features % 4, step);
+    for (int slice = 0; slice < SLICES; ++slice)
 #pragma unroll
-        for (int f = 0; f < FRAGMENTS; ++f) multiply_fragments<T>(rows[f].acc + 8 * features, probs[f] + 4 * step, v);
+      for (int i = 0; i < KEYS / 2; i += 4) {
+        const float4 part = partial_scores(shared, warp() / SLICES * SLICES + slice, i);
+        const f32 values[] = {part.x, part.y, part.z, part.w};
+#pragma unroll
+        for (int j = 0; j < 4; ++j) scores[i + j] = slice ? scores[i + j] + values[j] : values[j];
       }
   }
 
   static DEV void start_gathers(const Params& p, Shared& shared, const Tile& tile) {
-    gather<ROWS>(shared.q, p.problem.q, [&](int row) {
+    gather<ROWS, K_SUBTILES>(shared.q, p.problem.q, [&](int row) {
       const TileRow query = tile.row(p.schedule, row);
       return query.exists ? tile.sequence.template query_row<T>(p.problem.q, query.token, query.head) : nullptr;
     });
-    gather_keys(p, tile, shared.k, p.problem.k, tile.last_block);
+    gather_keys<K_SUBTILES>(p, tile, shared.kv[0], p.problem.k, tile.last_block);
   }
 
   static DEV void mainloop(const Params& p, Shared& shared, const Tile& tile, Rows (&rows)[FRAGMENTS]) {
+    rows[0].prefetch_operands(tile.last_block, shared.staging[warp()]);
     if constexpr (Spec::ROPE) {
       wait_for_gathers();
       apply_rope<ROWS>(p, shared, shared.q, [&](int row) {
         return tile.sequence.query_position(p.problem, tile.row(p.schedule, row).token);
       });
     }
+    const bool loads_once = values_are_keys(p);
 #pragma unroll 1
-    for (int block = tile.last_block; block >= tile.first_block; --block) {
+    for (int block = tile.last_block, k = 0; block >= tile.first_block; --block, k ^= loads_once) {
       wait_for_gathers();
-      gather_keys(p, tile, shared.v, p.problem.v, block);
+      if (!loads_once) gather_keys<V_SUBTILES>(p, tile, shared.kv[1], p.problem.v, block);
+      else if (block > tile.first_block) gather_keys<K_SUBTILES>(p, tile, shared.kv[k ^ 1], p.problem.k, block - 1);
       if constexpr (Spec::ROPE)
-        apply_rope<KEYS>(p, shared, shared.k, [&](int row) {
+        apply_rope<KEYS>(p, shared, shared.kv[k], [&](int row) {
           return tile.sequence.key_position(p.problem, least(block * KEYS + row, tile.sequence.keys.length - 1));
         });
-      f32 scores[FRAGMENTS][KEYS / 2] = {};
-      multiply_qk(shared, scores);
-      wait_for_gathers();
-      if (block > tile.first_block) gather_keys<true>(p, tile, shared.k, p.problem.k, block - 1);
-      u32 probs[FRAGMENTS][KEYS / 4];
+      Scores scores = {};
+      multiply_qk(shared, shared.kv[k], scores);
+      if constexpr (SLICES > 1) publish_scores(shared, scores[0]);
+      if (!loads_once) wait_for_copies<0>();
+      __syncthreads();
+      if (!loads_once && block > tile.first_block)
+        gather_keys<K_SUBTILES, true>(p, tile, shared.kv[0], p.problem.k, block - 1);
+      if constexpr (SLICES > 1) add_up_scores(shared, scores[0]);
+      Products products;
 #pragma unroll
       for (int f = 0; f < FRAGMENTS; ++f) {
-        rows[f].softmax_step(scores[f], block, tile.is_unmasked(block * KEYS, KEYS));
-        Rows::pack_probs(probs[f], scores[f]);
+        rows[f].softmax_step(scores[f], block, tile.is_unmasked(block * KEYS, KEYS), shared.staging[warp()]);
+        products.set_probs(f, scores[f]);
       }
       if (block < tile.last_block) {
 #pragma unroll
         for (int f = 0; f < FRAGMENTS; ++f) rows[f].rescale_acc();
       }
-      multiply_pv(shared, rows, probs);
+      products.multiply_pv(rows, shared.kv[loads_once ? k : 1][warp() % SLICES * Rows::FEATURES / SUBTILE]);
     }
   }
 
   static DEV void run_tile(const Params& p, Shared& shared, const Tile& tile, Rows (&&rows)[FRAGMENTS]) {
     if (tile.last_block >= tile.first_block) mainloop(p, shared, tile, rows);
 #pragma unroll
-    for (int f = 0; f < FRAGMENTS; ++f) rows[f].template finish<true>(shared.q[0] + rows[f].first_row * SWIZZLE_BYTES);
-#pragma unroll 1
     for (int f = 0; f < FRAGMENTS; ++f)
-      Rows::Partials::template merge_if_last<PRESCALED>(p.problem, p.schedule, tile, f, 1);
+      rows[f].template finish<is_half<T> && SLICES == 1>(shared.q[0] + rows[f].first_row * SWIZZLE_BYTES);
+#pragma unroll 1
+    for (int part = 0; part < ceil_div(ROWS, 64); ++part)
+      Rows::Partials::template merge_if_last<PRESCALED, THREADS>(p.problem, p.schedule, tile, part, 1);
   }
 
   // Finds the next work tile, on the first warp. The scheduler lives in shared memory, to save the main loop registers.
@@ -187,15 +236,19 @@ struct AmpereAttention {
 
   static DEV void run(const Params& p) {
     Shared& shared = dynamic_shared<Shared>();
-    if (Spec::ROPE && threadIdx.x < HEAD / 2)
-      shared.frequencies[threadIdx.x] = u32(llrint(rope_frequency(p.problem, threadIdx.x) * 4294967296.0));
+    for (int pair = threadIdx.x; Spec::ROPE && pair < HEAD / 2; pair += THREADS) {
+      const f64 turns = rope_frequency(p.problem, pair);
+      shared.frequencies[pair] = Angle(llrint((turns - rint(turns)) * (is_half<T> ? 0x1p32 : 0x1p64)));
+    }
     wait_for_previous_kernel();
     for (int buffer = -1;; buffer = (buffer + 1) % 2) {  // finds the next tile while this one loads
       const Tile& tile = shared.tiles[buffer & 1];
       if (buffer >= 0 && tile.tokens == 0) return;
       if (buffer >= 0 && tile.last_block >= tile.first_block) start_gathers(p, shared, tile);
       if (threadIdx.x < 32) find_tile(p, shared, shared.tiles[~buffer & 1], buffer < 0);
-      auto rows = [&](int f) { return Rows(p.problem, p.schedule, tile, 64 * f + thread_index_anew() / 32 * 16); };
+      auto rows = [&](int f) {
+        return Rows(p.problem, p.schedule, tile, 16 * (f * FRAGMENT_DISTANCE + thread_index_anew() / 32 / SLICES));
+      };
       if (buffer >= 0) {
         if constexpr (FRAGMENTS == 1) run_tile(p, shared, tile, {rows(0)});
         else run_tile(p, shared, tile, {rows(0), rows(1)});

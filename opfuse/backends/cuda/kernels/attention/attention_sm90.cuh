@@ -8,33 +8,35 @@
 #include "device/hopper.cuh"
 #include "device/wgmma.cuh"
 
-// HEAD is at least both head sizes, and TMA pads with zeros. A subtile is a swizzled tile of 64 features.
-template <class Spec, int HEAD, int KEYS, int STAGES, int Q_STAGES, int CONSUMERS, bool PRESCALED>
+// HEAD is at least the head size of Q and K, and VALUES that of V: TMA pads with zeros. A subtile is a swizzled tile of
+// 64 features. PRESCALED and STAGED are those of QueryRows.
+template <class Spec, int HEAD, int VALUES, int KEYS, int STAGES, int Q_STAGES, int CONSUMERS, bool PRESCALED, int STAGED>
 struct HopperAttention {
   using T = typename Spec::T;
   using Tile = AttentionTile<Spec>;
-  using Rows = QueryRows<Spec, HEAD, KEYS, PRESCALED, (HEAD > 64)>;
+  using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, STAGED, (VALUES > 64)>;
   using KvState = PipelineState<STAGES>;
   template <int COUNT> using TilePipeline = Pipeline<COUNT, 1, true>;  // these also guard `tiles`
 
   // In decode, a block can leave half the SM free, so that the next kernel's prologue runs beside it.
-  static constexpr bool IS_DECODE = CONSUMERS == 1, SHARES_SM = IS_DECODE && HEAD <= 128;
+  static constexpr bool IS_DECODE = CONSUMERS == 1, SHARES_SM = IS_DECODE && HEAD <= 128 && VALUES <= 128;
   static constexpr bool REALLOCATES_REGISTERS = SHARES_SM || CONSUMERS > 1;
   static constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP, BLOCKS_PER_SM = SHARES_SM ? 2 : 1;
   static constexpr int PRODUCER_REGISTERS = CONSUMERS == 4 ? 32 : 56;
   static constexpr int CONSUMER_REGISTERS = IS_DECODE ? 200 : CONSUMERS == 2 ? 224 : 112;
   static constexpr int K = 0, V = 1;
-  static constexpr int ROWS = 64 * CONSUMERS, SUBTILES = ceil_div(HEAD, 64);
+  static constexpr int ROWS = 64 * CONSUMERS, SUBTILES = ceil_div(HEAD, 64), V_SUBTILES = ceil_div(VALUES, 64);
   static constexpr int Q_SUBTILE = ROWS * SWIZZLE_BYTES, KV_SUBTILE = KEYS * SWIZZLE_BYTES;
+  static constexpr int STAGING_BYTES = greatest(Rows::Block::STAGING_BYTES, IS_DECODE ? 16 : 16 * SWIZZLE_BYTES);
   static constexpr int LOOKAHEAD = 2;  // key blocks left to load when the next work tile is claimed
 
   struct Params {
-#include "kernels/attention/family.py:HopperAttentionParams"
+#include "kernels/attention/hopper.py:HopperAttentionParams"
   };
 
   struct Shared {
-    u8 q[Q_STAGES][SUBTILES][Q_SUBTILE], kv[2][STAGES][SUBTILES][KV_SUBTILE];
-    u8 out[IS_DECODE ? 16 : Q_SUBTILE];
+    u8 q[Q_STAGES][SUBTILES][Q_SUBTILE], kv[STAGES][SUBTILES + V_SUBTILES][KV_SUBTILE];  // K's subtiles, then V's
+    u8 staging[4 * CONSUMERS][STAGING_BYTES];  // each warp's, for score operands and then for the output
     TilePipeline<Q_STAGES> q_pipeline;
     Pipeline<STAGES> kv_pipelines[2];
     TilePipeline<1> work_pipeline;  // announces each work tile to the K and V loaders
@@ -88,7 +90,7 @@ struct HopperAttention {
   static DEV void load_kv(const Params& p, Shared& shared, int which) {
     const TensorMap& map = p.kv[which];
     Pipeline<STAGES>& pipeline = shared.kv_pipelines[which];
-    const int box = Spec::LAYOUT == PAGED ? int(p.box) : KEYS;
+    const int box = Spec::LAYOUT == PAGED ? int(p.box) : KEYS, subtiles = which == K ? SUBTILES : V_SUBTILES;
     KvState state;
     TileState tile_state;
     for (PipelineState<1> work_state;; work_state.advance(), tile_state.advance()) {
@@ -106,10 +108,11 @@ struct HopperAttention {
           const KeyPlace place = sequence.place_of(p.problem, block * KEYS + row);
           if (row < 32 * box) pipeline.wait_until_empty(state);
           if (row == 0)
-            pipeline.full[state.stage].arrive_expecting(ceil_div<u32>(rows, box) * box * SUBTILES * SWIZZLE_BYTES);
+            pipeline.full[state.stage].arrive_expecting(ceil_div<u32>(rows, box) * box * subtiles * SWIZZLE_BYTES);
 #pragma unroll
-          for (int sub = 0; sub < SUBTILES; ++sub) {
-            const u32 target = shared_address(shared.kv[which][state.stage][sub]) + row * SWIZZLE_BYTES;
+          for (int sub = 0; sub < greatest(SUBTILES, V_SUBTILES); ++sub) {
+            if (sub >= subtiles) break;
+            const u32 target = shared_address(shared.kv[state.stage][which * SUBTILES + sub]) + row * SWIZZLE_BYTES;
             const int4 corner = {sub * 64, head, place.row, place.page};
             if constexpr (IS_DECODE) map.stream(target, pipeline.full[state.stage], corner);
             else map.load(target, pipeline.full[state.stage], corner);
@@ -130,6 +133,7 @@ struct HopperAttention {
     u32 probs[KEYS / 4];
 
     DEV int own_barrier() const { return 1 + CONSUMERS + group; }
+    DEV u8* staging() const { return shared.staging[thread_index_anew() / 32 - 4]; }
     DEV void ping_pong_wait() {
       if constexpr (CONSUMERS > 1) sync_threads(1 + group, 2 * WARPGROUP);
     }
@@ -140,7 +144,7 @@ struct HopperAttention {
 
     DEV void issue_qk() {
       const wgmma::Descriptor<true> q(shared_address(shared.q[q_state.stage]) + group * 64 * SWIZZLE_BYTES),
-          k(shared_address(shared.kv[K][k_state.stage]));
+          k(shared_address(shared.kv[k_state.stage]));
       wgmma::fence();
 #pragma unroll
       for (int step = 0; step < HEAD / 16; ++step)
@@ -156,8 +160,13 @@ struct HopperAttention {
       if (is_last) shared.q_pipeline.release(q_state.stage);
     }
 
+    DEV void pack_probs() {
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; ++i) probs[i] = pack<T>(scores[2 * i], scores[2 * i + 1]);
+    }
+
     DEV void issue_pv(Rows& rows) {
-      const wgmma::Descriptor<false> v(shared_address(shared.kv[V][v_state.stage]), KV_SUBTILE);
+      const wgmma::Descriptor<false> v(shared_address(shared.kv[v_state.stage][SUBTILES]), KV_SUBTILE);
       shared.kv_pipelines[V].wait_until_full(v_state);
       wgmma::fence();
 #pragma unroll
@@ -180,18 +189,25 @@ struct HopperAttention {
       shared.kv_pipelines[V].wait_until_full(v_state);
       for (int chunk = first_row * 8 + threadIdx.x % WARPGROUP; chunk < end_row * 8; chunk += WARPGROUP)
 #pragma unroll
-        for (int sub = 0; sub < SUBTILES; ++sub) reinterpret_cast<uint4*>(shared.kv[V][v_state.stage][sub])[chunk] = {};
+        for (int sub = 0; sub < V_SUBTILES; ++sub)
+          reinterpret_cast<uint4*>(shared.kv[v_state.stage][SUBTILES + sub])[chunk] = {};
       fence_for_async_reads();
       sync_threads(own_barrier(), WARPGROUP);
     }
 
+    DEV void softmax_step(Rows& rows, int block, bool is_unmasked) {
+      if constexpr (STAGED) wait_for_copies<0>(), __syncwarp();
+      rows.softmax_step(scores, block, is_unmasked, STAGED ? staging() : nullptr);
+    }
+
     DEV void mainloop(Rows& rows, int first, int last) {
+      if constexpr (STAGED) rows.prefetch_operands(last, staging());
       wait_for_keys();
       issue_qk();
       wgmma::wait<0>();
       finish_qk(last == first);
-      rows.softmax_step(scores, last, rows.tile.is_unmasked(last * KEYS, KEYS));
-      Rows::pack_probs(probs, scores);
+      softmax_step(rows, last, rows.tile.is_unmasked(last * KEYS, KEYS));
+      pack_probs();
       // TMA itself fills in zeros past the end of a dense tensor.
       if (Spec::LAYOUT != DENSE || (Spec::TOP_LEFT && p.problem.q.sizes[1] < p.problem.max_keys))
         clear_values(rows.tile.sequence.keys.length - last * KEYS, KEYS);
@@ -204,13 +220,13 @@ struct HopperAttention {
         const bool is_unmasked = rows.tile.is_unmasked(block * KEYS, KEYS);
         wgmma::wait<1>();
         finish_qk(block == first);
-        rows.softmax_step(scores, block, is_unmasked);
+        softmax_step(rows, block, is_unmasked);
         // The wait for K is here because it is a loop, which ptxas cannot move code across. Otherwise it would hoist
         // the wait for PV above the softmax, and nothing would overlap.
         wgmma::pin(scores);
         if (block > first) wait_for_keys();
         finish_pv(rows);
-        Rows::pack_probs(probs, scores);
+        pack_probs();
         rows.rescale_acc();
       }
       if constexpr (Spec::WINDOWED) clear_values(0, rows.tile.sequence.window_start(p.problem) - first * KEYS);
@@ -228,8 +244,8 @@ struct HopperAttention {
         Rows rows(p.problem, p.schedule, tile, first_row);
         if (tile.last_block >= tile.first_block) mainloop(rows, tile.first_block, tile.last_block);
         else shared.q_pipeline.release(q_state.stage);
-        rows.template finish<!IS_DECODE>(shared.out + first_row * SWIZZLE_BYTES);
-        Rows::Partials::template merge_if_last<PRESCALED>(p.problem, p.schedule, tile, group, own_barrier());
+        rows.template finish<!IS_DECODE>(staging());
+        Rows::Partials::template merge_if_last<PRESCALED, WARPGROUP>(p.problem, p.schedule, tile, group, own_barrier());
         __syncwarp();
       }
     }

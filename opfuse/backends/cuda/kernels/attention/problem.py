@@ -10,6 +10,7 @@ from opfuse.backends.base.views import View
 from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.dialects.kernel.attention import MAX_SCORE_OPERANDS, AttentionSpec, is_per_score, score_operand_names
 from opfuse.dialects.opf.attention import LAYOUTS
+from opfuse.support.elements import F32
 from opfuse.support.errors import OpfuseError
 
 _MAX_TOKENS = 2**30
@@ -100,7 +101,13 @@ class Problem:
     @property
     def is_prescaled(self) -> bool:
         """Whether the scores are scaled before the softmax, and not inside it. See QueryRows in attention_rows.cuh."""
-        return bool(self.score_operands) or bool(self.spec.softcap) or not 1e-20 < self.scale < 1e20
+        is_modified = bool(self.score_operands) or bool(self.spec.softcap)
+        return is_modified or self.q.element is F32 or not 1e-20 < self.scale < 1e20
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether the rows of a sequence that share a KV head fit one tile of 64, on average."""
+        return self.mean_queries * self.group <= 64 and self.group <= 64
 
     def flops(self) -> int | None:
         """Returns the number of floating-point operations, or None if that depends on lengths on the device."""

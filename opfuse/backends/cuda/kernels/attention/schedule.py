@@ -17,7 +17,7 @@ class AttentionSchedule(Struct):
     heads: int  # in one work tile
     l2_keys: int  # how many keys of one head fit in L2, with their values
     counters: Annotated[View, "u32*"]  # zero between launches: tiles claimed, blocks done, then four for each slot
-    partials: Annotated[View | None, "f32*"]  # the splits' results: [slots, slot_rows, head size + 4]
+    partials: Annotated[View | None, "f32*"]  # the splits' results: [slots, slot_rows, V's head size + 4]
     slots: int
     slot_rows: int
     merge_cost: int  # in blocks of keys
@@ -33,7 +33,7 @@ def _heads_per_tile(problem: Problem, rows: int) -> int:
     return min((heads for heads in range(min(problem.group, rows), 0, -1) if problem.group % heads == 0), key=tiles)
 
 
-def schedule(plan: Plan, problem: Problem, rows: int, keys: int, head: int, cap: int) -> tuple[int, AttentionSchedule]:
+def schedule(plan: Plan, problem: Problem, rows: int, keys: int, values: int, cap: int) -> tuple[int, AttentionSchedule]:
     """Returns the grid size, at most `cap`, and the schedule for tiles of `rows` rows and blocks of `keys` keys."""
     batch, queries, query_heads, features = problem.q.shape
     heads = _heads_per_tile(problem, rows)
@@ -52,7 +52,7 @@ def schedule(plan: Plan, problem: Problem, rows: int, keys: int, head: int, cap:
         heads=heads,
         l2_keys=_L2_BUDGET // problem.k.element.bytes_for(features + problem.v.shape[3]),
         counters=plan.counters(2 + 4 * slots),
-        partials=plan.allocate([slots, tokens * heads, head + 4], F32) if slots else None,
+        partials=plan.allocate([slots, tokens * heads, values + 4], F32) if slots else None,
         slots=slots,
         slot_rows=tokens * heads,
         merge_cost=2 + int(min(problem.mean_queries * heads, 64)) // 16,

@@ -7,17 +7,17 @@
 DEV f32 rounded_product(f32 a, f32 b) { return __fmul_rn(a, b); }
 DEV f64 rounded_product(f64 a, f64 b) { return __dmul_rn(a, b); }
 
-// `Scores` holds one thread's scores. Its `map(f)` replaces each score by f(score), and its `map_with<E>(operand, f)`
-// by f(score, element), with the operand's element for the same query and key.
-// A parameter named `operand` is an index into AttentionProblem::score_operands.
-template <class T, class Scores> struct ScoreOps {
+// `Scores` holds one thread's scores. Its `map(f)` replaces each score by f(score), and its `map_with<I>(f)` by
+// f(score, element), with operand I's element for the same query and key. I indexes AttentionProblem::score_operands.
+template <class Spec, class Scores> struct ScoreOps {
+  using T = typename Spec::T;
   using Real = Compute<T>;
 
   const AttentionProblem& p;
   Scores scores;
 
-  template <class E> DEV Real scalar(int operand) const {
-    return Real(widen(*static_cast<const E*>(p.score_operands[operand].data)));
+  template <int I> DEV Real scalar() const {
+    return Real(widen(*static_cast<const TypeAt<I, typename Spec::ScoreOperands>*>(p.score_operands[I].data)));
   }
 
   DEV void multiply(Real factor) {
@@ -26,10 +26,10 @@ template <class T, class Scores> struct ScoreOps {
 
   DEV void scale() { multiply(Real(p.scale)); }
 
-  template <class E> DEV void mul(int operand) { multiply(scalar<E>(operand)); }
+  template <int I> DEV void mul() { multiply(scalar<I>()); }
 
-  template <class E> DEV void div(int operand) {
-    const Real divisor = scalar<E>(operand);
+  template <int I> DEV void div() {
+    const Real divisor = scalar<I>();
     scores.map([&](Real score) {
       if constexpr (is_half<T>) return approx::div(score, divisor);
       else return score / divisor;
@@ -37,15 +37,13 @@ template <class T, class Scores> struct ScoreOps {
   }
 
   // Computes score * factor + bias, so that the scale can share the add's instruction.
-  template <class E> DEV void add(int operand, Real factor = 1) {
-    scores.template map_with<E>(p.score_operands[operand],
-                                [&](Real score, E bias) { return fma(score, factor, Real(widen(bias))); });
+  template <int I> DEV void add(Real factor = 1) {
+    scores.template map_with<I>([&](Real score, auto bias) { return fma(score, factor, Real(widen(bias))); });
   }
 
   // Keeps the scores where the mask equals KEEP_IF. It selects, because adding the fill would keep a NaN.
-  template <bool KEEP_IF> DEV void select(int operand, Real fill = -infinity()) {
-    scores.template map_with<i1>(p.score_operands[operand],
-                                 [&](Real score, i1 mask) { return bool(mask) == KEEP_IF ? score : fill; });
+  template <int I, bool KEEP_IF> DEV void select(Real fill = -infinity()) {
+    scores.template map_with<I>([&](Real score, i1 mask) { return bool(mask) == KEEP_IF ? score : fill; });
   }
 
   // Computes cap * tanh(score * factor / cap). The FAST form has an absolute error of about cap * 2^-22. It goes

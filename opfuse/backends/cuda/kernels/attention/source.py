@@ -1,8 +1,9 @@
 """Writes the options of a kernel.attention as a C++ `Spec`."""
 
 from collections.abc import Iterator
+from itertools import count
 
-from opfuse.backends.cuda.codegen import flags, struct
+from opfuse.backends.cuda.codegen import flags, instance, struct
 from opfuse.dialects import kernel
 from opfuse.dialects.values import element
 from opfuse.support.elements import I1
@@ -17,8 +18,10 @@ def attention_source(op: kernel.AttentionOp) -> str:
         WINDOWED=op.option("window"),
         ROPE=op.option("rope_theta"),
     )
+    is_dense = op.key_layout() == "dense"
     members = [
         f"using T = {element(op.q)};",
+        f"using ScoreOperands = {instance('Types', *map(element, op.operands[3:] if is_dense else ()))};",
         f"static constexpr KeyLayout LAYOUT = {op.key_layout().upper()};",
         *options,
         "template <class Ops> static DEV void modify(Ops ops) {",
@@ -30,7 +33,7 @@ def attention_source(op: kernel.AttentionOp) -> str:
 
 def _score_op_calls(op: kernel.AttentionOp) -> Iterator[str]:
     """Yields the calls to `ScoreOps` of score_ops.cuh, starting with the one that applies the scale."""
-    operands = enumerate(map(element, op.operands[3:]))
+    operands = count()
     names = op.option("score_ops")
     if names is None:
         mask = op.extras().get("mask")
@@ -44,14 +47,10 @@ def _score_op_calls(op: kernel.AttentionOp) -> Iterator[str]:
             is_fast = 1e-3 <= op.option("softcap") <= 1e3 and abs(op.option("scale", 1)) < 1e20
             yield f"template softcap<{str(is_fast).lower()}>({factor})"
             continue
-        index, of = next(operands)
+        index = next(operands)
         if name == "mask":
-            yield f"template select<true>({index})"
+            yield f"template select<{index}, true>()"
         elif name in ("where", "masked_fill"):
-            fill_index, fill_element = next(operands)
-            keep_if = str(name == "where").lower()
-            yield f"template select<{keep_if}>({index}, ops.template scalar<{fill_element}>({fill_index}))"
-        elif name == "add":
-            yield f"template add<{of}>({index}, {factor})"
+            yield f"template {instance('select', index, name == 'where')}(ops.template scalar<{next(operands)}>())"
         else:
-            yield f"template {name}<{of}>({index})"
+            yield f"template {name}<{index}>({factor if name == 'add' else ''})"

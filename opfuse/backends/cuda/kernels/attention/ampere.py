@@ -1,0 +1,114 @@
+"""Plans attention_sm80.cuh, the kernel on mma.sync."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
+from opfuse.backends.base.views import ALIGNMENT
+from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.attention import staging
+from opfuse.backends.cuda.kernels.attention.problem import AttentionProblem, Problem
+from opfuse.backends.cuda.kernels.attention.schedule import AttentionSchedule, schedule
+from opfuse.backends.cuda.params import Struct
+
+_SUBTILE_BYTES = 128
+_MAX_SLICE_BYTES = 640  # of a row of V: the most that one warp has the registers to accumulate
+
+
+class AmpereAttentionParams(Struct):
+    problem: AttentionProblem
+    schedule: AttentionSchedule
+
+
+@dataclass(frozen=True)
+class Tiling:
+    keys: int
+    warps: int = 4
+    fragments: int = 1  # of 16 rows, for each warp
+    slices: int = 1  # the warps that share a fragment
+    resident: int = 2  # the blocks on one SM, if shared memory allows
+    staged: tuple[str, ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.fragments * self.warps // self.slices
+
+    def head_sizes(self, problem: Problem) -> tuple[int, int]:
+        """Returns the head sizes of Q and V, rounded up to whole fragments, or to whole subtiles in each slice."""
+        unit = _SUBTILE_BYTES // problem.q.element.size if self.slices > 1 else 16
+        head, values = problem.q.shape[3], problem.v.shape[3]
+        return unit * ceil_div(head, unit), unit * self.slices * ceil_div(values, unit * self.slices)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        sizes, element = self.head_sizes(problem), problem.q.element
+        head, values = (ceil_div(element.bytes_for(size), _SUBTILE_BYTES) for size in sizes)
+        tiles = _SUBTILE_BYTES * (self.rows * head + 2 * self.keys * max(head, values))
+        partial_scores = 16 * self.keys * 4 if self.slices > 1 else 0
+        per_warp = partial_scores + staging.staging_bytes(problem, self.staged, self.keys)
+        return tiles + self.warps * per_warp + (element.bytes_for(sizes[0]) if problem.spec.rope_theta else 0) + 256
+
+
+def choose_tiling(plan: Plan, problem: Problem) -> Tiling | None:
+    """Returns the tiling, or None if none fits the shared memory."""
+    stageable = staging.stageable(problem)
+    tilings = (
+        replace(tiling, staged=stageable[:count])
+        for count in range(len(stageable), -1, -1)
+        for tiling in _tilings(problem)
+    )
+    return next((tiling for tiling in tilings if tiling.shared_bytes(problem) <= plan.device.shared_bytes), None)
+
+
+def _tilings(problem: Problem) -> Iterator[Tiling]:
+    """Yields the tilings that fit the registers, the fastest first."""
+    element, head = problem.q.element, max(problem.q.shape[3], problem.v.shape[3])
+    if element.bits == 16 and head <= 256:
+        yield _tiling_of_small_head(problem, head)
+        yield Tiling(32)
+        return
+    row_bytes, rows = element.bytes_for(problem.v.shape[3]), problem.mean_queries * problem.group
+    fewest = power_of_two(ceil_div(row_bytes, _MAX_SLICE_BYTES))
+    for warps, slices in ((4, 1), (8, 2), (4, 2), (8, 4), (4, 4), (8, 8)):
+        has_spare_warps = rows <= 8 * warps // slices and slices < 4 and 2 * slices * _SUBTILE_BYTES <= row_bytes
+        if slices >= fewest and not has_spare_warps and not (warps == 8 and rows <= 64 // slices):
+            yield Tiling(64 if row_bytes <= 256 else 32, warps, slices=slices, resident=8 // warps)
+    for warps, slices in ((4, 1), (4, 2), (8, 4), (4, 4), (8, 8)):
+        if slices >= fewest:
+            yield Tiling(16, warps, slices=slices, resident=8 // warps)
+
+
+def _tiling_of_small_head(problem: Problem, head: int) -> Tiling:
+    has_options = problem.is_prescaled or "parents" in problem.extras or problem.spec.window or problem.spec.rope_theta
+    if head > 128:
+        return Tiling(32)
+    if has_options:
+        return Tiling(64)
+    if problem.is_decode:
+        return Tiling(32, resident=3)
+    if head > 64:
+        return Tiling(32 if problem.spec.layout == "paged" else 48, fragments=2)
+    return Tiling(128 if problem.spec.layout == "dense" else 64, fragments=2)
+
+
+def launch(plan: Plan, problem: Problem, tiling: Tiling) -> None:
+    problem = staging.with_loadable_operands(plan, problem, tiling.staged)
+    (head, values), shared_bytes = tiling.head_sizes(problem), tiling.shared_bytes(problem)
+    resident = min(tiling.resident, (plan.device.shared_bytes + 1024) // (shared_bytes + 1024))  # CUDA reserves 1 KB
+    is_aligned = all(
+        view.has_aligned_rows() and view.element.bytes_for(view.shape[3]) % ALIGNMENT == 0
+        for view in (problem.q, problem.k, problem.v)
+    )
+    blocks, tiles = schedule(plan, problem, tiling.rows, tiling.keys, values, resident * plan.device.multiprocessors)
+    sizes = (head, values, tiling.keys, tiling.warps, tiling.fragments, tiling.slices, resident)
+    options = (problem.is_prescaled, staging.staged_bits(problem, tiling.staged), is_aligned)
+    plan.launch(
+        f"{problem.kernel.name}_mma_d{head}",
+        "kernels/attention/attention_sm80.cuh",
+        problem.kernel.source,
+        instance("AmpereAttention", "Spec", *sizes, *options),
+        blocks=blocks,
+        threads=32 * tiling.warps,
+        shared_bytes=shared_bytes,
+        params=AmpereAttentionParams(problem=problem.params(), schedule=tiles),
+        is_tuned=is_aligned,
+    )

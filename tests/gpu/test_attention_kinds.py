@@ -1,0 +1,97 @@
+"""Attention beyond 16-bit heads of one size: f32, large heads, latent attention, and dense masks and biases."""
+
+import numpy as np
+import pytest
+
+from tests.gpu.test_attention import attend, qkv, starts
+from tests.gpu.test_attention_range import check_fused, spelled
+from tests.gpu.test_paged_attention import paged
+from tests.programs import random, trace
+
+
+@pytest.mark.parametrize(
+    "queries, keys, features, values, element",
+    [
+        (150, 333, 128, 128, "f32"),
+        (1, 3000, 128, 128, "f32"),
+        (70, 100, 21, 35, "f32"),
+        (70, 200, 576, 512, "f32"),
+        (150, 333, 512, 512, "bf16"),
+        (3, 1500, 576, 576, "f16"),
+        (40, 90, 24, 400, "f16"),
+        (150, 333, 192, 128, "bf16"),
+        (150, 333, 40, 200, "f16"),
+    ],
+)
+def test_head_sizes(run, queries, keys, features, values, element):
+    attend(run, "attention", *qkv(f"2x{queries}", f"2x{keys}", 4, 2, features, element, values), causal="bottom_right")
+
+
+@pytest.mark.parametrize("features, element", [(64, "f32"), (512, "bf16")])
+def test_packed(run, features, element):
+    queries, keys = [1, 0, 130, 5, 40], [900, 7, 130, 0, 1]
+    operands = qkv(sum(queries), sum(keys), 6, 2, features, element)
+    attend(run, "varlen_attention", *operands, starts(queries), starts(keys), causal="bottom_right")
+
+
+def test_latent_attention_reads_its_values_from_the_keys(run):
+    q, k, v, *rest = paged([1, 1, 2], [700, 33, 1500], 16, 16, 1, features=576)
+    for values in (k[..., :512], v[..., :512], k[..., 64:]):
+        attend(run, "paged_attention", q, k, values, *rest, causal="bottom_right")
+
+    def body(ops, q, k, *rest):
+        return ops.paged_attention(q, k, ops.slice(k, axis=3, stop=512), *rest, causal="bottom_right")
+
+    run.check(body, q, k, *rest)
+
+
+def test_f32_keeps_its_precision(run):
+    q, k, v = qkv("1x100", "1x2000", 2, 2, 64, "f32")
+    v += 3  # a sum that is truncated would drift
+    text = trace(lambda ops, *operands: ops.attention(*operands), q, k, v)
+    weights = np.exp(np.einsum("bshd,bthd->bhst", q.astype(float), k.astype(float)) / 8)
+    exact = np.einsum("bhst,bthd->bshd", weights / weights.sum(-1, keepdims=True), v.astype(float))
+    assert np.abs(run.call(run.compile(text), q, k, v)[0] / exact - 1).max() < 1.5e-6
+
+
+def test_f32_keeps_infinities_nans_and_the_largest_numbers(run):
+    q, k, v = qkv("5x100", "5x70", 1, 1, 64, "f32")
+    q[..., 0] = 1 + np.arange(100)[:, None] % 2 / 3  # with and without a low term
+    k[0, 5, 0, 0], v[1, 9, 0, 3], v[1, 11, 0, 4] = -np.inf, np.inf, -np.inf
+    k[2, 7, 0, 1] = np.array(0x7F800001, np.uint32).view(np.float32)  # a NaN that tf32 would truncate to infinity
+    q[3, ..., 2], k[3, ..., 2] = np.finfo(np.float32).max, 0
+    v[4] *= 1e-30
+    with np.errstate(invalid="ignore"):
+        out = run.check(lambda ops, *operands: ops.attention(*operands), q, k, v)
+    assert np.isfinite(out[[0, 3, 4]]).all() and np.isnan(out[2]).all() and out[4].all()
+    assert (out[1, :, 0, 3:5] == [np.inf, -np.inf]).all()
+
+
+@pytest.mark.parametrize(
+    "features, element, mask",
+    [(128, "bf16", "bf16"), (128, "bf16", "f32"), (64, "f16", "i1"), (64, "f32", "f32"), (512, "bf16", "bf16")],
+)
+def test_a_dense_mask_in_any_layout(run, features, element, mask):
+    q, k, v = qkv("2x197", "2x400", 4, 2, features, element)
+    masks = [
+        random(f"2x4x197x400x{mask}"),
+        random(f"197x400x4x{mask}").transpose(2, 0, 1),
+        random(f"2x1x197x401x{mask}")[..., 1:],
+        random(f"4x1x400x{mask}"),
+    ]
+    for each in masks:
+        attend(run, "attention", q, k, v, each)
+    attend(run, "attention", q, k[:, :197], v[:, :197], masks[0][..., :197])
+
+
+def test_a_bias_for_each_head_in_split_decode(run):
+    attend(run, "attention", *qkv("2x1", "2x5000", 8, 2, 64), random("2x8x1x5000xbf16"))
+
+
+def test_two_biases_and_padding(run):
+    def modify(ops, scores, bias, other, padding):
+        return ops.select(padding, ops.add(ops.add(scores, bias), other), ops.constant(-1e4, "f16"))
+
+    q, k, v = (random(f"2x3x{tokens}x64xf16", seed) for seed, tokens in enumerate((150, 300, 300)))
+    masks = random("3x150x300xf16"), random("2x1x150x300xf16", 1), random("2x1x1x300xi1")
+    check_fused(run, spelled(modify), q / 4, k, v, *masks)
