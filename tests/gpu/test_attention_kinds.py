@@ -95,3 +95,17 @@ def test_two_biases_and_padding(run):
     q, k, v = (random(f"2x3x{tokens}x64xf16", seed) for seed, tokens in enumerate((150, 300, 300)))
     masks = random("3x150x300xf16"), random("2x1x150x300xf16", 1), random("2x1x1x300xi1")
     check_fused(run, spelled(modify), q / 4, k, v, *masks)
+
+
+@pytest.mark.parametrize(
+    "batch, queries, keys, features, mask",
+    [(150, 49, 49, 32, "2x49x49xbf16"), (150, 1, 150, 128, None), (70, 197, 197, 64, "197xi1"), (70, 77, 77, 40, None)],
+)
+def test_many_short_sequences(run, batch, queries, keys, features, mask):
+    masks = [random(mask)] if mask else []
+    attend(run, "attention", *qkv(f"{batch}x{queries}", f"{batch}x{keys}", 2, 2, features), *masks)
+
+
+def test_many_short_packed_sequences(run):
+    bounds = starts(np.arange(300) * 7 % 40)
+    attend(run, "varlen_attention", *qkv(bounds[-1], bounds[-1], 2, 2, 64), bounds, bounds, causal="top_left")

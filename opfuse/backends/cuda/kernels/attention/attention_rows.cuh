@@ -101,7 +101,7 @@ struct QueryRows : ThreadRows<Spec> {
       const int features_left = int(p.v.sizes[3]) - first_feature();
 #pragma unroll 1
       for (int key = first; key < end; ++key) {
-        const T* values = p.v.address<T>({tile.sequence.index, key, tile.kv_head, first_feature()});
+        const T* values = p.v.template address<T>({tile.sequence.index, key, tile.kv_head, first_feature()});
 #pragma unroll
         for (int i = 0; i < FEATURES / 2; ++i)
           if (row_of(i) == row && column_of(i) < features_left)

@@ -9,8 +9,9 @@
 #include "device/wgmma.cuh"
 
 // HEAD is at least the head size of Q and K, and VALUES that of V: TMA pads with zeros. A subtile is a swizzled tile of
-// 64 features. PRESCALED and STAGED are those of QueryRows.
-template <class Spec, int HEAD, int VALUES, int KEYS, int STAGES, int Q_STAGES, int CONSUMERS, bool PRESCALED, int STAGED>
+// 64 features. PRESCALED, STAGED and THROUGH_SHARED are those of QueryRows.
+template <class Spec, int HEAD, int VALUES, int KEYS, int STAGES, int Q_STAGES, int CONSUMERS, bool PRESCALED,
+          int STAGED, bool THROUGH_SHARED>
 struct HopperAttention {
   using T = typename Spec::T;
   using Tile = AttentionTile<Spec>;
@@ -27,7 +28,7 @@ struct HopperAttention {
   static constexpr int K = 0, V = 1;
   static constexpr int ROWS = 64 * CONSUMERS, SUBTILES = ceil_div(HEAD, 64), V_SUBTILES = ceil_div(VALUES, 64);
   static constexpr int Q_SUBTILE = ROWS * SWIZZLE_BYTES, KV_SUBTILE = KEYS * SWIZZLE_BYTES;
-  static constexpr int STAGING_BYTES = greatest(Rows::Block::STAGING_BYTES, IS_DECODE ? 16 : 16 * SWIZZLE_BYTES);
+  static constexpr int STAGING_BYTES = greatest(Rows::Block::STAGING_BYTES, THROUGH_SHARED ? 16 * SWIZZLE_BYTES : 16);
   static constexpr int LOOKAHEAD = 2;  // key blocks left to load when the next work tile is claimed
 
   struct Params {
@@ -244,7 +245,7 @@ struct HopperAttention {
         Rows rows(p.problem, p.schedule, tile, first_row);
         if (tile.last_block >= tile.first_block) mainloop(rows, tile.first_block, tile.last_block);
         else shared.q_pipeline.release(q_state.stage);
-        rows.template finish<!IS_DECODE>(staging());
+        rows.template finish<THROUGH_SHARED>(staging());
         Rows::Partials::template merge_if_last<PRESCALED, WARPGROUP>(p.problem, p.schedule, tile, group, own_barrier());
         __syncwarp();
       }

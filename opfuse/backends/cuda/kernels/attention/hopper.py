@@ -9,7 +9,7 @@ from opfuse.backends.base.plan import Plan, ceil_div
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.attention import staging
 from opfuse.backends.cuda.kernels.attention.problem import AttentionProblem, Problem
-from opfuse.backends.cuda.kernels.attention.schedule import AttentionSchedule, schedule
+from opfuse.backends.cuda.kernels.attention.schedule import SHORT_KEYS, AttentionSchedule, schedule
 from opfuse.backends.cuda.kernels.map.family import addressable
 from opfuse.backends.cuda.params import Struct
 from opfuse.backends.cuda.tensor_map import TensorMap
@@ -34,11 +34,13 @@ class Tiling:
     q_stages: int
     consumers: int
     staged: tuple[str, ...] = ()
+    through_shared: bool = True  # whether the output goes through shared memory
+    resident: int = 1  # the blocks on one SM
 
     def shared_bytes(self, problem: Problem) -> int:
         head, values = (ceil_div(size, 64) for size in _head_sizes(problem))
         tiles = 128 * (self.q_stages * 64 * self.consumers * head + self.stages * self.keys * (head + values))
-        output = 16 * 128 if self.consumers > 1 else 0
+        output = 16 * 128 if self.through_shared else 0
         return tiles + 4 * self.consumers * max(staging.staging_bytes(problem, self.staged, self.keys), output) + 512
 
     def box(self, problem: Problem) -> int:
@@ -48,7 +50,7 @@ class Tiling:
 def _head_sizes(problem: Problem) -> tuple[int, int]:
     """Returns the head sizes of Q and V, rounded up to shapes that wgmma has."""
     head, values = (16 * ceil_div(view.shape[3], 16) for view in (problem.q, problem.v))
-    return head, 256 if values > 224 else max(values, 32)
+    return head, 256 if values == 240 else max(values, 32)
 
 
 def choose_tiling(plan: Plan, problem: Problem) -> Tiling | None:
@@ -58,28 +60,41 @@ def choose_tiling(plan: Plan, problem: Problem) -> Tiling | None:
     is_paged = problem.spec.layout == "paged"  # a page pool is too large to copy
     if problem.spec.rope_theta or (is_paged and not all(map(TensorMap.can_address, (problem.k, problem.v)))):
         return None
-    # After another kernel, blocks start as SMs become free, and two half-size blocks would share the first SMs.
-    takes_half = problem.is_decode and max(_head_sizes(problem)) <= 128 and not plan.is_behind_kernel
-    limit = _HALF_SHARED_BYTES if takes_half and not staging.stageable(problem) else _SHARED_BYTES
-    tiling = next(tiling for tiling in _tilings(problem, limit) if tiling.shared_bytes(problem) <= limit)
+    tiling = next(tiling for tiling, limit in _tilings(plan, problem) if tiling.shared_bytes(problem) <= limit)
     return tiling if tiling.box(problem) >= _MIN_BOX else None
 
 
-def _tilings(problem: Problem, limit: int) -> Iterator[Tiling]:
-    """Yields the tilings that fit the registers, the fastest first."""
+def _tilings(plan: Plan, problem: Problem) -> Iterator[tuple[Tiling, int]]:
+    """Yields the tilings that fit the registers, the fastest first, each with the shared memory that it may take."""
     head, values = _head_sizes(problem)
+    stageable, limit = staging.stageable(problem), _SHARED_BYTES
+    tiles = problem.sequences * problem.k.shape[2] * math.ceil(problem.mean_queries * problem.group / 128)
+    has_many_short_tiles = problem.mean_keys <= SHORT_KEYS and tiles > plan.device.multiprocessors
+
+    def fitted(keys: int) -> int:
+        """Returns the fewest keys in a block that need no more blocks. Decode has fewer sizes, as its keys grow."""
+        if not has_many_short_tiles or problem.spec.layout != "dense":
+            return keys
+        unit = 32 if problem.is_decode else 16
+        return max(unit * ceil_div(problem.max_keys, unit * ceil_div(problem.max_keys, keys)), 32)
+
     if problem.is_decode:
-        consumers, depths = 1, [(6, 2), (3, 2), (3, 1)]
-        most_keys = 128 if max(head, values) <= 128 else 64
+        base, depths = Tiling(128 if max(head, values) <= 128 else 64, 0, 0, 1), [(6, 2), (3, 2), (3, 1)]
+        if max(head, values) <= 128 and has_many_short_tiles:  # each block hides the other's latency between tiles
+            for keys in (base.keys, 64, 32):
+                for depth in ((3, 2), (2, 2)):
+                    yield Tiling(fitted(keys), *depth, 1, stageable, resident=2), _HALF_SHARED_BYTES
+        # After another kernel, blocks start as SMs become free, and two half-size blocks would share the first SMs.
+        if max(head, values) <= 128 and not plan.is_behind_kernel and not stageable:
+            limit = _HALF_SHARED_BYTES
     else:
-        consumers, depths = 2, [(4, 2), (2, 2), (2, 1)]
-        most_keys = 128 if values <= 128 else 96 if values <= 192 else 64
+        base, depths = Tiling(128 if values <= 128 else 96 if values <= 192 else 64, 0, 0, 2), [(4, 2), (2, 2), (2, 1)]
         if max(head, values) <= 64 and _fills_four_warpgroups(problem):
-            yield Tiling(64, 6, 2, 4)  # softmax outlasts the products here, and more warps hide more of it
-    stageable = staging.stageable(problem)
+            yield Tiling(fitted(64), 6, 2, 4), limit  # softmax outlasts the products, and more warps hide more of it
     for count in range(len(stageable), -1, -1):
-        for keys in (most_keys, 64, 32):
-            yield from (Tiling(keys, *depth, consumers, stageable[:count]) for depth in depths)
+        for keys in (base.keys, 64, 32):
+            for depth in depths:
+                yield Tiling(fitted(keys), *depth, base.consumers, stageable[:count], base.consumers > 1), limit
 
 
 def _fills_four_warpgroups(problem: Problem) -> bool:
@@ -93,14 +108,16 @@ def launch(plan: Plan, problem: Problem, tiling: Tiling) -> None:
     q, k, v = (addressable(plan, view) for view in (problem.q, problem.k, problem.v))
     problem = staging.with_loadable_operands(plan, replace(problem, q=q, k=k, v=v), tiling.staged)
     (head, values), box = _head_sizes(problem), tiling.box(problem)
-    blocks, tiles = schedule(plan, problem, 64 * tiling.consumers, tiling.keys, values, plan.device.multiprocessors)
+    most_blocks = tiling.resident * plan.device.multiprocessors
+    blocks, tiles = schedule(plan, problem, 64 * tiling.consumers, tiling.keys, values, most_blocks)
     q_map, kv = TensorMap(q, (1, tiles.tokens, tiles.heads, 64)), [TensorMap(view, (1, box, 1, 64)) for view in (k, v)]
     sizes = (head, values, tiling.keys, tiling.stages, tiling.q_stages, tiling.consumers)
+    options = (problem.is_prescaled, staging.staged_bits(problem, tiling.staged), tiling.through_shared)
     plan.launch(
         f"{problem.kernel.name}_d{head}",
         "kernels/attention/attention_sm90.cuh",
         problem.kernel.source,
-        instance("HopperAttention", "Spec", *sizes, problem.is_prescaled, staging.staged_bits(problem, tiling.staged)),
+        instance("HopperAttention", "Spec", *sizes, *options),
         blocks=blocks,
         threads=128 * (1 + tiling.consumers),
         shared_bytes=tiling.shared_bytes(problem),

@@ -85,6 +85,11 @@ class Problem:
         return self.q.shape[0] * self.q.shape[1] / max(self.sequences, 1)
 
     @property
+    def mean_keys(self) -> float:
+        """The keys of an average sequence, or if they are paged, the most that it can have."""
+        return self.max_keys / max(self.sequences, 1) if self.spec.layout == "packed" else self.max_keys
+
+    @property
     def max_keys(self) -> int:
         """The most keys that one sequence can have."""
         pages = self.extras["page_table"].shape[1] if self.spec.layout == "paged" else 1

@@ -12,6 +12,9 @@ template <bool PRESCALED> struct OnlineSoftmax {
   // With LAZY, the maximum is updated only once it grows by this much in log2, so most blocks need no rescaling.
   static constexpr f32 RESCALE_THRESHOLD = 6.f;
 
+  // The maximum of a row that has seen no key. It is finite, since -inf minus -inf would be NaN.
+  static constexpr f32 LOWEST = -0x1.fffffep127f;
+
   // Computes the probabilities of one row, relative to its maximum.
   //
   // The FMA leaves the rounding error of `offset` in every exponent. That is one factor for the whole row, which
@@ -21,8 +24,7 @@ template <bool PRESCALED> struct OnlineSoftmax {
   struct Exponential {
     f32 scale, offset;
 
-    DEV Exponential(f32 row_max, f32 scale_log2) : scale(scale_log2) {
-      offset = row_max == -infinity() ? 0.f : row_max;  // no key has been visible yet
+    DEV Exponential(f32 row_max, f32 scale_log2) : scale(scale_log2), offset(row_max) {
       if constexpr (PRESCALED) return;
       const u32 cap = ((27u + 2 * 127) << 23) - (bits_of(offset) & 0x7f800000);
       scale = from_bits<f32>(least(bits_of(scale), cap));
@@ -40,7 +42,7 @@ template <bool PRESCALED> struct OnlineSoftmax {
   };
 
   f32 scale_log2;
-  f32 row_max[2] = {-infinity(), -infinity()};
+  f32 row_max[2] = {LOWEST, LOWEST};
   f32 row_sum[2] = {};  // only this thread's columns, until `finish`
   f32 rescale[2];       // the factor that the latest update requires of the accumulator
 

@@ -70,7 +70,7 @@ template <int KEYS> struct WarpProducts<f32, KEYS, 1> {
   template <class Rows> DEV void multiply_pv(Rows (&rows)[1], const u8* v) const {
     constexpr int STEPS = least(KEYS / 8, 4);
     static_assert(KEYS / 8 % STEPS == 0);
-    const int lane = threadIdx.x % 32;
+    const int lane = thread_index_anew() % 32;
 #pragma unroll
     for (int first = 0; first < KEYS / 8; first += STEPS) {
       SplitFragment a[STEPS];
