@@ -45,6 +45,14 @@ def test_latent_attention_reads_its_values_from_the_keys(run):
     run.check(body, q, k, *rest)
 
 
+@pytest.mark.parametrize("element", ["bf16", "f32"])
+def test_broadcast_batches_and_transposed_keys(run, element):
+    q, k, v = qkv("3x70", "3x200", 2, 2, 64, element)
+    attend(run, "attention", q, np.broadcast_to(k[:1], k.shape), v)
+    turned = np.ascontiguousarray(k.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+    attend(run, "attention", np.broadcast_to(q[:1], q.shape), turned, np.broadcast_to(v[:1], v.shape))
+
+
 def test_f32_keeps_its_precision(run):
     q, k, v = qkv("1x100", "1x2000", 2, 2, 64, "f32")
     v += 3  # a sum that is truncated would drift

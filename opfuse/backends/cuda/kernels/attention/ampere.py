@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
-from opfuse.backends.base.views import ALIGNMENT
 from opfuse.backends.cuda.codegen import instance
-from opfuse.backends.cuda.kernels.attention import staging
+from opfuse.backends.cuda.kernels.attention import operands
 from opfuse.backends.cuda.kernels.attention.problem import AttentionProblem, Problem
 from opfuse.backends.cuda.kernels.attention.schedule import AttentionSchedule, schedule
 from opfuse.backends.cuda.params import Struct
@@ -44,13 +43,13 @@ class Tiling:
         head, values = (ceil_div(element.bytes_for(size), _SUBTILE_BYTES) for size in sizes)
         tiles = _SUBTILE_BYTES * (self.rows * head + 2 * self.keys * max(head, values))
         partial_scores = 16 * self.keys * 4 if self.slices > 1 else 0
-        per_warp = partial_scores + staging.staging_bytes(problem, self.staged, self.keys)
+        per_warp = partial_scores + operands.staging_bytes(problem, self.staged, self.keys)
         return tiles + self.warps * per_warp + (element.bytes_for(sizes[0]) if problem.spec.rope_theta else 0) + 256
 
 
 def choose_tiling(plan: Plan, problem: Problem) -> Tiling | None:
     """Returns the tiling, or None if none fits the shared memory."""
-    stageable = staging.stageable(problem)
+    stageable = operands.stageable(problem)
     tilings = (
         replace(tiling, staged=stageable[:count])
         for count in range(len(stageable), -1, -1)
@@ -90,17 +89,24 @@ def _tiling_of_small_head(problem: Problem, head: int) -> Tiling:
     return Tiling(128 if problem.spec.layout == "dense" else 64, fragments=2)
 
 
+def _with_loadable_rows(plan: Plan, problem: Problem) -> tuple[Problem, str]:
+    """Returns the problem with padded copies of the operands that need one, and the kernel's RowLoads for it."""
+    views = problem.q, problem.k, problem.v
+    if problem.spec.layout == "paged" and not all(map(operands.has_whole_chunks, views[1:])):  # too large to copy
+        plan.mark_slow("attention loads a page pool by single elements, unless its rows are whole multiples of 16 bytes")
+        return problem, "ELEMENTS"
+    q, k, v = (view if operands.has_whole_chunks(view) else operands.padded_copy(plan, view) for view in views)
+    loads = "WHOLE_CHUNKS" if all(map(operands.has_whole_chunks, (q, k, v))) else "PADDED_CHUNKS"
+    return replace(problem, q=q, k=k, v=v), loads
+
+
 def launch(plan: Plan, problem: Problem, tiling: Tiling) -> None:
-    problem = staging.with_loadable_operands(plan, problem, tiling.staged)
+    problem, loads = _with_loadable_rows(plan, operands.with_loadable_masks(plan, problem, tiling.staged))
     (head, values), shared_bytes = tiling.head_sizes(problem), tiling.shared_bytes(problem)
     resident = min(tiling.resident, (plan.device.shared_bytes + 1024) // (shared_bytes + 1024))  # CUDA reserves 1 KB
-    is_aligned = all(
-        view.has_aligned_rows() and view.element.bytes_for(view.shape[3]) % ALIGNMENT == 0
-        for view in (problem.q, problem.k, problem.v)
-    )
     blocks, tiles = schedule(plan, problem, tiling.rows, tiling.keys, values, resident * plan.device.multiprocessors)
     sizes = (head, values, tiling.keys, tiling.warps, tiling.fragments, tiling.slices, resident)
-    options = (problem.is_prescaled, staging.staged_bits(problem, tiling.staged), is_aligned)
+    options = (problem.is_prescaled, operands.staged_bits(problem, tiling.staged), loads)
     plan.launch(
         f"{problem.kernel.name}_mma_d{head}",
         "kernels/attention/attention_sm80.cuh",
@@ -110,5 +116,5 @@ def launch(plan: Plan, problem: Problem, tiling: Tiling) -> None:
         threads=32 * tiling.warps,
         shared_bytes=shared_bytes,
         params=AmpereAttentionParams(problem=problem.params(), schedule=tiles),
-        is_tuned=is_aligned,
+        is_tuned=loads != "ELEMENTS",
     )

@@ -11,9 +11,13 @@
 #include "kernels/attention/attention_rows.cuh"
 #include "kernels/attention/warp_products.cuh"
 
+// How rows of Q, K and V are loaded: by cp.async in chunks of 16 bytes, of which the last may be partly padding, or
+// one element at a time.
+enum RowLoads { WHOLE_CHUNKS, PADDED_CHUNKS, ELEMENTS };
+
 // HEAD is at least the head size of Q and K, and VALUES that of V. PRESCALED and STAGED are those of QueryRows.
 template <class Spec, int HEAD, int VALUES, int KEYS, int WARPS, int FRAGMENTS, int SLICES, int RESIDENT, bool PRESCALED,
-          int STAGED, bool ALIGNED>
+          int STAGED, RowLoads LOADS>
 struct AmpereAttention {
   using T = typename Spec::T;
   using Tile = AttentionTile<Spec>;
@@ -23,6 +27,7 @@ struct AmpereAttention {
   using Angle = Bits<Either<is_half<T>, f32, f64>>;  // an integer that wraps at one revolution
   static constexpr int THREADS = 32 * WARPS, BLOCKS_PER_SM = RESIDENT;
   static constexpr int FRAGMENT_DISTANCE = WARPS / SLICES, ROWS = 16 * FRAGMENT_DISTANCE * FRAGMENTS;
+  static constexpr bool ALIGNED = LOADS != ELEMENTS;
   static constexpr int CHUNK = 16 / sizeof(T), SUBTILE = 8 * CHUNK;  // in features
   static constexpr int K_SUBTILES = ceil_div(HEAD, SUBTILE), V_SUBTILES = ceil_div(VALUES, SUBTILE);
   static_assert(SLICES == 1 || (HEAD % SUBTILE == 0 && Rows::FEATURES % SUBTILE == 0));
@@ -67,12 +72,15 @@ struct AmpereAttention {
     for (int down = 0; down < COUNT; down += THREADS / 8) {
       if (COUNT % (THREADS / 8) && down + thread / 8 >= COUNT) break;
       const T* source = source_of(down + thread / 8);
-#pragma unroll(ALIGNED ? SUBTILES : 1)
+#pragma unroll(ALIGNED || SUBTILES <= 4 ? SUBTILES : 1)
       for (int sub = 0; sub < SUBTILES; ++sub) {
         u8* target = subtiles[sub] + down * SWIZZLE_BYTES + swizzled_offset(thread / 8, chunk);
         const int first = sub * SUBTILE + chunk * CHUNK;
-        if constexpr (ALIGNED) {
+        if constexpr (LOADS == WHOLE_CHUNKS) {
           copy_async_or_zeros(shared_address(target), source + first, (FULL || source) && first < features);
+        } else if constexpr (LOADS == PADDED_CHUNKS) {
+          const int count = source ? least(greatest(features - first, 0), CHUNK) : 0;
+          copy_async(shared_address(target), count ? source + first : operand.data, count * sizeof(T));
         } else {
           Vector<T, CHUNK> values;
 #pragma unroll

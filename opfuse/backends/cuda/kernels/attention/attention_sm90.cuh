@@ -49,13 +49,19 @@ struct HopperAttention {
 
   static DEV int lane() { return threadIdx.x % 32; }
 
+  // Returns a page's or a batch's coordinate in an operand's tensor map, which holds a broadcast batch only once.
+  static DEV int outermost(const Operand<4>& operand, int index) {
+    return Spec::LAYOUT == DENSE && operand.strides[0] == 0 ? 0 : index;
+  }
+
   static DEV void load_queries(const Params& p, Shared& shared, PipelineState<Q_STAGES> state, const Tile& tile) {
     const bool loads = lane() == 0 && tile.tokens;
     const u32 bytes = loads ? SUBTILES * SWIZZLE_BYTES * u32(p.schedule.tokens * p.schedule.heads) : 0;
     Barrier& full = shared.q_pipeline.acquire(state, bytes);
     for (int sub = 0; loads && sub < SUBTILES; ++sub)
       p.q.load(shared_address(shared.q[state.stage][sub]), full,
-               {sub * 64, tile.first_head, tile.sequence.queries.start + tile.first_token, tile.sequence.batch()});
+               {sub * 64, tile.first_head, tile.sequence.queries.start + tile.first_token,
+                outermost(p.problem.q, tile.sequence.batch())});
   }
 
   static DEV void schedule(const Params& p, Shared& shared) {
@@ -114,7 +120,7 @@ struct HopperAttention {
           for (int sub = 0; sub < greatest(SUBTILES, V_SUBTILES); ++sub) {
             if (sub >= subtiles) break;
             const u32 target = shared_address(shared.kv[state.stage][which * SUBTILES + sub]) + row * SWIZZLE_BYTES;
-            const int4 corner = {sub * 64, head, place.row, place.page};
+            const int4 corner = {sub * 64, head, place.row, outermost(which == K ? p.problem.k : p.problem.v, place.page)};
             if constexpr (IS_DECODE) map.stream(target, pipeline.full[state.stage], corner);
             else map.load(target, pipeline.full[state.stage], corner);
           }

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated
 
 from opfuse.backends.base.plan import Plan, ceil_div
 from opfuse.backends.cuda.codegen import instance
-from opfuse.backends.cuda.kernels.attention import staging
+from opfuse.backends.cuda.kernels.attention import operands
 from opfuse.backends.cuda.kernels.attention.problem import AttentionProblem, Problem
 from opfuse.backends.cuda.kernels.attention.schedule import SHORT_KEYS, AttentionSchedule, schedule
 from opfuse.backends.cuda.kernels.map.family import addressable
@@ -41,7 +41,7 @@ class Tiling:
         head, values = (ceil_div(size, 64) for size in _head_sizes(problem))
         tiles = 128 * (self.q_stages * 64 * self.consumers * head + self.stages * self.keys * (head + values))
         output = 16 * 128 if self.through_shared else 0
-        return tiles + 4 * self.consumers * max(staging.staging_bytes(problem, self.staged, self.keys), output) + 512
+        return tiles + 4 * self.consumers * max(operands.staging_bytes(problem, self.staged, self.keys), output) + 512
 
     def box(self, problem: Problem) -> int:
         return math.gcd(problem.k.shape[1], self.keys) if problem.spec.layout == "paged" else self.keys
@@ -67,7 +67,7 @@ def choose_tiling(plan: Plan, problem: Problem) -> Tiling | None:
 def _tilings(plan: Plan, problem: Problem) -> Iterator[tuple[Tiling, int]]:
     """Yields the tilings that fit the registers, the fastest first, each with the shared memory that it may take."""
     head, values = _head_sizes(problem)
-    stageable, limit = staging.stageable(problem), _SHARED_BYTES
+    stageable, limit = operands.stageable(problem), _SHARED_BYTES
     tiles = problem.sequences * problem.k.shape[2] * math.ceil(problem.mean_queries * problem.group / 128)
     has_many_short_tiles = problem.mean_keys <= SHORT_KEYS and tiles > plan.device.multiprocessors
 
@@ -105,14 +105,15 @@ def _fills_four_warpgroups(problem: Problem) -> bool:
 
 
 def launch(plan: Plan, problem: Problem, tiling: Tiling) -> None:
-    q, k, v = (addressable(plan, view) for view in (problem.q, problem.k, problem.v))
-    problem = staging.with_loadable_operands(plan, replace(problem, q=q, k=k, v=v), tiling.staged)
+    # TMA takes no stride of 0, so the kernel reads a broadcast batch at index 0.
+    q, k, v = (addressable(plan, view.unbroadcast(1)) for view in (problem.q, problem.k, problem.v))
+    problem = operands.with_loadable_masks(plan, problem, tiling.staged)
     (head, values), box = _head_sizes(problem), tiling.box(problem)
     most_blocks = tiling.resident * plan.device.multiprocessors
     blocks, tiles = schedule(plan, problem, 64 * tiling.consumers, tiling.keys, values, most_blocks)
     q_map, kv = TensorMap(q, (1, tiles.tokens, tiles.heads, 64)), [TensorMap(view, (1, box, 1, 64)) for view in (k, v)]
     sizes = (head, values, tiling.keys, tiling.stages, tiling.q_stages, tiling.consumers)
-    options = (problem.is_prescaled, staging.staged_bits(problem, tiling.staged), tiling.through_shared)
+    options = (problem.is_prescaled, operands.staged_bits(problem, tiling.staged), tiling.through_shared)
     plan.launch(
         f"{problem.kernel.name}_d{head}",
         "kernels/attention/attention_sm90.cuh",
