@@ -14,6 +14,7 @@ SUITES = {
     "gemm-rows": gemm.row_sweep,
     "products": products.rows,
     "attention": attention.rows,
+    "attention-kinds": attention.kind_rows,
     "serving": serving.rows,
     "scan": scan.large_rows,
     "small-scans": scan.small_rows,

@@ -1,4 +1,7 @@
-"""Times dense attention against cuDNN, and packed attention against FlashAttention-2, both called through torch."""
+"""Times dense attention against cuDNN, and packed attention against FlashAttention-2, both called through torch.
+
+`kind_rows` times other types, sizes and masks against whichever kernel torch picks for them.
+"""
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -9,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import opfuse
 from benchmarks.measure import check, input_sets, normal, race
+from benchmarks.versus_torch import Case, Operand, time_cases
 
 DENSE = """
 !t = tensor<?x?x?x?xbf16>
@@ -109,3 +113,36 @@ def rows() -> Iterator[dict[str, object]]:
     yield from (_dense(*case) for case in DENSE_CASES)
     yield from (_packed(*case) for case in PACKED_CASES)
     yield from (_dense(*DENSE_CASES[number], target="sm_80") for number in (1, 2, 5))
+
+
+def _kind(
+    batch: int, queries: int, keys: int, heads: int, size: int, values: int = 0, *, f32: bool = False, **masks: Operand
+) -> Case:
+    """Returns a call of torch's attention, whose mask is the sum of `masks`. `values` is V's head size, if it differs."""
+    shapes = {"q": (queries, size), "k": (keys, size), "v": (keys, values or size)}
+    dtype = torch.float32 if f32 else torch.bfloat16
+    qkv = {name: Operand((batch, heads, *shape), dtype, order=(0, 2, 1, 3)) for name, shape in shapes.items()}
+    return Case(f"x = F.scaled_dot_product_attention(q, k, v, {' + '.join(masks)})", qkv | masks)
+
+
+KINDS = {
+    "f32, 2 x 2048, 16 heads of 128": _kind(2, 2048, 2048, 16, 128, f32=True),
+    "f32, 2 x 1024, 8 heads of 256": _kind(2, 1024, 1024, 8, 256, f32=True),
+    "f32 decode, 32 x 2048 keys, 16 heads of 128": _kind(32, 1, 2048, 16, 128, f32=True),
+    "4 x 4096, 2 heads of 512": _kind(4, 4096, 4096, 2, 512),
+    "2 x 4096, 16 heads of 192, values of 128": _kind(2, 4096, 4096, 16, 192, 128),
+    "4 x 2048, 8 heads of 40": _kind(4, 2048, 2048, 8, 40),
+    "4 x 2048, 8 heads of 72": _kind(4, 2048, 2048, 8, 72),
+    "16 x 4096 queries on 77 keys, 10 heads of 64": _kind(16, 4096, 77, 10, 64),
+    "4096 x 49, 3 heads of 32": _kind(4096, 49, 49, 3, 32),
+    "256 x 128, 12 heads of 64": _kind(256, 128, 128, 12, 64),
+    "64 x 197, 12 heads of 64": _kind(64, 197, 197, 12, 64),
+    "the same with a bias for each head": _kind(64, 197, 197, 12, 64, bias=Operand((1, 12, 197, 197))),
+    "32 x 512, 12 heads of 64, a permuted bias plus padding": _kind(
+        32, 512, 512, 12, 64, bias=Operand((1, 12, 512, 512), order=(0, 2, 3, 1)), padding=Operand((32, 1, 1, 512))
+    ),
+}
+
+
+def kind_rows() -> Iterator[dict[str, object]]:
+    yield from time_cases(KINDS, with_inductor=False)

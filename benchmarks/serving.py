@@ -1,6 +1,7 @@
 """Times paged attention, with the pages in random order.
 
 Decode and draft trees are compared with cuDNN on contiguous keys, and prefill with opfuse's own packed attention.
+Latent attention is compared with a kernel that only reads the cache.
 """
 
 from collections.abc import Iterator, Sequence
@@ -101,8 +102,27 @@ def _prefill(page: int = 16) -> dict[str, object]:
     return table_row(f"prefill of the packed lengths, pages of {page}", "opfuse, packed", race(contenders, sets))
 
 
+def _latent(batch: int, keys: int, heads: int, page: int = 64) -> dict[str, object]:
+    """Times the decode of multi-head latent attention, whose values are the first 512 of each key's 576 features."""
+    program, pages = opfuse.compile(CAUSAL, target="sm_90a"), batch * keys // page
+    table = torch.randperm(pages, device="cuda").view(batch, -1).int()
+    indices = ints(range(batch + 1)), table, ints([keys] * batch)
+    sets = input_sets(lambda: (normal(batch, heads, 576), normal(pages, page, 1, 576)))
+    contenders = {
+        "opfuse": lambda q, pool: program(q, pool, pool[..., :512], *indices),
+        "peer": lambda _, pool: pool.view(-1).view(torch.float32).sum(),
+    }
+    q, pool = sets[0]
+    k = pool[table[-1]].flatten(0, 1)[None].float()
+    expected = sdpa(q[None, -1:].float(), k, k[..., :512], SDPBackend.MATH)
+    check(contenders["opfuse"](q, pool)[-1], expected[0, 0], 2e-2)
+    case = f"latent decode, {batch} x {keys} keys, {heads}/1 heads of 576, pages of {page}"
+    return table_row(case, "torch's sum of the cache", race(contenders, sets))
+
+
 def rows() -> Iterator[dict[str, object]]:
     yield from (_decode(*case) for case in DECODE_CASES)
+    yield _latent(64, 4096, 16)
     yield _tree(16, 64, 2048)
     yield _prefill()
     yield _decode(*DECODE_CASES[0], page=1)

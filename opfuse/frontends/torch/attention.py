@@ -65,7 +65,7 @@ def _with_heads(ops: Builder, x: SSAValue, shape: Shape, heads: Dim) -> SSAValue
 @translates("scaled_dot_product_attention")
 def _sdpa(call: Call, *args: Any, scale: float | None = None, enable_gqa: bool = False) -> SSAValue:
     """Translates the op for operands of any rank from 2, whose batch axes and heads may broadcast."""
-    mask, dropout, is_causal = (*args[3:], *(None, 0, False)[len(args) - 3 :])
+    mask, dropout, is_causal = (*args[3:], None, None, None)[:3]
     ops, batch, heads = call.ops, call.shape[:-3], (1, *call.shape)[-3]
     shapes = [(count(batch), *(1, *call.shape_of(position))[-3:]) for position in range(3)]
     kv_heads = shapes[1][1] if shapes[1][1] == shapes[2][1] else heads

@@ -93,7 +93,9 @@ def _with_loadable_rows(plan: Plan, problem: Problem) -> tuple[Problem, str]:
     """Returns the problem with padded copies of the operands that need one, and the kernel's RowLoads for it."""
     views = problem.q, problem.k, problem.v
     if problem.spec.layout == "paged" and not all(map(operands.has_whole_chunks, views[1:])):  # too large to copy
-        plan.mark_slow("attention loads a page pool by single elements, unless its rows are whole multiples of 16 bytes")
+        plan.mark_slow(
+            "attention loads a page pool by single elements, unless its rows are whole multiples of 16 bytes"
+        )
         return problem, "ELEMENTS"
     q, k, v = (view if operands.has_whole_chunks(view) else operands.padded_copy(plan, view) for view in views)
     loads = "WHOLE_CHUNKS" if all(map(operands.has_whole_chunks, (q, k, v))) else "PADDED_CHUNKS"

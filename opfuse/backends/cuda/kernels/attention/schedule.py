@@ -35,12 +35,16 @@ def _heads_per_tile(problem: Problem, rows: int) -> int:
     return min((heads for heads in range(min(problem.group, rows), 0, -1) if problem.group % heads == 0), key=tiles)
 
 
-def schedule(plan: Plan, problem: Problem, rows: int, keys: int, values: int, cap: int) -> tuple[int, AttentionSchedule]:
+def schedule(
+    plan: Plan, problem: Problem, rows: int, keys: int, values: int, cap: int
+) -> tuple[int, AttentionSchedule]:
     """Returns the grid size, at most `cap`, and the schedule for tiles of `rows` rows and blocks of `keys` keys."""
     batch, queries, query_heads, features = problem.q.shape
     heads = _heads_per_tile(problem, rows)
     tokens, units = min(rows // heads, queries), batch * query_heads // heads
-    is_uniform = problem.spec.layout == "dense" and (tokens == queries or not (problem.spec.causal or problem.spec.window))
+    is_uniform = problem.spec.layout == "dense" and (
+        tokens == queries or not (problem.spec.causal or problem.spec.window)
+    )
     if is_uniform:  # tiles of equal size reach least beyond the last query, where TMA is slow
         tokens = ceil_div(queries, ceil_div(queries, tokens))
     min_tiles = units * ceil_div(queries, tokens)
