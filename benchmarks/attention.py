@@ -118,7 +118,7 @@ def rows() -> Iterator[dict[str, object]]:
 def _kind(
     batch: int, queries: int, keys: int, heads: int, size: int, values: int = 0, *, f32: bool = False, **masks: Operand
 ) -> Case:
-    """Returns a call of torch's attention, whose mask is the sum of `masks`. `values` is V's head size, if it differs."""
+    """Returns a call of torch's attention, whose mask is the sum of `masks`. V's head size may differ."""
     shapes = {"q": (queries, size), "k": (keys, size), "v": (keys, values or size)}
     dtype = torch.float32 if f32 else torch.bfloat16
     qkv = {name: Operand((batch, heads, *shape), dtype, order=(0, 2, 1, 3)) for name, shape in shapes.items()}

@@ -2,77 +2,92 @@
 // HopperAttention's arguments: head sizes of Q and V, keys, stages of KV and Q, consumers, prescaled, staged operands.
 // AmpereAttention's arguments: head sizes of Q and V, keys, warps, fragments, slices.
 
-// RUN: opfuse-opt %s --emit plan | filecheck %s
+// RUN: opfuse-opt %s --split-input-file --emit plan | filecheck %s
 
-// CHECK-LABEL: plan @single_precision
+// CHECK-LABEL: plan @main
 // CHECK:       variant AmpereAttention<Spec, 64, 64, {{[0-9]+}}, 4, 1, 1,
-func.func @single_precision(%x: tensor<8x1024x12x64xf32>) -> tensor<8x1024x12x64xf32> {
+func.func @main(%x: tensor<8x1024x12x64xf32>) -> tensor<8x1024x12x64xf32> {
   %0 = opf.attention %x, %x, %x
       : (tensor<8x1024x12x64xf32>, tensor<8x1024x12x64xf32>, tensor<8x1024x12x64xf32>) -> tensor<8x1024x12x64xf32>
   return %0 : tensor<8x1024x12x64xf32>
 }
 
+// -----
+
 // Two warps share the features of a large head, and four those of a few rows.
-// CHECK-LABEL: plan @large_head
+// CHECK-LABEL: plan @main
 // CHECK:       variant AmpereAttention<Spec, 512, 512, {{[0-9]+}}, 8, 1, 2,
 !large = tensor<1x4096x1x512xbf16>
-func.func @large_head(%x: !large) -> !large {
+func.func @main(%x: !large) -> !large {
   %0 = opf.attention %x, %x, %x : (!large, !large, !large) -> !large
   return %0 : !large
 }
 
-// CHECK-LABEL: plan @latent
+// -----
+
+// CHECK-LABEL: plan @main
 // CHECK-NOT:   launch copy
 // CHECK:       variant AmpereAttention<Spec, 576, 512, {{[0-9]+}}, 4, 1, 4,
 !cache = tensor<64x4096x1x576xbf16>
-func.func @latent(%q: tensor<64x1x16x576xbf16>, %k: !cache) -> tensor<64x1x16x512xbf16> {
+func.func @main(%q: tensor<64x1x16x576xbf16>, %k: !cache) -> tensor<64x1x16x512xbf16> {
   %v = opf.slice %k {axis = 3, stop = 512} : (!cache) -> tensor<64x4096x1x512xbf16>
   %0 = opf.attention %q, %k, %v : (tensor<64x1x16x576xbf16>, !cache, tensor<64x4096x1x512xbf16>) -> tensor<64x1x16x512xbf16>
   return %0 : tensor<64x1x16x512xbf16>
 }
 
-// CHECK-LABEL: plan @narrower_values
+// -----
+
+// CHECK-LABEL: plan @main
 // CHECK:       variant HopperAttention<Spec, 192, 128, 128,
 !keys = tensor<2x4096x16x192xbf16>
 !values = tensor<2x4096x16x128xbf16>
-func.func @narrower_values(%k: !keys, %v: !values) -> !values {
+func.func @main(%k: !keys, %v: !values) -> !values {
   %0 = opf.attention %k, %k, %v : (!keys, !keys, !values) -> !values
   return %0 : !values
 }
 
+// -----
+
 // A bias that differs between queries is staged. Rows of odd length are padded first, once for the whole batch.
-// CHECK-LABEL: plan @odd_bias
-// CHECK:       12x197x200xbf16
+// CHECK-LABEL: plan @main
+// CHECK:       buffer scratch0: 472800xbf16
 // CHECK:       launch copy
 // CHECK:       variant HopperAttention<Spec, 64, 64, 112, 4, 2, 2, true, 1,
 !image = tensor<64x197x12x64xbf16>
-func.func @odd_bias(%x: !image, %bias: tensor<12x197x197xbf16>) -> !image {
+func.func @main(%x: !image, %bias: tensor<12x197x197xbf16>) -> !image {
   %0 = opf.attention %x, %x, %x, %bias : (!image, !image, !image, tensor<12x197x197xbf16>) -> !image
   return %0 : !image
 }
 
-// CHECK-LABEL: plan @padding
+// -----
+
+// CHECK-LABEL: plan @main
 // CHECK-NOT:   launch copy
 // CHECK:       variant HopperAttention<Spec, 64, 64, 112, 4, 2, 2, true, 0,
-func.func @padding(%x: !image, %mask: tensor<64x1x1x197xi1>) -> !image {
+!image = tensor<64x197x12x64xbf16>
+func.func @main(%x: !image, %mask: tensor<64x1x1x197xi1>) -> !image {
   %0 = opf.attention %x, %x, %x, %mask : (!image, !image, !image, tensor<64x1x1x197xi1>) -> !image
   return %0 : !image
 }
 
+// -----
+
 // Many short sequences take two blocks on each multiprocessor.
-// CHECK-LABEL: plan @windows
+// CHECK-LABEL: plan @main
 // CHECK:       launch attention_dense_d32 grid=264
 // CHECK-NEXT:  variant HopperAttention<Spec, 32, 32, 64,
 !windows = tensor<4096x49x3x32xf16>
-func.func @windows(%x: !windows) -> !windows {
+func.func @main(%x: !windows) -> !windows {
   %0 = opf.attention %x, %x, %x : (!windows, !windows, !windows) -> !windows
   return %0 : !windows
 }
 
-// CHECK-LABEL: plan @huge_head
+// -----
+
+// CHECK-LABEL: plan @main
 // CHECK:       slow attention with a head size of 4096 in f32 has no tensor-core kernel
 !huge = tensor<1x64x1x4096xf32>
-func.func @huge_head(%x: !huge) -> !huge {
+func.func @main(%x: !huge) -> !huge {
   %0 = opf.attention %x, %x, %x : (!huge, !huge, !huge) -> !huge
   return %0 : !huge
 }

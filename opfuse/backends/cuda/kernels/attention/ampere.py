@@ -70,7 +70,9 @@ def _tilings(problem: Problem) -> Iterator[Tiling]:
     for warps, slices in ((4, 1), (8, 2), (4, 2), (8, 4), (4, 4), (8, 8)):
         has_spare_warps = rows <= 8 * warps // slices and slices < 4 and 2 * slices * _SUBTILE_BYTES <= row_bytes
         if slices >= fewest and not has_spare_warps and not (warps == 8 and rows <= 64 // slices):
-            yield Tiling(64 if row_bytes <= 256 else 32, warps, slices=slices, resident=8 // warps)
+            fits_64_keys = row_bytes <= 256 or (element.bits == 16 and slices > 1 and row_bytes <= 512 * slices)
+            for keys in (64, 32) if fits_64_keys else (32,):
+                yield Tiling(keys, warps, slices=slices, resident=8 // warps)
     for warps, slices in ((4, 1), (4, 2), (8, 4), (4, 4), (8, 8)):
         if slices >= fewest:
             yield Tiling(16, warps, slices=slices, resident=8 // warps)
@@ -93,9 +95,7 @@ def _with_loadable_rows(plan: Plan, problem: Problem) -> tuple[Problem, str]:
     """Returns the problem with padded copies of the operands that need one, and the kernel's RowLoads for it."""
     views = problem.q, problem.k, problem.v
     if problem.spec.layout == "paged" and not all(map(operands.has_whole_chunks, views[1:])):  # too large to copy
-        plan.mark_slow(
-            "attention loads a page pool by single elements, unless its rows are whole multiples of 16 bytes"
-        )
+        plan.mark_slow("attention is slow on a page pool whose rows are not aligned multiples of 16 bytes")
         return problem, "ELEMENTS"
     q, k, v = (view if operands.has_whole_chunks(view) else operands.padded_copy(plan, view) for view in views)
     loads = "WHOLE_CHUNKS" if all(map(operands.has_whole_chunks, (q, k, v))) else "PADDED_CHUNKS"

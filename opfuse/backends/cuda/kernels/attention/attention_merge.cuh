@@ -22,7 +22,10 @@ DEV void store_features(const AttentionProblem& p, T* row, int first, const T* v
 // Each split stores, for each row, its unnormalized accumulator followed by the softmax's row maximum and row sum.
 template <class Spec, int VALUES> struct SplitKvPartials {
   using T = typename Spec::T;
-  static constexpr int ROWS = 64, BATCH = 8, PITCH = VALUES + 4;
+  static constexpr int ROWS = 64, PITCH = VALUES + 4;
+
+  // A thread merges PIECES times four features of a row, and loads BATCH splits at once. Latency is what costs here.
+  static constexpr int PIECES = VALUES > 256 ? 4 : 1, BATCH = PIECES > 1 ? 4 : 8, PIECE = VALUES / PIECES;
 
   static DEV f32* row(const AttentionSchedule& schedule, int slot, int number) {
     return schedule.partials + (slot * int(schedule.slot_rows) + number) * PITCH;
@@ -37,39 +40,47 @@ template <class Spec, int VALUES> struct SplitKvPartials {
     sync_threads(barrier, THREADS);
     const bool is_last = thread == 0 && count_arrival(schedule.counters + 2 + 4 * tile.first_slot + part, tile.splits);
     if (!any_thread(barrier, THREADS, is_last)) return;
-    for (int item = thread; item < rows * (VALUES / 4); item += THREADS)
-      merge<PRESCALED>(p, schedule, tile, part * ROWS + item / (VALUES / 4), item % (VALUES / 4) * 4);
+    for (int item = thread; item < rows * (PIECE / 4); item += THREADS)
+      merge<PRESCALED>(p, schedule, tile, part * ROWS + item / (PIECE / 4), item % (PIECE / 4) * 4);
   }
 
   template <bool PRESCALED>
   static DEV void merge(const AttentionProblem& p, const AttentionSchedule& schedule, const AttentionTile<Spec>& tile,
                         int number, int feature) {
     OnlineSoftmax<PRESCALED> softmax(f32(p.scale));
-    f32 acc[4] = {};
+    f32 acc[PIECES][4] = {};
     for (int first = 0; first < tile.splits; first += BATCH) {
-      float4 parts[BATCH];
+      float4 parts[BATCH][PIECES];
       float2 max_and_sum[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const f32* source = row(schedule, tile.first_slot + least(first + i, tile.splits - 1), number);
-        parts[i] = __ldcg(reinterpret_cast<const float4*>(source + feature));
+#pragma unroll
+        for (int piece = 0; piece < PIECES; ++piece)
+          parts[i][piece] = __ldcg(reinterpret_cast<const float4*>(source + piece * PIECE + feature));
         max_and_sum[i] = __ldcg(reinterpret_cast<const float2*>(source + VALUES));
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         if (first + i >= tile.splits) continue;
         const f32 weight = softmax.merge(max_and_sum[i].x, max_and_sum[i].y);
-        const f32 part[] = {parts[i].x, parts[i].y, parts[i].z, parts[i].w};
 #pragma unroll
-        for (int j = 0; j < 4; ++j) acc[j] = acc[j] * softmax.rescale[0] + part[j] * weight;
+        for (int piece = 0; piece < PIECES; ++piece) {
+          const f32 part[] = {parts[i][piece].x, parts[i][piece].y, parts[i][piece].z, parts[i][piece].w};
+#pragma unroll
+          for (int j = 0; j < 4; ++j) acc[piece][j] = acc[piece][j] * softmax.rescale[0] + part[j] * weight;
+        }
       }
     }
-    Vector<T, 4> result;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) result.at[j] = narrow<T>(acc[j] * softmax.normalizer(0));
     const TileRow query = tile.row(schedule, number);
     T* target = tile.sequence.template query_row<T>(p.out, query.token, query.head);
-    store_features<4>(p, target, feature, result.at, has_wide_rows(p));
+#pragma unroll
+    for (int piece = 0; piece < PIECES; ++piece) {
+      Vector<T, 4> result;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) result.at[j] = narrow<T>(acc[piece][j] * softmax.normalizer(0));
+      store_features<4>(p, target, piece * PIECE + feature, result.at, has_wide_rows(p));
+    }
     if (p.lse.data && feature == 0)
       *tile.sequence.template query_row<f32>(p.lse, query.token, query.head) = softmax.lse(0);
   }

@@ -39,7 +39,6 @@ template <class Spec, int KEYS> struct TileScheduler {
   static constexpr int SPLIT_CLASS = 31, MAX_SPLITS = 64;
 
   u32 split_size;  // the most blocks of keys in one work tile
-  u32 last_index;  // of the work tile that was found last
 
   // Sequences are ordered by class: first the split ones, so that a work index is also a slot of partial results, then
   // by log2 of their length. A block's work indices only grow, so the cursor sweeps the sequences once for each class.
@@ -127,8 +126,7 @@ template <class Spec, int KEYS> struct TileScheduler {
   }
 
   // Claims the next work tile. A block starts with its own number, and blocks with short tiles go on to claim more.
-  DEV u32 next_work_index(const AttentionSchedule& schedule) const {
-    if (Spec::LAYOUT == DENSE && schedule.is_static) return last_index + gridDim.x;
+  static DEV u32 next_work_index(const AttentionSchedule& schedule) {
     return gridDim.x + shuffle(lane() == 0 ? atomicAdd(schedule.counters, 1u) : 0, 0);
   }
 
@@ -139,7 +137,6 @@ template <class Spec, int KEYS> struct TileScheduler {
   // Fills in the tile with this work index, and returns whether there is one.
   DEV bool find(const AttentionProblem& p, const AttentionSchedule& schedule, u32 work_index, Tile& tile) {
     if constexpr (Spec::LAYOUT == DENSE) {
-      last_index = work_index;
       const Work work(p, schedule, 0);
       if (work_index / work.splits(split_size) < work.tiles())
         return describe(p, schedule, work, work_index, work_index, tile), true;

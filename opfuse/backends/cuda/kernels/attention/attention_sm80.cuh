@@ -113,8 +113,8 @@ struct AmpereAttention {
                            [&](int row) { return sequence.key_row(p.problem, operand, block * KEYS + row, head); });
   }
 
-  static DEV void wait_for_gathers() {
-    wait_for_copies<0>();
+  template <int PENDING = 0> static DEV void wait_for_gathers() {
+    wait_for_copies<PENDING>();
     __syncthreads();
   }
 
@@ -192,9 +192,14 @@ struct AmpereAttention {
     const bool loads_once = values_are_keys(p);
 #pragma unroll 1
     for (int block = tile.last_block, k = 0; block >= tile.first_block; --block, k ^= loads_once) {
-      wait_for_gathers();
+      if (loads_once && block > tile.first_block) {
+        __syncthreads();  // the other buffer is free
+        gather_keys<K_SUBTILES>(p, tile, shared.kv[k ^ 1], p.problem.k, block - 1);
+        wait_for_gathers<1>();
+      } else {
+        wait_for_gathers();
+      }
       if (!loads_once) gather_keys<V_SUBTILES>(p, tile, shared.kv[1], p.problem.v, block);
-      else if (block > tile.first_block) gather_keys<K_SUBTILES>(p, tile, shared.kv[k ^ 1], p.problem.k, block - 1);
       if constexpr (Spec::ROPE)
         apply_rope<KEYS>(p, shared, shared.kv[k], [&](int row) {
           return tile.sequence.key_position(p.problem, least(block * KEYS + row, tile.sequence.keys.length - 1));

@@ -9,13 +9,14 @@ from opfuse.backends.base.plan import Plan, ceil_div
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.attention import operands
 from opfuse.backends.cuda.kernels.attention.problem import AttentionProblem, Problem
-from opfuse.backends.cuda.kernels.attention.schedule import SHORT_KEYS, AttentionSchedule, schedule
+from opfuse.backends.cuda.kernels.attention.schedule import AttentionSchedule, schedule
 from opfuse.backends.cuda.kernels.map.family import addressable
 from opfuse.backends.cuda.params import Struct
 from opfuse.backends.cuda.tensor_map import TensorMap
 
 _MAX_HEAD = 256
 _MIN_BOX = 4  # keys in one TMA copy; with fewer, threads gather faster
+_SHORT_KEYS = 512  # up to here, the fixed costs of a work tile matter
 _SHARED_BYTES, _HALF_SHARED_BYTES = 227 << 10, 113 << 10
 
 
@@ -41,7 +42,7 @@ class Tiling:
         head, values = (ceil_div(size, 64) for size in _head_sizes(problem))
         tiles = 128 * (self.q_stages * 64 * self.consumers * head + self.stages * self.keys * (head + values))
         output = 16 * 128 if self.through_shared else 0
-        return tiles + 4 * self.consumers * max(operands.staging_bytes(problem, self.staged, self.keys), output) + 512
+        return tiles + 4 * self.consumers * max(operands.staging_bytes(problem, self.staged, self.keys), output) + 896
 
     def box(self, problem: Problem) -> int:
         return math.gcd(problem.k.shape[1], self.keys) if problem.spec.layout == "paged" else self.keys
@@ -69,7 +70,7 @@ def _tilings(plan: Plan, problem: Problem) -> Iterator[tuple[Tiling, int]]:
     head, values = _head_sizes(problem)
     stageable, limit = operands.stageable(problem), _SHARED_BYTES
     tiles = problem.sequences * problem.k.shape[2] * math.ceil(problem.mean_queries * problem.group / 128)
-    has_many_short_tiles = problem.mean_keys <= SHORT_KEYS and tiles > plan.device.multiprocessors
+    has_many_short_tiles = problem.mean_keys <= _SHORT_KEYS and tiles > plan.device.multiprocessors
 
     def fitted(keys: int) -> int:
         """Returns the fewest keys in a block that need no more blocks. Decode has fewer sizes, as its keys grow."""
@@ -101,7 +102,8 @@ def _fills_four_warpgroups(problem: Problem) -> bool:
     """Whether to use four consumers, which need 256 rows a tile and have too few registers for any option."""
     rows = problem.q.shape[1] * problem.group
     is_simple = problem.spec.layout == "dense" and not problem.is_prescaled and not problem.spec.window
-    return is_simple and rows > 0.85 * 256 * ceil_div(rows, 256) and math.prod(problem.q.shape[:3]) >= 256 * 100
+    wastes_few_more = ceil_div(rows, 128) > 0.85 * 2 * ceil_div(rows, 256)
+    return is_simple and wastes_few_more and math.prod(problem.q.shape[:3]) >= 256 * 100
 
 
 def launch(plan: Plan, problem: Problem, tiling: Tiling) -> None:

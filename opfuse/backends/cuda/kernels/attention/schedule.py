@@ -9,7 +9,6 @@ from opfuse.backends.cuda.params import Struct
 from opfuse.support.elements import F32
 
 _L2_BUDGET = 32 << 20  # for the keys and values of the heads that run together
-SHORT_KEYS = 512  # up to here, the fixed costs of a work tile matter
 _SLOTS_PER_BLOCK, _MAX_SLOTS = 3, 1024
 
 
@@ -22,7 +21,6 @@ class AttentionSchedule(Struct):
     slots: int
     slot_rows: int
     merge_cost: int  # in blocks of keys
-    is_static: int  # whether blocks take the tiles in turn, which saves an atomic's latency on equal, short ones
 
 
 def _heads_per_tile(problem: Problem, rows: int) -> int:
@@ -42,10 +40,7 @@ def schedule(
     batch, queries, query_heads, features = problem.q.shape
     heads = _heads_per_tile(problem, rows)
     tokens, units = min(rows // heads, queries), batch * query_heads // heads
-    is_uniform = problem.spec.layout == "dense" and (
-        tokens == queries or not (problem.spec.causal or problem.spec.window)
-    )
-    if is_uniform:  # tiles of equal size reach least beyond the last query, where TMA is slow
+    if problem.spec.layout == "dense" and not problem.spec.causal:  # TMA is slow beyond the last query
         tokens = ceil_div(queries, ceil_div(queries, tokens))
     min_tiles = units * ceil_div(queries, tokens)
     max_tiles = min_tiles + (0 if problem.spec.layout == "dense" else units * (problem.sequences + 1))
@@ -65,5 +60,4 @@ def schedule(
         slots=slots,
         slot_rows=tokens * heads,
         merge_cost=2 + int(min(problem.mean_queries * heads, 64)) // 16,
-        is_static=int(is_uniform and problem.max_keys <= SHORT_KEYS),
     )
