@@ -141,13 +141,15 @@ struct AmpereAttention {
 
   // Computes the scores, or with SLICES the warp's part of them, for which it takes every SLICESth subtile.
   static DEV void multiply_qk(const Shared& shared, const Subtile<KEYS>* k, Scores& scores) {
-    static_for<ceil_div(K_SUBTILES, SLICES)>([&](auto i) {
-      constexpr int STEPS = least(HEAD - i * SLICES * SUBTILE, SUBTILE) / (2 * CHUNK);
-      const int sub = i * SLICES + warp() % SLICES;
-      if (i * SLICES + SLICES > K_SUBTILES && sub >= K_SUBTILES) return;
+    auto add_subtile = [&](int sub, auto steps) {
       const u32 q = shared_address(shared.q[sub]) + warp() / SLICES * 16 * SWIZZLE_BYTES;
-      Products::template multiply_qk<STEPS>(scores, q, FRAGMENT_DISTANCE, shared_address(k[sub]));
-    });
+      Products::template multiply_qk<steps>(scores, q, FRAGMENT_DISTANCE, shared_address(k[sub]));
+    };
+    constexpr int WHOLE = HEAD / SUBTILE, STEPS_LEFT = HEAD % SUBTILE / (2 * CHUNK);
+#pragma unroll(is_half<T> ? K_SUBTILES : 1)
+    for (int first = 0; first < WHOLE; first += SLICES)
+      if (const int sub = first + warp() % SLICES; first + SLICES <= WHOLE || sub < WHOLE) add_subtile(sub, Constant<4>{});
+    if constexpr (STEPS_LEFT > 0) add_subtile(WHOLE, Constant<STEPS_LEFT>{});
   }
 
   static DEV float4& partial_scores(Shared& shared, int warp, int i) {
