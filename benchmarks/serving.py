@@ -1,7 +1,7 @@
 """Times paged attention, with the pages in random order.
 
 Decode and draft trees are compared with cuDNN on contiguous keys, and prefill with opfuse's own packed attention.
-Latent attention is compared with a kernel that only reads the cache.
+Latent attention is compared with "streaming", a kernel that only moves as many bytes as the cache has.
 """
 
 from collections.abc import Iterator, Sequence
@@ -110,14 +110,14 @@ def _latent(batch: int, keys: int, heads: int, page: int = 64) -> dict[str, obje
     sets = input_sets(lambda: (normal(batch, heads, 576), normal(pages, page, 1, 576)))
     contenders = {
         "opfuse": lambda q, pool: program(q, pool, pool[..., :512], *indices),
-        "peer": lambda _, pool: pool.view(-1).view(torch.float32).sum(),
+        "peer": lambda _, pool: pool[: pages // 2] + 1,
     }
     q, pool = sets[0]
     k = pool[table[-1]].flatten(0, 1)[None].float()
     expected = sdpa(q[None, -1:].float(), k, k[..., :512], SDPBackend.MATH)
     check(contenders["opfuse"](q, pool)[-1], expected[0, 0], 2e-2)
     case = f"latent decode, {batch} x {keys} keys, {heads}/1 heads of 576, pages of {page}"
-    return table_row(case, "torch's sum of the cache", race(contenders, sets))
+    return table_row(case, "streaming", race(contenders, sets))
 
 
 def rows() -> Iterator[dict[str, object]]:

@@ -23,26 +23,26 @@ from tests.programs import random, trace
         (150, 333, 40, 200, "f16"),
     ],
 )
-def test_head_sizes(run, queries, keys, features, values, element):
-    attend(run, "attention", *qkv(f"2x{queries}", f"2x{keys}", 4, 2, features, element, values), causal="bottom_right")
+def test_head_sizes(gpu, queries, keys, features, values, element):
+    attend(gpu, "attention", *qkv(f"2x{queries}", f"2x{keys}", 4, 2, features, element, values), causal="bottom_right")
 
 
 @pytest.mark.parametrize("features, element", [(64, "f32"), (512, "bf16")])
-def test_packed(run, features, element):
+def test_packed(gpu, features, element):
     queries, keys = [1, 0, 130, 5, 40], [900, 7, 130, 0, 1]
     operands = qkv(sum(queries), sum(keys), 6, 2, features, element)
-    attend(run, "varlen_attention", *operands, starts(queries), starts(keys), causal="bottom_right")
+    attend(gpu, "varlen_attention", *operands, starts(queries), starts(keys), causal="bottom_right")
 
 
-def test_latent_attention_reads_its_values_from_the_keys(run):
+def test_latent_attention_reads_its_values_from_the_keys(gpu):
     q, k, v, *rest = paged([1, 1, 2], [700, 33, 1500], 16, 16, 1, features=576)
     for values in (k[..., :512], v[..., :512], k[..., 64:]):
-        attend(run, "paged_attention", q, k, values, *rest, causal="bottom_right")
+        attend(gpu, "paged_attention", q, k, values, *rest, causal="bottom_right")
 
     def body(ops, q, k, *rest):
         return ops.paged_attention(q, k, ops.slice(k, axis=3, stop=512), *rest, causal="bottom_right")
 
-    run.check(body, q, k, *rest)
+    gpu.check(body, q, k, *rest)
 
 
 @pytest.mark.parametrize("element", ["bf16", "f32"])
@@ -79,7 +79,7 @@ def test_f32_keeps_infinities_nans_and_the_largest_numbers(run):
     "features, element, mask",
     [(128, "bf16", "bf16"), (128, "bf16", "f32"), (64, "f16", "i1"), (64, "f32", "f32"), (512, "bf16", "bf16")],
 )
-def test_a_dense_mask_in_any_layout(run, features, element, mask):
+def test_a_dense_mask_in_any_layout(gpu, features, element, mask):
     q, k, v = qkv("2x197", "2x400", 4, 2, features, element)
     masks = [
         random(f"2x4x197x400x{mask}"),
@@ -88,12 +88,12 @@ def test_a_dense_mask_in_any_layout(run, features, element, mask):
         random(f"4x1x400x{mask}"),
     ]
     for each in masks:
-        attend(run, "attention", q, k, v, each)
-    attend(run, "attention", q, k[:, :197], v[:, :197], masks[0][..., :197])
+        attend(gpu, "attention", q, k, v, each)
+    attend(gpu, "attention", q, k[:, :197], v[:, :197], masks[0][..., :197])
 
 
-def test_a_bias_for_each_head_in_split_decode(run):
-    attend(run, "attention", *qkv("2x1", "2x5000", 8, 2, 64), random("2x8x1x5000xbf16"))
+def test_a_bias_for_each_head_in_split_decode(gpu):
+    attend(gpu, "attention", *qkv("2x1", "2x5000", 8, 2, 64), random("2x8x1x5000xbf16"))
 
 
 def test_two_biases_and_padding(run):
@@ -109,11 +109,11 @@ def test_two_biases_and_padding(run):
     "batch, queries, keys, features, mask",
     [(150, 49, 49, 32, "2x49x49xbf16"), (150, 1, 150, 128, None), (70, 197, 197, 64, "197xi1"), (70, 77, 77, 40, None)],
 )
-def test_many_short_sequences(run, batch, queries, keys, features, mask):
+def test_many_short_sequences(gpu, batch, queries, keys, features, mask):
     masks = [random(mask)] if mask else []
-    attend(run, "attention", *qkv(f"{batch}x{queries}", f"{batch}x{keys}", 2, 2, features), *masks)
+    attend(gpu, "attention", *qkv(f"{batch}x{queries}", f"{batch}x{keys}", 2, 2, features), *masks)
 
 
-def test_many_short_packed_sequences(run):
+def test_many_short_packed_sequences(gpu):
     bounds = starts(np.arange(300) * 7 % 40)
-    attend(run, "varlen_attention", *qkv(bounds[-1], bounds[-1], 2, 2, 64), bounds, bounds, causal="top_left")
+    attend(gpu, "varlen_attention", *qkv(bounds[-1], bounds[-1], 2, 2, 64), bounds, bounds, causal="top_left")

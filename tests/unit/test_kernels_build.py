@@ -60,6 +60,16 @@ def test_attention_is_clean_at_every_head_size(features, options):
 
 
 @pytest.mark.parametrize(
+    "target, queries, head, bias",
+    [("sm_80", 999, "128xf32", None), ("sm_90a", 999, "512xbf16", None), ("sm_80", 1, "576xf16", None),
+     ("sm_90a", 999, "128xbf16", "bf16")],
+)  # fmt: skip
+def test_attention_is_clean_in_f32_with_large_heads_and_with_a_dense_bias(target, queries, head, bias):
+    types = [f"4x{queries}x8x{head}", f"4x1024x8x{head}", *([f"8x{queries}x1024x{bias}"] if bias else [])]
+    assert len(build(trace(lambda ops, q, k, *bias: ops.attention(q, k, k, *bias), *types), target)) == 1
+
+
+@pytest.mark.parametrize(
     "target, features, is_padded", [("sm_80", 128, False), *product(["sm_90a"], [64, 128], [0, 1])]
 )
 def test_attention_is_clean_with_fills_and_a_run_time_scale(target, features, is_padded):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
 from opfuse.backends.cuda.codegen import instance
@@ -49,12 +50,8 @@ class Tiling:
 
 def choose_tiling(plan: Plan, problem: Problem) -> Tiling | None:
     """Returns the tiling, or None if none fits the shared memory."""
-    stageable = operands.stageable(problem)
-    tilings = (
-        replace(tiling, staged=stageable[:count])
-        for count in range(len(stageable), -1, -1)
-        for tiling in _tilings(problem)
-    )
+    choices = product(operands.choices_to_stage(problem), _tilings(problem))
+    tilings = (replace(tiling, staged=staged) for staged, tiling in choices)
     return next((tiling for tiling in tilings if tiling.shared_bytes(problem) <= plan.device.shared_bytes), None)
 
 
@@ -62,20 +59,22 @@ def _tilings(problem: Problem) -> Iterator[Tiling]:
     """Yields the tilings that fit the registers, the fastest first."""
     element, head = problem.q.element, max(problem.q.shape[3], problem.v.shape[3])
     if element.bits == 16 and head <= 256:
-        yield _tiling_of_small_head(problem, head)
-        yield Tiling(32)
+        yield from (_tiling_of_small_head(problem, head), Tiling(32))
         return
     row_bytes, rows = element.bytes_for(problem.v.shape[3]), problem.mean_queries * problem.group
     fewest = power_of_two(ceil_div(row_bytes, _MAX_SLICE_BYTES))
-    for warps, slices in ((4, 1), (8, 2), (4, 2), (8, 4), (4, 4), (8, 8)):
-        has_spare_warps = rows <= 8 * warps // slices and slices < 4 and 2 * slices * _SUBTILE_BYTES <= row_bytes
-        if slices >= fewest and not has_spare_warps and not (warps == 8 and rows <= 64 // slices):
-            fits_64_keys = row_bytes <= 256 or (element.bits == 16 and slices > 1 and row_bytes <= 512 * slices)
-            for keys in (64, 32) if fits_64_keys else (32,):
-                yield Tiling(keys, warps, slices=slices, resident=8 // warps)
-    for warps, slices in ((4, 1), (4, 2), (8, 4), (4, 4), (8, 8)):
-        if slices >= fewest:
-            yield Tiling(16, warps, slices=slices, resident=8 // warps)
+    while fewest < 4 and rows <= 32 // fewest and row_bytes >= 2 * fewest * _SUBTILE_BYTES:
+        fewest *= 2  # warps that have no rows of their own take slices
+    shapes = [
+        Tiling(32, warps, slices=slices, resident=8 // warps)
+        for warps, slices in ((4, 1), (8, 2), (4, 2), (8, 4), (4, 4), (8, 8))
+        if slices >= fewest and (warps == 4 or slices == 8 or rows > 64 // slices)
+    ]
+    for tiling in shapes:
+        if row_bytes <= 256 or (element.bits == 16 and tiling.warps == 8 and row_bytes <= 512 * tiling.slices):
+            yield replace(tiling, keys=64)
+        yield tiling
+    yield from (replace(tiling, keys=16) for tiling in shapes)
 
 
 def _tiling_of_small_head(problem: Problem, head: int) -> Tiling:

@@ -6,7 +6,7 @@
 #include "kernels/attention/score_ops.cuh"
 
 // PRESCALED applies `Spec::modify` before the softmax. It is needed for score ops, and for a negative or extreme scale.
-// STAGED is that of BlockScores. LAZY suits wide accumulators; see OnlineSoftmax. SLICES neighbouring warps share the
+// STAGED is that of BlockScores. LAZY is that of OnlineSoftmax. SLICES neighbouring warps share the
 // rows, and each accumulates a slice of V's VALUES features. Blocks of keys must be visited from the last to the first.
 template <class Spec, int VALUES, int KEYS, bool PRESCALED, int STAGED, bool LAZY, int SLICES = 1>
 struct QueryRows : ThreadRows<Spec> {

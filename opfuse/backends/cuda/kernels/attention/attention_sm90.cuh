@@ -15,7 +15,7 @@ template <class Spec, int HEAD, int VALUES, int KEYS, int STAGES, int Q_STAGES, 
 struct HopperAttention {
   using T = typename Spec::T;
   using Tile = AttentionTile<Spec>;
-  using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, STAGED, (VALUES > 64)>;
+  using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, STAGED, (VALUES > 64 || CONSUMERS == 4)>;
   using KvState = PipelineState<STAGES>;
   template <int COUNT> using TilePipeline = Pipeline<COUNT, 1, true>;  // these also guard `tiles`
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Annotated
 
 from opfuse.backends.base.plan import Plan, ceil_div
@@ -17,7 +18,7 @@ from opfuse.backends.cuda.tensor_map import TensorMap
 _MAX_HEAD = 256
 _MIN_BOX = 4  # keys in one TMA copy; with fewer, threads gather faster
 _SHORT_KEYS = 512  # up to here, the fixed costs of a work tile matter
-_SHARED_BYTES, _HALF_SHARED_BYTES = 227 << 10, 113 << 10
+_SHARED_BYTES = 227 << 10, 113 << 10  # of a block that has an SM to itself, and of one that has half
 
 
 class HopperAttentionParams(Struct):
@@ -36,7 +37,8 @@ class Tiling:
     consumers: int
     staged: tuple[str, ...] = ()
     through_shared: bool = True  # whether the output goes through shared memory
-    resident: int = 1  # the blocks on one SM
+    resident: int = 1  # the blocks that the grid has for each SM
+    is_half_size: bool = False
 
     def shared_bytes(self, problem: Problem) -> int:
         head, values = (ceil_div(size, 64) for size in _head_sizes(problem))
@@ -61,41 +63,45 @@ def choose_tiling(plan: Plan, problem: Problem) -> Tiling | None:
     is_paged = problem.spec.layout == "paged"  # a page pool is too large to copy
     if problem.spec.rope_theta or (is_paged and not all(map(TensorMap.can_address, (problem.k, problem.v)))):
         return None
-    tiling = next(tiling for tiling, limit in _tilings(plan, problem) if tiling.shared_bytes(problem) <= limit)
+    tilings = _decode_tilings(plan, problem) if problem.is_decode else _prefill_tilings(plan, problem)
+    tiling = next(each for each in tilings if each.shared_bytes(problem) <= _SHARED_BYTES[each.is_half_size])
     return tiling if tiling.box(problem) >= _MIN_BOX else None
 
 
-def _tilings(plan: Plan, problem: Problem) -> Iterator[tuple[Tiling, int]]:
-    """Yields the tilings that fit the registers, the fastest first, each with the shared memory that it may take."""
+def _decode_tilings(plan: Plan, problem: Problem) -> Iterator[Tiling]:
+    """Yields the tilings with one consumer, the fastest first."""
+    is_small = max(_head_sizes(problem)) <= 128
+    if is_small and _has_many_short_tiles(plan, problem):  # each block hides the other's latency between tiles
+        first = Tiling(128, 3, 2, 1, is_half_size=True, resident=2)
+        yield from _shrunk(plan, problem, first, replace(first, stages=2))
+    # After another kernel, blocks start as SMs become free, and two half-size blocks would share the first SMs.
+    is_half_size = is_small and not plan.is_behind_kernel and not operands.stageable(problem)
+    first = Tiling(128 if is_small else 64, 6, 2, 1, is_half_size=is_half_size, through_shared=False)
+    yield from _shrunk(plan, problem, first, replace(first, stages=3), replace(first, stages=3, q_stages=1))
+
+
+def _prefill_tilings(plan: Plan, problem: Problem) -> Iterator[Tiling]:
+    """Yields the tilings with several consumers that fit the registers, the fastest first."""
     head, values = _head_sizes(problem)
-    stageable, limit = operands.stageable(problem), _SHARED_BYTES
+    if max(head, values) <= 64 and _fills_four_warpgroups(problem):
+        yield from _shrunk(plan, problem, Tiling(64, 6, 2, 4))  # more warps hide more of the softmax, the limit here
+    keys = 128 if values <= 128 else 96 if values <= 192 else 64
+    yield from _shrunk(plan, problem, Tiling(keys, 4, 2, 2), Tiling(keys, 2, 2, 2), Tiling(keys, 2, 1, 2))
+
+
+def _shrunk(plan: Plan, problem: Problem, *tilings: Tiling) -> Iterator[Tiling]:
+    """Yields the tilings with every mask staged, then with fewer keys, and then with fewer masks staged."""
+    for staged, most_keys, tiling in product(operands.choices_to_stage(problem), (128, 64, 32), tilings):
+        keys = min(tiling.keys, most_keys)
+        if problem.spec.layout == "dense" and _has_many_short_tiles(plan, problem):
+            unit = 32 if problem.is_decode else 16  # decode's keys grow, and each size is another kernel to build
+            keys = max(unit * ceil_div(problem.max_keys, unit * ceil_div(problem.max_keys, keys)), 32)
+        yield replace(tiling, keys=keys, staged=staged)
+
+
+def _has_many_short_tiles(plan: Plan, problem: Problem) -> bool:
     tiles = problem.sequences * problem.k.shape[2] * math.ceil(problem.mean_queries * problem.group / 128)
-    has_many_short_tiles = problem.mean_keys <= _SHORT_KEYS and tiles > plan.device.multiprocessors
-
-    def fitted(keys: int) -> int:
-        """Returns the fewest keys in a block that need no more blocks. Decode has fewer sizes, as its keys grow."""
-        if not has_many_short_tiles or problem.spec.layout != "dense":
-            return keys
-        unit = 32 if problem.is_decode else 16
-        return max(unit * ceil_div(problem.max_keys, unit * ceil_div(problem.max_keys, keys)), 32)
-
-    if problem.is_decode:
-        base, depths = Tiling(128 if max(head, values) <= 128 else 64, 0, 0, 1), [(6, 2), (3, 2), (3, 1)]
-        if max(head, values) <= 128 and has_many_short_tiles:  # each block hides the other's latency between tiles
-            for keys in (base.keys, 64, 32):
-                for depth in ((3, 2), (2, 2)):
-                    yield Tiling(fitted(keys), *depth, 1, stageable, resident=2), _HALF_SHARED_BYTES
-        # After another kernel, blocks start as SMs become free, and two half-size blocks would share the first SMs.
-        if max(head, values) <= 128 and not plan.is_behind_kernel and not stageable:
-            limit = _HALF_SHARED_BYTES
-    else:
-        base, depths = Tiling(128 if values <= 128 else 96 if values <= 192 else 64, 0, 0, 2), [(4, 2), (2, 2), (2, 1)]
-        if max(head, values) <= 64 and _fills_four_warpgroups(problem):
-            yield Tiling(fitted(64), 6, 2, 4), limit  # softmax outlasts the products, and more warps hide more of it
-    for count in range(len(stageable), -1, -1):
-        for keys in (base.keys, 64, 32):
-            for depth in depths:
-                yield Tiling(fitted(keys), *depth, base.consumers, stageable[:count], base.consumers > 1), limit
+    return problem.mean_keys <= _SHORT_KEYS and tiles > plan.device.multiprocessors
 
 
 def _fills_four_warpgroups(problem: Problem) -> bool:

@@ -14,6 +14,12 @@ def stageable(problem: Problem) -> tuple[str, ...]:
     return tuple(sorted(names, key=lambda name: -problem.extras[name].element.size))
 
 
+def choices_to_stage(problem: Problem) -> list[tuple[str, ...]]:
+    """Returns the sets of operands to try staging, from all to none. The others are read by single elements."""
+    names = stageable(problem)
+    return [names[:count] for count in range(len(names), -1, -1)]
+
+
 def staging_bytes(problem: Problem, staged: tuple[str, ...], keys: int) -> int:
     """Returns the shared memory that one warp needs for these operands."""
     sizes = (problem.extras[name].element.size for name in staged)
