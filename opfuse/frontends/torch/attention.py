@@ -36,7 +36,7 @@ def attention_kept_whole(graph: GraphModule) -> AbstractContextManager[Any]:
 
 
 def _attention(
-    ops: Builder, qkv: Sequence[SSAValue], mask: SSAValue | None, dropout: float, causal: Any, scale: float | None
+    ops: Builder, qkv: Sequence[SSAValue], mask: SSAValue | None, dropout: Any, causal: Any, scale: float | None
 ) -> SSAValue:
     if dropout:
         raise Unsupported("it has dropout")

@@ -15,8 +15,8 @@ struct QueryRows : ThreadRows<Spec> {
   using Block = BlockScores<Spec, KEYS, STAGED>;
   using Partials = SplitKvPartials<Spec, VALUES>;
   using Base = ThreadRows<Spec>;
-  using Base::p, Base::schedule, Base::tile, Base::first_row;
   using Base::lane, Base::first_column, Base::row_number, Base::query_of;
+  using Base::p, Base::schedule, Base::tile, Base::first_row;
   static constexpr int FEATURES = VALUES / SLICES;
 
   int ancestor[2];  // in a tree, each row's latest ancestor that no block so far contained
@@ -161,7 +161,8 @@ struct QueryRows : ThreadRows<Spec> {
     const TileRow query = tile.row(schedule, first_row + lane() % 16);
     const u64 own_target = query.exists ? u64(tile.sequence.template query_row<T>(p.out, query.token, query.head)) : 0;
     static_for<ceil_div(FEATURES, 64)>([&](auto sub) {
-      static_for<least(FEATURES - sub * 64, 64) / 16>([&](auto i) { store_fragment(staging, i, results[4 * sub + i]); });
+      static_for<least(FEATURES - sub * 64, 64) / 16>(
+          [&](auto i) { store_fragment(staging, i, results[4 * sub + i]); });
       __syncwarp();
       auto store_rows = [&](int first, bool is_wide) {
         const int row = first + lane() / 8, chunk = lane() % 8;

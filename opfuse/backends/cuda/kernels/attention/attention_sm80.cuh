@@ -16,8 +16,8 @@
 enum RowLoads { WHOLE_CHUNKS, PADDED_CHUNKS, ELEMENTS };
 
 // HEAD is at least the head size of Q and K, and VALUES that of V. PRESCALED and STAGED are those of QueryRows.
-template <class Spec, int HEAD, int VALUES, int KEYS, int WARPS, int FRAGMENTS, int SLICES, int RESIDENT, bool PRESCALED,
-          int STAGED, RowLoads LOADS>
+template <class Spec, int HEAD, int VALUES, int KEYS, int WARPS, int FRAGMENTS, int SLICES, int RESIDENT,
+          bool PRESCALED, int STAGED, RowLoads LOADS>
 struct AmpereAttention {
   using T = typename Spec::T;
   using Tile = AttentionTile<Spec>;
@@ -148,7 +148,8 @@ struct AmpereAttention {
     constexpr int WHOLE = HEAD / SUBTILE, STEPS_LEFT = HEAD % SUBTILE / (2 * CHUNK);
 #pragma unroll(is_half<T> ? K_SUBTILES : 1)
     for (int first = 0; first < WHOLE; first += SLICES)
-      if (const int sub = first + warp() % SLICES; first + SLICES <= WHOLE || sub < WHOLE) add_subtile(sub, Constant<4>{});
+      if (const int sub = first + warp() % SLICES; first + SLICES <= WHOLE || sub < WHOLE)
+        add_subtile(sub, Constant<4>{});
     if constexpr (STEPS_LEFT > 0) add_subtile(WHOLE, Constant<STEPS_LEFT>{});
   }
 

@@ -120,7 +120,8 @@ struct HopperAttention {
           for (int sub = 0; sub < greatest(SUBTILES, V_SUBTILES); ++sub) {
             if (sub >= subtiles) break;
             const u32 target = shared_address(shared.kv[state.stage][which * SUBTILES + sub]) + row * SWIZZLE_BYTES;
-            const int4 corner = {sub * 64, head, place.row, outermost(which == K ? p.problem.k : p.problem.v, place.page)};
+            const int4 corner = {sub * 64, head, place.row,
+                                 outermost(which == K ? p.problem.k : p.problem.v, place.page)};
             if constexpr (IS_DECODE) map.stream(target, pipeline.full[state.stage], corner);
             else map.load(target, pipeline.full[state.stage], corner);
           }

@@ -42,7 +42,8 @@ template <class Spec, int KEYS, int STAGED> struct BlockScores {
   const u8* staging;
 
   template <int I> static DEV const Element<I>* row_of_operand(const ThreadRows<Spec>& rows, TileRow query, int key) {
-    return rows.p.score_operands[I].template address<Element<I>>({rows.tile.sequence.index, query.head, query.token, key});
+    return rows.p.score_operands[I].template address<Element<I>>(
+        {rows.tile.sequence.index, query.head, query.token, key});
   }
 
   // Starts copying a block's staged operands. The four lanes that share a row of scores copy that row.
@@ -56,7 +57,8 @@ template <class Spec, int KEYS, int STAGED> struct BlockScores {
         for (int row = 0; row < 2; ++row) {
           const TileRow query = rows.query_of(row);
           const Element<I>* source = row_of_operand<I>(rows, query, block * KEYS + first);
-          const u32 target = shared_address(staging) + staging_offset<I>() + (lane / 4 + 8 * row) * PITCH<I> + lane % 4 * 16;
+          const u32 target =
+              shared_address(staging) + staging_offset<I>() + (lane / 4 + 8 * row) * PITCH<I> + lane % 4 * 16;
 #pragma unroll
           for (int key = 0; key < KEYS; key += 4 * PER_CHUNK)
             if (key + 4 * PER_CHUNK <= KEYS || key + first < KEYS)

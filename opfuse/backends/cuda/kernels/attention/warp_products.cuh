@@ -57,7 +57,8 @@ template <int KEYS> struct WarpProducts<f32, KEYS, 1> {
       load_operand<u32, true, false>(values, q, 0, step);
       a[step] = values;
     }
-    multiply_split(scores[0], a, [&](u32(&b)[4], int keys, int step) { load_operand<u32, true, true>(b, k, keys, step); });
+    multiply_split(scores[0], a,
+                   [&](u32(&b)[4], int keys, int step) { load_operand<u32, true, true>(b, k, keys, step); });
   }
 
   DEV void set_probs(int, const f32 (&values)[KEYS / 2]) {
