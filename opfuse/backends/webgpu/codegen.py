@@ -11,6 +11,7 @@ from opfuse.backends.base.places import place_comment, without_places
 from opfuse.backends.base.region_writer import RegionWriter
 from opfuse.backends.webgpu.index_widths import index_values
 from opfuse.dialects import kernel, opf
+from opfuse.dialects.base import Op
 from opfuse.dialects.locations import error_at
 from opfuse.dialects.values import element, is_index, rank, splat
 from opfuse.support.elements import F32, F64, I32, Element, Kind
@@ -183,8 +184,8 @@ class BodyWriter(RegionWriter):
         return f"unpacked_f64({self.names[value]})"
 
 
-def combination(op: Operation, of: Element) -> tuple[str, str]:
-    """Returns the identity of a kernel.fold or a kernel.running, and how it combines two values `a` and `b`."""
+def combination(op: Op, of: Element) -> tuple[str, str]:
+    """Returns the identity of a reduction of the op's `kind`, and how it combines two values `a` and `b`."""
     kind, spelled = op.option("kind"), type_of(of)
     if spelled == "bool":
         kind = {"sum": "max", "prod": "min"}.get(kind, kind)

@@ -8,5 +8,9 @@ from opfuse.backends.webgpu.kernels.plugin import PLUGIN
 from opfuse.backends.webgpu.kernels.ranking import SAMPLE, SORT
 from opfuse.backends.webgpu.kernels.reduce import REDUCE
 from opfuse.backends.webgpu.kernels.scan import SCAN
+from opfuse.backends.webgpu.kernels.scatter import SCATTER_REDUCE
+from opfuse.backends.webgpu.kernels.stencil import STENCIL
 
-WEBGPU_KERNELS = KernelLibrary("WebGPU", [GEMM, ATTENTION, SCAN, SORT, SAMPLE, MAP, REDUCE, PLUGIN], plan_copy)
+WEBGPU_KERNELS = KernelLibrary(
+    "WebGPU", [GEMM, ATTENTION, SCAN, SORT, SAMPLE, MAP, REDUCE, STENCIL, SCATTER_REDUCE, PLUGIN], plan_copy
+)

@@ -19,6 +19,7 @@ from typing import NamedTuple
 from opfuse.backends.base.views import View
 
 _UNIT_TYPES = {0: "atomic<u32>", 1: "u32", 2: "vec2u", 4: "vec4u"}  # by the number of words; 0 is for atomics
+_VECTOR_MODES = ("contiguous", "reversed")
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,13 @@ class Operand:
             return "strided"
         lowest = view.offset - (self.width - 1 if step < 0 else 0)
         is_aligned = all(start % self.width == 0 for start in (lowest, *view.strides[:-1]))
-        return "strided" if not is_aligned else "contiguous" if step == 1 else "reversed"
+        if is_aligned:
+            return "contiguous" if step == 1 else "reversed"
+        return "shifted" if step == 1 and self.is_written and view.element.size < 4 else "strided"
+
+    @property
+    def is_vectorised(self) -> bool:
+        return self.mode in _VECTOR_MODES
 
 
 class _Access(NamedTuple):
@@ -56,7 +63,7 @@ class _Access(NamedTuple):
 
     @property
     def is_vector(self) -> bool:
-        return self.mode in ("contiguous", "reversed")
+        return self.mode in _VECTOR_MODES
 
     @property
     def widest_unit(self) -> int | None:
@@ -148,7 +155,35 @@ class _Writer:
             lanes = [stored[lane] for lane in order]
         yield f"return array({', '.join(lanes)});"
 
+    def _packed_words(self, vector: str, order: Sequence[int]) -> list[str]:
+        size = self._access.size
+        if size == 8:
+            return [f"{vector}[{lane}].{half}" for lane in order for half in "xy"]
+        shifted = [f"({vector}[{lane}] << {place * 8 * size % 32}u)" for place, lane in enumerate(order)]
+        return [" | ".join(shifted[start : start + 4 // size]) for start in range(0, len(order), 4 // size)]
+
+    def _shifted_store(self) -> Iterator[str]:
+        """Stores a whole vector that may start within a word. Only its first and last words are then shared."""
+        size, words = self._access.size, self._packed_words("bits", self._lanes)
+        first, last = f"&{self._buffer}[first]", f"&{self._buffer}[first + {len(words)}u]"
+        yield f"let words = array({', '.join(words)});"
+        yield f"let first = address / {4 // size}u;"
+        yield f"let shift = address % {4 // size}u * {8 * size}u;"
+        yield "if shift == 0u {"
+        yield f"  {self._store('first', 'words[0]')}"
+        yield "} else {"
+        yield f"  atomicAnd({first}, ~(~0u << shift));"
+        yield f"  atomicOr({first}, words[0] << shift);"
+        yield f"  atomicAnd({last}, ~0u << shift);"
+        yield f"  atomicOr({last}, words[{len(words) - 1}] >> (32u - shift));"
+        yield "}"
+        for word in range(1, len(words)):
+            carried = f"((words[{word - 1}] >> 1u) >> (31u - shift))"
+            yield self._store(f"first + {word}u", f"(words[{word}] << shift) | {carried}")
+
     def _vector_store(self) -> Iterator[str]:
+        if self._access.mode == "shifted":
+            yield from (f"if count >= {self._width}u {{", *(f"  {x}" for x in self._shifted_store()), "  return;", "}")
         if not self._access.is_vector:
             for lane in self._lanes:
                 yield f"if count > {lane}u {{ {self._name}_set({self._lane_address(lane)}, bits[{lane}]); }}"
@@ -158,12 +193,8 @@ class _Writer:
         yield "var whole = bits;"
         yield f"if count < {self._width}u {{"
         yield from (f"  let old = {self._name}_get_vector(address);", f"  whole = array({kept});", "}")
-        (first, units, per_unit, order), size = self._units(), self._access.size
-        if size == 8:
-            words = [f"whole[{lane}].{half}" for lane in order for half in "xy"]
-        else:
-            shifted = [f"(whole[{lane}] << {place * 8 * size % 32}u)" for place, lane in enumerate(order)]
-            words = [" | ".join(shifted[start : start + 4 // size]) for start in range(0, len(order), 4 // size)]
+        first, units, per_unit, order = self._units()
+        words = self._packed_words("whole", order)
         for unit in range(units):
             listed = ", ".join(words[unit * per_unit : (unit + 1) * per_unit])
             yield self._store(f"{first} + {unit}u", f"{_UNIT_TYPES[per_unit]}({listed})")

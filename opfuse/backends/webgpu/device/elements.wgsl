@@ -19,21 +19,19 @@ fn encode_i64(x: i64) -> vec2u { return vec2u(u32(bitcast<u64>(x) & 0xfffffffflu
 fn encode_f32(x: f32) -> u32 { return bitcast<u32>(x); }
 fn encode_f64(x: f64) -> vec2u { return encode_i64(bitcast<i64>(x)); }
 
-// Packing is undefined past the range of f16.
-fn encode_f16(x: f32) -> u32 {
-  let beyond = ((bitcast<u32>(x) >> 16u) & 0x8000u) | select(0x7c00u, 0x7e00u, is_nan_f32(x));
-  return select(pack2x16float(vec2f(x, 0.0)), beyond, magnitude_f32(x) >= 0x477ff000);
-}
+// A driver may pack by truncation, so a number past the range of f16 is made infinite first.
+fn encode_f16(x: f32) -> u32 { return pack2x16float(vec2f(select(x, x * 0x1p127f, magnitude_f32(x) >= 0x477ff000), 0)); }
 
+// Rounding would carry a NaN with a large payload into the sign, so those are clamped. Arithmetic makes only quiet ones.
 fn encode_bf16(x: f32) -> u32 {
-  let bits = bitcast<u32>(x);
-  return select((bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u, 0x7fc0u, is_nan_f32(x));
+  let bits = min(bitcast<u32>(min(bits_f32(x), 0x7fc00000)), 0xffc00000u);
+  return (bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u;
 }
 
 // These round a value to an element type, for a cast or a decision. Integers wrap.
 fn rounded_i8(x: i32) -> i32 { return (x << 24u) >> 24u; }
 fn rounded_i16(x: i32) -> i32 { return (x << 16u) >> 16u; }
-fn rounded_bf16(x: f32) -> f32 { return decode_bf16(encode_bf16(x)); }
+fn rounded_bf16(x: f32) -> f32 { return decode_bf16(select(encode_bf16(x), 0x7fc0u, is_nan_f32(x))); }
 
 // Drivers drop a conversion to f16 and back, and may pack by truncation, so this rounds the bits.
 fn rounded_f16(x: f32) -> f32 {

@@ -19,7 +19,7 @@ fn expm1_near_zero_FLOAT(x: FLOAT) -> FLOAT {
   return sum * x;
 }
 
-fn exp_f32(x: f32) -> f32 { return select(select(x, 0f, bits_f32(x) == -0x800000), exp(x), is_finite_f32(x)); }
+fn exp_f32(x: f32) -> f32 { return select(exp(x), 0f, bits_f32(x) == (INFINITE_f32 | ~UNSIGNED_BITS_f32)); }
 
 fn exp_f64(x: f64) -> f64 {
   if is_nan_f64(x) { return x; }

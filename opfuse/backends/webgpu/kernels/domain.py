@@ -65,7 +65,7 @@ class Domain(IterationSpace):
 
     def stores_vectors(self, width: int) -> bool:
         written = (self._view(number) for number in self.outputs if number in self.pointwise)
-        return all(Operand(view, width, True).mode != "strided" for view in written)
+        return all(Operand(view, width, True).is_vectorised for view in written)
 
     def extents(self, width: int) -> list[int]:
         """Returns the shape, with the last axis counted in vectors."""

@@ -1,6 +1,7 @@
 """Plans the dispatch of kernel.map, and the copies that other kernels need."""
 
 import math
+from collections.abc import Mapping
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan
@@ -8,6 +9,7 @@ from opfuse.backends.base.views import View
 from opfuse.backends.webgpu.codegen import BodyWriter, function
 from opfuse.backends.webgpu.kernels.domain import Domain
 from opfuse.backends.webgpu.kernels.tiling import FULL_GRID, THREADS, Tiling, most_points, vectors_for
+from opfuse.backends.webgpu.operands import Operand
 from opfuse.dialects.kernel import DomainKernel, MapSpec
 
 _COPY = function("body(x: Inputs) -> Outputs", ["return Outputs(x.x0);"])
@@ -22,11 +24,11 @@ def map_source(op: DomainKernel) -> str:
 def plan_map(plan: Plan, kernel: Kernel[MapSpec]) -> None:
     domain = Domain.of(kernel)
     plan.steps[-1].bytes = domain.moved_bytes
-    _plan_points(plan, kernel.name, kernel.source, domain)
+    plan_points(plan, kernel.name, kernel.source, domain)
 
 
 def plan_copy(plan: Plan, source: View, target: View) -> None:
-    _plan_points(plan, "copy", _COPY, Domain(source.shape, (source, target), 1, (0, 1)))
+    plan_points(plan, "copy", _COPY, Domain(source.shape, (source, target), 1, (0, 1)))
 
 
 def _transposed_axis(domain: Domain) -> int | None:
@@ -38,7 +40,9 @@ def _transposed_axis(domain: Domain) -> int | None:
     return None
 
 
-def _plan_points(plan: Plan, name: str, source: str, domain: Domain) -> None:
+def plan_points(
+    plan: Plan, name: str, source: str, domain: Domain, operands: Mapping[str, Operand] | None = None
+) -> None:
     """Treats the whole domain as one row or, if an input is transposed, covers it in tiles that suit both orders."""
     if 0 in domain.shape:
         return
@@ -63,6 +67,7 @@ def _plan_points(plan: Plan, name: str, source: str, domain: Domain) -> None:
         indices=(range(outer), range(outer, last + 1)),
         groups=tiling.groups,
         threads=tiling.threads,
+        operands=operands,
         scalars=tiling.scalars(),
         constants=tiling.constants(),
     )

@@ -15,8 +15,12 @@ _TILE_BYTES = 16 << 10
 _MERGE_SHARE = 8
 
 
+def order_source(is_descending: bool) -> str:
+    return f"const DESCENDING = {str(is_descending).lower()};"
+
+
 def sort_source(op: SortOp) -> str:
-    return f"const DESCENDING = {'true' if op.option('descending') else 'false'};"
+    return order_source(op.descending is not None)
 
 
 def _by_rows(view: View, axis: int, is_written: bool = False) -> Operand:

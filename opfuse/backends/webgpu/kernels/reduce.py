@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from xdsl.ir import SSAValue
+
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan
 from opfuse.backends.base.views import View
@@ -15,24 +17,34 @@ from opfuse.dialects.kernel import FoldOp, ReduceOp, ReduceSpec
 from opfuse.dialects.kernel.fold_passes import folds_of
 from opfuse.dialects.opf.layers import SEARCHES
 from opfuse.dialects.values import element
-from opfuse.support.elements import I32
+from opfuse.support.elements import F32, I32
 
 _ITEMS = 16
 _PARTIAL_BYTES = 16
 
 
+def _is_by_extremes(fold: FoldOp) -> bool:
+    return fold.option("kind") in ("max", "min") and held_as(element(fold.x)) is F32
+
+
 def _packed(fold: FoldOp, value: str, position: str = "0u") -> str:
     of = held_as(element(fold.x))
+    if _is_by_extremes(fold):
+        return f"extremes_of({value})"
     return f"Partial(encode_{of}({value}), {'0u, ' * (of.size < 8)}{position}, 0u)"
 
 
 def _unpacked(fold: FoldOp, partial: str) -> str:
     of = held_as(element(fold.x))
+    if _is_by_extremes(fold):
+        return f"extreme_in({partial}, {str(fold.option('kind') == 'max').lower()})"
     return f"decode_{of}({partial}.{'xy' if of.size == 8 else 'x'})"
 
 
 def _combine(fold: FoldOp) -> list[str]:
     kind, of = fold.option("kind"), element(fold.x)
+    if _is_by_extremes(fold):
+        return ["return wider_extremes(first, second);"]
     searched = f"better_{type_of(of)}(first, second, a, b, {str(kind == 'argmax').lower()})"
     combined = searched if kind in SEARCHES else _packed(fold, combination(fold, of)[1])
     return [f"let a = {_unpacked(fold, 'first')};", f"let b = {_unpacked(fold, 'second')};", f"return {combined};"]
@@ -47,13 +59,13 @@ def _by_fold(head: str, cases: Iterable[Sequence[str]]) -> str:
 
 def reduce_source(op: ReduceOp) -> str:
     results, folds = range(len(op.results)), folds_of(op.body)
-    given = {
+    given: dict[SSAValue, str] = {
         fold.result: f"position_of(known[{number}])"
         if fold.option("kind") in SEARCHES
         else wrapped(_unpacked(fold, f"known[{number}]"), element(fold.x))
         for number, fold in enumerate(folds)
     }
-    writer = BodyWriter(op.body, op.body.arguments, results, dict(given.items()))
+    writer = BodyWriter(op.body, op.body.arguments, results, given)
     identities = ([f"return {_packed(fold, combination(fold, element(fold.x))[0], '~0u')};"] for fold in folds)
     terms = (writer.lines([fold.x], [f"return {_packed(fold, writer.value(fold.x), 'position')};"]) for fold in folds)
     parts = [

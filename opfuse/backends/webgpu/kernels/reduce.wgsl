@@ -17,6 +17,22 @@ fn better_ANY(first: Partial, second: Partial, a: ANY, b: ANY, is_greatest: bool
   return select(first, second, wins | (ties & (second.z < first.z)));
 }
 
+// The greatest or least of f32 numbers is tracked as three extremes of their bits, which takes fewer instructions than
+// a comparison that minds NaN: the greatest as signed integers, the greatest as unsigned ones, and the least as signed.
+fn extremes_of(x: f32) -> Partial { return Partial(vec3u(encode_f32(x)), 0u); }
+
+fn wider_extremes(a: Partial, b: Partial) -> Partial {
+  let greatest = max(decode_i32(a.x), decode_i32(b.x));
+  return Partial(encode_i32(greatest), max(a.y, b.y), encode_i32(min(decode_i32(a.z), decode_i32(b.z))), 0u);
+}
+
+fn extreme_in(extremes: Partial, is_greatest: bool) -> f32 {
+  let greatest = select(extremes.x, extremes.z, decode_i32(extremes.x) < 0);
+  let least = select(extremes.z, extremes.y, decode_i32(extremes.y) < 0);
+  let has_nan = is_nan_f32(decode_f32(extremes.x)) | is_nan_f32(decode_f32(extremes.y));
+  return select(decode_f32(select(least, greatest, is_greatest)), nan_f32(), has_nan);
+}
+
 var<private> x: array<array<Inputs, WIDTH>, VECTORS>;
 var<private> folds: array<Folds, SIDE>;
 
@@ -39,10 +55,14 @@ fn fold_tile(place: Place, tile: u32, fold: u32) -> array<Partial, SIDE> {
   var partials = identities(fold);
   for (var j = 0u; j < VECTORS; j++) {  // unrolled
     let step = step_of(place, tile, j);
-    let points = vector_of(place, step).points;
+    let vector = vector_of(place, step);
+    var own = identities(fold);
     for (var i = 0u; i < WIDTH; i++) {  // unrolled
-      let own = term(fold, x[j][i], folds[i % SIDE], select(step * WIDTH + i, step, ACROSS));
-      partials[i % SIDE] = combine(fold, partials[i % SIDE], select(identity(fold), own, i < points));
+      let point = term(fold, x[j][i], folds[i % SIDE], select(step * WIDTH + i, step, ACROSS));
+      own[i % SIDE] = combine(fold, own[i % SIDE], select(identity(fold), point, i < points_at(vector.at)));
+    }
+    for (var side = 0u; side < SIDE; side++) {  // unrolled
+      partials[side] = combine(fold, partials[side], select(identity(fold), own[side], vector.points > 0u));
     }
   }
   return partials;

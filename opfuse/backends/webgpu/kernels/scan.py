@@ -74,7 +74,7 @@ def _workgroup_scan(rows: Rows, of: Element) -> tuple[dict[str, int], int]:
     fan_in = min(power_of_two(math.isqrt(total // segments)), 32)
     arrays = {"PADDED_RUNS": total + total // 32, "ALL_BRANCHES": total // fan_in, "SEGMENTS": segments}
     shape = {"SIDE": rows.side, "RUNS": runs, "FAN_IN": fan_in, "BRANCHES": total // segments // fan_in}
-    return shape | arrays, sum(of.bytes_for(count) + 12 for count in arrays.values())  # each is aligned to 16 bytes
+    return shape | arrays, sum(max(of.size, 4) * count + 12 for count in arrays.values())  # each is aligned to 16 bytes
 
 
 def _dispatch(
