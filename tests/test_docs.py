@@ -15,6 +15,7 @@ from opfuse.passes.registry import PASSES
 from opfuse.rules import predicates
 from opfuse.rules.vocabulary import PREDICATES
 from tests.programs import ROOT
+from tests.targets import skip_unless_available
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "examples" / "tutorial"
@@ -57,6 +58,8 @@ def test_the_tutorial_shows_its_files_as_they_are():
 
 @pytest.mark.parametrize("script", blocks("python"))
 def test_python_examples_run(script):
+    if '"webgpu"' in script:
+        skip_unless_available("webgpu")
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, capture_output=True)
 
 

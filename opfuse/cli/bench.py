@@ -84,15 +84,15 @@ def _rate(amount: int | None, seconds: float) -> float | None:
     return amount / seconds / 1e12 if amount else None
 
 
-def _time_steps(program: Program, arguments: Sequence[Any]) -> list[tuple[Step, float]]:
+def time_steps(program: Program, arguments: Sequence[Any]) -> list[tuple[Step, float]]:
     return program._executable.time_steps(program._signature.describe(arguments))
 
 
 def _measure_peak(target: str, side: int, length: int) -> Peak:
     """Returns the rates of two of opfuse's own kernels: a GEMM of random numbers, and a map."""
     operand = np.random.default_rng(0).standard_normal((side, side), np.float32).astype(BF16.dtype)
-    ((product, product_seconds),) = _time_steps(compile(_PRODUCT, target=target), [operand])
-    ((stream, stream_seconds),) = _time_steps(compile(_STREAM, target=target), [np.ones(length, np.int32)])
+    ((product, product_seconds),) = time_steps(compile(_PRODUCT, target=target), [operand])
+    ((stream, stream_seconds),) = time_steps(compile(_STREAM, target=target), [np.ones(length, np.int32)])
     return Peak(_rate(product.flops, product_seconds) or 0, _rate(stream.bytes, stream_seconds) or 0)
 
 
@@ -103,5 +103,5 @@ def _timing(step: Step, seconds: float, peak: Peak) -> Timing:
 
 
 def measure(program: Program, arguments: Sequence[Any]) -> Report:
-    timed, peak = _time_steps(program, arguments), _measure_peak(program.target, *program._executable.peak_sizes)
+    timed, peak = time_steps(program, arguments), _measure_peak(program.target, *program._executable.peak_sizes)
     return Report(program._executable.device_name, program.target, peak, [_timing(*each, peak) for each in timed])

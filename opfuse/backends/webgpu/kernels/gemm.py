@@ -1,7 +1,7 @@
 """Writes the epilogues of kernel.gemm, and plans its dispatches: one for each part, or two if it needs partial sums."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,6 @@ from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import View, contiguous_strides, merge_axes
 from opfuse.backends.webgpu.codegen import BodyWriter, function, held_as, type_of, wrapped
-from opfuse.backends.webgpu.dispatch import adapter_of
 from opfuse.backends.webgpu.kernels.domain import Domain
 from opfuse.backends.webgpu.kernels.tiling import FULL_GRID, THREADS, Tiling, most_points
 from opfuse.backends.webgpu.operands import Operand, bits_type
@@ -21,7 +20,8 @@ from opfuse.support.elements import Element
 _PART_SEPARATOR = "\n// The next part.\n"
 _THIN_ROWS, _THIN_COLUMNS = 24, 8
 _MIN_SPLIT_K, _MAX_SPLIT_K = 256, 1 << 16  # a longer sum loses accuracy, and a workgroup takes too long
-_MAX_STAGES, _THIN_SLOTS, _THIN_GROUPS, _THIN_VECTORS = 2, 8, 2 * FULL_GRID, 1
+_THIN_GROUPS = 2 * FULL_GRID
+_LINE_BYTES = 128
 
 
 def _part_source(op: GemmOp, part: Part) -> str:
@@ -63,7 +63,7 @@ class _Schedule:
     splits: int
     depth: int  # of the blocks that it reads
     scalars: dict[str, int]
-    constants: dict[str, object]
+    constants: Mapping[str, object]
     shared_bytes: int
 
 
@@ -86,22 +86,21 @@ def _splits(groups: int, wanted: int, k: int) -> int:
     return max(min(wanted // groups, k // _MIN_SPLIT_K), ceil_div(k, _MAX_SPLIT_K), 1)
 
 
-def _in_tiles(plan: Plan, product: _Product, source: str) -> _Schedule:
+def _in_tiles(product: _Product, source: str) -> _Schedule:
     (batches, m, n, k), is_dual, size = product.sizes, len(product.b) == 2, product.sum.size
     is_large = batches * ceil_div(m, 128) * ceil_div(n * len(product.b), 128) >= FULL_GRID // 2
     is_large = is_large and size == 4 and most_points(source) >= 8
     a_panels, b_panels = 1 + (is_large and m > 64), 1 + (is_dual or (is_large and n > 64))
     slices = 16 // size
-    stage_bytes = (a_panels + b_panels) * 64 * 4 * slices * size
-    stages = min(adapter_of(plan).shared_bytes // stage_bytes, _MAX_STAGES if is_large else 1)
     m_tiles, n_tiles = ceil_div(m, 64 * a_panels), ceil_div(n, 64 if is_dual else 64 * b_panels)
     tiles = batches * m_tiles * n_tiles
     split_k = ceil_div(max(k, 1), 32 * _splits(tiles, FULL_GRID, k)) * 32
     splits = max(ceil_div(k, split_k), 1)
-    shape = {"A_PANELS": a_panels, "B_PANELS": b_panels, "SLICES": slices, "STAGES": stages}
-    constants = {**shape, "PANEL_QUADS": stages * stage_bytes // (4 * size)}
+    constants = {"A_PANELS": a_panels, "B_PANELS": b_panels, "SLICES": slices}
     scalars = {"m_tiles": m_tiles, "n_tiles": n_tiles, "split_k": split_k}
-    return _Schedule("tiles", tiles * splits, splits, 4, scalars, {**constants}, stages * stage_bytes)
+    return _Schedule(
+        "tiles", tiles * splits, splits, 4, scalars, constants, (a_panels + b_panels) * 256 * slices * size
+    )
 
 
 def _thin(product: _Product) -> _Schedule:
@@ -110,10 +109,10 @@ def _thin(product: _Product) -> _Schedule:
     m_tiles, n_tiles, steps = ceil_div(m, rows), ceil_div(n, 4), ceil_div(k, depth)
     blocks = batches * m_tiles * n_tiles
     if across:
-        lanes = THREADS // min(_THIN_SLOTS * 4 // min(product.a.element.size, 4), power_of_two(n_tiles))
+        lanes = THREADS // min(_LINE_BYTES // product.a.element.bytes_for(4), power_of_two(n_tiles))
     else:  # enough to fill the GPU, and to read whole cache lines
         lanes = min(max(power_of_two(ceil_div(2 * THREADS * _THIN_GROUPS, blocks)), 16), THREADS)
-    tiling = Tiling(blocks, steps, min(lanes, power_of_two(steps)), _THIN_VECTORS, across)
+    tiling = Tiling(blocks, steps, min(lanes, power_of_two(steps)), 2 if across and rows == 1 else 1, across)
     splits = _splits(tiling.groups, _THIN_GROUPS, k // (1 if across else 16))
     tiling = tiling.split(max(splits, ceil_div(k, _MAX_SPLIT_K)) * tiling.groups)
     scalars = {**tiling.scalars(), "m_tiles": m_tiles, "n_tiles": n_tiles}
@@ -212,7 +211,7 @@ def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
         step.flops += 2 * math.prod(product.sizes) * len(part.b)
         step.bytes += domain.moved_bytes + sum(view.distinct_bytes for view in product.b)
         _, m, n, _ = product.sizes
-        schedule = _thin(product) if m <= _THIN_ROWS or n <= _THIN_COLUMNS else _in_tiles(plan, product, source)
+        schedule = _thin(product) if m <= _THIN_ROWS or n <= _THIN_COLUMNS else _in_tiles(product, source)
         if schedule.splits == 1 and not part.partner and part.head % 4 == 0:
             _multiply(plan, kernel.name, source, product, schedule, domain, columns)
         else:

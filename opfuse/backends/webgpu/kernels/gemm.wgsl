@@ -4,25 +4,37 @@
 // axes is contiguous comes last in memory order, so a matrix that is not k-major has those two swapped.
 
 alias Quad = vec4<SUM>;
+alias Stored = array<BITS, 4u * DEPTH>;
 
-fn value_of(bits: BITS) -> SUM { return SUM(decode_OPERAND(bits)); }
-
-// Returns four rows of a matrix at DEPTH consecutive k. It is zero from `end` on, and arbitrary past the last row.
-fn block_ANY(batch: u32, row: u32, k: u32, end: u32) -> array<Quad, DEPTH> {
-  var block: array<Quad, DEPTH>;
+// Returns four rows of a matrix at DEPTH consecutive k, in the order of memory. Past its last row they are arbitrary.
+fn stored_ANY(batch: u32, row: u32, k: u32) -> Stored {
+  var stored: Stored;
   if ANY_is_k_major {
     let first = ANY_at(batch, row, k);
     for (var r = 0u; r < 4u; r++) {  // unrolled
       let bits = ANY_get_vector(first + r * ANY_row_stride());
       for (var i = 0u; i < DEPTH; i++) {  // unrolled
-        block[i][r] = value_of(bits[i]);
+        stored[r * DEPTH + i] = bits[i];
       }
     }
   } else {
     let first = ANY_at(batch, k, row);
     for (var i = 0u; i < DEPTH; i++) {  // unrolled
       let bits = ANY_get_vector(first + i * ANY_row_stride());
-      block[i] = Quad(value_of(bits[0]), value_of(bits[1]), value_of(bits[2]), value_of(bits[3]));
+      for (var r = 0u; r < 4u; r++) {  // unrolled
+        stored[4u * i + r] = bits[r];
+      }
+    }
+  }
+  return stored;
+}
+
+// Returns those rows as a quad for each k, with zeros from `end` on.
+fn block_of(stored: Stored, is_k_major: bool, k: u32, end: u32) -> array<Quad, DEPTH> {
+  var block: array<Quad, DEPTH>;
+  for (var i = 0u; i < DEPTH; i++) {  // unrolled
+    for (var r = 0u; r < 4u; r++) {  // unrolled
+      block[i][r] = SUM(decode_OPERAND(select(stored[4u * i + r], stored[r * DEPTH + i], is_k_major)));
     }
   }
   if k + DEPTH > end {

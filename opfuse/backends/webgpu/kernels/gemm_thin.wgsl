@@ -15,11 +15,11 @@ fn work(group: u32, thread: u32) {
   for (var tile = 0u; tile < p.tiles; tile++) {
     for (var j = 0u; j < VECTORS; j++) {  // unrolled
       let k = step_of(place, tile, j) * DEPTH;
-      let left = block_a(batch, m, k, p.k);
+      let left = block_of(stored_a(batch, m, k), a_is_k_major, k, p.k);
       var right: array<array<Quad, DEPTH>, PRODUCTS>;
-      right[0] = block_b0(batch, n, k, p.k);
+      right[0] = block_of(stored_b0(batch, n, k), b0_is_k_major, k, p.k);
       if DUAL {
-        right[1] = block_b1(batch, n, k, p.k);
+        right[1] = block_of(stored_b1(batch, n, k), b1_is_k_major, k, p.k);
       }
       for (var i = 0u; i < DEPTH; i++) {  // unrolled
         for (var r = 0u; r < ROWS; r++) {  // unrolled

@@ -2,53 +2,57 @@
 // A workgroup multiplies A_PANELS by B_PANELS of them, and a thread 4 x 4 points of each pair. If DUAL, the two
 // panels of B are the same columns of b0 and of b1.
 
-var<workgroup> panels: array<Quad, PANEL_QUADS>;
+var<workgroup> panels: array<Quad, (A_PANELS + B_PANELS) * 64u * SLICES>;
 
 // A panel has 16 quads of rows for each k. They are swizzled, so that the threads that store them use all banks.
-fn quad_at(stage: u32, panel: u32, k: u32, quad: u32) -> u32 {
-  return ((stage * (A_PANELS + B_PANELS) + panel) * 4u * SLICES + k) * 16u + (quad ^ (k / 4u * 2u));
-}
+fn quad_at(panel: u32, k: u32, quad: u32) -> u32 { return (panel * 4u * SLICES + k) * 16u + (quad ^ (k / 4u * 2u)); }
 
 // The block of 4 x 4 that a thread brings to a panel at each step.
-struct Share { panel: u32, quad: u32, slice: u32 }
+struct Share { panel: u32, quad: u32, slice: u32, is_k_major: bool }
 
 fn share_of(thread: u32) -> Share {
   let panel = thread / (16u * SLICES);
   let own = thread % (16u * SLICES);
-  let is_k_major = select(b0_is_k_major, a_is_k_major, panel < A_PANELS);
-  return Share(panel, select(own % 16u, own / SLICES, is_k_major), select(own / 16u, own % SLICES, is_k_major));
+  var is_k_major = select(b0_is_k_major, a_is_k_major, panel < A_PANELS);
+  if DUAL {
+    is_k_major = select(is_k_major, b1_is_k_major, panel > A_PANELS);
+  }
+  let quad = select(own % 16u, own / SLICES, is_k_major);
+  return Share(panel, quad, select(own / 16u, own % SLICES, is_k_major), is_k_major);
 }
 
-fn fetch(share: Share, batch: u32, m: u32, n: u32, k: u32, end: u32) -> array<Quad, 4> {
+// Starts the loads for a step. Nothing uses them until `deposit`, so they overlap the step before.
+fn fetch(share: Share, batch: u32, m: u32, n: u32, k: u32) -> Stored {
   let row = 4u * share.quad;
   let first = k + 4u * share.slice;
-  if share.panel < A_PANELS { return block_a(batch, m + 64u * share.panel + row, first, end); }
+  if share.panel < A_PANELS { return stored_a(batch, m + 64u * share.panel + row, first); }
   if DUAL {
-    if share.panel == A_PANELS + 1u { return block_b1(batch, n + row, first, end); }
+    if share.panel == A_PANELS + 1u { return stored_b1(batch, n + row, first); }
   }
-  if share.panel < A_PANELS + B_PANELS { return block_b0(batch, n + 64u * (share.panel - A_PANELS) + row, first, end); }
-  return array<Quad, 4>();
+  if share.panel < A_PANELS + B_PANELS { return stored_b0(batch, n + 64u * (share.panel - A_PANELS) + row, first); }
+  return Stored();
 }
 
-fn deposit(stage: u32, share: Share, block: array<Quad, 4>) {
+fn deposit(share: Share, stored: Stored, k: u32, end: u32) {
   if share.panel < A_PANELS + B_PANELS {
+    let block = block_of(stored, share.is_k_major, k + 4u * share.slice, end);
     for (var i = 0u; i < 4u; i++) {  // unrolled
-      panels[quad_at(stage, share.panel, 4u * share.slice + i, share.quad)] = block[i];
+      panels[quad_at(share.panel, 4u * share.slice + i, share.quad)] = block[i];
     }
   }
 }
 
 var<private> sums: array<array<array<Quad, B_PANELS>, 4>, A_PANELS>;
 
-fn multiply(stage: u32, down: u32, across: u32) {
+fn multiply(down: u32, across: u32) {
   for (var slice = 0u; slice < SLICES; slice++) {  // unrolled
     for (var k = 0u; k < 4u; k++) {  // unrolled
       var right: array<Quad, B_PANELS>;
       for (var j = 0u; j < B_PANELS; j++) {  // unrolled
-        right[j] = panels[quad_at(stage, A_PANELS + j, 4u * slice + k, across)];
+        right[j] = panels[quad_at(A_PANELS + j, 4u * slice + k, across)];
       }
       for (var i = 0u; i < A_PANELS; i++) {  // unrolled
-        let left = panels[quad_at(stage, i, 4u * slice + k, down)];
+        let left = panels[quad_at(i, 4u * slice + k, down)];
         for (var r = 0u; r < 4u; r++) {  // unrolled
           for (var j = 0u; j < B_PANELS; j++) {  // unrolled
             sums[i][r][j] += left[r] * right[j];
@@ -70,15 +74,13 @@ fn work(group: u32, thread: u32) {
   let down = thread / 64u % 4u * 4u + thread / 8u % 4u;
   let across = thread / 32u % 2u * 8u + thread % 8u;
 
-  var next = fetch(share, batch, m, n, split * p.split_k, end);
-  for (var k = split * p.split_k; k < end; k += 4u * SLICES * STAGES) {
-    for (var stage = 0u; stage < STAGES; stage++) {  // unrolled
-      deposit(stage, share, next);
-      workgroupBarrier();
-      next = fetch(share, batch, m, n, k + 4u * SLICES * (stage + 1u), end);
-      multiply(stage, down, across);
-      if STAGES == 1u { workgroupBarrier(); }
-    }
+  var next = fetch(share, batch, m, n, split * p.split_k);
+  for (var k = split * p.split_k; k < end; k += 4u * SLICES) {
+    deposit(share, next, k, end);
+    workgroupBarrier();
+    next = fetch(share, batch, m, n, k + 4u * SLICES);
+    multiply(down, across);
+    workgroupBarrier();
   }
 
   for (var i = 0u; i < A_PANELS; i++) {  // unrolled
