@@ -77,7 +77,7 @@ class WebGpuExecutable(Executable):
             else each.array
             for number, each in enumerate(arguments)
         ]
-        return loaded, loaded.allocate([each and each._allocation for each in placed])
+        return loaded, loaded.allocate([None if each is None else each._allocation for each in placed])
 
     def run(self, arguments: Sequence[Argument]) -> list[Any]:
         device, donations = self._device, self._entry.donations
@@ -102,7 +102,7 @@ class WebGpuExecutable(Executable):
                         results[position] = destination.array
                     else:
                         results[position] = WebGpuArray(device, memory[view.buffer], view.element, layout)
-            contents = device.submit(encoder, [(buffer, used_bytes(*rest)) for buffer, *rest in fetched.values()])
+            contents = device.submit(encoder, [(buffer, used_bytes(at, of)) for buffer, at, of in fetched.values()])
         for (position, (_, layout, of)), data in zip(fetched.items(), contents, strict=True):
             results[position] = from_bytes(data, layout, of)
         return results

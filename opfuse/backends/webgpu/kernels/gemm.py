@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from xdsl.ir import SSAValue
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
@@ -26,7 +27,8 @@ _LINE_BYTES = 128
 
 def _part_source(op: GemmOp, part: Part) -> str:
     of, partner = op.accumulator, part.partner
-    given = {x: wrapped(f"products.{name}", of) for x, name in zip(part.products, ("first", "second"), strict=False)}
+    fields = zip(part.products, ("first", "second"), strict=False)
+    given: dict[SSAValue, str] = {product: wrapped(f"products.{name}", of) for product, name in fields}
     given |= {partner.result: "products.partner"} if partner else {}
     writer, spelled = BodyWriter(op.epilogue, part.inputs, part.results, given), type_of(of)
     paired = type_of(element(partner.x)) if partner else spelled

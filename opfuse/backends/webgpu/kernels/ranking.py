@@ -61,7 +61,7 @@ def plan_sort(plan: Plan, kernel: Kernel[SortSpec]) -> None:
             constants={
                 **({"MERGE": True, "SHARE": _MERGE_SHARE} if is_merge else {"MERGE": False, "TILE": tile}),
                 **{"FIRST": source is None, "LAST": runs is None},
-                **{"WORDS": words, "ITEM": f"vec{words}u", "ELEMENT": given.element},
+                **{"WORDS": words, "ITEM": f"vec{words}u", "ELEMENT": given.element, "POSITION": indices.view.element},
             },
             shared_bytes=0 if is_merge else 4 * words * tile,
         )

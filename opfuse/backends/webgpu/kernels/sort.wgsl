@@ -19,11 +19,14 @@ fn padded_item(row: u32, position: u32, end: u32) -> ITEM {
   return select(~ITEM(), item_at(row, position), position < end);
 }
 
+fn index_bits_i32(index: u32) -> u32 { return index; }
+fn index_bits_i64(index: u32) -> vec2u { return vec2u(index, 0u); }
+
 fn put(row: u32, run: u32, rank: u32, item: ITEM) {
   if (row < p.rows) & (rank < p.kept) {
     if LAST {
       values_set(values_at(row, rank), x_get(x_at(row, item.x)));
-      indices_set(indices_at(row, rank), item.x);
+      indices_set(indices_at(row, rank), index_bits_POSITION(item.x));
     } else {
       var words: array<u32, WORDS>;
       for (var i = 0u; i < WORDS; i++) {  // unrolled
