@@ -7,7 +7,21 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, gemm, host, layer, maps, models, ordinary, products, sampling, scan, serving, survey
+from benchmarks import (
+    attention,
+    gemm,
+    host,
+    layer,
+    maps,
+    models,
+    ordinary,
+    products,
+    sampling,
+    scan,
+    serving,
+    survey,
+    webgpu,
+)
 
 SUITES = {
     "gemm": gemm.rows,
@@ -24,6 +38,7 @@ SUITES = {
     "survey": survey.rows,
     "layer": layer.rows,
     "models": models.rows,
+    "webgpu": webgpu.rows,
     "compile": host.compile_rows,
     "calls": host.call_rows,
 }
