@@ -78,7 +78,7 @@ class FusedRegion:
     @property
     def positions(self) -> range:
         """Where the inputs stand among the op's operands."""
-        earlier = self.op.fused_regions(before=self.definition.index)
+        earlier = self.op.fused_regions(before=self.definition.index) if self.definition.index else ()
         first = self.op.main_operand_count() + sum(len(each.arguments) for each in earlier)
         return range(first, first + len(self.arguments))
 

@@ -94,7 +94,7 @@ class GemmOp(RegionKernel):
 
     @property
     def product_count(self) -> int:
-        return 1 if self.products is None else self.products.value.data
+        return 1 if (products := self.products) is None else products.value.data
 
     @property
     def accumulator(self) -> Element:

@@ -121,13 +121,14 @@ class _Driver:
 
     def _sweep(self) -> bool:
         """Visits the ops in order, and each changed op at once. Returns whether any rule applied."""
-        stack = list(self._function.body.block.ops)[::-1]
+        block = self._function.body.block
+        stack = [*iter(block.ops)][::-1]  # without `iter`, xDSL walks the block once more to count its ops
         queued = set(stack)
         changed = False
         while stack:
             op = stack.pop()
             queued.discard(op)
-            is_present = op.parent is self._function.body.block  # and not erased, or in an unknown op's region
+            is_present = op.parent is block  # and not erased, or in an unknown op's region
             if not is_present or not isinstance(op, Op) or not (rewrite := self._rewrite(op)):
                 continue
             changed = True

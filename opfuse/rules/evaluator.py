@@ -84,6 +84,9 @@ def _splat_like_root(number: float, rewrite: Rewrite) -> SSAValue:
     return rewrite.constant(_representable(number, element(root)), root.type)
 
 
+_BOUND = (Name, Rest)
+
+
 def evaluate(term: Term, bindings: Bindings, rewrite: Rewrite | None = None) -> Any:
     """Returns the term's value, or None if that is unbound or unknown. Ops and builders need the `rewrite`."""
     return unknown.known(_evaluate(term, bindings, rewrite))
@@ -91,7 +94,7 @@ def evaluate(term: Term, bindings: Bindings, rewrite: Rewrite | None = None) -> 
 
 def _evaluate(term: Term, bindings: Bindings, rewrite: Rewrite | None = None) -> Any:
     """Like `evaluate`, but keeps each `Unknown`, for the operators around the term."""
-    if isinstance(term, Name | Rest):
+    if isinstance(term, _BOUND):
         return bindings.get(term.name)
     if isinstance(term, Literal):
         return term.value
@@ -143,9 +146,12 @@ def _evaluate_list(terms: Sequence[Term], bindings: Bindings, rewrite: Rewrite |
     values: list[Any] = []
     for term in terms:
         value = _evaluate(term, bindings, rewrite)
-        if isinstance(term, Rest) and not isinstance(value, list | None):
+        if not isinstance(term, Rest):
+            values.append(value)
+        elif isinstance(value, list | None):
+            values += value or []
+        else:
             raise OpfuseError(f"expected '{term.name}...' to stand for operands or a list", term.place)
-        values += (value or []) if isinstance(term, Rest) else [value]
     return values
 
 

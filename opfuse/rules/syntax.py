@@ -73,7 +73,7 @@ class Call(Term):
     other_attributes: Rest | None = None
     any_order: bool = False
 
-    @property
+    @cached_property
     def rest(self) -> Rest | None:
         last = self.arguments[-1] if self.arguments else None
         return last if isinstance(last, Rest) else None

@@ -54,9 +54,9 @@ def compare(relation: Callable[[Any, Any], bool], left: object, right: object) -
 
 def known(value: Any) -> Any:
     """Returns the value with None in place of anything unknown, as predicates and builders expect."""
-    if isinstance(value, list):
+    if type(value) is list:  # it runs on every argument of every predicate, and this is quicker than isinstance
         return list(map(known, value))
-    return None if isinstance(value, Unknown) else value
+    return None if type(value) is Unknown else value
 
 
 def _size_of(number: object) -> Callable[[Shapes], Dim] | None:

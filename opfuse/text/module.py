@@ -49,9 +49,13 @@ def make_context() -> Context:
     return context
 
 
+_NATIVE_OPS = frozenset({*OPF.operations, *KERNEL.operations})  # every pass scans for others, so skip these quickly
+
+
 def first_foreign(module: ModuleOp) -> Operation | None:
     """Returns the first op in a function that an importer has yet to translate."""
-    return next(filter(is_foreign, (op for each in functions(module) for op in each.body.ops)), None)
+    ops = (op for each in functions(module) for op in each.body.ops if type(op) not in _NATIVE_OPS)
+    return next(filter(is_foreign, ops), None)
 
 
 def name_exactly(value: SSAValue, name: str | None) -> None:
