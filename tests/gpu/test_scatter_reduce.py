@@ -49,6 +49,16 @@ def test_a_sum_keeps_small_terms_and_those_that_are_not_finite(run, strategy):
         np.testing.assert_array_equal(total.ravel(), np.array(terms, np.float32).sum(1))
 
 
+def test_each_sum_is_accurate_whatever_the_size_of_the_others(gpu, strategy):
+    at = indices_for((1, 9000, 1), 60)
+    updates = (abs(random("1x9000x1xf32")) * 10.0 ** (at - 30)).astype(np.float32)
+    program = gpu.compile(trace(scatter("sum", 1), "?x?x?xf32", "?x?x?xi64", "?x?x?xf32"))
+    expected = np.bincount(at.ravel() + 2, updates.ravel())[2:62]
+    np.testing.assert_allclose(
+        gpu.call(program, np.zeros((1, 60, 1), np.float32), at, updates)[0].ravel(), expected, 2e-6
+    )
+
+
 def test_the_same_bits_on_every_run(gpu, strategy):
     program = gpu.compile(trace(scatter("sum", 1), "?x?x?xf32", "?x?x?xi64", "?x?x?xf32"))
     arguments = random("1x5x1xf32"), indices_for((1, 300000, 1), 5), random("1x300000x1xf32") ** 5

@@ -40,7 +40,7 @@ struct FixedPointSum {
   static constexpr bool HAS_PEAK = true, HAS_SUM = true;
   using Peak = u32;
   using Sum = u64;
-  static constexpr Peak BIAS = 126, INFINITE = 255, NOT_A_NUMBER = 256;
+  static constexpr Peak BIAS = 126, INFINITE = 255, NOT_A_NUMBER = 256, SIGNIFICANT_BITS = 24;
 
   static DEV f64 power_of_two(int exponent) { return from_bits<f64>(u64(exponent + 1023) << 52); }
 

@@ -10,10 +10,10 @@ from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.scatter.problem import Scatter
 from opfuse.backends.cuda.params import Operand, Struct
-from opfuse.support.elements import I8, I32, Kind
+from opfuse.support.elements import I8, I32, I64, Kind
 
-_HEADER = "kernels/scatter/atomic.cuh"
 _SMALL_BLOCK, _LARGE_BLOCK = 256, 1024  # threads
+_CACHED_BYTES = 64 << 20  # of accumulators, past which atomics miss L2
 _UNROLL = 8  # updates that a thread loads at once
 _SECTOR = 8  # columns that fill a sector of memory, roughly
 
@@ -27,9 +27,12 @@ class AtomicParams(Struct):
     grid: Annotated[Sequence[int], "i64[4]"]
     lanes: int  # threads that share the updates of one batch and column
     bits: int  # of a term in fixed point
-    slice_stride: int  # between the partial results of two slices
-    peaks: Annotated[View | None, "void*"]
-    sums: Annotated[View | None, "void*"]
+    slice_stride: int = 0  # between the partial results of two slices
+    peaks: Annotated[View | None, "void*"] = None  # this and the rest serve accumulators in global memory
+    sums: Annotated[View | None, "void*"] = None
+    fine_sums: Annotated[View | None, "u64*"] = None  # one is valid only if its peak is not 0
+    scales: Annotated[View | None, "u8*"] = None  # the greatest finite exponent in each part of the updates
+    scale_count: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,6 @@ class Tiling:
             grid=self.grid(scatter),
             lanes=self.threads // (self.batches * self.columns),
             bits=62 - scatter.updates.shape[1].bit_length(),
-            slice_stride=0,
-            peaks=None,
-            sums=None,
         )
 
 
@@ -109,8 +109,8 @@ def _shared_nanoseconds(plan: Plan, scatter: Scatter, tiling: Tiling) -> float:
     grid, resident = tiling.grid(scatter), _LARGE_BLOCK // tiling.threads
     updates, cells = (tiling.batches * rows * tiling.columns for rows in (tiling.slice, tiling.range))
     steps = _passes(scatter) * ceil_div(updates, tiling.threads * _UNROLL) + ceil_div(cells, tiling.threads * 4)
-    latency = ceil_div(math.prod(grid), plan.device.multiprocessors * resident) * steps * 1000
-    throughput = ceil_div(math.prod(grid), plan.device.multiprocessors) * 0.35 * (_passes(scatter) * updates + cells)
+    latency = ceil_div(math.prod(grid), plan.device.multiprocessors * resident) * steps * 1800
+    throughput = ceil_div(math.prod(grid), plan.device.multiprocessors) * 0.6 * (_passes(scatter) * updates + cells)
     partials = 3000 + 0.008 * grid[1] * scatter.out.count if grid[1] > 1 else 0
     return 2500 + max(latency, throughput) + partials
 
@@ -131,7 +131,7 @@ def plan_in_shared(plan: Plan, scatter: Scatter, tiling: Tiling) -> None:
     index, cells = scatter.indices.element if scatter.indices else I32, _cells(plan, scatter, tiling.threads)
     plan.launch(
         f"{scatter.name}_shared",
-        _HEADER,
+        "kernels/scatter/shared.cuh",
         scatter.source,
         instance("SharedScatter", "Spec", scatter.updates.element, index, out.element, tiling.threads, cells),
         blocks=math.prod(params.grid),
@@ -147,30 +147,46 @@ def plan_in_shared(plan: Plan, scatter: Scatter, tiling: Tiling) -> None:
 
 def global_nanoseconds(scatter: Scatter) -> float:
     """Returns the estimated time for accumulators in global memory, whose cells must have 31-bit numbers."""
-    if scatter.out.count >= 2**31:
+    (batches, length, columns), cells = scatter.updates.shape, scatter.out.count
+    if cells >= 2**31:
         return math.inf
-    passes, cell_bytes = _passes(scatter), 2 * (sum(_word_bytes(scatter)) + scatter.out.element.size)
-    per_update = 0.012 if scatter.updates.shape[2] < _SECTOR or scatter.indices.strides[2] else 0.005
-    return 2500 * (2 + passes) + per_update * passes * scatter.updates.count + cell_bytes * scatter.out.count / 4000
+    is_coalesced = columns >= _SECTOR and scatter.indices is not None and not scatter.indices.strides[2]
+    per_update = (0.005 if is_coalesced else 0.012) * (3 if cells * sum(_word_bytes(scatter)) > _CACHED_BYTES else 1)
+    blocks, crowding = batches * ceil_div(columns, _SMALL_BLOCK), 20 * length / scatter.out.shape[1] / _SECTOR
+    cell_bytes = 2 * (sum(_word_bytes(scatter)) + scatter.out.element.size)
+    adding = max(per_update * scatter.updates.count, crowding) + 0.002 * scatter.updates.count
+    return 2500 * (2 + _passes(scatter)) + adding + 3 * _passes(scatter) * blocks + cell_bytes * cells / 4000
 
 
 def plan_in_global(plan: Plan, scatter: Scatter) -> None:
     (_, rows, columns), (peak_bytes, sum_bytes) = scatter.out.shape, _word_bytes(scatter)
     assert scatter.indices is not None
+    index, cells, is_fixed_point = scatter.indices.element, scatter.out.count, _passes(scatter) > 1
+    if is_fixed_point and not scatter.updates.is_contiguous:
+        scatter = replace(scatter, updates=plan.contiguous_copy(scatter.updates))
     width = ceil_div(columns, ceil_div(columns, _SMALL_BLOCK))
-    peaks, sums = (plan.allocate([size * scatter.out.count], I8) if size else None for size in (peak_bytes, sum_bytes))
-    steps = _UNROLL * (2 if scatter.updates.count > 1 << 22 else 1)
+    steps = min(max(scatter.updates.count // (8 * _SMALL_BLOCK * plan.device.multiprocessors), 2), 2 * _UNROLL)
+    parts = 4 * min(ceil_div(max(cells, scatter.updates.count), 16 * _SMALL_BLOCK), plan.device.multiprocessors)
     params = replace(
-        Tiling(_SMALL_BLOCK, 1, _SMALL_BLOCK // width * steps, rows, width).params(scatter), peaks=peaks, sums=sums
+        Tiling(_SMALL_BLOCK, 1, _SMALL_BLOCK // width * steps, rows, width).params(scatter),
+        peaks=plan.allocate([peak_bytes * cells], I8) if peak_bytes else None,
+        sums=plan.allocate([sum_bytes * cells], I8) if sum_bytes else None,
+        fine_sums=plan.allocate([cells], I64) if is_fixed_point else None,
+        scales=plan.allocate([parts], I8) if is_fixed_point else None,
+        scale_count=parts,
     )
-    over_cells, over_updates = ceil_div(scatter.out.count, 4 * _SMALL_BLOCK), math.prod(params.grid)
-    phases = {"CLEAR": over_cells, "RAISE_PEAKS": peak_bytes and over_updates, "ADD_SUMS": sum_bytes and over_updates}
-    for phase, blocks in (phases | {"FINISH": over_cells}).items():
+    tiles, finishing = math.prod(params.grid), ceil_div(cells, 4 * _SMALL_BLOCK)
+    for phase, blocks in {
+        "PREPARE": parts,
+        "ADD": tiles,
+        "ADD_FINE": tiles * is_fixed_point,
+        "FINISH": finishing,
+    }.items():
         plan.launch(
             f"{scatter.name}_{phase.lower()}",
-            _HEADER,
+            "kernels/scatter/global.cuh",
             scatter.source,
-            instance("GlobalScatter", "Spec", scatter.indices.element, phase),
+            instance("GlobalScatter", "Spec", index, phase),
             blocks=blocks,
             threads=_SMALL_BLOCK,
             params=params,

@@ -26,7 +26,7 @@ template <class Index, class Key> struct ScatterKeys {
 // wholly in its chunk updates `out`. A run that crosses either end leaves a carry. The carries, two for each chunk, are
 // again sorted by key, and are the updates of the next launch.
 template <class Spec, class Update, class Key, int WIDTH> struct SegmentedScatter {
-  static constexpr int THREADS = 128, BLOCKS_PER_SM = 4, UNROLL = sizeof(Update) * WIDTH > 16 ? 4 : 8;
+  static constexpr int THREADS = 128, BLOCKS_PER_SM = 4, UNROLL = sizeof(Update) * WIDTH > 16 || sizeof(Update) == 1 ? 4 : 8;
   using T = typename Spec::T;
   using C = Compute<T>;
   using Fold = typename Spec::Fold;
@@ -64,7 +64,8 @@ template <class Spec, class Update, class Key, int WIDTH> struct SegmentedScatte
     const Update* updates = p.updates.template address<Update>(corner);
     T* out = p.out.template address<T>(corner);
     const auto row_of_out = [&](i32 key) { return reinterpret_cast<Packed<T, WIDTH>*>(out + key * p.out.strides[1]); };
-    const u32 length = u32(p.updates.sizes[1]), start = u32(place[1] * p.chunk), stop = least(start + u32(p.chunk), length);
+    const u32 length = u32(p.updates.sizes[1]), start = u32(place[1] * p.chunk);
+    const u32 stop = least(start + u32(p.chunk), length);
 
     // The keys of the runs that cross the chunk's ends, or -1.
     const i32 head = start > 0 && keys[start - 1] == keys[start] ? keys[start] : -1;
