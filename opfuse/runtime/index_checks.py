@@ -57,9 +57,9 @@ def _parents(parents: Array, starts: Array) -> Iterator[str]:
 def _checks_for(op: Operation, shapes: Shapes) -> Iterator[tuple[Check, Sequence[SSAValue | Dim]]]:
     """Yields each check of the op, with the values and sizes that it takes."""
     if isinstance(op, IndexedOp):
-        is_put = isinstance(op, opf.PutOp)
-        yield partial(_in_range, "indices", -is_put), [op.indices, shapes[op.x][op.axis_of(op.x)]]
-        if is_put:
+        may_skip = isinstance(op, opf.PutOp | opf.ScatterReduction)
+        yield partial(_in_range, "indices", -may_skip), [op.indices, shapes[op.x][op.axis_of(op.x)]]
+        if isinstance(op, opf.PutOp):
             yield _distinct, [op.indices]
     elif isinstance(op, opf.Attention) and "q_starts" in (extras := op.extras()):
         q, k = (shapes[operand] for operand in op.operands[:2])

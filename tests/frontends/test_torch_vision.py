@@ -47,7 +47,8 @@ def test_one_program_serves_images_of_any_size(compiler, layout):
     def function(x, depthwise, patches):
         x = F.conv2d(F.conv2d(x, depthwise, padding=1, groups=4), patches, stride=2) / 16
         pooled = F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False)
-        return pooled, F.max_pool2d(x, 2, return_indices=True), F.adaptive_avg_pool2d(x, 3), F.group_norm(x, 2)
+        adaptive = F.adaptive_avg_pool2d(x, 3), F.adaptive_avg_pool2d(x, 1)
+        return pooled, F.max_pool2d(x, 2, return_indices=True), adaptive, F.group_norm(x, 2)
 
     for shape in ((5, 4, 21, 17), (7, 4, 18, 23)):
         check(compiler, function, layout(torch.randn(shape, device=compiler.device)), *weights, dynamic=True)

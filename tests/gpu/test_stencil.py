@@ -17,6 +17,7 @@ CONVOLUTIONS = {  # x, the weights, and the attributes
 POOLS = {
     "max": ("2x9x11x16xbf16", {"axes": [1, 2], "window": [3, 3], "strides": [2, 2], "padding": [1, 1, 1, 2]}),
     "argmax": ("2x2x9x11xf32", {"axes": [2, 3], "window": [3, 2], "dilations": [2, 1], "padding": [1, 1, 3, 0]}),
+    "sum": ("3x9x50xf16", {"axes": [2], "window": [3], "strides": [2], "padding": [1, 0]}),
     "min": ("3x5x6x7x2xi8", {"axes": [1, 2, 3], "window": [2, 3, 2], "strides": [1, 2, 3], "padding": [1] * 6}),
 }
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from opfuse.frontends.torch import translators  # noqa: F401 (it fills the table)
 from opfuse.frontends.torch.convolutions import split_off_bias
 from opfuse.frontends.torch.scatters import bincount
-from opfuse.frontends.torch.strides import as_alias, hint, memory_order
+from opfuse.frontends.torch.strides import hint, memory_order
 from opfuse.frontends.torch.table import translator_for
 from opfuse.support.plugins import TORCH_OPS, load_installed
 
@@ -28,7 +28,6 @@ _ALSO_DECOMPOSED = (
     aten._native_batch_norm_legit,  # a functional graph may not hold it
 )
 _OWN: dict[Any, Decomposition] = {
-    aten.as_strided.default: as_alias,
     aten.bincount.default: bincount,
     aten.convolution.default: split_off_bias,
 }

@@ -10,8 +10,9 @@ from xdsl.ir import SSAValue
 
 from opfuse.dialects.sizes import Dim, Size
 from opfuse.dialects.values import static_shape
+from opfuse.frontends.torch.strides import moves_elements
 from opfuse.frontends.torch.table import Call, translates
-from opfuse.passes.importing.builder import Operand
+from opfuse.passes.importing.builder import Operand, Unsupported
 from opfuse.support.elements import F64, I64, Kind
 
 
@@ -23,6 +24,14 @@ def _identity_or_cast(call: Call, x: SSAValue, *_: Any, **__: Any) -> SSAValue:
 @translates("view.default", "_unsafe_view", "_reshape_alias", "unsqueeze", "squeeze")
 def _reshape(call: Call, x: SSAValue, *_: Any) -> SSAValue:
     return x if call.shape == call.shape_of(0) else call.ops.reshape(x, call.shape)
+
+
+@translates("as_strided")
+def _as_strided(call: Call, x: SSAValue, *_: Any, **__: Any) -> SSAValue:
+    """torch's global pooling of a channels-last tensor ends with one that moves no element."""
+    if moves_elements(call.node):
+        raise Unsupported
+    return x
 
 
 @translates("expand")

@@ -10,12 +10,11 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Graph, Node, Proxy
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from opfuse.frontends.torch.nodes import size_expression
+from opfuse.frontends.torch.nodes import example, size_expression
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
@@ -41,12 +40,21 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return bool(dense != 0)
 
 
-def as_alias(x: torch.Tensor, sizes: Any, strides: Any, offset: Any = None) -> Any:
-    """Decomposes an `as_strided` that moves no element. torch's global pooling ends with one, for channels last."""
-    pairs = [*zip(sizes, x.shape, strict=False), *([] if offset is None else [(offset, x.storage_offset())])]
-    pairs += [(new, old) for new, old, size in zip(strides, x.stride(), sizes, strict=False) if hint(size) != 1]
-    is_same = len(sizes) == x.ndim and all(statically_known_true(new == old) for new, old in pairs)
-    return torch.ops.aten.alias.default(x) if is_same else NotImplemented
+def moves_elements(node: Node) -> bool:
+    """Returns whether the node is an `as_strided` that does more than change the strides of axes of size 1."""
+    if node.target is not torch.ops.aten.as_strided.default:
+        return False
+    old, new = (
+        [
+            x.storage_offset(),
+            *x.shape,
+            *(stride for stride, size in zip(x.stride(), x.shape, strict=True) if hint(size) != 1),
+        ]
+        for x in (example(node.args[0]), example(node))
+    )
+    return example(node.args[0]).ndim != example(node).ndim or [*map(size_expression, old)] != [
+        *map(size_expression, new)
+    ]
 
 
 def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:

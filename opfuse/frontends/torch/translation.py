@@ -31,6 +31,7 @@ from opfuse.frontends.torch.nodes import (
     size_expression,
     source_location,
 )
+from opfuse.frontends.torch.strides import moves_elements
 from opfuse.frontends.torch.table import Call, translator_for
 from opfuse.passes.general.cleanup import Dce
 from opfuse.passes.importing.builder import Unsupported
@@ -66,7 +67,8 @@ def is_rematerialized(node: Node) -> bool:
     """
     source = node.args[0] if is_getitem(node) else node
     is_constant = node.op == "get_attr" or name_of(node) == "aten.lift_fresh_copy.default"
-    return is_constant or is_size_arithmetic(node) or (is_view(source) and translator_for(source.target) is not None)
+    is_plain_view = is_view(source) and translator_for(source.target) is not None and not moves_elements(source)
+    return is_constant or is_size_arithmetic(node) or is_plain_view
 
 
 class Translation:

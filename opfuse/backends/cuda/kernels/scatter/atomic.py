@@ -13,7 +13,7 @@ from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.support.elements import I8, I32, I64, Kind
 
 _SMALL_BLOCK, _LARGE_BLOCK = 256, 1024  # threads
-_CACHED_BYTES = 64 << 20  # of accumulators, past which atomics miss L2
+_CACHED_BYTES = 40 << 20  # of accumulators, past which atomics miss L2
 _UNROLL = 8  # updates that a thread loads at once
 _SECTOR = 8  # columns that fill a sector of memory, roughly
 
@@ -110,7 +110,11 @@ def _shared_nanoseconds(plan: Plan, scatter: Scatter, tiling: Tiling) -> float:
     updates, cells = (tiling.batches * rows * tiling.columns for rows in (tiling.slice, tiling.range))
     steps = _passes(scatter) * ceil_div(updates, tiling.threads * _UNROLL) + ceil_div(cells, tiling.threads * 4)
     latency = ceil_div(math.prod(grid), plan.device.multiprocessors * resident) * steps * 1800
-    throughput = ceil_div(math.prod(grid), plan.device.multiprocessors) * 0.6 * (_passes(scatter) * updates + cells)
+    row_bytes, is_whole = scatter.updates.element.bytes_for(tiling.columns), tiling.columns == scatter.out.shape[2]
+    per_item = 0.4 if row_bytes >= 128 else 0.55 if is_whole else 1
+    throughput = (
+        ceil_div(math.prod(grid), plan.device.multiprocessors) * per_item * (_passes(scatter) * updates + cells)
+    )
     partials = 3000 + 0.008 * grid[1] * scatter.out.count if grid[1] > 1 else 0
     return 2500 + max(latency, throughput) + partials
 
@@ -147,15 +151,17 @@ def plan_in_shared(plan: Plan, scatter: Scatter, tiling: Tiling) -> None:
 
 def global_nanoseconds(scatter: Scatter) -> float:
     """Returns the estimated time for accumulators in global memory, whose cells must have 31-bit numbers."""
-    (batches, length, columns), cells = scatter.updates.shape, scatter.out.count
+    (batches, _, columns), cells, passes = scatter.updates.shape, scatter.out.count, _passes(scatter)
     if cells >= 2**31:
         return math.inf
-    is_coalesced = columns >= _SECTOR and scatter.indices is not None and not scatter.indices.strides[2]
-    per_update = (0.005 if is_coalesced else 0.012) * (3 if cells * sum(_word_bytes(scatter)) > _CACHED_BYTES else 1)
-    blocks, crowding = batches * ceil_div(columns, _SMALL_BLOCK), 20 * length / scatter.out.shape[1] / _SECTOR
-    cell_bytes = 2 * (sum(_word_bytes(scatter)) + scatter.out.element.size)
-    adding = max(per_update * scatter.updates.count, crowding) + 0.002 * scatter.updates.count
-    return 2500 * (2 + _passes(scatter)) + adding + 3 * _passes(scatter) * blocks + cell_bytes * cells / 4000
+    per_update = 0.009 * passes * (1.5 if cells * sum(_word_bytes(scatter)) > _CACHED_BYTES else 1)
+    least_blocks, cell_bytes = (
+        batches * ceil_div(columns, _SMALL_BLOCK),
+        2 * (sum(_word_bytes(scatter)) + scatter.out.element.size),
+    )
+    return (
+        2500 * (2 + passes) + per_update * scatter.updates.count + 3 * passes * least_blocks + cell_bytes * cells / 4000
+    )
 
 
 def plan_in_global(plan: Plan, scatter: Scatter) -> None:

@@ -23,12 +23,13 @@ def scatter_source(op: ScatterReduceOp) -> str:
 
 def _strategies(plan: Plan, scatter: Scatter) -> dict[str, tuple[float, Callable[[], None]]]:
     """Returns each strategy that applies, with its estimated time."""
-    found = {"sorted": (sorted_nanoseconds(scatter), partial(plan_sorted, plan, scatter))}
+    found: dict[str, tuple[float, Callable[[], None]]] = {}
+    found["sorted"] = sorted_nanoseconds(scatter), partial(plan_sorted, plan, scatter)
     if atomic.has_accumulator(scatter):
         nanoseconds, tiling = atomic.best_shared_tiling(plan, scatter)
         found["shared"] = nanoseconds, partial(atomic.plan_in_shared, plan, scatter, tiling)
         found["global"] = atomic.global_nanoseconds(scatter), partial(atomic.plan_in_global, plan, scatter)
-    return dict(found)
+    return found
 
 
 def plan_scatter(plan: Plan, kernel: Kernel[ScatterReduceSpec]) -> None:

@@ -26,7 +26,8 @@ template <class Index, class Key> struct ScatterKeys {
 // wholly in its chunk updates `out`. A run that crosses either end leaves a carry. The carries, two for each chunk, are
 // again sorted by key, and are the updates of the next launch.
 template <class Spec, class Update, class Key, int WIDTH> struct SegmentedScatter {
-  static constexpr int THREADS = 128, BLOCKS_PER_SM = 4, UNROLL = sizeof(Update) * WIDTH > 16 || sizeof(Update) == 1 ? 4 : 8;
+  static constexpr int THREADS = 128, BLOCKS_PER_SM = 4;
+  static constexpr int UNROLL = sizeof(Update) * WIDTH > 16 || sizeof(Update) == 1 ? 4 : 8;
   using T = typename Spec::T;
   using C = Compute<T>;
   using Fold = typename Spec::Fold;

@@ -8,6 +8,7 @@ from opfuse.backends.base.plan import Kernel, Plan, ceil_div
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.ranking.sort import plan_sort
+from opfuse.backends.cuda.kernels.scatter.atomic import has_accumulator
 from opfuse.backends.cuda.kernels.scatter.problem import Scatter
 from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.dialects.kernel import SortSpec
@@ -16,6 +17,7 @@ from opfuse.support.errors import OpfuseError
 
 _HEADER = "kernels/scatter/sorted.cuh"
 _KEY_THREADS, _SEGMENT_THREADS = 256, 128
+_NARROW = 8  # columns, below which the sort takes most of the time
 _CHUNK = 32  # keys that a thread walks
 
 
@@ -50,7 +52,8 @@ def sorted_nanoseconds(scatter: Scatter) -> float:
     indices, updates = _distinct_indices(scatter), scatter.updates
     row_bytes = updates.element.bytes_for(updates.shape[2] // indices.shape[2])
     traffic = 2 * scatter.out.distinct_bytes + updates.count * updates.element.size * 2 * max(64 / row_bytes, 1)
-    return 12000 + min(indices.shape[1], 15000) + 0.06 * indices.count + traffic / 4000
+    sorting = min(3 * indices.shape[1], 20000) + 0.03 * min(indices.count, 1 << 20) + 0.025 * indices.count
+    return (6000 if indices.shape[1] <= _CHUNK else 13000) + sorting + traffic / 4000
 
 
 def _plan_keys(plan: Plan, scatter: Scatter, indices: View) -> tuple[View, View]:
@@ -77,6 +80,8 @@ def _plan_keys(plan: Plan, scatter: Scatter, indices: View) -> tuple[View, View]
 def plan_sorted(plan: Plan, scatter: Scatter) -> None:
     """Where the indices vary along the columns, each element becomes a row of its own."""
     indices = _distinct_indices(scatter)
+    if scatter.out.shape[2] // indices.shape[2] < _NARROW and not has_accumulator(scatter):
+        plan.mark_slow("a scatter that multiplies, or that adds f64, sorts an index for every few elements")
     order: View | None
     keys, order = _plan_keys(plan, scatter, indices)
     if scatter.x != scatter.out:

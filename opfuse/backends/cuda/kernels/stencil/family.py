@@ -72,27 +72,38 @@ def _rows(length: int, most: int) -> int:
     return min(range(1, most + 1), key=lambda rows: ceil_div(length, rows) * (rows + 2))
 
 
-def _shares(plan: Plan, x: View, domain: Domain, windows: dict[int, Window]) -> tuple[list[_Share], int]:
-    """Returns the share of each axis, and the axis beside the last that the tile spans."""
-    last, size = len(x.shape) - 1, x.element.size
-    shares = [_Share(windows.get(axis, Window(axis))) for axis in range(last + 1)]
-    row = max((axis for axis in windows if axis < last), key=lambda axis: (windows[axis].size > 1, axis), default=0)
-    fills_the_gpu = int(math.prod(domain.shape) / (_TILES_PER_MULTIPROCESSOR * plan.device.multiprocessors))
-    points = max(min(_TILE_BYTES // max(size, 4), fills_the_gpu), 1)
-
-    width = min(domain.max_vector_width(), ALIGNMENT // size)
-    if last in windows:  # threads load single elements, so a wide tile spreads a warp's load over many cache lines
-        width = power_of_two(width // windows[last].stride // (2 if row in windows else 1))
-    if not domain.is_vectorised(width) if last in windows else windows[row].stride == 1:
-        width = min(width, 4)  # stores of single elements must stay close, and overlapping windows gain more from rows
-    width = 1 << min(width, points).bit_length() - 1
-    while width > 1 and last not in windows and (x.shape[-1] % width or not x.has_aligned_rows(size * width)):
+def _width(x: View, domain: Domain, across: Window | None, down: Window, most: int) -> int:
+    """Returns the tile's size along the last axis, whose window, if it has one, is `across`."""
+    width = 1 << min(domain.max_vector_width(), ALIGNMENT // x.element.size, most).bit_length() - 1
+    if across is not None:  # threads access single elements, so a wide tile spreads a warp over many cache lines
+        width = power_of_two(width // across.stride // min(down.size, 2))
+        return width if domain.is_vectorised(width) else min(width, 4)
+    width = min(width, 4) if down.stride == 1 else width  # overlapping windows gain more from a longer run of pixels
+    while width > 1 and (x.shape[-1] % width or not x.has_aligned_rows(x.element.bytes_for(width))):
         width //= 2
+    return width
+
+
+def _shares(
+    plan: Plan, x: View, domain: Domain, windows: dict[int, Window], weighted: bool
+) -> tuple[list[_Share], int]:
+    """Returns the share of each axis, and the axis beside the last that the tile spans.
+
+    A tile's rows share their weights, so if there are any, that axis must have a window.
+    """
+    *outer, last = range(len(x.shape))
+    shares = [_Share(windows.get(axis, Window(axis))) for axis in range(last + 1)]
+    allowed = [axis for axis in outer if axis in windows or not weighted]
+    row = max(allowed, key=lambda axis: (shares[axis].window.size > 1, domain.shape[axis] > 1, axis), default=0)
+    fills_the_gpu = int(math.prod(domain.shape) / (_TILES_PER_MULTIPROCESSOR * plan.device.multiprocessors))
+    points = max(min(_TILE_BYTES // max(x.element.size, 4), fills_the_gpu), 1)
+
+    width = _width(x, domain, windows.get(last), shares[row].window, points)
     shares[last] = _share(shares[last].window, width)
-    if row in windows:
+    if allowed:
         rows = _rows(domain.shape[row], min(points // width, 8))
         weights_per_tap = shares[last].taps if last in windows else width
-        shares[row] = _share(windows[row], rows, min(_MAX_UNROLLED_TAPS, _MAX_WEIGHTS // weights_per_tap))
+        shares[row] = _share(shares[row].window, rows, min(_MAX_UNROLLED_TAPS, _MAX_WEIGHTS // weights_per_tap))
     return shares, row
 
 
@@ -120,7 +131,7 @@ def plan_stencil(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
         x, weights, views = x.with_axis(0), weights and weights.with_axis(0), [view.with_axis(0) for view in views]
         shape, windows = (1, *shape), {1: replace(windows[0], axis=1)}
     domain = Domain(shape, tuple(views), len(views) - len(kernel.outputs), tuple(range(len(views))))
-    shares, row = _shares(plan, x, domain, windows)
+    shares, row = _shares(plan, x, domain, windows, weights is not None)
     rank, width, has_channels = len(shape), shares[-1].tile, len(shape) - 1 not in windows
     taps = math.prod(window.size for window in windows.values())
 

@@ -1,0 +1,22 @@
+// The strategy of a scatter that adds depends on how many destinations it has, and on whether it moves whole rows.
+
+func.func @main(%x: tensor<?x?xf32> {opf.donate}, %at: tensor<?x1xi64>, %y: tensor<?x?xf32>) -> tensor<?x?xf32> {
+  %0 = opf.scatter_reduce %x, %at, %y {kind = "sum", axis = 0} : (tensor<?x?xf32>, tensor<?x1xi64>, tensor<?x?xf32>) -> tensor<?x?xf32>
+  return %0 : tensor<?x?xf32>
+}
+
+// RUN: opfuse-opt %s --emit plan --input x=128x1 --input at=2000x1 --input y=2000x1 | filecheck %s --check-prefix=SMALL
+// SMALL:     memory scratch=0
+// SMALL:     launch scatter_reduce_shared grid=1
+// SMALL-NOT: launch
+
+// RUN: opfuse-opt %s --emit plan --input x=1000000x1 --input at=8000000x1 --input y=8000000x1 | filecheck %s --check-prefix=MANY
+// MANY: launch scatter_reduce_prepare
+// MANY: launch scatter_reduce_finish
+
+// The donated tensor is updated in place, so the work does not grow with it.
+// RUN: opfuse-opt %s --emit plan --input x=100000x2048 --input at=512x1 --input y=512x2048 | filecheck %s --check-prefix=ROWS
+// ROWS:     launch scatter_reduce_keys
+// ROWS-NOT: launch copy
+// ROWS:     launch scatter_reduce_segments
+// ROWS-NOT: launch copy
