@@ -49,6 +49,7 @@ _OPERANDS = {
     "take": ["*", "n:i32"],
     "take_along": ["*", "*:i32"],
     "put": ["n*", "m:i32", "m*"],
+    "scatter_reduce": ["n*", "m*:i32", "m*"],
     "attention": ["bs42", "bt22", "bt2e", "st:i1"],
     "varlen_attention": ["n42", "m22", "m2e", "3:i32", "3:i32"],
     "paged_attention": ["n42", "8p22", "8p2e", "3:i32", "24:i32", "2:i32"],
@@ -66,6 +67,13 @@ _ATTRIBUTES: dict[str, Sequence[Any]] = {
     "window": (None, 2),
     "rope_theta": (None, 100.0),
 }
+_WINDOW_ATTRIBUTES: dict[str, Sequence[Any]] = {
+    "axes": ([-1], [0]),
+    "window": ([2], [1], [3]),
+    "strides": (None, [2]),
+    "dilations": (None, [2]),
+    "padding": (None, [1, 1], [2, 0]),
+}
 _VIEWS = ("reshape", "transpose", "slice", "broadcast")
 # A kernel op is made as users' programs make it: from one of these ops, by the built-in rules.
 _KERNEL_SOURCES = {
@@ -76,6 +84,8 @@ _KERNEL_SOURCES = {
     "attention": ("attention", "varlen_attention"),
     "sort": ("sort", "topk"),
     "sample": ("sample",),
+    "stencil": ("reduce_window",),
+    "scatter_reduce": ("scatter_reduce",),
 }
 
 
@@ -305,9 +315,10 @@ class Instance:
             **_ATTRIBUTES,
             "start": (None, None, half, half, 1, -2),
             "stop": (None, None, half, half, 2, -1),
-            "axis": [0] if op_class is opf.PutOp else both_ways,
+            "axis": [0] if op_class in (opf.PutOp, opf.ScatterReduceOp) else both_ways,
             "axes": [[axis] for axis in both_ways] + [list(axes)],
             "perm": [list(order) for order in permutations(range(len(axes)))],
+            **(_WINDOW_ATTRIBUTES if op_class is opf.ReduceWindowOp else {}),
             **(op_class.ROW.attributes if issubclass(op_class, opf.TableOp) else {}),
             **(attribute_options(op_class.DEFINITION.schema) if issubclass(op_class, PluginOp) else {}),
         }

@@ -87,3 +87,19 @@ def test_torch_gets_the_traced_strides_of_a_value_that_programs_pass_channels_la
 
     x, weight = (torch.randn(shape, device=compiler.device).half() for shape in ((2, 8, 6, 6), (8, 8, 3, 3)))
     check(compiler, function, x, weight / 8, strict=False)
+
+
+@pytest.mark.parametrize("channels, has_linear, is_large", [(256, False, True), (8, False, False), (256, True, False)])
+def test_only_large_convolutions_follow_cudnns_setting_for_tf32(channels, has_linear, is_large):
+    from opfuse.frontends.torch.convolutions import are_large_convolutions
+
+    def function(x, weight):
+        y = F.conv2d(x, weight)
+        return y.flatten(1) @ y.flatten(1).T if has_linear else y
+
+    inputs = (torch.empty(shape, device="meta") for shape in ((1024, channels, 32, 32), (256, channels, 1, 1)))
+    nodes = torch.fx.experimental.proxy_tensor.make_fx(function, tracing_mode="fake")(*inputs).graph.nodes
+    products = [
+        node for node in nodes if node.target in (torch.ops.aten.convolution.default, torch.ops.aten.mm.default)
+    ]
+    assert are_large_convolutions(products) == is_large

@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from opfuse.backends.registry import backend_for
 from opfuse.dialects import kernel
 from opfuse.frontends.torch.attention import attention_kept_whole
+from opfuse.frontends.torch.convolutions import are_large_convolutions
 from opfuse.frontends.torch.decompositions import decompositions
 from opfuse.frontends.torch.nodes import name_of, source_location
 from opfuse.frontends.torch.partition import Partition
@@ -118,11 +119,12 @@ class _Backend:
             file, line = (place.file, place.line) if place else ("<model>", 0)
             warnings.warn_explicit(message, UserWarning, file, line, registry=_shown_warnings)
 
-    def _compile_module(self, module: Module, device: torch.device, products: set[Any]) -> Callable[..., Sequence[Any]]:
+    def _compile_module(
+        self, module: Module, device: torch.device, products: list[Node]
+    ) -> Callable[..., Sequence[Any]]:
         """Compiles a module for a device, and returns a function that runs it and returns a tuple."""
         options, on_gpu = self._options, device.type == "cuda"
-        only_convolves = products == {torch.ops.aten.convolution.default}
-        library = torch.backends.cudnn.conv if only_convolves else torch.backends.cuda.matmul
+        library = torch.backends.cudnn.conv if are_large_convolutions(products) else torch.backends.cuda.matmul
         _log.debug("%s", module)
         with torch.cuda.device(device) if on_gpu else nullcontext():
             program = compile(

@@ -1,15 +1,34 @@
 """Translates the convolutions that are a matrix product or a stencil. The others stay in torch."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 from xdsl.ir import SSAValue
 
 from opfuse.dialects.values import static_shape
+from opfuse.frontends.torch.nodes import example
 from opfuse.frontends.torch.pooling import windows_of
+from opfuse.frontends.torch.strides import hint
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Unsupported
 from opfuse.passes.importing.convolution import Convolution
+
+_LARGE = 1 << 29  # multiplications, from which true f32 would be much slower than cuDNN's TF32
+_FEWEST_CHANNELS = 32  # with fewer, cuDNN may not use tensor cores
+
+
+def are_large_convolutions(products: Sequence[Node]) -> bool:
+    """Returns whether a program's matrix products all stand for convolutions, one of which is worth TF32."""
+
+    def is_large(node: Node) -> bool:
+        outputs, inputs, *window = (hint(size) or 0 for size in example(node.args[1]).shape)
+        results = math.prod(hint(size) or 0 for size in example(node).shape)
+        return min(outputs, inputs) >= _FEWEST_CHANNELS and results * inputs * math.prod(window) >= _LARGE
+
+    return all(node.target is torch.ops.aten.convolution.default for node in products) and any(map(is_large, products))
 
 
 def split_off_bias(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> Any:

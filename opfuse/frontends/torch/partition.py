@@ -31,8 +31,8 @@ from opfuse.frontends.torch.translation import Translation, is_rematerialized
 from opfuse.passes.importing.builder import Unsupported
 from opfuse.text.module import Module
 
-# It takes the module, its device, and the ATen ops that the module computes as matrix products.
-Compiler = Callable[[Module, torch.device, set[Any]], Callable[..., Sequence[Any]]]
+# It takes the module, its device, and the nodes that the module computes as matrix products.
+Compiler = Callable[[Module, torch.device, list[Node]], Callable[..., Sequence[Any]]]
 
 # A program puts its results on the device of its first argument, so each takes an empty tensor on its device first.
 _DEVICE_ARGUMENT = Graph().placeholder("device")

@@ -81,7 +81,7 @@ class Translation:
 
     def __init__(self, available: Iterable[Node] = (), channels_last: Container[Node] = ()) -> None:
         self.inputs: list[Node] = []
-        self.products: set[Any] = set()  # the ATen ops that have become matrix products or attention
+        self.products: list[Node] = []  # the nodes that have become matrix products or attention
         self._available, self._channels_last = available, channels_last
         self._terminator = func.ReturnOp()
         self._block = Block([self._terminator])
@@ -105,7 +105,7 @@ class Translation:
         earlier = len(self._ops.inserted)
         values = translate(Call(self._ops, node, self.size, first), *args, **kwargs)
         if any(isinstance(op, opf.MatmulOp | opf.Attention) for op in self._ops.inserted[earlier:]):
-            self.products.add(node.target)
+            self.products.append(node)
         if not is_several:
             self._values[node] = self._with_traced_shape(values, found)
             return
