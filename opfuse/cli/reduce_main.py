@@ -82,8 +82,9 @@ def _text(case: Case, spell: Callable[[str, Array], str]) -> str:
 class _Trials:
     """Writes candidates into a folder, and runs them. An array that several of them share is written once."""
 
-    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+    def __init__(self, options: argparse.Namespace, folder: Path, is_on_cpu: bool) -> None:
         self._options, self._folder = options, folder
+        self._flags = [*_run_flags(options), *["--target=cpu"] * is_on_cpu]  # so that no run looks for a device
         self._saved: dict[int, Array] = {}  # by id, which holding the array keeps unique
         self.count = 0
 
@@ -101,7 +102,7 @@ class _Trials:
         self.count += 1
         if options.test:
             return run_test([*options.test, str(path)], options.timeout)
-        return run_checked([*_run_flags(options), str(path)], options.timeout)
+        return run_checked([*self._flags, str(path)], options.timeout)
 
 
 def _first_case(module: Module, options: argparse.Namespace, imports: bool) -> Case:
@@ -156,11 +157,10 @@ def main(arguments: Sequence[str] | None) -> int:
         raise OpfuseError("expected a --seed of 0 or more, and a --timeout between 0 and 1,000,000 seconds")
     # A mistake in the options would otherwise be a failure that every program has.
     Pipeline(options.passes or "to-kernels", rules=options.rules)
-    if not options.test:
-        resolve(options.target, None)
+    is_on_cpu = not options.test and resolve(options.target, None) == "cpu"
     source = read_source(options.file)
     with quoting(source), TemporaryDirectory(prefix="opfuse-reduce-") as folder:
-        trials = _Trials(options, Path(folder))
+        trials = _Trials(options, Path(folder), is_on_cpu)
         case, failure = _failing_case(parse_source(source), options, trials)
         latest = [failure]
 

@@ -40,7 +40,7 @@ def run_test(command: Sequence[str], timeout: float) -> Failure | None:
 def run_checked(arguments: Sequence[str], timeout: float) -> Failure | None:
     """Runs opfuse-run, in a fork of a process that has imported it and has touched no device."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    context.set_forkserver_preload(["opfuse.cli.warm_up"])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_run, args=(list(arguments), sender))
     with receiver:
