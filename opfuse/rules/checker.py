@@ -152,6 +152,9 @@ def _check_expression(term: Term, bound: set[str], emits: bool) -> None:
     if isinstance(term, Choice) or (isinstance(term, Call) and term.any_order):
         raise OpfuseError("'|', '?' and 'in any order' belong in the match", term.place)
     if isinstance(term, Call):
+        if term.name in bound and not find_op(term.name) and find_function(term, emits)[0] is None:
+            hint = "if the '(' after it begins a new condition, join the two with 'and'"
+            raise OpfuseError(f"'{term.name}' is not a function: {hint}", term.place)
         _check_call(term, emits)
     is_op = isinstance(term, Call) and emits and find_op(term.name) is not None
     operands = term.arguments if isinstance(term, Call) else ()

@@ -120,6 +120,8 @@ class _Syntax:
             self._parser.parse_punctuation(",")
         names = self._unresolved()
         self._flags()
+        if (word := self._parser._current_token.text).isidentifier():  # such as a rounding mode
+            self._parser.raise_error(f"'{self._name}' is not supported with '{word}'")
         types = self._signature()
         for number, name in enumerate(names):
             if self._name == "arith.select":
@@ -137,6 +139,9 @@ class _Syntax:
         parser, groups, payload = self._parser, dict[str, list[SSAValue]](ins=[], outs=[]), None
         if parser._current_token.text == "<":
             self._clause("kind")
+        elif parser._current_token.text.startswith("#"):  # an alias of the attributes
+            trait = parser.parse_attribute()
+            self.attributes |= trait.data if isinstance(trait, builtin.DictionaryAttr) else {}
         while True:
             if word := parser.parse_optional_keyword_in(set(groups)):
                 with parser.in_parens():

@@ -8,7 +8,7 @@ from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel
 from opfuse.dialects.plugin import PLUGIN_OPS, PluginOp
-from opfuse.dialects.values import element
+from opfuse.dialects.values import element, is_tensor
 from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS, inline_elementwise, only_user
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.region_builder import RegionBuilder
@@ -51,6 +51,8 @@ def is_computed_once_in(out: OpResult, z: OpResult) -> bool:
     op = _kernel(out)
     readers = [each for each in op.epilogues() if any(op.operands[position] is z for position in each.inputs)]
     if z in op.main_operands() or not only_user(out, z) or len(readers) != 1:
+        return False
+    if not all(map(is_tensor, z.op.operands)):  # an epilogue takes no index
         return False
     has_room = len(op.body.arguments) + len(z.op.operands) <= MAX_INPUTS and len(op.body.block.ops) < MAX_REGION_OPS
     return has_room and same_shape(op.results[readers[0].outputs[0]], z)

@@ -87,7 +87,7 @@ def from_text(name, text, arguments, flags=()):
 def arithmetic():
     """Returns a program that applies each arith and math op to tensors."""
     f, i, b, wide = (f"tensor<12x{each}>" for each in ("f32", "i8", "i1", "i32"))
-    unary = "absf atan cbrt ceil cos cosh erf exp exp2 expm1 floor round roundeven sin sinh tan tanh trunc"
+    unary = "absf asinh atan cbrt ceil cos cosh erf exp exp2 expm1 floor round roundeven sin sinh tan tanh trunc"
     integer = "addi subi muli divsi divui remsi remui floordivsi ceildivsi maxsi minsi maxui minui andi ori xori"
     ordered = "oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno"
     lines = [

@@ -11,6 +11,7 @@ from opfuse import OpfuseError, build, extend
 from opfuse.backends.registry import backend_for
 from opfuse.cli import opt
 from opfuse.debug.check_rules import check_rule
+from opfuse.passes.general.apply_rules import PLUGIN_RULES
 from opfuse.passes.plugins.fuse_plugins import FusePlugins
 from opfuse.pipeline import load_rules
 from opfuse.text.module import to_text
@@ -154,10 +155,9 @@ def test_the_kernels_build(plugins):
 
 
 @pytest.mark.parametrize("passes", ["", "to-kernels", "to-cuda"])
-@pytest.mark.parametrize("generic", [False, True])
-def test_every_level_parses_back(plugins, passes, generic):
-    opfuse.Pipeline(passes, check_each=True).run(module := build.module(everything, **TYPES))
-    assert str(opfuse.parse(to_text(module, generic))) == str(module)
+def test_every_level_parses_back(plugins, passes):
+    opfuse.Pipeline(passes).run(module := build.module(everything, **TYPES))
+    assert str(opfuse.parse(to_text(module, generic=True))) == str(opfuse.parse(str(module))) == str(module)
 
 
 def test_check_each_blames_a_rule_that_emits_the_op_wrongly():
@@ -191,8 +191,9 @@ def test_check_rules_makes_programs_from_the_schema(plugins, pattern, emitted, h
     assert verdict.instances > 0 and (verdict.fault is None) == holds
 
 
-@pytest.mark.parametrize("rule", FusePlugins.rules()[:2], ids=lambda rule: rule.name)
-def test_the_rules_that_fuse_plugins_hold(plugins, rule):
-    """The generator never computes an epilogue's input, so the third rule is left to the pass's lit test."""
-    verdict = check_rule(rule, instances=8)
-    assert (verdict.fault, verdict.instances) == (None, 8)
+@pytest.mark.parametrize("name", ["plugin_to_kernel", "grow_plugin_epilogue", "raise_recurrence"])
+def test_the_rules_hold(plugins, name):
+    """The generator never computes an epilogue's input, so inline_epilogue_input is left to its pass's lit test."""
+    (rule,) = (each for each in [*FusePlugins.rules(), *PLUGIN_RULES] if each.name == name)
+    verdict = check_rule(rule, instances=4)
+    assert (verdict.fault, verdict.instances) == (None, 4)

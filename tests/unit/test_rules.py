@@ -32,6 +32,7 @@ def test_every_built_in_rule_holds(each):
     "text, message, at",
     [
         (rule("out = rellu(x)"), "unknown op 'rellu'; did you mean 'relu'?", "rellu"),
+        (rule("out = add(x, y)", where="x != y\n (rank(x) == 1)"), "join the two with 'and'", "y"),
         (rule("out = add(x)"), "'add' takes 2 operands (a, b), got 1", "add"),
         (rule("out = neg(value)", "valeu"), "'valeu' is not bound by the match; did you mean 'value'?", "valeu"),
         (

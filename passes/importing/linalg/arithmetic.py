@@ -85,6 +85,14 @@ def _cosine_of_arcsine(ops: Ops, x: SSAValue) -> SSAValue:
     return ops("sqrt", ops("mul", ops("sub", 1, x), ops("add", 1, x)))
 
 
+def _asinh(ops: Ops, x: SSAValue) -> SSAValue:
+    """Returns log(x + sqrt(x^2 + 1)), in a form that neither cancels near 0 nor overflows in the square."""
+    size = ops("abs", x)
+    inverse = ops("div", 1, size)
+    excess = ops("div", size, ops("add", inverse, ops("sqrt", ops("add", ops("mul", inverse, inverse), 1))))
+    return _copysign(ops, ops("log1p", ops("add", size, excess)), x)
+
+
 def _acosh(ops: Ops, x: SSAValue) -> SSAValue:
     above = ops("sub", x, 1)
     return ops("log1p", ops("add", above, ops("mul", ops("sqrt", above), ops("sqrt", ops("add", x, 1)))))
@@ -117,6 +125,7 @@ _COMPOSED: dict[str, Callable[..., SSAValue]] = {
     "acos": lambda ops, x: ops("atan2", _cosine_of_arcsine(ops, x), x),
     "sinh": lambda ops, x: _hyperbolic(ops, x, "cosh"),
     "cosh": lambda ops, x: _hyperbolic(ops, x, "sinh"),
+    "asinh": _asinh,
     "acosh": _acosh,
     "atanh": lambda ops, x: ops("mul", ops("sub", ops("log1p", x), ops("log1p", ops("neg", x))), 0.5),
     "isnan": is_nan,
@@ -221,6 +230,8 @@ def _rounded_quotient(scope: Scope, value: SSAValue) -> Affine | None:
 def _arithmetic(scope: Scope, op: Operation, *operands: Value) -> Value:
     name, to = name_of(op).partition(".")[2], element_of_type(op.result_types[0])
     predicate, of = comparison(op.results[0])[0], element_of_type(op.operand_types[-1])
+    if option(op, "roundingmode"):
+        raise Unsupported("it does not round to nearest")
     if name == "select" and (simplified := _simplified_select(scope, op, *operands[1:])) is not None:
         return simplified
     if name == "fptosi" and to is I64 and (length := _rounded_quotient(scope, op.operands[0])):

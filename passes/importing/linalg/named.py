@@ -98,6 +98,7 @@ def _contraction(scope: Scope, op: Operation, *operands: Value) -> SSAValue:
 @translates(*in_linalg([*_BY_KIND, *_FUNCTIONS, *_PLAIN, "elementwise", "elemwise_unary", "elemwise_binary", "fill"]))
 def _elementwise(scope: Scope, op: Operation, *operands: Value) -> SSAValue:
     name = _enumerated(op, "kind") or _enumerated(op, "fun") or name_of(op).removeprefix("linalg.")
+    name = {"elemwise_unary": "exp", "elemwise_binary": "add"}.get(name, name)  # their default functions
     loops = rank(scope.tensor_for(op.operands[-1]))
     is_scalar = [not isinstance(each, SSAValue) or not rank(each) for each in operands]
     nest = Nest.of(scope, op, _maps(op, [projection(loops, range(0 if e else loops)) for e in is_scalar]), operands)
