@@ -10,7 +10,7 @@ from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
-from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
+from opfuse.backends.cuda.kernels.domain import Divisor, Domain
 from opfuse.backends.cuda.kernels.reduce.cost import estimate
 from opfuse.backends.cuda.kernels.reduce.layout import (
     RowLayout,
@@ -33,11 +33,13 @@ _LEAST_COPIED_BYTES = 1 << 20  # below this, a launch costs more than scattered 
 
 
 class ReduceParams(Struct):
-    domain: Annotated[DomainParams, "Domain<Body, AXES, RANK>"]
+    operands: Annotated[Operands, "Operands<Body, RANK>"]
+    grid: Annotated[Sequence[Divisor], "Divisor[AXES]"]  # the sizes, with the axis of the vectors counted in them
+    length: int  # of that axis, in points
     rows: int
     vectors: int  # along one row
     splits: int
-    pieces: int  # how many neighbouring rows share their totals
+    pieces: Divisor  # how many neighbouring rows share their totals
     states: Annotated[View | None, "void*"]  # of one pass, for each split of each row
     totals: Annotated[View | None, "void*"]  # of the earlier passes, for each row
 
@@ -92,11 +94,13 @@ def _plan_rows(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
             threads=chosen.threads,
             cluster=chosen.cluster,
             params=ReduceParams(
-                domain=layout.params(),
+                operands=Operands.of(layout.domain.operands, layout.domain.rank),
+                grid=[Divisor.of(max(size, 1)) for size in layout.sizes],
+                length=layout.domain.shape[layout.cut.axis],
                 rows=layout.rows,
                 vectors=layout.vectors,
                 splits=chosen.splits,
-                pieces=layout.pieces,
+                pieces=Divisor.of(layout.pieces),
                 states=states,
                 totals=totals,
             ),

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 
 from opfuse.backends.base.plan import Kernel
 from opfuse.backends.base.views import ALIGNMENT, View
-from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
+from opfuse.backends.cuda.kernels.domain import Domain
 from opfuse.backends.cuda.kernels.map.loads import is_contiguous, tensor_of
 from opfuse.backends.cuda.kernels.map.vectors import Vectors
-from opfuse.backends.cuda.params import Operands
 from opfuse.dialects.kernel import ReduceSpec
 from opfuse.dialects.kernel.loads import Load, Subscript
 
@@ -51,10 +50,6 @@ class RowLayout:
     def vectors(self) -> int:
         """The number of vectors along a row."""
         return math.prod(self.sizes[self.outer :])
-
-    def params(self) -> DomainParams:
-        sizes, operands = [max(size, 1) for size in self.sizes], Operands.of(self.domain.operands, self.domain.rank)
-        return DomainParams(sizes=sizes, length=self.domain.shape[self.cut.axis], operands=operands)
 
 
 def largest_of(domain: Domain) -> View:

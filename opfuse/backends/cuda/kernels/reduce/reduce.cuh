@@ -50,13 +50,17 @@ struct Reduce {
   DEV Index row_to_read(int depth) const { return has_row(depth) ? row(depth) : Index(p.rows) - 1; }
   DEV Index own_row(int own) const { return row_to_read(own / ACROSS) * ACROSS + own % ACROSS; }
 
+  // Returns the row of the reduction of which the thread's own is a piece.
+  DEV Index whole_row(int own) const {
+    Index row = own_row(own);
+    divide(row, p.pieces);
+    return row;
+  }
+
   DEV void place(Vector& vector, int depth, Index number, bool exists) const {
-    Bits<Index> coordinates[AXES];
-    unravel<0, OUTER>(Bits<Index>(row_to_read(depth)), p.domain.sizes, coordinates);
-    unravel<OUTER, AXES>(Bits<Index>(number), p.domain.sizes, coordinates);
-#pragma unroll
-    for (int axis = 0; axis < AXES; ++axis)
-      vector.coordinates[axis] = Index(coordinates[axis]) * (axis == AXIS ? Modes::WIDTH : 1);
+    unravel<0, OUTER>(row_to_read(depth), p.grid, vector.coordinates);
+    unravel<OUTER, AXES>(number, p.grid, vector.coordinates);
+    vector.coordinates[AXIS] *= Modes::WIDTH;
     vector.operands = &operands, vector.skipped = 0, vector.count = exists ? Modes::WIDTH : 0, vector.mask = Vector::WHOLE;
   }
 
@@ -76,7 +80,7 @@ struct Reduce {
         const bool is_whole = ALL_WHOLE || is_always_whole(i);
         place(vector, depth, number, is_whole || number < Index(p.vectors));
         if constexpr (Modes::PEELED) vector.peel();
-        if (Modes::PEELED && !is_whole) vector.clip(p.domain.length);
+        if (Modes::PEELED && !is_whole) vector.clip(p.length);
         vector.template load<WANTED>();
       }
   }
@@ -184,19 +188,19 @@ struct Reduce {
   }
 
   DEV void all_passes() {
-    if constexpr (STAGED != 0) Staging::fetch(p.domain.operands, p.rows, p.domain.length);
+    if constexpr (STAGED != 0) Staging::fetch(p.operands, p.rows, p.length);
     if constexpr (RESIDENT) load<false>(0);
     static_for<Passes::COUNT>([&](auto number) { fold<number>(); });
     if constexpr (Body::WRITES_ROWS) write_rows();
     if constexpr (Body::WRITES_POINTS) write_points();
-    if constexpr (STAGED >> Staging::INPUTS != 0) Staging::write_back(p.domain.operands, p.rows, p.domain.length);
+    if constexpr (STAGED >> Staging::INPUTS != 0) Staging::write_back(p.operands, p.rows, p.length);
   }
 
   DEV void one_pass() {
     if constexpr (PASS > 0)
 #pragma unroll
       for (int own = 0; own < OWN; ++own)
-        totals[own] = static_cast<const Totals*>(p.totals)[Bits<Index>(own_row(own)) / u32(p.pieces)];
+        totals[own] = static_cast<const Totals*>(p.totals)[whole_row(own)];
     if constexpr (PASS < Passes::COUNT) fold<PASS>();
     else write_points();
   }
@@ -204,9 +208,9 @@ struct Reduce {
   static DEV void run(const Params& p) {
     Threads::start();
     wait_for_previous_kernel();
-    if constexpr (STAGED != 0) Reduce{p, Staging::redirected(p.domain.operands, p.domain.length)}.all_passes();
-    else if constexpr (PASS == ALL_PASSES) Reduce{p, p.domain.operands}.all_passes();
-    else Reduce{p, p.domain.operands}.one_pass();
+    if constexpr (STAGED != 0) Reduce{p, Staging::redirected(p.operands, p.length)}.all_passes();
+    else if constexpr (PASS == ALL_PASSES) Reduce{p, p.operands}.all_passes();
+    else Reduce{p, p.operands}.one_pass();
   }
 };
 
