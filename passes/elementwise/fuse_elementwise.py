@@ -8,9 +8,8 @@ from opfuse.passes.common.absorb import MAX_INPUTS
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.dimensions import resolve_dimensions
 from opfuse.passes.common.region_builder import RegionBuilder
-from opfuse.passes.elementwise import merge, recompute, stencils  # noqa: F401 (the rules call them)
+from opfuse.passes.elementwise import gather_rows, merge, recompute, reshape_rows, stencils  # noqa: F401 (for rules)
 from opfuse.passes.elementwise.expansions import expand
-from opfuse.passes.elementwise.gather_rows import gathers_little  # noqa: F401 (the rules call it, and merge_rows)
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
 

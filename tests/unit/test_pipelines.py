@@ -90,7 +90,7 @@ def test_the_fusing_rules():
         *("grow_plugin_epilogue", "inline_epilogue_input"),
         *("grow_region", "merge_kernels", "merge_into_rows", "merge_into_gather", "map_after_reshape"),
         *("merge_reductions", "merge_sibling_reductions", "follow_reduction", "read_rows_in_place"),
-        *("gather_from_rows", "map_in_view", "repeat_broadcast_map"),
+        *("map_after_split", "reduce_before_reshape", "gather_from_rows", "map_in_view", "repeat_broadcast_map"),
     }
 
 

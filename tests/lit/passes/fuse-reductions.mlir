@@ -142,3 +142,25 @@ func.func @permuted_probabilities(%x: !t, %at: tensor<?x?xi32>) -> !t {
   %1 = opf.take_along %0, %at {axis = 1} : (!t, tensor<?x?xi32>) -> !t
   return %1 : !t
 }
+
+// CHECK-LABEL: @bias_before_groups
+// CHECK-NOT:  kernel.map
+// CHECK:      kernel.reduce {{.*}} : (tensor<?x2x3x5xf32>, tensor<1x2x3x1xf32>)
+func.func @bias_before_groups(%x: tensor<?x6x5xf32>, %bias: tensor<6x1xf32>) -> tensor<?x2xf32> {
+  %0 = opf.add %x, %bias : (tensor<?x6x5xf32>, tensor<6x1xf32>) -> tensor<?x6x5xf32>
+  %1 = opf.reshape %0 : (tensor<?x6x5xf32>) -> tensor<?x2x3x5xf32>
+  %2 = opf.reduce %1 {kind = "sum", axes = [2, 3]} : (tensor<?x2x3x5xf32>) -> tensor<?x2xf32>
+  return %2 : tensor<?x2xf32>
+}
+
+// A position counts along one axis, so an argmax stays after the reshape.
+// CHECK-LABEL: @flattened
+// CHECK-DAG: kernel.reduce %x {axes = [1 : i64, 2 : i64]}
+// CHECK-DAG: kernel.reduce %{{[0-9]+}} {axes = [1 : i64]}
+func.func @flattened(%x: tensor<?x6x5xf32>, %y: tensor<?x6x5xf32>) -> (tensor<?x30xf32>, tensor<?xi32>) {
+  %0 = opf.reshape %x : (tensor<?x6x5xf32>) -> tensor<?x30xf32>
+  %1 = opf.softmax %0 {axis = 1} : (tensor<?x30xf32>) -> tensor<?x30xf32>
+  %2 = opf.reshape %y : (tensor<?x6x5xf32>) -> tensor<?x30xf32>
+  %3 = opf.reduce %2 {kind = "argmax", axes = [1]} : (tensor<?x30xf32>) -> tensor<?xi32>
+  return %1, %3 : tensor<?x30xf32>, tensor<?xi32>
+}
