@@ -168,6 +168,8 @@ def main(arguments: Sequence[str] | None) -> int:
             found = trials.failure(candidate)
             if found is not None and found == failure:
                 latest.append(found)
+                if sys.stderr.isatty():
+                    print(f"{counted(len(candidate.ops), 'op')} left after {trials.count} runs", file=sys.stderr)
             return found == failure
 
         reducer = Reducer(case, fails)
