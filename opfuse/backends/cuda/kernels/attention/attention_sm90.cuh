@@ -9,22 +9,23 @@
 #include "device/wgmma.cuh"
 
 // HEAD is at least the head size of Q and K, and VALUES that of V: TMA pads with zeros. A subtile is a swizzled tile of
-// 64 features. PRESCALED, STAGED and THROUGH_SHARED are those of QueryRows.
-template <class Spec, int HEAD, int VALUES, int KEYS, int STAGES, int Q_STAGES, int CONSUMERS, bool PRESCALED,
-          int STAGED, bool THROUGH_SHARED>
+// 64 features. With SHARES_SM, a block takes half the registers. PRESCALED, STAGED and THROUGH_SHARED are those of
+// QueryRows.
+template <class Spec, int HEAD, int VALUES, int KEYS, int STAGES, int Q_STAGES, int CONSUMERS, bool SHARES_SM,
+          bool PRESCALED, int STAGED, bool THROUGH_SHARED>
 struct HopperAttention {
   using T = typename Spec::T;
   using Tile = AttentionTile<Spec>;
-  using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, STAGED, (VALUES > 64 || CONSUMERS == 4)>;
+  static constexpr int WARPGROUPS_PER_SM = CONSUMERS * (1 + SHARES_SM);  // of consumers
+  using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, STAGED, (VALUES > 64 || WARPGROUPS_PER_SM == 4)>;
   using KvState = PipelineState<STAGES>;
   template <int COUNT> using TilePipeline = Pipeline<COUNT, 1, true>;  // these also guard `tiles`
 
-  // In decode, a block can leave half the SM free, so that the next kernel's prologue runs beside it.
-  static constexpr bool IS_DECODE = CONSUMERS == 1, SHARES_SM = IS_DECODE && HEAD <= 128 && VALUES <= 128;
+  static constexpr bool IS_DECODE = CONSUMERS == 1;
   static constexpr bool REALLOCATES_REGISTERS = SHARES_SM || CONSUMERS > 1;
   static constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP, BLOCKS_PER_SM = SHARES_SM ? 2 : 1;
-  static constexpr int PRODUCER_REGISTERS = CONSUMERS == 4 ? 32 : 56;
-  static constexpr int CONSUMER_REGISTERS = IS_DECODE ? 200 : CONSUMERS == 2 ? 224 : 112;
+  static constexpr int PRODUCER_REGISTERS = WARPGROUPS_PER_SM == 4 ? 32 : 56;
+  static constexpr int CONSUMER_REGISTERS = IS_DECODE ? 200 : CONSUMERS == 4 ? 112 : SHARES_SM ? 104 : 224;
   static constexpr int K = 0, V = 1;
   static constexpr int ROWS = 64 * CONSUMERS, SUBTILES = ceil_div(HEAD, 64), V_SUBTILES = ceil_div(VALUES, 64);
   static constexpr int Q_SUBTILE = ROWS * SWIZZLE_BYTES, KV_SUBTILE = KEYS * SWIZZLE_BYTES;
@@ -36,13 +37,18 @@ struct HopperAttention {
   };
 
   struct Shared {
-    u8 q[Q_STAGES][SUBTILES][Q_SUBTILE], kv[STAGES][SUBTILES + V_SUBTILES][KV_SUBTILE];  // K's subtiles, then V's
+    u8 q[Q_STAGES][SUBTILES][Q_SUBTILE], kv[STAGES * (SUBTILES + V_SUBTILES)][KV_SUBTILE];
     u8 staging[4 * CONSUMERS][STAGING_BYTES];  // each warp's, for score operands and then for the output
     TilePipeline<Q_STAGES> q_pipeline;
     Pipeline<STAGES> kv_pipelines[2];
     TilePipeline<1> work_pipeline;  // announces each work tile to the K and V loaders
     // Two spare entries: consumers read a tile after releasing its Q, and the next is written before Q has a stage.
     Tile tiles[Q_STAGES + 2];
+
+    static DEV int subtiles_of(int which) { return which == K ? SUBTILES : V_SUBTILES; }
+    DEV u8* subtile(int which, int stage, int sub = 0) {
+      return kv[which * STAGES * SUBTILES + stage * subtiles_of(which) + sub];
+    }
   };
   static constexpr int SHARED_BYTES = sizeof(Shared);
   using TileState = PipelineState<Q_STAGES + 2>;
@@ -94,10 +100,13 @@ struct HopperAttention {
     }
   }
 
+  // Loads K or V. Each lane loads one TMA box of a block of keys, so a block must have at most 32.
   static DEV void load_kv(const Params& p, Shared& shared, int which) {
     const TensorMap& map = p.kv[which];
+    const Operand<4>& operand = which == K ? p.problem.k : p.problem.v;
     Pipeline<STAGES>& pipeline = shared.kv_pipelines[which];
-    const int box = Spec::LAYOUT == PAGED ? int(p.box) : KEYS, subtiles = which == K ? SUBTILES : V_SUBTILES;
+    const int box = Spec::LAYOUT == PAGED ? int(p.box) : KEYS, row = lane() * box;
+    const int subtiles = Shared::subtiles_of(which);
     KvState state;
     TileState tile_state;
     for (PipelineState<1> work_state;; work_state.advance(), tile_state.advance()) {
@@ -108,20 +117,24 @@ struct HopperAttention {
       const int head = tile.kv_head, first = tile.first_block, last = tile.last_block;
       __syncwarp();
       if (last < first) shared.work_pipeline.release(0);
+      auto has_box = [&](int block) { return row < least(sequence.keys.length - block * KEYS, KEYS); };
+      auto place_in = [&](int block) {
+        return block >= first && has_box(block) ? sequence.place_of(p.problem, block * KEYS + row) : KeyPlace{};
+      };
+      KeyPlace next = place_in(last);  // the page table is read a block ahead
       for (int block = last; block >= first; --block, state.advance()) {
         if (block == least(first + LOOKAHEAD - 1, last)) shared.work_pipeline.release(0);
-        const int rows = least(sequence.keys.length - block * KEYS, KEYS);
-        for (int row = lane() * box; row < rows; row += 32 * box) {  // each lane loads one TMA box
-          const KeyPlace place = sequence.place_of(p.problem, block * KEYS + row);
-          if (row < 32 * box) pipeline.wait_until_empty(state);
-          if (row == 0)
-            pipeline.full[state.stage].arrive_expecting(ceil_div<u32>(rows, box) * box * subtiles * SWIZZLE_BYTES);
+        const KeyPlace place = next;
+        next = place_in(block - 1);
+        const int boxes = Spec::LAYOUT == PAGED ? __popc(__ballot_sync(ALL_LANES, has_box(block))) : 1;
+        if (has_box(block)) {
+          pipeline.wait_until_empty(state);
+          if (row == 0) pipeline.full[state.stage].arrive_expecting(boxes * box * subtiles * SWIZZLE_BYTES);
 #pragma unroll
           for (int sub = 0; sub < greatest(SUBTILES, V_SUBTILES); ++sub) {
             if (sub >= subtiles) break;
-            const u32 target = shared_address(shared.kv[state.stage][which * SUBTILES + sub]) + row * SWIZZLE_BYTES;
-            const int4 corner = {sub * 64, head, place.row,
-                                 outermost(which == K ? p.problem.k : p.problem.v, place.page)};
+            const u32 target = shared_address(shared.subtile(which, state.stage, sub)) + row * SWIZZLE_BYTES;
+            const int4 corner = {sub * 64, head, place.row, outermost(operand, place.page)};
             if constexpr (IS_DECODE) map.stream(target, pipeline.full[state.stage], corner);
             else map.load(target, pipeline.full[state.stage], corner);
           }
@@ -152,7 +165,7 @@ struct HopperAttention {
 
     DEV void issue_qk() {
       const wgmma::Descriptor<true> q(shared_address(shared.q[q_state.stage]) + group * 64 * SWIZZLE_BYTES),
-          k(shared_address(shared.kv[k_state.stage]));
+          k(shared_address(shared.subtile(K, k_state.stage)));
       wgmma::fence();
 #pragma unroll
       for (int step = 0; step < HEAD / 16; ++step)
@@ -174,7 +187,7 @@ struct HopperAttention {
     }
 
     DEV void issue_pv(Rows& rows) {
-      const wgmma::Descriptor<false> v(shared_address(shared.kv[v_state.stage][SUBTILES]), KV_SUBTILE);
+      const wgmma::Descriptor<false> v(shared_address(shared.subtile(V, v_state.stage)), KV_SUBTILE);
       shared.kv_pipelines[V].wait_until_full(v_state);
       wgmma::fence();
 #pragma unroll
@@ -198,7 +211,7 @@ struct HopperAttention {
       for (int chunk = first_row * 8 + threadIdx.x % WARPGROUP; chunk < end_row * 8; chunk += WARPGROUP)
 #pragma unroll
         for (int sub = 0; sub < V_SUBTILES; ++sub)
-          reinterpret_cast<uint4*>(shared.kv[v_state.stage][SUBTILES + sub])[chunk] = {};
+          reinterpret_cast<uint4*>(shared.subtile(V, v_state.stage, sub))[chunk] = {};
       fence_for_async_reads();
       sync_threads(own_barrier(), WARPGROUP);
     }

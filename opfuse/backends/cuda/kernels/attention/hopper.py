@@ -122,11 +122,12 @@ def launch(plan: Plan, problem: Problem, tiling: Tiling) -> None:
     q_map, kv = TensorMap(q, (1, tiles.tokens, tiles.heads, 64)), [TensorMap(view, (1, box, 1, 64)) for view in (k, v)]
     sizes = (head, values, tiling.keys, tiling.stages, tiling.q_stages, tiling.consumers)
     options = (problem.is_prescaled, operands.staged_bits(problem, tiling.staged), tiling.through_shared)
+    shares_sm = max(head, values) <= 128 if tiling.consumers == 1 else tiling.resident > 1
     plan.launch(
         f"{problem.kernel.name}_d{head}",
         "kernels/attention/attention_sm90.cuh",
         problem.kernel.source,
-        instance("HopperAttention", "Spec", *sizes, *options),
+        instance("HopperAttention", "Spec", *sizes, shares_sm, *options),
         blocks=blocks,
         threads=128 * (1 + tiling.consumers),
         shared_bytes=tiling.shared_bytes(problem),
