@@ -177,6 +177,8 @@ def main(arguments: Sequence[str] | None) -> int:
             reducer.run()
         finally:  # after Ctrl-C too
             _write(reducer.case, latest[-1], options)
+    if case.ops and not reducer.case.ops:
+        print("warning: it fails with no op at all, so the program may not be the cause", file=sys.stderr)
     sizes = f"{counted(len(case.ops), 'op')} to {len(reducer.case.ops)}"
     print(f"reduced {sizes} in {counted(trials.count, 'run')}: {latest[-1].message}", file=sys.stderr)
     return 0

@@ -68,3 +68,22 @@ def test_a_wrong_translation_is_an_error_in_the_model(translate, message, no_plu
     extend.torch_op("aten::tanh")(translate)
     with pytest.raises(opfuse.OpfuseError, match=f"translation of aten.tanh.default {message}"):
         opfuse.from_torch(lambda x: x.tanh(), [torch.ones(2, 3)])
+
+
+def test_a_misspelt_aten_op_is_reported(no_plugins_left):
+    extend.torch_op("aten.tanhh")(build.tanh)
+    with pytest.warns(UserWarning, match="aten.tanhh, which torch lacks"):
+        opfuse.from_torch(lambda x: x.tanh(), [torch.ones(2)])
+
+
+def test_several_results_and_a_dynamic_size(compiler, no_plugins_left):
+    @torch.library.custom_op("test::ends", mutates_args=())
+    def ends(x: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return x[:count].clone(), x[:1].clone()
+
+    ends.register_fake(lambda x, count: (x.new_empty(count), x.new_empty(1)))
+    extend.torch_op("test::ends")(
+        lambda x, n: (build.slice(x, axis=0, start=0, stop=n), build.slice(x, axis=0, stop=1))
+    )
+    x = torch.arange(9.0, device=compiler.device)
+    torch.testing.assert_close(compiler(lambda x: ends(x, len(x) // 2), dynamic=True)(x), (x[:4], x[:1]))

@@ -14,6 +14,7 @@ from opfuse.debug.check_rules import check_rule
 from opfuse.passes.general.apply_rules import PLUGIN_RULES
 from opfuse.passes.plugins.fuse_plugins import FusePlugins
 from opfuse.pipeline import load_rules
+from opfuse.reference.interpreter import interpret
 from opfuse.text.module import to_text
 from tests.programs import random
 
@@ -197,3 +198,17 @@ def test_the_rules_hold(plugins, name):
     (rule,) = (each for each in [*FusePlugins.rules(), *PLUGIN_RULES] if each.name == name)
     verdict = check_rule(rule, instances=4)
     assert (verdict.fault, verdict.instances) == (None, 4)
+
+
+def test_a_plugin_for_release_1_keeps_a_name_that_is_built_in_now():
+    extend.add_elementwise("round", arity=1, numpy=lambda x: np.floor(x + 0.5), cuda="floor({0} + 0.5f)")
+    x = np.array([0.5, 1.5, 2.5, -0.5], np.float32)
+    assert opfuse.compile(PROGRAM.replace("my.op", "opf.round"), target="cpu")(x).tolist() == [1, 2, 3, 0]
+    imported = re.sub("my.op.*", "math.roundeven %x : tensor<4xf32>", PROGRAM)
+    assert opfuse.compile(imported, target="cpu")(x).tolist() == [0, 2, 2, 0]
+
+
+def test_an_op_with_an_integer_result_is_a_decision():
+    extend.add_op("my.is_inf(x: float[n]) -> i1[n]", numpy=np.isinf)
+    module = build.module(lambda x: build.op("my.is_inf", build.mul(x, x)), x="tensor<1xf16>")
+    assert interpret(module.ops.first, [np.array([300], np.float16)], exact=True)[0].tolist() == [True]

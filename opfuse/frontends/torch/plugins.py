@@ -1,7 +1,8 @@
 """Runs the translators that plug-ins add with `extend.torch_op`."""
 
+import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,8 +26,20 @@ if TYPE_CHECKING:
 def with_plugins(op: torch._ops.OpOverload, built_in: Translator | None) -> Translator | None:
     """Returns a plug-in's translator for the op, which falls back on the built-in one, or else that one itself."""
     load_installed()
+    _warn_of_unknown_ops(frozenset(TORCH_OPS))
     function = TORCH_OPS.get(str(op)) or TORCH_OPS.get(str(op).rpartition(".")[0])
     return built_in if function is None else partial(_translate, function, built_in)
+
+
+@cache
+def _warn_of_unknown_ops(names: frozenset[str]) -> None:
+    """A misspelt ATen op would never be met. A custom op may just not be defined yet, so it is not checked."""
+    for namespace, name, *overload in (each.split(".") for each in sorted(names)):
+        packet = getattr(torch.ops.aten, name, None) if namespace == "aten" else None
+        if namespace == "aten" and (packet is None or not set(overload) <= set(packet.overloads())):
+            warnings.warn(
+                f"a plug-in translates {'.'.join(['aten', name, *overload])}, which torch lacks", stacklevel=1
+            )
 
 
 def _translate(
