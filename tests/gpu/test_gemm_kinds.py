@@ -113,3 +113,8 @@ def test_a_long_sum_of_positive_terms_loses_few_bits(gpu, m, n, k):
 def test_small_and_thin_products_of_any_type(run, a, b, element, result):
     a, b = random(f"{a}x{element}"), random(f"{b}x{element}", 1)
     run.check(lambda ops, a, b: ops.matmul(a, b, to=result), a, b)
+
+
+def test_shared_weights_on_the_left_with_a_bias_for_each_row(run):
+    arguments = random("198x6xf32"), random("600x6x10xf32", 1), random("198x1xf32", 2)
+    run.check(lambda ops, w, x, bias: ops.add(ops.matmul(w, x), bias), *arguments)

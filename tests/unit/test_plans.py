@@ -62,9 +62,9 @@ def test_odd_weights_stay_on_tensor_cores_and_are_copied_only_if_need_be(weights
     assert [each.name for each in copied] == ["copy"] * copies and product.instance.startswith("HopperGemm")
 
 
-@pytest.mark.parametrize("target, k, copies", [("sm_80", 8, 0), ("sm_80", 5, 2), ("sm_90a", 5, 0)])
+@pytest.mark.parametrize("target, k, copies", [("sm_80", 40, 0), ("sm_80", 37, 2), ("sm_90a", 37, 0)])
 def test_cp_async_never_reaches_past_the_end_of_an_argument(target, k, copies):
-    plan = planner(*PRODUCT).plan([contiguous((1, k)), Layout((256, k), (8, 1))], DeviceInfo(target))
+    plan = planner(*PRODUCT).plan([contiguous((1, k)), Layout((8192, k), (40, 1))], DeviceInfo(target))
     assert [launch.variant.name for launch in plan.launches].count("copy") == copies
 
 

@@ -6,8 +6,10 @@
 DEV void copy_async(u32 target, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
 }
-template <int BYTES = 16> DEV void copy_async_or_zeros(u32 target, const void* source, bool exists) {
-  if constexpr (BYTES == 16)
+// Only copies of 16 bytes can bypass L1.
+template <int BYTES = 16, bool THROUGH_L1 = false>
+DEV void copy_async_or_zeros(u32 target, const void* source, bool exists) {
+  if constexpr (BYTES == 16 && !THROUGH_L1)
     asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(target),
                  "l"(source), "r"(int(exists))
                  : "memory");

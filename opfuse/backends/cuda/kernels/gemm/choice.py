@@ -4,22 +4,33 @@ from collections.abc import Sequence
 
 from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.plan import Plan, power_of_two
+from opfuse.backends.base.views import View
 from opfuse.backends.cuda.kernels.gemm import direct, emulated, reduction, tiled
 from opfuse.backends.cuda.kernels.gemm.direct import Direct
 from opfuse.backends.cuda.kernels.gemm.emulated import Emulated
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
 from opfuse.backends.cuda.kernels.gemm.tiled import Tiled
 from opfuse.backends.cuda.tensor_map import TensorMap
+from opfuse.support.elements import Kind
 
 Config = Direct | Tiled | Emulated
 
 
-def is_small(problem: Problem) -> bool:
-    """Whether the matrices would leave the tensor-core kernels' tiles mostly empty, or are not worth aligning."""
+def beats_tensor_core_kernels(problem: Problem) -> bool:
+    """Whether the matrices would leave those kernels' tiles mostly empty, or are not worth the copy that they need."""
     m, n, k = *problem.domain[2:], problem.k
-    views = (view.unbroadcast(2) for view in (problem.a, *problem.b))
-    is_aligned = all(TensorMap.can_address(view) or TensorMap.can_address(view.transposed()) for view in views)
-    return min(n, k) <= 4 or max(m, n) <= 8 or max(m, n, k) <= (64 if is_aligned else 128)
+    loads_a, loads_b = _is_loadable(problem.a), all(map(_is_loadable, problem.b))
+    if problem.a.element.kind is Kind.FLOAT and ((m <= 32 and not loads_b) or (n <= 32 and not loads_a)):
+        return True  # the larger operand is read only once
+    if problem.a.element.size == 2 and (k < 16 or (m * n * k <= 256**3 and not (loads_a and loads_b))):
+        return True
+    return n <= 4 or max(m, n) <= 8 or m * n * k <= 64**3
+
+
+def _is_loadable(operand: View) -> bool:
+    """Whether the tensor-core kernels can load A or B without a copy."""
+    view = operand.unbroadcast(2)
+    return TensorMap.can_address(view) or (view.element.size == 2 and TensorMap.can_address(view.transposed()))
 
 
 def estimates(problem: Problem, device: DeviceInfo) -> dict[Config, float]:

@@ -53,7 +53,8 @@ class Direct:
 def suits(problem: Problem) -> bool:
     """Whether the product is too thin, or its matrices too small, to gain from tiles in shared memory."""
     m, n, k = *problem.domain[2:], problem.k
-    return min(m, n, k) <= 4 or max(m, n) <= 8 or max(m, n, k) <= 16
+    is_shallow = k <= (4 if problem.a.element.size >= 4 else 0)
+    return is_shallow or min(m, n) <= 4 or max(m, n) <= 8 or max(m, n, k) <= 16
 
 
 def _register_tile(problem: Problem) -> Direct:
@@ -79,7 +80,7 @@ def estimates(problem: Problem, device: DeviceInfo) -> Iterator[tuple[Direct, fl
     streamed = tile.layouts(problem)[rows <= columns]  # of the larger operand
     across = power_of_two(max(ceil_div(rows, tile.m), ceil_div(columns, tile.n)))
     moved = problem.a.distinct_bytes + problem.own_bytes
-    for side in [1] if streamed.is_k_major else sorted({min(across, 8), min(across, 32)}):
+    for side in [1] if streamed.is_k_major else sorted({min(across, each) for each in (8, 16, 32)}):
         most_lanes = min(_RESIDENT_THREADS // side, power_of_two(k // tile.depth + 1) // 2)
         for lanes in (1 << bits for bits in range(max(most_lanes, 1).bit_length())):
             unroll = min(tile.unroll, power_of_two(ceil_div(k, lanes * tile.depth)))
@@ -98,11 +99,14 @@ def _nanoseconds(config: Direct, problem: Problem, streamed: Layout, moved: int,
     threads, shuffles = config.tiles(problem) * config.lanes, math.log2(config.lanes)
     waves, last_wave = divmod(threads, _RESIDENT_THREADS * multiprocessors)
     rounds = ceil_div(problem.k, config.splits * config.lanes * config.depth * config.unroll)
-    latency = 460 * rounds + 60 * shuffles + 900
+    latency = 520 * rounds + 70 * shuffles + 900
     run = config.lanes * config.depth if streamed.is_k_major else config.side * max(config.m, config.n)
     memory = moved / 4450 * (1 + 8 / streamed.element.bytes_for(run))
     of_last = memory * last_wave / threads
     waiting = max(memory - of_last, waves * latency) + (overlapped(of_last, latency) if last_wave else 0)
+    fills_one_wave = config.splits == 1 and 0.75 < threads / (_RESIDENT_THREADS * multiprocessors) <= 1
+    if config.side * config.lanes == _RESIDENT_THREADS and not fills_one_wave:
+        waiting += 700 * (waves + (last_wave > 0))  # no other block hides this one's start and end
     per_sum = 6 * shuffles + rounds * config.depth * config.unroll * (0.3 + 13 / streamed.width)
     issuing = threads / multiprocessors * (120 + config.m * config.n * len(problem.b) * per_sum) / 200
     return overlapped(waiting, issuing) + reduction.nanoseconds(problem, config.splits)

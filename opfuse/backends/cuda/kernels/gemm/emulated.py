@@ -20,6 +20,7 @@ from opfuse.support.elements import BF16, F32, I32
 
 TERMS, BLOCK = 3, 64
 _THREADS, _WIDTH, _BLOCKS_PER_MULTIPROCESSOR = 256, 8, 16
+_MOST_SCRATCH_BYTES = 4 << 30  # the tiled kernel is half as fast, but needs none
 
 
 class SplitOperand(Struct):
@@ -50,6 +51,11 @@ def _sizes(problems: Sequence[Problem]) -> Sizes:
     outer, inner, m, _ = first.domain
     k_bytes = BF16.bytes_for(TERMS * ceil_div(first.k, BLOCK) * BLOCK)
     return Sizes(outer * inner, m, n, k_bytes, len(first.b), is_k_major(first.a), is_k_major(first.b[0]))
+
+
+def _scratch_bytes(problems: Sequence[Problem]) -> int:
+    operands = (problems[0].a, *(view for problem in problems for view in problem.b))
+    return sum(math.prod(view.unbroadcast(2).shape[:3]) for view in operands) * _sizes(problems).k_bytes
 
 
 @dataclass(frozen=True)
@@ -100,7 +106,7 @@ def estimates(problems: Sequence[Problem], device: DeviceInfo) -> Iterator[tuple
     is_f32 = all(view.element is F32 for each in problems for view in (each.a, *each.b)) and first.result is F32
     are_alike = all(each.a == first.a and is_k_major(each.b[0]) == sizes.b_is_k_major for each in problems)
     fits = first.k > 0 and max(sizes.m, sizes.n, sizes.k_bytes) < 2**30 and sizes.batch * sizes.m * sizes.n < 2**40
-    if not (device.is_hopper and is_f32 and are_alike and fits):
+    if not (device.is_hopper and is_f32 and are_alike and fits and _scratch_bytes(problems) <= _MOST_SCRATCH_BYTES):
         return
     for shape in (Emulated(m, n) for m in (128, 64) for n in (128, 64)):
         if not sizes.b_is_k_major and shape.n // sizes.products < 64:  # the width of a swizzled tile
@@ -114,8 +120,7 @@ def estimates(problems: Sequence[Problem], device: DeviceInfo) -> Iterator[tuple
 def _nanoseconds(config: Emulated, problems: Sequence[Problem], sizes: Sizes, multiprocessors: int) -> float:
     """Returns the estimated time of both launches. The constants are a least-squares fit to times on an H200."""
     first, area = problems[0], config.m * config.n
-    operands = first.a.distinct_bytes + sum(view.distinct_bytes for problem in problems for view in problem.b)
-    splitting = 3570 + operands * ceil_div(first.k, BLOCK) * BLOCK / first.k / 1460
+    splitting = 3570 + _scratch_bytes(problems) / 2190
     tile = ceil_div(first.k, config.splits * BLOCK) * (0.072 * area + 2.1 * (config.m + config.n)) + 0.106 * area + 520
     waves = ceil_div(config.tiling.tiles(sizes), multiprocessors)
     return splitting + waves * tile + reduction.nanoseconds(first, config.splits)

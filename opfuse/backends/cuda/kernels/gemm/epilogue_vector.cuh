@@ -3,6 +3,15 @@
 #include "device/vector.cuh"
 #include "kernels/gemm/epilogue.cuh"
 
+// Returns the sum, added in pairs, which rounds less than adding in turn. It overwrites the terms.
+template <class T, int COUNT> DEV T pairwise_sum(T (&terms)[COUNT]) {
+#pragma unroll
+  for (int distance = 1; distance < COUNT; distance *= 2)
+#pragma unroll
+    for (int i = 0; i + distance < COUNT; i += 2 * distance) terms[i] = op::add(terms[i], terms[i + distance]);
+  return terms[0];
+}
+
 // WIDTH divides the number of columns, and the width of a head. CONTIGUOUS has a bit for each operand that one aligned
 // instruction can access.
 template <class Body_, int WIDTH_, u32 CONTIGUOUS> struct EpilogueVector {

@@ -20,7 +20,8 @@ def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
     problems = problems_of(plan, kernel)
     plan.steps[-1].flops = sum(problem.flops for problem in problems)
     plan.steps[-1].bytes = kernel.tensors()[0].distinct_bytes + sum(problem.own_bytes for problem in problems)
-    if not all(_suits_tensor_cores(plan, problem) for problem in problems) or all(map(choice.is_small, problems)):
+    suit_tensor_cores = all(_suits_tensor_cores(plan, problem) for problem in problems)
+    if not suit_tensor_cores or all(map(choice.beats_tensor_core_kernels, problems)):
         choice.plan_products(plan, problems)
         return
 

@@ -89,10 +89,13 @@ struct DirectGemm {
         if (side < SIDE) of_warps[warp][i][side] = sums[i];
       __syncthreads();
       if (threadIdx.x % GROUP >= SIDE) return;
-#pragma unroll 4
-      for (int other = 1; other < GROUP / 32; ++other)
 #pragma unroll
-        for (int i = 0; i < SUMS; ++i) sums[i] = op::add(sums[i], of_warps[warp + other][i][side]);
+      for (int i = 0; i < SUMS; ++i) {
+        Accumulator terms[GROUP / 32];
+#pragma unroll
+        for (int other = 0; other < GROUP / 32; ++other) terms[other] = of_warps[warp + other][i][side];
+        sums[i] = pairwise_sum(terms);
+      }
     }
   }
 

@@ -56,7 +56,7 @@ struct TiledGemm {
       wait_for_copies<AHEAD - 1>();
       __syncthreads();
       if constexpr (STAGES > 1) load_stage();
-#pragma unroll
+#pragma unroll 4
       for (int k = 0; k < DEPTH / SLICES; k += Warp::STEP)
         warp.multiply(shared.stages[reading].a, row, shared.stages[reading].b, column, slice * (DEPTH / SLICES) + k);
       warp.promote();

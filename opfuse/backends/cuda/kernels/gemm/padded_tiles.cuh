@@ -37,34 +37,36 @@ template <class Layout, int ROWS, int DEPTH, int THREADS> struct PaddedTileLoade
         source(operand.address<T>({tile.outer, tile.inner, first_row + own_row(), tile.k_begin + own_k()})),
         rows_left(int(least<i64>(operand.sizes[2] - first_row, ROWS)) - own_row()) {}
 
-  // cp.async cannot copy fewer than 4 bytes, so those go through registers.
+  // Return how far a pass lies from the first: in lines and within one, and so in rows and along K.
+  static DEV constexpr int down(int pass) { return pass % PASSES_DOWN * DOWN; }
+  static DEV constexpr int across(int pass) { return pass / PASSES_DOWN * ACROSS; }
+  static DEV constexpr int row_of(int pass) { return K_MAJOR ? down(pass) : across(pass); }
+  static DEV constexpr int k_of(int pass) { return K_MAJOR ? across(pass) : down(pass); }
+
   template <class Tile> DEV void load_next(Tile& tile, int first_row, int k_left) {
     if (DOWN > LINES && line() >= LINES) return;
-    const auto each_pass = [&](auto step) {
-      const T* from = source;
-      const i64 down_stride = DOWN * (K_MAJOR ? Layout::row_stride(operand) : Layout::k_stride(operand));
-      const i64 across_stride = ACROSS * (K_MAJOR ? Layout::k_stride(operand) : Layout::row_stride(operand));
+    const i64 line_stride = K_MAJOR ? Layout::row_stride(operand) : Layout::k_stride(operand);
+    const i64 element_stride = K_MAJOR ? Layout::k_stride(operand) : Layout::row_stride(operand);
+    first_row += own_row(), k_left -= own_k();
+    const auto target = [&](int pass) { return tile.address(first_row + row_of(pass), own_k() + k_of(pass)); };
+    // cp.async cannot copy fewer than 4 bytes, so those go through registers, a batch at a time.
+    using Run = Bits<Vector<T, WIDTH>>;
+    constexpr int BATCH = least(PASSES, 32);
+    const T* from = source;
 #pragma unroll
-      for (int pass = 0; pass < PASSES; ++pass) {
-        const int down = pass % PASSES_DOWN * DOWN, across = pass / PASSES_DOWN * ACROSS;
-        const int row = K_MAJOR ? down : across, k = K_MAJOR ? across : down;
-        from = down ? from + down_stride : source + pass / PASSES_DOWN * across_stride;
+    for (int first = 0; first < PASSES; first += BATCH) {
+      Run runs[BATCH] = {};
+#pragma unroll
+      for (int pass = first; pass < first + BATCH; ++pass) {
+        from = down(pass) ? from + DOWN * line_stride : source + across(pass) * element_stride;
         forget(from);  // or the compiler keeps every pass's offset in registers
-        step(pass, tile.address(first_row + own_row() + row, own_k() + k), from,
-             row < rows_left && k < k_left - own_k());
+        const bool exists = row_of(pass) < rows_left && k_of(pass) < k_left;
+        if constexpr (BYTES >= 4)
+          copy_async_or_zeros<BYTES, Layout::IS_CACHED>(shared_address(target(pass)), from, exists);
+        else if (exists) runs[pass - first] = __ldca(reinterpret_cast<const Run*>(from));
       }
-    };
-    if constexpr (BYTES >= 4) {
-      each_pass([](int, T* to, const T* from, bool exists) {
-        copy_async_or_zeros<BYTES>(shared_address(to), from, exists);
-      });
-    } else {
-      using Run = Bits<Vector<T, WIDTH>>;
-      Run runs[PASSES];
-      each_pass([&](int pass, T*, const T* from, bool exists) {
-        runs[pass] = exists ? *reinterpret_cast<const Run*>(from) : 0;
-      });
-      each_pass([&](int pass, T* to, const T*, bool) { *reinterpret_cast<Run*>(to) = runs[pass]; });
+#pragma unroll
+      for (int i = 0; BYTES < 4 && i < BATCH; ++i) *reinterpret_cast<Run*>(target(first + i)) = runs[i];
     }
     source += DEPTH * Layout::k_stride(operand);
   }

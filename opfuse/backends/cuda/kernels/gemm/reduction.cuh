@@ -24,11 +24,7 @@ template <class Body, int LANES> struct SplitKReduction {
       Accumulator terms[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) terms[i] = i * LANES < left ? partial[i * LANES * between_splits] : 0;
-#pragma unroll
-      for (int distance = 1; distance < BATCH; distance *= 2)
-#pragma unroll
-        for (int i = 0; i < BATCH; i += 2 * distance) terms[i] = op::add(terms[i], terms[i + distance]);
-      sum = op::add(sum, terms[0]);
+      sum = op::add(sum, pairwise_sum(terms));
     }
 #pragma unroll
     for (int mask = 1; mask < LANES; mask *= 2) sum = op::add(sum, shuffle_xor(sum, mask));

@@ -23,7 +23,7 @@ class ReductionParams(Struct):
 def nanoseconds(problem: Problem, splits: int) -> float:
     """Returns the estimated time that this many splits of K add."""
     partials = problem.result.compute.bytes_for(splits * math.prod(problem.domain) * len(problem.b))
-    return 1200 + partials / 1200 if splits > 1 else 0
+    return 1200 + partials / 800 if splits > 1 else 0
 
 
 def launch(plan: Plan, problem: Problem, partials: Sequence[View], splits: int) -> None:

@@ -3,9 +3,11 @@
 #include "kernels/gemm/epilogue_vector.cuh"
 
 // How to load A or B: in runs of WIDTH elements, along K or else along m or n. With a WIDTH over 1, runs are contiguous
-// and aligned, and none crosses the end of its axis.
-template <class Element_, bool K_MAJOR_, int WIDTH_> struct StridedLayout : GemmOperand<Element_, K_MAJOR_> {
+// and aligned, and none crosses the end of its axis. With IS_CACHED, even the widest copies go through L1.
+template <class Element_, bool K_MAJOR_, int WIDTH_, bool IS_CACHED_>
+struct StridedLayout : GemmOperand<Element_, K_MAJOR_> {
   static constexpr int WIDTH = WIDTH_;
+  static constexpr bool IS_CACHED = IS_CACHED_;
 
   // Returns the distance in elements between neighbouring rows of A or columns of B, and between neighbours along K.
   static DEV i64 row_stride(const Operand<4>& operand) { return !K_MAJOR_ && WIDTH > 1 ? 1 : operand.strides[2]; }

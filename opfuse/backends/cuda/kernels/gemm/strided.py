@@ -43,6 +43,7 @@ class Layout:
     element: Element
     is_k_major: bool
     width: int
+    is_cached: bool = False  # in L1, even when it is copied 16 bytes at a time
 
     @staticmethod
     def of(views: Sequence[View], rows: int, depth: int) -> "Layout":
@@ -54,7 +55,7 @@ class Layout:
         return Layout(views[0].element, along_k, width)
 
     def __str__(self) -> str:
-        return instance("StridedLayout", self.element, self.is_k_major, self.width)
+        return instance("StridedLayout", self.element, self.is_k_major, self.width, self.is_cached)
 
 
 def is_k_major(view: View) -> bool:

@@ -1,11 +1,11 @@
 """The tiled GEMM of gemm_tiled.cuh: its configs, their cost model, and its launch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
-from opfuse.backends.base.views import ALIGNMENT
+from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm import reduction
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
@@ -19,7 +19,8 @@ from opfuse.backends.cuda.kernels.gemm.strided import (
 )
 from opfuse.support.elements import BF16, F16, F32, F64
 
-_SHAPES = ((64, 64), (64, 32), (32, 64), (32, 32), (16, 64), (64, 16), (16, 32), (32, 16), (16, 16))
+_SHAPES = [(m, n) for m in (128, 64, 32, 16) for n in (128, 64, 32, 16) if m * n <= 64 * 64]
+_CACHED_BYTES = 64 << 10
 _RESERVED_BYTES = 1024  # of shared memory, which CUDA takes for each block
 
 
@@ -46,15 +47,20 @@ class Tiled:
 
     @property
     def resident_by_registers(self) -> int:
-        threads = 768 if self.warp == "HalfWarp" else 384 if self.warp_shape == (32, 32) else 512
-        return threads // self.threads
+        if self.warp == "HalfWarp":
+            return (768 if self.stages == 1 else 512) // self.threads
+        return (384 if self.warp_shape == (32, 32) else 512) // self.threads
 
     def tiles(self, problem: Problem) -> int:
         outer, inner, m, n = problem.domain
         return self.splits * outer * inner * ceil_div(m, self.m) * ceil_div(n, self.n // len(problem.b))
 
     def layouts(self, problem: Problem) -> tuple[Layout, Layout]:
-        return Layout.of([problem.a], self.m, self.depth), Layout.of(problem.b, self.n // len(problem.b), self.depth)
+        return self._layout([problem.a], self.m), self._layout(problem.b, self.n // len(problem.b))
+
+    def _layout(self, views: Sequence[View], rows: int) -> Layout:
+        """L2 is slow to give the same few lines to every block, so a small operand is cached in L1."""
+        return replace(Layout.of(views, rows, self.depth), is_cached=views[0].distinct_bytes <= _CACHED_BYTES)
 
     def shared_bytes(self, problem: Problem) -> int:
         stage = sum(
@@ -63,11 +69,19 @@ class Tiled:
         )
         return max(self.stages * stage, problem.result.compute.bytes_for(self.slices * self.m * (self.n + 8)))
 
+    def _claimed_bytes(self, problem: Problem, device: DeviceInfo) -> int:
+        """Returns a share of shared memory that keeps out any more than the `resident` blocks, or else 0.
+
+        More would crowd onto the first multiprocessors to become free. Over many waves that evens out, and L1 has
+        a better use for the memory.
+        """
+        is_brief = self.tiles(problem) <= 2 * self.resident * device.multiprocessors
+        share = device.shared_bytes // self.resident // 128 * 128 - _RESERVED_BYTES
+        return share if is_brief and self.resident <= 4 else 0
+
     def launch(self, plan: Plan, problem: Problem) -> None:
         epilogue = vector_epilogue(problem, self.n // len(problem.b))
         shape = self.m, self.n, self.depth, self.stages, *self.warp_shape, self.slices, self.resident_by_registers
-        # A few blocks take all the shared memory, or more would crowd onto the first multiprocessors to become free.
-        share = plan.device.shared_bytes // self.resident // 128 * 128 - _RESERVED_BYTES if self.resident <= 4 else 0
         goes_down = problem.domain[2] < problem.domain[3]  # the tiles that run together then share the larger operand
         plan.launch(
             f"{problem.name}_tiled_{self.m}x{self.n}",
@@ -76,7 +90,7 @@ class Tiled:
             instance("TiledGemm", self.warp, *self.layouts(problem), epilogue, *shape),
             blocks=self.tiles(problem),
             threads=self.threads,
-            shared_bytes=max(share, self.shared_bytes(problem)),
+            shared_bytes=max(self.shared_bytes(problem), self._claimed_bytes(problem, plan.device)),
             params=StridedParams.of(problem, self.tiles(problem), self.splits, self.depth, goes_down),
             is_tuned=True,
         )
@@ -127,10 +141,15 @@ def _nanoseconds(
     The resident blocks share the arithmetic units, and leave them partly idle if they have few warps.
     """
     tiles, area, (warp_m, warp_n) = config.tiles(problem), config.m * config.n, config.warp_shape
-    products = area * (0.00123 + 0.029 / warp_m + 0.029 / warp_n) * (0.1 if config.warp == "HalfWarp" else 1)
-    copies = 0.062 * (config.m / layouts[0].width + config.n / layouts[1].width)
-    step = config.depth * (products + copies) * (config.resident + 108 / config.threads) + 90
-    ends = 1280 + config.resident * (0.032 * area * config.slices + 0.14 * config.threads)
+    products = area * (0.0016 + 0.0194 / warp_m + 0.0194 / warp_n) * (0.06 if config.warp == "HalfWarp" else 1)
+    copies = 0.049 * (config.m / layouts[0].width + config.n / layouts[1].width)
+    step = config.depth * (products + copies) * (config.resident + 88 / config.threads) + 100
+    for rows, layout in zip((config.m, config.n), layouts, strict=True):
+        if layout.element.bytes_for(layout.width) < 4:  # too narrow for cp.async, so each batch of loads is waited for
+            step += 250 * ceil_div(rows * config.depth, 32 * config.threads * layout.width)
+    ends = 1650 + config.resident * (0.021 * area * config.slices + 0.14 * config.threads)
     wave = ceil_div(problem.k, config.splits * config.depth) * step + ends
     busy = max(ceil_div(tiles, config.resident * multiprocessors) * wave, 1.2 * tiles)  # or the rate of block launches
-    return overlapped(busy, moved / 4200) + reduction.nanoseconds(problem, config.splits)
+    lines = tiles // config.splits * (min(config.m, problem.domain[2]) + min(config.n, problem.domain[3]))
+    memory = max(moved / 4200, problem.a.element.bytes_for(lines * problem.k) / 7500)  # or L2
+    return overlapped(busy, memory) + reduction.nanoseconds(problem, config.splits)
