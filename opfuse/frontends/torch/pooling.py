@@ -9,11 +9,11 @@ from typing import Any
 from xdsl.ir import SSAValue
 
 from opfuse.dialects.opf.windows import Window
-from opfuse.dialects.sizes import count
+from opfuse.dialects.sizes import Dim, count
 from opfuse.dialects.values import rank, tensor_type
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Operand
-from opfuse.support.elements import I1, I64, Element
+from opfuse.support.elements import I64, Element
 
 
 def _slide(call: Call, x: SSAValue, windows: Sequence[Window], kind: str, of: Element | None = None) -> SSAValue:
@@ -45,11 +45,11 @@ def _starts(call: Call, window: Window) -> SSAValue:
 
 def _maximum(call: Call, x: SSAValue, windows: Sequence[Window]) -> list[SSAValue]:
     """Returns each window's maximum, and its position among the flattened pooled axes."""
-    ops, tap = call.ops, call.ops.tensor(_slide(call, x, windows, "argmax"), I64)
+    ops, tap = call.ops, _slide(call, x, windows, "argmax")
     position = None
     for number, window in enumerate(windows):
         own = ops("rem", ops("div", tap, math.prod(each.size for each in windows[number + 1 :])), window.size)
-        own = ops("add", ops("mul", own, window.dilation), _starts(call, window))
+        own = ops("add", ops("mul", ops.tensor(own, I64), window.dilation), _starts(call, window))
         position = own if position is None else ops("add", ops("mul", position, call.shape_of(0)[window.axis]), own)
     assert position is not None
     return [_slide(call, x, windows, "max"), position]
@@ -105,52 +105,59 @@ def _even_windows(call: Call, axes: int) -> list[Window] | None:
     return windows
 
 
-def _uneven_windows(call: Call, axes: int) -> tuple[SSAValue, SSAValue]:
-    """Returns each window's positions among the flattened pooled axes, and which of them lie in it.
+def _uneven_windows(call: Call, axis: int) -> tuple[SSAValue, SSAValue]:
+    """Returns the positions of each window's taps along an axis, and each window's last position.
 
-    Both have the result's pooled axes and then one for the taps. A short window repeats its last tap on each axis.
+    All windows get as many taps as the longest may have, so some lie past that last position.
     """
-    ops, taps = call.ops, []
-    positions, is_inside = ops.tensor(0, I64), ops.tensor(True, I1)
-    for axis, (length, places) in enumerate(zip(call.shape_of(0)[-axes:], call.shape[-axes:], strict=True)):
-        taps.append((length + places * 2 - 2) // places)
-        scaled = ops("mul", ops.along(axis, places, 2 * axes), length)
-        own = ops("add", ops("div", scaled, places), ops.along(axes + axis, taps[-1], 2 * axes))
-        last = ops("div", ops("add", scaled, length - 1), places)
-        positions = ops("add", ops("mul", positions, length), ops("min", own, last))
-        is_inside = ops("and", is_inside, ops.compare(own, "le", last))
-    shape = [*call.shape[-axes:], count(tuple(taps))]
-    return ops.reshape(positions, shape), ops.reshape(is_inside, shape)
+    ops, length, places = call.ops, call.shape_of(0)[axis], call.shape[axis]
+    scaled = ops("mul", ops.along(0, places, 2), length)
+    taps = ops.along(1, (length + places * 2 - 2) // places, 2)
+    return ops("add", ops("div", scaled, places), taps), ops("div", ops("add", scaled, length - 1), places)
 
 
-def _reduce_gathered(call: Call, x: SSAValue, positions: SSAValue, kind: str, of: Element) -> SSAValue:
-    """Reduces x over the last axis of `positions`, which index its flattened pooled axes."""
-    ops, axes, shape = call.ops, rank(positions) - 1, call.shape_of(0)
-    is_channels_last = len(shape) == axes + 2 and call.is_channels_last(x)
-    x = ops.reshape(x, [*shape[:-axes], count(shape[-axes:])])
-    x, axis = (ops.to_channels_last(x), 1) if is_channels_last else (x, rank(x) - 1)
-    gathered = ops.tensor(ops("take", x, positions, axis=axis), of)
-    result = ops("reduce", gathered, kind=kind, axes=[axis + axes])
-    return ops.from_channels_last(result) if is_channels_last else result
+def _pool_unevenly(call: Call, x: SSAValue, axes: int, kind: str, of: Element) -> SSAValue:
+    """Returns the windows' means or maxima. It pools one axis at a time, so that the first gathers whole rows."""
+    ops, is_channels_last = call.ops, rank(x) == axes + 2 and call.is_channels_last(x)
+    x = ops.to_channels_last(x) if is_channels_last else x
+    for axis in range(rank(x) - axes, rank(x)):
+        if call.shape[axis] == call.shape_of(0)[axis]:
+            continue
+        (taps, last), own = _uneven_windows(call, axis), axis - is_channels_last
+        positions = ops("min", taps, last) if kind == "max" else ops("select", ops.compare(taps, "le", last), taps, -1)
+        x = ops("reduce", ops.tensor(ops("take", x, positions, axis=own), of), kind=kind, axes=[own + 1])
+        if kind == "sum":
+            lengths = ops("sub", ops("add", last, 1), ops("slice", taps, axis=1, stop=1))
+            x = ops("div", x, ops.tensor(ops.reshape(lengths, [call.shape[axis], *[1] * (rank(x) - 1 - own)]), of))
+    return ops.from_channels_last(x) if is_channels_last else x
+
+
+def _uneven_argmax(call: Call, x: SSAValue, axes: int) -> SSAValue:
+    """Returns the position of each window's maximum among the flattened pooled axes."""
+    ops, shape, places = call.ops, call.shape_of(0), call.shape[-axes:]
+    positions = ops.tensor(0, I64)
+    for number, length in enumerate(shape[-axes:]):
+        taps, sizes = ops("min", *_uneven_windows(call, number - axes)), list[Dim]([1] * 2 * axes)
+        sizes[number], sizes[axes + number] = ops.shapes[taps]
+        positions = ops("add", ops("mul", positions, length), ops.reshape(taps, sizes))
+    window = count(ops.shapes[positions][axes:])
+    flat = ops.reshape(x, [*shape[:-axes], count(shape[-axes:])])
+    gathered = ops("take", flat, ops.reshape(positions, [*places, window]), axis=-1)
+    best = ops.tensor(ops("reduce", gathered, kind="argmax", axes=[-1]), I64)
+    first = ops.reshape(ops("mul", ops.iota([count(places)]), window), places)
+    return ops("take", ops.reshape(positions, [count((*places, window))]), ops("add", best, first), axis=0)
 
 
 def _adaptive_max_pool(axes: int, call: Call, x: SSAValue, _: Any) -> list[SSAValue]:
     if windows := _even_windows(call, axes):
         return _maximum(call, x, windows)
-    ops, (positions, _) = call.ops, _uneven_windows(call, axes)
-    largest, tap = (_reduce_gathered(call, x, positions, kind, call.element) for kind in ("max", "argmax"))
-    *places, taps = ops.shapes[positions]
-    first = ops.reshape(ops("mul", ops.iota([count(tuple(places))]), taps), places)
-    flat = ops.reshape(positions, [count((*places, taps))])
-    return [largest, ops("take", flat, ops("add", ops.tensor(tap, I64), first), axis=0)]
+    return [_pool_unevenly(call, x, axes, "max", call.element), _uneven_argmax(call, x, axes)]
 
 
 def _adaptive_avg_pool(axes: int, call: Call, x: SSAValue, _: Any) -> SSAValue:
     if windows := _even_windows(call, axes):
         return _avg_pool(axes, call, x, [window.size for window in windows])
-    ops, of, (positions, is_inside) = call.ops, call.opmath_element, _uneven_windows(call, axes)
-    total = _reduce_gathered(call, x, ops("select", is_inside, positions, -1), "sum", of)
-    return call.promoted(ops("div", total, ops("reduce", ops.tensor(is_inside, of), kind="sum", axes=[-1])))
+    return call.promoted(_pool_unevenly(call, x, axes, "sum", call.opmath_element))
 
 
 for _axes in (2, 3):
