@@ -4,6 +4,10 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo 12 |
 # PyPI's torch needs CUDA 13, so an older driver gets one of PyTorch's own builds.
 TORCH_12 := torch==2.11.0 --extra-index-url https://download.pytorch.org/whl/cu128
 TORCH ?= $(if $(filter 12,$(CUDA)),$(TORCH_12),torch==2.13.0)
+COMMA := ,
+# macOS has no CUDA, and runs on WebGPU.
+HAS_CUDA := $(filter-out Darwin,$(shell uname -s))
+EXTRAS := dev,webgpu$(if $(HAS_CUDA),$(COMMA)cuda$(CUDA))
 VENV ?= .venv
 BIN := $(VENV)/bin
 
@@ -11,7 +15,7 @@ BIN := $(VENV)/bin
 
 demo: $(VENV)/.installed
 	@mkdir -p build
-	$(BIN)/opfuse-opt examples/decoder_layer.mlir -p to-cuda --remarks --emit cubin -o build/decoder_layer.cubin
+	$(if $(HAS_CUDA),$(BIN)/opfuse-opt examples/decoder_layer.mlir -p to-cuda --remarks --emit cubin -o build/decoder_layer.cubin)
 	$(BIN)/opfuse-run examples/decoder_layer.mlir --check
 
 test: $(VENV)/.installed-torch
@@ -33,7 +37,7 @@ bench: $(VENV)/.installed-torch
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "opfuse needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev,webgpu,cuda$(CUDA)]'
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
 	@touch $@
 
 # The interpreter and the front ends are tested against these, and the benchmarks' peers come through torch.

@@ -16,6 +16,8 @@ from opfuse.backends.webgpu.driver.memory import STORAGE, Pool
 from tests import wgsl
 from tests.programs import as_tuple, assert_matches_reference, trace
 
+CHOSEN_ADAPTER = os.environ.get("OPFUSE_WEBGPU_ADAPTER", "")
+
 
 def skip_without_webgpu(reason):
     """CI sets OPFUSE_TEST_WEBGPU, since it is there that generated kernels really run."""
@@ -24,13 +26,24 @@ def skip_without_webgpu(reason):
     pytest.skip(reason)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def hidden_adapters():
+    """Keeps "auto" from WebGPU, which is slow to look for, in all tests but those that call `use_webgpu`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPFUSE_WEBGPU_ADAPTER", "none")
+        yield
+
+
+def use_webgpu(monkeypatch):
+    monkeypatch.setenv("OPFUSE_WEBGPU_ADAPTER", CHOSEN_ADAPTER)
+    try:
+        device_for("webgpu")
+    except opfuse.OpfuseError as error:
+        skip_without_webgpu(error.message)
+
+
 def skip_unless_available(target):
-    if target == "webgpu":
-        try:
-            device_for(target)
-        except opfuse.OpfuseError as error:
-            skip_without_webgpu(error.message)
-    elif target != "cpu" and not has_gpu():
+    if target != "cpu" and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")
     if target == "sm_90a" and current_gpu().capability != 90:
         pytest.skip("needs a Hopper GPU")
@@ -101,7 +114,7 @@ def wgsl_variants():
 
 def _webgpu_runner(name, monkeypatch, built):
     monkeypatch.setenv("OPFUSE_WEBGPU_LIMITS", "default" if name == "webgpu_default" else "adapter")
-    skip_unless_available("webgpu")
+    use_webgpu(monkeypatch)
     take, link = Pool.take, device.link
 
     def poisoned(pool, size, usage=STORAGE):

@@ -15,7 +15,7 @@ from opfuse.passes.registry import PASSES
 from opfuse.rules import predicates
 from opfuse.rules.vocabulary import PREDICATES
 from tests.programs import ROOT
-from tests.targets import skip_unless_available
+from tests.targets import use_webgpu
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "examples" / "tutorial"
@@ -57,9 +57,9 @@ def test_the_tutorial_shows_its_files_as_they_are():
 
 
 @pytest.mark.parametrize("script", blocks("python"))
-def test_python_examples_run(script):
+def test_python_examples_run(script, monkeypatch):
     if '"webgpu"' in script:
-        skip_unless_available("webgpu")
+        use_webgpu(monkeypatch)
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, capture_output=True)
 
 
