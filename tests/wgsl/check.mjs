@@ -1,6 +1,6 @@
 // Reads a JSON list of modules from standard input, and prints a list of the faults in each. It needs no GPU.
-// Dawn is a second implementation of WebGPU. Unlike wgpu, it rejects a barrier in non-uniform control flow, and too much
-// workgroup memory. naga is the translator through which wgpu reaches Metal.
+// Dawn is a second implementation of WebGPU. Unlike wgpu, it rejects a barrier in non-uniform control flow, and too
+// much workgroup memory. naga is the translator through which wgpu reaches Metal.
 import { readFileSync } from "node:fs";
 import { translate } from "naga-wasm";
 import { create } from "webgpu";

@@ -20,9 +20,11 @@ fn encode_f32(x: f32) -> u32 { return bitcast<u32>(x); }
 fn encode_f64(x: f64) -> vec2u { return encode_i64(bitcast<i64>(x)); }
 
 // A driver may pack by truncation, so a number past the range of f16 is made infinite first.
-fn encode_f16(x: f32) -> u32 { return pack2x16float(vec2f(select(x, x * 0x1p127f, magnitude_f32(x) >= 0x477ff000), 0)); }
+fn encode_f16(x: f32) -> u32 {
+  return pack2x16float(vec2f(select(x, x * 0x1p127f, magnitude_f32(x) >= 0x477ff000), 0));
+}
 
-// Rounding would carry a NaN with a large payload into the sign, so those are clamped. Arithmetic makes only quiet ones.
+// Rounding would carry a NaN with a large payload into the sign, so it is clamped. Arithmetic makes only quiet ones.
 fn encode_bf16(x: f32) -> u32 {
   let bits = min(bitcast<u32>(min(bits_f32(x), 0x7fc00000)), 0xffc00000u);
   return (bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u;

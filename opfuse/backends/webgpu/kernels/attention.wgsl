@@ -1,12 +1,14 @@
 // kernel.attention, by online softmax. The op defines `modified`, which turns a scaled product into a score, and
-// `is_visible`. Tensors are [batch, token, head, feature]: packed ones have one batch, and paged ones one for each page.
+// `is_visible`. Tensors are [batch, token, head, feature]: a packed one has one batch, and a page is a batch.
 //
 // A workgroup takes a tile of ROWS rows, which are consecutive queries times the query heads that share a KV head, and
 // walks their keys in blocks of THREADS. A thread scores one key against all rows. Then it takes four features of the
 // values, and adds up every KEY_GROUPS-th key's.
 
 // One sequence's share of the tensors, the first row of the tile in it, and the keys that the workgroup visits.
-struct Tile { batch: u32, sequence: u32, q_start: u32, queries: u32, k_start: u32, keys: u32, row: u32, begin: u32, end: u32 }
+struct Tile {
+  batch: u32, sequence: u32, q_start: u32, queries: u32, k_start: u32, keys: u32, row: u32, begin: u32, end: u32
+}
 struct Row { query: u32, head: u32, position: i32 }
 
 // The queries before the first sequence and after the last count as two more sequences, which have no keys.

@@ -1,4 +1,5 @@
-// Writes attention's results, and merges the splits of its keys in a fixed order. A point is [batch, token, head, feature].
+// Writes attention's results, and merges the splits of its keys in a fixed order.
+// A point is [batch, token, head, feature].
 
 alias Quad = vec4<REAL>;
 
@@ -36,9 +37,10 @@ fn quad_at(address: u32) -> Quad {
 }
 
 fn work(group: u32, thread: u32) {
-  let row = (group * THREADS + thread) / p.quads;
+  let quad = group * THREADS + thread;
+  let row = quad / p.quads;
   let token = row / p.out.size2;
-  let at = vec4u(token / p.out.size1, token % p.out.size1, row % p.out.size2, (group * THREADS + thread) % p.quads * 4u);
+  let at = vec4u(token / p.out.size1, token % p.out.size1, row % p.out.size2, quad % p.quads * 4u);
   if at.x >= p.out.size0 { return; }
   var whole = Softmax(least_score(), REAL(), Quad());
   for (var split = 0u; split < p.partials.size0; split++) {
@@ -47,7 +49,8 @@ fn work(group: u32, thread: u32) {
     let peak = max(whole.peak, own.x);
     let decay = exp_REAL(whole.peak - peak);
     let weight = exp_REAL(own.x - peak);
-    whole = Softmax(peak, whole.total * decay + own.y * weight, whole.sums * decay + quad_at(start + 4u + at.w) * weight);
+    let sums = whole.sums * decay + quad_at(start + 4u + at.w) * weight;
+    whole = Softmax(peak, whole.total * decay + own.y * weight, sums);
   }
   write_result(at, whole);
 }

@@ -1,6 +1,6 @@
 // kernel.sample: a workgroup samples each row of logits, without sorting. Three radix selections find the k-th key by
-// count, the top-p key by mass, and the token by mass in the order of the vocabulary. Masses are 64-bit integers, so the
-// order in which threads add them cannot change a token.
+// count, the top-p key by mass, and the token by mass in the order of the vocabulary. Masses are 64-bit integers, so
+// the order in which threads add them cannot change a token.
 
 const BY_COUNT = 0u;
 const BY_MASS = 1u;
@@ -47,8 +47,8 @@ fn add_to_bin(bin: u32, weight: vec2u) {
 
 fn bin_at(bin: u32) -> vec2u { return vec2u(atomicLoad(&bins[bin][0]), atomicLoad(&bins[bin][1])); }
 
-// Sums the weights of the keys that start with the prefix, by their next eight bits. A thread adds up a run of tokens in
-// one bin by itself, since most fall in few bins.
+// Sums the weights of the keys that start with the prefix, by their next eight bits. A thread adds up a run of tokens
+// in one bin by itself, since most fall in few bins.
 fn fill_bins(softmax: Softmax, order: u32, prefix: vec2u, digits: u32, thread: u32) {
   let mask = ~select(vec2u(ALL.x, ALL.y >> (8u * digits)), vec2u(ALL.x >> (8u * digits), 0u), digits >= 4u);
   var bin = 0u;
@@ -127,7 +127,8 @@ fn work(row: u32, thread: u32) {
   softmax.peak = logit_at(softmax, likeliest(softmax, thread));
   if thread == 0u {
     let is_greedy = !is_lt_REAL(0.0, abs_REAL(temperature)) | !is_finite_REAL(softmax.peak);
-    choices = vec3u(vec3(is_greedy, (top_k > 0) & (coordinate_SIGNED(top_k) < p.logits.size1), !is_ge_REAL(top_p, 1.0)));
+    let has_top_k = (top_k > 0) & (coordinate_SIGNED(top_k) < p.logits.size1);
+    choices = vec3u(vec3(is_greedy, has_top_k, !is_ge_REAL(top_p, 1.0)));
   }
   let wanted = workgroupUniformLoad(&choices);
   var token = 0u;

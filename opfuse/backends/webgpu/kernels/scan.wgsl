@@ -3,8 +3,8 @@
 // No workgroup waits for another. A row that several share takes reduce-then-scan: this kernel first runs with TOTALS,
 // and only sums each chunk; once those sums are scanned, it runs with CARRIED, and starts each chunk from its own.
 //
-// A thread holds RUNS runs of consecutive points: its vectors or, if ACROSS, the columns that its vectors cross. It scans
-// each in registers, and the workgroup scans their sums. A row's runs in one tile make a segment of that scan.
+// A thread holds RUNS runs of consecutive points: its vectors or, if ACROSS, the columns that its vectors cross. It
+// scans each in registers, and the workgroup scans their sums. A row's runs in one tile make a segment of that scan.
 
 var<workgroup> run_sums: array<Sum, PADDED_RUNS>;
 var<workgroup> branch_sums: array<Sum, ALL_BRANCHES>;  // a branch is FAN_IN runs, and a segment is BRANCHES branches

@@ -1,5 +1,5 @@
-// kernel.sort. A pass reads `source`, which is [row, item, word], or else x if it is the FIRST. It writes sorted runs of
-// p.kept items to `runs`, or the values and indices if it is the LAST. Short runs are padded with items that sort last.
+// kernel.sort. A pass reads `source`, which is [row, item, word], or else x if it is the FIRST. It writes sorted runs
+// of p.kept items to `runs`, or the values and indices if it is the LAST. Short runs are padded at the end.
 
 fn item_at(row: u32, position: u32) -> ITEM {
   if FIRST {
