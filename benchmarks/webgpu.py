@@ -45,7 +45,7 @@ def _cases() -> Iterator[Case]:
 def rows() -> Iterator[dict[str, object]]:
     for name, function, dtype, shapes in _cases():
         inputs = [normal(*shape, scale=3 if dtype is torch.int32 else 0.3, dtype=dtype) for shape in shapes]
-        program = opfuse.compile(opfuse.from_torch(function, inputs)[0], target="webgpu")
+        program = opfuse.compile(opfuse.from_torch(function, [each.cpu() for each in inputs])[0], target="webgpu")
         placed = [opfuse.to_webgpu(each) for each in inputs]
         results, expected = program(*inputs), function(*(each.double() for each in inputs))
         first, reference = (each[0] if isinstance(each, tuple) else each for each in (results, expected))

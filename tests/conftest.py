@@ -8,7 +8,7 @@ from tests.plugins import no_plugins_left, plugins  # noqa: F401 (fixtures)
 from tests.stand_in import stand_in  # noqa: F401 (a fixture)
 from tests.targets import gpu, hidden_adapters, hopper, run, webgpu, wgsl_variants  # noqa: F401 (fixtures)
 
-WEBGPU_CASES_PER_SAMPLE = 40
+WEBGPU_CASES_PER_SAMPLE = 150
 
 
 def pytest_collection_modifyitems(config, items):

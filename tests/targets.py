@@ -9,8 +9,8 @@ import pytest
 import opfuse
 from opfuse.backends.cuda.driver import arrays
 from opfuse.backends.cuda.driver.discovery import current_gpu, has_gpu, load_cupy
-from opfuse.backends.webgpu.driver import device
 from opfuse.backends.webgpu.driver.arrays import WebGpuArray, to_webgpu
+from opfuse.backends.webgpu.driver.device import Device
 from opfuse.backends.webgpu.driver.discovery import device_for
 from opfuse.backends.webgpu.driver.memory import STORAGE, Pool
 from tests import wgsl
@@ -115,7 +115,7 @@ def wgsl_variants():
 def _webgpu_runner(name, monkeypatch, built):
     monkeypatch.setenv("OPFUSE_WEBGPU_LIMITS", "default" if name == "webgpu_default" else "adapter")
     use_webgpu(monkeypatch)
-    take, link = Pool.take, device.link
+    take, dispatch = Pool.take, Device.dispatch
 
     def poisoned(pool, size, usage=STORAGE):
         allocation = take(pool, size, usage)
@@ -123,8 +123,13 @@ def _webgpu_runner(name, monkeypatch, built):
             pool._device.queue.write_buffer(allocation.buffer.handle, 0, b"\xff" * allocation.buffer.size)
         return allocation
 
+    def recorded(device, config):
+        made = dispatch(device, config)
+        built.append(config.variant)
+        return made
+
     monkeypatch.setattr(Pool, "take", poisoned)
-    monkeypatch.setattr(device, "link", lambda variant: built.append(variant) or link(variant))
+    monkeypatch.setattr(Device, "dispatch", recorded)
     return WebGpuRunner(monkeypatch)
 
 

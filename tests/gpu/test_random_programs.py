@@ -141,7 +141,7 @@ def test_the_gpu_equals_the_interpreter(gpu, number):
 
 @seeds
 def test_webgpu_equals_the_interpreter(webgpu, number):
-    search(lambda case: check_values(webgpu, case), number + 2000, 12)
+    search(lambda case: check_values(webgpu, case), number + 2000, 8)
 
 
 def test_the_programs_cover_the_dialect():

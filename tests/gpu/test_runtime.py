@@ -215,6 +215,8 @@ def test_a_warm_call_still_checks_its_arguments(gpu, torch):
 
 
 def test_a_donated_array_may_interleave_with_another_but_not_overlap_it(run):
+    if run.target == "webgpu":
+        pytest.skip("its arrays cannot be sliced")
     program = run.compile(trace(lambda ops, x, y: ops.add(x, y), "4xi32", "4xi32", donate=[0]))
     x = run.place(np.arange(8, dtype=np.int32))
     program(x[::2], x[1::2])

@@ -151,7 +151,7 @@ def test_the_adapter_is_chosen_by_target_and_by_name(webgpu, monkeypatch):
     "wgsl, message",
     [("{0} * {0} + {type}(1)", None), (None, "has no `wgsl` expression"), ("nonsense({0})", "does not compile")],
 )
-def test_an_added_op_runs_by_its_wgsl(webgpu, wgsl_variants, monkeypatch, wgsl, message):
+def test_an_added_op_runs_by_its_wgsl(webgpu, monkeypatch, wgsl, message):
     monkeypatch.setitem(elementwise.TABLE_OPS, "my.op", None)
     del elementwise.TABLE_OPS["my.op"]
     opfuse.extend.add_elementwise("my.op", arity=1, numpy=lambda x: x * x + 1, cuda="{0}", wgsl=wgsl)
@@ -161,7 +161,6 @@ def test_an_added_op_runs_by_its_wgsl(webgpu, wgsl_variants, monkeypatch, wgsl, 
     else:
         with pytest.raises(opfuse.OpfuseError, match=f"3:5: error: .*{message}"):
             webgpu.check_text(text, x)
-        wgsl_variants[:] = [each for each in wgsl_variants if "nonsense" not in each.source]
 
 
 def test_the_command_checks_and_times_each_kernel(webgpu, capsys):

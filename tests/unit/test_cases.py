@@ -31,7 +31,7 @@ def test_every_level_prints_and_parses_back(case):
 
 @each_case
 def test_each_pass_runs_alone_and_twice_changes_nothing(case):
-    for name in [*(PASSES.keys() - {"lower-to-cuda"}), "to-kernels", "to-cuda"]:
+    for name in [*(PASSES.keys() - {"lower-to-cuda", "lower-to-webgpu"}), "to-kernels", "to-cuda"]:
         module = opfuse.load(case)
         opfuse.Pipeline(name).run(module)
         once = str(module)

@@ -4,11 +4,14 @@
 struct Place { row: u32, slot: u32, lane: u32, chunk: u32 }
 
 fn place_of(group: u32, thread: u32) -> Place {
-  if ACROSS {
-    return Place(group % p.row_groups * SLOTS + thread % SLOTS, thread % SLOTS, thread / SLOTS, group / p.row_groups);
-  } else {
-    return Place(group / p.chunks * SLOTS + thread / LANES, thread / LANES, thread % LANES, group % p.chunks);
+  var row_group = group;
+  var chunk = 0u;
+  if CHUNKED {
+    row_group = select(group / p.chunks, group % p.row_groups, ACROSS);
+    chunk = select(group % p.chunks, group / p.row_groups, ACROSS);
   }
+  let slot = select(thread / LANES, thread % SLOTS, ACROSS);
+  return Place(row_group * SLOTS + slot, slot, select(thread % LANES, thread / SLOTS, ACROSS), chunk);
 }
 
 // Neighbouring threads take neighbouring steps, unless they already have neighbouring rows.

@@ -91,7 +91,7 @@ def _splits(groups: int, wanted: int, k: int) -> int:
 def _in_tiles(product: _Product, source: str) -> _Schedule:
     (batches, m, n, k), is_dual, size = product.sizes, len(product.b) == 2, product.sum.size
     is_large = batches * ceil_div(m, 128) * ceil_div(n * len(product.b), 128) >= FULL_GRID // 2
-    is_large = is_large and size == 4 and most_points(source) >= 8
+    is_large = is_large and size == 4 and most_points(source) >= 16
     a_panels, b_panels = 1 + (is_large and m > 64), 1 + (is_dual or (is_large and n > 64))
     slices = 16 // size
     m_tiles, n_tiles = ceil_div(m, 64 * a_panels), ceil_div(n, 64 if is_dual else 64 * b_panels)

@@ -51,7 +51,7 @@ def plan_points(
     if (axis := _transposed_axis(domain)) is not None:
         order = [*(other for other in range(last) if other != axis), axis, last]
         domain, outer, lanes = domain.changed(lambda view: view.permuted(order)), last, _TRANSPOSING_LANES
-    width = min(domain.max_vector_width(), max(most_points(source) // 2, 1))
+    width = min(domain.max_vector_width(), most_points(source))
     while width > 1 and not (domain.stores_vectors(width) and domain.shape[-1] >= width):
         width //= 2
     extents = domain.extents(width)

@@ -12,7 +12,7 @@ THREADS = 256
 FULL_GRID = 256  # with fewer workgroups than this, a large GPU is partly idle
 _MAX_TILES = 256  # in a chunk, which bounds the error of a running sum, and the time that a workgroup takes
 _FEW_TILES = 4  # walking this many takes less time than another dispatch
-_MAX_STATEMENTS = 2048
+_MAX_STATEMENTS = 4096
 _COLUMN_SLOTS = 8  # vectors side by side: a cache line of f32
 
 
@@ -70,7 +70,8 @@ class Tiling:
         return {name: getattr(self, name) for name in names}
 
     def constants(self) -> dict[str, object]:
-        return {"ACROSS": self.across, "LANES": self.lanes, "SLOTS": self.slots, "VECTORS": self.vectors}
+        shape = {"ACROSS": self.across, "LANES": self.lanes, "SLOTS": self.slots, "VECTORS": self.vectors}
+        return {**shape, "CHUNKED": self.chunks > 1}
 
     def tree_constants(self) -> dict[str, object]:
         branches = power_of_two(math.isqrt(self.lanes))
@@ -97,10 +98,11 @@ def most_points(source: str) -> int:
     return power_of_two(_MAX_STATEMENTS // statement_count(source) + 1) // 2 or 1
 
 
-def vectors_for(domain: Domain, source: str, width: int, items: int) -> int:
+def vectors_for(domain: Domain, source: str, width: int, items: int, least: int = 1) -> int:
     """Returns how many vectors a thread may hold, if it has registers for `items` words of each of two operands."""
     words = sum(ceil_div(view.element.size, 4) for view in domain.views if view.buffer >= 0)
-    return power_of_two(min(2 * items // max(words, 2), most_points(source)) // width + 1) // 2 or 1
+    points = max(2 * items // max(words, 2), least * width if words <= 8 else 0)
+    return power_of_two(min(points, most_points(source)) // width + 1) // 2 or 1
 
 
 def rows_of(domain: Domain, source: str, axes: Sequence[int], items: int, most_lanes: int = THREADS) -> Rows:
@@ -115,7 +117,7 @@ def rows_of(domain: Domain, source: str, axes: Sequence[int], items: int, most_l
     width = 4 if is_across else domain.max_vector_width()
     extents = domain.extents(width)
     rows, steps = (math.prod(extents[axis] for axis in each) for each in indices)
-    vectors = vectors_for(domain, source, width, 2 * items if is_across else items)
+    vectors = vectors_for(domain, source, width, 2 * items if is_across else items, least=2)  # or barriers dominate
     if is_across:  # narrower strips make more workgroups
         slots = min(_COLUMN_SLOTS if rows >= _COLUMN_SLOTS * FULL_GRID else _COLUMN_SLOTS // 2, power_of_two(rows))
         most_lanes = THREADS // slots
