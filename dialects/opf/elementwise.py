@@ -140,7 +140,7 @@ TABLE = (
         attributes={"approximate": (None, "tanh")},
     ),
     Elementwise("add", 2, NUMBER, np.add, "op::add({0}, {1})", wgsl="{0} + {1}", commutative=True),
-    Elementwise("sub", 2, NUMBER, np.subtract, "op::sub({0}, {1})", wgsl="{0} - {1}"),
+    Elementwise("sub", 2, NUMBER, np.subtract, "op::sub({0}, {1})", wgsl="sub_{type}({0}, {1})"),
     Elementwise("mul", 2, NUMBER, np.multiply, "op::mul({0}, {1})", wgsl="{0} * {1}", commutative=True),
     Elementwise("div", 2, NUMBER, _divide, "op::div({0}, {1})", "approx::div({0}, {1})", wgsl="div_{type}({0}, {1})"),
     Elementwise("rem", 2, NUMBER, np.fmod, "op::rem({0}, {1})", wgsl="rem_{type}({0}, {1})", discrete=True),

@@ -52,7 +52,14 @@ def test_a_cast_rounds_to_nearest_even(webgpu, element):
     assert np.array_equal(webgpu.call(webgpu.compile(text), x)[0], expected)
 
 
-def test_a_size_past_32_bits_is_a_value(webgpu, monkeypatch):
+def test_the_driver_cannot_fold_nan_away(webgpu):
+    def body(ops, x):
+        return ops.sub(x, x), ops.div(x, x), ops.mul(x, ops.constant(0, "1xf32")), ops.add(x, ops.neg(x))
+
+    webgpu.check(body, np.array([np.nan, np.inf, 0, 2], np.float32))
+
+
+def test_a_size_past_32_bits_is_a_value(webgpu):
     text = trace(lambda ops, n: ops.cast(ops.add(size := ops.cast(n, to="i64"), size), to="f32"), "index")
     assert [webgpu.call(webgpu.compile(text), n)[0] for n in (5, 2**30, -(2**40))] == [10, 2**31, -(2**41)]
 

@@ -58,6 +58,10 @@ fn max_FLOAT(a: FLOAT, b: FLOAT) -> FLOAT {
 
 fn min_FLOAT(a: FLOAT, b: FLOAT) -> FLOAT { return neg_FLOAT(max_FLOAT(neg_FLOAT(a), neg_FLOAT(b))); }
 
+// These hide b from the compiler, which would fold x - x to 0, and x / x to 1.
+fn sub_FLOAT(a: FLOAT, b: FLOAT) -> FLOAT { return a - rounded_FLOAT(b); }
+fn plain_div_FLOAT(a: FLOAT, b: FLOAT) -> FLOAT { return a / rounded_FLOAT(b); }
+
 fn significand_f32(x: f32) -> i32 { return fraction_f32(x) | LEAST_NORMAL_f32; }
 
 // WGSL's quotient may be 2.5 units off in the last place, so that 6 / 3 truncates to 1. Its exact remainder, which
@@ -72,10 +76,11 @@ fn div_f32(a: f32, b: f32) -> f32 {
   let left = 2 * ((dividend << 23u) - quotient * divisor);
   quotient += i32(left > divisor) - i32(left < -divisor);
   let bits = (((exponent + 126) << 23u) + quotient) | ((bits_f32(a) ^ bits_f32(b)) & ~UNSIGNED_BITS_f32);
-  return select(a / b, bitcast<f32>(bits), is_normal_f32(a) & is_normal_f32(b) & (exponent > -127) & (exponent < 128));
+  let are_normal = is_normal_f32(a) & is_normal_f32(b) & (exponent > -127) & (exponent < 128);
+  return select(plain_div_f32(a, b), bitcast<f32>(bits), are_normal);
 }
 
-fn div_f64(a: f64, b: f64) -> f64 { return a / b; }
+fn div_f64(a: f64, b: f64) -> f64 { return plain_div_f64(a, b); }
 
 // Corrected as the quotient is.
 fn sqrt_f32(x: f32) -> f32 {

@@ -8,6 +8,7 @@ const WIDTH_i64 = 64u;
 fn highest_INT() -> INT { return bitcast<INT>(~Unsigned_INT(0) >> 1u); }
 fn lowest_INT() -> INT { return ~highest_INT(); }
 fn neg_INT(x: INT) -> INT { return INT(0) - x; }
+fn sub_INT(a: INT, b: INT) -> INT { return a - b; }
 fn abs_INT(x: INT) -> INT { return select(x, neg_INT(x), x < 0); }
 fn not_INT(x: INT) -> INT { return ~x; }
 fn xor_INT(a: INT, b: INT) -> INT { return a ^ b; }
