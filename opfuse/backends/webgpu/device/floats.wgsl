@@ -27,7 +27,7 @@ fn nan_FLOAT() -> FLOAT { return opaque_FLOAT(UNSIGNED_BITS_FLOAT); }
 fn highest_FLOAT() -> FLOAT { return opaque_FLOAT(INFINITE_FLOAT); }
 fn lowest_FLOAT() -> FLOAT { return neg_FLOAT(highest_FLOAT()); }
 
-fn neg_FLOAT(x: FLOAT) -> FLOAT { return bitcast<FLOAT>(bits_FLOAT(x) ^ ~UNSIGNED_BITS_FLOAT); }
+fn neg_FLOAT(x: FLOAT) -> FLOAT { return opaque_FLOAT(bits_FLOAT(x) ^ ~UNSIGNED_BITS_FLOAT); }
 fn abs_FLOAT(x: FLOAT) -> FLOAT { return bitcast<FLOAT>(magnitude_FLOAT(x)); }
 
 fn with_sign_FLOAT(x: FLOAT, signed: FLOAT) -> FLOAT {
