@@ -1,1 +1,1 @@
-"""Runs plans through wgpu, which no other package imports."""
+"""Runs plans through wgpu, which nothing else imports."""

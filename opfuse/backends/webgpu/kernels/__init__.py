@@ -1,1 +1,1 @@
-"""The kernel families. Each plans its dispatches in Python, and has its kernels in a WGSL file of the same name."""
+"""The kernel families. Each plans its dispatches in Python, and has its kernels in WGSL files beside that."""

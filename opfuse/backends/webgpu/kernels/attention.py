@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.webgpu.codegen import function, literal, type_of
 from opfuse.backends.webgpu.dispatch import adapter_of, dispatch
 from opfuse.backends.webgpu.kernels.tiling import FULL_GRID, THREADS
+from opfuse.backends.webgpu.limits import AdapterInfo
 from opfuse.backends.webgpu.operands import Operand
 from opfuse.dialects.kernel import AttentionOp, AttentionSpec
 from opfuse.dialects.values import element
@@ -61,38 +63,87 @@ def attention_source(op: AttentionOp) -> str:
     return "\n".join(parts)
 
 
-def _shared_bytes(rows: int, features: int, size: int) -> int:
-    return rows * (size * (features + _KEYS + 8) + 12 + _KEYS // 8) + 8 * _KEYS + 64
+@dataclass(frozen=True)
+class _Tile:
+    """The shape of a workgroup's work. A quad is four values."""
+
+    rows: int
+    features: int  # of q and k
+    step: int  # the features in one load
+    quads: int  # in a row of v
+    size: int  # of a value, in bytes
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.features, self.step)
+
+    @property
+    def value_lanes(self) -> int:
+        return min(power_of_two(self.quads), _KEYS)
+
+    @property
+    def slices(self) -> int:
+        """The workgroups that share a row of v, and each compute its scores."""
+        return ceil_div(self.quads, self.value_lanes)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.rows * (self.size * (self.steps * self.step + _KEYS + 8) + 12 + _KEYS // 8) + 8 * _KEYS + 64
+
+    def constants(self) -> dict[str, int]:
+        return {
+            "ROWS": self.rows,
+            "ROW_QUADS": self.rows // 4,
+            "VALUE_LANES": self.value_lanes,
+            "KEY_GROUPS": _KEYS // self.value_lanes,
+            "FEATURES": self.features,
+            "STEP": self.step,
+            "STEP_QUADS": self.step // 4,
+            "STEPS": self.steps,
+            "QUERY_QUADS": max(self.rows * self.steps * self.step // 4, 1),
+        }
+
+
+def _tile_for(problem: AttentionOperands, adapter: AdapterInfo) -> _Tile:
+    """Returns the tile with the most rows that a sequence fills, that fit, and that leave enough workgroups."""
+    of, all_rows = problem.q.element, math.prod(problem.q.shape[:3])
+    rows = min(max(power_of_two(math.ceil(problem.mean_queries * problem.group)), 4), 64 // of.compute.size)
+    quads = max(ceil_div(problem.v.shape[3], 4), 1)
+    tile = _Tile(rows, problem.q.shape[3], 8 if of.size == 2 else 4, quads, of.compute.size)
+    while tile.rows > 4 and (all_rows < tile.rows * FULL_GRID or tile.shared_bytes > adapter.shared_bytes):
+        tile = replace(tile, rows=tile.rows // 2)
+    return tile
+
+
+def _inputs(plan: Plan, problem: AttentionOperands, tile: _Tile) -> dict[str, Operand]:
+    operands = {"q": Operand(problem.q, tile.step), "k": Operand(problem.k, tile.step), "v": Operand(problem.v, 4)}
+    operands |= {name.replace(".", ""): Operand(view) for name, view in problem.extras.items()}
+    if problem.spec.rope_theta and tile.features:
+        each = theta_frequencies(problem.spec.rope_theta, tile.features)
+        operands["frequencies"] = Operand(plan.allocate([tile.features], F64, np.concatenate([-each, each])))
+    return operands
 
 
 def plan_attention(plan: Plan, kernel: Kernel[AttentionSpec]) -> None:
-    problem, adapter, spec = AttentionOperands.of(kernel), adapter_of(plan), kernel.spec
+    """Plans a grid from bounds that the host knows. If it is small, keys are split, and a second dispatch merges."""
+    problem, adapter, layout = AttentionOperands.of(kernel), adapter_of(plan), kernel.spec.layout
     plan.steps[-1].flops = problem.flops()
-    (batches, tokens, heads, features), values, real = problem.q.shape, problem.v.shape[3], problem.q.element.compute
-    step = 8 if problem.q.element.size == 2 else 4
-    steps, quads = ceil_div(features, step), max(ceil_div(values, 4), 1)
-    rows = min(max(power_of_two(math.ceil(problem.mean_queries * problem.group)), 4), 64 // real.size)
-    while rows > 4 and (
-        batches * tokens * heads < rows * FULL_GRID
-        or _shared_bytes(rows, steps * step, real.size) > adapter.shared_bytes
-    ):
-        rows //= 2
-    lanes = min(power_of_two(quads), _KEYS)
-    slices, per_batch = ceil_div(quads, lanes), ceil_div(tokens * problem.group, rows)
-    tiles = batches * per_batch if spec.layout == "dense" else tokens * problem.group // rows + problem.sequences + 2
-    shares = problem.k.shape[2] * slices
+    tile, (batches, tokens, heads, _), real = _tile_for(problem, adapter), problem.q.shape, problem.q.element.compute
+    per_batch, shares = ceil_div(tokens * problem.group, tile.rows), problem.k.shape[2] * tile.slices
+    tiles = batches * per_batch if layout == "dense" else tokens * problem.group // tile.rows + problem.sequences + 2
     splits = max(min(4 * FULL_GRID // (batches * per_batch * shares), ceil_div(problem.max_keys, 2 * _KEYS)), 1)
-    walks = 2 * tokens * ceil_div(tokens, _KEYS) if "parents" in problem.extras else 0
-    adapter.check_turns(ceil_div(problem.max_keys, splits * _KEYS) * (steps + lanes + 32) + walks + 4096)
+    is_tree = "parents" in problem.extras
+    walks = 2 * tokens * ceil_div(tokens, _KEYS) if is_tree else 0
+    adapter.check_turns(
+        ceil_div(problem.max_keys, splits * _KEYS) * (tile.steps + tile.value_lanes + 32) + walks + 4096
+    )
 
+    inputs = _inputs(plan, problem, tile)
     results = {"out": Operand(problem.out, 4, True)} | ({"lse": Operand(problem.lse, 1, True)} if problem.lse else {})
-    partials = plan.allocate([splits, batches, tokens, heads, 4 + 4 * quads], real) if splits > 1 else None
-    operands = {"q": Operand(problem.q, step), "k": Operand(problem.k, step), "v": Operand(problem.v, 4)}
-    operands |= {name.replace(".", ""): Operand(view) for name, view in problem.extras.items()}
-    if spec.rope_theta and features:
-        each = theta_frequencies(spec.rope_theta, features)
-        operands["frequencies"] = Operand(plan.allocate([features], F64, np.concatenate([-each, each])))
+    partials = plan.allocate([splits, batches, tokens, heads, 4 + 4 * tile.quads], real) if splits > 1 else None
+    kind = {"DENSE": layout == "dense", "PAGED": layout == "paged", "TREE": is_tree, "ROPE": "frequencies" in inputs}
     types = {"ELEMENT": problem.q.element, "REAL": real, "HAS_LSE": problem.lse is not None}
+    grid = {"tiles": per_batch, "slices": tile.slices, "splits": splits}
     dispatch(
         plan,
         kernel.name,
@@ -100,22 +151,10 @@ def plan_attention(plan: Plan, kernel: Kernel[AttentionSpec]) -> None:
         "\n".join([kernel.source, function(f"scale() -> {real}", [f"return {literal(problem.scale, real.name)};"])]),
         groups=tiles * shares * splits,
         threads=_KEYS,
-        operands=operands | ({"partials": Operand(partials, 4, True)} if partials else results),
-        scalars={
-            "group": problem.group,
-            "tiles": per_batch,
-            "slices": slices,
-            "splits": splits,
-            "max_keys": problem.max_keys,
-        },
-        constants={
-            **{"ROWS": rows, "ROW_QUADS": rows // 4, "VALUE_LANES": lanes, "KEY_GROUPS": _KEYS // lanes},
-            **{"FEATURES": features, "STEP": step, "STEP_QUADS": step // 4, "STEPS": steps},
-            **{"QUERY_QUADS": max(rows * steps * step // 4, 1), "SPLIT": splits > 1, "ROPE": "frequencies" in operands},
-            **{"DENSE": spec.layout == "dense", "PAGED": spec.layout == "paged", "TREE": "parents" in problem.extras},
-            **types,
-        },
-        shared_bytes=_shared_bytes(rows, steps * step, real.size),
+        operands=inputs | ({"partials": Operand(partials, 4, True)} if partials else results),
+        scalars={"group": problem.group, "max_keys": problem.max_keys, **grid},
+        constants={**tile.constants(), "SPLIT": splits > 1, **kind, **types},
+        shared_bytes=tile.shared_bytes,
     )
     if partials:
         dispatch(
@@ -123,10 +162,10 @@ def plan_attention(plan: Plan, kernel: Kernel[AttentionSpec]) -> None:
             f"{kernel.name}_merge",
             "attention_merge.wgsl",
             "",
-            groups=ceil_div(batches * tokens * heads * quads, THREADS),
+            groups=ceil_div(batches * tokens * heads * tile.quads, THREADS),
             threads=THREADS,
             operands={"partials": Operand(partials, 4), **results},
-            scalars={"quads": quads},
+            scalars={"quads": tile.quads},
             constants=types,
         )
 

@@ -38,6 +38,7 @@ def plan_sort(plan: Plan, kernel: Kernel[SortSpec]) -> None:
     x, (values, indices) = _by_rows(given, axis), (_by_rows(view, axis, True) for view in kernel.outputs)
     length, wanted, words = given.shape[axis], values.view.shape[-1], 4 if given.element.size == 8 else 2
     rows, most = given.count // length, _TILE_BYTES // (4 * words)
+    types = {"WORDS": words, "ITEM": f"vec{words}u", "ELEMENT": given.element, "POSITION": indices.view.element}
     source: View | None = None
     kept = 0  # the length of the source's runs
     while True:
@@ -49,6 +50,7 @@ def plan_sort(plan: Plan, kernel: Kernel[SortSpec]) -> None:
         operands = {"runs": Operand(runs, words, True)} if runs else {"values": values, "indices": indices}
         operands |= ({"source": Operand(source, words)} if source else {}) | ({} if source and runs else {"x": x})
         shares = rows * run_count * ceil_div(kept, _MERGE_SHARE)
+        share = {"SHARE": _MERGE_SHARE} if is_merge else {"TILE": tile}
         dispatch(
             plan,
             f"{kernel.name}_{'merge' if is_merge else 'tiles'}",
@@ -58,11 +60,7 @@ def plan_sort(plan: Plan, kernel: Kernel[SortSpec]) -> None:
             threads=THREADS,
             operands=operands,
             scalars={"rows": rows, "length": length, "span": span, "kept": kept, "run_count": run_count},
-            constants={
-                **({"MERGE": True, "SHARE": _MERGE_SHARE} if is_merge else {"MERGE": False, "TILE": tile}),
-                **{"FIRST": source is None, "LAST": runs is None},
-                **{"WORDS": words, "ITEM": f"vec{words}u", "ELEMENT": given.element, "POSITION": indices.view.element},
-            },
+            constants={"MERGE": is_merge, **share, "FIRST": source is None, "LAST": runs is None, **types},
             shared_bytes=0 if is_merge else 4 * words * tile,
         )
         if runs is None:
