@@ -37,6 +37,11 @@ class Window:
         """The distance from the first tap to the last."""
         return (self.size - 1) * self.dilation
 
+    def tiles(self, length: int | None) -> bool:
+        """Returns whether the windows cover each element of an axis of that length once."""
+        is_plain = (self.dilation, self.before, self.after) == (1, 0, 0) and self.size in (self.stride, length)
+        return is_plain and length is not None and length % self.size == 0
+
     def places(self, length: Dim) -> Dim:
         """Returns how many windows fit an axis of that length."""
         return maximum((length + (self.before + self.after - self.reach - 1 + self.stride)) // self.stride, 0)

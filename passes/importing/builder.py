@@ -1,8 +1,10 @@
 """The builder with which the torch and StableHLO importers create opf ops."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, overload
 
+from xdsl.dialects.builtin import TensorType
 from xdsl.ir import Attribute, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
@@ -11,11 +13,12 @@ from opfuse.dialects.sizes import Dim, Size
 from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import built_in_op
-from opfuse.support.elements import I64, Element, Kind
+from opfuse.support.elements import BY_TYPE, I64, Element, Kind
 
 Operand = SSAValue | float | Size
 Translator = Callable[..., Any]
 _Translator = TypeVar("_Translator", bound=Translator)
+_LARGE_WINDOW = 128  # elements
 
 
 class Unsupported(Exception):
@@ -114,6 +117,14 @@ class Builder(Rewrite):
     def reduce_window(
         self, kind: str, windows: Sequence[Window], *operands: SSAValue, type: Attribute | None = None
     ) -> SSAValue:
+        """Inserts that op or, for large windows that tile x, a reduction, in which many threads share a window."""
+        x, sizes = operands[0], {each.axis: each.size for each in windows}
+        is_plain = len(operands) == 1 and kind != "argmax" and math.prod(sizes.values()) >= _LARGE_WINDOW
+        if is_plain and all(each.tiles(static_shape(x)[each.axis]) for each in windows):
+            split = [(size // sizes.get(axis, 1), sizes.get(axis, 1)) for axis, size in enumerate(self.shapes[x])]
+            tiles = self.reshape(x, [size for pair in split for size in pair])
+            tiles = self.tensor(tiles, BY_TYPE[type.element_type]) if isinstance(type, TensorType) else tiles
+            return self("reduce", tiles, kind=kind, axes=list(range(1, 2 * len(split), 2)))
         return self(
             "reduce_window",
             *operands,

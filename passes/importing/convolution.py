@@ -11,6 +11,8 @@ from opfuse.dialects.values import element, rank, static_shape
 from opfuse.passes.importing.builder import Builder, Unsupported
 from opfuse.support.elements import Kind
 
+_FEWEST_PIXELS = 32  # for a product of each image's own; with fewer, transposing the images costs less
+
 
 @dataclass(frozen=True)
 class Convolution:
@@ -36,7 +38,8 @@ class Convolution:
         if self.groups != 1 or has_padding or not are_apart:
             raise Unsupported("it is not depthwise, 1 x 1 or a patch embedding")
         is_pointwise = all(each.size == 1 for each in self.windows)
-        if is_pointwise and not self.is_channels_last and count(self.shape[2:]) != 1:
+        has_few_pixels = isinstance(pixels := count(self.shape[2:]), int) and pixels < _FEWEST_PIXELS
+        if is_pointwise and not self.is_channels_last and not has_few_pixels:
             return self._weight_times_pixels(), False
         return self._patches_times_weight(), True
 
@@ -71,7 +74,7 @@ class Convolution:
         """A patch's elements keep the order that they have in memory, and the weights follow it."""
         ops, x, weight, (batch, outputs, *places) = self.ops, self._covered(), self.weight, self.shape
         window = [each.size for each in self.windows]
-        if max(window) > 1:
+        if max(window) > 1 or not self.is_channels_last:
             split = [size for pair in zip(places, window, strict=True) for size in pair]
             if self.is_channels_last:
                 x, weight = ops.reshape(x, [batch, *split, self.inputs]), ops.moved(weight, 1, -1)

@@ -24,7 +24,7 @@ def check(compiler, function, *inputs, **options):
 
 CONVOLUTIONS = {  # the layer, the input's shape, and the kernel
     "patches": (lambda: nn.Conv2d(3, 16, 4, 4), (2, 3, 9, 12), "gemm"),
-    "1 x 1": (lambda: nn.Conv2d(8, 16, 1), (2, 8, 5, 6), "gemm"),
+    "1 x 1": (lambda: nn.Conv2d(8, 16, 1), (2, 8, 5, 8), "gemm"),
     "1 x 1 with a stride": (lambda: nn.Conv2d(8, 16, 1, 2), (2, 8, 5, 6), "gemm"),
     "depthwise": (lambda: nn.Conv2d(8, 8, (3, 5), (2, 1), (1, 4), (1, 2), groups=8), (2, 8, 7, 9), "stencil"),
     "depthwise in 1-D": (lambda: nn.Conv1d(8, 8, 4, padding=3, groups=8), (2, 8, 9), "stencil"),
@@ -53,6 +53,13 @@ def test_one_program_serves_images_of_any_size(compiler, layout):
     for shape in ((5, 4, 21, 17), (7, 4, 18, 23)):
         check(compiler, function, layout(torch.randn(shape, device=compiler.device)), *weights, dynamic=True)
     assert len(compiler.programs) == 1
+
+
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+def test_large_windows_that_tile_the_image_are_a_reduction(compiler, layout):
+    x = layout(torch.randn(2, 3, 16, 24, device=compiler.device).half())
+    check(compiler, lambda x: F.avg_pool2d(x, (16, 8)) + F.adaptive_max_pool2d(x, 1), x)
+    assert "stencil" not in compiler.kernels()
 
 
 class Bottleneck(nn.Module):

@@ -25,10 +25,10 @@ def indices_for(shape, rows, dtype=np.int64):
 
 def test_sums_of_any_shape(run, strategy):
     program = trace(scatter("sum", 1), "?x?x?xf32", "?x?x?xi64", "?x?x?xf32")
-    shapes = [(1, 1, 70001, 1), (1, 40000, 50001, 1), (3, 50, 1100, 12), (700, 9, 5, 1), (2, 3, 40, 301), (2, 3, 0, 2)]
+    shapes = [(1, 1, 70001, 1), (1, 40000, 50001, 1), (3, 50, 1100, 12), (1201, 9, 5, 1), (2, 3, 40, 301), (2, 3, 0, 2)]
     for batches, rows, length, columns in shapes:
-        x, updates = random(f"{columns}x{rows}x{batches}xf32").T, random(f"{batches}x{length}x{columns}xf32")
-        for distinct in ((batches, length, columns), (1, length, 1)):
+        strided, updates = random(f"{columns}x{rows}x{batches}xf32").T, random(f"{batches}x{length}x{columns}xf32")
+        for distinct, x in (((batches, length, columns), strided), ((1, length, 1), strided.copy())):
             run.check_text(program, x, np.broadcast_to(indices_for(distinct, rows), updates.shape), updates)
 
 

@@ -49,8 +49,8 @@ def decompositions(for_export: bool = False) -> dict[Any, Decomposition]:
 
 @cache
 def _decompositions(for_export: bool, plugins_ops: frozenset[str]) -> dict[Any, Decomposition]:
-    defaults = torch.export.default_decompositions().materialize() if for_export else core_aten_decompositions()
-    table = {**defaults, **get_decompositions(_ALSO_DECOMPOSED), **_LOGICAL}
+    composites = torch.export.default_decompositions().materialize() if for_export else {}
+    table = {**core_aten_decompositions(), **composites, **get_decompositions(_ALSO_DECOMPOSED), **_LOGICAL}
     return _OWN | {
         op: decompose if for_export or not _is_safe_to_run(op) else partial(_decompose_in_eager_order, op, decompose)
         for op, decompose in table.items()

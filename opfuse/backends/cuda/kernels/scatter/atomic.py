@@ -27,6 +27,7 @@ class AtomicParams(Struct):
     grid: Annotated[Sequence[int], "i64[4]"]
     lanes: int  # threads that share the updates of one batch and column
     bits: int  # of a term in fixed point
+    is_contiguous: bool = False  # whether a tile is whole batches, which are contiguous in x and `out`
     slice_stride: int = 0  # between the partial results of two slices
     peaks: Annotated[View | None, "void*"] = None  # this and the rest serve accumulators in global memory
     sums: Annotated[View | None, "void*"] = None
@@ -132,6 +133,8 @@ def plan_in_shared(plan: Plan, scatter: Scatter, tiling: Tiling) -> None:
         partials = plan.allocate([batches, slices, rows * columns], out.element.compute)
         out = plan.reshape(partials.sliced(1, slice(1)), out.shape)
         params = replace(params, x=Operand.of(None, 3), out=Operand.of(out, 3), slice_stride=rows * columns)
+    elif (tiling.range, tiling.columns) == (rows, columns):
+        params = replace(params, is_contiguous=scatter.x.is_contiguous and out.is_contiguous)
     index, cells = scatter.indices.element if scatter.indices else I32, _cells(plan, scatter, tiling.threads)
     plan.launch(
         f"{scatter.name}_shared",

@@ -18,11 +18,25 @@ template <class Spec, class Update, class Index, class Out, int THREADS_, int CE
   };
   static constexpr int SHARED_BYTES = sizeof(Cells);
 
+  // Returns the cell's address in `out`, or null if it lies outside, and gives its address in x.
+  static DEV Out* locate(const Params& p, const Tile& tile, u32 cell, const T*& source) {
+    const u32 rows = u32(p.tile[Tile::RANGE]), columns = u32(p.tile[Tile::COLUMN]);
+    if (p.is_contiguous) {
+      const i64 number = tile.first(Tile::BATCH) * (rows * columns) + cell;
+      source = static_cast<const T*>(p.x.data) + number;
+      return number < p.out.sizes[0] * (rows * columns) ? static_cast<Out*>(p.out.data) + number : nullptr;
+    }
+    const u32 row = cell / columns, batch = row / rows;
+    const i64 at[] = {tile.first(Tile::BATCH) + batch, tile.first(Tile::RANGE) + (row - batch * rows),
+                      tile.first(Tile::COLUMN) + (cell - row * columns)};
+    source = p.x.template address<T>(at);
+    return p.out.template checked_address<Out>(at[0], at[1], at[2]);
+  }
+
   static DEV void run(const Params& p) {
     Cells& cells = dynamic_shared<Cells>();
     const Tile tile(p);
-    const u32 rows = u32(p.tile[Tile::RANGE]), columns = u32(p.tile[Tile::COLUMN]);
-    const u32 count = u32(p.tile[Tile::BATCH]) * rows * columns;
+    const u32 count = u32(p.tile[Tile::BATCH] * p.tile[Tile::RANGE] * p.tile[Tile::COLUMN]);
     const auto peak = [&](u32 cell) { return A::HAS_PEAK ? cells.peaks[cell] : 0; };
     for (u32 cell = threadIdx.x; cell < count; cell += THREADS) {
       if constexpr (A::HAS_PEAK) cells.peaks[cell] = 0;
@@ -44,11 +58,10 @@ template <class Spec, class Update, class Index, class Out, int THREADS_, int CE
       T old[UNROLL];
 #pragma unroll
       for (int i = 0; i < UNROLL; ++i) {
-        const u32 cell = first + i * THREADS, row = cell / columns, batch = row / rows;
-        const i64 at[] = {tile.first(Tile::BATCH) + batch, tile.first(Tile::RANGE) + (row - batch * rows),
-                          tile.first(Tile::COLUMN) + (cell - row * columns)};
-        targets[i] = cell < count ? p.out.template checked_address<Out>(at[0], at[1], at[2]) : nullptr;
-        if (targets[i] && p.x.data) old[i] = *p.x.template address<T>(at);
+        const u32 cell = first + i * THREADS;
+        const T* source;
+        targets[i] = cell < count ? locate(p, tile, cell, source) : nullptr;
+        if (targets[i] && p.x.data) old[i] = *source;
       }
 #pragma unroll
       for (int i = 0; i < UNROLL; ++i) {

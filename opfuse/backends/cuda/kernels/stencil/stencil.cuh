@@ -24,8 +24,9 @@ template <class T> struct WindowFold<fold::Argmax, T> {
   u32 best;
   static DEV WindowFold start() { return {fold::Max::identity<T>(), ~0u}; }
   DEV void add(T x, bool is_inside, int tap) {
-    const bool wins = x > value || (x != x && value == value), ties = x == value || (x != x && value != value);
-    if (is_inside && (wins || (ties && u32(tap) < best))) value = x, best = tap;
+    const bool is_nan = x != x, is_earlier = u32(tap) < best;  // & and | below, since && and || become branches
+    const bool wins = is_inside & ((x > value) | (is_nan & (value == value)) | (is_earlier & (is_nan | (x == value))));
+    value = wins ? x : value, best = wins ? tap : best;
   }
   DEV i32 result() const { return best == ~0u ? 0 : best; }
 };
