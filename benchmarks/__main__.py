@@ -10,6 +10,7 @@ import torch
 from benchmarks import (
     attention,
     gemm,
+    gemm_draws,
     host,
     layer,
     maps,
@@ -27,6 +28,7 @@ from benchmarks import (
 SUITES = {
     "gemm": gemm.rows,
     "gemm-rows": gemm.row_sweep,
+    "gemm-draws": gemm_draws.rows,
     "products": products.rows,
     "attention": attention.rows,
     "attention-kinds": attention.kind_rows,
@@ -59,8 +61,8 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}; default: all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw gemm-rows; needs matplotlib")
-    parser.add_argument("--seed", type=int, default=0, help="of the survey")
-    parser.add_argument("--draws", type=int, default=200, help="the number of the survey's cases")
+    parser.add_argument("--seed", type=int, default=0, help="of survey and gemm-draws")
+    parser.add_argument("--draws", type=int, default=200, help="the number of their cases")
     options = parser.parse_args()
     for name in set(options.suites) - SUITES.keys():
         parser.error(f"unknown suite '{name}'")
@@ -71,7 +73,7 @@ def main() -> None:
     card = torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}; times in microseconds")
     tables: dict[str, list[dict[str, object]]] = {}
-    suites = SUITES | {"survey": partial(survey.rows, options.seed, options.draws)}
+    suites = SUITES | {name: partial(SUITES[name], options.seed, options.draws) for name in ("survey", "gemm-draws")}
     for name in options.suites or SUITES:
         for row in suites[name]():
             if not tables.setdefault(name, []):

@@ -1,16 +1,17 @@
 import random as python_random
 from dataclasses import replace
+from itertools import cycle, repeat
 
 import numpy as np
 import pytest
 
-from opfuse.backends.cuda.kernels.gemm import tiles as gemm_tiles
+from opfuse.backends.cuda.kernels.gemm import configs
 from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
 from tests.programs import kernels_of, random, trace
 from tests.reversed_scheduler import reverse_the_tiles
 
 LAYOUTS = ("packed", "transposed", "padded", "offset", "reversed", "stepped")
-DEFERRED = [replace(each, defers=True) for each in gemm_tiles.CANDIDATES if each.m == 128 and each.n in (192, 256)]
+DEFERRED = [replace(each, patch=patch) for each in configs.CANDIDATES if each.defers for patch in ((2, 1), (1, 1))]
 
 
 def laid_out(array, layout):
@@ -47,29 +48,37 @@ def gated(ops, x, gate, up):
 
 
 def force_tiling(monkeypatch, tiling, splits=False):
-    def only(sizes, device):
-        if not gemm_tiles._fits(tiling, sizes):
-            pytest.skip("the planner never picks this tiling for this layout")
-        assert sizes.may_defer or not tiling.defers
-        return [[*gemm_tiles._variations(tiling, sizes, 10**6)][-1 if splits else 0]]
+    """Makes the planner pick this tiling. With `splits`, or for a cluster's sum, K is split in three."""
 
-    monkeypatch.setattr(gemm_tiles, "ranked", only)
+    def only(sizes, device):
+        if tiling in configs.CANDIDATES and not configs.fits(tiling, replace(sizes, m=tiling.m, n=tiling.m)):
+            pytest.skip("the planner never picks this tiling for this layout")
+        assert (sizes.may_defer or not tiling.defers) and (sizes.may_swap or not tiling.swaps)
+        return [configs.split(tiling, sizes, 3) if splits or (tiling.in_cluster and tiling.splits == 1) else tiling]
+
+    monkeypatch.setattr(configs, "ranked", only)
+
+
+WHOLE_BOXES = [each for each in configs.CANDIDATES if each.n % 64 == 0 and not each.swaps]  # B may be MN-major
 
 
 @pytest.mark.parametrize(
-    "a_layout, b_layout", [("packed", "transposed"), ("transposed", "packed"), ("packed", "packed")]
+    "tiling, layouts",
+    [
+        *zip(configs.CANDIDATES, repeat(("packed", "transposed"))),
+        *zip(WHOLE_BOXES, cycle([("transposed", "packed"), ("packed", "packed")])),
+    ],
+    ids=lambda each: "-".join(each) if isinstance(each, tuple) else str(each),
 )
-@pytest.mark.parametrize("tiling", gemm_tiles.CANDIDATES, ids=str)
-def test_every_tiling(hopper, monkeypatch, tiling, a_layout, b_layout):
+def test_every_tiling(hopper, monkeypatch, tiling, layouts):
     """Ragged edges, and more tiles than blocks, so that the pipeline wraps through epilogues."""
     force_tiling(monkeypatch, tiling, splits=False)
     m, n = (tiling.m - 8, 140 * tiling.n + 8) if tiling.m < 64 else (tiling.m * 17 + 8, tiling.n * 16 + 40)
     a, b, bias, residual = layer_arguments(m, n, 328)
-    hopper.check(layer, laid_out(a, a_layout), laid_out(b, b_layout), bias, residual)
+    hopper.check(layer, *map(laid_out, (a, b), layouts), bias, residual)
 
 
-@pytest.mark.parametrize("splits", [False, True])
-@pytest.mark.parametrize("tiling", gemm_tiles.CANDIDATES, ids=str)
+@pytest.mark.parametrize("tiling, splits", list(zip(configs.CANDIDATES, cycle([False, True, False]))), ids=str)
 def test_every_tiling_of_two_products(hopper, monkeypatch, tiling, splits):
     force_tiling(monkeypatch, tiling, splits)
     x = random(f"{tiling.m - 3 if tiling.m < 64 else 300}x1096xf16")
@@ -77,7 +86,7 @@ def test_every_tiling_of_two_products(hopper, monkeypatch, tiling, splits):
     hopper.check(gated, x, gate, up)
 
 
-@pytest.mark.parametrize("k", [8, 328, 2312])
+@pytest.mark.parametrize("k", [16, 328, 2312])
 @pytest.mark.parametrize("tiling", DEFERRED, ids=str)
 def test_every_tiling_with_a_deferred_epilogue(hopper, monkeypatch, tiling, k):
     """Blocks get two tiles or three, with fewer k-tiles than the epilogue has fragments, or more."""
@@ -122,11 +131,12 @@ def check_reversing_changes_no_bit(runner, monkeypatch, m, n, k, is_ragged=False
 
 @pytest.mark.parametrize("m, n, k", [(700, 520, 328), (40, 264, 4104)], ids=["many tiles", "split K"])
 def test_a_scheduler_that_reverses_the_tiles_gives_the_same_bits(gpu, monkeypatch, m, n, k):
+    force_tiling(monkeypatch, Tiling(128, 128), splits=m < 64)
     check_reversing_changes_no_bit(gpu, monkeypatch, m, n, k)
 
 
 @pytest.mark.parametrize("is_ragged", [False, True], ids=["whole", "ragged"])
-@pytest.mark.parametrize("tiling", [Tiling(128, 128, cluster=2), DEFERRED[0]], ids=str)
+@pytest.mark.parametrize("tiling", [Tiling(128, 128, patch=(2, 1)), DEFERRED[0]], ids=str)
 def test_both_epilogues_follow_a_reversed_scheduler(hopper, monkeypatch, tiling, is_ragged):
     """With a ragged scheduler, the warps whose rows cross the end of the matrix store without TMA."""
     force_tiling(monkeypatch, tiling)

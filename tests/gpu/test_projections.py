@@ -3,22 +3,24 @@
 import numpy as np
 import pytest
 
-from opfuse.backends.cuda.kernels.gemm import tiles as gemm_tiles
+from opfuse.backends.cuda.kernels.gemm import configs
 from opfuse.support.elements import element_of
 from tests.gpu.test_gemm import force_tiling, laid_out
 from tests.programs import kernels_of, random, trace
 
 
-def projection(rows, features, element="bf16", layout="transposed", heads=(4, 2, 2), slots=None):
+def projection(rows, features, element="bf16", layout="transposed", heads=(4, 2, 2), slots=None, hidden=72):
     """x, the three weights, a bias, positions, slots, and the two pools."""
     slots = slots or rows + 5
     weights = (
-        laid_out(random(f"72x{count * features}x{element}", seed, 0.12), layout) for seed, count in enumerate(heads)
+        laid_out(random(f"{hidden}x{count * features}x{element}", seed, hidden**-0.5), layout)
+        for seed, count in enumerate(heads)
     )
     at = np.random.default_rng(rows).permutation(slots + 9)[:rows].astype(np.int32) - 3  # some fall outside the pool
     pools = (random(f"{slots}x{heads[1]}x{features}x{element}", seed) for seed in (7, 8))
     positions = np.arange(rows, dtype=np.int32) * 977
-    return [random(f"{rows}x72x{element}"), *weights, random(f"{heads[1] * features}x{element}"), positions, at, *pools]
+    x = random(f"{rows}x{hidden}x{element}")
+    return [x, *weights, random(f"{heads[1] * features}x{element}"), positions, at, *pools]
 
 
 def qkv(arguments, rope=None, **options):
@@ -55,7 +57,7 @@ def test_other_elements_and_layouts(run, element, layout):
     check_one_gemm(run, qkv(arguments, theta=1e4), arguments)
 
 
-@pytest.mark.parametrize("tiling", gemm_tiles.CANDIDATES, ids=str)
+@pytest.mark.parametrize("tiling", configs.CANDIDATES, ids=str)
 def test_every_tiling_finds_each_columns_partner(hopper, monkeypatch, tiling):
     force_tiling(monkeypatch, tiling, splits=False)
     arguments = projection(tiling.m - 3 if tiling.m < 64 else 530, 128, heads=(9, 3, 3))

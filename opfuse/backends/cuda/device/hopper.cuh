@@ -7,12 +7,59 @@ constexpr int WARPGROUP = 128;
 // Returns this thread's warpgroup. The shuffle marks it as warp-uniform, which keeps descriptors in uniform registers.
 DEV int warpgroup_index() { return shuffle(int(threadIdx.x / WARPGROUP), 0); }
 
+// Returns true in one lane of a converged warp. The compiler then knows that the lane is alone, and issues its TMA
+// copies straight from uniform registers; after a test of threadIdx, it wraps each in a loop over the active lanes.
+DEV bool elect_one() {
+  u32 is_elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(is_elected));
+  return is_elected;
+}
+
 template <int COUNT> DEV void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEV void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 template <int CLUSTER> DEV void sync_cluster() {
   if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
   else __syncthreads();
+}
+
+// Waits for the cluster's threads that have not exited, and orders no memory accesses, so it need not wait for stores.
+DEV void sync_cluster_execution() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// As sync_cluster(), but orders only accesses to shared memory. From CUDA 12.8 on, that needs no GPU-wide fence.
+DEV void sync_cluster_shared_memory() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  sync_cluster_execution();
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+#else
+  sync_cluster<2>();
+#endif
+}
+
+DEV int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// Returns where a shared-memory address of another block of the cluster appears to this one.
+DEV u32 address_in_block(u32 address, int block) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  return address;
+}
+
+// Reads 16 bytes at such an address.
+template <class T> DEV void read_four_in_cluster(T* values, u32 address) {
+  u32 words[4];
+  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+#pragma unroll
+  for (int i = 0; i < 4; ++i) values[i] = from_bits<T>(words[i]);
 }
 
 // Reads the same shared-memory address in another block of the cluster (distributed shared memory).
@@ -38,12 +85,12 @@ struct Barrier {
   static DEV void publish_inits() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
   DEV void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
 
-  // Arrives on the same barrier of another block of the cluster.
-  DEV void arrive_at(int block) {
-    u32 remote;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address()), "r"(block));
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote) : "memory");
+  // Arrives on a barrier in any block of the cluster.
+  static DEV void arrive_in_cluster(u32 address) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
   }
+
+  DEV void arrive_at(int block) { arrive_in_cluster(address_in_block(address(), block)); }
 
   // Arrives, and makes the phase also wait until TMA has delivered that many bytes.
   DEV void arrive_expecting(u32 bytes) {
@@ -113,6 +160,9 @@ template <int STAGES, int CLUSTER = 1, bool EVERY_LANE = false> struct Pipeline 
   }
 };
 
+// Closes a group of TMA stores, which may be empty, for wait_for_store_reads() to count.
+DEV void commit_stores() { asm volatile("cp.async.bulk.commit_group;"); }
+
 // A TMA descriptor: a tensor of rank 4, and the box that one copy moves. Coordinates start with the innermost axis. Out
 // of bounds, loads read zeros, though slowly, and stores are dropped.
 struct alignas(64) TensorMap {
@@ -128,7 +178,8 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
-  // Loads with an evict-first L2 policy, for data that will not be read again soon.
+  // Loads with an evict-first L2 policy, for data that no other block reads. L2 merges requests from neighbouring
+  // multiprocessors for the same line, but not those with a policy.
   DEV void stream(u32 target, Barrier& done, int4 at) const {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -139,15 +190,13 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
-  // Multicasts the box to the same address, and signals the same barrier, in every block of the cluster.
-  template <int CLUSTER> DEV void load_for_cluster(u32 target, Barrier& done, int4 at) const {
-    if constexpr (CLUSTER == 1) load(target, done, at);
-    else
-      asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-          " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(target),
-          "l"(this), "r"(done.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(u16((1 << CLUSTER) - 1))
-          : "memory");
+  // Loads the box to the same address, and signals the same barrier, in each block of the cluster whose bit is set.
+  DEV void multicast(u32 target, Barrier& done, int4 at, u32 blocks) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(target),
+        "l"(this), "r"(done.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "h"(u16(blocks))
+        : "memory");
   }
 
   DEV void prefetch_to_l2(int4 at) const {
@@ -160,7 +209,7 @@ struct alignas(64) TensorMap {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(this),
                  "r"(source), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
                  : "memory");
-    asm volatile("cp.async.bulk.commit_group;");
+    commit_stores();
   }
 };
 

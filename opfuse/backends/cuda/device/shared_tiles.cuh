@@ -39,10 +39,15 @@ template <bool TRANSPOSED = false> DEV void load_fragment(u32 (&pairs)[4], u32 a
                  : "memory");
 }
 
-DEV void store_fragment(u32 address, const u32 (&pairs)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pairs[0]),
-               "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-               : "memory");
+template <bool TRANSPOSED = false> DEV void store_fragment(u32 address, const u32 (&pairs)[4]) {
+  if constexpr (TRANSPOSED)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                 : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pairs[0]),
+                 "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                 : "memory");
 }
 
 // Stores fragment `index` of 16 rows of a swizzled tile. Only Hopper has stmatrix, so other GPUs use plain stores.

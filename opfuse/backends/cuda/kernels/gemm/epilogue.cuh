@@ -2,6 +2,8 @@
 #pragma once
 #include "kernels/gemm/tile.cuh"
 
+DEV void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 // The base of every Body, which adds Inputs, Outputs, Accumulator (the matmul's result type), PRODUCTS and apply().
 struct EpilogueDefaults {
   static constexpr int HEAD = 0;       // if not 0, the columns are divided into heads of this width
@@ -63,6 +65,9 @@ template <Access... EACH> struct Accesses {
     constexpr Access all[] = {EACH..., GLOBAL_STRIDED};
     return all[i];
   }
+  static DEV constexpr int position(Access kind, int from = 0) {
+    return from == sizeof...(EACH) || at(from) == kind ? from : position(kind, from + 1);
+  }
   static DEV constexpr int count(Access kind, int among_first = sizeof...(EACH)) {
     return among_first ? count(kind, among_first - 1) + (at(among_first - 1) == kind) : 0;
   }
@@ -89,7 +94,7 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
       const int where[] = {OPERAND < INPUTS ? origin.outer : origin.output_outer, origin.inner,
                            origin.row + lane / 4 + 8 * half};
       T* row = operand.template address<T>(where);
-      int left = where[2] < origin.row_end ? p.n() - column : 0;
+      int left = where[2] < origin.row_end ? origin.column_end - column : 0;
       if constexpr (Body::SCATTERED << INPUTS >> OPERAND & 1) {
         row = p.template slot_address<T>(OPERAND, points[2 * half].slots[OPERAND - INPUTS]);
         left = row ? left : 0;
@@ -125,6 +130,19 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
     });
   }
 
+  // Starts bringing what load() will read into the cache.
+  DEV void prefetch(const EpilogueOperands<Body>& p, const GemmWorkTile& origin, int right) const {
+    static_for<Body::Inputs::COUNT>([&](auto index) {
+      constexpr int I = index;
+      constexpr Access HOW = InputAccess::at(I);
+      if constexpr (HOW == GLOBAL_STRIDED || HOW == GLOBAL_PAIRS)
+        each_pair<HOW, In<I>, I>(p, origin, right, [&](int point, const void* source, i64 stride, int left) {
+          if (left > 0 && (HOW == GLOBAL_STRIDED || point < 4)) prefetch_to_l1(source);
+          if (left > 1 && HOW == GLOBAL_STRIDED) prefetch_to_l1(static_cast<const In<I>*>(source) + stride);
+        });
+    });
+  }
+
   // Runs the Body. `second` holds a dual GEMM's other accumulators, or else those of the `partner` fragment.
   template <class Accumulator>
   DEV void compute(const Accumulator* first, const Accumulator* second, EpilogueFragment& partner) {
@@ -137,12 +155,10 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
     }
   }
 
-  // INSTEAD_OF_TMA lets the caller store an output directly where TMA cannot.
-  template <Access INSTEAD_OF_TMA = TMA_TILE>
   DEV void store(const EpilogueOperands<Body>& p, const GemmWorkTile& origin, int right) {
     static_for<Body::Outputs::COUNT>([&](auto index) {
       constexpr int I = index;
-      constexpr Access HOW = OutputAccess::at(I) == TMA_TILE ? INSTEAD_OF_TMA : OutputAccess::at(I);
+      constexpr Access HOW = OutputAccess::at(I);
       using T = Out<I>;
       if constexpr (HOW == GLOBAL_STRIDED || HOW == GLOBAL_PAIRS)
         each_pair<HOW, T, INPUTS + I>(p, origin, right, [&](int point, T* target, i64 stride, int left) {

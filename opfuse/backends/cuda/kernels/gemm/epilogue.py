@@ -1,10 +1,12 @@
-"""The host side of the epilogues in epilogue_sm90.cuh and epilogue_sm80.cuh."""
+"""The host side of the epilogues for sm_90a and sm_80."""
 
 from collections.abc import Sequence
 from typing import Annotated
 
+from opfuse.backends.base.plan import ceil_div
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.domain import Divisor
 from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.problem import ExtraStrides, Problem
 from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
@@ -32,6 +34,12 @@ class HopperEpilogueParams(Struct):
     operands: Annotated[EpilogueOperands, "EpilogueOperands<Body>"]
 
 
+class ClusterSplitParams(Struct):
+    operands: Annotated[EpilogueOperands, "EpilogueOperands<Body>"]
+    splits: int
+    patch_blocks: Divisor
+
+
 def may_defer(problem: Problem) -> bool:
     """Whether the epilogue may overlap the next main loop.
 
@@ -42,25 +50,49 @@ def may_defer(problem: Problem) -> bool:
     return is_rounded_anyway and len(problem.operands) <= 4 and row_broadcasts <= 1 and not problem.partner
 
 
+def direct_operands(problem: Problem, swaps: bool = False) -> int:
+    """Returns how many operands even a large tile must access directly in global memory."""
+    return sum(access.startswith("GLOBAL") for access in _hopper_accesses(problem, Tiling(128, 256, swaps=swaps)))
+
+
+def may_swap(problem: Problem) -> bool:
+    """Whether the epilogue is as fast on the transposed product, where only TMA and broadcasts stay coalesced."""
+    if len(problem.b) > 1 or problem.head or problem.partner or problem.scattered:
+        return False
+    return not direct_operands(problem.swapped(), swaps=True)
+
+
 def hopper(problem: Problem, tiling: Tiling, is_ragged: bool) -> Component:
-    """Returns the deferred or the non-overlapped epilogue, as the tiling says."""
+    """Returns the epilogue that the tiling asks for."""
+    shape, operands = problem.tile_shape(tiling), EpilogueOperands.of(problem)
+    if tiling.in_cluster:
+        split = ClusterSplitParams(
+            operands=operands, splits=tiling.splits, patch_blocks=Divisor.of(tiling.patch_blocks)
+        )
+        return Component(instance("ClusterSplitEpilogue", problem.body, shape, *_global_lists(problem)), split)
     accesses, inputs = _hopper_accesses(problem, tiling), len(problem.inputs)
+    staged = [view.transposed() if tiling.swaps else view for view in problem.operands]
+    loads_subtiles = not (tiling.defers or tiling.ping_pong or tiling.swaps)
     params = HopperEpilogueParams(
-        input=_tensor_map(problem.inputs, accesses[:inputs], _WARP_ROWS if tiling.defers else tiling.m),
-        output=_tensor_map(problem.outputs, accesses[inputs:], _WARP_ROWS),
-        operands=EpilogueOperands.of(problem),
+        input=_tensor_map(staged[:inputs], accesses[:inputs], tiling.m if loads_subtiles else _WARP_ROWS),
+        output=_tensor_map(staged[inputs:], accesses[inputs:], _WARP_ROWS),
+        operands=operands,
     )
-    base = instance("HopperEpilogue", problem.body, problem.tile_shape(tiling), *_lists(problem, accesses), is_ragged)
-    rows = tiling.consumers * max(accesses.count("ROW_BROADCAST"), 1) * tiling.n // len(problem.b) * 4
+    base = instance("HopperEpilogue", problem.body, shape, *_lists(problem, accesses), is_ragged, tiling.swaps)
+    columns, subtile_bytes = tiling.n // len(problem.b), tiling.m * _SUBTILE_COLUMNS * 2
+    rows = tiling.slabs * max(accesses.count("ROW_BROADCAST"), 1) * columns * 4
+    if tiling.ping_pong:
+        buffers, subtiles = 2 if tiling.n <= 128 else 1, ceil_div(columns, _SUBTILE_COLUMNS)
+        shared_bytes = 2 * rows + buffers * subtiles * subtile_bytes
+        return Component(instance("PingPongEpilogue", base, buffers), params, shared_bytes)
     if tiling.defers:
-        return Component(instance("DeferredEpilogue", base), params, rows + 2 * tiling.m * _SUBTILE_COLUMNS * 2)
+        return Component(instance("DeferredEpilogue", base), params, rows + 2 * subtile_bytes)
     return Component(instance("NonOverlappedEpilogue", base), params, rows)
 
 
 def ampere(problem: Problem) -> Component:
     """Returns the epilogue for sm_80."""
-    accesses = [_global_access(problem, number) for number in range(len(problem.operands))]
-    return Component(instance("AmpereEpilogue", problem.body, *_lists(problem, accesses)), EpilogueOperands.of(problem))
+    return Component(instance("AmpereEpilogue", problem.body, *_global_lists(problem)), EpilogueOperands.of(problem))
 
 
 def _tma_can_stage(element: Element) -> bool:
@@ -76,9 +108,7 @@ def _global_access(problem: Problem, operand: int) -> str:
 
 def _hopper_accesses(problem: Problem, tiling: Tiling) -> list[str]:
     """Returns the `Access` of each input and output. At most one input and one output take TMA."""
-    columns = tiling.n // len(problem.b)
-    has_subtiles = columns % _SUBTILE_COLUMNS == 0 or (columns > _SUBTILE_COLUMNS and problem.domain[3] % 2 == 0)
-    tile_suits_tma = tiling.m % 64 == 0 and has_subtiles and not tiling.splits_head(problem.partner)
+    tile_suits_tma = tiling.m % 64 == 0 and not tiling.splits_head(problem.partner)
     accesses: list[str] = []
     for number, view in enumerate(problem.operands):
         is_input, is_matrix = number < len(problem.inputs), problem.is_matrix(number)
@@ -86,11 +116,13 @@ def _hopper_accesses(problem: Problem, tiling: Tiling) -> list[str]:
         has_room_for_row = fits_f32 and accesses.count("ROW_BROADCAST") < _MAX_ROW_BROADCASTS
         is_taken = "TMA_TILE" in accesses[0 if is_input else len(problem.inputs) :]
         may_stage = tile_suits_tma and not is_taken and not (is_input and problem.partner > 1)
+        staged = (view.transposed() if tiling.swaps else view).unbroadcast(2)
+        may_stage &= is_input or staged.shape[3] % 8 == 0
         if is_matrix and is_input and view.strides[3] == 0:
             accesses.append("COLUMN_BROADCAST")
         elif is_matrix and is_input and view.strides[2] == 0 and has_room_for_row:
             accesses.append("ROW_BROADCAST")
-        elif is_matrix and may_stage and _tma_can_stage(view.element) and TensorMap.can_address(view.unbroadcast(2)):
+        elif is_matrix and may_stage and _tma_can_stage(view.element) and TensorMap.can_address(staged):
             accesses.append("TMA_TILE")
         else:
             accesses.append(_global_access(problem, number))
@@ -100,6 +132,10 @@ def _hopper_accesses(problem: Problem, tiling: Tiling) -> list[str]:
 def _lists(problem: Problem, accesses: Sequence[str]) -> list[str]:
     """Returns the C++ lists of the inputs' accesses, and of the outputs'."""
     return [instance("Accesses", *each) for each in (accesses[: len(problem.inputs)], accesses[len(problem.inputs) :])]
+
+
+def _global_lists(problem: Problem) -> list[str]:
+    return _lists(problem, [_global_access(problem, number) for number in range(len(problem.operands))])
 
 
 def _tensor_map(views: Sequence[View], accesses: Sequence[str], rows: int) -> TensorMap | None:

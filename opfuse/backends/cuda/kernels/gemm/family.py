@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
-from opfuse.backends.cuda.kernels.gemm import choice, epilogue, mainloop, reduction, tiles
+from opfuse.backends.cuda.kernels.gemm import choice, configs, epilogue, mainloop, reduction
 from opfuse.backends.cuda.kernels.gemm.problem import Problem, problems_of
 from opfuse.backends.cuda.kernels.gemm.source import epilogues_source
 from opfuse.backends.cuda.kernels.gemm.tensor_cores import launch_ampere, launch_hopper
@@ -48,30 +49,39 @@ def _laid_out(plan: Plan, problem: Problem) -> tuple[Problem, Sizes]:
         straddles_lines=any(view.element.bytes_for(max(view.strides[2:])) % _CACHE_LINE_BYTES for view in (a, *b)),
         partners=(problem.partner,) if problem.partner else (),
         may_defer=plan.device.is_hopper and epilogue.may_defer(problem),
+        may_swap=plan.device.is_hopper and epilogue.may_swap(problem),
+        direct_operands=epilogue.direct_operands(problem),
     )
 
 
 def _joint_sizes(plan: Plan, each: Sequence[Sizes]) -> Sizes | None:
     """Returns the sizes of several GEMMs as if they were one, or None if they cannot share a launch."""
-    alike = len({replace(sizes, n=0, partners=(), straddles_lines=False, may_defer=False) for sizes in each}) == 1
-    partners = tuple({partner for sizes in each for partner in sizes.partners})
-    joint = replace(each[0], n=sum(sizes.n for sizes in each), partners=partners, may_split=False)
-    joint = replace(joint, may_defer=all(sizes.may_defer for sizes in each))
-    return joint if plan.device.is_hopper and alike and tiles.has_tiling(joint) else None
+    shared = attrgetter("batch", "m", "k_bytes", "products", "a_is_k_major", "b_is_k_major")
+    alike = len(set(map(shared, each))) == 1
+    joint = replace(
+        each[0],
+        n=sum(sizes.n for sizes in each),
+        partners=tuple({partner for sizes in each for partner in sizes.partners}),
+        parts=tuple(sizes.n for sizes in each),
+        may_defer=all(sizes.may_defer for sizes in each),
+        may_swap=False,
+        direct_operands=max(sizes.direct_operands for sizes in each),
+    )
+    return joint if plan.device.is_hopper and alike and configs.has_tiling(joint) else None
 
 
 def _choose(plan: Plan, problem: Problem, sizes: Sizes) -> Tiling:
     """Returns the tiling that tuning found for about this many rows, or else the one that the cost model prefers."""
     similar = replace(sizes, m=ceil_div(sizes.m, 64) * 64 if sizes.m > 64 else power_of_two(sizes.m))
-    candidates = {f"{each}{'_split' * (each.splits > 1)}": each for each in tiles.ranked(sizes, plan.device)}
+    candidates = {each.label: each for each in configs.ranked(sizes, plan.device)}
     return plan.choose(f"{problem.name} {problem.a.element} {similar}", candidates)
 
 
 def _plan_tensor_cores(plan: Plan, problem: Problem, sizes: Sizes) -> None:
-    reaches_partners = not problem.partner or (plan.device.is_hopper and tiles.has_tiling(sizes))
-    sizes = sizes if reaches_partners else replace(sizes, partners=())
+    reaches_partners = not problem.partner or (plan.device.is_hopper and configs.has_tiling(sizes))
+    sizes = sizes if reaches_partners else replace(sizes, partners=(), has_epilogue=False)
     tiling = _choose(plan, problem, sizes)
-    fuses_epilogue = tiling.splits == 1 and reaches_partners
+    fuses_epilogue = (tiling.splits == 1 or tiling.in_cluster) and reaches_partners
     product = problem if fuses_epilogue else reduction.without_epilogue(plan, problem, tiling.splits)
     if plan.device.is_hopper:
         launch_hopper(plan, [product], tiling, sizes)

@@ -1,7 +1,8 @@
-// Hopper's GEMM kernel, which joins a scheduler, a main loop and an epilogue. It is warp-specialised: one producer
-// thread issues the loads, and one or two consumer warpgroups each compute 64 rows of the tile.
+// Hopper's GEMM kernel, which joins a scheduler, a main loop and an epilogue. It is warp-specialised: two producer
+// threads issue the loads, and up to three consumer warpgroups multiply and run the epilogue.
 #pragma once
-#include "kernels/gemm/epilogue_sm90.cuh"
+#include "kernels/gemm/epilogue_overlapped_sm90.cuh"
+#include "kernels/gemm/epilogue_split_sm90.cuh"
 #include "kernels/gemm/mainloop_sm90.cuh"
 #include "kernels/gemm/scheduler.cuh"
 
@@ -23,12 +24,16 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
   static constexpr int SHARED_BYTES = sizeof(SharedStorage);
   static_assert(sizeof(typename Mainloop::SharedStorage) % 1024 == 0, "the epilogue's swizzled tiles follow");
 
-  static DEV void produce(const Params& p, SharedStorage& shared) {
-    Cursor pipeline{shared.mainloop.stages, shared.barriers};
+  // Loads one operand. The producer of A also loads for the epilogue.
+  template <bool IS_A> static DEV void produce(const Params& p, SharedStorage& shared) {
+    Cursor pipeline(shared.mainloop.stages, shared.barriers, p.scheduler.patch);
+    Sharers sharers = Sharers::of<IS_A>(p.scheduler.patch);
     for (Scheduler scheduler(p.scheduler, shared.scheduler); !scheduler.is_done(); scheduler.advance()) {
       const GemmWorkTile tile = scheduler.tile();
-      Mainloop::load(p.mainloop, tile, pipeline, [&] { Epilogue::producer_prefetch(p.epilogue, tile); });
-      Epilogue::producer_load(p.epilogue, tile, pipeline);
+      Mainloop::template load<IS_A>(p.mainloop, tile, pipeline, sharers, [&] {
+        if constexpr (IS_A) Epilogue::producer_prefetch(p.epilogue, tile);
+      });
+      Epilogue::template producer_load<IS_A>(p.epilogue, tile, pipeline);
     }
   }
 
@@ -74,33 +79,70 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
     }
   }
 
-  static DEV void run(const Params& p) {
-    SharedStorage& shared = dynamic_shared<SharedStorage>();
-    if (threadIdx.x == 0) {
-      Mainloop::prefetch_descriptors(p.mainloop);
-      shared.barriers.init(4 * Tile::CONSUMERS);
-      Epilogue::init(shared.epilogue);
-      Barrier::publish_inits();
+  // Runs every other tile. The two consumers take turns at the main loop, so each one's epilogue overlaps the other's.
+  static DEV void consume_in_turn(Scheduler scheduler, Cursor& pipeline, Epilogue& epilogue, int consumer) {
+    constexpr int TURN_BARRIER = 4;  // and the next: one for each consumer
+    auto load_input = [&](int ahead, u32 turn) {
+      Scheduler later = scheduler;
+      for (int i = 0; i < ahead && !later.is_done(); ++i) later.advance();
+      if (!later.is_done()) epilogue.load(later.tile(), turn);
+    };
+    typename Mainloop::Accumulators accumulators = {};
+    for (u32 turn = 0; !scheduler.is_done(); ++turn) {
+      const GemmWorkTile tile = scheduler.tile();
+      if (turn % 2 != consumer) {
+        pipeline.skip(Mainloop::k_tiles(tile));
+        scheduler.advance();
+        continue;
+      }
+      int k_tile = 0;
+      epilogue.load_broadcasts(tile);
+      if (turn > 0) sync_threads(TURN_BARRIER + consumer, 2 * WARPGROUP);
+      Mainloop::mma(accumulators, pipeline, 0, k_tile, Mainloop::k_tiles(tile), [&] {
+        if (turn < Epilogue::BUFFERS) epilogue.load(tile, turn);  // only now, so that A and B arrive first
+      });
+      scheduler.advance();
+      if (!scheduler.is_done()) signal_threads(TURN_BARRIER + 1 - consumer, 2 * WARPGROUP);
+      epilogue.commit_broadcasts();
+      Mainloop::mma_tail(accumulators, pipeline);
+      epilogue.store(tile, turn, accumulators);
+      load_input(Epilogue::BUFFERS - 1, turn + Epilogue::BUFFERS);
     }
-    if (!Scheduler::READS_MEMORY && threadIdx.x / 32 == 1)  // memory would otherwise be idle between two kernels
-      Mainloop::prefetch_b(p.mainloop, Scheduler(p.scheduler, shared.scheduler).tile());
-    sync_cluster<Tile::CLUSTER>();
-    wait_for_previous_kernel();
-    const int warpgroup = warpgroup_index();
-    if (warpgroup == 0) {
-      if constexpr (Tile::CONSUMERS > 1) give_up_registers<40>();
-      if (threadIdx.x == 0) produce(p, shared);
+  }
+
+  static DEV void run(const Params& p) {
+    // The shuffle keeps the address in a register. The compiler would otherwise derive it anew in every k-tile.
+    const u32 address = shuffle(shared_address(&dynamic_shared<SharedStorage>()), 0);
+    SharedStorage& shared = *static_cast<SharedStorage*>(__cvta_shared_to_generic(address));
+    const int warp = shuffle(int(threadIdx.x / 32), 0);
+    const bool multicasts = p.scheduler.patch.blocks.size > 1;
+    constexpr int RELEASING_WARPS = 4 * Tile::SLABS / Tile::SLABS_PER_CONSUMER;
+    if (warp == 0 && elect_one()) Mainloop::prefetch_descriptors(p.mainloop);
+    if (warp == 1 && elect_one()) shared.barriers.init_full();
+    if (warp == 2 && elect_one()) shared.barriers.init_empty(RELEASING_WARPS, p.scheduler.patch);
+    if (warp == 3 && elect_one()) Epilogue::init(shared.epilogue);
+    if (multicasts) Barrier::publish_inits(), sync_cluster_execution();
+    __syncthreads();
+    if constexpr (Scheduler::READS_MEMORY) wait_for_previous_kernel();
+    if (warp < 4) {
+      if constexpr (Tile::CONSUMERS > 1) give_up_registers<Tile::CONSUMERS == 2 ? 40 : 32>();
+      if (warp == 0 && elect_one()) produce<true>(p, shared);
+      if (warp == 1 && elect_one()) produce<false>(p, shared);
+      if (warp == 2 && elect_one())  // memory would otherwise be idle between two kernels
+        Mainloop::prefetch_weights(p.mainloop, Scheduler(p.scheduler, shared.scheduler).tile());
     } else {
-      if constexpr (Tile::CONSUMERS > 1) claim_registers<232>();
-      const int group = warpgroup - 1;
-      Cursor pipeline{shared.mainloop.stages, shared.barriers};
+      if constexpr (Tile::CONSUMERS > 1) claim_registers<Tile::CONSUMERS == 2 ? 232 : 160>();
+      const int group = warp / 4 - 1;
+      Cursor pipeline(shared.mainloop.stages, shared.barriers, p.scheduler.patch);
       Epilogue epilogue(p.epilogue, shared.epilogue, group);
       const Scheduler scheduler(p.scheduler, shared.scheduler);
-      if constexpr (Epilogue::IS_DEFERRED) consume_deferring(scheduler, pipeline, epilogue, group);
+      wait_for_previous_kernel();
+      if constexpr (Tile::PING_PONG) consume_in_turn(scheduler, pipeline, epilogue, group);
+      else if constexpr (Epilogue::IS_DEFERRED) consume_deferring(scheduler, pipeline, epilogue, group);
       else consume(p, scheduler, pipeline, epilogue, group);
       epilogue.store_tail();
     }
-    if constexpr (Tile::CLUSTER > 1) sync_cluster<Tile::CLUSTER>();  // the other block may still arrive on our barriers
+    if (multicasts && !Epilogue::ENDS_WITH_CLUSTER) sync_cluster<2>();  // others may still arrive on our barriers
   }
 };
 

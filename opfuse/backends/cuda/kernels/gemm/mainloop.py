@@ -15,6 +15,7 @@ from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.support.elements import BF16, F16, F32, I8, I32, Element
 
 _MAX_STAGES, _AMPERE_STAGES = 12, 3
+_PREFETCHED_BYTES = 32768  # of the weights, by each block
 
 
 class HopperMainloopParams(Struct):
@@ -22,7 +23,10 @@ class HopperMainloopParams(Struct):
     b: Annotated[Sequence[TensorMap], "TensorMap[Tile::PRODUCTS]"]
     a_batch_strides: Annotated[Sequence[int], "i64[2]"]
     b_batch_strides: Annotated[Sequence[int], "i64[2 * Tile::PRODUCTS]"]
-    a_rows: int
+    loaded_bytes: Annotated[Sequence[int], "i64[2]"]  # of A and of B, in a stage
+    is_read_once: Annotated[Sequence[bool], "i64[2]"]
+    is_swapped: bool  # whether A is the program's B
+    prefetched_k: int
 
 
 class AmpereMainloopParams(Struct):
@@ -59,13 +63,22 @@ def lay_out(plan: Plan, operands: Sequence[View]) -> tuple[list[View], bool]:
 def hopper(problem: Problem, tiling: Tiling, sizes: Sizes, shared_bytes: int) -> Component:
     """Returns Hopper's main loop, with as many stages as fit in `shared_bytes`."""
     stages = min(shared_bytes // tiling.stage_bytes, _MAX_STAGES)
-    boxes_of_b = max(tiling.cluster, sizes.products, 1 + tiling.splits_head(problem.partner))
+    boxes_of_b = sizes.products + tiling.splits_head(problem.partner)
+    # TMA is slow outside a tensor, so the box of a K-major operand with fewer rows than the tile is shorter.
+    a_rows = min(tiling.m, sizes.m) if sizes.a_is_k_major else tiling.m
+    b_rows = min(tiling.columns(sizes), problem.domain[3]) * sizes.products if sizes.b_is_k_major else tiling.n
+    weights = problem.a if tiling.swaps else problem.b[0]
+    is_read_once = tiling.patches(sizes)[tiling.swaps] == 1 and weights.unbroadcast(2).shape == weights.shape
+    block_k = 8 * K_BLOCK_BYTES // problem.a.element.bits
     params = HopperMainloopParams(
-        a=_tensor_map(problem.a, sizes.a_is_k_major, min(tiling.m, sizes.m)),
-        b=[_tensor_map(view, sizes.b_is_k_major, tiling.n // boxes_of_b) for view in problem.b],
+        a=_tensor_map(problem.a, sizes.a_is_k_major, a_rows),
+        b=[_tensor_map(view, sizes.b_is_k_major, b_rows // boxes_of_b) for view in problem.b],
         a_batch_strides=problem.a.strides[:2],
         b_batch_strides=[stride for view in problem.b for stride in view.strides[:2]],
-        a_rows=sizes.m,
+        loaded_bytes=[rows * tiling.k_blocks * K_BLOCK_BYTES for rows in (a_rows, b_rows)],
+        is_read_once=[tiling.swaps and is_read_once, not tiling.swaps and is_read_once],
+        is_swapped=tiling.swaps,
+        prefetched_k=_PREFETCHED_BYTES // (K_BLOCK_BYTES * (a_rows if tiling.swaps else b_rows)) * block_k,
     )
     name = instance("HopperMainloop", *_template_arguments(problem, tiling, sizes), tiling.k_blocks, stages)
     return Component(name, params, stages * tiling.stage_bytes)

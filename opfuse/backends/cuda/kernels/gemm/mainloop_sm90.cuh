@@ -1,35 +1,7 @@
-// Hopper's GEMM main loop: a producer thread loads A and B into a pipeline by TMA, and consumers multiply by wgmma.
+// Hopper's GEMM main loop: two producer threads load A and B into a pipeline by TMA, and consumers multiply by wgmma.
 #pragma once
-#include "device/hopper.cuh"
 #include "device/wgmma.cuh"
-#include "kernels/gemm/tile.cuh"
-
-// The producer's or a consumer's position in the pipeline. A consumer holds on to the stage before its current one
-// until the asynchronous instructions that read it have finished.
-template <int STAGES, int STAGE_BYTES_, int CLUSTER> struct PipelineCursor {
-  static constexpr int STAGE_BYTES = STAGE_BYTES_;
-  using Barriers = Pipeline<STAGES, CLUSTER>;
-
-  u8 (&stages)[STAGES][STAGE_BYTES];
-  Barriers& barriers;
-  PipelineState<STAGES> state;
-  int held_stage = -1;
-
-  DEV u32 stage() const { return shared_address(stages[state.stage]); }
-  DEV Barrier& acquire(u32 bytes) const { return barriers.acquire(state, bytes); }
-  DEV void advance() { state.advance(); }
-  DEV void wait_until_full() const { barriers.wait_until_full(state); }
-
-  DEV void release_held() {
-    if (held_stage >= 0) barriers.release(held_stage);
-    held_stage = -1;
-  }
-
-  DEV void hold_and_advance() {
-    held_stage = state.stage;
-    advance();
-  }
-};
+#include "kernels/gemm/pipeline_sm90.cuh"
 
 // A stage holds K_BLOCKS k-blocks of A, and then as many of B. A k-block is a swizzled tile with 128 bytes of K.
 // A tile may have fewer than wgmma's 64 rows: the others multiply whatever follows in the stage, and are never stored.
@@ -38,13 +10,14 @@ template <class A, class B, class Tile_, int K_BLOCKS, int STAGES> struct Hopper
   using ElementA = typename A::Element;
   using ElementB = typename B::Element;
   static_assert(is_same<ElementA, ElementB>, "this main loop converts neither operand");
-  using Accumulators = TensorCoreAccumulator<ElementA>[Tile::N / 2];
+  using SlabAccumulators = TensorCoreAccumulator<ElementA>[Tile::N / 2];
+  using Accumulators = TensorCoreAccumulator<ElementA>[Tile::SLABS_PER_CONSUMER * Tile::N / 2];
 
   static constexpr int BLOCK_K = SWIZZLE_BYTES / sizeof(ElementA), STAGE_K = K_BLOCKS * BLOCK_K;
   static constexpr int A_BLOCK_BYTES = Tile::M * SWIZZLE_BYTES, B_BLOCK_BYTES = Tile::N * SWIZZLE_BYTES;
   static constexpr int A_BYTES = K_BLOCKS * A_BLOCK_BYTES, STAGE_BYTES = A_BYTES + K_BLOCKS * B_BLOCK_BYTES;
-  static constexpr int BYTES_OF_64_ROWS = 64 * SWIZZLE_BYTES, PREFETCH_BYTES = 32768;
-  using Cursor = PipelineCursor<STAGES, STAGE_BYTES, Tile::CLUSTER>;
+  static constexpr int BYTES_OF_64_ROWS = 64 * SWIZZLE_BYTES;
+  using Cursor = PipelineCursor<STAGES, STAGE_BYTES>;
 
   struct Params {
 #include "kernels/gemm/mainloop.py:HopperMainloopParams"
@@ -62,73 +35,87 @@ template <class A, class B, class Tile_, int K_BLOCKS, int STAGES> struct Hopper
     p.b[0].prefetch_descriptor();
   }
 
-  // Calls step(tensor map, coordinates, offset in the k-block) for this block's share of one k-block of B.
-  template <class Step> static DEV void each_box_of_b(const Params& p, const GemmWorkTile& tile, int k, Step step) {
-    constexpr int BOXES = B::K_MAJOR ? greatest(Tile::CLUSTER, Tile::PRODUCTS + Tile::SPLITS_HEAD) : Tile::N / 64;
-    constexpr int BOX_N = Tile::N / BOXES;
+  // Calls step(tensor map, coordinates, offset in the stage) for each box of A, or of B, in the k-tile at `k`.
+  template <bool IS_A, class Step>
+  static DEV void each_box(const Params& p, const GemmWorkTile& tile, int k, Step step) {
+    constexpr bool K_MAJOR = IS_A ? A::K_MAJOR : B::K_MAJOR;
+    constexpr int ROWS = IS_A ? Tile::M : Tile::N;
+    constexpr int BOXES = !K_MAJOR ? ROWS / 64 : IS_A ? 1 : Tile::PRODUCTS + Tile::SPLITS_HEAD;
 #pragma unroll
-    for (int box = 0; box < BOXES; ++box) {
-      if (box * Tile::CLUSTER / BOXES != blockIdx.x % Tile::CLUSTER) continue;
-      const int product = box * BOX_N / Tile::COLUMNS;
-      const int n = tile.column + Tile::matrix_column(box * BOX_N % Tile::COLUMNS);
-      step(p.b[product], tile.tma_coordinates(p.b_batch_strides + 2 * product, B::K_MAJOR ? k : n, B::K_MAJOR ? n : k),
-           box * BOX_N * SWIZZLE_BYTES);
+    for (int box = 0; box < K_BLOCKS * BOXES; ++box) {
+      const int row = box % BOXES * (ROWS / BOXES), product = IS_A ? 0 : row / Tile::COLUMNS;
+      const int mn = IS_A ? tile.row + row : tile.column + Tile::matrix_column(row % Tile::COLUMNS);
+      const int own_k = k + box / BOXES * BLOCK_K;
+      const i64* batch_strides = IS_A ? p.a_batch_strides : p.b_batch_strides + 2 * product;
+      step(IS_A ? p.a : p.b[product], tile.tma_coordinates(batch_strides, K_MAJOR ? own_k : mn, K_MAJOR ? mn : own_k),
+           (IS_A ? 0 : A_BYTES) + box * (ROWS / BOXES) * SWIZZLE_BYTES);
     }
   }
 
-  // One warp prefetches the start of B to L2. L2 is coherent, so this is safe before the previous kernel ends.
-  static DEV void prefetch_b(const Params& p, const GemmWorkTile& tile) {
-    const int end = least(tile.k_begin + PREFETCH_BYTES / B_BLOCK_BYTES * BLOCK_K, tile.k_end);
-    for (int k = tile.k_begin + threadIdx.x % 32 * BLOCK_K; k < end; k += 32 * BLOCK_K)
-      each_box_of_b(p, tile, k, [](const TensorMap& map, int4 at, int) { map.prefetch_to_l2(at); });
-  }
-
-  static DEV void load_k_block(const Params& p, const GemmWorkTile& tile, int k, u32 a, u32 b, Barrier& full) {
-    if constexpr (A::K_MAJOR) {
-      p.a.load(a, full, tile.tma_coordinates(p.a_batch_strides, k, tile.row));
-    } else {
-#pragma unroll
-      for (int box = 0; box < Tile::CONSUMERS; ++box)
-        p.a.load(a + box * BYTES_OF_64_ROWS, full, tile.tma_coordinates(p.a_batch_strides, tile.row + box * 64, k));
-    }
-    each_box_of_b(p, tile, k, [&](const TensorMap& map, int4 at, int offset) {
-      if constexpr (Tile::M < 64) map.stream(b + offset, full, at);
-      else map.load_for_cluster<Tile::CLUSTER>(b + offset, full, at);
-    });
-  }
-
-  // The producer loads a work tile's operands. It calls near_end() once, 8 k-tiles before the end: what that
-  // prefetches has time to reach L2, and is not evicted before its use.
-  template <class NearEnd>
-  static DEV void load(const Params& p, const GemmWorkTile& tile, Cursor& pipeline, NearEnd near_end) {
-    const int near_end_k = tile.k_begin + greatest(k_tiles(tile) - 8, 0) * STAGE_K;
-    for (int k = tile.k_begin; k < tile.k_end; k += STAGE_K, pipeline.advance()) {
-      // TMA is slow outside a tensor, so the box of an A with fewer rows than the tile is shorter.
-      const int missing_rows = A::K_MAJOR ? greatest(Tile::M - int(p.a_rows), 0) : 0;
-      Barrier& full = pipeline.acquire(STAGE_BYTES - missing_rows * K_BLOCKS * SWIZZLE_BYTES);
-#pragma unroll
-      for (int block = 0; block < K_BLOCKS; ++block)
-        load_k_block(p, tile, k + block * BLOCK_K, pipeline.stage() + block * A_BLOCK_BYTES,
-                     pipeline.stage() + A_BYTES + block * B_BLOCK_BYTES, full);
-      if (k == near_end_k) near_end();
+  // Prefetches the start of the program's B operand to L2, since weights are seldom there already. L2 is coherent, so
+  // this is safe before the previous kernel ends.
+  static DEV void prefetch_weights(const Params& p, const GemmWorkTile& tile) {
+    auto prefetch = [](const TensorMap& map, int4 at, int) { map.prefetch_to_l2(at); };
+#pragma unroll 1
+    for (int k = tile.k_begin; k < least(tile.k_begin + int(p.prefetched_k), tile.k_end); k += STAGE_K) {
+      if (p.is_swapped) each_box<true>(p, tile, k, prefetch);
+      else each_box<false>(p, tile, k, prefetch);
     }
   }
 
-  // Consumer `group` multiplies its 64 rows for the k-tiles from `k_tile` up to `end`, and leaves the last in flight.
+  // A producer loads one operand of a work tile. It calls near_end() once, 8 k-tiles before the end: what that
+  // prefetches has time to reach L2, and is not evicted before its use. A small tile's k-block takes under 200 clocks,
+  // in which one thread runs few instructions, so the loops decide as little as they can.
+  template <bool IS_A, class NearEnd>
+  static DEV void load(const Params& p, const GemmWorkTile& tile, Cursor& pipeline, Sharers& sharers,
+                       NearEnd near_end) {
+    const u32 bytes = u32(p.loaded_bytes[!IS_A]);
+    enum Route { PLAIN, STREAM, MULTICAST };
+    auto load_range = [&](int k, int end, auto route) {
+#pragma unroll 1
+      for (; k < end; k += STAGE_K, pipeline.advance()) {
+        Barrier& full = pipeline.acquire(bytes);
+        if (route == MULTICAST && !sharers.takes_turn()) continue;
+        each_box<IS_A>(p, tile, k, [&](const TensorMap& map, int4 at, int offset) {
+          if (route == MULTICAST) map.multicast(pipeline.stage() + offset, full, at, sharers.mask);
+          else if (route == STREAM) map.stream(pipeline.stage() + offset, full, at);
+          else map.load(pipeline.stage() + offset, full, at);
+        });
+      }
+    };
+    const int near_end_k = tile.k_begin + greatest(k_tiles(tile) - 8, 1) * STAGE_K;
+#pragma unroll 1
+    for (int part = 0; part < 2; ++part) {
+      const int begin = part ? near_end_k : tile.k_begin, end = part ? tile.k_end : near_end_k;
+      wait_for_previous_kernel();  // as late as can be, so that finding the tile overlaps that kernel
+      if (sharers.count > 1) load_range(begin, end, Constant<MULTICAST>{});
+      else if (p.is_read_once[!IS_A]) load_range(begin, end, Constant<STREAM>{});
+      else load_range(begin, end, Constant<PLAIN>{});
+      if (part == 0) near_end();
+    }
+  }
+
+  // A consumer multiplies the slabs of its `group` for the k-tiles from `k_tile` up to `end`, and leaves the last
+  // in flight.
   // During k-tile 0 it calls before_release(), and then releases any stage that the caller was holding.
   template <class BeforeRelease>
   static DEV void mma(Accumulators& accumulators, Cursor& pipeline, int group, int& k_tile, int end,
                       BeforeRelease before_release) {
 #pragma unroll 1
     for (; k_tile < end; ++k_tile) {
-      const wgmma::Descriptor<A::K_MAJOR> a(pipeline.stage() + group * BYTES_OF_64_ROWS, BYTES_OF_64_ROWS);
+      const wgmma::Descriptor<A::K_MAJOR> a(pipeline.stage() + group * Tile::SLABS_PER_CONSUMER * BYTES_OF_64_ROWS,
+                                            BYTES_OF_64_ROWS);
       const wgmma::Descriptor<B::K_MAJOR> b(pipeline.stage() + A_BYTES, BYTES_OF_64_ROWS);
       pipeline.wait_until_full();
       wgmma::fence();
 #pragma unroll
       for (int step = 0; step < 4 * K_BLOCKS; ++step)
-        wgmma::multiply<ElementA, A::K_MAJOR, B::K_MAJOR>(accumulators, a.at(step % 4, step / 4 * A_BLOCK_BYTES),
-                                                          b.at(step % 4, step / 4 * B_BLOCK_BYTES), step || k_tile);
+#pragma unroll
+        for (int slab = 0; slab < Tile::SLABS_PER_CONSUMER; ++slab)
+          wgmma::multiply<ElementA, A::K_MAJOR, B::K_MAJOR>(
+              reinterpret_cast<SlabAccumulators*>(accumulators)[slab],
+              a.at(step % 4, step / 4 * A_BLOCK_BYTES + slab * BYTES_OF_64_ROWS),
+              b.at(step % 4, step / 4 * B_BLOCK_BYTES), step || k_tile);
       wgmma::commit();
       if (k_tile == 0) before_release();
       wgmma::wait<1>();

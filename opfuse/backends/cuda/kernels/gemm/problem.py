@@ -78,7 +78,13 @@ class Problem:
 
     def tile_shape(self, tiling: Tiling) -> str:
         """Returns the C++ type that tells the scheduler, the main loop and the epilogue what a tile is."""
-        return instance("GemmTileShape", tiling.m, tiling.n, len(self.b), tiling.cluster, self.partner)
+        return instance("GemmTileShape", tiling.m, tiling.n, len(self.b), self.partner, tiling.ping_pong)
+
+    def swapped(self) -> "Problem":
+        """Returns the same work as the transposed product, in which A and B change places."""
+        (b,) = self.b
+        inputs, outputs = ([view.transposed() for view in views] for views in (self.inputs, self.outputs))
+        return replace(self, a=b, b=[self.a], inputs=inputs, outputs=outputs)
 
 
 def problems_of(plan: Plan, kernel: Kernel[GemmSpec]) -> list[Problem]:

@@ -5,12 +5,13 @@
 //   for (Scheduler scheduler(params, shared); !scheduler.is_done(); scheduler.advance()) work_on(scheduler.tile());
 //
 // is_first() holds until the first advance(). A deferred epilogue also needs tile_or_any(), which returns any tile
-// of the problem once the scheduler is done. Every block must get a tile, and the blocks of a cluster equally many,
-// with the same batch, columns and range of K.
+// of the problem once the scheduler is done. Every block must get a tile, and the blocks of a Patch equally many,
+// with the same batch and range of K. On Hopper, the parameters must have that `patch`.
 #pragma once
 #include "kernels/gemm/tile.cuh"
 
-// Numbers the tiles of a batched GEMM, so that those that run together form a near-square patch and share L2.
+// Numbers the patches of a batched GEMM down the columns of one band of rows after another, so that those that run
+// together form a near-square and share L2.
 template <class Tile> struct TileRasterizer {
   struct Params {
 #include "kernels/gemm/scheduler.py:SchedulerParams"
@@ -18,35 +19,32 @@ template <class Tile> struct TileRasterizer {
   struct SharedStorage {};
 
   static constexpr bool READS_MEMORY = false;  // if it did, it would have to wait for the previous kernel first
-  static constexpr int ROWS = Tile::M * Tile::CLUSTER, BAND = 2048 / ROWS;  // a cluster's rows, and a patch's clusters
 
   const Params& p;
 
-  DEV int m() const { return int(p.sizes[2]); }
-  DEV int n() const { return int(p.sizes[3]); }
-  DEV u32 tiles_m() const { return ceil_div(m(), ROWS); }
-  DEV u32 tiles_n() const { return ceil_div(n(), Tile::COLUMNS); }
-  DEV u32 count() const { return tiles_m() * tiles_n() * u32(p.sizes[0] * p.sizes[1] * p.splits); }
+  DEV u32 count() const { return u32(p.count); }
 
-  // Returns this block's part of the cluster's tile number `index`.
+  // Returns this block's tile of patch number `index`.
   DEV GemmWorkTile locate(u32 index) const {
-    const u32 down = tiles_m(), across = tiles_n();
-    const u32 matrix = index / (down * across), within = index % (down * across);
-    const u32 band = within / (BAND * across), in_band = within % (BAND * across);
-    const u32 band_rows = least<u32>(BAND, down - band * BAND);
-    const u32 output_outer = matrix / u32(p.sizes[1]), split = output_outer / u32(p.sizes[0]);
-    const int k_begin = split * int(p.k_per_split);
-    GemmWorkTile tile = {int(output_outer % u32(p.sizes[0])),
-                         int(matrix % u32(p.sizes[1])),
-                         int(band * BAND + in_band % band_rows) * ROWS,
-                         int(in_band / band_rows) * Tile::COLUMNS,
-                         k_begin,
-                         least(k_begin + int(p.k_per_split), int(p.k)),
-                         int(output_outer),
-                         m()};
-    tile.row += blockIdx.x % Tile::CLUSTER * Tile::M;
-    if constexpr (Tile::SPLITS_HEAD) tile.column -= tile.column % (2 * Tile::PARTNER) / 2;
-    return tile;
+    const u32 matrix = index / p.per_matrix, within = index % p.per_matrix;
+    const u32 band = within / p.per_band, in_band = within % p.per_band;
+    const Divisor& band_rows = band < u32(p.whole_bands) ? p.band_rows : p.last_band_rows;
+    const u32 down = (band * u32(p.band_rows.size) + in_band % band_rows) * u32(p.patch.rows.size);
+    const u32 across = in_band / band_rows * u32(p.patch.columns);
+    const u32 output_outer = matrix / p.inner;
+    const int k_begin = output_outer / p.outer * int(p.k_per_split);
+    const int width = Tile::MAY_NARROW ? int(p.width) : Tile::COLUMNS;
+    int column = least<int>((across + p.patch.own_column()) * width, p.last_column);
+    if constexpr (Tile::SPLITS_HEAD) column -= column % (2 * Tile::PARTNER) / 2;
+    return {int(output_outer % p.outer),
+            int(matrix % p.inner),
+            least<int>((down + p.patch.own_row()) * Tile::M, p.last_row),
+            column,
+            k_begin,
+            least(k_begin + int(p.k_per_split), int(p.k)),
+            int(output_outer),
+            int(p.m),
+            Tile::MAY_NARROW ? least(column + width, int(p.n)) : int(p.n)};
   }
 };
 
@@ -63,32 +61,31 @@ template <class Tile> struct SingleTileScheduler : TileRasterizer<Tile> {
   DEV GemmWorkTile tile() const { return this->locate(index()); }
 };
 
-// Deals the tiles round-robin to the clusters in a range of the grid, which stay resident.
+// Deals the patches round-robin to the clusters in a range of the grid, which stay resident.
 template <class Tile> struct PersistentTileScheduler : TileRasterizer<Tile> {
   using Base = TileRasterizer<Tile>;
   using Base::p;
   u32 next = first();
 
   DEV PersistentTileScheduler(const typename Base::Params& p, typename Base::SharedStorage&) : Base{p} {}
-  DEV u32 first() const { return (blockIdx.x - u32(p.first_block)) / Tile::CLUSTER; }
-  DEV bool is_first() const { return next == first(); }
+  DEV u32 first() const { return (blockIdx.x - u32(p.first_block)) / p.patch.blocks; }
+  DEV bool is_first() const { return next < u32(p.resident); }
   DEV bool is_done() const { return next >= this->count(); }
-  DEV void advance() { next += u32(p.blocks) / Tile::CLUSTER; }
+  DEV void advance() { next += u32(p.resident); }
   DEV u32 index() const { return next; }
-  DEV GemmWorkTile tile() const { return locate(next); }
-  DEV GemmWorkTile tile_or_any() const { return locate(is_done() ? 0 : next); }
+  DEV GemmWorkTile tile() const { return this->locate(next); }
+  DEV GemmWorkTile tile_or_any() const { return this->locate(is_done() ? 0 : next); }
+};
 
-  // TMA is slow outside a tensor, so a tile at the edge moves back over its neighbour, and writes the same bits there.
-  DEV GemmWorkTile locate(u32 index) const {
-    GemmWorkTile tile = Base::locate(index);
-    if (!p.may_overlap) return tile;
-    tile.row = moved_inside(tile.row, Tile::M, this->m());
-    tile.column = moved_inside(tile.column, Tile::SPLITS_HEAD ? 0 : Tile::COLUMNS, this->n());
+// Gives each cluster all the splits of K of one patch. The grid has a block for every work tile.
+template <class Tile> struct ClusterSplitScheduler : PersistentTileScheduler<Tile> {
+  using Base = PersistentTileScheduler<Tile>;
+  using Base::Base, Base::p;
+
+  DEV GemmWorkTile tile() const {
+    const u32 split = this->index() % p.splits, patch = this->index() / p.splits;
+    GemmWorkTile tile = this->locate(split * (this->count() / p.splits) + patch);
+    tile.output_outer = tile.outer;
     return tile;
-  }
-
-  // The start stays a multiple of 8, so that it is 16-byte aligned.
-  static DEV int moved_inside(int start, int extent, int size) {
-    return least(start, greatest(size - extent + 7, 0) / 8 * 8);
   }
 };

@@ -42,7 +42,12 @@ def launch_hopper(
     plan: Plan, problems: Sequence[Problem], tiling: Tiling, sizes: Sizes, loop: _MakeMainloop = mainloop.hopper
 ) -> None:
     """Adds one launch for all the problems. The main loop gets the shared memory that the rest leave."""
-    schedulers = scheduler.persistent(problems, tiling, sizes, plan.device.multiprocessors)
+    if tiling.swaps:
+        problems, sizes = [problem.swapped() for problem in problems], sizes.swapped()
+    if tiling.in_cluster:
+        schedulers = scheduler.cluster_split(problems, tiling, sizes)
+    else:
+        schedulers = scheduler.persistent(problems, tiling, sizes, plan.device.multiprocessors)
     kernels = []
     for problem, tiles in zip(problems, schedulers, strict=True):
         store = epilogue.hopper(problem, tiling, tiles.is_ragged)

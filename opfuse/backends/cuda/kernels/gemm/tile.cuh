@@ -11,9 +11,10 @@ struct GemmWorkTile {
   int k_begin, k_end;
   int output_outer;  // outer batch coordinate of the outputs: each split of K writes its own copy
   int row_end;       // rows from here on are not valid, and are never stored
+  int column_end;    // nor are columns from here on
 
   DEV GemmWorkTile moved(int rows, int columns) const {
-    return {outer, inner, row + rows, column + columns, k_begin, k_end, output_outer, row_end};
+    return {outer, inner, row + rows, column + columns, k_begin, k_end, output_outer, row_end, column_end};
   }
 
   // Returns the TMA coordinates of a box in this tile's batch. A broadcast axis has size 1 in its tensor map.
@@ -23,11 +24,19 @@ struct GemmWorkTile {
 };
 
 // A block's tile is M x N. A dual GEMM (PRODUCTS = 2) multiplies A by two B operands, which take half of N each.
-// The CLUSTER blocks of a cluster have tiles one above another. PARTNER is the epilogue's; see EpilogueDefaults.
-template <int M_, int N_, int PRODUCTS_, int CLUSTER_, int PARTNER_> struct GemmTileShape {
-  static constexpr int M = M_, N = N_, PRODUCTS = PRODUCTS_, CLUSTER = CLUSTER_, PARTNER = PARTNER_;
-  static constexpr int COLUMNS = N / PRODUCTS;       // of the output
-  static constexpr int CONSUMERS = ceil_div(M, 64);  // warpgroups, on Hopper
+// PARTNER is the epilogue's; see EpilogueDefaults.
+template <int M_, int N_, int PRODUCTS_, int PARTNER_, bool PING_PONG_ = false> struct GemmTileShape {
+  static constexpr int M = M_, N = N_, PRODUCTS = PRODUCTS_, PARTNER = PARTNER_;
+  static constexpr int COLUMNS = N / PRODUCTS;  // of the output
+
+  // With few rows, the scheduler may use only some of the columns, to give every multiprocessor an equal share.
+  static constexpr bool MAY_NARROW = M <= 64 && PARTNER == 0;
+
+  // On Hopper, one wgmma computes a slab of 64 rows. Either the consumer warpgroups share out the slabs of every tile,
+  // or in the ping-pong schedule, two consumers take whole tiles in turn.
+  static constexpr bool PING_PONG = PING_PONG_;
+  static constexpr int SLABS = ceil_div(M, 64), SLABS_PER_CONSUMER = PING_PONG || SLABS == 4 ? 2 : 1;
+  static constexpr int CONSUMERS = PING_PONG ? 2 : SLABS / SLABS_PER_CONSUMER;
 
   // A column and its partner must meet in one thread. So a tile that is narrower than a head takes half its columns
   // from each half of the head.
@@ -38,6 +47,19 @@ template <int M_, int N_, int PRODUCTS_, int CLUSTER_, int PARTNER_> struct Gemm
   static DEV constexpr int matrix_column(int column) {
     return SPLITS_HEAD && column >= COLUMNS / 2 ? column - COLUMNS / 2 + PARTNER : column;
   }
+};
+
+// A short kernel would spend a tenth of its time finding its tile, if it divided without the host's help.
+DEV u32 operator%(u32 x, const Divisor& by) { return divide(x, by); }
+DEV u32 operator/(u32 x, const Divisor& by) { return divide(x, by), x; }
+
+// Neighbouring blocks of a cluster that compute a patch of tiles together, numbered down its columns. Those in one row
+// share their loads of A by multicast, and those in one column their loads of B.
+struct Patch {
+#include "kernels/gemm/scheduler.py:Patch"
+
+  DEV u32 own_row() const { return blockIdx.x % rows; }
+  DEV u32 own_column() const { return blockIdx.x % blocks / rows; }
 };
 
 // The element type and layout of operand A or B.

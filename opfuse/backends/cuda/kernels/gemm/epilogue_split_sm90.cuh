@@ -1,0 +1,110 @@
+// Hopper's GEMM epilogue for a tile whose K is split among the blocks of a cluster.
+//
+// Each block leaves its accumulators in the stages that its main loop has drained. The cluster's warps then share out
+// the tile's fragments. A warp adds up its fragments through distributed shared memory, always in the order of the
+// splits, and runs the fused ops directly on global memory. A cluster's blocks are resident together, so none can wait
+// for a block that has not started.
+#pragma once
+#include "device/hopper.cuh"
+#include "kernels/gemm/epilogue.cuh"
+
+template <class Body, class Tile, class InputAccess, class OutputAccess> struct ClusterSplitEpilogue {
+  using Fragment = EpilogueFragment<Body, InputAccess, OutputAccess>;
+  struct Params {
+#include "kernels/gemm/epilogue.py:ClusterSplitParams"
+  };
+  struct SharedStorage {};
+
+  static constexpr bool IS_DEFERRED = false, ENDS_WITH_CLUSTER = true;
+  static constexpr int WARPS = 4 * Tile::CONSUMERS, CONSUMERS_BARRIER = 4;
+  static constexpr int ACROSS = Tile::COLUMNS / 16, HALF_FRAGMENT_BYTES = 32 * 16;
+
+  static_assert(Tile::SLABS_PER_CONSUMER == 1);
+
+  const Params& p;
+  const int warp;  // among the consumers'
+
+  DEV ClusterSplitEpilogue(const Params& p, SharedStorage&, int group) : p(p), warp(4 * group + threadIdx.x / 32 % 4) {}
+  static DEV void init(SharedStorage&) {}
+  static DEV void producer_prefetch(const Params&, const GemmWorkTile&) {}
+  template <bool, class Cursor> static DEV void producer_load(const Params&, const GemmWorkTile&, Cursor&) {}
+  DEV void wait_for_borrowed_stage() {}
+  DEV void commit_broadcasts() {}
+
+  // Calls step(row, column) for each of the fragments that this warp finishes.
+  template <class Step> DEV void each_fragment(const GemmWorkTile& tile, Step step) const {
+    const int count = ceil_div(least(Tile::M, tile.row_end - tile.row), 16) * ACROSS, splits = int(p.splits);
+#pragma unroll 1
+    for (int number = warp * splits + cluster_rank() / p.patch_blocks; number < count; number += WARPS * splits)
+      step(number / ACROSS * 16, number % ACROSS * 16);
+  }
+
+  DEV void load_broadcasts(const GemmWorkTile& tile) {
+    each_fragment(tile, [&](int row, int column) {
+      Fragment().prefetch(p.operands, tile.moved(row, 0), Tile::matrix_column(column));
+    });
+  }
+
+  // Returns the offset of this lane's first four values of a fragment. Its other four are HALF_FRAGMENT_BYTES on.
+  static DEV u32 offset_of(int row, int column) { return (row * Tile::N + column * 16) * 4 + threadIdx.x % 32 * 16; }
+
+  template <class Accumulator> static DEV void read_fragment(Accumulator (&values)[8], u32 address, int block) {
+    const u32 remote = address_in_block(address, block);
+    read_four_in_cluster(values, remote), read_four_in_cluster(values + 4, remote + HALF_FRAGMENT_BYTES);
+  }
+
+  // Adds up one fragment of every split, of which there are at least two. It reads two at a time.
+  template <class Accumulator> DEV void sum_splits(Accumulator (&sums)[8], u32 address) const {
+    const int stride = int(p.patch_blocks.size), end = stride * int(p.splits);
+    auto add = [&](const Accumulator(&terms)[8]) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[i] = op::add(sums[i], terms[i]);
+    };
+    Accumulator first[8], second[8];
+    int block = cluster_rank() % p.patch_blocks;
+    read_fragment(sums, address, block), read_fragment(second, address, block + stride);
+    add(second);
+#pragma unroll 1
+    for (block += 2 * stride; block < end; block += 2 * stride) {
+      const bool has_second = block + stride < end;
+      read_fragment(first, address, block), read_fragment(second, address, has_second ? block + stride : block);
+      add(first);
+      if (has_second) add(second);
+    }
+  }
+
+  template <class Accumulator, class Cursor>
+  DEV void store(const GemmWorkTile& tile, const Accumulator* accumulators, Cursor& pipeline) {
+    static_assert(Tile::M * Tile::N * sizeof(Accumulator) <= sizeof(pipeline.stages));
+    u8* const partials = pipeline.stages[0];
+    sync_threads(CONSUMERS_BARRIER, 32 * WARPS);  // until no wgmma reads the stages
+    if (16 * warp < Tile::M) {
+#pragma unroll
+      for (int i = 0; i < Tile::N / 8; ++i) {
+        const Accumulator* four = accumulators + 4 * i;
+        *reinterpret_cast<Vector<Accumulator, 4>*>(partials + offset_of(16 * warp, 0) + i * HALF_FRAGMENT_BYTES) = {
+            four[0], four[1], four[2], four[3]};
+      }
+    }
+    sync_cluster_shared_memory();
+    each_fragment(tile, [&](int row, int column) {
+      const GemmWorkTile origin = tile.moved(row, 0);
+      Fragment fragment, partner;
+      Accumulator first[8], second[8];
+      fragment.load(p.operands, origin, Tile::matrix_column(column));
+      sum_splits(first, shared_address(partials) + offset_of(row, column));
+      if constexpr (Body::PARTNER > 1) {
+        const int other = partner_of<Body>(column, Tile::PARTNER_IN_TILE);
+        partner.load(p.operands, origin, Tile::matrix_column(other));
+        sum_splits(second, shared_address(partials) + offset_of(row, other));
+      } else if constexpr (Body::PRODUCTS == 2) {
+        sum_splits(second, shared_address(partials) + offset_of(row, column + Tile::COLUMNS));
+      }
+      fragment.compute(first, second, partner);
+      fragment.store(p.operands, origin, Tile::matrix_column(column));
+    });
+  }
+
+  // A block's shared memory must outlive the other blocks' reads of it.
+  DEV void store_tail() { sync_cluster_execution(); }
+};

@@ -1,0 +1,134 @@
+"""Hopper's ways to share a GEMM among warpgroups and blocks. Each is forced, on sizes that leave ragged edges."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
+from tests.gpu.test_gemm import force_tiling, gated, laid_out, layer, layer_arguments, scaled_rows
+from tests.gpu.test_projections import check_one_gemm, projection, qkv
+from tests.programs import random, trace
+
+PING_PONG = Tiling(128, 128, ping_pong=True)
+SPLIT = Tiling(64, 64, k_blocks=2, splits=3, in_cluster=True)
+FEW_ROWS = Tiling(16, 64, k_blocks=2)
+SCHEDULES = [
+    Tiling(128, 80),
+    Tiling(128, 144, swaps=True),
+    Tiling(256, 112, swaps=True),
+    Tiling(192, 96),
+    PING_PONG,
+    Tiling(128, 160, ping_pong=True, swaps=True),
+    SPLIT,
+]
+
+
+def linear_arguments(m, n, k, element="bf16", batch=""):
+    a, b, bias, residual = layer_arguments(m, n, k, element, batch)
+    return a, laid_out(b, "transposed"), bias, residual
+
+
+def many_tiles(tiling):
+    """Sizes for which blocks get two tiles or three."""
+    rows, columns = 17 * tiling.m + 8, 16 * tiling.n + 40
+    return (columns - 3, rows) if tiling.swaps else (rows - 3, columns)
+
+
+@pytest.mark.parametrize("tiling", SCHEDULES, ids=str)
+def test_multicast_changes_no_bit(hopper, monkeypatch, tiling):
+    arguments = linear_arguments(*many_tiles(tiling), 328)
+    force_tiling(monkeypatch, tiling)
+    alone = hopper.check(layer, *arguments)
+    for rows, columns in [(2, 1), (1, 2), (3, 1), (2, 2), (2, 4)][: 2 if tiling.in_cluster else None]:
+        force_tiling(monkeypatch, replace(tiling, patch=(rows, columns)))
+        (shared,) = hopper.call(hopper.compile(trace(layer, *arguments)), *arguments)
+        assert shared.tobytes() == alone.tobytes()
+
+
+@pytest.mark.parametrize("tiling", SCHEDULES, ids=str)
+def test_a_residual_is_updated_in_place(hopper, monkeypatch, tiling):
+    """No tile may move back over its neighbour, so some of a cluster's lie wholly outside the matrix."""
+    force_tiling(monkeypatch, replace(tiling, patch=(2, 1)))
+    arguments = linear_arguments(2 * tiling.n + 1, 2 * tiling.m + 8, 328)
+    hopper.check_text(trace(layer, *arguments, donate=[3]), *arguments)
+
+
+@pytest.mark.parametrize("tiling", SCHEDULES, ids=str)
+def test_batches_smaller_than_a_tile(hopper, monkeypatch, tiling):
+    force_tiling(monkeypatch, tiling)
+    a, _, bias, residual = layer_arguments(43, 40, 328, batch="300x")
+    hopper.check(layer, a, laid_out(random("300x328x40xbf16", 1, 0.05), "transposed"), bias, residual)
+
+
+@pytest.mark.parametrize("tiling", [PING_PONG, Tiling(64, 128, swaps=True), SPLIT], ids=str)
+def test_operands_that_are_not_k_major(hopper, monkeypatch, tiling):
+    force_tiling(monkeypatch, replace(tiling, patch=(2, 1)))
+    a, b, bias, residual = layer_arguments(400, 520, 328, "f16")
+    hopper.check(layer, laid_out(a, "transposed"), b, bias, residual)
+
+
+@pytest.mark.parametrize("tiling", [Tiling(128, 192, ping_pong=True), SPLIT], ids=str)
+def test_other_epilogues(hopper, monkeypatch, tiling):
+    force_tiling(monkeypatch, tiling)
+    x, (w, up) = (
+        random("4400x328xbf16"),
+        (laid_out(random("328x1096xbf16", seed, 0.05), "transposed") for seed in (1, 2)),
+    )
+    hopper.check(gated, x, w, up)
+    hopper.check(scaled_rows, x, w, random("4400x1xbf16", 3), random("4400x1096xbf16", 4))
+
+
+def test_a_swapped_product_scales_its_rows(hopper, monkeypatch):
+    force_tiling(monkeypatch, Tiling(256, 112, swaps=True))
+    a, b, _, _ = linear_arguments(300, 520, 72)
+    hopper.check(lambda ops, a, b, scale: ops.mul(ops.matmul(a, b), scale), a, b, random("300x1xbf16", 3))
+
+
+@pytest.mark.parametrize(
+    "m, tiling", [(5, FEW_ROWS), (5, replace(SPLIT, m=16)), (61, Tiling(64, 96, k_blocks=2))], ids=str
+)
+def test_a_tile_may_use_only_some_of_its_columns(hopper, monkeypatch, m, tiling):
+    arguments = linear_arguments(m, 3000, 328)
+    for width in (8, 56, 72 if m > 32 else 38):
+        force_tiling(monkeypatch, replace(tiling, width=width))
+        hopper.check(layer, *arguments)
+    hopper.check_text(trace(layer, *arguments, donate=[3]), *arguments)
+
+
+def test_two_products_may_each_use_only_some_of_their_columns(hopper, monkeypatch):
+    force_tiling(monkeypatch, replace(FEW_ROWS, width=22))
+    gate, up = (laid_out(random("328x3000xbf16", seed, 0.05), "transposed") for seed in (1, 2))
+    hopper.check(gated, random("5x328xbf16"), gate, up)
+
+
+def test_separate_products_each_multicast_in_their_own_clusters(hopper, monkeypatch):
+    force_tiling(monkeypatch, Tiling(128, 128, patch=(2, 2)))
+    arguments = projection(1700, 128, heads=(9, 3, 3))
+    check_one_gemm(hopper, qkv(arguments, theta=1e4), arguments)
+
+
+@pytest.mark.parametrize("splits", [2, 3, 4, 5, 8])
+def test_a_cluster_sums_its_splits_to_the_same_bits_on_every_run(hopper, monkeypatch, splits):
+    """There are more clusters than fit at once."""
+    force_tiling(monkeypatch, replace(SPLIT, splits=splits))
+    arguments = linear_arguments(333, 1096, 128 * 39 + 8)
+    text = trace(layer, *arguments)
+    wanted, program = hopper.check_text(text, *arguments), hopper.compile(text, graph=True)
+    placed = [hopper.place(each) for each in arguments]
+    for _ in range(10):
+        assert hopper.fetch(program(*placed)).tobytes() == wanted.tobytes()
+
+
+def test_a_cluster_sums_integers_exactly(hopper, monkeypatch):
+    force_tiling(monkeypatch, SPLIT)
+    a, b = random("70x1504xi8"), laid_out(random("1504x136xi8", 1), "transposed")
+    result = hopper.check(lambda ops, a, b: ops.matmul(a, b, to="i32"), a, b)
+    np.testing.assert_array_equal(result, a.astype(np.int32) @ b.astype(np.int32))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_and_append_follow_a_split_in_a_cluster(hopper, monkeypatch, interleaved):
+    force_tiling(monkeypatch, replace(SPLIT, m=32, splits=2))
+    arguments = projection(19, 128, hidden=328)
+    check_one_gemm(hopper, qkv(arguments, theta=1e4, interleaved=interleaved), arguments)
