@@ -85,7 +85,8 @@ def plan_reduce(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
     rows = rows_of(domain, kernel.source, axes, _ITEMS)
     if rows.tiling.tiles > 1 and (folds > 1 or not all(is_per_row)):  # more threads may hold it in registers
         most_lanes = min(adapter.threads, 1024 if adapter.shared_bytes > 1024 * _PARTIAL_BYTES else THREADS)
-        held = (rows_of(domain, kernel.source, axes, items, most_lanes) for items in (_ITEMS, 2 * _ITEMS))
+        options = ((_ITEMS, 512), (2 * _ITEMS, 512), (2 * _ITEMS, 1024))
+        held = (rows_of(domain, kernel.source, axes, items, min(lanes, most_lanes)) for items, lanes in options)
         rows = next((each for each in held if each.tiling.tiles == 1 and not each.tiling.across), rows)
 
     def add(name: str, tiling: Tiling, known: int, chunked: View | None) -> None:
