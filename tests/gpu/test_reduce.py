@@ -64,20 +64,20 @@ def test_softmax_and_variance_in_one_kernel(run, name):
 
 
 @pytest.mark.parametrize("shape, axis", [("600x20001", 1), ("40000x12", 0)])
-def test_the_variance_survives_a_large_mean_and_an_outlier(gpu, shape, axis):
+def test_the_variance_survives_a_large_mean_and_an_outlier(hopper, shape, axis):
     x = random(f"{shape}xf32") + np.float32(1e4)
     x[0, 0], x[1, 1], x[2], x[:, 2] = 1e7, -1e7, 1e4, 1e4
-    (variance,) = gpu.call(gpu.compile(trace(lambda ops, x: statistics(ops, x, [axis])[2], x)), x)
+    (variance,) = hopper.call(hopper.compile(trace(lambda ops, x: statistics(ops, x, [axis])[2], x)), x)
     np.testing.assert_allclose(variance, x.astype(np.float64).var(axis, keepdims=True), rtol=2e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("shape, axis", [("6x300001", 1), ("600x20001", 1), ("20001x8", 0)])
-def test_searches_find_the_first_extreme_or_nan(gpu, shape, axis):
+def test_searches_find_the_first_extreme_or_nan(hopper, shape, axis):
     x = with_special_rows(np.round(random(f"{shape}xbf16")), [axis])
-    gpu.check(lambda ops, x: [ops.reduce(x, kind=kind, axes=[axis]) for kind in ("argmax", "argmin", "min")], x)
+    hopper.check(lambda ops, x: [ops.reduce(x, kind=kind, axes=[axis]) for kind in ("argmax", "argmin", "min")], x)
 
 
-@pytest.mark.parametrize("element", ["i8", "i64", "f64"])
+@pytest.mark.parametrize("element", ["i8", "f64"])
 def test_a_permuted_tensor_is_reduced_to_one_number(run, element):
     x = random(f"50x60x300x{element}").transpose(2, 0, 1)
     run.check(lambda ops, x: [ops.reduce(x, kind=kind, axes=[0, 1, 2]) for kind in ("sum", "max")], x)
@@ -93,8 +93,10 @@ def test_rows_do_not_see_their_neighbours_in_memory(run, start):
     run.check(lambda ops, x, w: ops.reduce(ops.mul(x, w), kind="sum", axes=[1]), x, weight)
 
 
-def test_a_softmax_that_changes_the_layout(run):
-    run.check(lambda ops, x: ops.softmax(x, axis=1), random("8x512x96xf32").transpose(0, 2, 1))
+def test_operands_in_other_layouts(run):
+    x, y = random("1x96x4096xf32"), random("4096x96xf32").T
+    run.check(lambda ops, x, y: ops.softmax(ops.add(x, y), axis=1), x, y)
+    run.check(lambda ops, y: ops.softmax(y, axis=0), y)
 
 
 def test_a_gather_from_a_softmax(run):

@@ -76,7 +76,8 @@ template <class Extreme, class T, int INDEX> struct Search {
     const auto batch = terms(Constant<INDEX>{});
     const T best = Extreme::combine(state.value, batch.template fold<Extreme>());
     if (best == state.value || state.value != state.value) return;
-    const int offset = best == best ? batch.find([&](T x) { return x == best; }) : batch.find([](T x) { return x != x; });
+    const int offset =
+        best == best ? batch.find([&](T x) { return x == best; }) : batch.find([](T x) { return x != x; });
     state = {best, batch.first + offset};
   }
 

@@ -16,7 +16,7 @@ from opfuse.backends.cuda.kernels.reduce.layout import (
     RowLayout,
     in_pieces,
     largest_of,
-    memory_order,
+    out_of_order,
     rows_of,
     staged,
     vectorised,
@@ -29,7 +29,6 @@ from opfuse.support.elements import I64
 
 _HEADER = "kernels/reduce/reduce.cuh"
 _COMBINE_THREADS = 256
-_LEAST_COPIED_BYTES = 1 << 20  # below this, a launch costs more than scattered accesses
 
 
 class ReduceParams(Struct):
@@ -55,23 +54,19 @@ class CombineParams(Struct):
 
 def plan_reduce(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
     """Plans the reduction, with transposing copies for any large operand that is contiguous along another axis."""
-    largest, count = largest_of(Domain.of(kernel)), kernel.spec.inputs
-    order = memory_order(largest)
+    order, strays = out_of_order(domain := Domain.of(kernel))
 
-    def in_order(number: int, x: View) -> View:
-        is_large = x.shape == largest.shape and x.distinct_bytes >= max(
-            largest.distinct_bytes // 4, _LEAST_COPIED_BYTES
+    def in_order(x: View) -> View:
+        return plan.allocate([domain.shape[axis] for axis in order], x.element).permuted(
+            sorted(order, key=order.__getitem__)
         )
-        if not is_large or number not in kernel.spec.pointwise or 1 not in x.strides or x.strides[order[-1]] in (0, 1):
-            return x
-        return plan.allocate(x.permuted(order).shape, x.element).permuted(sorted(order, key=order.__getitem__))
 
     inputs = [
-        plan.copy(x, copy) if isinstance(x, View) and (copy := in_order(number, x)) is not x else x
-        for number, x in enumerate(kernel.inputs)
+        plan.copy(x.broadcast(domain.shape), in_order(x)) if number in strays and isinstance(x, View) else x
+        for number, x in enumerate(kernel.inputs[: kernel.spec.inputs])
     ]
-    outputs = [in_order(number, x) for number, x in enumerate(kernel.outputs, count)]
-    _plan_rows(plan, replace(kernel, inputs=inputs, outputs=outputs))
+    outputs = [in_order(x) if number in strays else x for number, x in enumerate(kernel.outputs, len(inputs))]
+    _plan_rows(plan, replace(kernel, inputs=[*inputs, *kernel.inputs[len(inputs) :]], outputs=outputs))
     for written, wanted in zip(outputs, kernel.outputs, strict=True):
         if written is not wanted:
             plan.copy(written, wanted)

@@ -17,6 +17,7 @@ _MAX_WIDTH = 8
 _MAX_COLUMNS_WITH_FOLDS = 4  # a thread has states for each column of its vector
 _LONGEST_STAGED = 256
 _SECTOR_BYTES = 32
+_LARGE_BYTES = 1 << 20  # for a smaller operand, a launch or a barrier costs more than poor accesses do
 _LEAST_PEELED_VECTORS = 8  # in a row; its first and last are partial
 
 
@@ -57,9 +58,21 @@ def largest_of(domain: Domain) -> View:
     return max(domain.views, key=lambda view: (view.distinct_bytes // view.element.size, view.element.size))
 
 
-def memory_order(view: View) -> list[int]:
+def _memory_order(view: View) -> list[int]:
     """Returns the axes by decreasing stride, after those along which the view is broadcast."""
     return sorted(range(len(view.shape)), key=lambda axis: -(abs(view.strides[axis]) or math.inf))
+
+
+def out_of_order(domain: Domain) -> tuple[list[int], set[int]]:
+    """Returns the memory order of most large operands, and the numbers of those whose contiguous axis is another."""
+    large = {
+        number: view
+        for number, view in zip(domain.pointwise, domain.views, strict=True)
+        if view.distinct_bytes == view.element.bytes_for(view.count) >= _LARGE_BYTES and 1 in view.strides
+    }
+    orders = map(_memory_order, large.values())
+    order = max(orders, key=lambda order: sum(view.strides[order[-1]] == 1 for view in large.values()), default=[])
+    return order, {number for number, view in large.items() if view.strides[order[-1]] != 1}
 
 
 def rows_of(kernel: Kernel[ReduceSpec]) -> RowLayout:
@@ -67,7 +80,7 @@ def rows_of(kernel: Kernel[ReduceSpec]) -> RowLayout:
     domain, axes = Domain.of(kernel), list(kernel.spec.axes)
     largest = largest_of(domain)
     if not domain.keeps_axes:
-        order = memory_order(largest)
+        order = _memory_order(largest)
         domain, axes = domain.changed(lambda view: view.permuted(order)), sorted(map(order.index, axes))
     kept = [axis for axis in range(len(domain.shape)) if axis not in axes] or [-1]  # as_rows adds an axis if it must
     loads = tuple(_renumbered(load, [*kept, *axes]) for load in kernel.spec.loads if domain.keeps_axes)
@@ -100,7 +113,7 @@ def in_pieces(rows: RowLayout, spec: ReduceSpec) -> RowLayout | None:
     pieces, lead = domain.shape[-1], largest_of(domain)
     run = lead.element.bytes_for(pieces)
     is_long = run >= (8 if run % _SECTOR_BYTES else 2) * _SECTOR_BYTES
-    if is_long or lead.strides[-1] != 1 or lead.strides[outer - 1] != pieces or lead.distinct_bytes < 1 << 20:
+    if is_long or lead.strides[-1] != 1 or lead.strides[outer - 1] != pieces or lead.distinct_bytes < _LARGE_BYTES:
         return None
     operands = list(domain.operands)
     for number in (domain.inputs + output for output in spec.per_row):  # CombineSplits writes these
@@ -144,7 +157,7 @@ def staged(layout: RowLayout) -> RowLayout | None:
         if view.strides == (length, 1) and (view.misalignment + view.offset * view.element.size) % ALIGNMENT == 0
         if view.element.size < 8  # a wider element is stored by an instruction that knows only global memory
     }
-    if lead not in dense.values() or lead.distinct_bytes < 1 << 20:
+    if lead not in dense.values() or lead.distinct_bytes < _LARGE_BYTES:
         return None
     if (size := sum(view.element.size for view in dense.values())) > 16 or size * length > 1536:
         return None

@@ -61,7 +61,8 @@ struct Reduce {
     unravel<0, OUTER>(row_to_read(depth), p.grid, vector.coordinates);
     unravel<OUTER, AXES>(number, p.grid, vector.coordinates);
     vector.coordinates[AXIS] *= Modes::WIDTH;
-    vector.operands = &operands, vector.skipped = 0, vector.count = exists ? Modes::WIDTH : 0, vector.mask = Vector::WHOLE;
+    vector.operands = &operands, vector.skipped = 0, vector.count = exists ? Modes::WIDTH : 0,
+    vector.mask = Vector::WHOLE;
   }
 
   // Whether every thread's vector i of a RESIDENT row is whole. VECTORS is the least that holds the row, and the first
@@ -92,7 +93,8 @@ struct Reduce {
 #pragma unroll 1
     for (Index number = split; number < batches; number += splits) {
       const Index batch = BACKWARDS ? batches - 1 - number : number, first = batch * BATCH + thread;
-      const bool is_inside = first + BATCH - STEP + 2 * Modes::PEELED < Index(p.vectors) && (first > 0 || !Modes::PEELED);
+      const bool is_inside =
+          first + BATCH - STEP + 2 * Modes::PEELED < Index(p.vectors) && (first > 0 || !Modes::PEELED);
       if (!HAS_INNER_ENDS && __all_sync(ALL_LANES, is_inside)) load<true>(batch), step();
       else load<false>(batch), step();
     }
@@ -199,8 +201,7 @@ struct Reduce {
   DEV void one_pass() {
     if constexpr (PASS > 0)
 #pragma unroll
-      for (int own = 0; own < OWN; ++own)
-        totals[own] = static_cast<const Totals*>(p.totals)[whole_row(own)];
+      for (int own = 0; own < OWN; ++own) totals[own] = static_cast<const Totals*>(p.totals)[whole_row(own)];
     if constexpr (PASS < Passes::COUNT) fold<PASS>();
     else write_points();
   }

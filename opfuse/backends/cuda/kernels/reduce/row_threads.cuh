@@ -115,8 +115,9 @@ template <int THREADS, int ROW_THREADS, int OWN, bool COLUMNS, int CLUSTER, int 
     const u32 target = in_block(shared_address(own), block), barrier = in_block(arrived.address(), block);
 #pragma unroll
     for (int i = 0; i < words.COUNT; ++i)
-      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(target + 4 * i),
-                   "r"(words.at[i]), "r"(barrier)
-                   : "memory");
+      asm volatile(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(target + 4 * i),
+          "r"(words.at[i]), "r"(barrier)
+          : "memory");
   }
 };
