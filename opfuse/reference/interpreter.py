@@ -214,7 +214,7 @@ def _softmax(op: opf.SoftmaxOp, frame: _Frame, x: Array) -> Array:
 def _norm(op: opf.NormOp, frame: _Frame, x: Array, weight: Array, bias: Array | None = None) -> Array:
     def mean(terms: Array) -> Array:
         total: Array = terms.sum(-1, keepdims=True)  # it overflows where a kernel's, or eager torch's, would
-        return (total if frame.exact else round_to(total, element(op.result).compute)) / terms.shape[-1]
+        return np.asarray((total if frame.exact else round_to(total, element(op.result).compute)) / terms.shape[-1])
 
     if bias is not None:
         x = x - mean(x)
