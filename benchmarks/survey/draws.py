@@ -24,7 +24,7 @@ def draw_case(random: Random, operations: Sequence[Operation], most: int = 2**26
     """
     for _ in range(5000 if len(operations) == 1 else 50):
         draw = Draw(random)
-        count, rank = draw.size(min(2**10, most), most), random.choice((1, 2, 2, 2, 3, 3, 4, 4))
+        count, rank = draw.size(min(2**10, most), most), random.choice((1, 2, 2, 2, 3, 3, 4, 4, 5))
         cuts = sorted(random.random() for _ in range(rank - 1))
         shape = [draw.near(count ** (end - start)) for start, end in zip([0, *cuts], [*cuts, 1], strict=True)]
         draw.operand(shape, *random.choices(list(_TYPES), list(_TYPES.values())), name="x")

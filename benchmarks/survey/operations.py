@@ -68,7 +68,8 @@ def _scatter(name: str, draw: Draw, x: Tensor) -> str:
 def _scatter_rows(name: str, draw: Draw, x: Tensor) -> str:
     count = _up_to(draw, x, 0) * (draw.one(1, 8) if name == "index_add" else 1)
     indices = draw.indices([count], x.shape[0], is_distinct=name == "index_copy")
-    return f"x.{name}(0, {indices}, {draw.like(x, count, *x.shape[1:])})"
+    combiner = ", 'amax'" if name == "index_reduce" else ""
+    return f"x.{name}(0, {indices}, {draw.like(x, count, *x.shape[1:])}{combiner})"
 
 
 def _slice_scatter(draw: Draw, x: Tensor) -> str:
@@ -91,8 +92,15 @@ def _baddbmm(draw: Draw, x: Tensor) -> str:
 
 
 def _integer_product(draw: Draw, x: Tensor) -> str:
-    assert x.dtype == int8 and x.ndim == 2 and x.shape[0] > 16 and x.shape[1] % 8 == 0 and x.is_contiguous()
-    return f"torch._int_mm(x, {draw.like(x, 8 * draw.size(4, 512), x.shape[1])}.T)"
+    """cuBLAS takes only contiguous operands, with sizes that 8 divides."""
+    assert x.dtype == int8 and x.ndim == 2 and x.shape[0] > 16 and x.shape[1] % 8 == 0
+    return f"torch._int_mm(x.contiguous(), {draw.like(x, 8 * draw.size(4, 512), x.shape[1])}.contiguous().T)"
+
+
+def _running_product(name: str, draw: Draw, x: Tensor) -> str:
+    axis = draw.axis(x)
+    assert x.shape[axis] <= 2**16  # the rounding errors of more factors would pass the tolerance
+    return f"(1 + x.float() / 4096).{name}({axis})"
 
 
 def _attention(name: str, draw: Draw, x: Tensor) -> str:
@@ -123,8 +131,8 @@ def _channel_norm(name: str, draw: Draw, x: Tensor) -> str:
 
 def _pool(name: str, draw: Draw, x: Tensor) -> str:
     window = draw.one("1", "7", "4") if "adaptive" in name else draw.one("2", "3, 2, 1", "3, 1, 1", "5, 1, 2", "4")
-    assert min(x.shape[2:]) >= 7
-    return f"F.{name}{x.ndim - 2}d(x, {window})"
+    assert x.ndim == int(name[-2]) + 2 and min(x.shape[2:]) >= 7
+    return f"F.{name}(x, {window})"
 
 
 def _convolution(name: str, draw: Draw, x: Tensor) -> str:
@@ -149,6 +157,8 @@ def _top(draw: Draw, x: Tensor) -> str:
 
 
 _UNARY = "exp log sqrt rsqrt tanh erf erfc sin cos sigmoid log1p expm1 reciprocal floor ceil trunc round isnan isinf"
+_UNARY += " log2 log10 tan exp2"
+_POOLS = ("max", "avg", "adaptive_max", "adaptive_avg")
 _ACTIVATIONS = "relu gelu silu elu softplus leaky_relu hardswish mish"
 
 # The operations that a chain puts before and after another.
@@ -166,22 +176,24 @@ OPERATIONS: list[Operation] = [
         "float",
         *_each(_UNARY, lambda name, draw, x: f"x.{name}()"),
         *_each(_ACTIVATIONS, lambda name, draw, x: f"F.{name}(x)"),
-        lambda draw, x: f"x / {draw.other(x)}",
+        *_each("div atan2 fmax fmin", lambda name, draw, x: f"x.{name}({draw.other(x)})"),
         lambda draw, x: f"x.abs() ** {draw.one('2', '3', '0.5', '1.7', draw.other(x))}",
         lambda draw, x: f"x * torch.arange({x.shape[-1]}, device=x.device).sin()",
         *_each("softmax log_softmax logsumexp", lambda name, draw, x: f"x.{name}({draw.axis(x)})"),
         *_each("softmax mean", lambda name, draw, x: f"x.{name}({draw.axis(x)})"),
         *_each("mean norm", lambda name, draw, x: f"x.{name}(dim={draw.axes(x)})"),
         *_each("var std var_mean", _variance),
+        lambda draw, x: "x.round(decimals=1)",
         lambda draw, x: f"F.normalize(x, dim={draw.axis(x)})",
-        *_each("prod cumprod", lambda name, draw, x: f"(1 + x.float() / 4096).{name}({draw.axis(x)})"),
+        *_each("prod cumprod", _running_product),
         *_each("layer_norm rms_norm", _norm),
         *_each("group_norm batch_norm", _channel_norm),
-        *_each("max_pool avg_pool adaptive_avg_pool adaptive_max_pool", _pool),
+        *_each(" ".join(f"{kind}_pool{rank}d" for kind in _POOLS for rank in (1, 2, 3)), _pool),
         *_each("pointwise patches depthwise", _convolution),
         lambda draw, x: f"F.interpolate(x, scale_factor=2, mode='{draw.one('nearest', 'linear', 'bilinear')}')",
         *_each("linear linear matmul batched vector", _product),
         _baddbmm,
+        *_each("index_reduce", _scatter_rows),
         *_each("plain causal biased", _attention),
         lambda draw, x: f"F.embedding({draw.indices([draw.size(1, 64), draw.size(1, 4096)], x.shape[0])}, x)",
         lambda draw, x: f"x.float().histc({draw.size(4, 4096)}, -3, 3)",
@@ -206,6 +218,7 @@ OPERATIONS: list[Operation] = [
         _slice,
     ),
     *_on("integer", *_each("<< >>", lambda name, draw, x: f"x {name} {draw.one(1, 3, 4)}"), _integer_product),
+    *_on("integer", *_each("left right", lambda name, draw, x: f"x.bitwise_{name}_shift({draw.other(x)} % 4)")),
     *_on("bits", *_each("& | ^", lambda name, draw, x: f"x {name} {draw.other(x)}"), lambda draw, x: "~x"),
     *_each("any all", lambda name, draw, x: f"x.{name}({draw.axis(x)})"),
     lambda draw, x: "x.logical_not()",
@@ -222,6 +235,9 @@ OPERATIONS: list[Operation] = [
     lambda draw, x: f"torch.stack([x, {draw.like(x, *x.shape)}], {draw.one(0, -1, draw.axis(x))})",
     lambda draw, x: f"torch.mul(*x.chunk(2, {draw.axis(x)}))",
     lambda draw, x: f"x.select_scatter({draw.like(x, *x.shape[:-1])}, -1, 0)",
+    lambda draw, x: f"x.masked_scatter({draw.other(x, torch_bool)}, {draw.like(x, x.numel())})",
+    lambda draw, x: f"x.unfold({draw.axis(x)}, 4, {draw.one(1, 2, 4)}).sum(-1)",
+    lambda draw, x: f"x.contiguous().as_strided([{x.numel() // 4}, 3], [4, 1]) * 2",
     _concat,
     _slice_scatter,
     _index_select,

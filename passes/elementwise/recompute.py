@@ -18,8 +18,8 @@ from opfuse.rules.vocabulary import builder, predicate
 from opfuse.support.elements import I64
 
 # Costs are rough counts of instructions at each point.
-_ONE_INSTRUCTION = ("abs", "add", "and", "cast", "compare", "convert", "index", "max", "min", "mul", "neg", "not", "or")
-_ONE_INSTRUCTION += ("relu", "select", "sub", "xor")
+_ONE_INSTRUCTION = {"abs", "add", "and", "cast", "compare", "convert", "index", "max", "min", "mul", "neg", "not", "or"}
+_ONE_INSTRUCTION |= {"relu", "select", "sub", "xor"}
 _OTHER_COST = 8
 _HIDDEN_COST = 16  # what a kernel that waits for memory can add at each point for free
 _SHARED_COST = 4  # the same, for work that each of several kernels would repeat
@@ -143,7 +143,7 @@ def computed_in_view(rewrite: Rewrite, view: OpResult, y: OpResult) -> SSAValue:
     rewrite.shapes.visit(op)
     rewrite.shapes.visit(view.op)
     known = {value: body.read(_view_of_input(rewrite, view.op, value)) for value in op.body.pointwise_inputs()}
-    yielded = dict(
+    yielded = dict[SSAValue, SSAValue](
         zip(op.results, body.include(op.body, known=known, at=_source_coordinates(body, view.op)), strict=True)
     )
     types = [each.results[0].type for each in views]
@@ -191,6 +191,6 @@ def repeated_in(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAVal
     rewrite.shapes.visit(producer)
     domain = reader.domain(rewrite.shapes)
     at = body.broadcast_coordinates(y, body.coordinates(len(domain)))
-    known = dict(zip(producer.results, body.include(producer.body, at=at), strict=True))
+    known = dict[SSAValue, SSAValue](zip(producer.results, body.include(producer.body, at=at), strict=True))
     yielded = body.include(reader.body, known=known)
     return body.finish(type(reader), yielded, reader.result_types, domain, **reader.options()).results
