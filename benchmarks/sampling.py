@@ -1,4 +1,4 @@
-"""Times top-p sampling, top-k and sort against torch, on rows of f32 logits as long as a vocabulary."""
+"""Times top-p sampling, top-k and sort against torch, on rows of f32 logits as long as a vocabulary, and others."""
 
 from collections.abc import Iterator
 
@@ -53,15 +53,18 @@ def _sample(batch: int) -> dict[str, object]:
     return _row(f"top-p sampling, {batch} x {VOCABULARY}", program, _torch_sample, sets)
 
 
-def _rank(name: str, text: str, peer: Contender, batch: int) -> dict[str, object]:
+def _rank(name: str, text: str, peer: Contender, batch: int, length: int = VOCABULARY) -> dict[str, object]:
     program = opfuse.compile(text, target="sm_90a")
-    sets = input_sets(lambda: [normal(batch, VOCABULARY, scale=3, dtype=torch.float32)])
+    sets = input_sets(lambda: [normal(batch, length, scale=3, dtype=torch.float32)])
     values, indices = program(*sets[0])
     assert torch.equal(values, peer(*sets[0])[0]) and torch.equal(sets[0][0].gather(-1, indices.long()), values)
-    return _row(f"{name}, {batch} x {VOCABULARY}", program, peer, sets)
+    return _row(f"{name}, {batch} x {length}", program, peer, sets)
 
 
 def rows() -> Iterator[dict[str, object]]:
     yield from (_sample(batch) for batch in (1, 64))
     yield from (_rank("top 50", TOP_50, lambda x: x.topk(50), batch) for batch in (1, 64))
     yield from (_rank("sort", SORT, lambda x: x.sort(descending=True), batch) for batch in (1, 64))
+    for shape in ((1, 2**24), (1, 10**6), (4096, 4096), (65536, 100)):
+        yield _rank("sort", SORT, lambda x: x.sort(descending=True), *shape)
+    yield from (_rank("top 50", TOP_50, lambda x: x.topk(50), *shape) for shape in ((1, 10**7), (4096, 1024)))

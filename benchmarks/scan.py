@@ -24,18 +24,30 @@ LARGE = [  # rows, columns, the axis to scan, the element type
     (16384, 4096, 0, "f32"),
     (64, 128256, 1, "f32"),
     (2**20, 64, 0, "f32"),
+    (524288, 160, 0, "f32"),
+    (3, 30000001, 1, "f32"),
+    (2**20, 33, 1, "f32"),
+    (1, 2**26, 1, "bf16"),
+    (1, 2**25, 1, "i64"),
+    (8191, 4097, 0, "bf16"),
 ]
+TYPES = {  # each with its tolerance
+    "i32": (torch.int32, 0),
+    "i64": (torch.int64, 0),
+    "f32": (torch.float32, 2e-5),
+    "bf16": (torch.bfloat16, 1e-2),
+}
 SMALL = [(1, 2**20, 1, "f32"), (1, 128256, 1, "f32"), (8, 2000, 1, "f32")]
 
 
 def _times(rows: int, length: int, axis: int, element: str, is_small: bool) -> dict[str, float]:
-    dtype = torch.int32 if element == "i32" else torch.float32
+    dtype, tolerance = TYPES[element]
     program = opfuse.compile(CUMSUM.format(element, axis), target="sm_90a")
     sets = input_sets(lambda: [normal(rows, length, scale=3, dtype=dtype)])
     check(
         program(*sets[0]),
         sets[0][0].movedim(axis, 1).contiguous().cumsum(1, dtype=torch.float64).movedim(1, axis),
-        0 if element == "i32" else 2e-5,
+        tolerance,
     )
     contenders = {"opfuse": program, "torch": lambda x: x.cumsum(axis, dtype=dtype)}
     if axis == 0 and rows > 2**16:  # torch scans each column with one thread, which takes too long here
@@ -44,7 +56,7 @@ def _times(rows: int, length: int, axis: int, element: str, is_small: bool) -> d
         contenders["torch.compile"] = torch.compile(contenders["torch"], dynamic=False)
     else:
         contenders["streaming"] = lambda x: x + 1
-    if rows == 1:
+    if rows == 1 and dtype.itemsize == 4:
         contenders["CUB"] = cub.cumsum
     return race(contenders, sets)
 

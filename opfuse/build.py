@@ -220,6 +220,16 @@ def cumprod(
     return _one("cumprod", x, axis=axis, exclusive=exclusive, reverse=reverse, element=element)
 
 
+def cummax(x: SSAValue, *, axis: int, reverse: bool = False) -> tuple[SSAValue, SSAValue]:
+    """Returns the values and their indices."""
+    return _two("cummax", x, axis=axis, reverse=reverse)
+
+
+def cummin(x: SSAValue, *, axis: int, reverse: bool = False) -> tuple[SSAValue, SSAValue]:
+    """Returns the values and their indices."""
+    return _two("cummin", x, axis=axis, reverse=reverse)
+
+
 def sort(x: SSAValue, *, axis: int, descending: bool = False) -> tuple[SSAValue, SSAValue]:
     """Returns the values and their indices."""
     return _two("sort", x, axis=axis, descending=descending)

@@ -27,7 +27,7 @@ from tests.programs import ELEMENT, Ops
 
 SIZES = (4, 4, 2, 3, 8, 4, 1, 16, 2, 8, 1, 0)
 _MOST_ELEMENTS, _MOST_RANK = 4096, 5
-_KEEPS_FLOATS_EXACT = (opf.ViewOp, opf.ConcatOp, opf.TakeOp, opf.TakeAlongOp, opf.PutOp, opf.Ranking)
+_KEEPS_FLOATS_EXACT = (opf.ViewOp, opf.ConcatOp, opf.TakeOp, opf.TakeAlongOp, opf.PutOp, opf.Indexed)
 
 
 @dataclass(repr=False)
@@ -154,7 +154,7 @@ class Maker:
                 sizes |= {Symbol(x, axis): size for axis, size in own}
             if not all(need.holds(Evaluator(sizes)) for need in shapes.requirements):
                 raise VerifyException("the sizes do not fit")
-        if isinstance(op, opf.Ranking | opf.Attention):  # only their sizes are needed
+        if isinstance(op, opf.Indexed | opf.Attention):  # only their sizes are needed
             for result in op.results:
                 self.contents[result] = np.zeros([Evaluator(sizes)(size) for size in shapes[result]])
         else:

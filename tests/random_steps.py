@@ -217,6 +217,12 @@ def scan(make):
 
 
 @step(1)
+def running_extreme(make):
+    x = make.source(least_rank=1, exact=True)
+    make(make.pick("cummax", "cummin"), x, axis=make.axis(x), reverse=make.chance(3))
+
+
+@step(1)
 def ranking(make):
     axis = make.axis(x := make.source(least_rank=1, exact=True))
     if make.chance(3):

@@ -97,8 +97,8 @@ class RunningOp(PointOp):
     exclusive = opt_prop_def(UnitAttr)
 
     def result_elements(self) -> Sequence[Element]:
-        self.choice("kind", ("sum", "prod"))
-        return [expect_kind(self.x, Kind.NUMBER, "'x'")]
+        kind = self.choice("kind", ("sum", "prod", "max", "min"))
+        return [expect_kind(self.x, Kind.NUMBER if kind in ("sum", "prod") else Kind.ANY, "'x'")]
 
 
 @irdl_op_definition

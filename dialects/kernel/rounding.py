@@ -31,7 +31,7 @@ def is_decision(op: Operation) -> bool:
     if isinstance(op, PluginOp | PluginKernelOp):
         computed = op.results if isinstance(op, PluginOp) else op.epilogue.given
         return any(element(each).kind is not Kind.FLOAT for each in computed)
-    return isinstance(op, opf.Ranking | opf.Sampling)
+    return isinstance(op, opf.Indexed | opf.Sampling)
 
 
 def rounded_values(block: Block) -> set[SSAValue]:

@@ -1,4 +1,4 @@
-"""`kernel.scan`: running sums and products."""
+"""`kernel.scan`: running sums, products and extremes."""
 
 from collections.abc import Sequence
 

@@ -19,7 +19,20 @@ from opfuse.dialects.opf.movement import (
     TransposeOp,
     ViewOp,
 )
-from opfuse.dialects.opf.scans import CumprodOp, CumsumOp, Ranking, SampleOp, Sampling, Scan, SortOp, TopkOp
+from opfuse.dialects.opf.scans import (
+    CummaxOp,
+    CumminOp,
+    CumprodOp,
+    CumsumOp,
+    Indexed,
+    Ranking,
+    RunningExtreme,
+    SampleOp,
+    Sampling,
+    Scan,
+    SortOp,
+    TopkOp,
+)
 from opfuse.dialects.opf.windows import ReduceWindowOp
 
 OPF = Dialect(
@@ -29,7 +42,7 @@ OPF = Dialect(
         CastOp,
         *(ReshapeOp, BroadcastOp, TransposeOp, SliceOp, ConcatOp, IotaOp, TakeOp, TakeAlongOp, PutOp, ScatterReduceOp),
         *(MatmulOp, ReduceOp, ReduceWindowOp, SoftmaxOp, RmsNormOp, LayerNormOp, RopeOp),
-        *(CumsumOp, CumprodOp, SortOp, TopkOp, SampleOp),
+        *(CumsumOp, CumprodOp, CummaxOp, CumminOp, SortOp, TopkOp, SampleOp),
         *(AttentionOp, VarlenAttentionOp, PagedAttentionOp),
     ],
 )

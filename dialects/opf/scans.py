@@ -1,6 +1,7 @@
 """Scans, sorting and sampling."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from xdsl.dialects.builtin import IntegerAttr, TensorType, UnitAttr
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def
@@ -9,7 +10,7 @@ from opfuse.dialects.base import PureOp, expect_kind, expect_least_rank, expect_
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape, count
 from opfuse.dialects.values import element
-from opfuse.support.elements import I1, I32, Element, Kind
+from opfuse.support.elements import I1, I32, I64, Element, Kind
 
 
 class Scan(PureOp):
@@ -43,19 +44,47 @@ class CumprodOp(Scan):
     name = "opf.cumprod"
 
 
-class Ranking(PureOp):
-    """A stable sort along `axis` (the last by default) that keeps the first `k` (all by default)."""
+class Indexed(PureOp):
+    """An op that picks elements of x along an axis, and gives their indices too: i32, unless they are declared i64."""
 
     x = operand_def(TensorType)
     values = result_def(TensorType)
     indices = result_def(TensorType)
 
+    def result_elements(self) -> Sequence[Element]:
+        return [element(self.x), I64 if len(self.results) == 2 and element(self.indices) is I64 else I32]
+
+
+class RunningExtreme(Indexed):
+    """The greatest or least element so far along `axis`, and the index of the last to equal it. NaN beats any other."""
+
+    KIND: ClassVar[str]
+    axis = prop_def(IntegerAttr)
+    reverse = opt_prop_def(UnitAttr)
+
+    def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        self.axis_of(self.x)
+        return [shapes[self.x], shapes[self.x]]
+
+
+@irdl_op_definition
+class CummaxOp(RunningExtreme):
+    name = "opf.cummax"
+    KIND: ClassVar[str] = "max"
+
+
+@irdl_op_definition
+class CumminOp(RunningExtreme):
+    name = "opf.cummin"
+    KIND: ClassVar[str] = "min"
+
+
+class Ranking(Indexed):
+    """A stable sort along `axis` (the last by default) that keeps the first `k` (all by default)."""
+
     def sorted_axis(self) -> int:
         expect_least_rank(self.x, 1, "'x'")
         return self.axis_of(self.x) if "axis" in self.properties else -1
-
-    def result_elements(self) -> Sequence[Element]:
-        return [element(self.x), I32]
 
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
         axis, shape = self.sorted_axis(), list(shapes[self.x])

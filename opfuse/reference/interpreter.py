@@ -230,6 +230,11 @@ def _rope(op: opf.RopeOp, frame: _Frame, x: Array, positions: Array, frequencies
 
 
 @evaluate.register
+def _running_extreme(op: opf.RunningExtreme, frame: _Frame, x: Array) -> tuple[Array, Array]:
+    return layers.running_extreme(x, op.KIND, op.axis_of(op.x), op.option("reverse"))
+
+
+@evaluate.register
 def _scan(op: opf.Scan, frame: _Frame, x: Array) -> Array:
     kind = "prod" if isinstance(op, opf.CumprodOp) else "sum"
     x = convert(x, element(op.result))

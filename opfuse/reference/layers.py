@@ -31,12 +31,23 @@ def scan(x: Array, kind: str, axis: int | None, exclusive: bool, reverse: bool) 
     if axis is None:
         x, axis = x.reshape(-1), 0
     rows = np.moveaxis(x, axis, -1)[..., :: -1 if reverse else 1]
-    combine = np.add if kind == "sum" else np.multiply
+    combine = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[kind]
     totals = combine.accumulate(rows, axis=-1, dtype=x.dtype)
+    if kind in ("max", "min") and x.dtype.kind == "f":  # NumPy does not order -0 below 0
+        has_won = np.logical_or.accumulate((rows == 0) & (np.signbit(rows) == (kind == "min")), axis=-1)
+        totals = np.where(totals == 0, np.where(has_won == (kind == "min"), -0.0, 0.0), totals).astype(x.dtype)
     if exclusive:
         totals = np.roll(totals, 1, axis=-1)
-        totals[..., :1] = combine.identity
+        totals[..., :1] = fold(kind, rows[..., :0], [rows.ndim - 1])
     return np.moveaxis(totals[..., :: -1 if reverse else 1], -1, axis)
+
+
+def running_extreme(x: Array, kind: str, axis: int, reverse: bool) -> tuple[Array, Array]:
+    """Returns the running max or min, and for each the index of the latest element that equals it or is NaN."""
+    values = scan(x, kind, axis, False, reverse)
+    positions, first = np.indices(x.shape)[axis], x.shape[axis] if reverse else 0
+    marked = np.where((x == values) | (x != x), positions, first)
+    return values, scan(marked, "min" if reverse else "max", axis, False, reverse)
 
 
 def sort(x: Array, axis: int, descending: bool, keep: int | None) -> tuple[Array, Array]:

@@ -49,7 +49,9 @@ def topk_for(rewrite: Rewrite, sorted: OpResult) -> SSAValue:
     def swapped(x: SSAValue) -> SSAValue:
         return x if swap[-1] == len(swap) - 1 else early.op(opf.TransposeOp, x, perm=swap)
 
-    topk = early.insert(opf.TopkOp.of([swapped(sort.x)], k=max(length or 0 for length in _prefix_lengths(sort))))
+    x, k = swapped(sort.x), max(length or 0 for length in _prefix_lengths(sort))
+    types = [tensor_type((*static_shape(x)[:-1], k), element(result)) for result in sort.results]
+    topk = early.insert(opf.TopkOp.of([x], types, k=k))
     results = [swapped(result) for result in topk.results]
     rewrite.inserted += early.inserted
     rewrite.replace(sort, results)

@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.sizes import Dim, Shape
-from opfuse.dialects.values import element, rank, static_shape, tensor_type
+from opfuse.dialects.values import element, rank, splat, static_shape, tensor_type
 from opfuse.passes.common.absorb import inline_elementwise
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.common.rope import signed_frequencies
@@ -55,12 +55,18 @@ def _iota(op: opf.IotaOp, body: RegionBuilder) -> SSAValue:
 @expand.register
 def _concat(op: opf.ConcatOp, body: RegionBuilder) -> SSAValue:
     axis, at = op.axis_of(op.first), body.coordinates(rank(op.first))
-    value = body.load(op.first, at)
+
+    def read(part: SSAValue, at: Sequence[SSAValue]) -> SSAValue:
+        source = part.owner.x if isinstance(part.owner, opf.BroadcastOp) else part
+        is_uniform = rank(source) == 0 or splat(source) is not None
+        return body.read(source) if is_uniform else body.load(part, at)
+
+    value = read(op.first, at)
     start: Dim = 0
     for previous, part in zip(op.operands, op.others, strict=False):
         start += body.rewrite.shapes[previous][axis]
         within = body("sub", at[axis], body.size(start))
-        loaded = body.load(part, [*at[:axis], within, *at[axis + 1 :]])
+        loaded = read(part, [*at[:axis], within, *at[axis + 1 :]])
         value = body("select", body("compare", within, 0, predicate="ge"), loaded, value)
     return _map(body, value)
 

@@ -8,7 +8,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.donation import is_update_of_donation, readers, versions
 from opfuse.dialects.shapes import Shapes
-from opfuse.dialects.sizes import Size
+from opfuse.dialects.sizes import Shape, Size
 from opfuse.dialects.values import StaticShape, element, is_index, is_tensor, rank, static_shape, stretches
 from opfuse.passes.common import absorb
 from opfuse.passes.common.dimensions import trace_sizes
@@ -120,14 +120,25 @@ def gathers_once(out: OpResult, y: OpResult) -> bool:
 
 
 @predicate
+def gathers_a_formula(out: OpResult, y: OpResult) -> bool:
+    """Whether the consumer only loads from a short producer that reads no tensor, as a pad does from its positions."""
+    reader, producer = kernel_of(out), kernel_of(y)
+    loads, is_short = _loads_of(reader, y), len(producer.body.block.ops) - 1 <= MAX_GATHERED_OPS
+    is_only_loaded = loads and all(isinstance(each, kernel.LoadOp) for each in loads)
+    fits = len(reader.body.block.ops) + len(loads) * len(producer.body.block.ops) <= absorb.MAX_REGION_OPS
+    return bool(is_short and is_only_loaded and fits) and not any(map(is_tensor, producer.operands))
+
+
+@predicate
 def is_cheap(y: OpResult, out: OpResult) -> bool:
     """Whether the producer is short, or is known to have at least half as many points as the consumer."""
     own, other = ([size or 0 for size in static_domain(kernel_of(each))] for each in (y, out))
     return len(kernel_of(y).body.block.ops) - 1 <= MAX_GATHERED_OPS or 0 < math.prod(other) <= 2 * math.prod(own)
 
 
-def _computed_at(body: RegionBuilder, producer: kernel.DomainKernel, at: Sequence[SSAValue]) -> SSAValue:
-    """Inlines a map's region at these coordinates. Outside the map's domain it gives 0, as a load does."""
+def _computed_at(body: RegionBuilder, y: OpResult, at: Sequence[SSAValue], domain: Shape) -> SSAValue:
+    """Inlines a map's result at these coordinates, in a region over `domain`. Outside y it gives 0, as a load does."""
+    producer = kernel_of(y)
     copies: dict[SSAValue, SSAValue] = {}
     for value, held in producer.body.inputs():
         is_pointwise = not is_tensor(held) and not is_index(held)
@@ -137,8 +148,11 @@ def _computed_at(body: RegionBuilder, producer: kernel.DomainKernel, at: Sequenc
             copies[inner.result] = at[inner.option("axis")]
         else:
             body.block.add_op(inner.clone(copies))
-    value, zero = copies[producer.body.yielded[0]], body.constant(0, element(producer.results[0]))
+    value, zero = copies[producer.body.yielded[y.index]], body.constant(0, element(y))
     for coordinate, size in zip(at, producer.domain(body.rewrite.shapes), strict=True):
+        index = coordinate.owner
+        if isinstance(index, kernel.IndexOp) and Size.of(domain[index.option("axis")]) == Size.of(size):
+            continue  # always in bounds
         is_low, is_high = (
             body("compare", coordinate, bound, predicate=name) for name, bound in (("lt", 0), ("ge", body.size(size)))
         )
@@ -151,15 +165,14 @@ def computed_where_gathered(rewrite: Rewrite, out: OpResult, y: OpResult) -> Seq
     """Returns the results of a consumer that computes the producer's value in place of loading it."""
     reader, producer = kernel_of(out), kernel_of(y)
     rewrite.shapes.visit(producer)
-    (load,), body = _loads_of(reader, y), RegionBuilder(rewrite)
+    loads, body, domain = _loads_of(reader, y), RegionBuilder(rewrite), reader.domain(rewrite.shapes)
     copies: dict[SSAValue, SSAValue] = {held: body.input(value, held.type) for value, held in reader.body.inputs()}
     for inner in list(reader.body.block.ops)[:-1]:
-        if inner is load:
-            copies[load.results[0]] = _computed_at(body, producer, [copies[each] for each in load.operands[1:]])
+        if inner in loads:
+            copies[inner.results[0]] = _computed_at(body, y, [copies[each] for each in inner.operands[1:]], domain)
         else:
             body.block.add_op(inner.clone(copies))
     yielded = [copies[value] for value in reader.body.yielded]
-    domain = reader.domain(rewrite.shapes)
     return body.finish(type(reader), yielded, reader.result_types, domain, **reader.options()).results
 
 

@@ -47,7 +47,7 @@ def test_gelu_is_raised(approximate):
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
-@pytest.mark.parametrize("scan", [lax.cumsum, lax.cumprod])
+@pytest.mark.parametrize("scan", [lax.cumsum, lax.cumprod, lax.cummax])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_scans(run, scan, axis, reverse):
     assert check(run, lambda x: scan(x, axis, reverse), "3x70x5xf32") == {"scan": 1}
@@ -356,7 +356,10 @@ def test_pretty_form_is_told_how_to_print_the_generic_one():
     [
         (lambda x: x.astype(jnp.uint8), "'stablehlo.convert' is not supported: .*ui8"),
         (lambda x: jnp.cbrt(x), "'stablehlo.cbrt' is not supported"),
-        (lambda x: lax.cummax(x), "'stablehlo.reduce_window' is not supported: it is not a scan"),
+        (
+            lambda x: lax.reduce_window(x, 1.0, lax.mul, (99,), (1,), "SAME"),
+            "'stablehlo.reduce_window' is not supported: it is not a scan",
+        ),
         (lambda x: x.at[x.astype(int)].apply(jnp.sin), "'stablehlo.scatter' is not supported: its region is not"),
         (lambda x: lax.sort((x, -x), num_keys=2), "'stablehlo.sort' is not supported"),
         (lambda x: lax.scan(lambda c, x: (c + x, c), 0.0, x), "'stablehlo.while' is not supported"),

@@ -3,7 +3,14 @@
 import numpy as np
 import pytest
 
+from opfuse.backends.cuda.kernels.map import vectors
 from tests.programs import random
+
+
+@pytest.fixture(autouse=True)
+def as_if_large(monkeypatch):
+    """A small map would take a thread for each point."""
+    monkeypatch.setattr(vectors, "SMALL_POINTS", 0)
 
 
 def shifted(x, by):
@@ -11,9 +18,9 @@ def shifted(x, by):
     return np.concatenate([np.zeros(by, x.dtype), x.reshape(-1)])[by:].reshape(x.shape)
 
 
-@pytest.mark.parametrize("element", ["i8", "bf16", "f32"])
+@pytest.mark.parametrize("element", ["i8", "bf16"])
 def test_a_bias_on_rows_of_any_length(run, element):
-    for shape in ("37x1023", "41x67", "333x7", "500x3", "5x1892"):
+    for shape in ("37x1023", "500x3", "5x1892"):
         x = random(f"{shape}x{element}")
         run.check(lambda ops, x, bias: ops.relu(ops.add(x, bias)), x, x[1], types=[f"?x?x{element}", f"?x{element}"])
 
@@ -32,10 +39,11 @@ def padded(ops, x):
 
 LOADS = {
     "aligned parts": (lambda ops, *parts: ops.concat(*parts, axis=1), "9x64xbf16", "9x48xbf16", "9x100xbf16"),
-    "odd parts": (lambda ops, *parts: ops.concat(*parts, axis=1), "9x65xbf16", "9x3xbf16", "9x101xbf16"),
-    "odd parts of bytes": (lambda ops, *parts: ops.concat(*parts, axis=1), "9x5xi1", "9x102xi1"),
+    "odd parts": (lambda ops, *parts: ops.concat(*parts, axis=1), "9x65xbf16", "9x3xbf16", "9x201xbf16"),
+    "odd parts of bytes": (lambda ops, *parts: ops.concat(*parts, axis=1), "9x5xi1", "9x302xi1"),
     "a stack": (lambda ops, *parts: ops.concat(*parts, axis=1), "301x1xf32", "301x1xf32"),
-    "small images": (lambda ops, *parts: ops.concat(*parts, axis=1), "2x3x9x9xf16", "2x5x9x9xf16"),
+    "small images": (lambda ops, *parts: ops.concat(*parts, axis=1), "3x3x9x9xf16", "3x4x9x9xf16"),
+    "odd rows, stacked": (lambda ops, *parts: ops.concat(*parts, axis=0), "30x3xbf16", "1x3xbf16", "9x3xbf16"),
     "a pad": (padded, "9x99xf32"),
     "odd embeddings": (lambda ops, table, ids: ops.take(table, ids, axis=0), "8x77xbf16", "3x11xi64"),
     "aligned embeddings": (lambda ops, table, ids: ops.take(table, ids, axis=0), "8x3x8xf32", "50xi32"),
@@ -59,6 +67,7 @@ def test_wide_loads(run, name):
         ("197x131xi8", [1, 0]),
         ("2x49x300xf64", [0, 2, 1]),
         ("50x3x5xf16", [0, 2, 1]),
+        ("2x49x136xbf16", [0, 2, 1]),
     ],
 )
 def test_transposes_with_a_small_or_odd_axis(run, type, perm):

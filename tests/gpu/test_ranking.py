@@ -57,6 +57,29 @@ def test_topk(run, shape, k):
     check_ranking(run, lambda ops, x: ops.topk(x, k=k), random(f"{shape}xi32"))
 
 
+@pytest.mark.parametrize("length", [20, 3000, 9000])
+def test_indices_may_be_declared_i64(run, length):
+    types = [f"2x{length}xi16", f"2x{length}xi64"]
+    check_ranking(run, lambda ops, x: ops.sort(x, axis=1, type=types), random(types[0]))
+
+
+@pytest.mark.parametrize("length", [3000, 20000])
+@pytest.mark.parametrize("varying", [0, 0xFF, 0xFF00FF00, 0xFF << 48], ids=hex)
+def test_bytes_in_which_all_keys_agree_change_nothing(run, length, varying):
+    x = np.random.default_rng(0).integers(-(2**63), 2**63, (2, length))
+    x[0] &= varying  # the other row needs every pass
+    check_ranking(run, lambda ops, x: ops.sort(x, axis=1), x)
+
+
+@pytest.mark.parametrize("k", [3, 9000, 100000])
+def test_topk_of_a_row_too_long_for_one_cluster(run, k):
+    check_ranking(run, lambda ops, x: ops.topk(x, k=k), with_ties("1x600001xbf16"))
+
+
+def test_a_large_sort_across_rows(run):
+    check_ranking(run, lambda ops, x: ops.sort(x, axis=0), with_ties("601x450xf32"), axis=0)
+
+
 def test_ties_keep_their_order(run):
     assert run.check(lambda ops, x: ops.topk(x, k=2), np.array([3, 2, 3], np.float32))[1].tolist() == [0, 2]
 

@@ -5,6 +5,7 @@ import pytest
 
 from opfuse.backends.cuda.driver.discovery import load_cupy
 from tests.gpu.test_gemm import LAYOUTS, laid_out
+from tests.gpu.test_ranking import with_ties
 from tests.programs import ELEMENT, kernels_of, random, trace
 
 
@@ -147,3 +148,47 @@ def test_random_scans_around_the_tile_boundaries(run, seed):
     source, result = pick.choice([("i32", "i32"), ("f32", "f32"), ("f32", "f32"), ("bf16", "bf16"), ("i8", "i64")])
     x = laid_out(random(f"{outer}x{length}x{inner}x{source}"), pick.choice(LAYOUTS[:1] * 6 + LAYOUTS))
     run.check(cumsum(axis=1, to=result, exclusive=pick.random() < 0.4, reverse=pick.random() < 0.4), x)
+
+
+@pytest.mark.parametrize(
+    "type, reverse",
+    [
+        ("3x190001x1xf32", False),
+        ("3x20001x1xbf16", True),
+        ("18000x33x1xbf16", True),
+        ("190000x3x1xi32", False),
+        ("2x90001x3xi32", True),
+        ("1x10001x57xi64", False),
+        ("2300x7x35xi8", False),
+        ("1x4000x160xi32", True),
+        ("2x2500x131xf16", False),
+    ],
+)
+def test_large_scans_of_odd_and_narrow_shapes(run, type, reverse):
+    run.check(cumsum(axis=1, exclusive=reverse, reverse=reverse), random(type))
+
+
+@pytest.mark.parametrize("shape, axis", [("5500x101", 1), ("110001x5", 0)])
+def test_work_around_a_scan_through_shared_memory(run, shape, axis):
+    def body(ops, x, row):
+        return ops.sub(ops.cumsum(ops.mul(x, row), axis=axis), ops.iota(type=f"{shape}xi32", axis=1) if axis else x)
+
+    x = random(f"{shape}xi32")
+    run.check(body, x, x[0])
+
+
+@pytest.mark.parametrize(
+    "type, axis, reverse",
+    [("3x40000xf32", 1, False), ("9000x40xbf16", 0, True), ("7x33xi8", 0, False), ("5500x101xi1", 1, False)],
+)
+def test_running_extremes_and_their_indices(run, type, axis, reverse):
+    x = with_ties(type)
+    if x.dtype.kind not in "ib":  # most rows meet their first NaN late, or never
+        x[np.isnan(x) & (np.arange(x.size).reshape(x.shape) % 997 > 0)] = 2
+    run.check(lambda ops, x: (ops.cummin if reverse else ops.cummax)(x, axis=axis, reverse=reverse), x)
+
+
+def test_a_running_maximum_keeps_nan_and_the_last_of_equals(run):
+    x = np.array([-0.0, 0, -0.0, 3, 1, 3, np.nan, 9, np.nan], np.float32)
+    values, indices = run.check(lambda ops, x: ops.cummax(x, axis=0), x)
+    assert indices.tolist() == [0, 1, 2, 3, 3, 5, 6, 6, 8] and np.signbit(values[:3]).tolist() == [True, False, False]

@@ -154,6 +154,11 @@ PAIRS = {
         lambda x: (x.flip(1).cumsum(1).flip(1) - x, x.cumprod(0), x.flatten().cumsum(0)),
         X,
     ),
+    "running extremes": (
+        lambda ops, x: (*ops.cummax(x, axis=1), *ops.cummin(x, axis=0)),
+        lambda x: (*x.cummax(1), *x.cummin(0)),
+        np.array([[1, 3, 3, np.nan, 5, np.nan], [1, -np.inf, 3, 2, 3, 0], [0, -np.inf, 4, 4, np.nan, 0]]),
+    ),
     "sort": (
         lambda ops, x: (*ops.sort(x, axis=0), *ops.sort(x, axis=0, descending=True)),
         lambda x: (*x.sort(stable=True), *x.sort(stable=True, descending=True)),

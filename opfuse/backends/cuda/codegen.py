@@ -70,22 +70,6 @@ class BodyWriter(RegionWriter):
         order = [*([other for other in range(count) if other not in along] or [-1]), *along]
         return f"coordinate{'_from_end' if axis in along and op.option('reverse') else ''}<{order.index(axis)}>(at)"
 
-    def rows(self, op: kernel.ReduceOp) -> list[str]:
-        """Returns a reduction's `apply`: a pass over the row for each fold, and one for the results."""
-        lines = []
-        for fold in (value.owner for value in self.values):
-            if isinstance(fold, kernel.FoldOp):
-                kind = f"fold::{fold.option('kind').title()}{{}}"
-                lines += [
-                    f"{self.declare(fold.result)} = row.fold({kind}, [&](auto& at) {{{place_comment(fold)}",
-                    *_indented([*self.statements([fold.x]), f"return {self.names[fold.x]};"]),
-                    "});",
-                ]
-        for method, per_row in (("each_point", False), ("once", True)):
-            if results := [index for index in range(len(op.results)) if op.is_per_row(index) == per_row]:
-                lines += [f"row.{method}([&](auto& at) {{", *_indented(self._writes(results)), "});"]
-        return ["template <class Row> static DEV void apply(Row& row) {", *_indented(lines), "}"]
-
     def _writes(self, results: Iterable[int]) -> list[str]:
         needed: list[SSAValue] = []
         lines = []
@@ -130,7 +114,7 @@ class BodyWriter(RegionWriter):
 
 
 def body_source(op: kernel.DomainKernel) -> str:
-    """Returns the `Body` of a map, a reduction or a scan."""
+    """Returns the `Body` of a map or a scan."""
     running = op.running() if isinstance(op, kernel.ScanOp) else None
     writer = BodyWriter(op.body, op.body.arguments, range(len(op.results)), running.results if running else ())
     members = writer.types()
@@ -141,7 +125,7 @@ def body_source(op: kernel.DomainKernel) -> str:
             *flags(EXCLUSIVE=running.option("exclusive")),
             *writer.term(running.x),
         ]
-    return struct("Body", op, members + (writer.rows(op) if isinstance(op, kernel.ReduceOp) else writer.apply()))
+    return struct("Body", op, members + writer.apply())
 
 
 def flags(**values: object) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
+from opfuse.dialects import opf
 from opfuse.dialects.sizes import Dim, Size, count, maximum
 from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.frontends.torch.elementwise import arithmetic, scaled
@@ -153,14 +154,23 @@ translates("cumsum")(partial(_scan, "cumsum"))
 translates("cumprod")(partial(_scan, "cumprod"))
 
 
+def _with_indices(call: Call, op_class: type[opf.Indexed], x: SSAValue, **attributes: Any) -> Sequence[SSAValue]:
+    """Returns the values and the indices, which torch has as i64."""
+    if not rank(x):
+        return x, call.ops.tensor(0, I64)
+    return list(call.ops.insert(op_class.of([x], [x.type, tensor_type(static_shape(x), I64)], **attributes)).results)
+
+
+translates("cummax")(lambda call, x, dim: _with_indices(call, opf.CummaxOp, x, axis=dim))
+translates("cummin")(lambda call, x, dim: _with_indices(call, opf.CumminOp, x, axis=dim))
+
+
 @translates("sort.default", "sort.stable")
 def _sort(call: Call, x: SSAValue, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
-    values, indices = call.ops("sort", x, axis=dim, descending=descending)
-    return values, call.ops.tensor(indices, I64)
+    return _with_indices(call, opf.SortOp, x, axis=dim, descending=descending)
 
 
 @translates("topk")
 def _topk(call: Call, x: SSAValue, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     """Returns the first k of a sort. The pass `canonicalize` turns that into `opf.topk` where it can."""
-    values, indices = (sliced(call, each, dim, 0, k) for each in call.ops("sort", x, axis=dim, descending=largest))
-    return values, call.ops.tensor(indices, I64)
+    return [sliced(call, each, dim, 0, k) if rank(x) else each for each in _sort(call, x, dim, largest)]

@@ -111,6 +111,9 @@ def _reduce_window(source: Source, x: SSAValue, *others: SSAValue) -> SSAValue:
     is_running = is_whole_axis and sorted((lows, highs)) == [[0] * rank(x), reach]
     if is_running and name in ("add", "mul") and _is_identity(start, _KINDS[name]):
         return source.ops("cumsum" if name == "add" else "cumprod", x, axis=axis, reverse=any(highs))
+    if is_running and _KINDS[name] in ("max", "min") and _is_identity(start, _KINDS[name]):
+        extreme = opf.CummaxOp if _KINDS[name] == "max" else opf.CumminOp
+        return source.ops.insert(extreme.of([x], axis=axis, reverse=any(highs))).results[0]
     windows = [Window(*each) for each in zip(range(rank(x)), window, strides, dilations, lows, highs, strict=True)]
     windows = [each for each in windows if each != Window(each.axis)]
     is_pooling = _KINDS[name] != "prod" and _is_identity(start, _KINDS[name]) and min(lows + highs, default=0) >= 0

@@ -76,6 +76,30 @@ func.func @before_a_gather(%x: !t, %ids: tensor<?xi32>) -> !t {
   return %1 : !t
 }
 
+// Positions that depend on no tensor are computed at each load. Those of the point itself need no bounds check.
+// CHECK-LABEL: @two_pads
+// CHECK-NOT: -> tensor<6xi64>
+// CHECK-NOT: opf.select
+// CHECK: return
+func.func @two_pads(%x: tensor<4x4xf32>) -> (tensor<6x4xf32>, tensor<4x6xf32>) {
+  %one = arith.constant dense<1> : tensor<i64>
+  %0 = opf.iota {axis = 0} : () -> tensor<6xi64>
+  %at = opf.sub %0, %one : (tensor<6xi64>, tensor<i64>) -> tensor<6xi64>
+  %1 = opf.take %x, %at {axis = 0} : (tensor<4x4xf32>, tensor<6xi64>) -> tensor<6x4xf32>
+  %2 = opf.take %x, %at {axis = 1} : (tensor<4x4xf32>, tensor<6xi64>) -> tensor<4x6xf32>
+  return %1, %2 : tensor<6x4xf32>, tensor<4x6xf32>
+}
+
+// Positions that are read from a tensor, and used twice, keep their kernel.
+// CHECK-LABEL: @two_gathers
+// CHECK: kernel.map %ids {{.*}}-> tensor<6xi64>
+func.func @two_gathers(%x: tensor<4x4xf32>, %ids: tensor<6xi64>) -> (tensor<6x4xf32>, tensor<4x6xf32>) {
+  %at = opf.neg %ids : (tensor<6xi64>) -> tensor<6xi64>
+  %1 = opf.take %x, %at {axis = 0} : (tensor<4x4xf32>, tensor<6xi64>) -> tensor<6x4xf32>
+  %2 = opf.take %x, %at {axis = 1} : (tensor<4x4xf32>, tensor<6xi64>) -> tensor<4x6xf32>
+  return %1, %2 : tensor<6x4xf32>, tensor<4x6xf32>
+}
+
 // Not merged: a scatter has no value at the point.
 // CHECK-LABEL: @after_a_scatter
 // CHECK:   kernel.scatter

@@ -15,6 +15,25 @@ func.func @scans(%x: !t) -> (!t, tensor<?xf64>) {
   return %0, %1 : !t, tensor<?xf64>
 }
 
+// CHECK-LABEL: @extremes
+// CHECK-NEXT: kernel.scan %x {axis = 1 : i64} : ({{.*}}) -> (tensor<?x9xf32>, tensor<?x9xi1>)
+// CHECK: kernel.running {{.*}} {kind = "max"} : (f32) -> f32
+// CHECK: kernel.scan
+// CHECK: kernel.index {axis = 1 : i64}
+// CHECK: kernel.running {{.*}} {kind = "max"} : (i64) -> i64
+func.func @extremes(%x: !t) -> (!t, tensor<?x9xi64>) {
+  %values, %indices = opf.cummax %x {axis = 1} : (!t) -> (!t, tensor<?x9xi64>)
+  return %values, %indices : !t, tensor<?x9xi64>
+}
+
+// CHECK-LABEL: @unread_indices_need_no_scan
+// CHECK: kernel.running {{.*}} {kind = "min"}
+// CHECK-NOT: kernel.scan
+func.func @unread_indices_need_no_scan(%x: !t) -> !t {
+  %values, %indices = opf.cummin %x {axis = 0, reverse} : (!t) -> (!t, tensor<?x9xi32>)
+  return %values : !t
+}
+
 // CHECK-LABEL: @topk
 // CHECK-NEXT: kernel.sort %x {axis = -1 : i64, descending, k = 2 : i64}
 func.func @topk(%x: !t) -> tensor<?x2xi32> {

@@ -19,6 +19,11 @@ func.func @main(%x: tensor<?x?xi32>) -> tensor<?x?xi32> {
 // LONG:      buffers %x, result0, workspace
 // LONG-NEXT: return result0: 1x100000000000xi32
 
+// Rows that vectors cannot cover go through shared memory.
+// RUN: opfuse-opt %s --emit plan --input x=3x30000001 | filecheck %s --check-prefix=ODD
+// ODD:     launch scan_cumsum_staged
+// ODD-NOT: launch
+
 // RUN: opfuse-opt %s --emit plan --input x=0x5 | filecheck %s --check-prefix=EMPTY
 // EMPTY-NOT: launch
 // EMPTY:     return result0: 0x5xi32

@@ -3,7 +3,7 @@
 #include "device/core.cuh"
 
 // COUNT elements in their memory format. Elements narrower than 32 bits are packed into 32-bit registers.
-template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Packed {
+template <class T, int COUNT> struct alignas(least<int>(sizeof(T) * COUNT, 16)) Packed {
   static constexpr int PER_WORD = sizeof(T) < 4 && sizeof(T) * COUNT >= 4 ? 4 / sizeof(T) : 1, BITS = 32 / PER_WORD;
   Either<PER_WORD == 1, T, u32> words[COUNT / PER_WORD];
 

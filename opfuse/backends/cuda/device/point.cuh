@@ -23,7 +23,7 @@ template <int I, class Point, class T, class... Where> DEV void scatter(Point& a
 template <class Index> using Signed = Either<sizeof(Index) == 4, i32, i64>;
 
 // What a load outside its tensor reads. With no branch around them, loads can be issued early, and equal ones shared.
-__device__ Vector<u32, 4> ZEROS;
+__device__ Vector<u32, 8> ZEROS;
 
 // A strided tensor in global memory. Offsets into it are computed in the type Offset, which may be i32 if it is small.
 template <int RANK> struct Operand {
@@ -36,16 +36,18 @@ template <int RANK> struct Operand {
     return static_cast<T*>(data) + offset;
   }
 
-  // Sets `element` to the address at these coordinates, and returns whether they are in bounds, the axis SKIPPED aside.
-  template <class Offset, int SKIPPED = -1, class T, class... Where>
-  DEV bool locate(T*& element, Where... where) const {
+  // Sets `element` to the address at these coordinates, and returns whether they are in bounds. It leaves out the axes
+  // SKIPPED.
+  template <class Offset, int... SKIPPED, class T, class... Where> DEV bool locate(T*& element, Where... where) const {
     const i64 coordinates[] = {where..., 0};
     Offset offset = 0;
     bool inside = true;
 #pragma unroll
     for (int axis = 0; axis < int(sizeof...(where)); ++axis) {
-      inside &= axis == SKIPPED || u64(coordinates[axis]) < u64(sizes[axis] & highest<Offset>());
-      offset = op::add(offset, op::mul<Offset>(coordinates[axis], strides[axis]));
+      if (((axis == SKIPPED) || ...)) continue;
+      const Offset coordinate = coordinates[axis];
+      inside &= (coordinate == coordinates[axis]) & (Bits<Offset>(coordinate) < Bits<Offset>(sizes[axis]));
+      offset = op::add(offset, op::mul<Offset>(coordinate, strides[axis]));
     }
     element = static_cast<T*>(data) + offset;
     return inside;

@@ -38,6 +38,22 @@ DEV bool count_arrival(u32* counter, u32 expected) {
   return before == expected - 1;
 }
 
+DEV void store_relaxed(u32* word, u32 value) {
+  asm volatile("st.relaxed.gpu.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+DEV u32 load_relaxed(const u32* word) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+DEV void store_relaxed(u64* word, u64 value) {
+  asm volatile("st.relaxed.gpu.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+DEV u64 load_relaxed(const u64* word) {
+  u64 value;
+  asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
 DEV void store_relaxed(u64* words, u64 first, u64 second) {
   asm volatile("st.relaxed.gpu.v2.u64 [%0], {%1, %2};" ::"l"(words), "l"(first), "l"(second) : "memory");
 }

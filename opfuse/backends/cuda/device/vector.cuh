@@ -34,16 +34,20 @@ template <class Modes, int AXIS_FROM_END_> struct Along : Modes {
 template <class Modes> struct Peeled : Modes {
   static constexpr bool RAGGED = true, PEELED = true;
 };
-// Vectors run on from the end of one row into the next. An operand is CONTIGUOUS if it is so across rows too.
-template <class Modes> struct Flat : Modes {
+// Vectors run on from the end of one row into the next, through the axes in the bit mask RUN. An operand is CONTIGUOUS
+// if it is so across those rows too. LENGTH is the size of the last axis, if that is short enough to be a constant.
+template <class Modes, u32 RUN_ = ~0u, int LENGTH_ = 0> struct Flat : Modes {
   static constexpr bool FLAT = true;
+  static constexpr u32 RUN = RUN_;
+  static constexpr int LENGTH = LENGTH_;
 };
 
-// How a vector does one kernel.load. If it is CONTIGUOUS or UNALIGNED, only the coordinate AXIS varies within it.
-template <class Element, AccessMode MODE_, int AXIS_ = 0> struct Load {
+// How a vector does one kernel.load. If it is CONTIGUOUS or UNALIGNED, the coordinate AXIS advances by 1 at each point
+// and no other varies. In flat vectors it advances at each row, whose points the coordinate INNER numbers.
+template <class Element, AccessMode MODE_, int AXIS_ = 0, int INNER_ = -1> struct Load {
   using T = Element;
   static constexpr AccessMode MODE = MODE_;
-  static constexpr int AXIS = AXIS_;
+  static constexpr int AXIS = AXIS_, INNER = INNER_;
 };
 // The Load of each kernel.load in the region. Without this they are all STRIDED.
 template <class Modes, class... Each> struct WithLoads : Modes {
@@ -88,6 +92,7 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
   };
 
   DEV int begin() const { return Modes::PEELED ? skipped : 0; }
+  DEV int end() const { return Modes::RAGGED ? least(count, WIDTH) : count > 0 ? WIDTH : 0; }
   DEV bool has(int i) const { return Modes::RAGGED ? begin() <= i && i < count : count > 0; }
   DEV bool is_whole() const { return has(0) && has(WIDTH - 1); }
 
@@ -95,18 +100,31 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
     Point point = {{operands}, this, i};
 #pragma unroll
     for (int axis = 0; axis < AXES; ++axis) point.coordinates[axis] = coordinates[axis];
-    if constexpr (!Modes::FLAT) point.coordinates[ALONG] += i;
+    if constexpr (!Modes::FLAT) {
+      point.coordinates[ALONG] += i;
+    } else {
 #pragma unroll
-    for (int steps = 0; steps < WIDTH - 1; ++steps) {
-      bool carries = Modes::FLAT && steps < i;
-#pragma unroll
-      for (int axis = LAST; axis >= 0; --axis) {
-        point.coordinates[axis] += carries;
-        carries = carries && axis > 0 && point.coordinates[axis] == Index(sizes[axis]);
-        if (carries) point.coordinates[axis] = 0;
-      }
+      for (int steps = 0; steps < WIDTH - 1; ++steps)
+        if (steps < i) advance(point.coordinates);
     }
+#pragma unroll
+    for (int axis = 0; axis < AXES; ++axis)  // which lets the compiler do the Body's i64 arithmetic on them in 32 bits
+      if (sizeof(Index) == 4 && !(Modes::PEELED && axis == ALONG)) __builtin_assume(point.coordinates[axis] >= 0);
     return point;
+  }
+
+  // Steps to the next point of a flat vector.
+  DEV void advance(Index (&at)[AXES]) const {
+    bool carries = true;
+#pragma unroll
+    for (int axis = LAST; axis >= 0; --axis) {
+      if (!(Modes::RUN >> axis & 1)) continue;
+      const bool is_outermost = !(Modes::RUN & (1u << axis) - 1);
+      at[axis] += carries;
+      carries =
+          carries && !is_outermost && at[axis] == Index(axis == LAST && Modes::LENGTH ? Modes::LENGTH : sizes[axis]);
+      if (carries) at[axis] = 0;
+    }
   }
 
   template <AccessMode MODE> static DEV Offset step(const Operand<RANK>& operand) {
@@ -114,15 +132,24 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
     return MODE == REVERSED ? -1 : MODE == BROADCAST ? 0 : operand.strides[ALONG];
   }
 
-  // Returns the address of the operand's element at point i.
-  template <class T, AccessMode MODE> DEV T* address(const Operand<RANK>& operand, int i = 0) const {
-    if constexpr (Modes::FLAT && MODE == STRIDED) return operand.template address<T, Offset>(point(i).coordinates);
+  // Finds the address of the operand's element at each point.
+  template <AccessMode MODE, class T> DEV void locate(const Operand<RANK>& operand, T* (&addresses)[WIDTH]) const {
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) {
+      if constexpr (Modes::FLAT && MODE == STRIDED)
+        addresses[i] = operand.template address<T, Offset>(point(i).coordinates);
+      else addresses[i] = address<T, MODE>(operand) + i64(i) * step<MODE>(operand);
+    }
+  }
+
+  // Returns the address of the operand's element at the first point.
+  template <class T, AccessMode MODE> DEV T* address(const Operand<RANK>& operand) const {
     Offset offset = 0;
 #pragma unroll
     for (int axis = 0; axis < AXES; ++axis)
       offset = op::add(offset,
                        op::mul<Offset>(coordinates[axis], axis == ALONG ? step<MODE>(operand) : operand.strides[axis]));
-    return static_cast<T*>(operand.data) + offset + i64(i) * step<MODE>(operand);
+    return static_cast<T*>(operand.data) + offset;
   }
 
   // Loads the inputs. Those that are UNALIGNED come last, since the thread has to wait for each of them.
@@ -131,13 +158,14 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
       constexpr AccessMode MODE = Modes::at(index);
       using T = typename Base::template In<index>;
       if constexpr (MODE != INDIRECT && MODE != TRANSPOSED && MODE != UNALIGNED) {
-        const auto source = [&](int i) { return address<T, MODE>(operands->input(index), i); };
+        T* sources[WIDTH];
+        locate<MODE>(operands->input(index), sources);
         Fragment<T>& fragment = get<index>(inputs) = {};
         if ((MODE == CONTIGUOUS || MODE == REVERSED) && is_whole()) {
-          const Fragment<T> whole = *reinterpret_cast<const Fragment<T>*>(source(MODE == CONTIGUOUS ? 0 : WIDTH - 1));
+          const Fragment<T> whole = *reinterpret_cast<const Fragment<T>*>(sources[MODE == CONTIGUOUS ? 0 : WIDTH - 1]);
           fragment = MODE == CONTIGUOUS ? whole : Fragment<T>::of([&](int i) { return whole.at(WIDTH - 1 - i); });
         } else if (count > begin()) {
-          fragment = Fragment<T>::of([&](int i) { return MODE == BROADCAST || has(i) ? *source(i) : T{}; });
+          fragment = Fragment<T>::of([&](int i) { return MODE == BROADCAST || has(i) ? *sources[i] : T{}; });
         }
       }
     });
@@ -145,11 +173,8 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
       using T = typename Base::template In<index>;
       const Operand<RANK>& operand = operands->input(index);
       if constexpr (Modes::at(index) == UNALIGNED)
-        get<index>(inputs) = load_unaligned<WIDTH>(address<T, UNALIGNED>(operand), begin(),
-                                                   Modes::RAGGED ? least(count, WIDTH)
-                                                   : count > 0   ? WIDTH
-                                                                 : 0,
-                                                   operand.template end<T, Offset>());
+        get<index>(inputs) =
+            load_unaligned<WIDTH>(address<T, UNALIGNED>(operand), begin(), end(), operand.template end<T, Offset>());
     });
   }
 
@@ -174,13 +199,17 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
     } else if constexpr (Load::MODE == CONTIGUOUS) {
       return operand.template load_or_zero<T, Fragment<T>, Offset>(where...);
     } else {
-      const i64 coordinates[] = {where...}, start = coordinates[Load::AXIS], size = operand.sizes[Load::AXIS];
-      T* first;
-      const bool overlaps =
-          operand.template locate<Offset, Load::AXIS>(first, where...) & (start > -WIDTH) & (start < size);
-      const auto from = Offset(start), left = op::sub(Offset(size), from);
-      return load_unaligned<WIDTH>(first, overlaps && from < 0 ? -from : 0, overlaps ? least<Offset>(left, WIDTH) : 0,
-                                   operand.template end<T, Offset>());
+      constexpr int INNER = Load::INNER;
+      const i64 coordinates[] = {where...}, row = coordinates[Load::AXIS], rows = operand.sizes[Load::AXIS];
+      const Offset length = INNER < 0 ? 1 : operand.sizes[greatest(INNER, 0)];
+      T* base;
+      const bool is_near =
+          operand.template locate<Offset, Load::AXIS, INNER>(base, where...) & (row > -WIDTH) & (row <= rows);
+      const Offset start =
+          op::add<Offset>(op::mul<Offset>(row, length), INNER < 0 ? 0 : coordinates[greatest(INNER, 0)]);
+      const Offset left = op::sub(Offset(rows) * length, start);
+      return load_unaligned<WIDTH>(base + start, is_near ? greatest<Offset>(op::neg(start), 0) : 0,
+                                   is_near ? least<Offset>(left, WIDTH) : 0, operand.template end<T, Offset>());
     }
   }
 
@@ -214,14 +243,15 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
   template <int I> DEV void store(const Point (&points)[WIDTH]) const {
     constexpr AccessMode MODE = Modes::at(Body::Inputs::COUNT + I);
     using T = typename Base::template Out<I>;
-    const auto target = [&](int i) { return address<T, MODE>(operands->output(I), i); };
+    T* targets[WIDTH];
+    locate<MODE>(operands->output(I), targets);
     if ((MODE == CONTIGUOUS || MODE == REVERSED) && is_whole()) {
       const auto result = [&](int i) { return get<I>(points[MODE == CONTIGUOUS ? i : WIDTH - 1 - i].results); };
-      store_whole(target(MODE == CONTIGUOUS ? 0 : WIDTH - 1), Fragment<T>::narrowed(result));
+      store_whole(targets[MODE == CONTIGUOUS ? 0 : WIDTH - 1], Fragment<T>::narrowed(result));
     } else {
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i)
-        if (has(i)) *target(i) = narrow<T>(get<I>(points[i].results));
+        if (has(i)) *targets[i] = narrow<T>(get<I>(points[i].results));
     }
   }
 

@@ -1,9 +1,10 @@
 """Finds the kernel.loads that a vector of points can do as one access."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opfuse.backends.base.views import View
+from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.kernels.domain import Domain
 from opfuse.dialects.kernel.loads import Load, Subscript
 
@@ -34,8 +35,24 @@ def is_aligned(domain: Domain, load: Load, axis: int, width: int) -> bool:
     tensor, followed = tensor_of(domain, load), followed_axis(load, axis)
     assert followed is not None
     offset, others = load.subscripts[followed].offset, [each for each in range(len(tensor.shape)) if each != followed]
-    has_aligned_rows = tensor.permuted([*others, followed]).has_aligned_rows(tensor.element.bytes_for(width))
+    has_aligned_rows = tensor.permuted([*others, followed]).has_aligned_rows(
+        min(tensor.element.bytes_for(width), ALIGNMENT)
+    )
     return has_aligned_rows and offset is not None and offset % width == tensor.shape[followed] % width == 0
+
+
+def flat_axes(domain: Domain, load: Load, first: int) -> tuple[int, int] | None:
+    """Returns the tensor's axes for `first` and the last, if the load reads on through whole rows along those two."""
+    last, tensor = len(domain.shape) - 1, tensor_of(domain, load)
+    outer, inner, length = followed_axis(load, first), followed_axis(load, last), domain.shape[last]
+    if outer is None or inner is None or math.prod(domain.shape[first + 1 :]) != length:
+        return None
+    is_whole_row = load.subscripts[inner].offset == 0 and (tensor.shape[inner], tensor.strides[inner]) == (length, 1)
+    return (
+        (outer, inner)
+        if is_whole_row and outer != inner and (tensor.shape[outer] == 1 or tensor.strides[outer] == length)
+        else None
+    )
 
 
 def with_long_rows(domain: Domain, loads: Sequence[Load], computed: Sequence[int]) -> tuple[Domain, tuple[Load, ...]]:
@@ -69,10 +86,10 @@ def _merged(domain: Domain, loads: Sequence[Load], axis: int) -> Domain | None:
     """Returns the domain with `axis` merged into the last, or None if an operand does not span both contiguously."""
     last, operands = len(domain.shape) - 1, list(domain.operands)
     outer, inner = domain.shape[axis], domain.shape[last]
-    uses = {number: {((axis,), (last,))} for number in domain.pointwise}  # where each operand has the two axes
+    # Where each operand has the two axes.
+    uses: dict[int, set[tuple[tuple[int, ...], ...]]] = {number: {((axis,), (last,))} for number in domain.pointwise}
     for load in loads:
-        places = [_direct_subscripts(load, each) for each in (axis, last)]
-        uses.setdefault(load.input, set()).add((places[0], places[1]))
+        uses.setdefault(load.input, set()).add((_direct_subscripts(load, axis), _direct_subscripts(load, last)))
     for number, places in uses.items():
         (first, second), view = min(places), operands[number]
         assert isinstance(view, View)

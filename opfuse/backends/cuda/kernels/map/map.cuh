@@ -2,30 +2,37 @@
 #pragma once
 #include "device/vector.cuh"
 
-template <class Body, int AXES, int RANK, class Index, class Modes, int VECTORS> struct Map {
+template <class Body, int AXES, int RANK, class Index, class Modes, int FIRST, int VECTORS> struct Map {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, WIDTH = Modes::WIDTH;
-  using Points = PointVector<Body, AXES, RANK, Signed<Index>, Modes>;
+  using Coordinate = Signed<Index>;
+  using Points = PointVector<Body, AXES, RANK, Coordinate, Modes>;
 
   struct Params {
 #include "kernels/map/vectors.py:MapParams"
   };
 
+  // Vectors are numbered within runs: a row each or, if they are flat, all the points of the axes from FIRST on.
   static DEV void place(const Params& p, Points& vector, Index number) {
-    constexpr int ALONG = Points::ALONG;
+    constexpr bool IS_LAST = Modes::AXIS_FROM_END == 0;
+    Coordinate(&at)[AXES] = vector.coordinates;
     vector.operands = &p.operands, vector.sizes = p.sizes;
-    unravel<0, AXES>(Modes::FLAT ? number * WIDTH : number, p.grid, vector.coordinates);
-    Signed<Index>& first = vector.coordinates[ALONG];
-    if constexpr (!Modes::FLAT) first *= WIDTH;
+    // Along an outer axis, adjacent threads take adjacent vectors in pairs, so as to fill sectors.
+    unravel<0, Modes::FLAT ? FIRST + 1 : AXES>(IS_LAST ? number : number / 2, p.grid, at);
+    Coordinate first = (IS_LAST ? at[FIRST] : 2 * at[FIRST] + Coordinate(number % 2)) * WIDTH;
     if constexpr (Modes::PEELED) {
       u32 shift = u32(p.shift);
 #pragma unroll
-      for (int axis = 0; axis < AXES; ++axis)
-        shift += axis == ALONG ? 0 : u32(vector.coordinates[axis]) * u32(p.shifts[axis]);
+      for (int axis = 0; axis < FIRST; ++axis) shift += u32(at[axis]) * u32(p.shifts[axis]);
       first -= shift % WIDTH;
-      vector.skipped = int(greatest<Signed<Index>>(-first, 0));
+      vector.skipped = int(greatest<Coordinate>(-first, 0));
     }
-    const Signed<Index> left = Modes::FLAT ? Index(p.points) - number * WIDTH : Index(p.sizes[ALONG]) - first;
-    vector.count = number < Index(p.vectors) ? int(least<Signed<Index>>(left, WIDTH)) : 0;
+    vector.count = number < Index(p.vectors) ? int(least<Coordinate>(Coordinate(p.run) - first, WIDTH)) : 0;
+    at[FIRST] = first;
+    if constexpr (Modes::FLAT) {
+      unravel<FIRST, AXES>(Index(first + vector.begin()), p.divisors, at);
+      at[AXES - 1] -= vector.begin();
+      if constexpr (!Modes::PEELED && Modes::LENGTH && WIDTH % greatest(Modes::LENGTH, 1) == 0) at[AXES - 1] = 0;
+    }
   }
 
   static DEV void run(const Params& p) {

@@ -58,13 +58,13 @@ template <class Body, int AXES, class Modes> struct RegisterTranspose {
   }
 };
 
-// For any sizes and alignment. The tile's columns are read into shared memory an element at a time, and its rows are
+// For any sizes and alignment. The tile's columns are read into shared memory RUN elements at a time, and its rows are
 // computed in vectors that are aligned in the results. If those are PEELED, the tile reaches WIDTH columns to the left.
-// If they are FLAT too, a row's last vector runs on into the next row, so that no store is partial.
-template <class Body, int AXES, class Index, class Modes, int ROWS, int COLUMNS> struct SharedTranspose {
+// If they are FLAT too, a row's last vector runs on into the next row, so that few stores are partial.
+template <class Body, int AXES, class Index, class Modes, int ROWS, int COLUMNS, int RUN> struct SharedTranspose {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 4, WIDTH = Modes::WIDTH, ROW = AXES - 2, COLUMN = AXES - 1;
   static constexpr int HALO = Modes::PEELED ? WIDTH : 0, VECTORS = ROWS * COLUMNS / WIDTH / THREADS;
-  static constexpr int STEP = THREADS / ROWS;  // between the columns that one thread reads
+  static constexpr int LANES = ROWS / RUN, STEP = THREADS / LANES;  // between the columns that one thread reads
   using Params = TransposingParams<Body, AXES>;
   using Coordinate = Signed<Index>;
   using Points = PointVector<Body, AXES, AXES, Coordinate, Modes>;
@@ -72,8 +72,9 @@ template <class Body, int AXES, class Index, class Modes, int ROWS, int COLUMNS>
 
   // Rows are padded so that those which a warp writes together start in different banks.
   template <class T> struct Tile {
-    static constexpr int SPREAD = greatest(32 / ROWS, 1) * greatest<int>(4 / sizeof(T), 1);
-    T at[ROWS][(ceil_div(HALO + COLUMNS, SPREAD) | 1) * SPREAD];
+    static constexpr int SPREAD = (RUN > 1 ? 1 : greatest(32 / ROWS, 1)) * greatest<int>(4 / sizeof(T), 1);
+    static constexpr int PITCH = (ceil_div(HALO + COLUMNS, SPREAD) | 1) * SPREAD;
+    T at[1 + ROWS][PITCH];
   };
 
   template <int I> static DEV Tile<In<I>>& tile() {
@@ -81,31 +82,45 @@ template <class Body, int AXES, class Index, class Modes, int ROWS, int COLUMNS>
     return tile;
   }
 
+  // Loads from global memory, which the compiler cannot tell of an address that it has had to `forget`.
+  template <class Whole> static DEV Whole load_whole(const void* source) {
+    __builtin_assume(__isGlobal(source));
+    return *static_cast<const Whole*>(source);
+  }
+
   // Copies input I's tile to shared memory. Coordinates outside the matrix are clamped, which is cheaper than masking.
   template <int I> static DEV void stage(const Params& p, const Coordinate (&corner)[AXES]) {
     constexpr int PER_THREAD = ceil_div(HALO + COLUMNS, STEP);
+    using Run = Packed<In<I>, RUN>;
     const Operand<AXES>& operand = p.domain.operands.input(I);
-    const int row = threadIdx.x % ROWS, slot = threadIdx.x / ROWS;
-    const Coordinate last_row = Coordinate(p.domain.sizes[ROW]) - 1, length = p.domain.length,
-                     stride = operand.strides[COLUMN];
+    const int row = threadIdx.x % LANES * RUN, slot = threadIdx.x / LANES;
+    const Coordinate rows = p.domain.sizes[ROW], length = p.domain.length, stride = operand.strides[COLUMN];
     Coordinate start[AXES] = {};
 #pragma unroll
     for (int axis = 0; axis < ROW; ++axis) start[axis] = corner[axis];
-    start[ROW] = least(corner[ROW] + row, last_row);
+    start[ROW] = least(corner[ROW] + row, rows - RUN);
     const In<I>* source = operand.template address<In<I>, Coordinate>(start);
     forget(source);
-    const Index last = length - 1 + (Modes::FLAT && start[ROW] < last_row ? WIDTH : 0);
-    In<I> elements[PER_THREAD];
+    // For flat vectors, a row's first columns come again after the last of the row above. A single element is read
+    // from the next row. That would misalign a run, which is stored a row higher instead.
+    const bool has_more = Modes::FLAT && (RUN > 1 || start[ROW] + 1 < rows);
+    const Index last = length - 1 + (has_more ? WIDTH : 0);
+    Run runs[PER_THREAD];
 #pragma unroll
     for (int i = 0; i < PER_THREAD; ++i) {
       const Coordinate column = least<Index>(corner[COLUMN] - HALO + slot + i * STEP, last);
-      elements[i] =
-          __ldca(source + Coordinate(column * stride + (Modes::FLAT && column >= length ? 1 - length * stride : 0)));
+      const bool wraps = Modes::FLAT && column >= length;
+      runs[i] = load_whole<Run>(source + Coordinate(column * stride + (wraps ? (RUN == 1) - length * stride : 0)));
     }
 #pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i)
-      if ((i + 1) * STEP <= HALO + COLUMNS || slot + i * STEP < HALO + COLUMNS)
-        tile<I>().at[row][slot + i * STEP] = elements[i];
+    for (int i = 0; i < PER_THREAD; ++i) {
+      const bool wraps = Modes::FLAT && RUN > 1 && corner[COLUMN] - HALO + slot + i * STEP >= length;
+      In<I>* target = &tile<I>().at[1 + row - wraps][slot + i * STEP];
+#pragma unroll
+      for (int j = 0; j < RUN; ++j)
+        if ((i + 1) * STEP <= HALO + COLUMNS || slot + i * STEP < HALO + COLUMNS)
+          target[j * Tile<In<I>>::PITCH] = runs[i].at(j);
+    }
   }
 
   static DEV Points vector_at(const Params& p, const Coordinate (&corner)[AXES], int number) {
@@ -122,8 +137,9 @@ template <class Body, int AXES, class Index, class Modes, int ROWS, int COLUMNS>
         corner[COLUMN] + position % COLUMNS - (Modes::PEELED ? int(shift % WIDTH) : 0);
     vector.count = row < rows ? int(least<Coordinate>(Coordinate(p.domain.length) - column, WIDTH)) : 0;
     vector.skipped = int(greatest<Coordinate>(-column, 0)), vector.sizes = p.sizes;
-    if (Modes::FLAT && vector.count > 0 && row + 1 < rows) vector.count = WIDTH;
-    if (Modes::FLAT && column < 0 && row > 0) vector.count = 0;
+    if (Modes::FLAT && vector.count > 0 && row + 1 < rows && (RUN == 1 || position / COLUMNS + 1 < ROWS))
+      vector.count = WIDTH;
+    if (Modes::FLAT && column < 0 && (RUN == 1 ? row : position / COLUMNS) > 0) vector.count = 0;
     return vector;
   }
 
@@ -150,7 +166,7 @@ template <class Body, int AXES, class Index, class Modes, int ROWS, int COLUMNS>
       static_for<Body::Inputs::COUNT>([&](auto index) {
         using T = TypeAt<index, typename Body::Inputs>;
         if constexpr (Modes::at(index) == TRANSPOSED) {
-          const Bits<T>* first = &tile<index>().at[row][slot];
+          const Bits<T>* first = &tile<index>().at[1 + row][slot];
           get<index>(vectors[v].inputs) = Packed<T, WIDTH>::of([&](int i) { return from_bits<T>(first[i]); });
         }
       });

@@ -20,6 +20,7 @@ _MIN_POINTS = 1024  # in a matrix; the reads of a smaller one stay in L1 without
 _MIN_REGISTER_BYTES = 8  # of a vector; below this, shared memory is faster
 _MIN_COLUMNS = 16  # with fewer, a warp's scalar loads touch few enough cache lines
 _TILE_POINTS = 4096
+_MAX_RUN = 8
 _RUN_COST = 12  # of starting a run of elements in memory, in elements
 
 
@@ -50,12 +51,17 @@ def with_contiguous_axes_last(domain: Domain) -> Domain | None:
     return None
 
 
+def _aligned_width(width: int, transposed: Sequence[View]) -> int:
+    """Returns the greatest width, up to this one, at which the inputs' columns are aligned."""
+    while not all(view.transposed().has_aligned_rows(view.element.bytes_for(width)) for view in transposed):
+        width //= 2
+    return width
+
+
 def _register_width(domain: Domain, transposed: Sequence[View]) -> int | None:
     """Returns the width for a transpose in registers, or None if its accesses would be narrow or its tiles empty."""
     widest = min(domain.max_vector_width(), 8 if domain.inputs <= 2 else 4 if domain.inputs <= 6 else 2)
-    width = math.gcd(widest, *domain.shape[-2:])
-    while not all(view.transposed().has_aligned_rows(view.element.bytes_for(width)) for view in transposed):
-        width //= 2
+    width = _aligned_width(math.gcd(widest, *domain.shape[-2:]), transposed)
     is_wide = width == widest or transposed[0].element.bytes_for(width) >= _MIN_REGISTER_BYTES
     return width if is_wide and min(domain.shape[-2:]) >= 4 * width else None
 
@@ -87,7 +93,7 @@ def _shared_modes(domain: Domain, vectors: Vectors, transposed: Sequence[View]) 
         ]
     source = instance("AccessModes", vectors.width, False, *modes)
     source = instance("Peeled", source) if vectors.peeled_to else source
-    return instance("Flat", source) if flat else source
+    return instance("Flat", source, 3 << len(domain.shape) - 2) if flat else source
 
 
 def plan_transposing(plan: Plan, name: str, source: str, body: str, domain: Domain) -> None:
@@ -105,7 +111,8 @@ def plan_transposing(plan: Plan, name: str, source: str, body: str, domain: Doma
         points = _TILE_POINTS // (2 if is_crowded else 1)
         rows, columns = _shared_tile(domain.shape[-2], vectors.grid(domain)[-1] * vectors.width, points)
         band, modes = _SHARED_BAND, _shared_modes(domain, vectors, transposed)
-        kernel = instance("SharedTranspose", body, axes, domain.index_type, modes, rows, columns)
+        run = min(_aligned_width(math.gcd(vectors.width, domain.shape[-2]), transposed), rows, _MAX_RUN)
+        kernel = instance("SharedTranspose", body, axes, domain.index_type, modes, rows, columns, run)
     tile_rows = ceil_div(domain.shape[-2], rows)
     bands, (*shifts, shift) = ceil_div(tile_rows, band), vectors.shifts(domain)
     tile_columns = ceil_div(vectors.grid(domain)[-1] * vectors.width, columns)

@@ -68,16 +68,19 @@ template <class Spec, int RANK> struct MergeSort {
     __syncthreads();
 
     Item own[PER_THREAD];
-    const int start = threadIdx.x * PER_THREAD;
+    const int start = threadIdx.x * PER_THREAD, padded = int(p.padded);
 #pragma unroll
     for (int i = 0; i < PER_THREAD; ++i) own[i] = tile[start + i];
 #pragma unroll
-    for (int round = 0; round < PER_THREAD; ++round)  // odd-even transposition
+    for (int round = 0; round < PER_THREAD; ++round) {  // odd-even transposition, within each row
+      if (round == padded) break;
 #pragma unroll
       for (int i = 0; i + 1 < PER_THREAD; ++i)
-        if (const Item a = own[i], b = own[i + 1]; i % 2 == round % 2 && b < a) own[i] = b, own[i + 1] = a;
+        if (const Item a = own[i], b = own[i + 1]; i % 2 == round % 2 && (i + 1 & padded - 1) && b < a)
+          own[i] = b, own[i + 1] = a;
+    }
     store_to_tile(tile, own);
-    for (int half = PER_THREAD; half < int(p.padded); half *= 2) {
+    for (int half = PER_THREAD; half < padded; half *= 2) {
       const int first = start & -2 * half;
       merge(tile, first, first + half, first + 2 * half, start - first, own);
       store_to_tile(tile, own);

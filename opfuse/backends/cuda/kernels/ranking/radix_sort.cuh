@@ -11,15 +11,6 @@ template <class Spec, int RANK> struct RadixParams {
   DEV u32* counts_of(u32 row, u32 part) const { return counts + (i64(row) * parts + part) * PASSES * DIGITS; }
 };
 
-DEV void store_relaxed(u32* word, u32 value) {
-  asm volatile("st.relaxed.gpu.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
-}
-DEV u32 load_relaxed(const u32* word) {
-  u32 value;
-  asm volatile("ld.relaxed.gpu.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
-  return value;
-}
-
 // Each block counts the digits in one part of a row. The last to finish turns the counts into each digit's first
 // position, and notes which passes would move anything. The blocks also clear the passes' tile statuses.
 template <class Spec, int RANK> struct RadixHistogram {

@@ -2,7 +2,11 @@
 #pragma once
 #include "kernels/ranking/order.cuh"
 
-// `Spec` gives the element T and DESCENDING.
+template <class Spec, class Index_> struct WithIndex : Spec {
+  using Index = Index_;
+};
+
+// `Spec` gives the element T, DESCENDING, and the element Index of the indices.
 template <class Spec, int RANK> struct SortRows {
   using T = typename Spec::T;
   using Keys = Order<T, Spec::DESCENDING>;
@@ -33,7 +37,7 @@ template <class Spec, int RANK> struct SortRows {
   // Writes one row of the results.
   struct Writer {
     StridedRow<T> x, values;
-    StridedRow<i32> indices;
+    StridedRow<typename Spec::Index> indices;
     u32 kept;
 
     DEV void write(u32 position, Item item) const {

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import View
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.support.elements import I64
 from opfuse.support.errors import OpfuseError
@@ -30,6 +31,10 @@ class Sorting:
     values: View
     indices: View
     items: View | None = None  # those that are left of each row after a selection
+
+    @property
+    def spec(self) -> str:
+        return instance("WithIndex", "Spec", self.indices.element)
 
     @property
     def rank(self) -> int:

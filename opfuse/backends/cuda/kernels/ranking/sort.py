@@ -110,7 +110,7 @@ def _plan_block_radix(plan: Plan, sorting: Sorting) -> None:
         f"{sorting.name}_block",
         "kernels/ranking/block_radix.cuh",
         sorting.source,
-        instance("BlockRadixSort", "Spec", sorting.rank, threads, per_thread),
+        instance("BlockRadixSort", sorting.spec, sorting.rank, threads, per_thread),
         blocks=sorting.rows,
         threads=threads,
         shared_bytes=threads * per_thread * sorting.item_bytes,
@@ -120,12 +120,12 @@ def _plan_block_radix(plan: Plan, sorting: Sorting) -> None:
 
 
 def _plan_merge(plan: Plan, sorting: Sorting) -> None:
-    padded = max(power_of_two(sorting.length), _MERGE_ITEMS)
+    padded = power_of_two(sorting.length)
     plan.launch(
         f"{sorting.name}_merge",
         "kernels/ranking/merge_sort.cuh",
         sorting.source,
-        instance("MergeSort", "Spec", sorting.rank),
+        instance("MergeSort", sorting.spec, sorting.rank),
         blocks=ceil_div(sorting.rows * padded, _MERGE_THREADS * _MERGE_ITEMS),
         threads=_MERGE_THREADS,
         params=BlockSortParams(rows=sorting.params(), source=sorting.items, padded=padded),

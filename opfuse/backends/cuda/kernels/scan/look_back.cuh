@@ -1,80 +1,156 @@
-// A deterministic decoupled look-back, by which each tile of a single-pass scan finds its exclusive prefix.
-//
-// Tiles form groups of 32. Within a group, aggregates are combined by a fixed tree. Across groups, a tile finds
-// the nearest published inclusive prefix, and adds the later groups' aggregates to it one by one. The arithmetic
-// is the same whichever prefix it finds, so floats get the same bits on every run.
+// How each tile of a single-pass scan learns its exclusive prefix from the earlier tiles. The arithmetic does not
+// depend on which tile finishes first, so floats get the same bits on every run. Waiting cannot deadlock: blocks start
+// in order, so a tile's predecessors are already running.
 #pragma once
 #include "device/folds.cuh"
 
 // Returns this launch's epoch, and reserves `epochs` consecutive ones from it. One thread of every block must call
 // it, once. The tile statuses are in the persistent workspace and are never cleared, so each is tagged with an
-// epoch, and one that an earlier launch left reads as INVALID.
+// epoch, and one that an earlier launch left is ignored.
 DEV u32 acquire_epoch(u64* tile_status, u32 epochs = 1) {
   const u64 before = atomicAdd(tile_status, 1ull);  // high half: the epoch; low half: the blocks that have read it
   if (u32(before) == gridDim.x - 1) atomicAdd(tile_status, (u64(epochs) << 32) - gridDim.x);
   return u32(before >> 32);
 }
 
-// The tile statuses of one scanned row or column. Waiting on them cannot deadlock: blocks start in order, so a
-// tile's predecessors are already running.
-template <class Fold, class Carry> struct LookBack {
-  static constexpr u32 INVALID = 0, AGGREGATE = 1, PREFIX = 2;
-  u64* statuses;  // two for each tile; a group's last tile publishes the value of the whole group
-  u32 epoch;
+// A value that one tile leaves for others. Each 32 bits of it share a u64 with a copy of the tag. A reader accepts the
+// value only if every tag is right, so relaxed accesses are enough.
+template <class T> struct alignas(sizeof(T) == 8 ? 16 : 8) Status {
+  static constexpr int WORDS = sizeof(T) == 8 ? 2 : 1;
+  u64 words[WORDS];
 
-  DEV LookBack(u64* tile_status, i64 first_tile, u32 epoch)
-      : statuses(tile_status + 2 + 2 * first_tile), epoch(epoch) {}
+  static DEV Status* all(u64* tile_status) { return reinterpret_cast<Status*>(tile_status + 16); }
+  static DEV u32 tag(u32 epoch) { return epoch << 2 | 1; }
 
-  struct Status {
-    u32 kind;
-    Carry value;
+  static DEV Status of(T value, u32 epoch) {
+    Status status;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) status.words[i] = u64(tag(epoch)) << 32 | u32(u64(bits_of(value)) >> 32 * i);
+    return status;
+  }
+
+  DEV bool is_from(u32 epoch) const { return words[0] >> 32 == tag(epoch) && words[WORDS - 1] >> 32 == tag(epoch); }
+  DEV T value() const { return from_bits<T>(Bits<T>(words[WORDS - 1] << 32 | u32(words[0]))); }
+
+  DEV void publish(T value, u32 epoch) {
+    const Status status = of(value, epoch);
+    if constexpr (WORDS == 2) store_relaxed(words, status.words[0], status.words[1]);
+    else store_relaxed(words, status.words[0]);
+  }
+
+  DEV Status peek() const {
+    Status status;
+    if constexpr (WORDS == 2) load_relaxed(words, status.words[0], status.words[1]);
+    else status.words[0] = load_relaxed(words);
+    return status;
+  }
+};
+
+// A chained scan: waits for the previous tile's inclusive prefix, publishes its own, and returns the former. All the
+// tiles share one status, and each publishes under an epoch of its own.
+template <class Fold, class T> DEV T chained_prefix(Status<T>& status, u32 tile, T own, u32 first_epoch) {
+  const u32 epoch = first_epoch + tile;
+  Status<T> before = Status<T>::of(Fold::template identity<T>(), tile ? epoch : epoch - 1);
+  while (!before.is_from(epoch - 1)) before = status.peek();
+  status.publish(Fold::combine(before.value(), own), epoch);
+  return before.value();
+}
+
+// A decoupled look-back through a tree of fixed shape, for up to COLUMNS scans side by side. A node's last child
+// publishes the node's aggregate, and a tile adds up the earlier siblings of itself and of each of its ancestors.
+// The threads form groups, with one thread for each column in each group, and the groups share out the siblings.
+// THREADS is the whole block, or 32 for its first warp.
+template <class Fold, class T, int THREADS, int COLUMNS> struct TreeLookBack {
+  static constexpr int GROUPS = THREADS / COLUMNS, RADIX = least(greatest(GROUPS, 32), 8 * GROUPS);
+  static constexpr int PER_THREAD = RADIX / GROUPS, PART = greatest(COLUMNS, 32);
+  using Shared = T[THREADS / PART][COLUMNS];
+
+  Status<T>* statuses;  // level by level, node by node, and then column by column
+  u32 columns;
+
+  // The statuses of scan number `number` follow those of the earlier ones, which have this many nodes each.
+  DEV TreeLookBack(u64* tile_status, i64 number, i64 nodes, u32 columns = COLUMNS)
+      : statuses(Status<T>::all(tile_status) + number * nodes * columns + column()), columns(columns) {}
+
+  static DEV u32 column() { return threadIdx.x % COLUMNS; }
+  DEV Status<T>& at(u32 node) const { return statuses[i64(node) * columns]; }
+
+  // A status that is not in L2 would keep its readers waiting for memory.
+  DEV void prefetch(u32 tile) const {
+    if (threadIdx.x < columns) prefetch_to_l2(&at(tile));
+  }
+
+  static DEV T across_groups(T value, Shared& shared) {
+#pragma unroll
+    for (int mask = COLUMNS; mask < 32; mask *= 2) value = Fold::combine(value, shuffle_xor(value, mask));
+    if constexpr (THREADS == 32) return value;
+    if (threadIdx.x % PART < COLUMNS) shared[threadIdx.x / PART][column()] = value;
+    __syncthreads();
+    value = shared[0][column()];
+#pragma unroll
+    for (int part = 1; part < THREADS / PART; ++part) value = Fold::combine(value, shared[part][column()]);
+    return value;
+  }
+
+  // This thread's share of the earlier siblings of one node.
+  struct Siblings {
+    const TreeLookBack* tree;
+    u32 first, epoch;
+    Status<T> seen[PER_THREAD];
+
+    DEV Siblings(const TreeLookBack* tree, u32 level, u32 node, u32 epoch)
+        : tree(tree), first(level + node / RADIX * RADIX + threadIdx.x / COLUMNS), epoch(epoch) {
+#pragma unroll
+      for (int i = 0; i < PER_THREAD; ++i) {
+        const bool is_awaited = threadIdx.x / COLUMNS + i * GROUPS < node % RADIX && column() < tree->columns;
+        seen[i] = Status<T>::of(Fold::template identity<T>(), epoch + is_awaited);
+      }
+    }
+
+    DEV void poll() {
+#pragma unroll
+      for (int i = 0; i < PER_THREAD; ++i)
+        if (!seen[i].is_from(epoch)) seen[i] = tree->at(first + i * GROUPS).peek();
+    }
+
+    // Returns their aggregate, once they are all published.
+    DEV T wait() {
+      for (bool waits = true; waits;) {
+        poll();
+        waits = false;
+#pragma unroll
+        for (int i = 0; i < PER_THREAD; ++i) waits |= !seen[i].is_from(epoch);
+        if constexpr (THREADS == 32) waits = __any_sync(ALL_LANES, waits);
+      }
+      T total = seen[0].value();
+#pragma unroll
+      for (int i = 1; i < PER_THREAD; ++i) total = Fold::combine(total, seen[i].value());
+      return total;
+    }
   };
 
-  // Each half of the value shares a u64 with a copy of the tag. A reader accepts the value only if the two tags
-  // agree, so relaxed accesses are enough.
-  DEV void publish(u32 tile, u32 kind, Carry value) const {
-    const u64 bits = bits_of(value), tag = u64(epoch << 2 | kind) << 32;
-    store_relaxed(statuses + 2 * tile, tag | u32(bits), tag | bits >> 32);
-  }
-
-  DEV Status peek(u32 tile) const {
-    u64 low, high;
-    load_relaxed(statuses + 2 * tile, low, high);
-    const u32 kind = u32(low >> 32) ^ epoch << 2;
-    return {low >> 32 == high >> 32 && kind <= PREFIX ? kind : INVALID, from_bits<Carry>(high << 32 | u32(low))};
-  }
-
-  // A chained scan: waits for the previous tile's inclusive prefix, publishes its own, and returns the former. All
-  // the tiles share one status, and each publishes under an epoch of its own.
-  DEV Carry chained_prefix(u32 tile, Carry own) {
-    Status before = {tile ? INVALID : PREFIX, Fold::template identity<Carry>()};
-    for (epoch += tile - 1; before.kind != PREFIX;) before = peek(0);
-    ++epoch;
-    publish(0, PREFIX, Fold::combine(before.value, own));
-    return before.value;
-  }
-
-  // Publishes the tile's aggregate, `own`, and returns its exclusive prefix. A whole warp must call it.
-  DEV Carry exclusive_prefix(u32 tile, Carry own) const {
-    const u32 lane = threadIdx.x % 32, group = tile / 32, within = tile % 32;
-    const Carry identity = Fold::template identity<Carry>();
-    auto peek_group = [&] { return lane < group ? peek((group - lane) * 32 - 1) : Status{PREFIX, identity}; };
-    if (lane == 0 && within < 31) publish(tile, AGGREGATE, own);
-    Status earlier_group = peek_group(), neighbour = {lane < within ? INVALID : AGGREGATE, identity};
-    while (__any_sync(ALL_LANES, neighbour.kind == INVALID))
-      if (neighbour.kind == INVALID) neighbour = peek(group * 32 + lane);
-    const Carry in_group = across_lanes<Fold, 32>(neighbour.value), group_total = Fold::combine(in_group, own);
-    if (lane == 0 && within == 31) publish(tile, AGGREGATE, group_total);
-
-    int nearest;
-    for (;; earlier_group = peek_group()) {
-      nearest = __ffs(__ballot_sync(ALL_LANES, earlier_group.kind == PREFIX)) - 1;
-      const bool has_gap = __any_sync(ALL_LANES, int(lane) < nearest && earlier_group.kind == INVALID);
-      if (nearest >= 0 && !has_gap) break;
+  // Publishes the tile's aggregate, `own`, which the first group must have. Returns the tile's exclusive prefix in this
+  // thread's column. All the THREADS must call it.
+  DEV T exclusive_prefix(u32 node, u32 nodes, T own, u32 epoch, Shared& shared) const {
+    T share = Fold::template identity<T>();
+    bool publishes = true;
+    Siblings next(this, 0, node, epoch);
+#pragma unroll 1
+    for (u32 level = 0; nodes > 1; level += nodes, node /= RADIX, nodes = ceil_div<u32>(nodes, RADIX)) {
+      if (publishes && node % RADIX < RADIX - 1) {
+        if (threadIdx.x < columns) at(level + node).publish(own, epoch);
+        publishes = false;
+      }
+      Siblings own_level = PER_THREAD == 1 ? next : Siblings(this, level, node, epoch);
+      next = Siblings(this, level + nodes, node / RADIX, epoch);
+      if constexpr (PER_THREAD == 1) next.poll();  // where registers allow, two levels share one trip to L2
+      const T siblings = own_level.wait();
+      share = Fold::combine(siblings, share);
+      if (publishes) {
+        own = Fold::combine(across_groups(siblings, shared), own);
+        if constexpr (THREADS > 32) __syncthreads();
+      }
     }
-    Carry carry = identity;
-    for (; nearest >= 0; --nearest) carry = Fold::combine(carry, shuffle(earlier_group.value, nearest));
-    if (lane == 0 && within == 31) publish(tile, PREFIX, Fold::combine(carry, group_total));
-    return Fold::combine(carry, in_group);
+    return across_groups(share, shared);
   }
 };

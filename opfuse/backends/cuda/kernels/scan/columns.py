@@ -1,0 +1,45 @@
+"""Plans a scan of rows that lie side by side in memory: see scan_columns.cuh."""
+
+import math
+from dataclasses import replace
+
+from opfuse.backends.base.plan import ceil_div, power_of_two
+from opfuse.backends.cuda.kernels.scan.tiles import Scanning, ScanParams, prefetch_distance, tile_status, tree_nodes
+from opfuse.support.elements import F64
+
+_WALK_THREADS = 128
+_MAX_WALKED = 64  # a scan of this length is walked however few its columns are
+_MANY_VECTORS = 192  # for each multiprocessor; this many are walked at any length
+_WARPS, _MAX_DEPTH = 8, 16
+_STRIP_COLUMNS, _STRIP_VECTORS = 32, 8  # a strip is as wide as the wider of these
+_MIN_CHAINED_STRIPS = 128  # with fewer strips than this, a chained scan leaves the GPU idle
+
+
+def plan_columns(scan: Scanning) -> None:
+    domain, side_by_side = scan.domain, scan.domain.changed(lambda view: view.transposed())
+    *outer, columns, length = domain.shape
+    width = math.gcd(domain.max_vector_width(), columns)
+    modes, vectors = side_by_side.access_modes(width), math.prod(outer) * columns // width
+    params = ScanParams(domain=domain.params(1), rows=vectors)
+    if length <= _MAX_WALKED or vectors >= _MANY_VECTORS * scan.plan.device.multiprocessors:
+        depth = min(power_of_two(length), (16 if width == 1 else 8) // (2 if domain.inputs > 2 else 1))
+        scan.launch("walk", modes, (depth,), ceil_div(vectors, _WALK_THREADS), _WALK_THREADS, params)
+        return
+
+    across = min(power_of_two(columns // width), max(_STRIP_COLUMNS // width, _STRIP_VECTORS))
+    strips, threads = math.prod(outer) * ceil_div(columns, across * width), 32 * _WARPS
+    depth = min(scan.vectors_held(width), _MAX_DEPTH, power_of_two(ceil_div(length * across, threads)))
+    tiles = ceil_div(length * across, threads * depth)
+    params = replace(params, rows=strips, tiles=tiles)
+    is_chained = strips >= _MIN_CHAINED_STRIPS or tiles <= 4
+    if not is_chained:
+        nodes = tree_nodes(tiles, threads, across * width)
+        status = tile_status(scan.plan, strips * across * width * nodes, scan.kernel.spec.accumulator)
+        ahead = prefetch_distance(domain, strips * tiles, threads * depth * width)
+        params = replace(params, prefetch_distance=ahead, statuses=nodes, tile_status=status)
+    elif tiles > 1:  # a chain carries floats in f64
+        params = replace(params, tile_status=tile_status(scan.plan, strips * across * width, F64))
+    resident = scan.resident_threads(side_by_side.is_vectorised(width)) // threads
+    if scan.kernel.spec.accumulator.size != 4 or width != 4:  # these need 80 registers
+        resident = min(resident, 768 // threads)
+    scan.launch("columns", modes, (_WARPS, across, depth, is_chained, resident), strips * tiles, threads, params)

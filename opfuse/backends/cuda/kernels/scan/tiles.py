@@ -1,0 +1,87 @@
+"""What the plans of the scan kernels share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from opfuse.backends.base.plan import Kernel, Plan, ceil_div
+from opfuse.backends.base.views import View
+from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
+from opfuse.backends.cuda.params import Struct
+from opfuse.dialects.kernel import ScanSpec
+from opfuse.support.elements import Element
+
+_LARGE_POINTS = 4096  # for each multiprocessor
+_PREFETCH_BYTES = 8 << 20  # how far ahead inputs are prefetched into L2
+_HEADER_BYTES = 128  # before the statuses: a cache line for the epoch
+
+
+class ScanParams(Struct):
+    domain: Annotated[DomainParams, "Domain<Body, AXES, RANK>"]
+    rows: int
+    tiles: int = 1  # along one row
+    prefetch_distance: int = 0  # a block prefetches the inputs of the block this much later; 0 for no prefetch
+    # A peeled row's first vector starts before the row by this, plus `row_shift` for each row, modulo the width.
+    shift: int = 0
+    row_shift: int = 0
+    statuses: int = 0  # of one row's tiles
+    tile_status: Annotated[View | None, "u64*"] = None  # see look_back.cuh
+
+
+@dataclass(frozen=True)
+class Scanning:
+    """A scan in registers, over a domain whose last axis is the scanned one."""
+
+    plan: Plan
+    kernel: Kernel[ScanSpec]
+    domain: Domain
+
+    def vectors_held(self, width: int) -> int:
+        """Returns the most vectors that a thread holds. A lone narrow input stays packed: see `keep_packed`."""
+        is_packed = self.domain.inputs == 1 and width == 8
+        size = 2 if is_packed else max(self.kernel.spec.accumulator.size, 4)
+        return max(128 // (size * width * (2 if self.domain.inputs > 2 else 1)), 1)
+
+    def resident_threads(self, is_vectorised: bool) -> int:
+        """Returns the threads per SM to compile for. An unfused scan fits in 64 registers, and others get 128."""
+        return 1024 if is_vectorised and len(self.domain.operands) == 2 and self.plan.device.is_hopper else 512
+
+    def launch(
+        self, name: str, modes: str, arguments: Sequence[object], blocks: int, threads: int, params: ScanParams
+    ) -> None:
+        layout = (len(self.domain.shape), self.domain.rank, modes, self.domain.index_type)
+        self.plan.launch(
+            f"{self.kernel.name}_{name}",
+            "kernels/scan/scan.cuh" if name in ("rows", "tiles") else "kernels/scan/scan_columns.cuh",
+            self.kernel.source,
+            instance(f"Scan{name.title()}", "Body", *layout, *arguments),
+            blocks=blocks,
+            threads=threads,
+            params=params,
+            is_tuned="STRIDED" not in modes,
+        )
+
+
+def is_large(plan: Plan, domain: Domain) -> bool:
+    """Returns whether a scan is bound by the rate of memory, and not by latency."""
+    return math.prod(domain.shape) >= _LARGE_POINTS * plan.device.multiprocessors
+
+
+def tree_nodes(tiles: int, threads: int, columns: int) -> int:
+    """Returns how many nodes `TreeLookBack` of look_back.cuh has over this many tiles."""
+    groups = threads // columns
+    radix = min(max(groups, 32), 8 * groups)
+    return tiles + tree_nodes(ceil_div(tiles, radix), threads, columns) if tiles > 1 else 0
+
+
+def tile_status(plan: Plan, statuses: int, of: Element) -> View | None:
+    """Returns the workspace for this many statuses, each of which holds one such element."""
+    return plan.tile_status(_HEADER_BYTES + statuses * 2 * max(of.size, 4)) if statuses else None
+
+
+def prefetch_distance(domain: Domain, blocks: int, tile_points: int) -> int:
+    """Returns how many blocks ahead to prefetch, or 0 if the scan is too small to gain from it."""
+    distance = _PREFETCH_BYTES // max(view.element.bytes_for(tile_points) for view in domain.views)
+    return distance if blocks > 2 * distance else 0

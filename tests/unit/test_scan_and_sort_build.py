@@ -1,0 +1,33 @@
+"""The kernels that only some sizes reach must build for a GPU too, with no spill."""
+
+import importlib.util
+
+import pytest
+
+from tests.programs import trace
+from tests.unit.test_kernels_build import build
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs the cuda12 or cuda13 extra")
+
+
+@pytest.mark.parametrize(
+    "type, axis, kernel",
+    [
+        ("3x30000001xbf16", 1, "tiles"),
+        ("1x33554432xi64", 1, "tiles"),
+        ("1000000x33xf32", 1, "staged"),
+        ("10000000x3xbf16", 0, "staged"),
+        ("524288x160xf32", 0, "columns"),
+        ("32x1048576xbf16", 0, "walk"),
+    ],
+)
+def test_a_scan_is_clean(type, axis, kernel):
+    assert build(trace(lambda ops, x: ops.cumsum(x, axis=axis), type), "sm_90a") == [f"scan_cumsum_{kernel}"]
+
+
+@pytest.mark.parametrize(
+    "type, kernel", [("1x16777216xf32", "radix"), ("1x16777216xi64", "radix"), ("999x8192xf16", "block")]
+)
+def test_a_radix_sort_is_clean(type, kernel):
+    (name,) = build(trace(lambda ops, x: ops.sort(x, axis=1), type), "sm_90a")
+    assert name.endswith(kernel)
