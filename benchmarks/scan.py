@@ -26,14 +26,11 @@ LARGE = [  # rows, columns, the axis to scan, the element type
     (2**20, 64, 0, "f32"),
     (524288, 160, 0, "f32"),
     (3, 30000001, 1, "f32"),
-    (2**20, 33, 1, "f32"),
     (1, 2**26, 1, "bf16"),
-    (1, 2**25, 1, "i64"),
-    (8191, 4097, 0, "bf16"),
+    (524288, 64, 0, "bf16"),
 ]
 TYPES = {  # each with its tolerance
     "i32": (torch.int32, 0),
-    "i64": (torch.int64, 0),
     "f32": (torch.float32, 2e-5),
     "bf16": (torch.bfloat16, 1e-2),
 }

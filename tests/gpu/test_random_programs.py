@@ -146,6 +146,6 @@ def test_webgpu_equals_the_interpreter(webgpu, number):
 
 def test_the_programs_cover_the_dialect():
     seen = {
-        name for number in range(300) for name in re.findall(r"opf\.\w+", program_from(Random(number).randint).text)
+        name for number in range(450) for name in re.findall(r"opf\.\w+", program_from(Random(number).randint).text)
     }
     assert {op.name for op in OPF.operations} - seen == set()

@@ -19,8 +19,8 @@ _REGISTER_BAND, _SHARED_BAND = 32, 8
 _MIN_POINTS = 1024  # in a matrix; the reads of a smaller one stay in L1 without a tile
 _MIN_REGISTER_BYTES = 8  # of a vector; below this, shared memory is faster
 _MIN_COLUMNS = 16  # with fewer, a warp's scalar loads touch few enough cache lines
-_TILE_POINTS = 4096
-_MAX_RUN = 8
+_TILE_SIDE = 64  # of a square tile in shared memory
+_TILE_POINTS = _TILE_SIDE**2
 _RUN_COST = 12  # of starting a run of elements in memory, in elements
 
 
@@ -59,7 +59,12 @@ def _aligned_width(width: int, transposed: Sequence[View]) -> int:
 
 
 def _register_width(domain: Domain, transposed: Sequence[View]) -> int | None:
-    """Returns the width for a transpose in registers, or None if its accesses would be narrow or its tiles empty."""
+    """Returns the width for a transpose in registers, or None where shared memory is faster.
+
+    It is where accesses would be narrow or tiles empty, and for a lone input of 16 or 32 bits that fills its tiles.
+    """
+    if domain.inputs == 1 and transposed[0].element.size in (2, 4) and min(domain.shape[-2:]) >= _TILE_SIDE:
+        return None
     widest = min(domain.max_vector_width(), 8 if domain.inputs <= 2 else 4 if domain.inputs <= 6 else 2)
     width = _aligned_width(math.gcd(widest, *domain.shape[-2:]), transposed)
     is_wide = width == widest or transposed[0].element.bytes_for(width) >= _MIN_REGISTER_BYTES
@@ -111,7 +116,7 @@ def plan_transposing(plan: Plan, name: str, source: str, body: str, domain: Doma
         points = _TILE_POINTS // (2 if is_crowded else 1)
         rows, columns = _shared_tile(domain.shape[-2], vectors.grid(domain)[-1] * vectors.width, points)
         band, modes = _SHARED_BAND, _shared_modes(domain, vectors, transposed)
-        run = min(_aligned_width(math.gcd(vectors.width, domain.shape[-2]), transposed), rows, _MAX_RUN)
+        run = min(_aligned_width(math.gcd(vectors.width, domain.shape[-2]), transposed), rows)
         kernel = instance("SharedTranspose", body, axes, domain.index_type, modes, rows, columns, run)
     tile_rows = ceil_div(domain.shape[-2], rows)
     bands, (*shifts, shift) = ceil_div(tile_rows, band), vectors.shifts(domain)

@@ -28,7 +28,8 @@ def plan_columns(scan: Scanning) -> None:
 
     across = min(power_of_two(columns // width), max(_STRIP_COLUMNS // width, _STRIP_VECTORS))
     strips, threads = math.prod(outer) * ceil_div(columns, across * width), 32 * _WARPS
-    depth = min(scan.vectors_held(width), _MAX_DEPTH, power_of_two(ceil_div(length * across, threads)))
+    deepest = _MAX_DEPTH * (2 if domain.max_vector_width() == 8 and domain.inputs == 1 else 1)  # for narrow scalars
+    depth = min(scan.vectors_held(width), deepest, power_of_two(ceil_div(length * across, threads)))
     tiles = ceil_div(length * across, threads * depth)
     params = replace(params, rows=strips, tiles=tiles)
     is_chained = strips >= _MIN_CHAINED_STRIPS or tiles <= 4

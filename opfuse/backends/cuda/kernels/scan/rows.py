@@ -65,5 +65,5 @@ def _tile(rows: int, vectors: int, most: int, multiprocessors: int) -> tuple[int
     threads = _TILE_THREADS * (2 if 1 < vectors / (_TILE_THREADS * most) <= 2 else 1)
     if vectors <= threads * most:
         return threads, ceil_div(vectors, threads)
-    one_wave = power_of_two(ceil_div(rows * vectors, threads * multiprocessors))
+    one_wave = power_of_two(ceil_div(rows * vectors, 2 * threads * multiprocessors))
     return threads, min(max(one_wave, 2), most)
