@@ -19,8 +19,10 @@ func.func @main(%x: tensor<?x?xi32>) -> tensor<?x?xi32> {
 // LONG:      buffers %x, result0, workspace
 // LONG-NEXT: return result0: 1x100000000000xi32
 
-// Rows that vectors cannot cover go through shared memory.
-// RUN: opfuse-opt %s --emit plan --input x=3x30000001 | filecheck %s --check-prefix=ODD
+// Long odd rows are peeled, and short ones go through shared memory.
+// RUN: opfuse-opt %s --emit plan --input x=3x30000001 | filecheck %s --check-prefix=PEELED
+// PEELED: ScanTiles<{{.*}} Peeled<AccessModes<4, true, CONTIGUOUS, CONTIGUOUS>
+// RUN: opfuse-opt %s --emit plan --input x=1000000x33 | filecheck %s --check-prefix=ODD
 // ODD:     launch scan_cumsum_staged
 // ODD-NOT: launch
 
