@@ -117,3 +117,14 @@ def test_many_short_sequences(gpu, batch, queries, keys, features, mask):
 def test_many_short_packed_sequences(gpu):
     bounds = starts(np.arange(300) * 7 % 40)
     attend(gpu, "varlen_attention", *qkv(bounds[-1], bounds[-1], 2, 2, 64), bounds, bounds, causal="top_left")
+
+
+@pytest.mark.parametrize("features", [32, 64])
+def test_many_packed_rows_of_a_small_head(gpu, features):
+    bounds = starts([300, 0, 1, 97, 500, 47, 700])
+    attend(gpu, "varlen_attention", *qkv(1645, 1645, 16, 2, features), bounds, bounds, causal="bottom_right")
+
+
+@pytest.mark.parametrize("features, element", [(93, "f32"), (400, "bf16")])
+def test_a_few_keys(gpu, features, element):
+    attend(gpu, "attention", *qkv("90x5", "90x11", 4, 4, features, element), causal="bottom_right")

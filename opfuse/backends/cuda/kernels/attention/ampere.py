@@ -1,5 +1,6 @@
 """Plans attention_sm80.cuh, the kernel on mma.sync."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -50,18 +51,20 @@ class Tiling:
 
 def choose_tiling(plan: Plan, problem: Problem) -> Tiling | None:
     """Returns the tiling, or None if none fits the shared memory."""
-    choices = product(operands.choices_to_stage(problem), _tilings(problem))
+    choices = product(operands.choices_to_stage(problem), _tilings(plan, problem))
     tilings = (replace(tiling, staged=staged) for staged, tiling in choices)
     return next((tiling for tiling in tilings if tiling.shared_bytes(problem) <= plan.device.shared_bytes), None)
 
 
-def _tilings(problem: Problem) -> Iterator[Tiling]:
+def _tilings(plan: Plan, problem: Problem) -> Iterator[Tiling]:
     """Yields the tilings that fit the registers, the fastest first."""
     element, head = problem.q.element, max(problem.q.shape[3], problem.v.shape[3])
     if element.bits == 16 and head <= 256:
         yield from (_tiling_of_small_head(problem, head), Tiling(32))
         return
-    row_bytes, rows = element.bytes_for(problem.v.shape[3]), problem.mean_queries * problem.group
+    # A tile needs no more rows than a sequence has, or than an SM's share, where long keys are split among SMs.
+    share = math.prod(problem.q.shape[:3]) * ceil_div(problem.max_keys, 256) / plan.device.multiprocessors
+    row_bytes, rows = element.bytes_for(problem.v.shape[3]), min(problem.mean_queries * problem.group, share)
     fewest = power_of_two(ceil_div(row_bytes, _MAX_SLICE_BYTES))
     while fewest < 4 and rows <= 32 // fewest and row_bytes >= 2 * fewest * _SUBTILE_BYTES:
         fewest *= 2  # warps that have no rows of their own take slices
@@ -71,7 +74,13 @@ def _tilings(problem: Problem) -> Iterator[Tiling]:
         if slices >= fewest and (warps == 4 or slices == 8 or rows > 64 // slices)
     ]
     for tiling in shapes:
-        if row_bytes <= 256 or (element.bits == 16 and tiling.warps == 8 and row_bytes <= 512 * tiling.slices):
+        fits_64_keys = row_bytes <= 256 or (
+            element.bits == 16 and tiling.warps == 8 and row_bytes <= 512 * tiling.slices
+        )
+        if problem.mean_keys <= 16:  # latency is all that such a tile costs, and more blocks on an SM hide it
+            is_light = tiling.warps == 4 and row_bytes <= 256 * tiling.slices
+            yield replace(tiling, keys=16, resident=3 if is_light else tiling.resident)
+        elif fits_64_keys and problem.mean_keys > 32:
             yield replace(tiling, keys=64)
         yield tiling
     yield from (replace(tiling, keys=16) for tiling in shapes)

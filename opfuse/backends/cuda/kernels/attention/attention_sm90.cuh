@@ -9,23 +9,25 @@
 #include "device/wgmma.cuh"
 
 // HEAD is at least the head size of Q and K, and VALUES that of V: TMA pads with zeros. A subtile is a swizzled tile of
-// 64 features. With SHARES_SM, a block takes half the registers. PRESCALED, STAGED and THROUGH_SHARED are those of
-// QueryRows.
+// 64 features. With SHARES_SM, a block leaves half the registers to another, or to the next kernel's prologue.
+// PRESCALED, STAGED and THROUGH_SHARED are those of QueryRows.
 template <class Spec, int HEAD, int VALUES, int KEYS, int STAGES, int Q_STAGES, int CONSUMERS, bool SHARES_SM,
           bool PRESCALED, int STAGED, bool THROUGH_SHARED>
 struct HopperAttention {
   using T = typename Spec::T;
   using Tile = AttentionTile<Spec>;
-  static constexpr int WARPGROUPS_PER_SM = CONSUMERS * (1 + SHARES_SM);  // of consumers
-  using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, STAGED, (VALUES > 64 || WARPGROUPS_PER_SM == 4)>;
+  static constexpr int CONSUMERS_PER_SM = CONSUMERS * (1 + SHARES_SM);
+  using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, STAGED, (VALUES > 64 || CONSUMERS_PER_SM == 4)>;
   using KvState = PipelineState<STAGES>;
   template <int COUNT> using TilePipeline = Pipeline<COUNT, 1, true>;  // these also guard `tiles`
 
   static constexpr bool IS_DECODE = CONSUMERS == 1;
   static constexpr bool REALLOCATES_REGISTERS = SHARES_SM || CONSUMERS > 1;
   static constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP, BLOCKS_PER_SM = SHARES_SM ? 2 : 1;
-  static constexpr int PRODUCER_REGISTERS = WARPGROUPS_PER_SM == 4 ? 32 : 56;
-  static constexpr int CONSUMER_REGISTERS = IS_DECODE ? 200 : CONSUMERS == 4 ? 112 : SHARES_SM ? 104 : 224;
+  // Four consumers leave the producer few registers. That is enough to schedule a dense batch, but not a packed one.
+  static constexpr int PRODUCER_REGISTERS = CONSUMERS_PER_SM < 4 ? 56 : Spec::LAYOUT == DENSE ? 32 : 64;
+  static constexpr int CONSUMER_REGISTERS =
+      (65536 / (THREADS * BLOCKS_PER_SM) / 8 * 8 * (1 + CONSUMERS) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
   static constexpr int K = 0, V = 1;
   static constexpr int ROWS = 64 * CONSUMERS, SUBTILES = ceil_div(HEAD, 64), V_SUBTILES = ceil_div(VALUES, 64);
   static constexpr int Q_SUBTILE = ROWS * SWIZZLE_BYTES, KV_SUBTILE = KEYS * SWIZZLE_BYTES;

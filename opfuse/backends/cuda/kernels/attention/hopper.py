@@ -83,8 +83,14 @@ def _decode_tilings(plan: Plan, problem: Problem) -> Iterator[Tiling]:
 def _prefill_tilings(plan: Plan, problem: Problem) -> Iterator[Tiling]:
     """Yields the tilings with several consumers that fit the registers, the fastest first."""
     head, values = _head_sizes(problem)
-    if max(head, values) <= 64 and _fills_four_warpgroups(problem):
-        yield from _shrunk(plan, problem, Tiling(64, 6, 2, 4))  # more warps hide more of the softmax, the limit here
+    # In a small head the softmax is the limit, and four consumers on an SM hide more of it. They have few registers.
+    has_options = problem.is_prescaled or problem.spec.window or "parents" in problem.extras
+    if max(head, values) <= 64 and problem.spec.layout != "paged" and not has_options:
+        is_dense, keys = problem.spec.layout == "dense", 64 if values <= 32 else 48
+        if _fills_tiles_of_256(problem):
+            yield from _shrunk(plan, problem, Tiling(64 if is_dense else keys, 6, 2, 4))
+        if is_dense and _has_many_short_tiles(plan, problem) and problem.max_keys % 128:
+            yield from _shrunk(plan, problem, Tiling(keys, 4, 2, 2, resident=2, is_half_size=True))
     keys = 128 if values <= 128 else 96 if values <= 192 else 64
     yield from _shrunk(plan, problem, Tiling(keys, 4, 2, 2), Tiling(keys, 2, 2, 2), Tiling(keys, 2, 1, 2))
 
@@ -104,12 +110,14 @@ def _has_many_short_tiles(plan: Plan, problem: Problem) -> bool:
     return problem.mean_keys <= _SHORT_KEYS and tiles > plan.device.multiprocessors
 
 
-def _fills_four_warpgroups(problem: Problem) -> bool:
-    """Whether to use four consumers, which need 256 rows a tile and have too few registers for any option."""
-    rows = problem.q.shape[1] * problem.group
-    is_simple = problem.spec.layout == "dense" and not problem.is_prescaled and not problem.spec.window
-    wastes_few_more = ceil_div(rows, 128) > 0.85 * 2 * ceil_div(rows, 256)
-    return is_simple and wastes_few_more and math.prod(problem.q.shape[:3]) >= 256 * 100
+def _fills_tiles_of_256(problem: Problem) -> bool:
+    """Whether there are enough tiles of 256 rows for the GPU, and they waste few more rows than tiles of 128."""
+
+    def tiles(size: int) -> float:  # a ragged sequence leaves half a tile empty, on average
+        filled = problem.mean_queries * problem.group / size
+        return math.ceil(filled) if problem.spec.layout == "dense" else max(filled + 0.5, 1)
+
+    return tiles(128) > 0.85 * 2 * tiles(256) and math.prod(problem.q.shape[:3]) >= 256 * 100
 
 
 def launch(plan: Plan, problem: Problem, tiling: Tiling) -> None:
