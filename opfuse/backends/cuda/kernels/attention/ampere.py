@@ -62,35 +62,37 @@ def _tilings(plan: Plan, problem: Problem) -> Iterator[Tiling]:
     if element.bits == 16 and head <= 256:
         yield from (_tiling_of_small_head(problem, head), Tiling(32))
         return
+    row_bytes, sliced = element.bytes_for(problem.v.shape[3]), _sliced_tilings(plan, problem)
+    for tiling in sliced:
+        slice_bytes = row_bytes / tiling.slices
+        fits_64_keys = row_bytes <= 256 or (element.bits == 16 and tiling.warps == 8 and slice_bytes <= 512)
+        if problem.mean_keys <= 16:  # such a tile costs only latency, and more blocks on an SM hide it
+            yield replace(tiling, keys=16, resident=3 if tiling.warps == 4 and slice_bytes <= 256 else tiling.resident)
+        elif problem.mean_keys > 32 and fits_64_keys:
+            yield replace(tiling, keys=64)
+        yield tiling
+    yield from (replace(tiling, keys=16) for tiling in sliced)
+
+
+def _sliced_tilings(plan: Plan, problem: Problem) -> list[Tiling]:
+    """Returns the ways to divide a tile's rows and features among warps, the most rows first."""
     # A tile needs no more rows than a sequence has, or than an SM's share, where long keys are split among SMs.
     share = math.prod(problem.q.shape[:3]) * ceil_div(problem.max_keys, 256) / plan.device.multiprocessors
-    row_bytes, rows = element.bytes_for(problem.v.shape[3]), min(problem.mean_queries * problem.group, share)
+    rows, row_bytes = min(problem.mean_queries * problem.group, share), problem.v.element.bytes_for(problem.v.shape[3])
     fewest = power_of_two(ceil_div(row_bytes, _MAX_SLICE_BYTES))
     while fewest < 4 and rows <= 32 // fewest and row_bytes >= 2 * fewest * _SUBTILE_BYTES:
         fewest *= 2  # warps that have no rows of their own take slices
-    shapes = [
+    return [
         Tiling(32, warps, slices=slices, resident=8 // warps)
         for warps, slices in ((4, 1), (8, 2), (4, 2), (8, 4), (4, 4), (8, 8))
         if slices >= fewest and (warps == 4 or slices == 8 or rows > 64 // slices)
     ]
-    for tiling in shapes:
-        fits_64_keys = row_bytes <= 256 or (
-            element.bits == 16 and tiling.warps == 8 and row_bytes <= 512 * tiling.slices
-        )
-        if problem.mean_keys <= 16:  # latency is all that such a tile costs, and more blocks on an SM hide it
-            is_light = tiling.warps == 4 and row_bytes <= 256 * tiling.slices
-            yield replace(tiling, keys=16, resident=3 if is_light else tiling.resident)
-        elif fits_64_keys and problem.mean_keys > 32:
-            yield replace(tiling, keys=64)
-        yield tiling
-    yield from (replace(tiling, keys=16) for tiling in shapes)
 
 
 def _tiling_of_small_head(problem: Problem, head: int) -> Tiling:
-    has_options = problem.is_prescaled or "parents" in problem.extras or problem.spec.window or problem.spec.rope_theta
     if head > 128:
         return Tiling(32)
-    if has_options:
+    if problem.has_options:
         return Tiling(64)
     if problem.is_decode:
         return Tiling(32, resident=3)

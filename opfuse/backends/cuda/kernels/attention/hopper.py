@@ -84,8 +84,7 @@ def _prefill_tilings(plan: Plan, problem: Problem) -> Iterator[Tiling]:
     """Yields the tilings with several consumers that fit the registers, the fastest first."""
     head, values = _head_sizes(problem)
     # In a small head the softmax is the limit, and four consumers on an SM hide more of it. They have few registers.
-    has_options = problem.is_prescaled or problem.spec.window or "parents" in problem.extras
-    if max(head, values) <= 64 and problem.spec.layout != "paged" and not has_options:
+    if max(head, values) <= 64 and problem.spec.layout != "paged" and not problem.has_options:
         is_dense, keys = problem.spec.layout == "dense", 64 if values <= 32 else 48
         if _fills_tiles_of_256(problem):
             yield from _shrunk(plan, problem, Tiling(64 if is_dense else keys, 6, 2, 4))
@@ -112,12 +111,8 @@ def _has_many_short_tiles(plan: Plan, problem: Problem) -> bool:
 
 def _fills_tiles_of_256(problem: Problem) -> bool:
     """Whether there are enough tiles of 256 rows for the GPU, and they waste few more rows than tiles of 128."""
-
-    def tiles(size: int) -> float:  # a ragged sequence leaves half a tile empty, on average
-        filled = problem.mean_queries * problem.group / size
-        return math.ceil(filled) if problem.spec.layout == "dense" else max(filled + 0.5, 1)
-
-    return tiles(128) > 0.85 * 2 * tiles(256) and math.prod(problem.q.shape[:3]) >= 256 * 100
+    small, large = (problem.tiles_per_sequence(rows / problem.group) for rows in (128, 256))
+    return small > 0.85 * 2 * large and math.prod(problem.q.shape[:3]) >= 256 * 100
 
 
 def launch(plan: Plan, problem: Problem, tiling: Tiling) -> None:

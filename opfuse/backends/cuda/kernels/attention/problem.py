@@ -58,6 +58,16 @@ class Problem(AttentionOperands):
         """Whether the rows of a sequence that share a KV head fit one tile of 64, on average."""
         return self.mean_queries * self.group <= 64 and self.group <= 64
 
+    @property
+    def has_options(self) -> bool:
+        """Whether the kernel needs registers for more than a causal mask."""
+        return bool(self.is_prescaled or "parents" in self.extras or self.spec.window or self.spec.rope_theta)
+
+    def tiles_per_sequence(self, tokens: float) -> float:
+        """Returns the mean number of tiles of that many queries. A ragged sequence leaves half a tile empty."""
+        filled = self.mean_queries / tokens
+        return math.ceil(filled) if self.spec.layout == "dense" else max(filled + 0.5, 1)
+
     def params(self) -> AttentionProblem:
         extra, fill = self.extras.get, self.spec.causal_fill or 0.0
         unused = [None] * (MAX_SCORE_OPERANDS - len(self.score_operands))

@@ -25,12 +25,8 @@ class AttentionSchedule(Struct):
 
 def _heads_per_tile(problem: Problem, rows: int) -> int:
     """Returns the divisor of the group size that needs the fewest tiles, and on a tie the largest."""
-
-    def tiles(heads: int) -> float:  # a ragged sequence leaves half a tile empty, on average
-        filled = problem.mean_queries / (rows // heads)
-        return (-(-filled // 1) if problem.spec.layout == "dense" else max(filled + 0.5, 1)) / heads
-
-    return min((heads for heads in range(min(problem.group, rows), 0, -1) if problem.group % heads == 0), key=tiles)
+    divisors = (heads for heads in range(min(problem.group, rows), 0, -1) if problem.group % heads == 0)
+    return min(divisors, key=lambda heads: problem.tiles_per_sequence(rows // heads) / heads)
 
 
 def schedule(
