@@ -65,7 +65,8 @@ def test_inside_multi_head_attention_under_autocast(compiler):
 def test_dropout_stays_in_torch(compiler):
     q = torch.randn(1, 2, 5, 8, device=compiler.device)
     with pytest.warns(UserWarning, match="scaled_dot_product_attention.* it has dropout"):
-        assert not compiler(lambda q: sdpa(q, q, q, dropout_p=1.0) * 2, strict=False)(q).any()
+        dropped = compiler(lambda q: sdpa(q, q, q, dropout_p=0.5) * 2, strict=False)(q)
+    assert dropped.isfinite().all() and not torch.allclose(dropped, sdpa(q, q, q) * 2, atol=1e-2)
 
 
 def test_an_update_that_needs_gradients_keeps_them(compiler):

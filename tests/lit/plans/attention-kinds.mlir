@@ -92,3 +92,15 @@ func.func @main(%x: !huge) -> !huge {
   %0 = opf.attention %x, %x, %x : (!huge, !huge, !huge) -> !huge
   return %0 : !huge
 }
+
+// -----
+
+// Short packed sequences of a small, grouped head take four consumers.
+// CHECK-LABEL: plan @main
+// CHECK:       launch attention_packed_d32 grid=132 cluster=1 threads=640
+!q = tensor<8000x128x32xbf16>
+!k = tensor<8000x16x32xbf16>
+func.func @main(%q: !q, %k: !k, %starts: tensor<33xi32>) -> !q {
+  %0 = opf.varlen_attention %q, %k, %k, %starts, %starts : (!q, !k, !k, tensor<33xi32>, tensor<33xi32>) -> !q
+  return %0 : !q
+}

@@ -5,8 +5,8 @@
 #include "kernels/attention/score_operands.cuh"
 #include "kernels/attention/score_ops.cuh"
 
-// PRESCALED applies `Spec::modify` before the softmax. It is needed for score ops, and for a negative or extreme scale.
-// STAGED is that of BlockScores. LAZY is that of OnlineSoftmax. SLICES neighbouring warps share the
+// PRESCALED applies `Spec::modify` before the softmax. It is needed for score ops, for f32, and for a negative or
+// extreme scale. STAGED is that of BlockScores, and LAZY that of OnlineSoftmax. SLICES neighbouring warps share the
 // rows, and each accumulates a slice of V's VALUES features. Blocks of keys must be visited from the last to the first.
 template <class Spec, int VALUES, int KEYS, bool PRESCALED, int STAGED, bool LAZY, int SLICES = 1>
 struct QueryRows : ThreadRows<Spec> {

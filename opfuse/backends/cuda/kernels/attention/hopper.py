@@ -86,9 +86,9 @@ def _prefill_tilings(plan: Plan, problem: Problem) -> Iterator[Tiling]:
     # In a small head the softmax is the limit, and four consumers on an SM hide more of it. They have few registers.
     if max(head, values) <= 64 and problem.spec.layout != "paged" and not problem.has_options:
         is_dense, keys = problem.spec.layout == "dense", 64 if values <= 32 else 48
-        if _fills_tiles_of_256(problem):
+        if _suits_tiles_of_256(problem):
             yield from _shrunk(plan, problem, Tiling(64 if is_dense else keys, 6, 2, 4))
-        if is_dense and _has_many_short_tiles(plan, problem) and problem.max_keys % 128:
+        if is_dense and _has_many_short_tiles(plan, problem) and problem.max_keys % 128:  # whole blocks gain nothing
             yield from _shrunk(plan, problem, Tiling(keys, 4, 2, 2, resident=2, is_half_size=True))
     keys = 128 if values <= 128 else 96 if values <= 192 else 64
     yield from _shrunk(plan, problem, Tiling(keys, 4, 2, 2), Tiling(keys, 2, 2, 2), Tiling(keys, 2, 1, 2))
@@ -109,8 +109,12 @@ def _has_many_short_tiles(plan: Plan, problem: Problem) -> bool:
     return problem.mean_keys <= _SHORT_KEYS and tiles > plan.device.multiprocessors
 
 
-def _fills_tiles_of_256(problem: Problem) -> bool:
-    """Whether there are enough tiles of 256 rows for the GPU, and they waste few more rows than tiles of 128."""
+def _suits_tiles_of_256(problem: Problem) -> bool:
+    """Whether there are enough tiles of 256 rows for the GPU, and they waste little more than tiles of 128."""
+    if problem.spec.causal and problem.mean_queries * problem.group < 512:  # too much lies above the diagonal
+        return False
+    if problem.spec.layout == "packed" and (problem.group < 4 or problem.mean_keys > _SHORT_KEYS):
+        return False  # its scheduler takes registers from the consumers, which pays only in short, grouped tiles
     small, large = (problem.tiles_per_sequence(rows / problem.group) for rows in (128, 256))
     return small > 0.85 * 2 * large and math.prod(problem.q.shape[:3]) >= 256 * 100
 
