@@ -130,7 +130,7 @@ def _channel_norm(name: str, draw: Draw, x: Tensor) -> str:
 
 
 def _pool(name: str, draw: Draw, x: Tensor) -> str:
-    window = draw.one("1", "7", "4") if "adaptive" in name else draw.one("2", "3, 2, 1", "3, 1, 1", "5, 1, 2", "4")
+    window = draw.one("7", "4") if "adaptive" in name else draw.one("2", "3, 2, 1", "3, 1, 1", "5, 1, 2", "4")
     assert x.ndim == int(name[-2]) + 2 and min(x.shape[2:]) >= 7
     return f"F.{name}(x, {window})"
 
@@ -189,6 +189,7 @@ OPERATIONS: list[Operation] = [
         *_each("layer_norm rms_norm", _norm),
         *_each("group_norm batch_norm", _channel_norm),
         *_each(" ".join(f"{kind}_pool{rank}d" for kind in _POOLS for rank in (1, 2, 3)), _pool),
+        lambda draw, x: f"F.adaptive_{draw.one('avg', 'max')}_pool2d(x, 1)",
         *_each("pointwise patches depthwise", _convolution),
         lambda draw, x: f"F.interpolate(x, scale_factor=2, mode='{draw.one('nearest', 'linear', 'bilinear')}')",
         *_each("linear linear matmul batched vector", _product),

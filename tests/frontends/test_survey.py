@@ -5,7 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 # Only AOTAutograd's tracing gives these: the forms of attention, of batch norm, and of an update in place.
-OTHER_FORMS = ("scaled_dot_product", "_native_batch_norm_legit", "copy")
+OTHER_FORMS = ("scaled_dot_product", "_safe_softmax", "_native_batch_norm_legit", "copy")
 
 
 def test_the_survey_draws_every_translated_op():
@@ -18,7 +18,7 @@ def test_the_survey_draws_every_translated_op():
 
     drawn = set()
     for case in draw_cases(0, len(OPERATIONS), most=2**14):
-        graph = make_fx(case.function(), decomposition_table=decompositions())(*case.inputs("cpu")).graph
+        graph = make_fx(case.function(), decompositions(), tracing_mode="fake")(*case.inputs("cpu")).graph
         drawn |= {translator_for(node.target) for node in graph.nodes}
     missing = [name for name, translator in TRANSLATORS.items() if translator not in drawn]
     assert not [name for name in missing if not any(form in name for form in OTHER_FORMS)]
