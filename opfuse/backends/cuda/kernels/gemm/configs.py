@@ -27,6 +27,7 @@ CANDIDATES = (
     *_tiles(128, 192, 128, ping_pong=True),
     *_tiles(128, 160, 112, ping_pong=True, swaps=True),
     *_tiles(256, 176, 160, 112, 96, swaps=True),
+    *_tiles(192, 32, swaps=True),
     *_tiles(128, 208, 176, 160, 144, 112, 96, 80, 32, swaps=True),
     *_tiles(64, 144, 80, swaps=True),
     *_tiles(128, 192, 128, 64, in_cluster=True),

@@ -41,7 +41,7 @@ def _k_block(tiling: Tiling, sizes: Sizes, blocks: int, room: int) -> float:
     """Returns the time of one k-block: that of the slowest unit, and a part for the power that loads take."""
     rows_of_a, rows_of_b = min(tiling.m, sizes.m), min(tiling.columns(sizes), sizes.n) * sizes.products
     tensor_cores, issue = 1.15 * tiling.slabs * tiling.n, 56.7 * tiling.slabs
-    tma = (3.37 if sizes.straddles_lines else 0.932) * (rows_of_a / tiling.patch[1] + rows_of_b / tiling.patch[0])
+    tma = (2.6 if sizes.straddles_lines else 0.932) * (rows_of_a / tiling.patch[1] + rows_of_b / tiling.patch[0])
     l2 = 0.153 * _rows_for_a_gpc(tiling, sizes, rows_of_a, rows_of_b, blocks, room)
     return _overlapped(6, tensor_cores, issue, tma, l2) + 0.114 * (rows_of_a + rows_of_b)
 
