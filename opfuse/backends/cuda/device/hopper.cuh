@@ -90,8 +90,6 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
-  DEV void arrive_at(int block) { arrive_in_cluster(address_in_block(address(), block)); }
-
   // Arrives, and makes the phase also wait until TMA has delivered that many bytes.
   DEV void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
@@ -126,9 +124,9 @@ template <int STAGES> struct PipelineState {
   }
 };
 
-// A circular buffer of stages. One producer fills them in order, and every consumer warp of the cluster releases each.
+// A circular buffer of stages. One producer fills them in order, and every consumer warp releases each.
 // One lane arrives per warp, or all with EVERY_LANE, which racecheck needs if the stages see ordinary loads and stores.
-template <int STAGES, int CLUSTER = 1, bool EVERY_LANE = false> struct Pipeline {
+template <int STAGES, bool EVERY_LANE = false> struct Pipeline {
   static constexpr int LANES = EVERY_LANE ? 32 : 1;
   using State = PipelineState<STAGES>;
   Barrier full[STAGES], empty[STAGES];
@@ -136,7 +134,7 @@ template <int STAGES, int CLUSTER = 1, bool EVERY_LANE = false> struct Pipeline 
   DEV void init(int consumer_warps) {
     for (int stage = 0; stage < STAGES; ++stage) {
       full[stage].init(LANES);
-      empty[stage].init(consumer_warps * CLUSTER * LANES);
+      empty[stage].init(consumer_warps * LANES);
     }
   }
 
@@ -151,12 +149,7 @@ template <int STAGES, int CLUSTER = 1, bool EVERY_LANE = false> struct Pipeline 
   }
 
   DEV void release(u32 stage) {
-    const int lane = threadIdx.x % 32;
-    if constexpr (CLUSTER > 1) {
-      if (lane < CLUSTER) empty[stage].arrive_at(lane);
-    } else if (lane < LANES) {
-      empty[stage].arrive();
-    }
+    if (int(threadIdx.x % 32) < LANES) empty[stage].arrive();
   }
 };
 

@@ -19,7 +19,7 @@ struct HopperAttention {
   static constexpr int CONSUMERS_PER_SM = CONSUMERS * (1 + SHARES_SM);
   using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, STAGED, (VALUES > 64 || CONSUMERS_PER_SM == 4)>;
   using KvState = PipelineState<STAGES>;
-  template <int COUNT> using TilePipeline = Pipeline<COUNT, 1, true>;  // these also guard `tiles`
+  template <int COUNT> using TilePipeline = Pipeline<COUNT, true>;  // these also guard `tiles`
 
   static constexpr bool IS_DECODE = CONSUMERS == 1;
   static constexpr bool REALLOCATES_REGISTERS = SHARES_SM || CONSUMERS > 1;
