@@ -39,7 +39,13 @@ DECOMPOSED_DIFFERENTLY = {"_softmax_backward_data", "std", "std_mean"} | {
     )
 }
 # On this kind of device, one of torch's trace and its kernel keeps channels last, and the other is contiguous.
-TRACED_IN_ANOTHER_ORDER = {"nn.functional.interpolate.trilinear": "cuda", "nn.functional.max_pool1d": "cpu"}
+TRACED_IN_ANOTHER_ORDER = {
+    "nn.functional.interpolate": "cuda",
+    "nn.functional.upsample_bilinear": "cuda",
+    "nn.functional.max_pool1d": "cpu",
+}
+# Padding is zeros, which an infinite weight turns into NaN, as on the CPU. torch's depthwise CUDA kernel skips it.
+PAD_WITH_ZEROS = {"nn.functional.conv1d", "nn.functional.conv2d"}
 # Their samples repeat an index, with equal values. If one of those is changed, either may win on a GPU.
 REPEAT_INDICES = {f"nn.functional.max_unpool{rank}d" for rank in (1, 2, 3)}
 
@@ -210,6 +216,8 @@ def _allowed_values(compiled, tensors, number, results, expected):
             yield result.where(result.isinf() & eager.isnan(), eager)
         if name in SCALED_AFTERWARDS and number == 0:
             yield _scaled_afterwards(compiled.case.with_tensors(tensors))
+        if name in PAD_WITH_ZEROS and result.is_cuda:
+            yield compiled.case(*(x.cpu().float() for x in tensors))[number].to(eager)
         if name in DECOMPOSED_DIFFERENTLY:
             yield compiled.in_torch(tensors)[number]
 
@@ -245,7 +253,7 @@ def differences(compiled, tensors, expected, *, is_elementwise):
             continue
         # torch's tracing and its kernels may disagree on strides that address nothing. Then the trace counts.
         may_differ = _significant_strides(result) == _significant_strides(eager)
-        may_differ |= TRACED_IN_ANOTHER_ORDER.get(compiled.case.op.full_name) == result.device.type
+        may_differ |= TRACED_IN_ANOTHER_ORDER.get(compiled.case.op.name) == result.device.type
         if result.stride() != eager.stride() and not (may_differ and compiled.is_traced_with(result.stride())):
             yield f"result {number} is {_described(result)}, not {_described(eager)}"
         is_right = torch.full(result.shape, "empty" in compiled.case.op.name, device=result.device)

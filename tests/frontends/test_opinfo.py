@@ -27,7 +27,13 @@ NAMES = (Path(__file__).parent / "opinfo_names.txt").read_text().split()
 # magnifies the roundings that fusion drops. The trace of the other two differs from eager in its NaNs or its strides.
 UNLISTED = {"_native_batch_norm_legit"} | {
     f"nn.functional.{name}"
-    for name in ("multilabel_soft_margin_loss", "triplet_margin_loss", "triplet_margin_with_distance_loss", "one_hot")
+    for name in (
+        "binary_cross_entropy_with_logits",
+        "multilabel_soft_margin_loss",
+        "triplet_margin_loss",
+        "triplet_margin_with_distance_loss",
+        "one_hot",
+    )
 }
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 

@@ -60,7 +60,8 @@ def test_other_elements_and_layouts(run, element, layout):
 @pytest.mark.parametrize("tiling", configs.CANDIDATES, ids=str)
 def test_every_tiling_finds_each_columns_partner(hopper, monkeypatch, tiling):
     force_tiling(monkeypatch, tiling, splits=False)
-    arguments = projection(tiling.m - 3 if tiling.m < 64 else 530, 128, heads=(9, 3, 3))
+    hidden = 584 if tiling.in_cluster else 72  # a cluster needs enough of K to split
+    arguments = projection(tiling.m - 3 if tiling.m < 64 else 530, 128, heads=(9, 3, 3), hidden=hidden)
     check_one_gemm(hopper, qkv(arguments, theta=1e4), arguments)
 
 

@@ -83,6 +83,7 @@ def persistent(problems: Sequence[Problem], tiling: Tiling, sizes: Sizes, multip
 
 def cluster_split(problems: Sequence[Problem], tiling: Tiling, sizes: Sizes) -> list[Scheduler]:
     """Returns a scheduler for each problem of one launch, with a cluster for each of its tiles."""
+    assert tiling.splits > 1, "the epilogue reads at least two blocks"
     blocks = [tiling.tiles(sizes.of_part(problem.domain[3])) for problem in problems]
     return _consecutive("ClusterSplitScheduler", problems, tiling, sizes, blocks)
 
