@@ -229,6 +229,8 @@ class Instance:
             terms = list(self._pick(f"{site}.order", list(permutations(terms[:3]))) + tuple(terms[3:]))
         operands = self._operands(name, op_class, terms, wish, site)
         attributes = self._attributes(call, op_class, operands, site)
+        if call.name == "kernel.reduce" and self._pick(f"{site}.sibling", (False, False, False, True)):
+            self._as_kernel(self._build(op_class, operands, attributes, wish, site), f"{site}.sibling")  # same rows
         result = self._build(op_class, operands, attributes, wish, site)
         return self._as_kernel(result, site) if call.name.startswith("kernel.") else result
 

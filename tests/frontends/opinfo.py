@@ -44,7 +44,7 @@ TRACED_IN_ANOTHER_ORDER = {
     "nn.functional.upsample_bilinear": "cuda",
     "nn.functional.max_pool1d": "cpu",
 }
-# Padding is zeros, which an infinite weight turns into NaN, as on the CPU. torch's depthwise CUDA kernel skips it.
+# Padding is zeros, which a weight that is not finite turns into NaN. Some of torch's kernels skip the padding.
 PAD_WITH_ZEROS = {"nn.functional.conv1d", "nn.functional.conv2d"}
 # Their samples repeat an index, with equal values. If one of those is changed, either may win on a GPU.
 REPEAT_INDICES = {f"nn.functional.max_unpool{rank}d" for rank in (1, 2, 3)}
@@ -216,8 +216,8 @@ def _allowed_values(compiled, tensors, number, results, expected):
             yield result.where(result.isinf() & eager.isnan(), eager)
         if name in SCALED_AFTERWARDS and number == 0:
             yield _scaled_afterwards(compiled.case.with_tensors(tensors))
-        if name in PAD_WITH_ZEROS and result.is_cuda:
-            yield compiled.case(*(x.cpu().float() for x in tensors))[number].to(eager)
+        if name in PAD_WITH_ZEROS and not tensors[1].isfinite().all():
+            yield result.where(result.isnan(), eager)
         if name in DECOMPOSED_DIFFERENTLY:
             yield compiled.in_torch(tensors)[number]
 
