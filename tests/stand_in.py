@@ -143,6 +143,8 @@ def stand_in(monkeypatch, tmp_path):
     monkeypatch.setattr(keep_alive, "_kept", {})
     monkeypatch.setattr(constants, "_retired", [])
     _clear_caches()
+    gc.freeze()  # so that collections skip what earlier tests left, such as all of torch
     yield machine
     gc.collect()  # no graph of a stand-in's may reach the real driver
+    gc.unfreeze()
     _clear_caches()

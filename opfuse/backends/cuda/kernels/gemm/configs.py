@@ -7,7 +7,7 @@ from typing import Any
 
 from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.plan import ceil_div
-from opfuse.backends.cuda.kernels.gemm.cost import nanoseconds
+from opfuse.backends.cuda.kernels.gemm.cost import ampere_nanoseconds, nanoseconds
 from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling, resident_clusters
 
 
@@ -108,14 +108,15 @@ def _with_multicast(tiling: Tiling, sizes: Sizes, device: DeviceInfo) -> Iterato
 @lru_cache(maxsize=1024)
 def ranked(sizes: Sizes, device: DeviceInfo) -> list[Tiling]:
     """Returns the tilings that can run these sizes, with the lowest estimated time first."""
+    if not device.is_hopper:
+        options = _splits(_AMPERE, sizes, device)
+        return sorted(options, key=lambda each: ampere_nanoseconds(each, sizes, device.multiprocessors))
     both, times = (sizes, sizes.swapped()), dict[Tiling, float]()
 
     def estimate(tilings: Iterator[Tiling]) -> list[Tiling]:
         times.update((each, nanoseconds(each, both[each.swaps], device.multiprocessors)) for each in tilings)
         return sorted(times, key=times.__getitem__)
 
-    if not device.is_hopper:
-        return estimate(_splits(_AMPERE, sizes, device))
     splits = (each for one in CANDIDATES if fits(one, sizes) for each in _splits(one, both[one.swaps], device))
     alone = estimate(each for one in splits for each in _widths(one, both[one.swaps], device.multiprocessors))
     best = alone[:_TRIED_WITH_MULTICAST]

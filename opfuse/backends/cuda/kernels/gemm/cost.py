@@ -80,3 +80,10 @@ def nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
     if tiling.splits > 1 and not tiling.in_cluster:
         launch += 700 + tiling.splits * points * sizes.products // 511  # half of the 700 stands for the host's time
     return _overlapped(4, busy, memory) + last * epilogue + launch
+
+
+def ampere_nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
+    """Returns a rough run time of the `mma.sync` kernel, whose only choice is whether to split K."""
+    busy = ceil_div(tiling.tiles(sizes), multiprocessors) * (2250 + 326 * tiling.k_tiles(sizes))
+    partial_bytes = 8 * tiling.splits * sizes.batch * sizes.m * sizes.n * sizes.products
+    return busy + (2000 + partial_bytes / 2300 if tiling.splits > 1 else 0)
