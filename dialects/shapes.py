@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import arith, func, tensor
-from xdsl.dialects.builtin import ArrayAttr, StringAttr
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
@@ -19,8 +19,11 @@ from opfuse.support.errors import Location, OpfuseError
 RELATIONS: dict[str, Callable[[int, int], bool]] = {
     "equal to": lambda a, b: a == b,
     "at least": lambda a, b: a >= b,
+    "at most": lambda a, b: a <= b,
     "a multiple of": lambda a, b: a % b == 0 if b else a == 0,
 }
+BOUNDS = {"opf.min_sizes": "at least", "opf.max_sizes": "at most"}  # argument attributes, and their relations
+NO_BOUND = -1
 
 
 class HasShapeRule(ABC):
@@ -62,6 +65,12 @@ def dimension_names(argument: SSAValue) -> list[str]:
     return [name.data for name in names if isinstance(name, StringAttr)] if isinstance(names, ArrayAttr) else []
 
 
+def stated_bounds(argument: SSAValue, name: str) -> list[int]:
+    """Returns one of the `BOUNDS` attributes: a number for each dimension of a tensor, or one for an `index`."""
+    found = argument_attribute(argument, name)
+    return [each.value.data for each in found if isinstance(each, IntegerAttr)] if isinstance(found, ArrayAttr) else []
+
+
 def _explain(size: Dim, evaluate: Evaluator) -> str:
     if isinstance(size, int) or size.constant is not None:
         return str(evaluate(size))
@@ -91,9 +100,18 @@ class Shapes:
             for name, size in zip(dimension_names(argument), shapes[argument], strict=False):
                 if name:
                     shapes.equal(Size.of(size), named.setdefault(name, size), f"the size '{name}'")
+            shapes._require_bounds(argument)
         for op in function.body.block.ops:
             shapes.visit(op)
         return shapes
+
+    def _require_bounds(self, argument: SSAValue) -> None:
+        for name, relation in BOUNDS.items():
+            for axis, bound in enumerate(stated_bounds(argument, name)):
+                size = self.size(argument) if is_index(argument) else Size.of(self[argument][axis])
+                part = "" if is_index(argument) else f"dimension {axis} of "
+                if bound != NO_BOUND:
+                    self.require(size, relation, bound, f"{part}%{argument.name_hint}")
 
     @property
     def requirements(self) -> list[Requirement]:

@@ -18,13 +18,19 @@ def _import_framework(name: str, hint: str) -> Any:
 
 
 def from_torch(
-    model: Callable[..., Any], example_args: Sequence[Any] = (), example_kwargs: Mapping[str, Any] | None = None
+    model: Callable[..., Any],
+    example_args: Sequence[Any] = (),
+    example_kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
 ) -> tuple[Module, dict[str, Any]]:
-    """Returns the model as a module with the examples' sizes, and its weights by argument name."""
+    """Returns the model as a module, and its weights by argument name.
+
+    The module has the examples' sizes, but for those that `dynamic_shapes` frees, as it does for torch.export.
+    """
     _import_framework("torch", 'pip install ".[torch]"')
     from opfuse.frontends.torch.export import export
 
-    return export(model, example_args, example_kwargs or {})
+    return export(model, example_args, example_kwargs or {}, dynamic_shapes)
 
 
 def from_jax(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:

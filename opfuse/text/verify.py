@@ -26,7 +26,7 @@ from xdsl.utils.exceptions import VerifyException
 from opfuse.dialects import kernel, launch, opf
 from opfuse.dialects.base import Op
 from opfuse.dialects.locations import error_at, location, name_of
-from opfuse.dialects.shapes import Shapes, dimension_names
+from opfuse.dialects.shapes import BOUNDS, Shapes, dimension_names, stated_bounds
 from opfuse.dialects.sizes import SIZE_ARITHMETIC, fits_64_bits
 from opfuse.dialects.symbols import lookup_symbol
 from opfuse.dialects.values import is_index, is_tensor, rank
@@ -37,7 +37,7 @@ from opfuse.text.foreign import is_opaque
 from opfuse.text.module import first_foreign
 
 MAX_RANK = 16
-_ARGUMENT_ATTRIBUTES = ("opf.dims", "opf.donate")
+_ARGUMENT_ATTRIBUTES = ("opf.dims", "opf.donate", *BOUNDS)
 _DECLARATIONS = ("sdy.mesh", "ml_program.global", "util.global")  # which the importers drop
 _TAKES_TENSORS = (kernel.LoadOp, kernel.ScatterOp, kernel.YieldOp)  # among the ops in a region
 
@@ -254,6 +254,10 @@ def _check_argument_attribute(argument: SSAValue, name: str, value: Attribute) -
     if name == "opf.dims":
         if not isinstance(value, ArrayAttr) or not len(value) == len(dimension_names(argument)) == rank(argument):
             raise VerifyException(f"expected opf.dims of %{argument.name_hint} to list {rank(argument)} strings")
+    elif name in BOUNDS:
+        sizes = 1 if is_index(argument) else rank(argument)
+        if not isinstance(value, ArrayAttr) or not len(value) == len(stated_bounds(argument, name)) == sizes:
+            raise VerifyException(f"expected {name} of %{argument.name_hint} to list {sizes} integers")
     elif name == "opf.donate":
         if not is_tensor(argument) or value not in (UnitAttr(), IntegerAttr.from_bool(True)):
             raise VerifyException("expected opf.donate to be a flag on a tensor")

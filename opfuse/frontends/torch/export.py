@@ -9,36 +9,44 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opfuse.frontends.torch.decompositions import decompositions
+from opfuse.frontends.torch.dynamic_shapes import for_each_input, record_bounds
 from opfuse.frontends.torch.nodes import example, name_of, source_location, tensors_of
 from opfuse.frontends.torch.translation import Translation, is_rematerialized
 from opfuse.passes.importing.builder import Unsupported
 from opfuse.support.errors import OpfuseError
-from opfuse.text.module import Module
+from opfuse.text.module import Module, functions
 
 
 class _TensorsOnly(torch.nn.Module):  # type: ignore[misc, unused-ignore]
     """Wraps a model so that it returns only its tensors. torch.export refuses other results, such as a cache."""
 
-    def __init__(self, model: Callable[..., Any]) -> None:
+    def __init__(self, model: Callable[..., Any], keywords: Sequence[str]) -> None:
         super().__init__()
-        self.wrapped = model
+        self.wrapped, self._keywords = model, keywords
 
-    def forward(self, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    def forward(self, inputs: list[Any]) -> list[torch.Tensor]:
+        """Takes the positional inputs and then the keywords' in one list, which `dynamic_shapes` can mirror."""
+        count = len(inputs) - len(self._keywords)
+        args, kwargs = inputs[:count], dict(zip(self._keywords, inputs[count:], strict=True))
         return [each for each in tree_leaves(self.wrapped(*args, **kwargs)) if isinstance(each, torch.Tensor)]
 
 
-def _input_names(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
-    """Returns a name for each leaf of the example inputs, based on the parameter that receives it."""
+def _parameter_names(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+    """Returns the name of the parameter that receives each example input."""
     try:
         parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
     except ValueError:  # a built-in function has no signature
         parameters = {}.values()
     known = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    named = [(known[number] if number < len(known) else f"arg{number}", each) for number, each in enumerate(args)]
-    leaves = ((name, tree_flatten_with_path(each)[0]) for name, each in (*named, *kwargs.items()))
+    return [*(known[number] if number < len(known) else f"arg{number}" for number in range(len(args))), *kwargs]
+
+
+def _leaf_names(parameters: Sequence[str], inputs: Sequence[Any]) -> list[str]:
+    """Returns a name for each leaf of the example inputs."""
+    leaves = zip(parameters, map(tree_leaves, inputs), strict=True)
     return [name if len(found) == 1 else f"{name}.{number}" for name, found in leaves for number in range(len(found))]
 
 
@@ -66,25 +74,30 @@ def _saveable(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return saveable
 
 
-def export(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Module, dict[str, Any]]:
+def export(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any = None
+) -> tuple[Module, dict[str, Any]]:
     """Returns the model as a module, and its weights by argument name."""
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+    inputs, parameters = [*args, *kwargs.values()], _parameter_names(model, args, kwargs)
+    shapes = None if dynamic_shapes is None else [for_each_input(dynamic_shapes, model, args, kwargs, parameters)]
     try:
         with torch.no_grad():
             # Given one tensor for two parameters, torch.export would read both from the same argument.
-            copies = tree_map_only(torch.Tensor, torch.clone, (args, dict(kwargs)))
-            exported = torch.export.export(_TensorsOnly(model), *copies, strict=False)
+            copies = tree_map_only(torch.Tensor, torch.clone, (inputs,))
+            exported = torch.export.export(_TensorsOnly(model, [*kwargs]), copies, dynamic_shapes=shapes, strict=False)
             exported = exported.run_decompositions(dict(decompositions(for_export=True)))
     except Exception as error:  # tracing runs the user's code, which may raise anything
-        reason = str(error).strip().partition("\n")[0]
+        first, *others = str(error).strip().split("\n")
+        reason = "\n".join([first, *(line for line in others if line.startswith("  - "))])  # the violated constraints
         raise OpfuseError(f"torch.export cannot trace the model: {type(error).__name__}: {reason}") from error
 
     graph, signature, stored = exported.graph, exported.graph_signature, exported.state_dict | exported.constants
     placeholders = list(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
     given = [node for node, spec in placeholders if spec.kind is InputKind.USER_INPUT]
     names: dict[Node, str] = {}
-    for node, name in zip(given, _input_names(model, args, kwargs), strict=True):
-        if isinstance(example(node), torch.Tensor):
+    for node, name in zip(given, _leaf_names(parameters, inputs), strict=True):
+        if isinstance(example(node), torch.Tensor | torch.SymInt):
             names[node] = _unique_name(name, [*names.values()])
     weights: dict[str, torch.Tensor] = {}
     for node, spec in placeholders:
@@ -108,6 +121,7 @@ def export(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
         what, reason = name_of(node) or names.get(node), str(error) and f": {error}"
         raise OpfuseError(f"opfuse cannot compile {what}{reason}", source_location(node)) from None
     module, donated = translation.finish(results, updates, names)
+    record_bounds(next(iter(functions(module))), translation.inputs, exported.range_constraints)
     for number, node in enumerate((node for node in updates if node not in donated), len(donated)):
         warnings.warn(f"opfuse cannot update '{names[node]}' in place: copy result {number} into it", stacklevel=3)
     return module, _saveable(weights)

@@ -149,6 +149,7 @@ class Translation:
         given = example(node)
         if isinstance(given, torch.SymInt):
             argument = self._block.insert_arg(IndexType(), len(self.inputs))
+            self._symbols.setdefault(size_expression(given), Size.of(Symbol(argument)))
         elif is_supported_tensor(given):
             sizes = [size_expression(size) for size in given.shape]
             argument = self._block.insert_arg(tensor_type(sizes, element_for(given.dtype)), len(self.inputs))
@@ -193,7 +194,8 @@ class Translation:
                 return self._symbols[symbol]
         for node in self._available:
             if isinstance(example(node), torch.SymInt) and size_expression(example(node)) == symbol:
-                return self._symbols.setdefault(symbol, Size.of(Symbol(self.argument(node))))
+                self.argument(node)
+                return self._symbols[symbol]
         raise Unsupported(f"opfuse cannot compute the size {symbol}")
 
     def is_channels_last(self, node: Node) -> bool:
