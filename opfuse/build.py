@@ -253,9 +253,15 @@ class _AttentionOptions(TypedDict, total=False):
 
 
 def attention(
-    q: SSAValue, k: SSAValue, v: SSAValue, mask: SSAValue | None = None, **options: Unpack[_AttentionOptions]
+    q: SSAValue,
+    k: SSAValue,
+    v: SSAValue,
+    mask: SSAValue | None = None,
+    *,
+    sinks: SSAValue | None = None,
+    **options: Unpack[_AttentionOptions],
 ) -> SSAValue:
-    return _one("attention", q, k, v, mask, **options)
+    return _one("attention", q, k, v, mask, sinks, sinks=sinks is not None, **options)
 
 
 def varlen_attention(
@@ -265,9 +271,13 @@ def varlen_attention(
     q_starts: SSAValue,
     k_starts: SSAValue,
     parents: SSAValue | None = None,
+    *,
+    mask: SSAValue | None = None,
+    sinks: SSAValue | None = None,
     **options: Unpack[_AttentionOptions],
 ) -> SSAValue:
-    return _one("varlen_attention", q, k, v, q_starts, k_starts, parents, **options)
+    operands = (q, k, v, q_starts, k_starts, parents, mask, sinks)
+    return _one("varlen_attention", *operands, sinks=sinks is not None, **options)
 
 
 def paged_attention(
@@ -278,6 +288,10 @@ def paged_attention(
     page_table: SSAValue,
     kv_lens: SSAValue,
     parents: SSAValue | None = None,
+    *,
+    mask: SSAValue | None = None,
+    sinks: SSAValue | None = None,
     **options: Unpack[_AttentionOptions],
 ) -> SSAValue:
-    return _one("paged_attention", q, k, v, q_starts, page_table, kv_lens, parents, **options)
+    operands = (q, k, v, q_starts, page_table, kv_lens, parents, mask, sinks)
+    return _one("paged_attention", *operands, sinks=sinks is not None, **options)

@@ -1,5 +1,6 @@
 """`kernel.attention`: dense, packed or paged attention."""
 
+import math
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ArrayAttr, FloatAttr, StringAttr, TensorType
@@ -9,11 +10,16 @@ from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import common_element, expect_kind, expect_rank
 from opfuse.dialects.kernel.base import KernelOp
+from opfuse.dialects.kernel.fused_region import FusedRegion, FusedRegionDef
+from opfuse.dialects.kernel.region_ops import IndexOp, LoadOp
 from opfuse.dialects.kernel.spec import KernelSpec, expect_tensors
 from opfuse.dialects.opf.attention import LAYOUTS, Attention
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
-from opfuse.support.elements import F32, Element, Kind
+from opfuse.dialects.values import element, is_tensor
+from opfuse.support.elements import F32, I1, Element, Kind
+
+BATCH, HEAD, QUERY, KEY = range(4)  # the axes of a kernel.index in the regions
 
 # The roles of each score op's operands. A mask or a bias broadcasts to [B, H, S, T]; the others have rank 0.
 SCORE_OPS: dict[str, tuple[str, ...]] = {
@@ -38,7 +44,7 @@ def is_per_score(operand_name: str) -> bool:
 
 
 class AttentionSpec(KernelSpec, family="attention"):
-    """The op's attributes."""
+    """The op's attributes, and where the regions' inputs stand among the operands of the launch."""
 
     WRITES_ANY_ORDER = True
 
@@ -48,6 +54,11 @@ class AttentionSpec(KernelSpec, family="attention"):
     causal: str | None = None
     window: int | None = None
     rope_theta: float | None = None
+    fill: float | None = None
+    sinks: bool = False  # if so, they are the last operand before the regions' inputs
+    score_inputs: tuple[int, ...] | None = None  # None if there is no such region
+    mask_inputs: tuple[int, ...] | None = None
+    pointwise: tuple[int, ...] = ()  # those of the inputs that are read at the point
     score_ops: tuple[str, ...] = ()
     causal_fill: float | None = None
 
@@ -57,12 +68,32 @@ class AttentionSpec(KernelSpec, family="attention"):
         if not set(self.score_ops) <= set(SCORE_OPS):
             raise VerifyException(f"expected each of 'score_ops' to be one of {', '.join(SCORE_OPS)}")
         expect_tensors("score_ops", range(3 + len(score_operand_names(self.score_ops))), inputs)
-        expect_tensors("layout", range(2 + len(LAYOUTS[self.layout])), inputs)
+        expect_tensors("layout", range(3 + len(LAYOUTS[self.layout][:-1]) + self.sinks), inputs)
+        expect_tensors("pointwise", self.pointwise, inputs)
+        if not {*(self.score_inputs or ()), *(self.mask_inputs or ())} <= set(range(len(inputs))):
+            raise VerifyException("expected 'score_inputs' and 'mask_inputs' to refer to operands")
 
 
 @irdl_op_definition
-class AttentionOp(Attention, KernelOp):
+class AttentionOp(KernelOp, Attention):
     """Any of the three `opf` attention ops, chosen by `layout`, with the same operands and attributes.
+
+    Two optional regions run at each point (batch, head, query, key) of `domain`. `score` turns the scaled and capped
+    score into the one that the softmax sees. `mask` yields whether the query sees the key. This is ALiBi with padding:
+
+        kernel.attention %q, %k, %v, %slopes, %is_token {layout = "dense", causal = "top_left"} : ...
+          score(%score: f32, %slope: f32) {
+            %key = kernel.index {axis = 3} : () -> i64
+            %0 = opf.cast %key : (i64) -> f32
+            %1 = opf.mul %slope, %0 : (f32, f32) -> f32
+            %2 = opf.add %score, %1 : (f32, f32) -> f32
+            kernel.yield %2 : f32
+          }
+          mask(%is_token_1: i1) {
+            kernel.yield %is_token_1 : i1
+          }
+
+    A key that `causal`, `window` or the mask hides has the score `fill`, which is -inf unless it is given.
 
     Two more attributes let a dense attention match a spelled-out one exactly.
 
@@ -84,6 +115,26 @@ class AttentionOp(Attention, KernelOp):
     layout = prop_def(StringAttr)
     score_ops = opt_prop_def(ArrayAttr)
     causal_fill = opt_prop_def(FloatAttr)
+    fill = opt_prop_def(FloatAttr)
+    score = FusedRegionDef(ops=(IndexOp, LoadOp), given=lambda op: 1, optional=True)
+    mask = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
+
+    def region_named(self, name: str) -> FusedRegion | None:
+        """Returns the region `score` or `mask`, or None if it is absent."""
+        return next((each for each in self.fused_regions() if each.definition.name == name), None)
+
+    def check_regions(self) -> None:
+        super().check_regions()
+        for region in self.fused_regions():
+            name = region.definition.name
+            wanted = (element(self.q).compute if name == "score" else I1).type
+            if any(score.type != wanted for score in region.given):
+                raise VerifyException(f"expected the region 'score' to take the score as {wanted}, then each input")
+            if [value.type for value in region.yielded] != [wanted]:
+                raise VerifyException(f"expected the region '{name}' to yield one {wanted}")
+            for op in region.block.ops:
+                if isinstance(op, IndexOp) and op.option("axis") not in (BATCH, HEAD, QUERY, KEY):
+                    raise VerifyException(f"has no axis {op.option('axis')} for kernel.index")
 
     def key_layout(self) -> str:
         return str(self.choice("layout", LAYOUTS))
@@ -114,6 +165,11 @@ class AttentionOp(Attention, KernelOp):
 
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
         results = super().result_shapes(shapes)
+        for region in self.fused_regions():
+            for value in region.pointwise_inputs():
+                shapes.broadcast_to(shapes[value], self.domain(shapes), f"operand {list(self.operands).index(value)}")
+        if self.fill is not None and (self.key_layout() != "dense" or not math.isfinite(self.option("fill"))):
+            raise VerifyException("expected 'fill' to be finite, and only with the dense layout")
         is_plain_causal = self.key_layout() == "dense" and self.option("causal") == "top_left" and self.window is None
         if self.causal_fill is not None and not is_plain_causal:
             raise VerifyException("expected 'causal_fill' only with the dense layout, a top_left causal and no window")
@@ -130,5 +186,10 @@ class AttentionOp(Attention, KernelOp):
         return f"attention_{self.key_layout()}"
 
     def spec(self, shapes: Shapes) -> AttentionSpec:
-        options = self.options()
-        return AttentionSpec(score_ops=tuple(options.pop("score_ops", ())), **options)
+        options, pointwise = self.options(), []
+        for region in self.fused_regions():
+            options[f"{region.definition.name}_inputs"] = tuple(region.positions)
+            pointwise += [
+                region.position_of(held) for x, held in region.inputs() if is_tensor(x) and not is_tensor(held)
+            ]
+        return AttentionSpec(score_ops=tuple(options.pop("score_ops", ())), pointwise=tuple(pointwise), **options)

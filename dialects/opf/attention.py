@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from xdsl.dialects.builtin import FloatAttr, IntegerAttr, StringAttr, TensorType
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, StringAttr, TensorType, UnitAttr
 from xdsl.ir import SSAValue
-from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, opt_prop_def, opt_result_def, result_def
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, opt_result_def, result_def, var_operand_def
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import PureOp, common_element, expect_element, expect_kind, expect_positive, expect_rank
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
+from opfuse.dialects.values import element
 from opfuse.support.elements import F32, I32, Element, Kind
 
-# The operands after q, k and v. The last of each is optional.
-LAYOUTS = {
-    "dense": ("mask",),
+# The index operands after q, k and v. The last of each is optional. A mask may follow them, and then the sinks.
+LAYOUTS: dict[str, tuple[str, ...]] = {
+    "dense": (),
     "packed": ("q_starts", "k_starts", "parents"),
     "paged": ("q_starts", "page_table", "kv_lens", "parents"),
 }
@@ -33,21 +34,40 @@ class Attention(PureOp):
     causal = opt_prop_def(StringAttr)
     window = opt_prop_def(IntegerAttr)
     rope_theta = opt_prop_def(FloatAttr)
+    sinks = opt_prop_def(UnitAttr)
 
     def key_layout(self) -> str:
         return self.LAYOUT
 
+    def main_operand_count(self) -> int:
+        return len(self.operands)
+
     def extras(self) -> dict[str, SSAValue]:
-        """Returns the operands after q, k and v, by name."""
-        names, given = LAYOUTS[self.key_layout()], self.operands[3:]
-        if len(given) not in (len(names) - 1, len(names)):
-            raise VerifyException(f"expected the operands q, k, v, {', '.join(names)}?")
-        return dict(zip(names, given, strict=False))
+        """Returns the operands after q, k and v, by name. Its element type tells a mask from the parents."""
+        indices, given = LAYOUTS[self.key_layout()], self.operands[3 : self.main_operand_count()]
+        last = [] if self.sinks is None else ["sinks"]
+        optional = given[len(indices[:-1]) : len(given) - len(last)]
+        has_parents = bool(indices and optional) and element(optional[0]).kind is Kind.INTEGER
+        names = [*(indices if has_parents else indices[:-1]), *(["mask"] if optional[has_parents:] else []), *last]
+        if len(given) != len(names):
+            wanted = ["q", "k", "v", *indices[:-1], *(f"{name}?" for name in (*indices[-1:], "mask")), *last]
+            raise VerifyException(f"expected the operands {', '.join(wanted)}")
+        return dict(zip(names, given, strict=True))
+
+    def domain(self, shapes: Shapes) -> Shape:
+        """Returns the sizes along batch, head, query and key, to which a mask broadcasts."""
+        q, k, extras = shapes[self.operands[0]], shapes[self.operands[1]], self.extras()
+        if self.key_layout() == "dense":
+            return q[0], q[2], q[1], k[1]
+        keys = shapes[extras["page_table"]][1] * k[1] if "page_table" in extras else k[0]
+        return shapes[extras["q_starts"]][0] - 1, q[1], q[0], keys
 
     def result_elements(self) -> Sequence[Element]:
         for name, operand in self.extras().items():
             if name == "mask":
                 expect_kind(operand, Kind.BOOL | Kind.FLOAT, "'mask'")
+            elif name == "sinks":
+                expect_kind(operand, Kind.FLOAT, "'sinks'")
             else:
                 expect_element(operand, I32, f"'{name}'")
         return [common_element(self.operands[:3], Kind.FLOAT), F32]
@@ -70,10 +90,13 @@ class Attention(PureOp):
             shapes.require(q[-1], "a multiple of", 2, "the head size")
         if layout == "dense":
             shapes.equal(k[0], q[0], "the batch size of 'k'")
-            if "mask" in extras:
-                shapes.broadcast_to(shapes[extras["mask"]], (q[0], q[2], q[1], k[1]), "'mask'")
         else:
-            self._check_index_operands(shapes, extras, q)
+            self._check_index_operands(shapes, {name: extras[name] for name in LAYOUTS[layout] if name in extras}, q)
+        if "mask" in extras:
+            shapes.broadcast_to(shapes[extras["mask"]], self.domain(shapes), "'mask'")
+        if "sinks" in extras:
+            expect_rank(extras["sinks"], 1, "'sinks'")
+            shapes.equal(shapes[extras["sinks"]][0], q[-2], "the length of 'sinks'")
         return [(*q[:-1], v[-1]), q[:-1]]
 
     @staticmethod
@@ -95,7 +118,7 @@ class AttentionOp(Attention):
     q = operand_def(TensorType)
     k = operand_def(TensorType)
     v = operand_def(TensorType)
-    mask = opt_operand_def(TensorType)
+    others = var_operand_def(TensorType)
 
 
 @irdl_op_definition
@@ -107,7 +130,7 @@ class VarlenAttentionOp(Attention):
     v = operand_def(TensorType)
     q_starts = operand_def(TensorType)
     k_starts = operand_def(TensorType)
-    parents = opt_operand_def(TensorType)
+    others = var_operand_def(TensorType)
 
 
 @irdl_op_definition
@@ -120,4 +143,4 @@ class PagedAttentionOp(Attention):
     q_starts = operand_def(TensorType)
     page_table = operand_def(TensorType)
     kv_lens = operand_def(TensorType)
-    parents = opt_operand_def(TensorType)
+    others = var_operand_def(TensorType)

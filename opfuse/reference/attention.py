@@ -1,7 +1,7 @@
 """The reference for attention: it cuts each layout into sequences, and computes each with a full score matrix."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,41 +10,57 @@ from opfuse.reference.layers import rope, theta_frequencies
 from opfuse.reference.numerics import fold, load
 from opfuse.support.elements import Array
 
+# Runs a region of kernel.attention at the points with these coordinates, on the scores if it takes them.
+Region = Callable[..., Array]
+
 
 @dataclass
 class _Sequence:
+    number: int
+    first_query: int  # where it begins along a mask's axis of queries
+    first_key: int
     rows: int | slice  # where its queries are in q, and in the results
     k: Array  # [T, G, D]
     v: Array
-    score_operands: Mapping[str, Array] = field(default_factory=dict)  # each is [H, S, T]
     parents: Array | None = None
 
 
+def at_points(x: Array, points: Sequence[Array]) -> Array:
+    """Returns the elements of a tensor that is broadcast to [B, H, S, T], at these coordinates."""
+    pairs = zip(x.shape, points[len(points) - x.ndim :], strict=True)
+    return np.asarray(x[tuple(0 if size == 1 else coordinate for size, coordinate in pairs)])
+
+
 def attention(
-    q: Array, k: Array, v: Array, extras: Mapping[str, Array], options: Mapping[str, Any]
+    q: Array,
+    k: Array,
+    v: Array,
+    extras: Mapping[str, Array],
+    options: Mapping[str, Any],
+    regions: Mapping[str, Region] = {},
 ) -> tuple[Array, Array]:
     out = np.zeros((*q.shape[:-1], v.shape[-1]))
     lse = np.full(q.shape[:-1], -np.inf)
     for sequence in _sequences(q, k, v, extras):
-        out[sequence.rows], lse[sequence.rows] = _attend(q[sequence.rows], sequence, options)
+        out[sequence.rows], lse[sequence.rows] = _attend(q[sequence.rows], sequence, extras, options, regions)
     return out, lse
 
 
 def _sequences(q: Array, k: Array, v: Array, extras: Mapping[str, Array]) -> Iterator[_Sequence]:
     if "q_starts" not in extras:
-        shape = (len(q), q.shape[2], q.shape[1], k.shape[1])
         for batch in range(len(q)):
-            score_operands = {name: np.broadcast_to(operand, shape)[batch] for name, operand in extras.items()}
-            yield _Sequence(batch, k[batch], v[batch], score_operands)
+            yield _Sequence(batch, 0, 0, batch, k[batch], v[batch])
         return
     for batch in range(len(extras["q_starts"]) - 1):
-        rows = _span(extras["q_starts"], batch)
+        rows, first_key = _span(extras["q_starts"], batch), 0
         if "k_starts" in extras:
-            keys, values = (cache[_span(extras["k_starts"], batch)] for cache in (k, v))
+            span = _span(extras["k_starts"], batch)
+            keys, values, first_key = k[span], v[span], span.start
         else:
             table, length = extras["page_table"][batch], int(extras["kv_lens"][batch])
             keys, values = (_read_pages(pool, table, length) for pool in (k, v))
-        yield _Sequence(rows, keys, values, parents=extras["parents"][rows] if "parents" in extras else None)
+        parents = extras["parents"][rows] if "parents" in extras else None
+        yield _Sequence(batch, rows.start, first_key, rows, keys, values, parents)
 
 
 def _span(starts: Array, batch: int) -> slice:
@@ -97,28 +113,45 @@ def _apply_score_ops(scores: Array, operands: Mapping[str, Array], options: Mapp
             scores = scores * scale if name == "mul" else scores / scale
         else:
             scores = np.where(operands[f"mask.{position}"] == (name == "where"), scores, operands[f"fill.{position}"])
-    if (mask := operands.get("mask")) is not None:
-        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     return scores
 
 
-def _attend(q: Array, sequence: _Sequence, options: Mapping[str, Any]) -> tuple[Array, Array]:
+def _attend(
+    q: Array,
+    sequence: _Sequence,
+    extras: Mapping[str, Array],
+    options: Mapping[str, Any],
+    regions: Mapping[str, Region],
+) -> tuple[Array, Array]:
     (queries, heads, features), k, v = q.shape, sequence.k, sequence.v
     visible, q_positions, k_positions = _visibility(queries, len(k), sequence.parents, options)
     if theta := options.get("rope_theta"):
         frequencies = theta_frequencies(theta, features)
         q, k = rope(q, q_positions, frequencies), rope(k, k_positions, frequencies)
-    if "causal_fill" not in options:
+    fill = options.get("fill", options.get("causal_fill", -np.inf))
+    query, key = np.indices((queries, len(k)), sparse=True)
+    if fill == -np.inf:
         v = np.where(np.reshape(visible.any(0), (-1, 1, 1)), v, 0)  # a weight of 0 would not hide a NaN
     out, lse = np.zeros((queries, heads, v.shape[-1])), np.zeros((queries, heads))
     for head in range(heads):  # one at a time, to bound the scores' memory
         shared = head // (heads // k.shape[1])
         scores = q[:, head] @ k[:, shared].T * options.get("scale", max(features, 1) ** -0.5)
-        operands = {name: operand[head] for name, operand in sequence.score_operands.items()}
-        scores = np.where(visible, _apply_score_ops(scores, operands, options), options.get("causal_fill", -np.inf))
+        points = [np.array(sequence.number), np.array(head), query + sequence.first_query, key + sequence.first_key]
+        operands = {name: at_points(operand, points) for name, operand in extras.items() if "." in name}
+        scores, seen = _apply_score_ops(scores, operands, options), visible
+        if "mask" in extras:
+            mask = at_points(extras["mask"], points)
+            scores, seen = (scores, seen & mask) if mask.dtype == bool else (scores + mask, seen)
+        if "score" in regions:
+            scores = regions["score"](points, scores)
+        if "mask" in regions:
+            seen = seen & regions["mask"](points)
+        scores = np.where(seen, scores, fill)
+        if "sinks" in extras:
+            scores = np.concatenate([scores, np.full((queries, 1), extras["sinks"][head])], 1)
         peak = fold("max", scores, [1])
         weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
         total = weights.sum(1, keepdims=True)
-        out[:, head] = np.where(total == 0, 0, weights @ v[:, shared] / total)
+        out[:, head] = np.where(total == 0, 0, weights[:, : len(k)] @ v[:, shared] / total)
         lse[:, head] = (peak + np.log(total))[:, 0]
     return out, lse

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import singledispatch
+from functools import partial, singledispatch
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class _Frame:
     exact: bool
     rounded: Collection[SSAValue] = ()  # the values that feed a discontinuous op, such as a compare
     domain: tuple[int, ...] | None = None  # the iteration space, inside a region
+    points: Sequence[Array] = ()  # the coordinates at which the region runs, if not at all of the domain
     axes: Sequence[int] = ()
     reverse: bool = False
 
@@ -253,8 +254,18 @@ def _sample(op: opf.Sampling, frame: _Frame, *operands: Array) -> Array:
 
 
 @evaluate.register
-def _attention(op: opf.Attention, frame: _Frame, q: Array, k: Array, v: Array, *extras: Array) -> Any:
-    return attention.attention(q, k, v, dict(zip(op.extras(), extras, strict=True)), op.options())
+def _attention(op: opf.Attention | kernel.AttentionOp, frame: _Frame, *operands: Array) -> Any:
+    def run(region: kernel.FusedRegion, points: Sequence[Array], *scores: Array) -> Array:
+        read = list(operands)
+        for value, argument in region.inputs():
+            if is_tensor(value) and not is_tensor(argument):
+                read[region.position_of(argument)] = attention.at_points(operands[region.position_of(argument)], points)
+        return _run_region(region, scores, read, replace(frame, domain=(), points=points))[0]
+
+    fused = op.fused_regions() if isinstance(op, kernel.AttentionOp) else []
+    regions = {region.definition.name: partial(run, region) for region in fused}
+    q, k, v, *others = operands
+    return attention.attention(q, k, v, dict(zip(op.extras(), others, strict=False)), op.options(), regions)
 
 
 def _run_region(
@@ -330,7 +341,7 @@ def _domain_kernel(op: kernel.DomainKernel, frame: _Frame, *operands: Array) -> 
 
 @evaluate.register
 def _index(op: kernel.IndexOp, frame: _Frame) -> Array:
-    return _coordinates(frame.domain or ())[int(op.option("axis"))]
+    return (frame.points or _coordinates(frame.domain or ()))[int(op.option("axis"))]
 
 
 @evaluate.register

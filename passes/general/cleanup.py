@@ -71,4 +71,6 @@ class Dce(FunctionPass):
                 rebuild(Rewrite(op), op, live)
             elif isinstance(op, opf.Attention) and op.lse is not None and op.lse.first_use is None:
                 rewrite = Rewrite(op)
-                rewrite.replace(op, [rewrite.op(type(op), *op.operands, type=op.result.type, **op.properties), None])
+                regions = [region.clone() for region in op.regions]
+                without_lse = rewrite.insert(op.of(op.operands, [op.result.type], *regions, **op.properties))
+                rewrite.replace(op, [without_lse.result, None])

@@ -30,7 +30,7 @@ class AttentionOperands:
     def of(cls, kernel: Kernel[AttentionSpec]) -> Self:
         layout = kernel.spec.layout
         q, k, v, *others = kernel.tensors()
-        names = score_operand_names(kernel.spec.score_ops) or LAYOUTS[layout]
+        names = score_operand_names(kernel.spec.score_ops) or LAYOUTS[layout] or ["mask"]
         extras, outputs = dict(zip(names, others, strict=False)), kernel.outputs
         if layout != "dense":
             q, outputs = q.with_axis(0), [view.with_axis(0) for view in outputs]
