@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute, Region, SSAValue
@@ -303,7 +303,15 @@ class Op(IRDLOperation, HasShapeRule):
 
 
 class PureOp(Op):
+    TAKES_FP8: ClassVar[bool] = False  # FP8 is storage, so most ops refuse it
+
     traits = traits_def(Pure())
+
+    def check(self) -> None:
+        super().check()
+        for value in () if self.TAKES_FP8 else (*self.operands, *self.results):
+            if element(value).is_fp8:
+                raise VerifyException(f"cannot compute in {element(value)}: cast or dequantize it to a wider float")
 
 
 class Statement(Op):

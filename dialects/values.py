@@ -76,7 +76,7 @@ def make_constant(contents: float | Array, type: Attribute) -> arith.ConstantOp:
     """Returns a new constant op of a tensor, scalar or `index` type."""
     if isinstance(type, builtin.TensorType):
         with np.errstate(over="ignore"):
-            array = np.asarray(contents).astype(BY_TYPE[type.element_type].dtype)
+            array = BY_TYPE[type.element_type].stored(contents)
         data = np.broadcast_to(array, type.get_shape()).tobytes()
         return arith.ConstantOp(builtin.DenseIntOrFPElementsAttr(type, builtin.BytesAttr(data)))
     if isinstance(type, builtin.IndexType):

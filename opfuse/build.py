@@ -104,6 +104,17 @@ def cast(x: SSAValue, element: str) -> SSAValue:
     return _one("cast", x, element=element)
 
 
+def unpack(x: SSAValue, *, bits: int, axis: int, signed: bool = False) -> SSAValue:
+    return _one("unpack", x, bits=bits, axis=axis, signed=signed)
+
+
+def dequantize(
+    q: SSAValue, scale: SSAValue, zero: Operand | None = None, *, block: Sequence[int], element: str | None = None
+) -> SSAValue:
+    """`element` is the result's. By default it is the scale's, or f32 if that is no float of 16 bits or more."""
+    return _one("dequantize", q, scale, zero, block=block, element=element)
+
+
 def reshape(x: SSAValue, shape: Sequence[Size]) -> SSAValue:
     """One size may be -1, for whatever the others leave."""
     return shaped("reshape", [x], shape)

@@ -16,6 +16,7 @@ from opfuse.dialects.kernel.ranking import SampleOp, SampleSpec, SortOp, SortSpe
 from opfuse.dialects.kernel.reduce import ReduceOp, ReduceSpec
 from opfuse.dialects.kernel.region_ops import (
     ConvertOp,
+    FieldOp,
     FoldOp,
     IndexOp,
     LoadOp,
@@ -30,7 +31,7 @@ from opfuse.dialects.kernel.scatter_reduce import ScatterReduceOp, ScatterReduce
 from opfuse.dialects.kernel.spec import KernelSpec
 from opfuse.dialects.kernel.stencil import StencilOp, StencilSpec
 
-POINT_OPS = (IndexOp, ConvertOp, LoadOp, FoldOp, RunningOp, PartnerOp, RotateOp, ScatterOp, YieldOp)
+POINT_OPS = (IndexOp, ConvertOp, LoadOp, FieldOp, FoldOp, RunningOp, PartnerOp, RotateOp, ScatterOp, YieldOp)
 # A plug-in appends its own op to this list, which the parser and the rule language read.
 KERNEL_OPS: list[type[KernelOp]] = [
     GemmOp,

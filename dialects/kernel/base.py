@@ -35,8 +35,9 @@ class KernelOp(Op):
 
     @classmethod
     def create(cls, *, regions: Sequence[Region] = (), **rest: Any) -> Self:
-        if not regions and all(each.optional for each in cls.REGION_DEFS):
-            regions = [Region() for _ in cls.REGION_DEFS]
+        left_out = cls.REGION_DEFS[: max(len(cls.REGION_DEFS) - len(regions), 0)]
+        if all(each.optional for each in left_out):
+            regions = [*(Region() for _ in left_out), *regions]
         return super().create(regions=regions, **rest)
 
     def fused_regions(self, before: int | None = None) -> list[FusedRegion]:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from xdsl.dialects import arith
-from xdsl.ir import Block, BlockArgument, SSAValue
+from xdsl.ir import Block, BlockArgument, Region, SSAValue
 from xdsl.irdl import region_def
 from xdsl.utils.exceptions import VerifyException
 
-from opfuse.dialects.kernel.region_ops import ConvertOp, FoldOp, IndexOp, RotateOp, ScatterOp, YieldOp
+from opfuse.dialects.kernel.region_ops import ConvertOp, FieldOp, FoldOp, IndexOp, RotateOp, ScatterOp, YieldOp
 from opfuse.dialects.opf.elementwise import ElementwiseOp
 from opfuse.dialects.values import element, is_index, is_tensor
 
@@ -33,7 +33,7 @@ class FusedRegionDef(_Descriptor):
     def __init__(
         self, *, ops: Sequence[type] = (), given: Callable[[Any], int] = lambda op: 0, optional: bool = False
     ) -> None:
-        self.ops = (ElementwiseOp, ConvertOp, RotateOp, arith.ConstantOp, YieldOp, *ops)
+        self.ops = (ElementwiseOp, ConvertOp, FieldOp, RotateOp, arith.ConstantOp, YieldOp, *ops)
         self.given, self.optional = given, optional
 
     def __set_name__(self, owner: type[KernelOp], name: str) -> None:
@@ -55,6 +55,10 @@ class FusedRegion:
 
     def __init__(self, op: KernelOp, definition: FusedRegionDef) -> None:
         self.op, self.definition = op, definition
+
+    @property
+    def region(self) -> Region:
+        return self.op.regions[self.definition.index]
 
     @property
     def block(self) -> Block:

@@ -10,14 +10,14 @@ from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import common_element, expect_rank
 from opfuse.dialects.kernel.base import RegionKernel
-from opfuse.dialects.kernel.fused_region import FusedRegionDef
-from opfuse.dialects.kernel.region_ops import PartnerOp, ScatterOp
+from opfuse.dialects.kernel.fused_region import FusedRegion, FusedRegionDef
+from opfuse.dialects.kernel.region_ops import IndexOp, LoadOp, PartnerOp, ScatterOp
 from opfuse.dialects.kernel.spec import KernelSpec, expect_tensors
-from opfuse.dialects.opf.layers import accumulated_element, product_shape
+from opfuse.dialects.opf.layers import accumulated_element, factor_element, product_shape
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
-from opfuse.dialects.values import element, is_tensor, rank
-from opfuse.support.elements import Element, Kind
+from opfuse.dialects.values import element, is_index, is_tensor, rank
+from opfuse.support.elements import Element
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,10 @@ class GemmOp(RegionKernel):
     With several `products`, a B for each follows A. The epilogue combines two products of one shape, unless they are
     `separate`: then each result comes from one product alone, and has its shape. `heads` has a size for each
     product, or 0: the product's columns are cut into heads of that size, which gives its results one more axis.
+
+    A factor that is stored in another form, such as a quantised weight, has a region that yields its element at each
+    of its points: `left` for A, and `right`, `right_1` and so on for each B. The region loads from its own inputs. The
+    factor's operand is then never read, and gives only its shape and type.
     """
 
     name = "kernel.gemm"
@@ -90,6 +94,11 @@ class GemmOp(RegionKernel):
     products = opt_prop_def(IntegerAttr)
     separate = opt_prop_def(UnitAttr)
     heads = opt_prop_def(ArrayAttr)
+    left = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
+    right = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
+    right_1 = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
+    right_2 = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
+    right_3 = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
     epilogue = FusedRegionDef(ops=(PartnerOp, ScatterOp), given=lambda op: op.product_count)
 
     @property
@@ -103,12 +112,26 @@ class GemmOp(RegionKernel):
     def main_operand_count(self) -> int:
         return 1 + self.product_count
 
+    @property
+    def factors(self) -> Sequence[SSAValue]:
+        """A, and then each B."""
+        return self.operands[: self.main_operand_count()]
+
+    def factor_regions(self) -> list[FusedRegion | None]:
+        """Returns the region that computes each of `factors`, or None for one that is read as it is."""
+        present = {each.definition.index: each for each in self.fused_regions(before=-1)}
+        return [present.get(number) for number in range(self.main_operand_count())]
+
+    @property
+    def has_factor_regions(self) -> bool:
+        return bool(self.fused_regions(before=-1))
+
     def b_of(self, product: BlockArgument) -> SSAValue:
         return self.operands[1 + product.index]
 
     def is_open(self) -> bool:
         """Returns whether every result has an element at the point, so that more work can be fused after them."""
-        return self.separate is None and not any(map(is_tensor, self.epilogue.yielded))
+        return self.separate is None and not self.has_factor_regions and not any(map(is_tensor, self.epilogue.yielded))
 
     def _head_sizes(self) -> list[int]:
         return list(self.option("heads", [0] * self.product_count))
@@ -160,10 +183,25 @@ class GemmOp(RegionKernel):
         if count < 1 or (count > 2 and self.separate is None) or any(map(is_tensor, products)):
             raise VerifyException("expected the epilogue to take one product or two, then each input")
         common_element(products)
-        accumulated_element(common_element(self.operands[: 1 + count], Kind.NUMBER), products[0])
+        accumulated_element(factor_element(self.factors), products[0])
+        self._check_factor_regions()
         self._check_heads()
         if self.separate is None:
             shapes.same(shapes[self.b_of(products[-1])], shapes[self.b], "the second right operand")
+
+    def _check_factor_regions(self) -> None:
+        for region in self.fused_regions(before=-1):
+            name = region.definition.name
+            if region.definition.index > self.product_count:
+                raise VerifyException(f"has no factor for its region '{name}'")
+            factor = self.factors[region.definition.index]
+            if [each.type for each in region.yielded] != [element(factor).type]:
+                raise VerifyException(f"expected the region '{name}' to yield one {element(factor)}")
+            if not all(is_tensor(each) or is_index(each) for each in region.arguments):
+                raise VerifyException(f"expected the region '{name}' to take whole tensors, and to load from them")
+            for op in region.block.ops:
+                if isinstance(op, IndexOp) and op.option("axis") not in range(rank(factor)):
+                    raise VerifyException(f"has no axis {op.option('axis')} for kernel.index in the region '{name}'")
 
     def _check_heads(self) -> None:
         heads = self._head_sizes()

@@ -5,7 +5,7 @@ their type says. Only `opf.cast`, the final store and the values that lead to a 
 """
 
 from collections.abc import Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import IntegerAttr, StringAttr, TensorType, UnitAttr
 from xdsl.ir import SSAValue
@@ -17,6 +17,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import PureOp, Statement, common_element, expect_element, expect_kind
 from opfuse.dialects.opf.layers import REDUCTIONS, SEARCHES
+from opfuse.dialects.opf.quantised import FieldsOp
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element, is_tensor, rank
@@ -47,6 +48,8 @@ class IndexOp(PointOp):
 class ConvertOp(PointOp):
     """Reads a number as a float of the result's type, without the rounding that `opf.cast` promises."""
 
+    TAKES_FP8: ClassVar[bool] = True
+
     name = "kernel.convert"
     x = operand_def()
 
@@ -66,6 +69,8 @@ def _check_coordinates(coordinates: Sequence[SSAValue], count: int) -> None:
 class LoadOp(PointOp):
     """The element at computed coordinates, or 0 outside the tensor."""
 
+    TAKES_FP8: ClassVar[bool] = True
+
     name = "kernel.load"
     tensor = operand_def(TensorType)
     coordinates = var_operand_def()
@@ -73,6 +78,19 @@ class LoadOp(PointOp):
     def result_elements(self) -> Sequence[Element]:
         _check_coordinates(self.coordinates, rank(self.tensor))
         return [element(self.tensor)]
+
+
+@irdl_op_definition
+class FieldOp(FieldsOp, PointOp):
+    """One field of a word. `position` counts from the lowest, modulo the number of fields."""
+
+    name = "kernel.field"
+    word = operand_def()
+    position = operand_def()
+
+    def result_elements(self) -> Sequence[Element]:
+        expect_element(self.position, I64, "'position'")
+        return super().result_elements()
 
 
 @irdl_op_definition
@@ -132,6 +150,8 @@ class ScatterOp(PureOp):
 
     In a product's epilogue only the first coordinate is computed, and the others are the point's own.
     """
+
+    TAKES_FP8: ClassVar[bool] = True
 
     name = "kernel.scatter"
     tensor = operand_def(TensorType)

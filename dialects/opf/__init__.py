@@ -19,6 +19,7 @@ from opfuse.dialects.opf.movement import (
     TransposeOp,
     ViewOp,
 )
+from opfuse.dialects.opf.quantised import DequantizeOp, UnpackOp
 from opfuse.dialects.opf.scans import (
     CummaxOp,
     CumminOp,
@@ -39,7 +40,7 @@ OPF = Dialect(
     "opf",
     [
         *TABLE_OPS.values(),
-        CastOp,
+        *(CastOp, UnpackOp, DequantizeOp),
         *(ReshapeOp, BroadcastOp, TransposeOp, SliceOp, ConcatOp, IotaOp, TakeOp, TakeAlongOp, PutOp, ScatterReduceOp),
         *(MatmulOp, ReduceOp, ReduceWindowOp, SoftmaxOp, RmsNormOp, LayerNormOp, RopeOp),
         *(CumsumOp, CumprodOp, CummaxOp, CumminOp, SortOp, TopkOp, SampleOp),

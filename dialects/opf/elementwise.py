@@ -214,7 +214,7 @@ def define(row: Elementwise) -> type[TableOp]:
     for name, choices in row.attributes.items():
         fields[name] = opt_prop_def(StringAttr) if None in choices else prop_def(StringAttr)
     op_class: type[TableOp] = irdl_op_definition(type(f"{row.name.title()}Op", (TableOp,), fields))
-    op_class.ROW = row
+    op_class.ROW, op_class.TAKES_FP8 = row, row.name == "select"
     return op_class
 
 
@@ -224,6 +224,8 @@ TABLE_OPS = {row.name: define(row) for row in TABLE}  # plug-ins add to it
 @irdl_op_definition
 class CastOp(ElementwiseOp):
     """Converts to the result's element type. Fusion keeps this rounding, but may drop that of other ops."""
+
+    TAKES_FP8: ClassVar[bool] = True
 
     name = "opf.cast"
     x = operand_def()

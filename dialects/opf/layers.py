@@ -1,6 +1,7 @@
 """Matrix multiplication, reductions, softmax, norms and RoPE."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from xdsl.dialects.builtin import ArrayAttr, FloatAttr, IntegerAttr, StringAttr, TensorType, UnitAttr
 from xdsl.ir import SSAValue
@@ -19,7 +20,7 @@ from opfuse.dialects.base import (
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element, rank
-from opfuse.support.elements import I32, Element, Kind
+from opfuse.support.elements import F32, I32, Element, Kind
 
 SEARCHES = ("argmax", "argmin")
 REDUCTIONS = ("sum", "prod", "max", "min", *SEARCHES)
@@ -35,9 +36,16 @@ def product_shape(shapes: Shapes, a: SSAValue, b: SSAValue) -> Shape:
     return (*shapes.broadcast(left[:-2], right[:-2]), *left[-2:-1], *columns)
 
 
+def factor_element(factors: Sequence[SSAValue]) -> Element:
+    """Returns the element type that a product's factors share. The two FP8 types may be mixed."""
+    return element(factors[0]) if all(element(x).is_fp8 for x in factors) else common_element(factors, Kind.NUMBER)
+
+
 def accumulated_element(operand: Element, result: SSAValue) -> Element:
     """Returns the result's element type, which must be the operand's or a wider one of the same kind."""
     wanted = element(result)
+    if wanted.is_fp8:
+        raise VerifyException(f"expected a result wider than FP8, got {result.type}")
     if wanted is not operand and (wanted.kind is not operand.kind or wanted.bits <= operand.bits):
         raise VerifyException(f"expected a result with {operand} elements or wider ones, got {result.type}")
     return wanted
@@ -53,14 +61,16 @@ def expect_searchable(shapes: Shapes, shape: Shape, axes: Sequence[int]) -> None
 class MatmulOp(PureOp):
     """NumPy's `matmul`. The result may have a wider element type than the operands."""
 
+    TAKES_FP8: ClassVar[bool] = True
+
     name = "opf.matmul"
     a = operand_def(TensorType)
     b = operand_def(TensorType)
     result = result_def(TensorType)
 
     def result_elements(self) -> Sequence[Element]:
-        shared = common_element(self.operands, Kind.NUMBER)
-        return [accumulated_element(shared, self.result) if self.results else shared]
+        shared = factor_element(self.operands)
+        return [accumulated_element(shared, self.result) if self.results else F32 if shared.is_fp8 else shared]
 
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
         return [product_shape(shapes, self.a, self.b)]

@@ -1,7 +1,7 @@
 """Data movement: views, concatenation, iota, gathers and scatters."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from xdsl.dialects.builtin import ArrayAttr, IndexType, IntegerAttr, StringAttr, TensorType
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def, var_operand_def
@@ -24,6 +24,8 @@ def with_size(shape: Shape, axis: int, *sizes: Dim) -> Shape:
 
 class ViewOp(PureOp):
     """An op that only changes strides and an offset, so that it needs no kernel. It is legal at every level."""
+
+    TAKES_FP8: ClassVar[bool] = True
 
     x = operand_def(TensorType)
     result = result_def(TensorType)
@@ -138,6 +140,8 @@ class SliceOp(ViewOp):
 
 @irdl_op_definition
 class ConcatOp(PureOp):
+    TAKES_FP8: ClassVar[bool] = True
+
     name = "opf.concat"
     first = operand_def(TensorType)
     others = var_operand_def(TensorType)
@@ -186,6 +190,8 @@ class IndexedOp(PureOp):
 
 @irdl_op_definition
 class TakeOp(IndexedOp):
+    TAKES_FP8: ClassVar[bool] = True
+
     name = "opf.take"
 
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
@@ -194,6 +200,8 @@ class TakeOp(IndexedOp):
 
 @irdl_op_definition
 class TakeAlongOp(IndexedOp):
+    TAKES_FP8: ClassVar[bool] = True
+
     name = "opf.take_along"
 
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
@@ -204,6 +212,8 @@ class TakeAlongOp(IndexedOp):
 @irdl_op_definition
 class PutOp(IndexedOp):
     """A scatter: returns x with its slices at the distinct `indices` along `axis` replaced by `updates`."""
+
+    TAKES_FP8: ClassVar[bool] = True
 
     name = "opf.put"
     x = operand_def(TensorType)

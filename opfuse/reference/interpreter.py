@@ -18,7 +18,7 @@ from opfuse.dialects.locations import error_at, location
 from opfuse.dialects.plugin import PluginOp
 from opfuse.dialects.sizes import SIZE_ARITHMETIC
 from opfuse.dialects.values import constant_array, element, is_index, is_tensor, static_shape
-from opfuse.reference import attention, layers
+from opfuse.reference import attention, layers, quantised
 from opfuse.reference.numerics import convert, fold, load, round_to, scatter, scatter_reduce, widen
 from opfuse.reference.plugins import call_reference
 from opfuse.reference.windows import reduce_window
@@ -119,6 +119,16 @@ def _elementwise(op: opf.TableOp, frame: _Frame, *operands: Array) -> Array:
 @evaluate.register
 def _cast(op: opf.CastOp, frame: _Frame, x: Array) -> Array:
     return round_to(convert(x, element(op.result)), element(op.result))
+
+
+@evaluate.register
+def _unpack(op: opf.UnpackOp, frame: _Frame, x: Array) -> Array:
+    return quantised.unpack(x, op.axis_of(op.x), op.option("bits"), op.option("signed"))
+
+
+@evaluate.register
+def _dequantize(op: opf.DequantizeOp, frame: _Frame, q: Array, scale: Array, zero: Array | None = None) -> Array:
+    return quantised.dequantize(q, scale, zero, op.block_sizes())
 
 
 def _declared_shape(result: SSAValue, sizes: Sequence[Array]) -> list[int]:
@@ -296,13 +306,20 @@ def _plugin_kernel(op: kernel.PluginKernelOp, frame: _Frame, *operands: Array) -
 
 
 @evaluate.register
-def _gemm(op: kernel.GemmOp, frame: _Frame, a: Array, *others: Array) -> tuple[Array, ...]:
-    products = [np.asarray(widen(a, op.accumulator) @ widen(b, op.accumulator)) for b in others[: op.product_count]]
+def _gemm(op: kernel.GemmOp, frame: _Frame, *operands: Array) -> tuple[Array, ...]:
+    def factor(array: Array, region: kernel.FusedRegion | None) -> Array:
+        if region is not None:
+            (computed,) = _run_region(region, [], operands, replace(frame, domain=array.shape))
+            array = np.broadcast_to(computed, array.shape)
+        return widen(array, op.accumulator)
+
+    a, *right = map(factor, operands, op.factor_regions())
+    products = [np.asarray(a @ b) for b in right]
     for number, head in enumerate(op.option("heads", [])):
         if head:
             *rows, columns = products[number].shape
             products[number] = products[number].reshape(*rows, columns // head, head)
-    results = _run_region(op.epilogue, products, [a, *others], replace(frame, domain=products[0].shape))
+    results = _run_region(op.epilogue, products, operands, replace(frame, domain=products[0].shape))
     for part in op.parts():
         for number in part.results:
             if op.epilogue.scatter_target(number) is None:
@@ -352,6 +369,11 @@ def _convert(op: kernel.ConvertOp, frame: _Frame, x: Array) -> Array:
 @evaluate.register
 def _load(op: kernel.LoadOp, frame: _Frame, source: Array, *coordinates: Array) -> Array:
     return load(source, coordinates)
+
+
+@evaluate.register
+def _field(op: kernel.FieldOp, frame: _Frame, word: Array, position: Array) -> Array:
+    return quantised.field(word, position, op.option("bits"), op.option("signed"))
 
 
 @evaluate.register

@@ -16,7 +16,7 @@ def widen(array: Array, of: Element) -> Array:
 
 
 def round_to(array: Array, of: Element) -> Array:
-    return widen(np.asarray(array).astype(of.dtype, copy=False), of)
+    return widen(of.stored(array), of)
 
 
 def convert(array: Array, to: Element) -> Array:

@@ -38,6 +38,7 @@ class Element:
     tolerance: float = 0.0  # the bound on the relative error, |out - ref| / |ref|
     computed_in: "Element | None" = None  # see `compute`
     signed: bool = True
+    saturates_at: float | None = None  # for a float with no infinity, its largest value
 
     @cached_property
     def dtype(self) -> np.dtype:
@@ -54,6 +55,18 @@ class Element:
     def is_storage_only(self) -> bool:
         """Whether values are widened for arithmetic, and rounded again when stored."""
         return self.computed_in is not None
+
+    @property
+    def is_fp8(self) -> bool:
+        """Whether it is a float of 8 bits, which may be moved, cast and multiplied, but takes no other arithmetic."""
+        return self.kind is Kind.FLOAT and self.bits == 8
+
+    def stored(self, array: Any) -> Array:
+        """Returns numbers as an array of this type. Where ml_dtypes would overflow to NaN, this saturates."""
+        array = np.asarray(array)
+        if self.saturates_at is not None and array.dtype != self.dtype:
+            array = np.asarray(np.clip(array.astype(np.float32), -self.saturates_at, self.saturates_at))
+        return array.astype(self.dtype, copy=False)  # type: ignore[no-any-return]
 
     @cached_property
     def size(self) -> int:
@@ -77,6 +90,7 @@ class Element:
 
 I1 = Element("i1", Kind.BOOL, builtin.i1, "bool", 8, signed=False)
 I8 = Element("i8", Kind.INTEGER, builtin.i8, "int8", 8)
+UI8 = Element("ui8", Kind.INTEGER, builtin.IntegerType(8, builtin.Signedness.UNSIGNED), "uint8", 8, signed=False)
 I16 = Element("i16", Kind.INTEGER, builtin.i16, "int16", 16)
 I32 = Element("i32", Kind.INTEGER, builtin.i32, "int32", 32)
 I64 = Element("i64", Kind.INTEGER, builtin.i64, "int64", 64)
@@ -84,8 +98,11 @@ F32 = Element("f32", Kind.FLOAT, builtin.f32, "float32", 32, 2e-5)
 F16 = Element("f16", Kind.FLOAT, builtin.f16, "float16", 16, 4e-3, F32)
 BF16 = Element("bf16", Kind.FLOAT, builtin.bf16, "bfloat16", 16, 2e-2, F32)
 F64 = Element("f64", Kind.FLOAT, builtin.f64, "float64", 64, 1e-12)
+# The reference reads the same codes, so the tolerance of FP8 is only that of a product on FP8 tensor cores.
+F8E4M3FN = Element("f8E4M3FN", Kind.FLOAT, builtin.f8E4M3FN, "float8_e4m3fn", 8, 4e-3, F32, saturates_at=448)
+F8E5M2 = Element("f8E5M2", Kind.FLOAT, builtin.f8E5M2, "float8_e5m2", 8, 4e-3, F32)
 
-ELEMENTS = (I1, I8, I16, I32, I64, F16, BF16, F32, F64)
+ELEMENTS = (I1, I8, I16, I32, I64, F16, BF16, F32, F64, UI8, F8E4M3FN, F8E5M2)
 BY_TYPE: dict[Attribute, Element] = {element.type: element for element in ELEMENTS}
 
 

@@ -12,6 +12,7 @@ from opfuse.dialects.values import element, rank, splat, static_shape, tensor_ty
 from opfuse.passes.common.absorb import inline_elementwise
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.common.rope import signed_frequencies
+from opfuse.passes.elementwise.decoding import dequantized, unpacked
 from opfuse.support.elements import F64, I64, Element, Kind
 
 
@@ -44,6 +45,16 @@ def _real(body: RegionBuilder, number: float, of: Element) -> SSAValue:
 @expand.register
 def _elementwise(op: opf.ElementwiseOp, body: RegionBuilder) -> SSAValue:
     return _map(body, inline_elementwise(body, op, {}))
+
+
+@expand.register
+def _unpack(op: opf.UnpackOp, body: RegionBuilder) -> SSAValue:
+    return _map(body, unpacked(body, op))
+
+
+@expand.register
+def _dequantize(op: opf.DequantizeOp, body: RegionBuilder) -> SSAValue:
+    return _map(body, dequantized(body, op))
 
 
 @expand.register

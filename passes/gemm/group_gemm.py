@@ -31,7 +31,9 @@ class GroupGemm(FunctionPass):
                 _share_left_operand(op)
         by_left_operand: dict[object, list[kernel.GemmOp]] = {}
         for op in function.body.block.ops:
-            if isinstance(op, kernel.GemmOp) and op.product_count == 1 and rank(op.b) == 2 and rank(op.a) >= 2:
+            if not isinstance(op, kernel.GemmOp) or op.has_factor_regions:
+                continue
+            if op.product_count == 1 and rank(op.b) == 2 and rank(op.a) >= 2:
                 by_left_operand.setdefault((op.a, op.accumulator), []).append(op)
         for candidates in by_left_operand.values():
             while len(candidates) > 1:

@@ -110,7 +110,7 @@ def _fold_reshape(rewrite: Rewrite, heads: OpResult) -> OpResult:
     inputs = [
         reshape_operand(at_reshape, value, static_shape(op.results[0]), shape) for value, _ in op.epilogue.inputs()
     ]
-    split = kernel.GemmOp.of([a, op.b, *inputs], [heads.type], op.regions[0].clone(), heads=[shape[-1]])
+    split = kernel.GemmOp.of([a, op.b, *inputs], [heads.type], op.epilogue.region.clone(), heads=[shape[-1]])
     at_reshape.replace(heads.op, at_reshape.insert(split, op.location).results)
     rewrite.touched += at_reshape.touched
     return split.results[0]

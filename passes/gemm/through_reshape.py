@@ -131,5 +131,5 @@ def with_left_operand(rewrite: Rewrite, op: kernel.GemmOp, a: SSAValue, type: At
     (y,), shape = op.results, (*rewrite.shapes[a][:-1], rewrite.shapes[op.b][-1])
     inputs = [reshape_operand(rewrite, value, static_shape(y), shape) for value, _ in op.epilogue.inputs()]
     operands, types = [a, *op.operands[1 : op.main_operand_count()], *inputs], [type or tensor_type(shape, element(y))]
-    batched = kernel.GemmOp.of(operands, types, op.regions[0].clone(), **op.properties)
+    batched = kernel.GemmOp.of(operands, types, op.epilogue.region.clone(), **op.properties)
     return rewrite.insert(batched, op.location).results[0]

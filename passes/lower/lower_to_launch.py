@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.ir import Operation, SSAValue
@@ -18,6 +19,7 @@ from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Materializer
 from opfuse.dialects.values import is_tensor, static_shape
 from opfuse.passes.common.base import expect_imported
+from opfuse.passes.gemm.expand_factors import ExpandFactors
 from opfuse.passes.general.cleanup import Dce, merge_equal_ops
 from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.support.version import VERSION
@@ -35,6 +37,8 @@ def lower_to_launch(module: ModuleOp, library: KernelLibrary, target: str) -> No
     if launch.VERSION_STAMP in module.attributes:
         return
     expect_imported(module)
+    if not any(family.decodes_factors for family in library.families):
+        ExpandFactors().apply(Context(), module)
     lowerings = [_Lowering(function, library) for function in functions(module)]  # may refuse, before any change
     sources = _Sources(module)
     for lowering in lowerings:

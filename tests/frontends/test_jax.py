@@ -354,7 +354,7 @@ def test_pretty_form_is_told_how_to_print_the_generic_one():
 @pytest.mark.parametrize(
     "function, message",
     [
-        (lambda x: x.astype(jnp.uint8), "'stablehlo.convert' is not supported: .*ui8"),
+        (lambda x: x.astype(jnp.uint16), "'stablehlo.convert' is not supported: .*ui16"),
         (lambda x: jnp.cbrt(x), "'stablehlo.cbrt' is not supported"),
         (
             lambda x: lax.reduce_window(x, 1.0, lax.mul, (99,), (1,), "SAME"),

@@ -1,4 +1,4 @@
-"""The properties of element types, against NumPy and on rows for types that are not in the table."""
+"""The properties of element types, against NumPy and on a row for a type that is not in the table."""
 
 import math
 
@@ -8,12 +8,10 @@ from xdsl.dialects import builtin
 
 from opfuse.support.elements import ELEMENTS, F32, I1, Element, Kind
 
-U8 = Element("u8", Kind.INTEGER, builtin.IntegerType(8, builtin.Signedness.UNSIGNED), "uint8", 8, signed=False)
 I4 = Element("i4", Kind.INTEGER, builtin.IntegerType(4), "int4", 4)
-F8 = Element("f8E4M3FN", Kind.FLOAT, None, "float8_e4m3fn", 8, 0.25, F32)
 
 
-@pytest.mark.parametrize("of", [*ELEMENTS, U8, F8], ids=str)
+@pytest.mark.parametrize("of", ELEMENTS, ids=str)
 def test_sizes_agree_with_numpy(of):
     assert of.size == of.dtype.itemsize
     assert of.bytes_for(7) == np.zeros(7, of.dtype).nbytes
@@ -25,7 +23,7 @@ def test_sub_byte_elements_are_packed():
         _ = I4.size
 
 
-@pytest.mark.parametrize("of", [*(each for each in ELEMENTS if each.kind is Kind.INTEGER), U8, I4, I1], ids=str)
+@pytest.mark.parametrize("of", [*(each for each in ELEMENTS if each.kind is Kind.INTEGER), I4, I1], ids=str)
 def test_an_integer_holds_exactly_its_range(of):
     low, high = {I4: (-8, 7), I1: (0, 1)}.get(of) or (np.iinfo(of.dtype).min, np.iinfo(of.dtype).max)
     assert all(map(of.can_hold, (low, high, 1.0)))
@@ -33,5 +31,5 @@ def test_an_integer_holds_exactly_its_range(of):
 
 
 def test_narrow_floats_are_computed_in_f32():
-    computed = {each.name: each.compute for each in (*ELEMENTS, F8) if each.is_storage_only}
-    assert computed == dict.fromkeys(("f16", "bf16", "f8E4M3FN"), F32)
+    computed = {each.name: each.compute for each in ELEMENTS if each.is_storage_only}
+    assert computed == dict.fromkeys(("f16", "bf16", "f8E4M3FN", "f8E5M2"), F32)

@@ -22,6 +22,7 @@ class Family(Generic[Spec]):
     spec: type[Spec]
     source: Callable[[Any], str]  # writes the device code that is particular to one op, at compile time
     plan: Callable[[Plan, Kernel[Spec]], None]  # adds the launches for one call's sizes and layouts
+    decodes_factors: bool = False  # for products: whether they take FP8 factors, and factors that a region computes
 
 
 @dataclass(frozen=True)

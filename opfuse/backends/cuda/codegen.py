@@ -101,6 +101,8 @@ class BodyWriter(RegionWriter):
             return f"op::rounded<{of}>({operands[0]})"
         if isinstance(op, opf.CastOp | kernel.ConvertOp):
             return f"op::{'cast' if isinstance(op, opf.CastOp) else 'convert'}<{of}>({operands[0]})"
+        if isinstance(op, kernel.FieldOp):
+            return f"{instance('op::field', of, op.option('bits'))}({', '.join(operands)})"
         if isinstance(op, kernel.RotateOp):
             return f"rotate<{of}>({', '.join(operands)})"
         if isinstance(op, kernel.IndexOp):

@@ -136,8 +136,8 @@ func.func @unranked(%a: tensor<*xf32>) {
 
 // -----
 
-// expected-error @+1 {{got tensor<4xui8>}}
-func.func @unsigned(%a: tensor<4xui8>) {
+// expected-error @+1 {{got tensor<4xui16>}}
+func.func @unsigned(%a: tensor<4xui16>) {
   return
 }
 

@@ -9,6 +9,7 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i1 = bool;
 using i8 = signed char;
+using ui8 = unsigned char;
 using i16 = short;
 using i32 = int;
 using i64 = long long;
@@ -20,6 +21,12 @@ struct f16 {
 struct bf16 {
   u16 bits;
 };
+struct f8E4M3FN {
+  u8 bits;
+};
+struct f8E5M2 {
+  u8 bits;
+};
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 constexpr bool IS_HOPPER = true;
@@ -30,7 +37,9 @@ constexpr bool IS_HOPPER = false;
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 template <class T> constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
-template <class T> constexpr bool is_float = is_half<T> || is_same<T, f32> || is_same<T, f64>;
+template <class T> constexpr bool is_fp8 = is_same<T, f8E4M3FN> || is_same<T, f8E5M2>;
+template <class T> constexpr bool is_storage_only = is_half<T> || is_fp8<T>;
+template <class T> constexpr bool is_float = is_storage_only<T> || is_same<T, f32> || is_same<T, f64>;
 
 template <bool FIRST, class A, class B> struct Choose {
   using Type = A;
@@ -44,21 +53,21 @@ template <class T>
 using Bits = Either<sizeof(T) == 1, u8, Either<sizeof(T) == 2, u16, Either<sizeof(T) == 4, u32, u64>>>;
 
 template <class T> DEV Bits<T> bits_of(T x) {
-  if constexpr (is_half<T>) return x.bits;
+  if constexpr (is_storage_only<T>) return x.bits;
   else if constexpr (is_same<T, f32>) return __float_as_uint(x);
   else if constexpr (is_same<T, f64>) return __double_as_longlong(x);
   else return Bits<T>(x);
 }
 
 template <class T> DEV T from_bits(Bits<T> bits) {
-  if constexpr (is_half<T>) return T{bits};
+  if constexpr (is_storage_only<T>) return T{bits};
   else if constexpr (is_same<T, f32>) return __uint_as_float(bits);
   else if constexpr (is_same<T, f64>) return __longlong_as_double(bits);
   else return T(bits);
 }
 
 // Compute is the type for arithmetic on T, and Total the type that accumulates a long row of T.
-template <class T> using Compute = Either<is_half<T>, f32, T>;
+template <class T> using Compute = Either<is_storage_only<T>, f32, T>;
 template <class T> using Total = Either<is_float<T>, f64, T>;
 
 template <class T> DEV constexpr T least(T a, T b) { return a < b ? a : b; }
@@ -73,8 +82,36 @@ template <class T> DEV Compute<T> widen(T x) {
     return wide;
   } else if constexpr (is_same<T, bf16>) {
     return __uint_as_float(u32(x.bits) << 16);
+  } else if constexpr (is_same<T, f8E5M2>) {
+    return widen(f16{u16(x.bits << 8)});
+  } else if constexpr (is_same<T, f8E4M3FN> && IS_HOPPER) {
+    u32 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(x.bits)));
+    return widen(f16{u16(pair)});
+  } else if constexpr (is_same<T, f8E4M3FN>) {
+    const u32 magnitude = x.bits & 0x7f, sign = x.bits & 0x80;
+    return magnitude == 0x7f ? infinity() * 0.f : widen(f16{u16(sign << 8 | magnitude << 7)}) * 256.f;
   } else {
     return x;
+  }
+}
+
+// Rounds to the nearest FP8, ties to even. f8E4M3FN saturates, and f8E5M2 overflows to infinity. Both keep NaN.
+template <class T> DEV T round_to_fp8(f32 x) {
+  constexpr bool IS_E4M3 = is_same<T, f8E4M3FN>;
+  if constexpr (IS_HOPPER) {
+    u16 pair;
+    if constexpr (IS_E4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    return T{u8(pair + (!IS_E4M3 && fabsf(x) >= 61440.f))};  // infinity is the code after the largest
+  } else {
+    constexpr u32 FRACTION_BITS = IS_E4M3 ? 3 : 2, BIAS = IS_E4M3 ? 7 : 15, LAST_CODE = IS_E4M3 ? 0x7e : 0x7c;
+    // Adding a power of two whose last place is the FP8's own does the rounding, for subnormals too.
+    const f32 magnitude = fminf(fabsf(x), 65536.f);
+    const u32 exponent = greatest(bits_of(magnitude) >> 23, 128 - BIAS);
+    const u32 steps = bits_of(__fadd_rn(magnitude, from_bits<f32>((exponent + 23 - FRACTION_BITS) << 23))) & 0xff;
+    const u32 code = least(((exponent - (128 - BIAS)) << FRACTION_BITS) + steps, LAST_CODE);
+    return T{u8(x != x ? 0x7f : code | (bits_of(x) >> 24 & 0x80))};
   }
 }
 
@@ -82,6 +119,7 @@ template <class T> DEV T narrow(Compute<T> x) {
   T rounded;
   if constexpr (is_same<T, f16>) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
   else if constexpr (is_same<T, bf16>) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
+  else if constexpr (is_fp8<T>) rounded = round_to_fp8<T>(x);
   else rounded = x;
   return rounded;
 }

@@ -5,10 +5,11 @@
 
 template <class T> DEV constexpr T highest() {
   if constexpr (is_same<T, i1>) return true;
+  else if constexpr (is_same<T, ui8>) return 255;
   else return T(~0ull >> (65 - 8 * sizeof(T)));
 }
 template <class T> DEV constexpr T lowest() {
-  if constexpr (is_same<T, i1>) return false;
+  if constexpr (is_same<T, i1> || is_same<T, ui8>) return 0;
   else return T(-highest<T>() - 1);
 }
 
@@ -71,10 +72,18 @@ template <class T> DEV T invert(T x) {
 // A count that is negative, or as large as the type's width, shifts every bit out.
 template <class T> DEV bool keeps_bits(T count) { return Wrapping<T>(count) < 8 * sizeof(T); }
 template <class T> DEV T shift_left(T x, T count) { return keeps_bits(count) ? T(Wrapping<T>(x) << count) : T(0); }
-template <class T> DEV T shift_right(T x, T count) { return T(x >> (keeps_bits(count) ? count : 8 * sizeof(T) - 1)); }
+template <class T> DEV T shift_right(T x, T count) {
+  return T(x >> (keeps_bits(count) ? count : 8 * sizeof(T) - !is_same<T, ui8>));
+}
 template <class T> DEV T shift_right_logical(T x, T count) {
   constexpr auto OWN_BITS = Wrapping<T>(~0ull >> (64 - 8 * sizeof(T)));
   return keeps_bits(count) ? T((Wrapping<T>(x) & OWN_BITS) >> count) : T(0);
+}
+
+// kernel.field. To is ui8, or i8 for a field in two's complement.
+template <class To, int BITS, class Word> DEV To field(Word word, i64 position) {
+  const u32 on_top = u32(Wrapping<Word>(word) >> (u32(position) * BITS % (8 * sizeof(Word)))) << (32 - BITS);
+  return To(Either<is_same<To, i8>, i32, u32>(on_top) >> (32 - BITS));
 }
 
 template <class T> DEV bool is_eq(T a, T b) { return a == b; }
@@ -88,7 +97,7 @@ template <class T> DEV T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
 template <class T> DEV T gelu_none(T x) { return T(0.5) * x * erfc(x * T(-0.7071067811865476)); }
 template <class T> DEV T gelu_tanh(T x) { return x * sigmoid(T(1.5957691216057308) * (x + T(0.044715) * x * x * x)); }
 
-// opf.cast, without the final rounding to a 16-bit float.
+// opf.cast, without the final rounding to a float narrower than f32.
 template <class To, class From> DEV Compute<To> convert(From x) {
   if constexpr (is_same<To, i1>) return x != From(0);
   else if constexpr (is_float<From> && !is_float<To>)

@@ -7,6 +7,7 @@ template <class T, bool DESCENDING> struct Order {
   using Key = Either<sizeof(T) == 8, u64, u32>;
   static constexpr int BITS = 8 * sizeof(T);
   static constexpr Key SIGN = Key(1) << (BITS - 1), ALL = SIGN | (SIGN - 1), FLIP = DESCENDING ? ALL : 0;
+  static constexpr Key OFFSET = is_same<T, ui8> ? 0 : SIGN;  // the key of 0
   static constexpr int FRACTION_BITS = is_same<T, f16>    ? 10
                                        : is_same<T, bf16> ? 7
                                        : is_same<T, f32>  ? 23
@@ -16,7 +17,7 @@ template <class T, bool DESCENDING> struct Order {
 
   static DEV Key key_of(T x) {
     const Key bits = bits_of(x), magnitude = bits & ~SIGN;
-    if constexpr (!is_float<T>) return bits ^ SIGN ^ FLIP;
+    if constexpr (!is_float<T>) return bits ^ OFFSET ^ FLIP;
     return (magnitude > INFINITE ? ALL : bits > SIGN ? bits ^ ALL : bits | SIGN) ^ FLIP;
   }
 
@@ -25,7 +26,7 @@ template <class T, bool DESCENDING> struct Order {
 
   static DEV T value_of(Key key) {
     key ^= FLIP;
-    return from_bits<T>(Bits<T>(is_float<T> && key < SIGN ? key ^ ALL : key ^ SIGN));
+    return from_bits<T>(Bits<T>(is_float<T> && key < SIGN ? key ^ ALL : key ^ OFFSET));
   }
 
   // A key and its index in the row. The index breaks ties, so any sort of items is stable.
