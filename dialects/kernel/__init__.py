@@ -15,6 +15,7 @@ from opfuse.dialects.kernel.plugin import PluginKernelOp, PluginSpec
 from opfuse.dialects.kernel.ranking import SampleOp, SampleSpec, SortOp, SortSpec
 from opfuse.dialects.kernel.reduce import ReduceOp, ReduceSpec
 from opfuse.dialects.kernel.region_ops import (
+    SLOT_AXIS,
     ConvertOp,
     FieldOp,
     FoldOp,

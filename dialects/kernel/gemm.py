@@ -4,20 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, TensorType, UnitAttr
-from xdsl.ir import BlockArgument, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, var_operand_def
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import common_element, expect_rank
 from opfuse.dialects.kernel.base import RegionKernel
 from opfuse.dialects.kernel.fused_region import FusedRegion, FusedRegionDef
-from opfuse.dialects.kernel.region_ops import IndexOp, LoadOp, PartnerOp, ScatterOp
+from opfuse.dialects.kernel.region_ops import SLOT_AXIS, FoldOp, IndexOp, LoadOp, PartnerOp, ScatterOp
 from opfuse.dialects.kernel.spec import KernelSpec, expect_tensors
 from opfuse.dialects.opf.layers import accumulated_element, factor_element, product_shape
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element, is_index, is_tensor, rank
-from opfuse.support.elements import Element
+from opfuse.support.elements import F32, F64, Element
+
+MAX_HEAD_FOLDS = 2  # as a layer norm has
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,12 @@ class Part:
     results: Sequence[int]
     scattered: Sequence[int]  # which of `results` are written by a kernel.scatter, counted among them
     partner: PartnerOp | None
+    folds: Sequence[FoldOp]  # each after those that it needs
 
     @property
     def partner_distance(self) -> int:
         """How many columns lie between a feature and the one that rope pairs it with, or 0 with no rope."""
-        return 0 if self.partner is None else self.head // 2 if self.partner.interleaved is None else 1
+        return 0 if self.partner is None else self.partner.distance.value.data
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class PartSpec:
     scattered: tuple[int, ...]  # counted among `outputs`
     head: int
     partner: int  # the distance
+    folds: int = 0
+    scatter_axes: tuple[tuple[int, ...], ...] = ()  # the `axes` of each scatter
 
 
 class GemmSpec(KernelSpec, family="gemm"):
@@ -55,7 +60,7 @@ class GemmSpec(KernelSpec, family="gemm"):
 
     def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
         if not self.parts or not all(
-            part.b and part.outputs and min(part.head, part.partner) >= 0 for part in self.parts
+            part.b and part.outputs and min(part.head, part.partner, part.folds) >= 0 for part in self.parts
         ):
             raise VerifyException("expected 'parts', each with a 'b' and 'outputs', and no negative size")
         for part in self.parts:
@@ -63,9 +68,12 @@ class GemmSpec(KernelSpec, family="gemm"):
             expect_tensors("inputs", part.inputs, inputs)
             expect_tensors("outputs", [position - len(inputs) for position in part.outputs], outputs)
             expect_tensors("scattered", part.scattered, outputs[: len(part.outputs)])
+            if len(part.scatter_axes) != len(part.scattered) or not all(SLOT_AXIS in x for x in part.scatter_axes):
+                raise VerifyException(f"expected 'scatter_axes' to have a list with a {SLOT_AXIS} for each scatter")
 
     def may_alias(self, operand: int, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> bool:
-        return len(self.parts) == 1 and not self.parts[0].partner and operand in self.parts[0].inputs
+        part, *others = self.parts
+        return not (others or part.partner or part.folds) and operand in part.inputs
 
 
 @irdl_op_definition
@@ -81,6 +89,7 @@ class GemmOp(RegionKernel):
     With several `products`, a B for each follows A. The epilogue combines two products of one shape, unless they are
     `separate`: then each result comes from one product alone, and has its shape. `heads` has a size for each
     product, or 0: the product's columns are cut into heads of that size, which gives its results one more axis.
+    The epilogue may then read a `kernel.partner`, and before that take sums over the head with `kernel.fold`.
 
     A factor that is stored in another form, such as a quantised weight, has a region that yields its element at each
     of its points: `left` for A, and `right`, `right_1` and so on for each B. The region loads from its own inputs. The
@@ -99,7 +108,7 @@ class GemmOp(RegionKernel):
     right_1 = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
     right_2 = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
     right_3 = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
-    epilogue = FusedRegionDef(ops=(PartnerOp, ScatterOp), given=lambda op: op.product_count)
+    epilogue = FusedRegionDef(ops=(FoldOp, PartnerOp, ScatterOp), given=lambda op: op.product_count)
 
     @property
     def product_count(self) -> int:
@@ -108,6 +117,11 @@ class GemmOp(RegionKernel):
     @property
     def accumulator(self) -> Element:
         return element(self.epilogue.block.args[0])
+
+    @property
+    def sum_element(self) -> Element:
+        """The type in which the epilogue's folds add."""
+        return F64 if self.accumulator is F64 else F32
 
     def main_operand_count(self) -> int:
         return 1 + self.product_count
@@ -142,8 +156,7 @@ class GemmOp(RegionKernel):
         pointwise = [each for each in epilogue.arguments if not is_tensor(each)]
         if self.separate is None:
             return [self._part(epilogue.given, heads[0], pointwise, range(len(self.results)))]
-        sources = epilogue.sources()
-        needs = [sources[value] for value in epilogue.yielded]
+        needs = [self._needed_by([value]) for value in epilogue.yielded]
         if any(len(needed.intersection(epilogue.given)) != 1 for needed in needs):
             raise VerifyException("expected each result to come from exactly one of the separate products")
         parts = []
@@ -153,16 +166,28 @@ class GemmOp(RegionKernel):
             parts += [self._part([product], head, inputs, results)] if results else []
         return parts
 
+    def _needed_by(self, values: Sequence[SSAValue]) -> set[SSAValue]:
+        """Returns these values of the epilogue, and all that they depend on."""
+        needed = set(values)
+        for op in reversed(self.epilogue.block.ops):
+            if not needed.isdisjoint(op.results):
+                needed.update(op.operands)
+        return needed
+
     def _part(
         self, products: Sequence[BlockArgument], head: int, inputs: Sequence[BlockArgument], results: Sequence[int]
     ) -> Part:
         yielded = [self.epilogue.yielded[number] for number in results]
-        needed, partner = set(yielded), None
-        for op in reversed(self.epilogue.block.ops) if head else ():
-            if not needed.isdisjoint(op.results):
-                needed.update(op.operands)
-                partner = partner or (op if isinstance(op, PartnerOp) else None)
-        return Part(products, head, inputs, results, [own for own, x in enumerate(yielded) if is_tensor(x)], partner)
+        needed = self._needed_by(yielded) if head else set()
+        ops = [op for op in self.epilogue.block.ops if not needed.isdisjoint(op.results)] if head else []
+        partner = next((op for op in ops if isinstance(op, PartnerOp)), None)
+        scattered = [own for own, x in enumerate(yielded) if is_tensor(x)]
+        return Part(products, head, inputs, results, scattered, partner, [op for op in ops if isinstance(op, FoldOp)])
+
+    def _scatter_axes(self, number: int) -> list[int]:
+        scatter = self.epilogue.yielded[number].owner
+        assert isinstance(scatter, ScatterOp)
+        return list(scatter.option("axes"))
 
     def spec(self, shapes: Shapes) -> GemmSpec:
         parts = (
@@ -173,6 +198,8 @@ class GemmOp(RegionKernel):
                 scattered=tuple(part.scattered),
                 head=part.head,
                 partner=part.partner_distance,
+                folds=len(part.folds),
+                scatter_axes=tuple(tuple(self._scatter_axes(part.results[own])) for own in part.scattered),
             )
             for part in self.parts()
         )
@@ -210,13 +237,39 @@ class GemmOp(RegionKernel):
             raise VerifyException("expected 'heads' to have an even size, or 0, for each product")
         if any(heads) and self.product_count > 1 and self.separate is None:
             raise VerifyException("expected several products to be separate, if any is cut into heads")
-        if partners := [op for op in self.epilogue.block.ops if isinstance(op, PartnerOp)]:
-            sources = self.epilogue.sources()
-            unpaired = {product for product, size in zip(self.epilogue.block.args, heads, strict=False) if size}
-            for partner in partners:
-                if unpaired.isdisjoint(sources[partner.x]):
-                    raise VerifyException("expected each kernel.partner to have a product of its own, cut into heads")
-                unpaired -= sources[partner.x]
+        mixing: dict[SSAValue, list[Operation]] = {}
+        for op in self.epilogue.block.ops:
+            if isinstance(op, PartnerOp | FoldOp):
+                needed = self._needed_by([op.x])
+                cut = [pair for pair in zip(self.epilogue.given, heads, strict=True) if pair[1] and pair[0] in needed]
+                if len(cut) != 1:
+                    raise VerifyException(f"expected each {op.name} to read one product, which is cut into heads")
+                self._check_mixing(op, cut[0][1], mixing.setdefault(cut[0][0], []))
+                mixing[cut[0][0]].append(op)
+
+    def _check_mixing(self, op: PartnerOp | FoldOp, head: int, earlier: Sequence[Operation]) -> None:
+        """Checks an op that reads other features of a head. `earlier` are the same product's before it."""
+        if any(isinstance(each, PartnerOp) for each in earlier):
+            raise VerifyException("expected a product to have one kernel.partner at most, and no kernel.fold after it")
+        if isinstance(op, PartnerOp):
+            if not 0 < op.option("distance") <= head // 2:
+                raise VerifyException(f"expected a kernel.partner's distance to be from 1 to {head // 2}")
+        elif (
+            op.option("kind") != "sum"
+            or element(op.x).compute is not self.sum_element
+            or len(earlier) >= MAX_HEAD_FOLDS
+        ):
+            raise VerifyException(
+                f"expected at most {MAX_HEAD_FOLDS} folds of a head, each a sum in {self.sum_element}"
+            )
+
+    def _check_scatter(self, number: int, shape: Shape, domain: Shape, shapes: Shapes) -> None:
+        axes, columns = self._scatter_axes(number), range(rank(self.a) - 1, len(domain))
+        is_valid = all(isinstance(axis, int) and SLOT_AXIS <= axis < len(domain) for axis in axes)
+        if not (is_valid and len(set(axes)) == len(axes) == len(shape) and {SLOT_AXIS, *columns} <= set(axes)):
+            raise VerifyException("expected a scatter's 'axes' to be distinct, and to have a -1 and the columns' axes")
+        own = [(size, domain[axis]) for size, axis in zip(shape, axes, strict=True) if axis != SLOT_AXIS]
+        shapes.same(*zip(*own, strict=True), "a slice of the scatter's tensor")
 
     def _domain_of(self, part: Part, shapes: Shapes) -> Shape:
         b = self.b_of(part.products[0])
@@ -240,6 +293,8 @@ class GemmOp(RegionKernel):
                 target = self.epilogue.scatter_target(number)
                 found[number] = domain if target is None else shapes[target]
                 if target is not None:
-                    expect_rank(self.a, 2, "'a' of a product that scatters")
-                    shapes.same(shapes[target][1:], domain[1:], "a slice of the scatter's tensor")
+                    expect_rank(self.b_of(part.products[0]), 2, "'b' of a product that scatters")
+                    if rank(self.a) < 2:
+                        raise VerifyException("expected a product that scatters to have rows")
+                    self._check_scatter(number, shapes[target], domain, shapes)
         return [found[number] for number in range(len(self.results))]

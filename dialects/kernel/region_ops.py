@@ -7,7 +7,7 @@ their type says. Only `opf.cast`, the final store and the values that lead to a 
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
-from xdsl.dialects.builtin import IntegerAttr, StringAttr, TensorType, UnitAttr
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr, TensorType, UnitAttr
 from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def, traits_def, var_operand_def
 from xdsl.parser import Parser
@@ -22,6 +22,8 @@ from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element, is_tensor, rank
 from opfuse.support.elements import F64, I64, Element, Kind
+
+SLOT_AXIS = -1  # among a scatter's `axes`, the one whose coordinate is computed
 
 
 class PointOp(PureOp):
@@ -95,7 +97,7 @@ class FieldOp(FieldsOp, PointOp):
 
 @irdl_op_definition
 class FoldOp(PointOp):
-    """Combines x over the axes of the `kernel.reduce` around it. Every point of a row gets the result."""
+    """Combines x over the axes of the `kernel.reduce` around it, or a product's head. Each point gets the result."""
 
     name = "kernel.fold"
     x = operand_def()
@@ -121,11 +123,14 @@ class RunningOp(PointOp):
 
 @irdl_op_definition
 class PartnerOp(PointOp):
-    """In a product that is cut into heads: x at the feature half a head away or, if interleaved, adjacent."""
+    """In a product that is cut into heads: x at the feature `distance` away.
+
+    A head's features pair up within groups of twice that distance. Any that are left over pair with themselves.
+    """
 
     name = "kernel.partner"
     x = operand_def()
-    interleaved = opt_prop_def(UnitAttr)
+    distance = prop_def(IntegerAttr)
 
 
 @irdl_op_definition
@@ -148,7 +153,8 @@ class RotateOp(PointOp):
 class ScatterOp(PureOp):
     """The tensor with each point's value stored at computed coordinates; those outside it are dropped.
 
-    In a product's epilogue only the first coordinate is computed, and the others are the point's own.
+    In a product's epilogue only one coordinate is computed. There `axes` has a number for each axis of the tensor:
+    -1 for that one, and for each other the axis of the point that gives its coordinate.
     """
 
     TAKES_FP8: ClassVar[bool] = True
@@ -158,9 +164,12 @@ class ScatterOp(PureOp):
     value = operand_def()
     coordinates = var_operand_def()
     result = result_def(TensorType)
+    axes = opt_prop_def(ArrayAttr)
 
     def result_elements(self) -> Sequence[Element]:
-        is_by_row = (kernel := self.parent_op()) is not None and kernel.name == "kernel.gemm"
+        is_by_row = self.axes is not None
+        if (kernel := self.parent_op()) is not None and (kernel.name == "kernel.gemm") != is_by_row:
+            raise VerifyException("expected 'axes' in a product's epilogue, and nowhere else")
         _check_coordinates(self.coordinates, 1 if is_by_row else rank(self.tensor))
         expect_element(self.value, element(self.tensor), "'value'")
         return [element(self.tensor)]

@@ -378,6 +378,8 @@ def _field(op: kernel.FieldOp, frame: _Frame, word: Array, position: Array) -> A
 
 @evaluate.register
 def _fold(op: kernel.FoldOp, frame: _Frame, x: Array) -> Array:
+    if isinstance(op.parent_op(), kernel.GemmOp):  # x has its product's shape, which others in the kernel may not share
+        return fold("sum", x, [x.ndim - 1])
     return fold(op.option("kind"), np.broadcast_to(x, frame.domain or ()), frame.axes)
 
 
@@ -389,15 +391,19 @@ def _running(op: kernel.RunningOp, frame: _Frame, x: Array) -> Array:
 
 @evaluate.register
 def _scatter(op: kernel.ScatterOp, frame: _Frame, target: Array, values: Array, *coordinates: Array) -> Array:
-    if isinstance(op.parent_op(), kernel.GemmOp):
-        return scatter(target, values, [*coordinates, *_coordinates(target.shape)[1:]])
+    if op.axes is not None:
+        own = _coordinates(values.shape)
+        at = [coordinates[0] if axis == kernel.SLOT_AXIS else own[axis] for axis in op.option("axes")]
+        return scatter(target, values, at)
     return scatter(target, np.broadcast_to(values, frame.domain or ()), coordinates)
 
 
 @evaluate.register
 def _partner(op: kernel.PartnerOp, frame: _Frame, x: Array) -> Array:
-    features = np.arange(x.shape[-1])
-    return x[..., np.roll(features, len(features) // 2) if op.interleaved is None else features ^ 1]
+    features, distance = np.arange(x.shape[-1]), op.option("distance")
+    paired = features[: len(features) - len(features) % (2 * distance)]
+    paired[:] = paired.reshape(-1, 2, distance)[:, ::-1].flatten()
+    return x[..., features]
 
 
 @evaluate.register

@@ -137,7 +137,8 @@ def turned_in_epilogue(rewrite: Rewrite, out: OpResult, heads: OpResult) -> SSAV
     assert isinstance(rope, opf.RopeOp)
 
     def rotate(body: RegionBuilder, x: SSAValue) -> SSAValue:
-        partner = body.make(kernel.PartnerOp, [x], element(x), interleaved=rope.interleaved)
+        distance = 1 if rope.interleaved is not None else (static_shape(heads)[-1] or 0) // 2
+        partner = body.make(kernel.PartnerOp, [x], element(x), distance=distance)
         position = body.convert(body.read(_append_unit_axes(rewrite, rope.positions, 2)), F64)
         frequency = body.convert(body.read(signed_frequencies(rewrite, rope)), F64)
         return body.make(kernel.RotateOp, [x, partner, position, frequency], element(x))
@@ -152,7 +153,7 @@ def half_turned_in_epilogue(rewrite: Rewrite, heads: OpResult) -> SSAValue:
 
     def rotate_half(body: RegionBuilder, x: SSAValue) -> SSAValue:
         signs = rewrite.constant(np.repeat([-1, 1], size // 2), tensor_type([size], of))
-        return body("mul", body.make(kernel.PartnerOp, [x], of), body.read(signs))
+        return body("mul", body.make(kernel.PartnerOp, [x], of, distance=size // 2), body.read(signs))
 
     return _add_result(rewrite, heads, rotate_half)
 
@@ -163,6 +164,7 @@ def stored_by_epilogue(rewrite: Rewrite, pool: SSAValue, slots: SSAValue, rows: 
 
     def store(body: RegionBuilder, x: SSAValue) -> SSAValue:
         slot = body.cast(body.read(_append_unit_axes(rewrite, slots, rank(pool) - 1)), I64)
-        return body.add(kernel.ScatterOp.of([body.whole(pool), x, slot], [pool.type]))
+        axes = [kernel.SLOT_AXIS, *range(1, rank(pool))]
+        return body.add(kernel.ScatterOp.of([body.whole(pool), x, slot], [pool.type], axes=axes))
 
     return _add_result(rewrite, rows, store)

@@ -13,7 +13,7 @@ from opfuse.backends.webgpu.index_widths import index_values
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import Op
 from opfuse.dialects.locations import error_at
-from opfuse.dialects.values import element, is_index, rank, splat
+from opfuse.dialects.values import element, is_index, splat
 from opfuse.support.elements import F32, F64, I32, Element, Kind
 
 
@@ -98,7 +98,8 @@ class BodyWriter(RegionWriter):
             if isinstance(scatter := value.owner, kernel.ScatterOp):
                 wanted += scatter.operands[1:]
                 at = self._coordinates(scatter.coordinates)
-                at += [f"x.at{axis}" for axis in range(len(at), rank(value))]
+                if scatter.axes is not None:
+                    at = [at[0] if axis == kernel.SLOT_AXIS else f"x.at{axis}" for axis in scatter.option("axes")]
                 ending.append(f"y{own}_scatter({', '.join([self._encoded(scatter.value), *at])});")
             else:
                 wanted.append(value)

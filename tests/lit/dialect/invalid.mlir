@@ -263,10 +263,10 @@ func.func @search_along_two_axes(%x: tensor<2x4xf32>) {
 // -----
 
 func.func @partner_of_a_constant(%x: tensor<4x4xf32>) {
-  // expected-error @+1 {{expected each kernel.partner to have a product of its own}}
+  // expected-error @+1 {{expected each kernel.partner to read one product, which is cut into heads}}
   %0 = kernel.gemm %x, %x {heads = [2]} : (tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x2x2xf32> epilogue(%p: f32) {
     %one = arith.constant 1.0 : f32
-    %1 = kernel.partner %one : (f32) -> f32
+    %1 = kernel.partner %one {distance = 1} : (f32) -> f32
     kernel.yield %1 : f32
   }
   return
@@ -277,7 +277,7 @@ func.func @partner_of_a_constant(%x: tensor<4x4xf32>) {
 func.func @partner_of_nothing(%x: tensor<4x4xf32>) {
   %0 = kernel.gemm %x, %x {heads = [2]} : (tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x2x2xf32> epilogue(%p: f32) {
     // expected-error @+1 {{expected 1 operand (x), got 0}}
-    %1 = kernel.partner : () -> f32
+    %1 = kernel.partner {distance = 1} : () -> f32
     kernel.yield %1 : f32
   }
   return

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from xdsl.ir import SSAValue
 
+from opfuse.backends.base.backend import DeviceLimitError
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import View, contiguous_strides, merge_axes
@@ -25,14 +26,24 @@ _THIN_GROUPS = 2 * FULL_GRID
 _LINE_BYTES = 128
 
 
+def _products_struct(product: str, partner: str, head_sum: str) -> str:
+    fields = f"first: {product}, second: {product}, partner: {partner}, sums: HeadSums"
+    return f"alias HeadSums = vec2<{head_sum}>;\nstruct Products {{ {fields} }}"
+
+
 def _part_source(op: GemmOp, part: Part) -> str:
     of, partner = op.accumulator, part.partner
     fields = zip(part.products, ("first", "second"), strict=False)
     given: dict[SSAValue, str] = {product: wrapped(f"products.{name}", of) for product, name in fields}
     given |= {partner.result: "products.partner"} if partner else {}
+    given |= {fold.result: f"products.sums[{number}]" for number, fold in enumerate(part.folds)}
     writer, spelled = BodyWriter(op.epilogue, part.inputs, part.results, given), type_of(of)
     paired = type_of(element(partner.x)) if partner else spelled
-    parts = [f"struct Products {{ first: {spelled}, second: {spelled}, partner: {paired} }}"]
+    parts = [_products_struct(spelled, paired, type_of(op.sum_element))]
+    if part.folds:
+        summands = ", ".join(writer.value(fold.x) for fold in (part.folds[0], part.folds[-1]))
+        lines = writer.lines([fold.x for fold in part.folds], [f"return HeadSums({summands});"])
+        parts.append(function("summands(x: Inputs, products: Products) -> HeadSums", lines))
     if partner:
         parts.append(function(f"term(x: Inputs, products: Products) -> {paired}", writer.returning(partner.x)))
     return "\n".join([*parts, function("body(x: Inputs, products: Products) -> Outputs", writer.outputs(), op)])
@@ -161,7 +172,7 @@ def _partial_sums(plan: Plan, name: str, product: _Product, schedule: _Schedule)
     stored = ", ".join(f"encode_SUM(products.{field})" for field in ("first", "second")[:count])
     source = "\n".join(
         [
-            "struct Products { first: SUM, second: SUM, partner: SUM }",
+            _products_struct("SUM", "SUM", "f32"),
             function("body(x: Inputs, products: Products) -> Outputs", [f"return Outputs({stored});"]),
         ]
     )
@@ -169,11 +180,14 @@ def _partial_sums(plan: Plan, name: str, product: _Product, schedule: _Schedule)
     return sums
 
 
-def _plan_epilogue(plan: Plan, name: str, source: str, domain: Domain, sums: View, partner: int) -> None:
+def _plan_epilogue(plan: Plan, name: str, source: str, domain: Domain, sums: View, part: PartSpec) -> None:
     domain = domain.with_coordinate("point", contiguous_strides(domain.shape))
-    domain = domain.merged(0, len(domain.shape) - bool(partner))
-    width = 4 if partner % 4 == 0 and domain.stores_vectors(4) else 1
-    vectors = math.prod(domain.extents(width))
+    domain = domain.merged(0, len(domain.shape) - bool(part.partner or part.folds))
+    width = 4 if part.partner % 4 == 0 and part.head % 4 == 0 and domain.stores_vectors(4) else 1
+    vectors, lanes = math.prod(domain.extents(width)), part.head // width if part.folds else 1
+    if lanes > THREADS:
+        raise DeviceLimitError(f"WebGPU kernels sum over heads of {THREADS} at most, and these have {part.head}")
+    heads = {"FOLDS": part.folds, "FOLDED": part.folds > 0, "LANES": lanes, "HEAD": part.head}
     domain.dispatch(
         plan,
         f"{name}_epilogue",
@@ -181,11 +195,18 @@ def _plan_epilogue(plan: Plan, name: str, source: str, domain: Domain, sums: Vie
         source,
         width=width,
         indices=[range(len(domain.shape))],
-        groups=ceil_div(vectors, THREADS),
+        groups=ceil_div(vectors, THREADS // lanes * lanes),
         threads=THREADS,
         operands={"partials": Operand(sums)},
         scalars={"vectors": vectors},
-        constants={"DUAL": sums.shape[0] == 2, "PAIRED": partner > 0, "PARTNER": partner, "SUM": sums.element},
+        constants={
+            "DUAL": sums.shape[0] == 2,
+            "PAIRED": part.partner > 0,
+            "PARTNER": part.partner,
+            "SUM": sums.element,
+            **heads,
+        },
+        shared_bytes=THREADS * sums.element.bytes_for(2) if part.folds else 0,
     )
 
 
@@ -214,11 +235,11 @@ def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
         step.bytes += domain.moved_bytes + sum(view.distinct_bytes for view in product.b)
         _, m, n, _ = product.sizes
         schedule = _thin(product) if m <= _THIN_ROWS or n <= _THIN_COLUMNS else _in_tiles(product, source)
-        if schedule.splits == 1 and not part.partner and part.head % 4 == 0:
+        if schedule.splits == 1 and not (part.partner or part.folds) and part.head % 4 == 0:
             _multiply(plan, kernel.name, source, product, schedule, domain, columns)
         else:
             sums = _partial_sums(plan, kernel.name, product, schedule)
-            _plan_epilogue(plan, kernel.name, source, domain, sums, part.partner)
+            _plan_epilogue(plan, kernel.name, source, domain, sums, part)
 
 
 GEMM = Family(GemmSpec, gemm_source, plan_gemm)

@@ -53,7 +53,7 @@ fn finish(split: u32, batch: u32, m: u32, n: u32, first: Quad, second: Quad) {
     let points = points_at(at);
     var y: array<Outputs, WIDTH>;
     for (var i = 0u; i < WIDTH; i++) {  // unrolled
-      if i < points { y[i] = body(x[i], Products(first[i], second[i], SUM())); }
+      if i < points { y[i] = body(x[i], Products(first[i], second[i], SUM(), HeadSums())); }
     }
     write_outputs(at, y, points);
   }

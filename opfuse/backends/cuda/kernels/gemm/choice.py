@@ -49,8 +49,8 @@ def plan_products(plan: Plan, problems: Sequence[Problem]) -> None:
         return
     for problem, own_times in zip(problems, times, strict=True):
         config = _choose(plan, problem, own_times)
-        reaches_partners = config.reaches_partners(problem) if isinstance(config, Emulated) else not problem.partner
-        if config.splits == 1 and reaches_partners:
+        can_mix = config.can_mix(problem) if isinstance(config, Emulated) else not problem.mixing
+        if config.splits == 1 and can_mix:
             config.launch(plan, problem)
         else:
             product = reduction.without_epilogue(plan, problem, config.splits)

@@ -32,6 +32,7 @@ CANDIDATES = (
     *_tiles(64, 144, 80, swaps=True),
     *_tiles(128, 192, 128, 64, in_cluster=True),
     *(tiling for m in (64, 32, 16) for tiling in _tiles(m, 128, 64, 32, in_cluster=True)),
+    *(Tiling(m, 256, in_cluster=each) for m in (64, 32, 16) for each in (False, True)),  # for a norm on heads of 256
 )
 _PATCHES = ((2, 1), (1, 2), (2, 2), (3, 1), (1, 3), (4, 1), (1, 4))
 _PORTABLE_CLUSTER = 8
@@ -49,10 +50,12 @@ def fits(tiling: Tiling, sizes: Sizes) -> bool:
         return False
     if tiling.m >= 2 * max(sizes.m, 16 if sizes.a_is_k_major else 64):  # a tile of half the height would hold every row
         return False
-    if not all(tiling.pairs_in_thread(partner, sizes.b_is_k_major) for partner in sizes.partners):
+    if not all(tiling.can_mix(mixing, sizes.b_is_k_major) for mixing in sizes.mixings):
+        return False
+    if tiling.m <= 64 and tiling.n == 256 and not any(mixing.whole_head == 256 for mixing in sizes.mixings):
         return False
     lacks_registers = tiling.m > 128 or (tiling.ping_pong and tiling.n > 128)
-    if lacks_registers and (sizes.direct_operands or sizes.partners):
+    if lacks_registers and (sizes.direct_operands or sizes.mixings):
         return False
     return columns % (64 if tiling.defers or not sizes.b_is_k_major else 16) == 0
 
@@ -86,7 +89,7 @@ def _splits(tiling: Tiling, sizes: Sizes, device: DeviceInfo) -> Iterator[Tiling
 def _widths(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> Iterator[Tiling]:
     """Yields the tiling, and then its narrowest form that needs no more waves, which spreads B most evenly."""
     yield tiling
-    if tiling.m > 64 or tiling.swaps or sizes.partners or not sizes.b_is_k_major:
+    if tiling.m > 64 or tiling.swaps or sizes.mixings or not sizes.b_is_k_major:
         return
     room = resident_clusters(tiling.cluster, multiprocessors) * tiling.cluster
     tiles, (_, across) = tiling.tiles(sizes), tiling.patches(sizes)

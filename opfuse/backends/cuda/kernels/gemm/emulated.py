@@ -70,8 +70,8 @@ class Emulated:
     def tiling(self) -> Tiling:
         return Tiling(self.m, self.n, k_blocks=TERMS, splits=self.splits)
 
-    def reaches_partners(self, problem: Problem) -> bool:
-        return not problem.partner or self.tiling.pairs_in_thread(problem.partner, is_k_major(problem.b[0]))
+    def can_mix(self, problem: Problem) -> bool:
+        return not problem.mixing or self.tiling.can_mix(problem.mixing, is_k_major(problem.b[0]))
 
     def launch(self, plan: Plan, *problems: Problem) -> None:
         """Adds one launch that splits all the operands, and one for all the products, which must share A."""
@@ -113,7 +113,7 @@ def estimates(problems: Sequence[Problem], device: DeviceInfo) -> Iterator[tuple
             continue
         for splits in split_counts(first.k, BLOCK, shape.tiling.tiles(sizes), device.multiprocessors):
             config = replace(shape, splits=splits)
-            if len(problems) == 1 or (splits == 1 and all(map(config.reaches_partners, problems))):
+            if len(problems) == 1 or (splits == 1 and all(map(config.can_mix, problems))):
                 yield config, _nanoseconds(config, problems, sizes, device.multiprocessors)
 
 

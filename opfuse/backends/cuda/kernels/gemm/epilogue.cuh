@@ -8,12 +8,29 @@ DEV void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 
 struct EpilogueDefaults {
   static constexpr int HEAD = 0;       // if not 0, the columns are divided into heads of this width
   static constexpr int PARTNER = 0;    // if not 0, apply() also gets term() of the column this far away, as for rope
+  static constexpr int FOLDS = 0;      // how many sums of summand<FOLD>() over the head a point needs, as for a norm
   static constexpr u32 SCATTERED = 0;  // a bit for each output whose rows go to slots that the Body computes
 };
 
-// Returns the column that is paired with this one. Columns pair up within groups of 2 * distance.
+// Returns the column that is paired with this one. A head's columns pair up within groups of 2 * distance, and any
+// that are left over at its end pair with themselves.
 template <class Body> DEV constexpr int partner_of(int column, int distance = Body::PARTNER) {
-  return column % (2 * distance) < distance ? column + distance : column - distance;
+  constexpr int LEFT_OVER = Body::HEAD % (2 * Body::PARTNER);
+  const int within = LEFT_OVER ? column % Body::HEAD : column;
+  if (LEFT_OVER && within >= Body::HEAD - LEFT_OVER) return column;
+  return within % (2 * distance) < distance ? column + distance : column - distance;
+}
+
+// The sums over one head of one row. The summand of each may depend on those before it.
+template <class Body> struct HeadSums {
+  using Sum = Either<is_same<typename Body::Accumulator, f64>, f64, f32>;
+  Sum at[greatest(Body::FOLDS, 1)];
+};
+
+// Adds up over the four lanes that share a row of a fragment.
+template <class T> DEV T sum_across_fragment(T x) {
+  x += shuffle_xor(x, 1);
+  return x + shuffle_xor(x, 2);
 }
 
 struct ExtraStrides {
@@ -33,10 +50,16 @@ template <class Body> struct EpilogueOperands {
     else return column / Body::HEAD * extras[operand].head + column % Body::HEAD * stride;
   }
 
-  // Returns the address of a slot of a scattered output, or null if there is no such slot.
-  template <class T> DEV T* slot_address(int operand, i64 slot) const {
-    return u64(slot) < u64(extras[operand].slots) ? static_cast<T*>(all[operand].data) + slot * extras[operand].slot
-                                                  : nullptr;
+  template <class T, class Index> DEV T* row_address(int operand, Index outer, Index inner, Index row) const {
+    T* address = all[operand].template address<T>({outer, inner, row});
+    if constexpr (Body::HEAD == 0) return address;
+    else return address + u32(row) / sequence * extras[operand].sequence;
+  }
+
+  // Moves the address of a scattered output's row to a slot, and returns whether there is such a slot.
+  template <class T> DEV bool move_to_slot(T*& row, int operand, i64 slot) const {
+    row += slot * extras[operand].slot;
+    return u64(slot) < u64(extras[operand].slots);
   }
 };
 
@@ -45,6 +68,7 @@ template <class Body> struct EpiloguePoint {
   Values<typename Body::Inputs> inputs;
   Values<typename Body::Outputs> outputs;
   i64 slots[Body::Outputs::COUNT];
+  HeadSums<Body> sums;
 
   template <int I> DEV auto read() { return get<I>(inputs); }
   template <int I, class T> DEV void write(T value) { get<I>(outputs) = value; }
@@ -79,6 +103,7 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
   template <int I> using Out = TypeAt<I, typename Body::Outputs>;
 
   static constexpr int INPUTS = Body::Inputs::COUNT;
+  static constexpr bool HAS_PARTNER = Body::PARTNER >= 16;  // the columns' partners lie in another fragment
 
   EpiloguePoint<Body> points[8];
 
@@ -91,14 +116,11 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
     if constexpr (HOW == GLOBAL_STRIDED) forget(stride);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int where[] = {OPERAND < INPUTS ? origin.outer : origin.output_outer, origin.inner,
-                           origin.row + lane / 4 + 8 * half};
-      T* row = operand.template address<T>(where);
-      int left = where[2] < origin.row_end ? origin.column_end - column : 0;
-      if constexpr (Body::SCATTERED << INPUTS >> OPERAND & 1) {
-        row = p.template slot_address<T>(OPERAND, points[2 * half].slots[OPERAND - INPUTS]);
-        left = row ? left : 0;
-      }
+      const int outer = OPERAND < INPUTS ? origin.outer : origin.output_outer, down = origin.row + lane / 4 + 8 * half;
+      T* row = p.template row_address<T>(OPERAND, outer, origin.inner, down);
+      int left = down < origin.row_end ? origin.column_end - column : 0;
+      if constexpr (Body::SCATTERED << INPUTS >> OPERAND & 1)
+        left = p.move_to_slot(row, OPERAND, points[2 * half].slots[OPERAND - INPUTS]) ? left : 0;
       auto at = [&](int across) {
         return Body::HEAD ? row + p.column_offset(OPERAND, u32(column + across), stride)
                           : row + column * stride + across * stride;
@@ -143,14 +165,27 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
     });
   }
 
+  // Gives each point the sums of its head. The thread has two rows.
+  DEV void set_sums(const HeadSums<Body> (&of_rows)[2]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) points[i].sums = of_rows[i / 2 % 2];
+  }
+
+  // Adds the points' summands to the thread's parts of its two rows' sums.
+  template <int FOLD, class Sum, class AccumulatorAt> DEV void add_summands(Sum (&parts)[2], AccumulatorAt accumulator_at) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) parts[i / 2 % 2] += Body::summand(Constant<FOLD>{}, points[i], accumulator_at(i));
+  }
+
   // Runs the Body. `second` holds a dual GEMM's other accumulators, or else those of the `partner` fragment.
   template <class Accumulator>
   DEV void compute(const Accumulator* first, const Accumulator* second, EpilogueFragment& partner) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
+      const int near = i ^ (Body::PARTNER == 1 ? 1 : 4);  // the point that is 1 column away, or 8
       if constexpr (Body::PRODUCTS == 2) Body::apply(points[i], first[i], second[i]);
-      else if constexpr (Body::PARTNER == 1) Body::apply(points[i], first[i], Body::term(points[i ^ 1], first[i ^ 1]));
-      else if constexpr (Body::PARTNER > 1) Body::apply(points[i], first[i], Body::term(partner.points[i], second[i]));
+      else if constexpr (HAS_PARTNER) Body::apply(points[i], first[i], Body::term(partner.points[i], second[i]));
+      else if constexpr (Body::PARTNER > 0) Body::apply(points[i], first[i], Body::term(points[near], first[near]));
       else Body::apply(points[i], first[i]);
     }
   }

@@ -21,11 +21,13 @@ _SUBTILE_COLUMNS, _WARP_ROWS = 64, 16
 class EpilogueOperands(Struct):
     all: Annotated[Sequence[Operand], "Operand<4>[COUNT]"]
     extras: Annotated[Sequence[ExtraStrides], "ExtraStrides[COUNT]"]
+    sequence: Divisor  # the rows of each sequence in a batch that was merged into m
 
     @staticmethod
     def of(problem: Problem) -> "EpilogueOperands":
         extras = [problem.extra(number) for number in range(len(problem.operands))]
-        return EpilogueOperands(all=[Operand.of(view, 4) for view in problem.operands], extras=extras)
+        operands = [Operand.of(view, 4) for view in problem.operands]
+        return EpilogueOperands(all=operands, extras=extras, sequence=Divisor.of(problem.sequence))
 
 
 class HopperEpilogueParams(Struct):
@@ -47,7 +49,7 @@ def may_defer(problem: Problem) -> bool:
     """
     is_rounded_anyway = problem.result is BF16 and all(view.element is BF16 for view in problem.outputs)
     row_broadcasts = sum(view.strides[2] == 0 for view in problem.inputs)
-    return is_rounded_anyway and len(problem.operands) <= 4 and row_broadcasts <= 1 and not problem.partner
+    return is_rounded_anyway and len(problem.operands) <= 4 and row_broadcasts <= 1 and not problem.mixing
 
 
 def direct_operands(problem: Problem, swaps: bool = False) -> int:
@@ -102,7 +104,7 @@ def _tma_can_stage(element: Element) -> bool:
 
 def _global_access(problem: Problem, operand: int) -> str:
     view, extra = problem.operands[operand], problem.extra(operand)
-    is_even = not any(number % 2 for number in (view.shape[3], extra.head, extra.slot))
+    is_even = not any(number % 2 for number in (view.shape[3], *extra.strides))
     return "GLOBAL_PAIRS" if is_even and view.has_aligned_rows(view.element.bytes_for(2)) else "GLOBAL_STRIDED"
 
 
@@ -115,12 +117,12 @@ def _hopper_accesses(problem: Problem, tiling: Tiling) -> list[str]:
         fits_f32 = view.element.kind is Kind.FLOAT and view.element.bits <= 32
         has_room_for_row = fits_f32 and accesses.count("ROW_BROADCAST") < _MAX_ROW_BROADCASTS
         is_taken = "TMA_TILE" in accesses[0 if is_input else len(problem.inputs) :]
-        may_stage = tile_suits_tma and not is_taken and not (is_input and problem.partner > 1)
+        may_stage = tile_suits_tma and not is_taken and not (is_input and (problem.partner > 8 or problem.folds))
         staged = (view.transposed() if tiling.swaps else view).unbroadcast(2)
         may_stage &= is_input or staged.shape[3] % 8 == 0
-        if is_matrix and is_input and view.strides[3] == 0:
+        if is_input and view.strides[3] == problem.extra(number).head == 0:
             accesses.append("COLUMN_BROADCAST")
-        elif is_matrix and is_input and view.strides[2] == 0 and has_room_for_row:
+        elif is_input and view.strides[2] == problem.extra(number).sequence == 0 and has_room_for_row:
             accesses.append("ROW_BROADCAST")
         elif is_matrix and may_stage and _tma_can_stage(view.element) and TensorMap.can_address(staged):
             accesses.append("TMA_TILE")

@@ -12,7 +12,7 @@ template <class Base> struct DeferredEpilogue : Base {
   static constexpr bool IS_DEFERRED = true, ENDS_WITH_CLUSTER = false;
   static constexpr int FRAGMENTS = Base::COLUMNS / 16, SUBTILES = Base::SUBTILES;
   static constexpr int WARPS = 4 * Base::Tile::CONSUMERS, SAVED_PAIRS = Base::Tile::N / 4;
-  static_assert(Base::Body::PARTNER == 0 && Base::COLUMNS % 64 == 0 && !Base::COLUMN_MAJOR);
+  static_assert(Base::Body::PARTNER + Base::Body::FOLDS == 0 && Base::COLUMNS % 64 == 0 && !Base::COLUMN_MAJOR);
 
   struct SharedStorage {
     u8 buffers[2][Base::SUBTILE_BYTES];

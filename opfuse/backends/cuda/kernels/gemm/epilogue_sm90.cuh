@@ -34,6 +34,7 @@ struct HopperEpilogue {
   const int group;                            // which slab of the tile
   Values<typename Body::Inputs> incoming[2];  // broadcast inputs of the tile that is in its main loop
   Values<typename Body::Inputs> per_row[2];   // COLUMN_BROADCAST inputs of the tile that is stored next
+  HeadSums<Body> head_sums[2];                // of the head that is being stored, in the thread's two rows
 
   DEV int thread() const { return threadIdx.x % WARPGROUP; }
   DEV int first_row() const { return group * 64 + thread() / 32 * 16; }  // of this warp, in the tile
@@ -70,8 +71,9 @@ struct HopperEpilogue {
         for (int j = 0; j < 2; ++j) {
           const int row = least(tile.row + first_row() + thread() % 32 / 4 + 8 * j, tile.row_end - 1);
           const int column = least(tile.column + Tile::matrix_column(2 * thread() + j), p.operands.n() - 1);
-          const int where[] = {tile.outer, tile.inner, IS_ROW ? 0 : row, IS_ROW ? column : 0};
-          get<i>(incoming[j]) = widen(*p.operands.all[i].template address<typename Fragment::template In<i>>(where));
+          using T = typename Fragment::template In<i>;
+          const T* start = p.operands.template row_address<T>(i, tile.outer, tile.inner, IS_ROW ? 0 : row);
+          get<i>(incoming[j]) = widen(start[IS_ROW ? p.operands.column_offset(i, column, p.operands.all[i].strides[3]) : 0]);
         }
       }
     });
@@ -138,6 +140,21 @@ struct HopperEpilogue {
            swizzled_offset(lane / 16 * 8 + lane % 8, thread() / 32 * 2 + lane / 8 % 2);
   }
 
+  // Finds the sums over the head that starts at this column. accumulator_at(i) counts from there.
+  template <class AccumulatorAt> DEV void sum_head(const GemmWorkTile& tile, int column, AccumulatorAt accumulator_at) {
+    static_for<Body::FOLDS>([&](auto fold) {
+      f32 parts[2] = {};
+#pragma unroll
+      for (int across = 0; across < Body::HEAD; across += 16) {
+        Fragment fragment;
+        load_inputs(fragment, tile, column + across, 0);
+        fragment.set_sums(head_sums);
+        fragment.template add_summands<fold>(parts, [&](int i) { return accumulator_at(across / 2 + i); });
+      }
+      head_sums[0].at[fold] = sum_across_fragment(parts[0]), head_sums[1].at[fold] = sum_across_fragment(parts[1]);
+    });
+  }
+
   // Computes COUNT fragments of a subtile, which lies at `buffer`: all the loads first, and then the arithmetic.
   // accumulator_at(i) returns the thread's accumulator i, counted from the start of the subtile.
   template <int FIRST, int COUNT, class AccumulatorAt>
@@ -151,7 +168,11 @@ struct HopperEpilogue {
       const int own = (FIRST + i) * 16, column = subtile * 64 + own;
       int other = own + (Body::PRODUCTS - 1) * COLUMNS;
       Fragment partner;
-      if constexpr (Body::PARTNER > 1) {
+      if constexpr (Body::FOLDS > 0) {
+        if (column % Body::HEAD == 0) sum_head(tile, column, [&](int j) { return accumulator_at(own / 2 + j); });
+        fragments[i].set_sums(head_sums), partner.set_sums(head_sums);
+      }
+      if constexpr (Fragment::HAS_PARTNER) {
         other = partner_of<Body>(column, Tile::PARTNER_IN_TILE) - subtile * 64;
         int partner_column = subtile * 64 + other;
         if (other < 0) forget(partner_column);  // or the compiler keeps an earlier subtile's terms, and spills
@@ -216,7 +237,7 @@ struct HopperEpilogue {
     static_for<FRAGMENTS / BATCH>(
         [&](auto batch) { compute_fragments<BATCH * batch, BATCH>(tile, SUBTILE, buffer, accumulator_at); });
     store_subtile(tile, SUBTILE, buffer);
-    if constexpr (Body::PARTNER > 1 && !TMA_STORES) __syncwarp();  // or ptxas mixes two subtiles' code, and spills
+    if constexpr (Fragment::HAS_PARTNER && !TMA_STORES) __syncwarp();  // or ptxas mixes two subtiles' code, and spills
   }
 
   // Shared memory must outlive the stores that read it.

@@ -73,10 +73,52 @@ template <class Body, class Tile, class InputAccess, class OutputAccess> struct 
     }
   }
 
+  // Each fragment's part of the sums over its head, as a pair of f32 for each two rows that a lane holds.
+  using FragmentSums = u64[Tile::M / 16][ACROSS][8];
+
+  // Gives a fragment the first COUNT sums of its head. The four lanes of a row read the parts in turn.
+  template <int COUNT> DEV void gather_sums(Fragment& fragment, const FragmentSums* parts, int row, int column) const {
+    HeadSums<Body> sums[2] = {};
+    static_for<COUNT>([&](auto fold) {
+      constexpr int IN_HEAD = Body::HEAD / 16;
+      const int lane = threadIdx.x % 32;
+      f32 upper = 0, lower = 0;
+#pragma unroll
+      for (int i = 0; i < IN_HEAD; i += 4) {
+        if (i + lane % 4 >= IN_HEAD) continue;
+        const int across = column / Body::HEAD * IN_HEAD + i + lane % 4;
+        const int split = u32(row / 16 * ACROSS + across) % u32(p.splits);
+        const u64 pair = read_from_block(&parts[fold][row / 16][across][lane / 4],
+                                         split * int(p.patch_blocks.size) + cluster_rank() % p.patch_blocks);
+        upper += from_bits<f32>(u32(pair)), lower += from_bits<f32>(u32(pair >> 32));
+      }
+      sums[0].at[fold] = sum_across_fragment(upper), sums[1].at[fold] = sum_across_fragment(lower);
+    });
+    fragment.set_sums(sums);
+  }
+
+  // Leaves each fragment's part of a sum in the block that finishes the fragment, for the cluster to read.
+  template <int FOLD, class Accumulator> DEV void share_sums(const GemmWorkTile& tile, u32 partials, FragmentSums* parts) {
+    each_fragment(tile, [&](int row, int column) {
+      Fragment fragment;
+      Accumulator values[8];
+      f32 own[2] = {};
+      fragment.load(p.operands, tile.moved(row, 0), column);
+      gather_sums<FOLD>(fragment, parts, row, column);
+      sum_splits(values, partials + offset_of(row, column));
+      fragment.template add_summands<FOLD>(own, [&](int i) { return values[i]; });
+      const float2 pair = {sum_across_fragment(own[0]), sum_across_fragment(own[1])};
+      if (threadIdx.x % 4 == 0) reinterpret_cast<float2&>(parts[FOLD][row / 16][column / 16][threadIdx.x % 32 / 4]) = pair;
+    });
+    sync_cluster_shared_memory();
+  }
+
   template <class Accumulator, class Cursor>
   DEV void store(const GemmWorkTile& tile, const Accumulator* accumulators, Cursor& pipeline) {
-    static_assert(Tile::M * Tile::N * sizeof(Accumulator) <= sizeof(pipeline.stages));
+    constexpr int PARTIAL_BYTES = Tile::M * Tile::N * sizeof(Accumulator);
+    static_assert(PARTIAL_BYTES + Body::FOLDS * sizeof(FragmentSums) <= sizeof(pipeline.stages));
     u8* const partials = pipeline.stages[0];
+    const auto parts = reinterpret_cast<FragmentSums*>(partials + PARTIAL_BYTES);
     sync_threads(CONSUMERS_BARRIER, 32 * WARPS);  // until no wgmma reads the stages
     if (16 * warp < Tile::M) {
 #pragma unroll
@@ -87,13 +129,16 @@ template <class Body, class Tile, class InputAccess, class OutputAccess> struct 
       }
     }
     sync_cluster_shared_memory();
+    static_for<Body::FOLDS>([&](auto fold) { share_sums<fold, Accumulator>(tile, shared_address(partials), parts); });
     each_fragment(tile, [&](int row, int column) {
       const GemmWorkTile origin = tile.moved(row, 0);
       Fragment fragment, partner;
       Accumulator first[8], second[8];
       fragment.load(p.operands, origin, Tile::matrix_column(column));
+      gather_sums<Body::FOLDS>(fragment, parts, row, column);
       sum_splits(first, shared_address(partials) + offset_of(row, column));
-      if constexpr (Body::PARTNER > 1) {
+      if constexpr (Fragment::HAS_PARTNER) {
+        partner.set_sums({fragment.points[0].sums, fragment.points[2].sums});
         const int other = partner_of<Body>(column, Tile::PARTNER_IN_TILE);
         partner.load(p.operands, origin, Tile::matrix_column(other));
         sum_splits(second, shared_address(partials) + offset_of(row, other));

@@ -29,7 +29,7 @@ template <class Body_, int WIDTH_, u32 CONTIGUOUS> struct EpilogueVector {
   DEV void load(const Params& p, const i64 (&where)[4]) {
     static_for<INPUTS>([&](auto input) {
       using T = TypeAt<input, typename Body::Inputs>;
-      const T* source = p.all[input].template address<T>({where[0], where[1], where[2]}) +
+      const T* source = p.template row_address<T>(input, where[0], where[1], where[2]) +
                         p.column_offset(input, where[3], stride<input>(p));
       if constexpr (CONTIGUOUS >> input & 1) {
         const auto whole = *reinterpret_cast<const Packed<T, WIDTH>*>(source);
@@ -56,11 +56,9 @@ template <class Body_, int WIDTH_, u32 CONTIGUOUS> struct EpilogueVector {
     static_for<Body::Outputs::COUNT>([&](auto output) {
       using T = TypeAt<output, typename Body::Outputs>;
       constexpr int OPERAND = INPUTS + output;
-      T* row = p.all[OPERAND].template address<T>({output_outer, where[1], where[2]});
-      if constexpr (Body::SCATTERED >> output & 1) {
-        row = p.template slot_address<T>(OPERAND, points[0].slots[output]);
-        if (!row) return;
-      }
+      T* row = p.template row_address<T>(OPERAND, output_outer, where[1], where[2]);
+      if constexpr (Body::SCATTERED >> output & 1)
+        if (!p.move_to_slot(row, OPERAND, points[0].slots[output])) return;
       T* target = row + p.column_offset(OPERAND, where[3], stride<OPERAND>(p));
       const auto result = [&](int i) { return get<OPERAND - INPUTS>(points[i].outputs); };
       if constexpr (CONTIGUOUS >> OPERAND & 1) {

@@ -47,7 +47,7 @@ def _laid_out(plan: Plan, problem: Problem) -> tuple[Problem, Sizes]:
     return replace(problem, a=a, b=b), Sizes(
         *(outer * inner, m, n, a.element.bytes_for(problem.k), len(b), a_is_k_major, b_is_k_major),
         straddles_lines=any(view.element.bytes_for(max(view.strides[2:])) % _CACHE_LINE_BYTES for view in (a, *b)),
-        partners=(problem.partner,) if problem.partner else (),
+        mixings=(problem.mixing,) if problem.mixing else (),
         may_defer=plan.device.is_hopper and epilogue.may_defer(problem),
         may_swap=plan.device.is_hopper and epilogue.may_swap(problem),
         direct_operands=epilogue.direct_operands(problem),
@@ -61,7 +61,7 @@ def _joint_sizes(plan: Plan, each: Sequence[Sizes]) -> Sizes | None:
     joint = replace(
         each[0],
         n=sum(sizes.n for sizes in each),
-        partners=tuple({partner for sizes in each for partner in sizes.partners}),
+        mixings=tuple(dict.fromkeys(mixing for sizes in each for mixing in sizes.mixings)),
         parts=tuple(sizes.n for sizes in each),
         may_defer=all(sizes.may_defer for sizes in each),
         may_swap=False,
@@ -78,10 +78,10 @@ def _choose(plan: Plan, problem: Problem, sizes: Sizes) -> Tiling:
 
 
 def _plan_tensor_cores(plan: Plan, problem: Problem, sizes: Sizes) -> None:
-    reaches_partners = not problem.partner or (plan.device.is_hopper and configs.has_tiling(sizes))
-    sizes = sizes if reaches_partners else replace(sizes, partners=(), has_epilogue=False)
+    can_mix = not problem.mixing or (plan.device.is_hopper and configs.has_tiling(sizes))
+    sizes = sizes if can_mix else replace(sizes, mixings=(), has_epilogue=False)
     tiling = _choose(plan, problem, sizes)
-    fuses_epilogue = (tiling.splits == 1 or tiling.in_cluster) and reaches_partners
+    fuses_epilogue = (tiling.splits == 1 or tiling.in_cluster) and can_mix
     product = problem if fuses_epilogue else reduction.without_epilogue(plan, problem, tiling.splits)
     if plan.device.is_hopper:
         launch_hopper(plan, [product], tiling, sizes)

@@ -10,10 +10,12 @@ from opfuse.backends.base.plan import Kernel, Plan
 from opfuse.backends.base.views import View, merge_axes
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm.source import body_name
-from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
+from opfuse.backends.cuda.kernels.gemm.tiles import Mixing, Tiling
 from opfuse.backends.cuda.params import Struct
-from opfuse.dialects.kernel import GemmSpec, PartSpec
+from opfuse.dialects.kernel import SLOT_AXIS, GemmSpec, PartSpec
 from opfuse.support.elements import Element
+
+_TILE_ROWS = 128
 
 
 class ExtraStrides(Struct):
@@ -22,6 +24,11 @@ class ExtraStrides(Struct):
     head: int = 0  # the stride between heads
     slot: int = 0  # the stride between the slots of a scattered output
     slots: int = 0  # how many of those there are
+    sequence: int = 0  # what each sequence adds to the stride between rows, in a batch that was merged into m
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.head, self.slot, self.sequence
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,8 @@ class Problem:
     partner: int = 0  # the distance between the columns that the epilogue pairs, or 0
     scattered: Sequence[int] = ()  # this and `extras` refer to positions in `operands`
     extras: Mapping[int, ExtraStrides] = field(default_factory=dict)
+    folds: int = 0  # the number of sums that the epilogue takes over each head
+    sequence: int = 1  # the rows after which `ExtraStrides.sequence` applies
 
     @property
     def domain(self) -> tuple[int, ...]:
@@ -71,10 +80,15 @@ class Problem:
         return self.extras.get(operand, ExtraStrides())
 
     def is_matrix(self, operand: int) -> bool:
-        """Whether the operand is an ordinary strided matrix: not scattered, and with no gaps between heads."""
-        return (
-            operand not in self.scattered and self.extra(operand).head == self.head * self.operands[operand].strides[3]
-        )
+        """Whether the operand is an ordinary strided matrix: not scattered, and with no gaps in its rows or columns."""
+        extra, stride = self.extra(operand), self.operands[operand].strides[3]
+        return operand not in self.scattered and extra.head == self.head * stride and not extra.sequence
+
+    @property
+    def mixing(self) -> Mixing | None:
+        """How the epilogue reads the accumulators of other columns, if it does."""
+        is_whole = self.folds or (self.partner and self.head % (2 * self.partner))
+        return Mixing(self.partner, self.head if is_whole else 0) if self.partner or self.folds else None
 
     def tile_shape(self, tiling: Tiling) -> str:
         """Returns the C++ type that tells the scheduler, the main loop and the epilogue what a tile is."""
@@ -100,13 +114,16 @@ def _epilogue_views(kernel: Kernel[GemmSpec], part: PartSpec) -> tuple[list[View
     given, head = [*kernel.tensors(), *kernel.outputs], part.head
     a, b = given[0].shape, given[part.b[0]].shape
     shape = (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+    domain = (*shape[:-1], shape[-1] // head, head) if head else shape
     views, extras = [], {}
     for number, view in enumerate(given[each] for each in (*part.inputs, *part.outputs)):
         extra = ExtraStrides()
         if number - len(part.inputs) in part.scattered:
-            extra = ExtraStrides(slot=view.strides[0], slots=view.shape[0])
-            view = replace(view, shape=view.shape[1:], strides=view.strides[1:])
-        view = view.broadcast((*shape[:-1], shape[-1] // head, head) if head else shape)
+            axes = part.scatter_axes[part.scattered.index(number - len(part.inputs))]
+            strides = dict(zip(axes, view.strides, strict=True))
+            extra = ExtraStrides(slot=strides[SLOT_AXIS], slots=view.shape[axes.index(SLOT_AXIS)])
+            view = replace(view, shape=domain, strides=tuple(strides.get(axis, 0) for axis in range(len(domain))))
+        view = view.broadcast(domain)
         if head:
             *leading, across_heads, within = view.strides
             extra = replace(extra, head=across_heads if shape[-1] > head else head * within)
@@ -132,23 +149,35 @@ def _normalize(plan: Plan, kernel: Kernel[GemmSpec], part: PartSpec, may_fold: b
     if len(views[0].shape) > 4:  # broadcasts that alternate over three batch axes or more
         views[:reads] = [plan.contiguous_copy(view) if any(view.strides[:-2]) else view for view in views[:reads]]
         views = merge_axes(views, 0, len(views[0].shape) - 2)
-    views = _fold_batch_into_rows(views, len(weights)) if may_fold else views
+    sequence, gaps = views[0].shape[-2], [_gap_between_sequences(view) for view in views[len(a_and_b) :]]
+    # Rope's tables and a cache's rows have gaps. They cost an operand TMA, which is worth it to fill the tiles.
+    allows_gaps = part.head > 0 and sequence % _TILE_ROWS != 0 and math.prod(views[0].shape[-3:-1]) < 2**31
+    is_folded = may_fold and _can_fold_batch(views[0], views[1 : len(a_and_b)]) and (allows_gaps or not any(gaps))
+    if is_folded:
+        views = [_batch_in_rows(view, is_weight=0 < number < len(a_and_b)) for number, view in enumerate(views)]
+        extras = {number: replace(extra, sequence=gaps[number]) for number, extra in extras.items()}
     views = [view.broadcast((1,) * (4 - len(view.shape)) + view.shape) for view in views]
     a, b, inputs, outputs = views[0], views[1 : len(a_and_b)], views[len(a_and_b) : reads], views[reads:]
     body, scattered = body_name(kernel.spec.parts.index(part)), [len(part.inputs) + own for own in part.scattered]
-    epilogue = (inputs, outputs, body, part.head, part.partner, scattered, extras)
-    return Problem(kernel.name, kernel.source, kernel.spec.accumulator, a, b, *epilogue)
+    epilogue = (inputs, outputs, body, part.head, part.partner, scattered, extras, part.folds)
+    return Problem(
+        kernel.name, kernel.source, kernel.spec.accumulator, a, b, *epilogue, sequence if is_folded and any(gaps) else 1
+    )
 
 
-def _fold_batch_into_rows(views: list[View], products: int) -> list[View]:
-    """Merges the inner batch axis into m if B does not vary along it, since taller matrices fill tiles better."""
-    a, weights, results = views[0], views[1 : 1 + products], views[1 + products :]
-    inner = len(a.shape) - 3
-    folded = merge_axes([a, *results], inner, inner + 2)
-    if len(folded[0].shape) == len(a.shape) or any(view.strides[inner] for view in weights):
-        return views
-    weights = [
-        replace(view, shape=view.shape[:inner] + view.shape[-2:], strides=view.strides[:inner] + view.strides[-2:])
-        for view in weights
-    ]
-    return [folded[0], *weights, *folded[1:]]
+def _gap_between_sequences(view: View) -> int:
+    """Returns how far each matrix of the inner batch axis starts past where the rows of the one before would go on."""
+    (batches, rows), (across, down) = view.shape[-3:-1], view.strides[-3:-1]
+    return 0 if 1 in (batches, rows) else across - rows * down
+
+
+def _can_fold_batch(a: View, weights: Sequence[View]) -> bool:
+    """Whether the inner batch axis may merge into m, which fills tiles better. B must not vary along it."""
+    return not _gap_between_sequences(a) and not any(view.strides[-3] for view in weights)
+
+
+def _batch_in_rows(view: View, is_weight: bool) -> View:
+    (*outer, batches, rows, columns), (*between, across, down, along) = view.shape, view.strides
+    if not is_weight:
+        rows, down = batches * rows, across if rows == 1 else down
+    return replace(view, shape=(*outer, rows, columns), strides=(*between, down, along))

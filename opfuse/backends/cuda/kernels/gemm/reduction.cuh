@@ -3,7 +3,6 @@
 #include "kernels/gemm/epilogue_vector.cuh"
 
 // Adds up the splits of K, always in the same order, and runs the epilogue. LANES threads share an element's splits.
-// With one split, it serves an epilogue that pairs columns which the GEMM's tiles cannot bring into one thread.
 template <class Body, int LANES> struct SplitKReduction {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 1;
   static constexpr int BATCH = 16;  // splits loaded at once: otherwise their latencies add up
@@ -37,15 +36,9 @@ template <class Body, int LANES> struct SplitKReduction {
     unravel<0, 4>((i64(blockIdx.x) * THREADS + threadIdx.x) / LANES, p.epilogue.sizes(), where);
     wait_for_previous_kernel();
     if (where[0] >= p.epilogue.sizes()[0]) return;
-    Epilogue own, partner;
+    Epilogue own;
     own.load(p.epilogue, where);
-    if constexpr (Body::PARTNER > 0) {
-      const i64 there[] = {where[0], where[1], where[2], partner_of<Body>(int(where[3]))};
-      partner.load(p.epilogue, there);
-      Body::apply(own.points[0], sum_at(p, 0, where), Body::term(partner.points[0], sum_at(p, 0, there)));
-    } else {
-      own.compute([&](int product, int) { return sum_at(p, product, where); });
-    }
+    own.compute([&](int product, int) { return sum_at(p, product, where); });
     if (threadIdx.x % LANES == 0) own.store(p.epilogue, where, where[0]);
   }
 };

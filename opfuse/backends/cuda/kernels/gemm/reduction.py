@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from opfuse.backends.base.plan import Plan, ceil_div
-from opfuse.backends.base.views import View
+from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm.epilogue import EpilogueOperands
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
+from opfuse.backends.cuda.kernels.gemm.strided import vector_epilogue
 from opfuse.backends.cuda.params import Operand, Struct
 
 _THREADS = 256
@@ -30,13 +31,22 @@ def launch(plan: Plan, problem: Problem, partials: Sequence[View], splits: int) 
     """Adds the launch that sums the splits' accumulators, and runs the problem's epilogue on the sums."""
     operands = [Operand.of(view, 4) for view in partials]
     points = math.prod(problem.domain)
-    lanes = 32 if splits > 32 and points <= 4096 else 1  # few threads would each wait for many loads in turn
+    if problem.mixing:
+        header, threads = "kernels/gemm/epilogue_heads.cuh", points // problem.head * 32
+        widest = math.gcd(
+            problem.head, problem.partner if problem.partner > 1 else 0, ALIGNMENT // problem.result.compute.size
+        )
+        kernel = instance("HeadReduction", vector_epilogue(problem, widest))
+    else:
+        lanes = 32 if splits > 32 and points <= 4096 else 1  # few threads would each wait for many loads in turn
+        header, threads = "kernels/gemm/reduction.cuh", points * lanes
+        kernel = instance("SplitKReduction", problem.body, lanes)
     plan.launch(
         f"{problem.name}_sum",
-        "kernels/gemm/reduction.cuh",
+        header,
         problem.source,
-        instance("SplitKReduction", problem.body, lanes),
-        blocks=ceil_div(points * lanes, _THREADS),
+        kernel,
+        blocks=ceil_div(threads, _THREADS),
         threads=_THREADS,
         params=ReductionParams(epilogue=EpilogueOperands.of(problem), partials=operands, splits=splits),
     )

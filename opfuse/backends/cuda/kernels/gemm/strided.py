@@ -75,7 +75,7 @@ def vector_epilogue(problem: Problem, columns: int) -> str:
 
     def is_contiguous(operand: int, width: int) -> bool:
         extra = problem.extra(operand)
-        is_divisible = not any(each % width for each in (problem.head, extra.head, extra.slot))
+        is_divisible = not any(each % width for each in (problem.head, *extra.strides))
         return width > 1 and is_divisible and _has_runs(problem.operands[operand], width)
 
     most = min(columns, ALIGNMENT // max(view.element.size for view in problem.operands), 8)

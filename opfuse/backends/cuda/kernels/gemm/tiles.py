@@ -19,6 +19,14 @@ def resident_clusters(size: int, multiprocessors: int) -> int:
 
 
 @dataclass(frozen=True)
+class Mixing:
+    """What a tile must hold for an epilogue that reads other columns' accumulators, as rope and a head's norm do."""
+
+    partner: int  # the distance between the columns that it pairs, or 0
+    whole_head: int  # the size of the heads if no tile may cut one, or else 0
+
+
+@dataclass(frozen=True)
 class Sizes:
     """What the choice of a tiling depends on."""
 
@@ -30,7 +38,7 @@ class Sizes:
     a_is_k_major: bool
     b_is_k_major: bool
     straddles_lines: bool = False  # rows of A or B do not start on cache lines, so each takes two requests to L2
-    partners: tuple[int, ...] = ()  # distances between columns that the epilogue pairs
+    mixings: tuple[Mixing, ...] = ()  # of the epilogues that read other columns
     parts: tuple[int, ...] = ()  # the widths that add up to n, if several GEMMs share the launch
     may_defer: bool = False  # the epilogue may overlap the next tile's main loop
     may_swap: bool = False  # A and B may change places
@@ -84,11 +92,14 @@ class Tiling:
         """Whether the tile is narrower than a head, and so takes half its columns from each half of one."""
         return self.n < 2 * partner
 
-    def pairs_in_thread(self, partner: int, is_k_major: bool) -> bool:
-        """Whether each column and its partner are in the accumulators of one thread."""
+    def can_mix(self, mixing: Mixing, is_k_major: bool) -> bool:
+        """Whether a tile has whole heads if it must, and each column and its partner are in one thread."""
+        partner, head = mixing.partner, mixing.whole_head
+        if head:
+            return head % 16 == 0 and self.n % head == 0 and (partner in (1, 8) or partner % 16 == 0)
         if self.splits_head(partner):
             return is_k_major and 2 * partner % self.n == 0 and self.n % 32 == 0
-        return partner == 1 or (partner % 16 == 0 and self.n % (2 * partner) == 0)
+        return partner in (1, 8) or (partner % 16 == 0 and self.n % (2 * partner) == 0)
 
     def columns(self, sizes: Sizes) -> int:
         """Returns the number of the output's columns in a tile."""
