@@ -9,7 +9,9 @@ from xdsl.passes import ModulePass
 from opfuse.backends.registry import DEFAULT_TARGET
 from opfuse.backends.webgpu.families import WEBGPU_KERNELS
 from opfuse.backends.webgpu.limits import TARGETS
+from opfuse.passes.attention.mask_operand import to_regions
 from opfuse.passes.lower.lower_to_launch import expect_target, lower_to_launch
+from opfuse.text.module import functions
 
 
 @dataclass(frozen=True)
@@ -25,4 +27,6 @@ class LowerToWebGpu(ModulePass):
             expect_target(self.target, TARGETS)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in functions(op):
+            to_regions(function)
         lower_to_launch(op, WEBGPU_KERNELS, self.target if self.target in TARGETS else "webgpu")

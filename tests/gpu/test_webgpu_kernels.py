@@ -5,6 +5,7 @@ import pytest
 
 from opfuse.dialects.opf.elementwise import TABLE_OPS
 from tests.programs import kernels_of, random, trace
+from tests.unit.test_attention_regions import program
 
 
 def floats_of_every_size(seed, exponents=(1, 254)):
@@ -97,3 +98,39 @@ def test_malformed_starts_end(webgpu):
     q, bad = random("20x1x4xf32"), np.array([-5, 10**9, 0, 20, -(2**31), 2**31 - 1], np.int32)
     text = trace(lambda ops, *operands: ops.varlen_attention(*operands), q, q, q, bad, bad)
     assert webgpu.call(webgpu.compile(text), q, q, q, bad, bad[::-1])[0].shape == q.shape
+
+
+ALIBI_IN_DOCUMENTS = """
+    score(%s: f32, %slope: f32) {
+      %k = kernel.index {axis = 3} : () -> i64
+      %0 = opf.cast %k : (i64) -> f32
+      %1 = opf.mul %0, %slope : (f32, f32) -> f32
+      %2 = opf.add %s, %1 : (f32, f32) -> f32
+      kernel.yield %2 : f32
+    }
+    mask(%of_key: i32, %of_queries: tensor<40xi32>) {
+      %q = kernel.index {axis = 2} : () -> i64
+      %0 = kernel.load %of_queries, %q : (tensor<40xi32>, i64) -> i32
+      %1 = opf.compare %0, %of_key {predicate = "eq"} : (i32, i32) -> i1
+      kernel.yield %1 : i1
+    }
+"""
+
+
+@pytest.mark.parametrize("layout", ["dense", "filled", "packed", "paged"])
+def test_attention_skips_the_blocks_that_its_mask_hides(webgpu, layout):
+    """The last queries see no key, so with a fill they need the skipped blocks after all."""
+    q, k, v, starts = random("40x2x8xf32"), random("640x1x8xf32"), random("640x1x8xf32", 1), np.int32([0, 9, 40])
+    pools = [each.reshape(40, 16, 1, 8) for each in (k, v)]
+    attributes, operands = {
+        "dense": ('layout = "dense", sinks', [q[None], k[None], v[None], np.float32([1, -np.inf])]),
+        "filled": ('layout = "dense", causal = "bottom_right", fill = -1.0e9', [q[None], k[None], v[None]]),
+        "packed": ('layout = "packed"', [q, k, v, starts, np.int32([0, 200, 640])]),
+        "paged": (
+            'layout = "paged"',
+            [q, *pools, starts, np.int32([range(40), range(39, -1, -1)]), np.int32([99, 640])],
+        ),
+    }[layout]
+    documents = [np.arange(640, dtype=np.int32) // 150, np.arange(40, dtype=np.int32) // 7]
+    operands += [np.float32([0.01, -0.02]).reshape(2, 1, 1), *documents]
+    webgpu.check_text(program("kernel.attention", attributes, operands, ALIBI_IN_DOCUMENTS), *operands)

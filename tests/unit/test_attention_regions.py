@@ -46,7 +46,7 @@ REGIONS = """
 
 
 def type_of(x):
-    element = {"float64": "f64", "int32": "i32", "bool": "i1"}[x.dtype.name]
+    element = {"float64": "f64", "float32": "f32", "int32": "i32", "bool": "i1"}[x.dtype.name]
     return f"tensor<{''.join(f'{size}x' for size in x.shape)}{element}>"
 
 

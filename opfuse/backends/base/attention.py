@@ -13,6 +13,10 @@ from opfuse.support.errors import OpfuseError
 _MAX_TOKENS = 2**30
 
 
+def _region_positions(spec: AttentionSpec) -> tuple[int, ...]:
+    return (*(spec.score_inputs or ()), *(spec.mask_inputs or ()))
+
+
 @dataclass(frozen=True)
 class AttentionOperands:
     """Tensors are [batch, tokens, heads, features]. Packed ones have a batch of 1, and paged ones a batch per page."""
@@ -28,10 +32,11 @@ class AttentionOperands:
 
     @classmethod
     def of(cls, kernel: Kernel[AttentionSpec]) -> Self:
-        layout = kernel.spec.layout
-        q, k, v, *others = kernel.tensors()
-        names = score_operand_names(kernel.spec.score_ops) or LAYOUTS[layout] or ["mask"]
-        extras, outputs = dict(zip(names, others, strict=False)), kernel.outputs
+        spec, layout = kernel.spec, kernel.spec.layout
+        q, k, v, *others = kernel.tensors()[: min(_region_positions(spec), default=None)]
+        sinks = {"sinks": others.pop()} if spec.sinks else {}
+        names = score_operand_names(spec.score_ops) or LAYOUTS[layout] or ["mask"]
+        extras, outputs = dict(zip(names, others, strict=False)) | sinks, kernel.outputs
         if layout != "dense":
             q, outputs = q.with_axis(0), [view.with_axis(0) for view in outputs]
         if layout == "packed":
@@ -63,6 +68,20 @@ class AttentionOperands:
         """The most keys that one sequence can have."""
         pages = self.extras["page_table"].shape[1] if self.spec.layout == "paged" else 1
         return min(pages * self.k.shape[1], _MAX_TOKENS)
+
+    @property
+    def domain(self) -> tuple[int, int, int, int]:
+        """The sizes along batch, head, query and key of the points at which the regions run."""
+        return self.sequences, self.q.shape[2], self.q.shape[1], self.max_keys
+
+    @property
+    def region_inputs(self) -> dict[int, View | int]:
+        """The regions' inputs, by their places among the operands. Those read at the point have the domain's shape."""
+        inputs = {position: self.kernel.inputs[position] for position in _region_positions(self.spec)}
+        return {
+            position: x.broadcast(self.domain) if isinstance(x, View) and position in self.spec.pointwise else x
+            for position, x in inputs.items()
+        }
 
     @property
     def scale(self) -> float:

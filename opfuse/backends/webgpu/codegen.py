@@ -115,16 +115,19 @@ class BodyWriter(RegionWriter):
     def declare(self, value: SSAValue) -> str:
         return f"let {self.names[value]}: {self.type_of(value)}"
 
-    def _bits(self, value: SSAValue) -> str:
+    def bits(self, value: SSAValue) -> str:
         """Returns the bits of an element that is read at the point, or by a kernel.load."""
         if isinstance(load := value.owner, kernel.LoadOp):
             return f"x{self.inputs.index(load.tensor)}_load({', '.join(self._coordinates(load.coordinates))})"
         return f"x.x{self.inputs.index(value)}"
 
+    def coordinate(self, axis: int) -> str:
+        return f"x.at{axis}"
+
     def read(self, argument: BlockArgument) -> str:
         if is_index(argument):
             return "scalar_INDEX(p.x{0}_low, p.x{0}_high)".format(self.inputs.index(argument))
-        return f"decode_{element(argument)}({self._bits(argument)})"
+        return f"decode_{element(argument)}({self.bits(argument)})"
 
     def expression(self, op: Operation) -> str:
         result = op.results[0]
@@ -136,9 +139,9 @@ class BodyWriter(RegionWriter):
             angle = map(self.value if element(result) is F64 else self._unpacked, (op.position, op.frequency))
             return f"rotate_{self.type_of(result)}({', '.join([self.names[op.x], self.names[op.y], *angle])})"
         if isinstance(op, kernel.IndexOp):
-            return f"INDEX(x.at{op.option('axis')})"
+            return f"INDEX({self.coordinate(op.option('axis'))})"
         if isinstance(op, kernel.LoadOp):
-            return f"decode_{element(result)}({self._bits(result)})"
+            return f"decode_{element(result)}({self.bits(result)})"
         if (number := splat(result)) is None:
             raise error_at(op, "has no code in the WebGPU back end")
         return literal(number, self.type_of(result))
@@ -175,7 +178,7 @@ class BodyWriter(RegionWriter):
         if (number := splat(value)) is not None:
             return "unpacked_double(vec2u({:#x}u, {:#x}u))".format(*struct.unpack("II", struct.pack("d", number)))
         if isinstance(value, BlockArgument) or isinstance(op, kernel.LoadOp):
-            return f"unpacked_double({self._bits(value)})"
+            return f"unpacked_double({self.bits(value)})"
         if isinstance(op, opf.CastOp | kernel.ConvertOp):
             return self._unpacked(op.x)
         if isinstance(op, opf.TableOp) and op.ROW.name in ("neg", "select"):

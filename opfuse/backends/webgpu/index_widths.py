@@ -5,7 +5,7 @@ INDEX, which a call makes i32 if all of its sizes and `index` operands are below
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from xdsl.ir import SSAValue
 
@@ -49,3 +49,13 @@ def index_values(values: Sequence[SSAValue]) -> set[SSAValue]:
         if not is_tensor(value) and (is_index(value) or element(value) is I64):
             known[value] = _bound(value, known)
     return {value for value, bound in known.items() if bound < _LIMIT}
+
+
+def index_type(source: str, numbers: Iterable[int]) -> dict[str, str]:
+    """Returns the linker's constant INDEX for a call with these sizes and `index` operands, if the source uses it."""
+    return {"INDEX": "i32" if max(map(abs, numbers)) < INDEX_BOUND else "i64"} if "INDEX" in source else {}
+
+
+def index_words(operands: Mapping[str, int]) -> dict[str, int]:
+    """Returns the fields of `p` that hold these `index` operands."""
+    return {f"{name}_{half}": x >> shift for name, x in operands.items() for half, shift in (("low", 0), ("high", 32))}

@@ -1,64 +1,66 @@
-"""Writes the scores and the mask of kernel.attention, and plans its dispatches."""
+"""Writes the regions of kernel.attention, and plans its dispatches."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from xdsl.ir import BlockArgument, SSAValue
 
 from opfuse.backends.base.attention import AttentionOperands
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
-from opfuse.backends.webgpu.codegen import function, literal, type_of
+from opfuse.backends.base.views import View
+from opfuse.backends.webgpu.codegen import BodyWriter, function, literal, type_of
 from opfuse.backends.webgpu.dispatch import adapter_of, dispatch
+from opfuse.backends.webgpu.index_widths import index_type, index_words
 from opfuse.backends.webgpu.kernels.tiling import FULL_GRID, THREADS
 from opfuse.backends.webgpu.limits import AdapterInfo
 from opfuse.backends.webgpu.operands import Operand
-from opfuse.dialects.kernel import AttentionOp, AttentionSpec
+from opfuse.dialects.kernel import AttentionOp, AttentionSpec, FusedRegion
 from opfuse.dialects.values import element
 from opfuse.reference.layers import theta_frequencies
-from opfuse.support.elements import F64, I1
+from opfuse.support.elements import F64
 
 _KEYS = 128  # in a block, and so the threads in a workgroup
 _MAX_WINDOW = 1 << 30  # as long as any sequence
 
 
-def _score_ops(op: AttentionOp, real: str) -> Iterator[str]:
-    """Yields an expression for each change to `score`. `at` has its batch, head, query and key."""
-    extras = op.extras() if op.key_layout() == "dense" else {}
+class _RegionWriter(BodyWriter):
+    """Writes a region as a function of the point `at`. An input is named after its place among the op's operands."""
 
-    def read(name: str) -> str:
-        at = "at.x, at.y, at.z, at.w" if name.startswith(("mask", "bias")) else ""
-        own, of = name.replace(".", ""), element(extras[name])
-        decoded = f"decode_{of}({own}_get({own}_at({at})))"
-        return decoded if of is I1 else f"{real}({decoded})"
+    def __init__(self, op: AttentionOp, region: FusedRegion) -> None:
+        held = dict(zip(region.positions, region.arguments, strict=True))
+        inputs = [held.get(position, op.result) for position in range(len(op.operands))]
+        super().__init__(region, inputs, [0], dict.fromkeys(region.given, "score"))
 
-    for position, name in enumerate(op.option("score_ops", ["softcap"] if op.softcap is not None else [])):
-        if name == "softcap":
-            cap = literal(op.option("softcap"), real)
-            yield f"{cap} * tanh_{real}(div_{real}(score, {cap}))"
-        elif name in ("where", "masked_fill"):
-            yield f"select({read(f'fill.{position}')}, score, {'!' * (name != 'where')}{read(f'mask.{position}')})"
-        elif name == "div":
-            yield f"div_{real}(score, {read(f'scale.{position}')})"
-        else:
-            yield f"score + {read(f'bias.{position}')}" if name == "add" else f"score * {read(f'scale.{position}')}"
-    if "mask" in extras:
-        is_boolean = element(extras["mask"]) is I1
-        yield f"select(lowest_{real}(), score, {read('mask')})" if is_boolean else f"score + {read('mask')}"
+    def bits(self, value: SSAValue) -> str:
+        if not isinstance(value, BlockArgument):
+            return super().bits(value)
+        return "x{0}_get(x{0}_at(at[0], at[1], at[2], at[3]))".format(self.inputs.index(value))
+
+    def coordinate(self, axis: int) -> str:
+        return f"at[{axis}]"
+
+
+def _region_body(op: AttentionOp, name: str, otherwise: str) -> list[str]:
+    region = op.region_named(name)
+    return _RegionWriter(op, region).returning(region.yielded[0]) if region else [f"return {otherwise};"]
 
 
 def attention_source(op: AttentionOp) -> str:
     real, causal, window = type_of(element(op.q)), op.option("causal"), min(op.option("window", 0), _MAX_WINDOW)
-    changes = ["var score = scaled;", *(f"score = {each};" for each in _score_ops(op, real)), "return score;"]
     conditions = ["key <= query"] * bool(causal) + ["query - key < i32(WINDOW)"] * bool(window)
+    cap = op.softcap and literal(op.option("softcap"), real)
+    capped = f"{cap} * tanh_{real}(div_{real}(score, {cap}))" if cap else "score"
+    flags = {"TOP_LEFT": causal == "top_left", "CAUSAL": bool(causal)}
     parts = [
-        f"const TOP_LEFT = {str(causal == 'top_left').lower()};",
-        f"const SKIPS_LATER_KEYS = {str(bool(causal) and op.causal_fill is None).lower()};",
+        *(f"const {name} = {str(flag).lower()};" for name, flag in flags.items()),
         f"const WINDOW = {window}u;",
-        function(f"modified(scaled: {real}, at: vec4u) -> {real}", changes, op),
-        function("is_visible(query: i32, key: i32) -> bool", [f"return {' && '.join(conditions) or 'true'};"]),
-        function(f"hidden_score() -> {real}", [f"return {literal(op.option('causal_fill', -math.inf), real)};"]),
+        function(f"capped(score: {real}) -> {real}", [f"return {capped};"]),
+        function(f"modified(score: {real}, at: vec4u) -> {real}", _region_body(op, "score", "score"), op),
+        function("is_unmasked(at: vec4u) -> bool", _region_body(op, "mask", "true")),
+        function("is_in_band(query: i32, key: i32) -> bool", [f"return {' && '.join(conditions) or 'true'};"]),
+        function(f"hidden_score() -> {real}", [f"return {literal(op.option('fill', -math.inf), real)};"]),
     ]
     return "\n".join(parts)
 
@@ -117,7 +119,8 @@ def _tile_for(problem: AttentionOperands, adapter: AdapterInfo) -> _Tile:
 
 def _inputs(plan: Plan, problem: AttentionOperands, tile: _Tile) -> dict[str, Operand]:
     operands = {"q": Operand(problem.q, tile.step), "k": Operand(problem.k, tile.step), "v": Operand(problem.v, 4)}
-    operands |= {name.replace(".", ""): Operand(view) for name, view in problem.extras.items()}
+    operands |= {name: Operand(view) for name, view in problem.extras.items() if name != "sinks"}
+    operands |= {f"x{number}": Operand(x) for number, x in problem.region_inputs.items() if isinstance(x, View)}
     if problem.spec.rope_theta and tile.features:
         each = theta_frequencies(problem.spec.rope_theta, tile.features)
         operands["frequencies"] = Operand(plan.allocate([tile.features], F64, np.concatenate([-each, each])))
@@ -134,15 +137,22 @@ def plan_attention(plan: Plan, kernel: Kernel[AttentionSpec]) -> None:
     splits = max(min(4 * FULL_GRID // (batches * per_batch * shares), ceil_div(problem.max_keys, 2 * _KEYS)), 1)
     is_tree = "parents" in problem.extras
     walks = 2 * tokens * ceil_div(tokens, _KEYS) if is_tree else 0
-    adapter.check_turns(
-        ceil_div(problem.max_keys, splits * _KEYS) * (tile.steps + tile.value_lanes + 32) + walks + 4096
-    )
+    blocks = ceil_div(problem.max_keys, splits * _KEYS)
+    adapter.check_turns(blocks * (tile.steps + tile.value_lanes + 34) + walks + 4096)
 
     inputs = _inputs(plan, problem, tile)
     results = {"out": Operand(problem.out, 4, True)} | ({"lse": Operand(problem.lse, 1, True)} if problem.lse else {})
+    results |= {"sinks": Operand(problem.extras["sinks"])} if kernel.spec.sinks else {}
     partials = plan.allocate([splits, batches, tokens, heads, 4 + 4 * tile.quads], real) if splits > 1 else None
     kind = {"DENSE": layout == "dense", "PAGED": layout == "paged", "TREE": is_tree, "ROPE": "frequencies" in inputs}
-    types = {"ELEMENT": problem.q.element, "REAL": real, "HAS_LSE": problem.lse is not None}
+    kind |= {
+        "FILLED": kernel.spec.fill is not None,
+        "VOTES": (kernel.spec.fill, kernel.spec.mask_inputs) != (None, None),
+    }
+    types = {"ELEMENT": problem.q.element, "REAL": real, "HAS_LSE": "lse" in results, "HAS_SINKS": "sinks" in results}
+    types |= {"SINK": results["sinks"].view.element} if kernel.spec.sinks else {}
+    indices = {f"x{number}": x for number, x in problem.region_inputs.items() if isinstance(x, int)}
+    types |= index_type(kernel.source, [*problem.domain, *indices.values()])
     grid = {"tiles": per_batch, "slices": tile.slices, "splits": splits}
     dispatch(
         plan,
@@ -152,7 +162,7 @@ def plan_attention(plan: Plan, kernel: Kernel[AttentionSpec]) -> None:
         groups=tiles * shares * splits,
         threads=_KEYS,
         operands=inputs | ({"partials": Operand(partials, 4, True)} if partials else results),
-        scalars={"group": problem.group, "max_keys": problem.max_keys, **grid},
+        scalars={"group": problem.group, "max_keys": problem.max_keys, **grid, **index_words(indices)},
         constants={**tile.constants(), "SPLIT": splits > 1, **kind, **types},
         shared_bytes=tile.shared_bytes,
     )

@@ -1,9 +1,13 @@
-// kernel.attention, by online softmax. The op defines `modified`, which turns a scaled product into a score, and
-// `is_visible`. Tensors are [batch, token, head, feature]: a packed one has one batch, and a page is a batch.
+// kernel.attention, by online softmax. The op defines `capped` and `modified`, which turn a scaled product into a
+// score, and `is_in_band` and `is_unmasked`, which say whether a query sees a key.
+// Tensors are [batch, token, head, feature]: a packed one has one batch, and a page is a batch.
 //
 // A workgroup takes a tile of ROWS rows, which are consecutive queries times the query heads that share a KV head, and
 // walks their keys in blocks of THREADS. A thread scores one key against all rows. Then it takes four features of the
 // values, and adds up every KEY_GROUPS-th key's.
+//
+// If there is a mask, the threads vote on each block, and skip one that no row sees. Where hidden keys have a finite
+// score (FILLED), a second pass visits the skipped blocks, but only if they would weigh anything.
 
 // One sequence's share of the tensors, the first row of the tile in it, and the keys that the workgroup visits.
 struct Tile {
@@ -52,16 +56,14 @@ fn sequence_of(number: u32) -> Tile {
 // The position of the sequence's first query.
 fn offset_of(tile: Tile) -> i32 { return select(i32(tile.keys) - i32(tile.queries), 0, TOP_LEFT); }
 
-// Leaves out the keys that every row's mask hides, and shares the others among the splits.
+// Leaves out the keys beyond every row's band. The splits take turns at the blocks, so that a mask thins all alike.
 fn tile_of(number: u32, split: u32) -> Tile {
   var tile = sequence_of(number);
   let first = offset_of(tile) + select(i32(tile.row / p.group), 0, TREE);
   let last = offset_of(tile) + i32(min((tile.row + ROWS - 1u) / p.group, tile.queries - 1u));
-  let begin = u32(select(0, clamp(first + 1 - i32(WINDOW), 0, i32(tile.keys)), WINDOW > 0u));
-  let end = max(select(tile.keys, u32(clamp(last + 1, 0, i32(tile.keys))), SKIPS_LATER_KEYS), begin);
-  let share = (end - begin + p.splits * THREADS - 1u) / (p.splits * THREADS) * THREADS;
-  tile.begin = min(begin + split * share, end);
-  tile.end = min(tile.begin + share, end);
+  let begin = u32(select(0, clamp(first + 1 - i32(WINDOW), 0, i32(tile.keys)), WINDOW > 0u && !FILLED));
+  tile.begin = begin + split * THREADS;
+  tile.end = select(tile.keys, u32(clamp(last + 1, 0, i32(tile.keys))), CAUSAL && !FILLED);
   return tile;
 }
 
@@ -152,12 +154,37 @@ fn load_queries(tile: Tile, kv_head: u32, thread: u32) {
   }
 }
 
-// One key's score for each row. It is -inf where the key is hidden, or past the last.
-fn scores_of(tile: Tile, kv_head: u32, block: u32, thread: u32) -> ByRow {
-  let key = min(block + thread, tile.end - 1u);
+// The coordinates at which the regions run.
+fn point_of(tile: Tile, row: Row, key: u32) -> vec4u {
+  return vec4u(tile.batch + tile.sequence, row.head, tile.q_start + row.query, tile.k_start + key);
+}
+
+// Has a bit for each row that sees the key.
+fn rows_seeing(tile: Tile, key: u32, position: i32, thread: u32) -> u32 {
+  var seeing = 0u;
+  for (var r = 0u; r < ROWS; r++) {  // unrolled
+    var is_seen = is_in_band(rows[r].position, position) & is_unmasked(point_of(tile, rows[r], key));
+    if TREE {
+      is_seen &= (i32(key) < offset_of(tile)) | (((ancestors[r][thread / 32u] >> (thread % 32u)) & 1u) != 0u);
+    }
+    seeing |= u32(is_seen) << r;
+  }
+  return seeing;
+}
+
+var<workgroup> votes: atomic<u32>;
+var<workgroup> outcome: u32;
+
+fn holds_in_any_thread(condition: bool, thread: u32) -> bool {
+  if condition { atomicStore(&votes, 1u); }
+  workgroupBarrier();
+  if thread == 0u { outcome = atomicExchange(&votes, 0u); }
+  return workgroupUniformLoad(&outcome) != 0u;
+}
+
+// One key's score for each row. It is -inf for a thread past the last key.
+fn scores_of(tile: Tile, kv_head: u32, key: u32, position: i32, seeing: u32, exists: bool, thread: u32) -> ByRow {
   let place = place_of_key(tile, key);
-  let node = i32(key) - offset_of(tile);
-  let position = position_of(tile, node);
   let start = k_at(place.x, place.y, kv_head, 0u);
   key_places[thread] = place;
   var scores: ByRow;
@@ -171,13 +198,8 @@ fn scores_of(tile: Tile, kv_head: u32, block: u32, thread: u32) -> ByRow {
     }
   }
   for (var r = 0u; r < ROWS; r++) {  // unrolled
-    let row = rows[r];
-    var is_seen = is_visible(row.position, position);
-    if TREE {
-      is_seen &= (node < 0) | (((ancestors[r][thread / 32u] >> (thread % 32u)) & 1u) != 0u);
-    }
-    let score = modified(scores[r / 4u][r % 4u] * scale(), vec4u(tile.batch, row.head, row.query, key));
-    scores[r / 4u][r % 4u] = select(lowest_REAL(), select(hidden_score(), score, is_seen), block + thread < tile.end);
+    let score = modified(capped(scores[r / 4u][r % 4u] * scale()), point_of(tile, rows[r], key));
+    scores[r / 4u][r % 4u] = select(lowest_REAL(), select(hidden_score(), score, ((seeing >> r) & 1u) != 0u), exists);
   }
   return scores;
 }
@@ -212,7 +234,7 @@ var<private> peaks: ByRow;
 var<private> totals: ByRow;
 var<private> sums: array<Quad, ROWS>;
 
-// Leaves the block's weights in workgroup memory. A score of +inf or NaN weighs NaN.
+// Leaves the block's weights in workgroup memory.
 fn weigh(scores: ByRow, thread: u32) {
   var finite: ByRow;
   for (var r = 0u; r < ROWS; r++) {  // unrolled
@@ -225,8 +247,7 @@ fn weigh(scores: ByRow, thread: u32) {
     let score = scores[r / 4u][r % 4u];
     let peak = max(peaks[r / 4u][r % 4u], greatest[r / 4u][r % 4u]);
     let decay = exp_REAL(peaks[r / 4u][r % 4u] - peak);
-    let beyond = select(nan_REAL(), REAL(), bits_REAL(score) == bits_REAL(lowest_REAL()));
-    own[r / 4u][r % 4u] = select(beyond, exp_REAL(score - peak), is_finite_REAL(score));
+    own[r / 4u][r % 4u] = weight_of(score, peak);
     peaks[r / 4u][r % 4u] = peak;
     totals[r / 4u][r % 4u] = totals[r / 4u][r % 4u] * decay + own[r / 4u][r % 4u];
     sums[r] *= decay;
@@ -249,6 +270,34 @@ fn add_values(count: u32, kv_head: u32, feature: u32, thread: u32) {
         sums[4u * i + j] += own[j] * values;
       }
     }
+  }
+}
+
+// Whether a hidden key would weigh anything in some row.
+fn is_fill_felt() -> bool {
+  var least = peaks[0];
+  for (var i = 1u; i < ROW_QUADS; i++) {  // unrolled
+    least = min(least, peaks[i]);
+  }
+  let peak = max(min(min(least.x, least.y), min(least.z, least.w)), hidden_score());
+  return exp_REAL(hidden_score() - peak) > 0;
+}
+
+// Visits the blocks in which some row sees a key, or else the others.
+fn walk(tile: Tile, kv_head: u32, feature: u32, visits_seen: bool, thread: u32) {
+  for (var block = tile.begin; block < tile.end; block += p.splits * THREADS) {
+    if TREE {
+      if thread < ROWS { mark_ancestors(tile, thread, block); }
+    }
+    workgroupBarrier();
+    let key = min(block + thread, tile.end - 1u);
+    let position = position_of(tile, i32(key) - offset_of(tile));
+    let seeing = rows_seeing(tile, key, position, thread);
+    if VOTES {
+      if holds_in_any_thread((seeing != 0u) & (block + thread < tile.end), thread) != visits_seen { continue; }
+    }
+    weigh(scores_of(tile, kv_head, key, position, seeing, block + thread < tile.end, thread), thread);
+    add_values(min(tile.end - block, THREADS), kv_head, feature, thread);
   }
 }
 
@@ -281,13 +330,13 @@ fn work(group: u32, thread: u32) {
   for (var i = 0u; i < ROW_QUADS; i++) {  // unrolled
     peaks[i] = Quad(least_score());
   }
-  for (var block = tile.begin; block < tile.end; block += THREADS) {
-    if TREE {
-      if thread < ROWS { mark_ancestors(tile, thread, block); }
+  if FILLED {
+    for (var turn = 0u; turn < 2u; turn++) {
+      if !holds_in_any_thread((turn == 0u) | is_fill_felt(), thread) { break; }
+      walk(tile, kv_head, feature, turn == 0u, thread);
     }
-    workgroupBarrier();
-    weigh(scores_of(tile, kv_head, block, thread), thread);
-    add_values(min(tile.end - block, THREADS), kv_head, feature, thread);
+  } else {
+    walk(tile, kv_head, feature, true, thread);
   }
   workgroupBarrier();
   totals = over_keys(totals, true, thread);

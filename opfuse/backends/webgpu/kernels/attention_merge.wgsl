@@ -8,7 +8,25 @@ struct Softmax { peak: REAL, total: REAL, sums: Quad }
 
 fn least_score() -> REAL { return -bitcast<REAL>(bits_REAL(highest_REAL()) - 1); }
 
-fn write_result(at: vec4u, softmax: Softmax) {
+// A score of +inf or NaN weighs NaN.
+fn weight_of(score: REAL, peak: REAL) -> REAL {
+  let beyond = select(nan_REAL(), REAL(), bits_REAL(score) == bits_REAL(lowest_REAL()));
+  return select(beyond, exp_REAL(score - peak), is_finite_REAL(score));
+}
+
+// A sink is one more score, whose values are zero.
+fn with_sink(softmax: Softmax, head: u32) -> Softmax {
+  let sink = REAL(decode_SINK(sinks_load(head)));
+  let peak = max(softmax.peak, select(least_score(), sink, is_finite_REAL(sink)));
+  let decay = exp_REAL(softmax.peak - peak);
+  return Softmax(peak, softmax.total * decay + weight_of(sink, peak), softmax.sums * decay);
+}
+
+fn write_result(at: vec4u, of_keys: Softmax) {
+  var softmax = of_keys;
+  if HAS_SINKS {
+    softmax = with_sink(softmax, at.z);
+  }
   let y = select(softmax.sums / softmax.total, Quad(), magnitude_REAL(softmax.total) == 0);
   if at.w < p.out.size3 {
     let bits = array(encode_ELEMENT(y.x), encode_ELEMENT(y.y), encode_ELEMENT(y.z), encode_ELEMENT(y.w));

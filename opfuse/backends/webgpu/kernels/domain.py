@@ -11,7 +11,7 @@ from opfuse.backends.base.plan import Kernel, Plan, ceil_div
 from opfuse.backends.base.views import View
 from opfuse.backends.webgpu.codegen import function
 from opfuse.backends.webgpu.dispatch import dispatch
-from opfuse.backends.webgpu.index_widths import INDEX_BOUND
+from opfuse.backends.webgpu.index_widths import index_type, index_words
 from opfuse.backends.webgpu.operands import Operand, bits_type
 from opfuse.dialects.kernel import DomainSpec
 from opfuse.support.elements import I1
@@ -141,7 +141,7 @@ class Domain(IterationSpace):
         for number, operand in enumerate(self.operands):
             own = self._name(number)
             if isinstance(operand, int):
-                numbers |= {f"{own}_low": operand, f"{own}_high": operand >> 32}
+                numbers |= index_words({own: operand})
             elif own in self.coordinates:
                 numbers[f"{own}_offset"] = operand.offset
                 numbers |= {f"{own}_stride{axis}": stride for axis, stride in enumerate(operand.strides)}
@@ -159,8 +159,7 @@ class Domain(IterationSpace):
             self._write("write_outputs", per_point),
             self._write("write_rows", per_row),
         ]
-        largest = max(map(abs, (*self.shape, *(each for each in self.operands if isinstance(each, int)))))
-        index = {"INDEX": "i32" if largest < INDEX_BOUND else "i64"} if "INDEX" in source else {}
+        index = index_type(source, [*self.shape, *(each for each in self.operands if isinstance(each, int))])
         dispatch(
             plan,
             name,
