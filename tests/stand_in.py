@@ -8,7 +8,7 @@ import gc
 import re
 import sys
 from types import SimpleNamespace
-from unittest.mock import MagicMock, Mock
+from unittest.mock import DEFAULT, MagicMock, Mock
 
 import numpy as np
 import pytest
@@ -20,6 +20,7 @@ from opfuse.backends.cuda.driver import (
     discovery,
     keep_alive,
     launcher,
+    parameters,
     tensor_maps,
     workspace,
 )
@@ -30,8 +31,9 @@ _CACHES = (
     discovery.gpu,
     contexts._primary_handle,
     arrays.cupy_framework,
-    launcher.prepare,
-    tensor_maps.encode,
+    launcher.driver_config,
+    parameters._pack,
+    tensor_maps.without_address,
 )
 PRIMARY = 0x100  # the handle of the primary context
 
@@ -89,10 +91,19 @@ class StandIn:
         return cupy
 
     def _driver(self, bindings):
+        def words(function, parameters):
+            packed = ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, int(function))
+            return np.frombuffer(packed, np.int64).tolist()
+
         def launch(config, function, parameters, extra):
-            words = ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, int(function))
-            self.launches.append(np.frombuffer(words, np.int64).tolist())
+            (capturing[0] if capturing else self.launches).append(words(function, parameters))
             return (0,)
+
+        def set_node(graph, number, node):
+            graph[number] = words(node.func, node.kernelParams)
+            return (0,)
+
+        capturing = []  # the graph that is being captured: a list of launches, whose positions are its nodes
 
         calls = [
             name
@@ -104,6 +115,14 @@ class StandIn:
         # A cubin, its module and its function are all just the size of the parameters.
         driver.cuModuleLoadData = driver.cuModuleGetFunction = lambda size, *_: (0, size)
         driver.cuLaunchKernelEx.side_effect = launch
+        driver.cuStreamBeginCapture.side_effect = lambda *_: (capturing.append([]) or 0,)
+        driver.cuStreamGetCaptureInfo.side_effect = lambda _: (
+            (0, 1, 1, None, [len(capturing[0]) - 1]) if capturing else DEFAULT
+        )
+        driver.cuStreamEndCapture.side_effect = lambda _: (0, capturing.pop())
+        driver.cuGraphInstantiate.side_effect = lambda graph, _: (0, list(graph))
+        driver.cuGraphExecKernelNodeSetParams.side_effect = set_node
+        driver.cuGraphLaunch.side_effect = lambda graph, _: (self.launches.extend(graph) or 0,)
         stack = self.context_stack
         driver.cuCtxGetCurrent = lambda: (0, stack[-1] if stack else 0)
         driver.cuCtxPushCurrent = lambda handle: (stack.append(handle) or 0,)

@@ -1,8 +1,8 @@
 """The memory that a strided array covers, and whether two arrays share any."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from opfuse.support.elements import Array
 
 _MOST_WORK = 100_000  # for NumPy's exact test; slices of one array take far less
+_FAR = 1 << 62  # an address with room on both sides
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Footprint:
         reaches = [(size - 1) * stride * self.item_size for size, stride in zip(self.shape, self.strides, strict=True)]
         return range(sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.item_size)
 
-    @property
+    @cached_property
     def may_overlap_itself(self) -> bool:
         """Whether two elements may share an address, as in a broadcast. No slice or transpose has that."""
         reach = 0
@@ -42,18 +43,33 @@ class Footprint:
         return np.asarray(SimpleNamespace(__array_interface__={**described, "version": 3}))
 
 
-def neighbours(footprints: Mapping[int, Footprint], addresses: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """Yields the pairs of arguments whose address ranges overlap."""
-    ends: dict[int, int] = {}
-    for start, number in sorted((addresses[number] + each.bounds.start, number) for number, each in footprints.items()):
-        ends = {other: end for other, end in ends.items() if end > start}
-        yield from ((other, number) for other in ends)
-        ends[number] = addresses[number] + footprints[number].bounds.stop
+class Extents:
+    """The address ranges of some of a call's arguments, to test all of them for overlaps at once."""
+
+    def __init__(self, footprints: Mapping[int, Footprint], written: Collection[int]) -> None:
+        self.numbers = np.array(list(footprints), np.intp)
+        self._starts = np.array([each.bounds.start for each in footprints.values()], np.int64)
+        self._stops = np.array([each.bounds.stop for each in footprints.values()], np.int64)
+        self._written = np.array([at for at, number in enumerate(footprints) if number in written], np.intp)
+
+    def overlapping(self, addresses: Array) -> Iterator[tuple[int, int]]:
+        """Yields each written argument with each other whose range overlaps its own. Those are at `addresses`."""
+        if len(written := self._written):
+            starts, stops = addresses + self._starts, addresses + self._stops
+            begun = np.sort(starts).searchsorted(stops[written])
+            ended = np.sort(stops).searchsorted(starts[written], "right")
+            for at in written[begun - ended > 1].tolist():  # each overlaps itself
+                others = np.flatnonzero((starts < stops[at]) & (stops > starts[at]))
+                yield from ((int(self.numbers[at]), int(self.numbers[other])) for other in others if other != at)
 
 
-def may_share_memory(a: Array, b: Array) -> bool:
-    """Returns whether two arrays may have a byte in common. Interleaved slices of one array have none."""
+@lru_cache(maxsize=1024)
+def may_share_memory(a: Footprint, b: Footprint, distance: int) -> bool:
+    """Returns whether two arrays may have a byte in common, if b starts `distance` bytes after a.
+
+    Interleaved slices of one array have none.
+    """
     try:
-        return np.shares_memory(a, b, max_work=_MOST_WORK)  # type: ignore[arg-type, unused-ignore]
+        return np.shares_memory(a.at(_FAR), b.at(_FAR + distance), max_work=_MOST_WORK)  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:
         return True

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 from xdsl.dialects import func
 from xdsl.ir import Operation
 
@@ -16,10 +17,12 @@ from opfuse.dialects.sizes import Evaluator, Shape, Size, Symbol, count, fits_64
 from opfuse.dialects.values import element, is_index, static_shape
 from opfuse.reference.inputs import argument_names, from_python
 from opfuse.runtime.arrays import Argument, ArrayInfo, arrays_and_addresses, describe
-from opfuse.runtime.footprints import Footprint, may_share_memory, neighbours
+from opfuse.runtime.footprints import Extents, Footprint, may_share_memory
+from opfuse.support.elements import Array
 from opfuse.support.errors import OpfuseError, counted, did_you_mean
 
 MAX_ELEMENTS = 2**59  # a larger tensor's size in bytes could overflow, which allocators do not notice
+_footprint = lru_cache(maxsize=1024)(Footprint)  # layers repeat, and a footprint remembers its bounds
 
 
 class Signature:
@@ -91,7 +94,7 @@ class Signature:
 
     def check_memory(self, arguments: Sequence[Argument]) -> None:
         layouts = [each if isinstance(each, int) else (each.shape, each.strides) for each in arguments]
-        self.address_check(layouts)(arrays_and_addresses(arguments)[1])
+        self.address_check(layouts)(np.array(arrays_and_addresses(arguments)[1], np.int64))
 
     def check_sizes(self, arguments: Sequence[tuple[int, ...] | int]) -> None:
         """Checks each tensor's shape and each index against the declared types, and against what the ops require."""
@@ -114,28 +117,26 @@ class Signature:
             if isinstance(made, tuple) and math.prod(evaluate(size) or 1 for size in made) > MAX_ELEMENTS:
                 raise error_at(op, f"expected to give at most 2^59 elements, got shape {list(map(evaluate, made))}")
 
-    def address_check(self, layouts: Sequence[Sequence[Any] | int]) -> Callable[[Sequence[int]], None]:
+    def address_check(self, layouts: Sequence[Sequence[Any] | int]) -> Callable[[Array], None]:
         """Returns a function that checks the addresses of tensors with these shapes and strides.
 
         Each must have memory, and a donated one must share none. Both lists have an entry for each index too.
         """
         footprints = {
-            number: Footprint(layout[0], layout[1], of.size)
+            number: _footprint(layout[0], layout[1], of.size)
             for number, (layout, of) in enumerate(zip(layouts, self._elements, strict=True))
             if of is not None and not isinstance(layout, int) and 0 not in layout[0]
         }
         for number in self._donated:
             if number in footprints and footprints[number].may_overlap_itself:
                 raise self._unwritable(number)
-        return partial(self._check_addresses, footprints)
+        return partial(self._check_addresses, footprints, Extents(footprints, set(self._donated)))
 
-    def _check_addresses(self, footprints: Mapping[int, Footprint], addresses: Sequence[int]) -> None:
-        for number in footprints:
-            if not addresses[number]:  # such as a torch tensor whose storage was resized to 0
-                raise self._error(f"the argument '{self.names[number]}' has no memory")
-        for pair in neighbours(footprints, addresses) if self._donated else ():
-            donated, other = pair if pair[0] in self._donated else pair[::-1]
-            if donated in self._donated and may_share_memory(*(footprints[each].at(addresses[each]) for each in pair)):
+    def _check_addresses(self, footprints: Mapping[int, Footprint], extents: Extents, addresses: Array) -> None:
+        if not (own := addresses[extents.numbers]).all():  # such as a torch tensor whose storage was resized to 0
+            raise self._error(f"the argument '{self.names[extents.numbers[own == 0][0]]}' has no memory")
+        for donated, other in extents.overlapping(own):
+            if may_share_memory(footprints[donated], footprints[other], int(addresses[other] - addresses[donated])):
                 names = self.names[donated], self.names[other]
                 raise self._error("the argument '{}' is donated, so it must share no memory with '{}'".format(*names))
 

@@ -199,8 +199,8 @@ def test_graph_replay_follows_new_contents_and_new_addresses(gpu, torch):
         tensors[2].copy_(torch.tensor(lengths))
         out = program(*tensors).cpu().float().numpy()
         assert_matches_reference(text, arguments, [out.astype(arguments[0].dtype)])
-    (loaded,) = program._executable._warm.values()
-    assert loaded.replay.cache_info().hits > 3
+    (graph,) = program._executable._graphs._graphs.values()
+    assert graph._instance is not None
     with torch.cuda.graph(outer := torch.cuda.CUDAGraph()):
         captured = program(*tensors)
     outer.replay()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import opfuse
-from opfuse.runtime.footprints import Footprint, may_share_memory, neighbours
+from opfuse.runtime.footprints import Extents, Footprint, may_share_memory
 from tests.programs import trace
 
 NEGATE = opfuse.compile(trace(lambda ops, x: ops.neg(x), "?xf32"), target="cpu")
@@ -80,8 +80,8 @@ def test_footprints_agree_with_the_elements_listed_one_by_one(seed):
             addresses.append(4096 + 4 * pick.randint(0, 12))
             covered.append([addresses[-1] + 4 * np.dot(at, strides) for at in product(*map(range, shape))])
             assert footprints[number].may_overlap_itself or len(set(covered[-1])) == len(covered[-1])
-        are_near = bool(list(neighbours(footprints, addresses)))
-        overlap = are_near and may_share_memory(*(footprints[each].at(addresses[each]) for each in range(2)))
+        are_near = bool(list(Extents(footprints, [0]).overlapping(np.array(addresses))))
+        overlap = are_near and may_share_memory(footprints[0], footprints[1], addresses[1] - addresses[0])
         assert overlap == bool(set(covered[0]) & set(covered[1]))
 
 

@@ -1,6 +1,6 @@
 """What a back end provides. Subclass these protocols to inherit their defaults, and see `backends/registry.py`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -54,6 +54,10 @@ class Executable(Protocol):
 
     def run_cached(self, arguments: Sequence[Any]) -> list[Any] | None:
         """Runs the caller's own arrays if `run` has seen their layouts, or else returns None. It is the fast path."""
+        return None
+
+    def assume_guarded(self, arguments: Collection[int]) -> None:
+        """Takes the caller's word that these arguments keep their layouts for as long as they keep their addresses."""
         return None
 
     def time_steps(self, arguments: Sequence[Argument]) -> list[tuple[Step, float]]:

@@ -1,13 +1,14 @@
 """CUDA arrays: torch's, CuPy's, and other libraries' through DLPack."""
 
+import sys
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from opfuse.backends.base.views import ALIGNMENT
 from opfuse.backends.cuda.driver.contexts import LEGACY_STREAM, PER_THREAD_STREAM, copying_on, on_device
 from opfuse.backends.cuda.driver.discovery import load_cupy
 from opfuse.backends.cuda.driver.keep_alive import keep_until_done
@@ -17,29 +18,19 @@ from opfuse.runtime.footprints import Footprint
 from opfuse.support.elements import I8, Array, Element, find_element
 
 _DLPACK_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
+_TORCH_TYPE = attrgetter("dtype", "shape")
+_CUPY_ADDRESS, _CUPY_LAYOUT = attrgetter("data.ptr"), attrgetter("dtype", "shape", "strides", "data.device_id")
 
 
 class CudaFramework(Framework):
     """A library whose allocator and current stream a call uses, so that the library's CUDA graphs can capture it."""
 
     @abstractmethod
-    def array_key(self, array: Any) -> tuple[Hashable, int] | None:
-        """Returns one array's share of the cache key and its address, or None if it is another framework's."""
+    def addresses(self, arrays: Sequence[Any]) -> list[int]: ...
 
-    def cache_key(self, arguments: Sequence[Any]) -> tuple[Hashable, Sequence[int]] | None:
-        """Returns the plan cache key and the addresses, or None if a device array is another framework's."""
-        array_key, addresses = self.array_key, []
-        keys: list[Hashable] = []
-        for each in arguments:
-            if type(each) is int:
-                keys.append(each)
-                addresses.append(0)
-            elif found := array_key(each) or _host_array_key(each):
-                keys.append(found[0])
-                addresses.append(found[1])
-            else:
-                return None
-        return tuple(keys), addresses
+    @abstractmethod
+    def layouts(self, arrays: Sequence[Any]) -> Hashable:
+        """Returns all that a plan depends on, apart from the arrays' addresses."""
 
     @abstractmethod
     def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:
@@ -65,16 +56,19 @@ class _CudaTorch(Torch, CudaFramework):
     def __init__(self) -> None:
         super().__init__()
         self._device = cache(partial(self.torch.device, "cuda"))
+        self._tensor = self.torch.Tensor
 
-    def array_key(self, array: Any) -> tuple[Hashable, int] | None:
-        if not isinstance(array, self.torch.Tensor) or array.is_neg():
-            return None
-        try:
-            address = array.data_ptr()
-            misalignment = address % ALIGNMENT if address else -1
-            return (array.dtype, array.shape, array.stride(), array.get_device(), misalignment), address
-        except RuntimeError:  # a sparse or a nested tensor
-            return None
+    def addresses(self, arrays: Sequence[Any]) -> list[int]:
+        return list(map(self._tensor.data_ptr, arrays))
+
+    def layouts(self, arrays: Sequence[Any]) -> Hashable:
+        tensor = self._tensor
+        return (
+            *map(_TORCH_TYPE, arrays),
+            *map(tensor.stride, arrays),
+            *map(tensor.get_device, arrays),
+            *map(tensor.is_neg, arrays),
+        )
 
     def mark_written(self, arrays: Sequence[Any]) -> None:
         self.torch.autograd.graph.increment_version(arrays)
@@ -99,11 +93,11 @@ class _CuPy(CudaFramework):
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return ArrayInfo(self, array, of, array.shape, array.device.id, array.data.ptr, strides)
 
-    def array_key(self, array: Any) -> tuple[Hashable, int] | None:
-        if not isinstance(array, self.cupy.ndarray):
-            return None
-        memory = array.data
-        return (array.dtype, array.shape, array.strides, memory.device_id, memory.ptr % ALIGNMENT), memory.ptr
+    def addresses(self, arrays: Sequence[Any]) -> list[int]:
+        return list(map(_CUPY_ADDRESS, arrays))
+
+    def layouts(self, arrays: Sequence[Any]) -> Hashable:
+        return tuple(map(_CUPY_LAYOUT, arrays))
 
     def to_host(self, array: Any) -> Array:
         """Copies the whole span of memory that the array covers, since gathering it would need a CuPy kernel."""
@@ -149,11 +143,13 @@ _torch = cache(_CudaTorch)
 cupy_framework = cache(_CuPy)
 
 
-def _host_array_key(array: Any) -> tuple[Hashable, int] | None:
-    """Like `array_key`, for a host array that is passed by value. A NumPy array is read without its address."""
-    if type(array) is np.ndarray or isinstance(array, np.generic):
-        return (array.dtype, array.shape), 0
-    return _torch().array_key(array) if is_instance(array, "torch", "Tensor") and array.is_cpu else None
+def framework_of(kind: type) -> CudaFramework | None:
+    """Returns the library whose arrays are of that class, if it is torch or CuPy."""
+    if (torch := sys.modules.get("torch")) is not None and issubclass(kind, torch.Tensor):
+        return _torch()
+    if (cupy := sys.modules.get("cupy")) is not None and issubclass(kind, cupy.ndarray):
+        return cupy_framework()
+    return None
 
 
 def describe_cuda_array(array: Any) -> ArrayInfo | None:

@@ -1,6 +1,6 @@
 """Runs a launch-level function on the GPU, with one plan for each layout of the arguments."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -24,16 +24,19 @@ from opfuse.backends.cuda.driver.contexts import (
     pushed,
 )
 from opfuse.backends.cuda.driver.discovery import current_gpu, gpu
+from opfuse.backends.cuda.driver.graphs import Graphs
 from opfuse.backends.cuda.driver.host_arguments import HostArguments
 from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
 from opfuse.backends.cuda.driver.placement import byte_count, is_on_gpu, place
+from opfuse.backends.cuda.driver.plan_keys import KeyReader
 from opfuse.backends.cuda.driver.timing import time_steps
 from opfuse.backends.cuda.driver.tuner import fastest_option
 from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.runtime.arrays import Argument, ArrayInfo, arrays_and_addresses
 from opfuse.support.collector import collector_paused
 
-_KEPT_PLANS = 256
+_KEPT_PLANS, _KEPT_READERS = 256, 16
+_KEPT_ADDRESS_SETS = 64  # allocators hand out the same addresses again and again
 _PORTABLE_CLUSTER = 8
 
 
@@ -49,7 +52,12 @@ class CudaExecutable(Executable):
         self._loaded = lru_cache(maxsize=_KEPT_PLANS)(self._load)
         self._tuning: dict[int, dict[str, str]] = {}  # by the number of multiprocessors
         self._warm: dict[Hashable, LoadedPlan] = {}  # by cache key
-        self._framework: CudaFramework | None = None  # that of the latest call
+        self._key_reader = lru_cache(maxsize=_KEPT_READERS)(partial(KeyReader, guarded=()))
+        self._bound = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(LoadedPlan.bound)
+        self._graphs = Graphs() if entry.options.graph else None
+
+    def assume_guarded(self, arguments: Collection[int]) -> None:
+        self._key_reader = lru_cache(maxsize=_KEPT_READERS)(partial(KeyReader, guarded=frozenset(arguments)))
 
     def _plan(self, device: DeviceInfo, layouts: tuple[Any, ...], tuning: Mapping[str, str]) -> Plan:
         return self._planner.plan(
@@ -110,10 +118,10 @@ class CudaExecutable(Executable):
         """Queues the kernels, and remembers the plan for `run_cached`. The context must be current."""
         arrays, addresses = arrays_and_addresses(arguments)
         loaded = self._plan_for(arguments, context)
-        if (found := framework.cache_key(arrays)) is not None:
+        if (found := self._key_reader(tuple(map(type, arrays))).read(arrays)) is not None:
             if len(self._warm) >= _KEPT_PLANS:
                 self._warm.clear()
-            self._warm[found[0]], self._framework = loaded, framework
+            self._warm[found[0]] = loaded
         results = self._launch(loaded, arrays, addresses, framework, framework.stream(context.device))
         for donated in (arguments[number] for number in self._donated):
             assert isinstance(donated, ArrayInfo) and isinstance(donated.framework, CudaFramework)
@@ -121,8 +129,8 @@ class CudaExecutable(Executable):
         return results
 
     def run_cached(self, arguments: Sequence[Any]) -> list[Any] | None:
-        framework = self._framework
-        found = None if framework is None else framework.cache_key(arguments)
+        reader = self._key_reader(tuple(map(type, arguments)))
+        framework, found = reader.framework, reader.read(arguments)
         if framework is None or found is None or (loaded := self._warm.get(found[0])) is None:
             return None
         stream = framework.stream(loaded.device)
@@ -145,12 +153,18 @@ class CudaExecutable(Executable):
     def _launch(
         self, loaded: LoadedPlan, arrays: Sequence[Any], given: Sequence[int], framework: CudaFramework, stream: int
     ) -> list[Any]:
-        # Freeing the scratch on return is safe: allocators reuse memory in the order of its stream.
-        results, _scratch, addresses = loaded.allocate(arrays, given, framework, stream)
-        if self._options.graph:
-            loaded.replay(addresses, stream).run(stream)
+        # Freeing memory on return is safe: allocators reuse it in the order of its stream.
+        graph = self._graphs and self._graphs.find(loaded, framework, stream)
+        if graph:
+            _scratch, address = graph.scratch.reserve(loaded.scratch_bytes, framework, loaded.device)
         else:
-            launcher.start(loaded.ready(addresses, stream))
+            _scratch, address = framework.scratch(size, loaded.device) if (size := loaded.scratch_bytes) else (None, 0)
+        results, _uploaded, addresses = loaded.allocate(arrays, given, framework, stream, address)
+        if graph:
+            graph.replay(loaded, addresses, stream)
+        else:
+            bound = self._bound(loaded, addresses, stream)
+            launcher.start(bound.launches())
         framework.keep_stream(loaded.device)
         return results
 

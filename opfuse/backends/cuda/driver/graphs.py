@@ -1,54 +1,128 @@
-"""Replays a call's launches as one CUDA graph."""
+"""Replays a call's launches as one CUDA graph, whatever their addresses and sizes.
+
+A graph stands for a sequence of kernels. Before a replay, the nodes whose parameters have changed are updated, which
+leaves earlier replays as they were. So arguments and results may move freely, and nothing is copied. Only the scratch
+is kept in place, since every node uses it.
+"""
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
+from opfuse.backends.cuda.driver import launcher
+from opfuse.backends.cuda.driver.arrays import CudaFramework
+from opfuse.backends.cuda.driver.contexts import PER_THREAD_STREAM
 from opfuse.backends.cuda.driver.discovery import load_driver
 from opfuse.backends.cuda.driver.driver import checked, relaxed_capture_mode, side_stream
+from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
 from opfuse.support.errors import OpfuseError
 
+_KEPT_GRAPHS = 64  # of one program
 
-class Replay:
-    """Launches with fixed addresses. The first time they run one by one, since the addresses may never recur."""
 
-    def __init__(self, launch_on: Callable[[int], None]) -> None:
-        self._launch_on = launch_on
-        self._graph: Any = None
-        self._has_run = False
-        self._lock = threading.Lock()
+class _Scratch:
+    """The scratch memory of all graphs on one stream. They never overlap, since each is queued as a whole."""
 
-    def run(self, stream: int) -> None:
-        driver = load_driver()
-        if not self._has_run or checked(driver.cuStreamIsCapturing(stream), "asking about a stream"):
-            self._has_run = True
-            self._launch_on(stream)
-            return
-        with self._lock:  # CUDA graphs are not thread-safe
-            if self._graph is None:
-                self._graph = self._capture()
-                weakref.finalize(self, _destroy, self._graph).atexit = False
-            checked(driver.cuGraphLaunch(self._graph, stream), "launching a graph")
+    def __init__(self) -> None:
+        self._held: tuple[Any, int, int] = None, 0, 0  # the array, its address and its size
 
-    def _capture(self) -> Any:
-        """Returns the instantiated graph. It uses a stream of its own, since the default one cannot be captured."""
+    def reserve(self, size: int, framework: CudaFramework, device: int) -> tuple[Any, int]:
+        """Returns an array of at least `size` bytes, and its address. Keep the array until the graph is queued."""
+        held = self._held
+        if held[2] < size:
+            size += size // 8 if held[2] else 0  # a growing sequence would otherwise move it at every call
+            held = self._held = *framework.scratch(size, device), size
+        return held[0], held[1]
+
+
+_scratches: weakref.WeakValueDictionary[Hashable, _Scratch] = weakref.WeakValueDictionary()
+
+
+class Graph:
+    """An instantiated graph, and the parameters that its nodes have now. It runs any plan with the same `kernels`."""
+
+    def __init__(self, scratch: _Scratch) -> None:
+        self.scratch = scratch
+        self._instance: Any = None
+        self._latest: object = None  # the plan and the addresses of the latest replay
+        self._lock = threading.Lock()  # CUDA graphs are not thread-safe
+
+    def replay(self, loaded: LoadedPlan, addresses: tuple[int, ...], stream: int) -> None:
+        with self._lock:
+            if self._latest != (loaded, addresses):
+                self._latest = None
+                if self._instance is None:
+                    self._capture(loaded, addresses)
+                else:
+                    self._update(loaded, addresses)
+                self._latest = loaded, addresses
+            if (outcome := load_driver().cuGraphLaunch(self._instance, stream))[0]:
+                checked(outcome, "launching a graph")
+
+    def _capture(self, loaded: LoadedPlan, addresses: tuple[int, ...]) -> None:
+        """Instantiates the graph. It uses a stream of its own, since the default one cannot be captured."""
         driver, doing = load_driver(), "capturing a graph"
+        self._words, self._nodes = loaded.bind(addresses), []
+        pointers, self._memory = loaded.parameters.locate(self._words)
+        self._owners = np.searchsorted(loaded.parameters.starts, np.arange(len(self._words)), "right") - 1
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with relaxed_capture_mode(), side_stream() as aside:
             checked(driver.cuStreamBeginCapture(aside, relaxed), doing)
             try:
-                self._launch_on(int(aside))
+                for launch in zip(loaded.configs(int(aside)), loaded.functions, pointers, strict=True):
+                    launcher.start([launch])
+                    checked(info := driver.cuStreamGetCaptureInfo(aside), doing)
+                    (node,) = info[4]  # what the next launch would depend on
+                    self._nodes.append((node, launcher.node_parameters(*launch)))
             finally:
                 recorded = checked(driver.cuStreamEndCapture(aside), doing)
-            try:
-                return checked(driver.cuGraphInstantiate(recorded, 0), doing)
-            finally:
-                driver.cuGraphDestroy(recorded)
+            _destroy_with(self, driver.cuGraphDestroy, recorded)  # it owns the nodes
+            self._instance = checked(driver.cuGraphInstantiate(recorded, 0), doing)
+            _destroy_with(self, driver.cuGraphExecDestroy, self._instance)
+
+    def _update(self, loaded: LoadedPlan, addresses: tuple[int, ...]) -> None:
+        words, launches = loaded.bind(addresses), loaded.launches
+        changed = set(self._owners[words != self._words].tolist())
+        self._words[:] = words
+        set_parameters = load_driver().cuGraphExecKernelNodeSetParams
+        try:
+            for number in changed:
+                node, parameters = self._nodes[number]
+                parameters.gridDimX = launches[number].config.blocks
+                if (outcome := set_parameters(self._instance, node, parameters))[0]:
+                    checked(outcome, "updating a graph")
+        except BaseException:  # such as Ctrl-C: the nodes no longer match the words
+            self._instance = None
+            raise
 
 
-def _destroy(graph: Any) -> None:
+class Graphs:
+    """One program's graphs, by their kernels and stream."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[Hashable, Graph] = {}
+
+    def find(self, loaded: LoadedPlan, framework: CudaFramework, stream: int) -> Graph | None:
+        """Returns the graph for a call, or None during a capture and for kernels that may never run again."""
+        if not loaded.launches or checked(load_driver().cuStreamIsCapturing(stream), "asking about a stream"):
+            return None
+        queue = loaded.context, framework, stream, threading.current_thread() if stream == PER_THREAD_STREAM else None
+        if (graph := self._graphs.get((queue, loaded.kernels))) is None:
+            if len(self._graphs) >= _KEPT_GRAPHS:
+                self._graphs.clear()
+            self._graphs[queue, loaded.kernels] = Graph(_scratches.setdefault(queue, _Scratch()))
+        return graph
+
+
+def _destroy_with(owner: object, destroy: Any, handle: Any) -> None:
+    weakref.finalize(owner, _destroy, destroy, handle).atexit = False
+
+
+def _destroy(destroy: Any, handle: Any) -> None:
     """Destroys a graph. The garbage collector may call this at any time, on a thread with no CUDA context."""
     with suppress(OpfuseError), relaxed_capture_mode():
-        load_driver().cuGraphExecDestroy(graph)
+        destroy(handle)

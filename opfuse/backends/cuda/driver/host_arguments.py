@@ -1,9 +1,8 @@
-"""Passes small host arrays by value: a kernel's parameters carry them into the call's scratch memory."""
+"""Passes small host arrays by value: a kernel's parameters carry them into memory of the call's own."""
 
 import ctypes
 from array import array
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -44,15 +43,10 @@ class HostArguments:
             is_numpy = isinstance(given, (np.ndarray, np.generic))
             payload += (given.tobytes() if is_numpy else ctypes.string_at(addresses[number], size)).ljust(room, b"\0")
             addresses[number] = target + offset
-        config = _config(stream, self._overlaps)
+        config = launcher.driver_config(UPLOAD.threads, 0, 1, 1, stream, self._overlaps)
         for start in range(0, self.bytes, _CHUNK):
             chunk = payload[start : start + _CHUNK]
             block = array("Q", bytes(24) + chunk.ljust(_CHUNK, b"\0"))  # a pointer to the parameters, then those
             address = block.buffer_info()[0]
             block[0], block[1], block[2] = address + 8, target + start, len(chunk) // 8
-            launcher.start([(config, self._function, address, block)])
-
-
-@lru_cache(maxsize=256)
-def _config(stream: int, overlaps: bool) -> Any:
-    return launcher.driver_config(UPLOAD, 1, 1, stream, overlaps)
+            launcher.start([(config, self._function, address)])

@@ -1,8 +1,10 @@
 """Loads a plan into one CUDA context, and allocates the memory of each call."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.scratch import lay_out_scratch
@@ -12,13 +14,26 @@ from opfuse.backends.cuda.driver.arrays import CudaFramework
 from opfuse.backends.cuda.driver.constants import Constants
 from opfuse.backends.cuda.driver.contexts import Context
 from opfuse.backends.cuda.driver.discovery import gpu
-from opfuse.backends.cuda.driver.graphs import Replay
 from opfuse.backends.cuda.driver.host_arguments import HostArguments
-from opfuse.backends.cuda.driver.launcher import Ready
+from opfuse.backends.cuda.driver.parameters import Parameters
 from opfuse.backends.cuda.driver.workspace import workspace_address
+from opfuse.support.elements import Array
 
-# Allocators hand out the same addresses again and again, so packed parameters and graphs are worth keeping.
-_KEPT_ADDRESS_SETS = 64
+_SCRATCH, _WORKSPACE, _ABSOLUTE = -3, -2, -1  # the last entries of a call's addresses; the very last is 0
+_KEPT_STREAMS = 16
+
+
+class Bound(NamedTuple):
+    """The launches of a plan with their addresses filled in."""
+
+    configs: Sequence[Any]
+    functions: Sequence[Any]
+    pointers: Sequence[int]
+    memory: object  # that the pointers point into
+
+    def launches(self) -> Iterator[tuple[Any, Any, int]]:
+        """Yields the arguments of cuLaunchKernelEx. They are valid for as long as this object lives."""
+        return zip(self.configs, self.functions, self.pointers, strict=True)
 
 
 class LoadedPlan:
@@ -29,24 +44,40 @@ class LoadedPlan:
         plan: Plan,
         context: Context,
         constants: Constants,
-        check_addresses: Callable[[Sequence[int]], None],
+        check_addresses: Callable[[Array], None],
         host_arguments: HostArguments | None,
     ) -> None:
         """The context must be current."""
-        self.plan, self.context, self.device = plan, context, context.device
+        self.plan, self.context, self.device, self.launches = plan, context, context.device, plan.launches
         self._constants, self._check_addresses, self._host_arguments = constants, check_addresses, host_arguments
         architecture = gpu(self.device).architecture_for(plan.device.target)
-        self._functions = launcher.load((launch.variant for launch in plan.launches), context, architecture)
-        self._own_results = [view for view in plan.results if isinstance(view, View) and plan.buffers[view.buffer]]
-        self._constant_addresses = {
-            number: constants.address_of(buffer.contents, context)
-            for number, buffer in enumerate(plan.buffers)
-            if buffer is not None and buffer.contents is not None
-        }
-        self._scratch_offsets, self._upload_offset = lay_out_scratch(plan)
-        self.scratch_bytes = self._upload_offset + (host_arguments.bytes if host_arguments else 0)
-        self.ready = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(self._prepare)
-        self.replay = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(self._replay)
+        distinct = dict.fromkeys(config for config, _ in self.launches)
+        by_variant = launcher.load((config.variant for config in distinct), context, architecture)
+        self._functions = {config: by_variant[config.variant] for config in distinct}
+        self.functions = [self._functions[config] for config, _ in self.launches]
+        self._configs: dict[int, list[Any]] = {}  # by stream
+        scratch_offsets, self.scratch_bytes = lay_out_scratch(plan)
+        self.parameters = Parameters(self.launches, *self._place_buffers(scratch_offsets))
+
+    def _place_buffers(self, scratch_offsets: dict[int, int]) -> tuple[Array, Array]:
+        """Returns the entry of a call's addresses that each buffer is found from, and its offset from there."""
+        plan = self.plan
+        bases, offsets = np.arange(len(plan.buffers)), np.zeros(len(plan.buffers), np.int64)
+        made = [view.buffer for view in plan.results if isinstance(view, View) and plan.buffers[view.buffer]]
+        bases[made] = range(_SCRATCH - len(made), _SCRATCH)
+        bases[list(scratch_offsets)], offsets[list(scratch_offsets)] = _SCRATCH, list(scratch_offsets.values())
+        for number, buffer in enumerate(plan.buffers):
+            if buffer is not None and buffer.contents is not None:
+                bases[number], offsets[number] = _ABSOLUTE, self._constants.address_of(buffer.contents, self.context)
+        if plan.workspace_buffer is not None:
+            bases[plan.workspace_buffer] = _WORKSPACE
+        return bases, offsets
+
+    @cached_property
+    def kernels(self) -> bytes:
+        """Identifies the sequence of kernels and cluster sizes, which is all that a graph cannot update."""
+        pairs = {config: (id(function), config.cluster) for config, function in self._functions.items()}
+        return np.array([each for config, _ in self.launches for each in pairs[config]], np.uint64).tobytes()
 
     def with_plan(self, plan: Plan) -> "LoadedPlan":
         """Loads another plan for the same arguments."""
@@ -54,17 +85,18 @@ class LoadedPlan:
 
     def clusters_fit(self) -> bool:
         """Returns whether the context can schedule each launch's clusters."""
-        configs = {config for config, _ in self.plan.launches if config.cluster > 2}
-        return all(each.cluster <= launcher.max_cluster(each, self._functions[each.variant]) for each in configs)
+        large = [(config, function) for config, function in self._functions.items() if config.cluster > 2]
+        return all(config.cluster <= launcher.max_cluster(config, function) for config, function in large)
 
     def allocate(
-        self, arguments: Sequence[Any], given: Sequence[int], framework: CudaFramework, stream: int
+        self, arguments: Sequence[Any], given: Sequence[int], framework: CudaFramework, stream: int, scratch: int
     ) -> tuple[list[Any], Any, tuple[int, ...]]:
-        """Allocates a call's memory, and queues the upload of the arguments that are passed by value.
+        """Allocates a call's results, and queues the upload of the arguments that are passed by value.
 
-        Returns the results, the scratch, and the addresses of the arguments, new results, scratch and workspace.
+        Returns the results, the memory of that upload, and the call's addresses: those of the arguments, the new
+        results, the scratch and the workspace, and then 0.
         """
-        addresses, results = list(given), []
+        addresses, results, uploaded = list(given), [], None
         for view in self.plan.results:
             if isinstance(view, int):
                 results.append(view)
@@ -74,31 +106,34 @@ class LoadedPlan:
                 array, address = framework.empty(view.shape, view.element, self.device)
                 results.append(array)
                 addresses.append(address)
-        scratch, address = framework.scratch(self.scratch_bytes, self.device) if self.scratch_bytes else (None, 0)
         if self._host_arguments is not None:
-            self._host_arguments.upload(arguments, addresses, address + self._upload_offset, stream)
+            uploaded, address = framework.scratch(self._host_arguments.bytes, self.device)
+            self._host_arguments.upload(arguments, addresses, address, stream)
         size = self.plan.workspace_bytes
-        return results, scratch, (*addresses, address, workspace_address(size, self.context, stream) if size else 0)
+        return results, uploaded, (*addresses, scratch, workspace_address(size, self.context, stream) if size else 0, 0)
 
-    def _prepare(self, given: tuple[int, ...], stream: int) -> list[Ready]:
-        """Checks the addresses that `allocate` returned, and returns the launches with their parameters packed."""
-        arguments = len(given) - len(self._own_results) - 2
-        self._check_addresses(given[:arguments])
-        addresses = dict(enumerate(given[:arguments])) | self._constant_addresses
-        addresses |= {view.buffer: address for view, address in zip(self._own_results, given[arguments:], strict=False)}
-        addresses |= {number: given[-2] + offset for number, offset in self._scratch_offsets.items()}
-        table = [
-            given[-1] if number == self.plan.workspace_buffer else addresses[number]
-            for number in range(len(self.plan.buffers))
-        ]
-        overlaps = self.plan.device.is_hopper
-        return [
-            launcher.prepare(
-                config, self._functions[config.variant], tuple([table[each] for each in buffers]), stream, overlaps
-            )
-            for config, buffers in self.plan.launches
-        ]
+    def bind(self, addresses: tuple[int, ...]) -> Array:
+        """Checks the addresses that `allocate` returned, and returns the words of the launches' parameters."""
+        table = np.fromiter(addresses, np.int64, len(addresses))
+        self._check_addresses(table)
+        return self.parameters.bind(table)
 
-    def _replay(self, given: tuple[int, ...], _stream: int) -> Replay:
-        """Returns a graph for these addresses. The stream is in the cache key, so no graph runs twice at once."""
-        return Replay(lambda stream: launcher.start(self._prepare(given, stream)))
+    def configs(self, stream: int) -> list[Any]:
+        """Returns each launch's CUlaunchConfig."""
+        if (found := self._configs.get(stream)) is None:
+            overlaps = self.plan.device.is_hopper
+            made = {
+                each: launcher.driver_config(
+                    each.variant.threads, each.variant.shared_bytes, each.blocks, each.cluster, stream, overlaps
+                )
+                for each in self._functions
+            }
+            if len(self._configs) >= _KEPT_STREAMS:
+                self._configs.clear()
+            found = self._configs[stream] = [made[config] for config, _ in self.launches]
+        return found
+
+    def bound(self, addresses: tuple[int, ...], stream: int) -> Bound:
+        """Returns the launches for the addresses that `allocate` returned."""
+        pointers, table = self.parameters.locate(words := self.bind(addresses))
+        return Bound(self.configs(stream), self.functions, pointers, (words, table))

@@ -13,6 +13,9 @@ from opfuse.backends.base.views import ALIGNMENT
 from opfuse.backends.cuda.driver.discovery import driver_library, load_driver
 from opfuse.backends.cuda.driver.driver import checked
 from opfuse.backends.cuda.tensor_map import TENSOR_MAP_BYTES, TensorMap
+from opfuse.support.errors import OpfuseError
+
+_ANY_ADDRESS = 0x7F12_3456_7890
 
 
 def _innermost_first(of: Any, values: Iterable[int]) -> Any:
@@ -21,6 +24,14 @@ def _innermost_first(of: Any, values: Iterable[int]) -> Any:
 
 
 @lru_cache(maxsize=4096)
+def without_address(tensor_map: TensorMap) -> bytes:
+    """Returns the descriptor after its first 8 bytes. Those are the address, as `tensormap.replace` writes it."""
+    description = encode(tensor_map, _ANY_ADDRESS)
+    if int.from_bytes(description[:8], "little") != _ANY_ADDRESS:
+        raise OpfuseError("this driver lays out TMA descriptors in a way that opfuse does not know; use sm_80")
+    return description[8:]
+
+
 def encode(tensor_map: TensorMap, address: int) -> bytes:
     driver, view = load_driver(), tensor_map.view
     kind = "TFLOAT32" if tensor_map.tf32 else f"UINT{view.element.bits}"  # TMA only moves bits, or rounds

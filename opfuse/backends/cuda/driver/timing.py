@@ -12,7 +12,6 @@ from opfuse.backends.cuda.driver.arrays import cupy_framework
 from opfuse.backends.cuda.driver.contexts import pushed
 from opfuse.backends.cuda.driver.discovery import load_cupy, load_driver
 from opfuse.backends.cuda.driver.driver import checked
-from opfuse.backends.cuda.driver.launcher import Ready
 from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
 from opfuse.runtime.arrays import Argument, ArrayInfo, arrays_and_addresses
 from opfuse.runtime.footprints import Footprint
@@ -56,15 +55,17 @@ def _time_on(stream: Any, loaded: LoadedPlan, arguments: Sequence[Argument], evi
         _copy_of(each) if number in written and isinstance(each, ArrayInfo) else each
         for number, each in enumerate(arguments)
     ]
-    _results, _scratch, addresses = loaded.allocate(*arrays_and_addresses(arguments), cupy_framework(), stream.ptr)
+    _scratch, address = cupy_framework().scratch(loaded.scratch_bytes, loaded.device)
+    *_memory, addresses = loaded.allocate(*arrays_and_addresses(arguments), cupy_framework(), stream.ptr, address)
     evicting = load_cupy().cuda.alloc(evict)
 
-    def launch(ready: Sequence[Ready]) -> None:
+    def launch(ready: Sequence[tuple[Any, Any, int]]) -> None:
         if evict:
             evicting.memset_async(0, evict, stream)
         launcher.start(ready)
 
-    waiting, timed = loaded.ready(addresses, stream.ptr), []
+    bound = loaded.bound(addresses, stream.ptr)
+    waiting, timed = list(bound.launches()), []
     for step in loaded.plan.steps:
         own, waiting = waiting[: len(step.launches)], waiting[len(step.launches) :]
         timed.append((step, replay_seconds(stream, partial(launch, own))))

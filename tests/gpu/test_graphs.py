@@ -1,0 +1,74 @@
+"""`graph=True` on a GPU, as arguments and results move and sizes change."""
+
+import threading
+
+import pytest
+
+from opfuse.backends.base.views import View
+from opfuse.backends.cuda.driver import tensor_maps
+from opfuse.backends.cuda.tensor_map import TensorMap
+from opfuse.support.elements import F16
+from tests.programs import trace
+
+WIDTH, LAYERS = 512, 3
+
+
+def layers(ops, x, *weights):
+    for weight in weights:
+        x = ops.softmax(ops.add(ops.matmul(x, weight), x), axis=1)
+    return x
+
+
+STACK = trace(layers, f"?x{WIDTH}xf16", *[f"{WIDTH}x{WIDTH}xf16"] * LAYERS)
+
+
+@pytest.fixture
+def normal(gpu):
+    torch = pytest.importorskip("torch")
+    return lambda rows: torch.randn(rows, WIDTH, dtype=torch.float16, device="cuda")
+
+
+def test_replays_follow_moved_arguments_and_new_sizes_and_results_stay_valid(gpu, normal):
+    import torch
+
+    plain, graphed = gpu.compile(STACK), gpu.compile(STACK, graph=True)
+    weights, calls = [normal(WIDTH) for _ in range(LAYERS)], []
+    for turn, rows in enumerate([1, 1, 1, 2, 300, 300, 301, 4000, 4000, 4100, 1, 300] * 2):
+        weights[turn % LAYERS] = normal(WIDTH)
+        calls.append((normal(rows), *weights))
+    for arguments in calls:
+        plain(*arguments)
+    torch.cuda._sleep(200_000_000)  # so that graphs are updated while their earlier replays still wait
+    results = [graphed(*arguments) for arguments in calls]
+    assert all(result.equal(plain(*arguments)) for result, arguments in zip(results, calls, strict=True))
+    assert sum(graph._instance is not None for graph in graphed._executable._graphs._graphs.values()) >= 3
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_threads_share_a_graphed_program(gpu, normal, own_stream):
+    import torch
+
+    plain, graphed = gpu.compile(STACK), gpu.compile(STACK, graph=True)
+    weights = [normal(WIDTH) for _ in range(LAYERS)]
+    inputs, results = [[normal(rows) for _ in range(30)] for rows in (3, 3, 200, 700)], {}
+    torch.cuda.synchronize()
+
+    def work(number):
+        with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+            results[number] = [graphed(x, *weights) for x in inputs[number]]
+
+    threads = [threading.Thread(target=work, args=[number]) for number in range(len(inputs))]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    torch.cuda.synchronize()
+    for number, own in enumerate(inputs):
+        assert all(result.equal(plain(x, *weights)) for x, result in zip(own, results[number], strict=True))
+
+
+@pytest.mark.parametrize("rows", [1, 64, 1 << 16])
+def test_a_tma_descriptor_holds_its_address_in_its_first_word_alone(hopper, normal, rows):
+    tensor_map = TensorMap(View(0, F16, (1, 1, rows, WIDTH), (0, 0, WIDTH, 1)), (1, 1, 64, 64))
+    for memory in (normal(rows + 1), normal(2 * rows + 4096)):
+        for address in (memory.data_ptr() + offset for offset in (0, 16, 48, 128, 1008)):
+            patched = address.to_bytes(8, "little") + tensor_maps.without_address(tensor_map)
+            assert tensor_maps.encode(tensor_map, address) == patched
