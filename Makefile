@@ -18,8 +18,9 @@ demo: $(VENV)/.installed
 	$(if $(HAS_CUDA),$(BIN)/opfuse-opt examples/decoder_layer.mlir -p to-cuda --remarks --emit cubin -o build/decoder_layer.cubin)
 	$(BIN)/opfuse-run examples/decoder_layer.mlir --check
 
+# Many tests start a process, which is slow without cached bytecode.
 test: $(VENV)/.installed-torch
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
