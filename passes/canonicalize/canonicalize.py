@@ -7,7 +7,13 @@ from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import opf
 from opfuse.dialects.values import rank, static_shape
-from opfuse.passes.canonicalize import constants, observers, raise_layers, simplify_scans  # noqa: F401 (for the rules)
+from opfuse.passes.canonicalize import (  # noqa: F401 (for the rules)
+    constants,
+    observers,
+    raise_layers,
+    raise_windows,
+    simplify_scans,
+)
 from opfuse.passes.common import rope  # noqa: F401 (the rules call it)
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.dimensions import resolve_dimensions, traced_shapes

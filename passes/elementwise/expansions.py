@@ -100,7 +100,7 @@ def _take_along(op: opf.TakeAlongOp, body: RegionBuilder) -> SSAValue:
 @expand.register
 def _put(op: opf.PutOp, body: RegionBuilder) -> SSAValue:
     at, axis = body.coordinates(rank(op.x)), op.option("axis")
-    at[axis] = body.cast(body.load(op.indices, [at[axis]]), I64)
+    at[axis] = body.cast(body.read(op.indices) if rank(op.x) == 1 else body.load(op.indices, [at[axis]]), I64)
     scattered = body.add(kernel.ScatterOp.of([body.whole(op.x), body.read(op.updates), *at], [op.x.type]))
     return _map(body, scattered, body.rewrite.shapes[op.updates])
 

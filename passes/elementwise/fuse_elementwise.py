@@ -8,8 +8,16 @@ from opfuse.passes.common.absorb import MAX_INPUTS
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.dimensions import resolve_dimensions
 from opfuse.passes.common.region_builder import RegionBuilder
-from opfuse.passes.elementwise import gather_rows, merge, recompute, reshape_rows, stencils  # noqa: F401 (for rules)
+from opfuse.passes.elementwise import (  # noqa: F401 (for the rules)
+    gather_rows,
+    merge,
+    recompute,
+    reshape_rows,
+    slice_updates,
+    stencils,
+)
 from opfuse.passes.elementwise.expansions import expand
+from opfuse.passes.gemm import through_reshape  # noqa: F401 (for the rules)
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
 

@@ -13,6 +13,7 @@ from opfuse.dialects.values import StaticShape, element, is_index, is_tensor, ra
 from opfuse.passes.common import absorb
 from opfuse.passes.common.dimensions import trace_sizes
 from opfuse.passes.common.region_builder import RegionBuilder
+from opfuse.rules.predicates import is_constant
 from opfuse.rules.rewrite import Rewrite, is_dead
 from opfuse.rules.vocabulary import builder, predicate
 
@@ -121,12 +122,12 @@ def gathers_once(out: OpResult, y: OpResult) -> bool:
 
 @predicate
 def gathers_a_formula(out: OpResult, y: OpResult) -> bool:
-    """Whether the consumer only loads from a short producer that reads no tensor, as a pad does from its positions."""
+    """Whether the consumer only loads from a short producer that reads only constants, such as a pad's positions."""
     reader, producer = kernel_of(out), kernel_of(y)
     loads, is_short = _loads_of(reader, y), len(producer.body.block.ops) - 1 <= MAX_GATHERED_OPS
     is_only_loaded = loads and all(isinstance(each, kernel.LoadOp) for each in loads)
     fits = len(reader.body.block.ops) + len(loads) * len(producer.body.block.ops) <= absorb.MAX_REGION_OPS
-    return bool(is_short and is_only_loaded and fits) and not any(map(is_tensor, producer.operands))
+    return bool(is_short and is_only_loaded and fits) and all(map(is_constant, filter(is_tensor, producer.operands)))
 
 
 @predicate

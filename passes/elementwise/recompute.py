@@ -11,6 +11,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 from opfuse.backends.base.views import View, contiguous_strides
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.values import StaticShape, element, is_tensor, rank, static_shape, stretches
+from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.elementwise.merge import kernel_of, static_domain
 from opfuse.rules.rewrite import Rewrite
@@ -43,16 +44,38 @@ def _kept_axes(reshape: opf.ReshapeOp) -> dict[int, int] | None:
     return {before: after for (before, _), (after, _) in zip(old, new, strict=True)}
 
 
-@predicate
-def is_read_only_through(view: OpResult, y: OpResult) -> bool:
-    """Whether this view is the first reader of the map's results, and all the others take the same view."""
+def _same_views(view: OpResult, y: OpResult) -> list[Operation]:
+    """Returns this view, and the later readers of the map's results that take the same one."""
 
     def is_alike(other: Operation) -> bool:
         is_same = type(other) is type(view.op) and other.properties == view.op.properties
         is_same = is_same and static_shape(other.results[0]) == static_shape(view)
         return is_same and list(other.operands[1:]) == list(view.op.operands[1:]) and view.op.is_before_in_block(other)
 
-    return all(reader is view.op or is_alike(reader) for reader in _readers(y.op))
+    return [reader for reader in _readers(y.op) if reader is view.op or is_alike(reader)]
+
+
+@predicate
+def is_read_only_through(view: OpResult, y: OpResult) -> bool:
+    """Whether this view is the first reader of the map's results, and all the others take the same view."""
+    return _same_views(view, y) == _readers(y.op)
+
+
+@predicate
+def is_cut_for_one_kernel(y: OpResult) -> bool:
+    """Whether the map's only result is cut into chunks, as for a gate, and one kernel has room to compute them all."""
+    cuts = [each for each in _readers(y.op) if isinstance(each, opf.SliceOp) and not each.bounds]
+    if len(y.op.results) > 1 or cuts != _readers(y.op) or len({each.axis_of(y) for each in cuts}) != 1:
+        return False
+    length, (reader, *others) = static_shape(y)[cuts[0].axis_of(y)], _readers(cuts[0]) or [y.op]
+    if not length or others or any(_readers(each) != [reader] for each in cuts):
+        return False
+    if not all(_reads_at_the_point(reader, each) for each in cuts) or not isinstance(reader, kernel.DomainKernel):
+        return False
+    inputs = len(reader.operands) + len(cuts) * (len(y.op.operands) - 1)
+    ops = len(reader.body.block.ops) + len(cuts) * len(kernel_of(y).body.block.ops)
+    fits = inputs <= MAX_INPUTS and ops <= MAX_REGION_OPS and static_domain(reader) == static_shape(cuts[0].result)
+    return fits and sum(len(range(length)[each.as_slice(())]) for each in cuts) <= length
 
 
 @predicate
@@ -139,7 +162,7 @@ def _source_coordinates(body: RegionBuilder, view: Operation) -> list[SSAValue]:
 @builder
 def computed_in_view(rewrite: Rewrite, view: OpResult, y: OpResult) -> SSAValue:
     """Moves a view from the map's results to its inputs, and returns what replaces `view`."""
-    op, body, views = kernel_of(y), RegionBuilder(rewrite), _readers(y.op)
+    op, body, views = kernel_of(y), RegionBuilder(rewrite), _same_views(view, y)
     rewrite.shapes.visit(op)
     rewrite.shapes.visit(view.op)
     known = {value: body.read(_view_of_input(rewrite, view.op, value)) for value in op.body.pointwise_inputs()}
@@ -177,7 +200,7 @@ def is_cheap_to_repeat(out: OpResult, y: OpResult) -> bool:
     if stretches(static_shape(y), static_domain(producer)):  # only its type says that a `?` is 1, so that may broadcast
         return False
     if len(readers) > 1 or not isinstance(out.op, kernel.MapOp):  # a row's inputs also take registers
-        return _cost(producer) <= _SHARED_COST and len(producer.operands) <= 1
+        return _cost(producer) <= _SHARED_COST and sum(map(is_tensor, producer.operands)) <= 1
     domain = _known(static_domain(out.op))
     return _cost(producer) <= _HIDDEN_COST or (
         domain is not None and _cost(producer) * math.prod(domain) <= _LAUNCH_COST

@@ -1,4 +1,4 @@
-"""Fusion of a reduction with the maps that a reshape separates it from."""
+"""Fusion of kernels that a reshape separates."""
 
 from collections.abc import Sequence
 
@@ -12,10 +12,11 @@ from opfuse.dialects.values import element, is_tensor, rank, static_shape, tenso
 from opfuse.passes.common import absorb
 from opfuse.passes.common.dimensions import traced_shapes
 from opfuse.passes.common.region_builder import RegionBuilder
-from opfuse.passes.elementwise.merge import kernel_of, static_domain
+from opfuse.passes.elementwise.merge import can_hold, ignores_shape, kernel_of, reads_its_target, static_domain
 from opfuse.passes.elementwise.merge_rows import reduced_axes
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
+from opfuse.support.elements import I64
 
 
 def _loads(out: OpResult, x: SSAValue) -> bool:
@@ -181,3 +182,45 @@ def reduced_unmerged(rewrite: Rewrite, out: OpResult, reshaped: OpResult, x: SSA
     moved = body.finish(kernel.ReduceOp, yielded, types, rewrite.shapes[x], (), reader.location, axes=axes)
     pairs = zip(moved.results, reader.results, strict=True)
     return [rewrite.reshape(new, rewrite.shapes[old], old.type) for new, old in pairs]
+
+
+@predicate
+def reads_merged_axes(out: OpResult, reshaped: SSAValue, x: SSAValue) -> bool:
+    """Whether the reshape only merges axes, and the map has one point for each of its elements."""
+    targets = [axis for axis in _merged_axes(x, reshaped) or () if axis is not None]
+    has_its_points = static_domain(kernel_of(out)) == static_shape(reshaped) and not _loads(out, reshaped)
+    return has_its_points and len(set(targets)) < len(targets)
+
+
+@predicate
+def gains_from_axes(out: OpResult, reshaped: SSAValue, x: SSAValue) -> bool:
+    """Whether x is a broadcast, or comes from a map that the reader would merge with in x's own shape."""
+    if not isinstance(x, OpResult) or not isinstance(x.op, kernel.MapOp):
+        return isinstance(x.owner, opf.BroadcastOp)
+    is_private = len(x.op.results) == 1 and x.has_one_use() and reshaped.has_one_use()
+    can_merge = is_private and not absorb.is_scattered(x) and can_hold(out, x) and not reads_its_target(out, x)
+    return can_merge and not ignores_shape(x) and static_domain(x.op) == static_shape(x)
+
+
+@builder
+def mapped_unmerged(rewrite: Rewrite, out: OpResult, reshaped: OpResult, x: OpResult) -> Sequence[SSAValue]:
+    """Returns the results of a map that runs in x's own shape, reshaped to those that it had."""
+    reader, body = kernel_of(out), RegionBuilder(rewrite)
+    for op in (x.op, reshaped.op, reader):
+        rewrite.shapes.visit(op)
+    at = [body.constant(0, I64)] * rank(reshaped)
+    targets = _merged_axes(x, reshaped) or []
+    for axis, (target, own) in enumerate(zip(targets, body.coordinates(rank(x)), strict=True)):
+        if target is not None:
+            is_first = targets.index(target) == axis
+            at[target] = (
+                own if is_first else body("add", body("mul", at[target], body.size(rewrite.shapes[x][axis])), own)
+            )
+    others = (each for each in reader.body.pointwise_inputs() if rank(each) and each is not reshaped)
+    known = {each: body.read(_shaped_like(rewrite, each, reshaped, x)) for each in others}
+    known[reshaped] = body.read(x.op.x if isinstance(x.op, opf.BroadcastOp) else x)
+    yielded = body.include(reader.body, known=known, at=at)
+    types = [each.type if is_tensor(each) else tensor_type(static_shape(x), element(each)) for each in yielded]
+    moved = body.finish(kernel.MapOp, yielded, types, rewrite.shapes[x], (), reader.location)
+    triples = zip(moved.results, reader.results, yielded, strict=True)
+    return [new if is_tensor(own) else rewrite.reshape(new, rewrite.shapes[old], old.type) for new, old, own in triples]

@@ -7,7 +7,7 @@ from opfuse.backends.cuda.kernels.scatter import family
 from tests.programs import random, trace
 
 
-@pytest.fixture(params=["shared", "global", "sorted"])
+@pytest.fixture(params=["direct", "shared", "global", "sorted"])
 def strategy(request, monkeypatch):
     strategies = family._strategies
     monkeypatch.setattr(family, "_strategies", lambda *given: {"only": strategies(*given)[request.param]})

@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 _ALSO_DECOMPOSED = (
     *(aten.elu, aten.leaky_relu, aten.hardtanh, aten.ldexp),
-    *(aten.repeat, aten.narrow_copy, aten.permute_copy, aten.view_copy.default, aten.unbind_copy),
+    *(aten.narrow_copy, aten.permute_copy, aten.view_copy.default, aten.unbind_copy),
     *(aten.linalg_vector_norm, aten.dist, aten.addmv, aten._addmm_activation),
     aten._native_batch_norm_legit_functional,
     aten._native_batch_norm_legit,  # a functional graph may not hold it

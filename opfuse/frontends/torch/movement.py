@@ -44,6 +44,14 @@ def _copy(call: Call, _: SSAValue, source: SSAValue, non_blocking: bool = False)
     return _expand(call, source)
 
 
+@translates("repeat")
+def _repeat(call: Call, x: SSAValue, repeats: Sequence[Dim]) -> SSAValue:
+    ops, shape = call.ops, (1,) * (len(repeats) - len(call.shape_of(0))) + call.shape_of(0)
+    pairs = [(times, size) if times != 1 else (size,) for times, size in zip(repeats, shape, strict=True)]
+    once = ops.reshape(x, [size for pair in pairs for size in (1, pair[-1])[-len(pair) :]])
+    return ops.reshape(ops.filled([size for pair in pairs for size in pair], once, call.element), call.shape)
+
+
 @translates("permute")
 def _permute(call: Call, x: SSAValue, dims: Sequence[int]) -> SSAValue:
     return call.ops.transposed(x, [axis % len(dims) for axis in dims])

@@ -1,19 +1,23 @@
 """Translates ATen's pooling. torch turns 1-D pooling into 2-D."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from xdsl.ir import SSAValue
 
 from opfuse.dialects.opf.windows import Window
 from opfuse.dialects.sizes import Dim, count
 from opfuse.dialects.values import rank, tensor_type
+from opfuse.frontends.torch.scatters import identity_of
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Operand
 from opfuse.support.elements import I64, Element
+
+_SMALL = 1 << 19  # elements, up to which a launch costs more than scalar gathers do
 
 
 def _slide(call: Call, x: SSAValue, windows: Sequence[Window], kind: str, of: Element | None = None) -> SSAValue:
@@ -105,30 +109,46 @@ def _even_windows(call: Call, axes: int) -> list[Window] | None:
     return windows
 
 
-def _uneven_windows(call: Call, axis: int) -> tuple[SSAValue, SSAValue]:
-    """Returns the positions of each window's taps along an axis, and each window's last position.
+def _uneven_windows(call: Call, axis: int, axes: int = 2) -> tuple[SSAValue, SSAValue, SSAValue]:
+    """Returns each window's first position along an axis and its length, as columns, and a row that numbers the taps.
 
-    All windows get as many taps as the longest may have, so some lie past that last position.
+    They have this many `axes`. All windows get as many taps as the longest may have.
     """
     ops, length, places = call.ops, call.shape_of(0)[axis], call.shape[axis]
-    scaled = ops("mul", ops.along(0, places, 2), length)
-    taps = ops.along(1, (length + places * 2 - 2) // places, 2)
-    return ops("add", ops("div", scaled, places), taps), ops("div", ops("add", scaled, length - 1), places)
+    if isinstance(length, int) and isinstance(places, int) and places:  # as constants, they cost no launch
+        scaled = np.arange(places).reshape(-1, *[1] * (axes - 1)) * length
+        starts, lengths = scaled // places, (scaled + length - 1) // places - scaled // places + 1
+        column = tensor_type(scaled.shape, I64)
+        return ops.constant(starts, column), ops.constant(lengths, column), ops.along(1, int(lengths.max()), axes)
+    product = ops("mul", ops.along(0, places, axes), length)
+    first, stop = ops("div", product, places), ops("div", ops("add", product, length + places - 1), places)
+    return first, ops("sub", stop, first), ops.along(1, (length + places * 2 - 2) // places, axes)
+
+
+def _pool_axes(call: Call, x: SSAValue, axes: Mapping[int, int], kind: str, of: Element) -> SSAValue:
+    """Returns the windows' means or maxima along some axes, each of which `axes` maps to its place in x."""
+    ops, windows = call.ops, {own: _uneven_windows(call, axis) for axis, own in axes.items()}
+    for own, (starts, _, taps) in reversed(windows.items()):
+        x = ops("take", x, ops("add", starts, taps), axis=own)
+    x, tap_axes = ops.tensor(x, of), [own + number for number, own in enumerate(windows, 1)]
+    for axis, own in zip(axes, tap_axes, strict=True):
+        _, lengths, taps = _uneven_windows(call, axis, rank(x) - own + 1)
+        x = ops("select", ops.compare(taps, "lt", lengths), x, identity_of(kind, of))
+    x = ops("reduce", x, kind=kind, axes=tap_axes)
+    for own, (_, lengths, _) in windows.items() if kind == "sum" else ():
+        x = ops("div", x, ops.tensor(ops.reshape(lengths, [ops.shapes[lengths][0], *[1] * (rank(x) - 1 - own)]), of))
+    return x
 
 
 def _pool_unevenly(call: Call, x: SSAValue, axes: int, kind: str, of: Element) -> SSAValue:
-    """Returns the windows' means or maxima. It pools one axis at a time, so that the first gathers whole rows."""
+    """Pools a small tensor in one kernel, and a large one an axis at a time, so that the first gathers whole rows."""
     ops, is_channels_last = call.ops, rank(x) == axes + 2 and call.is_channels_last(x)
-    x = ops.to_channels_last(x) if is_channels_last else x
-    for axis in range(rank(x) - axes, rank(x)):
-        if call.shape[axis] == call.shape_of(0)[axis]:
-            continue
-        (taps, last), own = _uneven_windows(call, axis), axis - is_channels_last
-        positions = ops("min", taps, last) if kind == "max" else ops("select", ops.compare(taps, "le", last), taps, -1)
-        x = ops("reduce", ops.tensor(ops("take", x, positions, axis=own), of), kind=kind, axes=[own + 1])
-        if kind == "sum":
-            lengths = ops("sub", ops("add", last, 1), ops("slice", taps, axis=1, stop=1))
-            x = ops("div", x, ops.tensor(ops.reshape(lengths, [call.shape[axis], *[1] * (rank(x) - 1 - own)]), of))
+    x, size = ops.to_channels_last(x) if is_channels_last else x, count(call.shape_of(0))
+    pooled = (axis for axis in range(rank(x) - axes, rank(x)) if call.shape[axis] != call.shape_of(0)[axis])
+    places = {axis: axis - is_channels_last for axis in pooled}
+    is_small = places and isinstance(size, int) and size <= _SMALL
+    for group in [places] if is_small else [dict([each]) for each in places.items()]:
+        x = _pool_axes(call, x, group, kind, of)
     return ops.from_channels_last(x) if is_channels_last else x
 
 
@@ -137,7 +157,8 @@ def _uneven_argmax(call: Call, x: SSAValue, axes: int) -> SSAValue:
     ops, shape, places = call.ops, call.shape_of(0), call.shape[-axes:]
     positions = ops.tensor(0, I64)
     for number, length in enumerate(shape[-axes:]):
-        taps, sizes = ops("min", *_uneven_windows(call, number - axes)), list[Dim]([1] * 2 * axes)
+        starts, lengths, taps = _uneven_windows(call, number - axes)
+        taps, sizes = ops("add", starts, ops("min", taps, ops("sub", lengths, 1))), list[Dim]([1] * 2 * axes)
         sizes[number], sizes[axes + number] = ops.shapes[taps]
         positions = ops("add", ops("mul", positions, length), ops.reshape(taps, sizes))
     window = count(ops.shapes[positions][axes:])

@@ -18,7 +18,7 @@ from opfuse.support.elements import I1, I32, I64, Element, Kind
 _KINDS = {"sum": "sum", "add": "sum", "mean": "sum", "prod": "prod", "multiply": "prod", "amax": "max", "amin": "min"}
 
 
-def _identity(kind: str, of: Element) -> float:
+def identity_of(kind: str, of: Element) -> float:
     if kind in ("sum", "prod") or of is I1:
         return int(kind in ("prod", "min"))
     greatest = math.inf if of.kind is Kind.FLOAT else 2 ** (of.bits - 1) - 1
@@ -36,7 +36,7 @@ def _combined(
     call: Call, x: SSAValue, axis: int, indices: SSAValue, updates: SSAValue, reduce: str, include_self: bool
 ) -> SSAValue:
     ops, shape, kind = call.ops, call.ops.shapes[x], _KINDS[reduce]
-    start = x if include_self else ops.filled(shape, _identity(kind, call.element), call.element)
+    start = x if include_self else ops.filled(shape, identity_of(kind, call.element), call.element)
     result = ops.scatter_reduce(kind, start, indices, updates, axis)
     distinct = [1 if size == 1 and own != axis else shape[own] for own, size in enumerate(static_shape(indices))]
     counts = _counts(call, distinct, indices, axis)

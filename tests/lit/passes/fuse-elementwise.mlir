@@ -162,3 +162,28 @@ func.func @moved_rows(%donated: !pool {opf.donate}, %kept: !pool, %from: tensor<
   %3 = opf.put %kept, %to, %2 {axis = 0} : (!pool, tensor<2xi32>, tensor<2x8xf16>) -> !pool
   return %1, %3 : !pool, !pool
 }
+
+// An update of a slice writes each element once, and so takes in the work around it.
+// CHECK-LABEL: @slice_update
+// CHECK:       kernel.map
+// CHECK:         opf.select
+// CHECK:         opf.neg
+// CHECK-NOT:   kernel.map
+func.func @slice_update(%x: tensor<9x4xf32>, %rows: tensor<3x4xf32>) -> tensor<9x4xf32> {
+  %two = arith.constant dense<2> : tensor<i64>
+  %0 = opf.iota {axis = 0} : () -> tensor<3xi64>
+  %1 = opf.mul %0, %two : (tensor<3xi64>, tensor<i64>) -> tensor<3xi64>
+  %at = opf.add %1, %two : (tensor<3xi64>, tensor<i64>) -> tensor<3xi64>
+  %2 = opf.put %x, %at, %rows {axis = 0} : (tensor<9x4xf32>, tensor<3xi64>, tensor<3x4xf32>) -> tensor<9x4xf32>
+  %3 = opf.neg %2 : (tensor<9x4xf32>) -> tensor<9x4xf32>
+  return %3 : tensor<9x4xf32>
+}
+
+// It stays a scatter where it can be done in place.
+// CHECK-LABEL: @donated_slice_update
+// CHECK:       kernel.scatter
+func.func @donated_slice_update(%x: tensor<9x4xf32> {opf.donate}, %rows: tensor<3x4xf32>) -> tensor<9x4xf32> {
+  %at = opf.iota {axis = 0} : () -> tensor<3xi64>
+  %0 = opf.put %x, %at, %rows {axis = 0} : (tensor<9x4xf32>, tensor<3xi64>, tensor<3x4xf32>) -> tensor<9x4xf32>
+  return %0 : tensor<9x4xf32>
+}

@@ -26,3 +26,25 @@ func.func @neighbours(%x: tensor<8xf32>, %y: tensor<2x7xf32>) -> tensor<2x7xf32>
   %2 = opf.add %1, %y : (tensor<7xf32>, tensor<2x7xf32>) -> tensor<2x7xf32>
   return %2 : tensor<2x7xf32>
 }
+
+// CHECK-LABEL: @behind_a_reshape
+// CHECK:       kernel.stencil
+// CHECK:         opf.relu
+// CHECK-NOT:   kernel.map
+func.func @behind_a_reshape(%x: tensor<2x1x8xf32>) -> tensor<2x4xf32> {
+  %0 = opf.reduce_window %x {kind = "max", axes = [2], window = [2], strides = [2]} : (tensor<2x1x8xf32>) -> tensor<2x1x4xf32>
+  %1 = opf.reshape %0 : (tensor<2x1x4xf32>) -> tensor<2x4xf32>
+  %2 = opf.relu %1 : (tensor<2x4xf32>) -> tensor<2x4xf32>
+  return %2 : tensor<2x4xf32>
+}
+
+// Not moved: the reshaped result is wanted too.
+// CHECK-LABEL: @reshape_also_returned
+// CHECK:       kernel.stencil
+// CHECK:       kernel.map
+func.func @reshape_also_returned(%x: tensor<2x1x8xf32>) -> (tensor<2x4xf32>, tensor<2x4xf32>) {
+  %0 = opf.reduce_window %x {kind = "max", axes = [2], window = [2], strides = [2]} : (tensor<2x1x8xf32>) -> tensor<2x1x4xf32>
+  %1 = opf.reshape %0 : (tensor<2x1x4xf32>) -> tensor<2x4xf32>
+  %2 = opf.relu %1 : (tensor<2x4xf32>) -> tensor<2x4xf32>
+  return %1, %2 : tensor<2x4xf32>, tensor<2x4xf32>
+}

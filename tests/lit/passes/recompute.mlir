@@ -97,3 +97,40 @@ func.func @column_of_positions(%x: tensor<4x6xi32>) -> tensor<4x6xi32> {
   %2 = opf.add %x, %1 : (tensor<4x6xi32>, tensor<4x1xi32>) -> tensor<4x6xi32>
   return %2 : tensor<4x6xi32>
 }
+
+// Both chunks are computed by the kernel that multiplies them.
+// CHECK-LABEL: @gate
+// CHECK:       kernel.map
+// CHECK-COUNT-2: opf.exp
+// CHECK-NOT:   kernel.map
+func.func @gate(%x: !t) -> tensor<4x3xf32> {
+  %0 = opf.exp %x : (!t) -> !t
+  %1 = opf.slice %0 {axis = 1, stop = 3} : (!t) -> tensor<4x3xf32>
+  %2 = opf.slice %0 {axis = 1, start = 3} : (!t) -> tensor<4x3xf32>
+  %3 = opf.mul %1, %2 : (tensor<4x3xf32>, tensor<4x3xf32>) -> tensor<4x3xf32>
+  return %3 : tensor<4x3xf32>
+}
+
+// Not moved: the slices overlap, so work would be repeated.
+// CHECK-LABEL: @neighbours
+// CHECK-COUNT-2: kernel.map
+func.func @neighbours(%x: !t) -> tensor<4x5xf32> {
+  %0 = opf.exp %x : (!t) -> !t
+  %1 = opf.slice %0 {axis = 1, stop = 5} : (!t) -> tensor<4x5xf32>
+  %2 = opf.slice %0 {axis = 1, start = 1} : (!t) -> tensor<4x5xf32>
+  %3 = opf.mul %1, %2 : (tensor<4x5xf32>, tensor<4x5xf32>) -> tensor<4x5xf32>
+  return %3 : tensor<4x5xf32>
+}
+
+// The first map runs before the broadcast is flattened, which saves a copy. A flattened argument needs none.
+// CHECK-LABEL: @repeated
+// CHECK:       kernel.map {{.*}} -> tensor<2x4x6xf32>
+// CHECK:       kernel.map {{.*}} -> tensor<24xf32>
+func.func @repeated(%x: !t) -> (tensor<8x6xf32>, tensor<24xf32>) {
+  %0 = opf.broadcast %x : (!t) -> tensor<2x4x6xf32>
+  %1 = opf.reshape %0 : (tensor<2x4x6xf32>) -> tensor<8x6xf32>
+  %2 = opf.exp %1 : (tensor<8x6xf32>) -> tensor<8x6xf32>
+  %3 = opf.reshape %x : (!t) -> tensor<24xf32>
+  %4 = opf.neg %3 : (tensor<24xf32>) -> tensor<24xf32>
+  return %2, %4 : tensor<8x6xf32>, tensor<24xf32>
+}

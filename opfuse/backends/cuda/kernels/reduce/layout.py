@@ -59,8 +59,9 @@ def largest_of(domain: Domain) -> View:
 
 
 def _memory_order(view: View) -> list[int]:
-    """Returns the axes by decreasing stride, after those along which the view is broadcast."""
-    return sorted(range(len(view.shape)), key=lambda axis: -(abs(view.strides[axis]) or math.inf))
+    """Returns the axes by decreasing stride, after those of size 1 and those along which the view is broadcast."""
+    steps = [abs(stride) * (size > 1) or math.inf for size, stride in zip(view.shape, view.strides, strict=True)]
+    return sorted(range(len(steps)), key=lambda axis: -steps[axis])
 
 
 def out_of_order(domain: Domain) -> tuple[list[int], set[int]]:

@@ -1,6 +1,6 @@
-"""Plans kernel.scatter_reduce, by whichever of three strategies is estimated to be the fastest.
+"""Plans kernel.scatter_reduce, by whichever of four strategies is estimated to be the fastest.
 
-Each gives the same bits on every run: atomics add integers or fixed-point numbers, and a sort fixes the order.
+Each gives the same bits on every run: atomics add integers or fixed-point numbers, and the others have a fixed order.
 """
 
 import math
@@ -11,6 +11,7 @@ from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan
 from opfuse.backends.cuda.codegen import struct
 from opfuse.backends.cuda.kernels.scatter import atomic
+from opfuse.backends.cuda.kernels.scatter.direct import direct_nanoseconds, plan_direct
 from opfuse.backends.cuda.kernels.scatter.problem import Scatter
 from opfuse.backends.cuda.kernels.scatter.sorted import plan_sorted, sorted_nanoseconds
 from opfuse.dialects.kernel import ScatterReduceOp, ScatterReduceSpec
@@ -24,6 +25,7 @@ def scatter_source(op: ScatterReduceOp) -> str:
 def _strategies(plan: Plan, scatter: Scatter) -> dict[str, tuple[float, Callable[[], None]]]:
     """Returns each strategy that applies, with its estimated time."""
     found: dict[str, tuple[float, Callable[[], None]]] = {}
+    found["direct"] = direct_nanoseconds(scatter), partial(plan_direct, plan, scatter)
     found["sorted"] = sorted_nanoseconds(scatter), partial(plan_sorted, plan, scatter)
     if atomic.has_accumulator(scatter):
         nanoseconds, tiling = atomic.best_shared_tiling(plan, scatter)

@@ -19,6 +19,7 @@ _THREADS = 128
 _TILE_BYTES = 128  # of accumulators in a thread
 _TILES_PER_MULTIPROCESSOR = 256  # tiles shrink until there are this many
 _MAX_ROWS = 8  # of a tile
+_MAX_APART = 8  # the same, where the rows share no element
 _MAX_UNROLLED_TAPS = 32
 _MAX_WEIGHTS = 64  # that a step holds in registers
 _MAX_PATCH = 64  # elements along one axis
@@ -102,7 +103,7 @@ def _shares(
     width = _width(x, domain, windows.get(last), shares[row].window, points)
     shares[last] = _share(shares[last].window, width)
     if allowed:
-        rows = _rows(domain.shape[row], min(points // width, _MAX_ROWS))
+        rows = _rows(domain.shape[row], min(points // width, _MAX_ROWS if shares[row].window.size > 1 else _MAX_APART))
         weights_per_tap = shares[last].taps if last in windows else width
         shares[row] = _share(shares[row].window, rows, min(_MAX_UNROLLED_TAPS, _MAX_WEIGHTS // weights_per_tap))
     return shares, row

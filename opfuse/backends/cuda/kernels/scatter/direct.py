@@ -1,0 +1,48 @@
+"""Plans a scatter with few updates as a gather: each element of the result looks through its column's indices."""
+
+from typing import Annotated
+
+from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
+from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.scatter.problem import Scatter
+from opfuse.backends.cuda.params import Operand, Struct
+
+_THREADS = 256
+_UNROLL = 8  # updates that a thread loads at once
+_MAX_CELLS = 1 << 24
+
+
+class DirectScatterParams(Struct):
+    x: Annotated[Operand, "Operand<3>"]
+    indices: Annotated[Operand, "Operand<3>"]
+    updates: Annotated[Operand, "Operand<3>"]
+    out: Annotated[Operand, "Operand<3>"]
+    cells: int
+
+
+def _lanes(scatter: Scatter) -> int:
+    """Returns how many threads share an element of the result."""
+    return min(power_of_two(ceil_div(scatter.updates.shape[1], _UNROLL)), 32)
+
+
+def direct_nanoseconds(scatter: Scatter) -> float:
+    cells, steps = scatter.out.count, ceil_div(scatter.updates.shape[1], _UNROLL * _lanes(scatter))
+    if cells > _MAX_CELLS:
+        return float("inf")
+    return 1500 + max(600 * steps, cells * (0.006 * _lanes(scatter) + 0.0015 * scatter.updates.shape[1]))
+
+
+def plan_direct(plan: Plan, scatter: Scatter) -> None:
+    assert scatter.indices is not None
+    x, indices, updates, out = (
+        Operand.of(view, 3) for view in (scatter.x, scatter.indices, scatter.updates, scatter.out)
+    )
+    plan.launch(
+        f"{scatter.name}_direct",
+        "kernels/scatter/direct.cuh",
+        scatter.source,
+        instance("DirectScatter", "Spec", scatter.indices.element, _lanes(scatter)),
+        blocks=ceil_div(scatter.out.count * _lanes(scatter), _THREADS),
+        threads=_THREADS,
+        params=DirectScatterParams(x=x, indices=indices, updates=updates, out=out, cells=scatter.out.count),
+    )
