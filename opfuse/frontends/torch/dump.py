@@ -40,6 +40,11 @@ def saving(compile: Callable[..., _Program]) -> Callable[..., _Program]:
     return save_and_compile
 
 
+def dumping(module: Module) -> Callable[[Sequence[Any]], None]:
+    """Saves the module if it is asked to, and returns a function to call with each call's arguments."""
+    return _dump(module, folder) if (folder := os.environ.get("OPFUSE_DUMP_DIR")) else lambda _: None
+
+
 def _dump(module: Module, folder: str) -> Callable[[Sequence[Any]], None]:
     """Saves the program, and returns a function that adds a call's sizes to the file.
 

@@ -8,6 +8,7 @@ from opfuse.frontends.torch import (  # noqa: F401
     layers,
     movement,
     norms,
+    own_ops,
     pooling,
     scatters,
 )

@@ -1,0 +1,180 @@
+"""The decoding loop: a compiled model with its paged cache, which turns prompts into a stream of tokens."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from opfuse.dialects import kernel
+from opfuse.frontends.torch.dump import dumping
+from opfuse.hf import next_token
+from opfuse.hf.devices import Device
+from opfuse.hf.pages import PAGE_SIZE
+from opfuse.hf.settings import Choice
+from opfuse.hf.tracing import INPUTS, Traced
+from opfuse.program import Program, compile
+from opfuse.support.elements import Array
+from opfuse.support.errors import OpfuseError
+
+PREFILL_ROWS = 8192  # in one call, which bounds the memory for activations
+_FIRST_STEPS = 256  # that the cache has room for at first. It doubles when it is full
+_LEAST_PAGES = 16
+_KEPT_BATCH_SIZES = 8
+_log = logging.getLogger("opfuse")
+
+
+def _rounded_up(size: int, bits: int) -> int:
+    """Returns the least number from `size` up that has only so many significant bits. Each size has its own plan."""
+    unit = 1 << max(size.bit_length() - bits, 0)
+    return -(-size // unit) * unit
+
+
+def _chunks(lengths: Array, limit: int) -> Iterator[Array]:
+    """Yields how many tokens each prompt gives to each call. The last call has every prompt's last token."""
+    left = lengths
+    while left.sum() > max(limit, len(left)):
+        ends = np.minimum(np.cumsum(left - 1), limit)
+        yield (taken := np.diff(ends, prepend=0))
+        left = left - taken
+    yield left
+
+
+@dataclass
+class _Batch:
+    """The arrays of the steps of one batch size. Graphs hold their addresses, so later calls write into them."""
+
+    arrays: dict[tuple[str, tuple[int, ...]], Any] = field(default_factory=dict)  # by name and shape
+    steps: dict[tuple[Any, ...], Callable[[], object]] = field(default_factory=dict)
+
+
+class Decoder:
+    """A traced model, compiled for a device. It serves one call of `tokens` at a time."""
+
+    def __init__(self, traced: Traced, device: Device, options: Mapping[str, Any]) -> None:
+        self.device, self._traced = device, traced
+        self._record_sizes = dumping(traced.module)
+        with device.current():
+            self.program = compile(traced.module, target=device.target, **options)
+            self._weights = [device.upload(each) for each in traced.weights.values()]
+        kinds = Counter(op.name for op in self.program.module.walk() if isinstance(op, kernel.KernelOp))
+        _log.info("compiled for %s: %s", self.program.target, ", ".join(f"{n} {name}" for name, n in kinds.items()))
+        self._pools: list[Any] = [None] * len(traced.pools)
+        self._page_count = 0
+        self._batch: Any = lru_cache(_KEPT_BATCH_SIZES)(lambda size: _Batch())
+
+    def _bound(self, inputs: Mapping[str, Any]) -> Callable[[], Any]:
+        """Returns a call of the model on these inputs, whose last result is the logits."""
+        arguments = (*(inputs[name] for name in INPUTS), *self._pools, *self._weights)
+        self._record_sizes(arguments)
+        return partial(self.program, *arguments)
+
+    def _reserve(self, table: Array, lengths: Array) -> Array:
+        """Returns the page table, widened and with new pages so that it has room for those lengths. -1 is no page."""
+        needed = -(-lengths // PAGE_SIZE)
+        wider = np.full((len(table), _rounded_up(int(needed.max()), 1)), -1, np.int32)
+        wider[:, : table.shape[1]] = table
+        is_new, first = (wider < 0) & (np.arange(wider.shape[1]) < needed[:, None]), int(wider.max()) + 1
+        wider[is_new] = np.arange(first, first + is_new.sum())
+        if (count := int(needed.sum())) > self._page_count:
+            self._batch.cache_clear()  # the graphs hold the old pools' addresses
+            count, self._page_count = max(_rounded_up(count, 3), _LEAST_PAGES), 0
+            for number, (shape, dtype) in enumerate(self._traced.pools.values()):
+                kept = self._pools[number] if first else None
+                self._pools[number] = None
+                self._pools[number] = self.device.enlarged(kept, (count, *shape), dtype)
+            self._page_count = count
+        return wider
+
+    def _prefill(self, prompts: Sequence[Array], table: Array, on_device: Any, limit: int) -> Any:
+        """Puts the prompts into the cache, and returns the logits that follow each."""
+        done = np.zeros(len(prompts), np.int64)
+        for taken in _chunks(np.array(list(map(len, prompts))), limit):
+            sequence, starts = np.repeat(np.arange(len(prompts)), taken), np.cumsum([0, *taken])
+            positions = np.arange(starts[-1]) - starts[sequence] + done[sequence]
+            tokens = np.concatenate([each[at : at + n] for each, at, n in zip(prompts, done, taken, strict=True)])
+            slots = table[sequence, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+            spare = np.zeros(_rounded_up(-(-len(tokens) // 16), 4) * 16 - len(tokens), np.int32)
+            done = done + taken
+            inputs = {
+                "tokens": np.append(tokens, spare),
+                "positions": np.append(positions, spare),
+                "slots": np.append(slots, spare - 1),
+                "q_starts": starts,
+                "kv_lens": done,
+            }
+            uploaded = {name: self.device.upload(each.astype(np.int32)) for name, each in inputs.items()}
+            logits = self._bound(uploaded | {"page_table": on_device})()[-1]
+        return logits
+
+    def _write(self, size: int, contents: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the batch size's own arrays, with new contents."""
+        arrays = self._batch(size).arrays
+        for name, each in contents.items():
+            key = (name, tuple(each.shape))
+            arrays[key] = self.device.upload(each, arrays.get(key))
+        return {name: arrays[name, tuple(each.shape)] for name, each in contents.items()}
+
+    def _steps(self, prompts: Sequence[Array], choice: Choice, count: int, chunk: int) -> Iterator[Any]:
+        """Queues one more step each time, and yields the array that will hold its tokens."""
+        size, lengths = len(prompts), np.array(list(map(len, prompts)), np.int32)
+        table, random = np.empty((size, 0), np.int32), np.random.default_rng(choice.seed)
+        settings = next_token.arguments(choice, lengths, self._traced.vocabulary)
+        names = (*settings, *["draws"] * (choice.seed is not None))
+        choose = _chooser(names, self._traced.vocabulary, self._traced.element, self.device)
+        state: dict[str, Any] = dict.fromkeys(("tokens", "positions", "slots", "kv_lens"), lengths) | settings
+        state["q_starts"] = np.arange(size + 1, dtype=np.int32)
+        done = 0
+        while done < count:
+            room = _rounded_up(-(-int(lengths.max() + min(count, done + _FIRST_STEPS)) // PAGE_SIZE), 1) * PAGE_SIZE
+            end = min(count, room - int(lengths.max()))
+            table = self._reserve(table, lengths + end)
+            state["page_table"] = np.maximum(table, 0)
+            if choice.seed is not None:
+                state["draws"] = np.zeros((size, table.shape[1] * PAGE_SIZE), np.float32)
+                state["draws"][:, done:end] = random.random((end - done, size), np.float32).T
+            state = self._write(size, state)
+            if not done:
+                _choose(choose, self._prefill(prompts, table, state["page_table"], chunk), state)
+                yield state["tokens"]
+            step = partial(_step, self._bound(state), choose, dict(state))
+            if self.device.lookahead:
+                step = self._batch(size).steps.setdefault((table.shape, names), self.device.repeatable(step))
+            for _ in range(max(done, 1), end):
+                step()
+                yield state["tokens"]
+            done = end
+
+    def tokens(self, prompts: Sequence[Array], choice: Choice, count: int, chunk: int) -> Generator[Array]:
+        """Yields the next token of every sequence, `count` times, while the device works on the steps after it."""
+        vocabulary = self._traced.embeddings
+        for token in (each for prompt in prompts for each in (prompt.min(), prompt.max())):
+            if not 0 <= token < vocabulary:
+                raise OpfuseError(f"expected each token of a prompt to be from 0 to {vocabulary - 1}, got {token}")
+        limit, reason = self._traced.position_limit or (1 << 30, "")
+        possible = min(count, limit + 1 - max(map(len, prompts)))
+        arriving: deque[Callable[[], Array]] = deque()
+        for number, tokens in enumerate(self._steps(prompts, choice, possible, chunk)):
+            arriving.append(self.device.fetch(tokens))
+            if len(arriving) > self.device.lookahead or not number:
+                yield arriving.popleft()()
+        while arriving:
+            yield arriving.popleft()()
+        if possible < count:
+            raise OpfuseError(f"opfuse.hf.generate cannot take this model past {limit} tokens: {reason}")
+
+
+@lru_cache(maxsize=64)
+def _chooser(names: tuple[str, ...], vocabulary: int, element: str, device: Device) -> Program:
+    return compile(next_token.module_for(names, vocabulary, element), target=device.target)
+
+
+def _step(model: Callable[[], Any], choose: Program, state: Mapping[str, Any]) -> None:
+    _choose(choose, model()[-1], state)
+
+
+def _choose(program: Program, logits: Any, state: Mapping[str, Any]) -> None:
+    program(logits, **{name: each for name, each in state.items() if name != "q_starts"})

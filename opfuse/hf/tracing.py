@@ -1,0 +1,241 @@
+"""Traces a decoder once into an `opf` function over any number of packed rows, which serves prefill and decode.
+
+    @main(tokens [N], positions [N], slots [N], q_starts [B + 1], page_table [B, W], kv_lens [B], pools..., weights...)
+        -> (pools..., logits [B, V])
+
+The rows go through the model as one batch entry of N tokens. Each attention puts its keys and values at `slots` of its
+two pools, which are donated, and reads the pools through the page table. The logits are those of each sequence's last
+row. A row that is past the last sequence has the slot -1, and changes nothing.
+"""
+
+import inspect
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from transformers import PreTrainedConfig, PreTrainedModel
+from xdsl.ir import SSAValue
+
+from opfuse.frontends.torch.decompositions import decompositions
+from opfuse.frontends.torch.nodes import element_for, example, is_mutation, name_of, source_location, tensors_of
+from opfuse.frontends.torch.table import Call, translates
+from opfuse.frontends.torch.translation import Translation, is_rematerialized
+from opfuse.hf.pages import PAGE_SIZE, BasePagedCache, Pages
+from opfuse.passes.importing.builder import Unsupported
+from opfuse.support.errors import Location, OpfuseError
+from opfuse.text.module import Module
+
+INPUTS = ("tokens", "positions", "slots", "q_starts", "page_table", "kv_lens")
+
+
+@dataclass
+class Traced:
+    module: Module
+    pools: dict[str, tuple[tuple[int, ...], torch.dtype]]  # each one's shape after its number of pages
+    weights: dict[str, Tensor]
+    embeddings: int  # the number of tokens that it takes
+    vocabulary: int  # the number of logits, and their element type
+    element: str
+    position_limit: tuple[int, str] | None  # the number of tokens up to which the trace holds, and why
+
+
+def _only_traced(*_: Any) -> Tensor:
+    raise NotImplementedError
+
+
+_append = torch.library.custom_op(
+    "opfuse::_append", _only_traced, mutates_args=(), schema="(Tensor pool, Tensor slots, Tensor rows) -> Tensor"
+)
+_append.register_fake(lambda pool, slots, rows: torch.empty_like(pool))
+
+
+@translates("opfuse._append")
+def _translate_append(call: Call, pool: SSAValue, slots: SSAValue, rows: SSAValue) -> SSAValue:
+    pages, page_size, *row = call.shape
+    flat = call.ops.reshape(pool, (pages * page_size, *row))
+    return call.ops.reshape(call.ops("put", flat, slots, rows, axis=0), call.shape)
+
+
+class _TracedCache(BasePagedCache):
+    """Makes two empty pools for each attention, which become arguments."""
+
+    def __init__(self, config: PreTrainedConfig, inputs: dict[str, Tensor], page_count: int) -> None:
+        super().__init__(config, PAGE_SIZE)
+        self._inputs, self._page_count = inputs, page_count
+        self._is_waiting = False  # for the attention that follows an update
+        self.pools: list[Tensor] = []
+
+    def _rows(self) -> Tensor:
+        return torch.arange(self._inputs["tokens"].shape[0], dtype=torch.int32, device=self._inputs["tokens"].device)
+
+    def begin(self, batch: int, count: int, device: torch.device) -> Pages:
+        _, positions, slots, starts, table, lengths = self._inputs.values()
+        sequences = (self._rows()[:, None] >= starts[None, 1:-1]).sum(1)
+        return Pages(self, starts, table, lengths, sequences, positions, slots)
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        self.check()
+        self._is_waiting = True
+        return keys, values
+
+    def check(self) -> None:
+        if self._is_waiting:
+            raise OpfuseError("it caches something that does not go to transformers' AttentionInterface")
+
+    def append(self, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        self._is_waiting = False
+        for rows in (keys, values):
+            self.pools.append(_append(rows.new_empty(self._page_count, PAGE_SIZE, *rows.shape[1:]), slots, rows))
+        return self.pools[-2], self.pools[-1]
+
+    def get_seq_length(self, layer_idx: int = 0) -> Tensor:
+        """Returns an offset for each row, so that a model which adds it to an `arange` gets the positions."""
+        return self._inputs["positions"] - self._rows()
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self._inputs["page_table"].shape[1] * PAGE_SIZE, 0
+
+
+def _fix_ropes(model: PreTrainedModel, stack: ExitStack) -> list[tuple[int, str]]:
+    """Fixes any rope whose frequencies change past some length at its first ones, and returns that length."""
+    limits = []
+    for module in model.modules():
+        kind = getattr(module, "rope_type", None)
+        if isinstance(kind, str) and hasattr(module, "original_inv_freq") and (kind == "longrope" or "dynamic" in kind):
+            stack.enter_context(patch.object(module, "rope_type", "default"))
+            stack.enter_context(patch.dict(module._buffers, inv_freq=module.original_inv_freq))
+            limit = module.original_max_seq_len
+            if kind == "longrope":
+                limit = module.config.rope_parameters["original_max_position_embeddings"]
+            limits.append((limit, f"its rope of type '{kind}' changes its frequencies there"))
+    return limits
+
+
+def _table_limits(graph: GraphModule) -> Iterator[tuple[int, str]]:
+    """Yields the number of positions in each table that they index. Past it torch raises, but `take` would read 0."""
+    offsets = {graph.graph.find_nodes(op="placeholder")[INPUTS.index("positions")]: 0}
+    for node in graph.graph.nodes:
+        sources = [each for each in node.all_input_nodes if each in offsets]
+        if not sources or not tensors_of(node):
+            continue
+        if not tensors_of(node)[0].is_floating_point():
+            is_shift = name_of(node).startswith("aten.add.") and isinstance(node.args[1], int)
+            offsets[node] = offsets[sources[0]] + (node.args[1] if is_shift else 0)
+        elif name_of(node).startswith(("aten.embedding", "aten.index")) and node.args[0] not in offsets:
+            rows = example(node.args[0]).shape[0]
+            if isinstance(rows, int) and rows > 1:
+                yield rows - offsets[sources[0]], "its table of positions ends there"
+
+
+@contextmanager
+def _reported(model: PreTrainedModel) -> Iterator[None]:
+    """Turns any failure into an error that names the model, at the model's innermost line."""
+    try:
+        yield
+    except Exception as error:  # tracing runs the user's code, which may raise anything
+        ours = re.compile(r"[/\\](torch|opfuse)[/\\](?!.*site-packages)")
+        frames = [each for each in traceback.extract_tb(error.__traceback__) if not ours.search(each.filename)]
+        place = Location(frames[-1].filename, frames[-1].lineno or 0, 1) if frames[1:] else None
+        if isinstance(error, OpfuseError):
+            reason, place = error.message, error.location or place
+        else:
+            reason = f"tracing it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        raise OpfuseError(f"opfuse.hf.generate cannot run {type(model).__name__}: {reason}", place) from error
+
+
+def _graph_of(model: PreTrainedModel) -> GraphModule:
+    """Returns a functional ATen graph from INPUTS to the new pools and the logits."""
+    parameters = inspect.signature(model.forward).parameters
+
+    def step(*tensors: Tensor) -> list[Tensor]:
+        inputs = dict(zip(INPUTS, tensors, strict=False))
+        cache, last = _TracedCache(model.config, inputs, tensors[-1].shape[0]), inputs["q_starts"][1:] - 1
+        given = {"cache" if "cache" in parameters else "past_key_values": cache, "use_cache": True}
+        if "position_ids" in parameters:
+            given["position_ids"] = inputs["positions"][None]
+
+        def keep_last_rows(_: Any, arguments: tuple[Tensor]) -> tuple[Tensor]:
+            return (arguments[0].index_select(-2, last),)
+
+        with model.get_output_embeddings().register_forward_pre_hook(keep_last_rows):
+            logits = model(input_ids=inputs["tokens"][None], **given, return_dict=True).logits
+        cache.check()
+        if not cache.pools:
+            raise OpfuseError("it has no attention that goes through transformers' AttentionInterface")
+        return [*cache.pools, logits.squeeze(0)]
+
+    sizes = ShapeEnv()
+
+    def size(name: str, hint: int) -> Any:
+        symbol = sizes.create_symbol(hint, source := ConstantSource(name), DimDynamic.DYNAMIC)
+        return sizes.create_symintnode(symbol, hint=hint, source=source)
+
+    rows, batch, width, pages = size("rows", 13), size("batch", 3), size("width", 5), size("pages", 17)
+    with FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True, static_shapes=True):
+        shapes = [(rows,), (rows,), (rows,), (batch + 1,), (batch, width), (batch,), (pages,)]
+        examples = [torch.empty(shape, dtype=torch.int32, device=model.device) for shape in shapes]
+        graph = make_fx(step, dict(decompositions(for_export=True)))(*examples)
+        if any(map(is_mutation, graph.graph.nodes)):
+            graph = make_fx(torch.func.functionalize(graph), dict(decompositions(for_export=True)))(*examples)
+    return graph
+
+
+def _translated(graph: GraphModule, model: PreTrainedModel) -> tuple[Module, dict[Node, str], dict[str, Tensor]]:
+    """Returns the graph as a module, the names of its pools, and its weights."""
+    graph.graph.eliminate_dead_code()
+    *updated, logits = graph.graph.output_node().args[0]
+    inputs = dict(zip(graph.graph.find_nodes(op="placeholder"), INPUTS, strict=False))
+    pools = {node.args[0]: f"{('keys', 'values')[number % 2]}.{number // 2}" for number, node in enumerate(updated)}
+    known = {id(tensor): name for name, tensor in (*model.named_buffers(), *model.named_parameters())}
+    stored: dict[int, Node] = {}  # the first node that reads each tensor
+    weights, names = {}, inputs | pools
+    for node in graph.graph.find_nodes(op="get_attr"):
+        tensor = reduce(getattr, node.target.split("."), graph)
+        if stored.setdefault(id(tensor), node) is not node:
+            node.replace_all_uses_with(stored[id(tensor)])
+        elif not any(name_of(user) == "aten.lift_fresh_copy.default" for user in node.users):  # not a literal
+            names[node] = re.sub(r"[^\w.]", "_", f"w.{known.get(id(tensor), node.name)}", flags=re.ASCII)
+            weights[names[node]] = tensor
+    translation, node = Translation(), logits
+    try:
+        for node in names:
+            translation.argument(node)
+        for node in graph.graph.nodes:
+            if node.op == "call_function" and node not in pools and not is_rematerialized(node) and tensors_of(node):
+                translation.add(node)
+        results = [translation.value(logits)]
+    except Unsupported as error:
+        what, reason = name_of(node) or names.get(node), str(error) and f": {error}"
+        raise OpfuseError(f"opfuse cannot compile {what}{reason}", source_location(node)) from None
+    module, _ = translation.finish(results, dict(zip(pools, updated, strict=True)), names)
+    return module, pools, weights
+
+
+def trace(model: PreTrainedModel) -> Traced:
+    """Traces the model, whatever its `attn_implementation`, and leaves it as it was."""
+    with _reported(model), ExitStack() as stack, torch.no_grad():
+        if not model._can_set_attn_implementation():
+            raise OpfuseError("its attention does not go through transformers' AttentionInterface")
+        configs = {id(each.config): each.config for each in model.modules() if isinstance(each, PreTrainedModel)}
+        for config in configs.values():
+            stack.enter_context(patch.dict(vars(config), _attn_implementation_internal="opfuse"))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        limits = _fix_ropes(model, stack)
+        graph = _graph_of(model)
+        module, pools, weights = _translated(graph, model)
+    shapes = {name: (tuple(map(int, example(node).shape[1:])), example(node).dtype) for node, name in pools.items()}
+    logits, embeddings = example(graph.graph.output_node().args[0][-1]), model.get_input_embeddings().weight.shape[0]
+    limit = min([*limits, *_table_limits(graph)], default=None)
+    return Traced(module, shapes, weights, embeddings, int(logits.shape[1]), element_for(logits.dtype).name, limit)
