@@ -1,6 +1,7 @@
 """`opfuse.compile`, and the `Program` that it returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from xdsl.rewriter import Rewriter
 from opfuse.backends import registry
 from opfuse.backends.base.backend import DeviceLimitError, EntryPoint, Executable, Options
 from opfuse.backends.base.plan import Plan
+from opfuse.constants import Prelude, move_to_end, split_after_fusion, split_before_fusion
 from opfuse.dialects import launch, opf
 from opfuse.dialects.donation import final_values, versions
 from opfuse.dialects.locations import location
@@ -18,7 +20,7 @@ from opfuse.passes.lower.lower_to_launch import needs_kernel
 from opfuse.passes.registry import ONE_KERNEL_EACH
 from opfuse.pipeline import PassList, Pipeline, RuleList
 from opfuse.rules.rewrite import Rewrite
-from opfuse.runtime.arrays import for_caller
+from opfuse.runtime.arrays import Argument, describe, for_caller
 from opfuse.runtime.index_checks import IndexChecks
 from opfuse.runtime.signature import Signature
 from opfuse.support.collector import collector_paused
@@ -40,12 +42,16 @@ def compile(
     autotune: bool = False,
     graph: bool = False,
     checked: bool = False,
+    constants: Mapping[str, Any] | None = None,
 ) -> "Program":
     """Compiles one function of a program's text, file or module. A module is left unchanged.
 
-    Kernels are built at the first call that needs them, and kept on disk.
+    Kernels are built at the first call that needs them, and kept on disk. `constants` gives arguments that never
+    change, by name. Calls leave them out, and the work that depends on them alone runs once, here.
     """
-    module = _own_module(source)
+    module, constants = _own_module(source), {} if constants is None else constants
+    if not isinstance(constants, Mapping):
+        raise OpfuseError(f"expected constants to map arguments' names to arrays, got {type(constants).__name__}")
     with quoting(module.source):
         chosen = registry.resolve(target, lowered_target(module))
         if not isinstance(pipeline, Pipeline):
@@ -53,27 +59,54 @@ def compile(
             pipeline = Pipeline(pipeline, target=lower_for, rules=rules)
         elif rules:
             raise OpfuseError("give the rules to the Pipeline, since the pipeline is one")
-        compilation = Compilation(module, entry, checked)
+        compilation = Compilation(module, entry, checked, constants)
+        given = [constants[name] for name in compilation.constant_names]
+        compilation.signature.bind(given)  # so that a wrong one is found before the passes run
         compilation.slow_path_listeners.append(pipeline._report_remark)
-        pipeline.run(module)
+        compilation.run(pipeline)
         may_fall_back = target == "auto" and not lowered_target(module)
-        return _load(compilation, chosen, Options(tf32, autotune, graph), may_fall_back)
+        return _load(compilation, chosen, Options(tf32, autotune, graph), may_fall_back, given)
 
 
-def _load(compilation: "Compilation", target: str, options: Options, may_fall_back: bool) -> "Program":
+def _load(
+    compilation: "Compilation", target: str, options: Options, may_fall_back: bool, constants: Sequence[Any] = ()
+) -> "Program":
     """Returns the program on the target or, if it may fall back, on the first later one that can load it."""
     backend = registry.backend_for(target)
 
     def on_next_target(error: OpfuseError) -> Program:
-        return _load(compilation, registry.auto_target(failure=(backend, error)), options, may_fall_back)
+        return _load(compilation, registry.auto_target(failure=(backend, error)), options, may_fall_back, constants)
 
+    signature, described = compilation.signature.bind(constants)
     try:
-        executable = backend.load(compilation.lower(target, options))
+        entry = compilation.lower(target, options)
+        derived = _run_preludes(compilation.preludes, described, target, options)
+        executable = backend.load(replace(entry, signature=signature, constants=derived))
     except OpfuseError as error:
         if not may_fall_back:
             raise
         return on_next_target(error)
-    return Program(compilation, target, executable, on_next_target if may_fall_back else None)
+    program = Program(compilation, target, executable, on_next_target if may_fall_back else None)
+    program._signature, program._constants = signature, dict(zip(compilation.constant_names, constants, strict=True))
+    return program
+
+
+def _run_preludes(
+    preludes: Sequence[Prelude], constants: Sequence[Argument], target: str, options: Options
+) -> list[Argument]:
+    """Returns the constants that the function takes after all its preludes, on the target's device."""
+    backend = registry.backend_for(target)
+
+    def kept(arguments: Sequence[Argument]) -> list[Argument]:
+        return [each if isinstance(each, int) else backend.keep(each, target) for each in arguments]
+
+    current = kept(constants)
+    for prelude in preludes:
+        run = compile(prelude.module, target=target, tf32=options.tf32)
+        results = run(*(each if isinstance(each, int) else each.array for each in current))
+        derived = filter(None, map(describe, results if isinstance(results, tuple) else [results]))
+        current = [*(current[number] for number in prelude.kept), *kept(list(derived))]
+    return current
 
 
 def _own_module(source: object) -> Module:
@@ -118,13 +151,18 @@ def inlined_entry(module: ModuleOp, name: str) -> func.FuncOp:
 class Compilation:
     """The steps of `compile` before and after the user's pipeline. None of them needs a device."""
 
-    def __init__(self, module: Module, entry: str, checked: bool = False) -> None:
-        """Reduces the module to its entry function, and adds the results that donation and `checked` need."""
+    def __init__(self, module: Module, entry: str, checked: bool = False, constants: Collection[str] = ()) -> None:
+        """Reduces the module to its entry function, and adds the results that donation and `checked` need.
+
+        The arguments that `constants` names become its last.
+        """
         expect_runnable(function := inlined_entry(module, entry))
         self.module, self._name = module, function.sym_name.data
         for other in functions(module):
             if other is not function:
                 Rewriter.erase_op(other)
+        self.constant_names = move_to_end(function, constants)
+        self.preludes: list[Prelude] = []
         self.result_count = len(function.function_type.outputs)
         self.donations = _return_donated_values(function)
         self.index_checks = IndexChecks(function) if checked else None
@@ -136,6 +174,17 @@ class Compilation:
     @property
     def function(self) -> func.FuncOp:
         return entry_function(self.module, self._name)
+
+    def run(self, pipeline: Pipeline) -> None:
+        """Runs the passes, and splits the work on constants off before and after them."""
+        if not self.constant_names or lowered_target(self.module):
+            pipeline.run(self.module)
+            return
+        first = len(self.function.args) - len(self.constant_names)
+        self.preludes += filter(None, [split_before_fusion(self.function, first)])
+        pipeline.run(self.module)
+        if not lowered_target(self.module):
+            self.preludes += filter(None, [split_after_fusion(self.function, first)])
 
     def lower(self, target: str, options: Options) -> EntryPoint:
         """Returns the function as the target's back end takes it. Each op that is not yet in a kernel gets its own."""
@@ -171,6 +220,7 @@ class Program:
         """`on_next_target` loads the program that takes the calls which are beyond this device's limits."""
         self._on_next_target = on_next_target
         self._fallback: Program | None = None
+        self._constants: dict[str, Any] = {}  # as they were given
         self.module, self.target, self._executable = compilation.module, target, executable
         self._signature, self._donations = compilation.signature, compilation.donations
         self._result_count, self._index_checks = compilation.result_count, compilation.index_checks

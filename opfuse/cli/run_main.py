@@ -5,6 +5,7 @@ import io
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.inputs import argument_names, defaults_in, make_arguments, parse_input, weights_in
 from opfuse.reference.interpreter import interpret
 from opfuse.support.elements import BF16, Array, Kind, element_of
-from opfuse.support.errors import OpfuseError, counted, quoting
+from opfuse.support.errors import OpfuseError, counted, did_you_mean, quoting
 from opfuse.text.module import Module, functions
 from opfuse.text.parser import parse_source
 
@@ -40,6 +41,13 @@ def _parser() -> ArgumentParser:
         type=Path,
         metavar="FILE",
         help="a .safetensors or .npz file with arrays named as the arguments are",
+    )
+    add(
+        "--constant",
+        action="append",
+        default=[],
+        metavar="NAME[=VALUE]",
+        help="an argument that never changes, so that work on it alone runs once; NAME may be a pattern such as 'w*'",
     )
     add("-o", "--output", metavar="FILE.npz", help="save the results as result0, result1, ...")
     add("--check", action="store_true", help="compare with the unfused program in NumPy; exit 1 on a mismatch")
@@ -78,10 +86,14 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
     for path in options.weights:
         given |= weights_in(path, function)
     given |= dict(parse_input(text, function) for text in options.input)
+    given |= dict(parse_input(text, function) for text in options.constant if "=" in text)
     if options.weights and (missing := [name for name in argument_names(function) if name not in given]):
         print(
             f"warning: {counted(len(missing), 'argument')} will be random: {', '.join(missing):.200}", file=sys.stderr
         )
+    arguments = make_arguments(function, given, options.seed)
+    varying = dict(zip(argument_names(function), arguments, strict=True))
+    constants = {name: varying.pop(name) for name in _constant_names(options.constant, function)}
     program = compile(
         module,
         entry=function.sym_name.data,
@@ -91,12 +103,12 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
         tf32=options.tf32,
         autotune=options.autotune,
         checked=options.checked,
+        constants=constants,
     )
     if options.bench and not backend_for(program.target).lowering:
         raise OpfuseError(f"--bench times kernels on a GPU, and this would run on the {program.target} target")
-    arguments = make_arguments(function, given, options.seed)
 
-    returned = program(*(np.copy(each) if isinstance(each, np.ndarray) else each for each in arguments))
+    returned = program(*(np.copy(each) if isinstance(each, np.ndarray) else each for each in varying.values()))
     results = [np.asarray(result) for result in (returned if isinstance(returned, tuple) else [returned])]
     with redirect_stdout(sys.stderr if options.json or options.output == "-" else sys.stdout):
         print(f"ran @{function.sym_name.data} on {program.target} ({program._executable.device_name})")
@@ -105,9 +117,9 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
         if options.check:
             _check(module, function, arguments, results, options.tf32)
     if options.json:
-        print(bench.measure(program, arguments).as_json())
+        print(bench.measure(program, list(varying.values())).as_json())
     elif options.bench:
-        bench.measure(program, arguments).show()
+        bench.measure(program, list(varying.values())).show()
     if options.output is not None:
         archive = io.BytesIO()  # .npz has no bf16, and f32 holds it exactly
         widened = (result.astype(np.float32) if element_of(result) is BF16 else result for result in results)
@@ -115,6 +127,16 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
         np.savez(archive, **named)
         write_output(options.output, archive.getvalue())
     return 0
+
+
+def _constant_names(flags: Sequence[str], function: func.FuncOp) -> list[str]:
+    names, found = argument_names(function), []
+    for pattern in (text.partition("=")[0].strip().removeprefix("%") for text in flags):
+        if not (matched := [name for name in names if fnmatchcase(name, pattern)]):
+            title = f"@{function.sym_name.data}"
+            raise OpfuseError(f"the constant '{pattern}' is not an argument of {title}{did_you_mean(pattern, names)}")
+        found += matched
+    return list(dict.fromkeys(found))
 
 
 def _summary(result: Array) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any
@@ -43,7 +44,21 @@ class Signature:
         for op in function.body.block.ops:
             for result in op.results:
                 self._made.setdefault(shapes.size(result) if is_index(result) else shapes[result], op)
-        self.names = argument_names(function)
+        self._all_names = self.names = argument_names(function)
+        self._constant_sizes: list[tuple[int, ...] | int] = []
+
+    def bind(self, constants: Sequence[Any]) -> tuple["Signature", list[Argument]]:
+        """Checks the values of the last arguments. Returns the signature of a call without them, and describes them."""
+        first, bound = len(self.names) - len(constants), copy(self)
+        described = [self._describe(number, each) for number, each in enumerate(constants, first)]
+        bound.names, bound._elements = self.names[:first], self._elements[:first]
+        bound._constant_sizes = [each if isinstance(each, int) else each.shape for each in described]
+        for number, each in enumerate(described, first):
+            if isinstance(each, ArrayInfo):
+                self._check_shape(number, each.shape)
+                if not each.address and 0 not in each.shape:
+                    raise self._error(f"the argument '{self.names[number]}' has no memory")
+        return bound, described
 
     def arrange(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """Returns the arguments in the parameters' order."""
@@ -51,9 +66,11 @@ class Signature:
             return positional
         takes = f"{self._title} takes {counted(len(self.names), 'argument')} ({', '.join(self.names)})"
         if len(positional) > len(self.names):
-            raise self._error(f"{takes}, got {len(positional)}")
+            raise self._error(f"{takes}{' besides its constants' * bool(self._constant_sizes)}, got {len(positional)}")
         given = dict(zip(self.names, positional, strict=False))
         for name in named:
+            if name in self._all_names[len(self.names) :]:
+                raise self._error(f"the argument '{name}' is a constant, so a call cannot give it")
             if name not in self.names:
                 raise self._error(f"{self._title} has no argument '{name}'{did_you_mean(name, self.names)}")
             if name in given:
@@ -64,28 +81,29 @@ class Signature:
 
     def describe(self, arguments: Sequence[Any]) -> list[Argument]:
         """Returns a description of each argument, after checking its kind and element type. `check` does the rest."""
-        described: list[Argument] = []
-        for name, wanted, argument in zip(self.names, self._elements, arguments, strict=True):
-            if wanted is None:
-                if not isinstance(argument, Integral) or not fits_64_bits(int(argument)):
-                    raise self._error(f"expected the argument '{name}' to be a 64-bit int, got {argument!r:.40}")
-                described.append(int(argument))
-                continue
-            info = describe(argument)
-            if info is None and isinstance(argument, list | tuple | int | float):
-                info = describe(from_python(argument, wanted, name))
-            if info is None:
-                raise self._error(f"expected the argument '{name}' to be an array, got {type(argument).__name__}")
-            if info.element is not wanted:
-                raise self._error(f"expected the argument '{name}' to have {wanted} elements, got {info.element}")
-            if info.device is not None and info.address % wanted.size:
-                raise self._error(f"expected the argument '{name}' to start at a multiple of {wanted.size} bytes")
-            described.append(info)
+        described = [self._describe(number, each) for number, each in enumerate(arguments)]
         for number in self._donated:
             donated = described[number]
             if isinstance(donated, ArrayInfo) and not donated.is_writable:
                 raise self._unwritable(number)
         return described
+
+    def _describe(self, number: int, argument: Any) -> Argument:
+        name, wanted = self.names[number], self._elements[number]
+        if wanted is None:
+            if not isinstance(argument, Integral) or not fits_64_bits(int(argument)):
+                raise self._error(f"expected the argument '{name}' to be a 64-bit int, got {argument!r:.40}")
+            return int(argument)
+        info = describe(argument)
+        if info is None and isinstance(argument, list | tuple | int | float):
+            info = describe(from_python(argument, wanted, name))
+        if info is None:
+            raise self._error(f"expected the argument '{name}' to be an array, got {type(argument).__name__}")
+        if info.element is not wanted:
+            raise self._error(f"expected the argument '{name}' to have {wanted} elements, got {info.element}")
+        if info.device is not None and info.address % wanted.size:
+            raise self._error(f"expected the argument '{name}' to start at a multiple of {wanted.size} bytes")
+        return info
 
     def check(self, arguments: Sequence[Argument]) -> None:
         """Checks the arguments' memory and sizes. A back end that caches plans may call the two parts itself."""
@@ -99,14 +117,14 @@ class Signature:
     def check_sizes(self, arguments: Sequence[tuple[int, ...] | int]) -> None:
         """Checks each tensor's shape and each index against the declared types, and against what the ops require."""
         sizes: dict[Symbol, int] = {}
-        for name, parameter, declared, given in zip(self.names, self._parameters, self._shapes, arguments, strict=True):
+        every = [*arguments, *self._constant_sizes]
+        for parameter, declared, given in zip(self._parameters, self._shapes, every, strict=True):
             if isinstance(given, int):
                 sizes[Symbol(parameter)] = given
                 continue
             if given == declared:
                 continue
-            if len(given) != len(declared) or any(a not in (None, b) for a, b in zip(declared, given, strict=True)):
-                raise self._error(f"expected the argument '{name}' to be {parameter.type}, got shape {list(given)}")
+            self._check_shape(parameter.index, given)
             sizes |= {Symbol(parameter, axis): size for axis, size in enumerate(given)}
         evaluate = Evaluator(sizes)
         for requirement in self._requirements:
@@ -116,6 +134,11 @@ class Signature:
                 raise error_at(op, f"expected to give an index that fits in 64 bits, got {evaluate(made)}")
             if isinstance(made, tuple) and math.prod(evaluate(size) or 1 for size in made) > MAX_ELEMENTS:
                 raise error_at(op, f"expected to give at most 2^59 elements, got shape {list(map(evaluate, made))}")
+
+    def _check_shape(self, number: int, given: Sequence[int]) -> None:
+        name, declared, type = self._all_names[number], self._shapes[number], self._parameters[number].type
+        if len(given) != len(declared) or any(a not in (None, b) for a, b in zip(declared, given, strict=True)):
+            raise self._error(f"expected the argument '{name}' to be {type}, got shape {list(given)}")
 
     def address_check(self, layouts: Sequence[Sequence[Any] | int]) -> Callable[[Array], None]:
         """Returns a function that checks the addresses of tensors with these shapes and strides.

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from opfuse.backends.base.plan import Plan, Step
 from opfuse.backends.base.views import Layout
-from opfuse.runtime.arrays import Argument, ArrayInfo
+from opfuse.runtime.arrays import NUMPY, Argument, ArrayInfo
 from opfuse.runtime.signature import Signature
 from opfuse.support.errors import OpfuseError
 
@@ -37,6 +37,7 @@ class EntryPoint:
     donations: Mapping[int, int]  # from a result's position to the donated argument that must end up holding it
     options: Options
     report_slow_paths: Callable[[Plan], None]  # an executable calls it with each plan that it is about to run
+    constants: Sequence[Argument] = ()  # the function's last arguments, from `Backend.keep`; a call leaves them out
 
 
 class Executable(Protocol):
@@ -82,6 +83,10 @@ class Backend(Protocol):
 
     def load(self, entry: EntryPoint) -> Executable:
         """Returns an executable, or raises an error if the device cannot run the function."""
+
+    def keep(self, array: ArrayInfo, target: str) -> ArrayInfo:
+        """Returns a constant where the target's kernels can read it: the array itself, or else a copy."""
+        return NUMPY.describe(array.framework.to_host(array.array))
 
     def plan(self, entry: EntryPoint, arguments: Sequence[Layout | int]) -> Plan:
         """Returns the plan of a call on a typical device of the target, for `--emit plan`."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -112,6 +113,11 @@ class Buffer:
     element: Element
     count: int
     contents: Array | None = None  # of a constant
+    is_derived: bool = False  # from constants, by launches under `Plan.once`
+
+    @property
+    def is_per_call(self) -> bool:
+        return self.contents is None and not self.is_derived
 
 
 class Plan:
@@ -128,14 +134,41 @@ class Plan:
         self.workspace_bytes = 0
         self.is_behind_kernel = False  # whether anything has been launched yet
         self.tuning = tuning or {}
+        self.preparations: list[list[Launch]] = []  # the launches of each `once` block
+        self._is_preparing = False
 
     @property
     def launches(self) -> list[Launch]:
         return [launch for step in self.steps for launch in step.launches]
 
+    @property
+    def variants(self) -> list[Variant]:
+        """All that must be compiled: those of `preparations`, and of each call's launches."""
+        return [launch.variant for launches in (*self.preparations, self.launches) for launch in launches]
+
     def allocate(self, shape: Sequence[int], of: Element, contents: Array | None = None) -> View:
-        self.buffers.append(Buffer(of, math.prod(shape), contents))
-        return View(len(self.buffers) - 1, of, tuple(shape), contiguous_strides(shape))
+        self.buffers.append(Buffer(of, math.prod(shape), contents, self._is_preparing and contents is None))
+        strides = contiguous_strides(shape)
+        return View(len(self.buffers) - 1, of, tuple(shape), strides, is_constant=self._is_preparing)
+
+    @contextmanager
+    def once(self, *sources: View) -> Iterator[None]:
+        """Runs the block's launches once, when the plan is loaded, if all the views that they read are constant.
+
+        What the block allocates is then constant too, and is shared by all plans that make the same launches. So
+        those should not depend on a call's sizes. They may not use the workspace.
+        """
+        # A copy of a broadcast has the size that a call gave it, so each new size would add one.
+        are_constant = all(x.is_constant and x.distinct_bytes == x.element.bytes_for(x.count) for x in sources)
+        if self._is_preparing or not are_constant:
+            yield
+            return
+        self.preparations.append([])
+        self._is_preparing = True
+        try:
+            yield
+        finally:
+            self._is_preparing = False
 
     def copy(self, source: View, target: View) -> View:
         """Adds a copy between two views of the same shape, and returns the target."""
@@ -143,7 +176,8 @@ class Plan:
         return target
 
     def contiguous_copy(self, source: View) -> View:
-        return self.copy(source, self.allocate(source.shape, source.element))
+        with self.once(source):
+            return self.copy(source, self.allocate(source.shape, source.element))
 
     def reshape(self, source: View, shape: Sequence[int]) -> View:
         """Returns the source in a new shape: a view if its strides allow, and otherwise a copy."""
@@ -213,8 +247,9 @@ class Plan:
 
         if blocks:
             config = LaunchConfig(variant, blocks, cluster, tuple(map(renumbered, values)))
-            self.steps[-1].launches.append(Launch(config, tuple(numbers)))
-            self.is_behind_kernel = True
+            launches = self.preparations[-1] if self._is_preparing else self.steps[-1].launches
+            launches.append(Launch(config, tuple(numbers)))
+            self.is_behind_kernel |= not self._is_preparing
 
     def include(self, part: Plan, operands: Sequence[int]) -> None:
         """Copies the only step of another plan into this one's last. That plan's first buffers are `operands`."""
@@ -228,7 +263,11 @@ class Plan:
         own = self.steps[-1]
         own.name, own.flops, own.bytes, own.choice = step.name, step.flops, step.bytes, step.choice
         own.slow_path = step.slow_path
-        own.launches = [Launch(config, tuple([numbers[each] for each in buffers])) for config, buffers in step.launches]
+        *preparations, own.launches = (
+            [Launch(config, tuple([numbers[each] for each in buffers])) for config, buffers in launches]
+            for launches in (*part.preparations, step.launches)
+        )
+        self.preparations += preparations
         self.is_behind_kernel |= part.is_behind_kernel
 
 

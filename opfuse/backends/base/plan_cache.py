@@ -5,6 +5,7 @@ A model's layers repeat, and from one token to the next only the kernels that re
 
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from opfuse.backends.base.device_info import DeviceInfo
@@ -15,6 +16,7 @@ from opfuse.dialects import launch
 from opfuse.dialects.symbols import lookup_symbol
 
 _KEPT_PLANS = 64
+_LAYOUT = attrgetter("element", "shape", "strides", "offset", "misalignment", "is_constant")
 
 
 class KernelPlanner:
@@ -31,10 +33,7 @@ class KernelPlanner:
         """Adds the kernel's buffers and launches to the plan's last step."""
         numbers: dict[int, int] = {}
         described = tuple(
-            (numbers.setdefault(x.buffer, len(numbers)), x.element, x.shape, x.strides, x.offset, x.misalignment)
-            if isinstance(x, View)
-            else x
-            for x in operands
+            (numbers.setdefault(x.buffer, len(numbers)), *_LAYOUT(x)) if isinstance(x, View) else x for x in operands
         )
         alone = self._planned(described, len(numbers), plan.device, plan.is_behind_kernel, tuple(plan.tuning.items()))
         plan.include(alone, list(numbers))

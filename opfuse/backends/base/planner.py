@@ -1,7 +1,7 @@
 """Plans one call of a lowered function: its buffers, views and launches, for the arguments' real layouts."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from xdsl.dialects import arith, func, tensor
@@ -40,10 +40,17 @@ class _Instruction:
 
 class Planner:
     def __init__(
-        self, function: func.FuncOp, library: KernelLibrary, donations: Mapping[int, int] | None = None
+        self,
+        function: func.FuncOp,
+        library: KernelLibrary,
+        donations: Mapping[int, int] | None = None,
+        constants: Sequence[Layout | int] = (),
     ) -> None:
-        """`donations` maps the position of a result to that of the donated argument that must end up holding it."""
-        self._function, self._library = function, library
+        """`donations` maps the position of a result to that of the donated argument that must end up holding it.
+
+        `constants` are the function's last arguments, which a call leaves out.
+        """
+        self._function, self._library, self._constants = function, library, constants
         self._shapes = Shapes.of_function(function)
         self._donations = donations or {}
         self._in_place = buffers_in_place(function, self._donations)
@@ -71,7 +78,7 @@ class Planner:
             if not need.holds(evaluate):
                 raise OpfuseError(f"found no sizes that suit {need.subject}, to pick kernels for", need.place)
         arguments: list[Layout | int] = []
-        for argument in self._function.args:
+        for argument in self._function.args[: len(self._function.args) - len(self._constants)]:
             shape = tuple(map(evaluate, self._shapes[argument]))
             index = evaluate(self._shapes.size(argument)) if is_index(argument) else None
             arguments.append(Layout(shape, contiguous_strides(shape)) if index is None else index)
@@ -83,11 +90,11 @@ class Planner:
         plan = Plan(device, self._library.copy, tuning)
         views: dict[SSAValue, View] = {}
         sizes: dict[Symbol, int] = {}
-        for (argument, of, symbols), given in zip(self._parameters, arguments, strict=True):
+        for (argument, of, symbols), given in zip(self._parameters, [*arguments, *self._constants], strict=True):
             if isinstance(given, int):
                 sizes[symbols[0]] = given
             else:
-                where = (given.strides, given.offset, given.misalignment)
+                where = (given.strides, given.offset, given.misalignment, argument.index >= len(arguments))
                 views[argument] = View(len(plan.buffers), of, given.shape, *where)
                 sizes.update((symbol, given.shape[symbol.axis or 0]) for symbol in symbols)
             plan.buffers.append(None)
@@ -127,8 +134,11 @@ class Planner:
             plan.buffers += latest[2]
             return latest[1]
         plan.steps.append(Step("copy", each.place))
+        preparations = len(plan.preparations)
+        if (len(operands) > 1 or isinstance(each.op, launch.CopyOp)) and isinstance(operands[0], View):
+            operands = [_per_call(operands[0]), *operands[1:]]  # a call chooses the view's sizes, or writes the copy
         view = _plan_tensor(plan, each.op, operands, shape)
-        if not plan.steps[-1].launches:
+        if not plan.steps[-1].launches and len(plan.preparations) == preparations:
             each.latest = given, view, plan.buffers[buffers:]
         return view
 
@@ -140,6 +150,7 @@ class Planner:
             if isinstance(view, int):
                 plan.results.append(view)
                 continue
+            view = _per_call(view)
             if position in donated:
                 target = donated[position]
                 if view.reshaped(target.shape) != target:
@@ -150,13 +161,18 @@ class Planner:
                     plan.results.append(target)
                     continue
             buffer = plan.buffers[view.buffer]
-            is_whole = buffer is not None and buffer.contents is None and buffer.count == view.count
+            is_whole = buffer is not None and buffer.is_per_call and buffer.count == view.count
             is_taken = any(isinstance(other, View) and other.buffer == view.buffer for other in plan.results)
             plan.results.append(
                 view if is_whole and view.is_contiguous and not is_taken else plan.contiguous_copy(view)
             )
         for source, target in updates:  # last, since the other results may have read the old contents
             plan.copy(source, target)
+
+
+def _per_call(view: View) -> View:
+    """Returns the view such that a copy of it is made at every call."""
+    return replace(view, is_constant=False) if view.is_constant else view
 
 
 def _wanted_order(buffer: SSAValue) -> Sequence[int]:

@@ -19,7 +19,7 @@ def lay_out_scratch(plan: Plan) -> tuple[dict[int, int], int]:
     sizes = {
         number: ceil_div(buffer.element.bytes_for(buffer.count), _ALIGNMENT) * _ALIGNMENT
         for number, buffer in enumerate(plan.buffers)
-        if buffer is not None and buffer.contents is None and number not in results
+        if buffer is not None and buffer.is_per_call and number not in results
     }
     touched = [{number for launch in step.launches for number in launch.buffers} for step in plan.steps]
     last_step = {number: position for position, numbers in enumerate(touched) for number in numbers}

@@ -35,6 +35,7 @@ class View:
     strides: tuple[int, ...]  # in elements; always 0 along an axis of size 1
     offset: int = 0  # in elements
     misalignment: int = 0  # of the buffer's start, in bytes modulo ALIGNMENT
+    is_constant: bool = False  # whether every call of the program finds the same elements here
 
     def __post_init__(self) -> None:
         if 1 in self.shape:

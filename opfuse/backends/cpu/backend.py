@@ -16,9 +16,11 @@ class CpuExecutable(Executable):
 
     def __init__(self, entry: EntryPoint) -> None:
         self._function, self._signature = entry.function, entry.signature
+        self._constants = entry.constants
 
     def run(self, arguments: Sequence[Argument]) -> list[Any]:
         self._signature.check(arguments)
+        arguments = [*arguments, *self._constants]
         on_host = [each if isinstance(each, int) else each.framework.to_host(each.array) for each in arguments]
         computed, terminator = interpret(self._function, on_host), self._function.get_return_op()
         assert terminator is not None

@@ -11,10 +11,11 @@ from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.views import Layout
 from opfuse.backends.cuda.assemble import assemble
-from opfuse.backends.cuda.driver.arrays import describe_cuda_array
+from opfuse.backends.cuda.driver.arrays import cupy_framework, describe_cuda_array
 from opfuse.backends.cuda.driver.discovery import current_gpu, is_gpu_present, usable_gpu
 from opfuse.backends.cuda.driver.executable import CudaExecutable
 from opfuse.backends.cuda.driver.nvrtc import compile_source
+from opfuse.backends.cuda.driver.placement import copied_to, is_on_gpu
 from opfuse.backends.cuda.families import CUDA_KERNELS, TARGETS
 from opfuse.runtime.arrays import ArrayInfo
 from opfuse.text.module import functions
@@ -35,6 +36,9 @@ class CudaBackend(Backend):
 
     def load(self, entry: EntryPoint) -> Executable:
         return CudaExecutable(entry)
+
+    def keep(self, array: ArrayInfo, target: str) -> ArrayInfo:
+        return array if is_on_gpu(array) else copied_to(array, cupy_framework(), current_gpu().index)
 
     def plan(self, entry: EntryPoint, arguments: Sequence[Layout | int]) -> Plan:
         device = DeviceInfo(entry.target, tf32=entry.options.tf32)

@@ -10,7 +10,7 @@ from opfuse.backends.base.backend import Backend, DeviceLimitError, EntryPoint, 
 from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.views import Layout
-from opfuse.backends.webgpu.driver.arrays import ARRAYS, WebGpuArray
+from opfuse.backends.webgpu.driver.arrays import ARRAYS, WebGpuArray, on_device
 from opfuse.backends.webgpu.driver.discovery import device_for, has_gpu
 from opfuse.backends.webgpu.driver.executable import WebGpuExecutable
 from opfuse.backends.webgpu.families import WEBGPU_KERNELS
@@ -42,6 +42,9 @@ class WebGpuBackend(Backend):
 
     def load(self, entry: EntryPoint) -> Executable:
         return WebGpuExecutable(entry, device_for(entry.target))
+
+    def keep(self, array: ArrayInfo, target: str) -> ArrayInfo:
+        return ARRAYS.describe(on_device(array, device_for(target)))
 
     def plan(self, entry: EntryPoint, arguments: Sequence[Layout | int]) -> Plan:
         return Planner(entry.function, WEBGPU_KERNELS, entry.donations).plan(arguments, typical_adapter(entry.target))

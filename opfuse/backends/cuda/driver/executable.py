@@ -45,10 +45,10 @@ class CudaExecutable(Executable):
         card = current_gpu()
         card.architecture_for(entry.target)  # raises if the card cannot run the target
         self.device_name = card.name
-        self._planner = Planner(entry.function, CUDA_KERNELS, entry.donations)
+        self._constants, self._report_slow_paths = Constants(entry), entry.report_slow_paths
+        self._planner = Planner(entry.function, CUDA_KERNELS, entry.donations, self._constants.layouts)
         self._target, self._signature, self._options = entry.target, entry.signature, entry.options
         self._donations, self._donated = entry.donations, sorted(entry.donations.values())
-        self._constants, self._report_slow_paths = Constants(), entry.report_slow_paths
         self._loaded = lru_cache(maxsize=_KEPT_PLANS)(self._load)
         self._tuning: dict[int, dict[str, str]] = {}  # by the number of multiprocessors
         self._warm: dict[Hashable, LoadedPlan] = {}  # by cache key

@@ -66,9 +66,8 @@ class LoadedPlan:
         made = [view.buffer for view in plan.results if isinstance(view, View) and plan.buffers[view.buffer]]
         bases[made] = range(_SCRATCH - len(made), _SCRATCH)
         bases[list(scratch_offsets)], offsets[list(scratch_offsets)] = _SCRATCH, list(scratch_offsets.values())
-        for number, buffer in enumerate(plan.buffers):
-            if buffer is not None and buffer.contents is not None:
-                bases[number], offsets[number] = _ABSOLUTE, self._constants.address_of(buffer.contents, self.context)
+        constant = self._constants.addresses(plan, self.context)
+        bases[list(constant)], offsets[list(constant)] = _ABSOLUTE, list(constant.values())
         if plan.workspace_buffer is not None:
             bases[plan.workspace_buffer] = _WORKSPACE
         return bases, offsets

@@ -21,6 +21,12 @@ def byte_count(array: ArrayInfo) -> int:
     return math.prod(array.shape) * array.element.dtype.itemsize
 
 
+def copied_to(array: ArrayInfo, framework: CudaFramework, device: int) -> ArrayInfo:
+    assert isinstance(array.element, Element)
+    contents = array.framework.to_host(array.array).astype(array.element.dtype, copy=False)
+    return framework.describe(framework.from_host(contents, device))
+
+
 def place(
     arguments: Sequence[Argument], donated: Collection[int], names: Sequence[str]
 ) -> tuple[list[Argument], CudaFramework, int]:
@@ -40,9 +46,7 @@ def place(
                 where = f"is on GPU {each.device}, and an earlier one is on GPU {device}"
                 raise OpfuseError(f"the argument '{names[number]}' {where}")
         elif not takes_values or number in donated or byte_count(each) > MAX_BYTES:
-            assert isinstance(each.element, Element)
-            contents = each.framework.to_host(each.array).astype(each.element.dtype, copy=False)
-            placed[number] = framework.describe(framework.from_host(contents, device))
+            placed[number] = copied_to(each, framework, device)
         elif each.device is not None or each.strides != contiguous_strides(each.shape):
             placed[number] = NUMPY.describe(each.framework.to_host(each.array))
     return placed, framework, device

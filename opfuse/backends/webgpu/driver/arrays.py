@@ -89,6 +89,13 @@ def _copied_to(device: Device, array: Array) -> WebGpuArray:
     return made
 
 
+def on_device(array: ArrayInfo, device: Device) -> WebGpuArray:
+    """Returns the array itself if it is on the device, and otherwise a copy there."""
+    if isinstance(array.array, WebGpuArray) and array.array._device is device:
+        return array.array
+    return _copied_to(device, array.framework.to_host(array.array))
+
+
 def to_webgpu(array: Any, target: str = "webgpu") -> WebGpuArray:
     """Copies an array of any library to the target's device, where programs read it and update it in place."""
     info = describe(array)

@@ -10,6 +10,7 @@ from opfuse.backends.base.plan import Step
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.views import Layout, View
 from opfuse.backends.webgpu.driver.arrays import WebGpuArray, from_bytes, to_bytes, upload, used_bytes
+from opfuse.backends.webgpu.driver.constants import Constants
 from opfuse.backends.webgpu.driver.device import Device
 from opfuse.backends.webgpu.driver.loaded_plan import LoadedPlan
 from opfuse.backends.webgpu.driver.memory import Allocation
@@ -32,8 +33,8 @@ class WebGpuExecutable(Executable):
         stream = min(self.peak_sizes[1], device.info.binding_bytes // 4)
         self.peak_sizes = (256, 1 << 20) if device.is_software else (self.peak_sizes[0], stream)
         self._check_types()
-        self._planner = Planner(entry.function, WEBGPU_KERNELS, entry.donations)
-        self._constants: dict[bytes, Allocation] = {}
+        self._constants = Constants(entry, device)
+        self._planner = Planner(entry.function, WEBGPU_KERNELS, entry.donations, self._constants.layouts)
         self._loaded = lru_cache(maxsize=_KEPT_PLANS)(self._load)
 
     def _check_types(self) -> None:

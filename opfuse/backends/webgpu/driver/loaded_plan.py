@@ -5,20 +5,20 @@ from collections.abc import Sequence
 
 from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.views import View
-from opfuse.backends.webgpu.driver.arrays import to_bytes
+from opfuse.backends.webgpu.driver.constants import Constants
 from opfuse.backends.webgpu.driver.device import Device, Dispatch
 from opfuse.backends.webgpu.driver.memory import Allocation, rounded_size
 from opfuse.support.errors import OpfuseError
 
 
 class LoadedPlan:
-    """A plan with its pipelines built and its constants uploaded. `constants` keeps those for all of a program's plans.
+    """A plan with its pipelines built and its constants uploaded.
 
     Intermediates do not share one block, as on CUDA: a dispatch cannot both read and write one buffer, even in
     separate ranges. Those of one size take turns in a buffer instead.
     """
 
-    def __init__(self, plan: Plan, device: Device, constants: dict[bytes, Allocation]) -> None:
+    def __init__(self, plan: Plan, device: Device, constants: Constants) -> None:
         self.plan, self._device = plan, device
         self.steps: list[list[tuple[Dispatch, tuple[int, ...]]]] = []
         for step in plan.steps:
@@ -26,13 +26,7 @@ class LoadedPlan:
                 self.steps.append([(device.dispatch(config), buffers) for config, buffers in step.launches])
             except OpfuseError as error:
                 raise OpfuseError(error.message, step.place) from None
-        self._constants: dict[int, Allocation] = {}
-        for number, buffer in enumerate(plan.buffers):
-            if buffer is not None and buffer.contents is not None:
-                if (key := buffer.contents.tobytes()) not in constants:
-                    constants[key] = device.pool.take(len(key))
-                    device.write(constants[key].buffer, to_bytes(buffer.contents.flatten())[0])
-                self._constants[number] = constants[key]
+        self._constants = constants.memory(plan)
         self._sizes, self._slots = self._assign_slots()
 
     def _assign_slots(self) -> tuple[list[int], dict[int, int]]:
@@ -46,7 +40,7 @@ class LoadedPlan:
         for position, numbers in enumerate([*(launch.buffers for launch in launches), results]):
             for number in numbers:
                 buffer = self.plan.buffers[number]
-                if buffer is not None and buffer.contents is None and number not in slots:
+                if buffer is not None and buffer.is_per_call and number not in slots:
                     size = buffer.element.bytes_for(buffer.count)
                     slots[number] = idle.pop() if (idle := free[rounded_size(size)]) else len(sizes)
                     sizes += [size] * (slots[number] == len(sizes))

@@ -47,7 +47,8 @@ def addressable(plan: Plan, source: View) -> View:
     ends_aligned = plan.device.is_hopper or source.element.bytes_for(source.shape[-1]) % ALIGNMENT == 0
     if ends_aligned and TensorMap.can_address(source):
         return source
-    return plan.copy(source, plan.allocate_aligned_rows(source.shape, source.element))
+    with plan.once(source):
+        return plan.copy(source, plan.allocate_aligned_rows(source.shape, source.element))
 
 
 MAP = Family(MapSpec, body_source, plan_map)
