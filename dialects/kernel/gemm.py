@@ -269,7 +269,8 @@ class GemmOp(RegionKernel):
         if not (is_valid and len(set(axes)) == len(axes) == len(shape) and {SLOT_AXIS, *columns} <= set(axes)):
             raise VerifyException("expected a scatter's 'axes' to be distinct, and to have a -1 and the columns' axes")
         own = [(size, domain[axis]) for size, axis in zip(shape, axes, strict=True) if axis != SLOT_AXIS]
-        shapes.same(*zip(*own, strict=True), "a slice of the scatter's tensor")
+        given, wanted = zip(*own, strict=True)
+        shapes.same(given, wanted, "a slice of the scatter's tensor")
 
     def _domain_of(self, part: Part, shapes: Shapes) -> Shape:
         b = self.b_of(part.products[0])

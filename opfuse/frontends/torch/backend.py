@@ -19,16 +19,18 @@ from opfuse.dialects import kernel
 from opfuse.frontends.torch.attention import attention_kept_whole
 from opfuse.frontends.torch.convolutions import are_large_convolutions
 from opfuse.frontends.torch.decompositions import decompositions
+from opfuse.frontends.torch.freezing import FrozenProgram, frozen_inputs, model_state
 from opfuse.frontends.torch.nodes import name_of, source_location
 from opfuse.frontends.torch.partition import Partition
 from opfuse.frontends.torch.streams import StreamOps
 from opfuse.pipeline import Pipeline
-from opfuse.program import compile
+from opfuse.program import Program, compile
+from opfuse.reference.inputs import argument_names
 from opfuse.support.collector import collector_paused
 from opfuse.support.errors import Diagnostic, Location, OpfuseError, did_you_mean
-from opfuse.text.module import Module
+from opfuse.text.module import Module, functions
 
-_OPTIONS = ("strict", "target", "rules", "remarks", "tf32", "autotune", "graph")
+_OPTIONS = ("strict", "target", "rules", "remarks", "tf32", "autotune", "graph", "freeze")
 _MODES: dict[str, dict[str, bool]] = {
     "default": {},
     "reduce-overhead": {"graph": True},
@@ -68,9 +70,11 @@ class _Backend:
                 raise OpfuseError(f"opfuse has no {kind} '{name}'{did_you_mean(str(name), known)}")
         self._options: dict[str, Any] = {**_MODES[mode], **options}
         self._reported: set[str] = set()
+        self._state: set[int] = set()  # the positions of the inputs to freeze
 
     def compile(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         results = [node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes]
+        self._state = model_state(graph, examples) if self._options.get("freeze") else set()
         streams = StreamOps(graph)
         if any(getattr(result, "grad_fn", None) is not None for result in results):
             return streams.runnable(self._skip_training_graph(graph))
@@ -99,7 +103,8 @@ class _Backend:
             self._report_fallback(name_of(node), reason, source_location(node))
 
         with unset_fake_temporarily():
-            return Partition(graph, self._compile_module, report).run()
+            compile = partial(self._compile_module, frozen=frozen_inputs(graph, self._state))
+            return Partition(graph, compile, report).run()
 
     def _report_fallback(self, what: str, reason: str, place: Location | None) -> None:
         """Warns once that an op or a graph stays in torch, or raises if the option `strict` is set."""
@@ -120,30 +125,38 @@ class _Backend:
             warnings.warn_explicit(message, UserWarning, file, line, registry=_shown_warnings)
 
     def _compile_module(
-        self, module: Module, device: torch.device, products: list[Node]
+        self, module: Module, device: torch.device, products: list[Node], frozen: set[str]
     ) -> Callable[..., Sequence[Any]]:
         """Compiles a module for a device, and returns a function that runs it and returns a tuple."""
         options, on_gpu = self._options, device.type == "cuda"
         library = torch.backends.cudnn.conv if are_large_convolutions(products) else torch.backends.cuda.matmul
         _log.debug("%s", module)
-        with torch.cuda.device(device) if on_gpu else nullcontext():
-            program = compile(
-                module,
-                target=_target_for(options.get("target", "cuda"), on_gpu),
-                pipeline=Pipeline(rules=options.get("rules", ()), remarks=options.get("remarks")),
-                tf32=options.get("tf32", on_gpu and library.fp32_precision == "tf32"),
-                autotune=options.get("autotune", False),
-                graph=options.get("graph", False),
-            )
-        program._slow_path_listeners.append(self._report_slow_path)
+        tf32 = options.get("tf32", on_gpu and library.fp32_precision == "tf32")
+        names, build = argument_names(functions(module)[0]), partial(self._build_program, module, device, tf32)
+        program = build({}) if frozen.isdisjoint(names) else FrozenProgram(build, names, frozen)
         device_argument = torch.empty(0, dtype=torch.int8, device=device)
-        kernels = Counter(op.name for op in program.module.walk() if isinstance(op, kernel.KernelOp))
-        _log.info(
-            "compiled for %s: %s", program.target, ", ".join(f"{count} {name}" for name, count in kernels.items())
-        )
 
         def opfuse_program(*arguments: Any) -> Sequence[Any]:
             results = program(device_argument, *arguments)
             return results if isinstance(results, tuple) else (results,)
 
         return opfuse_program
+
+    def _build_program(self, module: Module, device: torch.device, tf32: bool, constants: Mapping[str, Any]) -> Program:
+        options, on_gpu = self._options, device.type == "cuda"
+        with torch.cuda.device(device) if on_gpu else nullcontext():
+            program = compile(
+                module,
+                target=_target_for(options.get("target", "cuda"), on_gpu),
+                pipeline=Pipeline(rules=options.get("rules", ()), remarks=options.get("remarks")),
+                tf32=tf32,
+                autotune=options.get("autotune", False),
+                graph=options.get("graph", False),
+                constants=constants,
+            )
+        program._slow_path_listeners.append(self._report_slow_path)
+        kernels = Counter(op.name for op in program.module.walk() if isinstance(op, kernel.KernelOp))
+        _log.info(
+            "compiled for %s: %s", program.target, ", ".join(f"{count} {name}" for name, count in kernels.items())
+        )
+        return program
