@@ -75,6 +75,8 @@ template <bool K_MAJOR> struct Descriptor {
 #define WGMMA(N, shape_and_types, flag, tail, as, ...)                                               \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #flag ", 0; wgmma.mma_async.sync.aligned.m64n" #N   \
                shape_and_types " {" SLOTS_N##N "}, " tail ";}" : BIND_N##N(as, 0) : __VA_ARGS__)
+#define WGMMA_FP8(N, types, s0, s1, s2) \
+  WGMMA(N, "k32.f32." types, s2, "%" #s0 ", %" #s1 ", p, 1, 1", "+f", "l"(a), "l"(b), "r"(adds))
 
 // s0 to s5 are the numbers of the asm operands after the accumulators. Only 16-bit operands can be MN-major.
 #define DEFINE_WGMMA(N, s0, s1, s2, s3, s4, s5)                                                      \
@@ -90,6 +92,14 @@ template <bool K_MAJOR> struct Descriptor {
       WGMMA(N, "k8.f32.tf32.tf32", s2, "%" #s0 ", %" #s1 ", p, 1, 1", "+f", "l"(a), "l"(b), "r"(adds)); \
     else                                                                                             \
       WGMMA(N, "k32.s32.s8.s8", s2, "%" #s0 ", %" #s1 ", p", "+r", "l"(a), "l"(b), "r"(adds));       \
+  }                                                                                                  \
+  /* Both operands are K-major, and each is either FP8 type, or both are i8. */                     \
+  template <class A, class B, class D> DEV void multiply_bytes(D (&d)[N / 2], u64 a, u64 b, int adds) { \
+    if constexpr (is_same<A, i8>) multiply<i8, true, true>(d, a, b, adds);                           \
+    else if constexpr (is_same<A, f8E4M3FN> && is_same<B, A>) WGMMA_FP8(N, "e4m3.e4m3", s0, s1, s2); \
+    else if constexpr (is_same<A, f8E4M3FN>) WGMMA_FP8(N, "e4m3.e5m2", s0, s1, s2);                  \
+    else if constexpr (is_same<B, A>) WGMMA_FP8(N, "e5m2.e5m2", s0, s1, s2);                         \
+    else WGMMA_FP8(N, "e5m2.e4m3", s0, s1, s2);                                                      \
   }                                                                                                  \
   /* A is one fragment in registers, and B is MN-major. */                                           \
   template <class T> DEV void multiply_fragment(f32 (&d)[N / 2], const u32* a, u64 b) {              \

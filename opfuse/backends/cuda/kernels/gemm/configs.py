@@ -1,6 +1,6 @@
 """The configs of the tensor-core GEMM that can run given sizes, ranked by the cost model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -70,7 +70,7 @@ def split(tiling: Tiling, sizes: Sizes, most: int) -> Tiling:
     return replace(tiling, splits=ceil_div(k_tiles, ceil_div(k_tiles, most)))
 
 
-def _splits(tiling: Tiling, sizes: Sizes, device: DeviceInfo) -> Iterator[Tiling]:
+def with_splits(tiling: Tiling, sizes: Sizes, device: DeviceInfo) -> Iterator[Tiling]:
     """Yields the tiling with each number of splits of K that is worth a try. Splits only fill a single wave."""
     tiles, blocks = tiling.tiles(sizes), device.multiprocessors
     if tiling.in_cluster:
@@ -109,18 +109,23 @@ def _with_multicast(tiling: Tiling, sizes: Sizes, device: DeviceInfo) -> Iterato
 
 
 @lru_cache(maxsize=1024)
-def ranked(sizes: Sizes, device: DeviceInfo) -> list[Tiling]:
+def ranked(
+    sizes: Sizes,
+    device: DeviceInfo,
+    candidates: tuple[Tiling, ...] = CANDIDATES,
+    model: Callable[[Tiling, Sizes, int], float] = nanoseconds,
+) -> list[Tiling]:
     """Returns the tilings that can run these sizes, with the lowest estimated time first."""
     if not device.is_hopper:
-        options = _splits(_AMPERE, sizes, device)
+        options = with_splits(_AMPERE, sizes, device)
         return sorted(options, key=lambda each: ampere_nanoseconds(each, sizes, device.multiprocessors))
     both, times = (sizes, sizes.swapped()), dict[Tiling, float]()
 
     def estimate(tilings: Iterator[Tiling]) -> list[Tiling]:
-        times.update((each, nanoseconds(each, both[each.swaps], device.multiprocessors)) for each in tilings)
+        times.update((each, model(each, both[each.swaps], device.multiprocessors)) for each in tilings)
         return sorted(times, key=times.__getitem__)
 
-    splits = (each for one in CANDIDATES if fits(one, sizes) for each in _splits(one, both[one.swaps], device))
+    splits = (each for one in candidates if fits(one, sizes) for each in with_splits(one, both[one.swaps], device))
     alone = estimate(each for one in splits for each in _widths(one, both[one.swaps], device.multiprocessors))
     best = alone[:_TRIED_WITH_MULTICAST]
     return estimate(each for one in best for each in _with_multicast(one, both[one.swaps], device))

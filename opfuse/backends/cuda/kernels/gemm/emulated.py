@@ -97,7 +97,7 @@ class Emulated:
             replace(problem, name=f"{problem.name}_emulated", a=a, b=[next(remaining) for _ in problem.b])
             for problem in problems
         ]
-        launch_hopper(plan, of_terms, self.tiling, sizes, loop)
+        launch_hopper(plan, of_terms, self.tiling, sizes, [loop] * len(problems))
 
 
 def estimates(problems: Sequence[Problem], device: DeviceInfo) -> Iterator[tuple[Emulated, float]]:

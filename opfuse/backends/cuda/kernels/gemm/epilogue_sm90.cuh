@@ -231,7 +231,7 @@ struct HopperEpilogue {
   DEV void compute_subtile(const GemmWorkTile& tile, u32 buffer, AccumulatorAt accumulator_at) {
     constexpr int FRAGMENTS = least(COLUMNS - SUBTILE * 64, 64) / 16, HELD = Tile::SLABS_PER_CONSUMER * Tile::N / 2;
     constexpr int INPUTS = Body::Inputs::COUNT - InputAccess::count(COLUMN_BROADCAST) + (Body::PARTNER ? 3 : 0);
-    constexpr int FREE = (Tile::CONSUMERS > 2 ? 160 : 232) - HELD;
+    constexpr int FREE = Tile::CONSUMER_REGISTERS - HELD;
     constexpr int MOST = FREE < 72 ? 1 : INPUTS <= (FREE >= 168) + (FREE >= 104) ? 4 : INPUTS <= 3 ? 2 : 1;
     constexpr int BATCH = FRAGMENTS % 2 ? 1 : least(FRAGMENTS, MOST);
     static_for<FRAGMENTS / BATCH>(

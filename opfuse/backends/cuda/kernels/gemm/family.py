@@ -1,20 +1,16 @@
 """Plans a kernel.gemm: chooses the kind of kernel, and then the tiling and the number of launches."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from operator import attrgetter
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
-from opfuse.backends.cuda.kernels.gemm import choice, configs, epilogue, mainloop, reduction
+from opfuse.backends.cuda.kernels.gemm import choice, configs, mainloop, reduction
 from opfuse.backends.cuda.kernels.gemm.problem import Problem, problems_of
 from opfuse.backends.cuda.kernels.gemm.source import epilogues_source
-from opfuse.backends.cuda.kernels.gemm.tensor_cores import launch_ampere, launch_hopper
+from opfuse.backends.cuda.kernels.gemm.tensor_cores import joint_sizes, launch_ampere, launch_hopper, sizes_of
 from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling
 from opfuse.dialects.kernel import GemmSpec
-
-_CACHE_LINE_BYTES = 128
 
 
 def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
@@ -27,7 +23,7 @@ def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
         return
 
     laid_out = [_laid_out(plan, problem) for problem in problems]
-    if len(laid_out) > 1 and (together := _joint_sizes(plan, [sizes for _, sizes in laid_out])):
+    if len(laid_out) > 1 and (together := joint_sizes(plan, [sizes for _, sizes in laid_out])):
         launch_hopper(plan, [problem for problem, _ in laid_out], _choose(plan, laid_out[0][0], together), together)
         return
     for problem, sizes in laid_out:
@@ -43,31 +39,8 @@ def _suits_tensor_cores(plan: Plan, problem: Problem) -> bool:
 def _laid_out(plan: Plan, problem: Problem) -> tuple[Problem, Sizes]:
     """Returns the problem with an A and a B that the main loop can load, and the sizes that its tiling depends on."""
     ((a,), a_is_k_major), (b, b_is_k_major) = mainloop.lay_out(plan, [problem.a]), mainloop.lay_out(plan, problem.b)
-    outer, inner, m, n = problem.domain
-    return replace(problem, a=a, b=b), Sizes(
-        *(outer * inner, m, n, a.element.bytes_for(problem.k), len(b), a_is_k_major, b_is_k_major),
-        straddles_lines=any(view.element.bytes_for(max(view.strides[2:])) % _CACHE_LINE_BYTES for view in (a, *b)),
-        mixings=(problem.mixing,) if problem.mixing else (),
-        may_defer=plan.device.is_hopper and epilogue.may_defer(problem),
-        may_swap=plan.device.is_hopper and epilogue.may_swap(problem),
-        direct_operands=epilogue.direct_operands(problem),
-    )
-
-
-def _joint_sizes(plan: Plan, each: Sequence[Sizes]) -> Sizes | None:
-    """Returns the sizes of several GEMMs as if they were one, or None if they cannot share a launch."""
-    shared = attrgetter("batch", "m", "k_bytes", "products", "a_is_k_major", "b_is_k_major")
-    alike = len(set(map(shared, each))) == 1
-    joint = replace(
-        each[0],
-        n=sum(sizes.n for sizes in each),
-        mixings=tuple(dict.fromkeys(mixing for sizes in each for mixing in sizes.mixings)),
-        parts=tuple(sizes.n for sizes in each),
-        may_defer=all(sizes.may_defer for sizes in each),
-        may_swap=False,
-        direct_operands=max(sizes.direct_operands for sizes in each),
-    )
-    return joint if plan.device.is_hopper and alike and configs.has_tiling(joint) else None
+    problem = replace(problem, a=a, b=b)
+    return problem, sizes_of(plan, problem, a_is_k_major, b_is_k_major)
 
 
 def _choose(plan: Plan, problem: Problem, sizes: Sizes) -> Tiling:

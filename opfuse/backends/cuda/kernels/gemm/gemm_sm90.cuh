@@ -1,15 +1,17 @@
 // Hopper's GEMM kernel, which joins a scheduler, a main loop and an epilogue. It is warp-specialised: two producer
-// threads issue the loads, and up to three consumer warpgroups multiply and run the epilogue.
+// threads issue the loads, and up to three consumer warpgroups multiply and run the epilogue. If B is quantised,
+// decoder warpgroups take the place of its producer.
 #pragma once
 #include "kernels/gemm/epilogue_overlapped_sm90.cuh"
 #include "kernels/gemm/epilogue_split_sm90.cuh"
+#include "kernels/gemm/horizontal_fusion.cuh"
 #include "kernels/gemm/mainloop_sm90.cuh"
 #include "kernels/gemm/scheduler.cuh"
 
 template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
   using Tile = typename Mainloop::Tile;
   using Cursor = typename Mainloop::Cursor;
-  static constexpr int THREADS = (1 + Tile::CONSUMERS) * WARPGROUP, BLOCKS_PER_SM = 1;
+  static constexpr int THREADS = Tile::WARPGROUPS * WARPGROUP, BLOCKS_PER_SM = 1;
 
   struct Params {
 #include "kernels/gemm/tensor_cores.py:KernelParams"
@@ -44,7 +46,7 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
       const GemmWorkTile tile = scheduler.tile();
       int k_tile = 0;
       epilogue.load_broadcasts(tile);
-      Mainloop::mma(accumulators, pipeline, group, k_tile, Mainloop::k_tiles(tile),
+      Mainloop::mma(p.mainloop, tile, accumulators, pipeline, group, k_tile, Mainloop::k_tiles(tile),
                     [&] { epilogue.wait_for_borrowed_stage(); });
       epilogue.commit_broadcasts();
       Mainloop::mma_tail(accumulators, pipeline);
@@ -54,7 +56,8 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
   }
 
   // Runs each tile's epilogue during the next tile's main loop. The last iteration has only an epilogue.
-  static DEV void consume_deferring(Scheduler scheduler, Cursor& pipeline, Epilogue& epilogue, int group) {
+  static DEV void consume_deferring(const Params& p, Scheduler scheduler, Cursor& pipeline, Epilogue& epilogue,
+                                    int group) {
     typename Mainloop::Accumulators accumulators = {};
     for (;; scheduler.advance()) {
       const bool has_tile = !scheduler.is_done(), is_first = scheduler.is_first();
@@ -63,7 +66,9 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
       // The epilogue is spread over `span` k-tiles. It ends two early, so that the next one's input can arrive.
       const int span = least(greatest(k_tiles - 2, 0), 2 * Epilogue::FRAGMENTS);
       int k_tile = 0;
-      auto mma_until = [&](int end) { Mainloop::mma(accumulators, pipeline, group, k_tile, end, [] {}); };
+      auto mma_until = [&](int end) {
+        Mainloop::mma(p.mainloop, tile, accumulators, pipeline, group, k_tile, end, [] {});
+      };
       epilogue.load_broadcasts(tile);
       if (has_tile) epilogue.prefetch(tile);
       if (!is_first)
@@ -80,7 +85,8 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
   }
 
   // Runs every other tile. The two consumers take turns at the main loop, so each one's epilogue overlaps the other's.
-  static DEV void consume_in_turn(Scheduler scheduler, Cursor& pipeline, Epilogue& epilogue, int consumer) {
+  static DEV void consume_in_turn(const Params& p, Scheduler scheduler, Cursor& pipeline, Epilogue& epilogue,
+                                  int consumer) {
     constexpr int TURN_BARRIER = 4;  // and the next: one for each consumer
     auto load_input = [&](int ahead, u32 turn) {
       Scheduler later = scheduler;
@@ -98,7 +104,7 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
       int k_tile = 0;
       epilogue.load_broadcasts(tile);
       if (turn > 0) sync_threads(TURN_BARRIER + consumer, 2 * WARPGROUP);
-      Mainloop::mma(accumulators, pipeline, 0, k_tile, Mainloop::k_tiles(tile), [&] {
+      Mainloop::mma(p.mainloop, tile, accumulators, pipeline, 0, k_tile, Mainloop::k_tiles(tile), [&] {
         if (turn < Epilogue::BUFFERS) epilogue.load(tile, turn);  // only now, so that A and B arrive first
       });
       scheduler.advance();
@@ -110,6 +116,11 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
     }
   }
 
+  template <int COUNT> static DEV void set_registers() {
+    if constexpr (Tile::WARPGROUPS > 2 && COUNT < Tile::LAUNCH_REGISTERS) give_up_registers<COUNT>();
+    if constexpr (Tile::WARPGROUPS > 2 && COUNT > Tile::LAUNCH_REGISTERS) claim_registers<COUNT>();
+  }
+
   static DEV void run(const Params& p) {
     // The shuffle keeps the address in a register. The compiler would otherwise derive it anew in every k-tile.
     const u32 address = shuffle(shared_address(&dynamic_shared<SharedStorage>()), 0);
@@ -118,64 +129,41 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
     const bool multicasts = p.scheduler.patch.blocks.size > 1;
     constexpr int RELEASING_WARPS = 4 * Tile::SLABS / Tile::SLABS_PER_CONSUMER;
     if (warp == 0 && elect_one()) Mainloop::prefetch_descriptors(p.mainloop);
-    if (warp == 1 && elect_one()) shared.barriers.init_full();
+    if (warp == 1 && elect_one()) shared.barriers.init_full(Tile::DECODERS ? 1 + 4 : 2);
     if (warp == 2 && elect_one()) shared.barriers.init_empty(RELEASING_WARPS, p.scheduler.patch);
     if (warp == 3 && elect_one()) Epilogue::init(shared.epilogue);
     if (multicasts) Barrier::publish_inits(), sync_cluster_execution();
     __syncthreads();
     if constexpr (Scheduler::READS_MEMORY) wait_for_previous_kernel();
     if (warp < 4) {
-      if constexpr (Tile::CONSUMERS > 1) give_up_registers<Tile::CONSUMERS == 2 ? 40 : 32>();
+      set_registers<Tile::PRODUCER_REGISTERS>();
       if (warp == 0 && elect_one()) produce<true>(p, shared);
-      if (warp == 1 && elect_one()) produce<false>(p, shared);
-      if (warp == 2 && elect_one())  // memory would otherwise be idle between two kernels
-        Mainloop::prefetch_weights(p.mainloop, Scheduler(p.scheduler, shared.scheduler).tile());
+      if constexpr (Tile::DECODERS == 0) {
+        if (warp == 1 && elect_one()) produce<false>(p, shared);
+        if (warp == 2 && elect_one())  // memory would otherwise be idle between two kernels
+          Mainloop::prefetch_weights(p.mainloop, Scheduler(p.scheduler, shared.scheduler).tile());
+      }
+    } else if (Tile::DECODERS > 0 && warp >= 4 * (1 + Tile::CONSUMERS)) {
+      if constexpr (Tile::DECODERS > 0) {
+        set_registers<Tile::DECODER_REGISTERS>();
+        Mainloop::decode(p.mainloop, Scheduler(p.scheduler, shared.scheduler),
+                         Cursor(shared.mainloop.stages, shared.barriers, p.scheduler.patch),
+                         warp - 4 * (1 + Tile::CONSUMERS), [&](const GemmWorkTile& tile, auto& pipeline) {
+                           Epilogue::template producer_load<false>(p.epilogue, tile, pipeline);
+                         });
+      }
     } else {
-      if constexpr (Tile::CONSUMERS > 1) claim_registers<Tile::CONSUMERS == 2 ? 232 : 160>();
+      set_registers<Tile::CONSUMER_REGISTERS>();
       const int group = warp / 4 - 1;
       Cursor pipeline(shared.mainloop.stages, shared.barriers, p.scheduler.patch);
       Epilogue epilogue(p.epilogue, shared.epilogue, group);
       const Scheduler scheduler(p.scheduler, shared.scheduler);
       wait_for_previous_kernel();
-      if constexpr (Tile::PING_PONG) consume_in_turn(scheduler, pipeline, epilogue, group);
-      else if constexpr (Epilogue::IS_DEFERRED) consume_deferring(scheduler, pipeline, epilogue, group);
+      if constexpr (Tile::PING_PONG) consume_in_turn(p, scheduler, pipeline, epilogue, group);
+      else if constexpr (Epilogue::IS_DEFERRED) consume_deferring(p, scheduler, pipeline, epilogue, group);
       else consume(p, scheduler, pipeline, epilogue, group);
       epilogue.store_tail();
     }
     if (multicasts && !Epilogue::ENDS_WITH_CLUSTER) sync_cluster<2>();  // others may still arrive on our barriers
   }
-};
-
-// Runs several GEMMs in one launch, each on its own range of blocks. Neighbours of one type share their code.
-template <class First_, class... Rest> struct HorizontalFusion {
-  using First = First_;
-  using Others = HorizontalFusion<Rest...>;
-  static constexpr int THREADS = First::THREADS, BLOCKS_PER_SM = First::BLOCKS_PER_SM;
-  static constexpr int SHARED_BYTES = greatest(First::SHARED_BYTES, Others::SHARED_BYTES);
-
-  struct Params {
-#include "kernels/gemm/tensor_cores.py:HorizontalFusionParams"
-  };
-
-  static DEV const auto* first_params(const Params& p) { return &p.first; }
-  static DEV void run(const Params& p) { dispatch(p, &p.first); }
-
-  // `chosen` are this block's parameters, unless it belongs to a GEMM after the first.
-  static DEV void dispatch(const Params& p, const typename First::Params* chosen) {
-    const bool is_later = blockIdx.x >= p.first.scheduler.first_block + p.first.scheduler.blocks;
-    if constexpr (is_same<First, typename Others::First>)
-      Others::dispatch(p.rest, is_later ? Others::first_params(p.rest) : chosen);
-    else if (is_later) Others::run(p.rest);
-    else First::run(*chosen);
-  }
-};
-
-template <class Last> struct HorizontalFusion<Last> {
-  using First = Last;
-  using Params = typename Last::Params;
-  static constexpr int SHARED_BYTES = Last::SHARED_BYTES;
-
-  static DEV const Params* first_params(const Params& p) { return &p; }
-  static DEV void run(const Params& p) { Last::run(p); }
-  static DEV void dispatch(const Params&, const Params* chosen) { Last::run(*chosen); }
 };

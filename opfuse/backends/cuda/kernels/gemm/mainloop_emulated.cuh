@@ -21,8 +21,8 @@ struct EmulatedMainloop<HopperMainloop<A, B, Tile, bf16_terms::COUNT, STAGES>>
   // Tensor cores truncate as they accumulate, and that error would grow with K. So they sum only one k-block, from the
   // smallest terms up, and the ordinary cores add it to the accumulators.
   template <class BeforeRelease>
-  static DEV void mma(Accumulators& accumulators, Cursor& pipeline, int group, int& k_tile, int end,
-                      BeforeRelease before_release) {
+  static DEV void mma(const Params&, const GemmWorkTile&, Accumulators& accumulators, Cursor& pipeline, int group,
+                      int& k_tile, int end, BeforeRelease before_release) {
     constexpr int PRODUCTS = 6, TERM_OF_A[] = {2, 0, 1, 1, 0, 0}, TERM_OF_B[] = {0, 2, 1, 0, 1, 0};
     constexpr f32 UNSCALE = 1 / (bf16_terms::SCALE * bf16_terms::SCALE);
     Accumulators block = {};

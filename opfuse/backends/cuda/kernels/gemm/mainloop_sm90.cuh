@@ -9,7 +9,7 @@ template <class A, class B, class Tile_, int K_BLOCKS, int STAGES> struct Hopper
   using Tile = Tile_;
   using ElementA = typename A::Element;
   using ElementB = typename B::Element;
-  static_assert(is_same<ElementA, ElementB>, "this main loop converts neither operand");
+  static_assert(is_same<ElementA, ElementB> || (is_fp8<ElementA> && is_fp8<ElementB>), "this main loop converts neither operand");
   using SlabAccumulators = TensorCoreAccumulator<ElementA>[Tile::N / 2];
   using Accumulators = TensorCoreAccumulator<ElementA>[Tile::SLABS_PER_CONSUMER * Tile::N / 2];
 
@@ -99,8 +99,8 @@ template <class A, class B, class Tile_, int K_BLOCKS, int STAGES> struct Hopper
   // in flight.
   // During k-tile 0 it calls before_release(), and then releases any stage that the caller was holding.
   template <class BeforeRelease>
-  static DEV void mma(Accumulators& accumulators, Cursor& pipeline, int group, int& k_tile, int end,
-                      BeforeRelease before_release) {
+  static DEV void mma(const Params&, const GemmWorkTile&, Accumulators& accumulators, Cursor& pipeline, int group,
+                      int& k_tile, int end, BeforeRelease before_release) {
 #pragma unroll 1
     for (; k_tile < end; ++k_tile) {
       const wgmma::Descriptor<A::K_MAJOR> a(pipeline.stage() + group * Tile::SLABS_PER_CONSUMER * BYTES_OF_64_ROWS,

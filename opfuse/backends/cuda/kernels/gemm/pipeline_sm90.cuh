@@ -17,8 +17,8 @@ template <int STAGES, int STAGE_BYTES_> struct PipelineCursor {
       for (Barrier& each : empty) each.init(consumer_warps * int(patch.blocks.size));
     }
 
-    DEV void init_full() {
-      for (Barrier& each : full) each.init(2);
+    DEV void init_full(int producers) {
+      for (Barrier& each : full) each.init(producers);
     }
   };
 

@@ -92,7 +92,8 @@ class Problem:
 
     def tile_shape(self, tiling: Tiling) -> str:
         """Returns the C++ type that tells the scheduler, the main loop and the epilogue what a tile is."""
-        return instance("GemmTileShape", tiling.m, tiling.n, len(self.b), self.partner, tiling.ping_pong)
+        schedule = tiling.ping_pong, tiling.decoders
+        return instance("GemmTileShape", tiling.m, tiling.n, len(self.b), self.partner, *schedule)
 
     def swapped(self) -> "Problem":
         """Returns the same work as the transposed product, in which A and B change places."""

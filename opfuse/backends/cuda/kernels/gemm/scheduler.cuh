@@ -48,7 +48,7 @@ template <class Tile> struct TileRasterizer {
   }
 };
 
-// Gives each block of the grid one tile.
+// Gives each block in a range of the grid one tile.
 template <class Tile> struct SingleTileScheduler : TileRasterizer<Tile> {
   using Base = TileRasterizer<Tile>;
   bool has_advanced = false;
@@ -57,7 +57,7 @@ template <class Tile> struct SingleTileScheduler : TileRasterizer<Tile> {
   DEV bool is_first() const { return !has_advanced; }
   DEV bool is_done() const { return has_advanced; }
   DEV void advance() { has_advanced = true; }
-  DEV u32 index() const { return blockIdx.x; }
+  DEV u32 index() const { return blockIdx.x - u32(this->p.first_block); }
   DEV GemmWorkTile tile() const { return this->locate(index()); }
 };
 

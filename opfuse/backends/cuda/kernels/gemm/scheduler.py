@@ -63,9 +63,9 @@ class Scheduler(Component):
     is_ragged: bool = False  # whether a work tile's valid rows may end before the output's do
 
 
-def single_tile(problem: Problem, tiling: Tiling, sizes: Sizes) -> Scheduler:
+def single_tile(problem: Problem, tiling: Tiling, sizes: Sizes, first_block: int = 0) -> Scheduler:
     """Returns the scheduler that launches a block for each tile."""
-    return _scheduler("SingleTileScheduler", problem, tiling, sizes, 0, tiling.tiles(sizes), False)
+    return _scheduler("SingleTileScheduler", problem, tiling, sizes, first_block, tiling.tiles(sizes), False)
 
 
 def persistent(problems: Sequence[Problem], tiling: Tiling, sizes: Sizes, multiprocessors: int) -> list[Scheduler]:
@@ -112,7 +112,7 @@ def _last_starts(problem: Problem, tiling: Tiling, sizes: Sizes) -> tuple[int, i
         return _ANYWHERE, _ANYWHERE
     width = tiling.columns(sizes)
     row = _last_start(m, tiling.m, 1 if sizes.a_is_k_major and not tiling.swaps else 8)
-    column = _last_start(n, width, 1 if sizes.b_is_k_major and tiling.swaps else math.gcd(width, 8))
+    column = _last_start(n, width, 1 if sizes.b_is_k_major and tiling.swaps else math.gcd(width, sizes.column_step))
     return row, _ANYWHERE if tiling.splits_head(problem.partner) else column
 
 

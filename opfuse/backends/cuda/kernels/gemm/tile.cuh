@@ -25,7 +25,8 @@ struct GemmWorkTile {
 
 // A block's tile is M x N. A dual GEMM (PRODUCTS = 2) multiplies A by two B operands, which take half of N each.
 // PARTNER is the epilogue's; see EpilogueDefaults.
-template <int M_, int N_, int PRODUCTS_, int PARTNER_, bool PING_PONG_ = false> struct GemmTileShape {
+template <int M_, int N_, int PRODUCTS_, int PARTNER_, bool PING_PONG_ = false, int DECODERS_ = 0>
+struct GemmTileShape {
   static constexpr int M = M_, N = N_, PRODUCTS = PRODUCTS_, PARTNER = PARTNER_;
   static constexpr int COLUMNS = N / PRODUCTS;  // of the output
 
@@ -37,6 +38,14 @@ template <int M_, int N_, int PRODUCTS_, int PARTNER_, bool PING_PONG_ = false> 
   static constexpr bool PING_PONG = PING_PONG_;
   static constexpr int SLABS = ceil_div(M, 64), SLABS_PER_CONSUMER = PING_PONG || SLABS == 4 ? 2 : 1;
   static constexpr int CONSUMERS = PING_PONG ? 2 : SLABS / SLABS_PER_CONSUMER;
+
+  // The warpgroups share out the registers with which the block was launched. Decoders dequantise B.
+  static constexpr int DECODERS = DECODERS_, WARPGROUPS = 1 + CONSUMERS + DECODERS;
+  static constexpr int LAUNCH_REGISTERS = 512 / WARPGROUPS / 8 * 8, PRODUCER_REGISTERS = WARPGROUPS > 3 ? 32 : 40;
+  static constexpr int BESIDE_DECODERS = SLABS_PER_CONSUMER * N / 2 + (SLABS > 2 ? 72 : SLABS > 1 ? 80 : 88);
+  static constexpr int CONSUMER_REGISTERS = DECODERS ? BESIDE_DECODERS : CONSUMERS > 2 ? 160 : 232;
+  static constexpr int DECODER_REGISTERS =
+      (WARPGROUPS * LAUNCH_REGISTERS - PRODUCER_REGISTERS - CONSUMERS * CONSUMER_REGISTERS) / greatest(DECODERS, 1) & ~7;
 
   // A column and its partner must meet in one thread. So a tile that is narrower than a head takes half its columns
   // from each half of the head.

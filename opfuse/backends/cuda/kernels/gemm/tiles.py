@@ -44,6 +44,7 @@ class Sizes:
     may_swap: bool = False  # A and B may change places
     has_epilogue: bool = True  # if not, a second launch runs it, and also sums any splits of K
     direct_operands: int = 0  # of the epilogue, which it accesses in global memory at best
+    column_step: int = 8  # a tile may start only at a multiple of this, or of its own width
 
     def swapped(self) -> "Sizes":
         return replace(self, m=self.n, n=self.m, a_is_k_major=self.b_is_k_major, b_is_k_major=self.a_is_k_major)
@@ -63,6 +64,7 @@ class Tiling:
     defers: bool = False
     ping_pong: bool = False
     in_cluster: bool = False  # a cluster sums the splits of K; otherwise a second launch does
+    decoders: int = 0  # warpgroups that dequantise B, in place of TMA's loading it
     # The rest are parameters of the kernel, and need no other variant.
     splits: int = 1
     patch: tuple[int, int] = (1, 1)  # the rows and columns of tiles that share their loads by multicast
@@ -131,4 +133,5 @@ class Tiling:
 
     def __str__(self) -> str:
         traits = {"deferred": self.defers, "pingpong": self.ping_pong, "swapped": self.swaps, "split": self.in_cluster}
+        traits[f"{self.decoders}_decoders"] = self.decoders > 0
         return "_".join([f"{self.m}x{self.n}", *(name for name, holds in traits.items() if holds)])
