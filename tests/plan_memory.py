@@ -36,9 +36,9 @@ def _plan_of(program, arguments):
     events, add_to, copy = [], KernelPlanner.add_to, Plan.copy
     ops = (op for op in entry_function(program.module).body.block.ops if isinstance(op, kernel.KernelOp))
 
-    def note_kernel(self, plan, operands):
+    def note_kernel(self, plan, operands, _producer):  # each kernel is played alone
         with patch.object(Plan, "copy", copy):  # a kernel's own copies are part of it
-            add_to(self, plan, operands)
+            add_to(self, plan, operands, None)
         events.append((next(ops), operands, {each for launch in plan.steps[-1].launches for each in launch.buffers}))
 
     def note_copy(plan, source, target):

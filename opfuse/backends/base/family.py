@@ -22,6 +22,8 @@ class Family(Generic[Spec]):
     spec: type[Spec]
     source: Callable[[Any], str]  # writes the device code that is particular to one op, at compile time
     plan: Callable[[Plan, Kernel[Spec]], None]  # adds the launches for one call's sizes and layouts
+    # The same for one launch that also does the work of the kernel before. It adds nothing if there is no such launch.
+    plan_with_producer: Callable[[Plan, Kernel[Any], Kernel[Spec]], None] | None = None
     decodes_factors: bool = False  # for products: whether they take FP8 factors, and factors that a region computes
 
 

@@ -133,6 +133,7 @@ class Plan:
         self.workspace_buffer: int | None = None  # the persistent workspace, which no launch needs to clear
         self.workspace_bytes = 0
         self.is_behind_kernel = False  # whether anything has been launched yet
+        self.unwritten: set[int] = set()  # the arguments that no kernel has written yet
         self.tuning = tuning or {}
         self.preparations: list[list[Launch]] = []  # the launches of each `once` block
         self._is_preparing = False
@@ -145,6 +146,14 @@ class Plan:
     def variants(self) -> list[Variant]:
         """All that must be compiled: those of `preparations`, and of each call's launches."""
         return [launch.variant for launches in (*self.preparations, self.launches) for launch in launches]
+
+    def is_settled(self, view: View) -> bool:
+        """Whether the next launch may read the view while the launches before it still run.
+
+        The first launch of a call lets no other start until all earlier work has finished. After that, only the call's
+        own kernels write anything.
+        """
+        return self.is_behind_kernel and (view.is_constant or view.buffer in self.unwritten)
 
     def allocate(self, shape: Sequence[int], of: Element, contents: Array | None = None) -> View:
         self.buffers.append(Buffer(of, math.prod(shape), contents, self._is_preparing and contents is None))

@@ -11,7 +11,7 @@ from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.family import KernelLibrary
 from opfuse.backends.base.in_place import buffers_in_place
 from opfuse.backends.base.plan import Buffer, Plan, Step
-from opfuse.backends.base.plan_cache import KernelPlanner
+from opfuse.backends.base.plan_cache import KernelPlanner, Planned
 from opfuse.backends.base.views import Layout, View, contiguous_strides
 from opfuse.dialects import launch, opf
 from opfuse.dialects.locations import error_at, location, origins
@@ -98,7 +98,9 @@ class Planner:
                 views[argument] = View(len(plan.buffers), of, given.shape, *where)
                 sizes.update((symbol, given.shape[symbol.axis or 0]) for symbol in symbols)
             plan.buffers.append(None)
+        plan.unwritten.update(range(len(plan.buffers)))
         evaluate = cache(Evaluator(sizes))
+        producer: Planned | None = None
 
         for each in self._instructions:
             operands = [evaluate(held) if isinstance(held, Size) else views[held] for held in each.operands]
@@ -111,7 +113,7 @@ class Planner:
                 if each.kernel is None:
                     self._plan_results(plan, operands, [views.get(argument) for argument in self._function.args])
                 else:
-                    each.kernel.add_to(plan, operands)
+                    producer = each.kernel.add_to(plan, operands, producer)
             except OpfuseError as error:
                 raise type(error)(error.message, each.place) from None
         plan.steps = [step for step in plan.steps if step.launches]

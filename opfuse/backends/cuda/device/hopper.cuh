@@ -95,6 +95,15 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
+  // Writes two values to the same shared-memory address in a block of the cluster, and counts their bytes on that
+  // block's copy of this barrier.
+  DEV void send(int block, f32* own, f32 first, f32 second) const {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(
+                     address_in_block(shared_address(own), block)),
+                 "f"(first), "f"(second), "r"(address_in_block(address(), block))
+                 : "memory");
+  }
+
   DEV bool has_passed(u32 parity) {
     u32 passed;
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"

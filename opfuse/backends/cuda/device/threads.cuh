@@ -64,7 +64,12 @@ DEV void load_relaxed(const u64* words, u64& first, u64& second) {
 DEV void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // On Hopper, programmatic dependent launch starts a kernel before the previous one has finished. This waits for
-// that one, so a kernel must not read or write global memory before calling it.
+// that one, so before calling it a kernel must not write global memory, nor read any that `Plan.is_settled` rejects.
 DEV void wait_for_previous_kernel() {
   if constexpr (IS_HOPPER) asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+// Lets the next kernel start even before the previous one has finished. The first launch of a call must not do so.
+DEV void let_next_kernel_start() {
+  if constexpr (IS_HOPPER) asm volatile("griddepcontrol.launch_dependents;");
 }
