@@ -1,4 +1,4 @@
-"""`kernel.stencil`: a reduction over sliding windows, with an epilogue."""
+"""`kernel.stencil`: a reduction over sliding windows, with a prologue and an epilogue."""
 
 from collections.abc import Sequence
 
@@ -18,13 +18,18 @@ from opfuse.dialects.values import element, is_tensor, rank
 
 
 class StencilSpec(KernelSpec, family="stencil"):
-    """The operands of the launch are x, the weights if there are any, the epilogue's inputs, and the outputs."""
+    """The operands of the launch are x, the weights if there are any, each region's inputs, and the outputs."""
 
     windows: tuple[Window, ...]
     weighted: bool = False
+    prologue_inputs: int = 0
+
+    @property
+    def prologue_positions(self) -> slice:
+        return slice(1 + self.weighted, 1 + self.weighted + self.prologue_inputs)
 
     def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
-        expect_tensors("weighted", range(max(len(inputs), 1 + self.weighted)), inputs)
+        expect_tensors("weighted", range(max(len(inputs), self.prologue_positions.stop)), inputs)
         if len({rank(each) for each in (*inputs[: 1 + self.weighted], *outputs)}) != 1:
             raise VerifyException("expected x, the weights and the outputs to have one rank")
         axes = [each.axis for each in self.windows]
@@ -42,24 +47,42 @@ class StencilOp(Windowed, RegionKernel):
         %0 = opf.relu %sum : (f32) -> f32
         kernel.yield %0 : f32
       }
+
+    An optional `prologue` changes each element of x before the windows see it. Its inputs broadcast to x's shape.
     """
 
     name = "kernel.stencil"
     x = operand_def(TensorType)
     others = var_operand_def(TensorType)
     weighted = opt_prop_def(UnitAttr)
+    prologue = FusedRegionDef(given=lambda op: 1, optional=True)
     epilogue = FusedRegionDef(given=lambda op: 1)
 
     def main_operand_count(self) -> int:
         return 1 if self.weighted is None else 2
 
+    @property
+    def has_prologue(self) -> bool:
+        return len(self.fused_regions()) == 2
+
     def spec(self, shapes: Shapes) -> StencilSpec:
-        return StencilSpec(windows=tuple(self.windows()), weighted=self.weighted is not None)
+        inputs = len(self.prologue.arguments) if self.has_prologue else 0
+        return StencilSpec(windows=tuple(self.windows()), weighted=self.weighted is not None, prologue_inputs=inputs)
+
+    def _check_prologue(self, shapes: Shapes) -> None:
+        (given,), own = self.prologue.given, element(self.x).type
+        if [each.type for each in (given, *self.prologue.yielded)] != [own, own]:
+            raise VerifyException(f"expected the prologue to take and to yield one {own}")
+        for position in self.prologue.positions:
+            shapes.broadcast_to(shapes[self.operands[position]], shapes[self.x], f"operand {position}")
 
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
         weights, (reduced,) = None if self.weighted is None else self.others[0], self.epilogue.given
-        if any(map(is_tensor, self.epilogue.block.args)):
-            raise VerifyException("expected the epilogue's arguments to be scalars")
+        for region in self.fused_regions():
+            if any(map(is_tensor, region.block.args)):
+                raise VerifyException(f"expected the {region.definition.name}'s arguments to be scalars")
+        if self.has_prologue:
+            self._check_prologue(shapes)
         expect_element(reduced, self.reduced_element(weights, element(reduced)), "the epilogue's first argument")
         shape = self.reduced_shape(shapes, weights)
         for position in self.epilogue.positions:

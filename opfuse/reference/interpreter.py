@@ -330,6 +330,8 @@ def _gemm(op: kernel.GemmOp, frame: _Frame, *operands: Array) -> tuple[Array, ..
 @evaluate.register
 def _stencil(op: kernel.StencilOp, frame: _Frame, x: Array, *others: Array) -> tuple[Array, ...]:
     weights, of = None if op.weighted is None else others[0], element(op.epilogue.given[0])
+    if op.has_prologue:
+        x = np.broadcast_to(_run_region(op.prologue, [x], [x, *others], replace(frame, domain=x.shape))[0], x.shape)
     reduced = reduce_window(x, weights, op.option("kind"), op.windows(), of)
     results = _run_region(op.epilogue, [reduced], [x, *others], replace(frame, domain=reduced.shape))
     return tuple(np.broadcast_to(result, reduced.shape) for result in results)

@@ -24,7 +24,9 @@ _ONE_INSTRUCTION |= {"relu", "select", "sub", "xor"}
 _OTHER_COST = 8
 _HIDDEN_COST = 16  # what a kernel that waits for memory can add at each point for free
 _SHARED_COST = 4  # the same, for work that each of several kernels would repeat
-_LAUNCH_COST = 2**24  # the instructions that a GPU runs in the time of a launch
+LAUNCH_COST = 2**24  # the instructions that a GPU runs in the time of a launch
+
+_TAKE_IN_MAPS = (kernel.DomainKernel, kernel.StencilOp)
 
 
 def _readers(op: Operation) -> list[Operation]:
@@ -108,7 +110,7 @@ def _known(shape: StaticShape) -> tuple[int, ...] | None:
 def brings_kernels_together(view: OpResult) -> bool:
     """Whether the view is no reshape, or is one that only kernels which could merge with the map read."""
     readers = _readers(view.op)
-    return not isinstance(view.op, opf.ReshapeOp) or all(isinstance(each, kernel.DomainKernel) for each in readers)
+    return not isinstance(view.op, opf.ReshapeOp) or all(isinstance(each, _TAKE_IN_MAPS) for each in readers)
 
 
 @predicate
@@ -119,7 +121,7 @@ def is_free_transpose(view: OpResult) -> bool:
     shape = _known(static_shape(view.op.x))
     stored = None if shape is None else View(0, element(view), shape, contiguous_strides(shape))
     readers = _strided_readers(view, stored and stored.permuted(view.op.permutation()))
-    return any(isinstance(each, kernel.KernelOp) and not isinstance(each, kernel.DomainKernel) for each in readers)
+    return any(isinstance(each, kernel.KernelOp) and not isinstance(each, _TAKE_IN_MAPS) for each in readers)
 
 
 def _view_of_input(rewrite: Rewrite, view: Operation, x: SSAValue) -> SSAValue:
@@ -179,7 +181,7 @@ def computed_in_view(rewrite: Rewrite, view: OpResult, y: OpResult) -> SSAValue:
     return moved.results[views.index(view.op)]
 
 
-def _cost(op: kernel.DomainKernel) -> int:
+def cost_of(op: kernel.DomainKernel) -> int:
     steps = (inner for inner in list(op.body.block.ops)[:-1] if inner.name != "arith.constant")
     costs = (1 if inner.name.partition(".")[2] in _ONE_INSTRUCTION else _OTHER_COST for inner in steps)
     return sum(costs) + len(op.body.pointwise_inputs())
@@ -200,10 +202,10 @@ def is_cheap_to_repeat(out: OpResult, y: OpResult) -> bool:
     if stretches(static_shape(y), static_domain(producer)):  # only its type says that a `?` is 1, so that may broadcast
         return False
     if len(readers) > 1 or not isinstance(out.op, kernel.MapOp):  # a row's inputs also take registers
-        return _cost(producer) <= _SHARED_COST and sum(map(is_tensor, producer.operands)) <= 1
+        return cost_of(producer) <= _SHARED_COST and sum(map(is_tensor, producer.operands)) <= 1
     domain = _known(static_domain(out.op))
-    return _cost(producer) <= _HIDDEN_COST or (
-        domain is not None and _cost(producer) * math.prod(domain) <= _LAUNCH_COST
+    return cost_of(producer) <= _HIDDEN_COST or (
+        domain is not None and cost_of(producer) * math.prod(domain) <= LAUNCH_COST
     )
 
 

@@ -66,3 +66,16 @@ def test_one_program_serves_any_size_and_strides(run):
     text, x, weights = trace(body, "?x?xf32", "3x?xf32"), random("16x16xf32"), random("16x3xf32").T
     for view in (x, x.T[::-1], x[:1], x[:0]):
         run.check_text(text, view, weights)
+
+
+@pytest.mark.parametrize("kind", ["max", "sum", "min"])
+def test_a_prologue_leaves_the_padding_alone(run, kind):
+    type, attributes = POOLS[kind]
+    x = random(type)
+    scale = random(type, 1)[tuple(slice(1 if axis in attributes["axes"] else None) for axis in range(x.ndim))].copy()
+
+    def body(ops, x, scale, residual):
+        return ops.reduce_window(ops.add(ops.abs(ops.mul(x, scale)), residual), kind=kind, **attributes)
+
+    assert kernels_of(trace(body, x, scale, x)) == ["stencil"]
+    run.check(body, x, scale, random(type, 2))

@@ -91,7 +91,7 @@ def test_the_fusing_rules():
         *("grow_region", "merge_kernels", "merge_into_rows", "merge_into_gather", "map_after_reshape"),
         *("merge_reductions", "merge_sibling_reductions", "follow_reduction", "read_rows_in_place"),
         *("map_after_split", "reduce_before_reshape", "gather_from_rows", "map_in_view", "repeat_broadcast_map"),
-        *("hoist_to_stencil", "map_before_reshape"),
+        *("hoist_to_stencil", "map_before_reshape", "map_in_prologue"),
     }
 
 

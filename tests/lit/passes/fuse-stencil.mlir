@@ -15,14 +15,12 @@ func.func @epilogue(%x: !x, %w: tensor<3x4xf32>, %bias: tensor<4xf32>) -> !x {
   return %2 : !x
 }
 
-// Not fused: work before the windows would be repeated, and the addend has more elements than there are windows.
+// Not fused: the addend has more elements than there are windows.
 // CHECK-LABEL: @neighbours
-// CHECK: kernel.map
 // CHECK: kernel.stencil
 // CHECK: kernel.map
 func.func @neighbours(%x: tensor<8xf32>, %y: tensor<2x7xf32>) -> tensor<2x7xf32> {
-  %0 = opf.exp %x : (tensor<8xf32>) -> tensor<8xf32>
-  %1 = opf.reduce_window %0 {kind = "max", axes = [0], window = [2]} : (tensor<8xf32>) -> tensor<7xf32>
+  %1 = opf.reduce_window %x {kind = "max", axes = [0], window = [2]} : (tensor<8xf32>) -> tensor<7xf32>
   %2 = opf.add %1, %y : (tensor<7xf32>, tensor<2x7xf32>) -> tensor<2x7xf32>
   return %2 : tensor<2x7xf32>
 }
@@ -47,4 +45,30 @@ func.func @reshape_also_returned(%x: tensor<2x1x8xf32>) -> (tensor<2x4xf32>, ten
   %1 = opf.reshape %0 : (tensor<2x1x4xf32>) -> tensor<2x4xf32>
   %2 = opf.relu %1 : (tensor<2x4xf32>) -> tensor<2x4xf32>
   return %1, %2 : tensor<2x4xf32>, tensor<2x4xf32>
+}
+
+// CHECK-LABEL: @prologue
+// CHECK-NEXT:  kernel.stencil %x, %bias
+// CHECK-NEXT:  prologue(
+// CHECK-NEXT:    opf.add
+// CHECK-NEXT:    opf.relu
+// CHECK-NOT:   kernel.map
+func.func @prologue(%x: !x, %bias: tensor<4xf32>) -> !x {
+  %0 = opf.add %x, %bias : (!x, tensor<4xf32>) -> !x
+  %1 = opf.relu %0 : (!x) -> !x
+  %2 = opf.reduce_window %1 {kind = "max", axes = [0], window = [2], strides = [2]} : (!x) -> !x
+  return %2 : !x
+}
+
+// No prologue: each erf would be computed many times, a search must see rounded values, and a cast changes the type.
+// CHECK-LABEL: @no_prologue(
+// CHECK-NOT:   prologue(
+func.func @no_prologue(%x: !x, %half: tensor<?x4xf16>) -> (!x, tensor<?x4xi32>, !x) {
+  %0 = opf.erf %x : (!x) -> !x
+  %1 = opf.reduce_window %0 {kind = "sum", axes = [0], window = [31]} : (!x) -> !x
+  %2 = opf.exp %x : (!x) -> !x
+  %3 = opf.reduce_window %2 {kind = "argmax", axes = [0], window = [2]} : (!x) -> tensor<?x4xi32>
+  %4 = opf.cast %half : (tensor<?x4xf16>) -> !x
+  %5 = opf.reduce_window %4 {kind = "max", axes = [0], window = [2]} : (!x) -> !x
+  return %1, %3, %5 : !x, tensor<?x4xi32>, !x
 }

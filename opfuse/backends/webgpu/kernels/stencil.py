@@ -2,6 +2,8 @@
 
 import math
 
+from xdsl.ir import SSAValue
+
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan
 from opfuse.backends.webgpu.codegen import BodyWriter, combination, function, type_of, wrapped
@@ -15,6 +17,21 @@ from opfuse.dialects.values import element, rank
 _UNROLLED_TAPS = 9
 
 
+class _PrologueWriter(BodyWriter):
+    """Writes the prologue as a function of an element of x, and of its coordinates `at`."""
+
+    def bits(self, value: SSAValue) -> str:
+        assert isinstance(self.region.op, StencilOp)
+        name, at = f"before{self.inputs.index(value)}", (f"at[{axis}]" for axis in range(rank(self.region.op.x)))
+        return f"{name}_get({name}_at({', '.join(at)}))"
+
+
+def _prologue_source(op: StencilOp) -> str:
+    writer = _PrologueWriter(op.prologue, op.prologue.arguments, [0], dict.fromkeys(op.prologue.given, "own"))
+    head = "prologue(own: {0}, at: array<u32, {1}>) -> {0}".format(type_of(element(op.x)), rank(op.x))
+    return function(head, writer.returning(op.prologue.yielded[0]))
+
+
 def _tap(op: StencilOp, spelled: str, identity: str, combined: str) -> list[str]:
     """Returns the statements that fold in one tap. Its coordinates wrap, so one before the start is past the end."""
     windows, of = {each.axis: each for each in op.windows()}, element(op.x)
@@ -22,9 +39,11 @@ def _tap(op: StencilOp, spelled: str, identity: str, combined: str) -> list[str]
         ", ".join(f"{name}{axis}" if axis in windows else f"x.at{axis}" for axis in range(rank(op.x)))
         for name in ("at", "tap")
     )
+    own = f"decode_{of}(image_get(image_at({at})))"
+    own = f"prologue({own}, array({at}))" if op.has_prologue else own
     lines = [
         f"let is_inside = {' & '.join(f'(at{axis} < p.image.size{axis})' for axis in windows)};",
-        f"let term = select({identity}, {spelled}(decode_{of}(image_get(image_at({at})))), is_inside);",
+        f"let term = select({identity}, {spelled}({own}), is_inside);",
         "let a = total;",
         f"let b = term * {spelled}(decode_{of}(weights_get(weights_at({taps}))));" if op.weighted else "let b = term;",
     ]
@@ -55,15 +74,16 @@ def stencil_source(op: StencilOp) -> str:
         function(f"reduced(x: Inputs) -> {type_of(element(given))}", [*start, *lines, f"return {result};"], op),
         function("body(x: Inputs) -> Outputs", writer.outputs()),
     ]
-    return "\n".join(parts)
+    return "\n".join([*parts, _prologue_source(op)] if op.has_prologue else parts)
 
 
 def plan_stencil(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
-    tensors, main, shape = kernel.tensors(), 1 + kernel.spec.weighted, kernel.outputs[0].shape
-    views = tuple(view.broadcast(shape) for view in (*tensors[main:], *kernel.outputs))
-    domain = Domain(shape, views, len(tensors) - main, tuple(range(len(views)))).with_axis_coordinates()
+    tensors, before, shape = kernel.tensors(), kernel.spec.prologue_positions, kernel.outputs[0].shape
+    views = tuple(view.broadcast(shape) for view in (*tensors[before.stop :], *kernel.outputs))
+    domain = Domain(shape, views, len(tensors) - before.stop, tuple(range(len(views)))).with_axis_coordinates()
     adapter_of(plan).check_turns(16 * math.prod(each.size for each in kernel.spec.windows))
-    operands = dict(zip(("image", "weights"), map(Operand, tensors[:main]), strict=False))
+    operands = dict(zip(("image", "weights"), map(Operand, tensors[: before.start]), strict=False))
+    operands |= {f"before{n}": Operand(view.broadcast(tensors[0].shape)) for n, view in enumerate(tensors[before])}
     plan_points(plan, kernel.name, kernel.source, domain, operands)
 
 

@@ -35,6 +35,7 @@ class StencilParams(Struct):
     # The number of tiles along each axis. Those of the last axis come in groups, whose number follows the first axis.
     grid: Annotated[Sequence[int], "i64[AXES + 1]"]
     operands: Annotated[Operands, "Operands<Body, AXES>"]
+    prologue: Annotated[Operands, "Operands<Prologue, AXES>"]  # its output is never accessed
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,14 @@ def stencil_source(op: StencilOp) -> str:
         f"using Fold = fold::{op.option('kind').title()};",
         *flags(WEIGHTED=op.weighted),
     ]
-    return struct("Body", op, [*writer.types(), *members, *writer.apply()])
+    return "\n".join([_prologue_source(op), struct("Body", op, [*writer.types(), *members, *writer.apply()])])
+
+
+def _prologue_source(op: StencilOp) -> str:
+    if not op.has_prologue:
+        return "using Prologue = NoPrologue;"
+    writer = BodyWriter(op.prologue, op.prologue.arguments, [0], op.prologue.given)
+    return struct("Prologue", op, [*writer.types(), *writer.apply()])
 
 
 def _share(window: Window, tile: int, most_taps: int = _MAX_UNROLLED_TAPS) -> _Share:
@@ -128,10 +136,11 @@ def plan_stencil(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
     tensors, windows = kernel.tensors(), {window.axis: window for window in kernel.spec.windows}
     x, weights = tensors[0], tensors[1] if kernel.spec.weighted else None
     shape = kernel.outputs[0].shape
-    views = [view.broadcast(shape) for view in (*tensors[1 + kernel.spec.weighted :], *kernel.outputs)]
+    before = [view.broadcast(x.shape) for view in tensors[kernel.spec.prologue_positions]]
+    views = [view.broadcast(shape) for view in (*tensors[kernel.spec.prologue_positions.stop :], *kernel.outputs)]
     if len(shape) == 1:
         x, weights, views = x.with_axis(0), weights and weights.with_axis(0), [view.with_axis(0) for view in views]
-        shape, windows = (1, *shape), {1: replace(windows[0], axis=1)}
+        shape, windows, before = (1, *shape), {1: replace(windows[0], axis=1)}, [view.with_axis(0) for view in before]
     domain = Domain(shape, tuple(views), len(views) - len(kernel.outputs), tuple(range(len(views))))
     shares, row = _shares(plan, x, domain, windows, weights is not None)
     rank, width, has_channels = len(shape), shares[-1].tile, len(shape) - 1 not in windows
@@ -148,13 +157,18 @@ def plan_stencil(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
         weights = replace(weights, strides=tuple(a - b for a, b in zip(weights.strides, tap_strides, strict=True)))
 
     grid = _grid(shape, shares, _GROUP_BYTES // x.element.bytes_for(width) if has_channels else 0)
-    reach = max(math.prod(grid) + _THREADS, *(_reach(view, shares) for view in (x, weights) if view is not None))
+    reach = max(
+        math.prod(grid) + _THREADS, *(_reach(view, shares) for view in (x, weights, *before) if view is not None)
+    )
     layout = ("i32" if reach < 2**31 else "i64", domain.access_modes(width), width if has_channels else 1)
+    sliding = sum(any(view.strides[axis] for axis in windows) << number for number, view in enumerate(before))
     plan.launch(
         kernel.name,
         "kernels/stencil/stencil.cuh",
         kernel.source,
-        instance("Stencil", "Body", instance("Types", *shares), row, *layout, x.strides[-1] == 1, mode),
+        instance(
+            "Stencil", "Body", "Prologue", sliding, instance("Types", *shares), row, *layout, x.strides[-1] == 1, mode
+        ),
         blocks=ceil_div(math.prod(grid), _THREADS),
         threads=_THREADS,
         params=StencilParams(
@@ -164,7 +178,9 @@ def plan_stencil(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
             padding=[share.window.before for share in shares],
             grid=grid,
             operands=Operands.of(views, rank),
+            prologue=Operands.of([*before, x], rank),
         ),
+        is_tuned=not before,
     )
 
 

@@ -31,9 +31,16 @@ template <class T> struct WindowFold<fold::Argmax, T> {
   DEV i32 result() const { return best == ~0u ? 0 : best; }
 };
 
+struct NoPrologue {
+  using Inputs = Types<>;
+  using Outputs = Types<void>;
+};
+
 // The tile spans two of the `Axes`: ROW and the last. If no window slides along the last, a load takes X_WIDTH
-// elements of it. WEIGHTS says how the weights vary along a tile's row.
-template <class Body, class Axes, int ROW, class Index, class Modes, int X_WIDTH, bool X_IS_DENSE, AccessMode WEIGHTS>
+// elements of it. WEIGHTS says how the weights vary along a tile's row. SLIDING has a bit for each of the prologue's
+// inputs that varies within a window.
+template <class Body, class Prologue, u32 SLIDING, class Axes, int ROW, class Index, class Modes, int X_WIDTH,
+          bool X_IS_DENSE, AccessMode WEIGHTS>
 struct Stencil {
   static constexpr int THREADS = 128, BLOCKS_PER_SM = 4, AXES = Axes::COUNT, LAST = AXES - 1;
   using T = typename Body::T;
@@ -106,6 +113,37 @@ struct Stencil {
       }
   }
 
+  // The prologue's view of one element of the patch. Coordinates are clamped, and are 0 where an input does not vary,
+  // so that the loads need no branch and the compiler can share them.
+  struct Element {
+    const Params& p;
+    Index coordinates[AXES];
+    Term result;
+
+    template <int I> DEV auto read() const {
+      Index at[AXES];
+      static_for<AXES>([&](auto axis) {
+        const bool varies = SLIDING >> I & 1 || TypeAt<axis, Axes>::WINDOW == 1;
+        at[axis] = varies ? least(Bits<Index>(coordinates[axis]), Bits<Index>(p.x.sizes[axis] - 1)) : 0;
+      });
+      return widen(*p.prologue.input(I).template address<TypeAt<I, typename Prologue::Inputs>, Index>(at));
+    }
+    template <int> DEV void write(Term value) { result = value; }
+  };
+
+  static DEV Term prepared(const Params& p, const Step& step, int row, int column, Term x, bool exists) {
+    if constexpr (is_same<Prologue, NoPrologue>) {
+      return x;
+    } else {
+      Element element{p};
+#pragma unroll
+      for (int axis = 0; axis < AXES; ++axis)
+        element.coordinates[axis] = step.at[axis] + (axis == ROW ? row : axis == LAST ? column : 0);
+      Prologue::apply(element, x);
+      return exists ? element.result : x;
+    }
+  }
+
   // Adds one row of the patch to each window of the tile that has a tap in it.
   static DEV void add_row(const Params& p, const Step& step, int row, const Weights& weights, Tile& tile) {
     const bool row_is_inside = step.is_inside && is_within(p, ROW, step.at[ROW] + row);
@@ -119,7 +157,8 @@ struct Stencil {
       auto loaded = step.padding;
       if (exists) loaded = *reinterpret_cast<const Packed<T, X_WIDTH>*>(first + i * stride);
 #pragma unroll
-      for (int j = 0; j < X_WIDTH; ++j) terms[i + j] = loaded.widened(j), is_inside[i + j] = exists;
+      for (int j = 0; j < X_WIDTH; ++j)
+        terms[i + j] = prepared(p, step, row, i + j, loaded.widened(j), exists), is_inside[i + j] = exists;
     }
 #pragma unroll
     for (int own = 0; own < Rows::TILE; ++own) {
