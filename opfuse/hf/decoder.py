@@ -105,6 +105,7 @@ class Decoder:
                 "slots": np.append(slots, spare - 1),
                 "q_starts": starts,
                 "kv_lens": done,
+                "last_rows": starts[1:] - 1,
             }
             uploaded = {name: self.device.upload(each.astype(np.int32)) for name, each in inputs.items()}
             logits = self._bound(uploaded | {"page_table": on_device})()[-1]
@@ -126,7 +127,7 @@ class Decoder:
         names = (*settings, *["draws"] * (choice.seed is not None))
         choose = _chooser(names, self._traced.vocabulary, self._traced.element, self.device)
         state: dict[str, Any] = dict.fromkeys(("tokens", "positions", "slots", "kv_lens"), lengths) | settings
-        state["q_starts"] = np.arange(size + 1, dtype=np.int32)
+        state |= {"q_starts": np.arange(size + 1, dtype=np.int32), "last_rows": np.arange(size, dtype=np.int32)}
         done = 0
         while done < count:
             room = _rounded_up(-(-int(lengths.max() + min(count, done + _FIRST_STEPS)) // PAGE_SIZE), 1) * PAGE_SIZE
@@ -177,4 +178,4 @@ def _step(model: Callable[[], Any], choose: Program, state: Mapping[str, Any]) -
 
 
 def _choose(program: Program, logits: Any, state: Mapping[str, Any]) -> None:
-    program(logits, **{name: each for name, each in state.items() if name != "q_starts"})
+    program(logits, **{name: each for name, each in state.items() if name not in ("q_starts", "last_rows")})

@@ -1,11 +1,11 @@
 """Traces a decoder once into an `opf` function over any number of packed rows, which serves prefill and decode.
 
-    @main(tokens [N], positions [N], slots [N], q_starts [B + 1], page_table [B, W], kv_lens [B], pools..., weights...)
-        -> (pools..., logits [B, V])
+    @main(tokens [N], positions [N], slots [N], q_starts [B + 1], page_table [B, W], kv_lens [B], last_rows [B],
+          pools..., weights...) -> (pools..., logits [B, V])
 
 The rows go through the model as one batch entry of N tokens. Each attention puts its keys and values at `slots` of its
-two pools, which are donated, and reads the pools through the page table. The logits are those of each sequence's last
-row. A row that is past the last sequence has the slot -1, and changes nothing.
+two pools, which are donated, and reads the pools through the page table. The logits are those of `last_rows`.
+A row that is past the last sequence has the slot -1, and changes nothing.
 """
 
 import inspect
@@ -14,7 +14,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 from unittest.mock import patch
 
@@ -22,14 +21,14 @@ import torch
 from torch import Tensor
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from transformers import PreTrainedConfig, PreTrainedModel
 from xdsl.ir import SSAValue
 
-from opfuse.frontends.torch.decompositions import decompositions
-from opfuse.frontends.torch.nodes import element_for, example, is_mutation, name_of, source_location, tensors_of
+from opfuse.frontends.torch.export import unique_name
+from opfuse.frontends.torch.nodes import element_for, example, name_of, size_expression, source_location, tensors_of
+from opfuse.frontends.torch.recorder import STORED, record
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.frontends.torch.translation import Translation, is_rematerialized
 from opfuse.hf.pages import PAGE_SIZE, BasePagedCache, Pages
@@ -37,7 +36,8 @@ from opfuse.passes.importing.builder import Unsupported
 from opfuse.support.errors import Location, OpfuseError
 from opfuse.text.module import Module
 
-INPUTS = ("tokens", "positions", "slots", "q_starts", "page_table", "kv_lens")
+INPUTS = ("tokens", "positions", "slots", "q_starts", "page_table", "kv_lens", "last_rows")
+_SAMPLE_SIZES = (2, 3, 16, 1001, 1 << 20)  # at which whatever the trace assumed must hold
 
 
 @dataclass
@@ -82,7 +82,7 @@ class _TracedCache(BasePagedCache):
 
     def begin(self, batch: int, count: int, device: torch.device) -> Pages:
         _, positions, slots, starts, table, lengths = self._inputs.values()
-        sequences = (self._rows()[:, None] >= starts[None, 1:-1]).sum(1)
+        sequences = (self._rows()[:, None] >= starts).sum(1) - 1
         return Pages(self, starts, table, lengths, sequences, positions, slots)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -123,10 +123,10 @@ def _fix_ropes(model: PreTrainedModel, stack: ExitStack) -> list[tuple[int, str]
     return limits
 
 
-def _table_limits(graph: GraphModule) -> Iterator[tuple[int, str]]:
+def _table_limits(graph: Graph) -> Iterator[tuple[int, str]]:
     """Yields the number of positions in each table that they index. Past it torch raises, but `take` would read 0."""
-    offsets = {graph.graph.find_nodes(op="placeholder")[INPUTS.index("positions")]: 0}
-    for node in graph.graph.nodes:
+    offsets = {graph.find_nodes(op="placeholder")[INPUTS.index("positions")]: 0}
+    for node in graph.nodes:
         sources = [each for each in node.all_input_nodes if each in offsets]
         if not sources or not tensors_of(node):
             continue
@@ -155,64 +155,62 @@ def _reported(model: PreTrainedModel) -> Iterator[None]:
         raise OpfuseError(f"opfuse.hf.generate cannot run {type(model).__name__}: {reason}", place) from error
 
 
-def _graph_of(model: PreTrainedModel) -> GraphModule:
+def _graph_of(model: PreTrainedModel) -> Graph:
     """Returns a functional ATen graph from INPUTS to the new pools and the logits."""
-    parameters = inspect.signature(model.forward).parameters
+    parameters, sizes = inspect.signature(model.forward).parameters, ShapeEnv()
 
-    def step(*tensors: Tensor) -> list[Tensor]:
-        inputs = dict(zip(INPUTS, tensors, strict=False))
-        cache, last = _TracedCache(model.config, inputs, tensors[-1].shape[0]), inputs["q_starts"][1:] - 1
+    def size(name: str, hint: int) -> Any:
+        symbol = sizes.create_symbol(hint, source := ConstantSource(name), DimDynamic.DYNAMIC)
+        return sizes.create_symintnode(symbol, hint=hint, source=source)
+
+    rows, batch, page_count = size("rows", 13), size("batch", 3), size("pages", 17)
+    shapes = [(rows,), (rows,), (rows,), (size("starts", 4),), (batch, size("width", 5)), (batch,), (batch,)]
+
+    def step(last_rows: Tensor, **inputs: Tensor) -> list[Tensor]:
+        cache = _TracedCache(model.config, inputs, page_count)
         given = {"cache" if "cache" in parameters else "past_key_values": cache, "use_cache": True}
         if "position_ids" in parameters:
             given["position_ids"] = inputs["positions"][None]
 
         def keep_last_rows(_: Any, arguments: tuple[Tensor]) -> tuple[Tensor]:
-            return (arguments[0].index_select(-2, last),)
+            return (arguments[0].index_select(-2, last_rows),)
 
         with model.get_output_embeddings().register_forward_pre_hook(keep_last_rows):
             logits = model(input_ids=inputs["tokens"][None], **given, return_dict=True).logits
         cache.check()
         if not cache.pools:
             raise OpfuseError("it has no attention that goes through transformers' AttentionInterface")
+        if size_expression(logits.shape[1]) != size_expression(batch):
+            raise OpfuseError("its logits do not come from calling get_output_embeddings()")
         return [*cache.pools, logits.squeeze(0)]
 
-    sizes = ShapeEnv()
-
-    def size(name: str, hint: int) -> Any:
-        symbol = sizes.create_symbol(hint, source := ConstantSource(name), DimDynamic.DYNAMIC)
-        return sizes.create_symintnode(symbol, hint=hint, source=source)
-
-    rows, batch, width, pages = size("rows", 13), size("batch", 3), size("width", 5), size("pages", 17)
-    with FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True, static_shapes=True):
-        shapes = [(rows,), (rows,), (rows,), (batch + 1,), (batch, width), (batch,), (pages,)]
+    with FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True, static_shapes=True) as mode:
+        mode.cache_enabled = False  # `record` has its own
         examples = [torch.empty(shape, dtype=torch.int32, device=model.device) for shape in shapes]
-        graph = make_fx(step, dict(decompositions(for_export=True)))(*examples)
-        if any(map(is_mutation, graph.graph.nodes)):
-            graph = make_fx(torch.func.functionalize(graph), dict(decompositions(for_export=True)))(*examples)
+        graph = record(step, dict(zip(INPUTS, examples, strict=True)))
+    for guard in sizes.guards:
+        if not all(guard.expr.subs(dict.fromkeys(guard.expr.free_symbols, each)) for each in _SAMPLE_SIZES):
+            raise OpfuseError(f"it does different things for different numbers of tokens: it tests {guard.expr}")
     return graph
 
 
-def _translated(graph: GraphModule, model: PreTrainedModel) -> tuple[Module, dict[Node, str], dict[str, Tensor]]:
+def _translated(graph: Graph, model: PreTrainedModel) -> tuple[Module, dict[Node, str], dict[str, Tensor]]:
     """Returns the graph as a module, the names of its pools, and its weights."""
-    graph.graph.eliminate_dead_code()
-    *updated, logits = graph.graph.output_node().args[0]
-    inputs = dict(zip(graph.graph.find_nodes(op="placeholder"), INPUTS, strict=False))
+    *updated, logits = graph.output_node().args[0]
+    inputs = dict(zip(graph.find_nodes(op="placeholder"), INPUTS, strict=False))
     pools = {node.args[0]: f"{('keys', 'values')[number % 2]}.{number // 2}" for number, node in enumerate(updated)}
     known = {id(tensor): name for name, tensor in (*model.named_buffers(), *model.named_parameters())}
-    stored: dict[int, Node] = {}  # the first node that reads each tensor
     weights, names = {}, inputs | pools
-    for node in graph.graph.find_nodes(op="get_attr"):
-        tensor = reduce(getattr, node.target.split("."), graph)
-        if stored.setdefault(id(tensor), node) is not node:
-            node.replace_all_uses_with(stored[id(tensor)])
-        elif not any(name_of(user) == "aten.lift_fresh_copy.default" for user in node.users):  # not a literal
-            names[node] = re.sub(r"[^\w.]", "_", f"w.{known.get(id(tensor), node.name)}", flags=re.ASCII)
-            weights[names[node]] = tensor
+    for node in graph.find_nodes(op="placeholder"):
+        if STORED in node.meta and node.users:
+            name = known.get(id(node.meta[STORED]), node.name)
+            names[node] = unique_name(name, [*names.values()])
+            weights[names[node]] = node.meta[STORED]
     translation, node = Translation(), logits
     try:
         for node in names:
             translation.argument(node)
-        for node in graph.graph.nodes:
+        for node in graph.nodes:
             if node.op == "call_function" and node not in pools and not is_rematerialized(node) and tensors_of(node):
                 translation.add(node)
         results = [translation.value(logits)]
@@ -234,8 +232,9 @@ def trace(model: PreTrainedModel) -> Traced:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         limits = _fix_ropes(model, stack)
         graph = _graph_of(model)
+        graph.eliminate_dead_code()
         module, pools, weights = _translated(graph, model)
     shapes = {name: (tuple(map(int, example(node).shape[1:])), example(node).dtype) for node, name in pools.items()}
-    logits, embeddings = example(graph.graph.output_node().args[0][-1]), model.get_input_embeddings().weight.shape[0]
+    logits, embeddings = example(graph.output_node().args[0][-1]), model.get_input_embeddings().weight.shape[0]
     limit = min([*limits, *_table_limits(graph)], default=None)
     return Traced(module, shapes, weights, embeddings, int(logits.shape[1]), element_for(logits.dtype).name, limit)

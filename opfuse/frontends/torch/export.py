@@ -50,7 +50,7 @@ def _leaf_names(parameters: Sequence[str], inputs: Sequence[Any]) -> list[str]:
     return [name if len(found) == 1 else f"{name}.{number}" for name, found in leaves for number in range(len(found))]
 
 
-def _unique_name(name: str, taken: Sequence[str]) -> str:
+def unique_name(name: str, taken: Sequence[str]) -> str:
     """Returns the name as a valid MLIR identifier that is not among `taken`."""
     name = re.sub(r"^(?=\d)|[^\w.$-]", "_", name, flags=re.ASCII)
     while name in taken:
@@ -98,12 +98,12 @@ def export(
     names: dict[Node, str] = {}
     for node, name in zip(given, _leaf_names(parameters, inputs), strict=True):
         if isinstance(example(node), torch.Tensor | torch.SymInt):
-            names[node] = _unique_name(name, [*names.values()])
+            names[node] = unique_name(name, [*names.values()])
     weights: dict[str, torch.Tensor] = {}
     for node, spec in placeholders:
         is_used = node.users or spec.target in signature.buffers_to_mutate.values()
         if spec.kind is not InputKind.USER_INPUT and is_used:
-            names[node] = _unique_name(spec.target.removeprefix("wrapped."), [*names.values()])
+            names[node] = unique_name(spec.target.removeprefix("wrapped."), [*names.values()])
             weights[names[node]] = stored[spec.target].detach()
 
     by_target = {spec.target or node.name: node for node, spec in placeholders}
