@@ -2,6 +2,7 @@
 
 from xdsl.passes import ModulePass
 
+from opfuse.passes.attention.derive_block_masks import DeriveBlockMasks
 from opfuse.passes.attention.route_attention import RouteAttention
 from opfuse.passes.canonicalize.canonicalize import Canonicalize
 from opfuse.passes.common.base import RulePass
@@ -36,6 +37,7 @@ PASSES: dict[str, type[ModulePass]] = {
         GroupGemm,
         FusePlugins,
         FuseElementwise,
+        DeriveBlockMasks,
         LowerToCuda,
         LowerToWebGpu,
     )

@@ -7,6 +7,7 @@ from xdsl.ir import Dialect
 
 from opfuse.dialects.kernel.attention import AttentionOp, AttentionSpec
 from opfuse.dialects.kernel.base import KernelOp, RegionKernel
+from opfuse.dialects.kernel.block_mask import BlockMaskOp, BlockMaskSpec
 from opfuse.dialects.kernel.domain import DomainKernel, DomainSpec
 from opfuse.dialects.kernel.fused_region import FusedRegion, FusedRegionDef
 from opfuse.dialects.kernel.gemm import GemmOp, GemmSpec, Part, PartSpec
@@ -37,6 +38,7 @@ POINT_OPS = (IndexOp, ConvertOp, LoadOp, FieldOp, FoldOp, RunningOp, PartnerOp, 
 KERNEL_OPS: list[type[KernelOp]] = [
     GemmOp,
     AttentionOp,
+    BlockMaskOp,
     ScanOp,
     SortOp,
     SampleOp,

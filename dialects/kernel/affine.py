@@ -48,7 +48,7 @@ def affine_result(op: Operation, operands: Sequence[Affine]) -> Affine:
 
 def affine_forms(region: FusedRegion, rank: int) -> dict[SSAValue, Affine]:
     """Returns the form of each value in the region of a map whose domain has this rank."""
-    forms: dict[SSAValue, Affine] = {}
+    forms: dict[SSAValue, Affine] = dict.fromkeys(region.given, Affine(dict.fromkeys(range(rank))))
     for value, argument in region.inputs():
         shape = static_shape(value) if is_tensor(value) and not is_tensor(argument) else ()
         forms[argument] = Affine({axis: None for axis, size in enumerate(shape, rank - len(shape)) if size != 1})

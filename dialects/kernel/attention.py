@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any, Self
 
-from xdsl.dialects.builtin import ArrayAttr, FloatAttr, StringAttr, TensorType
-from xdsl.ir import SSAValue
+from xdsl.dialects.builtin import ArrayAttr, FloatAttr, StringAttr, TensorType, UnitAttr
+from xdsl.ir import Region, SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, var_operand_def
 from xdsl.utils.exceptions import VerifyException
 
@@ -17,9 +18,13 @@ from opfuse.dialects.opf.attention import LAYOUTS, Attention
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element, is_tensor
-from opfuse.support.elements import F32, I1, Element, Kind
+from opfuse.support.elements import F32, I1, I64, Element, Kind
 
 BATCH, HEAD, QUERY, KEY = range(4)  # the axes of a kernel.index in the regions
+MAX_TOKENS = 2**30  # a device takes fewer queries, and fewer keys
+MAX_DOMAIN = (2**31, 2**31, MAX_TOKENS, MAX_TOKENS)
+BOUNDS_REGION_ARGUMENTS = ("batch", "first_head", "last_head", "first_query", "last_query", "first_key", "last_key")
+CELL, WORD_CELLS = 32, 16  # in the table of a kernel.block_mask: the queries and the keys of a cell; a word's cells
 
 # The roles of each score op's operands. A mask or a bias broadcasts to [B, H, S, T]; the others have rank 0.
 SCORE_OPS: dict[str, tuple[str, ...]] = {
@@ -43,6 +48,36 @@ def is_per_score(operand_name: str) -> bool:
     return operand_name.startswith(("mask", "bias"))
 
 
+def table_shape(domain: Shape) -> Shape:
+    """Returns the shape of the result of a kernel.block_mask over this domain."""
+    batch, heads, queries, keys = domain
+    return batch, heads, (queries + (CELL - 1)) // CELL, (keys + (CELL * WORD_CELLS - 1)) // (CELL * WORD_CELLS)
+
+
+def check_score_regions(op: KernelOp) -> None:
+    """Checks the arguments and results of those of `score`, `mask` and `bounds` that the op has."""
+    for region in op.fused_regions():
+        name = region.definition.name
+        wanted = (element(op.operands[0]).compute if name == "score" else I1).type
+        if name == "score" and region.given[0].type != wanted:
+            raise VerifyException(f"expected the region 'score' to take the score as {wanted}, then each input")
+        if name == "bounds" and (region.pointwise_inputs() or any(end.type != I64.type for end in region.given)):
+            raise VerifyException("expected the region 'bounds' to take seven i64, and then whole tensors")
+        if [value.type for value in region.yielded] != [wanted] * (2 if name == "bounds" else 1):
+            raise VerifyException(
+                f"expected the region '{name}' to yield {'two' if name == 'bounds' else 'one'} {wanted}"
+            )
+        for inner in region.block.ops:
+            if isinstance(inner, IndexOp) and (name == "bounds" or inner.option("axis") not in range(KEY + 1)):
+                raise VerifyException(f"has no axis {inner.option('axis')} for kernel.index")
+
+
+def pointwise_positions(op: KernelOp) -> tuple[int, ...]:
+    """Returns where the regions' inputs that are read at the point stand among the op's operands."""
+    inputs = ((region, *each) for region in op.fused_regions() for each in region.inputs())
+    return tuple(region.position_of(held) for region, x, held in inputs if is_tensor(x) and not is_tensor(held))
+
+
 class AttentionSpec(KernelSpec, family="attention"):
     """The op's attributes, and where the regions' inputs stand among the operands of the launch."""
 
@@ -55,9 +90,11 @@ class AttentionSpec(KernelSpec, family="attention"):
     window: int | None = None
     rope_theta: float | None = None
     fill: float | None = None
-    sinks: bool = False  # if so, they are the last operand before the regions' inputs
+    sinks: bool = False  # if so, they follow the layout's operands
+    block_mask: bool = False  # if so, it is the last operand before the regions' inputs
     score_inputs: tuple[int, ...] | None = None  # None if there is no such region
     mask_inputs: tuple[int, ...] | None = None
+    bounds_inputs: tuple[int, ...] | None = None
     pointwise: tuple[int, ...] = ()  # those of the inputs that are read at the point
     score_ops: tuple[str, ...] = ()
     causal_fill: float | None = None
@@ -68,10 +105,11 @@ class AttentionSpec(KernelSpec, family="attention"):
         if not set(self.score_ops) <= set(SCORE_OPS):
             raise VerifyException(f"expected each of 'score_ops' to be one of {', '.join(SCORE_OPS)}")
         expect_tensors("score_ops", range(3 + len(score_operand_names(self.score_ops))), inputs)
-        expect_tensors("layout", range(3 + len(LAYOUTS[self.layout][:-1]) + self.sinks), inputs)
+        expect_tensors("layout", range(3 + len(LAYOUTS[self.layout][:-1]) + self.sinks + self.block_mask), inputs)
         expect_tensors("pointwise", self.pointwise, inputs)
-        if not {*(self.score_inputs or ()), *(self.mask_inputs or ())} <= set(range(len(inputs))):
-            raise VerifyException("expected 'score_inputs' and 'mask_inputs' to refer to operands")
+        positions = {*(self.score_inputs or ()), *(self.mask_inputs or ()), *(self.bounds_inputs or ())}
+        if not set(self.pointwise) <= positions <= set(range(len(inputs))):
+            raise VerifyException("expected the regions' inputs to refer to operands")
 
 
 @irdl_op_definition
@@ -95,6 +133,10 @@ class AttentionOp(KernelOp, Attention):
 
     A key that `causal`, `window` or the mask hides has the score `fill`, which is -inf unless it is given.
 
+    derive-block-masks adds one of two ways to skip the blocks that the mask hides. The region `bounds` takes a batch
+    and inclusive ranges of heads, queries and keys, and yields whether the mask may be true there, and whether it may
+    be false. With `block_mask`, the last operand before the regions' inputs is the result of a `kernel.block_mask`.
+
     Two more attributes let a dense attention match a spelled-out one exactly.
 
     `score_ops` lists what is done to the scaled scores before the softmax, in order. Their operands follow v, in place
@@ -116,25 +158,31 @@ class AttentionOp(KernelOp, Attention):
     score_ops = opt_prop_def(ArrayAttr)
     causal_fill = opt_prop_def(FloatAttr)
     fill = opt_prop_def(FloatAttr)
+    block_mask = opt_prop_def(UnitAttr)
     score = FusedRegionDef(ops=(IndexOp, LoadOp), given=lambda op: 1, optional=True)
     mask = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
+    bounds = FusedRegionDef(ops=(IndexOp, LoadOp), given=lambda op: len(BOUNDS_REGION_ARGUMENTS), optional=True)
+
+    @classmethod
+    def create(cls, *, regions: Sequence[Region] = (), **rest: Any) -> Self:
+        """Creates the op with its first regions. The others are absent."""
+        return super().create(regions=[*regions, *(Region() for _ in cls.REGION_DEFS[len(regions) :])], **rest)
 
     def region_named(self, name: str) -> FusedRegion | None:
-        """Returns the region `score` or `mask`, or None if it is absent."""
+        """Returns the region of that name, or None if it is absent."""
         return next((each for each in self.fused_regions() if each.definition.name == name), None)
 
     def check_regions(self) -> None:
         super().check_regions()
-        for region in self.fused_regions():
-            name = region.definition.name
-            wanted = (element(self.q).compute if name == "score" else I1).type
-            if any(score.type != wanted for score in region.given):
-                raise VerifyException(f"expected the region 'score' to take the score as {wanted}, then each input")
-            if [value.type for value in region.yielded] != [wanted]:
-                raise VerifyException(f"expected the region '{name}' to yield one {wanted}")
-            for op in region.block.ops:
-                if isinstance(op, IndexOp) and op.option("axis") not in (BATCH, HEAD, QUERY, KEY):
-                    raise VerifyException(f"has no axis {op.option('axis')} for kernel.index")
+        check_score_regions(self)
+        if self.skips_blocks() and not self.region_named("mask"):
+            raise VerifyException("expected 'bounds' and 'block_mask' only with the region 'mask'")
+
+    def skips_blocks(self) -> bool:
+        return self.block_mask is not None or self.region_named("bounds") is not None
+
+    def last_operands(self) -> list[str]:
+        return [*super().last_operands(), *([] if self.block_mask is None else ["block_mask"])]
 
     def key_layout(self) -> str:
         return str(self.choice("layout", LAYOUTS))
@@ -168,6 +216,10 @@ class AttentionOp(KernelOp, Attention):
         for region in self.fused_regions():
             for value in region.pointwise_inputs():
                 shapes.broadcast_to(shapes[value], self.domain(shapes), f"operand {list(self.operands).index(value)}")
+        if self.block_mask is not None:
+            table = self.extras()["block_mask"]
+            expect_rank(table, 4, "'block_mask'")
+            shapes.broadcast_to(shapes[table], table_shape(self.domain(shapes)), "'block_mask'")
         if self.fill is not None and (self.key_layout() != "dense" or not math.isfinite(self.option("fill"))):
             raise VerifyException("expected 'fill' to be finite, and only with the dense layout")
         is_plain_causal = self.key_layout() == "dense" and self.option("causal") == "top_left" and self.window is None
@@ -186,10 +238,7 @@ class AttentionOp(KernelOp, Attention):
         return f"attention_{self.key_layout()}"
 
     def spec(self, shapes: Shapes) -> AttentionSpec:
-        options, pointwise = self.options(), []
+        options, pointwise = self.options(), pointwise_positions(self)
         for region in self.fused_regions():
             options[f"{region.definition.name}_inputs"] = tuple(region.positions)
-            pointwise += [
-                region.position_of(held) for x, held in region.inputs() if is_tensor(x) and not is_tensor(held)
-            ]
-        return AttentionSpec(score_ops=tuple(options.pop("score_ops", ())), pointwise=tuple(pointwise), **options)
+        return AttentionSpec(score_ops=tuple(options.pop("score_ops", ())), pointwise=pointwise, **options)

@@ -42,10 +42,14 @@ class Attention(PureOp):
     def main_operand_count(self) -> int:
         return len(self.operands)
 
+    def last_operands(self) -> list[str]:
+        """Returns the names of the last operands, whose presence an attribute tells."""
+        return [] if self.sinks is None else ["sinks"]
+
     def extras(self) -> dict[str, SSAValue]:
         """Returns the operands after q, k and v, by name. Its element type tells a mask from the parents."""
         indices, given = LAYOUTS[self.key_layout()], self.operands[3 : self.main_operand_count()]
-        last = [] if self.sinks is None else ["sinks"]
+        last = self.last_operands()
         optional = given[len(indices[:-1]) : len(given) - len(last)]
         has_parents = bool(indices and optional) and element(optional[0]).kind is Kind.INTEGER
         names = [*(indices if has_parents else indices[:-1]), *(["mask"] if optional[has_parents:] else []), *last]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opfuse.dialects.kernel.attention import CELL, WORD_CELLS
 from opfuse.reference.layers import rope, theta_frequencies
 from opfuse.reference.numerics import fold, load
 from opfuse.support.elements import Array
@@ -44,6 +45,15 @@ def attention(
     for sequence in _sequences(q, k, v, extras):
         out[sequence.rows], lse[sequence.rows] = _attend(q[sequence.rows], sequence, extras, options, regions)
     return out, lse
+
+
+def block_mask(seen: Array) -> Array:
+    """Returns the table of a kernel.block_mask, for a mask of [B, H, S, T]."""
+    batch, heads, queries, keys = seen.shape
+    kinds = np.pad(np.where(seen, 1, 2), [(0, 0), (0, 0), (0, -queries % CELL), (0, -keys % (CELL * WORD_CELLS))])
+    rows, words = kinds.shape[2] // CELL, kinds.shape[3] // (CELL * WORD_CELLS)
+    cells = np.bitwise_or.reduce(kinds.reshape(batch, heads, rows, CELL, words, WORD_CELLS, CELL), (3, 6))
+    return np.asarray((cells << 2 * np.arange(WORD_CELLS)).sum(-1)).astype(np.int32)
 
 
 def _sequences(q: Array, k: Array, v: Array, extras: Mapping[str, Array]) -> Iterator[_Sequence]:

@@ -278,6 +278,13 @@ def _attention(op: opf.Attention | kernel.AttentionOp, frame: _Frame, *operands:
     return attention.attention(q, k, v, dict(zip(op.extras(), others, strict=False)), op.options(), regions)
 
 
+@evaluate.register
+def _block_mask(op: kernel.BlockMaskOp, frame: _Frame, *operands: Array) -> Array:
+    domain = tuple(map(int, operands[:4]))
+    (seen,) = _run_region(op.mask, [], operands, replace(frame, domain=domain))
+    return attention.block_mask(np.broadcast_to(seen, domain))
+
+
 def _run_region(
     region: kernel.FusedRegion, given: Sequence[Array], operands: Sequence[Array], frame: _Frame
 ) -> list[Array]:

@@ -164,6 +164,12 @@ class RegionBuilder:
         )
         return self.rewrite.insert(op, location)
 
+    def close(self, yielded: Sequence[SSAValue]) -> tuple[Region, list[SSAValue]]:
+        """Finishes a new region, and returns it with the inputs that it reads."""
+        self.block.add_op(kernel.YieldOp.of(yielded, []))
+        self._drop_unused(len(self.block.args) - len(self._inputs))
+        return Region(self.block), self._inputs
+
     def _drop_unused(self, given: int) -> None:
         for op in reversed(list(self.block.ops)[:-1]):
             if op.results[0].first_use is None:

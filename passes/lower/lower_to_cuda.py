@@ -7,7 +7,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from opfuse.backends.cuda.families import CUDA_KERNELS, TARGETS
+from opfuse.passes.attention.derive_block_masks import DeriveBlockMasks
+from opfuse.passes.attention.mask_operand import to_regions
 from opfuse.passes.lower.lower_to_launch import expect_target, lower_to_launch
+from opfuse.text.module import functions
 
 
 @dataclass(frozen=True)
@@ -22,4 +25,7 @@ class LowerToCuda(ModulePass):
         expect_target(self.target, TARGETS)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in functions(op):
+            to_regions(function)
+        DeriveBlockMasks().apply(ctx, op)
         lower_to_launch(op, CUDA_KERNELS, self.target)

@@ -6,15 +6,13 @@ from typing import Self
 
 from opfuse.backends.base.plan import Kernel
 from opfuse.backends.base.views import View
-from opfuse.dialects.kernel.attention import AttentionSpec, is_per_score, score_operand_names
+from opfuse.dialects.kernel.attention import MAX_TOKENS, AttentionSpec
 from opfuse.dialects.opf.attention import LAYOUTS
 from opfuse.support.errors import OpfuseError
 
-_MAX_TOKENS = 2**30
-
 
 def _region_positions(spec: AttentionSpec) -> tuple[int, ...]:
-    return (*(spec.score_inputs or ()), *(spec.mask_inputs or ()))
+    return (*(spec.score_inputs or ()), *(spec.mask_inputs or ()), *(spec.bounds_inputs or ()))
 
 
 @dataclass(frozen=True)
@@ -34,19 +32,16 @@ class AttentionOperands:
     def of(cls, kernel: Kernel[AttentionSpec]) -> Self:
         spec, layout = kernel.spec, kernel.spec.layout
         q, k, v, *others = kernel.tensors()[: min(_region_positions(spec), default=None)]
-        sinks = {"sinks": others.pop()} if spec.sinks else {}
-        names = score_operand_names(spec.score_ops) or LAYOUTS[layout] or ["mask"]
-        extras, outputs = dict(zip(names, others, strict=False)) | sinks, kernel.outputs
+        last = {name: others.pop() for name in ("block_mask", "sinks") if getattr(spec, name)}
+        extras, outputs = dict(zip(LAYOUTS[layout], others, strict=False)) | last, kernel.outputs
         if layout != "dense":
             q, outputs = q.with_axis(0), [view.with_axis(0) for view in outputs]
         if layout == "packed":
             k, v = k.with_axis(0), v.with_axis(0)
         if k.strides[2] == v.strides[2] == 0:  # one head, broadcast
             k, v = k.sliced(2, slice(1)), v.sliced(2, slice(1))
-        for name in filter(is_per_score, extras):
-            extras[name] = extras[name].broadcast((q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
-        if max(q.shape[1], k.shape[1]) >= _MAX_TOKENS:
-            raise OpfuseError(f"attention on the GPU takes fewer than {_MAX_TOKENS:,} tokens")
+        if max(q.shape[1], k.shape[1]) >= MAX_TOKENS:
+            raise OpfuseError(f"attention on the GPU takes fewer than {MAX_TOKENS:,} tokens")
         out, lse = (*outputs, None)[:2]
         assert out is not None
         return cls(kernel, q, k, v, out, lse, extras, kernel.spec)
@@ -67,7 +62,7 @@ class AttentionOperands:
     def max_keys(self) -> int:
         """The most keys that one sequence can have."""
         pages = self.extras["page_table"].shape[1] if self.spec.layout == "paged" else 1
-        return min(pages * self.k.shape[1], _MAX_TOKENS)
+        return min(pages * self.k.shape[1], MAX_TOKENS)
 
     @property
     def domain(self) -> tuple[int, int, int, int]:

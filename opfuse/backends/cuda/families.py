@@ -1,6 +1,7 @@
 """The kernel families of the CUDA back end. Each is a folder under kernels/."""
 
 from opfuse.backends.base.family import KernelLibrary
+from opfuse.backends.cuda.kernels.attention.block_mask import BLOCK_MASK
 from opfuse.backends.cuda.kernels.attention.family import ATTENTION
 from opfuse.backends.cuda.kernels.gemm.family import GEMM
 from opfuse.backends.cuda.kernels.map.family import MAP, plan_copy
@@ -13,5 +14,5 @@ from opfuse.backends.cuda.kernels.stencil.family import STENCIL
 
 TARGETS = ("sm_80", "sm_90a")
 CUDA_KERNELS = KernelLibrary(
-    "CUDA", [GEMM, ATTENTION, SCAN, SORT, SAMPLE, MAP, REDUCE, STENCIL, SCATTER_REDUCE, PLUGIN], plan_copy
+    "CUDA", [GEMM, ATTENTION, BLOCK_MASK, SCAN, SORT, SAMPLE, MAP, REDUCE, STENCIL, SCATTER_REDUCE, PLUGIN], plan_copy
 )

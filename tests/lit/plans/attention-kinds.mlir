@@ -1,6 +1,6 @@
 // The kernel and its tiles follow from the type, the head sizes, the lengths and the mask.
 // HopperAttention's arguments: head sizes of Q and V, keys, stages of KV and Q, consumers, shares the SM,
-// prescaled, staged operands.
+// prescaled, how each input of the regions is read.
 // AmpereAttention's arguments: head sizes of Q and V, keys, warps, fragments, slices.
 
 // RUN: opfuse-opt %s --split-input-file --emit plan | filecheck %s
@@ -53,7 +53,7 @@ func.func @main(%k: !keys, %v: !values) -> !values {
 // CHECK-LABEL: plan @main
 // CHECK:       buffer scratch0: 472800xbf16
 // CHECK:       launch copy
-// CHECK:       variant HopperAttention<Spec, 64, 64, 112, 4, 2, 2, false, true, 1,
+// CHECK:       variant HopperAttention<Spec, 64, 64, 112, 4, 2, 2, false, true, InputModes<STAGED>,
 !image = tensor<64x197x12x64xbf16>
 func.func @main(%x: !image, %bias: tensor<12x197x197xbf16>) -> !image {
   %0 = opf.attention %x, %x, %x, %bias : (!image, !image, !image, tensor<12x197x197xbf16>) -> !image
@@ -64,7 +64,7 @@ func.func @main(%x: !image, %bias: tensor<12x197x197xbf16>) -> !image {
 
 // CHECK-LABEL: plan @main
 // CHECK-NOT:   launch copy
-// CHECK:       variant HopperAttention<Spec, 64, 64, 112, 4, 2, 2, false, true, 0,
+// CHECK:       variant HopperAttention<Spec, 64, 64, 112, 4, 2, 2, false, false, InputModes<BY_KEY>,
 !image = tensor<64x197x12x64xbf16>
 func.func @main(%x: !image, %mask: tensor<64x1x1x197xi1>) -> !image {
   %0 = opf.attention %x, %x, %x, %mask : (!image, !image, !image, tensor<64x1x1x197xi1>) -> !image

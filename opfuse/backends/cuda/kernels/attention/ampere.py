@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Annotated
 
 from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.attention import operands
 from opfuse.backends.cuda.kernels.attention.problem import AttentionProblem, Problem
-from opfuse.backends.cuda.kernels.attention.schedule import AttentionSchedule, schedule
+from opfuse.backends.cuda.kernels.attention.schedule import BLOCK_LIST_BYTES, AttentionSchedule, schedule
 from opfuse.backends.cuda.params import Struct
 
 _SUBTILE_BYTES = 128
@@ -17,7 +18,7 @@ _MAX_SLICE_BYTES = 640  # of a row of V: the most that one warp has the register
 
 
 class AmpereAttentionParams(Struct):
-    problem: AttentionProblem
+    problem: Annotated[AttentionProblem, "AttentionProblem<Spec>"]
     schedule: AttentionSchedule
 
 
@@ -28,7 +29,7 @@ class Tiling:
     fragments: int = 1  # of 16 rows, for each warp
     slices: int = 1  # the warps that share a fragment
     resident: int = 2  # the blocks on one SM, if shared memory allows
-    staged: tuple[str, ...] = ()
+    staged: tuple[int, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -46,7 +47,9 @@ class Tiling:
         tiles = _SUBTILE_BYTES * (self.rows * head + 2 * self.keys * max(head, values))
         partial_scores = 16 * self.keys * 4 if self.slices > 1 else 0
         per_warp = partial_scores + operands.staging_bytes(problem, self.staged, self.keys)
-        return tiles + self.warps * per_warp + (element.bytes_for(sizes[0]) if problem.spec.rope_theta else 0) + 256
+        frequencies = element.bytes_for(sizes[0]) if problem.spec.rope_theta else 0
+        schedulers = 2 * BLOCK_LIST_BYTES + 640 if problem.skips_blocks else 0
+        return tiles + self.warps * per_warp + frequencies + schedulers + 256
 
 
 def choose_tiling(plan: Plan, problem: Problem) -> Tiling | None:
@@ -113,12 +116,12 @@ def _with_loadable_rows(plan: Plan, problem: Problem) -> tuple[Problem, str]:
 
 
 def launch(plan: Plan, problem: Problem, tiling: Tiling) -> None:
-    problem, loads = _with_loadable_rows(plan, operands.with_loadable_masks(plan, problem, tiling.staged))
+    problem, loads = _with_loadable_rows(plan, operands.with_loadable_inputs(plan, problem, tiling.staged))
     (head, values), shared_bytes = tiling.head_sizes(problem), tiling.shared_bytes(problem)
     resident = min(tiling.resident, (plan.device.shared_bytes + 1024) // (shared_bytes + 1024))  # CUDA reserves 1 KB
     blocks, tiles = schedule(plan, problem, tiling.rows, tiling.keys, values, resident * plan.device.multiprocessors)
     sizes = (head, values, tiling.keys, tiling.warps, tiling.fragments, tiling.slices, resident)
-    options = (problem.is_prescaled, operands.staged_bits(problem, tiling.staged), loads)
+    options = (problem.is_prescaled, operands.input_modes(problem, tiling.staged), loads)
     plan.launch(
         f"{problem.kernel.name}_mma_d{head}",
         "kernels/attention/attention_sm80.cuh",

@@ -1,12 +1,11 @@
 // What the attention kernels share: the problem, where a sequence's keys are stored, and which of them a query sees.
-// The generated `Spec` gives the element type T, the LAYOUT, the flags CAUSAL, TOP_LEFT, CAUSAL_FILL, TREE, WINDOWED
-// and ROPE, the element types of the ScoreOperands, and `modify`, which applies the scale and score_ops.cuh's ops.
+// The generated `Spec` gives the element type T, the LAYOUT, a flag for each option, and the regions: see source.py.
 #pragma once
-#include "device/point.cuh"
+#include "kernels/attention/regions.cuh"
 
 enum KeyLayout { DENSE, PACKED, PAGED };
 
-struct AttentionProblem {
+template <class Spec> struct AttentionProblem {
 #include "kernels/attention/problem.py:AttentionProblem"
 
   DEV int group() const { return int(q.sizes[2]) / int(k.sizes[2]); }
@@ -37,7 +36,7 @@ template <class Spec> struct Sequence {
   Span queries, keys;
 
   // Returns sequence `index`. The rows before the first start and after the last are two more sequences, with no keys.
-  static DEV Sequence at(const AttentionProblem& p, int index) {
+  static DEV Sequence at(const AttentionProblem<Spec>& p, int index) {
     const int rows = int(p.q.sizes[1]), count = p.sequences();
     Sequence found = {index, {0, 0}, {0, 0}};
     if constexpr (Spec::LAYOUT == DENSE) {
@@ -51,26 +50,33 @@ template <class Spec> struct Sequence {
     } else if (index == count + 1) {
       found.queries.start = read_bound(p.q_starts, count, rows), found.queries.length = rows - found.queries.start;
     }
-    if constexpr (Spec::TOP_LEFT && !Spec::CAUSAL_FILL)  // no query sees the keys after the last query
+    if constexpr (Spec::TOP_LEFT && !Spec::FILL)  // no query sees the keys after the last query
       found.keys.length = least(found.keys.length, found.queries.length);
     return found;
   }
 
   DEV int batch() const { return Spec::LAYOUT == DENSE ? index : 0; }
 
+  // Return the coordinates that the regions give to the sequence's first query and first key.
+  DEV int query_origin() const { return Spec::LAYOUT == DENSE ? 0 : queries.start; }
+  DEV int key_origin() const { return Spec::LAYOUT == PACKED ? keys.start : 0; }
+
+  // Whether this is one of the caller's sequences, and not the rows outside all of them.
+  DEV bool is_real(const AttentionProblem<Spec>& p) const { return Spec::LAYOUT == DENSE || index < p.sequences(); }
+
   // Returns the address of a query's row in q, out or lse.
   template <class T> DEV T* query_row(const Operand<4>& operand, int token, int head) const {
     return operand.address<T>({batch(), queries.start + token, head});
   }
 
-  DEV KeyPlace place_of(const AttentionProblem& p, int key) const {
+  DEV KeyPlace place_of(const AttentionProblem<Spec>& p, int key) const {
     if constexpr (Spec::LAYOUT != PAGED) return {batch(), keys.start + key};
     const u32 page_size = u32(p.k.sizes[1]), entry = u32(key) / page_size;
-    return {*p.page_table.address<i32>({index, int(entry)}), int(key - entry * page_size)};
+    return {*p.page_table.template address<i32>({index, int(entry)}), int(key - entry * page_size)};
   }
 
   // Returns the address of a key's row in k or v, or null if the row must read as zeros.
-  DEV const typename Spec::T* key_row(const AttentionProblem& p, const Operand<4>& operand, int key, int head) const {
+  DEV const typename Spec::T* key_row(const AttentionProblem<Spec>& p, const Operand<4>& operand, int key, int head) const {
     if (key >= keys.length || (Spec::WINDOWED && key < window_start(p))) return nullptr;
     const KeyPlace place = place_of(p, key);
     if (Spec::LAYOUT == PAGED && u32(place.page) >= operand.sizes[0]) return nullptr;
@@ -81,29 +87,29 @@ template <class Spec> struct Sequence {
   DEV int prefix() const { return Spec::TOP_LEFT ? 0 : keys.length - queries.length; }
 
   // Returns the first key that any query sees. Earlier keys and values may hold NaN, so they must read as zeros.
-  DEV int window_start(const AttentionProblem& p) const {
-    return Spec::WINDOWED ? int(greatest<i64>(prefix() + 1 - p.window, 0)) : 0;
+  DEV int window_start(const AttentionProblem<Spec>& p) const {
+    return Spec::WINDOWED && !Spec::FILL ? int(greatest<i64>(prefix() + 1 - p.window, 0)) : 0;
   }
 
   // Returns a tree node's parent. That is always an earlier node or negative, so every walk up the tree ends.
-  DEV int parent(const AttentionProblem& p, int node) const {
-    const int given = *p.parents.address<i32>({queries.start + node});
+  DEV int parent(const AttentionProblem<Spec>& p, int node) const {
+    const int given = *p.parents.template address<i32>({queries.start + node});
     return given < node ? given : -1;
   }
 
-  DEV int query_position(const AttentionProblem& p, int query) const {
+  DEV int query_position(const AttentionProblem<Spec>& p, int query) const {
     if constexpr (!Spec::TREE) return prefix() + query;
     int depth = 0;
     for (int node = parent(p, query); node >= 0; node = parent(p, node)) ++depth;
     return prefix() + depth;
   }
 
-  DEV int key_position(const AttentionProblem& p, int key) const {
+  DEV int key_position(const AttentionProblem<Spec>& p, int key) const {
     return Spec::TREE && key >= prefix() ? query_position(p, key - prefix()) : key;
   }
 
   // A query sees the keys in [first_key, end_key). In a tree, it sees only some of them.
-  DEV int first_key(const AttentionProblem& p, int query) const {
+  DEV int first_key(const AttentionProblem<Spec>& p, int query) const {
     if constexpr (!Spec::WINDOWED) return 0;
     i64 reach = p.window - 1;
     if constexpr (Spec::TREE) {
@@ -119,4 +125,28 @@ template <class Spec> struct Sequence {
 };
 
 // Returns a feature pair's rotary frequency, in revolutions per position.
-DEV f64 rope_frequency(const AttentionProblem& p, int pair) { return exp2(p.rope_decay * pair) * 0.15915494309189535; }
+template <class Spec> DEV f64 rope_frequency(const AttentionProblem<Spec>& p, int pair) {
+  return exp2(p.rope_decay * pair) * 0.15915494309189535;
+}
+
+// Returns the score that the score region takes, from a product of a query and a key.
+//
+// FAST_SOFTCAP has an absolute error of about cap * 2^-22. It goes through a sigmoid, since tanh.approx times a cap of
+// 50 would be too coarse.
+template <class Spec, class Real> DEV Real scaled_and_capped(const AttentionProblem<Spec>& p, Real product) {
+  const Real scale = Real(p.scale), cap = Real(p.softcap);
+  if constexpr (!Spec::SOFTCAP) return product * scale;
+  else if constexpr (!is_half<typename Spec::T>) return cap * tanh(product * scale / cap);
+  else if constexpr (Spec::FAST_SOFTCAP) return cap - 2.f * cap * approx::sigmoid(product * (-2.f * scale / cap));
+  else return cap * tanhf(approx::div(product * scale, cap));
+}
+
+// Returns the score of a hidden key. Unless SCALED, it is divided by the scale, to stand among bare products.
+template <class Spec, bool SCALED = true> DEV Compute<typename Spec::T> hidden_score(const AttentionProblem<Spec>& p) {
+  return Spec::FILL ? Compute<typename Spec::T>(SCALED ? p.fill : p.unscaled_fill) : -infinity();
+}
+
+// Returns a head's sink: one more score in each of its rows, whose value is zero.
+template <class Spec> DEV Compute<typename Spec::T> sink_of(const AttentionProblem<Spec>& p, int head) {
+  return widen(*p.sinks.template address<typename Spec::Sink>({head}));
+}

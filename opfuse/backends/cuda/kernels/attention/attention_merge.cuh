@@ -5,10 +5,10 @@
 #include "kernels/attention/softmax.cuh"
 
 // Whether the output's rows allow vector stores. They are contiguous, and aligned if their length is a multiple of 8.
-DEV bool has_wide_rows(const AttentionProblem& p) { return p.out.sizes[3] % 8 == 0; }
+template <class Spec> DEV bool has_wide_rows(const AttentionProblem<Spec>& p) { return p.out.sizes[3] % 8 == 0; }
 
-template <int COUNT, class T>
-DEV void store_features(const AttentionProblem& p, T* row, int first, const T* values, bool is_wide) {
+template <int COUNT, class Spec, class T>
+DEV void store_features(const AttentionProblem<Spec>& p, T* row, int first, const T* values, bool is_wide) {
   const int left = int(p.out.sizes[3]) - first;
   if (is_wide) {
     if (left > 0) store_whole(row + first, *reinterpret_cast<const Vector<T, COUNT>*>(values));
@@ -16,6 +16,25 @@ DEV void store_features(const AttentionProblem& p, T* row, int first, const T* v
 #pragma unroll
     for (int i = 0; i < COUNT; ++i)
       if (i < left) row[first + i] = values[i];
+  }
+}
+
+// Adds the keys of the blocks that a tile skipped to a finished row, each with a finite fill as its score. Skipping is
+// exact while their weight underflows to 0, so only a row whose scores are all near the fill, or below it, gets past
+// the first test. It calls `rescale(factor)` on its accumulator, and then `add(weight, values)` for each key.
+template <class Spec, bool PRESCALED, class Rescale, class Add>
+DEV void add_skipped_keys(const AttentionProblem<Spec>& p, const AttentionTile<Spec>& tile,
+                          OnlineSoftmax<PRESCALED>& softmax, int row, Rescale rescale, Add add) {
+  const f32 fill = hidden_score<Spec, PRESCALED>(p);
+  if (!(approx::exp2((fill - softmax.row_max[row]) * softmax.scale_log2) > 0.f) || !tile.skipped_keys()) return;
+  const f32 weight = softmax.add_equal_scores(row, fill, tile.skipped_keys());
+  rescale(softmax.rescale[row]);
+#pragma unroll 1
+  for (int step = tile.begin_step, key = 0; step <= tile.end_step; ++step, key += tile.block_keys) {
+    const int end = step < tile.end_step ? tile.block_at(step) * tile.block_keys : tile.sequence.keys.length;
+#pragma unroll 1
+    for (; key < end; ++key)
+      add(weight, p.v.template address<typename Spec::T>({tile.sequence.index, key, tile.kv_head}));
   }
 }
 
@@ -33,7 +52,7 @@ template <class Spec, int VALUES> struct SplitKvPartials {
 
   // Merges rows [64 * part, 64 * part + 64) of the tile if this split is the last to arrive. THREADS threads call it.
   template <bool PRESCALED, int THREADS>
-  static DEV void merge_if_last(const AttentionProblem& p, const AttentionSchedule& schedule,
+  static DEV void merge_if_last(const AttentionProblem<Spec>& p, const AttentionSchedule& schedule,
                                 const AttentionTile<Spec>& tile, int part, int barrier) {
     const int rows = least(tile.tokens * int(schedule.heads) - part * ROWS, ROWS), thread = threadIdx.x % THREADS;
     if (tile.splits == 1 || rows <= 0) return;
@@ -45,7 +64,7 @@ template <class Spec, int VALUES> struct SplitKvPartials {
   }
 
   template <bool PRESCALED>
-  static DEV void merge(const AttentionProblem& p, const AttentionSchedule& schedule, const AttentionTile<Spec>& tile,
+  static DEV void merge(const AttentionProblem<Spec>& p, const AttentionSchedule& schedule, const AttentionTile<Spec>& tile,
                         int number, int feature) {
     OnlineSoftmax<PRESCALED> softmax(f32(p.scale));
     f32 acc[PIECES][4] = {};
@@ -71,6 +90,16 @@ template <class Spec, int VALUES> struct SplitKvPartials {
           for (int j = 0; j < 4; ++j) acc[piece][j] = acc[piece][j] * softmax.rescale[0] + part[j] * weight;
         }
       }
+    }
+    if constexpr (Spec::FILL) {
+      auto each = [&](auto f) {
+#pragma unroll
+        for (int i = 0; i < 4 * PIECES; ++i) f(acc[i / 4][i % 4], i / 4 * PIECE + feature + i % 4);
+      };
+      auto rescale = [&](f32 factor) { each([&](f32& sum, int) { sum *= factor; }); };
+      add_skipped_keys(p, tile, softmax, 0, rescale, [&](f32 weight, const T* values) {
+        each([&](f32& sum, int at) { sum += at < p.v.sizes[3] ? weight * widen(values[at * p.v.strides[3]]) : 0.f; });
+      });
     }
     const TileRow query = tile.row(schedule, number);
     T* target = tile.sequence.template query_row<T>(p.out, query.token, query.head);

@@ -2,17 +2,16 @@
 // Both tensor-core kernels use it, since mma.sync and wgmma lay out their accumulators alike.
 #pragma once
 #include "kernels/attention/attention_merge.cuh"
-#include "kernels/attention/score_operands.cuh"
-#include "kernels/attention/score_ops.cuh"
+#include "kernels/attention/block_scores.cuh"
 
-// PRESCALED applies `Spec::modify` before the softmax. It is needed for score ops, for f32, and for a negative or
-// extreme scale. STAGED is that of BlockScores, and LAZY that of OnlineSoftmax. SLICES neighbouring warps share the
+// PRESCALED applies the scale before the softmax. It is needed for a cap or a score region, for f32, and for a negative
+// or extreme scale. Modes is that of BlockScores, and LAZY that of OnlineSoftmax. SLICES neighbouring warps share the
 // rows, and each accumulates a slice of V's VALUES features. Blocks of keys must be visited from the last to the first.
-template <class Spec, int VALUES, int KEYS, bool PRESCALED, int STAGED, bool LAZY, int SLICES = 1>
+template <class Spec, int VALUES, int KEYS, bool PRESCALED, class Modes, bool LAZY, int SLICES = 1>
 struct QueryRows : ThreadRows<Spec> {
   using T = typename Spec::T;
   using Scores = f32[KEYS / 2];
-  using Block = BlockScores<Spec, KEYS, STAGED>;
+  using Block = BlockScores<Spec, KEYS, Modes>;
   using Partials = SplitKvPartials<Spec, VALUES>;
   using Base = ThreadRows<Spec>;
   using Base::lane, Base::first_column, Base::row_number, Base::query_of;
@@ -25,7 +24,7 @@ struct QueryRows : ThreadRows<Spec> {
 
   static DEV int first_feature() { return thread_index_anew() / 32 % SLICES * FEATURES + first_column(); }
 
-  DEV QueryRows(const AttentionProblem& p, const AttentionSchedule& schedule, const AttentionTile<Spec>& tile,
+  DEV QueryRows(const AttentionProblem<Spec>& p, const AttentionSchedule& schedule, const AttentionTile<Spec>& tile,
                 int first_row)
       : Base{p, schedule, tile, first_row}, softmax(f32(p.scale)) {
     if constexpr (Spec::TREE) ancestor[0] = query_of(0).token, ancestor[1] = query_of(1).token;
@@ -57,24 +56,41 @@ struct QueryRows : ThreadRows<Spec> {
 #pragma unroll
     for (int i = 0; i < KEYS / 2; ++i) {
       const bool is_late = column_of(i) >= end[row_of(i)], is_early = Spec::WINDOWED && column_of(i) < first[row_of(i)];
-      const bool is_ancestor = Spec::TREE && ancestors[row_of(i)] >> (i / 4 * 2 + i % 2) & 1;
-      if ((is_late && !is_ancestor) || is_early) scores[i] = -infinity();
+      const bool is_ancestor = Spec::TREE && ancestors[row_of(i)] >> bit_of(i) & 1;
+      if ((is_late && !is_ancestor) || is_early) scores[i] = hidden_score<Spec, PRESCALED>(p);
+    }
+    if (const int left = tile.sequence.keys.length - block * KEYS; Spec::FILL && left < KEYS) {
+#pragma unroll
+      for (int i = 0; i < KEYS / 2; ++i)
+        if (column_of(i) >= left - first_column()) scores[i] = -infinity();
     }
   }
 
-  // Starts copying a block's staged operands into the warp's `staging`. The kernel must wait for those copies.
-  DEV void prefetch_operands(int block, u8* staging) const {
-    if constexpr (STAGED) {
+  // Starts copying a step's staged inputs into the warp's `staging`. The kernel must wait for those copies.
+  DEV void prefetch_inputs(int step, u8* staging) const {
+    if constexpr (Modes::ANY_STAGED) {
       __syncwarp();  // all lanes have read the last block's
-      if (block >= tile.first_block) Block::prefetch(*this, block, staging);
+      if (step >= tile.first_step) Block::prefetch(*this, tile.block_at(step), tile.is_partial(step), staging);
     }
   }
 
-  // Replaces a block's scores by their unnormalized probabilities.
-  DEV void softmax_step(Scores& scores, int block, bool is_unmasked, u8* staging) {
-    if constexpr (PRESCALED) Spec::modify(ScoreOps<Spec, Block>{p, {*this, scores, block, staging}});
-    prefetch_operands(block - 1, staging);
-    if (!is_unmasked) apply_mask(scores, block);
+  // Returns what masks the block of this step. Its staged inputs must have arrived.
+  DEV KeyBlock masks_of(int step, const u8* staging) const {
+    KeyBlock block = tile.template visit<KEYS>(step);
+    if (block.is_partial) Block::run_mask(*this, block.seen, block.number, staging);
+    return block;
+  }
+
+  // Replaces a block's products by their unnormalized probabilities.
+  DEV void softmax_step(Scores& scores, const KeyBlock& block, u8* staging) {
+    if constexpr (PRESCALED) Block::run_score(*this, scores, block.number, staging);
+    if (block.is_partial) {  // it selects, because adding the fill would keep a NaN
+#pragma unroll
+      for (int i = 0; i < KEYS / 2; ++i)
+        if (!(block.seen[row_of(i)] >> bit_of(i) & 1)) scores[i] = hidden_score<Spec, PRESCALED>(p);
+    }
+    prefetch_inputs(block.step - 1, staging);
+    if (!block.is_unmasked) apply_mask(scores, block.number);
     softmax.template update<LAZY>(scores);
   }
 
@@ -84,29 +100,32 @@ struct QueryRows : ThreadRows<Spec> {
     for (int i = 0; i < FEATURES / 2; ++i) acc[i] *= softmax.rescale[row_of(i)];
   }
 
-  // Adds the keys that `causal` hides, each with the fill as its score. The main loop skips them, which is exact while
-  // their weight underflows to 0. Only a row whose scores are all near the fill, or below it, takes this slow loop.
-  DEV void add_filled_keys() {
-    const f32 fill = f32(PRESCALED ? p.causal_fill : p.unscaled_causal_fill);
+  DEV void rescale_row(int row, f32 factor) {
+#pragma unroll
+    for (int i = 0; i < FEATURES / 2; ++i)
+      if (row_of(i) == row) acc[i] *= factor;
+  }
+
+  DEV void add_sinks() {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      if (!(approx::exp2((fill - softmax.row_max[row]) * softmax.scale_log2) > 0.f)) continue;
-      const TileRow query = query_of(row);
-      const int first = query.token + 1, end = tile.sequence.keys.length;
-      if (!query.exists || first >= end) continue;
-      const f32 weight = softmax.add_equal_scores(row, fill, end - first);
+      const f32 sink = sink_of(p, query_of(row).head);
+      softmax.add_equal_scores(row, PRESCALED ? sink : sink * approx::reciprocal(f32(p.scale)), 1);
+      rescale_row(row, softmax.rescale[row]);
+    }
+  }
+
+  DEV void add_filled_keys() {
 #pragma unroll
-      for (int i = 0; i < FEATURES / 2; ++i)
-        if (row_of(i) == row) acc[i] *= softmax.rescale[row];
-      const int features_left = int(p.v.sizes[3]) - first_feature();
-#pragma unroll 1
-      for (int key = first; key < end; ++key) {
-        const T* values = p.v.template address<T>({tile.sequence.index, key, tile.kv_head, first_feature()});
+    for (int row = 0; row < 2; ++row) {
+      auto rescale = [&](f32 factor) { rescale_row(row, factor); };
+      add_skipped_keys(p, tile, softmax, row, rescale, [&](f32 weight, const T* values) {
+        const int first = first_feature(), features_left = int(p.v.sizes[3]) - first;
 #pragma unroll
         for (int i = 0; i < FEATURES / 2; ++i)
           if (row_of(i) == row && column_of(i) < features_left)
-            acc[i] += weight * widen(values[column_of(i) * p.v.strides[3]]);
-      }
+            acc[i] += weight * widen(values[(first + column_of(i)) * p.v.strides[3]]);
+      });
     }
   }
 
@@ -114,9 +133,10 @@ struct QueryRows : ThreadRows<Spec> {
   // THROUGH_SHARED needs 16-bit rows that are not sliced, and 16 rows of a swizzled tile in `staging`.
   template <bool THROUGH_SHARED> DEV void finish(u8* staging) {
     softmax.finish();
-    if constexpr (Spec::CAUSAL_FILL)
-      if (tile.first_block == 0 && tile.last_block >= 0) add_filled_keys();  // exactly one split has the first block
+    if constexpr (Spec::SINKS)
+      if (tile.split == 0 && tile.sequence.is_real(p)) add_sinks();
     if (tile.splits > 1) return store_partial();
+    if constexpr (Spec::FILL) add_filled_keys();
 #pragma unroll
     for (int i = 0; i < FEATURES / 2; ++i) acc[i] *= softmax.normalizer(row_of(i));
     if constexpr (THROUGH_SHARED) store_through(staging);

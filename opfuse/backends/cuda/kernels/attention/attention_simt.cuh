@@ -1,27 +1,15 @@
 // SIMT attention, without tensor cores, for any float type, head size and strides.
 // A warp handles one head of one query. Each lane takes a key for QK, and then a feature for PV.
 #pragma once
-#include "kernels/attention/score_ops.cuh"
+#include "kernels/attention/attention.cuh"
 #include "device/folds.cuh"
 
 template <class Spec> struct SimtAttention {
   static constexpr int THREADS = 128, BLOCKS_PER_SM = 1;
   static constexpr int FEATURES_PER_LANE = 4;  // a wider V takes several rounds
-  using Params = AttentionProblem;
+  using Params = AttentionProblem<Spec>;
   using T = typename Spec::T;
   using Real = Compute<T>;
-
-  // One score, in the form that ScoreOps takes.
-  struct Score {
-    const Params& p;
-    Real& value;
-    i64 where[4];  // batch, head, query, key
-
-    template <class F> DEV void map(F f) { value = f(value); }
-    template <int I, class F> DEV void map_with(F f) {
-      value = f(value, *p.score_operands[I].template address<TypeAt<I, typename Spec::ScoreOperands>>(where));
-    }
-  };
 
   // Returns the sequence that contains a query row, or one with no keys if there is none.
   static DEV Sequence<Spec> sequence_of(const Params& p, int batch, int row) {
@@ -32,7 +20,7 @@ template <class Spec> struct SimtAttention {
       if (read_bound(p.q_starts, middle, p.q.sizes[1]) <= row) low = middle + 1;
       else high = middle;
     }
-    return low > 0 && low <= p.sequences() ? Sequence<Spec>::at(p, low - 1) : Sequence<Spec>{0, {row, 1}};
+    return low > 0 && low <= p.sequences() ? Sequence<Spec>::at(p, low - 1) : Sequence<Spec>{p.sequences(), {row, 1}};
   }
 
   static DEV bool descends_from(const Params& p, const Sequence<Spec>& sequence, int node, int ancestor) {
@@ -70,24 +58,26 @@ template <class Spec> struct SimtAttention {
     const int token = int(query[1]) - sequence.queries.start, kv_head = int(query[2]) / p.group();
     const int first_key = sequence.first_key(p, token), end_key = sequence.end_key(token);
     const int position = Spec::ROPE ? sequence.query_position(p, token) : 0;
-    const T* q = p.q.address<T>(query);
+    const T* q = p.q.template address<T>(query);
 
     auto score_of = [&](int key) {
       if (Spec::TREE && key >= sequence.prefix() && !descends_from(p, sequence, token, key - sequence.prefix()))
         return Real(-infinity());
-      if (Spec::CAUSAL_FILL && key >= end_key) return Real(p.causal_fill);
+      ScorePoint<Spec> at(p, {sequence.index, int(query[2]), int(query[1]), sequence.key_origin() + key});
+      if (key < first_key || key >= end_key || !Spec::mask(at)) return hidden_score(p);
       const int distance = Spec::ROPE ? position - sequence.key_position(p, key) : 0;
-      Real score = dot(p, q, sequence.key_row(p, p.k, key, kv_head), distance);
-      Spec::modify(ScoreOps<Spec, Score>{p, {p, score, {query[0], query[2], query[1], key}}});
-      return score;
+      const Real product = dot(p, q, sequence.key_row(p, p.k, key, kv_head), distance);
+      return op::rounded<Real>(Spec::score(at, scaled_and_capped(p, product)));
     };
 
     const i64 features = p.v.sizes[3];
     for (i64 round = 0; round == 0 || round < features; round += 32 * FEATURES_PER_LANE) {
       Real row_max = -infinity(), row_sum = 0, acc[FEATURES_PER_LANE] = {};
-      for (int first = first_key;; first += 32) {
-        // Keys with the causal fill are skipped once their probability underflows to 0.
-        const int end = Spec::CAUSAL_FILL && exp(Real(p.causal_fill) - row_max) > 0 ? sequence.keys.length : end_key;
+      if constexpr (Spec::SINKS)
+        if (sequence.is_real(p)) row_max = sink_of(p, int(query[2])), row_sum = row_max != -infinity();
+      for (int first = Spec::FILL ? 0 : first_key;; first += 32) {
+        // Later keys with a finite fill are skipped once their probability underflows to 0.
+        const int end = Spec::FILL && exp(hidden_score(p) - row_max) > 0 ? sequence.keys.length : end_key;
         if (first >= end) break;
         const int count = least(end - first, 32);
         const Real score = lane < count ? score_of(first + lane) : Real(-infinity());
@@ -97,7 +87,8 @@ template <class Spec> struct SimtAttention {
         row_max = new_max;
         row_sum = row_sum * rescale + across_lanes<fold::Sum, 32>(weight);
         Real part[FEATURES_PER_LANE] = {};
-        for (int key = 0; key < count; ++key) {
+        const bool is_hidden = Spec::MASK && __all_sync(ALL_LANES, score == -infinity());
+        for (int key = 0; key < count && !is_hidden; ++key) {
           const Real key_weight = shuffle(weight, key);
           const T* v = sequence.key_row(p, p.v, first + key, kv_head);
 #pragma unroll
@@ -111,8 +102,8 @@ template <class Spec> struct SimtAttention {
 #pragma unroll
       for (int i = 0; i < FEATURES_PER_LANE; ++i)
         if (const i64 feature = round + i * 32 + lane; feature < features)
-          p.out.address<T>(query)[feature * p.out.strides[3]] = narrow<T>(row_sum == 0 ? 0 : acc[i] / row_sum);
-      if (p.lse.data && lane == 0) *p.lse.address<f32>(query) = f32(row_max + log(row_sum));
+          p.out.template address<T>(query)[feature * p.out.strides[3]] = narrow<T>(row_sum == 0 ? 0 : acc[i] / row_sum);
+      if (p.lse.data && lane == 0) *p.lse.template address<f32>(query) = f32(row_max + log(row_sum));
     }
   }
 };

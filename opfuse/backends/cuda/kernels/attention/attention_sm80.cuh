@@ -15,13 +15,13 @@
 // one element at a time.
 enum RowLoads { WHOLE_CHUNKS, PADDED_CHUNKS, ELEMENTS };
 
-// HEAD is at least the head size of Q and K, and VALUES that of V. PRESCALED and STAGED are those of QueryRows.
+// HEAD is at least the head size of Q and K, and VALUES that of V. PRESCALED and Modes are those of QueryRows.
 template <class Spec, int HEAD, int VALUES, int KEYS, int WARPS, int FRAGMENTS, int SLICES, int RESIDENT,
-          bool PRESCALED, int STAGED, RowLoads LOADS>
+          bool PRESCALED, class Modes, RowLoads LOADS>
 struct AmpereAttention {
   using T = typename Spec::T;
   using Tile = AttentionTile<Spec>;
-  using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, STAGED, false, SLICES>;
+  using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, Modes, false, SLICES>;
   using Products = WarpProducts<T, KEYS, FRAGMENTS>;
   using Scores = typename Products::Scores;
   using Angle = Bits<Either<is_half<T>, f32, f64>>;  // an integer that wraps at one revolution
@@ -31,7 +31,7 @@ struct AmpereAttention {
   static constexpr int CHUNK = 16 / sizeof(T), SUBTILE = 8 * CHUNK;  // in features
   static constexpr int K_SUBTILES = ceil_div(HEAD, SUBTILE), V_SUBTILES = ceil_div(VALUES, SUBTILE);
   static_assert(SLICES == 1 || (HEAD % SUBTILE == 0 && Rows::FEATURES % SUBTILE == 0));
-  static_assert(FRAGMENTS == 1 || (SLICES == 1 && !STAGED));
+  static_assert(FRAGMENTS == 1 || (SLICES == 1 && !Modes::ANY_STAGED));
 
   struct Params {
 #include "kernels/attention/ampere.py:AmpereAttentionParams"
@@ -46,7 +46,7 @@ struct AmpereAttention {
     u8 staging[WARPS][greatest(Rows::Block::STAGING_BYTES, 16)];
     Angle frequencies[Spec::ROPE ? HEAD / 2 : 2];  // rope's angle per position
     Tile tiles[2];                                 // double-buffered: the current work tile and the next
-    TileScheduler<Spec, KEYS> scheduler;
+    TileScheduler<Spec, KEYS> schedulers[Spec::SKIPS ? 32 : 1];  // under a mask, each lane's differs
   };
   static constexpr int SHARED_BYTES = sizeof(Shared);
 
@@ -181,11 +181,11 @@ struct AmpereAttention {
       const TileRow query = tile.row(p.schedule, row);
       return query.exists ? tile.sequence.template query_row<T>(p.problem.q, query.token, query.head) : nullptr;
     });
-    gather_keys<K_SUBTILES>(p, tile, shared.kv[0], p.problem.k, tile.last_block);
+    gather_keys<K_SUBTILES>(p, tile, shared.kv[0], p.problem.k, tile.block_at(tile.last_step));
   }
 
   static DEV void mainloop(const Params& p, Shared& shared, const Tile& tile, Rows (&rows)[FRAGMENTS]) {
-    rows[0].prefetch_operands(tile.last_block, shared.staging[warp()]);
+    rows[0].prefetch_inputs(tile.last_step, shared.staging[warp()]);
     if constexpr (Spec::ROPE) {
       wait_for_gathers();
       apply_rope<ROWS>(p, shared, shared.q, [&](int row) {
@@ -194,10 +194,11 @@ struct AmpereAttention {
     }
     const bool loads_once = values_are_keys(p);
 #pragma unroll 1
-    for (int block = tile.last_block, k = 0; block >= tile.first_block; --block, k ^= loads_once) {
-      if (loads_once && block > tile.first_block) {
+    for (int step = tile.last_step, k = 0; step >= tile.first_step; --step, k ^= loads_once) {
+      const int block = tile.block_at(step);
+      if (loads_once && step > tile.first_step) {
         __syncthreads();  // the other buffer is free
-        gather_keys<K_SUBTILES>(p, tile, shared.kv[k ^ 1], p.problem.k, block - 1);
+        gather_keys<K_SUBTILES>(p, tile, shared.kv[k ^ 1], p.problem.k, tile.block_at(step - 1));
         wait_for_gathers<1>();
       } else {
         wait_for_gathers();
@@ -212,16 +213,16 @@ struct AmpereAttention {
       if constexpr (SLICES > 1) publish_scores(shared, scores[0]);
       if (!loads_once) wait_for_copies<0>();
       __syncthreads();
-      if (!loads_once && block > tile.first_block)
-        gather_keys<K_SUBTILES, true>(p, tile, shared.kv[0], p.problem.k, block - 1);
+      if (!loads_once && step > tile.first_step)
+        gather_keys<K_SUBTILES, true>(p, tile, shared.kv[0], p.problem.k, tile.block_at(step - 1));
       if constexpr (SLICES > 1) add_up_scores(shared, scores[0]);
       Products products;
 #pragma unroll
       for (int f = 0; f < FRAGMENTS; ++f) {
-        rows[f].softmax_step(scores[f], block, tile.is_unmasked(block * KEYS, KEYS), shared.staging[warp()]);
+        rows[f].softmax_step(scores[f], rows[f].masks_of(step, shared.staging[warp()]), shared.staging[warp()]);
         products.set_probs(f, scores[f]);
       }
-      if (block < tile.last_block) {
+      if (step < tile.last_step) {
 #pragma unroll
         for (int f = 0; f < FRAGMENTS; ++f) rows[f].rescale_acc();
       }
@@ -230,7 +231,7 @@ struct AmpereAttention {
   }
 
   static DEV void run_tile(const Params& p, Shared& shared, const Tile& tile, Rows (&&rows)[FRAGMENTS]) {
-    if (tile.last_block >= tile.first_block) mainloop(p, shared, tile, rows);
+    if (tile.last_step >= tile.first_step) mainloop(p, shared, tile, rows);
 #pragma unroll
     for (int f = 0; f < FRAGMENTS; ++f)
       rows[f].template finish<is_half<T> && SLICES == 1>(shared.q[0] + rows[f].first_row * SWIZZLE_BYTES);
@@ -241,13 +242,13 @@ struct AmpereAttention {
 
   // Finds the next work tile, on the first warp. The scheduler lives in shared memory, to save the main loop registers.
   static DEV void find_tile(const Params& p, Shared& shared, Tile& tile, bool is_first) {
-    TileScheduler<Spec, KEYS> scheduler;
+    TileScheduler<Spec, KEYS> scheduler, &kept = shared.schedulers[Spec::SKIPS ? threadIdx.x : 0];
     if (is_first) scheduler.plan(p.problem, p.schedule);
-    else scheduler = shared.scheduler;
+    else scheduler = kept;
     const u32 work_index = is_first ? blockIdx.x : scheduler.next_work_index(p.schedule);
     if (!scheduler.find(p.problem, p.schedule, work_index, tile)) scheduler.retire(p.schedule);
     __syncwarp();
-    if (threadIdx.x == 0) shared.scheduler = scheduler;
+    if (Spec::SKIPS || threadIdx.x == 0) kept = scheduler;
   }
 
   static DEV void run(const Params& p) {
@@ -260,7 +261,7 @@ struct AmpereAttention {
     for (int buffer = -1;; buffer = (buffer + 1) % 2) {  // finds the next tile while this one loads
       const Tile& tile = shared.tiles[buffer & 1];
       if (buffer >= 0 && tile.tokens == 0) return;
-      if (buffer >= 0 && tile.last_block >= tile.first_block) start_gathers(p, shared, tile);
+      if (buffer >= 0 && tile.last_step >= tile.first_step) start_gathers(p, shared, tile);
       if (threadIdx.x < 32) find_tile(p, shared, shared.tiles[~buffer & 1], buffer < 0);
       auto rows = [&](int f) {
         return Rows(p.problem, p.schedule, tile, 16 * (f * FRAGMENT_DISTANCE + thread_index_anew() / 32 / SLICES));

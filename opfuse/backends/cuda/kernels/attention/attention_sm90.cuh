@@ -10,14 +10,14 @@
 
 // HEAD is at least the head size of Q and K, and VALUES that of V: TMA pads with zeros. A subtile is a swizzled tile of
 // 64 features. With SHARES_SM, a block leaves half the registers to another, or to the next kernel's prologue.
-// PRESCALED, STAGED and THROUGH_SHARED are those of QueryRows.
+// PRESCALED, Modes and THROUGH_SHARED are those of QueryRows.
 template <class Spec, int HEAD, int VALUES, int KEYS, int STAGES, int Q_STAGES, int CONSUMERS, bool SHARES_SM,
-          bool PRESCALED, int STAGED, bool THROUGH_SHARED>
+          bool PRESCALED, class Modes, bool THROUGH_SHARED>
 struct HopperAttention {
   using T = typename Spec::T;
   using Tile = AttentionTile<Spec>;
   static constexpr int CONSUMERS_PER_SM = CONSUMERS * (1 + SHARES_SM);
-  using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, STAGED, (VALUES > 64 || CONSUMERS_PER_SM == 4)>;
+  using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, Modes, (VALUES > 64 || CONSUMERS_PER_SM == 4)>;
   using KvState = PipelineState<STAGES>;
   template <int COUNT> using TilePipeline = Pipeline<COUNT, true>;  // these also guard `tiles`
 
@@ -25,7 +25,8 @@ struct HopperAttention {
   static constexpr bool REALLOCATES_REGISTERS = SHARES_SM || CONSUMERS > 1;
   static constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP, BLOCKS_PER_SM = SHARES_SM ? 2 : 1;
   // Four consumers leave the producer few registers. That is enough to schedule a dense batch, but not a packed one.
-  static constexpr int PRODUCER_REGISTERS = CONSUMERS_PER_SM < 4 ? 56 : Spec::LAYOUT == DENSE ? 32 : 64;
+  static constexpr int PRODUCER_REGISTERS =
+      Spec::SKIPS && !SHARES_SM ? 72 : CONSUMERS_PER_SM < 4 ? 56 : Spec::LAYOUT == DENSE ? 32 : 64;
   static constexpr int CONSUMER_REGISTERS =
       (65536 / (THREADS * BLOCKS_PER_SM) / 8 * 8 * (1 + CONSUMERS) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
   static constexpr int K = 0, V = 1;
@@ -40,7 +41,7 @@ struct HopperAttention {
 
   struct Shared {
     u8 q[Q_STAGES][SUBTILES][Q_SUBTILE], kv[STAGES * (SUBTILES + V_SUBTILES)][KV_SUBTILE];
-    u8 staging[4 * CONSUMERS][STAGING_BYTES];  // each warp's, for score operands and then for the output
+    u8 staging[4 * CONSUMERS][STAGING_BYTES];  // each warp's, for staged inputs and then for the output
     TilePipeline<Q_STAGES> q_pipeline;
     Pipeline<STAGES> kv_pipelines[2];
     TilePipeline<1> work_pipeline;  // announces each work tile to the K and V loaders
@@ -78,7 +79,7 @@ struct HopperAttention {
     PipelineState<1> work_state;
     TileState state;
     // Decode finds its first tile while the previous kernel still runs, and again only if that changed the lengths.
-    bool is_speculative = IS_DECODE;
+    bool is_speculative = IS_DECODE && !Spec::SKIPS;
     if (!is_speculative) wait_for_previous_kernel();
     const u64 speculated_hash = is_speculative ? scheduler.hash_lengths(p.problem) : 0;
     __syncwarp();  // the hash must be read before the schedule is
@@ -116,20 +117,21 @@ struct HopperAttention {
       const Tile& tile = shared.tiles[tile_state.stage];
       if (tile.tokens == 0) return;
       const Sequence<Spec> sequence = tile.sequence;
-      const int head = tile.kv_head, first = tile.first_block, last = tile.last_block;
+      const int head = tile.kv_head, first = tile.first_step, last = tile.last_step;
       __syncwarp();
       if (last < first) shared.work_pipeline.release(0);
-      auto has_box = [&](int block) { return row < least(sequence.keys.length - block * KEYS, KEYS); };
-      auto place_in = [&](int block) {
-        return block >= first && has_box(block) ? sequence.place_of(p.problem, block * KEYS + row) : KeyPlace{};
+      auto has_box = [&](int step) { return row < least(sequence.keys.length - tile.block_at(step) * KEYS, KEYS); };
+      auto place_in = [&](int step) {
+        if (step < first || !has_box(step)) return KeyPlace{};
+        return sequence.place_of(p.problem, tile.block_at(step) * KEYS + row);
       };
       KeyPlace next = place_in(last);  // the page table is read a block ahead
-      for (int block = last; block >= first; --block, state.advance()) {
-        if (block == least(first + LOOKAHEAD - 1, last)) shared.work_pipeline.release(0);
+      for (int step = last; step >= first; --step, state.advance()) {
+        if (step == least(first + LOOKAHEAD - 1, last)) shared.work_pipeline.release(0);
         const KeyPlace place = next;
-        next = place_in(block - 1);
-        const int boxes = Spec::LAYOUT == PAGED ? __popc(__ballot_sync(ALL_LANES, has_box(block))) : 1;
-        if (has_box(block)) {
+        next = place_in(step - 1);
+        const int boxes = Spec::LAYOUT == PAGED ? __popc(__ballot_sync(ALL_LANES, has_box(step))) : 1;
+        if (has_box(step)) {
           pipeline.wait_until_empty(state);
           if (row == 0) pipeline.full[state.stage].arrive_expecting(boxes * box * subtiles * SWIZZLE_BYTES);
 #pragma unroll
@@ -218,41 +220,50 @@ struct HopperAttention {
       sync_threads(own_barrier(), WARPGROUP);
     }
 
-    DEV void softmax_step(Rows& rows, int block, bool is_unmasked) {
-      if constexpr (STAGED) wait_for_copies<0>(), __syncwarp();
-      rows.softmax_step(scores, block, is_unmasked, STAGED ? staging() : nullptr);
+    // Runs while QK is in flight.
+    DEV KeyBlock masks_of(const Rows& rows, int step) const {
+      if constexpr (Modes::ANY_STAGED) wait_for_copies<0>(), __syncwarp();
+      KeyBlock block = rows.masks_of(step, Modes::ANY_STAGED ? staging() : nullptr);
+      if constexpr (Spec::MASK) wgmma::pin(block.seen);
+      return block;
+    }
+
+    DEV void softmax_step(Rows& rows, const KeyBlock& block) {
+      rows.softmax_step(scores, block, Modes::ANY_STAGED ? staging() : nullptr);
     }
 
     DEV void mainloop(Rows& rows, int first, int last) {
-      if constexpr (STAGED) rows.prefetch_operands(last, staging());
+      if constexpr (Modes::ANY_STAGED) rows.prefetch_inputs(last, staging());
       wait_for_keys();
       issue_qk();
+      const KeyBlock last_block = masks_of(rows, last);
       wgmma::wait<0>();
       finish_qk(last == first);
-      softmax_step(rows, last, rows.tile.is_unmasked(last * KEYS, KEYS));
+      softmax_step(rows, last_block);
       pack_probs();
       // TMA itself fills in zeros past the end of a dense tensor.
       if (Spec::LAYOUT != DENSE || (Spec::TOP_LEFT && p.problem.q.sizes[1] < p.problem.max_keys))
-        clear_values(rows.tile.sequence.keys.length - last * KEYS, KEYS);
+        clear_values(rows.tile.sequence.keys.length - last_block.number * KEYS, KEYS);
       if (last > first) wait_for_keys();
-      for (int block = last - 1; block >= first; --block) {
+      for (int step = last - 1; step >= first; --step) {
         ping_pong_wait();
         issue_qk();
         issue_pv(rows);
         ping_pong_signal();
-        const bool is_unmasked = rows.tile.is_unmasked(block * KEYS, KEYS);
+        const KeyBlock block = masks_of(rows, step);
         wgmma::wait<1>();
-        finish_qk(block == first);
-        softmax_step(rows, block, is_unmasked);
+        finish_qk(step == first);
+        softmax_step(rows, block);
         // The wait for K is here because it is a loop, which ptxas cannot move code across. Otherwise it would hoist
         // the wait for PV above the softmax, and nothing would overlap.
         wgmma::pin(scores);
-        if (block > first) wait_for_keys();
+        if (step > first) wait_for_keys();
         finish_pv(rows);
         pack_probs();
         rows.rescale_acc();
       }
-      if constexpr (Spec::WINDOWED) clear_values(0, rows.tile.sequence.window_start(p.problem) - first * KEYS);
+      if constexpr (Spec::WINDOWED)
+        clear_values(0, rows.tile.sequence.window_start(p.problem) - rows.tile.block_at(first) * KEYS);
       issue_pv(rows);
       finish_pv(rows);
     }
@@ -265,7 +276,7 @@ struct HopperAttention {
         const Tile& tile = shared.tiles[state.stage];
         if (tile.tokens == 0) return;
         Rows rows(p.problem, p.schedule, tile, first_row);
-        if (tile.last_block >= tile.first_block) mainloop(rows, tile.first_block, tile.last_block);
+        if (tile.last_step >= tile.first_step) mainloop(rows, tile.first_step, tile.last_step);
         else shared.q_pipeline.release(q_state.stage);
         rows.template finish<THROUGH_SHARED>(staging());
         Rows::Partials::template merge_if_last<PRESCALED, WARPGROUP>(p.problem, p.schedule, tile, group, own_barrier());

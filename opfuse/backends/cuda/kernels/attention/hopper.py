@@ -10,7 +10,7 @@ from opfuse.backends.base.plan import Plan, ceil_div
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.attention import operands
 from opfuse.backends.cuda.kernels.attention.problem import AttentionProblem, Problem
-from opfuse.backends.cuda.kernels.attention.schedule import AttentionSchedule, schedule
+from opfuse.backends.cuda.kernels.attention.schedule import BLOCK_LIST_BYTES, AttentionSchedule, schedule
 from opfuse.backends.cuda.kernels.map.family import addressable
 from opfuse.backends.cuda.params import Struct
 from opfuse.backends.cuda.tensor_map import TensorMap
@@ -24,7 +24,7 @@ _SHARED_BYTES = 227 << 10, 113 << 10  # of a block that has an SM to itself, and
 class HopperAttentionParams(Struct):
     q: TensorMap
     kv: Annotated[Sequence[TensorMap], "TensorMap[2]"]
-    problem: AttentionProblem
+    problem: Annotated[AttentionProblem, "AttentionProblem<Spec>"]
     schedule: AttentionSchedule
     box: int  # the keys in one TMA copy, which divides both a block of keys and a page
 
@@ -35,7 +35,7 @@ class Tiling:
     stages: int
     q_stages: int
     consumers: int
-    staged: tuple[str, ...] = ()
+    staged: tuple[int, ...] = ()
     through_shared: bool = True  # whether the output goes through shared memory
     resident: int = 1  # the blocks that the grid has for each SM
     is_half_size: bool = False
@@ -44,7 +44,8 @@ class Tiling:
         head, values = (ceil_div(size, 64) for size in _head_sizes(problem))
         tiles = 128 * (self.q_stages * 64 * self.consumers * head + self.stages * self.keys * (head + values))
         output = 16 * 128 if self.through_shared else 0
-        return tiles + 4 * self.consumers * max(operands.staging_bytes(problem, self.staged, self.keys), output) + 896
+        staging = 4 * self.consumers * max(operands.staging_bytes(problem, self.staged, self.keys), output)
+        return tiles + staging + (self.q_stages + 2) * BLOCK_LIST_BYTES * problem.skips_blocks + 896
 
     def box(self, problem: Problem) -> int:
         return math.gcd(problem.k.shape[1], self.keys) if problem.spec.layout == "paged" else self.keys
@@ -76,6 +77,7 @@ def _decode_tilings(plan: Plan, problem: Problem) -> Iterator[Tiling]:
         yield from _shrunk(plan, problem, first, replace(first, stages=2))
     # After another kernel, blocks start as SMs become free, and two half-size blocks would share the first SMs.
     is_half_size = is_small and not plan.is_behind_kernel and not operands.stageable(problem)
+    is_half_size &= not problem.skips_blocks  # its prologue must wait for the mask's inputs
     first = Tiling(128 if is_small else 64, 6, 2, 1, is_half_size=is_half_size, through_shared=False)
     yield from _shrunk(plan, problem, first, replace(first, stages=3), replace(first, stages=3, q_stages=1))
 
@@ -122,14 +124,14 @@ def _suits_tiles_of_256(problem: Problem) -> bool:
 def launch(plan: Plan, problem: Problem, tiling: Tiling) -> None:
     # TMA takes no stride of 0, so the kernel reads a broadcast batch at index 0.
     q, k, v = (addressable(plan, view.unbroadcast(1)) for view in (problem.q, problem.k, problem.v))
-    problem = operands.with_loadable_masks(plan, problem, tiling.staged)
+    problem = operands.with_loadable_inputs(plan, problem, tiling.staged)
     (head, values), box = _head_sizes(problem), tiling.box(problem)
     most_blocks = tiling.resident * plan.device.multiprocessors
     blocks, tiles = schedule(plan, problem, 64 * tiling.consumers, tiling.keys, values, most_blocks)
     q_map, kv = TensorMap(q, (1, tiles.tokens, tiles.heads, 64)), [TensorMap(view, (1, box, 1, 64)) for view in (k, v)]
     sizes = (head, values, tiling.keys, tiling.stages, tiling.q_stages, tiling.consumers)
-    options = (problem.is_prescaled, operands.staged_bits(problem, tiling.staged), tiling.through_shared)
-    shares_sm = max(head, values) <= 128 if tiling.consumers == 1 else tiling.resident > 1
+    options = (problem.is_prescaled, operands.input_modes(problem, tiling.staged), tiling.through_shared)
+    shares_sm = tiling.resident > 1 or (tiling.consumers == 1 and max(head, values) <= 128 and not problem.skips_blocks)
     plan.launch(
         f"{problem.kernel.name}_d{head}",
         "kernels/attention/attention_sm90.cuh",

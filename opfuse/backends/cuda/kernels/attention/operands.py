@@ -4,30 +4,42 @@ from dataclasses import replace
 
 from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.views import ALIGNMENT, View
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.attention.problem import Problem
-from opfuse.dialects.kernel.attention import is_per_score
 
 
-def stageable(problem: Problem) -> tuple[str, ...]:
-    """Returns the names of the operands that differ between the rows of a tile, the widest first. See BlockScores."""
-    names = (name for name, view in problem.extras.items() if is_per_score(name) and any(view.strides[1:3]))
-    return tuple(sorted(names, key=lambda name: -problem.extras[name].element.size))
+def _per_key(problem: Problem) -> dict[int, View]:
+    """Returns the regions' inputs that are read at the point and differ between keys, by position."""
+    read = ((position, problem.inputs[position]) for position in problem.spec.pointwise)
+    return {position: view for position, view in read if isinstance(view, View) and view.strides[3]}
 
 
-def choices_to_stage(problem: Problem) -> list[tuple[str, ...]]:
-    """Returns the sets of operands to try staging, from all to none. The others are read by single elements."""
-    names = stageable(problem)
-    return [names[:count] for count in range(len(names), -1, -1)]
+def stageable(problem: Problem) -> tuple[int, ...]:
+    """Returns the positions of the inputs that differ between rows too, the widest first. See BlockScores."""
+    if problem.spec.layout == "packed":  # a sequence's keys start anywhere in a row
+        return ()
+    sizes = {position: view.element.size for position, view in _per_key(problem).items() if any(view.strides[1:3])}
+    return tuple(sorted(sizes, key=lambda position: -sizes[position]))
 
 
-def staging_bytes(problem: Problem, staged: tuple[str, ...], keys: int) -> int:
-    """Returns the shared memory that one warp needs for these operands."""
-    sizes = (problem.extras[name].element.size for name in staged)
+def choices_to_stage(problem: Problem) -> list[tuple[int, ...]]:
+    """Returns the sets of inputs to try staging, from all to none. The others are read from global memory."""
+    positions = stageable(problem)
+    return [positions[:count] for count in range(len(positions), -1, -1)]
+
+
+def staging_bytes(problem: Problem, staged: tuple[int, ...], keys: int) -> int:
+    """Returns the shared memory that one warp needs for these inputs."""
+    sizes = (view.element.size for position, view in _per_key(problem).items() if position in staged)
     return max(sum(16 * (keys * size + max(8 * size, 16)) for size in sizes), 16)
 
 
-def staged_bits(problem: Problem, staged: tuple[str, ...]) -> int:
-    return sum(1 << index for index, name in enumerate(problem.extras) if name in staged)
+def input_modes(problem: Problem, staged: tuple[int, ...]) -> str:
+    """Returns the C++ `InputModes` of the regions' inputs."""
+    modes = dict.fromkeys(problem.inputs, "BY_ROW")
+    for position, view in _per_key(problem).items():
+        modes[position] = "STAGED" if position in staged else "BY_SCORE" if any(view.strides[1:3]) else "BY_KEY"
+    return instance("InputModes", *modes.values())
 
 
 def has_whole_chunks(view: View) -> bool:
@@ -41,13 +53,11 @@ def padded_copy(plan: Plan, view: View) -> View:
     return plan.copy(distinct, plan.allocate_aligned_rows(distinct.shape, view.element)).broadcast(view.shape)
 
 
-def with_loadable_masks(plan: Plan, problem: Problem, staged: tuple[str, ...]) -> Problem:
+def with_loadable_inputs(plan: Plan, problem: Problem, staged: tuple[int, ...]) -> Problem:
     """Returns the problem with a copy of each mask or bias that the tensor-core kernels cannot load as it is."""
-
-    def can_load(name: str, view: View) -> bool:
-        if name in staged:
-            return has_whole_chunks(view)
-        return not is_per_score(name) or view.strides[3] == 1 or view.shape[3] <= 1
-
-    extras = {name: view if can_load(name, view) else padded_copy(plan, view) for name, view in problem.extras.items()}
-    return replace(problem, extras=extras)
+    copies = {
+        position: padded_copy(plan, view)
+        for position, view in _per_key(problem).items()
+        if not (has_whole_chunks(view) if position in staged else view.strides[3] == 1)
+    }
+    return replace(problem, copies=copies) if copies else problem

@@ -8,8 +8,10 @@ from opfuse.backends.cuda.kernels.attention.problem import Problem
 from opfuse.backends.cuda.params import Struct
 from opfuse.support.elements import F32
 
+BLOCK_LIST_BYTES = 520  # of a work tile's BlockList
 _L2_BUDGET = 32 << 20  # for the keys and values of the heads that run together
 _SLOTS_PER_BLOCK, _MAX_SLOTS = 3, 1024
+_MAX_MEASURED = 64  # the largest dense batch whose lengths the scheduler reads from the mask, whatever its tiles
 
 
 class AttentionSchedule(Struct):
@@ -43,6 +45,7 @@ def schedule(
 
     # With at most one key for each query, a long sequence also has many tiles, so the load is balanced.
     is_even = problem.spec.layout == "dense" or problem.max_keys <= queries
+    is_even &= not (problem.skips_blocks and problem.is_decode and problem.sequences <= _MAX_MEASURED)
     may_split = problem.max_keys > keys and not (is_even and min_tiles >= 2 * cap)
     max_items = max_tiles * (ceil_div(problem.max_keys, keys) if may_split else 1)
     blocks = min(max_items, cap)

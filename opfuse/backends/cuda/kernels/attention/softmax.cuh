@@ -6,8 +6,12 @@
 DEV constexpr int row_of(int i) { return i / 2 % 2; }
 DEV constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
+// Returns the element's place among the thread's elements of its row.
+DEV constexpr int bit_of(int i) { return i / 4 * 2 + i % 2; }
+
 // The scale is folded into the FMA that computes each exponent. PRESCALED scores are scaled already, and take a
-// subtraction and a multiplication instead, so that the largest has a probability of exactly 1.
+// subtraction and a multiplication instead, so that the largest has a probability of exactly 1. That subtraction must
+// not be contracted with the score's last product, whose rounding error would stay in the exponent.
 template <bool PRESCALED> struct OnlineSoftmax {
   // With LAZY, the maximum is updated only once it grows by this much in log2, so most blocks need no rescaling.
   static constexpr f32 RESCALE_THRESHOLD = 6.f;
@@ -32,7 +36,7 @@ template <bool PRESCALED> struct OnlineSoftmax {
     }
 
     DEV f32 operator()(f32 score) const {
-      return approx::exp2(PRESCALED ? (score - offset) * scale : fmaf(score, scale, -offset));
+      return approx::exp2(PRESCALED ? __fsub_rn(score, offset) * scale : fmaf(score, scale, -offset));
     }
 
     // Returns the factor for probabilities that were computed relative to a lower maximum.

@@ -1,56 +1,107 @@
-"""Writes the options of a kernel.attention as a C++ `Spec`."""
+"""Writes the options and the regions of a kernel.attention, or of a kernel.block_mask, as a C++ `Spec`."""
 
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Sequence
 
-from opfuse.backends.cuda.codegen import flags, instance, struct
-from opfuse.dialects import kernel
-from opfuse.dialects.values import element
-from opfuse.support.elements import I1
+from xdsl.ir import Operation, SSAValue
+
+from opfuse.backends.base.region_writer import is_rounding
+from opfuse.backends.cuda.codegen import BodyWriter, flags, instance, struct
+from opfuse.dialects import kernel, opf
+from opfuse.dialects.kernel.attention import KEY, MAX_DOMAIN
+from opfuse.dialects.kernel.loads import load_ops, loads_of
+from opfuse.dialects.kernel.ranges import Range, integer_ranges
+from opfuse.dialects.values import element, is_tensor, rank
+from opfuse.support.elements import F32, I32, I64
+
+_ABSENT = {
+    "score": "template <class Point, class Real> static DEV Real score(Point&, Real score) { return score; }",
+    "mask": "template <class Point> static DEV bool mask(Point&) { return true; }",
+    "bounds": "template <class... Any> static DEV u32 bounds(Any&&...) { return MAY_SEE | MAY_HIDE; }",
+}
+
+
+class _ScoreWriter(BodyWriter):
+    """Writes a region that runs for every score, where each instruction counts.
+
+    An i64 whose range fits is computed in 32 bits. With `is_half`, the result has 16 bits, so division may be inexact.
+    """
+
+    def __init__(self, region: kernel.FusedRegion, inputs: Sequence[SSAValue], is_half: bool) -> None:
+        super().__init__(region, inputs, range(len(region.yielded)), region.given)
+        ranges = integer_ranges(region, MAX_DOMAIN)
+        self._small = {value for value, known in ranges.items() if known.is_within(Range.of(I32))}
+        self._loads, self._is_half = dict(zip(load_ops(region), loads_of(region, 4), strict=True)), is_half
+
+    def function(self) -> list[str]:
+        name, results = self.region.definition.name, [self.names[value] for value in self.region.yielded]
+        result = "{} * MAY_SEE | {} * MAY_HIDE".format(*results) if name == "bounds" else results[0]
+        returned = "u32" if name == "bounds" else element(self.region.yielded[0]).compute
+        lines = [*self.statements(self.region.yielded), f"return {result};"]
+        return self._function(f"{returned} {name}", self.given, lines)
+
+    def _coordinate(self, axis: int) -> str:
+        return f"coordinate<{axis}>(at)"
+
+    def expression(self, op: Operation) -> str:
+        (result,), operands = op.results, [self.names[operand] for operand in op.operands]
+        if isinstance(op, kernel.LoadOp):
+            subscripts = self._loads[op].subscripts
+            moving = [axis for axis, subscript in enumerate(subscripts) if KEY in subscript.axes]
+            if len(moving) == 1 and subscripts[moving[0]].follows == KEY:
+                numbers = self.inputs.index(op.tensor), list(self._loads).index(op), moving[0]
+                return f"{instance('load_run', *numbers)}({self._listed('at', op.coordinates)})"
+        if isinstance(op, opf.TableOp) and element(result) is I64 and result in self._small:
+            if op.ROW.name in ("div", "rem") and self._small.issuperset(op.operands):
+                return op.ROW.cuda.format(*(f"i32({operand})" for operand in operands))
+            return f"i32({super().expression(op)})"
+        is_decided_on = any(is_rounding(use.operation) for use in result.uses)
+        if op.name == "opf.div" and element(result) is F32 and self._is_half and not is_decided_on:
+            return f"approx::div({', '.join(operands)})"
+        return super().expression(op)
+
+
+def _regions(op: kernel.KernelOp, is_half: bool = False) -> list[str]:
+    """Returns the members that regions.cuh needs. The regions' inputs are numbered together, in operand order."""
+    regions = {region.definition.name: region for region in op.fused_regions()}
+    inputs = [argument for region in regions.values() for argument in region.arguments]
+    numbers = {
+        "RANK": max([4, *(rank(each) for each in inputs if is_tensor(each))]),
+        "SCORE_INPUTS": len(regions["score"].arguments) if "score" in regions else 0,
+        "LOADS": max([0, *(len(load_ops(region)) for region in regions.values())]),
+    }
+    members = [f"using Inputs = {instance('Types', *map(element, inputs))};"]
+    members += [f"static constexpr int {name} = {number};" for name, number in numbers.items()]
+    for name, absent in _ABSENT.items():
+        members += _ScoreWriter(regions[name], inputs, is_half).function() if name in regions else [absent]
+    return members
 
 
 def attention_source(op: kernel.AttentionOp) -> str:
+    extras = op.extras()
     options = flags(
         CAUSAL=op.option("causal"),
         TOP_LEFT=op.option("causal") == "top_left",
-        CAUSAL_FILL=op.causal_fill is not None,
-        TREE="parents" in op.extras(),
+        TREE="parents" in extras,
         WINDOWED=op.option("window"),
         ROPE=op.option("rope_theta"),
+        SOFTCAP=op.option("softcap"),
+        FAST_SOFTCAP=1e-3 <= op.option("softcap", 0) <= 1e3 and abs(op.option("scale", 1)) < 1e20,
+        FILL=op.fill is not None,
+        SINKS="sinks" in extras,
+        SCORE=op.region_named("score"),
+        MASK=op.region_named("mask"),
+        SKIPS=op.skips_blocks(),
+        BLOCK_MASK="block_mask" in extras,
     )
-    is_dense = op.key_layout() == "dense"
     members = [
         f"using T = {element(op.q)};",
-        f"using ScoreOperands = {instance('Types', *map(element, op.operands[3:] if is_dense else ()))};",
+        f"using Sink = {element(extras.get('sinks', op.q))};",
         f"static constexpr KeyLayout LAYOUT = {op.key_layout().upper()};",
         *options,
-        "template <class Ops> static DEV void modify(Ops ops) {",
-        *(f"  ops.{call};" for call in _score_op_calls(op)),
-        "}",
+        *_regions(op, is_half=element(op.q).bits == 16),
     ]
     return struct("Spec", op, members)
 
 
-def _score_op_calls(op: kernel.AttentionOp) -> Iterator[str]:
-    """Yields the calls to `ScoreOps` of score_ops.cuh, starting with the one that applies the scale."""
-    operands = count()
-    names = op.option("score_ops")
-    if names is None:
-        mask = op.extras().get("mask")
-        names = ["softcap"] if op.softcap is not None else []
-        names += [] if mask is None else ["mask" if element(mask) is I1 else "add"]
-    if not names or names[0] not in ("softcap", "add"):  # these two apply the scale at no extra cost
-        yield "scale()"
-    for position, name in enumerate(names):
-        factor = "1" if position else "ops.p.scale"
-        if name == "softcap":
-            is_fast = 1e-3 <= op.option("softcap") <= 1e3 and abs(op.option("scale", 1)) < 1e20
-            yield f"template softcap<{str(is_fast).lower()}>({factor})"
-            continue
-        index = next(operands)
-        if name == "mask":
-            yield f"template select<{index}, true>()"
-        elif name in ("where", "masked_fill"):
-            yield f"template {instance('select', index, name == 'where')}(ops.template scalar<{next(operands)}>())"
-        else:
-            yield f"template {name}<{index}>({factor if name == 'add' else ''})"
+def block_mask_source(op: kernel.BlockMaskOp) -> str:
+    return struct("Spec", op, _regions(op))
