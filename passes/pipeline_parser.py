@@ -12,7 +12,7 @@ from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpec
 
 from opfuse.passes.general.fixed_point import FixedPoint, Step
-from opfuse.passes.registry import CLEANUP, FUSING, PASSES, PIPELINES
+from opfuse.passes.registry import CLEANUP, FUSING, LAST, PASSES, PIPELINES
 from opfuse.support.errors import Location, OpfuseError, Source, did_you_mean, quoting
 from opfuse.support.plugins import load_installed
 
@@ -114,7 +114,7 @@ def _instantiate(invocation: Invocation, defaults: Mapping[str, Value]) -> list[
     steps = parse_pipeline(PIPELINES[name], {**defaults, **{option: values[0] for option, values in options.items()}})
     if name == "to-kernels":
         cleanup, fusing = ([PASSES[each]() for each in names.split(",")] for names in (CLEANUP, FUSING))
-        steps.append(FixedPoint(cleanup, fusing))
+        steps += [FixedPoint(cleanup, fusing), PASSES[LAST]()]
     return steps
 
 

@@ -18,6 +18,8 @@ from opfuse.passes.importing.import_stablehlo import ImportStablehlo
 from opfuse.passes.lower.lower_to_cuda import LowerToCuda
 from opfuse.passes.lower.lower_to_webgpu import LowerToWebGpu
 from opfuse.passes.plugins.fuse_plugins import FusePlugins
+from opfuse.passes.quantised.fuse_decoding import FuseDecoding
+from opfuse.passes.quantised.outline_decoding import OutlineDecoding
 from opfuse.passes.scan.route_scan import RouteScan
 from opfuse.rules.syntax import Rule
 
@@ -33,10 +35,12 @@ PASSES: dict[str, type[ModulePass]] = {
         Dce,
         RouteAttention,
         RouteScan,
+        OutlineDecoding,
         FuseGemm,
         GroupGemm,
         FusePlugins,
         FuseElementwise,
+        FuseDecoding,
         DeriveBlockMasks,
         LowerToCuda,
         LowerToWebGpu,
@@ -46,13 +50,14 @@ PASSES: dict[str, type[ModulePass]] = {
 PIPELINES = {
     # apply-rules runs twice, so users' rules can match the program as it was written or in its canonical form.
     "to-kernels": "import-stablehlo,import-linalg,inline,apply-rules,cse,canonicalize,apply-rules,cse,dce,"
-    "route-attention,cse,route-scan,fuse-gemm,fuse-plugins,fuse-elementwise",
+    "route-attention,cse,route-scan,outline-decoding,fuse-gemm,fuse-plugins,fuse-elementwise",
     "to-cuda": "to-kernels,lower-to-cuda",
     "to-webgpu": "to-kernels,lower-to-webgpu",
 }
 
-# to-kernels ends with a FixedPoint of these two lists of passes.
+# to-kernels ends with a FixedPoint of these two lists of passes, and then with LAST.
 CLEANUP, FUSING = "canonicalize,cse,dce,group-gemm", "fuse-gemm,fuse-plugins,fuse-elementwise"
+LAST = "fuse-decoding"
 
 # It has no name in PASSES: `compile` runs it on whatever the user's pipeline left without a kernel.
 ONE_KERNEL_EACH = OneKernelEach([RouteAttention, RouteScan, FuseGemm, FusePlugins, FuseElementwise])

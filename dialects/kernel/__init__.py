@@ -8,6 +8,7 @@ from xdsl.ir import Dialect
 from opfuse.dialects.kernel.attention import AttentionOp, AttentionSpec
 from opfuse.dialects.kernel.base import KernelOp, RegionKernel
 from opfuse.dialects.kernel.block_mask import BlockMaskOp, BlockMaskSpec
+from opfuse.dialects.kernel.decode import DecodeOp
 from opfuse.dialects.kernel.domain import DomainKernel, DomainSpec
 from opfuse.dialects.kernel.fused_region import FusedRegion, FusedRegionDef
 from opfuse.dialects.kernel.gemm import GemmOp, GemmSpec, Part, PartSpec
@@ -43,6 +44,7 @@ KERNEL_OPS: list[type[KernelOp]] = [
     SortOp,
     SampleOp,
     MapOp,
+    DecodeOp,
     ReduceOp,
     StencilOp,
     ScatterReduceOp,

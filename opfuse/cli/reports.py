@@ -8,7 +8,7 @@ from pathlib import Path
 
 from opfuse.debug.check_rules import check_rule
 from opfuse.passes.common.base import RulePass
-from opfuse.passes.registry import CLEANUP, FUSING, PASSES, PIPELINES
+from opfuse.passes.registry import CLEANUP, FUSING, LAST, PASSES, PIPELINES
 from opfuse.pipeline import load_rules
 from opfuse.support.errors import Diagnostic, OpfuseError, counted
 
@@ -27,7 +27,7 @@ def list_passes() -> str:
         if issubclass(each, RulePass):
             lines.append(wrapped(f"rules: {', '.join(rule.name for rule in each.rules())}"))
     for name, passes in PIPELINES.items():
-        ending = f"; then {CLEANUP}, alternating with {FUSING} to a fixed point" * (name == "to-kernels")
+        ending = f"; then {CLEANUP}, alternating with {FUSING} to a fixed point; then {LAST}" * (name == "to-kernels")
         lines += [name, wrapped(f"The pipeline {passes}{ending}.".replace(", ", ",").replace(",", ", "))]
     return "\n".join(lines)
 

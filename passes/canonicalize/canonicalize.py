@@ -11,6 +11,7 @@ from opfuse.passes.canonicalize import (  # noqa: F401 (for the rules)
     constants,
     observers,
     raise_layers,
+    raise_quantised,
     raise_windows,
     simplify_scans,
 )
@@ -84,10 +85,10 @@ def view_of(rewrite: Rewrite, out: OpResult, x: SSAValue) -> SSAValue:
 
 @dataclass(frozen=True)
 class Canonicalize(RulePass):
-    """Simplifies views, sizes and constants, and raises spelled-out activations, softmax and norms to their ops."""
+    """Simplifies views, sizes and constants, and raises spelled-out layers and the decoding of weights to their ops."""
 
     name = "canonicalize"
-    RULES = ("canonicalize.rules", "raise_layers.rules", "simplify_scans.rules")
+    RULES = ("canonicalize.rules", "raise_layers.rules", "raise_quantised.rules", "simplify_scans.rules")
 
     def run(self, function: func.FuncOp) -> None:
         resolve_dimensions(function)

@@ -131,6 +131,12 @@ class RegionBuilder:
         operands[self._positions.start : self._positions.stop] = self._inputs
         self._region.op.operands = operands
 
+    def region(self, yielded: Sequence[SSAValue]) -> tuple[Region, list[SSAValue]]:
+        """Finishes a new region that is given no arguments by its kernel, and returns it with its inputs."""
+        self.block.add_op(kernel.YieldOp.of(yielded, []))
+        self._drop_unused(0)
+        return Region(self.block), self._inputs
+
     def finish(
         self,
         op_class: type[kernel.RegionKernel],

@@ -54,7 +54,7 @@ def _unpack(op: opf.UnpackOp, body: RegionBuilder) -> SSAValue:
 
 @expand.register
 def _dequantize(op: opf.DequantizeOp, body: RegionBuilder) -> SSAValue:
-    return _map(body, dequantized(body, op))
+    return _map(body, body.convert(dequantized(body, op), element(op.result)))
 
 
 @expand.register

@@ -19,8 +19,8 @@ from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Materializer
 from opfuse.dialects.values import is_tensor, static_shape
 from opfuse.passes.common.base import expect_imported
-from opfuse.passes.gemm.expand_factors import ExpandFactors
 from opfuse.passes.general.cleanup import Dce, merge_equal_ops
+from opfuse.passes.quantised.expand_factors import ExpandFactors
 from opfuse.support.errors import OpfuseError, did_you_mean
 from opfuse.support.version import VERSION
 from opfuse.text.foreign import expect_runnable

@@ -1,0 +1,1 @@
+"""The passes that move the decoding of quantised factors into their products."""
