@@ -99,7 +99,7 @@ class GemmOp(RegionKernel):
     name = "kernel.gemm"
     a = operand_def(TensorType)
     b = operand_def(TensorType)
-    others = var_operand_def(TensorType)
+    others = var_operand_def()
     products = opt_prop_def(IntegerAttr)
     separate = opt_prop_def(UnitAttr)
     heads = opt_prop_def(ArrayAttr)

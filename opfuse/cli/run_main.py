@@ -22,7 +22,7 @@ from opfuse.program import compile, inlined_entry
 from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.inputs import argument_names, defaults_in, make_arguments, parse_input, weights_in
 from opfuse.reference.interpreter import interpret
-from opfuse.support.elements import BF16, Array, Kind, element_of
+from opfuse.support.elements import Array, Kind, element_of
 from opfuse.support.errors import OpfuseError, counted, did_you_mean, quoting
 from opfuse.text.module import Module, functions
 from opfuse.text.parser import parse_source
@@ -121,8 +121,8 @@ def _run_module(module: Module, options: argparse.Namespace) -> int:
     elif options.bench:
         bench.measure(program, list(varying.values())).show()
     if options.output is not None:
-        archive = io.BytesIO()  # .npz has no bf16, and f32 holds it exactly
-        widened = (result.astype(np.float32) if element_of(result) is BF16 else result for result in results)
+        archive = io.BytesIO()  # .npz has no bf16 or FP8, and f32 holds them exactly
+        widened = (result if element_of(result).is_in_numpy else result.astype(np.float32) for result in results)
         named: dict[str, Any] = {f"result{index}": result for index, result in enumerate(widened)}
         np.savez(archive, **named)
         write_output(options.output, archive.getvalue())

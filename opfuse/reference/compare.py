@@ -4,19 +4,42 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from xdsl.ir import Operation
+from xdsl.ir import Block, Operation
 
+from opfuse.dialects import kernel, opf
 from opfuse.dialects.values import element
 from opfuse.support.elements import F16, F64, Array, Kind, element_of
 
+QUANTISING_TOLERANCE = 5e-2  # any earlier rounding may move a value to the next code, so integer codes may be one off
+
 
 def tolerance_of(program: Operation, tf32: bool = False) -> float:
-    """Returns the tolerance of the least precise float type in the program. tf32 has the precision of f16."""
-    bound = (F16 if tf32 else F64).tolerance
+    """Returns the tolerance of the least precise float type in the program. tf32 has the precision of f16.
+
+    The reference reads the same FP8 codes, so those count only in a program with a product, which may sum them short.
+    """
+    used, has_product = {F16 if tf32 else F64}, False
     for op in program.walk():
+        if _quantises_computed_value(op):
+            return QUANTISING_TOLERANCE
         arguments = [argument for region in op.regions for block in region.blocks for argument in block.args]
-        bound = max([bound, *(element(value).tolerance for value in (*arguments, *op.results))])
-    return bound
+        used.update(map(element, (*arguments, *op.results)))
+        has_product = has_product or isinstance(op, opf.MatmulOp | kernel.GemmOp)
+    return max(of.tolerance for of in used if has_product or not of.is_fp8)
+
+
+def _quantises_computed_value(op: Operation) -> bool:
+    """Returns whether the op casts a computed float to FP8, or a scaled and rounded one to an 8-bit integer."""
+    if not isinstance(op, opf.CastOp) or element(op.result).bits > 8 or element(op.result).kind is Kind.BOOL:
+        return False
+    names, source = set(), op.x.owner
+    while isinstance(source, opf.ElementwiseOp | opf.ViewOp):
+        names.add(source.name)
+        source = source.operands[0].owner
+    if element(op.result).is_fp8:
+        is_moved = names <= {"opf.cast", "opf.reshape", "opf.transpose", "opf.slice", "opf.broadcast"}
+        return not (is_moved and isinstance(source, Block))
+    return "opf.round" in names and not names.isdisjoint(["opf.mul", "opf.div"])
 
 
 @dataclass(frozen=True)
@@ -39,7 +62,9 @@ def _compare_one(result: Array, reference: Array, tolerance: float) -> Compariso
     if result.shape != reference.shape:
         return Comparison(np.inf, f"has shape {list(result.shape)}, expected {list(reference.shape)}")
     if element_of(result).kind is not Kind.FLOAT:
-        return _first_difference(result != reference, result, reference)
+        are_codes = tolerance == QUANTISING_TOLERANCE and result.itemsize == 1 and result.dtype != bool
+        differs = np.abs(result.astype(np.int16) - reference) > 1 if are_codes else result != reference
+        return _first_difference(differs, result, reference)
     result, reference = result.astype(np.float64), reference.astype(np.float64)
     finite = np.isfinite(result) & np.isfinite(reference)
     agree = (result == reference) | (np.isnan(result) & np.isnan(reference))

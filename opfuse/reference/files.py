@@ -1,5 +1,6 @@
 """Reads arrays from .npy, .npz and .safetensors files. Pickles are refused."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,10 +10,11 @@ from zlib import error as ZlibError
 
 import numpy as np
 
-from opfuse.support.elements import BF16, Array, Element
+from opfuse.support.elements import BF16, F8E4M3FN, F8E5M2, UI8, Array, Element
 from opfuse.support.errors import OpfuseError
 
 _ARCHIVES = (".npz", ".safetensors")
+_BYTES = {"F8_E4M3": F8E4M3FN, "F8_E5M2": F8E5M2, "F8_E8M0": UI8}  # the last is read as its biased exponents
 # What NumPy raises on a damaged file.
 _HEADER_ERRORS = (ValueError, TypeError, AttributeError, SyntaxError, TokenError)
 _ARCHIVE_ERRORS = (EOFError, NotImplementedError, BadZipFile, ZlibError)
@@ -31,12 +33,20 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
 
 
 def _decoded(array: Array, of: Element) -> Array:
-    """Returns the array in native byte order. NumPy's files have no bf16, so raw 2-byte values or f32 convert to it."""
-    if of is BF16 and array.dtype == np.dtype("V2"):
+    """Returns the array in native byte order. NumPy's files have no bf16 or FP8, so raw values or f32 become those."""
+    if not of.is_in_numpy and array.dtype == np.dtype(f"V{of.size}"):
         return array.view(of.dtype)
     if array.dtype.byteorder == ">":
         array = array.astype(array.dtype.newbyteorder("="))
-    return array.astype(of.dtype) if of is BF16 and array.dtype == np.float32 else array
+    return of.stored(array) if not of.is_in_numpy and array.dtype == np.float32 else array
+
+
+def _read_bytes(path: Path, name: str, of: Element) -> Array:
+    """Returns a tensor of one-byte floats, which safetensors cannot hand to NumPy. It has checked the file's header."""
+    with path.open("rb") as file:
+        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+        start, stop = entry["data_offsets"]
+        return np.fromfile(file, np.uint8, stop - start, offset=start).view(of.dtype).reshape(entry["shape"])
 
 
 def read_archive(path: Path, wanted: Mapping[str, Element]) -> dict[str, Array]:
@@ -47,7 +57,8 @@ def read_archive(path: Path, wanted: Mapping[str, Element]) -> dict[str, Array]:
         if path.suffix.lower() == ".safetensors":
             _ = BF16.dtype  # imports ml_dtypes, which registers the name "bfloat16" with NumPy
             with safe_open(path, "numpy") as file:
-                found = {name: file.get_tensor(name) for name in wanted.keys() & file.keys()}
+                kinds = {name: _BYTES.get(file.get_slice(name).get_dtype()) for name in wanted.keys() & file.keys()}
+                found = {x: _read_bytes(path, x, of) if of else file.get_tensor(x) for x, of in kinds.items()}
         else:
             with np.load(path, allow_pickle=False) as archive:
                 found = {name: archive[name] for name in wanted.keys() & archive.keys()}

@@ -81,7 +81,7 @@ def from_python(contents: Any, of: Element, name: str) -> Array:
     if array.dtype.kind not in "biuf":
         raise OpfuseError(f"expected '{name}' to hold {of} numbers")
     with np.errstate(all="ignore"):
-        converted = array.astype(of.dtype)
+        converted = of.stored(array)
     if of.kind is not Kind.FLOAT and (converted != array).any():
         raise OpfuseError(f"expected '{name}' to hold {of} numbers, got {array[converted != array].flat[0]}")
     return converted
@@ -179,7 +179,10 @@ def _random(
     for use in argument.uses:
         if isinstance(use.operation, opf.PutOp) and use.index == 1:  # the indices of a put must be distinct
             return generator.permutation(math.prod(shape)).reshape(shape).astype(of.dtype)
-    return np.asarray(generator.integers(0, 8, shape)).astype(of.dtype)
+    if any(isinstance(use.operation, opf.UnpackOp) for use in argument.uses):  # every field of a word varies
+        return np.frombuffer(generator.bytes(of.bytes_for(math.prod(shape))), of.dtype).reshape(shape).copy()
+    least = 0 if of.signed else 123  # bytes are zero points or biased exponents, which lie mid-range
+    return np.asarray(generator.integers(least, least + 8, shape)).astype(of.dtype)
 
 
 def _weight_scale(value: SSAValue, shapes: Shapes, evaluate: Evaluator) -> float:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opfuse.runtime import dlpack
-from opfuse.support.elements import BF16, ELEMENTS, Array, Element, element_of, find_element
+from opfuse.support.elements import ELEMENTS, Array, Element, element_of, find_element
 
 
 class ArrayInfo(NamedTuple):
@@ -105,8 +105,9 @@ class Torch(Framework):
 
     def to_host(self, array: Any) -> Array:
         array = array.detach().cpu()
-        is_bf16 = array.dtype is self.torch.bfloat16
-        return np.asarray(array.view(self.torch.int16).numpy().view(BF16.dtype) if is_bf16 else array.numpy())
+        if (of := self._elements.get(array.dtype)) is None or not of.is_storage_only:
+            return np.asarray(array.numpy())
+        return np.asarray(array.view(getattr(self.torch, f"int{of.bits}")).numpy().view(of.dtype))  # NumPy lacks most
 
     def from_host(self, array: Array, device: int | None) -> Any:
         bits = np.array(array, order="C").view(f"i{array.itemsize}")

@@ -61,6 +61,11 @@ class Element:
         """Whether it is a float of 8 bits, which may be moved, cast and multiplied, but takes no other arithmetic."""
         return self.kind is Kind.FLOAT and self.bits == 8
 
+    @property
+    def is_in_numpy(self) -> bool:
+        """Whether NumPy itself, and so its files, have the type. The others come from ml_dtypes."""
+        return hasattr(np, self.dtype_name)
+
     def stored(self, array: Any) -> Array:
         """Returns numbers as an array of this type. Where ml_dtypes would overflow to NaN, this saturates."""
         array = np.asarray(array)

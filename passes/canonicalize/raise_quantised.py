@@ -104,21 +104,21 @@ class _Fields:
         if bits not in FIELD_WIDTHS or not same_shape(x, words):
             return None
         top = _Fields(words, np.array(width - bits), bits, op.name == "opf.shift_right" and element(x).signed)
-        if isinstance(left := words.owner, opf.TABLE_OPS["shift_left"]) and same_shape(x, left.operands[0]):
-            if (raised := constant_number(left.operands[1])) is not None:
-                return replace(top, words=left.operands[0], shifts=top.shifts - int(raised))
-        return top
+        if not isinstance(left := words.owner, opf.TABLE_OPS["shift_left"]) or not same_shape(x, left.operands[0]):
+            return top
+        raised = constant_number(left.operands[1])
+        return top if raised is None else replace(top, words=left.operands[0], shifts=top.shifts - int(raised))
 
     @staticmethod
-    def _masked(source: SSAValue, bits: int) -> "_Fields":
+    def _masked(source: SSAValue, bits: int) -> "_Fields | None":
         shifted = source  # a cast between integers keeps the lowest eight bits
         while isinstance(shifted.owner, opf.CastOp) and element(shifted.owner.x).kind is Kind.INTEGER:
             shifted = shifted.owner.x
         op = shifted.owner
-        if isinstance(op, opf.TableOp) and op.name.startswith("opf.shift_right"):
-            if (shifts := _evaluated(op.operands[1])) is not None:
-                return _Fields(op.operands[0], shifts.astype(np.int64), bits)
-        return _Fields(source, np.array(0), bits)
+        if not isinstance(op, opf.TableOp) or not op.name.startswith("opf.shift_right"):
+            return _Fields(source, np.array(0), bits)
+        shifts = _evaluated(op.operands[1])
+        return None if shifts is None else _Fields(op.operands[0], shifts.astype(np.int64), bits)
 
     def order(self, shifts: Sequence[int]) -> list[int] | None:
         """Returns the fields' positions, if these shifts reach each field of a word once."""

@@ -129,9 +129,8 @@ class Affine:
         return Affine(whole, carry), rest + by * -carry
 
     def _is_below(self, limit: Dim) -> bool:
-        if isinstance(atom := self.atom, Axis | Computed | Digit):
-            if (atom.modulus if isinstance(atom, Digit) else atom.extent) == limit:
-                return True
+        if (atom := self.atom) and (atom.modulus if isinstance(atom, Digit) else atom.extent) == limit:
+            return True
         return self == Affine() or (isinstance(limit, int) and 0 <= self.bounds[0] <= self.bounds[1] < limit)
 
     def divided(self, by: Dim) -> tuple[Affine, Affine]:

@@ -84,7 +84,7 @@ def axes_of(term: Term) -> set[int]:
 
 
 def regrouped(load: Load) -> tuple[Shape, tuple[Affine, ...]]:
-    """Returns a reshape of the loaded tensor, and the load's subscripts in it, which are whole axes where they can be."""
+    """Returns a reshape of the loaded tensor, and the load's subscripts in it: whole axes, where they can be."""
     pairs: list[tuple[Dim, Affine]] = []
     for size, at in zip(map(plain, load.shape), load.at, strict=True):
         pairs.append((size, at))

@@ -49,6 +49,11 @@ def wrapped(expression: str, of: Element) -> str:
     return f"rounded_{of}({expression})" if of.kind is Kind.INTEGER and of.bits < 32 else expression
 
 
+def _limits(of: Element) -> tuple[int, int]:
+    least = -(1 << (of.bits - 1)) if of.signed else 0
+    return least, least + (1 << of.bits) - 1
+
+
 def _without_unused(lines: Sequence[str]) -> list[str]:
     """Drops the definitions that nothing reads, such as f64 ones that `_unpacked` has gone around."""
     used, kept = set[str](), []
@@ -135,6 +140,9 @@ class BodyWriter(RegionWriter):
             return self._table_op(op)
         if isinstance(op, opf.CastOp | kernel.ConvertOp):
             return self._cast(op)
+        if isinstance(op, kernel.FieldOp):
+            sizes = f"{op.option('bits')}u, {element(op.word).bits}u, {literal(op.signed is not None, 'bool')}"
+            return f"field_{self.type_of(op.word)}({self.names[op.word]}, u32({self.names[op.position]}), {sizes})"
         if isinstance(op, kernel.RotateOp):
             angle = map(self.value if element(result) is F64 else self._unpacked, (op.position, op.frequency))
             return f"rotate_{self.type_of(result)}({', '.join([self.names[op.x], self.names[op.y], *angle])})"
@@ -167,8 +175,8 @@ class BodyWriter(RegionWriter):
             return f"rounded_{to}({converted})" if isinstance(op, opf.CastOp) else converted
         if source.kind is not Kind.FLOAT:
             return wrapped(self.value(op.x, spelled), to)
-        saturated, bound = f"saturated_{spelled}_{self.type_of(op.x)}({x})", 1 << (to.bits - 1)
-        return f"clamp({saturated}, {-bound}, {bound - 1})" if to.bits < 32 else saturated
+        saturated = f"saturated_{spelled}_{self.type_of(op.x)}({x})"
+        return "clamp({}, {}, {})".format(saturated, *_limits(to)) if to.bits < 32 else saturated
 
     def _unpacked(self, value: SSAValue) -> str:
         """Returns an f64 of a rotation's angle as an `Unpacked`. Unless it was computed, that takes no f64."""
@@ -198,5 +206,5 @@ def combination(op: Op, of: Element) -> tuple[str, str]:
     is_greatest = kind.endswith("max")
     identity = f"{'lowest' if is_greatest else 'highest'}_{spelled}()"
     if of.kind is Kind.INTEGER and of.bits < 32:
-        identity = literal(-(1 << (of.bits - 1)) if is_greatest else (1 << (of.bits - 1)) - 1, spelled)
+        identity = literal(_limits(of)[not is_greatest], spelled)
     return identity, f"{kind[-3:]}_{spelled}(a, b)"

@@ -10,11 +10,9 @@ from opfuse.backends.webgpu.kernels.reduce import REDUCE
 from opfuse.backends.webgpu.kernels.scan import SCAN
 from opfuse.backends.webgpu.kernels.scatter import SCATTER_REDUCE
 from opfuse.backends.webgpu.kernels.stencil import STENCIL
-from opfuse.support.elements import ELEMENTS
 
 WEBGPU_KERNELS = KernelLibrary(
     "WebGPU",
     [GEMM, ATTENTION, SCAN, SORT, SAMPLE, MAP, REDUCE, STENCIL, SCATTER_REDUCE, PLUGIN],
     plan_copy,
-    ELEMENTS[:9],
 )

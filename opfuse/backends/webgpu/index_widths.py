@@ -34,7 +34,11 @@ def _bound(value: SSAValue, known: dict[SSAValue, float]) -> float:
     if (number := splat(value)) is not None:
         return abs(number)
     if isinstance(op, opf.CastOp) and element(op.x).kind is not Kind.FLOAT:
-        return known.get(op.x, min(1 << (element(op.x).bits - 1), _LIMIT - 1))
+        return known.get(op.x, min(1 << (element(op.x).bits - element(op.x).signed), _LIMIT - 1))
+    if isinstance(op, opf.TableOp) and op.ROW.name in ("div", "rem") and (divisor := splat(op.operands[1]) or 0) > 0:
+        if max(known[op.operands[0]], divisor) < _LIMIT:
+            return known[op.operands[0]] // divisor + 1 if op.ROW.name == "div" else divisor
+        return math.inf
     if isinstance(op, opf.TableOp) and op.ROW.name in _BOUNDS:
         bounds = [known[each] for each in op.operands if each in known]
         # The least i32 has the bound _LIMIT - 1 too, and its negation does not fit.

@@ -3,6 +3,7 @@
 // Maps the bits of an element to an unsigned 64-bit key in the same order. NaN is the greatest, and -0 equals 0.
 fn key_i1(bits: u32) -> vec2u { return vec2u(0u, u32(bits != 0u)); }
 fn key_i8(bits: u32) -> vec2u { return key_i32(bits << 24u); }
+fn key_ui8(bits: u32) -> vec2u { return vec2u(0u, bits << 24u); }
 fn key_i16(bits: u32) -> vec2u { return key_i32(bits << 16u); }
 fn key_i32(bits: u32) -> vec2u { return key_i64(vec2u(0u, bits)); }
 fn key_i64(bits: vec2u) -> vec2u { return vec2u(bits.x, bits.y ^ 0x80000000u); }
