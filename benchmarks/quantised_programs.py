@@ -1,4 +1,4 @@
-"""Builds a Llama layer whose linear layers are quantised. Nothing in it is fused, and it needs neither torch nor a GPU."""
+"""Builds a Llama layer whose linear layers are quantised. Nothing in it is fused, and it needs no torch and no GPU."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

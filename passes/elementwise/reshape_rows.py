@@ -61,8 +61,18 @@ def _merged_axes(y: SSAValue, reshaped: SSAValue) -> list[int | None] | None:
 def _own_result(value: SSAValue, reshaped: SSAValue, y: OpResult) -> SSAValue | None:
     """Returns the result of y's kernel that `value` is to, as `reshaped` is to y; or None."""
     source = value.owner.x if reshaped is not y and isinstance(value.owner, opf.ReshapeOp) else value
-    is_alike = source.owner is y.op and static_shape(source) == static_shape(y)
-    return source if is_alike and static_shape(value) == static_shape(reshaped) else None
+    if source.owner is not y.op:
+        return None
+    if static_shape(value) == static_shape(reshaped) or source is value:
+        is_alike = static_shape(source) == static_shape(y) and static_shape(value) == static_shape(reshaped)
+        return source if is_alike else None
+    # One for each row, such as the scale that the map divides by.
+    axes = _merged_axes(y, reshaped) if rank(value) == rank(reshaped) else None
+    if axes is None:
+        return None
+    pairs = zip(axes, static_shape(y), strict=True)
+    spread = tuple(1 if axis is None or static_shape(value)[axis] == 1 else size for axis, size in pairs)
+    return source if static_shape(source) == spread else None
 
 
 def _other_inputs(out: OpResult, reshaped: SSAValue, y: OpResult) -> list[SSAValue]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from xdsl.dialects import func
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
@@ -221,3 +222,8 @@ class OutlineDecoding(RulePass):
 
     name = "outline-decoding"
     RULES = ("outline_decoding.rules",)
+
+    def run(self, function: func.FuncOp) -> None:
+        super().run(function)
+        if any(isinstance(op, kernel.GemmOp) for op in function.body.block.ops):
+            merge_equal_ops(function.body.block)  # products of one left factor each made their own copy of it
