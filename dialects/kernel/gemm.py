@@ -10,6 +10,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import common_element, expect_rank
 from opfuse.dialects.kernel.base import RegionKernel
+from opfuse.dialects.kernel.factor_spec import FactorSpec
 from opfuse.dialects.kernel.fused_region import FusedRegion, FusedRegionDef
 from opfuse.dialects.kernel.region_ops import SLOT_AXIS, FoldOp, IndexOp, LoadOp, PartnerOp, ScatterOp
 from opfuse.dialects.kernel.spec import KernelSpec, expect_tensors
@@ -57,12 +58,15 @@ class PartSpec:
 class GemmSpec(KernelSpec, family="gemm"):
     accumulator: Element
     parts: tuple[PartSpec, ...]
+    factors: tuple[FactorSpec, ...] = ()  # those that a region computes
 
     def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
         if not self.parts or not all(
             part.b and part.outputs and min(part.head, part.partner, part.folds) >= 0 for part in self.parts
         ):
             raise VerifyException("expected 'parts', each with a 'b' and 'outputs', and no negative size")
+        for factor in self.factors:
+            factor.verify(inputs)
         for part in self.parts:
             expect_tensors("b", (0, *part.b), inputs)
             expect_tensors("inputs", part.inputs, inputs)
@@ -203,7 +207,8 @@ class GemmOp(RegionKernel):
             )
             for part in self.parts()
         )
-        return GemmSpec(accumulator=self.accumulator, parts=tuple(parts))
+        factors = (FactorSpec.of(number, region) for number, region in enumerate(self.factor_regions()) if region)
+        return GemmSpec(accumulator=self.accumulator, parts=tuple(parts), factors=tuple(factors))
 
     def _check_products(self, shapes: Shapes) -> None:
         products, count = self.epilogue.given, self.product_count
