@@ -13,7 +13,7 @@ from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Shape
 from opfuse.dialects.values import element, is_tensor, make_constant, rank, splat, static_shape, stretches
 from opfuse.rules.rewrite import Rewrite
-from opfuse.support.elements import I1, I64, Element
+from opfuse.support.elements import I1, I32, I64, UI8, Element
 
 
 class RegionBuilder:
@@ -94,6 +94,8 @@ class RegionBuilder:
         return [self.make(kernel.IndexOp, [], I64, axis=axis) for axis in range(rank)]
 
     def constant(self, number: float, of: Element) -> SSAValue:
+        if of is UI8:  # arith.constant has no unsigned scalars
+            return self.cast(self.constant(number, I32), of)
         return self.add(make_constant(number, of.type))
 
     def cast(self, x: SSAValue, to: Element) -> SSAValue:

@@ -33,7 +33,8 @@ _BRANCH = re.compile(r"( +)if (!?)(\w+) \{")
 
 def instance(**constants: object) -> str:
     """Returns a variant's constants as text."""
-    return ", ".join(f"{name}={str(value).lower()}" for name, value in constants.items())
+    spelled = {"True": "true", "False": "false"}
+    return ", ".join(f"{name}={spelled.get(str(value), value)}" for name, value in constants.items())
 
 
 @lru_cache(maxsize=256)

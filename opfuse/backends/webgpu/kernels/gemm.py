@@ -13,11 +13,12 @@ from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import View, contiguous_strides, merge_axes
 from opfuse.backends.webgpu.codegen import BodyWriter, function, held_as, type_of, wrapped
 from opfuse.backends.webgpu.kernels.domain import Domain
+from opfuse.backends.webgpu.kernels.gemm_factors import Decoded, factor_source
 from opfuse.backends.webgpu.kernels.tiling import FULL_GRID, THREADS, Tiling, most_points
 from opfuse.backends.webgpu.operands import Operand, bits_type
 from opfuse.dialects.kernel import GemmOp, GemmSpec, Part, PartSpec
 from opfuse.dialects.values import element
-from opfuse.support.elements import Element
+from opfuse.support.elements import F32, Element
 
 _PART_SEPARATOR = "\n// The next part.\n"
 _THIN_ROWS, _THIN_COLUMNS = 24, 8
@@ -50,7 +51,9 @@ def _part_source(op: GemmOp, part: Part) -> str:
 
 
 def gemm_source(op: GemmOp) -> str:
-    return _PART_SEPARATOR.join(_part_source(op, part) for part in op.parts())
+    """Returns the code of each part, and then that of each factor's region."""
+    factors = (factor_source(number, region) for number, region in enumerate(op.factor_regions()) if region)
+    return _PART_SEPARATOR.join([*(_part_source(op, part) for part in op.parts()), *factors])
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,16 @@ class _Product:
     a: View
     b: Sequence[View]
     sum: Element
+    decoded: Sequence[Decoded | None]  # for A and each B; the view of a decoded one only numbers its lines
+
+    def is_k_major(self, number: int) -> bool:
+        view, decoded = (self.a, *self.b)[number], self.decoded[number]
+        return decoded.is_k_major if decoded else abs(view.strides[-2]) != 1 or view.strides[-1] == 1
+
+    @property
+    def stored_bytes(self) -> list[int]:
+        pairs = zip((self.a, *self.b), self.decoded, strict=True)
+        return [decoded.stored_bytes if decoded else view.distinct_bytes for view, decoded in pairs]
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -80,11 +93,8 @@ class _Schedule:
     shared_bytes: int
 
 
-def _is_k_major(view: View) -> bool:
-    return abs(view.strides[-2]) != 1 or view.strides[-1] == 1
-
-
-def _product_of(a: View, weights: Sequence[View], of: Element) -> _Product:
+def _product_of(factors: Sequence[View], decoded: Sequence[Decoded | None], of: Element) -> _Product:
+    a, *weights = (own.numbered() if own else view for view, own in zip(factors, decoded, strict=True))
     a = a if len(a.shape) > 1 else a.with_axis(0)
     weights = [view.transposed() if len(view.shape) > 1 else view.with_axis(0) for view in weights]
     batch = np.broadcast_shapes(a.shape[:-2], weights[0].shape[:-2])
@@ -92,7 +102,7 @@ def _product_of(a: View, weights: Sequence[View], of: Element) -> _Product:
     tall = a.reshaped([1, math.prod(a.shape[:-1]), a.shape[-1]])
     if tall is not None and not any(any(view.strides[:-2]) for view in weights):  # taller matrices fill tiles better
         a, weights = tall, [view.sliced(0, slice(1)) for view in weights]
-    return _Product(a, weights, held_as(of))
+    return _Product(a, weights, held_as(of), decoded)
 
 
 def _splits(groups: int, wanted: int, k: int) -> int:
@@ -117,7 +127,7 @@ def _in_tiles(product: _Product, source: str) -> _Schedule:
 
 
 def _thin(product: _Product) -> _Schedule:
-    (batches, m, n, k), across = product.sizes, not _is_k_major(product.b[0])
+    (batches, m, n, k), across = product.sizes, not product.is_k_major(1)
     rows, depth = min(power_of_two(m), 4), 8 if product.a.element.size <= 2 and k >= 8 else 4
     m_tiles, n_tiles, steps = ceil_div(m, rows), ceil_div(n, 4), ceil_div(k, depth)
     blocks = batches * m_tiles * n_tiles
@@ -140,24 +150,33 @@ def _multiply(
 ) -> None:
     """Adds the product's dispatch. The last `columns` axes of the epilogue's domain span n."""
     domain, outer = domain.as_rows(range(len(domain.shape) - columns, len(domain.shape)))
-    operands, layouts, strides = {}, {}, []
-    for own, view in zip(("a", "b0", "b1"), (product.a, *product.b), strict=False):
-        layouts[f"{own}_is_k_major"], batch_axes = _is_k_major(view), len(view.shape) - 2
-        view, width = (view, schedule.depth) if _is_k_major(view) else (view.transposed(), 4)
+    views, scalars = (product.a, *product.b), dict(zip(("batches", "m", "n", "k"), product.sizes, strict=True))
+    of = F32 if any(product.decoded) or len({view.element for view in views}) > 1 else product.a.element
+    operands, layouts, functions, bits = dict[str, Operand](), {}, [], bits_type(of.size)
+    for number, (own, view, decoded) in enumerate(zip(("a", "b0", "b1"), views, product.decoded, strict=False)):
+        layouts[f"{own}_is_k_major"], batch_axes = product.is_k_major(number), len(view.shape) - 2
+        if decoded:
+            operands |= decoded.operands()
+            scalars |= decoded.scalars(own, view)
+            functions += decoded.functions(own, view)
+            continue
+        view, width = (view, schedule.depth) if product.is_k_major(number) else (view.transposed(), 4)
         operands[own] = Operand(view, width, flattened=batch_axes)
-        strides.append(function(f"{own}_row_stride() -> u32", [f"return p.{own}.stride{batch_axes};"]))
-    types = {"SUM": product.sum, "OPERAND": product.a.element, "BITS": bits_type(product.a.element.size)}
+        converted = "bits" if view.element is of else f"encode_f32(decode_{view.element}(bits))"
+        functions.append(function(f"{own}_as_operand(bits: {bits}) -> {bits}", [f"return {converted};"]))
+        functions.append(function(f"{own}_row_stride() -> u32", [f"return p.{own}.stride{batch_axes};"]))
+    types = {"SUM": product.sum, "OPERAND": of, "BITS": bits}
     domain.dispatch(
         plan,
         f"{name}_{schedule.name}",
         f"gemm.wgsl gemm_{schedule.name}.wgsl",
-        "\n".join([source, *strides]),
+        "\n".join([source, *functions]),
         width=4,
         indices=(range(outer), range(outer, len(domain.shape))),
         groups=schedule.groups,
         threads=THREADS,
         operands=operands,
-        scalars={**dict(zip(("batches", "m", "n", "k"), product.sizes, strict=True)), **schedule.scalars},
+        scalars=scalars | schedule.scalars,
         constants={**schedule.constants, "DEPTH": schedule.depth, "DUAL": len(product.b) == 2, **layouts, **types},
         shared_bytes=schedule.shared_bytes,
     )
@@ -212,7 +231,7 @@ def _plan_epilogue(plan: Plan, name: str, source: str, domain: Domain, sums: Vie
 
 def _epilogue_domain(kernel: Kernel[GemmSpec], part: PartSpec) -> tuple[Domain, int]:
     """Returns the points of the part's result, and how many of their axes span the columns."""
-    given = [*kernel.tensors(), *kernel.outputs]
+    given = {number: x for number, x in enumerate([*kernel.inputs, *kernel.outputs]) if isinstance(x, View)}
     a, b = given[0].shape, given[part.b[0]].shape
     columns = () if len(b) == 1 else (b[-1] // part.head, part.head) if part.head else b[-1:]
     shape = (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *columns)
@@ -225,14 +244,19 @@ def _epilogue_domain(kernel: Kernel[GemmSpec], part: PartSpec) -> tuple[Domain, 
 
 def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
     tensors, step = kernel.tensors(), plan.steps[-1]
-    step.flops, step.bytes = 0, tensors[0].distinct_bytes
-    for part, source in zip(kernel.spec.parts, kernel.source.split(_PART_SEPARATOR), strict=True):
+    spec, sources = kernel.spec, kernel.source.split(_PART_SEPARATOR)
+    regions = zip(spec.factors, sources[len(spec.parts) :], strict=True)
+    decoded = {factor.operand: Decoded.of(kernel, factor, source) for factor, source in regions}
+    step.flops, step.bytes = 0, decoded[0].stored_bytes if 0 in decoded else tensors[0].distinct_bytes
+    for part, source in zip(spec.parts, sources, strict=False):
         domain, columns = _epilogue_domain(kernel, part)
         if 0 in domain.shape:
             continue
-        product = _product_of(tensors[0], [tensors[position] for position in part.b], kernel.spec.accumulator)
+        product = _product_of(
+            [tensors[x] for x in (0, *part.b)], [decoded.get(x) for x in (0, *part.b)], spec.accumulator
+        )
         step.flops += 2 * math.prod(product.sizes) * len(part.b)
-        step.bytes += domain.moved_bytes + sum(view.distinct_bytes for view in product.b)
+        step.bytes += domain.moved_bytes + sum(product.stored_bytes[1:])
         _, m, n, _ = product.sizes
         schedule = _thin(product) if m <= _THIN_ROWS or n <= _THIN_COLUMNS else _in_tiles(product, source)
         if schedule.splits == 1 and not (part.partner or part.folds) and part.head % 4 == 0:
@@ -242,4 +266,4 @@ def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
             _plan_epilogue(plan, kernel.name, source, domain, sums, part)
 
 
-GEMM = Family(GemmSpec, gemm_source, plan_gemm)
+GEMM = Family(GemmSpec, gemm_source, plan_gemm, decodes_factors=True)

@@ -2,6 +2,7 @@
 //
 // A is the matrix a, of [batch, m, k], and each B is one of b0 and b1, of [batch, n, k]. Whichever of their last two
 // axes is contiguous comes last in memory order, so a matrix that is not k-major has those two swapped.
+// If the factors differ in type, or a region decodes one (gemm_factors.py), all become the OPERAND f32 as they are read.
 
 alias Quad = vec4<SUM>;
 alias Stored = array<BITS, 4u * DEPTH>;
@@ -14,7 +15,7 @@ fn stored_ANY(batch: u32, row: u32, k: u32) -> Stored {
     for (var r = 0u; r < 4u; r++) {  // unrolled
       let bits = ANY_get_vector(first + r * ANY_row_stride());
       for (var i = 0u; i < DEPTH; i++) {  // unrolled
-        stored[r * DEPTH + i] = bits[i];
+        stored[r * DEPTH + i] = ANY_as_operand(bits[i]);
       }
     }
   } else {
@@ -22,8 +23,20 @@ fn stored_ANY(batch: u32, row: u32, k: u32) -> Stored {
     for (var i = 0u; i < DEPTH; i++) {  // unrolled
       let bits = ANY_get_vector(first + i * ANY_row_stride());
       for (var r = 0u; r < 4u; r++) {  // unrolled
-        stored[4u * i + r] = bits[r];
+        stored[4u * i + r] = ANY_as_operand(bits[r]);
       }
+    }
+  }
+  return stored;
+}
+
+// The same for a factor that a region computes. Saying that k is aligned lets a driver load each word and scale once.
+fn decoded_ANY(batch: u32, row: u32, k: u32) -> Stored {
+  var stored: Stored;
+  for (var r = 0u; r < 4u; r++) {  // unrolled
+    let line = ANY_line(batch, row + r);
+    for (var i = 0u; i < DEPTH; i++) {  // unrolled
+      stored[select(4u * i + r, r * DEPTH + i, ANY_is_k_major)] = encode_f32(ANY_element(line, (k & ~(DEPTH - 1u)) | i));
     }
   }
   return stored;
