@@ -10,6 +10,8 @@ struct EpilogueDefaults {
   static constexpr int PARTNER = 0;    // if not 0, apply() also gets term() of the column this far away, as for rope
   static constexpr int FOLDS = 0;      // how many sums of summand<FOLD>() over the head a point needs, as for a norm
   static constexpr u32 SCATTERED = 0;  // a bit for each output whose rows go to slots that the Body computes
+
+  template <class... Any> static DEV f32 summand(Any&&...);  // so that a loop over no FOLDS still compiles
 };
 
 // Returns the column that is paired with this one. A head's columns pair up within groups of 2 * distance, and any
