@@ -19,6 +19,7 @@ __all__ = [
     "from_jax",
     "from_torch",
     "load",
+    "load_program",
     "parse",
     "to_webgpu",
 ]
@@ -31,6 +32,7 @@ _DEFINED_IN = {
     "from_jax": "frontends",
     "from_torch": "frontends",
     "load": "text.parser",
+    "load_program": "program",
     "parse": "text.parser",
     "to_webgpu": "backends.registry",
 }
@@ -43,7 +45,7 @@ if TYPE_CHECKING:
     from opfuse.backends.registry import to_webgpu
     from opfuse.frontends import from_jax, from_torch
     from opfuse.pipeline import Pipeline
-    from opfuse.program import Program, compile
+    from opfuse.program import Program, compile, load_program
     from opfuse.support.errors import OpfuseError
     from opfuse.text.parser import load, parse
 else:

@@ -20,7 +20,7 @@ from opfuse.rules.vocabulary import BUILDERS, PREDICATES, USERS_PREDICATES, buil
 from opfuse.support.callers import at_caller, caller
 from opfuse.support.elements import Array
 from opfuse.support.errors import OpfuseError, Source
-from opfuse.support.plugins import TORCH_OPS
+from opfuse.support.plugins import EXTENSIONS, TORCH_OPS
 
 __all__ = ["Kernel", "add_elementwise", "add_op", "add_pass", "add_rules", "predicate", "torch_op"]
 
@@ -45,6 +45,7 @@ def predicate(function: _Function) -> _Function:
     if not callable(function) or not getattr(function, "__name__", "").isidentifier():
         raise OpfuseError(f"expected a function with a name, as `def` makes, got {function!r}")
     USERS_PREDICATES[function.__name__] = function
+    EXTENSIONS.append(function.__name__)
     return function
 
 
@@ -83,6 +84,7 @@ def add_elementwise(
         short_name, arity, KINDS[elements], _checked(name, numpy), cuda, wgsl=wgsl, commutative=commutative
     )
     elementwise.TABLE_OPS[row.name] = elementwise.define(row)
+    EXTENSIONS.append(name)
 
 
 def _check_expression(name: str, language: str, expression: str, arity: int, **named: str) -> None:
@@ -144,6 +146,7 @@ def add_op(
     given = {language: each for language, each in {"cuda": cuda, "wgsl": wgsl}.items() if each is not None}
     kernels = {language: _device_code(parsed.name, language, each) for language, each in given.items()}
     plugin.PLUGIN_OPS[parsed.name] = plugin.define(plugin.Definition(parsed, numpy, kernels, bool(epilogue), caller()))
+    EXTENSIONS.append(parsed.name)
 
 
 def _device_code(name: str, language: str, kernel: Kernel) -> plugin.DeviceCode:
@@ -176,6 +179,7 @@ def torch_op(name: str) -> Callable[[_Function], _Function]:
 def add_rules(rules: str | Path) -> None:
     """Adds rules, as text or a file, to every run of apply-rules. The to-kernels pipeline includes that pass."""
     PLUGIN_RULES.extend(load_rules(rules))
+    EXTENSIONS.append("rules")
 
 
 def add_pass(pass_class: _Pass) -> _Pass:
@@ -186,4 +190,5 @@ def add_pass(pass_class: _Pass) -> _Pass:
         raise OpfuseError(f"expected {pass_class.__name__} to have a name such as 'count-ops', got {name!r}")
     if pass_class.name in PIPELINES or PASSES.setdefault(pass_class.name, pass_class) is not pass_class:
         raise OpfuseError(f"there is already a pass named '{pass_class.name}'")
+    EXTENSIONS.append(name)
     return pass_class

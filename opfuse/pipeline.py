@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -15,6 +16,7 @@ from opfuse.passes.common.base import is_built_in_pass
 from opfuse.passes.general.apply_rules import ApplyRules, using_rules
 from opfuse.passes.general.fixed_point import Step, passes_to_run
 from opfuse.passes.pipeline_parser import parse_pipeline
+from opfuse.passes.registry import PASSES
 from opfuse.rules.driver import observing
 from opfuse.rules.parser import parse_rules
 from opfuse.rules.syntax import Rule
@@ -27,17 +29,30 @@ RuleList = str | Path | Sequence[str | Path]
 
 
 def load_rules(given: RuleList) -> list[Rule]:
-    """Parses rules from files or text.
+    """Parses rules from files or text."""
+    return [rule for source in read_rules(given) for rule in parse_rules(source)]
+
+
+def read_rules(given: RuleList | Sequence[Source]) -> list[Source]:
+    """Returns the text of each entry.
 
     A Path names a file, and so does a one-line string that ends in .rules. Any other string is the rules' text.
     """
-    rules = []
+    sources = []
     for each in given if isinstance(given, list | tuple) else [given]:
-        if not isinstance(each, str | Path):
+        if not isinstance(each, str | Path | Source):
             raise OpfuseError(f"expected rules as text or as a Path, got {type(each).__name__}")
-        is_file = isinstance(each, Path) or (each.endswith(".rules") and "\n" not in each)
-        rules += parse_rules(Source.read(each) if is_file else Source("<rules>", str(each)))
-    return rules
+        if isinstance(each, Path) or (isinstance(each, str) and each.endswith(".rules") and "\n" not in each):
+            each = Source.read(each)
+        sources.append(each if isinstance(each, Source) else Source("<rules>", each))
+    return sources
+
+
+def _text_of(entry: str | ModulePass) -> str | None:
+    """Returns an entry of a list of passes as text, or None for a pass that is not registered."""
+    if isinstance(entry, str):
+        return entry
+    return str(entry.spec()) if PASSES.get(entry.name) is type(entry) else None
 
 
 def _apply(pass_: ModulePass, context: Context, module: ModuleOp) -> None:
@@ -70,15 +85,17 @@ class Pipeline:
         passes: PassList = "to-kernels",
         *,
         target: str = DEFAULT_TARGET,
-        rules: RuleList = (),
+        rules: RuleList | Sequence[Source] = (),
         check_each: bool = False,
         remarks: Callable[[str], object] | None = None,
     ) -> None:
         if remarks is not None and not callable(remarks):
             raise OpfuseError(f"expected remarks to be a function of a line, such as print, got {remarks!r}")
-        self._rules = load_rules(rules)
+        self._rule_sources, self._target = read_rules(rules), target
+        self._rules = [rule for source in self._rule_sources for rule in parse_rules(source)]
         self._passes: list[Step] = []
-        for entry in passes if isinstance(passes, list | tuple) else [passes]:
+        self._entries: list[Any] = list(passes) if isinstance(passes, list | tuple) else [passes]
+        for entry in self._entries:
             if isinstance(entry, str):
                 self._passes += parse_pipeline(entry, {"target": target})
             elif isinstance(entry, ModulePass):
@@ -90,10 +107,14 @@ class Pipeline:
         if self._rules and ApplyRules() not in self._passes:
             self._passes.insert(0, ApplyRules())
         self._check_each, self._remarks = check_each, remarks
+        self._is_watched = bool(check_each) or remarks is not None
 
     def run(self, module: ModuleOp) -> None:
         """Rewrites the module in place."""
         self._run(module, [])
+
+    def _texts(self) -> list[str | None]:
+        return list(map(_text_of, self._entries))
 
     def _report_remark(self, remark: Diagnostic) -> None:
         if self._remarks:

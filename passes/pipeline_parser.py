@@ -1,6 +1,7 @@
 """Turns the text of a pipeline, such as `cse,fuse-gemm{skip=pair_products}`, into passes. See pipeline.lark."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -44,6 +45,9 @@ def _lark() -> lark.Lark:
 
 def parse_invocations(source: Source) -> list[Invocation]:
     """Returns the entries of a pipeline in order. Raises at a syntax error or an unknown name, whichever is first."""
+    if not source.text or all(name in PASSES or name in PIPELINES for name in source.text.split(",")):
+        names = re.finditer("[^,]+", source.text)  # the usual case, without the tenth of a second that Lark needs
+        return [Invocation(name[0], {}, source.locate(name.start())) for name in names]
     parser = _lark().parse_interactive(source.text)
     tokens: list[lark.Token] = []
     try:

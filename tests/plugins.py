@@ -9,7 +9,7 @@ from opfuse import extend
 from opfuse.dialects.opf import TABLE_OPS
 from opfuse.dialects.plugin import PLUGIN_OPS
 from opfuse.passes.general.apply_rules import PLUGIN_RULES
-from opfuse.support.plugins import TORCH_OPS
+from opfuse.support.plugins import EXTENSIONS, TORCH_OPS
 from tests.programs import ROOT
 
 RECURRENCE = ROOT / "examples" / "recurrence"
@@ -93,8 +93,9 @@ def add_test_ops():
 def no_plugins_left():
     tables = [PLUGIN_OPS, TABLE_OPS, TORCH_OPS]
     saved, rules = [dict(table) for table in tables], list(PLUGIN_RULES)
+    extensions = list(EXTENSIONS)
     yield
-    PLUGIN_RULES[:] = rules
+    PLUGIN_RULES[:], EXTENSIONS[:] = rules, extensions
     for table, contents in zip(tables, saved, strict=True):
         table.clear()
         table.update(contents)

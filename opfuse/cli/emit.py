@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 
 from opfuse.backends.registry import BACKENDS
-from opfuse.program import lowered_target
+from opfuse.compilation import lowered_target
 from opfuse.support.errors import OpfuseError
 from opfuse.text.dot import to_dot
 from opfuse.text.graph import graph_of

@@ -4,13 +4,13 @@ import argparse
 
 import numpy as np
 
-from opfuse.backends.base.backend import Options
+from opfuse.backends.base.backend import EntryPoint, Options
 from opfuse.backends.base.plan_text import plan_lines, tensor_text
 from opfuse.backends.base.views import Layout, contiguous_strides
 from opfuse.backends.registry import backend_for
+from opfuse.compilation import Compilation, lowered_target
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.values import element, is_index
-from opfuse.program import Compilation, lowered_target
 from opfuse.reference.inputs import defaults_in, parse_input, solve_sizes
 from opfuse.text.module import Module, functions
 
@@ -36,7 +36,9 @@ class PlannedCall:
     def text(self) -> str:
         """Finishes lowering whatever the passes have left, and returns the plan."""
         target = lowered_target(self._compilation.module) or self._options.target
-        entry = self._compilation.lower(target, Options(tf32=self._options.tf32))
+        compilation, options = self._compilation, Options(tf32=self._options.tf32)
+        (function,) = functions(compilation.lower(target))
+        entry = EntryPoint(function, target, compilation.signature, compilation.donations, options, lambda _: None)
         layouts = [each if isinstance(each, int) else Layout(each, contiguous_strides(each)) for each in self._sizes]
         plan, names = backend_for(target).plan(entry, layouts), entry.signature.names
         lines = [f"plan @{entry.function.sym_name.data} target={target} multiprocessors={plan.device.multiprocessors}"]

@@ -16,9 +16,10 @@ from opfuse.backends.registry import backend_for, target_names
 from opfuse.cli import bench
 from opfuse.cli.arguments import ArgumentParser, parse_arguments
 from opfuse.cli.streams import read_source, write_output
+from opfuse.compilation import inlined_entry
 from opfuse.dialects import launch
 from opfuse.dialects.locations import location
-from opfuse.program import compile, inlined_entry
+from opfuse.program import compile
 from opfuse.reference.compare import compare, tolerance_of
 from opfuse.reference.inputs import argument_names, defaults_in, make_arguments, parse_input, weights_in
 from opfuse.reference.interpreter import interpret

@@ -36,7 +36,7 @@ _EXTREME_BUDGET, _FEWEST_EXTREME, _MOST_EXTREME = 600, 3, 64
 
 
 def _check_sizes(function: func.FuncOp, arguments: Sequence[Any]) -> None:
-    Signature(function).check_sizes([each if isinstance(each, int) else each.shape for each in arguments])
+    Signature.of(function).check_sizes([each if isinstance(each, int) else each.shape for each in arguments])
 
 
 def exact_results(function: func.FuncOp, arguments: Sequence[Any]) -> list[Array]:

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -107,12 +107,17 @@ def open_symbols(argument: SSAValue) -> list[Symbol]:
 def choose_sizes(function: func.FuncOp, shapes: Shapes, fixed: Mapping[Symbol, int], default: int) -> dict[Symbol, int]:
     """Returns a value for every dynamic size and index argument: `default`, unless a requirement needs another."""
     sizes = {symbol: default for argument in function.args for symbol in open_symbols(argument)} | dict(fixed)
-    pinned = set(fixed)
+    satisfy_all(shapes.requirements, sizes, set(fixed))
+    return sizes
+
+
+def satisfy_all(requirements: Sequence[Requirement], sizes: dict[Symbol, int], pinned: set[Symbol]) -> None:
+    """Changes the sizes that are not pinned until the requirements hold, if it can."""
     for _ in range(len(sizes) + 1):  # each round pins a symbol, which may violate an earlier requirement
-        violated = [requirement for requirement in shapes.requirements if not requirement.holds(Evaluator(sizes))]
+        evaluate = Evaluator(sizes)
+        violated = [requirement for requirement in requirements if not requirement.holds(evaluate)]
         if not any(_satisfy(requirement, sizes, pinned) for requirement in violated):
             break
-    return sizes
 
 
 def _satisfy(requirement: Requirement, sizes: dict[Symbol, int], pinned: set[Symbol]) -> bool:

@@ -1,6 +1,7 @@
 """A disk cache that many processes can share. A damaged or unwritable one costs time, never a result."""
 
 import hashlib
+import math
 import os
 import re
 import sys
@@ -15,6 +16,8 @@ _DIGEST_BYTES = 32
 _DEFAULT_MEGABYTES = 1024
 _OURS = re.compile(rf"[0-9a-f]{{64}}|{TEMPORARY_NAME}")  # the folder may hold the user's files too
 _STALE_SECONDS = 3600  # an older temporary file was left by a process that was killed
+_TRIMS_PER_LIMIT = 256
+_untrimmed: dict[Path, float] = {}  # the bytes that this process has written to each folder since its last trim
 
 
 def directory() -> Path:
@@ -42,9 +45,12 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, contents: bytes) -> None:
     with suppress(OSError):
-        directory().mkdir(parents=True, exist_ok=True)
+        (folder := directory()).mkdir(parents=True, exist_ok=True)
         replace_file(str(_path(key)), hashlib.sha256(contents).digest() + contents)
-        _trim()
+        _untrimmed[folder] = _untrimmed.get(folder, math.inf) + len(contents)
+        if _untrimmed[folder] >= _limit() // _TRIMS_PER_LIMIT:  # a trim reads the whole folder
+            _untrimmed[folder] = 0
+            _trim()
 
 
 def _limit() -> int:

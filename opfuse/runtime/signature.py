@@ -1,6 +1,5 @@
 """Checks a call against a function's parameters, before anything runs."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import lru_cache, partial
@@ -9,41 +8,47 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects import func
-from xdsl.ir import Operation
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Region
 
-from opfuse.dialects.donation import final_values, is_donated
-from opfuse.dialects.locations import error_at, location
-from opfuse.dialects.shapes import Shapes
-from opfuse.dialects.sizes import Evaluator, Shape, Size, Symbol, count, fits_64_bits
+from opfuse.dialects.donation import is_donated
+from opfuse.dialects.locations import file_location, location
+from opfuse.dialects.sizes import Evaluator, Symbol, fits_64_bits
 from opfuse.dialects.values import element, is_index, static_shape
-from opfuse.reference.inputs import argument_names, from_python
+from opfuse.reference.inputs import argument_names, from_python, open_symbols
 from opfuse.runtime.arrays import Argument, ArrayInfo, arrays_and_addresses, describe
 from opfuse.runtime.footprints import Extents, Footprint, may_share_memory
+from opfuse.runtime.size_checks import SizeChecks, gather_checks
 from opfuse.support.elements import Array
 from opfuse.support.errors import OpfuseError, counted, did_you_mean
+from opfuse.text.module import functions, name_exactly
 
-MAX_ELEMENTS = 2**59  # a larger tensor's size in bytes could overflow, which allocators do not notice
 _footprint = lru_cache(maxsize=1024)(Footprint)  # layers repeat, and a footprint remembers its bounds
 
 
 class Signature:
     """A function's parameters, and the requirements that its ops place on their sizes."""
 
-    def __init__(self, function: func.FuncOp) -> None:
+    @staticmethod
+    def of(function: func.FuncOp) -> "Signature":
+        """Returns a signature that later changes to the function leave as it is."""
+        block = Block([func.ReturnOp()], arg_types=function.body.block.arg_types)
+        for argument, original in zip(block.args, function.args, strict=True):
+            name_exactly(argument, original.name_hint)
+        name, types = function.sym_name.data, (block.arg_types, ())
+        header = func.FuncOp(name, types, Region(block), arg_attrs=function.arg_attrs)
+        header.location = file_location(place) if (place := location(function)) else header.location
+        return Signature(ModuleOp([header]), gather_checks(function))
+
+    def __init__(self, header: ModuleOp, checks: dict[str, Any]) -> None:
+        """`header` holds the function with an empty body, and `checks` is from `gather_checks`."""
+        self.header, self.gathered_checks, (function,) = header, checks, functions(header)
         self._title, self._place = f"@{function.sym_name.data}", location(function)
-        self._parameters = function.args
+        self.parameters = function.args
         self._elements = [None if is_index(argument) else element(argument) for argument in function.args]
         self._shapes = [static_shape(argument) for argument in function.args]
         self._donated = [argument.index for argument in function.args if is_donated(argument)]
-        shapes = Shapes.of_function(function)
-        for argument, value in final_values(function).items():
-            subject = f"the number of elements in the result that takes over %{argument.name_hint}"
-            shapes.equal(count(shapes[value]), count(shapes[argument]), subject)
-        self._requirements = shapes.requirements
-        self._made: dict[Size | Shape, Operation] = {}  # each index and shape, and the first op that gives it
-        for op in function.body.block.ops:
-            for result in op.results:
-                self._made.setdefault(shapes.size(result) if is_index(result) else shapes[result], op)
+        self.size_checks = SizeChecks(checks, function.args)
         self._all_names = self.names = argument_names(function)
         self._constant_sizes: list[tuple[int, ...] | int] = []
 
@@ -59,6 +64,15 @@ class Signature:
                 if not each.address and 0 not in each.shape:
                     raise self._error(f"the argument '{self.names[number]}' has no memory")
         return bound, described
+
+    def constant_symbols(self) -> dict[Symbol, int]:
+        """Returns the sizes that the bound constants give."""
+        pairs = zip(self.parameters[len(self.names) :], self._constant_sizes, strict=True)
+        return {
+            symbol: given if isinstance(given, int) else given[symbol.axis or 0]
+            for parameter, given in pairs
+            for symbol in open_symbols(parameter)
+        }
 
     def arrange(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """Returns the arguments in the parameters' order."""
@@ -118,7 +132,7 @@ class Signature:
         """Checks each tensor's shape and each index against the declared types, and against what the ops require."""
         sizes: dict[Symbol, int] = {}
         every = [*arguments, *self._constant_sizes]
-        for parameter, declared, given in zip(self._parameters, self._shapes, every, strict=True):
+        for parameter, declared, given in zip(self.parameters, self._shapes, every, strict=True):
             if isinstance(given, int):
                 sizes[Symbol(parameter)] = given
                 continue
@@ -126,17 +140,10 @@ class Signature:
                 continue
             self._check_shape(parameter.index, given)
             sizes |= {Symbol(parameter, axis): size for axis, size in enumerate(given)}
-        evaluate = Evaluator(sizes)
-        for requirement in self._requirements:
-            requirement.check(evaluate)
-        for made, op in self._made.items():
-            if isinstance(made, Size) and not fits_64_bits(evaluate(made)):
-                raise error_at(op, f"expected to give an index that fits in 64 bits, got {evaluate(made)}")
-            if isinstance(made, tuple) and math.prod(evaluate(size) or 1 for size in made) > MAX_ELEMENTS:
-                raise error_at(op, f"expected to give at most 2^59 elements, got shape {list(map(evaluate, made))}")
+        self.size_checks.check(Evaluator(sizes))
 
     def _check_shape(self, number: int, given: Sequence[int]) -> None:
-        name, declared, type = self._all_names[number], self._shapes[number], self._parameters[number].type
+        name, declared, type = self._all_names[number], self._shapes[number], self.parameters[number].type
         if len(given) != len(declared) or any(a not in (None, b) for a, b in zip(declared, given, strict=True)):
             raise self._error(f"expected the argument '{name}' to be {type}, got shape {list(given)}")
 

@@ -3,7 +3,9 @@
 import os
 import stat
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
 
 TEMPORARY_NAME = r"\.?opfuse-\w+\.part"  # a regular expression
 
@@ -12,7 +14,13 @@ _lock = threading.RLock()
 
 
 def replace_file(path: str, contents: bytes, like: os.stat_result | None = None) -> None:
-    """Writes a temporary file beside `path`, and renames it to `path`.
+    with replacing(path, like) as file:
+        file.write(contents)
+
+
+@contextmanager
+def replacing(path: str, like: os.stat_result | None = None) -> Iterator[IO[bytes]]:
+    """Yields a temporary file beside `path`, and then renames it to `path`.
 
     The file gets the mode and, where allowed, the owner of `like`. Without that, its mode is 0666 less the umask.
     """
@@ -23,7 +31,7 @@ def replace_file(path: str, contents: bytes, like: os.stat_result | None = None)
             _temporaries.add(temporary)
             file = open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
         with file:
-            file.write(contents)
+            yield file
         if like is not None:
             for owner in (like.st_uid, -1):  # only root may give a file away, but others may set its group
                 with suppress(OSError, AttributeError):  # Windows has no chown

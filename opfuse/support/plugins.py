@@ -12,6 +12,7 @@ from opfuse.support.errors import Location, OpfuseError
 
 ENTRY_POINT_GROUP = "opfuse.plugins"
 TORCH_OPS: dict[str, Callable[..., Any]] = {}  # from extend.torch_op; kept here so that a plug-in need not load torch
+EXTENSIONS: list[str] = []  # what has been added to the compiler; no cache key can cover its Python
 
 _lock = threading.RLock()
 _started = False

@@ -76,6 +76,7 @@ cache.write("key", bytes(100_000))
     (draft,) = folder.glob("*.part")
     assert draft.stat().st_size == 1000 and cache.read("key") == b"old"
     os.utime(draft, (0, 0))
+    cache._untrimmed.clear()  # as in a later process
     cache.write("key", b"new")
     assert cache.read("key") == b"new" and not draft.exists()
 

@@ -61,6 +61,10 @@ class Executable(Protocol):
         """Takes the caller's word that these arguments keep their layouts for as long as they keep their addresses."""
         return None
 
+    def binaries(self) -> dict[str, bytes]:
+        """Returns the device code for all contiguous, aligned arguments, for `Backend.add_binaries`, by file name."""
+        return {}
+
     def time_steps(self, arguments: Sequence[Argument]) -> list[tuple[Step, float]]:
         """Returns each step of the call's plan with its time in seconds, for `--bench`."""
         raise OpfuseError(f"kernels cannot be timed on {self.device_name}")
@@ -83,6 +87,10 @@ class Backend(Protocol):
 
     def load(self, entry: EntryPoint) -> Executable:
         """Returns an executable, or raises an error if the device cannot run the function."""
+
+    def add_binaries(self, binaries: Mapping[str, bytes]) -> None:
+        """Takes what `Executable.binaries` gave in another process. It ignores those that it cannot use."""
+        return None
 
     def keep(self, array: ArrayInfo, target: str) -> ArrayInfo:
         """Returns a constant where the target's kernels can read it: the array itself, or else a copy."""

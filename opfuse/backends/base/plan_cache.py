@@ -17,7 +17,7 @@ from opfuse.backends.base.views import View
 from opfuse.dialects import launch
 from opfuse.dialects.symbols import lookup_symbol
 
-_KEPT_PLANS = 64
+_KEPT_PLANS = 512
 _LAYOUT = attrgetter("element", "shape", "strides", "offset", "misalignment", "is_constant")
 
 

@@ -1,6 +1,6 @@
 """The CUDA back end, as the registry sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -14,7 +14,7 @@ from opfuse.backends.cuda.assemble import assemble
 from opfuse.backends.cuda.driver.arrays import cupy_framework, describe_cuda_array
 from opfuse.backends.cuda.driver.discovery import current_gpu, is_gpu_present, usable_gpu
 from opfuse.backends.cuda.driver.executable import CudaExecutable
-from opfuse.backends.cuda.driver.nvrtc import compile_source
+from opfuse.backends.cuda.driver.nvrtc import compile_source, import_variants
 from opfuse.backends.cuda.driver.placement import copied_to, is_on_gpu
 from opfuse.backends.cuda.families import CUDA_KERNELS, TARGETS
 from opfuse.runtime.arrays import ArrayInfo
@@ -36,6 +36,9 @@ class CudaBackend(Backend):
 
     def load(self, entry: EntryPoint) -> Executable:
         return CudaExecutable(entry)
+
+    def add_binaries(self, binaries: Mapping[str, bytes]) -> None:
+        import_variants(binaries)
 
     def keep(self, array: ArrayInfo, target: str) -> ArrayInfo:
         return array if is_on_gpu(array) else copied_to(array, cupy_framework(), current_gpu().index)

@@ -155,8 +155,8 @@ class _Backend:
                 constants=constants,
             )
         program._slow_path_listeners.append(self._report_slow_path)
-        kernels = Counter(op.name for op in program.module.walk() if isinstance(op, kernel.KernelOp))
-        _log.info(
-            "compiled for %s: %s", program.target, ", ".join(f"{count} {name}" for name, count in kernels.items())
-        )
+        if _log.isEnabledFor(logging.INFO):  # a program from the cache would otherwise never decode its module
+            kernels = Counter(op.name for op in program.module.walk() if isinstance(op, kernel.KernelOp))
+            listed = ", ".join(f"{count} {name}" for name, count in kernels.items())
+            _log.info("compiled for %s: %s", program.target, listed)
         return program

@@ -50,6 +50,14 @@ def driver_library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
+def driver_major_version() -> int:
+    """Returns the latest major version of CUDA that the driver runs, or 0 if there is no driver."""
+    try:
+        return int(load_driver().cuDriverGetVersion()[1] or 0) // 1000
+    except (OpfuseError, RuntimeError):
+        return 0
+
+
 @dataclass(frozen=True)
 class Gpu:
     index: int

@@ -1,14 +1,15 @@
 """Runs a launch-level function on the GPU, with one plan for each layout of the arguments."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 from opfuse.backends.base.backend import EntryPoint, Executable
 from opfuse.backends.base.device_info import DeviceInfo
-from opfuse.backends.base.plan import Plan, Step
+from opfuse.backends.base.plan import Plan, Step, Variant
 from opfuse.backends.base.planner import Planner
+from opfuse.backends.base.variant_search import find_variants
 from opfuse.backends.base.views import ALIGNMENT, Layout, contiguous_strides
 from opfuse.backends.cuda.driver import launcher
 from opfuse.backends.cuda.driver.arrays import CudaFramework
@@ -23,14 +24,15 @@ from opfuse.backends.cuda.driver.contexts import (
     on_device,
     pushed,
 )
-from opfuse.backends.cuda.driver.discovery import current_gpu, gpu
+from opfuse.backends.cuda.driver.discovery import Gpu, current_gpu, gpu
 from opfuse.backends.cuda.driver.graphs import Graphs
-from opfuse.backends.cuda.driver.host_arguments import HostArguments
+from opfuse.backends.cuda.driver.host_arguments import UPLOAD, HostArguments
 from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
+from opfuse.backends.cuda.driver.nvrtc import export_variants
 from opfuse.backends.cuda.driver.placement import byte_count, is_on_gpu, place
 from opfuse.backends.cuda.driver.plan_keys import KeyReader
 from opfuse.backends.cuda.driver.timing import time_steps
-from opfuse.backends.cuda.driver.tuner import fastest_option
+from opfuse.backends.cuda.driver.tuner import fastest_option, tunings_to_try
 from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.runtime.arrays import Argument, ArrayInfo, arrays_and_addresses
 from opfuse.support.collector import collector_paused
@@ -59,6 +61,20 @@ class CudaExecutable(Executable):
     def assume_guarded(self, arguments: Collection[int]) -> None:
         self._key_reader = lru_cache(maxsize=_KEPT_READERS)(partial(KeyReader, guarded=frozenset(arguments)))
 
+    def _device_info(self, card: Gpu) -> DeviceInfo:
+        device = DeviceInfo(self._target, card.multiprocessors, self._options.tf32)
+        return replace(device, shared_bytes=card.shared_bytes, has_fast_f64=card.f32_over_f64 <= 2)
+
+    def binaries(self) -> dict[str, bytes]:
+        device = self._device_info(card := current_gpu())
+
+        def variants(layouts: Sequence[Layout | int]) -> Iterator[Variant]:
+            yield from (plan := self._planner.plan(layouts, device)).variants
+            for tuning in tunings_to_try(plan) if self._options.autotune else ():
+                yield from self._planner.plan(layouts, device, tuning).variants
+
+        return export_variants([UPLOAD, *find_variants(self._signature, variants)], card.architecture_for(self._target))
+
     def _plan(self, device: DeviceInfo, layouts: tuple[Any, ...], tuning: Mapping[str, str]) -> Plan:
         return self._planner.plan(
             [each if isinstance(each, int) else Layout(*each) for each in layouts], device, tuning
@@ -69,8 +85,7 @@ class CudaExecutable(Executable):
         self._signature.check_sizes([layout if isinstance(layout, int) else layout[0] for layout in layouts])
         check_addresses, card = self._signature.address_check(layouts), gpu(context.device)
         host_arguments = HostArguments(by_value, context, card.architecture_for(self._target)) if by_value else None
-        device = DeviceInfo(self._target, context.multiprocessors, self._options.tf32)
-        device = replace(device, shared_bytes=card.shared_bytes, has_fast_f64=card.f32_over_f64 <= 2)
+        device = replace(self._device_info(card), multiprocessors=context.multiprocessors)
         if is_partition := context.multiprocessors < card.multiprocessors:
             device = replace(device, max_cluster=_PORTABLE_CLUSTER)
         while True:  # only the driver knows how a partition's multiprocessors are grouped, and it needs the kernel

@@ -1,17 +1,18 @@
 """Compiles CUDA through CuPy's binding of NVRTC, which needs no GPU."""
 
+import hashlib
 import os
 import re
 import struct
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass
 
 from opfuse.backends.base.places import without_places
 from opfuse.backends.base.plan import Variant
 from opfuse.backends.cuda.assemble import assemble
-from opfuse.backends.cuda.driver.discovery import load_nvrtc
+from opfuse.backends.cuda.driver.discovery import driver_major_version, load_nvrtc
 from opfuse.runtime import cache
 from opfuse.support.errors import Location, OpfuseError
 
@@ -27,6 +28,7 @@ _PLUGIN_ERROR = re.compile(r"^(?!opfuse\.cu)(\S.*)\((\d+)\): error|at line (\d+)
 class Binary:
     contents: bytes
     log: str
+    cuda_version: int = 0  # the major one, if it was built by another process
 
     def slowdowns(self) -> list[str]:
         """Returns the lines of the log that report slow code, each with its kernel's name."""
@@ -36,6 +38,9 @@ class Binary:
             if _SLOWDOWN.fullmatch(line):
                 found.append(f"{kernel}: {line.removeprefix('ptxas').lstrip(' .')}")
         return found
+
+
+_shipped: dict[str, Binary] = {}  # by `_file_name`
 
 
 def _whole_elf(cubin: bytes) -> bytes:
@@ -71,9 +76,35 @@ def compile_source(source: str, architecture: str, form: str = "cubin") -> Binar
 
 
 def compile_variants(variants: Iterable[Variant], architecture: str) -> dict[Variant, Binary]:
-    """Compiles each variant as a module of its own, in parallel."""
+    """Compiles each variant as a module of its own, in parallel, unless a saved program has brought it."""
     sources = {variant: without_places(assemble([variant])) for variant in variants}
-    distinct = list(dict.fromkeys(sources.values()))
+    shipped = {} if os.environ.get("OPFUSE_NVRTC_OPTIONS") else _shipped
+    found = {source: shipped.get(_file_name(source, architecture)) for source in sources.values()}
+    built = _compile_sources([source for source, binary in found.items() if binary is None], architecture)
+    return {variant: found[source] or built[source] for variant, source in sources.items()}
+
+
+def _file_name(source: str, architecture: str) -> str:
+    return f"{architecture}-{hashlib.sha256(source.encode()).hexdigest()[:32]}.cubin"
+
+
+def export_variants(variants: Iterable[Variant], architecture: str) -> dict[str, bytes]:
+    """Returns the variants' cubins, each under the major version of CUDA that it needs and a digest of its source."""
+    exported = {}
+    for variant, binary in compile_variants(variants, architecture).items():
+        name = _file_name(without_places(assemble([variant])), architecture)
+        exported[f"cuda{binary.cuda_version or load_nvrtc().getVersion()[0]}/{name}"] = binary.contents
+    return exported
+
+
+def import_variants(exported: Mapping[str, bytes]) -> None:
+    """Keeps those of the cubins from `export_variants` that the driver can load."""
+    for path, contents in exported.items():
+        if (found := re.fullmatch(r"cuda(\d{1,3})/(.*)", path)) and int(found[1]) <= driver_major_version():
+            _shipped[found[2]] = Binary(contents, "", int(found[1]))
+
+
+def _compile_sources(distinct: Collection[str], architecture: str) -> dict[str, Binary]:
     if not distinct:
         return {}
     load_nvrtc()  # load the library once, before the threads start
@@ -81,7 +112,7 @@ def compile_variants(variants: Iterable[Variant], architecture: str) -> dict[Var
     try:
         builds = {source: pool.submit(compile_source, source, architecture) for source in distinct}
         _show_progress(builds.values())
-        return {variant: builds[source].result() for variant, source in sources.items()}
+        return {source: build.result() for source, build in builds.items()}
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C or an error, start no more and do not wait
 

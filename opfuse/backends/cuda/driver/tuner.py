@@ -1,6 +1,6 @@
 """Times the options for one step on the GPU, and remembers the fastest on disk."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from opfuse.backends.base.plan import Plan, Step
 from opfuse.backends.cuda.driver import launcher
@@ -13,6 +13,14 @@ from opfuse.support.version import VERSION
 
 _MOST_OPTIONS = 10  # the cost model's best candidates; the rest are far slower
 _EVICTED_BYTES = 128 << 20  # in a real program the weights come from memory, not from L2
+
+
+def tunings_to_try(plan: Plan) -> Iterator[dict[str, str]]:
+    """Yields tunings that between them take every option that the tuner would time for the plan, but the first."""
+    choices = {step.choice for step in plan.steps if step.choice is not None}
+    for rank in range(1, _MOST_OPTIONS):
+        if tuning := {each.problem: each.options[rank] for each in choices if rank < len(each.options)}:
+            yield tuning
 
 
 def fastest_option(
