@@ -20,7 +20,7 @@ from opfuse.frontends.torch.attention import attention_kept_whole
 from opfuse.frontends.torch.convolutions import are_large_convolutions
 from opfuse.frontends.torch.decompositions import decompositions
 from opfuse.frontends.torch.freezing import FrozenProgram, frozen_inputs, model_state
-from opfuse.frontends.torch.nodes import name_of, source_location
+from opfuse.frontends.torch.nodes import name_of, source_location, tensors_of
 from opfuse.frontends.torch.partition import Partition
 from opfuse.frontends.torch.streams import StreamOps
 from opfuse.pipeline import Pipeline
@@ -55,6 +55,18 @@ def _target_for(wanted: str, on_gpu: bool) -> str:
     """Returns the target for a graph. CPU tensors stay on the CPU, unless a back end other than CUDA is named."""
     is_named = wanted != "auto" and backend_for(wanted) is not backend_for("cuda")
     return wanted if on_gpu or is_named else "cpu"
+
+
+def _guarded_inputs(graph: GraphModule) -> set[str]:
+    """Returns the names of the inputs that seldom move, and whose layouts Dynamo's guards fix, such as weights."""
+    metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    inputs = graph.graph.find_nodes(op="placeholder")
+    return {
+        inputs[position].name
+        for position in getattr(metadata, "static_input_indices", ())
+        for tensor in (tensors_of(inputs[position]) if position < len(inputs) else ())
+        if all(type(each) is int for each in (*tensor.shape, *tensor.stride()))
+    }
 
 
 def _raise(error: OpfuseError, *_: Any) -> NoReturn:
@@ -103,7 +115,8 @@ class _Backend:
             self._report_fallback(name_of(node), reason, source_location(node))
 
         with unset_fake_temporarily():
-            compile = partial(self._compile_module, frozen=frozen_inputs(graph, self._state))
+            frozen = frozen_inputs(graph, self._state)
+            compile = partial(self._compile_module, frozen=frozen, guarded=_guarded_inputs(graph))
             return Partition(graph, compile, report).run()
 
     def _report_fallback(self, what: str, reason: str, place: Location | None) -> None:
@@ -125,7 +138,7 @@ class _Backend:
             warnings.warn_explicit(message, UserWarning, file, line, registry=_shown_warnings)
 
     def _compile_module(
-        self, module: Module, device: torch.device, products: list[Node], frozen: set[str]
+        self, module: Module, device: torch.device, products: list[Node], frozen: set[str], guarded: set[str]
     ) -> Callable[..., Sequence[Any]]:
         """Compiles a module for a device, and returns a function that runs it and returns a tuple."""
         options, on_gpu = self._options, device.type == "cuda"
@@ -134,6 +147,8 @@ class _Backend:
         tf32 = options.get("tf32", on_gpu and library.fp32_precision == "tf32")
         names, build = argument_names(functions(module)[0]), partial(self._build_program, module, device, tf32)
         program = build({}) if frozen.isdisjoint(names) else FrozenProgram(build, names, frozen)
+        if isinstance(program, Program):
+            program._executable.assume_guarded([number for number, name in enumerate(names) if name in guarded])
         device_argument = torch.empty(0, dtype=torch.int8, device=device)
 
         def opfuse_program(*arguments: Any) -> Sequence[Any]:
