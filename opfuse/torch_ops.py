@@ -34,7 +34,7 @@ _OPERANDS = {
 def _static_shape(name: str, x: Tensor) -> tuple[int | None, ...]:
     """Returns the sizes that a program is compiled for: the heads, and the axes along which a mask broadcasts."""
     if name in ("q", "k", "v"):
-        return (None,) * (x.ndim - 2) + x.shape[-2:]  # type: ignore[no-any-return]
+        return (*[None] * (x.ndim - 2), *x.shape[-2:])
     return tuple(1 if name == "mask" and size == 1 else None for size in x.shape)
 
 

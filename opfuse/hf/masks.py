@@ -96,6 +96,7 @@ def describe_mask(
     is_understood = _add_terms(mask_function, mask, segments)
     if isinstance(q_offset, BasePagedCache):
         mask.pages = q_offset.begin(others["batch_size"], q_length, others["device"])
+        attention_mask = attention_mask if q_offset.holds_padding else None
         if not is_understood:
             mask.visible = _evaluated_on(mask.pages, mask_function, others.get("use_vmap", False))
     else:

@@ -32,6 +32,8 @@ class BasePagedCache(Cache):  # type: ignore[misc]
     So a model may do what it likes to them in between, such as expanding a latent, or sharing them among layers.
     """
 
+    holds_padding = True  # and so needs the attention_mask
+
     def __init__(self, config: PreTrainedConfig, page_size: int) -> None:
         super().__init__(layers=[])
         self.config, self.page_size = config.get_text_config(decoder=True), page_size

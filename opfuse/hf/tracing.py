@@ -71,6 +71,8 @@ def _translate_append(call: Call, pool: SSAValue, slots: SSAValue, rows: SSAValu
 class _TracedCache(BasePagedCache):
     """Makes two empty pools for each attention, which become arguments."""
 
+    holds_padding = False
+
     def __init__(self, config: PreTrainedConfig, inputs: dict[str, Tensor], page_count: int) -> None:
         super().__init__(config, PAGE_SIZE)
         self._inputs, self._page_count = inputs, page_count
@@ -166,11 +168,13 @@ def _graph_of(model: PreTrainedModel) -> Graph:
     rows, batch, page_count = size("rows", 13), size("batch", 3), size("pages", 17)
     shapes = [(rows,), (rows,), (rows,), (size("starts", 4),), (batch, size("width", 5)), (batch,), (batch,)]
 
-    def step(last_rows: Tensor, **inputs: Tensor) -> list[Tensor]:
+    def step(last_rows: Tensor, attention_mask: Tensor, **inputs: Tensor) -> list[Tensor]:
         cache = _TracedCache(model.config, inputs, page_count)
         given = {"cache" if "cache" in parameters else "past_key_values": cache, "use_cache": True}
         if "position_ids" in parameters:
             given["position_ids"] = inputs["positions"][None]
+        if "attention_mask" in parameters:  # or some models make one, with the cache's length as its size
+            given["attention_mask"] = attention_mask[None]
 
         def keep_last_rows(_: Any, arguments: tuple[Tensor]) -> tuple[Tensor]:
             return (arguments[0].index_select(-2, last_rows),)
@@ -186,8 +190,11 @@ def _graph_of(model: PreTrainedModel) -> Graph:
 
     with FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True, static_shapes=True) as mode:
         mode.cache_enabled = False  # `record` has its own
-        examples = [torch.empty(shape, dtype=torch.int32, device=model.device) for shape in shapes]
-        graph = record(step, dict(zip(INPUTS, examples, strict=True)))
+        examples = [torch.empty(shape, dtype=torch.int32, device=model.device) for shape in (*shapes, rows)]
+        graph = record(step, dict(zip((*INPUTS, "attention_mask"), examples, strict=True)))
+    graph.eliminate_dead_code()
+    for user in graph.find_nodes(op="placeholder")[len(INPUTS)].users:
+        raise OpfuseError("it reads its attention_mask itself", source_location(user))
     for guard in sizes.guards:
         if not all(guard.expr.subs(dict.fromkeys(guard.expr.free_symbols, each)) for each in _SAMPLE_SIZES):
             raise OpfuseError(f"it does different things for different numbers of tokens: it tests {guard.expr}")
@@ -230,9 +237,9 @@ def trace(model: PreTrainedModel) -> Traced:
         for config in configs.values():
             stack.enter_context(patch.dict(vars(config), _attn_implementation_internal="opfuse"))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(patch.object(torch.compiler, "_is_compiling_flag", True))  # as torch.export does
         limits = _fix_ropes(model, stack)
         graph = _graph_of(model)
-        graph.eliminate_dead_code()
         module, pools, weights = _translated(graph, model)
     shapes = {name: (tuple(map(int, example(node).shape[1:])), example(node).dtype) for node, name in pools.items()}
     logits, embeddings = example(graph.output_node().args[0][-1]), model.get_input_embeddings().weight.shape[0]
