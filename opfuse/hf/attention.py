@@ -48,9 +48,9 @@ def attend(
         "causal": "bottom_right" if mask.causal else None,
         "window": mask.window,
     }
-    q_starts = k_starts = mask.starts
+    q_starts, k_starts, ids = mask.starts, mask.starts, mask.sequence_ids
     if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
-        q_starts, k_starts = cu_seq_lens_q.to(q.device, torch.int32), cu_seq_lens_k.to(q.device, torch.int32)
+        q_starts, k_starts, ids = cu_seq_lens_q.to(q.device, torch.int32), cu_seq_lens_k.to(q.device, torch.int32), None
     if mask.pages is None and q_starts is None:
         return torch.ops.opfuse.attention(q, k, v, **options), None
 
@@ -65,5 +65,7 @@ def attend(
         if (operand := options["mask"]) is not None and batch > 1:  # in the coordinates of the flattened batch
             operand = operand.expand(batch, -1, length, -1).transpose(0, 1).flatten(1, 2)
             options["mask"] = operand.repeat(1, 1, batch)[None]
+        if ids is not None:  # there is no padding then, so any operand is a bias
+            options["mask"] = _with_bias((ids[:, None] == ids)[None, None], options["mask"])
         rows = torch.ops.opfuse.varlen_attention(q, k, v, q_starts, k_starts, **options)
     return rows.unflatten(0, (batch, length)), None

@@ -11,6 +11,7 @@ from opfuse.hf.pages import PAGE_SIZE, BasePagedCache, Pages
 from opfuse.support.errors import OpfuseError
 
 _NO_PASS = 1 << 30  # above every layer's index
+_NEEDS = 'a PagedCache needs attn_implementation="opfuse", and no attention_mask of rank 4'
 
 
 class PagedCache(BasePagedCache):
@@ -31,6 +32,11 @@ class PagedCache(BasePagedCache):
         self._pools: list[tuple[Tensor, Tensor]] = []  # for each attention, in the order in which they run
         # Of the latest pass: its tokens a sequence, the last layer that it has reached, and its attentions so far.
         self._count, self._layer, self._attentions = 0, _NO_PASS, 0
+
+    def get_query_offset(self, layer_idx: int = 0) -> Any:
+        if self.config._attn_implementation != "opfuse":
+            raise OpfuseError(_NEEDS)
+        return super().get_query_offset(layer_idx)
 
     def begin(self, batch: int, count: int, device: torch.device) -> Pages:
         if self._table is None:
@@ -53,7 +59,7 @@ class PagedCache(BasePagedCache):
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         if layer_idx <= self._layer:  # the mask interface has not started a pass, so nothing would be stored
-            raise OpfuseError('a PagedCache needs attn_implementation="opfuse", and no attention_mask of rank 4')
+            raise OpfuseError(_NEEDS)
         self._layer = layer_idx
         return keys, values
 

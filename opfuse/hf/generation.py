@@ -57,7 +57,7 @@ def _identity(model: hf.PreTrainedModel) -> tuple[list[object], list[object]]:
     modules, tensors = [model], list[Any]()
     for module in modules:
         own = vars(module)
-        modules += filter(None.__ne__, own["_modules"].values())
+        modules += [each for each in own["_modules"].values() if each is not None]
         tensors += chain(own["_parameters"].values(), own["_buffers"].values())
         parts += chain(own["_forward_hooks"].values(), own["_forward_pre_hooks"].values())
         parts += own.values() if module is not model else [module.training]

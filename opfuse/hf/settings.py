@@ -77,7 +77,7 @@ def prompts_of(input_ids: Array, model_inputs: dict[str, Any]) -> list[Array]:
     for name, each in given.items():
         if name in ("cache", "past_key_values"):
             if getattr(each, "_is_user_defined", False) or each.get_seq_length():
-                refuse(f"a given {name}", "it has a paged cache of its own")
+                refuse("cache or past_key_values", "it has a paged cache of its own")
         elif name not in ("use_cache", "logits_to_keep", "position_ids"):
             refuse(name)
     if is_token.shape != input_ids.shape:

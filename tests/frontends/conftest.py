@@ -35,7 +35,9 @@ def compiler(request, monkeypatch):
     if "opfuse" not in entry_points(group="torch_dynamo_backends").names:
         pytest.skip("needs opfuse to be installed, for its entry point")
     made, call = Compiler(torch, request.param), Program.__call__
-    monkeypatch.setattr(Program, "__call__", lambda self, *given: made.calls.append(self) or call(self, *given))
+    monkeypatch.setattr(
+        Program, "__call__", lambda self, *given, **named: made.calls.append(self) or call(self, *given, **named)
+    )
     torch.compiler.reset()
     torch.manual_seed(0)
     with torch.no_grad():

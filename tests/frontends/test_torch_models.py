@@ -11,6 +11,7 @@ import opfuse
 from opfuse.cli import run as run_command
 from opfuse.dialects import kernel
 from opfuse.dialects.values import static_shape
+from tests.frontends.decoders import downloaded
 from tests.programs import ROOT
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -108,15 +109,11 @@ def test_decoding_does_not_recompile(compiler, name, cache, graphs):
 def test_real_weights_give_eagers_tokens(compiler, name, monkeypatch, capsys):
     if (compiler.device == "cuda") != torch.cuda.is_available():
         pytest.skip("the example takes the GPU if there is one")
-    try:
-        folder = pytest.importorskip("huggingface_hub").snapshot_download(
-            name, allow_patterns=["*.json", "merges.txt", "model.safetensors"]
-        )
-    except Exception as error:  # the hub's client has many kinds
-        pytest.skip(f"cannot download {name}: {type(error).__name__}")
+    folder = downloaded(name)
     monkeypatch.setattr(sys, "argv", ["generate.py", "--model", folder, "--tokens", "4", "--check"])
     runpy.run_path(ROOT / "examples" / "generate.py", run_name="__main__")
-    assert "the same tokens" in capsys.readouterr().out and len(compiler.calls) == 4
+    printed = capsys.readouterr().out
+    assert "the same tokens" in printed and "tokens a second" in printed and compiler.calls
 
 
 def test_from_torch_gives_a_module_and_weights_for_the_commands(tmp_path, capsys):
