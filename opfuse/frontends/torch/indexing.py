@@ -12,7 +12,7 @@ from opfuse.dialects.values import element, rank, tensor_type
 from opfuse.frontends.torch.movement import sliced
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Operand, Unsupported, for_element
-from opfuse.support.elements import I1, I64
+from opfuse.support.elements import I1, I64, UI8
 
 
 @translates("embedding")
@@ -54,7 +54,7 @@ def _flatten_index(call: Call, x: SSAValue, shape: Shape, indices: Sequence[SSAV
     """Returns x with its indexed axes merged. As in NumPy, they move to the front unless they are adjacent."""
     ops = call.ops
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(element(index) is I1 for index in given.values()):
+    if any(element(index) in (I1, UI8) for index in given.values()):
         raise Unsupported("it is indexed by a mask")
     first = min(given) if max(given) - min(given) < len(given) else 0
     others = [axis for axis in range(len(shape)) if axis not in given]

@@ -14,7 +14,7 @@ from opfuse.frontends.torch.elementwise import arithmetic, scaled
 from opfuse.frontends.torch.movement import sliced
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Unsupported
-from opfuse.support.elements import I64
+from opfuse.support.elements import I1, I64
 
 Axes = Sequence[int] | int | None
 
@@ -52,7 +52,8 @@ def _reduce(kind: str, call: Call, x: SSAValue, dim: Axes = None, keepdim: bool 
 
 def _any_or_all(kind: str, call: Call, x: SSAValue, dim: Axes = None, keepdim: bool = False) -> SSAValue:
     """Translates `any` or `all`. Unlike in other reductions, an empty list of axes reduces nothing."""
-    return call.promoted(x) if dim == [] else _reduce(kind, call, x, dim, keepdim)
+    x = call.ops.tensor(x, I1)  # the result has bytes if x has
+    return call.promoted(x if dim == [] else _reduce_as_is(kind, call, x, dim, keepdim))
 
 
 translates("sum")(partial(_reduce, "sum"))

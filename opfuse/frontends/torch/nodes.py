@@ -9,12 +9,12 @@ import torch
 from torch.fx import Node
 
 from opfuse.passes.importing.builder import Unsupported
-from opfuse.support.elements import ELEMENTS, I1, Element
+from opfuse.support.elements import ELEMENTS, Element
 from opfuse.support.errors import Location
 
 SIDE_EFFECT = "opfuse_side_effect"  # a key in a node's `meta`, for a side effect that torch does not know of
 
-_ELEMENTS = {getattr(torch, of.dtype_name): of for of in ELEMENTS if (of.signed and not of.is_fp8) or of is I1}
+_ELEMENTS = {getattr(torch, of.dtype_name): of for of in ELEMENTS}
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _OWN_FOLDER = str(Path(__file__).parent)
 _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor")

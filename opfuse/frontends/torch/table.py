@@ -65,6 +65,8 @@ class Call:
 
 def translator_for(op: Any) -> Translator | None:
     """Returns the translator for the target of an FX node, or None."""
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        return TRANSLATORS.get(op.name())
     if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable:
         return None
     name = str(op).removeprefix("aten.")

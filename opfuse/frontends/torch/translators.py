@@ -10,5 +10,6 @@ from opfuse.frontends.torch import (  # noqa: F401
     norms,
     own_ops,
     pooling,
+    quantised,
     scatters,
 )
