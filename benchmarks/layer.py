@@ -26,7 +26,7 @@ def weights() -> Inputs:
     return normal(WIDTH), *attention, normal(WIDTH), matrix(HIDDEN, WIDTH), matrix(HIDDEN, WIDTH), matrix(WIDTH, HIDDEN)
 
 
-def _rope_tables(positions: torch.Tensor) -> Inputs:
+def rope_tables(positions: torch.Tensor) -> Inputs:
     """Returns rope's cos and sin tables. They are computed ahead, so torch's time does not include them."""
     angles = positions[:, None] * THETA ** -(torch.arange(0, HEAD_SIZE, 2, device="cuda").double() / HEAD_SIZE)
     return [table.repeat(1, 2).bfloat16() for table in (angles.cos(), angles.sin())]
@@ -59,7 +59,7 @@ def prefill(batch: int) -> tuple[Contender, Contender, list[Inputs]]:
     The one for torch takes `torch_layer`, eager or compiled, before the inputs.
     """
     program, positions = opfuse.compile(EXAMPLES / "llama_prefill.mlir"), ints(range(TOKENS))
-    tables = _rope_tables(positions)
+    tables = rope_tables(positions)
     sets = input_sets(lambda: [normal(batch, TOKENS, WIDTH), *weights()])
     return lambda x, *rest: program(x, positions, *rest), lambda layer, x, *rest: layer(x, tables, (), *rest), sets
 
@@ -67,7 +67,7 @@ def prefill(batch: int) -> tuple[Contender, Contender, list[Inputs]]:
 def decode(batch: int) -> tuple[Contender, Contender, list[Inputs]]:
     """Returns the same as `prefill`, for one decode step. opfuse reads a paged KV cache, and torch a contiguous one."""
     program, positions = opfuse.compile(EXAMPLES / "llama_decode.mlir"), ints([TOKENS - 1] * batch)
-    tables = _rope_tables(positions[:1])
+    tables = rope_tables(positions[:1])
 
     def make() -> Inputs:
         k, v = (normal(batch, TOKENS, KV_HEADS, HEAD_SIZE) for _ in "kv")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from torch import Tensor, int8
+from torch import Tensor, bfloat16, float32, int8, int32
 from torch import bool as torch_bool
 
 from benchmarks.survey.state import Draw
@@ -95,6 +95,25 @@ def _integer_product(draw: Draw, x: Tensor) -> str:
     """cuBLAS takes only contiguous operands, with sizes that 8 divides."""
     assert x.dtype == int8 and x.ndim == 2 and x.shape[0] > 16 and x.shape[1] % 8 == 0
     return f"torch._int_mm(x.contiguous(), {draw.like(x, 8 * draw.size(4, 512), x.shape[1])}.contiguous().T)"
+
+
+def _quantised_product(name: str, draw: Draw, x: Tensor) -> str:
+    """torch's kernels take contiguous bf16 matrices, with sizes that 16 divides, or 128 for 4-bit codes."""
+    assert x.dtype == bfloat16 and x.ndim == 2 and x.shape[1] % 128 == 0 and x.shape[0] <= 4096
+    (m, k), n = x.shape, 16 * draw.size(2, 256)
+    if name == "int8":
+        weight, scales = draw.operand((n, k), int8), draw.like(x, n, scale=k**-0.5)
+        return f"torch._weight_int8pack_mm(x.contiguous(), {weight}.contiguous(), {scales}.contiguous())"
+    if name == "int4":
+        words, scales = draw.operand((n // 8, k // 128, 32, 4), int32), draw.like(x, k // 128, n, 2, scale=k**-0.5)
+        return f"torch._weight_int4pack_mm(x.contiguous(), {words}.contiguous(), 128, {scales}.contiguous())"
+    a, b = (f"{each}.to(torch.float8_e4m3fn).contiguous()" for each in ("x.clamp(-448, 448)", draw.like(x, n, k)))
+    left, right = (
+        f"{draw.operand([size], float32)}.contiguous().view{shape}" for size, shape in ((m, (m, 1)), (n, (1, n)))
+    )
+    if name == "fp8":
+        return f"torch._scaled_mm({a}, {b}.T, {left}, {right}, out_dtype=torch.bfloat16)"
+    return f"torch._scaled_mm_v2({a}, {b}.T, [{left}], [1], [], [{right}], [1], [], None, torch.bfloat16)"
 
 
 def _running_product(name: str, draw: Draw, x: Tensor) -> str:
@@ -219,6 +238,7 @@ OPERATIONS: list[Operation] = [
         _slice,
     ),
     *_on("integer", *_each("<< >>", lambda name, draw, x: f"x {name} {draw.one(1, 3, 4)}"), _integer_product),
+    *_each("int8 int4 fp8 fp8_v2", _quantised_product),
     *_on("integer", *_each("left right", lambda name, draw, x: f"x.bitwise_{name}_shift({draw.other(x)} % 4)")),
     *_on("bits", *_each("& | ^", lambda name, draw, x: f"x {name} {draw.other(x)}"), lambda draw, x: "~x"),
     *_each("any all", lambda name, draw, x: f"x.{name}({draw.axis(x)})"),

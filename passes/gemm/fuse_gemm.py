@@ -8,7 +8,7 @@ from opfuse.dialects.values import element
 from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.region_builder import RegionBuilder
-from opfuse.passes.gemm import heads, through_reshape  # noqa: F401 (the rules call them)
+from opfuse.passes.gemm import heads, scales, through_reshape  # noqa: F401 (the rules call them)
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
 

@@ -6,6 +6,7 @@ torch = pytest.importorskip("torch")
 
 # Only AOTAutograd's tracing gives these: the forms of attention, of batch norm, and of an update in place.
 OTHER_FORMS = ("scaled_dot_product", "_safe_softmax", "_native_batch_norm_legit", "copy")
+NOT_IN_ATEN = ("out_dtype", "ao.", "mslk.")  # torchao calls these
 
 
 def test_the_survey_draws_every_translated_op():
@@ -21,4 +22,4 @@ def test_the_survey_draws_every_translated_op():
         graph = make_fx(case.function(), decompositions(), tracing_mode="fake")(*case.inputs("cpu")).graph
         drawn |= {translator_for(node.target) for node in graph.nodes}
     missing = [name for name, translator in TRANSLATORS.items() if translator not in drawn]
-    assert not [name for name in missing if not any(form in name for form in OTHER_FORMS)]
+    assert not [name for name in missing if not any(form in name for form in OTHER_FORMS + NOT_IN_ATEN)]
