@@ -34,7 +34,9 @@ def draw_case(random: Random, operations: Sequence[Operation], most: int = 2**26
 
 
 def _meta(operand: Operand) -> torch.Tensor:
-    return torch.empty(operand.shape, dtype=operand.dtype, device="meta")
+    tensor = torch.empty(operand.shape, dtype=operand.dtype, device="meta")
+    tensor.fake_device = tensor.device  # torch's shape rule for _weight_int4pack_mm expects a fake tensor
+    return tensor
 
 
 def _apply(draw: Draw, operations: Sequence[Operation]) -> Case:
