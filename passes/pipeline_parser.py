@@ -117,8 +117,8 @@ def _instantiate(invocation: Invocation, defaults: Mapping[str, Value]) -> list[
         raise OpfuseError(f"'{name}' has no option '{option}'", invocation.place)
     steps = parse_pipeline(PIPELINES[name], {**defaults, **{option: values[0] for option, values in options.items()}})
     if name == "to-kernels":
-        cleanup, fusing = ([PASSES[each]() for each in names.split(",")] for names in (CLEANUP, FUSING))
-        steps += [FixedPoint(cleanup, fusing), PASSES[LAST]()]
+        cleanup, fusing, last = ([PASSES[each]() for each in names.split(",")] for names in (CLEANUP, FUSING, LAST))
+        steps += [FixedPoint(cleanup, fusing), *last]
     return steps
 
 

@@ -7,6 +7,7 @@ from opfuse.passes.attention.route_attention import RouteAttention
 from opfuse.passes.canonicalize.canonicalize import Canonicalize
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.elementwise.fuse_elementwise import FuseElementwise
+from opfuse.passes.elementwise.group_counters import GroupCounters
 from opfuse.passes.gemm.fuse_gemm import FuseGemm
 from opfuse.passes.gemm.group_gemm import GroupGemm
 from opfuse.passes.general.apply_rules import ApplyRules
@@ -40,6 +41,7 @@ PASSES: dict[str, type[ModulePass]] = {
         GroupGemm,
         FusePlugins,
         FuseElementwise,
+        GroupCounters,
         FuseDecoding,
         DeriveBlockMasks,
         LowerToCuda,
@@ -57,7 +59,7 @@ PIPELINES = {
 
 # to-kernels ends with a FixedPoint of these two lists of passes, and then with LAST.
 CLEANUP, FUSING = "canonicalize,cse,dce,group-gemm", "fuse-gemm,fuse-plugins,fuse-elementwise"
-LAST = "fuse-decoding"
+LAST = "fuse-decoding,group-counters"
 
 # It has no name in PASSES: `compile` runs it on whatever the user's pipeline left without a kernel.
 ONE_KERNEL_EACH = OneKernelEach([RouteAttention, RouteScan, FuseGemm, FusePlugins, FuseElementwise])

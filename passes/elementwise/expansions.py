@@ -10,10 +10,11 @@ from opfuse.dialects import kernel, opf
 from opfuse.dialects.sizes import Dim, Shape
 from opfuse.dialects.values import element, rank, splat, static_shape, tensor_type
 from opfuse.passes.common.absorb import inline_elementwise
+from opfuse.passes.common.norms import normed
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.common.rope import signed_frequencies
 from opfuse.passes.elementwise.decoding import dequantized, unpacked
-from opfuse.support.elements import F64, I64, Element, Kind
+from opfuse.support.elements import F64, I64, Kind
 
 
 @singledispatch
@@ -35,11 +36,6 @@ def _rows(body: RegionBuilder, value: SSAValue, axes: Sequence[int]) -> SSAValue
 def _one_op(body: RegionBuilder, value: SSAValue) -> SSAValue:
     """Marks the end of an op's expansion, so that a later decision rounds its result and none of its steps."""
     return body.make(kernel.ConvertOp, [value], element(value))
-
-
-def _real(body: RegionBuilder, number: float, of: Element) -> SSAValue:
-    """Returns a constant that keeps its precision even where `of` is a 16-bit type."""
-    return body.convert(body.constant(number, F64), of)
 
 
 @expand.register
@@ -154,13 +150,6 @@ def _softmax(op: opf.SoftmaxOp, body: RegionBuilder) -> SSAValue:
 
 @expand.register
 def _norm(op: opf.NormOp, body: RegionBuilder) -> SSAValue:
-    source, weight, *bias = op.operands
-    x, of = body.read(source), element(source)
-    length = body.convert(body.size(body.rewrite.shapes[source][-1]), of)
-    if bias:
-        x = body("sub", x, body("div", body.fold("sum", x), length))
-    variance = body("div", body.fold("sum", body("mul", x, x)), length)
-    normed = body("mul", x, body("rsqrt", body("add", variance, _real(body, op.option("eps"), of))))
-    scaled = body("mul", normed, body.convert(body.read(weight), of))
-    shifted = body("add", scaled, body.convert(body.read(bias[0]), of)) if bias else scaled
-    return _rows(body, shifted, [rank(source) - 1])
+    (x, *rows), domain = map(body.read, op.operands), body.rewrite.result_shape()
+    value = normed(body, op, x, domain[-1], rows)
+    return body.finish(kernel.ReduceOp, [value], op.result_types, domain, axes=[len(domain) - 1]).results[0]

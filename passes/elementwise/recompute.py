@@ -219,3 +219,30 @@ def repeated_in(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAVal
     known = dict[SSAValue, SSAValue](zip(producer.results, body.include(producer.body, at=at), strict=True))
     yielded = body.include(reader.body, known=known)
     return body.finish(type(reader), yielded, reader.result_types, domain, **reader.options()).results
+
+
+@predicate
+def is_cheap_row_of_epilogue(out: OpResult, y: OpResult) -> bool:
+    """Whether a map takes a few steps on one row of a product, such as a norm's weight, for epilogues alone."""
+    gemm, producer = out.op, kernel_of(y)
+    assert isinstance(gemm, kernel.GemmOp)
+    read = [held for value, held in gemm.epilogue.inputs() if value is y and not is_tensor(held)]
+    if gemm.has_factor_regions or len(read) != sum(operand.owner is producer for operand in gemm.operands):
+        return False
+    inputs, columns = producer.body.pointwise_inputs(), max(static_shape(each)[-1] or 0 for each in gemm.factors[1:])
+    is_plain = len(inputs) == len(producer.operands) == 1 and not _indexed_axes(producer)
+    is_row = rank(y) < rank(out) and 0 < math.prod(size or 0 for size in static_shape(y)) <= columns
+    are_epilogues = all(isinstance(reader, kernel.GemmOp) for reader in _readers(producer))
+    return is_plain and is_row and are_epilogues and cost_of(producer) <= _SHARED_COST
+
+
+@builder
+def repeated_in_epilogue(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
+    """Returns the results of a kernel.gemm whose epilogue computes the map's values, in place of reading them."""
+    gemm, producer, body = out.op, kernel_of(y), RegionBuilder(rewrite)
+    assert isinstance(gemm, kernel.GemmOp)
+    products = [body.argument(each.type, each.name_hint) for each in gemm.epilogue.given]
+    known = dict[SSAValue, SSAValue](zip(producer.results, body.include(producer.body), strict=True))
+    yielded = body.include(gemm.epilogue, products, known)
+    types, factors = gemm.result_types, gemm.factors
+    return body.finish(kernel.GemmOp, yielded, types, None, factors, gemm.location, **gemm.properties).results

@@ -1,14 +1,16 @@
 """The fuse-gemm pass."""
 
+from xdsl.dialects import func
 from xdsl.ir import OpResult, SSAValue
 
-from opfuse.dialects import kernel
+from opfuse.dialects import kernel, opf
 from opfuse.dialects.locations import fused_location
-from opfuse.dialects.values import element
-from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS
+from opfuse.dialects.values import element, rank
+from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS, is_read_elsewhere
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.region_builder import RegionBuilder
-from opfuse.passes.gemm import heads, scales, through_reshape  # noqa: F401 (the rules call them)
+from opfuse.passes.gemm import heads, scales, split_columns, through_reshape  # noqa: F401 (the rules call them)
+from opfuse.passes.general.cleanup import merge_equal_ops
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
 
@@ -19,6 +21,31 @@ def bare_gemm(rewrite: Rewrite, a: SSAValue, b: SSAValue) -> SSAValue:
     body = RegionBuilder(rewrite)
     product = body.argument(element(rewrite.root.results[0]).type, "product")
     return body.finish(kernel.GemmOp, [product], rewrite.root.result_types, main_operands=[a, b]).results[0]
+
+
+def _reaches_reduction(value: SSAValue, steps: int = 3) -> bool:
+    readers = [use.operation for use in value.uses]
+    return any(isinstance(op, opf.ReduceOp) for op in readers) or any(
+        steps and isinstance(op, opf.ElementwiseOp) and _reaches_reduction(op.results[0], steps - 1) for op in readers
+    )
+
+
+def _comes_from_reduction(value: SSAValue, x: SSAValue, steps: int = 8, is_reduced: bool = False) -> bool:
+    op = value.owner
+    if value is x or not steps or not isinstance(op, opf.ElementwiseOp | opf.ReduceOp):
+        return value is x and is_reduced
+    is_reduced |= isinstance(op, opf.ReduceOp)
+    return any(_comes_from_reduction(operand, x, steps - 1, is_reduced) for operand in op.operands)
+
+
+@predicate
+def belongs_to_reduction(out: OpResult, x: SSAValue) -> bool:
+    """Whether an op on x is a step of a norm that is spelled out. In an epilogue it would only store more."""
+    if any(_comes_from_reduction(operand, x) for operand in out.op.operands if operand is not x):
+        return True
+    widens = isinstance(out.op, opf.CastOp) and element(x).bits < element(out).bits
+    is_unary = all(operand is x or not rank(operand) for operand in out.op.operands)
+    return is_unary and (widens or is_read_elsewhere(x, out.op)) and _reaches_reduction(out)
 
 
 @predicate
@@ -58,3 +85,9 @@ class FuseGemm(RulePass):
 
     name = "fuse-gemm"
     RULES = ("fuse_gemm.rules", "fuse_heads.rules")
+
+    def run(self, function: func.FuncOp) -> None:
+        super().run(function)
+        # Each epilogue has made its own copy of rope's tables, which would become a kernel of its own.
+        if any(isinstance(op, opf.TakeOp | opf.ConcatOp) for op in function.body.block.ops):
+            merge_equal_ops(function.body.block, except_for=(kernel.KernelOp,))

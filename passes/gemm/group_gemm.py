@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import func
-from xdsl.ir import Operation
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
+from opfuse.dialects.base import to_attribute
 from opfuse.dialects.locations import fused_location
-from opfuse.dialects.values import rank, static_shape
+from opfuse.dialects.values import element, is_tensor, rank, static_shape, tensor_type
 from opfuse.passes.common.absorb import dependents_between, move_after
 from opfuse.passes.common.base import FunctionPass
 from opfuse.passes.common.region_builder import RegionBuilder
-from opfuse.passes.gemm.through_reshape import can_split_rows, with_left_operand
+from opfuse.passes.gemm.projection import reshaped_epilogue
 from opfuse.passes.general.cleanup import merge_equal_ops
 from opfuse.rules.rewrite import Rewrite
 
@@ -44,21 +45,45 @@ class GroupGemm(FunctionPass):
 
 
 def _share_left_operand(op: kernel.GemmOp) -> None:
-    """Makes a product of a flattened tensor read the unflattened one, if another product already does.
+    """Makes a product of a flattened tensor read it as another product does, with its rows split into several axes.
 
     Fusing rope leaves the Q and K projections reading their left operand unflattened. The V projection must read the
     same value to be grouped with them.
     """
-    flattened = op.a.owner
-    if not isinstance(flattened, opf.ReshapeOp) or not can_split_rows(op):
+    is_plain = op.separate is None and not op.has_factor_regions and rank(op.a) == rank(op.b) == 2
+    if not is_plain or not (width := static_shape(op.a)[-1]) or not static_shape(op.b)[-1]:
         return
-    unflattened, width = flattened.x, static_shape(op.a)[-1]
-    is_shared = any(isinstance(use.operation, kernel.GemmOp) and use.index == 0 for use in unflattened.uses)
-    if is_shared and width and rank(unflattened) > 2 and static_shape(unflattened)[-1] == width:
-        rewrite = Rewrite(op)
-        rewrite.shapes.visit(flattened)
-        product = with_left_operand(rewrite, op, unflattened)
-        rewrite.replace(op, [rewrite.reshape(product, rewrite.result_shape(), op.result_types[0])])
+    if any(isinstance(inner, kernel.ScatterOp) and 0 in inner.option("axes") for inner in op.epilogue.block.ops):
+        return
+    source = op.a.owner.x if isinstance(op.a.owner, opf.ReshapeOp) else op.a
+    reshapes = [use.operation.result for use in source.uses if isinstance(use.operation, opf.ReshapeOp)]
+    for a in (source, *reshapes):
+        is_shared = any(isinstance(use.operation, kernel.GemmOp) and use.index == 0 for use in a.uses)
+        comes_first = a is source or (isinstance(a, OpResult) and a.op.is_before_in_block(op))
+        if is_shared and comes_first and 2 < rank(a) <= 4 and static_shape(a)[-1] == width:
+            _split_rows(op, a)
+            return
+
+
+def _split_rows(op: kernel.GemmOp, a: SSAValue) -> None:
+    """Replaces a product of two matrices by one of `a`, which is its left operand with more axes for the rows."""
+    rewrite, added, head = Rewrite(op), rank(a) - 2, op.option("heads", [0])[0]
+    rewrite.shapes.visit(op)
+    width = static_shape(op.b)[-1] or 0
+    columns = (width // head, head) if head else (width,)
+    shape = (*rewrite.shapes[a][:-1], *columns)
+    body, elements = reshaped_epilogue(rewrite, op, (static_shape(op.a)[0], *columns), shape)
+    for scatter in (inner for inner in body.block.ops if isinstance(inner, kernel.ScatterOp)):
+        axes = scatter.option("axes")
+        scatter.properties["axes"] = to_attribute([axis + added if axis > 0 else axis for axis in axes])
+    types = [old.type if is_tensor(new) else tensor_type(shape, element(old)) for old, new in elements.items()]
+    operands = [a, *op.factors[1:]]
+    split = body.finish(kernel.GemmOp, list(elements.values()), types, None, operands, op.location, **op.properties)
+    results = zip(op.results, split.results, strict=True)
+    rewrite.replace(
+        op,
+        [new if new.type == old.type else rewrite.reshape(new, rewrite.shapes[old], old.type) for old, new in results],
+    )
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,10 @@ def _spanned_axes(operand: SSAValue, old: StaticShape, new: StaticShape) -> set[
     return spanned
 
 
+def can_reshape_operands(operands: Sequence[SSAValue], old: StaticShape, new: StaticShape) -> bool:
+    return all(_spanned_axes(operand, old, new) is not None for operand in operands)
+
+
 def reshape_operand(rewrite: Rewrite, operand: SSAValue, old: StaticShape, new: Shape) -> SSAValue:
     """Reshapes an operand that broadcasts to `old` so that it broadcasts to `new`, which is a reshape of `old`."""
     static = tuple(size if isinstance(size, int) else None for size in new)
@@ -59,7 +63,7 @@ def reshape_operand(rewrite: Rewrite, operand: SSAValue, old: StaticShape, new: 
 @predicate
 def survive_reshape(others: Sequence[SSAValue], reshaped: SSAValue, y: SSAValue) -> bool:
     """Whether each of `others`, which broadcast to `reshaped`, can be reshaped so that it broadcasts to y."""
-    return all(_spanned_axes(other, static_shape(reshaped), static_shape(y)) is not None for other in others)
+    return can_reshape_operands(others, static_shape(reshaped), static_shape(y))
 
 
 @predicate

@@ -10,6 +10,7 @@ from opfuse.backends.registry import DEFAULT_TARGET
 from opfuse.backends.webgpu.families import WEBGPU_KERNELS
 from opfuse.backends.webgpu.limits import TARGETS
 from opfuse.passes.attention.mask_operand import to_regions
+from opfuse.passes.elementwise.group_counters import ungroup_counters
 from opfuse.passes.lower.lower_to_launch import expect_target, lower_to_launch
 from opfuse.text.module import functions
 
@@ -29,4 +30,5 @@ class LowerToWebGpu(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions(op):
             to_regions(function)
+            ungroup_counters(function, most=3)
         lower_to_launch(op, WEBGPU_KERNELS, self.target if self.target in TARGETS else "webgpu")

@@ -44,7 +44,10 @@ func.func @rotate_half(%x: !x, %w: !w, %cos: tensor<?x1x4xf16>, %sin: tensor<?x1
 }
 
 // CHECK-LABEL: @only_some_features_turn
-// CHECK: opf.rope
+// CHECK: kernel.partner %product {distance = 1 : i64}
+// CHECK: kernel.rotate
+// CHECK: opf.select
+// CHECK-NOT: opf.rope
 func.func @only_some_features_turn(%x: !x, %w: !w, %positions: !ints, %frequencies: tensor<1xf32>) -> !heads {
   %0 = opf.matmul %x, %w : (!x, !w) -> !x
   %1 = opf.reshape %0 : (!x) -> !heads
@@ -67,4 +70,65 @@ func.func @put_of_columns(%x: !w, %w: !w, %slots: tensor<8xi32>) -> !w {
   %0 = opf.matmul %x, %w : (!w, !w) -> !w
   %1 = opf.put %w, %slots, %0 {axis = 1} : (!w, tensor<8xi32>, !w) -> !w
   return %1 : !w
+}
+
+!turned = tensor<2x?x4xf16>
+!cache = tensor<2x16x4xf16>
+
+// Heads before tokens, as transformers has them.
+// CHECK-LABEL: @norm_and_static_cache
+// CHECK: kernel.gemm
+// CHECK:   kernel.fold
+// CHECK:   kernel.scatter {{.*}} {axes = [1 : i64, -1 : i64, 2 : i64]}
+// CHECK-NOT: opf.put
+func.func @norm_and_static_cache(%x: !x, %w: !w, %g: tensor<4xf16>, %slots: !ints, %cache: !cache) -> !cache {
+  %0 = opf.matmul %x, %w : (!x, !w) -> !x
+  %1 = opf.reshape %0 : (!x) -> !heads
+  %2 = opf.transpose %1 {perm = [1, 0, 2]} : (!heads) -> !turned
+  %3 = opf.rms_norm %2, %g {eps = 1.0e-6} : (!turned, tensor<4xf16>) -> !turned
+  %4 = opf.put %cache, %slots, %3 {axis = 1} : (!cache, !ints, !turned) -> !cache
+  return %4 : !cache
+}
+
+// CHECK-LABEL: @norm_after_rope
+// CHECK: kernel.rotate
+// CHECK-NOT: kernel.fold
+// CHECK: opf.rms_norm
+func.func @norm_after_rope(%x: !x, %w: !w, %g: tensor<4xf16>, %positions: !ints) -> !heads {
+  %0 = opf.matmul %x, %w : (!x, !w) -> !x
+  %1 = opf.reshape %0 : (!x) -> !heads
+  %2 = opf.rope %1, %positions {theta = 100.0} : (!heads, !ints) -> !heads
+  %3 = opf.rms_norm %2, %g {eps = 1.0e-6} : (!heads, tensor<4xf16>) -> !heads
+  return %3 : !heads
+}
+
+// CHECK-LABEL: @norm_of_a_whole_row
+// CHECK: opf.rms_norm
+func.func @norm_of_a_whole_row(%x: !x, %w: !w, %g: tensor<8xf16>) -> tensor<?x1x8xf16> {
+  %0 = opf.matmul %x, %w : (!x, !w) -> !x
+  %1 = opf.reshape %0 : (!x) -> tensor<?x1x8xf16>
+  %2 = opf.rms_norm %1, %g {eps = 1.0e-6} : (tensor<?x1x8xf16>, tensor<8xf16>) -> tensor<?x1x8xf16>
+  return %2 : tensor<?x1x8xf16>
+}
+
+// The features move by 1 and by 3, so they have no one partner.
+// CHECK-LABEL: @roll
+// CHECK-NOT: kernel.partner
+// CHECK: opf.concat
+func.func @roll(%x: !x, %w: !w) -> !heads {
+  %0 = opf.matmul %x, %w : (!x, !w) -> !x
+  %1 = opf.reshape %0 : (!x) -> !heads
+  %low = opf.slice %1 {axis = -1, stop = 1} : (!heads) -> tensor<?x2x1xf16>
+  %high = opf.slice %1 {axis = -1, start = 1} : (!heads) -> tensor<?x2x3xf16>
+  %2 = opf.concat %high, %low {axis = -1} : (tensor<?x2x3xf16>, tensor<?x2x1xf16>) -> !heads
+  return %2 : !heads
+}
+
+// CHECK-LABEL: @put_of_heads
+// CHECK: opf.put
+func.func @put_of_heads(%x: !w, %w: !w, %slots: tensor<2xi32>, %pool: tensor<8x5x4xf16>) -> tensor<8x5x4xf16> {
+  %0 = opf.matmul %x, %w : (!w, !w) -> !w
+  %1 = opf.reshape %0 : (!w) -> tensor<8x2x4xf16>
+  %2 = opf.put %pool, %slots, %1 {axis = 1} : (tensor<8x5x4xf16>, tensor<2xi32>, tensor<8x2x4xf16>) -> tensor<8x5x4xf16>
+  return %2 : tensor<8x5x4xf16>
 }

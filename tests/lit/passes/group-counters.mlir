@@ -1,0 +1,32 @@
+// RUN: opfuse-opt %s -p fuse-elementwise,group-counters --check-each | filecheck %s
+
+!n = tensor<i32>
+
+// The lengths advance last, when nothing else needs their old values.
+// CHECK-LABEL: @lengths
+// CHECK: opf.cumsum
+// CHECK-NEXT: kernel.map %a, %b :
+// CHECK-NOT: kernel.map
+func.func @lengths(%a: !n {opf.donate}, %b: !n {opf.donate}, %x: tensor<4xf32>) -> (!n, !n, tensor<4xf32>) {
+  %one = arith.constant dense<1> : !n
+  %0 = opf.add %a, %one : (!n, !n) -> !n
+  %1 = opf.add %b, %one : (!n, !n) -> !n
+  %2 = opf.cumsum %x {axis = 0} : (tensor<4xf32>) -> tensor<4xf32>
+  return %0, %1, %2 : !n, !n, tensor<4xf32>
+}
+
+// CHECK-LABEL: @other_arithmetic
+// CHECK-COUNT-2: kernel.map
+func.func @other_arithmetic(%a: !n, %b: !n) -> (!n, !n) {
+  %0 = opf.neg %a : (!n) -> !n
+  %1 = opf.abs %b : (!n) -> !n
+  return %0, %1 : !n, !n
+}
+
+// CHECK-LABEL: @other_sizes
+// CHECK-COUNT-2: kernel.map
+func.func @other_sizes(%a: !n, %x: tensor<?xi32>, %y: tensor<?xi32>) -> (tensor<?xi32>, tensor<?xi32>) {
+  %0 = opf.add %x, %a : (tensor<?xi32>, !n) -> tensor<?xi32>
+  %1 = opf.add %y, %a : (tensor<?xi32>, !n) -> tensor<?xi32>
+  return %0, %1 : tensor<?xi32>, tensor<?xi32>
+}
