@@ -7,8 +7,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from opfuse.hf.attention import attend
 from opfuse.hf.cache import PagedCache
-from opfuse.hf.generation import generate, release
+from opfuse.hf.generation import generate
 from opfuse.hf.masks import describe_mask
+from opfuse.hf.reuse import release
 
 __all__ = ["PagedCache", "generate", "release"]
 

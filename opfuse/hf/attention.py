@@ -40,7 +40,7 @@ def attend(
         is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         mask = Mask(causal=mask is None and bool(is_causal), visible=mask)
     q, k, v = (each.transpose(1, 2) for each in (query, key.to(query.dtype), value.to(query.dtype)))
-    options = {
+    options: dict[str, Any] = {
         "mask": _with_bias(mask.visible, position_bias),
         "sinks": None if s_aux is None else s_aux.flatten(),
         "scale": scaling,

@@ -1,6 +1,7 @@
 """The decoding loop: a compiled model with its paged cache, which turns prompts into a stream of tokens."""
 
 import logging
+import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,12 +19,13 @@ from opfuse.hf.settings import Choice
 from opfuse.hf.tracing import INPUTS, Traced
 from opfuse.program import Program, compile
 from opfuse.support.elements import Array
-from opfuse.support.errors import OpfuseError
+from opfuse.support.errors import Diagnostic, OpfuseError
 
 PREFILL_ROWS = 8192  # in one call, which bounds the memory for activations
 _FIRST_STEPS = 256  # that the cache has room for at first. It doubles when it is full
 _LEAST_PAGES = 16
 _KEPT_BATCH_SIZES = 8
+_shown_warnings: dict[Any, Any] = {}
 _log = logging.getLogger("opfuse")
 
 
@@ -31,6 +33,11 @@ def _rounded_up(size: int, bits: int) -> int:
     """Returns the least number from `size` up that has only so many significant bits. Each size has its own plan."""
     unit = 1 << max(size.bit_length() - bits, 0)
     return -(-size // unit) * unit
+
+
+def _warn_of(remark: Diagnostic) -> None:
+    file, line = (remark.place.file, remark.place.line) if remark.place else ("<model>", 0)
+    warnings.warn_explicit(f"opfuse is slow here: {remark.message}", UserWarning, file, line, registry=_shown_warnings)
 
 
 def _chunks(lengths: Array, limit: int) -> Iterator[Array]:
@@ -54,14 +61,17 @@ class _Batch:
 class Decoder:
     """A traced model, compiled for a device. It serves one call of `tokens` at a time."""
 
-    def __init__(self, traced: Traced, device: Device, options: Mapping[str, Any]) -> None:
+    def __init__(self, traced: Traced, device: Device, freeze: bool, **options: Any) -> None:
         self.device, self._traced = device, traced
         self._record_sizes = dumping(traced.module)
         with device.current():
-            self.program = compile(traced.module, target=device.target, **options)
-            self._weights = [device.upload(each) for each in traced.weights.values()]
-        kinds = Counter(op.name for op in self.program.module.walk() if isinstance(op, kernel.KernelOp))
-        _log.info("compiled for %s: %s", self.program.target, ", ".join(f"{n} {name}" for name, n in kinds.items()))
+            weights = {name: device.upload(each) for name, each in traced.weights.items()}
+            self.program = compile(traced.module, target=device.target, constants=weights if freeze else {}, **options)
+        self._weights = [] if freeze else list(weights.values())
+        self.program._slow_path_listeners.append(_warn_of)
+        if _log.isEnabledFor(logging.INFO):
+            kinds = Counter(op.name for op in self.program.module.walk() if isinstance(op, kernel.KernelOp))
+            _log.info("compiled for %s: %s", self.program.target, ", ".join(f"{n} {name}" for name, n in kinds.items()))
         self._pools: list[Any] = [None] * len(traced.pools)
         self._page_count = 0
         self._batch: Any = lru_cache(_KEPT_BATCH_SIZES)(lambda size: _Batch())

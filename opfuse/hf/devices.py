@@ -17,6 +17,7 @@ class Device:
     """The host, for the `cpu` target. It has no queue, so each step's tokens are read at once."""
 
     lookahead = 0  # the steps that may be queued behind the one whose tokens the host is waiting for
+    shares_weights = True  # with the model, so that it sees a change to one
 
     def __init__(self, target: str, place: torch.device) -> None:
         self.target, self._place = target, place
@@ -46,6 +47,8 @@ class Device:
 
 
 class _WebGpu(Device):
+    shares_weights = False
+
     def upload(self, array: Array | Tensor, into: Any = None) -> Any:
         return registry.to_webgpu(array, self.target)
 
@@ -67,7 +70,7 @@ class _Cuda(Device):
         return tensor.to(self._place, non_blocking=True) if into is None else into.copy_(tensor, non_blocking=True)
 
     def repeatable(self, step: Callable[[], object]) -> Callable[[], object]:
-        graphs = []
+        graphs: list[torch.cuda.CUDAGraph] = []
 
         def run() -> None:
             if graphs:

@@ -1,11 +1,8 @@
 """`generate`, the decoding method that `model.generate(custom_generate=...)` takes."""
 
 import inspect
-import operator
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,68 +11,12 @@ import transformers as hf
 from torch import Tensor
 
 from opfuse.hf import settings
-from opfuse.hf.decoder import PREFILL_ROWS, Decoder
-from opfuse.hf.devices import device_for
-from opfuse.hf.tracing import trace
-from opfuse.pipeline import Pipeline
-from opfuse.support.collector import collector_paused
+from opfuse.hf.decoder import PREFILL_ROWS
+from opfuse.hf.reuse import decoder_for
 from opfuse.support.elements import Array
-from opfuse.support.errors import OpfuseError, did_you_mean
+from opfuse.support.errors import OpfuseError
 
-_OPTIONS = ("target", "rules", "remarks", "tf32", "autotune")
-_ATTRIBUTE = "_opfuse_compiled"
 _GENERATE = inspect.unwrap(hf.GenerationMixin.generate).__code__
-
-
-class _Compiled:
-    """A model's decoder, which lives in one of its attributes, and what it was traced from."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self._decoder: Decoder | None = None
-        self._parts: list[object] = []
-        self._key: tuple[object, ...] = ()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Compiled, ()  # a copy of the model starts afresh
-
-    def decoder_for(self, model: hf.PreTrainedModel, options: dict[str, Any]) -> Decoder:
-        """Returns the decoder, after tracing the model if it is new or has changed."""
-        parts, key = _identity(model)
-        is_same = len(parts) == len(self._parts) and all(map(operator.is_, parts, self._parts))
-        if self._decoder is None or not is_same or (key, options) != self._key:
-            self._decoder = None
-            self._decoder = _compile(model, options)
-            self._parts, key = _identity(model)
-            self._key = (key, options)
-        return self._decoder
-
-
-def _identity(model: hf.PreTrainedModel) -> tuple[list[object], list[object]]:
-    """Returns what a trace depends on: objects that must be the same ones, and values that must be equal."""
-    parts: list[object] = []
-    modules, tensors = [model], list[Any]()
-    for module in modules:
-        own = vars(module)
-        modules += [each for each in own["_modules"].values() if each is not None]
-        tensors += chain(own["_parameters"].values(), own["_buffers"].values())
-        parts += chain(own["_forward_hooks"].values(), own["_forward_pre_hooks"].values())
-        parts += own.values() if module is not model else [module.training]
-    places = [(each.data_ptr(), each.dtype, each.shape) for each in tensors if each is not None]
-    return [*parts, *modules[1:], *tensors], [places, dict(vars(model.config.get_text_config(decoder=True)))]
-
-
-@collector_paused()
-def _compile(model: hf.PreTrainedModel, options: Mapping[str, Any]) -> Decoder:
-    device = device_for(options.get("target", "auto"), model.device)
-    pipeline = Pipeline(rules=options.get("rules", ()), remarks=options.get("remarks"))
-    given = {"pipeline": pipeline, "tf32": options["tf32"], "autotune": options.get("autotune", False)}
-    return Decoder(trace(model), device, given)
-
-
-def release(model: hf.PreTrainedModel) -> None:
-    """Frees the program, the graphs and the cache that `generate` keeps for the model."""
-    vars(model).pop(_ATTRIBUTE, None)
 
 
 def _arguments_of_caller() -> Mapping[str, Any]:
@@ -120,15 +61,10 @@ def generate(
     """Generates with the model compiled by opfuse. Pass this as `model.generate(..., custom_generate=generate)`.
 
     `model.generate` then also takes `seed`, without which sampling follows `torch.manual_seed`, and `options`: the
-    `target`, `rules`, `remarks`, `tf32` and `autotune` of the torch back end.
+    `target`, `rules`, `remarks`, `tf32`, `autotune` and `freeze` of the torch back end.
     """
     caller, config = _arguments_of_caller(), generation_config
     streamer = caller.get("streamer") if streamer is None else streamer
-    options = {"tf32": model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"} | dict(
-        options or {}
-    )
-    for name in options.keys() - _OPTIONS:
-        raise OpfuseError(f"opfuse.hf.generate has no option '{name}'{did_you_mean(str(name), _OPTIONS)}")
     for name in ("assistant_model", "synced_gpus"):
         if caller.get(name) not in (None, False):
             settings.refuse(name)
@@ -145,9 +81,8 @@ def generate(
     limits = [each.max_length for each in stopping_criteria if type(each) is hf.MaxLengthCriteria]
     count = max(min(limits, default=config.max_length) - ids.shape[1], 1)
 
-    compiled, columns = vars(model).setdefault(_ATTRIBUTE, _Compiled()), [ids]
-    with compiled.lock, torch.inference_mode(False), torch.no_grad():
-        decoder = compiled.decoder_for(model, options)
+    columns = [ids]
+    with torch.inference_mode(False), torch.no_grad(), decoder_for(model, options or {}) as decoder:
         steps = decoder.tokens(prompts, choice, count, config.prefill_chunk_size or PREFILL_ROWS)
         with decoder.device.current(), closing(steps):
             for tokens in _until_stopped(steps, input_ids, stopping_criteria, config):

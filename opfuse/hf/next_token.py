@@ -42,7 +42,7 @@ def _body(logits: SSAValue, kv_lens: SSAValue, page_table: SSAValue, **given: An
     results = [tokens, positions, slots, lengths]
     if "seen" in given:
         batch, vocabulary = b.dim(logits, 0), b.dim(logits, 1)
-        places = b.add(b.mul(b.iota([batch], axis=0), vocabulary), tokens)  # type: ignore[arg-type]
+        places = b.add(b.mul(b.iota([batch], axis=0), vocabulary), tokens)
         ones = b.broadcast(b.constant(1, "i8"), [batch])
         results.append(b.reshape(b.put(b.reshape(given["seen"], [-1]), places, ones, axis=0), [batch, vocabulary]))
     return results
@@ -72,8 +72,8 @@ def arguments(choice: Choice, prompt_lens: Array, vocabulary: int) -> dict[str, 
     batch, found = len(prompt_lens), {"prompt_lens": prompt_lens}
     if choice.penalised:
         found |= {"seen": np.zeros((batch, vocabulary), np.int8), "penalty": np.full(batch, choice.penalty, np.float32)}
-        for seen, tokens in zip(found["seen"], choice.penalised, strict=True):
-            seen[tokens[(tokens >= 0) & (tokens < vocabulary)]] = 1
+        for seen, prompt in zip(found["seen"], choice.penalised, strict=True):
+            seen[prompt[(prompt >= 0) & (prompt < vocabulary)]] = 1
     for tokens, steps in sorted(choice.bans, key=lambda ban: ban[1]):
         if steps > 0:
             banned = found.setdefault("banned_steps", np.zeros(vocabulary, np.int32))

@@ -75,8 +75,8 @@ def prompts_of(input_ids: Array, model_inputs: dict[str, Any]) -> list[Array]:
     if "attention_mask" in given:
         is_token = given.pop("attention_mask").bool().cpu().numpy()
     for name, each in given.items():
-        if name in ("cache", "past_key_values"):
-            if getattr(each, "_is_user_defined", False) or each.get_seq_length():
+        if name in ("cache", "past_key_values", "cache_params"):
+            if getattr(each, "_is_user_defined", False) or (name != "cache_params" and each.get_seq_length()):
                 refuse("cache or past_key_values", "it has a paged cache of its own")
         elif name not in ("use_cache", "logits_to_keep", "position_ids"):
             refuse(name)

@@ -52,12 +52,15 @@ def test_families(name, device):
 
 def test_webgpu(monkeypatch):
     use_webgpu(monkeypatch)
-    assert_as_eager(tiny("llama", num_hidden_layers=1), [2, 4], {"target": "webgpu"}, repetition_penalty=1.3)
+    model = tiny("llama", num_hidden_layers=1)
+    for _ in range(2):
+        assert_as_eager(model, [2, 4], {"target": "webgpu"}, repetition_penalty=1.3)
+        model.lm_head.weight.data.neg_()
 
 
 def test_new_sizes_need_no_new_trace(model, monkeypatch):
     ours(model)
-    monkeypatch.setattr("opfuse.hf.generation.trace", None)
+    monkeypatch.setattr("opfuse.hf.reuse.trace", None)
     for lengths in ([1], [70, 1, 64], [5]):
         assert_as_eager(model, lengths)
     assert_as_eager(model, max_new_tokens=1)
@@ -122,6 +125,10 @@ def test_a_changed_model_shows(device):
         change()
         seen.append(tuple(assert_as_eager(model, max_new_tokens=3)[0].tolist()))
     assert len(set(seen)) == len(seen)
+    for _ in range(2):
+        assert_as_eager(model, options={"freeze": True})
+        with torch.no_grad():
+            layer.input_layernorm.weight.neg_()
     assert pickle.dumps(model._opfuse_compiled)
     hf.release(model)
     assert not hasattr(model, "_opfuse_compiled")

@@ -49,7 +49,9 @@ class _Ops(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
         self.bind(tensor, node)
         return node
 
-    def add(self, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
+    def add(self, target: Any, arguments: Any, value: Any) -> Node:
+        """`arguments` is a pair: the positional ones and the keywords."""
+        args, kwargs = arguments
         node = self.graph.create_node("call_function", target, args, kwargs, getattr(target, "_opname", "value"))
         node.meta.update(val=value, stack_trace=self.place)
         self.added.append(node)
@@ -57,7 +59,7 @@ class _Ops(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
 
     def node_for(self, x: Any) -> Any:
         if isinstance(x, torch.SymInt | torch.SymFloat):
-            return self.add(lambda: x, (), {}, x)
+            return self.add(lambda: x, ((), {}), x)
         if not isinstance(x, Tensor):
             return x
         if id(x) not in self._nodes:
@@ -76,11 +78,11 @@ class _Ops(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
         if op is torch.ops.aten.lift_fresh.default:
             op = torch.ops.aten.lift_fresh_copy.default
         if isinstance(result, Tensor):
-            self.bind(result, self.add(op, *map_aggregate((args, kwargs), self.node_for), result))
+            self.bind(result, self.add(op, map_aggregate((args, kwargs), self.node_for), result))
         elif isinstance(result, list | tuple) and any(isinstance(each, Tensor) for each in result):
-            node = self.add(op, *map_aggregate((args, kwargs), self.node_for), result)
+            node = self.add(op, map_aggregate((args, kwargs), self.node_for), result)
             for number, each in enumerate(result):
-                self.bind(each, self.add(operator.getitem, (node, number), {}, each))
+                self.bind(each, self.add(operator.getitem, ((node, number), {}), each))
         return result
 
 
@@ -112,7 +114,7 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
 
     def _key(self, x: Any, tensors: list[Tensor]) -> Hashable:
         """Returns what a call's outcome may depend on, and lists its tensors. Raises TypeError if that is unknown."""
-        kind = type(x)
+        kind: Any = type(x)
         if kind in _PLAIN and getattr(x, "constant", None) is None and x.layout is torch.strided:
             tensors.append(x)
             return self._type_of(x), next(number for number, each in enumerate(tensors) if each is x)
@@ -152,7 +154,7 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
         copies = dict(zip(template.operands, map(ops.node_for, tensors), strict=True))
         for node in template.nodes:
             arguments = map_arg((node.args, node.kwargs), lambda each: copies.get(each, each))
-            copies[node] = ops.add(node.target, *arguments, example(node))
+            copies[node] = ops.add(node.target, arguments, example(node))
         result = _twin(template.result)
         ops.bind(result, copies.get(template.result_node, template.result_node))
         self._types[id(result)] = (result, self._type_of(template.result))
