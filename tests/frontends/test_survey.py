@@ -6,7 +6,7 @@ torch = pytest.importorskip("torch")
 
 # Only AOTAutograd's tracing gives these: the forms of attention, of batch norm, and of an update in place.
 OTHER_FORMS = ("scaled_dot_product", "_safe_softmax", "_native_batch_norm_legit", "copy")
-NOT_IN_ATEN = ("out_dtype", "ao.", "mslk.")  # torchao calls these
+NOT_IN_ATEN = ("out_dtype", "ao.", "mslk.", "opfuse.")  # torchao calls the first three
 
 
 def test_the_survey_draws_every_translated_op():
