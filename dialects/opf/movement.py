@@ -118,10 +118,13 @@ class SliceOp(ViewOp):
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
         if len(self.bounds) not in (0, 2) or (self.bounds and {"start", "stop"} & set(self.properties)):
             raise VerifyException("expected the bounds either as attributes or as two index operands")
-        step, axis = self.option("step", 1), self.axis_of(self.x)
-        if step == 0:
+        if self.option("step") == 0:
             raise VerifyException("expected a 'step' other than 0")
-        size = shapes[self.x][axis]
+        _, length = self.start_and_length(shapes)
+        return [with_size(shapes[self.x], self.axis_of(self.x), Size.of(length) if self.bounds else length)]
+
+    def start_and_length(self, shapes: Shapes) -> tuple[Dim, Dim]:
+        step, size = self.option("step", 1), shapes[self.x][self.axis_of(self.x)]
         first, last = (0, size) if step > 0 else (-1, size - 1)
 
         def resolve(bound: Dim | None, default: Dim) -> Dim:
@@ -134,8 +137,7 @@ class SliceOp(ViewOp):
         start = resolve(bounds[0], first if step > 0 else last)
         stop = resolve(bounds[1], last if step > 0 else first)
         span = stop - start if step > 0 else start - stop
-        length = maximum((span + abs(step) - 1) // abs(step), 0)
-        return [with_size(shapes[self.x], axis, Size.of(length) if self.bounds else length)]
+        return start, maximum((span + abs(step) - 1) // abs(step), 0)
 
 
 @irdl_op_definition

@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import IndexType
 from xdsl.ir import Block, Region, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
+from opfuse.debug.attention_instances import masked_attention
 from opfuse.debug.extreme_inputs import float_limits
 from opfuse.debug.plugin_instances import attribute_options, operand_types
 from opfuse.dialects import kernel, opf
@@ -207,6 +208,8 @@ class Instance:
     def _call(self, call: Call, wish: Wish, site: str) -> SSAValue:
         fixed = list(call.arguments[: -1 if call.rest else None])
         name = call.name.removeprefix("opf.")
+        if name == "kernel.attention" and len(fixed) < 3:
+            return self._attention_with_regions(wish, site)
         if name == "elementwise":
             arities = {"cast": 1} | {each: op.ROW.arity for each, op in opf.TABLE_OPS.items()}
             fitting = [
@@ -380,6 +383,18 @@ class Instance:
             )
             made = self._apply(self._add(opf.TABLE_OPS["add"].of([made, addend])), ("grow_",))
         self._made += [made] * (made not in self._made)
+        return made
+
+    def _attention_with_regions(self, wish: Wish, site: str) -> SSAValue:
+        """Returns a kernel.attention that has been through none, some or all of the steps that make its mask region."""
+        made = masked_attention(
+            self._block,
+            wish.element,
+            lambda name, options: self._pick(f"{site}.{name}", options),
+            lambda shape, of: self._leaf(Wish(shape, of), site, None, ["argument"]),
+        )
+        for name in ("dense_attention", "absorb_mask", "select_is_mask")[: self._pick(f"{site}.steps", (1, 2, 3))]:
+            made = self._apply(made, [name])
         return made
 
     def _apply(self, result: SSAValue, rule_names: Sequence[str]) -> SSAValue:

@@ -23,6 +23,7 @@ from opfuse.support.elements import F64, Array, Element, Kind, element_of
 
 _GROSS_ERROR = 1 / 8  # a smaller relative change of a finite value is left to the comparison in f64
 _PERTURBATIONS = (1, 2, 1, 4, 1, 2)  # relative changes of the inputs, in units of the program's tolerance
+_HUGE_FACTOR = 1e15  # a product of two smaller numbers vanishes beside the lowest f32
 _CAN_OVERFLOW = ("opf.exp", "opf.pow", "opf.mul", "opf.div", "opf.cast")
 
 
@@ -63,6 +64,12 @@ class Baseline:
         gained = raised_ops(rewritten) - raised_ops(self._function)
         if may_drop_nan(gained):
             yield ~np.isnan(expected)
+        # A bias of the lowest float hides its key for good, although a score near the largest could outweigh it.
+        # And only in a score region does the interpreter let a score overflow, as a kernel's always does.
+        if (abs(self._floats) > _HUGE_FACTOR).any() and (
+            gained["mask"] or (gained["score"] and not gained["attention"])
+        ):
+            yield np.isnan(result) & bool(gained["attention"])
         # exp(x) / sum(exp(x)) is NaN only where x is inf, and softmax along the whole row.
         if gained["softmax"]:
             yield ~(np.isnan(result) & np.isnan(expected).any())
@@ -157,21 +164,30 @@ def is_float(argument: Array | int) -> bool:
 
 
 def raised_ops(function: func.FuncOp) -> Counter[str]:
-    """Counts the ops that treat NaN differently from their spelled-out forms: softmax, attention, causal attention."""
+    """Counts the ops that treat NaN differently from their spelled-out forms: softmax, attention, and its masks."""
     attentions = [op for op in function.body.ops if isinstance(op, opf.Attention)]
     return Counter(
         softmax=sum(isinstance(op, opf.SoftmaxOp) for op in function.body.ops),
         attention=len(attentions),
         causal=sum(bool(op.option("causal")) for op in attentions),
+        window=sum(bool(op.option("window")) for op in attentions),
+        score=sum(isinstance(op, kernel.AttentionOp) and bool(op.region_named("score")) for op in attentions),
+        mask=sum(map(_mask_conditions, attentions)),
     )
+
+
+def _mask_conditions(op: opf.Attention) -> int:
+    """Counts the conditions that an attention's mask region joins by `and`."""
+    region = op.region_named("mask") if isinstance(op, kernel.AttentionOp) else None
+    return 0 if region is None else 1 + sum(each.name == "opf.and" for each in region.block.ops)
 
 
 def may_drop_nan(gained: Counter[str]) -> bool:
     """Whether a rewrite that adds these `raised_ops` may turn a NaN into a number.
 
-    Attention gives zeros for a query that sees no key, and skips the keys that `causal` hides.
+    Attention gives zeros for a query that sees no key, and skips the keys that `causal`, `window` or a mask hides.
     """
-    return bool(gained["attention"] or gained["causal"])
+    return bool(gained["attention"] or gained["causal"] or gained["window"] or gained["mask"])
 
 
 def _return_op(function: func.FuncOp) -> Operation:

@@ -110,22 +110,6 @@ def _visibility(queries: int, keys: int, parents: Array | None, options: Mapping
     return visible, q_positions, k_positions
 
 
-def _apply_score_ops(scores: Array, operands: Mapping[str, Array], options: Mapping[str, Any]) -> Array:
-    """Applies the `score_ops` of a kernel.attention, or else the cap and then the mask."""
-    cap = options.get("softcap")
-    for position, name in enumerate(options.get("score_ops", ["softcap"] if cap else [])):
-        if name == "softcap":
-            scores = cap * np.tanh(scores / cap)
-        elif name == "add":
-            scores = scores + operands[f"bias.{position}"]
-        elif name in ("mul", "div"):
-            scale = operands[f"scale.{position}"]
-            scores = scores * scale if name == "mul" else scores / scale
-        else:
-            scores = np.where(operands[f"mask.{position}"] == (name == "where"), scores, operands[f"fill.{position}"])
-    return scores
-
-
 def _attend(
     q: Array,
     sequence: _Sequence,
@@ -138,7 +122,7 @@ def _attend(
     if theta := options.get("rope_theta"):
         frequencies = theta_frequencies(theta, features)
         q, k = rope(q, q_positions, frequencies), rope(k, k_positions, frequencies)
-    fill = options.get("fill", options.get("causal_fill", -np.inf))
+    fill = options.get("fill", -np.inf)
     query, key = np.indices((queries, len(k)), sparse=True)
     if fill == -np.inf:
         v = np.where(np.reshape(visible.any(0), (-1, 1, 1)), v, 0)  # a weight of 0 would not hide a NaN
@@ -147,8 +131,9 @@ def _attend(
         shared = head // (heads // k.shape[1])
         scores = q[:, head] @ k[:, shared].T * options.get("scale", max(features, 1) ** -0.5)
         points = [np.array(sequence.number), np.array(head), query + sequence.first_query, key + sequence.first_key]
-        operands = {name: at_points(operand, points) for name, operand in extras.items() if "." in name}
-        scores, seen = _apply_score_ops(scores, operands, options), visible
+        if cap := options.get("softcap"):
+            scores = cap * np.tanh(scores / cap)
+        seen = visible
         if "mask" in extras:
             mask = at_points(extras["mask"], points)
             scores, seen = (scores, seen & mask) if mask.dtype == bool else (scores + mask, seen)

@@ -24,6 +24,10 @@ from opfuse.support.errors import Location, OpfuseError
 MAX_GENERATIONS = 100
 
 
+class Declined(VerifyException):
+    """Raised by a builder that finds that its rule does not apply. A message, if any, serves as an `else` text."""
+
+
 @dataclass(frozen=True)
 class Miss:
     """The reason that a rule did not apply at an op."""
@@ -173,8 +177,12 @@ def try_rule(rule: Rule, op: Op, explains: bool = False) -> Rewrite | Miss | Non
                 values = emit(rule, bindings, rewrite)
             except VerifyException as error:
                 rewrite.undo()
-                matcher.prunes = False  # another order of the same operands may give the right type
-                miss = Miss(len(rule.conditions), str(error))
+                matcher.prunes &= isinstance(
+                    error, Declined
+                )  # another order of the same operands may give the right type
+                miss = Miss(
+                    len(rule.conditions), str(error), is_explained=isinstance(error, Declined) and bool(error.args)
+                )
             else:
                 rewrite.replacement = values
                 rewrite.replace(op, [*values, *[None] * (len(op.results) - len(values))])

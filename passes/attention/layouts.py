@@ -1,5 +1,6 @@
 """Tracks named axes through reshapes and transposes, and converts a tensor from one layout of them to another."""
 
+from collections import Counter
 from collections.abc import Hashable, Mapping
 
 from xdsl.ir import Attribute, SSAValue
@@ -13,6 +14,32 @@ from opfuse.rules.rewrite import Rewrite
 Group = tuple[Hashable, ...]  # the named axes that one axis is made of, outermost first; none for a size of 1
 Layout = tuple[Group, ...]
 Sizes = Mapping[Hashable, Dim]
+
+
+class NeedsSplit(Exception):
+    """A reshape cuts a named axis in two, the first of size `outer`. It can be followed once the parts have names."""
+
+    def __init__(self, name: Hashable, outer: Dim, inner: Dim) -> None:
+        self.name, self._parts = name, {(name, 0): outer, (name, 1): inner}
+
+    def applied(self, layout: Layout, sizes: Sizes) -> tuple[Layout, dict[Hashable, Dim]]:
+        parts: dict[Hashable, Dim] = dict(self._parts.items())
+        finer = (tuple(part for name in group for part in (parts if name == self.name else [name])) for group in layout)
+        return tuple(finer), {**sizes, **parts}
+
+
+def exact_quotient(size: Dim, divisor: Dim) -> Dim | None:
+    """Returns `size / divisor` if the divisor is a product that divides each term of the size, and otherwise None."""
+    if len(Size.of(divisor).terms) != 1:
+        return None
+    ((own, by),) = Size.of(divisor).terms.items()
+    terms = {}
+    for factors, coefficient in Size.of(size).terms.items():
+        if coefficient % by or Counter(own) - Counter(factors):
+            return None
+        terms[tuple((Counter(factors) - Counter(own)).elements())] = coefficient // by
+    quotient = Size(terms)
+    return quotient if quotient.constant is None else quotient.constant
 
 
 def own_layout(x: SSAValue) -> tuple[Layout, dict[Hashable, Dim]]:
@@ -31,7 +58,7 @@ def shape_of(layout: Layout, sizes: Sizes) -> Shape:
 
 
 def _regrouped(layout: Layout, sizes: Sizes, x: SSAValue) -> Layout | None:
-    """Returns the same names in the same order, grouped as x's axes, or None if a name would have to be split."""
+    """Returns the same names in the same order, grouped as x's axes, or None. It may raise NeedsSplit."""
     waiting, shape = names_in(layout), static_shape(x)
     if len(waiting) == 1 == sum(size != 1 for size in shape):  # no size need be known
         return tuple(() if size == 1 else (waiting[0],) for size in shape)
@@ -41,6 +68,9 @@ def _regrouped(layout: Layout, sizes: Sizes, x: SSAValue) -> Layout | None:
         while Size.of(shape_of((group,), sizes)[0]) != Size.of(size):
             if not waiting:
                 return None
+            outer = exact_quotient(size, shape_of((group,), sizes)[0])
+            if outer is not None and (inner := exact_quotient(sizes[waiting[0]], outer)) not in (None, 0, 1):
+                raise NeedsSplit(waiting[0], outer, inner)
             group += (waiting.pop(0),)
         groups.append(group)
     return None if waiting else tuple(groups)

@@ -29,6 +29,10 @@ class RegionBuilder:
         self._arguments: dict[tuple[SSAValue, Attribute], SSAValue] = {(x, held.type): held for x, held in known}
         self._positions = range(0) if region is None else region.positions
 
+    @property
+    def inputs(self) -> Sequence[SSAValue]:
+        return self._inputs
+
     def include(
         self,
         region: kernel.FusedRegion,

@@ -12,13 +12,11 @@ from opfuse.rules.syntax import Call, Rule
 def is_fusing(rule: Rule) -> bool:
     """Whether a built-in rule combines several ops, as opposed to turning one op into kernels.
 
-    A rule does so if its pattern spans several ops. It also does if it emits the op that it matched with other
-    operands, as when an attention's mask, and so the ops that compute it, is replaced by the attribute `causal`.
+    A rule does so if its pattern spans several ops, or if it rewrites an op that is a kernel already.
     """
     matched = [term for step in rule.steps for term in step.term.walk() if isinstance(term, Call)]
     is_nested = any(isinstance(term, Call) for op in matched for operand in op.arguments for term in operand.walk())
-    emits_same_op = isinstance(rule.emitted, Call) and any(op.name == rule.emitted.name for op in matched)
-    return len(rule.steps) > 1 or is_nested or emits_same_op
+    return len(rule.steps) > 1 or is_nested or any(op.name.startswith("kernel.") for op in matched)
 
 
 @dataclass(frozen=True)

@@ -31,14 +31,14 @@ def from_torch(compiler):
     """Returns a function that runs attention with `modify` on its scores, and gives the result's first column."""
     torch = compiler.torch
 
-    def call(modify, *arrays, maps=0):
+    def call(modify, *arrays):
         def function(q, k, v, *extras):
             return modify(torch.where, q @ k.mT, *extras).softmax(-1) @ v
 
         tensors = [torch.as_tensor(array, device=compiler.device) for array in arrays]
         result = compiler(function)(*tensors)
         torch.testing.assert_close(result, function(*tensors))
-        assert compiler.kernels() == Counter(attention=1, map=maps)
+        assert compiler.kernels() == Counter(attention=1)
         return result[:, 0].tolist()
 
     return call
@@ -105,7 +105,7 @@ def test_jax_scales_at_run_time(from_jax, name):
 @pytest.mark.parametrize("by", [100, 100.0])
 def test_a_scale_tensor_of_another_type(from_torch, by):
     operands = column(1000), column(0.001, 0.001), column(1, 3)
-    assert from_torch(lambda where, s, by: s * by, *operands, by, maps=1) == [2]  # the map casts the scalar
+    assert from_torch(lambda where, s, by: s * by, *operands, by) == [2]
 
 
 def test_huge_equal_scores_in_sdpa(compiler):

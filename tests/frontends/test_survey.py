@@ -5,7 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 # Only AOTAutograd's tracing gives these: the forms of attention, of batch norm, and of an update in place.
-OTHER_FORMS = ("scaled_dot_product", "_safe_softmax", "_native_batch_norm_legit", "copy")
+OTHER_FORMS = ("scaled_dot_product", "_varlen_attn", "_safe_softmax", "_native_batch_norm_legit", "copy")
 NOT_IN_ATEN = ("out_dtype", "ao.", "mslk.", "opfuse.")  # torchao calls the first three
 
 

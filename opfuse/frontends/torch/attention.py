@@ -1,11 +1,12 @@
-"""Translates `scaled_dot_product_attention`, and keeps torch from taking it apart first.
+"""Translates `scaled_dot_product_attention` and `varlen_attn`, and keeps torch from taking the first apart.
 
-It is a composite op, so tracing would replace it by whichever kernel torch picks. For many masks, head sizes and
+That is a composite op, so tracing would replace it by whichever kernel torch picks. For many masks, head sizes and
 types, that is a sequence of f32 products. For the others it adds padding, and turns a boolean mask into a bias.
 """
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from torch.utils._pytree import tree_leaves
 from xdsl.ir import SSAValue
 
 from opfuse.dialects.sizes import Dim, Shape, count
-from opfuse.dialects.values import rank
+from opfuse.dialects.values import rank, tensor_type
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Builder, Unsupported
+from opfuse.rules.vocabulary import built_in_op
+from opfuse.support.elements import F32, I32, I64
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _SWAP_HEADS = [0, 2, 1, 3]  # between torch's (batch, heads, sequence, width) and opf's order
@@ -97,3 +100,46 @@ def _flash_attention(call: Call, *args: Any, scale: float | None = None) -> Any:
 def _biased_attention(call: Call, *args: Any, scale: float | None = None) -> Any:
     dropout, is_causal = (*args[5:], 0, False)[:2]
     return [_attention(call.ops, args[:3], args[3], dropout, bool(is_causal) and "top_left", scale)]
+
+
+@translates("torch_attn._varlen_attn")
+def _varlen_attention(call: Call, *args: Any, **kwargs: Any) -> Any:
+    """Translates the packed form and the paged one. Causal masks and windows are aligned to the last query and key."""
+    names = (argument.name for argument in call.node.target._schema.arguments)
+    ops, given = call.ops, dict(zip(names, args, strict=False)) | kwargs
+    starts, table, used = given["cu_seq_q"], given.get("block_table"), given.get("seqused_k")
+    before, after = given.get("window_size") or (-1, -1)
+    after = 0 if given.get("is_causal") else after
+    if not isinstance(before, int) or not isinstance(after, int):
+        raise Unsupported("its window is not a constant")
+    if given["cu_seq_k" if table is None else "seqused_k"] is None:
+        raise Unsupported("it is given no lengths for the keys")
+
+    def per_sequence(x: SSAValue, **bounds: int) -> SSAValue:
+        column = ops("slice", x, axis=0, **bounds) if bounds else x
+        return ops.reshape(ops.tensor(column, I64), (call.shape_of(3)[0] - 1, 1, 1, 1))
+
+    if table is None:
+        name, indices, keys = "varlen_attention", [starts, given["cu_seq_k"]], call.shape_of(1)[0]
+    else:
+        name, indices, keys = "paged_attention", [starts, table, used], ops.shapes[table][1] * call.shape_of(1)[1]
+    is_cut_short = table is None and used is not None  # so the keys end before the next sequence's begin
+    conditions = []
+    if is_cut_short or after > 0:
+        ends = per_sequence(indices[1], start=1) if used is None else per_sequence(used)
+        ends = ops("add", ends, per_sequence(indices[1], stop=-1)) if is_cut_short else ends
+        key = ops("sub", ops.along(3, keys, 4), ends)
+        distance = ops("sub", key, ops("sub", ops.along(2, call.shape[0], 4), per_sequence(starts, start=1)))
+        conditions += [ops.compare(key, "lt", 0)] if is_cut_short else []
+        conditions += [ops.compare(distance, "le", after)] if after >= 0 else []
+        conditions += [ops.compare(distance, "ge", -before)] if before >= 0 and is_cut_short else []
+    masks = [reduce(partial(ops, "and"), conditions)] if conditions else []
+    band = {"causal": after == 0 and "bottom_right", "window": before >= 0 and before + 1}
+    op_class = built_in_op(name)
+    assert op_class is not None
+    operands = [*args[:3], *(ops.tensor(each, I32) for each in indices), *masks]
+    types = [call.type, tensor_type(call.shape[:2], F32)]
+    out, lse = ops.insert(
+        op_class.of(operands, types, scale=given.get("scale"), **({} if is_cut_short else band))
+    ).results
+    return out, ops.transposed(lse, [1, 0])

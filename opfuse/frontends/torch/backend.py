@@ -19,6 +19,7 @@ from opfuse.dialects import kernel
 from opfuse.frontends.torch.attention import attention_kept_whole
 from opfuse.frontends.torch.convolutions import are_large_convolutions
 from opfuse.frontends.torch.decompositions import decompositions
+from opfuse.frontends.torch.flex_attention import spell_out_flex_attention
 from opfuse.frontends.torch.freezing import FrozenProgram, frozen_inputs, model_state
 from opfuse.frontends.torch.nodes import name_of, source_location, tensors_of
 from opfuse.frontends.torch.partition import Partition
@@ -114,6 +115,7 @@ class _Backend:
         def report(node: Node, reason: str) -> None:
             self._report_fallback(name_of(node), reason, source_location(node))
 
+        spell_out_flex_attention(graph)
         with unset_fake_temporarily():
             frozen = frozen_inputs(graph, self._state)
             compile = partial(self._compile_module, frozen=frozen, guarded=_guarded_inputs(graph))

@@ -6,13 +6,12 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch.fx import Node
 from torch.fx.node import map_arg
 from xdsl.ir import SSAValue
 
 from opfuse.dialects.sizes import Size
 from opfuse.dialects.values import element, rank
-from opfuse.frontends.torch.nodes import element_for, example, is_view, name_of
+from opfuse.frontends.torch.nodes import element_for, example
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Operand, Unsupported, for_element
 from opfuse.support.elements import F32, I1, Element, Kind
@@ -49,24 +48,6 @@ def _is_inexact_scalar(x: Operand, of: Element) -> bool:
         return not math.isnan(x) and float(np.array(float(x)).astype(of.dtype)) != x
 
 
-def _is_attention_scale(node: Node) -> bool:
-    """Returns whether the node reads a matmul's result and a softmax follows, as with an attention's scale."""
-
-    def is_matmul(node: Node) -> bool:
-        if is_view(node) or name_of(node) == "aten._unsafe_view.default":
-            return is_matmul(node.args[0])
-        return name_of(node).startswith(("aten.mm.", "aten.bmm.", "aten.baddbmm."))
-
-    def reaches_softmax(node: Node, depth: int = 8) -> bool:
-        names = ("aten._softmax.", "aten._safe_softmax.", "aten.amax.", "aten.max.dim")
-        return depth > 0 and any(
-            name_of(user).startswith(names) or (not is_matmul(user) and reaches_softmax(user, depth - 1))
-            for user in node.users
-        )
-
-    return any(map(is_matmul, (node, *node.all_input_nodes))) and reaches_softmax(node)
-
-
 def _promote(name: str, call: Call, operands: tuple[Operand, ...], of: Element) -> list[SSAValue]:
     """Returns the operands as tensors of the type `of`, or all in f32 if torch keeps a scalar among them in f32."""
     if any(isinstance(each, complex) for each in operands):
@@ -76,7 +57,7 @@ def _promote(name: str, call: Call, operands: tuple[Operand, ...], of: Element) 
         of.is_storage_only and _keeps_f32(name, position, call) and _is_inexact_scalar(each, of)
         for position, each in enumerate(operands)
     ]
-    if not any(kept) or _is_attention_scale(call.node):  # the attention rules do not match casts
+    if not any(kept):
         return [ops.tensor(each, of) for each in operands]
     return [ops.tensor(each if keep else ops.tensor(each, of), F32) for each, keep in zip(operands, kept, strict=True)]
 

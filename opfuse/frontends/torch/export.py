@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opfuse.frontends.torch.decompositions import decompositions
 from opfuse.frontends.torch.dynamic_shapes import for_each_input, record_bounds
+from opfuse.frontends.torch.flex_attention import spell_out_flex_attention
 from opfuse.frontends.torch.nodes import example, name_of, source_location, tensors_of
 from opfuse.frontends.torch.translation import Translation, is_rematerialized
 from opfuse.passes.importing.builder import Unsupported
@@ -92,6 +93,7 @@ def export(
         reason = "\n".join([first, *(line for line in others if line.startswith("  - "))])  # the violated constraints
         raise OpfuseError(f"torch.export cannot trace the model: {type(error).__name__}: {reason}") from error
 
+    spell_out_flex_attention(exported.graph_module)
     graph, signature, stored = exported.graph, exported.graph_signature, exported.state_dict | exported.constants
     placeholders = list(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
     given = [node for node, spec in placeholders if spec.kind is InputKind.USER_INPUT]

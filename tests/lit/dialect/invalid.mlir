@@ -307,27 +307,3 @@ func.func @outer() {
   func.func @inner() { return }
   return
 }
-
-// -----
-
-func.func @unknown_score_op(%q: tensor<1x1x1x4xf32>) {
-  // expected-error @+1 {{expected each of 'score_ops' to be one of mul, div}}
-  %0 = kernel.attention %q, %q, %q {layout = "dense", score_ops = ["exp"]} : (tensor<1x1x1x4xf32>, tensor<1x1x1x4xf32>, tensor<1x1x1x4xf32>) -> tensor<1x1x1x4xf32>
-  return
-}
-
-// -----
-
-func.func @no_fill(%q: tensor<1x1x1x4xf32>, %x: tensor<1xi1>) {
-  // expected-error @+1 {{expected the operands q, k, v, mask.0, fill.0}}
-  %0 = kernel.attention %q, %q, %q, %x {layout = "dense", score_ops = ["where"]} : (tensor<1x1x1x4xf32>, tensor<1x1x1x4xf32>, tensor<1x1x1x4xf32>, tensor<1xi1>) -> tensor<1x1x1x4xf32>
-  return
-}
-
-// -----
-
-func.func @fill_without_causal(%q: tensor<1x1x1x4xf32>) {
-  // expected-error @+1 {{expected 'causal_fill' only with the dense layout, a top_left causal and no window}}
-  %0 = kernel.attention %q, %q, %q {layout = "dense", causal_fill = -1.0e4} : (tensor<1x1x1x4xf32>, tensor<1x1x1x4xf32>, tensor<1x1x1x4xf32>) -> tensor<1x1x1x4xf32>
-  return
-}

@@ -51,7 +51,7 @@ func.func @weights_are_wanted(%q: !t) -> (!t, !t) {
 }
 
 // CHECK-LABEL: @scale_differs_by_key
-// CHECK-NOT: kernel.attention
+// CHECK: score(%score: f32, %scale_1: f16)
 func.func @scale_differs_by_key(%q: !t, %scale: tensor<8xf16>) -> !t {
   %0 = opf.matmul %q, %q : (!t, !t) -> !t
   %1 = opf.mul %0, %scale : (!t, tensor<8xf16>) -> !t
@@ -75,7 +75,8 @@ func.func @capped(%q: !t) -> !t {
 
 // CHECK-LABEL: @scale_is_an_argument
 // CHECK-NOT: opf.mul
-// CHECK: kernel.attention {{.*}}, %scale {{.*}}score_ops = ["mul"]}
+// CHECK: kernel.attention {{.*}}, %scale {scale = 1.0
+// CHECK: opf.mul %score
 func.func @scale_is_an_argument(%q: !t, %scale: !s) -> !t {
   %0 = opf.matmul %q, %q : (!t, !t) -> !t
   %1 = opf.mul %0, %scale : (!t, !s) -> !t
@@ -112,8 +113,9 @@ func.func @scale_on_the_operands_and_casts_around_the_softmax(%q: !t, %k: !t) ->
 
 // Some row of this mask hides every key, and its NaN becomes zeros.
 // CHECK-LABEL: @mask_by_select
-// CHECK: %[[VISIBLE:.*]] = opf.not %hidden
-// CHECK: kernel.attention %{{.*}}, %[[VISIBLE]] {
+// CHECK: kernel.attention %{{.*}}, %hidden {scale = 1.000000e+00 : f64, layout = "dense"}
+// CHECK-NEXT: mask(%hidden_1: i1) {
+// CHECK-NEXT: opf.not %hidden_1
 func.func @mask_by_select(%q: !t, %hidden: tensor<2x4x8x1xi1>) -> !t {
   %fill = arith.constant dense<0xFC00> : !s
   %0 = opf.matmul %q, %q : (!t, !t) -> !t
@@ -125,7 +127,7 @@ func.func @mask_by_select(%q: !t, %hidden: tensor<2x4x8x1xi1>) -> !t {
 
 // CHECK-LABEL: @causal_from_iota
 // CHECK-NOT: opf.iota
-// CHECK: kernel.attention %{{[0-9]+, %[0-9]+, %[0-9]+}} {{.*}}causal = "top_left"{{.*}}causal_fill = -1.000000e+04
+// CHECK: kernel.attention %{{[0-9]+, %[0-9]+, %[0-9]+}} {{.*}}fill = -1.000000e+04 : f64, causal = "top_left"}
 func.func @causal_from_iota(%q: !t) -> !t {
   %fill = arith.constant dense<-1.0e4> : !s
   %keys = opf.iota {axis = 0} : () -> tensor<8xi32>
@@ -138,10 +140,11 @@ func.func @causal_from_iota(%q: !t) -> !t {
   return %3 : !t
 }
 
-// A large enough score outweighs a finite bias, so that one stays a mask.
+// A large enough score outweighs a finite bias, so that one stays in the score.
 // CHECK-LABEL: @causal_added
 // CHECK: kernel.attention {{.*}}causal = "top_left"
-// CHECK: kernel.attention {{.*}}, %finite {layout = "dense"}
+// CHECK: kernel.attention %x, %x, %x {layout = "dense"}
+// CHECK-NEXT: score(
 func.func @causal_added(%q: !t) -> (!t, tensor<2x8x4x8xf16>) {
   %zero = arith.constant dense<0.0> : !s
   %low = arith.constant dense<-6.0e4> : !s
@@ -160,9 +163,12 @@ func.func @causal_added(%q: !t) -> (!t, tensor<2x8x4x8xf16>) {
   return %3, %4 : !t, tensor<2x8x4x8xf16>
 }
 
-// CHECK-LABEL: @score_ops_keep_their_order
-// CHECK: kernel.attention {{.*}}, %hidden, %fill, %scale, %bias {{.*}}score_ops = ["masked_fill", "div", "add"]}
-func.func @score_ops_keep_their_order(%q: !t, %hidden: tensor<8xi1>, %fill: !s, %scale: !s, %bias: tensor<8x8xf16>) -> !t {
+// CHECK-LABEL: @ops_keep_their_order
+// CHECK: kernel.attention {{.*}}, %hidden, %fill, %scale, %bias {
+// CHECK: opf.select
+// CHECK: opf.div
+// CHECK: opf.add
+func.func @ops_keep_their_order(%q: !t, %hidden: tensor<8xi1>, %fill: !s, %scale: !s, %bias: tensor<8x8xf16>) -> !t {
   %0 = opf.matmul %q, %q : (!t, !t) -> !t
   %1 = opf.select %hidden, %fill, %0 : (tensor<8xi1>, !s, !t) -> !t
   %2 = opf.div %1, %scale : (!t, !s) -> !t
@@ -173,7 +179,7 @@ func.func @score_ops_keep_their_order(%q: !t, %hidden: tensor<8xi1>, %fill: !s, 
 }
 
 // CHECK-LABEL: @fill_differs_by_key
-// CHECK-NOT: kernel.attention
+// CHECK: score(%score: f32, %hidden_1: i1, %fill_1: f16)
 func.func @fill_differs_by_key(%q: !t, %hidden: tensor<8xi1>, %fill: tensor<8xf16>) -> !t {
   %0 = opf.matmul %q, %q : (!t, !t) -> !t
   %1 = opf.select %hidden, %fill, %0 : (tensor<8xi1>, tensor<8xf16>, !t) -> !t
@@ -184,7 +190,8 @@ func.func @fill_differs_by_key(%q: !t, %hidden: tensor<8xi1>, %fill: tensor<8xf1
 
 // One step off the diagonal, the first row keeps no key, and averages the fills.
 // CHECK-LABEL: @strictly_earlier_keys
-// CHECK: kernel.attention {{.*}}, %seen, %{{.*}} {scale = 1.000000e+00 : f64, layout = "dense", score_ops = ["where"]}
+// CHECK: kernel.attention {{.*}} {scale = 1.000000e+00 : f64, layout = "dense", fill = -1.000000e+04 : f64}
+// CHECK-NEXT: mask() {
 func.func @strictly_earlier_keys(%q: !t) -> !t {
   %fill = arith.constant dense<-1.0e4> : !s
   %queries = opf.iota {axis = 0} : () -> tensor<8x8xi32>
@@ -274,11 +281,13 @@ func.func @values_have_heads_that_keys_lack(%q: !t, %keys: tensor<2x1x8x8xf16>, 
   return %2 : !t
 }
 
-// A row that the lowest float hides wholly averages every value, later ones too, so that mask stays whole.
+// The lowest f16 does not swallow a score, which still counts in a row that it hides wholly. So that mask stays a bias.
 !both = tensor<2x1x4x4xi1>
 // CHECK-LABEL: @causal_and_padding
-// CHECK: kernel.attention %q, %q, %q, %padding {causal = "top_left", layout = "dense"}
-// CHECK: kernel.attention %q, %q, %q, %added {layout = "dense"}
+// CHECK: kernel.attention %q, %q, %q, %padding {layout = "dense", causal = "top_left"}
+// CHECK-NEXT: mask(
+// CHECK: kernel.attention %q, %q, %q, %padding {layout = "dense"}
+// CHECK-NEXT: score(
 func.func @causal_and_padding(%q: !t, %padding: tensor<2x1x1x4xi1>) -> (!t, !t) {
   %rows = opf.iota {axis = 0} : () -> tensor<4x1xi32>
   %columns = opf.iota {axis = 0} : () -> tensor<4xi32>
