@@ -66,9 +66,8 @@ class Baseline:
             yield ~np.isnan(expected)
         # A bias of the lowest float hides its key for good, although a score near the largest could outweigh it.
         # And only in a score region does the interpreter let a score overflow, as a kernel's always does.
-        if (abs(self._floats) > _HUGE_FACTOR).any() and (
-            gained["mask"] or (gained["score"] and not gained["attention"])
-        ):
+        has_new_region = gained["mask"] or (gained["score"] and not gained["attention"])
+        if has_new_region and (abs(self._floats) > _HUGE_FACTOR).any():
             yield np.isnan(result) & bool(gained["attention"])
         # exp(x) / sum(exp(x)) is NaN only where x is inf, and softmax along the whole row.
         if gained["softmax"]:

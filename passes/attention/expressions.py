@@ -259,7 +259,8 @@ def _with_operands(node: Expr, operands: tuple[Expr, ...]) -> Expr:
     return apply(node.name, *operands, of=node.element, **dict(node.data))
 
 
-_Operands, _Attributes = tuple[Expr, ...], Mapping[str, Any]
+_Operands = tuple[Expr, ...]
+_Attributes = Mapping[str, Any]
 
 
 def _folded(name: str, of: Element, operands: _Operands, attributes: _Attributes) -> Expr | None:

@@ -10,7 +10,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from opfuse.dialects import opf
-from opfuse.dialects.kernel.attention import KEY, QUERY
+from opfuse.dialects.kernel.attention import KEY, MAX_TOKENS, QUERY
 from opfuse.dialects.sizes import Size
 from opfuse.dialects.values import constant_array, element
 from opfuse.passes.attention import expressions
@@ -144,9 +144,10 @@ def _with_band(scoring: Scoring) -> Scoring | None:
             causal = found
         else:
             others.append(part)
-    for part in list(others) if causal else ():
+    for part in list(others):
         reach = _reach(part, -1)
-        if reach is not None and (width := (reach + offsets[causal] + 1).constant) is not None and 0 < width < 2**30:
+        width = None if reach is None or not causal else (reach + offsets[causal] + 1).constant
+        if width is not None and 0 < width < MAX_TOKENS:
             window = min(width, window or width)
             others.remove(part)
     if len(others) == len(conjuncts(scoring.mask)):

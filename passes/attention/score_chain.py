@@ -100,7 +100,7 @@ class Softmax:
 
     def _drop_shift(self, has_sink: bool) -> None:
         """Passes a subtraction of the row's maximum, which changes nothing, and the casts after it or a sink."""
-        x, passed = self.scores, []
+        x, passed = self.scores, list[SSAValue]()
         while True:
             op = x.owner
             if isinstance(op, opf.TABLE_OPS["sub"]) and is_row_max(op.operands[1], op.operands[0]):
@@ -183,7 +183,7 @@ class Chain:
         found, waiting = {self.softmax.scores: last}, [self.softmax.scores]
         while waiting:
             op, own = waiting[-1].owner, found[waiting.pop()]
-            for x in (each for each in op.operands if each in self.values) if op in self.ops else ():
+            for x in [each for each in getattr(op, "operands", ()) if each in self.values]:
                 is_view = isinstance(op, opf.ViewOp)
                 layout = layouts.before(op, own, sizes) if is_view else layouts.broadcast_from(x, own)
                 if layout is None or found.get(x, layout) != layout:

@@ -9,6 +9,7 @@ from xdsl.dialects import arith
 from xdsl.ir import Attribute, Operation, Region, SSAValue
 
 from opfuse.dialects import kernel, opf
+from opfuse.dialects.base import Op
 from opfuse.dialects.sizes import Shape, Size
 from opfuse.dialects.values import constant_array, element, is_index, is_tensor, rank, static_shape
 from opfuse.passes.attention import expressions
@@ -127,8 +128,8 @@ def _expression_of(region: kernel.FusedRegion, point: Sequence[Expr], *given: Ex
         elif isinstance(op, kernel.LoadOp):
             found[result] = access(tensors[op.tensor], map(found.__getitem__, op.coordinates))
         else:
-            options = getattr(op, "options", dict)()
-            found[result] = apply(name_of(op), *map(found.__getitem__, op.operands), of=element(result), **options)
+            assert isinstance(op, Op)
+            found[result] = apply(name_of(op), *map(found.__getitem__, op.operands), of=element(result), **op.options())
     return found[region.yielded[0]]
 
 

@@ -97,8 +97,7 @@ def _with_names(chain: Chain, out: OpResult, v_side: int, weights: Layout, sizes
     ):
         raise Declined(_MISALIGNED)  # v has a batch that the weights lack
     v = _matmul_operand(out, v_side, second[:-2], (_VALUES,), keys)
-    features = {_FEATURES: traced_shapes(k[0])[0][-1 - k_side], _VALUES: traced_shapes(v[0])[0][v_side - 2]}
-    sizes = {**sizes, **features}
+    sizes = {**sizes, _FEATURES: traced_shapes(k[0])[0][-1 - k_side], _VALUES: traced_shapes(v[0])[0][v_side - 2]}
     if set(names_in(q[1])) != {*names_in(weights[:-1]), _FEATURES}:
         raise Declined(_MISALIGNED)
     if set(names_in(k[1])) - {_FEATURES} != set(names_in(v[1])) - {_VALUES}:
@@ -256,8 +255,8 @@ def _attention(rewrite: Rewrite, chain: Chain, out: OpResult, v_side: int) -> SS
     attended.owner.location = fused_location([op for op in steps if isinstance(op, Operation)])  # type: ignore[union-attr]
     layout = (batch, tokens, heads, (_VALUES,))
     if lse:
-        wanted, total = (*found.weights[:-1], ())[: rank(lse[-1])], _cast(rewrite, more[0], element(lse[-1]))
-        rewrite.redirect(lse[-1], layouts.rearranged(rewrite, total, layout[:-1], wanted, sizes, lse[-1].type))
+        by_row, total = (*found.weights[:-1], ())[: rank(lse[-1])], _cast(rewrite, more[0], element(lse[-1]))
+        rewrite.redirect(lse[-1], layouts.rearranged(rewrite, total, layout[:-1], by_row, sizes, lse[-1].type))
     result = layouts.rearranged(rewrite, _cast(rewrite, attended, element(out)), layout, found.out, sizes, out.type)
     if isinstance(last, Operation):
         move_after(out.op, late)
@@ -269,9 +268,9 @@ def _attention(rewrite: Rewrite, chain: Chain, out: OpResult, v_side: int) -> SS
 def attention_of(rewrite: Rewrite, out: OpResult, weights: SSAValue) -> SSAValue:
     """Builds the attention that ends in the product `out`, or raises Declined with the reason that there is none."""
     softmax, v_side = Softmax.before(weights), int(out.op.operands[0] is weights)
-    *others, last = softmax.products() or [None]
-    if last is None:
+    if not (products := softmax.products()):
         raise Declined("the scores are sliced, joined or repeated before the softmax")
+    *others, last = products
     for product in others:  # such as a product of q with relative positions
         try:
             return _attention(rewrite, Chain(product, softmax), out, v_side)

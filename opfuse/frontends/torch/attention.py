@@ -6,7 +6,7 @@ types, that is a sequence of f32 products. For the others it adds padding, and t
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import torch
@@ -115,7 +115,7 @@ def _varlen_attention(call: Call, *args: Any, **kwargs: Any) -> Any:
     if given["cu_seq_k" if table is None else "seqused_k"] is None:
         raise Unsupported("it is given no lengths for the keys")
 
-    def per_sequence(x: SSAValue, **bounds: int) -> SSAValue:
+    def per_sequence(x: SSAValue, **bounds: Any) -> SSAValue:
         column = ops("slice", x, axis=0, **bounds) if bounds else x
         return ops.reshape(ops.tensor(column, I64), (call.shape_of(3)[0] - 1, 1, 1, 1))
 
@@ -133,7 +133,7 @@ def _varlen_attention(call: Call, *args: Any, **kwargs: Any) -> Any:
         conditions += [ops.compare(key, "lt", 0)] if is_cut_short else []
         conditions += [ops.compare(distance, "le", after)] if after >= 0 else []
         conditions += [ops.compare(distance, "ge", -before)] if before >= 0 and is_cut_short else []
-    masks = [reduce(partial(ops, "and"), conditions)] if conditions else []
+    masks = [reduce(lambda a, b: ops("and", a, b), conditions)] if conditions else []
     band = {"causal": after == 0 and "bottom_right", "window": before >= 0 and before + 1}
     op_class = built_in_op(name)
     assert op_class is not None

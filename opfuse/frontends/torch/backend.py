@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from opfuse.backends.registry import backend_for
 from opfuse.dialects import kernel
 from opfuse.frontends.torch.attention import attention_kept_whole
+from opfuse.frontends.torch.attention_masks import recompute_masks
 from opfuse.frontends.torch.convolutions import are_large_convolutions
 from opfuse.frontends.torch.decompositions import decompositions
 from opfuse.frontends.torch.flex_attention import spell_out_flex_attention
@@ -116,6 +117,7 @@ class _Backend:
             self._report_fallback(name_of(node), reason, source_location(node))
 
         spell_out_flex_attention(graph)
+        recompute_masks(graph.graph)
         with unset_fake_temporarily():
             frozen = frozen_inputs(graph, self._state)
             compile = partial(self._compile_module, frozen=frozen, guarded=_guarded_inputs(graph))

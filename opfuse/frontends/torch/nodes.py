@@ -13,6 +13,7 @@ from opfuse.support.elements import ELEMENTS, Element
 from opfuse.support.errors import Location
 
 SIDE_EFFECT = "opfuse_side_effect"  # a key in a node's `meta`, for a side effect that torch does not know of
+RECOMPUTED = "opfuse_recomputed"  # another, for a node that each program computes for itself
 
 _ELEMENTS = {getattr(torch, of.dtype_name): of for of in ELEMENTS}
 _FRAME = re.compile(r'File "(.*)", line (\d+)')

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
+from itertools import count, filterfalse
 from typing import Any
 
 import torch
@@ -41,8 +41,12 @@ _DEVICE_ARGUMENT.meta["val"] = torch.empty(0, dtype=torch.int8, device="meta")
 
 def _readers(node: Node) -> Iterator[Node]:
     """Yields the ops that read the node's data, directly or through views."""
-    for user in node.users:
-        yield from _readers(user) if is_rematerialized(user) else [user]
+    waiting, seen = [node], {node}
+    while waiting:
+        users = [user for user in waiting.pop().users if user not in seen]
+        seen.update(users)
+        waiting += filter(is_rematerialized, users)
+        yield from filterfalse(is_rematerialized, users)
 
 
 class Partition:
@@ -150,10 +154,12 @@ class Partition:
 
     def _needs_program(self, node: Node) -> bool:
         """Returns whether the node reads a result of the pending program."""
-        return any(
-            each in self._program_nodes or (is_rematerialized(each) and self._needs_program(each))
-            for each in node.all_input_nodes
-        )
+        waiting, seen = [node], {node}
+        while waiting:
+            sources = [each for each in waiting.pop().all_input_nodes if each not in seen]
+            seen.update(sources)
+            waiting += filter(is_rematerialized, sources)
+        return any(each in self._program_nodes for each in seen - {node})
 
     def _copy(self, node: Node) -> Node:
         """Returns the node's counterpart in the new graph, and appends it if there is none yet."""

@@ -21,6 +21,7 @@ from opfuse.dialects.values import element, rank, tensor_type
 from opfuse.frontends.torch import translators  # noqa: F401 (it fills the table)
 from opfuse.frontends.torch.layouts import LayoutBuilder, has_channels_last
 from opfuse.frontends.torch.nodes import (
+    RECOMPUTED,
     element_for,
     example,
     is_getitem,
@@ -61,14 +62,14 @@ _FLOAT_FUNCTIONS = {
 
 
 def is_rematerialized(node: Node) -> bool:
-    """Returns whether the node is a view, a constant or size arithmetic.
+    """Returns whether the node is a view, a constant, size arithmetic or part of an attention mask.
 
     These are free to compute, so they are never passed between programs and torch: each side computes its own.
     """
     source = node.args[0] if is_getitem(node) else node
     is_constant = node.op == "get_attr" or name_of(node) == "aten.lift_fresh_copy.default"
     is_plain_view = is_view(source) and translator_for(source.target) is not None and not moves_elements(source)
-    return is_constant or is_size_arithmetic(node) or is_plain_view
+    return is_constant or is_size_arithmetic(node) or is_plain_view or RECOMPUTED in node.meta
 
 
 class Translation:
