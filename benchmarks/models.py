@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from typing import Any
 
@@ -46,6 +47,27 @@ def t5() -> Any:
     return T5EncoderModel(T5Config(d_model=768, d_ff=3072, num_heads=12, num_layers=4))
 
 
+def modern_bert() -> Any:
+    from transformers import ModernBertConfig, ModernBertModel
+
+    return ModernBertModel(ModernBertConfig(num_hidden_layers=3))
+
+
+def qwen3() -> Any:
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 4, "vocab_size": 32000}
+    return Qwen3ForCausalLM(Qwen3Config(**sizes, num_attention_heads=32, num_key_value_heads=8, head_dim=128))
+
+
+def gemma3() -> Any:
+    from transformers import Gemma3ForCausalLM, Gemma3TextConfig
+
+    sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 6, "vocab_size": 32000}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+    return Gemma3ForCausalLM(Gemma3TextConfig(**sizes, **heads, sliding_window=1024))
+
+
 def resnet() -> Any:
     from transformers import ResNetConfig, ResNetModel
 
@@ -61,6 +83,11 @@ def prefill(model: Any, forward: Callable[..., Any]) -> Callable[[], torch.Tenso
     return lambda: forward(tokens).logits
 
 
+def next_token(model: Any, forward: Callable[..., Any], length: int = PROMPT) -> Callable[[], torch.Tensor]:
+    tokens = _tokens(1, length)
+    return lambda: forward(tokens, logits_to_keep=1).logits
+
+
 def decode(model: Any, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
     from transformers import StaticCache
 
@@ -69,9 +96,10 @@ def decode(model: Any, forward: Callable[..., Any]) -> Callable[[], torch.Tensor
     return lambda: forward(token, past_key_values=cache).logits
 
 
-def encode(model: Any, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
-    tokens = _tokens(32, 512)
-    mask = (torch.arange(512) < 512 - 8 * torch.arange(32)[:, None]).long().cuda()
+def encode(model: Any, forward: Callable[..., Any], batch: int = 32, length: int = 512) -> Callable[[], torch.Tensor]:
+    """The texts' lengths fall evenly, from the whole length to half of it."""
+    tokens = _tokens(batch, length)
+    mask = (torch.arange(length) < length - length // (2 * batch) * torch.arange(batch)[:, None]).long().cuda()
     return lambda: forward(tokens, attention_mask=mask).last_hidden_state
 
 
@@ -86,6 +114,9 @@ CASES: dict[str, tuple[Callable[[], Any], Job]] = {
     "BERT-base, 32 x 512, padded": (bert, encode),
     "ViT-base, 4 layers, 64 images": (vit, see),
     "T5-base encoder, 4 layers, 32 x 512, padded": (t5, encode),
+    "ModernBERT-base, 3 layers, 8 x 2048, padded": (modern_bert, partial(encode, batch=8, length=2048)),
+    "Qwen3-8B, 4 layers, prefill of 2048": (qwen3, next_token),
+    "Gemma3-4B, 6 layers, prefill of 8192": (gemma3, partial(next_token, length=8192)),
     "ResNet-50, 64 images": (resnet, see),
 }
 
