@@ -66,7 +66,7 @@ class Maker:
         return self.pick(*range(-1, -1 - rank(x), -1), *range(rank(x))) if rank(x) else 0
 
     def any_element(self, kinds=Kind.ANY):
-        return self.pick(*(of for of in (self.float, I32, *ELEMENTS[:9]) if of.kind in kinds))
+        return self.pick(*(of for of in (self.float, I32, *ELEMENTS) if of.kind in kinds and not of.is_fp8))
 
     def _array(self, shape, of):
         if of.kind is not Kind.FLOAT:

@@ -10,6 +10,7 @@ from opfuse.dialects.opf.movement import SCATTER_KINDS
 from opfuse.dialects.opf.windows import WINDOW_KINDS
 from opfuse.dialects.values import element, rank
 from opfuse.support.elements import F32, I1, I32, I64, Kind
+from tests.programs import ELEMENT
 
 STEPS = []
 # A rounding could change the side of a pole or a branch cut that the operand is on.
@@ -42,6 +43,55 @@ def product(make):
         b = make.operand(make.pick((k, n), (k, k), (k, n), (*batch, k, n), (k,), (2, k, n)), element(a))
     is_wider = make.chance(6) and element(a).size < 4
     return make("matmul", a, b, to=is_wider and ("f32" if element(a).tolerance else "i32"))
+
+
+def _dequantized(make, shape, of, stored):
+    """Returns a tensor of that shape, decoded from a new argument in a random format."""
+    axis = make.pick(len(shape) - 1, *range(len(shape)))
+    if stored == "packed" and (counts := [count for count in (8, 4, 2) if shape[axis] % count == 0]):
+        count, word = make.pick(*counts), ELEMENT[make.pick("ui8", "i8", "i16")]
+        words = _resized(shape, axis, shape[axis] // count)
+        packed = make.argument(words, word, make.generator.integers(-(2**15), 2**15, words).astype(word.dtype))
+        codes = make("unpack", packed, bits=word.bits // count, axis=axis, signed=make.chance(2))
+    else:
+        codes = make.argument(shape, ELEMENT["i8" if stored == "packed" else stored])
+    if element(codes).name == "ui8" and make.chance(3):
+        codes = make("take", make.argument([make.pick(16, 5)], of), codes, axis=0)
+    block = [make.pick(1, 0, 0, 2, 3) for _ in shape]
+    counts = [-(-size // each) if each else 1 for size, each in zip(shape, block, strict=True)]
+    scale = make.argument(counts, make.pick(of, F32), make.generator.integers(-32, 33, counts) / 32)
+    zero = [make.operand(make.pick(counts, ()), make.pick(ELEMENT["i8"], of))] if make.chance(3) else []
+    if max(block) > 1 or make.chance(2):
+        return make("dequantize", codes, scale, *zero, block=block, to=of.name)
+    wide = make("cast", codes, to=element(scale).name)
+    centred = make("sub", wide, make("cast", zero[0], to=element(scale).name)) if zero else wide
+    return make("cast", make("mul", centred, scale), to=of.name)
+
+
+@step(4)
+def quantised_product(make):
+    stored = make.pick("packed", "i8", "f8E4M3FN", "packed", "f8E5M2")
+    a = make.source(Kind.FLOAT, least_rank=1)
+    a = _dequantized(make, make.shape(a), element(a), stored) if make.chance(3) else a
+    k, n = make.shape(a)[-1], make.size()
+    form = make.pick("transposed", "plain", "grouped", "sliced", "joined", "gathered", "vector")
+    shapes = {"plain": (k, n), "grouped": (n, 2, k // 2), "sliced": (2 * n, k), "vector": (k,)}
+    b = _dequantized(make, shapes.get(form, (n, k)), element(a), stored)
+    if form == "grouped":
+        b = make.shaped("reshape", b, (n, k))
+    elif form == "sliced":
+        b = make("slice", b, axis=0, **make.pick({"start": n}, {"stop": n}, {"step": 2}, {"step": -2}))
+    elif form == "joined":
+        b = make("concat", b, _dequantized(make, (make.size(), k), element(a), stored), axis=0)
+    elif form == "gathered":
+        b = make("take", b, make.argument([make.size()], I32), axis=0)
+    make("matmul", a, b if form in ("plain", "vector") else make("transpose", b, perm=[1, 0]))
+
+
+@step(1)
+def through_fp8(make):
+    x = make.source(Kind.FLOAT, exact=True)
+    make("cast", make("cast", x, to=make.pick("f8E4M3FN", "f8E5M2")), to=element(x).name)
 
 
 @step(6)

@@ -7,6 +7,7 @@ from xdsl.ir import SSAValue
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.values import element, rank, splat, static_shape
 from opfuse.passes.common.region_builder import RegionBuilder
+from opfuse.support.elements import I64
 
 
 def unpacked(body: RegionBuilder, op: opf.UnpackOp) -> SSAValue:
@@ -23,7 +24,8 @@ def _of_block(body: RegionBuilder, tensor: SSAValue, block: Sequence[int]) -> SS
     if splat(tensor) is not None or all(count == 1 or size == 1 for count, size in sizes):
         return body.read(tensor)
     pairs = zip(body.coordinates(len(block)), block, strict=True)
-    return body.load_broadcast(tensor, [body("div", at, size) if size > 1 else at for at, size in pairs])
+    at = [body("div", each, size) if size > 1 else each if size else body.constant(0, I64) for each, size in pairs]
+    return body.load_broadcast(tensor, at)
 
 
 def dequantized(body: RegionBuilder, op: opf.DequantizeOp) -> SSAValue:

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
+from xdsl.dialects import func
 from xdsl.ir import OpResult, Region, SSAValue
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.values import element, tensor_type
+from opfuse.passes.canonicalize.canonicalize import Canonicalize
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.region_builder import RegionBuilder
-from opfuse.passes.general.cleanup import merge_equal_ops
+from opfuse.passes.general.cleanup import Cse, Dce, merge_equal_ops
 from opfuse.passes.quantised.affine import Affine
 from opfuse.passes.quantised.terms import Emitter
 from opfuse.passes.quantised.tracing import Tracer, has_known_offset
@@ -56,3 +58,9 @@ class FuseDecoding(RulePass):
 
     name = "fuse-decoding"
     RULES = ("fuse_decoding.rules",)
+
+    def run(self, function: func.FuncOp) -> None:
+        if any(isinstance(op, kernel.DecodeOp) for op in function.body.block.ops):
+            super().run(function)
+            for cleanup in (Canonicalize(), Cse(), Dce()):  # of the new views and sizes, since no pass follows
+                cleanup.run(function)

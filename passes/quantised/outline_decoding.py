@@ -14,8 +14,19 @@ from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.general.cleanup import merge_equal_ops
-from opfuse.passes.quantised.affine import Affine, Axis
-from opfuse.passes.quantised.terms import Apply, Emitter, Load, Position, Term, as_view, axes_of, is_view, walk
+from opfuse.passes.quantised.affine import Affine, Axis, Computed
+from opfuse.passes.quantised.terms import (
+    Apply,
+    Constant,
+    Emitter,
+    Load,
+    Position,
+    Term,
+    as_view,
+    axes_of,
+    is_view,
+    walk,
+)
 from opfuse.passes.quantised.tracing import TooLong, Tracer, is_code
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
@@ -47,7 +58,7 @@ class _Factor:
         while isinstance(core, Apply) and core.name in ("mul", "div") and core.element.kind is Kind.FLOAT:
             fits = [n for n in (1, 0)[: 1 + (core.name == "mul")] if _is_scale(core.operands[n], k)]
             inputs += sum(isinstance(each, Load) for each in walk(core.operands[fits[0]])) if fits else 0
-            if not fits or inputs > _MAX_SCALE_INPUTS or _may_overflow(core.operands[1 - fits[0]]):
+            if not fits or inputs > _MAX_SCALE_INPUTS or not _is_small(core.operands[1 - fits[0]]):
                 break
             scales, sources, core = [core, *scales], [fits[0], *sources], core.operands[1 - fits[0]]
         return _Factor(value, shape, side, core, scales, sources)
@@ -108,12 +119,12 @@ def _is_scale(term: Term, k: int) -> bool:
     return is_plain and k not in axes_of(term)
 
 
-def _may_overflow(term: Term) -> bool:
-    """Returns whether the term is a step of a dequantize that fits f16 only once it is scaled."""
-    if isinstance(term, Apply) and term.name == "sub":
-        return any(map(_may_overflow, term.operands))
-    is_converted = isinstance(term, Apply) and term.name == "convert" and not is_code(term.operands[0].element)
-    return is_converted and term.element is F16
+def _is_small(term: Term) -> bool:
+    """Returns whether the term is made of codes, constants and tables, so that unscaled sums of it stay in range."""
+    if isinstance(term, Apply) and not is_code(term.element):
+        return all(map(_is_small, term.operands))
+    is_table = isinstance(term, Load) and any(isinstance(at.atom, Computed) for at in term.at)
+    return is_code(term.element) or is_table or isinstance(term, Constant)
 
 
 def _traced(value: SSAValue, side: int) -> _Factor | None:

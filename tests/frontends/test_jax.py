@@ -376,3 +376,27 @@ def test_an_unsupported_op_is_named_with_its_place(function, message):
 def test_a_function_that_jax_cannot_trace():
     with pytest.raises(opfuse.OpfuseError, match="JAX cannot trace the function: TracerBoolConversionError"):
         opfuse.from_jax(lambda x: x if x[0] else -x, random("2xf32"))
+
+
+def test_quantised_products_are_one_kernel_each():
+    def function(x, words, scales, a, b):
+        pairs = lax.bitcast_convert_type(words, jnp.uint8).reshape(24, 32)
+        codes = jnp.stack([pairs & 15, pairs >> 4], -1).reshape(24, 64)
+        return x @ (codes.astype(x.dtype) * scales).T, lax.dot(a, b, preferred_element_type=jnp.float32)
+
+    types = "3x64xf32 24x8xi32 24x1xf32 8x32xf8E4M3FN 32x8xf8E5M2"
+    arguments = [jnp.asarray(random(type)) for type in types.split()]
+    program = opfuse.compile(opfuse.from_jax(function, *arguments), target="cpu")
+    for result, expected in zip(program(*arguments), function(*arguments), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4)
+    assert str(program.module).count("kernel.gemm") == 2 and "kernel.map" not in str(program.module)
+
+
+def test_fp8_and_bytes_keep_their_meaning():
+    def function(x, y):
+        return x * x, x > 0.5, lax.shift_right_arithmetic(y, jnp.uint8(2)), y >> 2, y.astype(jnp.float32)
+
+    arguments = jnp.asarray(random("16xf8E4M3FN")), jnp.array([200, 7], jnp.uint8)
+    results = opfuse.compile(opfuse.from_jax(function, *arguments), target="cpu")(*arguments)
+    for result, expected in zip(results, function(*arguments), strict=True):
+        assert result.dtype == expected.dtype and result.tolist() == expected.tolist()

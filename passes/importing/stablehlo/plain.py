@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from opfuse.dialects.values import element, rank, tensor_type
 from opfuse.passes.importing.builder import Unsupported, for_element
 from opfuse.passes.importing.stablehlo.table import Source, shape, translates
-from opfuse.support.elements import I32, Kind
+from opfuse.support.elements import F32, I8, I32, UI8, Kind
 
 ELEMENTWISE = {
     **{name: name for name in ("abs", "add", "and", "log", "not", "or", "rsqrt", "select", "sqrt", "tanh", "xor")},
@@ -38,7 +38,15 @@ ELEMENTWISE = {
 
 
 def _elementwise(name: str, source: Source, *operands: SSAValue) -> SSAValue:
+    if source.element.is_fp8 and name != "select":
+        return source.ops.tensor(source.ops(name, *(_widened(source, x) for x in operands)), source.element)
+    if name == "shift_right" and source.element is UI8:  # the arithmetic shift copies the top bit, whatever the type
+        return source.ops.tensor(source.ops(name, *(source.ops.tensor(x, I8) for x in operands)), UI8)
     return source.ops(for_element(name, source.element), *operands)
+
+
+def _widened(source: Source, x: SSAValue) -> SSAValue:
+    return source.ops.tensor(x, F32) if element(x).is_fp8 else x
 
 
 for _name, _own in ELEMENTWISE.items():
@@ -53,6 +61,15 @@ translates("transpose")(lambda source, x: source.ops.transposed(x, source("permu
 translates("reverse")(lambda source, x: source.ops.reversed(x, source("dimensions")))
 translates("concatenate")(lambda source, *parts: source.ops("concat", *parts, axis=source("dimension")))
 translates("iota")(lambda source: source.ops.iota(source.shape, source("iota_dimension"), source.element))
+
+
+@translates("bitcast_convert")
+def _bitcast(source: Source, x: SSAValue) -> SSAValue:
+    if element(x).kind is not Kind.INTEGER or source.element not in (I8, UI8):
+        raise Unsupported("it does not read integers as their bytes")
+    if element(x).bits == 8:
+        return source.ops.tensor(x, source.element)
+    return source.ops("unpack", source.reshaped(x, [*shape(x), 1]), bits=8, axis=-1, signed=source.element.signed)
 
 
 @translates("sign")
@@ -72,7 +89,7 @@ def _round_half_away(source: Source, x: SSAValue) -> SSAValue:
 def _compare(source: Source, a: SSAValue, b: SSAValue) -> SSAValue:
     if source("compare_type") == "TOTALORDER":
         raise Unsupported("it orders NaN and signed zeros, outside a sort")
-    return source.ops.compare(a, source("comparison_direction").lower(), b)
+    return source.ops.compare(_widened(source, a), source("comparison_direction").lower(), _widened(source, b))
 
 
 @translates("constant")
@@ -125,15 +142,21 @@ def _dot(source: Source, a: SSAValue, b: SSAValue) -> SSAValue:
     numbers, factors = source("dot_dimension_numbers"), []
     of = element(a) if element(a) is element(b) and element(a).kind is source.element.kind else source.element
     of = I32 if of.kind is Kind.BOOL else of  # it counts the pairs that are both true
+    narrow, wide = sorted(map(element, (a, b)), key=lambda each: each.bits)
+    if narrow.bits == 8 and wide.kind is source.element.kind is Kind.FLOAT and narrow.is_fp8 >= wide.is_fp8:
+        of = wide  # it holds every code
     for side, x in (("lhs", a), ("rhs", b)):
         batch, summed = (numbers.get(f"{side}_{kind}_dimensions", []) for kind in ("batching", "contracting"))
         free = [axis for axis in range(rank(x)) if axis not in batch + summed]
         rows = [free] if batch or not free else [[axis] for axis in free]  # matmul broadcasts over these itself
         groups = [*([axis] for axis in batch), *([*rows, summed] if side == "lhs" else [summed, free])]
         sizes = [math.prod(shape(x)[axis] for axis in group) for group in groups]
-        x = source.ops.transposed(source.ops.tensor(x, of), [axis for group in groups for axis in group])
+        x = source.ops.transposed(
+            x if of.is_fp8 and element(x).is_fp8 else source.ops.tensor(x, of),
+            [axis for group in groups for axis in group],
+        )
         factors.append(source.reshaped(x, sizes))
-    wider = source.element if source.element.bits > of.bits else of
+    wider = source.element if source.element.bits > of.bits else F32 if of.is_fp8 else of
     product = source.ops("matmul", *factors, type=tensor_type([*shape(factors[0])[:-1], shape(factors[1])[-1]], wider))
     return source.reshaped(source.ops.tensor(product, source.element), source.shape)
 
