@@ -60,6 +60,10 @@ def test_the_tutorial_shows_its_files_as_they_are():
 def test_python_examples_run(script, monkeypatch):
     if '"webgpu"' in script:
         use_webgpu(monkeypatch)
+    if (model := "HuggingFaceTB/SmolLM2-135M-Instruct") in script:  # the interpreter needs a smaller job
+        from tests.frontends.decoders import downloaded
+
+        script = script.replace(model, downloaded("distilbert/distilgpt2")).replace("_tokens=40", "_tokens=2")
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, capture_output=True)
 
 
