@@ -9,9 +9,11 @@ from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from opfuse.dialects import kernel
 from opfuse.frontends.torch.dump import dumping
+from opfuse.frontends.torch.nodes import element_for
 from opfuse.hf import next_token
 from opfuse.hf.devices import Device
 from opfuse.hf.pages import PAGE_SIZE
@@ -24,6 +26,7 @@ from opfuse.support.errors import Diagnostic, OpfuseError
 PREFILL_ROWS = 8192  # in one call, which bounds the memory for activations
 _FIRST_STEPS = 256  # that the cache has room for at first. It doubles when it is full
 _LEAST_PAGES = 16
+_LOOKAHEAD = 2  # the steps that are queued behind the one whose tokens the host is waiting for
 _KEPT_BATCH_SIZES = 8
 _shown_warnings: dict[Any, Any] = {}
 _log = logging.getLogger("opfuse")
@@ -129,35 +132,46 @@ class Decoder:
             arrays[key] = self.device.upload(each, arrays.get(key))
         return {name: arrays[name, tuple(each.shape)] for name, each in contents.items()}
 
+    def _rehearsals(self, choose: Program, contents: Mapping[str, Array]) -> list[Callable[[], object]]:
+        """Returns calls of a step's two programs that change nothing, but build the kernels that the step needs."""
+        size = len(contents["slots"])
+        idle = {name: self.device.upload(each) for name, each in contents.items()}
+        logits = self.device.enlarged(None, (size, self._traced.vocabulary), self._traced.dtype)
+        no_slots = self.device.upload(np.full(size, -1, np.int32))
+        return [self._bound(idle | {"slots": no_slots}), partial(_choose, choose, logits, idle)]
+
     def _steps(self, prompts: Sequence[Array], choice: Choice, count: int, chunk: int) -> Iterator[Any]:
         """Queues one more step each time, and yields the array that will hold its tokens."""
         size, lengths = len(prompts), np.array(list(map(len, prompts)), np.int32)
         table, random = np.empty((size, 0), np.int32), np.random.default_rng(choice.seed)
-        settings = next_token.arguments(choice, lengths, self._traced.vocabulary)
-        names = (*settings, *["draws"] * (choice.seed is not None))
-        choose = _chooser(names, self._traced.vocabulary, self._traced.element, self.device)
-        state: dict[str, Any] = dict.fromkeys(("tokens", "positions", "slots", "kv_lens"), lengths) | settings
-        state |= {"q_starts": np.arange(size + 1, dtype=np.int32), "last_rows": np.arange(size, dtype=np.int32)}
-        done = 0
-        while done < count:
-            room = _rounded_up(-(-int(lengths.max() + min(count, done + _FIRST_STEPS)) // PAGE_SIZE), 1) * PAGE_SIZE
-            end = min(count, room - int(lengths.max()))
+        contents = next_token.arguments(choice, lengths, self._traced.vocabulary)
+        names = (*contents, *["draws"] * (choice.seed is not None))
+        choose = _chooser(names, self._traced.vocabulary, self._traced.dtype, self.device.target, self.device.place)
+        contents |= dict.fromkeys(("tokens", "positions", "slots"), np.zeros_like(lengths)) | {"kv_lens": lengths}
+        contents |= {"q_starts": np.arange(size + 1, dtype=np.int32), "last_rows": np.arange(size, dtype=np.int32)}
+        done, longest, state = 0, int(lengths.max()), dict[str, Any]()
+        while done < count:  # once for each width of the page table
+            end = min(count, _rounded_up(max(longest + min(count, done + _FIRST_STEPS), PAGE_SIZE), 1) - longest)
             table = self._reserve(table, lengths + end)
-            state["page_table"] = np.maximum(table, 0)
+            contents["page_table"] = np.maximum(table, 0)
             if choice.seed is not None:
-                state["draws"] = np.zeros((size, table.shape[1] * PAGE_SIZE), np.float32)
-                state["draws"][:, done:end] = random.random((end - done, size), np.float32).T
-            state = self._write(size, state)
+                contents["draws"] = np.zeros((size, table.shape[1] * PAGE_SIZE), np.float32)
+                contents["draws"][:, done:end] = random.random((end - done, size), np.float32).T
+            state = self._write(size, state | contents)
+            steps, key = self._batch(size).steps, (table.shape, names)
             if not done:
-                _choose(choose, self._prefill(prompts, table, state["page_table"], chunk), state)
+                is_new = self.device.has_graphs and key not in steps and count > 1
+                with self.device.meanwhile(self._rehearsals(choose, contents) if is_new else []):
+                    logits = self._prefill(prompts, table, state["page_table"], chunk)
+                _choose(choose, logits, state)
                 yield state["tokens"]
-            step = partial(_step, self._bound(state), choose, dict(state))
-            if self.device.lookahead:
-                step = self._batch(size).steps.setdefault((table.shape, names), self.device.repeatable(step))
+            step: Callable[[], object] = partial(_step, self._bound(state), choose, state)
+            if self.device.has_graphs and end > 1:
+                step = steps.setdefault(key, self.device.repeatable(step))
             for _ in range(max(done, 1), end):
                 step()
                 yield state["tokens"]
-            done = end
+            done, contents = end, {}
 
     def tokens(self, prompts: Sequence[Array], choice: Choice, count: int, chunk: int) -> Generator[Array]:
         """Yields the next token of every sequence, `count` times, while the device works on the steps after it."""
@@ -168,19 +182,24 @@ class Decoder:
         limit, reason = self._traced.position_limit or (1 << 30, "")
         possible = min(count, limit + 1 - max(map(len, prompts)))
         arriving: deque[Callable[[], Array]] = deque()
-        for number, tokens in enumerate(self._steps(prompts, choice, possible, chunk)):
-            arriving.append(self.device.fetch(tokens))
-            if len(arriving) > self.device.lookahead or not number:
+        try:
+            for number, tokens in enumerate(self._steps(prompts, choice, possible, chunk)):
+                arriving.append(self.device.fetch(tokens))
+                if len(arriving) > _LOOKAHEAD * self.device.has_graphs or not number:
+                    yield arriving.popleft()()
+            while arriving:
                 yield arriving.popleft()()
-        while arriving:
-            yield arriving.popleft()()
+        finally:
+            for wait in arriving:  # the next call may be on another stream
+                wait()
         if possible < count:
             raise OpfuseError(f"opfuse.hf.generate cannot take this model past {limit} tokens: {reason}")
 
 
 @lru_cache(maxsize=64)
-def _chooser(names: tuple[str, ...], vocabulary: int, element: str, device: Device) -> Program:
-    return compile(next_token.module_for(names, vocabulary, element), target=device.target)
+def _chooser(names: tuple[str, ...], vocabulary: int, dtype: torch.dtype, target: str, place: torch.device) -> Program:
+    """Returns the program that chooses tokens, on the current device, which is `place`."""
+    return compile(next_token.module_for(names, vocabulary, element_for(dtype).name), target=target)
 
 
 def _step(model: Callable[[], Any], choose: Program, state: Mapping[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """What the decoding loop needs of the device: its arrays, a step that is cheap to repeat, and the tokens back."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,11 +17,11 @@ from opfuse.support.errors import OpfuseError
 class Device:
     """The host, for the `cpu` target. It has no queue, so each step's tokens are read at once."""
 
-    lookahead = 0  # the steps that may be queued behind the one whose tokens the host is waiting for
+    has_graphs = False  # if so, it has `repeatable`, and `fetch` does not wait
     shares_weights = True  # with the model, so that it sees a change to one
 
     def __init__(self, target: str, place: torch.device) -> None:
-        self.target, self._place = target, place
+        self.target, self.place = target, place
 
     def current(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -31,7 +32,7 @@ class Device:
 
     def enlarged(self, pool: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
         """Returns an array of that shape, which begins with the contents of `pool` unless that is None."""
-        larger = torch.zeros(shape, dtype=dtype, device=self._place)
+        larger = torch.zeros(shape, dtype=dtype, device=self.place)
         if pool is not None:
             larger[: pool.shape[0]] = pool
         return larger
@@ -39,6 +40,10 @@ class Device:
     def repeatable(self, step: Callable[[], object]) -> Callable[[], object]:
         """Returns a function that does what `step` does, which always launches the same work on the same arrays."""
         return step
+
+    def meanwhile(self, calls: Sequence[Callable[[], object]]) -> AbstractContextManager[Any]:
+        """Returns a context during which the calls may run in other threads, so that their kernels build together."""
+        return nullcontext()
 
     def fetch(self, tokens: Any) -> Callable[[], Array]:
         """Starts to read the array's present contents, and returns a function that waits for them."""
@@ -60,14 +65,14 @@ class _WebGpu(Device):
 
 
 class _Cuda(Device):
-    lookahead = 2
+    has_graphs = True
 
     def current(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(self._place)  # type: ignore[no-any-return, unused-ignore]
+        return torch.cuda.device(self.place)  # type: ignore[no-any-return, unused-ignore]
 
     def upload(self, array: Array | Tensor, into: Any = None) -> Any:
         tensor = array.detach() if isinstance(array, Tensor) else torch.from_numpy(array)
-        return tensor.to(self._place, non_blocking=True) if into is None else into.copy_(tensor, non_blocking=True)
+        return tensor.to(self.place, non_blocking=True) if into is None else into.copy_(tensor, non_blocking=True)
 
     def repeatable(self, step: Callable[[], object]) -> Callable[[], object]:
         graphs: list[torch.cuda.CUDAGraph] = []
@@ -87,6 +92,20 @@ class _Cuda(Device):
             graphs.append(graph)
 
         return run
+
+    @contextmanager
+    def meanwhile(self, calls: Sequence[Callable[[], object]]) -> Iterator[None]:
+        stream = torch.cuda.current_stream()
+
+        def run(call: Callable[[], object]) -> None:
+            torch.cuda.set_stream(stream)  # and its device, for this thread alone
+            call()
+
+        with ThreadPoolExecutor() as threads:
+            running = [threads.submit(run, each) for each in calls]
+            yield
+        for each in running:
+            each.result()
 
     def fetch(self, tokens: Any) -> Callable[[], Array]:
         pinned, arrived = tokens.to("cpu", non_blocking=True), torch.cuda.Event()

@@ -58,7 +58,7 @@ def _checksum(tensor: Tensor) -> bytes:
 def _snapshot(model: PreTrainedModel, options: Mapping[str, Any], shares_weights: bool) -> _Snapshot:
     """Takes the modules, their attributes and hooks, the config, and the tensors' places."""
     objects: list[object] = [model.training]
-    modules, tensors = [model], []
+    modules, tensors = [model], list[Any]()
     for module in modules:
         own = vars(module)
         modules += [each for each in own["_modules"].values() if each is not None]

@@ -27,7 +27,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from xdsl.ir import SSAValue
 
 from opfuse.frontends.torch.export import unique_name
-from opfuse.frontends.torch.nodes import element_for, example, name_of, size_expression, source_location, tensors_of
+from opfuse.frontends.torch.nodes import example, name_of, size_expression, source_location, tensors_of
 from opfuse.frontends.torch.recorder import STORED, record
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.frontends.torch.translation import Translation, is_rematerialized
@@ -47,7 +47,7 @@ class Traced:
     weights: dict[str, Tensor]
     embeddings: int  # the number of tokens that it takes
     vocabulary: int  # the number of logits, and their element type
-    element: str
+    dtype: torch.dtype
     position_limit: tuple[int, str] | None  # the number of tokens up to which the trace holds, and why
 
 
@@ -244,4 +244,4 @@ def trace(model: PreTrainedModel) -> Traced:
     shapes = {name: (tuple(map(int, example(node).shape[1:])), example(node).dtype) for node, name in pools.items()}
     logits, embeddings = example(graph.output_node().args[0][-1]), model.get_input_embeddings().weight.shape[0]
     limit = min([*limits, *_table_limits(graph)], default=None)
-    return Traced(module, shapes, weights, embeddings, int(logits.shape[1]), element_for(logits.dtype).name, limit)
+    return Traced(module, shapes, weights, embeddings, int(logits.shape[1]), logits.dtype, limit)
