@@ -1,6 +1,7 @@
 """Queries on an SSA value: its static shape, element type and constant contents."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from xdsl.dialects import arith, builtin
@@ -41,7 +42,12 @@ def element(value: SSAValue) -> Element:
 
 def tensor_type(shape: Sequence[object], of: Element) -> builtin.TensorType:
     """Returns a tensor type in which every size that is not a Python int is dynamic."""
-    return builtin.TensorType(of.type, [size if isinstance(size, int) else builtin.DYNAMIC_INDEX for size in shape])
+    return _tensor_type(of, *[size if isinstance(size, int) else builtin.DYNAMIC_INDEX for size in shape])
+
+
+@lru_cache(maxsize=4096, typed=True)  # xDSL verifies each attribute that it builds
+def _tensor_type(of: Element, *shape: int) -> builtin.TensorType:
+    return builtin.TensorType(of.type, shape)
 
 
 def stretches(shape: StaticShape, to: StaticShape) -> bool:

@@ -69,7 +69,8 @@ def load_program(path: str | os.PathLike[str], *, target: str | None = None) -> 
 
 
 @collector_paused()
-def _unpickle(data: bytes) -> "Program":
+def from_bytes(data: bytes) -> "Program":
+    """Loads a program from the contents of its file. Pickles refer to this function by name."""
     return _restore(archive.read(BytesIO(data), "<pickle>"), None)
 
 
@@ -197,7 +198,7 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._write(file := BytesIO(), with_binaries=False)
-        return _unpickle, (file.getvalue(),)
+        return from_bytes, (file.getvalue(),)
 
     @collector_paused()
     def _write(self, file: IO[bytes], with_binaries: bool) -> None:

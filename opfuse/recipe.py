@@ -142,7 +142,7 @@ def _kept(source: object) -> Source | bytes | Module:
             return bytecode.encode(source)
         except bytecode.NotEncodable:
             return copy_of(source)
-    if isinstance(source, Path | Source):
+    if isinstance(source, Path | Source | bytecode.Encoded):
         return Source.read(source) if isinstance(source, Path) else source
     if not isinstance(source, str):
         raise OpfuseError(f"expected a program's text, a Path or a module, got {type(source).__name__}")

@@ -26,11 +26,15 @@ class NotEncodable(Exception):
     """The IR has an op or an attribute of an unknown dialect, or uses a value before its definition."""
 
 
-def encode(module: ModuleOp) -> bytes:
+class Encoded(bytes):
+    """A module's bytecode."""
+
+
+def encode(module: ModuleOp) -> Encoded:
     """Returns the module as JSON. Equal modules give equal bytes."""
     encoder = _Encoder()
     root = encoder.op(module)
-    return json.dumps([list(encoder.table.entries), root], separators=(",", ":")).encode()
+    return Encoded(json.dumps([list(encoder.table.entries), root], separators=(",", ":")).encode())
 
 
 def decode(data: bytes, source: Source | None = None) -> Module:

@@ -4,7 +4,6 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -12,25 +11,24 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from opfuse.backends.registry import backend_for
 from opfuse.dialects import kernel
 from opfuse.frontends.torch.attention import attention_kept_whole
 from opfuse.frontends.torch.attention_masks import recompute_masks
-from opfuse.frontends.torch.convolutions import are_large_convolutions
 from opfuse.frontends.torch.decompositions import decompositions
 from opfuse.frontends.torch.flex_attention import spell_out_flex_attention
 from opfuse.frontends.torch.freezing import FrozenProgram, frozen_inputs, model_state
-from opfuse.frontends.torch.nodes import name_of, source_location, tensors_of
-from opfuse.frontends.torch.partition import Partition
+from opfuse.frontends.torch.nodes import source_location, tensors_of
+from opfuse.frontends.torch.partition_cache import Part, partition
+from opfuse.frontends.torch.program_calls import SavedCall, calling, on_device
 from opfuse.frontends.torch.streams import StreamOps
 from opfuse.pipeline import Pipeline
 from opfuse.program import Program, compile
-from opfuse.reference.inputs import argument_names
 from opfuse.support.collector import collector_paused
 from opfuse.support.errors import Diagnostic, Location, OpfuseError, did_you_mean
-from opfuse.text.module import Module, functions
+from opfuse.text import bytecode
 
 _OPTIONS = ("strict", "target", "rules", "remarks", "tf32", "autotune", "graph", "freeze")
 _MODES: dict[str, dict[str, bool]] = {
@@ -50,6 +48,8 @@ def backend(
     try:
         return _Backend(mode, options or {}).compile(graph, examples)
     except OpfuseError as error:
+        if _is_ahead_of_time():
+            raise
         return partial(_raise, error)  # deferred to the call, since Dynamo would wrap it in BackendCompilerFailed
 
 
@@ -71,6 +71,23 @@ def _guarded_inputs(graph: GraphModule) -> set[str]:
     }
 
 
+def _is_ahead_of_time() -> bool:
+    """Returns whether the graph comes from aot_compile, which sets these."""
+    return bool(torch._functorch.config.force_autograd_cache and torch._functorch.config.bundled_autograd_cache)
+
+
+def _trace(graph: GraphModule, examples: Sequence[Any], inference: Any, training: Any) -> Callable[..., Any]:
+    """Lowers the graph to ATen ops, which go to one of the two compilers."""
+    with attention_kept_whole(graph):
+        compiled: Callable[..., Any] = aot_autograd(
+            inference_compiler=inference,
+            fw_compiler=training,
+            decompositions=decompositions(),
+            keep_inference_input_mutations=True,
+        )(graph, examples)
+    return compiled
+
+
 def _raise(error: OpfuseError, *_: Any) -> NoReturn:
     raise error.with_traceback(None)
 
@@ -85,26 +102,36 @@ class _Backend:
         self._options: dict[str, Any] = {**_MODES[mode], **options}
         self._reported: set[str] = set()
         self._state: set[int] = set()  # the positions of the inputs to freeze
+        self._saved_calls: list[SavedCall] | None = None  # under aot_compile
 
     def compile(self, graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         results = [node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes]
+        streams, needs_gradients = StreamOps(graph), any(getattr(x, "grad_fn", None) is not None for x in results)
+        if _is_ahead_of_time():
+            return self._compile_to_save(graph, examples, needs_gradients)
         self._state = model_state(graph, examples) if self._options.get("freeze") else set()
-        streams = StreamOps(graph)
-        if any(getattr(result, "grad_fn", None) is not None for result in results):
+        if needs_gradients:
             return streams.runnable(self._skip_training_graph(graph))
 
         def compiler(rewrite: Callable[[GraphModule], GraphModule]) -> Callable[..., Any]:
             return lambda inner, _: make_boxed_func(streams.runnable(rewrite(streams.restore(inner))))
 
         streams.hide()
-        with attention_kept_whole(graph):
-            compiled: Callable[..., Any] = aot_autograd(
-                inference_compiler=compiler(self._compile_inference_graph),
-                fw_compiler=compiler(self._skip_training_graph),
-                decompositions=decompositions(),
-                keep_inference_input_mutations=True,
-            )(graph, examples)
-        return compiled
+        return _trace(graph, examples, compiler(self._compile_inference_graph), compiler(self._skip_training_graph))
+
+    def _compile_to_save(self, graph: GraphModule, examples: Sequence[Any], is_training: bool) -> Callable[..., Any]:
+        """Compiles for torch's aot_compile. The weights stay arguments, since torch saves none."""
+        from opfuse.frontends.torch import ahead_of_time  # it imports Inductor
+
+        def compiler(inner: GraphModule, _: Any) -> Callable[..., Any]:
+            self._saved_calls = []
+            return ahead_of_time.SavedGraph(self._compile_inference_graph(inner), self._saved_calls)
+
+        if is_training:
+            raise OpfuseError("opfuse cannot save a graph that needs gradients: call aot_compile under torch.no_grad()")
+        with ahead_of_time.missing_torchs_cache():
+            saved: Callable[..., Any] = ahead_of_time.serializable(_trace(graph, examples, compiler, compiler))
+        return saved
 
     def _skip_training_graph(self, graph: GraphModule) -> GraphModule:
         place = next(filter(None, map(source_location, graph.graph.nodes)), None)
@@ -113,15 +140,11 @@ class _Backend:
 
     @collector_paused()
     def _compile_inference_graph(self, graph: GraphModule) -> GraphModule:
-        def report(node: Node, reason: str) -> None:
-            self._report_fallback(name_of(node), reason, source_location(node))
-
         spell_out_flex_attention(graph)
         recompute_masks(graph.graph)
         with unset_fake_temporarily():
-            frozen = frozen_inputs(graph, self._state)
-            compile = partial(self._compile_module, frozen=frozen, guarded=_guarded_inputs(graph))
-            return Partition(graph, compile, report).run()
+            compile = partial(self._compile_part, frozen_inputs(graph, self._state), _guarded_inputs(graph))
+            return partition(graph, compile, self._report_fallback)
 
     def _report_fallback(self, what: str, reason: str, place: Location | None) -> None:
         """Warns once that an op or a graph stays in torch, or raises if the option `strict` is set."""
@@ -141,31 +164,24 @@ class _Backend:
             file, line = (place.file, place.line) if place else ("<model>", 0)
             warnings.warn_explicit(message, UserWarning, file, line, registry=_shown_warnings)
 
-    def _compile_module(
-        self, module: Module, device: torch.device, products: list[Node], frozen: set[str], guarded: set[str]
-    ) -> Callable[..., Sequence[Any]]:
-        """Compiles a module for a device, and returns a function that runs it and returns a tuple."""
-        options, on_gpu = self._options, device.type == "cuda"
-        library = torch.backends.cudnn.conv if are_large_convolutions(products) else torch.backends.cuda.matmul
-        _log.debug("%s", module)
-        tf32 = options.get("tf32", on_gpu and library.fp32_precision == "tf32")
-        names, build = argument_names(functions(module)[0]), partial(self._build_program, module, device, tf32)
-        program = build({}) if frozen.isdisjoint(names) else FrozenProgram(build, names, frozen)
-        if isinstance(program, Program):
-            program._executable.assume_guarded([number for number, name in enumerate(names) if name in guarded])
-        device_argument = torch.empty(0, dtype=torch.int8, device=device)
+    def _compile_part(self, frozen: set[str], guarded: set[str], part: Part) -> Callable[..., Sequence[Any]]:
+        """Compiles one of the graph's programs, and returns a function that runs it and returns a tuple."""
+        library = torch.backends.cudnn.conv if part.is_convolution else torch.backends.cuda.matmul
+        if _log.isEnabledFor(logging.DEBUG):
+            _log.debug("%s", bytecode.decode(part.module))
+        tf32 = self._options.get("tf32", part.device.type == "cuda" and library.fp32_precision == "tf32")
+        build = partial(self._build_program, part, tf32)
+        program = build({}) if frozen.isdisjoint(part.names) else FrozenProgram(build, part.names, frozen)
+        positions = [number for number, name in enumerate(part.names) if name in guarded]
+        if self._saved_calls is not None and isinstance(program, Program):
+            self._saved_calls.append(SavedCall.of(program, part.device, positions))
+        return calling(program, part.device, positions)
 
-        def opfuse_program(*arguments: Any) -> Sequence[Any]:
-            results = program(device_argument, *arguments)
-            return results if isinstance(results, tuple) else (results,)
-
-        return opfuse_program
-
-    def _build_program(self, module: Module, device: torch.device, tf32: bool, constants: Mapping[str, Any]) -> Program:
-        options, on_gpu = self._options, device.type == "cuda"
-        with torch.cuda.device(device) if on_gpu else nullcontext():
+    def _build_program(self, part: Part, tf32: bool, constants: Mapping[str, Any]) -> Program:
+        options, on_gpu = self._options, part.device.type == "cuda"
+        with on_device(part.device):
             program = compile(
-                module,
+                part.module,  # type: ignore[arg-type]
                 target=_target_for(options.get("target", "cuda"), on_gpu),
                 pipeline=Pipeline(rules=options.get("rules", ()), remarks=options.get("remarks")),
                 tf32=tf32,

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +104,12 @@ def has_side_effect(node: Node) -> bool:
 
 def source_location(node: Node) -> Location | None:
     """Returns the innermost line of the user's code that created the node."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return _innermost(node.meta.get("stack_trace") or "")
+
+
+@lru_cache(maxsize=1024)
+def _innermost(stack_trace: str) -> Location | None:
+    frames = _FRAME.findall(stack_trace)
     frames = [frame for frame in frames if not frame[0].startswith((_OWN_FOLDER, "<eval_with_key>"))]
     outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])] or frames
     return Location(outside[-1][0], int(outside[-1][1]), 1) if outside else None

@@ -40,7 +40,7 @@ from opfuse.runtime.arrays import to_host
 from opfuse.support.elements import F64
 from opfuse.text.module import Module, name_exactly
 
-_MAX_CONSTANT_ELEMENTS = 4096  # a larger constant becomes an argument
+MAX_CONSTANT_ELEMENTS = 4096  # a larger constant becomes an argument
 
 # The functions that may occur in a symbolic int or float, by the name of their class in sympy or torch.
 _SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Dim]] = {
@@ -140,7 +140,7 @@ class Translation:
 
     def _constant(self, node: Node) -> SSAValue:
         tensor = reduce(getattr, node.target.split("."), node.graph.owning_module)
-        if not is_supported_tensor(tensor) or tensor.numel() > _MAX_CONSTANT_ELEMENTS:
+        if not is_supported_tensor(tensor) or tensor.numel() > MAX_CONSTANT_ELEMENTS:
             return self.argument(node)
         contents = to_host(tensor)
         return self._ops.constant(contents, tensor_type(contents.shape, element_for(tensor.dtype)))
