@@ -75,11 +75,11 @@ class Compilation:
     def run(self, pipeline: Pipeline) -> None:
         """Runs the passes, and splits the work on constants off before and after them."""
         if not self.constant_names or lowered_target(self.module):
-            pipeline.run(self.module)
+            pipeline._run_by_layers(self.module)
             return
         first = len(self.function.args) - len(self.constant_names)
         self.preludes += filter(None, [split_before_fusion(self.function, first)])
-        pipeline.run(self.module)
+        pipeline._run_by_layers(self.module)
         if not lowered_target(self.module):
             self.preludes += filter(None, [split_after_fusion(self.function, first)])
 

@@ -2,6 +2,8 @@
 
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,11 @@ from xdsl.passes import ModulePass
 from opfuse.backends.registry import DEFAULT_TARGET
 from opfuse.debug.check_each import CheckEach
 from opfuse.debug.instruments import Instrument, Remarks, VerifyEach
+from opfuse.dialects.launch import VERSION_STAMP
+from opfuse.layers import run_by_layers
 from opfuse.passes.common.base import is_built_in_pass
 from opfuse.passes.general.apply_rules import ApplyRules, using_rules
-from opfuse.passes.general.fixed_point import Step, passes_to_run
+from opfuse.passes.general.fixed_point import FixedPoint, Step, passes_to_run
 from opfuse.passes.pipeline_parser import parse_pipeline
 from opfuse.passes.registry import PASSES
 from opfuse.rules.driver import observing
@@ -46,6 +50,12 @@ def read_rules(given: RuleList | Sequence[Source]) -> list[Source]:
             each = Source.read(each)
         sources.append(each if isinstance(each, Source) else Source("<rules>", each))
     return sources
+
+
+def _keeps_signatures(step: Step) -> bool:
+    """Whether the step is one of opfuse's own that changes only the ops in a function that is already imported."""
+    is_own = isinstance(step, FixedPoint) or is_built_in_pass(step)
+    return is_own and not (isinstance(step, ModulePass) and step.name.startswith("lower-to-"))
 
 
 def _text_of(entry: str | ModulePass) -> str | None:
@@ -113,6 +123,15 @@ class Pipeline:
         """Rewrites the module in place."""
         self._run(module, [])
 
+    def _run_by_layers(self, module: ModuleOp) -> None:
+        """Like `run`, on a verified module of one function. Identical layers go through the built-in passes once."""
+        if self._is_watched or not all(map(_keeps_signatures, self._passes)) or VERSION_STAMP in module.attributes:
+            self.run(module)
+            return
+        first = list(takewhile(lambda step: not getattr(step, "SPANS_LAYERS", False), self._passes))
+        run_by_layers(module, partial(self._run_steps, first, []))
+        self._run_steps(self._passes[len(first) :], [], module)
+
     def _texts(self) -> list[str | None]:
         return list(map(_text_of, self._entries))
 
@@ -124,16 +143,20 @@ class Pipeline:
         """Runs the passes, and notifies `instruments` before and after each pass and at each rewrite."""
         if not isinstance(module, ModuleOp):
             raise OpfuseError(f"expected a module, got {type(module).__name__}; opfuse.parse makes one from text")
-        context = make_context()
         with quoting(source_of(module)):
             verify(module)
+        self._run_steps(self._passes, instruments, module)
+
+    def _run_steps(self, steps: Sequence[Step], instruments: Sequence[Instrument], module: ModuleOp) -> None:
+        context = make_context()
+        with quoting(source_of(module)):
             instruments = [*instruments, VerifyEach(skip_built_in=True)]
             if self._remarks:
                 instruments.append(Remarks(self._report_remark))
             if self._check_each:
                 instruments.append(CheckEach(module))
             with observing(instruments), using_rules(self._rules):
-                for pass_ in passes_to_run(self._passes, module):
+                for pass_ in passes_to_run(steps, module):
                     for instrument in reversed(instruments):
                         instrument.before_pass(pass_, module)
                     _apply(pass_, context, module)

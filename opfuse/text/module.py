@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
 from io import StringIO
-from typing import Any
+from typing import Any, cast
 
 from xdsl.context import Context
 from xdsl.dialects import arith, builtin, func, tensor
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Dialect, Operation, SSAValue
+from xdsl.ir import Block, Dialect, Operation, Region, SSAValue
 from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove
 
@@ -99,7 +101,41 @@ class Module(ModuleOp):
         return to_svg(graph_of(functions(self)))
 
 
+def clone(op: Operation, copies: dict[Any, Any]) -> Operation:
+    """Returns a copy of the op, with exact names. `copies` must map all that it reads, and gets what it defines.
+
+    It is several times as fast as xDSL's, which also allows uses before definitions.
+    """
+    copy = type(op).__new__(type(op))
+    Operation.__init__(  # without the conversions of `create`, which these attributes have been through
+        copy,
+        operands=[copies[each] for each in op._operands],
+        result_types=[each.type for each in op.results],
+        properties=op.properties,
+        attributes=op.attributes,
+        location=op.location,
+        successors=[copies[each] for each in op._successors],
+        regions=[Region([_clone_block(block, copies) for block in region.blocks]) for region in op.regions],
+    )
+    _pair(op.results, copy.results, copies)
+    return copy
+
+
+def _clone_block(block: Block, copies: dict[Any, Any]) -> Block:
+    copy = Block(arg_types=block.arg_types)
+    _pair(block.args, copy.args, copies)
+    copy.add_ops([clone(op, copies) for op in block.ops])
+    return copy
+
+
+def _pair(originals: Sequence[SSAValue], values: Sequence[SSAValue], copies: dict[Any, Any]) -> None:
+    for old, new in zip(originals, values, strict=True):
+        copies[old], new._name = new, old._name
+
+
 def copy_of(module: ModuleOp) -> Module:
+    with suppress(KeyError):  # a branch, or a use before a definition
+        return Module.adopt(cast(ModuleOp, clone(module, {})), source_of(module))
     copies: dict[SSAValue, SSAValue] = {}
     copy = Module.adopt(ModuleOp.clone(module, copies, clone_name_hints=False), source_of(module))
     for old, new in copies.items():

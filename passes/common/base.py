@@ -43,6 +43,8 @@ def expect_imported(module: ModuleOp) -> None:
 class FunctionPass(ModulePass):
     """A pass that rewrites each function on its own. It skips a module that lower-to-cuda has already lowered."""
 
+    SPANS_LAYERS: ClassVar[bool] = False  # whether it combines distant ops, and so must see all of a model's layers
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if launch.VERSION_STAMP in op.attributes:  # lowered tensors are mutable buffers, so rewrites are unsafe
             return

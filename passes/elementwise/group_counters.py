@@ -26,6 +26,7 @@ class GroupCounters(FunctionPass):
     """
 
     name = "group-counters"
+    SPANS_LAYERS = True
 
     def run(self, function: func.FuncOp) -> None:
         counters = [op for op in function.body.block.ops if isinstance(op, kernel.MapOp) and _is_counter(op)]

@@ -35,7 +35,8 @@ def translations(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "torch"))
     monkeypatch.setattr(partition_cache, "EXTENSIONS", [])
     monkeypatch.setattr(partition_cache, "Partition", spy := Mock(wraps=partition_cache.Partition))
-    return spy
+    with torch._dynamo.config.patch(enable_aot_compile=True):  # torch 2.11 needs it
+        yield spy
 
 
 @pytest.mark.filterwarnings("ignore:opfuse leaves")
