@@ -129,7 +129,8 @@ class Pipeline:
             self.run(module)
             return
         first = list(takewhile(lambda step: not getattr(step, "SPANS_LAYERS", False), self._passes))
-        run_by_layers(module, partial(self._run_steps, first, []))
+        if first:
+            run_by_layers(module, partial(self._run_steps, first, []))
         self._run_steps(self._passes[len(first) :], [], module)
 
     def _texts(self) -> list[str | None]:

@@ -1,9 +1,10 @@
 """The fuse-elementwise pass."""
 
 from xdsl.dialects import func
-from xdsl.ir import OpResult, SSAValue
+from xdsl.ir import BlockArgument, OpResult, SSAValue
 
 from opfuse.dialects import opf
+from opfuse.dialects.values import rank
 from opfuse.passes.common.absorb import MAX_INPUTS
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.dimensions import resolve_dimensions
@@ -40,6 +41,19 @@ def concat_in_groups(rewrite: Rewrite, parts: list[SSAValue], axis: int) -> SSAV
     return rewrite.op(opf.ConcatOp, *joined, axis=axis, type=rewrite.root.result_types[0])
 
 
+def _separate_counters(function: func.FuncOp) -> None:
+    """Gives each op that offsets an iota by a scalar argument, such as a layer's cache length, an iota of its own.
+
+    A shared one would chain all those layers' maps together, and the layers would no longer be alike.
+    """
+    for op in function.body.block.ops:
+        for use in list(op.result.uses) if isinstance(op, opf.IotaOp) else ():
+            reader = use.operation
+            reads_scalar = any(isinstance(each, BlockArgument) and not rank(each) for each in reader.operands)
+            if reader.name == "opf.add" and reads_scalar and not op.results[0].has_one_use():
+                reader.operands[use.index] = Rewrite(reader).insert(op.clone(), op.location).results[0]
+
+
 class FuseElementwise(RulePass):
     """Makes the remaining ops kernel.map and kernel.reduce, and merges those that feed one another."""
 
@@ -47,6 +61,7 @@ class FuseElementwise(RulePass):
     RULES = ("fuse_elementwise.rules", "fuse_reductions.rules", "recompute.rules")
 
     def run(self, function: func.FuncOp) -> None:
+        _separate_counters(function)
         super().run(function)
         while resolve_dimensions(function):
             super().run(function)

@@ -30,3 +30,14 @@ func.func @other_sizes(%a: !n, %x: tensor<?xi32>, %y: tensor<?xi32>) -> (tensor<
   %1 = opf.add %y, %a : (tensor<?xi32>, !n) -> tensor<?xi32>
   return %0, %1 : tensor<?xi32>, tensor<?xi32>
 }
+
+// Each length gets its own iota, so its map is like the other's, and one launch finds all the slots.
+// CHECK-LABEL: @slots
+// CHECK: kernel.map %a, %b :
+// CHECK-NOT: kernel.map
+func.func @slots(%a: !n, %b: !n) -> (tensor<2xi32>, tensor<2xi32>) {
+  %i = opf.iota {axis = 0} : () -> tensor<2xi32>
+  %0 = opf.add %i, %a : (tensor<2xi32>, !n) -> tensor<2xi32>
+  %1 = opf.add %i, %b : (tensor<2xi32>, !n) -> tensor<2xi32>
+  return %0, %1 : tensor<2xi32>, tensor<2xi32>
+}
