@@ -129,7 +129,7 @@ def _find_layers(function: func.FuncOp) -> _Layers | None:
     """Returns the run of layers that saves the most work, if there is one."""
     if len(function.args) < _FEWEST:
         return None
-    body, latest, periods = _Body(function), {}, set[int]()
+    body, latest, periods = _Body(function), dict[int, int](), set[int]()
     for position, kind in enumerate(body.kinds):
         periods.add(position - latest.setdefault(kind, position))
         latest[kind] = position
@@ -198,7 +198,7 @@ def _is_steady(layers: _Layers) -> bool:
     """
     before, layer, after = layers.stretches[:3]
     earlier = [result for op in before.ops for result in op.results]
-    own = dict(zip((result for op in layer.ops for result in op.results), earlier, strict=True))
+    own = dict[SSAValue, SSAValue](zip((result for op in layer.ops for result in op.results), earlier, strict=True))
     carried = {each for op in after.ops for each in op._operands if each in own}
     recurring = carried & _dependents(layer.ops, earlier)
     if not recurring <= _dependents(layer.ops, layer.arguments):
@@ -391,9 +391,9 @@ def _relocate(ops: Iterable[Operation], places: dict[Location, Location]) -> Non
         if id(old) not in done:
             new = old
             if isinstance(old, NameLoc):
-                new = NameLoc(old.desc, moved(old.location))  # type: ignore[arg-type]
+                new = NameLoc(old.desc, moved(old.location))
             elif isinstance(old, FusedLoc) and isinstance(old.locations, ArrayAttr):
-                new = FusedLoc(ArrayAttr(map(moved, old.locations)), old.metadata)  # type: ignore[arg-type]
+                new = FusedLoc(ArrayAttr(map(moved, old.locations)), old.metadata)
             elif (place := place_of(old)) in places:
                 new = file_location(places[place])
             done[id(old)] = old, new

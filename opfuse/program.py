@@ -77,11 +77,11 @@ def from_bytes(data: bytes) -> "Program":
 def _restore(saved: archive.Saved, target: str | None) -> "Program":
     for backend in registry.BACKENDS:
         backend.add_binaries(saved.binaries)
-    if target is None and (target := saved.target) != "auto":
-        with suppress(OpfuseError):
-            return _load_for(saved.recipe, target, saved.options)
-        target = registry.backend_for(target).alias or target  # the card may be of another generation
-    return _load_for(saved.recipe, target, saved.options)
+    if target is None and saved.target != "auto" and (alias := registry.backend_for(saved.target).alias):
+        with suppress(OpfuseError):  # the card may be of another generation
+            return _load_for(saved.recipe, saved.target, saved.options)
+        target = alias
+    return _load_for(saved.recipe, saved.target if target is None else target, saved.options)
 
 
 def _load_for(recipe: Recipe, target: str, options: Options) -> "Program":

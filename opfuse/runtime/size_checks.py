@@ -43,7 +43,11 @@ def gather_checks(function: func.FuncOp) -> dict[str, Any]:
 
 
 def _plain_place(place: Location | None) -> Sequence[Any] | None:
-    return place and astuple(place)
+    return astuple(place) if place else None
+
+
+def _place(plain: Any) -> Location | None:
+    return Location(*plain) if plain else None
 
 
 class _SizeTable:
@@ -86,7 +90,7 @@ class SizeChecks:
             is_symbol = isinstance(first, int)
             factors.append(Symbol(parameters[first], *rest) if is_symbol else Opaque.of(first, *map(size, rest)))
         self.requirements = [
-            Requirement(size(left), relation, size(right), subject, place and Location(*place))
+            Requirement(size(left), relation, size(right), subject, _place(place))
             for left, relation, right, subject, place in gathered["requirements"]
         ]
         self._indices = [(size(index), *origin) for index, *origin in gathered["indices"]]
@@ -98,8 +102,8 @@ class SizeChecks:
         for index, name, place in self._indices:
             if not fits_64_bits(evaluate(index)):
                 message = f"'{name}' expected to give an index that fits in 64 bits, got {evaluate(index)}"
-                raise OpfuseError(message, place and Location(*place))
+                raise OpfuseError(message, _place(place))
         for shape, name, place in self._tensors:
             if math.prod([evaluate(size) or 1 for size in shape]) > most_elements:
                 message = f"'{name}' expected to give at most 2^59 elements, got shape {list(map(evaluate, shape))}"
-                raise OpfuseError(message, place and Location(*place))
+                raise OpfuseError(message, _place(place))

@@ -155,7 +155,7 @@ class _Decoder:
             result_types=[self._attributes[each] for each in results[::2]],
             properties=self._named(properties),
             attributes=self._named(attributes),
-            location=self._attributes[location],  # type: ignore[arg-type]
+            location=self._attributes[location],
             regions=[Region(list(map(self._block, blocks))) for blocks in regions],
         )
         self._define(op.results, results)

@@ -24,7 +24,7 @@ def to_plain(graph: Graph) -> list[Any]:
 
 def from_plain(listed: Sequence[Any], programs: Iterator[Callable[..., Any]]) -> Graph:
     """Returns the graph. `programs` are those that it calls, in order."""
-    graph, nodes = Graph(), {}
+    graph, nodes = Graph(), dict[str, Node]()
 
     def value(plain: Any) -> Any:
         if not isinstance(plain, list):

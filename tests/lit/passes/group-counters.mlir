@@ -33,7 +33,7 @@ func.func @other_sizes(%a: !n, %x: tensor<?xi32>, %y: tensor<?xi32>) -> (tensor<
 
 // Each length gets its own iota, so its map is like the other's, and one launch finds all the slots.
 // CHECK-LABEL: @slots
-// CHECK: kernel.map %a, %b :
+// CHECK: kernel.map %a, %b,
 // CHECK-NOT: kernel.map
 func.func @slots(%a: !n, %b: !n) -> (tensor<2xi32>, tensor<2xi32>) {
   %i = opf.iota {axis = 0} : () -> tensor<2xi32>
