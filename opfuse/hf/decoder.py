@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -67,10 +68,13 @@ class Decoder:
     def __init__(self, traced: Traced, device: Device, freeze: bool, **options: Any) -> None:
         self.device, self._traced = device, traced
         self._record_sizes = dumping(traced.module)
+        pairs = traced.limits.frequencies
+        self._frequencies = {name: pairs[id(each)] for name, each in traced.weights.items() if id(each) in pairs}
         with device.current():
-            weights = {name: device.upload(each) for name, each in traced.weights.items()}
-            self.program = compile(traced.module, target=device.target, constants=weights if freeze else {}, **options)
-        self._weights = [] if freeze else list(weights.values())
+            self._weights = {name: device.upload(each) for name, each in traced.weights.items()}
+            frozen = [name for name in self._weights if freeze and name not in self._frequencies]
+            constants = {name: self._weights.pop(name) for name in frozen}
+            self.program = compile(traced.module, target=device.target, constants=constants, **options)
         self.program._slow_path_listeners.append(_warn_of)
         if _log.isEnabledFor(logging.INFO):
             kinds = Counter(op.name for op in self.program.module.walk() if isinstance(op, kernel.KernelOp))
@@ -81,7 +85,7 @@ class Decoder:
 
     def _bound(self, inputs: Mapping[str, Any]) -> Callable[[], Any]:
         """Returns a call of the model on these inputs, whose last result is the logits."""
-        arguments = (*(inputs[name] for name in INPUTS), *self._pools, *self._weights)
+        arguments = (*(inputs[name] for name in INPUTS), *self._pools, *self._weights.values())
         self._record_sizes(arguments)
         return partial(self.program, *arguments)
 
@@ -173,17 +177,11 @@ class Decoder:
                 yield state["tokens"]
             done, contents = end, {}
 
-    def tokens(self, prompts: Sequence[Array], choice: Choice, count: int, chunk: int) -> Generator[Array]:
-        """Yields the next token of every sequence, `count` times, while the device works on the steps after it."""
-        vocabulary = self._traced.embeddings
-        for token in (each for prompt in prompts for each in (prompt.min(), prompt.max())):
-            if not 0 <= token < vocabulary:
-                raise OpfuseError(f"expected each token of a prompt to be from 0 to {vocabulary - 1}, got {token}")
-        limit, reason = self._traced.position_limit or (1 << 30, "")
-        possible = min(count, limit + 1 - max(map(len, prompts)))
+    def _fetched(self, steps: Iterator[Any]) -> Generator[Array]:
+        """Yields each step's tokens, while the device works on the steps after it."""
         arriving: deque[Callable[[], Array]] = deque()
         try:
-            for number, tokens in enumerate(self._steps(prompts, choice, possible, chunk)):
+            for number, tokens in enumerate(steps):
                 arriving.append(self.device.fetch(tokens))
                 if len(arriving) > _LOOKAHEAD * self.device.has_graphs or not number:
                     yield arriving.popleft()()
@@ -192,8 +190,28 @@ class Decoder:
         finally:
             for wait in arriving:  # the next call may be on another stream
                 wait()
-        if possible < count:
-            raise OpfuseError(f"opfuse.hf.generate cannot take this model past {limit} tokens: {reason}")
+
+    def tokens(self, prompts: Sequence[Array], choice: Choice, count: int, chunk: int) -> Generator[Array]:
+        """Yields the next token of every sequence, `count` times. `chunk` limits the rows of a call in prefill."""
+        limits, longest, embeddings = self._traced.limits, max(map(len, prompts)), self._traced.embeddings
+        for token in (each for prompt in prompts for each in (prompt.min(), prompt.max())):
+            if not 0 <= token < embeddings:
+                raise OpfuseError(f"expected each token of a prompt to be from 0 to {embeddings - 1}, got {token}")
+        if longest > limits.tokens:
+            raise OpfuseError(f"opfuse.hf.generate cannot take this model past {limits.tokens} tokens: {limits.reason}")
+        is_long = longest > limits.short_tokens
+        for name, pair in self._frequencies.items():
+            self._weights[name] = self.device.upload(pair[is_long], self._weights[name])
+        possible = min(count, (limits.tokens if is_long else min(limits.tokens, limits.short_tokens)) + 1 - longest)
+        made = []
+        with closing(self._fetched(self._steps(prompts, choice, possible, chunk))) as steps:
+            for tokens in steps:
+                made.append(tokens)
+                yield tokens
+        if possible < count:  # as Phi-3 does, start again with the other frequencies
+            new = np.column_stack(made)
+            prompts = [np.append(prompt, row) for prompt, row in zip(prompts, new, strict=True)]
+            yield from self.tokens(prompts, choice.after(new), count - possible, chunk)
 
 
 @lru_cache(maxsize=64)

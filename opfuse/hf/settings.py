@@ -1,6 +1,6 @@
 """Reads what a call of `generate` asks for, and refuses by name what opfuse's loop lacks."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -52,6 +52,15 @@ class Choice:
     penalty: float = 1.0
     penalised: list[Array] = field(default_factory=list)  # for each sequence, the prompt's tokens that count as seen
     bans: list[tuple[list[int], int]] = field(default_factory=list)  # tokens, and for how many steps they are banned
+
+    def after(self, tokens: Array) -> "Choice":
+        """Returns the choice for prompts that have grown by these `[B, steps]` tokens."""
+        return replace(
+            self,
+            seed=None if self.seed is None else int(np.random.default_rng([self.seed, 1]).integers(2**62)),
+            penalised=[np.append(seen, new) for seen, new in zip(self.penalised, tokens, strict=False)],
+            bans=[(banned, steps - tokens.shape[1]) for banned, steps in self.bans],
+        )
 
 
 def refuse(setting: str, hint: str = "") -> NoReturn:

@@ -31,6 +31,7 @@ from opfuse.frontends.torch.nodes import example, name_of, size_expression, sour
 from opfuse.frontends.torch.recorder import STORED, record
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.frontends.torch.translation import Translation, is_rematerialized
+from opfuse.hf.limits import Limits, fix_ropes
 from opfuse.hf.pages import PAGE_SIZE, BasePagedCache, Pages
 from opfuse.passes.importing.builder import Unsupported
 from opfuse.support.errors import Location, OpfuseError
@@ -48,7 +49,7 @@ class Traced:
     embeddings: int  # the number of tokens that it takes
     vocabulary: int  # the number of logits, and their element type
     dtype: torch.dtype
-    position_limit: tuple[int, str] | None  # the number of tokens up to which the trace holds, and why
+    limits: Limits
 
 
 def _only_traced(*_: Any) -> Tensor:
@@ -108,37 +109,6 @@ class _TracedCache(BasePagedCache):
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self._inputs["page_table"].shape[1] * PAGE_SIZE, 0
-
-
-def _fix_ropes(model: PreTrainedModel, stack: ExitStack) -> list[tuple[int, str]]:
-    """Fixes any rope whose frequencies change past some length at its first ones, and returns that length."""
-    limits = []
-    for module in model.modules():
-        kind = getattr(module, "rope_type", None)
-        if isinstance(kind, str) and hasattr(module, "original_inv_freq") and (kind == "longrope" or "dynamic" in kind):
-            stack.enter_context(patch.object(module, "rope_type", "default"))
-            stack.enter_context(patch.dict(module._buffers, inv_freq=module.original_inv_freq))
-            limit = module.original_max_seq_len
-            if kind == "longrope":
-                limit = module.config.rope_parameters["original_max_position_embeddings"]
-            limits.append((limit, f"its rope of type '{kind}' changes its frequencies there"))
-    return limits
-
-
-def _table_limits(graph: Graph) -> Iterator[tuple[int, str]]:
-    """Yields the number of positions in each table that they index. Past it torch raises, but `take` would read 0."""
-    offsets = {graph.find_nodes(op="placeholder")[INPUTS.index("positions")]: 0}
-    for node in graph.nodes:
-        sources = [each for each in node.all_input_nodes if each in offsets]
-        if not sources or not tensors_of(node):
-            continue
-        if not tensors_of(node)[0].is_floating_point():
-            is_shift = name_of(node).startswith("aten.add.") and isinstance(node.args[1], int)
-            offsets[node] = offsets[sources[0]] + (node.args[1] if is_shift else 0)
-        elif name_of(node).startswith(("aten.embedding", "aten.index")) and node.args[0] not in offsets:
-            rows = example(node.args[0]).shape[0]
-            if isinstance(rows, int) and rows > 1:
-                yield rows - offsets[sources[0]], "its table of positions ends there"
 
 
 @contextmanager
@@ -238,10 +208,10 @@ def trace(model: PreTrainedModel) -> Traced:
             stack.enter_context(patch.dict(vars(config), _attn_implementation_internal="opfuse"))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(patch.object(torch.compiler, "_is_compiling_flag", True))  # as torch.export does
-        limits = _fix_ropes(model, stack)
+        limits = fix_ropes(model, stack)
         graph = _graph_of(model)
         module, pools, weights = _translated(graph, model)
     shapes = {name: (tuple(map(int, example(node).shape[1:])), example(node).dtype) for node, name in pools.items()}
     logits, embeddings = example(graph.output_node().args[0][-1]), model.get_input_embeddings().weight.shape[0]
-    limit = min([*limits, *_table_limits(graph)], default=None)
-    return Traced(module, shapes, weights, embeddings, int(logits.shape[1]), logits.dtype, limit)
+    limits.add_tables(graph, graph.find_nodes(op="placeholder")[INPUTS.index("positions")])
+    return Traced(module, shapes, weights, embeddings, int(logits.shape[1]), logits.dtype, limits)

@@ -184,3 +184,15 @@ def test_positions_past_the_models_table_are_an_error():
     assert_as_eager(model, max_new_tokens=4)
     with pytest.raises(OpfuseError, match="past 8 tokens"):
         ours(model, max_new_tokens=5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_longrope_changes_its_frequencies_where_the_model_does(device):
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    lengths = {"original_max_position_embeddings": 8, "max_position_embeddings": 32}
+    model = tiny("phi3", device, rope_parameters=rope, **lengths, num_hidden_layers=1, sliding_window=None)
+    for length in (11, 6):
+        tokens = prompts([length], device)["input_ids"]
+        for _ in range(6):
+            tokens = torch.cat([tokens, model(tokens).logits[:, -1:].argmax(-1)], 1)
+        assert torch.equal(ours(model, [length]), tokens)
