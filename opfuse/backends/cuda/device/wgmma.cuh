@@ -78,8 +78,8 @@ template <bool K_MAJOR> struct Descriptor {
 #define WGMMA_FP8(N, types, s0, s1, s2) \
   WGMMA(N, "k32.f32." types, s2, "%" #s0 ", %" #s1 ", p, 1, 1", "+f", "l"(a), "l"(b), "r"(adds))
 
-// s0 to s5 are the numbers of the asm operands after the accumulators. Only 16-bit operands can be MN-major.
-#define DEFINE_WGMMA(N, s0, s1, s2, s3, s4, s5)                                                      \
+// s0 to s6 are the numbers of the asm operands after the accumulators. Only 16-bit operands can be MN-major.
+#define DEFINE_WGMMA(N, s0, s1, s2, s3, s4, s5, s6)                                                  \
   template <class T, bool A_K_MAJOR, bool B_K_MAJOR, class D>                                        \
   DEV void multiply(D (&d)[N / 2], u64 a, u64 b, int adds) {                                         \
     if constexpr (is_same<T, f16>)                                                                   \
@@ -101,30 +101,31 @@ template <bool K_MAJOR> struct Descriptor {
     else if constexpr (is_same<B, A>) WGMMA_FP8(N, "e5m2.e5m2", s0, s1, s2);                         \
     else WGMMA_FP8(N, "e5m2.e4m3", s0, s1, s2);                                                      \
   }                                                                                                  \
-  /* A is one fragment in registers, and B is MN-major. */                                           \
-  template <class T> DEV void multiply_fragment(f32 (&d)[N / 2], const u32* a, u64 b) {              \
+  /* A is one fragment in registers, and B is MN-major unless said. */                               \
+  template <class T, bool B_K_MAJOR = false>                                                         \
+  DEV void multiply_fragment(f32 (&d)[N / 2], const u32* a, u64 b) {                                 \
     if constexpr (is_same<T, f16>)                                                                   \
-      WGMMA(N, "k16.f32.f16.f16", s5, "{%" #s0 ", %" #s1 ", %" #s2 ", %" #s3 "}, %" #s4 ", p, 1, 1, 1", \
-            "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(1));                       \
+      WGMMA(N, "k16.f32.f16.f16", s5, "{%" #s0 ", %" #s1 ", %" #s2 ", %" #s3 "}, %" #s4 ", p, 1, 1, %" #s6, \
+            "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(1), "n"(int(!B_K_MAJOR))); \
     else                                                                                             \
-      WGMMA(N, "k16.f32.bf16.bf16", s5, "{%" #s0 ", %" #s1 ", %" #s2 ", %" #s3 "}, %" #s4 ", p, 1, 1, 1", \
-            "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(1));                       \
+      WGMMA(N, "k16.f32.bf16.bf16", s5, "{%" #s0 ", %" #s1 ", %" #s2 ", %" #s3 "}, %" #s4 ", p, 1, 1, %" #s6, \
+            "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(1), "n"(int(!B_K_MAJOR))); \
   }
 
-DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21)
-DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29)
-DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37)
-DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45)
-DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53)
-DEFINE_WGMMA(112, 56, 57, 58, 59, 60, 61)
-DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69)
-DEFINE_WGMMA(144, 72, 73, 74, 75, 76, 77)
-DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85)
-DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93)
-DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101)
-DEFINE_WGMMA(208, 104, 105, 106, 107, 108, 109)
-DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117)
-DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133)
+DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
+DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+DEFINE_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
+DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+DEFINE_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
+DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
+DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
+DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+DEFINE_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
+DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
+DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
 }  // namespace wgmma

@@ -10,7 +10,7 @@ from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling, resident_clus
 _BLOCKS_IN_A_GPC = 15.2
 
 
-def _overlapped(power: int, *times: float) -> float:
+def overlapped(power: int, *times: float) -> float:
     """Returns a smooth maximum of the times of units that work at once."""
     return float(sum([time**power for time in times]) ** (1 / power))
 
@@ -43,10 +43,10 @@ def _k_block(tiling: Tiling, sizes: Sizes, blocks: int, room: int) -> float:
     tensor_cores, issue = 1.15 * tiling.slabs * tiling.n, 56.7 * tiling.slabs
     tma = (2.6 if sizes.straddles_lines else 0.932) * (rows_of_a / tiling.patch[1] + rows_of_b / tiling.patch[0])
     l2 = 0.153 * _rows_for_a_gpc(tiling, sizes, rows_of_a, rows_of_b, blocks, room)
-    return _overlapped(6, tensor_cores, issue, tma, l2) + 0.114 * (rows_of_a + rows_of_b)
+    return overlapped(6, tensor_cores, issue, tma, l2) + 0.114 * (rows_of_a + rows_of_b)
 
 
-def _epilogue(tiling: Tiling, sizes: Sizes) -> float:
+def epilogue_nanoseconds(tiling: Tiling, sizes: Sizes) -> float:
     """Returns the time of one tile's epilogue, when nothing overlaps it."""
     if tiling.in_cluster:
         fragments = ceil_div(min(tiling.m, sizes.m), 16) * tiling.n // 16
@@ -67,7 +67,7 @@ def nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
     # Power limits the clock, so idle multiprocessors make the others faster.
     throttle = 0.645 + 0.355 * tiles / waves / multiprocessors
     mainloop = tiling.k_tiles(sizes) * tiling.k_blocks * _k_block(tiling, sizes, min(tiles, room), room) * throttle
-    epilogue = _epilogue(tiling, sizes)
+    epilogue = epilogue_nanoseconds(tiling, sizes)
     exposed, last = (0.416, 1.31) if tiling.ping_pong else (0.546, 1.31) if tiling.defers else (1, 1)
     busy = 765 + waves * mainloop + (waves - 1) * exposed * epilogue
 
@@ -79,7 +79,7 @@ def nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
     launch = 879 * (tiling.patch_blocks > 1) + 8 * tiling.cluster
     if tiling.splits > 1 and not tiling.in_cluster:
         launch += 700 + tiling.splits * points * sizes.products // 511  # half of the 700 stands for the host's time
-    return _overlapped(4, busy, memory) + last * epilogue + launch
+    return overlapped(4, busy, memory) + last * epilogue + launch
 
 
 def ampere_nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:

@@ -7,6 +7,7 @@ from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.cuda.kernels.gemm import choice, configs, mainloop, reduction
 from opfuse.backends.cuda.kernels.gemm.problem import Problem, problems_of
+from opfuse.backends.cuda.kernels.gemm.quantised.planning import is_quantised, plan_quantised
 from opfuse.backends.cuda.kernels.gemm.source import epilogues_source
 from opfuse.backends.cuda.kernels.gemm.tensor_cores import joint_sizes, launch_ampere, launch_hopper, sizes_of
 from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling
@@ -14,6 +15,13 @@ from opfuse.dialects.kernel import GemmSpec
 
 
 def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
+    if is_quantised(kernel):
+        plan_quantised(plan, kernel, _plan_stored_factors)
+    else:
+        _plan_stored_factors(plan, kernel)
+
+
+def _plan_stored_factors(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
     problems = problems_of(plan, kernel)
     plan.steps[-1].flops = sum(problem.flops for problem in problems)
     plan.steps[-1].bytes = kernel.tensors()[0].distinct_bytes + sum(problem.own_bytes for problem in problems)
@@ -64,4 +72,4 @@ def _plan_tensor_cores(plan: Plan, problem: Problem, sizes: Sizes) -> None:
         reduction.launch(plan, problem, product.outputs, tiling.splits)
 
 
-GEMM = Family(GemmSpec, epilogues_source, plan_gemm)
+GEMM = Family(GemmSpec, epilogues_source, plan_gemm, decodes_factors=True)

@@ -142,6 +142,9 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
         if (warp == 1 && elect_one()) produce<false>(p, shared);
         if (warp == 2 && elect_one())  // memory would otherwise be idle between two kernels
           Mainloop::prefetch_weights(p.mainloop, Scheduler(p.scheduler, shared.scheduler).tile());
+        if (warp >= 2)
+          Mainloop::assist(p.mainloop, Scheduler(p.scheduler, shared.scheduler),
+                           Cursor(shared.mainloop.stages, shared.barriers, p.scheduler.patch));
       }
     } else if (Tile::DECODERS > 0 && warp >= 4 * (1 + Tile::CONSUMERS)) {
       if constexpr (Tile::DECODERS > 0) {

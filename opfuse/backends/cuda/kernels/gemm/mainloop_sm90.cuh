@@ -131,6 +131,9 @@ template <class A, class B, class Tile_, int K_BLOCKS, int STAGES> struct Hopper
     pipeline.release_held();
   }
 
+  // Lets a derived main loop give work to the two warps beside the producers.
+  template <class Scheduler> static DEV void assist(const Params&, Scheduler, Cursor) {}
+
   // Lets a derived main loop change a tile's finished accumulators.
   static DEV void finish(const Params&, const GemmWorkTile&, Accumulators&, int) {}
 };

@@ -1,0 +1,1 @@
+"""Products whose factors are FP8, or are decoded from quantised codes by a region."""

@@ -1,0 +1,102 @@
+"""The main loop of mainloop_mma.cuh: its configs and their cost model."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
+from opfuse.backends.base.views import View
+from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.gemm.component import Component
+from opfuse.backends.cuda.kernels.gemm.quantised.decoder import Decoder, one_vector_deep
+from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor
+from opfuse.backends.cuda.kernels.gemm.quantised.products import Product
+from opfuse.backends.cuda.kernels.gemm.quantised.transposed import Transposed
+from opfuse.backends.cuda.kernels.map.family import addressable
+from opfuse.backends.cuda.params import Operand, Struct
+from opfuse.support.elements import F32
+
+_MOST_ROWS = 256
+_SHAPES = [(columns, warps) for columns in (16, 32, 48, 64, 112) for warps in (4, 8, 16)]
+
+
+class MmaParams(Struct):
+    a: Annotated[Operand, "Operand<4>"]
+    prefetches: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mma(Transposed):
+    HEADER: ClassVar[str] = "kernels/gemm/quantised/mainloop_mma.cuh"
+    ahead: int = 2
+    prefetches: bool = False
+
+    def __str__(self) -> str:
+        return f"mma_{self.rows}x{self.columns}_{self.warps}_warps_{self.ahead}_ahead"
+
+    def _decoder(self, factor: Factor) -> Decoder | None:
+        height = math.gcd(self.columns // 8, factor.line_shape[-1])
+        deepest = min(128 // height, 1024 // (factor.element.size * self.rows))
+        depths = [depth for depth in (32, 16, 8) if depth <= deepest]
+        return one_vector_deep(factor, height, [depth for depth in depths if factor.k % (4 * depth) == 0] or depths)
+
+    def decoders(self, product: Product) -> list[Decoder]:
+        return [each for factor in product.b if (each := self._decoder(factor))]
+
+    def resident(self, products: Sequence[Product]) -> int:
+        """Returns how many blocks the registers of a multiprocessor hold."""
+        lines, size = self.columns // 8, products[0].problem.a.element.size
+        decoders = [each for product in products for each in self.decoders(product)]
+        step = max(each.words * lines // each.lines + self.rows * each.depth * size // 32 for each in decoders)
+        decoding = max(each.elements // 8 + 2 * each.lines + lines // each.lines for each in decoders)
+        registers = self.ahead * step + lines * self.rows // 4 * (size - 1) + decoding + 22
+        return min(2048 // (self.warps * ceil_div(registers, 8) * 8), 32 // self.warps) if registers <= 248 else 0
+
+    def readable(self, plan: Plan, a: View) -> View:
+        return addressable(plan, a)
+
+    def mainloop(self, product: Product, a: View) -> Component:
+        is_ragged = any(product.problem.k % (4 * each.depth) for each in self.decoders(product))
+        shape = (
+            self.rows,
+            self.columns,
+            len(product.b),
+            self.warps,
+            self.ahead,
+            is_ragged,
+            max(self.resident([product]), 1),
+        )
+        params = MmaParams(a=Operand.of(a, 4), prefetches=self.prefetches)
+        return Component(instance("MmaMainloop", *shape), params, self.sums_bytes(self.warps))
+
+
+def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Mma, float]]:
+    """Yields the configs that can run these products in one launch, each with its time in nanoseconds."""
+    m, device = products[0].problem.domain[2], plan.device
+    for columns, warps in _SHAPES if m <= _MOST_ROWS else ():
+        for ahead in (1, 2):
+            shape = Mma(rows=min(max(power_of_two(m), 8), 32), columns=columns, warps=warps, ahead=ahead)
+            if (
+                shape.can_decode(products)
+                and shape.resident(products)
+                and shape.sums_bytes(warps) < device.shared_bytes
+            ):
+                for config in shape.with_splits(
+                    products, shape.resident(products) * device.multiprocessors, 128 * warps
+                ):
+                    yield config, _nanoseconds(config, products, device)
+
+
+def _nanoseconds(config: Mma, products: Sequence[Product], device: DeviceInfo) -> float:
+    first, decoder = products[0].problem, config.decoders(products[0])[0]
+    each_sm = ceil_div(config.tiles(products), device.multiprocessors)
+    elements = config.columns * len(first.b) * ceil_div(first.k, config.splits)
+    per_element = decoder.instructions_per_element + 4 * decoder.loads_per_element + config.rows / 32
+    per_element += (2 + config.rows / 8) * (first.a.element is F32)
+    per_element += 4 * min(config.rows, first.domain[2]) / config.columns
+    busy = each_sm * elements * per_element / 200 * (1 + 2 / (config.warps * min(each_sm, config.resident(products))))
+    memory = sum(factor.stored_bytes for each in products for factor in each.b) / 4000
+    waves = ceil_div(each_sm, config.resident(products))
+    return 1000 + 1000 * waves + math.hypot(busy, memory) + 1200 * (config.splits > 1)

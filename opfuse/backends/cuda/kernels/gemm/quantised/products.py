@@ -1,0 +1,95 @@
+"""A product together with the regions of its factors, and what the kernels that take such products share."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Protocol
+
+from opfuse.backends.base.plan import Kernel, Plan
+from opfuse.backends.base.views import View
+from opfuse.backends.cuda.kernels.gemm import configs, reduction
+from opfuse.backends.cuda.kernels.gemm.problem import Problem, problems_of
+from opfuse.backends.cuda.kernels.gemm.quantised.decoder import Decoder
+from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor, FactorParams
+from opfuse.backends.cuda.kernels.gemm.tensor_cores import MakeMainloop, joint_sizes, launch_hopper, sizes_of
+from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling
+from opfuse.backends.cuda.params import Struct
+from opfuse.dialects.kernel import GemmSpec
+
+
+class FactorsOfB(Struct):
+    """`FactorsOfB<First, Second>` of decoder.cuh. Unless the GEMM is dual, the second repeats the first."""
+
+    first: Annotated[FactorParams, "typename First::Params"]
+    second: Annotated[FactorParams, "typename Second::Params"]
+
+    @staticmethod
+    def of(factors: Sequence[Factor], stand_ins: Sequence[View]) -> "FactorsOfB":
+        return FactorsOfB(first=factors[0].params(stand_ins[0]), second=factors[-1].params(stand_ins[-1]))
+
+
+@dataclass(frozen=True)
+class Product:
+    """A problem in which each factor that has a region is a stand-in."""
+
+    problem: Problem
+    a: Factor | None
+    b: Sequence[Factor]
+
+
+class Config(Protocol):
+    """A way to run some products in one launch."""
+
+    @property
+    def label(self) -> str: ...
+
+    def launch(self, plan: Plan, products: Sequence[Product]) -> None: ...
+
+
+def with_operands(kernel: Kernel[GemmSpec], views: Mapping[int, View]) -> Kernel[GemmSpec]:
+    """Returns the kernel with these factors replaced. Sizes that only regions read become views, to keep positions."""
+    filler = kernel.outputs[0]
+    inputs = [views.get(number, filler if isinstance(each, int) else each) for number, each in enumerate(kernel.inputs)]
+    return replace(kernel, inputs=inputs)
+
+
+def products_of(plan: Plan, kernel: Kernel[GemmSpec], factors: Mapping[int, Factor]) -> list[Product]:
+    """`factors` has one for each B, and perhaps for A, by the position of its operand."""
+    stand_ins = {operand: factor.stand_in(operand) for operand, factor in factors.items()}
+    of_buffer = {view.buffer: factors[operand] for operand, view in stand_ins.items()}
+    problems = problems_of(plan, with_operands(kernel, stand_ins))
+    return [Product(each, factors.get(0), [of_buffer[view.buffer] for view in each.b]) for each in problems]
+
+
+def source_of(decoders: Iterable[Decoder]) -> str:
+    return "".join(dict.fromkeys(decoder.source for decoder in decoders))
+
+
+def launch_tiles(
+    plan: Plan, problems: Sequence[Problem], tiling: Tiling, sizes: Sizes, loops: Sequence[MakeMainloop]
+) -> None:
+    """Adds the launch of Hopper's GEMM with these main loops, and a second if that cannot run the epilogue."""
+    if sizes.has_epilogue and (tiling.splits == 1 or tiling.in_cluster):
+        launch_hopper(plan, problems, tiling, sizes, loops)
+        return
+    (problem,) = problems
+    bare = reduction.without_epilogue(plan, problem, tiling.splits)
+    launch_hopper(plan, [bare], tiling, sizes, loops)
+    reduction.launch(plan, problem, bare.outputs, tiling.splits)
+
+
+def rows_and_columns(products: Sequence[Product]) -> tuple[int, int]:
+    """Returns the rows of A over the whole batch, and the columns of all the Bs."""
+    outer, inner, m, _ = products[0].problem.domain
+    return outer * inner * m, sum(each.problem.domain[3] * len(each.b) for each in products)
+
+
+def shared_sizes(plan: Plan, problems: Sequence[Problem], candidates: Sequence[Tiling], may_swap: bool) -> Sizes | None:
+    """Returns the sizes of one launch of Hopper's GEMM for all the problems, or None if they cannot share one."""
+    each = [replace(sizes_of(plan, problem, True, True), may_defer=False) for problem in problems]
+    sizes = each[0] if len(each) == 1 else joint_sizes(plan, each)
+    if sizes is None or len({problem.a for problem in problems}) > 1:
+        return None
+    sizes = replace(sizes, may_swap=sizes.may_swap and may_swap)
+    if any(configs.fits(tiling, sizes) for tiling in candidates if not tiling.in_cluster):
+        return sizes
+    return replace(sizes, mixings=(), has_epilogue=False, direct_operands=0) if len(problems) == 1 else None

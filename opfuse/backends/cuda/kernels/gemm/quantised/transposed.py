@@ -1,0 +1,140 @@
+"""The launch of transposed.cuh, for either of its main loops."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Self
+
+from opfuse.backends.base.plan import COUNTER_BYTES, Plan, ceil_div
+from opfuse.backends.base.views import View
+from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.domain import Divisor
+from opfuse.backends.cuda.kernels.gemm import reduction, scheduler
+from opfuse.backends.cuda.kernels.gemm.component import Component
+from opfuse.backends.cuda.kernels.gemm.epilogue import EpilogueOperands
+from opfuse.backends.cuda.kernels.gemm.problem import Problem
+from opfuse.backends.cuda.kernels.gemm.quantised.decoder import Decoder
+from opfuse.backends.cuda.kernels.gemm.quantised.products import FactorsOfB, Product, source_of
+from opfuse.backends.cuda.kernels.gemm.strided import vector_epilogue
+from opfuse.backends.cuda.kernels.gemm.tensor_cores import side_by_side
+from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling
+from opfuse.backends.cuda.params import Operand, Struct
+
+_SPLIT_STEP = 128  # K is split at multiples of this
+
+
+class TransposedParams(Struct):
+    mainloop: Annotated[Struct, "typename Mainloop::Params"]
+    scheduler: Annotated[Struct, "typename Scheduler::Params"]
+    b: Annotated[FactorsOfB, "FactorsOfB<First, Second>"]
+    b_is_settled: bool  # whether it may be read before the previous kernel ends
+    epilogue: Annotated[EpilogueOperands, "EpilogueOperands<Body>"]
+    partials: Annotated[Sequence[Operand], "Operand<4>[PRODUCTS]"]
+    group_columns: Divisor
+    groups: int  # across the matrix
+    counters: Annotated[View | None, "u32*"]
+    first_counter: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transposed(ABC):
+    """A config of the kernel. A subclass supplies the main loop."""
+
+    HEADER: ClassVar[str]
+    rows: int
+    columns: int  # of each B
+    warps: int
+    splits: int = 1
+
+    @abstractmethod
+    def decoders(self, product: Product) -> list[Decoder]:
+        """Returns one for each B that the main loop can decode."""
+
+    @abstractmethod
+    def readable(self, plan: Plan, a: View) -> View:
+        """Returns A in a form that the main loop can load."""
+
+    @abstractmethod
+    def mainloop(self, product: Product, a: View) -> Component: ...
+
+    @property
+    def label(self) -> str:
+        return f"{self}_by_{self.splits}"
+
+    def can_decode(self, products: Sequence[Product]) -> bool:
+        return all(len(self.decoders(each)) == len(each.b) for each in products)
+
+    def tiles(self, products: Sequence[Product]) -> int:
+        across = (self._bands(each.problem) * ceil_div(each.problem.domain[3], self.columns) for each in products)
+        return self.splits * sum(across)
+
+    def with_splits(self, products: Sequence[Product], room: int, least_k: int) -> Iterator[Self]:
+        """Yields the config, and again with the most splits of K that fit in `room` blocks and are not too short."""
+        k = products[0].problem.k
+        steps = ceil_div(k, _SPLIT_STEP)
+        for most in {1, max(min(room // self.tiles(products), k // least_k, 8), 1)}:
+            config = replace(self, splits=ceil_div(steps, ceil_div(steps, most)))
+            if 4 * sum(config.counters(each.problem) for each in products) <= COUNTER_BYTES:
+                yield config
+
+    def sums_bytes(self, slices: int) -> int:
+        """Returns the shared memory for this many slices' sums, counted over every B."""
+        return 4 * slices * self.rows * (self.columns + 4)
+
+    def _bands(self, problem: Problem) -> int:
+        return math.prod(problem.domain[:2]) * ceil_div(problem.domain[2], self.rows)
+
+    def _group_columns(self, problem: Problem) -> int:
+        return math.lcm(self.columns, problem.head) if problem.mixing else self.columns
+
+    def counters(self, problem: Problem) -> int:
+        """Returns the number of groups of tiles that their last block finishes."""
+        gathers = self.splits > 1 or self._group_columns(problem) > self.columns
+        return self._bands(problem) * ceil_div(problem.domain[3], self._group_columns(problem)) if gathers else 0
+
+    def launch(self, plan: Plan, products: Sequence[Product]) -> None:
+        first, kernels, blocks, counters = products[0].problem, [], 0, 0
+        readable = {
+            a: self.readable(plan, a.unbroadcast(2)) for a in dict.fromkeys(each.problem.a for each in products)
+        }
+        for product in products:
+            loop = self.mainloop(product, readable[product.problem.a].broadcast(product.problem.a.shape))
+            kernels.append(self._kernel(plan, product, loop, blocks, counters))
+            blocks, counters = blocks + self.tiles([product]), counters + self.counters(product.problem)
+        fused = side_by_side(kernels)
+        plan.launch(
+            f"{first.name}_{self}",
+            self.HEADER,
+            first.source + source_of(each for product in products for each in self.decoders(product)),
+            fused.instance,
+            blocks=blocks,
+            threads=32 * self.warps,
+            shared_bytes=fused.shared_bytes,
+            params=fused.params,
+            is_tuned=True,
+        )
+
+    def _kernel(self, plan: Plan, product: Product, loop: Component, first_block: int, first_counter: int) -> Component:
+        problem, decoders = product.problem, self.decoders(product)
+        (outer, inner, m, n), gathers, size = problem.domain, self.counters(problem) > 0, problem.a.element.size
+        tiling = Tiling(self.rows, self.columns * len(decoders), k_blocks=size, splits=self.splits)
+        sizes = Sizes(outer * inner, m, n, size * problem.k, len(decoders), True, True)
+        tiles = scheduler.single_tile(replace(problem, partner=0), tiling, sizes, first_block)
+        partials = reduction.without_epilogue(plan, problem, self.splits).outputs if gathers else [None] * len(decoders)
+        params = TransposedParams(
+            mainloop=loop.params,
+            scheduler=tiles.params,
+            b=FactorsOfB.of(product.b, problem.b),
+            b_is_settled=all(plan.is_settled(view) for factor in product.b for view in factor.views),
+            epilogue=EpilogueOperands.of(problem),
+            partials=[Operand.of(view, 4) for view in partials],
+            group_columns=Divisor.of(self._group_columns(problem)),
+            groups=ceil_div(n, self._group_columns(problem)),
+            counters=plan.counters(first_counter + self.counters(problem)) if gathers else None,
+            first_counter=first_counter,
+        )
+        widest = math.gcd(4, problem.head, problem.partner if problem.partner > 1 else 0)
+        width = widest if problem.mixing else min(widest, max(self.rows * self.columns // (32 * self.warps), 1))
+        parts = tiles.instance, loop.instance, decoders[0].name, decoders[-1].name, vector_epilogue(problem, width)
+        return Component(instance("TransposedGemm", *parts, gathers), params, loop.shared_bytes + 16)

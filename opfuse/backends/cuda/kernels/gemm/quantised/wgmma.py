@@ -1,0 +1,108 @@
+"""The main loop of mainloop_wgmma.cuh: its configs and their cost model."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.plan import Plan, ceil_div
+from opfuse.backends.base.views import View
+from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.domain import Divisor
+from opfuse.backends.cuda.kernels.gemm.component import Component
+from opfuse.backends.cuda.kernels.gemm.cost import overlapped
+from opfuse.backends.cuda.kernels.gemm.quantised.decoder import Decoder, fitting, one_vector_deep
+from opfuse.backends.cuda.kernels.gemm.quantised.products import Product
+from opfuse.backends.cuda.kernels.gemm.quantised.transposed import Transposed
+from opfuse.backends.cuda.kernels.map.family import addressable
+from opfuse.backends.cuda.params import Operand, Struct
+from opfuse.backends.cuda.tensor_map import TensorMap
+
+# Rows, the warpgroups across a tile, and the teams of those along K. Registers limit the number of warpgroups.
+_SHAPES = [
+    *((rows, across, 4 // across) for rows in (32, 48, 64) for across in (1, 2, 4)),
+    *((rows, *each) for rows in (96, 128) for each in ((1, 3), (2, 2), (3, 1), (4, 1))),
+    *((rows, across, 1) for rows in (160, 192) for across in (2, 3)),
+    (256, 2, 1),
+]
+_STAGE_BYTES, _MOST_STAGES, _INTERLEAVING_THREADS = 192 << 10, 4, 256
+
+
+class InterleaveParams(Struct):
+    source: Annotated[Operand, "Operand<4>"]
+    target: Annotated[View, "uint4*"]
+    vectors: Annotated[Sequence[Divisor], "Divisor[4]"]  # along each axis
+
+
+class WgmmaParams(Struct):
+    a: TensorMap
+    batch_strides: Annotated[Sequence[int], "i64[2]"]
+    stage_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wgmma(Transposed):
+    HEADER: ClassVar[str] = "kernels/gemm/quantised/mainloop_wgmma.cuh"
+    slices: int
+    depth: int
+    ahead: int
+
+    def __str__(self) -> str:
+        return f"wgmma_{self.rows}x{self.columns}_{self.slices}_slices"
+
+    def decoders(self, product: Product) -> list[Decoder]:
+        return [each for b in product.b for each in fitting(b, [(math.gcd(2, b.line_shape[-1]), self.depth)])]
+
+    def readable(self, plan: Plan, a: View) -> View:
+        source, target = addressable(plan, a), plan.allocate(a.shape, a.element)
+        vectors = [Divisor.of(size) for size in (*a.shape[:3], a.shape[3] // 8)]
+        plan.launch(
+            "interleave",
+            self.HEADER,
+            "",
+            instance("InterleaveK", self.depth),
+            blocks=ceil_div(a.count // 8, _INTERLEAVING_THREADS),
+            threads=_INTERLEAVING_THREADS,
+            params=InterleaveParams(source=Operand.of(source, 4), target=target, vectors=vectors),
+        )
+        return target
+
+    def mainloop(self, product: Product, a: View) -> Component:
+        row_bytes, rows, products = 8 * self.depth, min(self.rows, a.shape[2]), len(product.b)
+        stages = min(_STAGE_BYTES // (self.slices * self.rows * row_bytes), _MOST_STAGES)
+        params = WgmmaParams(
+            a=TensorMap(a.unbroadcast(2), (1, 1, rows, 64)), batch_strides=a.strides[:2], stage_bytes=rows * row_bytes
+        )
+        shape = self.rows, self.columns, products, self.slices, self.depth, stages, self.ahead
+        shared_bytes = max(self.slices * stages * self.rows * row_bytes, self.sums_bytes(products * self.slices))
+        return Component(instance("WgmmaMainloop", *shape), params, shared_bytes + 256)
+
+
+def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Wgmma, float]]:
+    """Yields the configs that can run these products in one launch, each with its time in nanoseconds."""
+    first, device = products[0].problem, plan.device
+    depths = [depth for depth in (32, 16) if first.k % (4 * depth) == 0]
+    if not (device.is_hopper and depths and first.a.element.bits == 16 and first.a.count < 2**33):
+        return
+    found = (one_vector_deep(b, math.gcd(2, b.line_shape[-1]), depths) for each in products for b in each.b)
+    depth = min(each.depth for each in found if each)
+    for rows, across, slices in _SHAPES:
+        if across % len(first.b) == 0 and rows < 2 * max(first.domain[2], 17):
+            columns, warps, ahead = 64 * across // len(first.b), 4 * across * slices, 1 if 96 <= rows <= 192 else 2
+            shape = Wgmma(rows=rows, columns=columns, warps=warps, slices=slices, depth=depth, ahead=ahead)
+            for config in shape.with_splits(products, device.multiprocessors, 256 * slices):
+                yield config, _nanoseconds(config, products, device)
+
+
+def _nanoseconds(config: Wgmma, products: Sequence[Product], device: DeviceInfo) -> float:
+    first, decoder = products[0].problem, config.decoders(products[0])[0]
+    waves, columns = ceil_div(config.tiles(products), device.multiprocessors), config.columns * len(first.b)
+    decoding = columns * 0.45 * (decoder.instructions_per_element + 6 * decoder.loads_per_element)
+    k_block = overlapped(3, 1.15 * config.rows * columns / 64, decoding, 1.5 * config.rows)
+    rows = min(config.rows, first.domain[2])
+    epilogue = 1000 + 0.1 * rows * columns * (1 if config.splits == 1 else 2 + config.splits)
+    epilogue += 600 * ceil_div(rows, config.warps) * any(each.problem.mixing for each in products)
+    busy = waves * (ceil_div(first.k, 64 * config.splits) * k_block + epilogue)
+    memory = sum(factor.stored_bytes for each in products for factor in each.b) / 4000
+    return 3500 + first.a.distinct_bytes / 2000 + overlapped(4, busy, memory)

@@ -1,0 +1,74 @@
+"""How CUDA plans quantised products, and that their kernels build with no spill."""
+
+import random
+
+import pytest
+
+from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.cuda.kernels.gemm.quantised.indices import Index, fold
+from tests.programs import trace
+from tests.quantised_formats import linear, turned
+from tests.unit.test_kernels_build import build, pytestmark  # noqa: F401
+from tests.unit.test_plans import planner
+
+FP8 = {"codes_of_a": "f8E4M3FN", "block": 128}
+
+
+def layer(name, m, **of_a):
+    body, types = linear(name, m, 14336, 4096, **of_a)
+    return body, *(each.split(":")[0] for each in types)
+
+
+@pytest.mark.parametrize(
+    "name, m, of_a, target, kernel",
+    [
+        ("gptq", 16, {}, "sm_80", "mma_16x"),
+        ("mxfp4", 1, {}, "sm_90a", "mma_8x"),
+        ("int4_zeros", 256, {}, "sm_90a", "wgmma_"),
+        ("fp8_blocks", 4096, FP8, "sm_90a", "256"),
+    ],
+)
+def test_a_layer_builds_cleanly(name, m, of_a, target, kernel):
+    (built,) = build(trace(*layer(name, m, **of_a)), target)
+    assert kernel in built
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("name", ["awq", "tinygemm", "nf4", "fp8"])
+def test_few_rows_never_store_the_weight(name, target):
+    plan = planner(*layer(name, 8)).main_plan(DeviceInfo(target))
+    assert len(plan.launches) == 1
+    assert max(buffer.count for buffer in plan.buffers if buffer) <= 8 * 8 * 14336
+
+
+def test_codes_that_a_reshape_reads_are_multiplied_where_they_are():
+    def body(ops, q, s, w, ws):
+        a = ops.dequantize(ops.reshape(q, type="64x512xf8E4M3FN"), s, block=[1, 128], to="bf16")
+        w = ops.slice(ops.dequantize(w, ws, block=[128, 128], to="bf16"), axis=0, start=64)
+        return ops.matmul(a, turned(ops, w))
+
+    plan = planner(body, "64x4x128xf8E4M3FN", "64x4xf32", "256x512xf8E4M3FN", "2x4xf32").main_plan(DeviceInfo())
+    assert [launch.variant.header for launch in plan.launches] == ["kernels/gemm/quantised/mainloop_promoting.cuh"]
+
+
+def test_storing_a_weight_for_few_rows_is_reported():
+    def body(ops, x, q, s):
+        return ops.matmul(x, turned(ops, ops.dequantize(q, s, block=[1, 16], to="bf16")))
+
+    (remark,) = planner(body, "1x77xbf16", "41x77xi8", "41x5xbf16").main_plan(DeviceInfo()).slow_paths()
+    assert "stores its quantised factor" in remark.message
+
+
+def test_index_arithmetic_holds_at_every_origin():
+    draw = random.Random(0)
+    meanings = {"add": int.__add__, "mul": int.__mul__, "div": int.__floordiv__, "rem": int.__mod__}
+    for _ in range(300):
+        step = draw.choice([1, 2, 8, 12, 32])
+        index = Index(draw.randrange(step), "k", step, 15 * step)
+        values = {origin: origin + index.offset for origin in range(0, 16 * step, step)}
+        for op, number in ((draw.choice(list(meanings)), draw.choice([1, 2, 3, 4, 8, 24, 128])) for _ in range(4)):
+            index = fold(op, index, Index(number))
+            values = {origin: meanings[op](value, number) for origin, value in values.items()}
+        for origin, value in values.items():
+            assert eval(str(index).replace("u", "").replace("/", "//"), {"k": origin}) == value <= index.greatest
+            assert (value - index.offset) % (index.step or 1) == 0
