@@ -9,6 +9,7 @@ import torch
 
 from benchmarks import (
     attention,
+    attention_variants,
     gemm,
     gemm_draws,
     generation,
@@ -34,6 +35,7 @@ SUITES = {
     "products": products.rows,
     "attention": attention.rows,
     "attention-kinds": attention.kind_rows,
+    "attention-variants": attention_variants.rows,
     "serving": serving.rows,
     "scan": scan.large_rows,
     "small-scans": scan.small_rows,

@@ -24,7 +24,7 @@ DEV void store_features(const AttentionProblem<Spec>& p, T* row, int first, cons
 // the first test. It calls `rescale(factor)` on its accumulator, and then `add(weight, values)` for each key.
 template <class Spec, bool PRESCALED, class Rescale, class Add>
 DEV void add_skipped_keys(const AttentionProblem<Spec>& p, const AttentionTile<Spec>& tile,
-                          OnlineSoftmax<PRESCALED>& softmax, int row, Rescale rescale, Add add) {
+                          OnlineSoftmax<typename Spec::T, PRESCALED>& softmax, int row, Rescale rescale, Add add) {
   const f32 fill = hidden_score<Spec, PRESCALED>(p);
   if (!(approx::exp2((fill - softmax.row_max[row]) * softmax.scale_log2) > 0.f) || !tile.skipped_keys()) return;
   const f32 weight = softmax.add_equal_scores(row, fill, tile.skipped_keys());
@@ -66,7 +66,7 @@ template <class Spec, int VALUES> struct SplitKvPartials {
   template <bool PRESCALED>
   static DEV void merge(const AttentionProblem<Spec>& p, const AttentionSchedule& schedule, const AttentionTile<Spec>& tile,
                         int number, int feature) {
-    OnlineSoftmax<PRESCALED> softmax(f32(p.scale));
+    OnlineSoftmax<T, PRESCALED> softmax(f32(p.scale));
     f32 acc[PIECES][4] = {};
     for (int first = 0; first < tile.splits; first += BATCH) {
       float4 parts[BATCH][PIECES];

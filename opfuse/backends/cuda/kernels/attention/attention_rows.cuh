@@ -19,7 +19,7 @@ struct QueryRows : ThreadRows<Spec> {
   static constexpr int FEATURES = VALUES / SLICES;
 
   int ancestor[2];  // in a tree, each row's latest ancestor that no block so far contained
-  OnlineSoftmax<PRESCALED> softmax;
+  OnlineSoftmax<T, PRESCALED> softmax;
   f32 acc[FEATURES / 2] = {};
 
   static DEV int first_feature() { return thread_index_anew() / 32 % SLICES * FEATURES + first_column(); }

@@ -9,10 +9,13 @@ DEV constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 // Returns the element's place among the thread's elements of its row.
 DEV constexpr int bit_of(int i) { return i / 4 * 2 + i % 2; }
 
-// The scale is folded into the FMA that computes each exponent. PRESCALED scores are scaled already, and take a
-// subtraction and a multiplication instead, so that the largest has a probability of exactly 1. That subtraction must
-// not be contracted with the score's last product, whose rounding error would stay in the exponent.
-template <bool PRESCALED> struct OnlineSoftmax {
+// The scale is folded into the FMA that computes each exponent. For a result in f32, the scores are scaled already,
+// and take a subtraction and a multiplication instead, so that the largest has a probability of exactly 1. That
+// subtraction must not be contracted with the score's last product, whose rounding error would stay in the exponent.
+template <class T, bool PRESCALED> struct OnlineSoftmax {
+  static constexpr bool SUBTRACTS = !is_half<T>;
+  static_assert(PRESCALED || !SUBTRACTS);
+
   // With LAZY, the maximum is updated only once it grows by this much in log2, so most blocks need no rescaling.
   static constexpr f32 RESCALE_THRESHOLD = 6.f;
 
@@ -29,19 +32,19 @@ template <bool PRESCALED> struct OnlineSoftmax {
     f32 scale, offset;
 
     DEV Exponential(f32 row_max, f32 scale_log2) : scale(scale_log2), offset(row_max) {
-      if constexpr (PRESCALED) return;
+      if constexpr (SUBTRACTS) return;
       const u32 cap = ((27u + 2 * 127) << 23) - (bits_of(offset) & 0x7f800000);
       scale = from_bits<f32>(least(bits_of(scale), cap));
       offset = __fmul_rn(offset, scale);
     }
 
     DEV f32 operator()(f32 score) const {
-      return approx::exp2(PRESCALED ? __fsub_rn(score, offset) * scale : fmaf(score, scale, -offset));
+      return approx::exp2(SUBTRACTS ? __fsub_rn(score, offset) * scale : fmaf(score, scale, -offset));
     }
 
     // Returns the factor for probabilities that were computed relative to a lower maximum.
     DEV f32 rescale_from(f32 lower_max) const {
-      return PRESCALED ? (*this)(lower_max) : approx::exp2(__fmul_rn(lower_max, scale) - offset);
+      return SUBTRACTS ? (*this)(lower_max) : approx::exp2(__fmul_rn(lower_max, scale) - offset);
     }
   };
 
