@@ -1,6 +1,6 @@
 """Times attention with masks and biases that are written in plain torch, through `torch.compile(backend="opfuse")`.
 
-The peer is compiled `flex_attention`, which is given its block mask ready-made. opfuse derives its own in the timed call.
+The peer is compiled `flex_attention`, which is given its block mask ready-made. opfuse derives its own each call.
 """
 
 from collections.abc import Callable, Iterator

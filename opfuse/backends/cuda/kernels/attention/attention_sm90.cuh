@@ -24,9 +24,10 @@ struct HopperAttention {
   static constexpr bool IS_DECODE = CONSUMERS == 1;
   static constexpr bool REALLOCATES_REGISTERS = SHARES_SM || CONSUMERS > 1;
   static constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP, BLOCKS_PER_SM = SHARES_SM ? 2 : 1;
-  // Four consumers leave the producer few registers. That is enough to schedule a dense batch, but not a packed one.
+  // Four consumers leave the producer few registers. That is enough to schedule a dense batch, but not a packed or masked one.
+  static constexpr bool IS_PLAIN_BATCH = Spec::LAYOUT == DENSE && !Spec::SKIPS;
   static constexpr int PRODUCER_REGISTERS =
-      Spec::SKIPS && !SHARES_SM ? 72 : CONSUMERS_PER_SM < 4 ? 56 : Spec::LAYOUT == DENSE ? 32 : 64;
+      CONSUMERS_PER_SM == 4 ? (IS_PLAIN_BATCH ? 32 : 64) : (Spec::SKIPS && !SHARES_SM ? 72 : 56);
   static constexpr int CONSUMER_REGISTERS =
       (65536 / (THREADS * BLOCKS_PER_SM) / 8 * 8 * (1 + CONSUMERS) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
   static constexpr int K = 0, V = 1;
