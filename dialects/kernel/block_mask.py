@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import IndexType, TensorType
+from xdsl.dialects.builtin import IndexType, IntegerAttr, StringAttr, TensorType
 from xdsl.ir import SSAValue
-from xdsl.irdl import irdl_op_definition, operand_def, result_def, var_operand_def
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, result_def, var_operand_def
 from xdsl.utils.exceptions import VerifyException
 
+from opfuse.dialects.base import expect_positive
 from opfuse.dialects.kernel.attention import (
     BOUNDS_REGION_ARGUMENTS,
     check_score_regions,
@@ -27,6 +28,8 @@ class BlockMaskSpec(KernelSpec, family="block_mask"):
     """The operands of the launch are the four sizes, the regions' inputs and the table."""
 
     pointwise: tuple[int, ...] = ()  # the inputs that are read at the point
+    causal: str | None = None
+    window: int | None = None
 
     def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
         if len(inputs) < 4 or not all(map(is_index, inputs[:4])):
@@ -41,6 +44,9 @@ class BlockMaskOp(KernelOp):
     The regions are those of `kernel.attention`. The result is [batch, heads, ceil(queries / 32), ceil(keys / 512)], and
     each word has two bits for each of 16 cells, the first cell's lowest. The low bit says that the mask is true
     somewhere in the cell, and the high bit that it is false somewhere.
+
+    `causal` and `window` are those of the attention, which never looks at a word that they hide wholly. Such a word is
+    0, and the mask is not run there.
     """
 
     name = "kernel.block_mask"
@@ -50,6 +56,8 @@ class BlockMaskOp(KernelOp):
     keys = operand_def(IndexType)
     inputs = var_operand_def()
     table = result_def(TensorType)
+    causal = opt_prop_def(StringAttr)
+    window = opt_prop_def(IntegerAttr)
     mask = FusedRegionDef(ops=(IndexOp, LoadOp))
     bounds = FusedRegionDef(ops=(IndexOp, LoadOp), given=lambda op: len(BOUNDS_REGION_ARGUMENTS), optional=True)
 
@@ -63,6 +71,8 @@ class BlockMaskOp(KernelOp):
         return [I32]
 
     def result_shapes(self, shapes: Shapes) -> Sequence[Shape]:
+        self.choice("causal", ("bottom_right", "top_left"))
+        expect_positive(self, "window")
         domain = shapes.nonnegative(self.operands[:4])
         for value in self.mask.pointwise_inputs():
             shapes.broadcast_to(shapes[value], domain, f"operand {list(self.operands).index(value)}")
@@ -72,4 +82,4 @@ class BlockMaskOp(KernelOp):
         return "block_mask"
 
     def spec(self, shapes: Shapes) -> BlockMaskSpec:
-        return BlockMaskSpec(pointwise=pointwise_positions(self))
+        return BlockMaskSpec(pointwise=pointwise_positions(self), **self.options())

@@ -47,13 +47,18 @@ def attention(
     return out, lse
 
 
-def block_mask(seen: Array) -> Array:
+def block_mask(seen: Array, options: Mapping[str, Any] = {}) -> Array:
     """Returns the table of a kernel.block_mask, for a mask of [B, H, S, T]."""
-    batch, heads, queries, keys = seen.shape
-    kinds = np.pad(np.where(seen, 1, 2), [(0, 0), (0, 0), (0, -queries % CELL), (0, -keys % (CELL * WORD_CELLS))])
-    rows, words = kinds.shape[2] // CELL, kinds.shape[3] // (CELL * WORD_CELLS)
-    cells = np.bitwise_or.reduce(kinds.reshape(batch, heads, rows, CELL, words, WORD_CELLS, CELL), (3, 6))
-    return np.asarray((cells << 2 * np.arange(WORD_CELLS)).sum(-1)).astype(np.int32)
+    queries, keys = seen.shape[2:]
+
+    def cells_of(x: Array) -> Array:
+        x = np.pad(x, [(0, 0), (0, 0), (0, -queries % CELL), (0, -keys % (CELL * WORD_CELLS))])
+        shape = *x.shape[:2], x.shape[2] // CELL, CELL, x.shape[3] // (CELL * WORD_CELLS), WORD_CELLS, CELL
+        return np.asarray(np.bitwise_or.reduce(x.reshape(shape), (3, 6)))
+
+    words = (cells_of(np.where(seen, 1, 2)) << 2 * np.arange(WORD_CELLS)).sum(-1)
+    is_needed = cells_of(_visibility(queries, keys, None, options)[0][None, None]).any(-1)
+    return np.where(is_needed, words, 0).astype(np.int32)
 
 
 def _sequences(q: Array, k: Array, v: Array, extras: Mapping[str, Array]) -> Iterator[_Sequence]:

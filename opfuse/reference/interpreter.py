@@ -282,7 +282,7 @@ def _attention(op: opf.Attention | kernel.AttentionOp, frame: _Frame, *operands:
 def _block_mask(op: kernel.BlockMaskOp, frame: _Frame, *operands: Array) -> Array:
     domain = tuple(map(int, operands[:4]))
     (seen,) = _run_region(op.mask, [], operands, replace(frame, domain=domain))
-    return attention.block_mask(np.broadcast_to(seen, domain))
+    return attention.block_mask(np.broadcast_to(seen, domain), op.options())
 
 
 def _run_region(

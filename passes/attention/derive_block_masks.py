@@ -42,8 +42,7 @@ def _derive(op: kernel.AttentionOp, domain: Shape) -> None:
     is_table_small = op.key_layout() == "dense" or not {BATCH, QUERY} <= axes
     if not is_arithmetic and is_table_small and (Size.of(domain[KEY]).constant or _FEW_KEYS + 1) > _FEW_KEYS:
         sizes = tuple(size if axis in axes | {KEY} else 1 for axis, size in enumerate(domain))
-        main.append(_table(rewrite, op, sizes, with_positions=op.key_layout() == "dense" and QUERY in axes))
-        bounds.erase()
+        main.append(_table(rewrite, op, sizes, bounds, inputs))
         bounds, inputs, options["block_mask"] = Region(), [], True
     operands = [*main, *op.operands[op.main_operand_count() :], *inputs]
     regions = [region.clone() for region in op.regions[:2]]
@@ -59,23 +58,10 @@ def _bounds(rewrite: Rewrite, mask: kernel.FusedRegion, domain: Shape) -> tuple[
     return *((Region(), []) if yielded is None else body.close(yielded)), analysis.is_arithmetic
 
 
-def _table(rewrite: Rewrite, op: kernel.AttentionOp, domain: Shape, with_positions: bool) -> SSAValue:
-    """Inserts the kernel.block_mask of the op's mask. With the op's `causal` and `window`, its bounds settle more."""
-    body = RegionBuilder(rewrite)
-    (seen,) = body.include(op.mask)
-    if with_positions and (op.causal or op.window):
-        _, _, query, key = body.coordinates(4)
-        distance = body("sub", query, key)
-        if op.option("causal") != "top_left":
-            distance = body("add", distance, body.size(domain[KEY] - domain[QUERY]))
-        if op.causal:
-            seen = body("and", seen, body("compare", distance, 0, predicate="ge"))
-        if op.window:
-            seen = body("and", seen, body("compare", distance, op.option("window"), predicate="lt"))
-    mask, inputs = body.close([seen])
-    operands, types = [*map(rewrite.index, domain), *inputs], [tensor_type(table_shape(domain), I32)]
-    draft = kernel.BlockMaskOp.of(operands, types, mask, Region())
-    bounds, more, _ = _bounds(rewrite, draft.mask, domain)
-    table = kernel.BlockMaskOp.of([*operands, *more], types, mask.clone(), bounds)
-    draft.erase()
-    return rewrite.insert(table).table
+def _table(rewrite: Rewrite, op: kernel.AttentionOp, domain: Shape, bounds: Region, inputs: list[SSAValue]) -> SSAValue:
+    """Inserts the kernel.block_mask of the op's mask."""
+    has_positions = op.key_layout() == "dense" and domain[QUERY] != 1
+    options = {name: op.option(name) for name in ("causal", "window") if has_positions}
+    operands = [*map(rewrite.index, domain), *(value for value, _ in op.mask.inputs()), *inputs]
+    mask, types = op.regions[op.mask.definition.index].clone(), [tensor_type(table_shape(domain), I32)]
+    return rewrite.insert(kernel.BlockMaskOp.of(operands, types, mask, bounds, **options)).table

@@ -141,3 +141,4 @@ def test_the_table_of_a_block_mask():
     full, empty, partial = "01", "10", "11"
     rows = [empty * 14 + partial + full, empty * 2], [empty * 14 + full * 2, empty * 2]
     assert block_mask(seen)[0, 0].view(np.uint32).tolist() == [[int(word, 2) for word in row] for row in rows]
+    assert not block_mask(seen, {"causal": "top_left"})[..., 1].any()

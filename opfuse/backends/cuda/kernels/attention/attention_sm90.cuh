@@ -34,7 +34,8 @@ struct HopperAttention {
   static constexpr int ROWS = 64 * CONSUMERS, SUBTILES = ceil_div(HEAD, 64), V_SUBTILES = ceil_div(VALUES, 64);
   static constexpr int Q_SUBTILE = ROWS * SWIZZLE_BYTES, KV_SUBTILE = KEYS * SWIZZLE_BYTES;
   static constexpr int STAGING_BYTES = greatest(Rows::Block::STAGING_BYTES, THROUGH_SHARED ? 16 * SWIZZLE_BYTES : 16);
-  static constexpr int LOOKAHEAD = 2;  // key blocks left to load when the next work tile is claimed
+  // The key blocks left to load when the next work tile is claimed. Listing its blocks takes time.
+  static constexpr int LOOKAHEAD = Spec::SKIPS && !IS_DECODE ? 5 : 2;
 
   struct Params {
 #include "kernels/attention/hopper.py:HopperAttentionParams"
@@ -223,13 +224,14 @@ struct HopperAttention {
 
     // Runs while QK is in flight.
     DEV KeyBlock masks_of(const Rows& rows, int step) const {
-      if constexpr (Modes::ANY_STAGED) wait_for_copies<0>(), __syncwarp();
+      if (Modes::ANY_STAGED && rows.tile.is_partial(step)) wait_for_copies<0>(), __syncwarp();
       KeyBlock block = rows.masks_of(step, Modes::ANY_STAGED ? staging() : nullptr);
       if constexpr (Spec::MASK) wgmma::pin(block.seen);
       return block;
     }
 
     DEV void softmax_step(Rows& rows, const KeyBlock& block) {
+      if constexpr (Modes::ANY_STAGED && Spec::SCORE) wait_for_copies<0>(), __syncwarp();
       rows.softmax_step(scores, block, Modes::ANY_STAGED ? staging() : nullptr);
     }
 

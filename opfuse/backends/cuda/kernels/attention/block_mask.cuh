@@ -72,9 +72,9 @@ DEV Span key_range(const Problem& p, const QueryBox& box, Span keys) {
 }
 
 // A warp fills one word. Unless the mask's bounds settle it, the warp evaluates the mask at every point, with a lane
-// for each key of a cell.
+// for each key of a cell. It passes over a query that the mask cannot tell from the one before, as within a document.
 template <class Spec> struct BlockMask {
-  static constexpr int THREADS = 128, BLOCKS_PER_SM = 1;
+  static constexpr int THREADS = 128, BLOCKS_PER_SM = 6;
 
   struct Params {
 #include "kernels/attention/block_mask.py:BlockMaskParams"
@@ -87,15 +87,20 @@ template <class Spec> struct BlockMask {
     const int bottom = least(top + CELL, int(p.queries)) - 1, last = least(first + WORD_KEYS, int(p.keys)) - 1;
     wait_for_previous_kernel();
     if (batch >= p.table.sizes[BATCH]) return;
-    u32 bits = bound_mask<Spec>(p, {batch, head, head, top, bottom}, first, last) * EACH_CELL;
+    const bool is_needed = bottom - first >= p.nearest && top - last <= p.farthest;
+    u32 bits = is_needed ? bound_mask<Spec>(p, {batch, head, head, top, bottom}, first, last) * EACH_CELL : 0;
     if (bits == ~0u) {
+      const int lane = threadIdx.x % 32;
+      bool is_new = lane == 0;
+      ScorePoint<Spec> own(p, {batch, head, least(top + lane, bottom), first});
+      Spec::query_values(own, [&](auto value) { is_new |= shuffle_up(bits_of(value), 1) != bits_of(value); });
       u32 seen_by_any = 0, seen_by_all = ~0u;
-#pragma unroll 2
-      for (int query = top; query <= bottom; ++query) {
+#pragma unroll 1
+      for (u32 rows = __ballot_sync(ALL_LANES, is_new); rows; rows &= rows - 1) {
         u32 seen = 0;
 #pragma unroll
         for (int cell = 0; cell < WORD_CELLS; ++cell) {
-          ScorePoint<Spec> at(p, {batch, head, query, least(first + cell * CELL + int(threadIdx.x % 32), last)});
+          ScorePoint<Spec> at(p, {batch, head, top + __ffs(rows) - 1, least(first + cell * CELL + lane, last)});
           if (Spec::mask(at)) seen |= 1u << 2 * cell;
         }
         seen_by_any |= seen, seen_by_all &= seen;

@@ -19,6 +19,8 @@ class BlockMaskParams(Struct):
     table: Annotated[Operand, "Operand<4>"]
     queries: int
     keys: int
+    nearest: int  # the least of query - key that `causal` allows
+    farthest: int  # the greatest that `window` allows
     inputs: RegionInputs
 
 
@@ -28,6 +30,16 @@ def plan_block_mask(plan: Plan, kernel: Kernel[BlockMaskSpec]) -> None:
         each.broadcast(domain) if isinstance(each, View) and position in kernel.spec.pointwise else each
         for position, each in enumerate(kernel.inputs)
     ][4:]
+    spec, (queries, keys) = kernel.spec, domain[2:]
+    diagonal = 0 if spec.causal == "top_left" else queries - keys
+    params = BlockMaskParams(
+        table=Operand.of(table, 4),
+        queries=queries,
+        keys=keys,
+        nearest=diagonal if spec.causal else -keys,
+        farthest=min(diagonal + spec.window - 1, queries) if spec.window else queries,
+        inputs=region_operands(inputs),
+    )
     plan.launch(
         kernel.name,
         "kernels/attention/block_mask.cuh",
@@ -35,9 +47,7 @@ def plan_block_mask(plan: Plan, kernel: Kernel[BlockMaskSpec]) -> None:
         instance("BlockMask", "Spec"),
         blocks=ceil_div(table.count, _WARPS),
         threads=32 * _WARPS,
-        params=BlockMaskParams(
-            table=Operand.of(table, 4), queries=domain[2], keys=domain[3], inputs=region_operands(inputs)
-        ),
+        params=params,
     )
 
 

@@ -7,7 +7,8 @@ from xdsl.ir import Operation, SSAValue
 from opfuse.backends.base.region_writer import is_rounding
 from opfuse.backends.cuda.codegen import BodyWriter, flags, instance, struct
 from opfuse.dialects import kernel, opf
-from opfuse.dialects.kernel.attention import KEY, MAX_DOMAIN
+from opfuse.dialects.kernel.affine import affine_forms
+from opfuse.dialects.kernel.attention import KEY, MAX_DOMAIN, QUERY
 from opfuse.dialects.kernel.loads import load_ops, loads_of
 from opfuse.dialects.kernel.ranges import Range, integer_ranges
 from opfuse.dialects.values import element, is_tensor, rank
@@ -38,6 +39,18 @@ class _ScoreWriter(BodyWriter):
         returned = "u32" if name == "bounds" else element(self.region.yielded[0]).compute
         lines = [*self.statements(self.region.yielded), f"return {result};"]
         return self._function(f"{returned} {name}", self.given, lines)
+
+    def query_values(self) -> list[str]:
+        """Returns a function that visits the values through which alone the mask depends on the query."""
+        axes = {value: form.steps.keys() for value, form in affine_forms(self.region, 4).items()}
+        ops = (value.owner for value in self.values if KEY in axes[value] and isinstance(value.owner, Operation))
+        read = dict.fromkeys([*(operand for op in ops for operand in op.operands), *self.region.yielded])
+        values = [value for value in read if QUERY in axes[value] and KEY not in axes[value]]
+        lines = [*self.statements(values), *(f"visit({self.names[value]});" for value in values)]
+        if any(axes[argument] >= {QUERY, KEY} for argument in self.region.arguments):
+            lines = [f"visit({self._coordinate(QUERY)});"]
+        head = "template <class Point, class Visit> static DEV void query_values(Point& at, Visit visit) {"
+        return [head, *(f"  {line}" for line in lines), "}"]
 
     def _coordinate(self, axis: int) -> str:
         return f"coordinate<{axis}>(at)"
@@ -104,4 +117,4 @@ def attention_source(op: kernel.AttentionOp) -> str:
 
 
 def block_mask_source(op: kernel.BlockMaskOp) -> str:
-    return struct("Spec", op, _regions(op))
+    return struct("Spec", op, [*_regions(op), *_ScoreWriter(op.mask, op.mask.arguments, False).query_values()])
