@@ -129,6 +129,8 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
         kwargs, ops, tensors = kwargs or {}, self._ops, list[Tensor]()
         if getattr(function, "__name__", "") == "__get__":  # such as `shape`
             return function(*args, **kwargs)
+        if not all(each in _PLAIN for each in types) and torch._C._is_torch_function_enabled():
+            return NotImplemented  # so the calls that the subclass makes come back here
         ops.place = _place()
         try:
             key: Hashable = (function, self._key((args, kwargs), tensors), torch._C._is_any_autocast_enabled())
