@@ -10,6 +10,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 from opfuse.dialects import opf
 from opfuse.dialects.opf.quantised import FIELD_WIDTHS
 from opfuse.dialects.values import constant_array, element, is_tensor, rank, static_shape, tensor_type
+from opfuse.passes.common import quantising  # noqa: F401 (the rules call it)
 from opfuse.passes.common.dimensions import traced_shapes
 from opfuse.reference.interpreter import evaluate_alone
 from opfuse.rules.predicates import constant_number, same_shape
@@ -78,6 +79,11 @@ def _viewed(rewrite: Rewrite, x: SSAValue, views: Sequence[Operation]) -> SSAVal
         copy = view.create(operands=[x, *view.operands[1:]], result_types=[type], properties=view.properties)
         x = rewrite.insert(copy).results[0]
     return x
+
+
+@builder
+def viewed_like(rewrite: Rewrite, view: OpResult, x: SSAValue) -> SSAValue:
+    return _viewed(rewrite, x, [view.op])
 
 
 @dataclass(frozen=True)

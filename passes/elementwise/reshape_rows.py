@@ -85,7 +85,17 @@ def can_follow(out: OpResult, reshaped: SSAValue, y: OpResult) -> bool:
     reader = kernel_of(out)
     if not _spans(reader, reshaped) or static_shape(out) != static_shape(reshaped):
         return False
-    return not _other_inputs(out, reshaped, y) or _merged_axes(y, reshaped) is not None
+    if _merged_axes(y, reshaped) is not None:
+        return True
+    return not _other_inputs(out, reshaped, y) and not any(map(_is_reduced, reader.results))
+
+
+def _is_reduced(x: SSAValue, depth: int = 3) -> bool:
+    """Whether a reduction reads x, perhaps after elementwise work. It can take in x's map, with nothing stored."""
+    readers = [use.operation for use in x.uses]
+    steps = (each.results[0] for each in readers if isinstance(each, opf.ElementwiseOp | kernel.MapOp) and depth)
+    is_read = any(isinstance(each, opf.ReduceOp | kernel.ReduceOp) for each in readers)
+    return is_read or any(_is_reduced(each, depth - 1) for each in steps)
 
 
 @predicate

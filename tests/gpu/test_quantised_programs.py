@@ -9,6 +9,7 @@ from opfuse.program import entry_function
 from opfuse.reference.inputs import defaults_in, make_arguments
 from opfuse.support.elements import BF16, F8E4M3FN, F8E5M2
 from tests.programs import ROOT, random, trace
+from tests.unit.test_plans import launched, planner
 
 EXAMPLES = ROOT / "examples" / "quantised"
 E4M3, BFLOAT = F8E4M3FN.dtype, BF16.dtype
@@ -192,3 +193,22 @@ def test_unusual_formats_are_decoded_in_the_product(run, name):
     opfuse.Pipeline().run(module)
     is_left_stored = name == "int8 by groups"  # only FP8 is multiplied as codes with scales along K
     assert str(module).count("kernel.map") == is_left_stored and "kernel.decode" not in str(module)
+
+
+@pytest.mark.parametrize(
+    "type, group, codes", [("2x3x896xbf16", 128, "f8E4M3FN"), ("5x7168xf16", 32, "f8E5M2"), ("3x640xf32", 128, "i8")]
+)
+def test_a_norm_and_its_quantising_in_groups_are_one_launch(gpu, type, group, codes):
+    *rows, width, of = type.split("x")
+
+    def body(ops, x, residual, weight):
+        y = ops.add(x, residual)
+        normed = ops.cast(ops.rms_norm(y, weight, eps=1e-5), to="f32")
+        groups = ops.reshape(normed, type="x".join([*rows, str(int(width) // group), str(group), "f32"]))
+        scale = ops.div(ops.reduce(ops.abs(groups), kind="max", axes=[-1], keepdims=True), ops.constant(127, "f32"))
+        scaled = ops.div(groups, scale)
+        return y, scale, ops.cast(ops.round(scaled) if codes == "i8" else scaled, to=codes)
+
+    arguments = random(type), random(type, 1), random(f"{width}x{of}")
+    gpu.check(body, *arguments)
+    assert len(launched(planner(body, *arguments), *(each.shape for each in arguments))) == 1

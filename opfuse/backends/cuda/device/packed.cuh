@@ -33,6 +33,15 @@ template <class T, int COUNT> struct alignas(least<int>(sizeof(T) * COUNT, 16)) 
 #pragma unroll
       for (int i = 0; i < COUNT; i += 2) packed.words[i / 2] = pack<T>(value(i), value(i + 1));
       return packed;
+    } else if constexpr (is_same<T, f8E4M3FN> && IS_HOPPER && PER_WORD == 4) {
+      Packed packed = {};
+#pragma unroll
+      for (int i = 0; i < COUNT; i += 2) {
+        u16 pair;
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(f32(value(i + 1))), "f"(f32(value(i))));
+        packed.words[i / 4] |= u32(pair) << i % 4 * 8;
+      }
+      return packed;
     } else {
       return of([&](int i) { return narrow<T>(value(i)); });
     }

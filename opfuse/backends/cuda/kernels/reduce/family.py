@@ -12,6 +12,7 @@ from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor, Domain
 from opfuse.backends.cuda.kernels.reduce.cost import estimate
+from opfuse.backends.cuda.kernels.reduce.groups import plan_rows_then_groups
 from opfuse.backends.cuda.kernels.reduce.layout import (
     RowLayout,
     in_pieces,
@@ -172,4 +173,4 @@ def _plan_combine(
     )
 
 
-REDUCE = Family(ReduceSpec, reduce_source, plan_reduce)
+REDUCE = Family(ReduceSpec, reduce_source, plan_reduce, plan_rows_then_groups)
