@@ -47,10 +47,15 @@ class Framework(ABC):
     def overwrite(self, info: ArrayInfo, contents: Array) -> None:
         info.array[...] = self.from_host(contents.reshape(info.shape), info.device)
 
+    def bytes_as(self, array: Any, of: Element) -> Any:
+        """Returns a view of an array of bytes as another type of that size."""
+        return array.view(of.dtype)
+
     def describe_lent(self, array: Any, from_dlpack: Callable[[dlpack.Loan], Any]) -> ArrayInfo:
         """Describes another library's array, which `from_dlpack` turns into one of this framework's."""
         try:
-            info = self.describe(from_dlpack(loan := dlpack.Loan(array)))
+            lent = from_dlpack(loan := dlpack.Loan(array))
+            info = self.describe(lent if loan.fp8 is None else self.bytes_as(lent, loan.fp8))
         except dlpack.REFUSALS as error:
             return ArrayInfo(self, array, f"a {type(array).__name__} that DLPack cannot pass: {error}", ())
         return info._replace(is_writable=loan.is_writable and info.is_writable, is_lent=True)

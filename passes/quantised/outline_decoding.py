@@ -28,6 +28,7 @@ from opfuse.passes.quantised.terms import (
     walk,
 )
 from opfuse.passes.quantised.tracing import TooLong, Tracer, is_code
+from opfuse.rules.driver import Declined
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
 from opfuse.support.elements import BF16, F16, F32, I8, I32, Kind
@@ -140,24 +141,30 @@ def is_decoded(factor: SSAValue) -> bool:
     return 0 not in static_shape(factor) and not is_code(element(factor)) and Tracer(factor).is_decoded(factor)
 
 
-@predicate
-def why_expanded(value: SSAValue, side: int) -> str | None:
-    """Names the reason that a decoded factor must be stored in full, or gives none."""
+def _for_a_region(value: SSAValue, side: int) -> _Factor:
+    """Returns a decoded factor, or raises Declined with the reason that it must be stored in full."""
     if element(value) not in (F16, BF16, F32):
-        return "type"
-    if (factor := _traced(value, side)) is None:
-        return "length"
-    terms, tracer = list(walk(factor.core)), Tracer(value)
+        raise Declined("it is no float of 16 or 32 bits, so it is expanded in memory")
+    factor, tracer = _traced(value, side), Tracer(value)
+    terms = list(walk(factor.core)) if factor else []
     loads = [each for each in terms if isinstance(each, Load)]
+    if factor is None or len(terms) > MAX_REGION_OPS or len({each.tensor for each in loads}) > MAX_INPUTS:
+        raise Declined("one region cannot hold its decoding, so it is expanded in memory")
     if any(tracer.is_decoded(each.tensor) and isinstance(each.tensor.owner, opf.SliceOp) for each in loads):
-        return "slice"
+        raise Declined("a slice of it has no static bounds, so it is expanded in memory")
     matrix = {axis.atom for axis in Affine.point(factor.shape)[-2:]} - {None}
     for load in loads:
         whole = {atom for at in load.at for atom, _ in at.terms if isinstance(atom, Axis)}
-        if load.element.bits >= element(value).bits and matrix and matrix <= whole:
-            return "size"  # it reads a tensor that is as large as itself
-    is_long = len(terms) > MAX_REGION_OPS or len({each.tensor for each in loads}) > MAX_INPUTS
-    return "length" if is_long else None
+        if load.element.bits >= element(value).bits and len(matrix) == 2 and matrix <= whole:
+            raise Declined("it is computed from a tensor as large as itself, so it is expanded in memory")
+    return factor
+
+
+def _fits_a_region(value: SSAValue, side: int) -> bool:
+    try:
+        return bool(_for_a_region(value, side))
+    except Declined:
+        return False
 
 
 def _are_plain_codes(left: _Factor, right: _Factor) -> bool:
@@ -177,7 +184,7 @@ def are_narrow_factors(a: SSAValue, b: SSAValue) -> bool:
     left = right and _traced(a, 0)
     if left is None or right is None:
         return False
-    has_blocks = left.is_fp8 and right.is_fp8 and why_expanded(a, 0) is why_expanded(b, 1) is None
+    has_blocks = left.is_fp8 and right.is_fp8 and _fits_a_region(a, 0) and _fits_a_region(b, 1)
     return has_blocks or _are_plain_codes(left, right)
 
 
@@ -185,9 +192,11 @@ def are_narrow_factors(a: SSAValue, b: SSAValue) -> bool:
 def is_the_weight(a: SSAValue, b: SSAValue) -> bool:
     """Whether a is a matrix that is decoded from arguments, and is not known to be smaller than the other factor."""
     rows, columns = static_shape(a)[0], static_shape(b)[-1] if rank(b) > 1 else 1
-    if rank(a) != 2 or rows is None or rows < (columns or 0) or (left := _traced(a, 0)) is None:
+    if rank(a) != 2 or rows is None or rows < (columns or 0) or not _fits_a_region(a, 0):
         return False
-    return all(is_argument_or_constant(each.tensor) for each in walk(left.core) if isinstance(each, Load))
+    return all(
+        is_argument_or_constant(each.tensor) for each in walk(_for_a_region(a, 0).core) if isinstance(each, Load)
+    )
 
 
 @builder
@@ -223,8 +232,7 @@ def product_of_codes(rewrite: Rewrite, out: OpResult, a: SSAValue, b: SSAValue) 
 
 @builder
 def product_with_decoding(rewrite: Rewrite, out: OpResult, a: SSAValue, b: SSAValue) -> SSAValue:
-    right = _traced(b, 1)
-    assert right is not None
+    right = _for_a_region(b, 1)
     return _gemm(rewrite, out, [a, right.outlined(rewrite)], right)
 
 

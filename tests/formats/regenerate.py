@@ -88,7 +88,9 @@ def mxfp4():
 
     blocks = torch.randint(256, (N, K // 32, 16), dtype=torch.uint8)
     scales = torch.randint(120, 130, (N, K // 32), dtype=torch.uint8)
-    return with_result({"blocks": blocks, "scales": scales}, convert_moe_packed_tensors(blocks[None], scales[None])[0].T)
+    return with_result(
+        {"blocks": blocks, "scales": scales}, convert_moe_packed_tensors(blocks[None], scales[None])[0].T
+    )
 
 
 def nf4():

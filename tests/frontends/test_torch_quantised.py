@@ -2,6 +2,10 @@
 
 import pytest
 
+import opfuse
+from opfuse.runtime import dlpack
+from tests.programs import ELEMENT, trace
+
 torch = pytest.importorskip("torch")
 E4M3 = torch.float8_e4m3fn
 
@@ -126,3 +130,19 @@ def test_torchao_models(compiler, name):
     ao.quantize_(model, config(ao))
     assert_close(compiler(model)(x), model(x), 5e-2 if kernels > 3 else 2e-2)
     assert len(compiler.programs) == 1 and compiler.kernels()["gemm"] == 2 and compiler.kernels().total() <= kernels
+
+
+class Foreign:
+    """An array of a library that opfuse knows only through DLPack."""
+
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+@pytest.mark.parametrize("dtype, name", [(E4M3, "f8E4M3FN"), (torch.float8_e5m2, "f8E5M2"), (torch.uint8, "ui8")])
+def test_bytes_pass_through_dlpack(compiler, dtype, name):
+    x = (normal(compiler, 4, 6).abs() * 20).to(dtype).T
+    program = opfuse.compile(trace(lambda ops, x: ops.concat(x, x, axis=0), f"6x4x{name}"), target=compiler.device)
+    result = program(Foreign(x))
+    result = torch.from_dlpack(result if name == "ui8" else dlpack._Fp8(result, ELEMENT[name]))
+    assert result.dtype is dtype and torch.equal(result.float(), torch.cat([x.float()] * 2))

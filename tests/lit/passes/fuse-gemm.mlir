@@ -114,3 +114,28 @@ func.func @stretched_product(%x: tensor<1x8xf16>, %w: !m, %rows: tensor<?x8xf16>
   %1 = opf.add %0, %rows : (tensor<1x8xf16>, tensor<?x8xf16>) -> tensor<?x8xf16>
   return %1 : tensor<?x8xf16>
 }
+
+// The reduction casts and takes magnitudes itself, so the product is stored once, and narrow.
+// CHECK-LABEL: @before_quantising
+// CHECK:      kernel.gemm %x, %w : {{.*}} -> tensor<8x8xf16>
+// CHECK-NEXT: epilogue
+// CHECK-NEXT:   kernel.yield %product
+func.func @before_quantising(%x: !m, %w: !m) -> tensor<8x8xf32> {
+  %0 = opf.matmul %x, %w : (!m, !m) -> !m
+  %1 = opf.cast %0 : (!m) -> tensor<8x8xf32>
+  %2 = opf.abs %1 : (tensor<8x8xf32>) -> tensor<8x8xf32>
+  %3 = opf.reduce %2 {kind = "max", axes = [1], keepdims} : (tensor<8x8xf32>) -> tensor<8x1xf32>
+  %4 = opf.div %1, %3 : (tensor<8x8xf32>, tensor<8x1xf32>) -> tensor<8x8xf32>
+  return %4 : tensor<8x8xf32>
+}
+
+// CHECK-LABEL: @cast_row
+// CHECK-NEXT: kernel.gemm %x, %w, %scale :
+// CHECK-NEXT: epilogue(%product: f16, %[[SCALE:.*]]: f32) {
+// CHECK-NEXT:   opf.cast %[[SCALE]]
+func.func @cast_row(%x: !m, %w: !m, %scale: tensor<8xf32>) -> !m {
+  %0 = opf.matmul %x, %w : (!m, !m) -> !m
+  %1 = opf.cast %scale : (tensor<8xf32>) -> tensor<8xf16>
+  %2 = opf.mul %0, %1 : (!m, tensor<8xf16>) -> !m
+  return %2 : !m
+}

@@ -15,7 +15,7 @@ from opfuse.backends.cuda.driver.keep_alive import keep_until_done
 from opfuse.runtime import dlpack
 from opfuse.runtime.arrays import ArrayInfo, Framework, Torch, is_instance
 from opfuse.runtime.footprints import Footprint
-from opfuse.support.elements import I8, Array, Element, find_element
+from opfuse.support.elements import I8, Array, Element, element_of, find_element
 
 _DLPACK_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
 _TORCH_TYPE = attrgetter("dtype", "shape")
@@ -111,14 +111,20 @@ class _CuPy(CudaFramework):
     def from_host(self, array: Array, device: int | None) -> Any:
         assert device is not None
         with copying_on(device):  # flat, since for rank 0 CuPy would compile and run a kernel of its own
+            if (of := element_of(array)).is_fp8:
+                return self.bytes_as(self.from_host(array.view(np.uint8), device), of)
             return self.cupy.asarray(array.flatten()).reshape(array.shape)
+
+    def bytes_as(self, array: Any, of: Element) -> Any:
+        """CuPy makes no FP8 array of its own, but wraps given memory in one."""
+        return self.cupy.ndarray(array.shape, of.dtype, array.data, array.strides)
 
     def overwrite(self, info: ArrayInfo, contents: Array) -> None:
         with copying_on(info.array.device.id):
             super().overwrite(info, contents)
 
     def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:
-        array = self.cupy.empty(shape, of.dtype)
+        array = self.bytes_as(self.cupy.empty(shape, np.uint8), of) if of.is_fp8 else self.cupy.empty(shape, of.dtype)
         return array, array.data.ptr
 
     def scratch(self, size: int, device: int) -> tuple[Any, int]:
