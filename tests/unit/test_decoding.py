@@ -7,11 +7,16 @@ import numpy as np
 import pytest
 
 import opfuse
+from benchmarks.quantised_programs import FORMATS, layer
+from opfuse.backends.base.planner import Planner
+from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.passes.quantised.affine import Affine, Axis, reshaped
+from opfuse.program import entry_function
 from opfuse.reference.compare import compare, tolerance_of
 from opfuse.support.errors import OpfuseError
-from tests.gpu.test_quantised_programs import example
+from tests.gpu.test_quantised_programs import SMALL, example, layer_arguments
 from tests.programs import random, trace
+from tests.unit.test_plans import launched
 
 
 def evaluated(at, point):
@@ -58,6 +63,15 @@ def test_a_reshape_and_its_inverse_leave_nothing():
         shape, other = (any_shape(Random(2 * seed + side), 2**10) for side in (0, 1))
         back = reshaped(reshaped(Affine.point(shape), shape, other), other, shape)
         assert back == Affine.point(shape) and math.prod(other) == 2**10
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_fp8_layer_launches_two_kernels_more_and_the_others_none(format):
+    module = layer(format, False, SMALL)
+    shapes = [each.shape for each in layer_arguments(module, False)]
+    opfuse.Pipeline("to-cuda").run(module)
+    count = len(launched(Planner(entry_function(module), CUDA_KERNELS), *shapes))
+    assert count == 7 + {"fp8-tensor": 1, "fp8-rows": 2, "fp8-blocks": 2}.get(format, 0)
 
 
 def test_scales_of_the_wrong_size_are_an_error_at_the_call():

@@ -60,9 +60,9 @@ def plan_rows_then_groups(plan: Plan, producer: Kernel[Any], kernel: Kernel[Redu
     lanes, is_vectorised = groups.shape[-1] // width, rows.is_vectorised(width) and groups.is_vectorised(width)
     if groups.shape[-1] % width or lanes not in (1, 2, 4, 8, 16, 32) or length % groups.shape[-1] or not is_vectorised:
         return
-    threads = min(power_of_two(ceil_div(length, 2 * width)), _MAX_THREADS)
+    threads = min(max(power_of_two(ceil_div(length, 2 * width)), 32), _MAX_THREADS)
     vectors = ceil_div(length, threads * width)
-    if threads < 32 or vectors * sum(view.element.bytes_for(width) for view in producer.tensors()) > _MAX_HELD_BYTES:
+    if vectors * sum(view.element.bytes_for(width) for view in producer.tensors()) > _MAX_HELD_BYTES:
         return
 
     def held(domain: Domain, body: str, count: int) -> tuple[str, HeldRowParams]:
