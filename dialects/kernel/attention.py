@@ -116,7 +116,7 @@ class AttentionOp(KernelOp, Attention):
     q = operand_def(TensorType)
     k = operand_def(TensorType)
     v = operand_def(TensorType)
-    others = var_operand_def(TensorType)
+    others = var_operand_def()  # a region's input may be an index
     layout = prop_def(StringAttr)
     fill = opt_prop_def(FloatAttr)
     block_mask = opt_prop_def(UnitAttr)
@@ -136,6 +136,8 @@ class AttentionOp(KernelOp, Attention):
     def check_regions(self) -> None:
         super().check_regions()
         check_score_regions(self)
+        if not all(map(is_tensor, self.operands[: self.main_operand_count()])):
+            raise VerifyException("expected tensors, except among the regions' inputs")
         if self.skips_blocks() and not self.region_named("mask"):
             raise VerifyException("expected 'bounds' and 'block_mask' only with the region 'mask'")
 

@@ -6,6 +6,7 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from opfuse.dialects import opf
+from opfuse.dialects.kernel.attention import BATCH, KEY, QUERY
 from opfuse.dialects.sizes import Dim, Shape, Size, count
 from opfuse.dialects.values import constant_array, element, is_index, rank, splat, static_shape
 from opfuse.passes.attention import expressions
@@ -19,7 +20,7 @@ from opfuse.passes.attention.expressions import (
     is_nonnegative,
 )
 from opfuse.passes.attention.layouts import exact_quotient
-from opfuse.passes.attention.scoring import Scoring, broadcast_point, element_at, name_of, size_of
+from opfuse.passes.attention.scoring import Scoring, broadcast_point, element_at, name_of, point_of, size_of
 from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS
 from opfuse.passes.common.dimensions import trace_sizes, traced_shapes
 from opfuse.rules.driver import Declined
@@ -51,20 +52,19 @@ def _views_of(x: SSAValue) -> list[SSAValue]:
 
 
 def _is_worth_inlining(x: Expr) -> bool:
-    """Whether an element should be computed for each score, rather than stored in a tensor and read.
+    """Whether an element that all queries, or all keys, share should still be computed for each score.
 
-    It should if that tensor would have an element for each query and key. So should the logic of a mask, and any
-    arithmetic on indices, from which the kernel finds the blocks to skip. Other work stays in a kernel of its own if
-    it is long, or follows such work anyway.
+    The logic of a mask should, and any arithmetic on indices, since the kernel finds the blocks to skip from them.
+    Other work stays in a kernel of its own if it is long, or follows such work anyway.
     """
     parts = (x, *x.operands) if x.name == "add" else (x,)
-    if x.is_per_score or x.name in ("and", "or", "not") or any(map(is_choice_of_constants, parts)):
+    if x.name in ("and", "or", "not") or any(map(is_choice_of_constants, parts)):
         return True
     work = [each for each in x.walk() if each.name not in _FREE]
     reads = [each for each in work if each.name in ("read", "load")]
     if any(map(is_costly, work)):
         return False
-    if all(each.element.kind is not Kind.FLOAT for each in work) and not any(each.axes - {0} for each in reads):
+    if all(each.element.kind is not Kind.FLOAT for each in work) and not any(each.axes - {BATCH} for each in reads):
         return True
     follows = any(isinstance(_views_of(each.data)[-1].owner, _COMPUTES) for each in reads)
     return len(work) <= _MAX_ROW_OPS and not follows
@@ -105,9 +105,13 @@ class _Inliner:
             found = self._gathered(op, point, covers)
         elif isinstance(op, opf.ConcatOp):
             found = self._concatenated(op, point)
+        elif isinstance(op, opf.CumsumOp) and op.option("axis") is not None and element(x).kind is Kind.INTEGER:
+            # transformers counts the restarts of its positions, and arange has none.
+            return constant(0, element(x)) if self.at(op.x, point_of(traced_shapes(x)[0])).number == 0 else None
         else:
             return None
-        return found if _is_worth_inlining(found) else None
+        is_per_score = {QUERY, KEY} <= frozenset[int]().union(*(each.axes for each in point))
+        return found if is_per_score or _is_worth_inlining(found) else None
 
     def _viewed(self, op: opf.ViewOp, point: Point, covers: bool) -> Expr | None:
         before, after = traced_shapes(op.x, op.result)
@@ -150,9 +154,19 @@ class _Inliner:
             within = (affine(point[axis]) - start).expr()
             value = self.at(part, (*point[:axis], ZERO if shape[axis] == 1 else within, *point[axis + 1 :]))
             has_begun = apply("compare", within, ZERO, predicate="ge")
+            if found is not None and start.constant == 1 and _continues_back(value, found, within):
+                found = None
             found, start = value if found is None else apply("select", has_begun, value, found), start + shape[axis]
         assert found is not None
         return found
+
+
+def _continues_back(value: Expr, first: Expr, position: Expr) -> bool:
+    """Whether a formula for the elements from position 0 on also gives `first` at position -1."""
+    if value.element is not I64:
+        return False
+    error = affine(value) - affine(first) - affine(position) - 1
+    return not error.terms and not error.offset.terms
 
 
 def _start_of(op: opf.SliceOp) -> Dim:

@@ -103,6 +103,18 @@ def _with_select_as_mask(scoring: Scoring) -> Scoring | None:
     return None
 
 
+def without_weight(scoring: Scoring, condition: Expr, shown: Expr) -> Scoring | None:
+    """Returns the attention whose weights are 0 unless the condition is `shown`, if its score hides those keys anyway.
+
+    The two then differ only in a row with no other key, which becomes zeros.
+    """
+    fill = _where(scoring, condition, apply("not", shown), _HIDING_BIAS).number
+    rest = _where(scoring, condition, shown, -math.inf)
+    if fill is None or not (fill == -math.inf or (fill <= _HIDING_BIAS and _is_moderate(rest))):
+        return None
+    return scoring.having(rest, all_of([scoring.mask, condition if shown is TRUE else apply("not", condition)]))
+
+
 @predicate
 def fills_hidden_keys(out: SSAValue) -> bool:
     return _with_select_as_mask(Scoring.of(out)) is not None

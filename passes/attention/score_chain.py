@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.dialects import tensor
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from opfuse.dialects import opf
+from opfuse.dialects.base import Op
 from opfuse.dialects.kernel.rounding import is_decision
 from opfuse.dialects.sizes import Size
 from opfuse.dialects.values import element, rank, static_shape
@@ -16,10 +17,11 @@ from opfuse.passes.attention.expressions import Expr, apply, as_float
 from opfuse.passes.attention.layouts import Layout, Sizes
 from opfuse.passes.attention.logsumexp import is_row_max
 from opfuse.passes.attention.scoring import name_of
-from opfuse.passes.common.dimensions import trace_sizes
+from opfuse.passes.common.dimensions import trace_sizes, traced_shapes
 from opfuse.rules.driver import Declined
 from opfuse.rules.predicates import constant_number, is_float, is_last_axis, is_op, same_shape
-from opfuse.rules.vocabulary import predicate
+from opfuse.rules.rewrite import Rewrite
+from opfuse.rules.vocabulary import builder, predicate
 from opfuse.support.elements import F64, Element, Kind
 
 _REARRANGES = (opf.ReshapeOp, opf.TransposeOp)
@@ -52,15 +54,69 @@ def _softmax_before(weights: SSAValue) -> opf.SoftmaxOp | None:
 
 
 @predicate
+def follows_a_product(scores: SSAValue) -> bool:
+    """Whether only elementwise ops and moves of data stand between a matmul and the value."""
+    return any(is_op(each, "matmul") for each in _earlier(scores, (opf.ElementwiseOp, opf.ViewOp, opf.ConcatOp)))
+
+
+@predicate
 def weighs_a_product(weights: SSAValue) -> bool:
     """Whether the value comes from the softmax of a matmul, with only elementwise ops and moves of data around it."""
-    if (softmax := _softmax_before(weights)) is None:
-        return False
-    return any(is_op(each, "matmul") for each in _earlier(softmax.x, (opf.ElementwiseOp, opf.ViewOp, opf.ConcatOp)))
+    return (softmax := _softmax_before(weights)) is not None and follows_a_product(softmax.x)
+
+
+@builder
+def softmax_with_sink(rewrite: Rewrite, scores: SSAValue, sink: SSAValue) -> SSAValue:
+    """Returns the softmax in the form that `Softmax` reads: the sink is one more column, which is then dropped."""
+    column = rewrite.broadcast(sink, (*rewrite.shapes[scores][:-1], 1))
+    weights = rewrite.op(opf.SoftmaxOp, rewrite.op(opf.ConcatOp, scores, column, axis=-1), axis=-1)
+    return rewrite.op(opf.SliceOp, weights, axis=-1, stop=-1, type=scores.type)
+
+
+@predicate
+def keeps_rows(mixed: SSAValue, weights: SSAValue) -> bool:
+    """Whether each row of a product's result, which may be cast and reshaped, comes from that row of the weights."""
+    product = next(each.owner for each in _earlier(mixed, (opf.CastOp, opf.ReshapeOp)) if is_op(each, "matmul"))
+    assert isinstance(product, opf.MatmulOp)
+    before, left, result, after = (
+        tuple(map(Size.of, shape)) for shape in traced_shapes(weights, product.operands[0], product.result, mixed)
+    )
+    return is_float(product.result) and (before[:-1], before[-1:], left[:-1]) == (after[:-1], left[-1:], result[:-1])
+
+
+@builder
+def with_weights(rewrite: Rewrite, mixed: OpResult, old: SSAValue, new: SSAValue) -> SSAValue:
+    """Returns a copy of the ops from `old` to `mixed`, each the first operand of the next, that starts at `new`."""
+    if mixed is old:
+        return new
+    first, *others = mixed.op.operands
+    assert isinstance(first, OpResult) and isinstance(mixed.op, Op)
+    operands = [with_weights(rewrite, first, old, new), *others]
+    return rewrite.op(type(mixed.op), *operands, type=mixed.type, **mixed.op.properties)
 
 
 def _is_float_cast(op: object) -> bool:
     return isinstance(op, opf.CastOp) and is_float(op.x, op.result) and not element(op.result).is_fp8
+
+
+def _is_linear_in(op: Op, weights: SSAValue) -> bool:
+    """Whether the op multiplies or divides the weights by something else, or selects between them and 0."""
+    others = [each for each in op.operands if each is not weights]
+    if len(others) != len(op.operands) - 1 or not _fills(op.results[0], weights):
+        return False
+    if op.name == "opf.select":
+        return constant_number(others[1]) == 0
+    return op.name == "opf.mul" or (op.name == "opf.div" and op.operands[0] is weights)
+
+
+def _weighs_values(op: Operation, is_normalised: bool, steps: int = 16) -> bool:
+    """Whether an op on scores, or on their softmax, leads only to second products, as another attention's does."""
+    if isinstance(op, opf.MatmulOp | tensor.DimOp):
+        return is_normalised or isinstance(op, tensor.DimOp)
+    is_step = isinstance(op, (opf.ElementwiseOp, opf.SoftmaxOp, *_REARRANGES)) and steps > 0
+    readers = {use.operation for result in op.results for use in result.uses}
+    is_normalised |= isinstance(op, opf.SoftmaxOp)
+    return is_step and len(readers) <= 2 and all(_weighs_values(each, is_normalised, steps - 1) for each in readers)
 
 
 @dataclass
@@ -68,7 +124,7 @@ class Softmax:
     """A softmax as models write it: with casts, a shift by the row's maximum, zeros for an empty row, or a sink."""
 
     scores: SSAValue  # what it is taken of
-    views: list[opf.ViewOp]  # between it and the second product, in order
+    later: list[tuple[Op, SSAValue]]  # each view, factor or select of 0 after it, with the weights it reads
     sink: SSAValue | None  # a column beside the scores, whose weight is dropped
     values: list[SSAValue] = field(default_factory=list)  # all that it computes
 
@@ -82,16 +138,17 @@ class Softmax:
         found, cut = Softmax(softmax.x, [], None), None
         while (op := weights.owner) is not softmax:
             found.values.append(weights)
-            if isinstance(op, _REARRANGES) and cut is None:
-                found.views.insert(0, op)
+            assert isinstance(op, Op)
+            source = next(each for each in reversed(op.operands) if _softmax_before(each) is softmax)
+            if guard := _guard_of(weights, softmax):
+                found.values += guard
+            elif cut is None and (isinstance(op, _REARRANGES) or _is_linear_in(op, source)):
+                found.later.insert(0, (op, source))
             elif isinstance(op, opf.SliceOp) and cut is None and is_last_axis(op.x, op.option("axis")):
                 cut = op
-            elif guard := _guard_of(weights, softmax):
-                found.values += guard
             elif not _is_float_cast(op):
-                raise Declined(f"the weights pass through '{getattr(op, 'name', '')}' after the softmax")
-            assert isinstance(op, Operation)
-            weights = op.operands[-1 if is_op(weights, "select") else 0]
+                raise Declined(f"the weights pass through '{op.name}' after the softmax")
+            weights = source
         found.values.append(softmax.result)
         found._drop_shift(has_sink=cut is not None)
         if cut is not None:
@@ -172,11 +229,11 @@ class Chain:
             raise Declined("the scores are integers")
 
     def is_read_only_by(self, reader: Operation, others: Sequence[SSAValue]) -> bool:
-        """Whether the scores and the weights are read only by that op, and by the ops that give the other values."""
+        """Whether only that op, the ops of the other values, and other attentions read the scores and weights."""
         inside = {*self.values, *self.softmax.values, *others[:-1]}
         ends = {reader, *(each.owner for each in others)}
-        readers = {use.operation for value in inside for use in value.uses}
-        return all(op in ends or isinstance(op, tensor.DimOp) or inside.intersection(op.results) for op in readers)
+        readers = {(use.operation, value in self.softmax.values) for value in inside for use in value.uses}
+        return all(op in ends or inside & {*op.results} or _weighs_values(op, is_late) for op, is_late in readers)
 
     def layouts(self, last: Layout, sizes: Sizes) -> dict[SSAValue, Layout]:
         """Returns the layout of each value, given that of the last."""

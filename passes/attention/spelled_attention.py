@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
@@ -10,9 +11,10 @@ from opfuse.dialects.locations import fused_location
 from opfuse.dialects.sizes import Dim, Size
 from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.passes.attention import expressions, layouts
-from opfuse.passes.attention.expressions import TRUE, Expr
+from opfuse.passes.attention.expressions import FALSE, TRUE, Expr
 from opfuse.passes.attention.layouts import Group, Layout, NeedsSplit, Sizes, names_in
 from opfuse.passes.attention.logsumexp import logsumexp_of
+from opfuse.passes.attention.masks import without_weight
 from opfuse.passes.attention.score_chain import Chain, Softmax
 from opfuse.passes.attention.scores import with_attributes
 from opfuse.passes.attention.scoring import Scoring, point_of, read_at
@@ -39,7 +41,7 @@ Placed = tuple[SSAValue, Layout]
 class _Operands:
     sizes: dict[Hashable, Dim]
     weights: Layout
-    steps: dict[SSAValue, Layout]  # of the scores, from the product to the softmax
+    steps: dict[SSAValue, Layout]  # of the scores and the weights
     q: Placed
     k: Placed
     v: Placed
@@ -83,8 +85,9 @@ def _with_names(chain: Chain, out: OpResult, v_side: int, weights: Layout, sizes
         raise Declined("an operand of a product is a vector")
     first: Layout = steps[scores]
     second: Layout | None = weights
-    for view in chain.softmax.views:
-        second = second and layouts.after(view, second, sizes)
+    for op, _ in chain.softmax.later:
+        second = second and (layouts.after(op, second, sizes) if isinstance(op, opf.ViewOp) else second)
+        steps[op.results[0]] = second or ()
 
     keys = weights[-1]
     if not second or keys not in first[-2:] or second[v_side - 2] != keys:
@@ -238,21 +241,37 @@ def _attention(rewrite: Rewrite, chain: Chain, out: OpResult, v_side: int) -> SS
         operands.append(layouts.rearranged(rewrite, _cast(rewrite, x, of), layout, wanted, sizes))
     domain = layouts.shape_of((batch, heads, tokens, keys), sizes)
 
-    def read(x: SSAValue, result: SSAValue) -> Expr:
+    @cache
+    def element_of(x: SSAValue, among: Layout) -> Expr:
         if (number := constant_number(x)) is not None:
             return expressions.constant(number, element(x))
-        return read_at(_placed(rewrite, x, found.steps[result], (batch, heads, tokens, keys), sizes), point_of(domain))
+        return read_at(_placed(rewrite, x, among, (batch, heads, tokens, keys), sizes), point_of(domain))
 
-    score, sink = chain.score(of.compute, read), chain.softmax.sink
+    score, sink = chain.score(of.compute, lambda x, result: element_of(x, found.steps[result])), chain.softmax.sink
     operands += [] if sink is None else [_sinks(rewrite, sink, found, heads)]
     options = {"scale": scale, "layout": "dense", "sinks": sink is not None}
     rows, values = static_shape(operands[0])[:-1], static_shape(operands[2])[-1]
-    scoring = with_attributes(Scoring(operands, options, domain, score, TRUE))
+    scoring, by_query = Scoring(operands, options, domain, score, TRUE), []
+    for op, weights in (each for each in chain.softmax.later if not isinstance(each[0], opf.ViewOp)):
+        other, among = op.operands[op.operands[0] is weights], found.steps[op.results[0]]
+        if not set(keys) & set(names_in(layouts.broadcast_from(_without_broadcast(other), among))):
+            by_query.append((op, weights, _placed(rewrite, other, among, (batch, tokens, heads, ()), sizes)))
+            continue
+        shown = TRUE if op.operands[1] is weights else FALSE
+        hidden = op.name == "opf.select" and not lse and without_weight(scoring, element_of(other, among), shown)
+        if not hidden:
+            raise Declined(f"the weights pass through '{op.name}' after the softmax, with an operand for each key")
+        scoring = hidden
+    scoring = with_attributes(scoring)
     attended, *more = scoring.build(
         rewrite, [tensor_type((*rows, values), of), tensor_type(rows, F32)][: 1 + bool(lse)]
     )
     steps = (x.owner for x in (*chain.values, *reversed(chain.softmax.values), out))
     attended.owner.location = fused_location([op for op in steps if isinstance(op, Operation)])  # type: ignore[union-attr]
+    for op, weights, other in by_query:  # what treats all of a query's weights alike can treat its result instead
+        attended, zero = _cast(rewrite, attended, element(weights)), tensor_type((), element(weights))
+        arms = (attended if each is weights else rewrite.constant(0, zero) for each in op.operands[1:])
+        attended = rewrite.op(type(op), *((other, *arms) if op.name == "opf.select" else (attended, other)))
     layout = (batch, tokens, heads, (_VALUES,))
     if lse:
         by_row, total = (*found.weights[:-1], ())[: rank(lse[-1])], _cast(rewrite, more[0], element(lse[-1]))

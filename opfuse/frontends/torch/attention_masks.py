@@ -47,8 +47,8 @@ def _masks(graph: Graph) -> Iterator[Node]:
 
 
 def recompute_masks(graph: Graph) -> None:
-    """Marks the cheap ops that build a mask or a bias, if the graph has an op with no translator."""
-    if all(translator_for(node.target) or not isinstance(node.target, torch._ops.OpOverload) for node in graph.nodes):
+    """Marks the cheap ops that build a mask or a bias."""
+    if not (waiting := list(_masks(graph))):
         return
     depths: dict[Node, int] = {}  # of the nodes that cheap ops make from the inputs, and from integers
     for node in graph.nodes:
@@ -56,7 +56,7 @@ def recompute_masks(graph: Graph) -> None:
             depths[node] = 1 + max(map(depths.__getitem__, node.all_input_nodes), default=0)
         elif node.op != "call_function" or not any(each.is_floating_point() for each in tensors_of(node)):
             depths[node] = 0
-    waiting, seen = list(_masks(graph)), set()
+    seen = set()
     while waiting:
         node = waiting.pop()
         is_translated = all(translator_for(user.target) for user in node.users)  # or torch would compute it too
