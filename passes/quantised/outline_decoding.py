@@ -70,10 +70,10 @@ class _Factor:
         return _widened(self.core)
 
     @property
-    def is_fp8(self) -> bool:
-        """Whether the core is FP8 codes, perhaps times scales."""
+    def code_kind(self) -> Kind | None:
+        """Whether the core is FP8 or i8 codes, perhaps times scales: the kind of those, or None."""
         parts = self.core.operands if isinstance(self.core, Apply) and self.core.name == "mul" else [self.core]
-        return any(codes is not None and codes.element.is_fp8 for codes in map(_widened, parts))
+        return next((codes.element.kind for codes in map(_widened, parts) if codes and codes.element.signed), None)
 
     def stored_codes(self, rewrite: Rewrite) -> SSAValue:
         assert self.codes is not None
@@ -184,8 +184,8 @@ def are_narrow_factors(a: SSAValue, b: SSAValue) -> bool:
     left = right and _traced(a, 0)
     if left is None or right is None:
         return False
-    has_blocks = left.is_fp8 and right.is_fp8 and _fits_a_region(a, 0) and _fits_a_region(b, 1)
-    return has_blocks or _are_plain_codes(left, right)
+    are_alike = left.code_kind is not None and left.code_kind is right.code_kind
+    return _are_plain_codes(left, right) or (are_alike and _fits_a_region(a, 0) and _fits_a_region(b, 1))
 
 
 @predicate

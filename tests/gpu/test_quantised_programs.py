@@ -178,6 +178,7 @@ UNUSUAL = {
     "gathered experts": (_experts, "4x1x64xbf16 6x24x8xi32 6x24x2xbf16 4xi32"),
     "int8 by rows": (_both("bf16", [1, 0], [1, 0]), "40x64xi8 40x1xf32 24x64xi8 24x1xbf16"),
     "int8 by groups": (_both("f16", [1, 32], [1, 32]), "40x64xi8 40x2xf16 24x64xi8 24x2xf16"),
+    "int8 by blocks": (_both("bf16", [1, 128], [128, 128]), "40x256xi8 40x2xf32 256x256xi8 2x2xf32"),
     "two FP8 types": (_both("f32", [0, 0], [1, 0]), "40x64xf8E5M2 1x1xf32 24x64xf8E4M3FN 24x1xf32"),
     "rows and blocks": (_both("bf16", [1, 0], [128, 128]), "40x256xf8E4M3FN 40x1xf32 192x256xf8E4M3FN 2x2xf32"),
     "odd FP8 blocks": (_both("f32", [1, 128], [128, 128]), "7x200xf8E4M3FN 7x2xf32 131x200xf8E4M3FN 2x2xf32"),
@@ -191,8 +192,7 @@ def test_unusual_formats_are_decoded_in_the_product(run, name):
     module = opfuse.parse(text)
     run.check_text(text, *make_arguments(entry_function(module), {}))
     opfuse.Pipeline().run(module)
-    is_left_stored = name == "int8 by groups"  # only FP8 is multiplied as codes with scales along K
-    assert str(module).count("kernel.map") == is_left_stored and "kernel.decode" not in str(module)
+    assert "kernel.map" not in str(module) and "kernel.decode" not in str(module)
 
 
 @pytest.mark.parametrize(
