@@ -13,7 +13,7 @@ from xdsl.ir import Block, Region
 
 from opfuse.dialects.donation import is_donated
 from opfuse.dialects.locations import file_location, location
-from opfuse.dialects.sizes import Evaluator, Symbol, fits_64_bits
+from opfuse.dialects.sizes import Symbol, fits_64_bits
 from opfuse.dialects.values import element, is_index, static_shape
 from opfuse.reference.inputs import argument_names, from_python, open_symbols
 from opfuse.runtime.arrays import Argument, ArrayInfo, arrays_and_addresses, describe
@@ -55,7 +55,7 @@ class Signature:
     def bind(self, constants: Sequence[Any]) -> tuple["Signature", list[Argument]]:
         """Checks the values of the last arguments. Returns the signature of a call without them, and describes them."""
         first, bound = len(self.names) - len(constants), copy(self)
-        described = [self._describe(number, each) for number, each in enumerate(constants, first)]
+        described = [self.describe_one(number, each) for number, each in enumerate(constants, first)]
         bound.names, bound._elements = self.names[:first], self._elements[:first]
         bound._constant_sizes = [each if isinstance(each, int) else each.shape for each in described]
         for number, each in enumerate(described, first):
@@ -95,14 +95,14 @@ class Signature:
 
     def describe(self, arguments: Sequence[Any]) -> list[Argument]:
         """Returns a description of each argument, after checking its kind and element type. `check` does the rest."""
-        described = [self._describe(number, each) for number, each in enumerate(arguments)]
+        described = [self.describe_one(number, each) for number, each in enumerate(arguments)]
         for number in self._donated:
             donated = described[number]
             if isinstance(donated, ArrayInfo) and not donated.is_writable:
                 raise self._unwritable(number)
         return described
 
-    def _describe(self, number: int, argument: Any) -> Argument:
+    def describe_one(self, number: int, argument: Any) -> Argument:
         name, wanted = self.names[number], self._elements[number]
         if wanted is None:
             if not isinstance(argument, Integral) or not fits_64_bits(int(argument)):
@@ -140,7 +140,7 @@ class Signature:
                 continue
             self._check_shape(parameter.index, given)
             sizes |= {Symbol(parameter, axis): size for axis, size in enumerate(given)}
-        self.size_checks.check(Evaluator(sizes))
+        self.size_checks.check(sizes)
 
     def _check_shape(self, number: int, given: Sequence[int]) -> None:
         name, declared, type = self._all_names[number], self._shapes[number], self.parameters[number].type

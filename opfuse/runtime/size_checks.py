@@ -1,8 +1,10 @@
 """What a function's ops require of a call's sizes. It is kept as plain data, so it needs none of those ops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import astuple
+from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 from xdsl.dialects import func
@@ -89,6 +91,7 @@ class SizeChecks:
         for first, *rest in gathered["factors"]:
             is_symbol = isinstance(first, int)
             factors.append(Symbol(parameters[first], *rest) if is_symbol else Opaque.of(first, *map(size, rest)))
+        self._symbols = [each for each in factors if isinstance(each, Symbol)]
         self.requirements = [
             Requirement(size(left), relation, size(right), subject, _place(place))
             for left, relation, right, subject, place in gathered["requirements"]
@@ -96,14 +99,51 @@ class SizeChecks:
         self._indices = [(size(index), *origin) for index, *origin in gathered["indices"]]
         self._tensors = [(tuple(map(size, shape)), *origin) for shape, *origin in gathered["tensors"]]
 
-    def check(self, evaluate: Evaluator, most_elements: int = MAX_ELEMENTS) -> None:
-        for requirement in self.requirements:
-            requirement.check(evaluate)
-        for index, name, place in self._indices:
-            if not fits_64_bits(evaluate(index)):
-                message = f"'{name}' expected to give an index that fits in 64 bits, got {evaluate(index)}"
-                raise OpfuseError(message, _place(place))
-        for shape, name, place in self._tensors:
-            if math.prod([evaluate(size) or 1 for size in shape]) > most_elements:
-                message = f"'{name}' expected to give at most 2^59 elements, got shape {list(map(evaluate, shape))}"
-                raise OpfuseError(message, _place(place))
+    @cached_property
+    def _forms(self) -> list[tuple[int, Callable[[Sequence[int]], Hashable], Any]]:
+        """Each check, with a number for its form and a function that picks the values of its symbols from all."""
+        positions, forms, listed = {symbol: at for at, symbol in enumerate(self._symbols)}, dict[Hashable, int](), []
+        checks = [(self._require, each, (each.left, each.right), each.relation) for each in self.requirements]
+        checks += [(self._check_index, each, each[:1], "index") for each in self._indices]  # type: ignore[misc]
+        checks += [(self._check_tensor, each, each[0], "tensor") for each in self._tensors]  # type: ignore[misc]
+        for run, subject, sizes, kind in checks:
+            own: dict[Symbol | Opaque, Hashable] = {}
+            form = forms.setdefault((kind, *(_form(each, own) for each in sizes)), len(forms))
+            used = [positions[each] for each in own if isinstance(each, Symbol)]
+            listed.append((form, itemgetter(*used) if used else len, partial(run, subject)))
+        return listed
+
+    def check(self, sizes: Mapping[Symbol, int], most_elements: int = MAX_ELEMENTS) -> None:
+        """Raises the first error. Layers repeat their checks, so each form is checked once for equal values."""
+        values, evaluate, seen = [sizes[each] for each in self._symbols], Evaluator(sizes), set()
+        for form, pick, run in self._forms:
+            if (key := (form, pick(values))) not in seen:
+                seen.add(key)
+                run(evaluate, most_elements)
+
+    @staticmethod
+    def _require(requirement: Requirement, evaluate: Evaluator, _: int) -> None:
+        requirement.check(evaluate)
+
+    @staticmethod
+    def _check_index(made: Sequence[Any], evaluate: Evaluator, _: int) -> None:
+        index, name, place = made
+        if not fits_64_bits(value := evaluate(index)):
+            raise OpfuseError(f"'{name}' expected to give an index that fits in 64 bits, got {value}", _place(place))
+
+    @staticmethod
+    def _check_tensor(made: Sequence[Any], evaluate: Evaluator, most_elements: int) -> None:
+        shape, name, place = list(map(evaluate, made[0])), *made[1:]
+        if math.prod([size or 1 for size in shape]) > most_elements:
+            raise OpfuseError(f"'{name}' expected to give at most 2^59 elements, got shape {shape}", _place(place))
+
+
+def _form(size: Dim, known: dict[Symbol | Opaque, Hashable]) -> Hashable:
+    """Returns the size with its symbols numbered in the order in which they come. It adds those to `known`."""
+    if isinstance(size, int):
+        return size
+    for factor in size.factors():  # an opaque factor is a form of its own, since expanding it can take very long
+        for symbol in Size.of(factor).symbols():
+            known.setdefault(symbol, len(known))
+        known.setdefault(factor, factor)
+    return tuple((*map(known.__getitem__, factors), coefficient) for factors, coefficient in size.terms.items())

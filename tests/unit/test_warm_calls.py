@@ -101,7 +101,7 @@ def test_calls_with_other_kinds_of_argument_stay_warm_in_turn(stand_in, zeros):
 
 def test_a_tensor_that_changes_in_place_gets_another_key():
     torch = pytest.importorskip("torch")
-    x, reader = torch.zeros(4, 4), KeyReader([int, torch.Tensor], ())
+    x, reader = torch.zeros(4, 4), KeyReader([int, torch.Tensor], {0}, ())
     views = [x, x.t(), x[:2], x.view(torch.int32), x._neg_view()]
     keys = {reader.read([1, each])[0] for each in views} | {reader.read([2, x])[0]}
     assert len(keys) == len(views) + 1 and reader.read([1, x.clone()])[0] in keys
@@ -110,7 +110,7 @@ def test_a_tensor_that_changes_in_place_gets_another_key():
 
 def test_a_guarded_tensor_is_read_again_when_it_moves():
     torch = pytest.importorskip("torch")
-    x, weight, reader = torch.zeros(4), torch.zeros(4, 4), KeyReader([torch.Tensor] * 2, {1})
+    x, weight, reader = torch.zeros(4), torch.zeros(4, 4), KeyReader([torch.Tensor] * 2, (), {1})
     key, moved = reader.read([x, weight])[0], weight.clone()
     assert reader.read([x, moved]) == (key, [x.data_ptr(), moved.data_ptr()])
     assert key not in (reader.read([x, weight.double()])[0], reader.read([x[:2], weight])[0])

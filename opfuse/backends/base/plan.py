@@ -136,6 +136,7 @@ class Plan:
         self.unwritten: set[int] = set()  # the arguments that no kernel has written yet
         self.tuning = tuning or {}
         self.preparations: list[list[Launch]] = []  # the launches of each `once` block
+        self.wiring = object()  # shared by plans whose launches use the same buffers, and differ only in configs
         self._is_preparing = False
 
     @property

@@ -1,6 +1,6 @@
 """Plans one call of a lowered function: its buffers, views and launches, for the arguments' real layouts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -16,7 +16,7 @@ from opfuse.backends.base.views import Layout, View, contiguous_strides
 from opfuse.dialects import launch, opf
 from opfuse.dialects.locations import error_at, location, origins
 from opfuse.dialects.shapes import Shapes
-from opfuse.dialects.sizes import Evaluator, Shape, Size, Symbol
+from opfuse.dialects.sizes import Dim, Evaluator, Shape, Size
 from opfuse.dialects.values import constant_array, element, is_index, is_tensor, rank, splat
 from opfuse.reference.inputs import choose_sizes, open_symbols
 from opfuse.support.errors import Location, OpfuseError
@@ -25,7 +25,7 @@ _LARGE = 4096  # the size of every `?` in the main plan
 
 
 @dataclass
-class _Instruction:
+class Instruction:
     """An op that makes a tensor, runs a kernel or returns, with what can be worked out before any call."""
 
     op: Operation
@@ -52,12 +52,14 @@ class Planner:
         """
         self._function, self._library, self._constants = function, library, constants
         self._shapes = Shapes.of_function(function)
-        self._donations = donations or {}
-        self._in_place = buffers_in_place(function, self._donations)
-        self._parameters = [(argument, element(argument), open_symbols(argument)) for argument in function.args]
-        self._instructions = list(self._read_instructions())
+        self.donations = donations or {}
+        self.in_place = buffers_in_place(function, self.donations)
+        self.parameters = [(argument, element(argument), open_symbols(argument)) for argument in function.args]
+        self._symbols = [(argument.index, symbol) for argument, _, symbols in self.parameters for symbol in symbols]
+        self.is_resizable = [bool(symbols) for *_, symbols in self.parameters[: len(function.args) - len(constants)]]
+        self.instructions = list(self._read_instructions())
 
-    def _read_instructions(self) -> Iterator[_Instruction]:
+    def _read_instructions(self) -> Iterator[Instruction]:
         kernels: dict[object, KernelPlanner] = {}
         for op in self._function.body.block.ops:
             operands = [value if is_tensor(value) else self._shapes.size(value) for value in op.operands]
@@ -65,11 +67,11 @@ class Planner:
                 if (alike := tuple(op.properties.values())) not in kernels:
                     kernels[alike] = KernelPlanner(op, self._library)
                 lines = sorted({origin.place.line for origin in origins(op) if origin.place})
-                yield _Instruction(op, operands, location(op), kernel=kernels[alike], lines=lines)
+                yield Instruction(op, operands, location(op), kernel=kernels[alike], lines=lines)
             elif isinstance(op, func.ReturnOp):
-                yield _Instruction(op, operands, location(op))
+                yield Instruction(op, operands, location(op))
             elif op.results and is_tensor(result := op.results[0]):
-                yield _Instruction(op, operands, location(op), result, self._shapes[result])
+                yield Instruction(op, operands, location(op), result, self._shapes[result])
 
     def main_plan(self, device: DeviceInfo, size: int = _LARGE) -> Plan:
         """Returns the plan for large, aligned, contiguous arguments, whose kernels are compiled ahead of any call."""
@@ -87,48 +89,66 @@ class Planner:
     def plan(
         self, arguments: Sequence[Layout | int], device: DeviceInfo, tuning: Mapping[str, str] | None = None
     ) -> Plan:
-        plan = Plan(device, self._library.copy, tuning)
-        views: dict[SSAValue, View] = {}
-        sizes: dict[Symbol, int] = {}
-        for (argument, of, symbols), given in zip(self._parameters, [*arguments, *self._constants], strict=True):
-            if isinstance(given, int):
-                sizes[symbols[0]] = given
-            else:
-                where = (given.strides, given.offset, given.misalignment, argument.index >= len(arguments))
-                views[argument] = View(len(plan.buffers), of, given.shape, *where)
-                sizes.update((symbol, given.shape[symbol.axis or 0]) for symbol in symbols)
-            plan.buffers.append(None)
-        plan.unwritten.update(range(len(plan.buffers)))
-        evaluate = cache(Evaluator(sizes))
-        producer: Planned | None = None
+        planning = self.start(arguments, device, tuning)
+        for each in self.instructions:
+            planning.add(each)
+        return planning.finish()
 
-        for each in self._instructions:
-            operands = [evaluate(held) if isinstance(held, Size) else views[held] for held in each.operands]
-            try:
-                if each.result is not None:
-                    shape = tuple(map(evaluate, each.shape))
-                    views[each.result] = self._plan_result(plan, each, operands, shape, views)
-                    continue
-                plan.steps.append(Step("copy", each.place, lines=each.lines))
-                if each.kernel is None:
-                    self._plan_results(plan, operands, [views.get(argument) for argument in self._function.args])
-                else:
-                    producer = each.kernel.add_to(plan, operands, producer)
-            except OpfuseError as error:
-                raise type(error)(error.message, each.place) from None
-        plan.steps = [step for step in plan.steps if step.launches]
-        return plan
-
-    def _plan_result(
+    def start(
         self,
-        plan: Plan,
-        each: _Instruction,
-        operands: list[View | int],
-        shape: tuple[int, ...],
-        views: Mapping[SSAValue, View],
-    ) -> View:
+        arguments: Sequence[Layout | int],
+        device: DeviceInfo,
+        tuning: Mapping[str, str] | None,
+        views: dict[SSAValue, View] | None = None,
+        only: Iterable[int] | None = None,
+    ) -> "Planning":
+        """Returns a plan that has the arguments alone. If `views` can supply some of theirs, `only` lists the rest."""
+        plan, given = Plan(device, self._library.copy, tuning), [*arguments, *self._constants]
+        assert len(given) == len(self.parameters)
+        plan.buffers, plan.unwritten = [None] * len(given), set(range(len(given)))
+        views = {} if views is None else views
+        for number in range(len(given)) if only is None else only:
+            if not isinstance(layout := given[number], int):
+                argument, of, _ = self.parameters[number]
+                where = (layout.strides, layout.offset, layout.misalignment, number >= len(arguments))
+                views[argument] = View(number, of, layout.shape, *where)
+        sized = ((symbol, given[number]) for number, symbol in self._symbols)
+        sizes = {symbol: each if isinstance(each, int) else each.shape[symbol.axis or 0] for symbol, each in sized}
+        return Planning(self, plan, views, cache(Evaluator(sizes)))
+
+
+class Planning:
+    """A plan in the making."""
+
+    def __init__(
+        self, planner: Planner, plan: Plan, views: dict[SSAValue, View], evaluate: Callable[[Dim], int]
+    ) -> None:
+        self._planner, self.plan, self.views, self._evaluate = planner, plan, views, evaluate
+        self.producer: Planned | None = None  # the latest kernel, if the next may absorb it
+
+    def add(self, each: Instruction) -> None:
+        plan, views, evaluate = self.plan, self.views, self._evaluate
+        operands = [evaluate(held) if isinstance(held, Size) else views[held] for held in each.operands]
+        try:
+            if each.result is not None:
+                views[each.result] = self._plan_result(each, operands, tuple(map(evaluate, each.shape)))
+                return
+            plan.steps.append(Step("copy", each.place, lines=each.lines))
+            if each.kernel is None:
+                self._plan_results(operands)
+            else:
+                self.producer = each.kernel.add_to(plan, operands, self.producer)
+        except OpfuseError as error:
+            raise type(error)(error.message, each.place) from None
+
+    def finish(self) -> Plan:
+        self.plan.steps = [step for step in self.plan.steps if step.launches]
+        return self.plan
+
+    def _plan_result(self, each: Instruction, operands: list[View | int], shape: tuple[int, ...]) -> View:
         """Returns the view for a tensor. It reuses the previous plan's if the operands are the same."""
-        spent = views[self._in_place[each.result]] if each.result in self._in_place else None
+        plan, in_place = self.plan, self._planner.in_place
+        spent = self.views[in_place[each.result]] if each.result in in_place else None
         if spent is not None and spent.is_contiguous and spent.shape == shape and not spent.misalignment:
             return spent
         given = (operands, shape, buffers := len(plan.buffers))
@@ -144,10 +164,11 @@ class Planner:
             each.latest = given, view, plan.buffers[buffers:]
         return view
 
-    def _plan_results(self, plan: Plan, results: Sequence[View | int], arguments: Sequence[View | None]) -> None:
+    def _plan_results(self, results: Sequence[View | int]) -> None:
         """Gives each result contiguous memory of its own, and leaves each donated argument updated."""
-        donated = {position: held for position, number in self._donations.items() if (held := arguments[number])}
-        updates = []
+        plan, donations, parameters = self.plan, self._planner.donations, self._planner.parameters
+        donated = {position: self.views[parameters[number][0]] for position, number in donations.items()}
+        updates, taken = [], set[int]()
         for position, view in enumerate(results):
             if isinstance(view, int):
                 plan.results.append(view)
@@ -155,8 +176,8 @@ class Planner:
             view = _per_call(view)
             if position in donated:
                 target = donated[position]
-                if view.reshaped(target.shape) != target:
-                    is_overwritten = view.buffer in self._donations.values()
+                if view != target and view.reshaped(target.shape) != target:
+                    is_overwritten = view.buffer in donations.values()
                     source = plan.contiguous_copy(view) if is_overwritten else view
                     updates.append((plan.reshape(source, target.shape), target))
                 if view.shape == target.shape:
@@ -164,10 +185,9 @@ class Planner:
                     continue
             buffer = plan.buffers[view.buffer]
             is_whole = buffer is not None and buffer.is_per_call and buffer.count == view.count
-            is_taken = any(isinstance(other, View) and other.buffer == view.buffer for other in plan.results)
-            plan.results.append(
-                view if is_whole and view.is_contiguous and not is_taken else plan.contiguous_copy(view)
-            )
+            own = view if is_whole and view.is_contiguous and view.buffer not in taken else plan.contiguous_copy(view)
+            plan.results.append(own)
+            taken.add(own.buffer)
         for source, target in updates:  # last, since the other results may have read the old contents
             plan.copy(source, target)
 
@@ -177,7 +197,7 @@ def _per_call(view: View) -> View:
     return replace(view, is_constant=False) if view.is_constant else view
 
 
-def _wanted_order(buffer: SSAValue) -> Sequence[int]:
+def wanted_order(buffer: SSAValue) -> Sequence[int]:
     """Returns the order of the buffer's axes in memory: its reader's choice, if its writers can follow any."""
     users = [use.operation for use in buffer.uses]
     if not any(isinstance(user, opf.TransposeOp) for user in users):
@@ -194,7 +214,7 @@ def _wanted_order(buffer: SSAValue) -> Sequence[int]:
 def _plan_tensor(plan: Plan, op: Operation, operands: Sequence[View | int], shape: tuple[int, ...]) -> View:
     of = element(op.results[0])
     if isinstance(op, launch.AllocOp):
-        order = _wanted_order(op.result)
+        order = wanted_order(op.result)
         return plan.allocate([shape[axis] for axis in order], of).permuted(sorted(order, key=order.__getitem__))
     if isinstance(op, arith.ConstantOp):
         contents = constant_array(op.result)

@@ -3,10 +3,24 @@
 from bisect import insort
 from collections import defaultdict
 
-from opfuse.backends.base.plan import Plan, ceil_div
+from opfuse.backends.base.plan import Buffer, Plan, ceil_div
 from opfuse.backends.base.views import View
 
 _ALIGNMENT = 512
+
+
+def scratch_size(buffer: Buffer) -> int:
+    return ceil_div(buffer.element.bytes_for(buffer.count), _ALIGNMENT) * _ALIGNMENT
+
+
+def scratch_sizes(plan: Plan) -> dict[int, int]:
+    """Returns the bytes that each intermediate buffer takes."""
+    results = {view.buffer for view in plan.results if isinstance(view, View)}
+    return {
+        number: scratch_size(buffer)
+        for number, buffer in enumerate(plan.buffers)
+        if buffer is not None and buffer.is_per_call and number not in results
+    }
 
 
 def lay_out_scratch(plan: Plan) -> tuple[dict[int, int], int]:
@@ -15,12 +29,7 @@ def lay_out_scratch(plan: Plan) -> tuple[dict[int, int], int]:
     A buffer is live from the first step that uses it to the last. The next step may reuse its memory, since each
     kernel waits for the previous one before it accesses any.
     """
-    results = {view.buffer for view in plan.results if isinstance(view, View)}
-    sizes = {
-        number: ceil_div(buffer.element.bytes_for(buffer.count), _ALIGNMENT) * _ALIGNMENT
-        for number, buffer in enumerate(plan.buffers)
-        if buffer is not None and buffer.is_per_call and number not in results
-    }
+    sizes = scratch_sizes(plan)
     touched = [{number for launch in step.launches for number in launch.buffers} for step in plan.steps]
     last_step = {number: position for position, numbers in enumerate(touched) for number in numbers}
     freed_after: dict[int, list[tuple[int, int]]] = defaultdict(list)

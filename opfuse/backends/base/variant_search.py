@@ -11,7 +11,7 @@ from random import Random
 
 from opfuse.backends.base.plan import Variant
 from opfuse.backends.base.views import Layout, contiguous_strides
-from opfuse.dialects.sizes import Evaluator, Size, Symbol
+from opfuse.dialects.sizes import Size, Symbol
 from opfuse.dialects.values import is_index, static_shape
 from opfuse.reference.inputs import open_symbols, satisfy_all
 from opfuse.runtime.signature import Signature
@@ -116,7 +116,7 @@ class _SizeSpace:
         chosen = {symbol: size for group, size in zip(self.groups, sizes, strict=True) for symbol in group}
         chosen |= self._fixed
         satisfy_all(self._checks.requirements, chosen, set(self._fixed))
-        self._checks.check(Evaluator(chosen), _MOST_ELEMENTS)
+        self._checks.check(chosen, _MOST_ELEMENTS)
         layouts: list[Layout | int] = []
         for each in self._parameters:
             shape = tuple(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from opfuse.support.elements import Element
 
@@ -51,7 +52,7 @@ class View:
 
     @property
     def is_contiguous(self) -> bool:
-        return self.count == 0 or self == replace(self, strides=contiguous_strides(self.shape))
+        return _is_contiguous(self.shape, self.strides)
 
     @property
     def distinct_bytes(self) -> int:
@@ -109,6 +110,12 @@ class View:
             strides.append(stride)
             left, stride = left // size, stride * size
         return replace(self, shape=tuple(shape), strides=tuple(reversed(strides)))
+
+
+@lru_cache(maxsize=1024)
+def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    axes = zip(shape, strides, contiguous_strides(shape), strict=True)
+    return 0 in shape or all(size == 1 or stride == dense for size, stride, dense in axes)
 
 
 def merge_axes(views: Sequence[View], first: int, last: int) -> list[View]:

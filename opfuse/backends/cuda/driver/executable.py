@@ -3,12 +3,14 @@
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from itertools import compress, count
+from typing import Any, NamedTuple
 
 from opfuse.backends.base.backend import EntryPoint, Executable
 from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.plan import Plan, Step, Variant
 from opfuse.backends.base.planner import Planner
+from opfuse.backends.base.replanner import Replanner
 from opfuse.backends.base.variant_search import find_variants
 from opfuse.backends.base.views import ALIGNMENT, Layout, contiguous_strides
 from opfuse.backends.cuda.driver import launcher
@@ -30,16 +32,26 @@ from opfuse.backends.cuda.driver.host_arguments import UPLOAD, HostArguments
 from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
 from opfuse.backends.cuda.driver.nvrtc import export_variants
 from opfuse.backends.cuda.driver.placement import byte_count, is_on_gpu, place
-from opfuse.backends.cuda.driver.plan_keys import KeyReader
+from opfuse.backends.cuda.driver.plan_keys import Key, KeyReader
 from opfuse.backends.cuda.driver.timing import time_steps
 from opfuse.backends.cuda.driver.tuner import fastest_option, tunings_to_try
 from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.runtime.arrays import Argument, ArrayInfo, arrays_and_addresses
 from opfuse.support.collector import collector_paused
 
-_KEPT_PLANS, _KEPT_READERS = 256, 16
+_KEPT_PLANS, _KEPT_READERS = 1024, 16
 _KEPT_ADDRESS_SETS = 64  # allocators hand out the same addresses again and again
 _PORTABLE_CLUSTER = 8
+_layout = lru_cache(maxsize=1024)(Layout)
+
+
+class _Checked(NamedTuple):
+    """A call that has passed the checks."""
+
+    fixed_key: Hashable  # of the arguments with no `?`
+    layouts: tuple[Any, ...]
+    by_value: tuple[tuple[int, int], ...]
+    context: Context
 
 
 class CudaExecutable(Executable):
@@ -49,17 +61,22 @@ class CudaExecutable(Executable):
         self.device_name = card.name
         self._constants, self._report_slow_paths = Constants(entry), entry.report_slow_paths
         self._planner = Planner(entry.function, CUDA_KERNELS, entry.donations, self._constants.layouts)
+        self._replanner = Replanner(self._planner)
+        self._resizable = frozenset(compress(count(), self._planner.is_resizable))
+        self._latest: LoadedPlan | None = None  # to be loaded
+        self._checked: _Checked | None = None  # the latest call that had all the checks
         self._target, self._signature, self._options = entry.target, entry.signature, entry.options
         self._donations, self._donated = entry.donations, sorted(entry.donations.values())
         self._loaded = lru_cache(maxsize=_KEPT_PLANS)(self._load)
         self._tuning: dict[int, dict[str, str]] = {}  # by the number of multiprocessors
-        self._warm: dict[Hashable, LoadedPlan] = {}  # by cache key
-        self._key_reader = lru_cache(maxsize=_KEPT_READERS)(partial(KeyReader, guarded=()))
+        self._warm: dict[Key, LoadedPlan] = {}
+        self.assume_guarded(())
         self._bound = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(LoadedPlan.bound)
         self._graphs = Graphs() if entry.options.graph else None
 
     def assume_guarded(self, arguments: Collection[int]) -> None:
-        self._key_reader = lru_cache(maxsize=_KEPT_READERS)(partial(KeyReader, guarded=frozenset(arguments)))
+        reader = partial(KeyReader, resizable=self._resizable, guarded=frozenset(arguments))
+        self._key_reader = lru_cache(maxsize=_KEPT_READERS)(reader)
 
     def _device_info(self, card: Gpu) -> DeviceInfo:
         device = DeviceInfo(self._target, card.multiprocessors, self._options.tf32)
@@ -76,9 +93,7 @@ class CudaExecutable(Executable):
         return export_variants([UPLOAD, *find_variants(self._signature, variants)], card.architecture_for(self._target))
 
     def _plan(self, device: DeviceInfo, layouts: tuple[Any, ...], tuning: Mapping[str, str]) -> Plan:
-        return self._planner.plan(
-            [each if isinstance(each, int) else Layout(*each) for each in layouts], device, tuning
-        )
+        return self._replanner.plan([x if isinstance(x, int) else _layout(*x) for x in layouts], device, tuning)
 
     @collector_paused()
     def _load(self, context: Context, layouts: tuple[Any, ...], by_value: tuple[tuple[int, int], ...]) -> LoadedPlan:
@@ -90,7 +105,8 @@ class CudaExecutable(Executable):
             device = replace(device, max_cluster=_PORTABLE_CLUSTER)
         while True:  # only the driver knows how a partition's multiprocessors are grouped, and it needs the kernel
             plan = self._plan(device, layouts, self._tuning.get(context.multiprocessors, {}))
-            loaded = LoadedPlan(plan, context, self._constants, check_addresses, host_arguments)
+            loaded = LoadedPlan(plan, context, self._constants, check_addresses, host_arguments, self._latest)
+            self._latest = loaded
             if not is_partition or device.max_cluster <= 2 or loaded.clusters_fit():
                 self._report_slow_paths(plan)
                 return loaded
@@ -98,12 +114,7 @@ class CudaExecutable(Executable):
 
     def _plan_for(self, arguments: Sequence[Argument], context: Context) -> LoadedPlan:
         """Returns the loaded plan for these arguments, after any autotuning. The context must be current."""
-        layouts = tuple(_layout_on_device(each) if isinstance(each, ArrayInfo) else each for each in arguments)
-        by_value = tuple(
-            (number, byte_count(each))
-            for number, each in enumerate(arguments)
-            if isinstance(each, ArrayInfo) and each.device is None
-        )
+        layouts, by_value = _layouts(arguments)
         loaded = self._loaded(context, layouts, by_value)
         if not self._options.autotune:
             return loaded
@@ -134,19 +145,47 @@ class CudaExecutable(Executable):
         arrays, addresses = arrays_and_addresses(arguments)
         loaded = self._plan_for(arguments, context)
         if (found := self._key_reader(tuple(map(type, arrays))).read(arrays)) is not None:
-            if len(self._warm) >= _KEPT_PLANS:
-                self._warm.clear()
-            self._warm[found[0]] = loaded
+            self._remember(found[0], loaded)
+            self._checked = _Checked(found[0].fixed, *_layouts(arguments), context)
         results = self._launch(loaded, arrays, addresses, framework, framework.stream(context.device))
         for donated in (arguments[number] for number in self._donated):
             assert isinstance(donated, ArrayInfo) and isinstance(donated.framework, CudaFramework)
             donated.framework.mark_written([donated.array])
         return results
 
+    def _remember(self, key: Key, loaded: LoadedPlan) -> None:
+        if len(self._warm) >= _KEPT_PLANS:  # any one goes, so a longer sequence that repeats still finds many plans
+            keys = list(self._warm)
+            self._warm.pop(keys[hash(key) % len(keys)], None)
+        self._warm[key] = loaded
+
+    def _resized(self, key: Key, arguments: Sequence[Any], framework: CudaFramework) -> LoadedPlan | None:
+        """Returns the plan for a call that differs from the latest checked one only in arguments that have a `?`."""
+        checked = self._checked
+        if checked is None or checked.fixed_key != key.fixed or self._options.autotune:
+            return None
+        layouts, context = list(checked.layouts), checked.context
+        if any(number in self._resizable for number, _ in checked.by_value):
+            return None
+        if context_of(framework.stream(context.device)) is not context:
+            return None
+        for number in self._resizable:
+            if isinstance(given := self._signature.describe_one(number, arguments[number]), ArrayInfo):
+                if (given.framework, given.device) != (framework, context.device) or not given.is_writable:
+                    return None  # a lazily negated tensor is not writable
+                layouts[number] = _layout_on_device(given)
+            else:
+                layouts[number] = given
+        with pushed(context.handle):
+            self._remember(key, loaded := self._loaded(context, tuple(layouts), checked.by_value))
+        return loaded
+
     def run_cached(self, arguments: Sequence[Any]) -> list[Any] | None:
         reader = self._key_reader(tuple(map(type, arguments)))
         framework, found = reader.framework, reader.read(arguments)
-        if framework is None or found is None or (loaded := self._warm.get(found[0])) is None:
+        if framework is None or found is None:
+            return None
+        if (loaded := self._warm.get(found[0]) or self._resized(found[0], arguments, framework)) is None:
             return None
         stream = framework.stream(loaded.device)
         if context_of(stream) is not loaded.context:
@@ -182,6 +221,13 @@ class CudaExecutable(Executable):
             launcher.start(bound.launches())
         framework.keep_stream(loaded.device)
         return results
+
+
+def _layouts(arguments: Sequence[Argument]) -> tuple[tuple[Any, ...], tuple[tuple[int, int], ...]]:
+    """Returns each argument's layout on the device, and the number and the bytes of those that are passed by value."""
+    tensors = [(number, each) for number, each in enumerate(arguments) if isinstance(each, ArrayInfo)]
+    layouts = tuple(_layout_on_device(each) if isinstance(each, ArrayInfo) else each for each in arguments)
+    return layouts, tuple((number, byte_count(each)) for number, each in tensors if each.device is None)
 
 
 def _layout_on_device(array: ArrayInfo) -> tuple[Any, ...]:

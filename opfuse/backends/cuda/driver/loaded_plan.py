@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opfuse.backends.base.plan import Plan
-from opfuse.backends.base.scratch import lay_out_scratch
+from opfuse.backends.base.plan import Buffer, Plan
+from opfuse.backends.base.scratch import lay_out_scratch, scratch_size, scratch_sizes
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.driver import launcher
 from opfuse.backends.cuda.driver.arrays import CudaFramework
@@ -39,6 +39,11 @@ class Bound(NamedTuple):
 class LoadedPlan:
     """A plan with its kernels loaded, its constants uploaded, and its scratch laid out in one block."""
 
+    scratch_bytes: int
+    parameters: Parameters
+    _scratch_sizes: dict[int, int]
+    _places: tuple[Array, Array]
+
     def __init__(
         self,
         plan: Plan,
@@ -46,8 +51,9 @@ class LoadedPlan:
         constants: Constants,
         check_addresses: Callable[[Array], None],
         host_arguments: HostArguments | None,
+        latest: "LoadedPlan | None" = None,
     ) -> None:
-        """The context must be current."""
+        """The context must be current. The layout of the `latest` plan to be loaded is reused where it fits."""
         self.plan, self.context, self.device, self.launches = plan, context, context.device, plan.launches
         self._constants, self._check_addresses, self._host_arguments = constants, check_addresses, host_arguments
         architecture = gpu(self.device).architecture_for(plan.device.target)
@@ -56,8 +62,23 @@ class LoadedPlan:
         self._functions = {config: by_variant[config.variant] for config in distinct}
         self.functions = [self._functions[config] for config, _ in self.launches]
         self._configs: dict[int, list[Any]] = {}  # by stream
-        scratch_offsets, self.scratch_bytes = lay_out_scratch(plan)
-        self.parameters = Parameters(self.launches, *self._place_buffers(scratch_offsets))
+        like = latest if latest and latest.plan.wiring is plan.wiring and latest.context is context else None
+        if like and all(like._has_room_for(number, each) for number, each in enumerate(plan.buffers) if each):
+            self._scratch_sizes, self.scratch_bytes, self._places = (
+                like._scratch_sizes,
+                like.scratch_bytes,
+                like._places,
+            )
+        else:
+            self._scratch_sizes, (scratch_offsets, self.scratch_bytes) = scratch_sizes(plan), lay_out_scratch(plan)
+            self._places = self._place_buffers(scratch_offsets)
+        self.parameters = Parameters(self.launches, *self._places, like.parameters if like else None)
+
+    def _has_room_for(self, number: int, buffer: Buffer) -> bool:
+        """Whether another plan's buffer takes just the scratch that this plan's does."""
+        if buffer is self.plan.buffers[number] or number not in self._scratch_sizes:
+            return True
+        return scratch_size(buffer) == self._scratch_sizes[number]
 
     def _place_buffers(self, scratch_offsets: dict[int, int]) -> tuple[Array, Array]:
         """Returns the entry of a call's addresses that each buffer is found from, and its offset from there."""

@@ -22,8 +22,7 @@ class _Packed(NamedTuple):
     """A launch's grid size and then its parameters. Each pointer holds its offset from its buffer's start."""
 
     words: bytes
-    pointers: list[int]  # their positions among the words
-    buffers: list[int]  # the config's number for each pointer's buffer
+    shape: tuple[int, list[int], list[int]]  # the number of words, each pointer's position, and its buffer's number
 
 
 @lru_cache(maxsize=4096)
@@ -41,28 +40,50 @@ def _pack(config: LaunchConfig) -> _Packed:
                 words += tensor_maps.without_address(value)
         else:
             words += struct.pack("<d" if isinstance(value, float) else "<q", 0 if value is None else value)
-    return _Packed(bytes(words), pointers, buffers)
+    return _Packed(bytes(words), (len(words) // _WORD, pointers, buffers))
 
 
 class Parameters:
     """The words of a sequence of launches. Launch i has its grid size at `starts[i]`, and its parameters after that."""
 
-    def __init__(self, launches: Sequence[Launch], bases: Array, offsets: Array) -> None:
-        """A call has a list of addresses. Buffer b starts `offsets[b]` bytes after entry `bases[b]` of that list."""
+    starts: Array
+    _pointers: Array
+    _buffers: Array
+    _shapes: list[tuple[int, list[int], list[int]]]
+    _places: tuple[Array, Array]
+    _sources: tuple[Array, Array]
+
+    def __init__(
+        self, launches: Sequence[Launch], bases: Array, offsets: Array, like: "Parameters | None" = None
+    ) -> None:
+        """A call has a list of addresses. Buffer b starts `offsets[b]` bytes after entry `bases[b]` of that list.
+
+        `like` has launches with the same buffers. Its tables are shared if they fit.
+        """
         parts = [_pack(config) for config, _ in launches]
-        sizes = np.array([len(part.words) // _WORD for part in parts], np.intp)
-        self.starts = np.cumsum(sizes) - sizes
-        self._pointers = np.array([at for part in parts for at in part.pointers], np.intp)
-        self._pointers += np.repeat(self.starts, [len(part.pointers) for part in parts])
-        pairs = zip(parts, launches, strict=True)
-        buffers = np.array([launch.buffers[each] for part, launch in pairs for each in part.buffers], np.intp)
-        self._words = np.frombuffer(b"".join([part.words for part in parts]), np.int64)
-        self._bases, self._offsets = bases[buffers], self._words[self._pointers] + offsets[buffers]
+        self._words, self._shapes = [part.words for part in parts], [part.shape for part in parts]
+        if like is not None and like._shapes == self._shapes:
+            self._shapes, self.starts, self._pointers, buffers = (
+                like._shapes,
+                like.starts,
+                like._pointers,
+                like._buffers,
+            )
+        else:
+            like, sizes = None, np.array([size for size, *_ in self._shapes], np.intp)
+            self.starts = np.cumsum(sizes) - sizes
+            self._pointers = np.array([at for _, pointers, _ in self._shapes for at in pointers], np.intp)
+            self._pointers += np.repeat(self.starts, [len(pointers) for _, pointers, _ in self._shapes])
+            pairs = zip(self._shapes, launches, strict=True)
+            buffers = np.array([launch.buffers[each] for shape, launch in pairs for each in shape[2]], np.intp)
+        self._buffers, self._places = buffers, (bases, offsets)
+        is_placed_alike = like is not None and like._places[0] is bases and like._places[1] is offsets
+        self._sources = like._sources if like and is_placed_alike else (bases[buffers], offsets[buffers])
 
     def bind(self, addresses: Array) -> Array:
         """Returns the words for a call with these addresses."""
-        words = self._words.copy()
-        words[self._pointers] = addresses[self._bases] + self._offsets
+        words, (bases, offsets) = np.frombuffer(bytearray().join(self._words), np.int64), self._sources
+        words[self._pointers] += addresses[bases] + offsets
         return words
 
     def locate(self, words: Array) -> tuple[range, Array]:

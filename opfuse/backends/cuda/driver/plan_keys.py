@@ -3,15 +3,23 @@
 A model has hundreds of arguments, so each property is read from all of them by one `map`, with no Python frame.
 """
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from itertools import compress
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opfuse.backends.base.views import ALIGNMENT
 from opfuse.backends.cuda.driver.arrays import CudaFramework, cupy_framework, framework_of
 from opfuse.runtime.arrays import is_instance
+
+
+class Key(NamedTuple):
+    """All that a plan depends on."""
+
+    fixed: Hashable  # of the arguments that have no `?`
+    resizable: Hashable
 
 
 class KeyReader:
@@ -21,44 +29,57 @@ class KeyReader:
     then. torch.compile's guards do that for a model's weights.
     """
 
-    def __init__(self, classes: Sequence[type], guarded: Collection[int]) -> None:
+    def __init__(self, classes: Sequence[type], resizable: Collection[int], guarded: Collection[int]) -> None:
         first = next((each for each in classes if each is not int), None)
         self.framework = cupy_framework() if first is None else framework_of(first)
         self._is_own = bytes(self.framework is not None and framework_of(each) is self.framework for each in classes)
-        self._others = [number for number, is_own in enumerate(self._is_own) if not is_own]
-        own = compress(range(len(classes)), self._is_own)
-        self._is_guarded = [number in guarded for number in own]
-        self._is_free = [not each for each in self._is_guarded] if any(self._is_guarded) else None
-        self._latest: tuple[list[int] | None, Hashable] = None, None  # the guarded arrays' addresses and key
+        self._others = [(number, number in resizable) for number, is_own in enumerate(self._is_own) if not is_own]
+        own = list(compress(range(len(classes)), self._is_own))
+        self._resizable = _selector([number in resizable for number in own])
+        self._guarded = _selector([number in guarded and number not in resizable for number in own])
+        self._free = _selector([number not in guarded and number not in resizable for number in own])
+        self._latest_guarded: tuple[Sequence[int] | None, Hashable] = None, None  # their addresses and key
+        self._latest_free: tuple[Hashable, Hashable] = None, None  # their layouts and key
 
-    def read(self, arguments: Sequence[Any]) -> tuple[Hashable, list[int]] | None:
+    def read(self, arguments: Sequence[Any]) -> tuple[Key, list[int]] | None:
         """Returns the key and each argument's address, or None if an argument needs the full checks at every call."""
         if (framework := self.framework) is None:
             return None
         arrays = list(compress(arguments, self._is_own)) if self._others else arguments
+        keys: tuple[list[Hashable], list[Hashable]] = [self._is_own], []
         try:
             addresses = framework.addresses(arrays)
-            if self._is_free is None:
-                key = [self._is_own, _layouts(framework, arrays, addresses)]
-            else:
-                free = _layouts(framework, list(compress(arrays, self._is_free)), compress(addresses, self._is_free))
-                key = [self._is_own, self._guarded_key(framework, arrays, addresses), free]
-            for number in self._others:
+            if select := self._guarded:
+                now, (before, key) = select(addresses), self._latest_guarded
+                if now != before:  # a frozenset remembers its hash
+                    self._latest_guarded = now, (key := frozenset([_layouts(framework, select(arrays), now)]))
+                keys[0].append(key)
+            if select := self._free:
+                layouts, (known, key) = _layouts(framework, select(arrays), select(addresses)), self._latest_free
+                if layouts != known:
+                    self._latest_free = layouts, (key := frozenset([layouts]))
+                keys[0].append(key)
+            if select := self._resizable:
+                keys[1].append(_layouts(framework, select(arrays), select(addresses)))
+            for number, is_resizable in self._others:
                 if (found := _by_value_key(arguments[number])) is None:
                     return None
-                key.append(found[0])
+                keys[is_resizable].append(found[0])
                 addresses.insert(number, found[1])
         except RuntimeError:  # a sparse or a nested tensor
             return None
-        return tuple(key), addresses
+        return _new_key(Key, map(tuple, keys)), addresses
 
-    def _guarded_key(self, framework: CudaFramework, arrays: Sequence[Any], addresses: Sequence[int]) -> Hashable:
-        now, (before, key) = list(compress(addresses, self._is_guarded)), self._latest
-        if now != before:
-            guarded = list(compress(arrays, self._is_guarded))
-            key = frozenset([_layouts(framework, guarded, now)])  # a frozenset remembers its hash
-            self._latest = now, key
-        return key
+
+_new_key: Callable[..., Key] = tuple.__new__  # without a Python frame
+
+
+def _selector(flags: Sequence[bool]) -> Callable[[Sequence[Any]], Sequence[Any]] | None:
+    """Returns a function that picks the flagged items of a sequence, or None if there are none."""
+    if not (chosen := list(compress(range(len(flags)), flags))):
+        return None
+    is_run = len(chosen) == chosen[-1] + 1 - chosen[0]
+    return itemgetter(slice(chosen[0], chosen[-1] + 1)) if is_run else itemgetter(*chosen)
 
 
 def _layouts(framework: CudaFramework, arrays: Sequence[Any], addresses: Iterable[int]) -> Hashable:

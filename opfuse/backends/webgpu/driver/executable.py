@@ -8,6 +8,7 @@ from typing import Any
 from opfuse.backends.base.backend import DeviceLimitError, EntryPoint, Executable
 from opfuse.backends.base.plan import Step
 from opfuse.backends.base.planner import Planner
+from opfuse.backends.base.replanner import Replanner
 from opfuse.backends.base.views import Layout, View
 from opfuse.backends.webgpu.driver.arrays import WebGpuArray, from_bytes, to_bytes, upload, used_bytes
 from opfuse.backends.webgpu.driver.constants import Constants
@@ -34,7 +35,7 @@ class WebGpuExecutable(Executable):
         self.peak_sizes = (256, 1 << 20) if device.is_software else (self.peak_sizes[0], stream)
         self._check_types()
         self._constants = Constants(entry, device)
-        self._planner = Planner(entry.function, WEBGPU_KERNELS, entry.donations, self._constants.layouts)
+        self._planner = Replanner(Planner(entry.function, WEBGPU_KERNELS, entry.donations, self._constants.layouts))
         self._loaded = lru_cache(maxsize=_KEPT_PLANS)(self._load)
 
     def _check_types(self) -> None:

@@ -1,14 +1,17 @@
-"""`graph=True` on a GPU, as arguments and results move and sizes change."""
+"""Warm calls on a GPU, as arguments and results move and sizes change."""
 
 import threading
 
 import pytest
 
+import opfuse
+from opfuse.backends.base import replanner
 from opfuse.backends.base.views import View
-from opfuse.backends.cuda.driver import tensor_maps
+from opfuse.backends.cuda.driver import launcher, nvrtc, tensor_maps
 from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.support.elements import F16
 from tests.programs import trace
+from tests.unit.test_replanner import DECODER, DEPTH, shapes
 
 WIDTH, LAYERS = 512, 3
 
@@ -72,3 +75,29 @@ def test_a_tma_descriptor_holds_its_address_in_its_first_word_alone(hopper, norm
         for address in (memory.data_ptr() + offset for offset in (0, 16, 48, 128, 1008)):
             patched = address.to_bytes(8, "little") + tensor_maps.without_address(tensor_map)
             assert tensor_maps.encode(tensor_map, address) == patched
+
+
+@pytest.mark.parametrize("graph", [False, True])
+def test_a_growing_cache_gives_the_bits_that_a_new_program_does(gpu, normal, graph, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(replanner, "_FEWEST_INSTRUCTIONS", 0)
+    program, (x, *state) = gpu.compile(DECODER, graph=graph), shapes(1, [60] * DEPTH)
+    x, *state = (torch.randn(each, dtype=torch.float16, device="cuda") / 16 for each in (x, *state))
+    for _ in range(8):
+        results = program(x, *state)
+        assert all(map(torch.equal, results, gpu.compile(DECODER)(x, *state)))
+        state[2::3] = [each.transpose(1, 2).contiguous() if at % 2 else each for at, each in enumerate(results[1:])]
+
+
+def test_a_saved_program_runs_with_no_compiler(gpu, normal, tmp_path, monkeypatch):
+    text = trace(lambda ops, x, w: ops.softmax(ops.mul(x, ops.exp(w)), axis=1), f"?x{WIDTH}xf16", f"1x{WIDTH}xf16")
+    program = gpu.compile(text, constants={"arg1": normal(1)}, graph=True)
+    program.save(tmp_path / "saved")
+    inputs = [normal(rows) for rows in (1, 1, 7, 5000)]
+    expected = list(map(program, inputs))
+    monkeypatch.setattr(launcher, "_functions", {})
+    monkeypatch.setattr(nvrtc, "_shipped", {})
+    monkeypatch.setattr(nvrtc, "compile_source", None)
+    loaded = opfuse.load_program(tmp_path / "saved")
+    assert all(loaded(x).equal(result) for x, result in zip(inputs, expected, strict=True))
