@@ -24,6 +24,7 @@ from benchmarks import (
     sampling,
     scan,
     serving,
+    startup,
     survey,
     webgpu,
 )
@@ -50,6 +51,8 @@ SUITES = {
     "models": models.rows,
     "generation": generation.rows,
     "webgpu": webgpu.rows,
+    "loop": startup.loop_rows,
+    "startup": startup.start_rows,
     "compile": host.compile_rows,
     "calls": host.call_rows,
 }
