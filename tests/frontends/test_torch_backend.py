@@ -149,7 +149,7 @@ def test_strict_names_the_op_and_its_line(compiler):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: (x.abs().to(torch.uint8) + 1).float() * 2,
+        lambda x: x.abs().to(torch.uint16).float() * 2,
         lambda x: torch.fft.fft(x + 1).real * 2,
         lambda x: (x + 1).diagonal() * 2,
         lambda x: (x + 1).view(torch.int32) // 2**20,

@@ -85,7 +85,8 @@ def test_spelled_out_decoding_is_one_kernel(compiler, name):
 
 def test_bytes_keep_torchs_meaning(compiler):
     def function(x, y):
-        return x.any(1), x.all(), x - 200, x * x, x >> 1, -x, x // 7, x.sum(0), x > 127, y.to(E4M3).float()
+        top = x.scatter_reduce(0, x.long() * 0, x // 2, "amax", include_self=False)
+        return top, x.any(1), x.all(), x - 200, x * x, x >> 1, -x, x // 7, x.sum(0), x > 127, y.to(E4M3).float()
 
     x = torch.tensor([[0, 0], [3, 255]], dtype=torch.uint8, device=compiler.device)
     y = normal(compiler, 64) * 50

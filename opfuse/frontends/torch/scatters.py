@@ -21,8 +21,8 @@ _KINDS = {"sum": "sum", "add": "sum", "mean": "sum", "prod": "prod", "multiply":
 def identity_of(kind: str, of: Element) -> float:
     if kind in ("sum", "prod") or of is I1:
         return int(kind in ("prod", "min"))
-    greatest = math.inf if of.kind is Kind.FLOAT else 2 ** (of.bits - 1) - 1
-    return greatest if kind == "min" else -greatest - 1
+    greatest = math.inf if of.kind is Kind.FLOAT else 2 ** (of.bits - of.signed) - 1
+    return greatest if kind == "min" else -greatest - 1 if of.signed else 0
 
 
 def _counts(call: Call, shape: Sequence[Dim], indices: SSAValue, axis: int) -> SSAValue:
