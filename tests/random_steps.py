@@ -74,7 +74,7 @@ def quantised_product(make):
     a = make.source(Kind.FLOAT, least_rank=1)
     a = _dequantized(make, make.shape(a), element(a), stored) if make.chance(3) else a
     k, n = make.shape(a)[-1], make.size()
-    form = make.pick("transposed", "plain", "grouped", "sliced", "joined", "gathered", "vector")
+    form = make.pick("transposed", "plain", "grouped", "sliced", "joined", "gathered", "vector", "put")
     shapes = {"plain": (k, n), "grouped": (n, 2, k // 2), "sliced": (2 * n, k), "vector": (k,)}
     b = _dequantized(make, shapes.get(form, (n, k)), element(a), stored)
     if form == "grouped":
@@ -85,6 +85,10 @@ def quantised_product(make):
         b = make("concat", b, _dequantized(make, (make.size(), k), element(a), stored), axis=0)
     elif form == "gathered":
         b = make("take", b, make.argument([make.size()], I32), axis=0)
+    elif form == "put":
+        step, start = make.pick(2, 1, 3), make.pick(0, 1, -1, 4)
+        slots = make.constant(np.arange(n) * step + start, I32, (n,))
+        b = make("put", _dequantized(make, (make.size(), k), element(a), stored), slots, b, axis=0)
     make("matmul", a, b if form in ("plain", "vector") else make("transpose", b, perm=[1, 0]))
 
 

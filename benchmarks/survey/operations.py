@@ -238,6 +238,7 @@ OPERATIONS: list[Operation] = [
         _slice,
     ),
     *_on("integer", *_each("<< >>", lambda name, draw, x: f"x {name} {draw.one(1, 3, 4)}"), _integer_product),
+    *_on("integer", lambda draw, x: "x.contiguous().view(torch.uint8) >> 4"),
     *_each("int8 int4 fp8 fp8_v2", _quantised_product),
     *_on("integer", *_each("left right", lambda name, draw, x: f"x.bitwise_{name}_shift({draw.other(x)} % 4)")),
     *_on("bits", *_each("& | ^", lambda name, draw, x: f"x {name} {draw.other(x)}"), lambda draw, x: "~x"),

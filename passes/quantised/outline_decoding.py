@@ -152,6 +152,8 @@ def _for_a_region(value: SSAValue, side: int) -> _Factor:
         raise Declined("one region cannot hold its decoding, so it is expanded in memory")
     if any(tracer.is_decoded(each.tensor) and isinstance(each.tensor.owner, opf.SliceOp) for each in loads):
         raise Declined("a slice of it has no static bounds, so it is expanded in memory")
+    if any(tracer.is_decoded(each.tensor) and isinstance(each.tensor.owner, opf.PutOp) for each in loads):
+        raise Declined("it is put together at computed places, so it is expanded in memory")
     matrix = {axis.atom for axis in Affine.point(factor.shape)[-2:]} - {None}
     for load in loads:
         whole = {atom for at in load.at for atom, _ in at.terms if isinstance(atom, Axis)}

@@ -8,18 +8,19 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.sizes import Dim, Shape
-from opfuse.dialects.values import element, is_index, is_tensor, rank, splat, static_shape
+from opfuse.dialects.values import constant_array, element, is_index, is_tensor, rank, splat, static_shape
 from opfuse.passes.common.dimensions import trace_sizes
-from opfuse.passes.quantised.affine import Affine, Computed, Digit, plain, reshaped
+from opfuse.passes.quantised.affine import Affine, Axis, Computed, Digit, plain, reshaped
+from opfuse.passes.quantised.folding import applied, as_affine, converted, where
 from opfuse.passes.quantised.terms import Apply, Constant, Load, Position, Term
-from opfuse.support.elements import I1, I64, Element, Kind
+from opfuse.support.elements import I64, Element, Kind
 
 _MAX_DEPTH = 48  # of the ops between a factor and its codes
 _MAX_STEPS = 512
 
 _POINTWISE = (
     *(opf.ViewOp, opf.ElementwiseOp, opf.UnpackOp, opf.DequantizeOp),
-    *(opf.TakeOp, opf.TakeAlongOp, opf.ConcatOp, opf.IotaOp, kernel.DecodeOp),
+    *(opf.TakeOp, opf.TakeAlongOp, opf.PutOp, opf.ConcatOp, opf.IotaOp, kernel.DecodeOp),
 )
 
 Point = tuple[Affine, ...]
@@ -91,7 +92,20 @@ class Tracer:
         op = value.owner
         if isinstance(op, opf.ViewOp):
             return not has_known_offset(op)
+        if isinstance(op, opf.PutOp) and (self._kind(value) == "computed" or self._slots(op) is None):
+            return True
         return not isinstance(op, _POINTWISE) or self._kind(value) == "computed"
+
+    def _slots(self, op: opf.PutOp) -> range | None:
+        """Returns the indices of a put, if they rise in equal steps, as in `out[:, 1::2] = high`."""
+        (count,) = shape = self.shape(op.indices)
+        if (listed := constant_array(op.indices)) is not None and listed.size > 1:
+            slots = range(int(listed[0]), int(listed[-1]) + 1, max(int(listed[1]) - int(listed[0]), 1))
+            return slots if len(slots) == listed.size and list(slots) == listed.tolist() else None
+        match as_affine(self.element_at(op.indices, Affine.point(shape))):
+            case Affine(((Axis(), int(step)),), int(start)) if step > 0 and isinstance(count, int):
+                return range(start, start + step * count, step)
+        return None
 
     def _element_at(self, value: SSAValue, at: Point) -> Term:
         self._steps += 1
@@ -108,15 +122,17 @@ class Tracer:
             case opf.ViewOp():
                 return self.element_at(op.x, self._source_point(op, at))
             case opf.ElementwiseOp():
-                return _copy(op, [self._broadcast(operand, at) for operand in op.operands])
+                return applied(op, [self._broadcast(operand, at) for operand in op.operands])
             case opf.IotaOp():
-                return _converted(Position(at[op.axis_of(value)]), element(value), op)
+                return converted(Position(at[op.axis_of(value)]), element(value), op)
             case opf.UnpackOp():
                 return self._unpack(op, at)
             case opf.DequantizeOp():
                 return self._dequantize(op, at)
             case opf.ConcatOp():
                 return self._concat(op, at)
+            case opf.PutOp():
+                return self._put(op, at)
             case kernel.DecodeOp():
                 return self._region(op, at)
         assert isinstance(op, opf.TakeOp | opf.TakeAlongOp)
@@ -150,11 +166,11 @@ class Tracer:
     def _dequantize(self, op: opf.DequantizeOp, at: Point) -> Term:
         of = element(op.result)
         block = [each.divided(size)[0] if size else Affine() for each, size in zip(at, op.block_sizes(), strict=True)]
-        value = _converted(self.element_at(op.q, at), of, op)
+        value = converted(self.element_at(op.q, at), of, op)
         for name, operand in (("sub", op.zero), ("mul", op.scale)):
             term = None if operand is None else self._broadcast(operand, block)
             if term is not None and not (isinstance(term, Constant) and term.number == (name == "mul")):
-                value = Apply(opf.TABLE_OPS[name], (value, _converted(term, of, op)), of, op)
+                value = Apply(opf.TABLE_OPS[name], (value, converted(term, of, op)), of, op)
         return value
 
     def _concat(self, op: opf.ConcatOp, at: Point) -> Term:
@@ -168,7 +184,17 @@ class Tracer:
                 pieces.append((within, self.element_at(part, _replaced(at, axis, _cropped(within, total)))))
             start += size
         first = pieces[0][1] if pieces else Constant(0, element(op.result))
-        return reduce(lambda old, new: _where(Position(new[0]), "ge", 0, new[1], old, op), pieces[1:], first)
+        return reduce(lambda old, new: where(Position(new[0]), "ge", 0, new[1], old, op), pieces[1:], first)
+
+    def _put(self, op: opf.PutOp, at: Point) -> Term:
+        axis, slots, old = op.axis_of(op.x), self._slots(op), self.element_at(op.x, at)
+        assert slots is not None
+        (number, rest), (first, phase) = at[axis].divided(slots.step), divmod(slots.start, slots.step)
+        number += -first
+        new = self.element_at(op.updates, _replaced(at, axis, _cropped(number, self.shape(op.x)[axis])))
+        for x, predicate, bound in ((number, "ge", 0), (number, "lt", len(slots)), (rest, "eq", phase)):
+            new = where(Position(x), predicate, bound, new, old, op)
+        return new
 
     def _take(self, op: opf.TakeOp | opf.TakeAlongOp, at: Point) -> Term:
         axis = op.axis_of(op.x)
@@ -177,21 +203,17 @@ class Tracer:
             index, at = self.element_at(op.indices, at[axis:end]), (*at[:axis], Affine(), *at[end:])
         else:
             index, at = self._broadcast(op.indices, at), self._spread(op.x, at)
-        size = self.shape(op.x)[axis]
-        if (
-            isinstance(index, Position)
-            and isinstance(size, int)
-            and 0 <= index.at.bounds[0] <= index.at.bounds[1] < size
-        ):
-            return self.element_at(op.x, _replaced(at, axis, index.at))
+        size, known = self.shape(op.x)[axis], as_affine(index)
+        if known is not None and isinstance(size, int) and 0 <= known.bounds[0] <= known.bounds[1] < size:
+            return self.element_at(op.x, _replaced(at, axis, known))
         source = op.x
         while isinstance(source.owner, opf.ViewOp):
             source = source.owner.x
         if self._is_loaded(source):  # a load gives 0 out of range, as `take` does
             return Load(op.x, self.shape(op.x), _replaced(at, axis, Affine(((Computed(index, 2**63), 1),))))
-        index, zero = _converted(index, I64, op), Constant(0, element(op.x))
+        index, zero = converted(index, I64, op), Constant(0, element(op.x))
         taken = self.element_at(op.x, _replaced(at, axis, Affine.of(Computed(index, size))))
-        return _where(index, "ge", 0, _where(index, "lt", size, taken, zero, op), zero, op)
+        return where(index, "ge", 0, where(index, "lt", size, taken, zero, op), zero, op)
 
     def _region(self, op: kernel.DecodeOp, at: Point) -> Term:
         inputs = {argument: value for value, argument in op.body.inputs()}
@@ -208,7 +230,7 @@ class Tracer:
             elif (number := splat(result)) is not None:
                 terms[result] = Constant(number, element(result))
             else:
-                terms[result] = _copy(inner, [terms[each] for each in inner.operands])
+                terms[result] = applied(inner, [terms[each] for each in inner.operands])
         return terms[op.body.yielded[0]]
 
 
@@ -221,41 +243,5 @@ def _cropped(at: Affine, size: Dim) -> Affine:
     return at if isinstance(size, int) else Affine(((Digit(at, 1), 1),))
 
 
-def _affine(term: Term) -> Affine | None:
-    if isinstance(term, Constant) and term.element is I64 and abs(term.number) < 2**31:
-        return Affine() + int(term.number)
-    return term.at if isinstance(term, Position) else None
-
-
 def _subscript(term: Term) -> Affine:
-    return _affine(term) or Affine(((Computed(term, 2**63), 1),))
-
-
-def _copy(op: Operation, operands: Sequence[Term]) -> Term:
-    """Returns an elementwise op of terms. Arithmetic on coordinates stays affine where it can."""
-    of, is_ours = element(op.results[0]), isinstance(op.parent_op(), kernel.DecodeOp)  # ours cannot overflow
-    match op.name, *(_affine(each) if of is I64 else None for each in operands):
-        case "opf.cast", Affine() as a:
-            return Position(a)
-        case "opf.add", Affine() as a, Affine() as b:
-            return Position(a + b)
-        case ("opf.mul", Affine() as a, Affine((), by)) | ("opf.mul", Affine((), by), Affine() as a):
-            if is_ours or (isinstance(by, int) and max(map(abs, a.bounds)) * abs(by) < 2**62):
-                return Position(a * by)
-        case "opf.div" | "opf.rem", Affine() as a, Affine((), by) if a.bounds[0] >= 0:
-            if by > 0 if isinstance(by, int) else is_ours:
-                return Position(a.divided(by)[op.name == "opf.rem"])
-    return Apply(type(op), tuple(operands), of, op, op.options())  # type: ignore[arg-type,attr-defined]
-
-
-def _converted(term: Term, to: Element, origin: Operation) -> Term:
-    if term.element is to:
-        return term
-    if isinstance(term, Constant) and term.number in range(-127, 128) and term.number and to.signed:
-        return Constant(term.number, to)
-    return Apply(kernel.ConvertOp if to.kind is Kind.FLOAT else opf.CastOp, (term,), to, origin)
-
-
-def _where(x: Term, predicate: str, bound: Dim, then: Term, otherwise: Term, origin: Operation) -> Term:
-    holds = Apply(opf.TABLE_OPS["compare"], (x, Position(Affine() + bound)), I1, origin, {"predicate": predicate})
-    return Apply(opf.TABLE_OPS["select"], (holds, then, otherwise), then.element, origin)
+    return as_affine(term) or Affine(((Computed(term, 2**63), 1),))

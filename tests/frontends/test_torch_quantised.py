@@ -61,7 +61,14 @@ def test_int4_weight(compiler, tiles, group):
     assert compiler.kernels() == {"gemm": 1}
 
 
+def interleaved(pairs):
+    codes = pairs.new_empty(len(pairs), 2 * pairs.shape[1])
+    codes[:, 0::2], codes[:, 1::2] = pairs & 15, pairs >> 4
+    return codes
+
+
 SPELLINGS = {
+    "slices": interleaved,
     "shifts": lambda w: (w[..., None] >> torch.arange(0, 8, 4, device=w.device).to(w.dtype) & 15).flatten(1),
     "stack": lambda w: torch.stack([w & 15, w >> 4], -1).flatten(1),
     "high first": lambda w: torch.stack([w >> 4, w & 15], -1).flatten(1),
@@ -80,13 +87,14 @@ def test_spelled_out_decoding_is_one_kernel(compiler, name):
     operands = normal(compiler, 3, 128), words, normal(compiler, 48, 4, dtype=torch.float32)
     assert_close(compiler(linear)(*operands), linear(*operands), 1e-2)
     assert compiler.kernels() == {"gemm": 1}
-    assert str(compiler.calls[-1].module).count("kernel.field") == 1
+    assert str(compiler.calls[-1].module).count("kernel.field") == 1 + (name == "slices")
 
 
 def test_bytes_keep_torchs_meaning(compiler):
     def function(x, y):
         top = x.scatter_reduce(0, x.long() * 0, x // 2, "amax", include_self=False)
-        return top, x.any(1), x.all(), x - 200, x * x, x >> 1, -x, x // 7, x.sum(0), x > 127, y.to(E4M3).float()
+        words = (x.int() * -99).view(torch.int8) + 1
+        return top, words, x.any(1), x.all(), x - 200, x * x, x >> 1, -x, x // 7, x.sum(0), x > 127, y.to(E4M3).float()
 
     x = torch.tensor([[0, 0], [3, 255]], dtype=torch.uint8, device=compiler.device)
     y = normal(compiler, 64) * 50

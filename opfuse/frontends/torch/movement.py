@@ -9,7 +9,7 @@ import torch
 from xdsl.ir import SSAValue
 
 from opfuse.dialects.sizes import Dim, Size
-from opfuse.dialects.values import static_shape
+from opfuse.dialects.values import element, static_shape
 from opfuse.frontends.torch.strides import moves_elements
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Operand, Unsupported
@@ -32,6 +32,15 @@ def _as_strided(call: Call, x: SSAValue, *_: Any, **__: Any) -> SSAValue:
     if moves_elements(call.node):
         raise Unsupported
     return x
+
+
+@translates("view.dtype")
+def _view_as_bytes(call: Call, x: SSAValue, dtype: torch.dtype) -> SSAValue:
+    if moves_elements(call.node):
+        raise Unsupported
+    if element(x).bits == 8:
+        return call.promoted(x)
+    return call.ops("unpack", x, bits=8, axis=-1, signed=call.element.signed)
 
 
 @translates("expand")

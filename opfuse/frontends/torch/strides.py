@@ -41,7 +41,14 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def moves_elements(node: Node) -> bool:
-    """Returns whether the node is an `as_strided` that does more than change the strides of axes of size 1."""
+    """Returns whether the node is a view that opfuse cannot take.
+
+    That is an `as_strided` that does more than change the strides of axes of size 1, or a view as another type, unless
+    it reads integers as their bytes.
+    """
+    if node.target is torch.ops.aten.view.dtype:
+        words, bytes_ = (torch.int64, torch.int32, torch.int16), (torch.int8, torch.uint8)
+        return example(node.args[0]).dtype not in words + bytes_ or example(node).dtype not in bytes_
     if node.target is not torch.ops.aten.as_strided.default:
         return False
     old, new = (
