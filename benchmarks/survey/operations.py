@@ -47,10 +47,10 @@ def _slice(draw: Draw, x: Tensor) -> str:
     return f"x[{':, ' * draw.axis(x)}{draw.one('1:', ':-1', '::2', '8:', '1::3')}] * 2"
 
 
-def _index_select(draw: Draw, x: Tensor) -> str:
+def _index_select(name: str, draw: Draw, x: Tensor) -> str:
     axis = draw.one(0, draw.axis(x))
     indices = draw.indices([2 * _up_to(draw, x, axis)], x.shape[axis])
-    return draw.one(f"x.index_select({axis}, {indices})", f"x[{':, ' * axis}{indices}]")
+    return f"x.index_select({axis}, {indices})" if name == "index_select" else f"x[{':, ' * axis}{indices}]"
 
 
 def _gather(draw: Draw, x: Tensor) -> str:
@@ -262,7 +262,7 @@ OPERATIONS: list[Operation] = [
     lambda draw, x: f"x.contiguous().as_strided([{x.numel() // 4}, 3], [4, 1]) * 2",
     _concat,
     _slice_scatter,
-    _index_select,
+    *_each("index_select index", _index_select),
     _gather,
     *_each("scatter", _scatter),
     *_each("index_copy", _scatter_rows),

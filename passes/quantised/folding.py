@@ -90,15 +90,15 @@ def _field(op: Op, operands: Sequence[Term]) -> Term | None:
         position, rest = shift.divided(bits)
         return Apply(kernel.FieldOp, (word, Position(position)), UI8, op, {"bits": bits}) if rest == Affine() else None
 
-    match op.name, *operands:
-        case ("opf.and", word, Constant(mask)) | ("opf.and", Constant(mask), word) if mask in _MASKS:
+    match op.name, operands:
+        case ("opf.and", [word, Constant(mask)]) | ("opf.and", [Constant(mask), word]) if mask in _MASKS:
             shifted, bits = word, _MASKS[int(mask)]  # a cast between integers keeps the lowest eight bits
             while isinstance(shifted, Apply) and shifted.name == "cast" and _is_integer(shifted.operands[0]):
                 (shifted,) = shifted.operands
             if isinstance(shifted, Apply) and shifted.name.startswith("shift_right"):
                 return field(shifted.operands[0], as_affine(shifted.operands[1]), bits)
             return field(word, Affine(), bits)
-        case "opf.shift_right" | "opf.shift_right_logical", word, Constant(shift):
+        case "opf.shift_right" | "opf.shift_right_logical", [word, Constant(shift)]:
             is_unsigned, bits = op.name.endswith("logical") or not word.element.signed, word.element.bits - int(shift)
             return field(word, Affine() + int(shift), bits) if is_unsigned and bits in FIELD_WIDTHS else None
     return None

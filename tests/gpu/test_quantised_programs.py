@@ -212,3 +212,32 @@ def test_a_norm_and_its_quantising_in_groups_are_one_launch(gpu, type, group, co
     arguments = random(type), random(type, 1), random(f"{width}x{of}")
     gpu.check(body, *arguments)
     assert len(launched(planner(body, *arguments), *(each.shape for each in arguments))) == 1
+
+
+def _appended(ops, x, w, pool, slots):
+    rows = ops.cast(ops.reshape(ops.matmul(x, w), type="5x2x64xbf16"), to="f8E4M3FN")
+    return ops.put(pool, slots, rows, axis=0)
+
+
+OTHER_KERNELS = {
+    "transpose": (lambda ops, x: ops.concat(ops.transpose(x, perm=[1, 0]), x, axis=0), "256x256xf8E4M3FN"),
+    "gather": (lambda ops, x, i: ops.take(x, i, axis=0), "9x48xf8E5M2 7xi32"),
+    "cache": (_appended, "5x64xbf16 64x128xbf16 8x2x64xf8E4M3FN 5xi32"),
+    "fp8 scale": (_both("bf16", [1, 0], [1, 0]), "40x64xf8E4M3FN 40x1xf8E5M2 24x64xf8E4M3FN 24x1xf8E4M3FN"),
+    "product": (lambda ops, a, b: (ops.matmul(a, b, to="i32"), ops.matmul(b, b)), "70x64xui8 64x64xui8"),
+    "sort": (lambda ops, x: (*ops.sort(x, axis=1, descending=True), *ops.topk(x, k=3)), "2x9000xui8"),
+    "search": (lambda ops, x: [ops.reduce(x, kind=kind, axes=[0]) for kind in ("argmax", "min", "sum")], "300x40xui8"),
+    "scan": (lambda ops, x: (ops.cumsum(x, axis=1, to="i32"), *ops.cummin(x, axis=0)), "30x700xui8"),
+    "pool": (lambda ops, x: ops.reduce_window(x, kind="max", axes=[1], window=[3], padding=[1, 1]), "6x64xui8"),
+    "scatter": (
+        lambda ops, x, i, y: [ops.scatter_reduce(x, i, y, axis=0, kind=kind) for kind in ("max", "min", "sum")],
+        "8x16xui8 500x1xi32 500x16xui8",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_KERNELS)
+def test_every_family_of_kernels_takes_bytes(run, name):
+    body, types = OTHER_KERNELS[name]
+    text = trace(body, *types.split())
+    run.check_text(text, *make_arguments(entry_function(opfuse.parse(text)), {}))  # its ui8 lie on either side of 128
