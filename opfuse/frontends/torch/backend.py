@@ -23,6 +23,7 @@ from opfuse.frontends.torch.freezing import FrozenProgram, frozen_inputs, model_
 from opfuse.frontends.torch.nodes import source_location, tensors_of
 from opfuse.frontends.torch.partition_cache import Part, partition
 from opfuse.frontends.torch.program_calls import SavedCall, calling, on_device
+from opfuse.frontends.torch.repeated_modules import lower_by_layers
 from opfuse.frontends.torch.streams import StreamOps
 from opfuse.pipeline import Pipeline
 from opfuse.program import Program, compile
@@ -116,8 +117,13 @@ class _Backend:
         def compiler(rewrite: Callable[[GraphModule], GraphModule]) -> Callable[..., Any]:
             return lambda inner, _: make_boxed_func(streams.runnable(rewrite(streams.restore(inner))))
 
+        def lower(module: GraphModule, given: Sequence[Any], rewrite: Callable[[GraphModule], GraphModule]) -> Any:
+            return _trace(module, given, compiler(rewrite), compiler(self._skip_training_graph))
+
         streams.hide()
-        return _trace(graph, examples, compiler(self._compile_inference_graph), compiler(self._skip_training_graph))
+        if streams:
+            return lower(graph, examples, self._compile_inference_graph)  # type: ignore[no-any-return]
+        return lower_by_layers(graph, examples, lower, self._compile_inference_graph)
 
     def _compile_to_save(self, graph: GraphModule, examples: Sequence[Any], is_training: bool) -> Callable[..., Any]:
         """Compiles for torch's aot_compile. The weights stay arguments, since torch saves none."""

@@ -140,6 +140,9 @@ class StreamOps:
                 node.target = _REPLACEMENTS.get(str(node.target).split(".")[1], node.target)
         module.recompile()
 
+    def __len__(self) -> int:
+        return len(self._ops)
+
     def hide(self) -> None:
         """Replaces each stream op in Dynamo's graph by a marker, and keeps the ops in a graph of their own."""
         if not self._ops:
