@@ -172,7 +172,19 @@ _OPAQUE: dict[str, tuple[Callable[[int, int], int], Callable[[SSAValue, SSAValue
 }
 
 
+def is_nonnegative(size: Dim) -> bool:
+    """Whether a size is at least 0 at every call."""
+    terms = Size.of(size).terms
+    return all(each > 0 for each in terms.values()) and all(
+        isinstance(factor, Symbol) and factor.axis is not None for factors in terms for factor in factors
+    )
+
+
 def _opaque(function: str, left: Dim, right: Dim) -> Size:
+    if function in ("min", "max"):
+        for small, large in ((left, right), (right, left)):
+            if is_nonnegative(Size.of(large) - small):
+                return Size.of(small if function == "min" else large)
     a, b = Size.of(left).constant, Size.of(right).constant
     if a is None or b is None or (function == "floordiv" and b == 0):
         return Size.of(Opaque.of(function, left, right))

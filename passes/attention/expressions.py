@@ -17,7 +17,7 @@ from xdsl.ir import SSAValue
 
 from opfuse.dialects import opf
 from opfuse.dialects.kernel.attention import KEY, QUERY
-from opfuse.dialects.sizes import Dim, Size, Symbol
+from opfuse.dialects.sizes import Dim, Size, is_nonnegative
 from opfuse.dialects.values import element
 from opfuse.reference.numerics import convert, round_to, widen
 from opfuse.support.elements import BF16, F16, F32, F64, I1, I64, Element, Kind
@@ -98,14 +98,6 @@ def index(axis: int, size: Dim) -> Expr:
 
 def access(tensor: SSAValue, coordinates: Iterable[Expr], is_pointwise: bool = False) -> Expr:
     return _node("read" if is_pointwise else "load", element(tensor), coordinates, tensor)
-
-
-def is_nonnegative(size: Dim) -> bool:
-    """Whether a size is at least 0 at every call."""
-    terms = Size.of(size).terms
-    return all(each > 0 for each in terms.values()) and all(
-        isinstance(factor, Symbol) and factor.axis is not None for factors in terms for factor in factors
-    )
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from xdsl.ir import Operation, SSAValue
 
 from opfuse.dialects import opf
 from opfuse.dialects.kernel.attention import BATCH, KEY, QUERY
-from opfuse.dialects.sizes import Dim, Shape, Size, count
+from opfuse.dialects.sizes import Dim, Shape, Size, count, is_nonnegative
 from opfuse.dialects.values import constant_array, element, is_index, rank, splat, static_shape
 from opfuse.passes.attention import expressions
 from opfuse.passes.attention.expressions import (
@@ -17,7 +17,6 @@ from opfuse.passes.attention.expressions import (
     apply,
     constant,
     is_choice_of_constants,
-    is_nonnegative,
 )
 from opfuse.passes.attention.layouts import exact_quotient
 from opfuse.passes.attention.scoring import Scoring, broadcast_point, element_at, name_of, point_of, size_of

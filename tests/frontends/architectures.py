@@ -39,10 +39,15 @@ _CHANGES = {
 }
 
 
+def _is_scalar(config, key):
+    """Whether the configuration has one number under the key, and not one for each stage."""
+    return key in config and not isinstance(config[key], list | tuple)
+
+
 def tiny_model(name, attention, **changes):
     """Raises ValueError if the architecture lacks that implementation of attention."""
     default = transformers.AutoConfig.for_model(name).to_dict()
-    sizes = {key: size for size, keys in _SIZES.items() for key in keys.split() if key in default}
+    sizes = {key: size for size, keys in _SIZES.items() for key in keys.split() if _is_scalar(default, key)}
     if kinds := default.get("layer_types"):
         sizes["layer_types"] = (sorted(set(kinds), reverse=True) * 2)[:2]
     config = transformers.AutoConfig.for_model(name, **sizes | _CHANGES.get(name, {}) | changes)

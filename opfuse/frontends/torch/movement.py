@@ -66,14 +66,13 @@ def _permute(call: Call, x: SSAValue, dims: Sequence[int]) -> SSAValue:
     return call.ops.transposed(x, [axis % len(dims) for axis in dims])
 
 
-def sliced(call: Call, x: SSAValue, axis: int, start: Dim, stop: Dim, step: int = 1) -> SSAValue:
-    """Returns `x[start:stop:step]` along one axis."""
+def sliced(call: Call, x: SSAValue, axis: int, start: Dim, stop: Dim, step: int = 1, type: Any = None) -> SSAValue:
+    """Returns `x[start:stop:step]` along one axis. A `type` may say that its length is static where x's is not."""
+    options = {"axis": axis, "step": step > 1 and step, "type": type}
     if isinstance(start, int) and isinstance(stop, int):
         reaches_end = stop >= (static_shape(x)[axis] or 2**62)
-        return call.ops(
-            "slice", x, axis=axis, start=start or None, stop=None if reaches_end else stop, step=step > 1 and step
-        )
-    return call.ops("slice", x, call.ops.index(start), call.ops.index(stop), axis=axis, step=step > 1 and step)
+        return call.ops("slice", x, start=start or None, stop=None if reaches_end else stop, **options)
+    return call.ops("slice", x, call.ops.index(start), call.ops.index(stop), **options)
 
 
 @translates("slice")
@@ -82,7 +81,7 @@ def _slice(
 ) -> SSAValue:
     if call.shape == call.shape_of(0):
         return x
-    return sliced(call, x, dim, start or 0, 2**62 if end is None else end, step)
+    return sliced(call, x, dim, start or 0, 2**62 if end is None else end, step, call.type)
 
 
 @translates("select.int")
