@@ -8,12 +8,13 @@ from xdsl.irdl import var_operand_def
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.kernel.base import RegionKernel
+from opfuse.dialects.kernel.loads import Load
 from opfuse.dialects.kernel.region_ops import IndexOp
 from opfuse.dialects.kernel.spec import KernelSpec, expect_tensors
 from opfuse.dialects.locations import Origin
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Shape
-from opfuse.dialects.values import is_index, is_tensor
+from opfuse.dialects.values import is_index, is_tensor, rank
 
 
 class DomainSpec(KernelSpec):
@@ -22,11 +23,15 @@ class DomainSpec(KernelSpec):
     inputs: int  # how many the body has
     pointwise: tuple[int, ...]  # those read or written at the point, numbered among the inputs and the outputs
     coordinates: bool = False  # whether the body holds a kernel.index
+    loads: tuple[Load, ...] = ()  # each kernel.load of the body, or none to leave them all as scalar accesses
 
     def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
         if not 0 <= self.inputs <= len(inputs) or not all(map(is_index, inputs[self.inputs :])):
             raise VerifyException("expected 'inputs' to count the operands before the sizes of the domain")
         expect_tensors("pointwise", self.pointwise, [*inputs[: self.inputs], *outputs])
+        expect_tensors("loads", (load.input for load in self.loads), inputs[: self.inputs])
+        if any(len(load.subscripts) != rank(inputs[load.input]) for load in self.loads):
+            raise VerifyException("expected each of 'loads' to have a subscript for each axis of its tensor")
 
     def may_alias(self, operand: int, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> bool:
         return operand in self.pointwise and all(each.type == inputs[operand].type for each in outputs)

@@ -1,29 +1,16 @@
 """`kernel.map`: independent work at every point."""
 
-from collections.abc import Sequence
-
-from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition
-from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.kernel.domain import DomainKernel, DomainSpec
 from opfuse.dialects.kernel.fused_region import FusedRegionDef
-from opfuse.dialects.kernel.loads import Load, computed_axes, loads_of
+from opfuse.dialects.kernel.loads import computed_axes, loads_of
 from opfuse.dialects.kernel.region_ops import IndexOp, LoadOp, ScatterOp
-from opfuse.dialects.kernel.spec import expect_tensors
 from opfuse.dialects.shapes import Shapes
-from opfuse.dialects.values import rank
 
 
 class MapSpec(DomainSpec, family="map"):
-    loads: tuple[Load, ...] = ()  # each kernel.load of the body, or none to leave them all as scalar accesses
     computed_axes: tuple[int, ...] = ()  # with `loads`: the axes whose coordinate is more than a load's subscript
-
-    def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
-        super().verify(inputs, outputs)
-        expect_tensors("loads", (load.input for load in self.loads), inputs[: self.inputs])
-        if any(len(load.subscripts) != rank(inputs[load.input]) for load in self.loads):
-            raise VerifyException("expected each of 'loads' to have a subscript for each axis of its tensor")
 
 
 @irdl_op_definition

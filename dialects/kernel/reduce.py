@@ -11,7 +11,7 @@ from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.kernel.domain import DomainKernel, DomainSpec
 from opfuse.dialects.kernel.fold_passes import fold_passes, folds_of
 from opfuse.dialects.kernel.fused_region import FusedRegionDef
-from opfuse.dialects.kernel.loads import Load, loads_of
+from opfuse.dialects.kernel.loads import loads_of
 from opfuse.dialects.kernel.region_ops import FoldOp, IndexOp, LoadOp
 from opfuse.dialects.kernel.spec import expect_tensors
 from opfuse.dialects.opf.layers import SEARCHES, expect_searchable
@@ -26,13 +26,11 @@ class ReduceSpec(DomainSpec, family="reduce"):
     passes: int = 1  # over a row, to compute all the folds with online algorithms
     folded: tuple[int, ...] = ()  # the inputs that a fold reads at the point
     per_row: tuple[int, ...] = ()  # the outputs that have one element for each row
-    loads: tuple[Load, ...] = ()  # each kernel.load of the body, or none to leave them all as scalar accesses
 
     def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
         super().verify(inputs, outputs)
         expect_tensors("folded", self.folded, inputs[: self.inputs])
         expect_tensors("per_row", self.per_row, outputs)
-        expect_tensors("loads", (load.input for load in self.loads), inputs[: self.inputs])
         if sorted(normalize_axes(self.axes, len(inputs) - self.inputs)) != list(self.axes):
             raise VerifyException("expected 'axes' to ascend, from 0 or more")
 

@@ -10,6 +10,7 @@ from xdsl.utils.exceptions import VerifyException
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.kernel.domain import DomainKernel, DomainSpec
 from opfuse.dialects.kernel.fused_region import FusedRegionDef
+from opfuse.dialects.kernel.loads import loads_of
 from opfuse.dialects.kernel.map import MapSpec
 from opfuse.dialects.kernel.region_ops import IndexOp, LoadOp, RunningOp
 from opfuse.dialects.shapes import Shapes
@@ -41,9 +42,13 @@ class ScanOp(DomainKernel):
     def spec(self, shapes: Shapes) -> DomainSpec:
         if (running := self.running()) is None:
             return MapSpec(**self.domain_fields())
-        axis = self.option("axis") % len(self.domain(shapes))
+        axes = len(self.domain(shapes))
         return ScanSpec(
-            axis=axis, accumulator=element(running.x), reverse=self.reverse is not None, **self.domain_fields()
+            axis=self.option("axis") % axes,
+            accumulator=element(running.x),
+            reverse=self.reverse is not None,
+            loads=loads_of(self.body, axes),
+            **self.domain_fields(),
         )
 
     def running(self) -> RunningOp | None:

@@ -7,6 +7,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.donation import is_update_of_donation, readers, versions
+from opfuse.dialects.kernel.loads import loads_of
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape, Size
 from opfuse.dialects.values import StaticShape, element, is_index, is_tensor, rank, static_shape, stretches
@@ -18,6 +19,8 @@ from opfuse.rules.rewrite import Rewrite, is_dead
 from opfuse.rules.vocabulary import builder, predicate
 
 MAX_GATHERED_OPS = 8  # a gather may repeat these ops, and a concat runs those of every part at every point
+_MAX_REGATHERED_ROWS = 3
+_SMALL_POINTS = 1 << 17
 
 
 def static_domain(op: kernel.DomainKernel) -> StaticShape:
@@ -56,12 +59,19 @@ def reads_each_once(out: OpResult, y: OpResult) -> bool:
 
 @predicate
 def regathers(out: OpResult, y: OpResult) -> bool:
-    """Whether a reduction with several folds would repeat the producer's gathers for each.
+    """Whether a reduction with several folds would repeat costly gathers of the producer for each.
 
-    A row's pointwise inputs stay in registers between folds, but gathered values do not.
+    A row's pointwise inputs stay in registers between folds, but gathered values do not. Loading a few whole rows
+    again from the cache is cheap, and so is any gather in a small tensor.
     """
-    folds = sum(isinstance(inner, kernel.FoldOp) for inner in kernel_of(out).body.block.ops)
-    return folds > 1 and any(isinstance(inner, kernel.LoadOp) for inner in kernel_of(y).body.block.ops)
+    reader, domain = kernel_of(out), static_domain(kernel_of(y))
+    folds = sum(isinstance(inner, kernel.FoldOp) for inner in reader.body.block.ops)
+    if folds <= 1 or math.prod(size or math.inf for size in domain) <= _SMALL_POINTS:
+        return False
+    last = len(domain) - 1
+    along = [[each for each in load.subscripts if last in each.axes] for load in loads_of(kernel_of(y).body, last + 1)]
+    are_rows = all([each.follows for each in varying] in ([], [last]) for varying in along)
+    return not are_rows or sum(map(bool, along)) > _MAX_REGATHERED_ROWS
 
 
 @predicate

@@ -129,6 +129,14 @@ def test_gathers_and_coordinates_before_a_scan(run, axis, reverse):
     run.check(body, *arguments)
 
 
+@pytest.mark.parametrize("shapes", [("3x4096", "3x16384"), ("700x99", "700x30"), ("2x30001", "2x6")])
+def test_concats_before_and_after_a_scan(run, shapes):
+    def body(ops, x, y):
+        return ops.add(ops.cumsum(ops.concat(x, y, axis=1), axis=1), ops.concat(y, x, axis=1))
+
+    run.check(body, *(random(f"{shape}xi32") for shape in shapes))
+
+
 @pytest.mark.parametrize("count", [0, 1, 7, 5000])
 def test_offsets_from_lengths_are_one_scan(run, count):
     def body(ops, lengths):

@@ -164,3 +164,17 @@ func.func @flattened(%x: tensor<?x6x5xf32>, %y: tensor<?x6x5xf32>) -> (tensor<?x
   %3 = opf.reduce %2 {kind = "argmax", axes = [1]} : (tensor<?x30xf32>) -> tensor<?xi32>
   return %1, %3 : tensor<?x30xf32>, tensor<?xi32>
 }
+
+// A softmax reads gathered rows again for each fold. Single gathered elements are stored first.
+// CHECK-LABEL: @gathers_before_a_softmax
+// CHECK-NOT:   kernel.map
+// CHECK:       kernel.reduce %ids, %x
+// CHECK:       kernel.map
+// CHECK:       kernel.reduce
+func.func @gathers_before_a_softmax(%x: tensor<?x?xf32>, %ids: tensor<?xi32>) -> (tensor<?x?xf32>, tensor<?x?xf32>) {
+  %0 = opf.take %x, %ids {axis = 0} : (tensor<?x?xf32>, tensor<?xi32>) -> tensor<?x?xf32>
+  %1 = opf.softmax %0 {axis = 1} : (tensor<?x?xf32>) -> tensor<?x?xf32>
+  %2 = opf.take %x, %ids {axis = 1} : (tensor<?x?xf32>, tensor<?xi32>) -> tensor<?x?xf32>
+  %3 = opf.softmax %2 {axis = 1} : (tensor<?x?xf32>) -> tensor<?x?xf32>
+  return %1, %3 : tensor<?x?xf32>, tensor<?x?xf32>
+}

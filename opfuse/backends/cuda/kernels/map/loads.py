@@ -55,6 +55,18 @@ def flat_axes(domain: Domain, load: Load, first: int) -> tuple[int, int] | None:
     )
 
 
+def loads_as_rows(domain: Domain, loads: Sequence[Load], axes: Sequence[int]) -> tuple[Load, ...]:
+    """Returns the loads with their axes numbered as in `domain.as_rows(axes)`, or none if that may merge axes."""
+    kept = [axis for axis in range(len(domain.shape)) if axis not in axes] or [-1]  # as_rows adds an axis if it must
+    order = [*kept, *axes]
+
+    def moved(each: Subscript) -> Subscript:
+        follows = None if each.follows is None else order.index(each.follows)
+        return replace(each, axes=tuple(sorted(map(order.index, each.axes))), follows=follows)
+
+    return tuple(replace(load, subscripts=tuple(map(moved, load.subscripts))) for load in loads if domain.keeps_axes)
+
+
 def with_long_rows(domain: Domain, loads: Sequence[Load], computed: Sequence[int]) -> tuple[Domain, tuple[Load, ...]]:
     """Merges the last axes where the region cannot tell, as in a concat along an outer axis.
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from opfuse.backends.base.plan import Kernel
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.kernels.domain import Domain
-from opfuse.backends.cuda.kernels.map.loads import is_contiguous, tensor_of
+from opfuse.backends.cuda.kernels.map.loads import is_contiguous, loads_as_rows, tensor_of
 from opfuse.backends.cuda.kernels.map.vectors import Vectors
 from opfuse.dialects.kernel import ReduceSpec
-from opfuse.dialects.kernel.loads import Load, Subscript
+from opfuse.dialects.kernel.loads import Load
 
 _MAX_WIDTH = 8
 _MAX_COLUMNS_WITH_FOLDS = 4  # a thread has states for each column of its vector
@@ -83,8 +83,7 @@ def rows_of(kernel: Kernel[ReduceSpec]) -> RowLayout:
     if not domain.keeps_axes:
         order = _memory_order(largest)
         domain, axes = domain.changed(lambda view: view.permuted(order)), sorted(map(order.index, axes))
-    kept = [axis for axis in range(len(domain.shape)) if axis not in axes] or [-1]  # as_rows adds an axis if it must
-    loads = tuple(_renumbered(load, [*kept, *axes]) for load in kernel.spec.loads if domain.keeps_axes)
+    loads = loads_as_rows(domain, kernel.spec.loads, axes)
     domain, outer = domain.as_rows(axes)
     largest, last = largest_of(domain), len(domain.shape) - 1
     across, along = (abs(largest.strides[axis]) or math.inf for axis in (outer - 1, last))
@@ -92,14 +91,6 @@ def rows_of(kernel: Kernel[ReduceSpec]) -> RowLayout:
         gathered = max(loads, key=lambda load: tensor_of(domain, load).count)
         across, along = (not is_contiguous(domain, gathered, axis) for axis in (outer - 1, last))
     return RowLayout(domain, outer, Vectors(1, outer - 1 if across < along else last), loads)
-
-
-def _renumbered(load: Load, order: list[int]) -> Load:
-    def moved(each: Subscript) -> Subscript:
-        follows = None if each.follows is None else order.index(each.follows)
-        return replace(each, axes=tuple(sorted(map(order.index, each.axes))), follows=follows)
-
-    return replace(load, subscripts=tuple(map(moved, load.subscripts)))
 
 
 def in_pieces(rows: RowLayout, spec: ReduceSpec) -> RowLayout | None:

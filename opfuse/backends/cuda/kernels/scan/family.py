@@ -8,8 +8,9 @@ from opfuse.backends.base.plan import Kernel, Plan
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import body_source
 from opfuse.backends.cuda.kernels.domain import Domain
+from opfuse.backends.cuda.kernels.map.loads import loads_as_rows
 from opfuse.backends.cuda.kernels.scan.columns import plan_columns
-from opfuse.backends.cuda.kernels.scan.rows import plan_rows, row_width
+from opfuse.backends.cuda.kernels.scan.rows import MIN_PEELED, plan_rows, row_width
 from opfuse.backends.cuda.kernels.scan.staged import MAX_COLUMNS, plan_staged, tile_points
 from opfuse.backends.cuda.kernels.scan.tiles import Scanning, is_large
 from opfuse.dialects.kernel import ScanSpec
@@ -25,8 +26,10 @@ def plan_scan(plan: Plan, kernel: Kernel[ScanSpec]) -> None:
     is_by_rows = domain.traffic_along(-2) <= domain.traffic_along(-1)
     if _needs_staging(plan, kernel, given, is_by_rows):
         plan_staged(plan, kernel, given)
+    elif is_by_rows:
+        plan_rows(Scanning(plan, kernel, domain), loads_as_rows(given, kernel.spec.loads, [axis]))
     else:
-        (plan_rows if is_by_rows else plan_columns)(Scanning(plan, kernel, domain))
+        plan_columns(Scanning(plan, kernel, domain))
 
 
 def _untransposed(plan: Plan, domain: Domain) -> Domain:
@@ -52,6 +55,8 @@ def _needs_staging(plan: Plan, kernel: Kernel[ScanSpec], domain: Domain, is_by_r
         return False
     if domain.keeps_axes and (not 0 < axis == len(domain.shape) - 1 or kernel.spec.reverse):
         return False  # the region finds its coordinates in the order of the other kernels
+    if columns == 1 and kernel.spec.loads and length >= MIN_PEELED:
+        return False  # peeled rows keep the loads wide
     if columns == 1:
         return length % row_width(domain, length) != 0 and length <= (_MAX_STAGED_NARROW if width == 8 else most)
     return (length * columns <= most or columns <= MAX_COLUMNS) and (columns % width != 0 or columns < _MIN_COLUMNS)

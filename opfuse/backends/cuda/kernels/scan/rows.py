@@ -4,19 +4,23 @@ The choices depend only on the shape and the types, so that alignment cannot cha
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from opfuse.backends.base.plan import ceil_div, power_of_two
-from opfuse.backends.base.views import View, contiguous_strides
+from opfuse.backends.base.views import ALIGNMENT, View, contiguous_strides
 from opfuse.backends.cuda.kernels.domain import Domain
+from opfuse.backends.cuda.kernels.map.loads import followed_axis, tensor_of
 from opfuse.backends.cuda.kernels.map.vectors import Vectors
 from opfuse.backends.cuda.kernels.scan.tiles import Scanning, ScanParams, prefetch_distance, tile_status, tree_nodes
+from opfuse.dialects.kernel.loads import Load
 from opfuse.support.elements import I8
 
 _ROW_THREADS = 128
 _TILE_THREADS = 256
 _MANY_ROWS = 128  # for each multiprocessor
-_MIN_PEELED = 64  # points in a row
+_GATHERED_BYTES = 160  # of wide loads in one thread's registers
+MIN_PEELED = 64  # points in a row
 _MAX_HALF_WIDTH = 4096  # the same
 
 
@@ -26,20 +30,26 @@ def row_width(domain: Domain, length: int) -> int:
     return 4 if widest == 8 and length % 8 == 4 and length <= _MAX_HALF_WIDTH else widest
 
 
-def plan_rows(scan: Scanning) -> None:
+def plan_rows(scan: Scanning, loads: Sequence[Load]) -> None:
     domain, is_reverse, multiprocessors = scan.domain, scan.kernel.spec.reverse, scan.plan.device.multiprocessors
     *outer, length = domain.shape
     rows, width = math.prod(outer), row_width(domain, length)
     params = ScanParams(domain=domain.params(width), rows=rows)
-    modes, vectors = domain.access_modes(width), ceil_div(length, width)
-    if length % width and length >= _MIN_PEELED and (rows > 1 or is_reverse):
+    gathered = sum(
+        tensor_of(domain, x).element.bytes_for(width) for x in loads if followed_axis(x, len(outer)) is not None
+    )
+    if is_reverse or any(tensor_of(domain, load).element.bytes_for(width) > 2 * ALIGNMENT for load in loads):
+        loads, gathered = (), 0
+    modes = Vectors(width, len(outer)).source(domain, loads) if loads else domain.access_modes(width)
+    vectors = ceil_div(length, width)
+    if length % width and length >= MIN_PEELED and (rows > 1 or is_reverse):
         # Rows are peeled to the addresses of a contiguous tensor, such as the results.
         params = replace(params, shift=-length * is_reverse, row_shift=-length if is_reverse else length)
         strides = [params.row_shift * each for each in contiguous_strides(outer)]
-        modes = Vectors(width, len(outer), View(0, I8, domain.shape, (*strides, 1), params.shift)).source(domain)
+        modes = Vectors(width, len(outer), View(0, I8, domain.shape, (*strides, 1), params.shift)).source(domain, loads)
         vectors = ceil_div(length + width - 1, width)
 
-    most = min(scan.vectors_held(width), 8)
+    most = min(scan.vectors_held(width), 8, power_of_two(_GATHERED_BYTES // max(gathered, 1) + 1) // 2 or 1)
     if vectors <= 256 or rows >= _MANY_ROWS * multiprocessors:
         per_thread = min(most, 1 if vectors <= 2 else 2 if vectors <= 16 else 4 if vectors <= 128 or width == 8 else 8)
         lanes = min(power_of_two(ceil_div(vectors, per_thread)), 32)
@@ -53,7 +63,7 @@ def plan_rows(scan: Scanning) -> None:
         status = tile_status(scan.plan, rows * nodes, scan.kernel.spec.accumulator)
         params = replace(params, tiles=tiles, prefetch_distance=ahead, statuses=nodes, tile_status=status)
     is_one_wave = rows * tiles * threads <= 512 * multiprocessors
-    resident = scan.resident_threads("STRIDED" not in modes and not is_one_wave) // threads
+    resident = scan.resident_threads("STRIDED" not in modes and not is_one_wave and not loads) // threads
     scan.launch("tiles", modes, (threads // 32, per_thread, resident), rows * tiles, threads, params)
 
 

@@ -79,6 +79,8 @@ template <class Body, int AXES, int RANK, class Modes, class Index, int LANES, i
   DEV void load() {
 #pragma unroll
     for (int r = 0; r < VECTORS; ++r) (held[r] = vector(r)).load();
+#pragma unroll
+    for (int r = 0; r < VECTORS; ++r) held[r].gather([](auto& at) { Body::term(at); });
   }
 
   // Returns the segment's aggregate. Terms past the row's end need no masking: they affect only later positions.
@@ -101,7 +103,9 @@ template <class Body, int AXES, int RANK, class Modes, class Index, int LANES, i
     for (int r = 0; r < VECTORS; ++r) {
       Points own = vector(r), terms = own;
       own.load();
+      own.gather([](auto& at) { Body::apply(at, T()); });
       keep_packed(terms.inputs = held[r].inputs);
+      terms.gathered = held[r].gathered;
       T total = Fold::template identity<T>();
       own.finish([&](auto& at) {
         Body::apply(at, Fold::combine(Fold::combine(before, earlier[r]), advance<Body>(total, terms.point(at.number))));
