@@ -10,6 +10,7 @@ import torch
 from benchmarks import (
     attention,
     attention_variants,
+    experts,
     gemm,
     gemm_draws,
     generation,
@@ -48,6 +49,7 @@ SUITES = {
     "survey": survey.rows,
     "layer": layer.rows,
     "quantised-layer": quantised_layer.rows,
+    "experts": experts.rows,
     "models": models.rows,
     "generation": generation.rows,
     "webgpu": webgpu.rows,

@@ -169,6 +169,11 @@ def matmul(a: SSAValue, b: SSAValue, *, element: str | None = None) -> SSAValue:
     return _one("matmul", a, b, element=element)
 
 
+def grouped_matmul(a: SSAValue, b: SSAValue, offsets: SSAValue, *, element: str | None = None) -> SSAValue:
+    """`element` is the result's, if that is wider than the operands'."""
+    return _one("grouped_matmul", a, b, offsets, element=element)
+
+
 def reduce(
     x: SSAValue,
     *,

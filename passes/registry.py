@@ -8,6 +8,8 @@ from opfuse.passes.canonicalize.canonicalize import Canonicalize
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.elementwise.fuse_elementwise import FuseElementwise
 from opfuse.passes.elementwise.group_counters import GroupCounters
+from opfuse.passes.experts.fuse_routing import FuseRouting
+from opfuse.passes.experts.route_experts import RouteExperts
 from opfuse.passes.gemm.fuse_gemm import FuseGemm
 from opfuse.passes.gemm.group_gemm import GroupGemm
 from opfuse.passes.general.apply_rules import ApplyRules
@@ -35,6 +37,7 @@ PASSES: dict[str, type[ModulePass]] = {
         Cse,
         Dce,
         RouteAttention,
+        RouteExperts,
         RouteScan,
         OutlineDecoding,
         FuseGemm,
@@ -44,6 +47,7 @@ PASSES: dict[str, type[ModulePass]] = {
         GroupCounters,
         FuseDecoding,
         DeriveBlockMasks,
+        FuseRouting,
         LowerToCuda,
         LowerToWebGpu,
     )
@@ -52,7 +56,7 @@ PASSES: dict[str, type[ModulePass]] = {
 PIPELINES = {
     # apply-rules runs twice, so users' rules can match the program as it was written or in its canonical form.
     "to-kernels": "import-stablehlo,import-linalg,inline,apply-rules,cse,canonicalize,apply-rules,cse,dce,"
-    "route-attention,cse,route-scan,outline-decoding,fuse-gemm,fuse-plugins,fuse-elementwise",
+    "route-attention,route-experts,cse,dce,route-scan,outline-decoding,fuse-gemm,fuse-plugins,fuse-elementwise",
     "to-cuda": "to-kernels,lower-to-cuda",
     "to-webgpu": "to-kernels,lower-to-webgpu",
 }

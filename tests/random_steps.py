@@ -92,6 +92,20 @@ def quantised_product(make):
     make("matmul", a, b if form in ("plain", "vector") else make("transpose", b, perm=[1, 0]))
 
 
+@step(2)
+def grouped_product(make):
+    a = make.source(Kind.FLOAT, least_rank=1)
+    a = a if rank(a) == 2 else make.shaped("reshape", a, (math.prod(make.shape(a)[:-1]), make.shape(a)[-1]))
+    k, n, groups = make.shape(a)[1], make.size(), make.pick(3, 1, 5)
+    if make.chance(2):
+        a = make("take", a, make.argument([make.size()], I32), axis=0)
+    offsets = make.generator.integers(-1, make.shape(a)[0] + 2, groups + 1)
+    offsets = make.argument([groups + 1], I32, offsets if make.chance(4) else np.sort(offsets))
+    stored = make.pick(None, None, "packed", "f8E4M3FN")
+    b = _dequantized(make, (groups, n, k), element(a), stored) if stored else make.operand((groups, n, k), element(a))
+    make("grouped_matmul", a, make("transpose", b, perm=[0, 2, 1]), offsets)
+
+
 @step(1)
 def through_fp8(make):
     x = make.source(Kind.FLOAT, exact=True)

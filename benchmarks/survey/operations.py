@@ -116,6 +116,20 @@ def _quantised_product(name: str, draw: Draw, x: Tensor) -> str:
     return f"torch._scaled_mm_v2({a}, {b}.T, [{left}], [1], [], [{right}], [1], [], None, torch.bfloat16)"
 
 
+def _grouped_product(name: str, draw: Draw, x: Tensor) -> str:
+    """torch's kernels take contiguous bf16 matrices, with sizes that 16 divides."""
+    assert x.dtype == bfloat16 and x.ndim == 2 and x.shape[1] % 16 == 0
+    (m, k), groups, n = x.shape, draw.size(2, 64), 16 * draw.size(2, 128)
+    assert x.numel() * n < 2**36
+    ends = f"torch.arange(1, {groups + 1}, device=x.device).square().mul({m}).floor_divide({groups**2}).int()"
+    a, b = "x.contiguous()", f"{draw.like(x, groups, n, k, scale=k**-0.5)}.contiguous()"
+    if name == "bf16":
+        return f"torch._grouped_mm({a}, {b}.mT, {ends})"
+    a, b = (f"{each}.clamp(-448, 448).to(torch.float8_e4m3fn)" for each in (a, b))
+    left, right = (f"{draw.operand(shape, float32)}.contiguous()" for shape in ([m], [groups, n]))
+    return f"torch._scaled_grouped_mm({a}, {b}.mT, {left}, {right}, {ends}, out_dtype=torch.bfloat16)"
+
+
 def _running_product(name: str, draw: Draw, x: Tensor) -> str:
     axis = draw.axis(x)
     assert x.shape[axis] <= 2**16  # the rounding errors of more factors would pass the tolerance
@@ -240,6 +254,7 @@ OPERATIONS: list[Operation] = [
     *_on("integer", *_each("<< >>", lambda name, draw, x: f"x {name} {draw.one(1, 3, 4)}"), _integer_product),
     *_on("integer", lambda draw, x: "x.contiguous().view(torch.uint8) >> 4"),
     *_each("int8 int4 fp8 fp8_v2", _quantised_product),
+    *_each("bf16 fp8", _grouped_product),
     *_on("integer", *_each("left right", lambda name, draw, x: f"x.bitwise_{name}_shift({draw.other(x)} % 4)")),
     *_on("bits", *_each("& | ^", lambda name, draw, x: f"x {name} {draw.other(x)}"), lambda draw, x: "~x"),
     *_each("any all", lambda name, draw, x: f"x.{name}({draw.axis(x)})"),

@@ -8,6 +8,7 @@ from xdsl.ir import Dialect
 from opfuse.dialects.kernel.attention import AttentionOp, AttentionSpec
 from opfuse.dialects.kernel.base import KernelOp, RegionKernel
 from opfuse.dialects.kernel.block_mask import BlockMaskOp, BlockMaskSpec
+from opfuse.dialects.kernel.counting_sort import CountingSortOp, CountingSortSpec
 from opfuse.dialects.kernel.decode import DecodeOp
 from opfuse.dialects.kernel.domain import DomainKernel, DomainSpec
 from opfuse.dialects.kernel.fused_region import FusedRegion, FusedRegionDef
@@ -29,6 +30,7 @@ from opfuse.dialects.kernel.region_ops import (
     ScatterOp,
     YieldOp,
 )
+from opfuse.dialects.kernel.route import RouteOp, RouteSpec
 from opfuse.dialects.kernel.scan import ScanOp, ScanSpec
 from opfuse.dialects.kernel.scatter_reduce import ScatterReduceOp, ScatterReduceSpec
 from opfuse.dialects.kernel.spec import KernelSpec
@@ -42,6 +44,8 @@ KERNEL_OPS: list[type[KernelOp]] = [
     BlockMaskOp,
     ScanOp,
     SortOp,
+    CountingSortOp,
+    RouteOp,
     SampleOp,
     MapOp,
     DecodeOp,

@@ -4,21 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, TensorType, UnitAttr
-from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, var_operand_def
 from xdsl.utils.exceptions import VerifyException
 
-from opfuse.dialects.base import common_element, expect_rank
+from opfuse.dialects.base import common_element, expect_kind, expect_positive, expect_rank
 from opfuse.dialects.kernel.base import RegionKernel
 from opfuse.dialects.kernel.factor_spec import FactorSpec
 from opfuse.dialects.kernel.fused_region import FusedRegion, FusedRegionDef
 from opfuse.dialects.kernel.region_ops import SLOT_AXIS, FoldOp, IndexOp, LoadOp, PartnerOp, ScatterOp
 from opfuse.dialects.kernel.spec import KernelSpec, expect_tensors
+from opfuse.dialects.opf.grouped import grouped_shape
 from opfuse.dialects.opf.layers import accumulated_element, factor_element, product_shape
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element, is_index, is_tensor, rank
-from opfuse.support.elements import F32, F64, Element
+from opfuse.support.elements import F32, F64, Element, Kind
 
 MAX_HEAD_FOLDS = 2  # as a layer norm has
 
@@ -59,12 +60,17 @@ class GemmSpec(KernelSpec, family="gemm"):
     accumulator: Element
     parts: tuple[PartSpec, ...]
     factors: tuple[FactorSpec, ...] = ()  # those that a region computes
+    grouping: tuple[int, ...] = ()  # of a grouped product: the positions of the offsets, and of any gathered rows
+    repeats: int = 1
 
     def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
         if not self.parts or not all(
             part.b and part.outputs and min(part.head, part.partner, part.folds) >= 0 for part in self.parts
         ):
             raise VerifyException("expected 'parts', each with a 'b' and 'outputs', and no negative size")
+        expect_tensors("grouping", self.grouping, inputs)
+        if self.repeats < 1 or [rank(inputs[position]) for position in self.grouping] not in ([], [1], [1, 1]):
+            raise VerifyException("expected 'grouping' to refer to one list or two, and 'repeats' to be positive")
         for factor in self.factors:
             factor.verify(inputs)
         for part in self.parts:
@@ -98,6 +104,10 @@ class GemmOp(RegionKernel):
     A factor that is stored in another form, such as a quantised weight, has a region that yields its element at each
     of its points: `left` for A, and `right`, `right_1` and so on for each B. The region loads from its own inputs. The
     factor's operand is then never read, and gives only its shape and type.
+
+    If it is `grouped`, the product is an `opf.grouped_matmul`, and the offsets follow the last B. An input of the
+    epilogue that has rank 3 holds a row for each group, and reads as 0 in rows of no group. With `repeats`, a list
+    `rows` follows the offsets, and row i of the left factor is `a[rows[i] / repeats]`, or 0 if there is no such row.
     """
 
     name = "kernel.gemm"
@@ -107,6 +117,8 @@ class GemmOp(RegionKernel):
     products = opt_prop_def(IntegerAttr)
     separate = opt_prop_def(UnitAttr)
     heads = opt_prop_def(ArrayAttr)
+    grouped = opt_prop_def(UnitAttr)
+    repeats = opt_prop_def(IntegerAttr)
     left = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
     right = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
     right_1 = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
@@ -128,17 +140,29 @@ class GemmOp(RegionKernel):
         return F64 if self.accumulator is F64 else F32
 
     def main_operand_count(self) -> int:
-        return 1 + self.product_count
+        return 1 + self.product_count + (self.grouped is not None) + (self.repeats is not None)
+
+    @property
+    def main_operands(self) -> Sequence[SSAValue]:
+        return self.operands[: self.main_operand_count()]
+
+    @property
+    def grouping(self) -> Sequence[SSAValue]:
+        """The offsets of a grouped product, and its `rows` if it has any."""
+        return self.main_operands[1 + self.product_count :]
+
+    def grouping_options(self) -> dict[str, Attribute]:
+        return {name: self.properties[name] for name in ("grouped", "repeats") if name in self.properties}
 
     @property
     def factors(self) -> Sequence[SSAValue]:
         """A, and then each B."""
-        return self.operands[: self.main_operand_count()]
+        return self.operands[: 1 + self.product_count]
 
     def factor_regions(self) -> list[FusedRegion | None]:
         """Returns the region that computes each of `factors`, or None for one that is read as it is."""
         present = {each.definition.index: each for each in self.fused_regions(before=-1)}
-        return [present.get(number) for number in range(self.main_operand_count())]
+        return [present.get(number) for number in range(1 + self.product_count)]
 
     @property
     def has_factor_regions(self) -> bool:
@@ -208,7 +232,13 @@ class GemmOp(RegionKernel):
             for part in self.parts()
         )
         factors = (FactorSpec.of(number, region) for number, region in enumerate(self.factor_regions()) if region)
-        return GemmSpec(accumulator=self.accumulator, parts=tuple(parts), factors=tuple(factors))
+        return GemmSpec(
+            accumulator=self.accumulator,
+            parts=tuple(parts),
+            factors=tuple(factors),
+            grouping=tuple(range(len(self.factors), self.main_operand_count())),
+            repeats=self.option("repeats", 1),
+        )
 
     def _check_products(self, shapes: Shapes) -> None:
         products, count = self.epilogue.given, self.product_count
@@ -277,7 +307,21 @@ class GemmOp(RegionKernel):
         given, wanted = zip(*own, strict=True)
         shapes.same(given, wanted, "a slice of the scatter's tensor")
 
+    def _grouped_domain(self, part: Part, shapes: Shapes) -> Shape:
+        if self.grouped is None or self.separate is not None or part.head:
+            raise VerifyException("expected 'repeats' only with 'grouped', and that without 'separate' or 'heads'")
+        offsets, *gathered = self.grouping
+        rows, columns = grouped_shape(shapes, self.a, self.b, offsets)
+        for each in gathered:
+            expect_positive(self, "repeats")
+            expect_rank(each, 1, "'rows'")
+            expect_kind(each, Kind.INTEGER, "'rows'")
+            (rows,) = shapes[each]
+        return rows, columns
+
     def _domain_of(self, part: Part, shapes: Shapes) -> Shape:
+        if self.grouping:
+            return self._grouped_domain(part, shapes)
         b = self.b_of(part.products[0])
         shape = product_shape(shapes, self.a, b)
         if not part.head:
@@ -294,7 +338,9 @@ class GemmOp(RegionKernel):
             domain = self._domain_of(part, shapes)
             for argument in part.inputs:
                 position = self.epilogue.position_of(argument)
-                shapes.broadcast_to(shapes[self.operands[position]], domain, f"operand {position}")
+                is_by_group = self.grouping and rank(self.operands[position]) == 3
+                whole = (shapes[self.b][0], 1, domain[-1]) if is_by_group else domain
+                shapes.broadcast_to(shapes[self.operands[position]], whole, f"operand {position}")
             for number in part.results:
                 target = self.epilogue.scatter_target(number)
                 found[number] = domain if target is None else shapes[target]

@@ -46,6 +46,9 @@ class ReduceOp(DomainKernel):
     axes = prop_def(ArrayAttr)
     body = FusedRegionDef(ops=(IndexOp, LoadOp, FoldOp))
 
+    def reduced_axes(self) -> list[int]:
+        return sorted(normalize_axes(self.option("axes"), rank(self.results[0])))
+
     def spec(self, shapes: Shapes) -> ReduceSpec:
         axes = normalize_axes(self.option("axes"), len(self.domain(shapes)))
         return ReduceSpec(

@@ -11,6 +11,7 @@ from opfuse.dialects import opf
 from opfuse.dialects.kernel.base import KernelOp, RegionKernel
 from opfuse.dialects.kernel.plugin import PluginKernelOp
 from opfuse.dialects.kernel.region_ops import FoldOp, LoadOp, PartnerOp, ScatterOp
+from opfuse.dialects.kernel.route import RouteOp
 from opfuse.dialects.opf.layers import SEARCHES
 from opfuse.dialects.opf.windows import Windowed
 from opfuse.dialects.plugin import PluginOp
@@ -57,6 +58,13 @@ def rounded_values(block: Block) -> set[SSAValue]:
         if isinstance(op, RegionKernel):
             for yielded, result in zip(op.body.yielded, op.results, strict=True):
                 forward(yielded, result)
+        if isinstance(op, RouteOp):
+            for yielded, result in zip(op.yielded, op.results, strict=True):
+                forward(yielded, result)
+            for inner in reversed(op.block.ops):
+                visit(inner)
+            for value, argument in zip(op.inputs, op.block.args, strict=True):
+                forward(value, argument)
         for region in op.fused_regions() if isinstance(op, KernelOp) else ():
             for inner in reversed(region.block.ops):
                 visit(inner)

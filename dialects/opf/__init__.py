@@ -4,6 +4,7 @@ from xdsl.ir import Dialect
 
 from opfuse.dialects.opf.attention import Attention, AttentionOp, PagedAttentionOp, VarlenAttentionOp
 from opfuse.dialects.opf.elementwise import TABLE_OPS, CastOp, ElementwiseOp, TableOp
+from opfuse.dialects.opf.grouped import GroupedMatmulOp
 from opfuse.dialects.opf.layers import LayerNormOp, MatmulOp, NormOp, ReduceOp, RmsNormOp, RopeOp, SoftmaxOp
 from opfuse.dialects.opf.movement import (
     BroadcastOp,
@@ -42,7 +43,7 @@ OPF = Dialect(
         *TABLE_OPS.values(),
         *(CastOp, UnpackOp, DequantizeOp),
         *(ReshapeOp, BroadcastOp, TransposeOp, SliceOp, ConcatOp, IotaOp, TakeOp, TakeAlongOp, PutOp, ScatterReduceOp),
-        *(MatmulOp, ReduceOp, ReduceWindowOp, SoftmaxOp, RmsNormOp, LayerNormOp, RopeOp),
+        *(MatmulOp, GroupedMatmulOp, ReduceOp, ReduceWindowOp, SoftmaxOp, RmsNormOp, LayerNormOp, RopeOp),
         *(CumsumOp, CumprodOp, CummaxOp, CumminOp, SortOp, TopkOp, SampleOp),
         *(AttentionOp, VarlenAttentionOp, PagedAttentionOp),
     ],

@@ -24,7 +24,7 @@ def tolerance_of(program: Operation, tf32: bool = False) -> float:
             return QUANTISING_TOLERANCE
         arguments = [argument for region in op.regions for block in region.blocks for argument in block.args]
         used.update(map(element, (*arguments, *op.results)))
-        has_product = has_product or isinstance(op, opf.MatmulOp | kernel.GemmOp)
+        has_product = has_product or isinstance(op, opf.MatmulOp | opf.GroupedMatmulOp | kernel.GemmOp)
     return max(of.tolerance for of in used if has_product or not of.is_fp8)
 
 

@@ -184,6 +184,10 @@ def _random(
     for use in argument.uses:
         if isinstance(use.operation, opf.PutOp) and use.index == 1:  # the indices of a put must be distinct
             return generator.permutation(math.prod(shape)).reshape(shape).astype(of.dtype)
+        if isinstance(use.operation, opf.GroupedMatmulOp) and use.index == 2:  # the groups take all the rows
+            rows = evaluate(shapes[use.operation.a][0])
+            cuts = np.sort(generator.integers(0, rows + 1, max(math.prod(shape) - 2, 0)))
+            return np.resize([0, *cuts, rows], shape).astype(of.dtype)
     if any(isinstance(use.operation, opf.UnpackOp) for use in argument.uses):  # every field of a word varies
         return np.frombuffer(generator.bytes(of.bytes_for(math.prod(shape))), of.dtype).reshape(shape).copy()
     least = 0 if of.signed else 123  # bytes are zero points or biased exponents, which lie mid-range
@@ -193,7 +197,7 @@ def _random(
 def _weight_scale(value: SSAValue, shapes: Shapes, evaluate: Evaluator) -> float:
     """Returns 1 / sqrt(K) for a matmul's weight, and otherwise 1, so that a deep program's values stay in range."""
     for use in value.uses:
-        if isinstance(use.operation, opf.MatmulOp | kernel.GemmOp) and use.index == 1:
+        if isinstance(use.operation, opf.MatmulOp | opf.GroupedMatmulOp | kernel.GemmOp) and use.index == 1:
             return math.pow(max(evaluate(shapes[use.operation.a][-1]), 1), -0.5)
         if isinstance(use.operation, opf.TransposeOp):
             return _weight_scale(use.operation.result, shapes, evaluate)

@@ -18,7 +18,7 @@ from opfuse.dialects.locations import error_at, location
 from opfuse.dialects.plugin import PluginOp
 from opfuse.dialects.sizes import SIZE_ARITHMETIC
 from opfuse.dialects.values import constant_array, element, is_index, is_tensor, static_shape
-from opfuse.reference import attention, layers, quantised
+from opfuse.reference import attention, grouped, layers, quantised
 from opfuse.reference.numerics import convert, fold, load, round_to, scatter, scatter_reduce, widen
 from opfuse.reference.plugins import call_reference
 from opfuse.reference.windows import reduce_window
@@ -313,6 +313,21 @@ def _plugin_kernel(op: kernel.PluginKernelOp, frame: _Frame, *operands: Array) -
 
 
 @evaluate.register
+def _grouped_matmul(op: opf.GroupedMatmulOp, frame: _Frame, a: Array, b: Array, offsets: Array) -> Array:
+    return grouped.grouped_matmul(widen(a, element(op.result)), widen(b, element(op.result)), offsets)
+
+
+@evaluate.register
+def _counting_sort(op: kernel.CountingSortOp, frame: _Frame, ids: Array) -> tuple[Array, ...]:
+    return grouped.counting_sort(ids, op.option("groups"))
+
+
+@evaluate.register
+def _route(op: kernel.RouteOp, frame: _Frame, *operands: Array) -> tuple[Array, ...]:
+    return tuple(_run(op.block, operands, frame))
+
+
+@evaluate.register
 def _gemm(op: kernel.GemmOp, frame: _Frame, *operands: Array) -> tuple[Array, ...]:
     def factor(array: Array, region: kernel.FusedRegion | None) -> Array:
         if region is not None:
@@ -321,7 +336,13 @@ def _gemm(op: kernel.GemmOp, frame: _Frame, *operands: Array) -> tuple[Array, ..
         return widen(array, op.accumulator)
 
     a, *right = map(factor, operands, op.factor_regions())
-    products = [np.asarray(a @ b) for b in right]
+    if op.grouping:
+        offsets, *rows = operands[len(op.factors) : op.main_operand_count()]
+        a = grouped.gathered(a, rows[0], op.option("repeats")) if rows else a
+        products = [grouped.grouped_matmul(a, b, offsets) for b in right]
+        operands = grouped.by_row(operands, op.epilogue.positions, offsets, len(a), len(right[0]))
+    else:
+        products = [np.asarray(a @ b) for b in right]
     for number, head in enumerate(op.option("heads", [])):
         if head:
             *rows, columns = products[number].shape

@@ -61,6 +61,8 @@ def _checks_for(op: Operation, shapes: Shapes) -> Iterator[tuple[Check, Sequence
         yield partial(_in_range, "indices", -may_skip), [op.indices, shapes[op.x][op.axis_of(op.x)]]
         if isinstance(op, opf.PutOp):
             yield _distinct, [op.indices]
+    elif isinstance(op, opf.GroupedMatmulOp):
+        yield partial(_starts, "offsets"), [op.offsets, shapes[op.a][0]]
     elif isinstance(op, opf.Attention) and "q_starts" in (extras := op.extras()):
         q, k = (shapes[operand] for operand in op.operands[:2])
         yield partial(_starts, "q_starts"), [extras["q_starts"], q[0]]

@@ -122,7 +122,7 @@ def _verify_block(block: Block, in_kernel: bool, verified: set[object]) -> None:
             if isinstance(op, kernel.KernelOp):  # first, since the kernel's own checks look into its region
                 _verify_arguments(op)
                 for inner in _blocks_of(op):
-                    _verify_block(inner, True, verified)
+                    _verify_block(inner, not isinstance(op, kernel.RouteOp), verified)  # a route holds kernels
             _verify_op(op, in_kernel)
         defined.update(op.results)
 
@@ -175,6 +175,8 @@ def _check_type(type: Attribute) -> None:
 
 def _check_level(op: Operation, in_kernel: bool) -> None:
     """Checks that kernel regions compute on scalars, and functions on tensors and `index` values."""
+    if isinstance(op, kernel.YieldOp) and isinstance(op.parent_op(), kernel.RouteOp):
+        return
     if not in_kernel:
         if isinstance(op, kernel.POINT_OPS):
             raise VerifyException("is expected inside a kernel's region")

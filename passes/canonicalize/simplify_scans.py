@@ -33,6 +33,12 @@ def _prefix_lengths(sort: Operation) -> list[int | None]:
 
 
 @predicate
+def is_sorted_descending(x: SSAValue) -> bool:
+    """Whether x is either result of a descending sort."""
+    return isinstance(x.owner, opf.SortOp) and x.owner.descending is not None
+
+
+@predicate
 def only_prefixes_are_read(sorted: OpResult) -> bool:
     return None not in _prefix_lengths(sorted.op)
 

@@ -138,9 +138,9 @@ class RegionBuilder:
         self._region.op.operands = operands
 
     def region(self, yielded: Sequence[SSAValue]) -> tuple[Region, list[SSAValue]]:
-        """Finishes a new region that is given no arguments by its kernel, and returns it with its inputs."""
+        """Finishes a new region, and returns it with its inputs."""
         self.block.add_op(kernel.YieldOp.of(yielded, []))
-        self._drop_unused(0)
+        self._drop_unused(len(self.block.args) - len(self._inputs))
         return Region(self.block), self._inputs
 
     def finish(

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel
-from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.kernel.fold_passes import folds_of
 from opfuse.dialects.values import rank, static_shape
 from opfuse.passes.common import absorb
@@ -17,7 +16,8 @@ MAX_FOLDS = 8  # each takes registers and shared memory
 
 
 def reduced_axes(op: kernel.DomainKernel) -> list[int]:
-    return sorted(normalize_axes(op.option("axes"), rank(op.results[0])))
+    assert isinstance(op, kernel.ReduceOp)
+    return op.reduced_axes()
 
 
 @predicate

@@ -244,5 +244,5 @@ def repeated_in_epilogue(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequen
     products = [body.argument(each.type, each.name_hint) for each in gemm.epilogue.given]
     known = dict[SSAValue, SSAValue](zip(producer.results, body.include(producer.body), strict=True))
     yielded = body.include(gemm.epilogue, products, known)
-    types, factors = gemm.result_types, gemm.factors
-    return body.finish(kernel.GemmOp, yielded, types, None, factors, gemm.location, **gemm.properties).results
+    types, operands = gemm.result_types, gemm.main_operands
+    return body.finish(kernel.GemmOp, yielded, types, None, operands, gemm.location, **gemm.properties).results

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from xdsl.ir import OpResult, Region, SSAValue
+from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.values import element, is_tensor, static_shape
@@ -59,8 +59,8 @@ def with_prologue(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAV
     op, x, body = out.op, _leading_input(y), RegionBuilder(rewrite)
     assert isinstance(op, kernel.StencilOp) and x is not None
     given = body.argument(element(x).type, x.name_hint)
-    body.block.add_op(kernel.YieldOp.of(body.include(kernel_of(y).body, known={x: given}), []))
+    prologue, inputs = body.region(body.include(kernel_of(y).body, known={x: given}))
     main = op.main_operand_count()
-    operands = [x, *op.operands[1:main], *body._inputs, *op.operands[main:]]
-    fused = op.of(operands, op.result_types, Region(body.block), op.regions[-1].clone(), **op.properties)
+    operands = [x, *op.operands[1:main], *inputs, *op.operands[main:]]
+    fused = op.of(operands, op.result_types, prologue, op.regions[-1].clone(), **op.properties)
     return rewrite.insert(fused, op.location).results

@@ -1,5 +1,7 @@
 """The fuse-gemm pass."""
 
+from collections.abc import Sequence
+
 from xdsl.dialects import func
 from xdsl.ir import OpResult, SSAValue
 
@@ -10,10 +12,18 @@ from opfuse.passes.common import quantising  # noqa: F401 (the rules call it)
 from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS, is_read_elsewhere
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.region_builder import RegionBuilder
-from opfuse.passes.gemm import heads, input_casts, split_columns, through_reshape  # noqa: F401 (the rules call them)
+from opfuse.passes.gemm import grouped, heads, input_casts, split_columns, through_reshape  # noqa: F401 (for rules)
 from opfuse.passes.general.cleanup import merge_equal_ops
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
+
+
+def finish_product(body: RegionBuilder, yielded: SSAValue, factors: Sequence[SSAValue]) -> SSAValue:
+    """Inserts the kernel.gemm that replaces the matched product, which may be grouped, and returns its result."""
+    root = body.rewrite.root
+    offsets = [root.offsets] if isinstance(root, opf.GroupedMatmulOp) else []
+    operands = [*factors, *offsets]
+    return body.finish(kernel.GemmOp, [yielded], root.result_types, None, operands, grouped=bool(offsets)).results[0]
 
 
 @builder
@@ -21,7 +31,7 @@ def bare_gemm(rewrite: Rewrite, a: SSAValue, b: SSAValue) -> SSAValue:
     """Inserts a kernel.gemm of a and b whose epilogue yields the product unchanged, and returns its result."""
     body = RegionBuilder(rewrite)
     product = body.argument(element(rewrite.root.results[0]).type, "product")
-    return body.finish(kernel.GemmOp, [product], rewrite.root.result_types, main_operands=[a, b]).results[0]
+    return finish_product(body, product, [a, b])
 
 
 def _reaches_reduction(value: SSAValue, steps: int = 3) -> bool:
@@ -59,7 +69,7 @@ def can_pair(out: OpResult, y: OpResult, z: OpResult) -> bool:
     pair = [op for op in (y.op, z.op) if isinstance(op, kernel.GemmOp) and op.product_count == len(op.results) == 1]
     if len(pair) != 2 or not all(op.is_open() and op.heads is None for op in pair):
         return False
-    if pair[0].accumulator is not pair[1].accumulator:
+    if len({(op.accumulator, *op.grouping, op.option("repeats")) for op in pair}) > 1:
         return False
     inputs = sum(len(op.epilogue.arguments) for op in pair) + len(out.op.operands) - 2
     return inputs <= MAX_INPUTS and sum(len(op.epilogue.block.ops) for op in pair) < MAX_REGION_OPS
@@ -72,10 +82,9 @@ def paired(rewrite: Rewrite, y: OpResult, z: OpResult) -> SSAValue:
     body = RegionBuilder(rewrite)
     products = [body.argument(op.accumulator.type, "product") for op in pair]
     yielded = [body.include(op.epilogue, [product])[0] for op, product in zip(pair, products, strict=True)]
-    operands = [pair[0].a, pair[0].b, pair[1].b]
-    merged = body.finish(
-        kernel.GemmOp, yielded, [y.type, z.type], main_operands=operands, location=fused_location(pair), products=2
-    )
+    operands = [pair[0].a, pair[0].b, pair[1].b, *pair[0].grouping]
+    options = {"products": 2, **pair[0].grouping_options()}
+    merged = body.finish(kernel.GemmOp, yielded, [y.type, z.type], None, operands, fused_location(pair), **options)
     for op, result in zip(pair, merged.results, strict=True):
         rewrite.replace(op, [result])
     return merged.results[0]
@@ -85,7 +94,7 @@ class FuseGemm(RulePass):
     """Makes each matmul a kernel.gemm, and fuses the ops that follow it into the kernel's epilogue."""
 
     name = "fuse-gemm"
-    RULES = ("fuse_gemm.rules", "fuse_heads.rules")
+    RULES = ("grouped.rules", "fuse_gemm.rules", "fuse_heads.rules")
 
     def run(self, function: func.FuncOp) -> None:
         super().run(function)

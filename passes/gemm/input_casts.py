@@ -48,4 +48,6 @@ def with_casts_inside(rewrite: Rewrite, y: OpResult) -> Sequence[SSAValue]:
             source = rewrite.op(opf.ReshapeOp, source, *view.sizes, type=type)
         known[value] = body.make(opf.CastOp, [body.read(source)], element(value))
     yielded = body.include(op.epilogue, products, known)
-    return body.finish(kernel.GemmOp, yielded, op.result_types, None, op.factors, op.location, **op.properties).results
+    return body.finish(
+        kernel.GemmOp, yielded, op.result_types, None, op.main_operands, op.location, **op.properties
+    ).results

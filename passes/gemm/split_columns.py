@@ -72,7 +72,9 @@ def is_only_sliced(y: OpResult) -> bool:
     """Whether a product with a matrix is read only through a few slices of its columns, which do not overlap."""
     op = y.op
     assert isinstance(op, kernel.GemmOp)
-    if not op.is_open() or op.heads is not None or op.product_count + len(op.results) > 2 or rank(op.b) != 2:
+    if not op.is_open() or op.heads is not None or op.product_count + len(op.results) > 2:
+        return False
+    if rank(op.b) != 2 and op.grouped is None:
         return False
     cuts = _cuts(y) if static_shape(op.b)[-1] else []
     are_apart = all(set(a.columns).isdisjoint(b.columns) for a, b in combinations(cuts, 2))
@@ -96,10 +98,15 @@ def slices_stay_aligned(y: OpResult) -> bool:
     """Whether the weight's slices need no copy that the whole would not. A transposed one is cut between rows."""
     assert isinstance(y.op, kernel.GemmOp)
     weight, vector = y.op.b, 8 * ALIGNMENT // element(y.op.b).bits
-    depth, width = static_shape(weight)
+    *_, depth, width = static_shape(weight)
     is_cheap = depth is not None and depth * (width or 0) <= _SMALL_WEIGHT
     if isinstance(weight.owner, opf.TransposeOp) or is_cheap or (width or 0) % vector:
         return True
+    if y.op.grouped is not None and sorted((each.columns.start, each.columns.step) for each in _cuts(y)) == [
+        (0, 2),
+        (1, 2),
+    ]:
+        return True  # a grouped product reads alternate columns where they are
     return all(each.columns.step == 1 and each.columns.start % vector == 0 for each in _cuts(y))
 
 
@@ -126,9 +133,9 @@ def _product_of(rewrite: Rewrite, op: kernel.GemmOp, cut: _Cut) -> SSAValue:
     known = {value: body.read(columns_of(value)) for value in op.epilogue.pointwise_inputs()}
     types = [tensor_type((*static_shape(y)[:-1], len(cut.columns)), element(y))]
     yielded = body.include(op.epilogue, [product], known)
-    result: SSAValue = body.finish(kernel.GemmOp, yielded, types, None, [op.a, columns_of(op.b)], op.location).results[
-        0
-    ]
+    operands = [op.a, columns_of(op.b), *op.grouping]
+    result: SSAValue
+    (result,) = body.finish(kernel.GemmOp, yielded, types, None, operands, op.location, **op.grouping_options()).results
     if isinstance(reshape := cut.shaped.owner, opf.ReshapeOp):
         shape = list(static_shape(cut.shaped))
         shape[cut.axis] = static_shape(cut.op.result)[cut.op.axis_of(cut.op.x)]

@@ -9,6 +9,7 @@ from xdsl.passes import ModulePass
 from opfuse.backends.cuda.families import CUDA_KERNELS, TARGETS
 from opfuse.passes.attention.derive_block_masks import DeriveBlockMasks
 from opfuse.passes.attention.mask_operand import to_regions
+from opfuse.passes.experts.fuse_routing import FuseRouting
 from opfuse.passes.lower.lower_to_launch import expect_target, lower_to_launch
 from opfuse.text.module import functions
 
@@ -28,4 +29,5 @@ class LowerToCuda(ModulePass):
         for function in functions(op):
             to_regions(function)
         DeriveBlockMasks().apply(ctx, op)
+        FuseRouting().apply(ctx, op)
         lower_to_launch(op, CUDA_KERNELS, self.target)

@@ -37,7 +37,7 @@ def with_stored_factors(rewrite: Rewrite, y: OpResult) -> Sequence[SSAValue]:
     op = y.op
     assert isinstance(op, kernel.GemmOp)
     factors = [_stored(rewrite, op, *pair) for pair in zip(op.factors, op.factor_regions(), strict=True)]
-    operands = [*factors, *(value for value, _ in op.epilogue.inputs())]
+    operands = [*factors, *op.grouping, *(value for value, _ in op.epilogue.inputs())]
     plain = kernel.GemmOp.of(operands, op.result_types, op.epilogue.region.clone(), **op.properties)
     return rewrite.insert(plain, op.location).results
 

@@ -48,7 +48,7 @@ def with_factor_regions(rewrite: Rewrite, y: OpResult) -> Sequence[SSAValue]:
             zero = rewrite.constant(0, tensor_type((), element(factor)))
             factors[number] = rewrite.broadcast(zero, shape, factor.type)
             inputs += read
-    operands = [*factors, *inputs, *(value for value, _ in op.epilogue.inputs())]
+    operands = [*factors, *op.grouping, *inputs, *(value for value, _ in op.epilogue.inputs())]
     fused = kernel.GemmOp.of(operands, op.result_types, *regions, op.epilogue.region.clone(), **op.properties)
     return rewrite.insert(fused, op.location).results
 

@@ -13,6 +13,8 @@ from opfuse.passes.canonicalize.canonicalize import is_argument_or_constant
 from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.region_builder import RegionBuilder
+from opfuse.passes.gemm.fuse_gemm import finish_product
+from opfuse.passes.gemm.grouped import has_group
 from opfuse.passes.general.cleanup import merge_equal_ops
 from opfuse.passes.quantised.affine import Affine, Axis, Computed
 from opfuse.passes.quantised.terms import (
@@ -68,6 +70,11 @@ class _Factor:
     def codes(self) -> Load | None:
         """The bytes that the core only widens, if a view can stand for them."""
         return _widened(self.core)
+
+    @property
+    def may_turn_zero_to_nan(self) -> bool:
+        """Whether its scales could spoil a row of no group, where the right factor's are 0 and the left's are any."""
+        return any(self.side == 0 or step.name == "div" for step in self.scales)
 
     @property
     def code_kind(self) -> Kind | None:
@@ -219,8 +226,9 @@ def _gemm(rewrite: Rewrite, out: OpResult, operands: Sequence[SSAValue], *factor
     value = body.argument((I32 if element(operands[0]) is I8 else of.compute if is_scaled else of).type, "product")
     for factor in factors:
         value = factor.scaled(body, value, rank(operands[1 - factor.side]))
-    yielded = [body.convert(value, element(out))]
-    return body.finish(kernel.GemmOp, yielded, [out.type], main_operands=operands).results[0]
+    if isinstance(out.op, opf.GroupedMatmulOp) and any(factor.may_turn_zero_to_nan for factor in factors):
+        value = body("select", has_group(body, out.op.offsets), value, 0)
+    return finish_product(body, body.convert(value, element(out)), operands)
 
 
 @builder

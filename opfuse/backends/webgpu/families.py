@@ -2,6 +2,7 @@
 
 from opfuse.backends.base.family import KernelLibrary
 from opfuse.backends.webgpu.kernels.attention import ATTENTION
+from opfuse.backends.webgpu.kernels.counting_sort import COUNTING_SORT
 from opfuse.backends.webgpu.kernels.gemm import GEMM
 from opfuse.backends.webgpu.kernels.map import MAP, plan_copy
 from opfuse.backends.webgpu.kernels.plugin import PLUGIN
@@ -13,6 +14,6 @@ from opfuse.backends.webgpu.kernels.stencil import STENCIL
 
 WEBGPU_KERNELS = KernelLibrary(
     "WebGPU",
-    [GEMM, ATTENTION, SCAN, SORT, SAMPLE, MAP, REDUCE, STENCIL, SCATTER_REDUCE, PLUGIN],
+    [GEMM, ATTENTION, SCAN, SORT, COUNTING_SORT, SAMPLE, MAP, REDUCE, STENCIL, SCATTER_REDUCE, PLUGIN],
     plan_copy,
 )

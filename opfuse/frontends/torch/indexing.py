@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from opfuse.frontends.torch.movement import sliced
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Operand, Unsupported, for_element
 from opfuse.support.elements import I1, I64, UI8
+
+_MAX_COMPARED = 8  # indices in a row, up to which comparing each element with them beats a copy and a scatter
 
 
 @translates("embedding")
@@ -155,7 +158,13 @@ def _scatter(call: Call, x: SSAValue, dim: int, index: SSAValue, source: Operand
     ops, shape, where = call.ops, call.shape, call.shape_of(2)
     if not shape or len(where) != len(shape):
         raise Unsupported("its input has rank 0, or its index has another rank")
-    positions = flat_positions(call, dim % len(shape), index)
+    axis = dim % len(shape)
+    picks, is_whole = where[axis], all(where[own] == size for own, size in enumerate(shape) if own != axis)
+    if is_whole and not isinstance(source, SSAValue) and isinstance(picks, int) and 0 < picks <= _MAX_COMPARED:
+        own = ops.along(axis, shape[axis], len(shape))
+        hits = (ops.compare(ops("slice", index, axis=axis, start=n, stop=n + 1), "eq", own) for n in range(picks))
+        return ops("select", reduce(lambda a, b: ops("or", a, b), hits), call.promoted(source), x)
+    positions = flat_positions(call, axis, index)
     if isinstance(source, SSAValue):
         source = cropped(call, source, call.shape_of(3), where)
     return ops.reshape(_put(call, ops.reshape(x, [count(shape)]), 0, positions, source, may_repeat=True), shape)

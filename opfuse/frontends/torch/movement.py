@@ -107,6 +107,13 @@ def _cat(call: Call, tensors: Sequence[SSAValue], dim: int = 0) -> SSAValue:
     return parts[0] if len(parts) == 1 else call.ops("concat", *parts, axis=dim, type=call.type)
 
 
+@translates("stack")
+def _stack(call: Call, tensors: Sequence[SSAValue], dim: int = 0) -> SSAValue:
+    """Concatenates along the new axis. torch's decomposition ends in a reshape, which would stop fusion."""
+    shape = [1 if axis == dim % len(call.shape) else size for axis, size in enumerate(call.shape)]
+    return _cat(call, [call.ops.reshape(each, shape) for each in tensors], dim)
+
+
 @translates("full", "full_like")
 def _full(call: Call, _: Any, value: Operand, **__: Any) -> SSAValue:
     return call.ops.filled(call.shape, value, call.element)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from xdsl.ir import SSAValue
 
+from opfuse.dialects import opf
 from opfuse.dialects.sizes import Dim, count
 from opfuse.dialects.values import element, static_shape
 from opfuse.frontends.torch import elementwise, indexing
@@ -16,6 +17,7 @@ from opfuse.passes.importing.builder import Operand, Unsupported
 from opfuse.support.elements import I1, I32, I64, Element, Kind
 
 _KINDS = {"sum": "sum", "add": "sum", "mean": "sum", "prod": "prod", "multiply": "prod", "amax": "max", "amin": "min"}
+_MAX_EXACT_BINS = 2048  # with more, torch's f32 arithmetic could put an integer in its neighbour's bin
 
 
 def identity_of(kind: str, of: Element) -> float:
@@ -93,6 +95,10 @@ translates("scatter_add")(partial(_scatter_reduce, reduce="sum"))
 def _histc(call: Call, x: SSAValue, bins: int = 100, min: float = 0, max: float = 0) -> SSAValue:
     """Counts the elements in each of `bins` equal parts of [min, max]. Equal bounds stand for x's own range."""
     ops, of = call.ops, call.opmath_element if element(x).kind is Kind.FLOAT else I64
+    whole = x.owner.x if isinstance(x.owner, opf.CastOp) and element(x).bits >= 32 else x
+    if element(whole).kind is Kind.INTEGER and (min, max) == (0, bins - 1) and 1 < bins <= _MAX_EXACT_BINS:
+        whole = x if element(x).kind is Kind.INTEGER else whole  # each integer has a bin of its own
+        return call.promoted(_counts(call, [bins], ops.reshape(whole, [count(call.shape_of(0))]), 0))
     x = ops.tensor(ops.reshape(x, [count(call.shape_of(0))]), of)
     if min == max:
         low, high = (ops("reduce", x, kind=kind, axes=[0]) for kind in ("min", "max"))

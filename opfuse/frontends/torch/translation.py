@@ -105,7 +105,9 @@ class Translation:
         first = next(iter(found), None) if is_several else found
         earlier = len(self._ops.inserted)
         values = translate(Call(self._ops, node, self.size, first), *args, **kwargs)
-        if any(isinstance(op, opf.MatmulOp | opf.Attention) for op in self._ops.inserted[earlier:]):
+        if any(
+            isinstance(op, opf.MatmulOp | opf.GroupedMatmulOp | opf.Attention) for op in self._ops.inserted[earlier:]
+        ):
             self.products.append(node)
         if not is_several:
             self._values[node] = self._with_traced_shape(values, found)

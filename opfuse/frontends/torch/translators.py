@@ -4,6 +4,7 @@ from opfuse.frontends.torch import (  # noqa: F401
     attention,
     convolutions,
     elementwise,
+    grouped,
     indexing,
     layers,
     movement,

@@ -18,6 +18,7 @@ DEV void copy_async_or_zeros(u32 target, const void* source, bool exists) {
                  "l"(source), "r"(int(exists)), "n"(BYTES)
                  : "memory");
 }
+DEV void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEV void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 

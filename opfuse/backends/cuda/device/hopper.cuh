@@ -82,6 +82,10 @@ struct Barrier {
   DEV void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
   }
+  // Arrives once this thread's cp.async copies so far have landed.
+  DEV void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
   static DEV void publish_inits() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
   DEV void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
 

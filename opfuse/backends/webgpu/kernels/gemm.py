@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -14,6 +14,7 @@ from opfuse.backends.base.views import View, contiguous_strides, merge_axes
 from opfuse.backends.webgpu.codegen import BodyWriter, function, held_as, type_of, wrapped
 from opfuse.backends.webgpu.kernels.domain import Domain
 from opfuse.backends.webgpu.kernels.gemm_factors import Decoded, factor_source
+from opfuse.backends.webgpu.kernels.gemm_grouped import Slabs, plan_slabs
 from opfuse.backends.webgpu.kernels.tiling import FULL_GRID, THREADS, Tiling, most_points
 from opfuse.backends.webgpu.operands import Operand, bits_type
 from opfuse.dialects.kernel import GemmOp, GemmSpec, Part, PartSpec
@@ -64,6 +65,7 @@ class _Product:
     b: Sequence[View]
     sum: Element
     decoded: Sequence[Decoded | None]  # for A and each B; the view of a decoded one only numbers its lines
+    slabs: Slabs | None = None  # of a grouped product, which are its batches
 
     def is_k_major(self, number: int) -> bool:
         view, decoded = (self.a, *self.b)[number], self.decoded[number]
@@ -77,7 +79,8 @@ class _Product:
     @property
     def sizes(self) -> tuple[int, int, int, int]:
         """The batches, m, n and k."""
-        return math.prod(self.a.shape[:-2]), self.a.shape[-2], self.b[0].shape[-2], self.a.shape[-1]
+        rows = (self.slabs.count, self.slabs.height) if self.slabs else (math.prod(self.a.shape[:-2]), self.a.shape[-2])
+        return *rows, self.b[0].shape[-2], self.a.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,7 @@ def _in_tiles(product: _Product, source: str) -> _Schedule:
     slices = 16 // size
     m_tiles, n_tiles = ceil_div(m, 64 * a_panels), ceil_div(n, 64 if is_dual else 64 * b_panels)
     tiles = batches * m_tiles * n_tiles
-    split_k = ceil_div(max(k, 1), 32 * _splits(tiles, FULL_GRID, k)) * 32
+    split_k = ceil_div(max(k, 1), 32 * (1 if product.slabs else _splits(tiles, FULL_GRID, k))) * 32
     splits = max(ceil_div(k, split_k), 1)
     constants = {"A_PANELS": a_panels, "B_PANELS": b_panels, "SLICES": slices}
     scalars = {"m_tiles": m_tiles, "n_tiles": n_tiles, "split_k": split_k}
@@ -137,7 +140,7 @@ def _thin(product: _Product) -> _Schedule:
         lanes = min(max(power_of_two(ceil_div(2 * THREADS * _THIN_GROUPS, blocks)), 16), THREADS)
     tiling = Tiling(blocks, steps, min(lanes, power_of_two(steps)), 2 if across and rows == 1 else 1, across)
     splits = _splits(tiling.groups, _THIN_GROUPS, k // (1 if across else 16))
-    tiling = tiling.split(max(splits, ceil_div(k, _MAX_SPLIT_K)) * tiling.groups)
+    tiling = tiling if product.slabs else tiling.split(max(splits, ceil_div(k, _MAX_SPLIT_K)) * tiling.groups)
     scalars = {**tiling.scalars(), "m_tiles": m_tiles, "n_tiles": n_tiles}
     constants = {"ROWS": rows, "PRODUCTS": len(product.b), **tiling.constants(), **tiling.tree_constants()}
     return _Schedule(
@@ -166,10 +169,14 @@ def _multiply(
         functions.append(function(f"{own}_as_operand(bits: {bits}) -> {bits}", [f"return {converted};"]))
         functions.append(function(f"{own}_row_stride() -> u32", [f"return p.{own}.stride{batch_axes};"]))
     types = {"SUM": product.sum, "OPERAND": of, "BITS": bits}
+    files = f"gemm.wgsl gemm_{schedule.name}.wgsl"
+    if slabs := product.slabs:
+        files, layouts["GATHERS"] = f"{files} gemm_grouped.wgsl", "picks" in slabs.operands
+        operands, scalars["group_count"], source = operands | slabs.operands, slabs.groups, f"{source}\n{slabs.source}"
     domain.dispatch(
         plan,
         f"{name}_{schedule.name}",
-        f"gemm.wgsl gemm_{schedule.name}.wgsl",
+        files,
         "\n".join([source, *functions]),
         width=4,
         indices=(range(outer), range(outer, len(domain.shape))),
@@ -242,11 +249,26 @@ def _epilogue_domain(kernel: Kernel[GemmSpec], part: PartSpec) -> tuple[Domain, 
     return domain.with_axis_coordinates() if scattered else domain, len(columns)
 
 
+def _plan_grouped(plan: Plan, kernel: Kernel[GemmSpec], source: str, decoded: Mapping[int, Decoded]) -> None:
+    positions, slabs = (0, *kernel.spec.parts[0].b), plan_slabs(plan, kernel)
+    a, *weights = (decoded[x].numbered() if x in decoded else kernel.tensors()[x] for x in positions)
+    a = a if 0 in decoded or a.strides[1] == 1 or not a.count else plan.contiguous_copy(a)
+    a = replace(a, strides=(a.strides[0], a.strides[1] or int(0 not in decoded))).with_axis(0)
+    own = [decoded.get(x) for x in positions]
+    product = _Product(a, [view.transposed() for view in weights], held_as(kernel.spec.accumulator), own, slabs)
+    schedule = _thin(product) if slabs.height <= _THIN_ROWS else _in_tiles(product, source)
+    plan.steps[-1].flops = 2 * kernel.outputs[0].count * a.shape[-1] * len(weights)
+    _multiply(plan, kernel.name, source, product, schedule, slabs.domain, 1)
+
+
 def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
     tensors, step = kernel.tensors(), plan.steps[-1]
     spec, sources = kernel.spec, kernel.source.split(_PART_SEPARATOR)
     regions = zip(spec.factors, sources[len(spec.parts) :], strict=True)
     decoded = {factor.operand: Decoded.of(kernel, factor, source) for factor, source in regions}
+    if spec.grouping:
+        _plan_grouped(plan, kernel, sources[0], decoded)
+        return
     step.flops, step.bytes = 0, decoded[0].stored_bytes if 0 in decoded else tensors[0].distinct_bytes
     for part, source in zip(spec.parts, sources, strict=False):
         domain, columns = _epilogue_domain(kernel, part)

@@ -58,6 +58,12 @@ fn block_of(stored: Stored, is_k_major: bool, k: u32, end: u32) -> array<Quad, D
   return block;
 }
 
+// A grouped product has its own forms of these, and of `finish`.
+fn left_rows(batch: u32, row: u32, k: u32) -> Stored { return stored_a(batch, row, k); }
+fn matrix_of(batch: u32) -> u32 { return batch; }
+fn is_idle(batch: u32) -> bool { return false; }
+fn is_workgroup_idle(batch: u32, thread: u32) -> bool { return false; }
+
 // Runs the epilogue on four columns of one row. If K is split, each split counts as further batches.
 fn finish(split: u32, batch: u32, m: u32, n: u32, first: Quad, second: Quad) {
   if (m < p.m) & (n < p.n) {

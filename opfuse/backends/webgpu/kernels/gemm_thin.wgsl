@@ -12,14 +12,14 @@ fn work(group: u32, thread: u32) {
   let m = block / p.n_tiles % p.m_tiles * ROWS;
   let batch = block / (p.n_tiles * p.m_tiles);
   var sums: array<array<Quad, 2>, ROWS>;
-  for (var tile = 0u; tile < p.tiles; tile++) {
+  for (var tile = 0u; tile < select(p.tiles, 0u, is_idle(batch)); tile++) {
     for (var j = 0u; j < VECTORS; j++) {  // unrolled
       let k = step_of(place, tile, j) * DEPTH;
-      let left = block_of(stored_a(batch, m, k), a_is_k_major, k, p.k);
+      let left = block_of(left_rows(batch, m, k), a_is_k_major, k, p.k);
       var right: array<array<Quad, DEPTH>, PRODUCTS>;
-      right[0] = block_of(stored_b0(batch, n, k), b0_is_k_major, k, p.k);
+      right[0] = block_of(stored_b0(matrix_of(batch), n, k), b0_is_k_major, k, p.k);
       if DUAL {
-        right[1] = block_of(stored_b1(batch, n, k), b1_is_k_major, k, p.k);
+        right[1] = block_of(stored_b1(matrix_of(batch), n, k), b1_is_k_major, k, p.k);
       }
       for (var i = 0u; i < DEPTH; i++) {  // unrolled
         for (var r = 0u; r < ROWS; r++) {  // unrolled

@@ -25,11 +25,11 @@ fn share_of(thread: u32) -> Share {
 fn fetch(share: Share, batch: u32, m: u32, n: u32, k: u32) -> Stored {
   let row = 4u * share.quad;
   let first = k + 4u * share.slice;
-  if share.panel < A_PANELS { return stored_a(batch, m + 64u * share.panel + row, first); }
+  if share.panel < A_PANELS { return left_rows(batch, m + 64u * share.panel + row, first); }
   if DUAL {
-    if share.panel == A_PANELS + 1u { return stored_b1(batch, n + row, first); }
+    if share.panel == A_PANELS + 1u { return stored_b1(matrix_of(batch), n + row, first); }
   }
-  if share.panel < A_PANELS + B_PANELS { return stored_b0(batch, n + 64u * (share.panel - A_PANELS) + row, first); }
+  if share.panel < A_PANELS + B_PANELS { return stored_b0(matrix_of(batch), n + 64u * (share.panel - A_PANELS) + row, first); }
   return Stored();
 }
 
@@ -68,7 +68,7 @@ fn work(group: u32, thread: u32) {
   let m = group / p.n_tiles % p.m_tiles * (64u * A_PANELS);
   let batch = group / (p.n_tiles * p.m_tiles) % p.batches;
   let split = group / (p.n_tiles * p.m_tiles * p.batches);
-  let end = min((split + 1u) * p.split_k, p.k);
+  let end = select(min((split + 1u) * p.split_k, p.k), 0u, is_workgroup_idle(batch, thread));
   let share = share_of(thread);
   // Each 32 threads take 4 x 8 quads, which makes the fewest reads of workgroup memory.
   let down = thread / 64u % 4u * 4u + thread / 8u % 4u;

@@ -82,7 +82,8 @@ def plan_reduce(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
     adapter, axes, folds = adapter_of(plan), kernel.spec.axes, max(kernel.spec.folds, 1)
     domain = Domain.of(kernel)
     is_per_row = [number in kernel.spec.per_row for number in range(len(kernel.outputs))]
-    rows = rows_of(domain, kernel.source, axes, _ITEMS)
+    is_narrow = domain.max_vector_width() == 8  # then instructions are the limit, so a thread takes more points
+    rows = rows_of(domain, kernel.source, axes, _ITEMS * (1 + is_narrow))
     if rows.tiling.tiles > 1 and (folds > 1 or not all(is_per_row)):  # more threads may hold it in registers
         most_lanes = min(adapter.threads, 1024 if adapter.shared_bytes > 1024 * _PARTIAL_BYTES else THREADS)
         options = ((_ITEMS, 512), (2 * _ITEMS, 512), (2 * _ITEMS, 1024))

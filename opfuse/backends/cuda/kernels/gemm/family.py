@@ -6,6 +6,7 @@ from dataclasses import replace
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.cuda.kernels.gemm import choice, configs, mainloop, reduction
+from opfuse.backends.cuda.kernels.gemm.grouped.family import plan_grouped
 from opfuse.backends.cuda.kernels.gemm.problem import Problem, problems_of
 from opfuse.backends.cuda.kernels.gemm.quantised.planning import is_quantised, plan_quantised
 from opfuse.backends.cuda.kernels.gemm.source import epilogues_source
@@ -22,6 +23,9 @@ def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
 
 
 def _plan_stored_factors(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
+    if kernel.spec.grouping:
+        plan_grouped(plan, kernel)
+        return
     problems = problems_of(plan, kernel)
     plan.steps[-1].flops = sum(problem.flops for problem in problems)
     plan.steps[-1].bytes = kernel.tensors()[0].distinct_bytes + sum(problem.own_bytes for problem in problems)

@@ -21,6 +21,7 @@ template <class Scheduler, class Mainloop, class Epilogue> struct AmpereGemm {
   static DEV void run(const Params& p) {
     SharedStorage& shared = dynamic_shared<SharedStorage>();
     wait_for_previous_kernel();
+    if constexpr (Scheduler::READS_MEMORY) Scheduler::prepare(p.scheduler, shared.scheduler);
     for (Scheduler scheduler(p.scheduler, shared.scheduler); !scheduler.is_done(); scheduler.advance()) {
       if (!scheduler.is_first()) __syncthreads();  // until no warp reads the previous tile's stages
       const GemmWorkTile tile = scheduler.tile();

@@ -2,6 +2,7 @@
 // threads issue the loads, and up to three consumer warpgroups multiply and run the epilogue. If B is quantised,
 // decoder warpgroups take the place of its producer.
 #pragma once
+#include "device/ampere.cuh"
 #include "kernels/gemm/epilogue_overlapped_sm90.cuh"
 #include "kernels/gemm/epilogue_split_sm90.cuh"
 #include "kernels/gemm/horizontal_fusion.cuh"
@@ -11,7 +12,7 @@
 template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
   using Tile = typename Mainloop::Tile;
   using Cursor = typename Mainloop::Cursor;
-  static constexpr int THREADS = Tile::WARPGROUPS * WARPGROUP, BLOCKS_PER_SM = 1;
+  static constexpr int THREADS = Tile::WARPGROUPS * WARPGROUP, BLOCKS_PER_SM = 1, GATHERERS = Mainloop::GATHERERS;
 
   struct Params {
 #include "kernels/gemm/tensor_cores.py:KernelParams"
@@ -26,17 +27,27 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
   static constexpr int SHARED_BYTES = sizeof(SharedStorage);
   static_assert(sizeof(typename Mainloop::SharedStorage) % 1024 == 0, "the epilogue's swizzled tiles follow");
 
-  // Loads one operand. The producer of A also loads for the epilogue.
+  // Loads one operand. The producer of A also loads for the epilogue, unless A is gathered.
   template <bool IS_A> static DEV void produce(const Params& p, SharedStorage& shared) {
+    constexpr bool SERVES_EPILOGUE = IS_A || GATHERERS > 0;
     Cursor pipeline(shared.mainloop.stages, shared.barriers, p.scheduler.patch);
     Sharers sharers = Sharers::of<IS_A>(p.scheduler.patch);
     for (Scheduler scheduler(p.scheduler, shared.scheduler); !scheduler.is_done(); scheduler.advance()) {
       const GemmWorkTile tile = scheduler.tile();
       Mainloop::template load<IS_A>(p.mainloop, tile, pipeline, sharers, [&] {
-        if constexpr (IS_A) Epilogue::producer_prefetch(p.epilogue, tile);
+        if constexpr (SERVES_EPILOGUE) Epilogue::producer_prefetch(p.epilogue, tile);
       });
-      Epilogue::template producer_load<IS_A>(p.epilogue, tile, pipeline);
+      Epilogue::template producer_load<SERVES_EPILOGUE>(p.epilogue, tile, pipeline);
     }
+  }
+
+  static DEV void gather(const Params& p, SharedStorage& shared) {
+    Cursor pipeline(shared.mainloop.stages, shared.barriers, p.scheduler.patch);
+    for (Scheduler scheduler(p.scheduler, shared.scheduler); !scheduler.is_done(); scheduler.advance()) {
+      Mainloop::gather(p.mainloop, scheduler.tile(), pipeline);
+      Epilogue::template producer_load<false>(p.epilogue, {}, pipeline);
+    }
+    wait_for_all_copies();
   }
 
   // Runs each tile's main loop, and then its epilogue.
@@ -129,18 +140,22 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
     const bool multicasts = p.scheduler.patch.blocks.size > 1;
     constexpr int RELEASING_WARPS = 4 * Tile::SLABS / Tile::SLABS_PER_CONSUMER;
     if (warp == 0 && elect_one()) Mainloop::prefetch_descriptors(p.mainloop);
-    if (warp == 1 && elect_one()) shared.barriers.init_full(Tile::DECODERS ? 1 + 4 : 2);
+    if (warp == 1 && elect_one()) shared.barriers.init_full(greatest(GATHERERS, 1) + (Tile::DECODERS ? 4 : 1));
     if (warp == 2 && elect_one()) shared.barriers.init_empty(RELEASING_WARPS, p.scheduler.patch);
     if (warp == 3 && elect_one()) Epilogue::init(shared.epilogue);
     if (multicasts) Barrier::publish_inits(), sync_cluster_execution();
     __syncthreads();
-    if constexpr (Scheduler::READS_MEMORY) wait_for_previous_kernel();
+    if constexpr (Scheduler::READS_MEMORY) wait_for_previous_kernel(), Scheduler::prepare(p.scheduler, shared.scheduler);
     if (warp < 4) {
       set_registers<Tile::PRODUCER_REGISTERS>();
-      if (warp == 0 && elect_one()) produce<true>(p, shared);
+      if constexpr (GATHERERS > 0) {
+        if (warp >= 4 - GATHERERS / 32) gather(p, shared);
+      } else if (warp == 0 && elect_one()) {
+        produce<true>(p, shared);
+      }
       if constexpr (Tile::DECODERS == 0) {
         if (warp == 1 && elect_one()) produce<false>(p, shared);
-        if (warp == 2 && elect_one())  // memory would otherwise be idle between two kernels
+        if (!Scheduler::READS_MEMORY && warp == 2 && elect_one())  // memory would otherwise be idle between two kernels
           Mainloop::prefetch_weights(p.mainloop, Scheduler(p.scheduler, shared.scheduler).tile());
         if (warp >= 2)
           Mainloop::assist(p.mainloop, Scheduler(p.scheduler, shared.scheduler),

@@ -67,10 +67,10 @@ struct TiledGemm {
   }
 
   // Adds up the slices, and runs the epilogue. Neighbouring threads take neighbouring vectors of a row.
-  static DEV void store(const Params& p, const StridedTile& tile, SharedStorage& shared) {
+  static DEV void store(const Params& p, const StridedTile& tile, i64 row_end, SharedStorage& shared) {
     constexpr int IN_ROW = COLUMNS / WIDTH, VECTORS = M * IN_ROW;
     constexpr int BATCH = least(ceil_div(VECTORS, THREADS), Epilogue::INPUTS > 2 || WIDTH > 4 ? 2 : 4);
-    const int rows = int(least<i64>(p.m() - tile.row, M)), columns = int(least<i64>(p.n() - tile.column, COLUMNS));
+    const int rows = int(least<i64>(row_end - tile.row, M)), columns = int(least<i64>(p.n() - tile.column, COLUMNS));
 #pragma unroll 1
     for (int first = threadIdx.x; first < rows * IN_ROW; first += BATCH * THREADS) {
       Epilogue vectors[BATCH];
@@ -100,6 +100,6 @@ struct TiledGemm {
     SharedStorage& shared = dynamic_shared<SharedStorage>();
     const StridedTile tile = p.template tile<M, COLUMNS>(blockIdx.x);
     multiply(p, tile, shared);
-    store(p, tile, shared);
+    store(p, tile, p.m(), shared);
   }
 };

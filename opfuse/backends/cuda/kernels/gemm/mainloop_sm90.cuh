@@ -17,6 +17,7 @@ template <class A, class B, class Tile_, int K_BLOCKS, int STAGES> struct Hopper
   static constexpr int A_BLOCK_BYTES = Tile::M * SWIZZLE_BYTES, B_BLOCK_BYTES = Tile::N * SWIZZLE_BYTES;
   static constexpr int A_BYTES = K_BLOCKS * A_BLOCK_BYTES, STAGE_BYTES = A_BYTES + K_BLOCKS * B_BLOCK_BYTES;
   static constexpr int BYTES_OF_64_ROWS = 64 * SWIZZLE_BYTES;
+  static constexpr int GATHERERS = 0;  // threads that load A in place of TMA, in a derived main loop
   using Cursor = PipelineCursor<STAGES, STAGE_BYTES>;
 
   struct Params {

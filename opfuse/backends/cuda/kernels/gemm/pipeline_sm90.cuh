@@ -45,8 +45,13 @@ template <int STAGES, int STAGE_BYTES_> struct PipelineCursor {
 
   // Waits until the stage is empty, and returns the barrier that this producer's `bytes` of TMA loads must signal.
   DEV Barrier& acquire(u32 bytes) const {
+    Barrier& full = wait_until_empty();
+    full.arrive_expecting(bytes);
+    return full;
+  }
+
+  DEV Barrier& wait_until_empty() const {
     barriers.empty[state.stage].wait(state.parity ^ 1);
-    barriers.full[state.stage].arrive_expecting(bytes);
     return barriers.full[state.stage];
   }
 

@@ -5,7 +5,7 @@
 //   for (Scheduler scheduler(params, shared); !scheduler.is_done(); scheduler.advance()) work_on(scheduler.tile());
 //
 // is_first() holds until the first advance(). A deferred epilogue also needs tile_or_any(), which returns any tile
-// of the problem once the scheduler is done. Every block must get a tile, and the blocks of a Patch equally many,
+// of the problem once the scheduler is done. The blocks of a Patch must get equally many tiles,
 // with the same batch and range of K. On Hopper, the parameters must have that `patch`.
 #pragma once
 #include "kernels/gemm/tile.cuh"
@@ -18,7 +18,7 @@ template <class Tile> struct TileRasterizer {
   };
   struct SharedStorage {};
 
-  static constexpr bool READS_MEMORY = false;  // if it did, it would have to wait for the previous kernel first
+  static constexpr bool READS_MEMORY = false;  // one that does has prepare(), which the whole block calls first
 
   const Params& p;
 

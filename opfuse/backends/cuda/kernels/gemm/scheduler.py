@@ -101,7 +101,7 @@ def _last_start(size: int, extent: int, alignment: int) -> int:
     return ceil_div(max(size - extent, 0), alignment) * alignment
 
 
-def _last_starts(problem: Problem, tiling: Tiling, sizes: Sizes) -> tuple[int, int]:
+def last_starts(problem: Problem, tiling: Tiling, sizes: Sizes) -> tuple[int, int]:
     """Returns the last row and column at which a tile may start.
 
     TMA is slow outside a tensor, so a tile at the edge moves back over its neighbour, and writes the same bits there.
@@ -122,7 +122,7 @@ def _scheduler(
     outer, inner, m, n = problem.domain
     down, across = tiling.patches(sizes.of_part(n))
     band_rows = tiling.band(down, across)
-    last_row, last_column = _last_starts(problem, tiling, sizes) if uses_tma else (_ANYWHERE, _ANYWHERE)
+    last_row, last_column = last_starts(problem, tiling, sizes) if uses_tma else (_ANYWHERE, _ANYWHERE)
     params = SchedulerParams(
         patch=Patch.of(*tiling.patch),
         count=down * across * outer * inner * tiling.splits,

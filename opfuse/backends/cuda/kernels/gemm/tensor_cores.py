@@ -85,13 +85,25 @@ def side_by_side(kernels: Sequence[Component]) -> Component:
 def launch_hopper(
     plan: Plan, problems: Sequence[Problem], tiling: Tiling, sizes: Sizes, loops: Sequence[MakeMainloop] = ()
 ) -> None:
-    """Adds one launch for all the problems. Each one's main loop gets the shared memory that the rest leave."""
+    """Adds one launch for all the problems."""
     if tiling.swaps:
         problems, sizes = [problem.swapped() for problem in problems], sizes.swapped()
     if tiling.in_cluster:
         schedulers = scheduler.cluster_split(problems, tiling, sizes)
     else:
         schedulers = scheduler.persistent(problems, tiling, sizes, plan.device.multiprocessors)
+    launch_scheduled(plan, problems, tiling, sizes, schedulers, loops)
+
+
+def launch_scheduled(
+    plan: Plan,
+    problems: Sequence[Problem],
+    tiling: Tiling,
+    sizes: Sizes,
+    schedulers: Sequence[scheduler.Scheduler],
+    loops: Sequence[MakeMainloop],
+) -> None:
+    """The same, with these schedulers. Each problem's main loop gets the shared memory that the rest leave."""
     kernels = []
     for problem, tiles, loop in zip(problems, schedulers, loops or [mainloop.hopper] * len(problems), strict=True):
         store = epilogue.hopper(problem, tiling, tiles.is_ragged)
@@ -112,12 +124,14 @@ def launch_hopper(
     )
 
 
-def launch_ampere(plan: Plan, problem: Problem, tiling: Tiling, sizes: Sizes) -> None:
-    tiles = scheduler.single_tile(problem, tiling, sizes)
+def launch_ampere(
+    plan: Plan, problem: Problem, tiling: Tiling, sizes: Sizes, tiles: scheduler.Scheduler | None = None
+) -> None:
+    tiles = tiles or scheduler.single_tile(problem, tiling, sizes)
     kernel = _kernel("AmpereGemm", tiles, mainloop.ampere(problem, tiling, sizes), epilogue.ampere(problem))
     plan.launch(
         f"{problem.name}_mma",
-        "kernels/gemm/gemm_sm80.cuh",
+        tiles.header or "kernels/gemm/gemm_sm80.cuh",
         problem.source + kernel.source,
         kernel.instance,
         blocks=tiles.blocks,

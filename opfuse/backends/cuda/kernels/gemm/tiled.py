@@ -79,15 +79,18 @@ class Tiled:
         share = device.shared_bytes // self.resident // 128 * 128 - _RESERVED_BYTES
         return share if is_brief and self.resident <= 4 else 0
 
-    def launch(self, plan: Plan, problem: Problem) -> None:
+    def instance(self, problem: Problem, layouts: Sequence[Layout]) -> str:
         epilogue = vector_epilogue(problem, self.n // len(problem.b))
         shape = self.m, self.n, self.depth, self.stages, *self.warp_shape, self.slices, self.resident_by_registers
+        return instance("TiledGemm", self.warp, *layouts, epilogue, *shape)
+
+    def launch(self, plan: Plan, problem: Problem) -> None:
         goes_down = problem.domain[2] < problem.domain[3]  # the tiles that run together then share the larger operand
         plan.launch(
             f"{problem.name}_tiled_{self.m}x{self.n}",
             "kernels/gemm/gemm_tiled.cuh",
             problem.source,
-            instance("TiledGemm", self.warp, *self.layouts(problem), epilogue, *shape),
+            self.instance(problem, self.layouts(problem)),
             blocks=self.tiles(problem),
             threads=self.threads,
             shared_bytes=max(self.shared_bytes(problem), self._claimed_bytes(problem, plan.device)),

@@ -20,10 +20,10 @@ def plan_map(plan: Plan, kernel: Kernel[MapSpec]) -> None:
     plan.steps[-1].bytes = domain.moved_bytes
     if loads:
         domain, loads = with_long_rows(domain, loads, kernel.spec.computed_axes)
-    _plan_points(plan, kernel.name, kernel.source, "Body", domain, loads)
+    plan_points(plan, kernel.name, kernel.source, "Body", domain, loads)
 
 
-def _plan_points(plan: Plan, name: str, source: str, body: str, domain: Domain, loads: Sequence[Load] = ()) -> None:
+def plan_points(plan: Plan, name: str, source: str, body: str, domain: Domain, loads: Sequence[Load] = ()) -> None:
     if 0 in domain.shape:
         return
     if not loads or not domain.shape:  # a load's subscripts name the axes
@@ -36,7 +36,7 @@ def _plan_points(plan: Plan, name: str, source: str, body: str, domain: Domain, 
 
 def plan_copy(plan: Plan, source: View, target: View) -> None:
     body = instance("Copy", f"u{source.element.bits}")
-    _plan_points(plan, "copy", "", body, Domain(source.shape, (source, target), 1, (0, 1)))
+    plan_points(plan, "copy", "", body, Domain(source.shape, (source, target), 1, (0, 1)))
 
 
 def addressable(plan: Plan, source: View) -> View:

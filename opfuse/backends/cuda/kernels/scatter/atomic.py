@@ -110,14 +110,14 @@ def _shared_nanoseconds(plan: Plan, scatter: Scatter, tiling: Tiling) -> float:
     grid, resident = tiling.grid(scatter), _LARGE_BLOCK // tiling.threads
     updates, cells = (tiling.batches * rows * tiling.columns for rows in (tiling.slice, tiling.range))
     steps = _passes(scatter) * ceil_div(updates, tiling.threads * _UNROLL) + ceil_div(cells, tiling.threads * 4)
-    latency = ceil_div(math.prod(grid), plan.device.multiprocessors * resident) * steps * 1800
+    latency = ceil_div(math.prod(grid), plan.device.multiprocessors * resident) * steps * 1200
     row_bytes, is_whole = scatter.updates.element.bytes_for(tiling.columns), tiling.columns == scatter.out.shape[2]
     per_item = 0.4 if row_bytes >= 128 else 0.55 if is_whole else 1
     throughput = (
         ceil_div(math.prod(grid), plan.device.multiprocessors) * per_item * (_passes(scatter) * updates + cells)
     )
     partials = 3000 + 0.008 * grid[1] * scatter.out.count if grid[1] > 1 else 0
-    return 2500 + max(latency, throughput) + partials
+    return 1500 + max(latency, throughput) + partials
 
 
 def best_shared_tiling(plan: Plan, scatter: Scatter) -> tuple[float, Tiling]:

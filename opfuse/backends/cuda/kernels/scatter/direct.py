@@ -29,7 +29,9 @@ def direct_nanoseconds(scatter: Scatter) -> float:
     cells, steps = scatter.out.count, ceil_div(scatter.updates.shape[1], _UNROLL * _lanes(scatter))
     if cells > _MAX_CELLS:
         return float("inf")
-    return 1500 + max(600 * steps, cells * (0.006 * _lanes(scatter) + 0.0015 * scatter.updates.shape[1]))
+    _, rows, columns = scatter.updates.shape
+    coalescing = 2.6 if columns > 1 and _lanes(scatter) == 32 else 1  # a warp then reads down a column
+    return 1300 + coalescing * max(400 * steps, cells * (0.004 * _lanes(scatter) + 0.0011 * rows))
 
 
 def plan_direct(plan: Plan, scatter: Scatter) -> None:

@@ -19,7 +19,6 @@ _THREADS = 128
 _TILE_BYTES = 128  # of accumulators in a thread
 _TILES_PER_MULTIPROCESSOR = 256  # tiles shrink until there are this many
 _MAX_ROWS = 8  # of a tile
-_MAX_APART = 8  # the same, where the rows share no element
 _MAX_UNROLLED_TAPS = 32
 _MAX_WEIGHTS = 64  # that a step holds in registers
 _MAX_PATCH = 64  # elements along one axis
@@ -111,7 +110,8 @@ def _shares(
     width = _width(x, domain, windows.get(last), shares[row].window, points)
     shares[last] = _share(shares[last].window, width)
     if allowed:
-        rows = _rows(domain.shape[row], min(points // width, _MAX_ROWS if shares[row].window.size > 1 else _MAX_APART))
+        is_one_row = shares[row].window.size == 1 and last in windows and x.element.size < 4  # more only crowd L1
+        rows = _rows(domain.shape[row], 1 if is_one_row else min(points // width, _MAX_ROWS))
         weights_per_tap = shares[last].taps if last in windows else width
         shares[row] = _share(shares[row].window, rows, min(_MAX_UNROLLED_TAPS, _MAX_WEIGHTS // weights_per_tap))
     return shares, row

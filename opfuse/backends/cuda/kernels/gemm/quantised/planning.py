@@ -61,6 +61,10 @@ def plan_quantised(plan: Plan, kernel: Kernel[GemmSpec], plan_plain: _PlanPlain)
     factors = _factors(kernel)
     a, *b = factors.values()
     fits = kernel.spec.accumulator.compute is F32 and all(map(_fits_indices, factors.values()))
+    if kernel.spec.grouping:
+        _Stored(kernel, factors, plan_plain).launch(plan, [])
+        plan.mark_slow("the grouped product stores its quantised factor in full at each call")
+        return
     if fits and plan.device.is_hopper and promoting.can_multiply(a, b):
         _launch_best(plan, products_of(plan, kernel, factors), [promoting.estimates])
         return
