@@ -1,6 +1,7 @@
 """Computes a mask or a bias inside attention's regions, from the ops that would have built it as a tensor."""
 
 from collections.abc import Sequence
+from itertools import permutations
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
@@ -104,6 +105,8 @@ class _Inliner:
             found = self._gathered(op, point, covers)
         elif isinstance(op, opf.ConcatOp):
             found = self._concatenated(op, point)
+        elif isinstance(op, opf.PutOp) and (overwritten := self._overwritten(op, point)) is not None:
+            found = overwritten
         elif isinstance(op, opf.CumsumOp) and op.option("axis") is not None and element(x).kind is Kind.INTEGER:
             # transformers counts the restarts of its positions, and arange has none.
             return constant(0, element(x)) if self.at(op.x, point_of(traced_shapes(x)[0])).number == 0 else None
@@ -143,9 +146,24 @@ class _Inliner:
             own = broadcast_point(op.x, point)
             at, outer, inner = broadcast_point(op.indices, point), own[:axis], own[axis + 1 :]
         chosen = apply("cast", self.at(op.indices, at, covers), of=I64)
-        if affine(chosen).is_within(traced_shapes(op.x)[0][axis]):
-            return self.at(op.x, (*outer, chosen, *inner))
-        return element_at(op.x, (*outer, chosen, *inner))  # a load gives the 0 that lies outside
+        source, size = (*outer, chosen, *inner), traced_shapes(op.x)[0][axis]
+        if affine(chosen).is_within(size):
+            return self.at(op.x, source)
+        is_matrix = any(QUERY in a.axes and KEY in b.axes for a, b in permutations(source, 2))
+        if is_matrix and (found := self.at(op.x, source)).name not in ("read", "load"):
+            return apply("select", _is_within(chosen, size), found, constant(0, found.element))
+        return element_at(op.x, source)  # a table; a load gives the 0 that lies outside it
+
+    def _overwritten(self, op: opf.PutOp, point: Point) -> Expr | None:
+        """Returns the element after an assignment to a slice, or None if the indices are not consecutive."""
+        axis, (length,) = op.axis_of(op.x), traced_shapes(op.indices)[0]
+        (each,) = point_of((length,))
+        start = affine(apply("cast", self.at(op.indices, (each,)), of=I64)) - affine(each)
+        if start.terms:
+            return None
+        within = (affine(point[axis]) - start).expr()
+        update = self.at(op.updates, (*point[:axis], ZERO if length == 1 else within, *point[axis + 1 :]))
+        return apply("select", _is_within(within, length), update, self.at(op.x, point))
 
     def _concatenated(self, op: opf.ConcatOp, point: Point) -> Expr:
         axis, found, start = op.axis_of(op.first), None, Size.of(0)
@@ -158,6 +176,11 @@ class _Inliner:
             found, start = value if found is None else apply("select", has_begun, value, found), start + shape[axis]
         assert found is not None
         return found
+
+
+def _is_within(position: Expr, size: Dim) -> Expr:
+    ends = (("ge", ZERO), ("lt", affine(size).expr()))
+    return expressions.all_of(apply("compare", position, end, predicate=side) for side, end in ends)
 
 
 def _continues_back(value: Expr, first: Expr, position: Expr) -> bool:

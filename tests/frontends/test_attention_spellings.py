@@ -48,6 +48,12 @@ def spellings(q, k, v, sinks, padding, gates):
         weights = scores().masked_fill(hidden, torch.finfo(q.dtype).min).softmax(-1)
         return (weights.masked_fill(hidden, 0) * gates) @ v
 
+    def mask_by_assignment():
+        visible = torch.ones(S, T - 2, dtype=torch.bool, device=q.device).tril()
+        visible[:, :3], visible[4] = True, True
+        bias = torch.full((S, T), -math.inf, device=q.device).masked_fill(torch.nn.functional.pad(visible, (1, 1)), 0)
+        return (scores() + bias).softmax(-1) @ v
+
     def two_values():
         weights = scores().masked_fill(distance < 0, -math.inf).softmax(-1)
         return weights @ v - weights @ k
@@ -62,6 +68,7 @@ def spellings(q, k, v, sinks, padding, gates):
             sink_by_logsumexp,
             divided_last,
             zeroed_and_gated,
+            mask_by_assignment,
             two_values,
         )
     }
