@@ -5,6 +5,7 @@ from random import Random
 
 import numpy as np
 import pytest
+from xdsl.utils.exceptions import VerifyException
 
 import opfuse
 from benchmarks.quantised_programs import FORMATS, layer
@@ -13,9 +14,12 @@ from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.passes.quantised.affine import Affine, Axis, reshaped
 from opfuse.program import entry_function
 from opfuse.reference.compare import compare, tolerance_of
+from opfuse.reference.interpreter import interpret
 from opfuse.support.errors import OpfuseError
 from tests.gpu.test_quantised_programs import SMALL, example, layer_arguments
 from tests.programs import random, trace
+from tests.random_programs import Maker
+from tests.random_steps import quantised_product
 from tests.unit.test_plans import launched
 
 
@@ -63,6 +67,25 @@ def test_a_reshape_and_its_inverse_leave_nothing():
         shape, other = (any_shape(Random(2 * seed + side), 2**10) for side in (0, 1))
         back = reshaped(reshaped(Affine.point(shape), shape, other), other, shape)
         assert back == Affine.point(shape) and math.prod(other) == 2**10
+
+
+def test_random_formats_keep_their_values_through_each_rule():
+    fired = ""
+    for seed in range(60):
+        maker = Maker(Random(seed).randint)
+        try:
+            quantised_product(maker)
+        except VerifyException:
+            continue
+        case, remarks = maker.finish(), []
+        module = opfuse.parse(case.text)
+        expected, tolerance = interpret(entry_function(module), case.arguments, exact=True), tolerance_of(module)
+        opfuse.Pipeline(remarks=remarks.append).run(module)
+        assert (
+            compare(interpret(entry_function(module), case.arguments, exact=True), expected, tolerance).mismatch is None
+        )
+        fired += "".join(each for each in remarks if "was not" not in each)
+    assert all(f"[{name}]" in fired for name in ("raise_dequantize", "multiply_codes", "decode_in_product"))
 
 
 @pytest.mark.parametrize("format", FORMATS)

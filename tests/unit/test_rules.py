@@ -15,7 +15,9 @@ from opfuse.rules.vocabulary import USERS_PREDICATES
 from tests.programs import trace
 
 # The rules of fuse-plugins need a plug-in's op, and test_plugin_ops.py checks them.
-CHECKED_RULES = [each for each in built_in_rules() if "fuse_plugins" not in each.place.file]
+# Those for quantised factors look further than their patterns, so test_decoding.py and lit give them programs.
+CHECKED_ELSEWHERE = ("fuse_plugins", "quantised", "cast_in_epilogue")
+CHECKED_RULES = [x for x in built_in_rules() if not any(word in x.place.file + x.name for word in CHECKED_ELSEWHERE)]
 
 
 def rule(match, emit="x", where=""):

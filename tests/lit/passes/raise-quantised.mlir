@@ -94,3 +94,13 @@ func.func @table(%codes: tensor<8xui8>) -> tensor<8xf32> {
   %2 = opf.take %1, %codes {axis = 0} : (tensor<3xf32>, tensor<8xui8>) -> tensor<8xf32>
   return %2 : tensor<8xf32>
 }
+
+// CHECK-LABEL: @groups
+// CHECK-NEXT: %[[GROUPS:.*]] = opf.reshape %x
+// CHECK-NEXT: opf.cast %[[GROUPS]]
+func.func @groups(%x: !x) -> tensor<4x2xf32> {
+  %0 = opf.cast %x : (!x) -> tensor<4x8xf32>
+  %1 = opf.reshape %0 : (tensor<4x8xf32>) -> tensor<4x2x4xf32>
+  %2 = opf.reduce %1 {kind = "max", axes = [2]} : (tensor<4x2x4xf32>) -> tensor<4x2xf32>
+  return %2 : tensor<4x2xf32>
+}
