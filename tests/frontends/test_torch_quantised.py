@@ -4,7 +4,8 @@ import pytest
 
 import opfuse
 from opfuse.runtime import dlpack
-from tests.programs import ELEMENT, trace
+from opfuse.runtime.arrays import Torch
+from tests.programs import ELEMENT, random, trace
 
 torch = pytest.importorskip("torch")
 E4M3 = torch.float8_e4m3fn
@@ -155,3 +156,43 @@ def test_bytes_pass_through_dlpack(compiler, dtype, name):
     result = program(Foreign(x))
     result = torch.from_dlpack(result if name == "ui8" else dlpack._Fp8(result, ELEMENT[name]))
     assert result.dtype is dtype and torch.equal(result.float(), torch.cat([x.float()] * 2))
+
+
+def _by_blocks(x, x_scale, weight, scale, block_size=128):
+    values = x.float() * x_scale.view(len(x), -1).repeat_interleave(block_size, 1)
+    return (values @ (weight.float() * spread(scale, *weight.shape)).T).bfloat16()
+
+
+def _by_rows(x, weight, x_scale, scale, bias=None, use_fast_accum=True):
+    return (x.float() @ weight.float().T * x_scale.view(-1, 1) * scale.view(-1) + bias).bfloat16()
+
+
+def _from_pairs(x, pairs, scale, offset):
+    codes = torch.stack([pairs << 4 >> 4, pairs >> 4], -1).view(len(pairs), len(scale), -1)
+    return x @ (codes * scale.T[..., None] + offset.T[..., None]).flatten(1).T
+
+
+# These need a GPU, or a library that is seldom installed, so each gets a stand-in with its schema.
+LIBRARY_OPS = {
+    "ao::blockwise_fp8_gemm": (_by_blocks, "int block_size=128", "4x256xf8E4M3FN 8x1xf32 256x256xf8E4M3FN 2x2xf32"),
+    "mslk::f8f8bf16_rowwise": (
+        _by_rows,
+        "Tensor? bias=None, bool use_fast_accum=True",
+        "4x64xf8E4M3FN 32x64xf8E4M3FN 4x1xf32 32x1xf32 32xbf16",
+    ),
+    "mslk::bf16i4bf16_rowwise": (_from_pairs, "", "4x256xbf16 32x128xi8 2x32xbf16 2x32xbf16"),
+}
+
+
+@pytest.mark.parametrize("name", LIBRARY_OPS)
+def test_the_products_that_torchao_calls(compiler, name):
+    (namespace, _, short), (function, options, types) = name.partition("::"), LIBRARY_OPS[name]
+    if hasattr(getattr(torch.ops, namespace), short):
+        pytest.skip("its library has defined it")
+    operands = [Torch().from_host(random(type), None).to(compiler.device) for type in types.split()]
+    with torch.library._scoped_library(namespace, "FRAGMENT") as library:
+        library.define(f"{short}(Tensor a, Tensor b, Tensor c, Tensor d{options and ', '}{options}) -> Tensor")
+        library.impl(short, function, "CompositeExplicitAutograd")
+        result = compiler(lambda *given: getattr(getattr(torch.ops, namespace), short)(*given))(*operands)
+    assert_close(result, function(*operands), 1e-2)
+    assert compiler.kernels() == {"gemm": 1}

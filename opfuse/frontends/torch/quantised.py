@@ -103,6 +103,8 @@ def _scaled_mm_v2(
 def _blockwise_fp8_gemm(
     call: Call, x: SSAValue, x_scale: SSAValue, weight: SSAValue, scale: SSAValue, block_size: int = _BLOCK
 ) -> SSAValue:
+    *rows, k = call.shape_of(0)
+    x_scale = call.ops.reshape(x_scale, (*rows, block_count(k, block_size)))  # torchao passes it as one column
     x = _dequantize(call, x, x_scale, block=[*[1] * (rank(x) - 1), block_size])
     return _linear(call, x, _dequantize(call, weight, scale, block=[block_size, block_size]))
 
