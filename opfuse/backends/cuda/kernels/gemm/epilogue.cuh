@@ -100,7 +100,8 @@ template <Access... EACH> struct Accesses {
 };
 
 // A thread's eight elements of a 16 x 16 fragment. It loads and stores only the operands in global memory.
-template <class Body, class InputAccess, class OutputAccess> struct EpilogueFragment {
+// With WHOLE_HEADS, every origin is at the start of a head, so that most of an address is known at compile time.
+template <class Body, class InputAccess, class OutputAccess, bool WHOLE_HEADS = false> struct EpilogueFragment {
   template <int I> using In = TypeAt<I, typename Body::Inputs>;
   template <int I> using Out = TypeAt<I, typename Body::Outputs>;
 
@@ -123,12 +124,20 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
       int left = down < origin.row_end ? origin.column_end - column : 0;
       if constexpr (Body::SCATTERED << INPUTS >> OPERAND & 1)
         left = p.move_to_slot(row, OPERAND, points[2 * half].slots[OPERAND - INPUTS]) ? left : 0;
-      auto at = [&](int across) {
-        return Body::HEAD ? row + p.column_offset(OPERAND, u32(column + across), stride)
-                          : row + column * stride + across * stride;
-      };
-      step(2 * half, at(right), stride, left - right);
-      step(2 * half + 4, at(right + 8), stride, left - right - 8);
+      if constexpr (WHOLE_HEADS) {
+        const int head = u32(right) / Body::HEAD, within = u32(right) % Body::HEAD;
+        row += (u32(origin.column) / Body::HEAD + head) * p.extras[OPERAND].head + lane % 4 * 2 * stride;
+        left = left > head * Body::HEAD ? 2 : 0;
+        step(2 * half, row + within * stride, stride, left);
+        step(2 * half + 4, row + (within + 8) * stride, stride, left);
+      } else {
+        auto at = [&](int across) {
+          return Body::HEAD ? row + p.column_offset(OPERAND, u32(column + across), stride)
+                            : row + column * stride + across * stride;
+        };
+        step(2 * half, at(right), stride, left - right);
+        step(2 * half + 4, at(right + 8), stride, left - right - 8);
+      }
     }
   }
 
@@ -151,6 +160,30 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
             first = pair.at[0], second = pair.at[1];
           }
         });
+    });
+  }
+
+  // The 16-bit GLOBAL_PAIRS inputs as they lie in memory. Loads can wait in this form, in half the registers.
+  template <int I> static constexpr bool IS_PACKED = InputAccess::at(I) == GLOBAL_PAIRS && is_half<In<I>>;
+  using PackedInputs = u32[greatest(INPUTS, 1)][4];
+
+  DEV void load_packed(PackedInputs& packed, const EpilogueOperands<Body>& p, const GemmWorkTile& origin, int right) {
+    static_for<INPUTS>([&](auto index) {
+      constexpr int I = index;
+      if constexpr (IS_PACKED<I>)
+        each_pair<GLOBAL_PAIRS, In<I>, I>(p, origin, right, [&](int point, In<I>* source, i64, int left) {
+          packed[I][point / 2] = left > 0 ? *reinterpret_cast<u32*>(source) : 0;
+        });
+    });
+  }
+
+  // Replaces those inputs, so that the compiler drops the loads of them in load().
+  DEV void set_packed(const PackedInputs& packed) {
+    static_for<INPUTS>([&](auto index) {
+      constexpr int I = index;
+      if constexpr (IS_PACKED<I>)
+#pragma unroll
+        for (int i = 0; i < 8; ++i) get<I>(points[i].inputs) = unpack<In<I>>(packed[I][i / 2], i % 2);
     });
   }
 
@@ -215,10 +248,10 @@ template <class Body, class InputAccess, class OutputAccess> struct EpilogueFrag
 };
 
 // The Body that only stores the accumulators, for SplitKReduction to finish.
-template <class T, int COUNT> struct StorePartials : EpilogueDefaults {
+template <class T, int COUNT, class Stored = T> struct StorePartials : EpilogueDefaults {
   using Accumulator = T;
   using Inputs = Types<>;
-  using Outputs = Either<COUNT == 2, Types<T, T>, Types<T>>;
+  using Outputs = Either<COUNT == 2, Types<Stored, Stored>, Types<Stored>>;
   static constexpr int PRODUCTS = COUNT;
 
   template <class Point> static DEV void apply(Point& at, T first, T second = 0) {

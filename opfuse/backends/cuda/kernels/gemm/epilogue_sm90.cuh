@@ -14,12 +14,16 @@ struct HopperEpilogue {
   using Body = Body_;
   using Tile = Tile_;
   using InputAccess = InputAccess_;
-  using Fragment = EpilogueFragment<Body, InputAccess, OutputAccess>;
+  static constexpr bool WHOLE_HEADS =
+      Body::HEAD > 0 && Body::HEAD % 16 == 0 && Tile::COLUMNS % greatest(Body::HEAD, 1) == 0 && !Tile::MAY_NARROW;
+  using Fragment = EpilogueFragment<Body, InputAccess, OutputAccess, WHOLE_HEADS>;
   static constexpr int COLUMNS = Tile::COLUMNS, SUBTILES = ceil_div(COLUMNS, 64);
   static constexpr int SUBTILE_BYTES = Tile::M * SWIZZLE_BYTES, ROW_INPUTS = InputAccess::count(ROW_BROADCAST);
   static constexpr bool TMA_LOADS = InputAccess::count(TMA_TILE), TMA_STORES = OutputAccess::count(TMA_TILE);
   static constexpr bool COLUMN_MAJOR = COLUMN_MAJOR_;
   static constexpr int BOX_BYTES = 16 * SWIZZLE_BYTES;
+  // Rope's tables come from L2, and no TMA box serves them. They are loaded this many fragments before their use.
+  static constexpr int AHEAD = Body::PARTNER > 0 && InputAccess::count(GLOBAL_PAIRS) <= 3 ? 2 : 0;
   static_assert(!(RAGGED && COLUMN_MAJOR));
   static_assert(Tile::PRODUCTS == Body::PRODUCTS && Tile::PARTNER == Body::PARTNER);
   static_assert(Tile::M % 64 == 0 || !(TMA_LOADS || TMA_STORES));
@@ -35,6 +39,7 @@ struct HopperEpilogue {
   Values<typename Body::Inputs> incoming[2];  // broadcast inputs of the tile that is in its main loop
   Values<typename Body::Inputs> per_row[2];   // COLUMN_BROADCAST inputs of the tile that is stored next
   HeadSums<Body> head_sums[2];                // of the head that is being stored, in the thread's two rows
+  typename Fragment::PackedInputs tables[greatest(AHEAD, 1)];
 
   DEV int thread() const { return threadIdx.x % WARPGROUP; }
   DEV int first_row() const { return group * 64 + thread() / 32 * 16; }  // of this warp, in the tile
@@ -155,6 +160,19 @@ struct HopperEpilogue {
     });
   }
 
+  // Gives the fragment at this column its tables, and starts loading those of the one AHEAD after it.
+  DEV void advance_tables(Fragment& fragment, const GemmWorkTile& tile, int column) {
+    const auto load = [&](int later) {
+      if (later < COLUMNS)
+        fragment.load_packed(tables[later / 16 % AHEAD], p.operands, tile.moved(first_row(), 0), Tile::matrix_column(later));
+    };
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i)
+      if (column == 0) load(16 * i);
+    fragment.set_packed(tables[column / 16 % AHEAD]);
+    load(column + 16 * AHEAD);
+  }
+
   // Computes COUNT fragments of a subtile, which lies at `buffer`: all the loads first, and then the arithmetic.
   // accumulator_at(i) returns the thread's accumulator i, counted from the start of the subtile.
   template <int FIRST, int COUNT, class AccumulatorAt>
@@ -168,15 +186,14 @@ struct HopperEpilogue {
       const int own = (FIRST + i) * 16, column = subtile * 64 + own;
       int other = own + (Body::PRODUCTS - 1) * COLUMNS;
       Fragment partner;
+      if constexpr (AHEAD > 0) advance_tables(fragments[i], tile, column);
       if constexpr (Body::FOLDS > 0) {
         if (column % Body::HEAD == 0) sum_head(tile, column, [&](int j) { return accumulator_at(own / 2 + j); });
         fragments[i].set_sums(head_sums), partner.set_sums(head_sums);
       }
       if constexpr (Fragment::HAS_PARTNER) {
         other = partner_of<Body>(column, Tile::PARTNER_IN_TILE) - subtile * 64;
-        int partner_column = subtile * 64 + other;
-        if (other < 0) forget(partner_column);  // or the compiler keeps an earlier subtile's terms, and spills
-        load_inputs(partner, tile, partner_column, 0);
+        load_inputs(partner, tile, subtile * 64 + other, 0);
       }
       decltype(accumulator_at(0)) first[8], second[8];
 #pragma unroll
@@ -320,7 +337,7 @@ template <class Base> struct NonOverlappedEpilogue : ConsumerEpilogue<Base> {
 
   // It returns still holding its last stage, which the next main loop releases after wait_for_borrowed_stage().
   template <class Accumulator, class Cursor>
-  DEV void store(const GemmWorkTile& tile, const Accumulator* accumulators, Cursor& pipeline) {
+  DEV void store(const GemmWorkTile& tile, Accumulator* accumulators, Cursor& pipeline) {
     static_for<SUBTILES>([&](auto subtile) {
       constexpr int IN_STAGE = subtile % PER_STAGE<Cursor>;
       constexpr bool ENDS_STAGE = IN_STAGE == PER_STAGE<Cursor> - 1 || subtile == SUBTILES - 1;
@@ -332,6 +349,11 @@ template <class Base> struct NonOverlappedEpilogue : ConsumerEpilogue<Base> {
       }
       if (BORROWS_STAGES && ENDS_STAGE) pipeline.hold_and_advance();
     });
+    // The next wgmma ignores the accumulators, but the compiler does not know that. Cleared, they die at their last
+    // use here, and the terms that wait for their partners can take their registers.
+    if constexpr (Base::Fragment::HAS_PARTNER || Base::Body::FOLDS > 0)
+#pragma unroll
+      for (int i = 0; i < Base::Tile::SLABS_PER_CONSUMER * Base::Tile::N / 2; ++i) accumulators[i] = 0;
   }
 
   DEV void wait_for_borrowed_stage() {

@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Annotated
 
-from opfuse.backends.base.plan import Plan, ceil_div
+from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm.epilogue import EpilogueOperands
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
 from opfuse.backends.cuda.kernels.gemm.strided import vector_epilogue
 from opfuse.backends.cuda.params import Operand, Struct
+from opfuse.support.elements import BF16
 
 _THREADS = 256
 
@@ -32,11 +33,11 @@ def launch(plan: Plan, problem: Problem, partials: Sequence[View], splits: int) 
     operands = [Operand.of(view, 4) for view in partials]
     points = math.prod(problem.domain)
     if problem.mixing:
-        header, threads = "kernels/gemm/epilogue_heads.cuh", points // problem.head * 32
-        widest = math.gcd(
-            problem.head, problem.partner if problem.partner > 1 else 0, ALIGNMENT // problem.result.compute.size
-        )
-        kernel = instance("HeadReduction", vector_epilogue(problem, widest))
+        stored = partials[0].element
+        widest = math.gcd(problem.head, problem.partner if problem.partner > 1 else 0, ALIGNMENT // stored.size)
+        lanes = min(power_of_two(problem.head // widest), 32)
+        header, threads = "kernels/gemm/epilogue_heads.cuh", points // problem.head * lanes
+        kernel = instance("HeadReduction", vector_epilogue(problem, widest), stored, lanes)
     else:
         lanes = 32 if splits > 32 and points <= 4096 else 1  # few threads would each wait for many loads in turn
         header, threads = "kernels/gemm/reduction.cuh", points * lanes
@@ -55,6 +56,8 @@ def launch(plan: Plan, problem: Problem, partials: Sequence[View], splits: int) 
 def without_epilogue(plan: Plan, problem: Problem, splits: int) -> Problem:
     """Returns the problem that stores each split's accumulators to scratch, for the reduction kernel to finish."""
     (outer, inner, m, n), accumulator = problem.domain, problem.result.compute
-    partials = [plan.allocate_aligned_rows((splits * outer, inner, m, n), accumulator) for _ in problem.b]
-    source = f"struct Body : {instance('StorePartials', accumulator, len(problem.b))} {{}};"
+    is_whole = splits == 1 and problem.mixing and problem.result is BF16  # which has f32's range, and half its bytes
+    stored = BF16 if is_whole else accumulator
+    partials = [plan.allocate_aligned_rows((splits * outer, inner, m, n), stored) for _ in problem.b]
+    source = f"struct Body : {instance('StorePartials', accumulator, len(problem.b), stored)} {{}};"
     return Problem("gemm_partial", source, accumulator, problem.a, problem.b, [], partials)
