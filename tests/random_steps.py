@@ -308,33 +308,61 @@ def sample(make):
     make("sample", logits, u, temperature, make.argument([rows], I32), top_p)
 
 
+def _columns(make, a, widths):
+    """A product of each width: with weights of their own, or as slices of one."""
+    depth, of = make.shape(a)[-1], element(a)
+    if make.chance(2):
+        return [make("matmul", a, make.operand((depth, width), of)) for width in widths]
+    y = make("matmul", a, make.operand((depth, sum(widths)), of))
+    y = make("add", y, make.partner(y)) if make.chance(2) else y
+    ends = np.cumsum(widths).tolist()
+    return [make("slice", y, axis=-1, start=end - width, stop=end) for width, end in zip(widths, ends, strict=True)]
+
+
+def _spelled_rope(make, y):
+    """Halves or neighbours change places, on all the features or on the first few."""
+    *leading, size = make.shape(y)
+    turned = make.pick(size, size, size // 4 * 2 or size)
+    x = make("slice", y, axis=-1, stop=turned) if turned < size else y
+    if make.chance(3):
+        odd, even = (make("slice", x, axis=-1, start=start, step=2) for start in (1, 0))
+        pair = [make.shaped("reshape", each, (*leading, turned // 2, 1)) for each in (make("neg", odd), even)]
+        other = make.shaped("reshape", make("concat", *pair, axis=-1), (*leading, turned))
+    else:
+        low, high = make("slice", x, axis=-1, stop=turned // 2), make("slice", x, axis=-1, start=turned // 2)
+        first = make("sub", make("mul", low, make.partner(low)), high) if make.chance(3) else make("neg", high)
+        other = make("concat", first, low, axis=-1)
+    x = make("add", make("mul", x, make.partner(x)), make("mul", other, make.partner(x)))
+    return make("concat", x, make("slice", y, axis=-1, start=turned), axis=-1) if turned < size else x
+
+
 @step(2)
 def heads(make):
-    """A projection, cut into heads, turned, and perhaps stored in a cache."""
-    a, count, size = make.source(Kind.FLOAT, least_rank=2), make.pick(2, 1), make.pick(4, 2, 32)
-    rows, of = make.shape(a)[:-1], element(a)
-    y = make("matmul", a, make.operand((make.shape(a)[-1], count * size), of))
+    """Projections, cut into heads, perhaps normed, turned, and perhaps stored in a cache."""
+    a, size = make.source(Kind.FLOAT, least_rank=2), make.pick(4, 2, 32)
+    rows, counts = make.shape(a)[:-1], [make.pick(2, 1) for _ in range(make.pick(1, 1, 2))]
     rows = make.pick(rows, rows, (1, *rows), (math.prod(rows),))
-    y = make.shaped("reshape", y, (*rows, count, size))
-    if make.chance(2):
-        frequencies = [make.argument([make.pick(size // 2, 1)], F32)] if make.chance(3) else []
-        y = make(
-            "rope", y, make.operand(rows, I32), *frequencies, theta=not frequencies and 50.0, interleaved=make.chance(2)
-        )
-    else:
+    for count, y in zip(counts, _columns(make, a, [count * size for count in counts]), strict=True):
+        y = make.shaped("reshape", y, (*rows, count, size))
         y = make("transpose", y, perm=[*range(len(rows) - 1), -2, -3, -1]) if make.chance(2) else y
-        low, high = make("slice", y, axis=-1, stop=size // 2), make("slice", y, axis=-1, start=size // 2)
-        turned = make("mul", make("concat", make("neg", high), low, axis=-1), make.partner(y))
-        y = make("add", make("mul", y, make.partner(y)), turned)
-    if make.chance(2):
-        _put_into(make, y, 0)
+        if make.chance(2):
+            given = [make.operand([size], element(y)) for _ in range(make.pick(1, 1, 2))]
+            y = make("layer_norm" if given[1:] else "rms_norm", y, *given, eps=0.25)
+        if make.chance(2):
+            frequencies = [make.argument([make.pick(size // 2, 1)], F32)] if make.chance(3) else []
+            options = {"theta": not frequencies and 50.0, "interleaved": make.chance(2)}
+            y = make("rope", y, make.operand(make.shape(y)[:-2], I32), *frequencies, **options)
+        elif not make.chance(4):
+            y = _spelled_rope(make, y)
+        if make.chance(2):
+            flat = (math.prod(make.shape(y)[:-2]), *make.shape(y)[-2:])
+            y = make.shaped("reshape", y, flat) if make.chance(4) else y
+            _put_into(make, y, make.pick(0, make.axis(y)))
 
 
 @step(2)
 def gated(make):
-    a = make.source(Kind.FLOAT, least_rank=1)
-    shape = (make.shape(a)[-1], make.size())
-    gate, up = (make("matmul", a, make.operand(shape, element(a))) for _ in range(2))
+    gate, up = _columns(make, make.source(Kind.FLOAT, least_rank=1), [make.size()] * 2)
     make(make.pick("mul", "sub"), make(make.pick("silu", "gelu"), gate), up)
 
 

@@ -1,5 +1,6 @@
 """Properties of every program. OPFUSE_TEST_EXAMPLES and OPFUSE_TEST_SEEDS ask for a longer search."""
 
+import copy
 import os
 import re
 from random import Random
@@ -14,13 +15,16 @@ from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.views import Layout, contiguous_strides
 from opfuse.backends.cuda.driver.nvrtc import compile_variants
 from opfuse.backends.cuda.families import CUDA_KERNELS
+from opfuse.dialects.donation import is_donated
 from opfuse.dialects.opf import OPF
 from opfuse.passes.registry import ONE_KERNEL_EACH, PASSES
 from opfuse.program import entry_function
 from opfuse.reference.compare import compare, tolerance_of
+from opfuse.reference.inputs import argument_names
 from opfuse.reference.interpreter import interpret
 from opfuse.text.module import to_text
 from tests.plan_memory import check_memory
+from tests.programs import as_tuple
 from tests.random_programs import program_from, programs
 
 EXAMPLES = int(os.environ.get("OPFUSE_TEST_EXAMPLES", 0))
@@ -114,6 +118,24 @@ def check_plan(case):
 @seeds
 def test_no_kernel_reads_stale_memory_or_races_with_itself(number):
     search(check_plan, number, 80)
+
+
+def check_constants(case):
+    module, pick = opfuse.parse(case.text), Random(case.text)
+    given = dict(zip(argument_names(function := entry_function(module)), case.arguments, strict=True))
+    names = [name for name, x in zip(given, function.args, strict=True) if not is_donated(x) and pick.random() < 0.7]
+    expected = opfuse.compile(module, target="cpu")(**copy.deepcopy(given))
+    constants = {name: given.pop(name) for name in names}
+    program = opfuse.compile(module, target="cpu", constants=constants)
+    for _ in range(2):
+        results = program(**copy.deepcopy(given))
+        mismatch = compare(as_tuple(results), as_tuple(expected), tolerance_of(module)).mismatch
+        assert mismatch is None or not is_well_conditioned(module, case), mismatch
+
+
+@seeds
+def test_any_arguments_may_be_constants(number):
+    search(check_constants, number, 25)
 
 
 @seeds

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -206,8 +207,14 @@ def _partial_sums(plan: Plan, name: str, product: _Product, schedule: _Schedule)
     return sums
 
 
-def _plan_epilogue(plan: Plan, name: str, source: str, domain: Domain, sums: View, part: PartSpec) -> None:
-    domain = domain.with_coordinate("point", contiguous_strides(domain.shape))
+def _plan_epilogue(
+    plan: Plan, name: str, source: str, domain: Domain, sums: View, part: PartSpec, row_stride: int = 0
+) -> None:
+    """Adds the dispatch that finishes a part. Its sums' rows are `row_stride` apart, if other parts lie between."""
+    strides, rows = contiguous_strides(domain.shape), len(domain.shape) - 1 - bool(part.head)
+    if row_stride:
+        strides = (*(each * row_stride for each in contiguous_strides(domain.shape[:rows])), *strides[rows:])
+    domain = domain.with_coordinate("point", strides)
     domain = domain.merged(0, len(domain.shape) - bool(part.partner or part.folds))
     width = 4 if part.partner % 4 == 0 and part.head % 4 == 0 and domain.stores_vectors(4) else 1
     vectors, lanes = math.prod(domain.extents(width)), part.head // width if part.folds else 1
@@ -261,6 +268,37 @@ def _plan_grouped(plan: Plan, kernel: Kernel[GemmSpec], source: str, decoded: Ma
     _multiply(plan, kernel.name, source, product, schedule, slabs.domain, 1)
 
 
+def _schedule(product: _Product, source: str) -> _Schedule:
+    _, m, n, _ = product.sizes
+    return _thin(product) if m <= _THIN_ROWS or n <= _THIN_COLUMNS else _in_tiles(product, source)
+
+
+def _plan_slices_together(plan: Plan, kernel: Kernel[GemmSpec], sources: Sequence[str]) -> bool:
+    """Multiplies by a fused QKV weight in one dispatch, if its parts would store their sums anyway. Says if it did."""
+    parts, (a, *_) = kernel.spec.parts, kernel.tensors()
+    weights = [kernel.tensors()[part.b[0]] for part in parts]
+    if len(parts) < 2 or len(a.shape) < 2 or any(len(b.shape) != 2 or not b.count for b in weights) or not a.count:
+        return False
+    first = min(weights, key=lambda b: b.offset)
+    whole = replace(first, shape=(first.shape[0], sum(b.shape[1] for b in weights)))
+    starts = [(b.offset - first.offset) // max(first.strides[1], 1) for b in weights]
+    columns = [slice(start, start + b.shape[1]) for start, b in zip(starts, weights, strict=True)]
+    is_tiled = all(left.stop == right.start for left, right in pairwise(sorted(columns, key=lambda each: each.start)))
+    if not is_tiled or [whole.sliced(1, each) for each in columns] != weights:
+        return False
+    product = _product_of([a, whole], [None, None], kernel.spec.accumulator)
+    schedule = _schedule(product, "")
+    if schedule.splits == 1 and sum(not (part.partner or part.folds) for part in parts) > 1:
+        return False
+    sums, step = _partial_sums(plan, kernel.name, product, schedule), plan.steps[-1]
+    step.flops, step.bytes = 2 * math.prod(product.sizes), sum(product.stored_bytes)
+    for part, source, start in zip(parts, sources, starts, strict=False):
+        domain, _ = _epilogue_domain(kernel, part)
+        step.bytes += domain.moved_bytes
+        _plan_epilogue(plan, kernel.name, source, domain, sums.sliced(2, slice(start, None)), part, whole.shape[1])
+    return True
+
+
 def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
     tensors, step = kernel.tensors(), plan.steps[-1]
     spec, sources = kernel.spec, kernel.source.split(_PART_SEPARATOR)
@@ -270,6 +308,8 @@ def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
         _plan_grouped(plan, kernel, sources[0], decoded)
         return
     step.flops, step.bytes = 0, decoded[0].stored_bytes if 0 in decoded else tensors[0].distinct_bytes
+    if not decoded and _plan_slices_together(plan, kernel, sources):
+        return
     for part, source in zip(spec.parts, sources, strict=False):
         domain, columns = _epilogue_domain(kernel, part)
         if 0 in domain.shape:
@@ -279,8 +319,7 @@ def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
         )
         step.flops += 2 * math.prod(product.sizes) * len(part.b)
         step.bytes += domain.moved_bytes + sum(product.stored_bytes[1:])
-        _, m, n, _ = product.sizes
-        schedule = _thin(product) if m <= _THIN_ROWS or n <= _THIN_COLUMNS else _in_tiles(product, source)
+        schedule = _schedule(product, source)
         if schedule.splits == 1 and not (part.partner or part.folds) and part.head % 4 == 0:
             _multiply(plan, kernel.name, source, product, schedule, domain, columns)
         else:

@@ -117,7 +117,7 @@ def ranked(
 ) -> list[Tiling]:
     """Returns the tilings that can run these sizes, with the lowest estimated time first."""
     if not device.is_hopper:
-        options = with_splits(_AMPERE, sizes, device)
+        options = with_splits(_AMPERE, replace(sizes, parts=()), device)
         return sorted(options, key=lambda each: ampere_nanoseconds(each, sizes, device.multiprocessors))
     both, times = (sizes, sizes.swapped()), dict[Tiling, float]()
 

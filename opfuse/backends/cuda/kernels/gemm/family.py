@@ -1,6 +1,7 @@
 """Plans a kernel.gemm: chooses the kind of kernel, and then the tiling and the number of launches."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from opfuse.backends.base.family import Family
@@ -36,10 +37,10 @@ def _plan_stored_factors(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
 
     laid_out = [_laid_out(plan, problem) for problem in problems]
     if len(laid_out) > 1 and (together := joint_sizes(plan, [sizes for _, sizes in laid_out])):
-        launch_hopper(plan, [problem for problem, _ in laid_out], _choose(plan, laid_out[0][0], together), together)
+        _plan_tensor_cores(plan, [problem for problem, _ in laid_out], together)
         return
     for problem, sizes in laid_out:
-        _plan_tensor_cores(plan, problem, sizes)
+        _plan_tensor_cores(plan, [problem], sizes)
 
 
 def _suits_tensor_cores(plan: Plan, problem: Problem) -> bool:
@@ -62,18 +63,22 @@ def _choose(plan: Plan, problem: Problem, sizes: Sizes) -> Tiling:
     return plan.choose(f"{problem.name} {problem.a.element} {similar}", candidates)
 
 
-def _plan_tensor_cores(plan: Plan, problem: Problem, sizes: Sizes) -> None:
-    can_mix = not problem.mixing or (plan.device.is_hopper and configs.has_tiling(sizes))
+def _plan_tensor_cores(plan: Plan, problems: Sequence[Problem], sizes: Sizes) -> None:
+    """Adds one launch for the products, and one for all the epilogues that cannot run in it."""
+    can_mix = not sizes.mixings or (plan.device.is_hopper and configs.has_tiling(sizes))
     sizes = sizes if can_mix else replace(sizes, mixings=(), has_epilogue=False)
-    tiling = _choose(plan, problem, sizes)
-    fuses_epilogue = (tiling.splits == 1 or tiling.in_cluster) and can_mix
-    product = problem if fuses_epilogue else reduction.without_epilogue(plan, problem, tiling.splits)
+    tiling = _choose(plan, problems[0], sizes)
+    is_summed = tiling.splits == 1 or tiling.in_cluster
+    products = [
+        each if is_summed and (can_mix or not each.mixing) else reduction.without_epilogue(plan, each, tiling.splits)
+        for each in problems
+    ]
     if plan.device.is_hopper:
-        launch_hopper(plan, [product], tiling, sizes)
+        launch_hopper(plan, products, tiling, sizes)
     else:
-        launch_ampere(plan, product, tiling, sizes)
-    if not fuses_epilogue:
-        reduction.launch(plan, problem, product.outputs, tiling.splits)
+        launch_ampere(plan, products, tiling, sizes)
+    if left := [(each, bare.outputs) for each, bare in zip(problems, products, strict=True) if bare is not each]:
+        reduction.launch_together(plan, left, tiling.splits)
 
 
 GEMM = Family(GemmSpec, epilogues_source, plan_gemm, decodes_factors=True)

@@ -1,6 +1,7 @@
 // The GEMM kernel for sm_80 and later, which joins a scheduler, a main loop and an epilogue.
 #pragma once
 #include "kernels/gemm/epilogue_sm80.cuh"
+#include "kernels/gemm/horizontal_fusion.cuh"
 #include "kernels/gemm/mainloop_sm80.cuh"
 #include "kernels/gemm/scheduler.cuh"
 

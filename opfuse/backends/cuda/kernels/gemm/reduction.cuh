@@ -1,10 +1,15 @@
-// The kernel that finishes a split-K GEMM.
+// The kernels that finish a GEMM whose main loop has stored its accumulators.
 #pragma once
-#include "kernels/gemm/epilogue_vector.cuh"
+#include "kernels/gemm/epilogue_heads.cuh"
+#include "kernels/gemm/horizontal_fusion.cuh"
+
+struct BlockRange {
+#include "kernels/gemm/reduction.py:BlockRange"
+};
 
 // Adds up the splits of K, always in the same order, and runs the epilogue. LANES threads share an element's splits.
 template <class Body, int LANES> struct SplitKReduction {
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1;
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, SHARED_BYTES = 0;
   static constexpr int BATCH = 16;  // splits loaded at once: otherwise their latencies add up
   using Epilogue = EpilogueVector<Body, 1, 0>;
   using Accumulator = typename Epilogue::Accumulator;
@@ -33,12 +38,60 @@ template <class Body, int LANES> struct SplitKReduction {
   static DEV void run(const Params& p) {
     static_assert(LANES == 1 || LANES == 32, "the lanes of a warp that shuffles must return together");
     i64 where[4];
-    unravel<0, 4>((i64(blockIdx.x) * THREADS + threadIdx.x) / LANES, p.epilogue.sizes(), where);
+    unravel<0, 4>(((blockIdx.x - p.scheduler.first_block) * THREADS + threadIdx.x) / LANES, p.epilogue.sizes(), where);
     wait_for_previous_kernel();
     if (where[0] >= p.epilogue.sizes()[0]) return;
     Epilogue own;
     own.load(p.epilogue, where);
     own.compute([&](int product, int) { return sum_at(p, product, where); });
     if (threadIdx.x % LANES == 0) own.store(p.epilogue, where, where[0]);
+  }
+};
+
+// Adds up the splits of K, always in the same order, and runs an epilogue that needs whole heads.
+// There may be just one split, and then it may be Stored in a narrower type.
+template <class Epilogue, class Stored, int LANES> struct HeadReduction {
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, SHARED_BYTES = 0;
+  static constexpr int BATCH = 4;  // splits loaded at once: otherwise their latencies add up
+  using Body = typename Epilogue::Body;
+  using Accumulator = typename Epilogue::Accumulator;
+  using Sums = Vector<Accumulator, Epilogue::WIDTH>;
+
+  struct Params {
+#include "kernels/gemm/reduction.py:ReductionParams"
+  };
+
+  static DEV Sums sum_splits(const Stored* partial, i64 between_splits, int splits) {
+    const auto first = *reinterpret_cast<const Vector<Stored, Epilogue::WIDTH>*>(partial);
+    Sums sums;
+#pragma unroll
+    for (int i = 0; i < Epilogue::WIDTH; ++i) sums.at[i] = widen(first.at[i]);
+#pragma unroll 1
+    for (int split = 1; is_same<Stored, Accumulator> && split < splits; split += BATCH) {
+      Sums terms[BATCH] = {};
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        if (split + i < splits) terms[i] = *reinterpret_cast<const Sums*>(partial + (split + i) * between_splits);
+#pragma unroll
+      for (int i = 0; i < BATCH * Epilogue::WIDTH; ++i) {
+        Accumulator& sum = sums.at[i % Epilogue::WIDTH];
+        sum = op::add(sum, terms[i / Epilogue::WIDTH].at[i % Epilogue::WIDTH]);
+      }
+    }
+    return sums;
+  }
+
+  static DEV void run(const Params& p) {
+    const i64* sizes = p.epilogue.sizes();
+    const i64 heads[] = {sizes[0], sizes[1], sizes[2], sizes[3] / Body::HEAD};
+    i64 first[4];
+    unravel<0, 4>((blockIdx.x - p.scheduler.first_block) * (THREADS / LANES) + threadIdx.x / LANES, heads, first);
+    first[3] *= Body::HEAD;
+    wait_for_previous_kernel();
+    if (first[0] >= sizes[0]) return;
+    const Stored* row = p.partials[0].template address<Stored>({first[0], first[1], first[2]});
+    finish_head<Epilogue, LANES>(p.epilogue, first, [&](i64 column) {
+      return sum_splits(row + column, sizes[0] * p.partials[0].strides[0], int(p.splits));
+    });
   }
 };

@@ -7,19 +7,27 @@ from typing import Annotated
 from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.epilogue import EpilogueOperands
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
 from opfuse.backends.cuda.kernels.gemm.strided import vector_epilogue
+from opfuse.backends.cuda.kernels.gemm.tensor_cores import side_by_side
 from opfuse.backends.cuda.params import Operand, Struct
-from opfuse.support.elements import BF16
+from opfuse.support.elements import BF16, Element
 
 _THREADS = 256
+
+
+class BlockRange(Struct):
+    first_block: int
+    blocks: int
 
 
 class ReductionParams(Struct):
     epilogue: Annotated[EpilogueOperands, "EpilogueOperands<Body>"]
     partials: Annotated[Sequence[Operand], "Operand<4>[Body::PRODUCTS]"]
     splits: int
+    scheduler: BlockRange
 
 
 def nanoseconds(problem: Problem, splits: int) -> float:
@@ -30,27 +38,35 @@ def nanoseconds(problem: Problem, splits: int) -> float:
 
 def launch(plan: Plan, problem: Problem, partials: Sequence[View], splits: int) -> None:
     """Adds the launch that sums the splits' accumulators, and runs the problem's epilogue on the sums."""
-    operands = [Operand.of(view, 4) for view in partials]
-    points = math.prod(problem.domain)
-    if problem.mixing:
-        stored = partials[0].element
-        widest = math.gcd(problem.head, problem.partner if problem.partner > 1 else 0, ALIGNMENT // stored.size)
-        lanes = min(power_of_two(problem.head // widest), 32)
-        header, threads = "kernels/gemm/epilogue_heads.cuh", points // problem.head * lanes
-        kernel = instance("HeadReduction", vector_epilogue(problem, widest), stored, lanes)
-    else:
-        lanes = 32 if splits > 32 and points <= 4096 else 1  # few threads would each wait for many loads in turn
-        header, threads = "kernels/gemm/reduction.cuh", points * lanes
-        kernel = instance("SplitKReduction", problem.body, lanes)
+    launch_together(plan, [(problem, partials)], splits)
+
+
+def launch_together(plan: Plan, problems: Sequence[tuple[Problem, Sequence[View]]], splits: int) -> None:
+    """Adds one such launch for the parts of a kernel.gemm, each with its partial sums."""
+    kernels, blocks = [], 0
+    for problem, partials in problems:
+        name, threads = _kernel(problem, partials[0].element, splits)
+        own = BlockRange(first_block=blocks, blocks=ceil_div(threads, _THREADS))
+        operands, epilogue = [Operand.of(view, 4) for view in partials], EpilogueOperands.of(problem)
+        params = ReductionParams(epilogue=epilogue, partials=operands, splits=splits, scheduler=own)
+        kernels.append(Component(name, params))
+        blocks += own.blocks
+    fused, (first, _) = side_by_side(kernels), problems[0]
+    header = "kernels/gemm/reduction.cuh"
     plan.launch(
-        f"{problem.name}_sum",
-        header,
-        problem.source,
-        kernel,
-        blocks=ceil_div(threads, _THREADS),
-        threads=_THREADS,
-        params=ReductionParams(epilogue=EpilogueOperands.of(problem), partials=operands, splits=splits),
+        f"{first.name}_sum", header, first.source, fused.instance, blocks=blocks, threads=_THREADS, params=fused.params
     )
+
+
+def _kernel(problem: Problem, stored: Element, splits: int) -> tuple[str, int]:
+    """Returns the C++ type that finishes the problem, and the threads that it needs."""
+    points = math.prod(problem.domain)
+    if not problem.mixing:
+        lanes = 32 if splits > 32 and points <= 4096 else 1  # few threads would each wait for many loads in turn
+        return instance("SplitKReduction", problem.body, lanes), points * lanes
+    widest = math.gcd(problem.head, problem.partner if problem.partner > 1 else 0, ALIGNMENT // stored.size)
+    lanes = min(power_of_two(problem.head // widest), 32)
+    return instance("HeadReduction", vector_epilogue(problem, widest), stored, lanes), points // problem.head * lanes
 
 
 def without_epilogue(plan: Plan, problem: Problem, splits: int) -> Problem:
@@ -59,5 +75,5 @@ def without_epilogue(plan: Plan, problem: Problem, splits: int) -> Problem:
     is_whole = splits == 1 and problem.mixing and problem.result is BF16  # which has f32's range, and half its bytes
     stored = BF16 if is_whole else accumulator
     partials = [plan.allocate_aligned_rows((splits * outer, inner, m, n), stored) for _ in problem.b]
-    source = f"struct Body : {instance('StorePartials', accumulator, len(problem.b), stored)} {{}};"
-    return Problem("gemm_partial", source, accumulator, problem.a, problem.b, [], partials)
+    body = instance("StorePartials", accumulator, len(problem.b), stored)
+    return Problem("gemm_partial", "", accumulator, problem.a, problem.b, [], partials, body)

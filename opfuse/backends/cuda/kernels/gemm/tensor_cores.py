@@ -58,7 +58,7 @@ def joint_sizes(plan: Plan, each: Sequence[Sizes]) -> Sizes | None:
         may_swap=False,
         direct_operands=max(sizes.direct_operands for sizes in each),
     )
-    return joint if plan.device.is_hopper and alike and configs.has_tiling(joint) else None
+    return joint if alike and (not plan.device.is_hopper or configs.has_tiling(joint)) else None
 
 
 def _kernel(template: str, tiles: Component, loop: Component, store: Component) -> Component:
@@ -125,18 +125,24 @@ def launch_scheduled(
 
 
 def launch_ampere(
-    plan: Plan, problem: Problem, tiling: Tiling, sizes: Sizes, tiles: scheduler.Scheduler | None = None
+    plan: Plan, problems: Sequence[Problem], tiling: Tiling, sizes: Sizes, given: scheduler.Scheduler | None = None
 ) -> None:
-    tiles = tiles or scheduler.single_tile(problem, tiling, sizes)
-    kernel = _kernel("AmpereGemm", tiles, mainloop.ampere(problem, tiling, sizes), epilogue.ampere(problem))
+    """Adds one launch for all the problems. A lone one may be `given` its scheduler."""
+    kernels, blocks = [], 0
+    for problem in problems:
+        own = sizes.of_part(problem.domain[3])
+        tiles = given or scheduler.single_tile(problem, tiling, own, blocks)
+        kernels.append(_kernel("AmpereGemm", tiles, mainloop.ampere(problem, tiling, own), epilogue.ampere(problem)))
+        blocks += tiles.blocks
+    fused = side_by_side(kernels)
     plan.launch(
-        f"{problem.name}_mma",
+        f"{problems[0].name}_mma",
         tiles.header or "kernels/gemm/gemm_sm80.cuh",
-        problem.source + kernel.source,
-        kernel.instance,
-        blocks=tiles.blocks,
+        max((problem.source for problem in problems), key=len) + fused.source,  # one that only stores has none
+        fused.instance,
+        blocks=blocks,
         threads=128,
-        shared_bytes=kernel.shared_bytes,
-        params=kernel.params,
+        shared_bytes=fused.shared_bytes,
+        params=fused.params,
         is_tuned=True,
     )

@@ -128,4 +128,4 @@ def plan_grouped(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
     else:
         tiling, sizes = Tiling(128, 128), sizes_of(plan, grouped.problem, True, b_is_k_major)
         tiles = grouped.scheduler(tiling, sizes, 2 * plan.device.multiprocessors)
-        launch_ampere(plan, grouped.problem, tiling, sizes, replace(tiles, header=_HEADER))
+        launch_ampere(plan, [grouped.problem], tiling, sizes, replace(tiles, header=_HEADER))
