@@ -26,7 +26,7 @@ def check_frozen(run, text, arguments, names, **options):
     program = run.compile(text, constants={name: given.pop(name) for name in names}, **options)
     for _ in range(2):
         copies = [np.copy(each) if isinstance(each, np.ndarray) else each for each in given.values()]
-        assert_matches_reference(text, arguments, run.call(program, *copies), False)
+        assert_matches_reference(text, arguments, run.call(program, *copies) if given else [program()], False)
     return [op.name.removeprefix("kernel.") for op in program.module.walk() if isinstance(op, kernel.KernelOp)]
 
 

@@ -80,7 +80,10 @@ def hopper(problem: Problem, tiling: Tiling, is_ragged: bool) -> Component:
         output=_tensor_map(staged[inputs:], accesses[inputs:], _WARP_ROWS),
         operands=operands,
     )
-    base = instance("HopperEpilogue", problem.body, shape, *_lists(problem, accesses), is_ragged, tiling.swaps)
+    tables = [problem.extra(number) for number in range(inputs) if accesses[number] == "GLOBAL_PAIRS"]
+    shares_tables = [True] if problem.partner and tables and not any(each.head for each in tables) else []
+    flags = (is_ragged, tiling.swaps, *shares_tables)
+    base = instance("HopperEpilogue", problem.body, shape, *_lists(problem, accesses), *flags)
     columns, subtile_bytes = tiling.n // len(problem.b), tiling.m * _SUBTILE_COLUMNS * 2
     rows = tiling.slabs * max(accesses.count("ROW_BROADCAST"), 1) * columns * 4
     if tiling.ping_pong:

@@ -135,9 +135,10 @@ template <class Base, int BUFFERS_> struct PingPongEpilogue : ConsumerEpilogue<B
                    Base::input_coordinates(p, tile, box / 2, row + box % 2 * 64));
   }
 
-  template <class Accumulator> DEV void store(const GemmWorkTile& tile, u32 turn, const Accumulator* accumulators) {
+  template <class Accumulator> DEV void store(const GemmWorkTile& tile, u32 turn, Accumulator* accumulators) {
     if constexpr (USES_BUFFERS) shared.ready[turn % 2].wait(turn / 2 % 2);
     static_for<SUBTILES>(
         [&](auto subtile) { this->template compute_subtile<subtile>(tile, buffer(turn, subtile), accumulators); });
+    this->release(accumulators);
   }
 };

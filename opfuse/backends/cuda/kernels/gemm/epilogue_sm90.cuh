@@ -9,7 +9,9 @@
 // With RAGGED, a work tile's valid rows may end before the tensor's do, where TMA would not clip a store.
 // With COLUMN_MAJOR, the operands that TMA moves are column-major, so each slab of a subtile is staged transposed. A
 // box then holds 16 columns of the slab, to which all four warps contribute.
-template <class Body_, class Tile_, class InputAccess_, class OutputAccess, bool RAGGED, bool COLUMN_MAJOR_ = false>
+// With SHARED_TABLES, the GLOBAL_PAIRS inputs are the same in every head, as rope's tables are.
+template <class Body_, class Tile_, class InputAccess_, class OutputAccess, bool RAGGED, bool COLUMN_MAJOR_ = false,
+          bool SHARED_TABLES = false>
 struct HopperEpilogue {
   using Body = Body_;
   using Tile = Tile_;
@@ -22,8 +24,13 @@ struct HopperEpilogue {
   static constexpr bool TMA_LOADS = InputAccess::count(TMA_TILE), TMA_STORES = OutputAccess::count(TMA_TILE);
   static constexpr bool COLUMN_MAJOR = COLUMN_MAJOR_;
   static constexpr int BOX_BYTES = 16 * SWIZZLE_BYTES;
-  // Rope's tables come from L2, and no TMA box serves them. They are loaded this many fragments before their use.
-  static constexpr int AHEAD = Body::PARTNER > 0 && InputAccess::count(GLOBAL_PAIRS) <= 3 ? 2 : 0;
+  // Rope's tables come from L2, which all blocks would ask at once. So spare registers hold those of the next AHEAD
+  // fragments, and the first are loaded before the main loop. If they hold a whole head's, the next head reuses them.
+  static constexpr int SPARE = Tile::PING_PONG ? 0 : Tile::CONSUMER_REGISTERS - Tile::N / 2 - (Body::SCATTERED ? 88 : 40);
+  static constexpr int TABLES = Body::PARTNER > 0 ? InputAccess::count(GLOBAL_PAIRS) : 0;
+  static constexpr int ROOM = TABLES && SPARE > 0 ? SPARE / (4 * TABLES) : 0;
+  static constexpr bool HOLDS_HEAD = SHARED_TABLES && WHOLE_HEADS && 16 * ROOM >= Body::HEAD + (Body::HEAD > 64 ? 32 : 0);
+  static constexpr int AHEAD = HOLDS_HEAD ? Body::HEAD / 16 : least(least(ROOM, 6), COLUMNS / 16);
   static_assert(!(RAGGED && COLUMN_MAJOR));
   static_assert(Tile::PRODUCTS == Body::PRODUCTS && Tile::PARTNER == Body::PARTNER);
   static_assert(Tile::M % 64 == 0 || !(TMA_LOADS || TMA_STORES));
@@ -67,8 +74,15 @@ struct HopperEpilogue {
     return at;
   }
 
-  // Starts loading the broadcast inputs. It runs before the main loop, which hides the latency.
+  DEV void load_tables(const GemmWorkTile& tile, int column) {
+    if (column < (HOLDS_HEAD ? Body::HEAD : COLUMNS))
+      Fragment().load_packed(tables[column / 16 % greatest(AHEAD, 1)], p.operands, tile.moved(first_row(), 0),
+                             Tile::matrix_column(column));
+  }
+
+  // Starts loading the broadcast inputs and the first tables. It runs before the main loop, which hides the latency.
   DEV void load_broadcasts(const GemmWorkTile& tile) {
+    static_for<AHEAD>([&](auto fragment) { load_tables(tile, 16 * fragment); });
     static_for<Body::Inputs::COUNT>([&](auto i) {
       constexpr bool IS_ROW = InputAccess::at(i) == ROW_BROADCAST;
       if constexpr (IS_ROW || InputAccess::at(i) == COLUMN_BROADCAST) {
@@ -160,19 +174,6 @@ struct HopperEpilogue {
     });
   }
 
-  // Gives the fragment at this column its tables, and starts loading those of the one AHEAD after it.
-  DEV void advance_tables(Fragment& fragment, const GemmWorkTile& tile, int column) {
-    const auto load = [&](int later) {
-      if (later < COLUMNS)
-        fragment.load_packed(tables[later / 16 % AHEAD], p.operands, tile.moved(first_row(), 0), Tile::matrix_column(later));
-    };
-#pragma unroll
-    for (int i = 0; i < AHEAD; ++i)
-      if (column == 0) load(16 * i);
-    fragment.set_packed(tables[column / 16 % AHEAD]);
-    load(column + 16 * AHEAD);
-  }
-
   // Computes COUNT fragments of a subtile, which lies at `buffer`: all the loads first, and then the arithmetic.
   // accumulator_at(i) returns the thread's accumulator i, counted from the start of the subtile.
   template <int FIRST, int COUNT, class AccumulatorAt>
@@ -186,7 +187,10 @@ struct HopperEpilogue {
       const int own = (FIRST + i) * 16, column = subtile * 64 + own;
       int other = own + (Body::PRODUCTS - 1) * COLUMNS;
       Fragment partner;
-      if constexpr (AHEAD > 0) advance_tables(fragments[i], tile, column);
+      if constexpr (AHEAD > 0) {
+        fragments[i].set_packed(tables[column / 16 % AHEAD]);
+        load_tables(tile, column + 16 * AHEAD);
+      }
       if constexpr (Body::FOLDS > 0) {
         if (column % Body::HEAD == 0) sum_head(tile, column, [&](int j) { return accumulator_at(own / 2 + j); });
         fragments[i].set_sums(head_sums), partner.set_sums(head_sums);
@@ -251,8 +255,10 @@ struct HopperEpilogue {
     constexpr int FREE = Tile::CONSUMER_REGISTERS - HELD;
     constexpr int MOST = FREE < 72 ? 1 : INPUTS <= (FREE >= 168) + (FREE >= 104) ? 4 : INPUTS <= 3 ? 2 : 1;
     constexpr int BATCH = FRAGMENTS % 2 ? 1 : least(FRAGMENTS, MOST);
+    GemmWorkTile own = tile;
+    if constexpr (Body::PARTNER > 0) forget(own.row);  // or the rows' addresses stay in registers for the whole tile
     static_for<FRAGMENTS / BATCH>(
-        [&](auto batch) { compute_fragments<BATCH * batch, BATCH>(tile, SUBTILE, buffer, accumulator_at); });
+        [&](auto batch) { compute_fragments<BATCH * batch, BATCH>(own, SUBTILE, buffer, accumulator_at); });
     store_subtile(tile, SUBTILE, buffer);
     if constexpr (Fragment::HAS_PARTNER && !TMA_STORES) __syncwarp();  // or ptxas mixes two subtiles' code, and spills
   }
@@ -279,6 +285,14 @@ template <class Base> struct ConsumerEpilogue {
     static_for<SLABS>([&](auto slab) { slabs[slab].commit_broadcasts(); });
   }
   DEV void store_tail() { slabs[0].store_tail(); }
+
+  // The next wgmma ignores the accumulators, but the compiler does not know that. Once they are cleared here, each dies
+  // at its last use, and a term that waits for its partner can take its register.
+  template <class Accumulator> static DEV void release(Accumulator* accumulators) {
+    if constexpr (Base::Fragment::HAS_PARTNER || Base::Body::FOLDS > 0)
+#pragma unroll
+      for (int i = 0; i < SLABS * Base::Tile::N / 2; ++i) accumulators[i] = 0;
+  }
 
   // Computes one subtile of each slab, and starts a group of stores for each.
   template <int SUBTILE, class Accumulator>
@@ -349,11 +363,7 @@ template <class Base> struct NonOverlappedEpilogue : ConsumerEpilogue<Base> {
       }
       if (BORROWS_STAGES && ENDS_STAGE) pipeline.hold_and_advance();
     });
-    // The next wgmma ignores the accumulators, but the compiler does not know that. Cleared, they die at their last
-    // use here, and the terms that wait for their partners can take their registers.
-    if constexpr (Base::Fragment::HAS_PARTNER || Base::Body::FOLDS > 0)
-#pragma unroll
-      for (int i = 0; i < Base::Tile::SLABS_PER_CONSUMER * Base::Tile::N / 2; ++i) accumulators[i] = 0;
+    this->release(accumulators);
   }
 
   DEV void wait_for_borrowed_stage() {
