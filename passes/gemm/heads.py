@@ -92,8 +92,8 @@ def _append_of(out: OpResult) -> _Append | None:
     put = out.op
     assert isinstance(put, opf.PutOp)
     view, order, axis = put.updates, list(range(rank(out))), put.axis_of(out)
-    if isinstance(view.owner, opf.TransposeOp):
-        view, order = view.owner.x, view.owner.permutation()
+    if isinstance(transpose := view.owner, opf.TransposeOp):
+        view, order = transpose.x, transpose.permutation()
     if (result := product_behind(view)) is None:
         return None
     if is_cut(result) and order[axis] == 0 and rank(view) == 3:  # the rows may be flattened after rope

@@ -125,8 +125,10 @@ def product_for_each_slice(rewrite: Rewrite, y: OpResult) -> SSAValue:
 
 def _product_of(rewrite: Rewrite, op: kernel.GemmOp, cut: _Cut) -> SSAValue:
     def columns_of(x: SSAValue) -> SSAValue:
-        bounds = {"start": cut.columns.start, "stop": cut.columns.stop, "step": cut.columns.step}
-        return x if static_shape(x)[-1:] in ((), (1,)) else rewrite.op(opf.SliceOp, x, axis=rank(x) - 1, **bounds)
+        if static_shape(x)[-1:] in ((), (1,)):
+            return x
+        start, stop, step = cut.columns.start, cut.columns.stop, cut.columns.step
+        return rewrite.op(opf.SliceOp, x, axis=rank(x) - 1, start=start, stop=stop, step=step)
 
     body, (y,) = RegionBuilder(rewrite), op.results
     product = body.argument(op.accumulator.type, "product")

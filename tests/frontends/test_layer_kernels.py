@@ -1,8 +1,12 @@
 """A decoder layer of transformers' own classes is seven kernels, with no cache or a static one."""
 
+import os
+
 import pytest
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 SIZES = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
 SIZES |= {"num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 1}
@@ -35,11 +39,15 @@ def kernels_between_attentions(compiler, name, cached, **options):
 LAYER = ["attention", "gemm", "reduce", "gemm", "gemm", "reduce", "gemm"]
 
 
-@pytest.mark.parametrize("cached", [False, True], ids=["prefill", "decode"])
-@pytest.mark.parametrize("name", CONFIGS)
+CASES = [(name, cached) for name in CONFIGS for cached in (False, True)]
+SAMPLE = [("llama", True), ("qwen3", False), ("phi3", False), ("gemma3_text", True)]
+
+
+@pytest.mark.parametrize("name, cached", CASES if os.environ.get("OPFUSE_TEST_EXAMPLES") else SAMPLE)
 def test_a_layer_is_seven_kernels(compiler, name, cached):
     assert kernels_between_attentions(compiler, name, cached) == LAYER
 
 
+@pytest.mark.skipif(not os.environ.get("OPFUSE_TEST_EXAMPLES"), reason="is part of the longer search")
 def test_with_rope_on_part_of_a_head(compiler):
     assert kernels_between_attentions(compiler, "phi3", True, partial_rotary_factor=0.75) == LAYER

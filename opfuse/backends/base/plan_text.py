@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from opfuse.backends.base.plan import Plan, Step
+from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.scratch import lay_out_scratch
 from opfuse.backends.base.views import View
 from opfuse.support.elements import Element
@@ -17,8 +17,7 @@ def plan_lines(plan: Plan, argument_names: Sequence[str]) -> Iterator[str]:
     """Yields a line for each buffer that the plan allocates, then its steps and launches, then its results."""
     offsets, scratch_bytes = lay_out_scratch(plan)
     returned = {view.buffer for view in plan.results if isinstance(view, View)}
-    once = Step("once", None, [launch for launches in plan.preparations for launch in launches])
-    used = returned | {number for launch in (*once.launches, *plan.launches) for number in launch.buffers}
+    used = returned | {number for launch in plan.launches for number in launch.buffers}
     names = dict(enumerate(f"%{name}" for name in argument_names))
     counts: Counter[str] = Counter()
     for number, buffer in enumerate(plan.buffers):
@@ -32,7 +31,7 @@ def plan_lines(plan: Plan, argument_names: Sequence[str]) -> Iterator[str]:
             size = buffer.element.bytes_for(buffer.count)
             yield f"buffer {names[number]}: {tensor_text([buffer.count], buffer.element)} bytes={size}{offset}"
     yield f"memory scratch={scratch_bytes} workspace={plan.workspace_bytes}"
-    for step in [once, *plan.steps] if once.launches else plan.steps:
+    for step in plan.steps:
         lines = step.lines or ([step.place.line] if step.place else [])
         yield f"step {step.name}" + (f" lines={','.join(map(str, lines))}" if lines else "")
         if step.slow_path:
