@@ -22,6 +22,7 @@ from opfuse.dialects.values import element, is_index, is_tensor, rank
 from opfuse.support.elements import F32, F64, Element, Kind
 
 MAX_HEAD_FOLDS = 2  # as a layer norm has
+MIN_REORDERED_HEAD = 16  # a shorter one fills no sector of memory
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,9 @@ class GemmSpec(KernelSpec, family="gemm"):
             expect_tensors("scattered", part.scattered, outputs[: len(part.outputs)])
             if len(part.scatter_axes) != len(part.scattered) or not all(SLOT_AXIS in x for x in part.scatter_axes):
                 raise VerifyException(f"expected 'scatter_axes' to have a list with a {SLOT_AXIS} for each scatter")
+
+    def reorders_cheaply(self, operand: int) -> bool:
+        return any(part.head >= MIN_REORDERED_HEAD and operand in part.outputs for part in self.parts)
 
     def may_alias(self, operand: int, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> bool:
         part, *others = self.parts

@@ -39,6 +39,10 @@ class KernelSpec:
         """Returns whether an output may overwrite that input: only the thread that writes an element reads it."""
         return False
 
+    def reorders_cheaply(self, operand: int) -> bool:
+        """Returns whether writing that output with its outer axes in another order costs less than a copy."""
+        return self.WRITES_ANY_ORDER
+
 
 def expect_tensors(name: str, positions: Iterable[int], operands: Sequence[SSAValue]) -> None:
     """Checks a field of a spec that refers to operands by position."""

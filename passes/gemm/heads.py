@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+from xdsl.dialects import func
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
+from opfuse.dialects.kernel.gemm import MIN_REORDERED_HEAD
 from opfuse.dialects.values import rank, static_shape
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.gemm.head_work import MAX_FOLDED_HEAD, HeadWork, Mismatch, find_projection
@@ -55,6 +57,12 @@ def sums_a_head(out: OpResult) -> bool:
 @predicate
 def is_cut(y: SSAValue) -> bool:
     return isinstance(y.owner, kernel.GemmOp) and y.owner.heads is not None
+
+
+@predicate
+def returns_long_heads(out: SSAValue) -> bool:
+    is_returned = any(isinstance(use.operation, func.ReturnOp) for use in out.uses)
+    return is_returned and (static_shape(out)[-1] or 0) >= MIN_REORDERED_HEAD
 
 
 @predicate

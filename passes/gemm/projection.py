@@ -100,8 +100,9 @@ class Projection:
         if is_reshaped and traced[:rows] != traced_shapes(a)[0][:-1]:
             a = rewrite.reshape(a, (*shape[:rows], rewrite.shapes[a][-1]))
         body, elements = reshaped_epilogue(rewrite, op, static_shape(op.results[0]), shape if is_reshaped else None)
-        yielded = [*(elements[result] for result in kept), compute(body, elements)]
-        types = [*(self.type_for(result) for result in kept), type]
+        yielded, types = [elements[result] for result in kept], [self.type_for(result) for result in kept]
+        if (added := compute(body, elements)) not in yielded:
+            yielded, types = [*yielded, added], [*types, type]
         heads = [self.head] if self.head else None
         grown = body.finish(kernel.GemmOp, yielded, types, None, [a, op.b], op.location, heads=heads)
         for old, new in zip(kept, grown.results, strict=False):
@@ -112,7 +113,7 @@ class Projection:
         move_after(rewrite.root.prev_op or grown, [each for each in dependents if each.parent is not None])
         if is_dead(op):
             rewrite.erase(op)
-        return grown.results[-1]
+        return grown.results[yielded.index(added)]
 
     def type_for(self, value: SSAValue) -> Attribute:
         """Returns the type of a result that has the value's elements."""

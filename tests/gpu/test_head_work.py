@@ -158,6 +158,17 @@ def test_rows_are_flattened_for_a_paged_pool_after_rope(run, batch):
     check(run, (trace(body, *arguments, donate=[6, 7]), arguments))
 
 
+@pytest.mark.parametrize("batch, rows", [(1, 200), (3, 50), (4, 1)])
+def test_keys_and_values_are_returned_with_their_heads_first(run, batch, rows):
+    def body(ops, x, wk, wv, cos, sin):
+        k, v = (shaped(ops, ops.matmul(x, w), batch, rows, 3, 64) for w in (wk, wv))
+        k = rotate_half(ops, k, cos, sin)
+        return ops.attention(k, k, v), *(ops.transpose(each, perm=HEADS_FIRST) for each in (k, v))
+
+    weights = (laid_out(random("72x192xbf16", seed, 0.03), "transposed") for seed in (1, 2))
+    run.check(body, random(f"{batch}x{rows}x72xbf16"), *weights, *(random(f"{rows}x1x64xbf16", x) for x in (3, 4)))
+
+
 @pytest.mark.parametrize("tiling", [each for each in configs.CANDIDATES if each.n % 128 == 0], ids=str)
 def test_every_tiling_sums_its_heads(hopper, monkeypatch, tiling):
     force_tiling(monkeypatch, tiling, splits=False)

@@ -13,7 +13,8 @@ from opfuse.backends.base.in_place import buffers_in_place
 from opfuse.backends.base.plan import Buffer, Plan, Step
 from opfuse.backends.base.plan_cache import KernelPlanner, Planned
 from opfuse.backends.base.views import Layout, View, contiguous_strides
-from opfuse.dialects import launch, opf
+from opfuse.dialects import donation, launch, opf
+from opfuse.dialects.kernel import AttentionSpec
 from opfuse.dialects.locations import error_at, location, origins
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Evaluator, Shape, Size
@@ -207,6 +208,14 @@ def wanted_order(buffer: SSAValue) -> Sequence[int]:
     if len(readers) == 1 and isinstance(reader := readers[0], opf.TransposeOp):
         order = reader.permutation()
         if order[-1:] == [len(order) - 1] and all(writer.spec.data.WRITES_ANY_ORDER for writer in writers):
+            return order
+    # New keys and values go to attention, which takes any order, and are returned with the heads before the tokens.
+    transposes = [each for each in readers if isinstance(each, opf.TransposeOp)]
+    returned = [each for each in transposes if any(isinstance(x.operation, func.ReturnOp) for x in each.result.uses)]
+    if len(returned) == 1 and (order := returned[0].permutation())[-1:] == [len(order) - 1]:
+        kernels = {use.operation for use in donation.readers(buffer) if isinstance(use.operation, launch.RunOp)}
+        are_attentions = all(isinstance(each.spec.data, AttentionSpec) for each in kernels.difference(writers))
+        if are_attentions and all(x.spec.data.reorders_cheaply(list(x.operands).index(buffer)) for x in writers):
             return order
     return range(rank(buffer))
 

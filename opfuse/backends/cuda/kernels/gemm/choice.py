@@ -47,6 +47,7 @@ def plan_products(plan: Plan, problems: Sequence[Problem]) -> None:
     if together and min(together.values()) < sum(min(each.values()) for each in times):
         min(together, key=together.__getitem__).launch(plan, *problems)
         return
+    unfinished = []
     for problem, own_times in zip(problems, times, strict=True):
         config = _choose(plan, problem, own_times)
         can_mix = config.can_mix(problem) if isinstance(config, Emulated) else not problem.mixing
@@ -55,7 +56,9 @@ def plan_products(plan: Plan, problems: Sequence[Problem]) -> None:
         else:
             product = reduction.without_epilogue(plan, problem, config.splits)
             config.launch(plan, product)
-            reduction.launch(plan, problem, product.outputs, config.splits)
+            unfinished.append((problem, product.outputs, config.splits))
+    if unfinished:
+        reduction.launch_together(plan, unfinished)
 
 
 def _choose(plan: Plan, problem: Problem, times: dict[Config, float]) -> Config:

@@ -77,8 +77,9 @@ def _plan_tensor_cores(plan: Plan, problems: Sequence[Problem], sizes: Sizes) ->
         launch_hopper(plan, products, tiling, sizes)
     else:
         launch_ampere(plan, products, tiling, sizes)
-    if left := [(each, bare.outputs) for each, bare in zip(problems, products, strict=True) if bare is not each]:
-        reduction.launch_together(plan, left, tiling.splits)
+    pairs = zip(problems, products, strict=True)
+    if left := [(each, bare.outputs, tiling.splits) for each, bare in pairs if bare is not each]:
+        reduction.launch_together(plan, left)
 
 
 GEMM = Family(GemmSpec, epilogues_source, plan_gemm, decodes_factors=True)

@@ -38,20 +38,20 @@ def nanoseconds(problem: Problem, splits: int) -> float:
 
 def launch(plan: Plan, problem: Problem, partials: Sequence[View], splits: int) -> None:
     """Adds the launch that sums the splits' accumulators, and runs the problem's epilogue on the sums."""
-    launch_together(plan, [(problem, partials)], splits)
+    launch_together(plan, [(problem, partials, splits)])
 
 
-def launch_together(plan: Plan, problems: Sequence[tuple[Problem, Sequence[View]]], splits: int) -> None:
-    """Adds one such launch for the parts of a kernel.gemm, each with its partial sums."""
+def launch_together(plan: Plan, problems: Sequence[tuple[Problem, Sequence[View], int]]) -> None:
+    """Adds one such launch for the parts of a kernel.gemm, each with its partial sums and their number."""
     kernels, blocks = [], 0
-    for problem, partials in problems:
+    for problem, partials, splits in problems:
         name, threads = _kernel(problem, partials[0].element, splits)
         own = BlockRange(first_block=blocks, blocks=ceil_div(threads, _THREADS))
         operands, epilogue = [Operand.of(view, 4) for view in partials], EpilogueOperands.of(problem)
         params = ReductionParams(epilogue=epilogue, partials=operands, splits=splits, scheduler=own)
         kernels.append(Component(name, params))
         blocks += own.blocks
-    fused, (first, _) = side_by_side(kernels), problems[0]
+    fused, first = side_by_side(kernels), problems[0][0]
     header = "kernels/gemm/reduction.cuh"
     plan.launch(
         f"{first.name}_sum", header, first.source, fused.instance, blocks=blocks, threads=_THREADS, params=fused.params
