@@ -43,7 +43,10 @@ def joins_features(out: OpResult) -> bool:
 def has_short_heads(out: SSAValue) -> bool:
     """Whether a tile can hold a head. One head alone, with no axes but rows before it, is rather a model's width."""
     *_, heads, size = (None, None, *static_shape(out))
-    is_turned = any(isinstance(use.operation, opf.RopeOp) for use in out.uses)
+    is_turned = any(
+        isinstance(op, opf.RopeOp) or (isinstance(op, opf.SliceOp) and op.axis_of(out) == rank(out) - 1)
+        for op in (use.operation for use in out.uses)
+    )
     return size is not None and size <= MAX_FOLDED_HEAD and (rank(out) > 3 or heads != 1 or is_turned)
 
 
