@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, ClassVar, NamedTuple, Self
 
 from xdsl.dialects import builtin
@@ -43,7 +43,7 @@ def to_attribute(value: Any) -> Attribute:
     if value is True:
         return builtin.UnitAttr()
     if isinstance(value, int):
-        return builtin.IntegerAttr(value, 64)
+        return _integer_attribute(value)
     if isinstance(value, float):
         return builtin.FloatAttr(value, builtin.f64)
     if isinstance(value, str):
@@ -51,6 +51,11 @@ def to_attribute(value: Any) -> Attribute:
     if isinstance(value, Mapping):
         return builtin.DictionaryAttr(to_attributes(value))
     return builtin.ArrayAttr([to_attribute(item) for item in value])
+
+
+@lru_cache(maxsize=1024, typed=True)  # xDSL builds and verifies four attributes for each
+def _integer_attribute(value: int) -> Attribute:
+    return builtin.IntegerAttr(value, 64)
 
 
 def to_attributes(values: Mapping[str, Any]) -> dict[str, Attribute]:

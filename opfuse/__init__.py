@@ -6,6 +6,7 @@ The public names are imported on first use, so that the commands can handle Ctrl
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from opfuse.support.collector import collector_paused as _collector_paused
 from opfuse.support.version import VERSION as __version__
 
 __all__ = [
@@ -52,7 +53,8 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in _DEFINED_IN:
-            globals()[name] = getattr(import_module(f"opfuse.{_DEFINED_IN[name]}"), name)
+            with _collector_paused():
+                globals()[name] = getattr(import_module(f"opfuse.{_DEFINED_IN[name]}"), name)
         elif name == "build":
             import_module("opfuse.build")
         elif name in _SUBMODULES:
