@@ -67,6 +67,15 @@ def constant_array(value: SSAValue) -> Array | None:
     return np.array(attribute.value.data).astype(of.dtype)
 
 
+def constant_bits(value: SSAValue) -> Array:
+    """Returns the contents of a constant tensor as integers of the same size. That needs no import of ml_dtypes."""
+    assert isinstance(value.owner, arith.ConstantOp)
+    attribute = value.owner.value
+    assert isinstance(attribute, builtin.DenseIntOrFPElementsAttr)
+    bits = np.frombuffer(attribute.data.data, f"i{element(value).size}").reshape(attribute.get_shape())
+    return bits != 0 if element(value) is I1 else bits
+
+
 def splat(value: SSAValue) -> float | int | None:
     """Returns the value of a splat constant, whose elements are all the same, or None for any other value."""
     array = constant_array(value)

@@ -63,8 +63,9 @@ class _Memory:
         self._buffers = dict(enumerate(arguments)) | {number: scratch[offset:] for number, offset in offsets.items()}
         for number, buffer in enumerate(plan.buffers):
             if buffer is not None and number not in offsets:
-                contents = np.full(buffer.count, 85) if buffer.contents is None else buffer.contents
-                self._buffers[number] = np.array(contents, buffer.element.dtype, order="C")
+                dtype = buffer.element.dtype
+                contents = np.full(buffer.count, 85) if buffer.contents is None else buffer.contents.view(dtype)
+                self._buffers[number] = np.array(contents, dtype, order="C")
 
     def __getitem__(self, view):
         size = view.element.size

@@ -68,6 +68,7 @@ class StandIn:
     def __init__(self, bindings):
         self.launches, self.descriptions = [], []
         self.context_stack, self.stream_contexts, self.partitions = [PRIMARY], {}, {}
+        self.card = dict(zip(discovery._ATTRIBUTES, [9, 0, 132, 227 << 10, 2], strict=True))
         self.cupy, self.driver = self._cupy(), self._driver(bindings)
 
     def place(self, host):
@@ -83,9 +84,7 @@ class StandIn:
         cupy.cuda.alloc, cupy.cuda.get_elapsed_time = allocate, lambda *_: 1.0
         cupy.cuda.get_current_stream().ptr = 0
         cupy.cuda.Stream().__enter__().ptr = 16
-        card = {"name": b"A stand-in", "major": 9, "minor": 0, "multiProcessorCount": 132}
-        card["sharedMemPerBlockOptin"], cupy.cuda.runtime.deviceGetAttribute = 227 << 10, lambda *_: 2
-        cupy.cuda.runtime.configure_mock(getDevice=int, getDeviceProperties=lambda _: card)
+        cupy.cuda.runtime.getDevice = int
         cupy.cuda.runtime.setDevice = lambda _: self.context_stack.__setitem__(slice(-1, None), [PRIMARY])
         cupy.cuda.runtime.memcpyAsync = lambda target, source, size, *_: ctypes.memmove(target, source, size)
         return cupy
@@ -123,6 +122,8 @@ class StandIn:
         driver.cuGraphInstantiate.side_effect = lambda graph, _: (0, list(graph))
         driver.cuGraphExecKernelNodeSetParams.side_effect = set_node
         driver.cuGraphLaunch.side_effect = lambda graph, _: (self.launches.extend(graph) or 0,)
+        driver.cuDeviceGetName = lambda size, _: (0, b"A stand-in".ljust(size, b"\0"))
+        driver.cuDeviceGetAttribute = lambda name, _: (0, self.card[name.name.removeprefix("CU_DEVICE_ATTRIBUTE_")])
         stack = self.context_stack
         driver.cuCtxGetCurrent = lambda: (0, stack[-1] if stack else 0)
         driver.cuCtxPushCurrent = lambda handle: (stack.append(handle) or 0,)

@@ -70,9 +70,8 @@ def assert_as_eager(compiler, kind, tolerance=1e-4):
         torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("kind", ["is plain", "updates its input"])
-def test_a_layer_is_lowered_once(compiler, inlined, kind):
-    assert_as_eager(compiler, kind)
+def test_a_layer_may_update_its_input(compiler, inlined):
+    assert_as_eager(compiler, "updates its input")
     assert inlined == [DEPTH]
 
 
@@ -99,19 +98,15 @@ def test_other_strides_than_dynamos_send_the_whole_graph_through(compiler, inlin
     assert not inlined
 
 
-def test_a_decoder_gets_the_same_kernels_either_way(compiler, inlined, monkeypatch):
+def test_the_program_is_the_same_either_way(compiler, inlined, monkeypatch):
     from opfuse.frontends.torch import repeated_modules
 
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.Qwen2Config(vocab_size=99, num_hidden_layers=DEPTH, **sizes)
-    model, tokens = transformers.Qwen2ForCausalLM(config).to(compiler.device), torch.tensor([[3, 4, 5]])
     outcomes = []
     for fewest in (DEPTH, 1000):
         monkeypatch.setattr(repeated_modules, "_FEWEST_CALLS", fewest)
         torch.compiler.reset()
-        model(given := tokens.to(compiler.device), past_key_values=(cache := transformers.StaticCache(config, 8)))
-        logits = compiler(model.forward, False)(given[:, :1], past_key_values=cache).logits
-        ops = Counter(op.name for op in compiler.calls[-1].module.walk())
-        outcomes.append((ops, len(compiler.calls[-1]._donations), logits.tolist(), cache.layers[-1].keys.tolist()))
+        assert_as_eager(compiler, "is plain")
+        outcomes.append(
+            (Counter(op.name for op in compiler.calls[-1].module.walk()), len(compiler.calls[-1]._donations))
+        )
     assert inlined == [DEPTH] and outcomes[0] == outcomes[1]

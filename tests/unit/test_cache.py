@@ -112,5 +112,6 @@ def test_the_key_covers_the_source_the_options_the_target_and_the_compiler(folde
     monkeypatch.setenv("OPFUSE_NVRTC_OPTIONS", "-lineinfo")
     assert entries_after() == 4
     major, minor = binding.getVersion()
-    monkeypatch.setattr(binding, "getVersion", lambda: (major, minor + 1))
+    assert nvrtc.nvrtc_version() == (major, minor)
+    monkeypatch.setattr(nvrtc, "nvrtc_version", lambda: (major, minor + 1))
     assert entries_after() == 5

@@ -46,6 +46,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(discovery, "load_cupy", lambda: SimpleNamespace(cuda=cuda))
         monkeypatch.setattr(discovery, "driver_library", lambda: SimpleNamespace(cuInit=lambda _: init))
         monkeypatch.setattr(discovery, "load_driver", lambda: None)
+        monkeypatch.setattr(discovery, "current_device", lambda: None)
         monkeypatch.setattr(discovery, "gpu", lambda index: discovery.Gpu(index, "The card", capability, 40))
 
     registry._warn_once.cache_clear()

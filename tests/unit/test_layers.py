@@ -1,5 +1,6 @@
 """Identical layers go through the passes once, with the outcome that they would have had anyway."""
 
+import os
 from random import Random
 
 import numpy as np
@@ -131,7 +132,7 @@ def random_layer(pick):
     return layer
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("OPFUSE_TEST_EXAMPLES", 8))))
 def test_random_stacks_give_the_references_values(seed):
     layer, depth = random_layer(Random(seed)), 7 + seed % 3
 

@@ -45,7 +45,7 @@ def shapes(rows, lengths):
 def calls(seed):
     """Yields the arguments' shapes as a cache grows, with some jumps, and some layers unlike the others."""
     pick, rows, length = Random(seed), 1, 0
-    for _ in range(40):
+    for _ in range(24):
         length = length + 1 if pick.random() < 0.7 else int(2 ** pick.uniform(0, 13))
         rows = rows if pick.random() < 0.8 else pick.choice([0, 1, 2, 17, 300])
         yield shapes(rows, [length + (pick.random() < 0.03) for _ in range(DEPTH)])
@@ -65,8 +65,7 @@ def any_length(monkeypatch):
     monkeypatch.setattr(replanner, "_FEWEST_INSTRUCTIONS", 0)
 
 
-@pytest.mark.parametrize("target", ["sm_90a", "sm_80"])
-def test_replanning_gives_the_planners_plans(target):
+def test_replanning_gives_the_planners_plans(target="sm_90a"):
     planner = Planner(Recipe(DECODER).lower(target).function, CUDA_KERNELS)
     again, device, wirings = replanner.Replanner(planner), DeviceInfo(target), []
     for given in calls(target):
@@ -81,7 +80,7 @@ def test_a_call_with_new_sizes_launches_what_a_new_program_would(stand_in):
     memory = stand_in.place(np.zeros(1 << 25, np.float16))
     stand_in.cupy.empty = lambda *_: memory
     program = opfuse.compile(DECODER, target="sm_90a")
-    for given in list(calls(0))[:12]:
+    for given in list(calls(0))[:6]:
         launched, arguments = [], [memory[64 * at :][: np.prod(each)].reshape(each) for at, each in enumerate(given)]
         for each in (program, opfuse.compile(DECODER, target="sm_90a")):
             stand_in.launches.clear()

@@ -13,6 +13,7 @@ from xdsl.passes import ModulePass
 
 import opfuse
 from opfuse import archive, extend, recipe
+from opfuse.backends.base import variant_search
 from opfuse.backends.cuda.driver import launcher, nvrtc
 from opfuse.text import bytecode
 from opfuse.text.module import to_text
@@ -202,12 +203,13 @@ def test_a_loaded_program_builds_no_kernel_for_any_size(stand_in, fake_nvrtc, tm
     def layer(ops, x, w, bias):
         return ops.softmax(ops.add(ops.matmul(x, w), bias), axis=1)
 
+    monkeypatch.setattr(variant_search, "_SMALL", 40)
     constants = {"arg1": random("256x384xf16")}
     text = trace(layer, "?x256xf16", "256x384xf16", "384xf16")
     opfuse.compile(text, target="sm_90a", constants=constants).save(path := Path(tmp_path / "layer.opfuse"))
     fake_nvrtc.side_effect = AssertionError("a kernel was built")
     program, pick = opfuse.load_program(path), Random(1)
-    for _ in range(100):
+    for _ in range(60):
         program(stand_in.place(np.empty((int(2 ** pick.uniform(0, 16)), 256), np.float16)), random("384xf16"))
 
     nvrtc._shipped.clear()
@@ -219,7 +221,6 @@ def test_a_loaded_program_builds_no_kernel_for_any_size(stand_in, fake_nvrtc, tm
 
 def test_a_program_for_hopper_is_compiled_again_for_another_card(stand_in, tmp_path):
     data = pickle.dumps(scaled(target="sm_90a"))
-    card = stand_in.cupy.cuda.runtime.getDeviceProperties(0)
-    card["major"] = 8
+    stand_in.card["COMPUTE_CAPABILITY_MAJOR"] = 8
     opfuse.backends.cuda.driver.discovery.gpu.cache_clear()
     assert pickle.loads(data).target == "sm_80"

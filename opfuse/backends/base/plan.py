@@ -112,7 +112,7 @@ class Buffer:
 
     element: Element
     count: int
-    contents: Array | None = None  # of a constant
+    contents: Array | None = None  # of a constant; only its bits count, so it may have another type of that size
     is_derived: bool = False  # from constants, by launches under `Plan.once`
 
     @property

@@ -18,7 +18,7 @@ from opfuse.dialects.kernel import AttentionSpec
 from opfuse.dialects.locations import error_at, location, origins
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Evaluator, Shape, Size
-from opfuse.dialects.values import constant_array, element, is_index, is_tensor, rank, splat
+from opfuse.dialects.values import constant_bits, element, is_index, is_tensor, rank
 from opfuse.reference.inputs import choose_sizes, open_symbols
 from opfuse.support.errors import Location, OpfuseError
 
@@ -226,11 +226,10 @@ def _plan_tensor(plan: Plan, op: Operation, operands: Sequence[View | int], shap
         order = wanted_order(op.result)
         return plan.allocate([shape[axis] for axis in order], of).permuted(sorted(order, key=order.__getitem__))
     if isinstance(op, arith.ConstantOp):
-        contents = constant_array(op.result)
-        assert contents is not None
-        if splat(op.result) is not None:
-            return plan.allocate([], of, contents.reshape(-1)[:1]).broadcast(shape)
-        return plan.allocate(shape, of, contents)
+        bits = constant_bits(op.result)
+        if bits.size and (bits == bits.flat[0]).all():
+            return plan.allocate([], of, bits.reshape(-1)[:1]).broadcast(shape)
+        return plan.allocate(shape, of, bits)
     if not isinstance(op, launch.CopyOp | opf.ViewOp):
         raise error_at(op, "has no place at the launch level")
     x, *sizes = operands

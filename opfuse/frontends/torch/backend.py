@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
@@ -89,6 +88,16 @@ def _trace(graph: GraphModule, examples: Sequence[Any], inference: Any, training
     return compiled
 
 
+def _boxed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the function in AOTAutograd's calling convention, which passes one list."""
+
+    def call(arguments: list[Any]) -> Any:
+        return function(*arguments)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
+
+
 def _raise(error: OpfuseError, *_: Any) -> NoReturn:
     raise error.with_traceback(None)
 
@@ -115,7 +124,7 @@ class _Backend:
             return streams.runnable(self._skip_training_graph(graph))
 
         def compiler(rewrite: Callable[[GraphModule], GraphModule]) -> Callable[..., Any]:
-            return lambda inner, _: make_boxed_func(streams.runnable(rewrite(streams.restore(inner))))
+            return lambda inner, _: _boxed(streams.runnable(rewrite(streams.restore(inner))))
 
         def lower(module: GraphModule, given: Sequence[Any], rewrite: Callable[[GraphModule], GraphModule]) -> Any:
             return _trace(module, given, compiler(rewrite), compiler(self._skip_training_graph))

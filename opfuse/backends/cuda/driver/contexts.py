@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 
-from opfuse.backends.cuda.driver.discovery import gpu, load_cupy, load_driver
+from opfuse.backends.cuda.driver.discovery import current_device, gpu, load_cupy, load_driver
 from opfuse.backends.cuda.driver.driver import checked, relaxed_capture_mode
 
 # The built-in streams belong to the current context. Handle 0 is never passed to the driver: it means either of
@@ -75,6 +75,8 @@ def pushed(handle: int) -> Iterator[None]:
 
 def on_device(device: int) -> AbstractContextManager[None]:
     """Pushes the caller's context if it is on this device, and otherwise the device's primary context."""
+    if (handle := current_handle()) and current_device() == device:
+        return pushed(handle)
     runtime = load_cupy().cuda.runtime
     if runtime.getDevice() != device:
         return pushed(_primary_handle(device))

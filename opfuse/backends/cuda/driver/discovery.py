@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,6 +12,13 @@ from opfuse.support.errors import OpfuseError
 
 INSTALL_HINT = 'install opfuse with its extra: pip install ".[cuda13]", or ".[cuda12]" for an older driver'
 _STUB_DRIVER, _OLD_DRIVER, _NO_DEVICE = 34, 35, 100  # cudaErrorStubLibrary, InsufficientDriver and NoDevice
+_ATTRIBUTES = (
+    "COMPUTE_CAPABILITY_MAJOR",
+    "COMPUTE_CAPABILITY_MINOR",
+    "MULTIPROCESSOR_COUNT",
+    "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+    "SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO",
+)
 
 
 @cache
@@ -43,6 +51,16 @@ def load_nvrtc(capability: int | None = None) -> Any:
     if capability is not None and capability not in nvrtc.getSupportedArchs():
         raise OpfuseError(f"NVRTC {major}.{minor} is older than this GPU, sm_{capability}; {INSTALL_HINT}")
     return nvrtc
+
+
+@cache
+def nvrtc_version() -> tuple[int, ...]:
+    """Returns NVRTC's version, without importing CuPy if cuda-bindings can find the library."""
+    with suppress(ImportError, RuntimeError, OSError):
+        from cuda.bindings import nvrtc
+
+        return tuple(nvrtc.nvrtcVersion()[1:])
+    return tuple(load_nvrtc().getVersion())
 
 
 @cache
@@ -103,8 +121,18 @@ def has_gpu() -> bool:
         return False
 
 
+def current_device() -> int | None:
+    """Returns the device of this thread's current context, or None if it has none."""
+    with suppress(OpfuseError, RuntimeError):  # there is no driver
+        status, device, *_ = load_driver().cuCtxGetDevice()
+        return None if status else int(device)
+    return None
+
+
 def current_gpu() -> Gpu:
     """Returns this thread's current GPU, or raises an error that says why there is none."""
+    if "cupy" not in sys.modules and (index := current_device()) is not None:
+        return gpu(index)  # with torch's tensors and cached kernels, a process need never import CuPy, which is slow
     runtime = load_cupy().cuda.runtime
     load_driver()
     try:
@@ -121,8 +149,17 @@ def current_gpu() -> Gpu:
 
 @cache
 def gpu(index: int) -> Gpu:
-    runtime = load_cupy().cuda.runtime
-    found = runtime.getDeviceProperties(index)
-    f32_over_f64 = runtime.deviceGetAttribute(runtime.cudaDevAttrSingleToDoublePrecisionPerfRatio, index)
-    limits = found["multiProcessorCount"], found["sharedMemPerBlockOptin"], f32_over_f64
-    return Gpu(index, found["name"].decode(), 10 * found["major"] + found["minor"], *limits)
+    """Describes a GPU. The driver must be initialised."""
+    driver = load_driver()
+
+    def ask(call: Any, question: Any) -> Any:
+        status, answer = call(question, index)
+        if status:
+            raise OpfuseError(f"CUDA failed while asking about GPU {index}: {status.name}")
+        return answer
+
+    major, minor, *limits = (
+        int(ask(driver.cuDeviceGetAttribute, getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")))
+        for name in _ATTRIBUTES
+    )
+    return Gpu(index, ask(driver.cuDeviceGetName, 256).partition(b"\0")[0].decode(), 10 * major + minor, *limits)

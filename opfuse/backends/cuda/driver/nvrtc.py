@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from opfuse.backends.base.places import without_places
 from opfuse.backends.base.plan import Variant
 from opfuse.backends.cuda.assemble import assemble
-from opfuse.backends.cuda.driver.discovery import driver_major_version, load_nvrtc
+from opfuse.backends.cuda.driver.discovery import driver_major_version, load_nvrtc, nvrtc_version
 from opfuse.runtime import cache
 from opfuse.support.errors import Location, OpfuseError
 
@@ -50,15 +50,27 @@ def _whole_elf(cubin: bytes) -> bytes:
     return cubin.ljust(max(segments + segment_size * segment_count, sections + section_size * section_count), b"\0")
 
 
+def _options(architecture: str) -> list[str]:
+    return [f"-arch={architecture}", *_OPTIONS, *os.environ.get("OPFUSE_NVRTC_OPTIONS", "").split()]
+
+
+def _key(source: str, architecture: str, form: str) -> str:
+    return repr((nvrtc_version(), _options(architecture), form, source))
+
+
+def _cached(source: str, architecture: str, form: str = "cubin") -> Binary | None:
+    if (stored := cache.read(_key(source, architecture, form))) is None:
+        return None
+    log, _, contents = stored.partition(b"\0")
+    return Binary(contents, log.decode())
+
+
 def compile_source(source: str, architecture: str, form: str = "cubin") -> Binary:
     """Returns the source as a cubin or as PTX, from the cache if it is there."""
     binding = load_nvrtc(int(architecture.strip("sm_a")))  # cupy.RawModule would add an -arch, and flush denormals
-    options = [f"-arch={architecture}", *_OPTIONS, *os.environ.get("OPFUSE_NVRTC_OPTIONS", "").split()]
-    options += ["-minimal"] * (binding.getVersion() >= (12, 4))  # it skips headers that we never use
-    key = repr((binding.getVersion(), options, form, source))
-    if (stored := cache.read(key)) is not None:
-        log, _, contents = stored.partition(b"\0")
-        return Binary(contents, log.decode())
+    if (found := _cached(source, architecture, form)) is not None:
+        return found
+    options = _options(architecture) + ["-minimal"] * (binding.getVersion() >= (12, 4))  # it skips unused headers
     program = binding.createProgram(source, "opfuse.cu", (), ())
     try:
         binding.compileProgram(program, options)
@@ -71,7 +83,7 @@ def compile_source(source: str, architecture: str, form: str = "cubin") -> Binar
         raise OpfuseError(f"NVRTC could not compile a kernel ({error}):\n{log}", place) from None
     finally:
         binding.destroyProgram(program)
-    cache.write(key, binary.log.encode() + b"\0" + binary.contents)
+    cache.write(_key(source, architecture, form), binary.log.encode() + b"\0" + binary.contents)
     return binary
 
 
@@ -79,7 +91,10 @@ def compile_variants(variants: Iterable[Variant], architecture: str) -> dict[Var
     """Compiles each variant as a module of its own, in parallel, unless a saved program has brought it."""
     sources = {variant: without_places(assemble([variant])) for variant in variants}
     shipped = {} if os.environ.get("OPFUSE_NVRTC_OPTIONS") else _shipped
-    found = {source: shipped.get(_file_name(source, architecture)) for source in sources.values()}
+    found = {
+        source: shipped.get(_file_name(source, architecture)) or _cached(source, architecture)
+        for source in set(sources.values())
+    }
     built = _compile_sources([source for source, binary in found.items() if binary is None], architecture)
     return {variant: found[source] or built[source] for variant, source in sources.items()}
 
