@@ -28,7 +28,7 @@ class Device:
 
     def upload(self, array: Array | Tensor, into: Any = None) -> Any:
         """Returns the array on the device. `into` is an earlier one of its shape, whose memory it may take."""
-        return array.detach() if isinstance(array, Tensor) else torch.from_numpy(array.copy())
+        return array if isinstance(array, Tensor) else torch.from_numpy(array.copy())
 
     def enlarged(self, pool: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
         """Returns an array of that shape, which begins with the contents of `pool` unless that is None."""
@@ -71,7 +71,7 @@ class _Cuda(Device):
         return torch.cuda.device(self.place)  # type: ignore[no-any-return, unused-ignore]
 
     def upload(self, array: Array | Tensor, into: Any = None) -> Any:
-        tensor = array.detach() if isinstance(array, Tensor) else torch.from_numpy(array)
+        tensor = array if isinstance(array, Tensor) else torch.from_numpy(array)  # so a moved model frees its memory
         return tensor.to(self.place, non_blocking=True) if into is None else into.copy_(tensor, non_blocking=True)
 
     def repeatable(self, step: Callable[[], object]) -> Callable[[], object]:

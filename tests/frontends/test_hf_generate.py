@@ -13,10 +13,11 @@ from tests.frontends.decoders import prompts, tiny, torch, transformers
 from tests.targets import use_webgpu
 
 hf = pytest.importorskip("opfuse.hf")
+experts = pytest.importorskip("tests.frontends.experts")
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 FAMILIES = ["qwen3", "gemma2", "phi3", "gpt2", "gpt_neox"]
-if os.environ.get("OPFUSE_TEST_EXAMPLES"):
+if IS_LONG := bool(os.environ.get("OPFUSE_TEST_EXAMPLES")):
     FAMILIES += ["qwen2", "gemma", "gemma3_text", "phi", "mistral", "opt", "olmo2", "olmo3", "cohere", "cohere2"]
     FAMILIES += ["granite", "stablelm", "starcoder2", "gpt_bigcode", "glm4", "smollm3", "nemotron", "exaone4"]
 
@@ -48,6 +49,16 @@ def test_families(name, device):
     model = tiny(name, device)
     assert_as_eager(model, [3, 11], max_new_tokens=5)
     assert model.config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", list(experts.FAMILIES)[: None if IS_LONG else 4])
+def test_mixtures_of_experts(name, device):
+    model = experts.model_of(name).to(device)
+    for layer in model.model.layers:
+        for weight in layer.self_attn.parameters():
+            weight.data.normal_(std=0.15)
+    assert_as_eager(model, [3, 11], max_new_tokens=4)
 
 
 def test_webgpu(monkeypatch):
