@@ -5,10 +5,11 @@ python examples/generate.py "The capital of France is" --check
 
 import argparse
 import logging
+import sys
 import time
+from pathlib import Path
 
 import torch
-from quantised.modules import FORMATS, quantise
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 import opfuse.hf
@@ -22,7 +23,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     caches = "paged for opfuse's own loop; the others for transformers' loop around a compiled forward"
     parser.add_argument("--cache", choices=["paged", "static", "dynamic"], default="paged", help=caches)
-    parser.add_argument("--quantise", choices=FORMATS, help="round the weights of the decoder's layers to this format")
+    parser.add_argument("--quantise", choices=["int4", "fp8", "fp8-dynamic"], help="a format for the linear layers")
     parser.add_argument("--target", default="cuda", help="cuda, which runs on the CPU if there is no card, or webgpu")
     parser.add_argument("--check", action="store_true", help="fail unless eager torch gives the same tokens")
     options = parser.parse_args()
@@ -34,6 +35,9 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype)).to(device)
     if options.quantise:
+        sys.path.append(str(Path(__file__).parent))
+        from quantised.modules import quantise
+
         quantise(model.base_model, options.quantise)
     prompt = tokenizer(options.prompt, return_tensors="pt").to(device)
     request = {**prompt, "max_new_tokens": options.tokens, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}

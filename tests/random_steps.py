@@ -107,6 +107,12 @@ def grouped_product(make):
 
 
 @step(1)
+def quantised_embedding(make):
+    table = _dequantized(make, (make.size(), make.size()), make.float, make.pick("packed", "f8E4M3FN"))
+    make("take", table, make.operand(make.pick((make.size(),), (), (2, 2)), I32), axis=make.axis(table))
+
+
+@step(1)
 def through_fp8(make):
     x = make.source(Kind.FLOAT, exact=True)
     make("cast", make("cast", x, to=make.pick("f8E4M3FN", "f8E5M2")), to=element(x).name)

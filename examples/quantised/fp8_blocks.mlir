@@ -30,3 +30,17 @@ func.func @main(%x: tensor<?x?xbf16>, %weight: tensor<?x?xf8E4M3FN>, %weight_sca
   %y = opf.matmul %a, %wt : (tensor<?x?xbf16>, tensor<?x?xbf16>) -> tensor<?x?xbf16>
   return %y : tensor<?x?xbf16>
 }
+
+// With the scale format "ue8m0", a scale is a byte s that stands for 2^(s - 127).
+func.func @e8m0(%x: tensor<?x?xbf16>, %weight: tensor<?x?xf8E4M3FN>, %weight_scale_inv: tensor<?x?xui8>)
+    -> tensor<?x?xbf16> {
+  %two = arith.constant dense<2.0> : tensor<f32>
+  %bias = arith.constant dense<127.0> : tensor<f32>
+  %biased = opf.iota {axis = 0} : () -> tensor<255xf32>
+  %exponents = opf.sub %biased, %bias : (tensor<255xf32>, tensor<f32>) -> tensor<255xf32>
+  %powers = opf.pow %two, %exponents : (tensor<f32>, tensor<255xf32>) -> tensor<255xf32>
+  %scales = opf.take %powers, %weight_scale_inv {axis = 0} : (tensor<255xf32>, tensor<?x?xui8>) -> tensor<?x?xf32>
+  %y = func.call @main(%x, %weight, %scales)
+    : (tensor<?x?xbf16>, tensor<?x?xf8E4M3FN>, tensor<?x?xf32>) -> tensor<?x?xbf16>
+  return %y : tensor<?x?xbf16>
+}

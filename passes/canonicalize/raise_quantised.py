@@ -23,14 +23,14 @@ _MAX_DISTANCE = 64  # ops between a value and its product
 
 
 @predicate
-def is_multiplied(value: SSAValue) -> bool:
-    """Whether the value is a factor of a matmul, directly or through views, gathers and elementwise work."""
+def is_multiplied(value: SSAValue, side: int | None = None) -> bool:
+    """Whether the value is a factor of a product, or that operand of one, perhaps through views and pointwise work."""
     found = [value]
     for each in found:
-        for reader in (use.operation for use in each.uses):
-            if isinstance(reader, opf.MatmulOp):
+        for reader, position in ((use.operation, use.index) for use in each.uses):
+            if isinstance(reader, opf.MatmulOp | opf.GroupedMatmulOp) and side in (None, position):
                 return True
-            passes = opf.ViewOp | opf.ElementwiseOp | opf.DequantizeOp | opf.TakeOp | opf.ConcatOp
+            passes = opf.ViewOp | opf.ElementwiseOp | opf.DequantizeOp | opf.TakeOp | opf.ConcatOp | opf.PutOp
             if isinstance(reader, passes) and reader.result not in found and len(found) < _MAX_DISTANCE:
                 found.append(reader.result)
     return False

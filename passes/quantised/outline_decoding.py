@@ -1,5 +1,6 @@
 """The outline-decoding pass."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -244,6 +245,25 @@ def product_of_codes(rewrite: Rewrite, out: OpResult, a: SSAValue, b: SSAValue) 
 def product_with_decoding(rewrite: Rewrite, out: OpResult, a: SSAValue, b: SSAValue) -> SSAValue:
     right = _for_a_region(b, 1)
     return _gemm(rewrite, out, [a, right.outlined(rewrite)], right)
+
+
+@predicate
+def takes_part(out: SSAValue, table: SSAValue) -> bool:
+    """Whether the result is not known to have as many elements as the table, which is taken to be large."""
+    taken, whole = (math.prod(size or unknown for size in static_shape(x)) for x, unknown in ((out, 1), (table, 2**16)))
+    return taken < whole
+
+
+@builder
+def decoded_where_taken(rewrite: Rewrite, out: OpResult) -> SSAValue:
+    tracer, body = Tracer(out), RegionBuilder(rewrite)
+    try:
+        term = tracer.element_at(out, Affine.point(shape := tracer.shape(out)))
+    except TooLong:
+        raise Declined("one region cannot hold its table's decoding, so that is expanded in memory") from None
+    taken = body.finish(kernel.MapOp, [Emitter(body)(term)], [out.type], shape)
+    merge_equal_ops(taken.body.block)
+    return taken.results[0]
 
 
 class OutlineDecoding(RulePass):

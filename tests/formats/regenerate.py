@@ -73,11 +73,11 @@ def compressed_tensors(format, **arguments):
     return with_result(stored, compressor.decompress(dict(stored), scheme)["weight"])
 
 
-def fp8_blocks():
+def fp8_blocks(**options):
     from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-    quantizer = SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=(GROUP, GROUP)))
+    quantizer = SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=(GROUP, GROUP), **options))
     weight = torch.randn(2 * GROUP, K) * torch.linspace(0.1, 3, 2 * GROUP)[:, None] * torch.linspace(1, 4, K)
     stored = {name.rpartition(".")[2]: x for name, x in Fp8Quantize(quantizer).convert({"a.weight": [weight]}).items()}
     return with_result(stored, Fp8Dequantize(quantizer)._dequantize_one(stored["weight"], stored["weight_scale_inv"]))
@@ -116,6 +116,7 @@ def main():
         "fp8_blocks": ("transformers", fp8_blocks()),
         "mxfp4": ("transformers", mxfp4()),
         "nf4": ("bitsandbytes", nf4()),
+        "fp8_blocks.e8m0": ("transformers", fp8_blocks(scale_fmt="ue8m0")),
     }
     for name, (source, tensors) in layers.items():
         contiguous = {key: each.contiguous() for key, each in tensors.items()}

@@ -1,11 +1,13 @@
 """torch's quantised products, and models that torchao has quantised, against eager torch."""
 
+import importlib
+
 import pytest
 
 import opfuse
 from opfuse.runtime import dlpack
 from opfuse.runtime.arrays import Torch
-from tests.programs import ELEMENT, random, trace
+from tests.programs import ELEMENT, ROOT, random, trace
 
 torch = pytest.importorskip("torch")
 E4M3 = torch.float8_e4m3fn
@@ -140,6 +142,19 @@ def test_torchao_models(compiler, name):
     ao.quantize_(model, config(ao))
     assert_close(compiler(model)(x), model(x), 5e-2 if kernels > 3 else 2e-2)
     assert len(compiler.programs) == 1 and compiler.kernels()["gemm"] == 2 and compiler.kernels().total() <= kernels
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+def test_the_generation_example_gives_eagers_tokens(compiler, format, monkeypatch):
+    from tests.frontends.decoders import prompts, tiny
+
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    model, request = tiny("llama", compiler.device), prompts([5], compiler.device) | {"max_new_tokens": 6}
+    importlib.import_module("quantised.modules").quantise(model.base_model, format)
+    result = model.generate(**request, custom_generate=importlib.import_module("opfuse.hf").generate)
+    assert torch.equal(result, model.generate(**request))
+    decoded = [op for each in compiler.programs for op in each.module.walk() if getattr(op, "has_factor_regions", 0)]
+    assert len(decoded) == 4 * model.config.num_hidden_layers
 
 
 class Foreign:

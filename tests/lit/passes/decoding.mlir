@@ -116,3 +116,14 @@ func.func @dynamic_slice(%x: !x, %w: !bytes, %from: index, %to: index) -> tensor
   %2 = opf.matmul %x, %1 : (!x, tensor<32x?xbf16>) -> tensor<4x?xbf16>
   return %2 : tensor<4x?xbf16>
 }
+
+// CHECK-LABEL: @embedding
+// CHECK:     kernel.map {{.*}} -> tensor<?x8xbf16>
+// CHECK:       kernel.field
+// CHECK-NOT: kernel.map
+func.func @embedding(%ids: tensor<?xi32>, %words: tensor<32x1xi32>, %scales: tensor<32x2xbf16>) -> tensor<?x8xbf16> {
+  %0 = opf.unpack %words {bits = 4, axis = 1} : (tensor<32x1xi32>) -> tensor<32x8xui8>
+  %1 = opf.dequantize %0, %scales {block = [1, 4]} : (tensor<32x8xui8>, tensor<32x2xbf16>) -> !w
+  %2 = opf.take %1, %ids {axis = 0} : (!w, tensor<?xi32>) -> tensor<?x8xbf16>
+  return %2 : tensor<?x8xbf16>
+}
