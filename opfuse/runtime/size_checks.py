@@ -100,7 +100,7 @@ class SizeChecks:
         self._tensors = [(tuple(map(size, shape)), *origin) for shape, *origin in gathered["tensors"]]
 
     @cached_property
-    def _forms(self) -> list[tuple[int, Callable[[Sequence[int]], Hashable], Any]]:
+    def _forms(self) -> Sequence[tuple[int, Callable[[Sequence[int]], Hashable], Any]]:
         """Each check, with a number for its form and a function that picks the values of its symbols from all."""
         positions, forms, listed = {symbol: at for at, symbol in enumerate(self._symbols)}, dict[Hashable, int](), []
         checks = [(self._require, each, (each.left, each.right), each.relation) for each in self.requirements]

@@ -5,11 +5,13 @@ import signal
 import subprocess
 import sys
 import threading
+from unittest.mock import Mock
 
 import pytest
 
 import opfuse
 from opfuse.backends.cuda.driver import nvrtc
+from opfuse.backends.cuda.driver.host_arguments import UPLOAD
 from opfuse.runtime import cache
 
 SOURCE = 'extern "C" __global__ void one(int* x) { *x = 1; }'
@@ -115,3 +117,12 @@ def test_the_key_covers_the_source_the_options_the_target_and_the_compiler(folde
     assert nvrtc.nvrtc_version() == (major, minor)
     monkeypatch.setattr(nvrtc, "nvrtc_version", lambda: (major, minor + 1))
     assert entries_after() == 5
+
+
+def test_a_kernel_that_is_being_built_in_the_background_is_built_once(folder, monkeypatch):
+    pytest.importorskip("cupy", reason="needs the cuda12 or cuda13 extra")
+    may_finish, binary = threading.Event(), nvrtc.Binary(b"code", "")
+    monkeypatch.setattr(nvrtc, "compile_source", build := Mock(side_effect=lambda *_: may_finish.wait(60) and binary))
+    monkeypatch.setattr(nvrtc, "_show_progress", lambda _: may_finish.set())
+    nvrtc.start_compiling([UPLOAD], "sm_80")
+    assert nvrtc.compile_variants([UPLOAD], "sm_80") == {UPLOAD: binary} and build.call_count == 1

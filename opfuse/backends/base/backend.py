@@ -61,6 +61,10 @@ class Executable(Protocol):
         """Takes the caller's word that these arguments keep their layouts for as long as they keep their addresses."""
         return None
 
+    def start_building(self) -> None:
+        """May start to build, in the background, the kernels that the first call is likely to need."""
+        return None
+
     def binaries(self) -> dict[str, bytes]:
         """Returns the device code for all contiguous, aligned arguments, for `Backend.add_binaries`, by file name."""
         return {}

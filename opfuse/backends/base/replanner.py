@@ -270,7 +270,7 @@ class _Classes:
         outcomes, wanted = self._precedent.outcomes, set(self.firsts)
         for at in filter(self._neighbours.__contains__, self.firsts):
             wanted.update(each for each in self._neighbours[at] if each >= at or not outcomes[each].absorbs)
-        gap, copied = False, []
+        gap, copied = False, list[tuple[int, int]]()
         for at, outcome in enumerate(outcomes):
             if at in wanted:
                 yield at, gap, copied

@@ -204,6 +204,7 @@ class _Backend:
                 graph=options.get("graph", False),
                 constants=constants,
             )
+            program._executable.start_building()  # while Dynamo builds its guards
         program._slow_path_listeners.append(self._report_slow_path)
         if _log.isEnabledFor(logging.INFO):  # a program from the cache would otherwise never decode its module
             kernels = Counter(op.name for op in program.module.walk() if isinstance(op, kernel.KernelOp))

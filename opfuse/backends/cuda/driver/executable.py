@@ -1,6 +1,7 @@
 """Runs a launch-level function on the GPU, with one plan for each layout of the arguments."""
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import compress, count
@@ -30,7 +31,7 @@ from opfuse.backends.cuda.driver.discovery import Gpu, current_gpu, gpu
 from opfuse.backends.cuda.driver.graphs import Graphs
 from opfuse.backends.cuda.driver.host_arguments import UPLOAD, HostArguments
 from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
-from opfuse.backends.cuda.driver.nvrtc import export_variants
+from opfuse.backends.cuda.driver.nvrtc import export_variants, start_compiling
 from opfuse.backends.cuda.driver.placement import byte_count, is_on_gpu, place
 from opfuse.backends.cuda.driver.plan_keys import Key, KeyReader
 from opfuse.backends.cuda.driver.timing import time_steps
@@ -38,10 +39,12 @@ from opfuse.backends.cuda.driver.tuner import fastest_option, tunings_to_try
 from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.runtime.arrays import Argument, ArrayInfo, arrays_and_addresses
 from opfuse.support.collector import collector_paused
+from opfuse.support.errors import OpfuseError
 
 _KEPT_PLANS, _KEPT_READERS = 1024, 16
 _KEPT_ADDRESS_SETS = 64  # allocators hand out the same addresses again and again
 _PORTABLE_CLUSTER = 8
+_WORTH_GUESSING = 300  # instructions; after a smaller program, torch has too little left to do
 _layout = lru_cache(maxsize=1024)(Layout)
 
 
@@ -81,6 +84,12 @@ class CudaExecutable(Executable):
     def _device_info(self, card: Gpu) -> DeviceInfo:
         device = DeviceInfo(self._target, card.multiprocessors, self._options.tf32)
         return replace(device, shared_bytes=card.shared_bytes, has_fast_f64=card.f32_over_f64 <= 2)
+
+    def start_building(self) -> None:
+        if len(self._planner.instructions) >= _WORTH_GUESSING and not self._resizable:
+            with suppress(OpfuseError):  # the call reports it
+                plan = self._planner.main_plan(self._device_info(card := current_gpu()))
+                start_compiling(plan.variants, card.architecture_for(self._target))
 
     def binaries(self) -> dict[str, bytes]:
         device = self._device_info(card := current_gpu())

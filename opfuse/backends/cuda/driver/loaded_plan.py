@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +63,7 @@ class LoadedPlan:
         self._functions = {config: by_variant[config.variant] for config in distinct}
         self.functions = [self._functions[config] for config, _ in self.launches]
         self._configs: dict[int, list[Any]] = {}  # by stream
+        self._order_results()
         like = latest if latest and latest.plan.wiring is plan.wiring and latest.context is context else None
         if like and all(like._has_room_for(number, each) for number, each in enumerate(plan.buffers) if each):
             self._scratch_sizes, self.scratch_bytes, self._places = (
@@ -73,6 +75,19 @@ class LoadedPlan:
             self._scratch_sizes, (scratch_offsets, self.scratch_bytes) = scratch_sizes(plan), lay_out_scratch(plan)
             self._places = self._place_buffers(scratch_offsets)
         self.parameters = Parameters(self.launches, *self._places, like.parameters if like else None)
+
+    def _order_results(self) -> None:
+        """Finds each result's position among the new results, followed by the indices and then the arguments."""
+        results, buffers = self.plan.results, self.plan.buffers
+        self._new_results = [(x.shape, x.element) for x in results if isinstance(x, View) and buffers[x.buffer]]
+        self._index_results = [each for each in results if isinstance(each, int)]
+        new, indices = count(), count(len(self._new_results))
+        others = len(self._new_results) + len(self._index_results)
+        order = [
+            next(indices) if isinstance(x, int) else next(new) if buffers[x.buffer] else others + x.buffer
+            for x in results
+        ]
+        self._result_order = None if len(self._new_results) == len(results) else order
 
     def _has_room_for(self, number: int, buffer: Buffer) -> bool:
         """Whether another plan's buffer takes just the scratch that this plan's does."""
@@ -116,21 +131,18 @@ class LoadedPlan:
         Returns the results, the memory of that upload, and the call's addresses: those of the arguments, the new
         results, the scratch and the workspace, and then 0.
         """
-        addresses, results, uploaded = list(given), [], None
-        for view in self.plan.results:
-            if isinstance(view, int):
-                results.append(view)
-            elif view.buffer < len(arguments):
-                results.append(arguments[view.buffer])
-            else:
-                array, address = framework.empty(view.shape, view.element, self.device)
-                results.append(array)
-                addresses.append(address)
+        addresses, made, uploaded = list(given), [], None
+        for shape, of in self._new_results:
+            array, address = framework.empty(shape, of, self.device)
+            made.append(array)
+            addresses.append(address)
+        if self._result_order is not None:
+            made = list(map([*made, *self._index_results, *arguments].__getitem__, self._result_order))
         if self._host_arguments is not None:
             uploaded, address = framework.scratch(self._host_arguments.bytes, self.device)
             self._host_arguments.upload(arguments, addresses, address, stream)
         size = self.plan.workspace_bytes
-        return results, uploaded, (*addresses, scratch, workspace_address(size, self.context, stream) if size else 0, 0)
+        return made, uploaded, (*addresses, scratch, workspace_address(size, self.context, stream) if size else 0, 0)
 
     def bind(self, addresses: tuple[int, ...]) -> Array:
         """Checks the addresses that `allocate` returned, and returns the words of the launches' parameters."""

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 from opfuse.backends.base.places import without_places
 from opfuse.backends.base.plan import Variant
@@ -41,6 +42,7 @@ class Binary:
 
 
 _shipped: dict[str, Binary] = {}  # by `_file_name`
+_started: dict[tuple[str, str], Future[Binary]] = {}  # by source and architecture, until they finish
 
 
 def _whole_elf(cubin: bytes) -> bytes:
@@ -68,8 +70,8 @@ def _cached(source: str, architecture: str, form: str = "cubin") -> Binary | Non
 def compile_source(source: str, architecture: str, form: str = "cubin") -> Binary:
     """Returns the source as a cubin or as PTX, from the cache if it is there."""
     binding = load_nvrtc(int(architecture.strip("sm_a")))  # cupy.RawModule would add an -arch, and flush denormals
-    if (found := _cached(source, architecture, form)) is not None:
-        return found
+    if (cached := _cached(source, architecture, form)) is not None:
+        return cached
     options = _options(architecture) + ["-minimal"] * (binding.getVersion() >= (12, 4))  # it skips unused headers
     program = binding.createProgram(source, "opfuse.cu", (), ())
     try:
@@ -87,16 +89,33 @@ def compile_source(source: str, architecture: str, form: str = "cubin") -> Binar
     return binary
 
 
+@lru_cache(maxsize=256)
+def _source_of(variant: Variant) -> str:
+    return without_places(assemble([variant]))
+
+
+def _existing(source: str, architecture: str) -> Binary | None:
+    shipped = None if os.environ.get("OPFUSE_NVRTC_OPTIONS") else _shipped.get(_file_name(source, architecture))
+    return shipped or _cached(source, architecture)
+
+
 def compile_variants(variants: Iterable[Variant], architecture: str) -> dict[Variant, Binary]:
-    """Compiles each variant as a module of its own, in parallel, unless a saved program has brought it."""
-    sources = {variant: without_places(assemble([variant])) for variant in variants}
-    shipped = {} if os.environ.get("OPFUSE_NVRTC_OPTIONS") else _shipped
-    found = {
-        source: shipped.get(_file_name(source, architecture)) or _cached(source, architecture)
-        for source in set(sources.values())
-    }
+    """Compiles each variant as a module of its own, in parallel, unless a saved program or the cache has it."""
+    sources = {variant: _source_of(variant) for variant in variants}
+    found = {source: _existing(source, architecture) for source in set(sources.values())}
     built = _compile_sources([source for source, binary in found.items() if binary is None], architecture)
     return {variant: found[source] or built[source] for variant, source in sources.items()}
+
+
+def start_compiling(variants: Iterable[Variant], architecture: str) -> None:
+    """Compiles the variants into the cache in the background. `compile_variants` waits for those that it needs."""
+    if missing := [source for source in set(map(_source_of, variants)) if _existing(source, architecture) is None]:
+        load_nvrtc()
+        pool = ThreadPoolExecutor(os.cpu_count())
+        for source in missing:
+            _started[source, architecture] = build = pool.submit(compile_source, source, architecture)
+            build.add_done_callback(partial(_started.pop, (source, architecture)))
+        pool.shutdown(wait=False)
 
 
 def _file_name(source: str, architecture: str) -> str:
@@ -107,7 +126,7 @@ def export_variants(variants: Iterable[Variant], architecture: str) -> dict[str,
     """Returns the variants' cubins, each under the major version of CUDA that it needs and a digest of its source."""
     exported = {}
     for variant, binary in compile_variants(variants, architecture).items():
-        name = _file_name(without_places(assemble([variant])), architecture)
+        name = _file_name(_source_of(variant), architecture)
         exported[f"cuda{binary.cuda_version or load_nvrtc().getVersion()[0]}/{name}"] = binary.contents
     return exported
 
@@ -125,7 +144,10 @@ def _compile_sources(distinct: Collection[str], architecture: str) -> dict[str, 
     load_nvrtc()  # load the library once, before the threads start
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        builds = {source: pool.submit(compile_source, source, architecture) for source in distinct}
+        builds = {
+            source: _started.get((source, architecture)) or pool.submit(compile_source, source, architecture)
+            for source in distinct
+        }
         _show_progress(builds.values())
         return {source: build.result() for source, build in builds.items()}
     finally:
