@@ -55,6 +55,7 @@ SUITES = {
     "models": models.rows,
     "generation": generation.rows,
     "webgpu": webgpu.rows,
+    "webgpu-quantised": webgpu.quantised_rows,
     "loop": startup.loop_rows,
     "startup": startup.start_rows,
     "compile": host.compile_rows,

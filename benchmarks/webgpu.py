@@ -4,12 +4,14 @@ The peer is cuBLAS for a large product. For all else it is "streaming": torch's 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch.nn.functional import gelu, rms_norm
 
 import opfuse
 from benchmarks.measure import check, input_sets, normal, race
+from opfuse import build
 from opfuse.cli.bench import time_steps
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -64,3 +66,35 @@ def rows() -> Iterator[dict[str, object]]:
         sizes = " by ".join(" x ".join(map(str, shape)) for shape in shapes[: 2 if "product" in name else 1])
         case = f"{name}, {sizes} {str(dtype).removeprefix('torch.')}"
         yield {"case": case, "opfuse": own, "peer": peer, "its time": theirs, "speed over the peer": theirs / own}
+
+
+def _stored(name: str, n: int, k: int) -> list[torch.Tensor]:
+    """Returns random weights for a program in examples/quantised."""
+
+    def codes(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        return torch.randint(256, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8).view(dtype)
+
+    groups, words, bytes_ = k // 128, torch.int32, torch.uint8
+    return {
+        "int8": lambda: [codes(torch.int8, n, k), torch.rand(n, 1, dtype=BF16)],
+        "compressed_tensors": lambda: [codes(words, n, k // 8), torch.rand(n, groups, dtype=BF16)],
+        "gptq": lambda: [codes(words, k // 8, n), codes(words, groups, n // 8), torch.rand(groups, n, dtype=F16)],
+        "mxfp4": lambda: [codes(bytes_, n, k // 32, 16), codes(bytes_, n, k // 32) % 8 + 120],
+    }[name]()
+
+
+def quantised_rows(n: int = 14336, k: int = 4096) -> Iterator[dict[str, object]]:
+    """Times products with quantised weights, beside the same product in bf16."""
+
+    def timed(source: object, dtype: torch.dtype, weights: list[torch.Tensor]) -> dict[str, float]:
+        program, placed = opfuse.compile(source, target="webgpu"), list(map(opfuse.to_webgpu, weights))
+        inputs = {m: [opfuse.to_webgpu(torch.randn(m, k).to(dtype)), *placed] for m in (1, 16, 512)}
+        return {f"m = {m}": sum(each for _, each in time_steps(program, given)) * 1e6 for m, given in inputs.items()}
+
+    plain = build.module(
+        lambda x, w: build.matmul(x, build.transpose(w, perm=[1, 0])), x="tensor<?x?xbf16>", w="tensor<?x?xbf16>"
+    )
+    yield {"weights": "bf16", **timed(plain, BF16, [torch.randn(n, k).bfloat16()])}
+    for name in ("int8", "compressed_tensors", "gptq", "mxfp4"):
+        source = Path(__file__).parent.parent / "examples" / "quantised" / f"{name}.mlir"
+        yield {"weights": name, **timed(source, F16 if name == "gptq" else BF16, _stored(name, n, k))}
