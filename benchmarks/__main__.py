@@ -10,6 +10,7 @@ import torch
 from benchmarks import (
     attention,
     attention_variants,
+    decode_step,
     experts,
     gemm,
     gemm_draws,
@@ -52,6 +53,7 @@ SUITES = {
     "layer": layer.rows,
     "quantised-layer": quantised_layer.rows,
     "experts": experts.rows,
+    "decode-step": decode_step.rows,
     "models": models.rows,
     "generation": generation.rows,
     "webgpu": webgpu.rows,

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from opfuse.backends.cuda.kernels.gemm import configs
+from opfuse.backends.cuda.kernels.gemm.few_rows import launch as few_rows
 from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
 from tests.programs import kernels_of, random, trace
 from tests.reversed_scheduler import reverse_the_tiles
@@ -57,6 +58,7 @@ def force_tiling(monkeypatch, tiling, splits=False):
         return [configs.split(tiling, sizes, 3) if splits or (tiling.in_cluster and tiling.splits == 1) else tiling]
 
     monkeypatch.setattr(configs, "ranked", only)
+    monkeypatch.setattr(few_rows, "choose", lambda *_, **__: None)
 
 
 WHOLE_BOXES = [each for each in configs.CANDIDATES if each.n % 64 == 0 and not each.swaps]  # B may be MN-major

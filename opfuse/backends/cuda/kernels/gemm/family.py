@@ -3,17 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.cuda.kernels.gemm import choice, configs, mainloop, reduction
+from opfuse.backends.cuda.kernels.gemm.few_rows import launch as few_rows
+from opfuse.backends.cuda.kernels.gemm.few_rows.configs import MAX_ROWS
+from opfuse.backends.cuda.kernels.gemm.few_rows.prologue import reduced
 from opfuse.backends.cuda.kernels.gemm.grouped.family import plan_grouped
 from opfuse.backends.cuda.kernels.gemm.problem import Problem, problems_of
 from opfuse.backends.cuda.kernels.gemm.quantised.planning import is_quantised, plan_quantised
 from opfuse.backends.cuda.kernels.gemm.source import epilogues_source
 from opfuse.backends.cuda.kernels.gemm.tensor_cores import joint_sizes, launch_ampere, launch_hopper, sizes_of
 from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling
-from opfuse.dialects.kernel import GemmSpec
+from opfuse.dialects.kernel import GemmSpec, ReduceSpec
 
 
 def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
@@ -28,8 +32,10 @@ def _plan_stored_factors(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
         plan_grouped(plan, kernel)
         return
     problems = problems_of(plan, kernel)
-    plan.steps[-1].flops = sum(problem.flops for problem in problems)
-    plan.steps[-1].bytes = kernel.tensors()[0].distinct_bytes + sum(problem.own_bytes for problem in problems)
+    _count_work(plan, kernel, problems)
+    if config := few_rows.choose(plan, problems):
+        few_rows.launch(plan, problems, config)
+        return
     suit_tensor_cores = all(_suits_tensor_cores(plan, problem) for problem in problems)
     if not suit_tensor_cores or all(map(choice.beats_tensor_core_kernels, problems)):
         choice.plan_products(plan, problems)
@@ -41,6 +47,27 @@ def _plan_stored_factors(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
         return
     for problem, sizes in laid_out:
         _plan_tensor_cores(plan, [problem], sizes)
+
+
+def plan_gemm_with_producer(plan: Plan, producer: Kernel[Any], kernel: Kernel[GemmSpec]) -> None:
+    """Adds a few-row GEMM that first runs the reduction which computes A, such as a norm, if there is one."""
+    a = kernel.tensors()[0]
+    if not isinstance(producer.spec, ReduceSpec) or not 0 < math.prod(a.shape[:-1]) <= MAX_ROWS or not a.count:
+        return
+    if is_quantised(kernel) or any(
+        len(kernel.tensors()[number].shape) > 2 for part in kernel.spec.parts for number in part.b
+    ):
+        return
+    problems = problems_of(plan, kernel)
+    config = few_rows.choose(plan, problems, saves_launch=True)
+    if config and not config.window and (prologue := reduced(producer, problems)):
+        _count_work(plan, kernel, problems)
+        few_rows.launch(plan, problems, config, prologue)
+
+
+def _count_work(plan: Plan, kernel: Kernel[GemmSpec], problems: Sequence[Problem]) -> None:
+    plan.steps[-1].flops = sum(problem.flops for problem in problems)
+    plan.steps[-1].bytes = kernel.tensors()[0].distinct_bytes + sum(problem.own_bytes for problem in problems)
 
 
 def _suits_tensor_cores(plan: Plan, problem: Problem) -> bool:
@@ -83,3 +110,4 @@ def _plan_tensor_cores(plan: Plan, problems: Sequence[Problem], sizes: Sizes) ->
 
 
 GEMM = Family(GemmSpec, epilogues_source, plan_gemm, decodes_factors=True)
+GEMM = Family(GemmSpec, epilogues_source, plan_gemm, plan_gemm_with_producer)

@@ -1,0 +1,114 @@
+"""The configs of the few-row GEMM, and the cost model that ranks them. shape.cuh explains the terms."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+
+from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.plan import ceil_div
+
+MAX_ROWS, WARPS, THREADS = 16, 8, 256
+STRIP_COLUMNS, BLOCK_K = 8, 64
+_BLOCK_BYTES = 2 * STRIP_COLUMNS * BLOCK_K
+_MAX_STAGES = 16
+_WINDOW_BYTES = 8 << 10
+_SMALL_BYTES = 3200  # of shared memory: barriers, the prologue's states, and padding
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """All that the choice of a config depends on."""
+
+    rows: int  # rounded up, so that few variants serve all row counts
+    strips: tuple[int, ...]  # of each part, in all its products
+    k: int
+    multiple: int  # a cluster's strips must be a multiple of this, for its epilogue to find the sums that it needs
+    runs: int = 0  # if B is not K-major, the number of contiguous runs that a cluster's strips form in each of its rows
+
+
+@dataclass(frozen=True)
+class Config:
+    warp_strips: int
+    warps_k: int
+    k_blocks: int
+    splits: int
+    window: int = 0  # if not 0, A passes through two buffers with this much of K, and so needs no room as a whole
+    stages: int = 1
+
+    @property
+    def strips(self) -> int:
+        return self.warp_strips * WARPS // self.warps_k
+
+    @property
+    def stage_bytes(self) -> int:
+        """The bytes in one stage of all the warps."""
+        return WARPS * self.warp_strips * self.k_blocks * _BLOCK_BYTES
+
+    def blocks(self, sizes: Sizes) -> int:
+        return self.splits * sum(ceil_div(strips, self.strips) for strips in sizes.strips)
+
+    def k_per_split(self, sizes: Sizes) -> int:
+        tile_k = self.k_blocks * BLOCK_K
+        return ceil_div(sizes.k, self.splits * tile_k) * tile_k
+
+    def k_tiles_per_warp(self, sizes: Sizes) -> int:
+        return ceil_div(self.k_per_split(sizes), self.warps_k * self.k_blocks * BLOCK_K)
+
+    def shared_bytes(self, sizes: Sizes) -> int:
+        rows = self.splits * ceil_div(sizes.rows, self.splits)
+        sums = 4 * self.warps_k * rows * STRIP_COLUMNS * (self.strips | 1)
+        a_row = 2 * (2 * self.window + 16) if self.window else 2 * self.k_per_split(sizes) + 16
+        return self.stages * self.stage_bytes + sums + sizes.rows * a_row + _SMALL_BYTES
+
+
+def rounded_rows(rows: int) -> int:
+    return next(each for each in (1, 4, 8, MAX_ROWS) if rows <= each)
+
+
+def shared_budget(device: DeviceInfo) -> int:
+    """Returns the shared memory with which two blocks fit a multiprocessor. The system takes 1 KB for each."""
+    return (device.shared_bytes - 4096) // 2
+
+
+def candidates(sizes: Sizes, device: DeviceInfo) -> Iterator[Config]:
+    """Yields each config that fits, with as many stages as it has room and use for."""
+    all_splits = [each for each in (1, 2, 4, 8) if each == 1 or (device.is_hopper and each <= device.max_cluster)]
+    windows = [each * _WINDOW_BYTES // (2 * sizes.rows) for each in range(3)]
+    for choice in product(range(1, 7), (1, 2, 4, 8), (1, 2, 4), all_splits, windows):
+        config = Config(*choice, stages=0)
+        if (
+            config.window
+            and not config.warps_k * config.k_blocks * BLOCK_K <= config.window < config.k_per_split(sizes) / 2
+        ):
+            continue
+        if config.strips % sizes.multiple or (config.splits - 1) * config.k_per_split(sizes) >= sizes.k:
+            continue
+        if sizes.runs and config.warp_strips not in (2 * sizes.runs, 4):  # a warp reads whole sectors
+            continue
+        room = (shared_budget(device) - config.shared_bytes(sizes)) // config.stage_bytes
+        k_tiles = config.k_tiles_per_warp(sizes)
+        if room >= min(k_tiles, 2):
+            yield replace(config, stages=min(room, k_tiles, _MAX_STAGES))
+
+
+def nanoseconds(config: Config, sizes: Sizes, device: DeviceInfo) -> float:
+    """Returns the estimated time from the end of the previous kernel. The constants suit an H200."""
+    blocks, k_tiles, k = config.blocks(sizes), config.k_tiles_per_warp(sizes), config.k_per_split(sizes)
+    waves, block_bytes = ceil_div(blocks, device.multiprocessors), 2 * STRIP_COLUMNS * config.strips * k
+    buffered, a_bytes = min(config.stages * config.stage_bytes, block_bytes), 2 * sizes.rows * k
+    memory = (blocks * block_bytes - min(blocks, device.multiprocessors) * buffered / 2) / 4300
+    one_multiprocessor = (waves * (block_bytes + a_bytes) - buffered / 2) / 50
+    is_shallow = config.stages < min(k_tiles, 3) or buffered < min(block_bytes, 48 << 10)
+    run_bytes = 2 * STRIP_COLUMNS * config.strips / sizes.runs if sizes.runs else 128 * config.warps_k * config.k_blocks
+    streaming = max(memory, one_multiprocessor) * (1 + 0.1 * is_shallow + 12 / run_bytes)
+    multiplying = k_tiles * (30 + 36 * config.k_blocks * (config.warp_strips + ceil_div(sizes.rows, 8)))
+    adding = 3 * config.warps_k * config.splits + 250 * (config.splits - 1)
+    staging = 2 * sizes.rows * (config.window or k) / 80 + (150 * ceil_div(k, config.window) if config.window else 0)
+    return math.hypot(streaming, waves * multiplying) + adding + staging + 100 * (waves - 1) * (buffered < 56 << 10)
+
+
+@lru_cache(maxsize=256)
+def ranked(sizes: Sizes, device: DeviceInfo) -> list[Config]:
+    return sorted(candidates(sizes, device), key=lambda config: nanoseconds(config, sizes, device))

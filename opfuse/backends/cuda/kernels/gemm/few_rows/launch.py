@@ -1,0 +1,174 @@
+"""Decides which products the few-row GEMM takes, and adds its launch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Annotated
+
+from opfuse.backends.base.plan import Plan, ceil_div
+from opfuse.backends.base.views import View
+from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.gemm.choice import beats_tensor_core_kernels
+from opfuse.backends.cuda.kernels.gemm.component import Component
+from opfuse.backends.cuda.kernels.gemm.epilogue import EpilogueOperands
+from opfuse.backends.cuda.kernels.gemm.few_rows import configs
+from opfuse.backends.cuda.kernels.gemm.few_rows.configs import BLOCK_K, STRIP_COLUMNS, THREADS, Config, Sizes
+from opfuse.backends.cuda.kernels.gemm.few_rows.prologue import copied, matrix
+from opfuse.backends.cuda.kernels.gemm.problem import Problem
+from opfuse.backends.cuda.kernels.gemm.strided import vector_epilogue
+from opfuse.backends.cuda.kernels.gemm.tensor_cores import HorizontalFusionParams
+from opfuse.backends.cuda.params import Operand, Struct
+from opfuse.backends.cuda.tensor_map import TensorMap
+from opfuse.support.elements import BF16, F16, F32
+
+_TUNED_CONFIGS = 24
+
+
+class TmaWeightsParams(Struct):
+    maps: Annotated[Sequence[TensorMap], "TensorMap[PRODUCTS]"]
+
+
+class CopiedWeightsParams(Struct):
+    b: Annotated[Sequence[Operand], "Operand<2>[PRODUCTS]"]
+
+
+class PartParams(Struct):
+    weights: Annotated[Struct, "typename Weights::Params"]
+    tiles: int  # one for each cluster
+    epilogue: Annotated[EpilogueOperands, "typename Epilogue::Params"]
+
+
+class FewRowParams(Struct):
+    rows: int
+    k: int
+    k_per_split: int
+    window: int  # how much of K the block has of A at a time
+    prefetched_k: int  # how much of its range of K a block requests before the previous kernel ends, if only into L2
+    loads_early: bool  # whether B may be loaded before then
+    lets_next_start: bool  # whether the next kernel may start before then
+    prologue: Annotated[Struct, "typename Prologue::Params"]
+    parts: Annotated[Struct, "typename Parts::Params"]
+
+
+def choose(plan: Plan, problems: Sequence[Problem], saves_launch: bool = False) -> Config | None:
+    """Returns the config for the problems of one op, or None if they are better left to another kernel."""
+    if not problems or not all(_suits(each) and each.a == problems[0].a for each in problems):
+        return None
+    sizes = _sizes(problems)
+    if not _is_faster(plan, problems, sizes, saves_launch):
+        return None
+    options = {repr(config): config for config in configs.ranked(sizes, plan.device)[:_TUNED_CONFIGS]}
+    return plan.choose(f"{problems[0].name} {problems[0].a.element} {sizes}", options) if options else None
+
+
+def _is_faster(plan: Plan, problems: Sequence[Problem], sizes: Sizes, saves_launch: bool) -> bool:
+    """Whether what this kernel saves at its start and end outweighs the tiled kernels' deeper pipeline.
+
+    It streams a K-major B a little slower than they do, or with more than 4 rows a fifth slower, and any other B at
+    under half their rate. The limits are in what the multiprocessors can buffer.
+    """
+    buffers = 2 * STRIP_COLUMNS * sum(sizes.strips) * sizes.k / plan.device.multiprocessors
+    buffers /= configs.shared_budget(plan.device)
+    if not _loads_early(plan, problems) and not saves_launch:
+        return not sizes.runs and buffers < 0.25 and not all(map(beats_tensor_core_kernels, problems))
+    if sizes.runs:
+        return buffers < 0.5
+    if sizes.rows <= 4:
+        return saves_launch or buffers < 6
+    return buffers < (4 if len(problems) > 1 else 1.5)
+
+
+def _loads_early(plan: Plan, problems: Sequence[Problem]) -> bool:
+    return all(plan.is_settled(view) for each in problems for view in each.b)
+
+
+def _suits(problem: Problem) -> bool:
+    outer, inner, m, n = problem.domain
+    operands = (problem.a, *problem.b)
+    has_types = problem.a.element in (F16, BF16) and problem.result.compute is F32
+    has_sizes = outer * inner == 1 and m <= configs.MAX_ROWS and STRIP_COLUMNS <= n < 2**30 and problem.k >= BLOCK_K
+    is_n_major = n % STRIP_COLUMNS == 0 and all(view.transposed().has_aligned_rows() for view in problem.b)
+    is_loadable = problem.k % 8 == 0 and problem.a.has_aligned_rows() and (_is_k_major(problem) or is_n_major)
+    return has_types and has_sizes and is_loadable and all(view.element is problem.a.element for view in operands)
+
+
+def _is_k_major(problem: Problem) -> bool:
+    return all(map(TensorMap.can_address, problem.b))
+
+
+def _pairs_strips(problem: Problem) -> bool:
+    """Whether rope pairs whole strips, and needs nothing else of the head."""
+    is_whole = problem.partner % STRIP_COLUMNS == 0 and problem.head % (2 * STRIP_COLUMNS) == 0
+    return problem.partner > 0 and is_whole and not problem.folds
+
+
+def _strips_together(problem: Problem) -> int:
+    """Returns the number of consecutive strips among which the epilogue combines sums."""
+    if _pairs_strips(problem):
+        return 2
+    if problem.folds or problem.partner > 1:
+        return math.lcm(problem.head, STRIP_COLUMNS) // STRIP_COLUMNS
+    return len(problem.b)
+
+
+def _sizes(problems: Sequence[Problem]) -> Sizes:
+    strips = tuple(len(each.b) * ceil_div(each.domain[3], STRIP_COLUMNS) for each in problems)
+    rows = configs.rounded_rows(problems[0].domain[2])
+    runs = max(0 if _is_k_major(each) else 2 if _pairs_strips(each) else len(each.b) for each in problems)
+    return Sizes(rows, strips, problems[0].k, math.lcm(*map(_strips_together, problems)), runs)
+
+
+def _weights(plan: Plan, problem: Problem, config: Config) -> Component:
+    if not plan.device.is_hopper or problem.k % BLOCK_K or not _is_k_major(problem):
+        params = CopiedWeightsParams(b=[Operand.of(matrix(view), 2) for view in problem.b])
+        return Component(instance("CopiedWeights", "Shape", len(problem.b), _is_k_major(problem)), params)
+
+    def in_k_blocks(b: View) -> View:
+        return replace(b, shape=(1, problem.k // BLOCK_K, b.shape[2], BLOCK_K), strides=(0, BLOCK_K, b.strides[2], 1))
+
+    maps = [TensorMap(in_k_blocks(view), (1, config.k_blocks, STRIP_COLUMNS, BLOCK_K)) for view in problem.b]
+    return Component(instance("TmaWeights", "Shape", len(problem.b)), TmaWeightsParams(maps=maps))
+
+
+def _part(plan: Plan, problem: Problem, config: Config, sizes: Sizes, strips: int) -> Component:
+    points = ceil_div(sizes.rows, config.splits) * config.strips * STRIP_COLUMNS // len(problem.b)
+    wanted = 4 if points > 2 * THREADS or (problem.folds and problem.head > 64) else 2
+    width = math.gcd(wanted, problem.head, problem.partner if problem.partner > 1 else 0)
+    epilogue = instance("FewRowEpilogue", "Shape", vector_epilogue(problem, width), _pairs_strips(problem))
+    weights, tiles = _weights(plan, problem, config), ceil_div(strips, config.strips)
+    params = PartParams(weights=weights.params, tiles=tiles, epilogue=EpilogueOperands.of(problem))
+    return Component(instance("FewRowPart", weights.instance, epilogue), params)
+
+
+def launch(plan: Plan, problems: Sequence[Problem], config: Config, prologue: Component | None = None) -> None:
+    """Adds one launch for all the problems. With no `prologue`, it reads A from memory."""
+    first, sizes = problems[0], _sizes(problems)
+    prologue = prologue or copied(first.a)
+    parts = [_part(plan, each, config, sizes, strips) for each, strips in zip(problems, sizes.strips, strict=True)]
+    numbers = (sizes.rows, config.warp_strips, config.warps_k, config.k_blocks, config.stages, config.splits)
+    params = FewRowParams(
+        rows=first.domain[2],
+        k=first.k,
+        k_per_split=config.k_per_split(sizes),
+        window=config.window or config.k_per_split(sizes),
+        prefetched_k=config.stages * config.warps_k * config.k_blocks * BLOCK_K,
+        loads_early=_loads_early(plan, problems),
+        lets_next_start=plan.is_behind_kernel,
+        prologue=prologue.params,
+        parts=reduce(
+            lambda rest, part: HorizontalFusionParams(first=part, rest=rest), [each.params for each in parts[::-1]]
+        ),
+    )
+    plan.launch(
+        f"{first.name}_few_rows",
+        "kernels/gemm/few_rows/few_rows.cuh",
+        f"{prologue.source}{first.source}\nusing Shape = {instance('FewRowShape', first.a.element, *numbers)};",
+        instance("FewRowGemm", "Shape", prologue.instance, instance("FewRowParts", *(x.instance for x in parts))),
+        blocks=config.blocks(sizes),
+        threads=THREADS,
+        cluster=config.splits,
+        shared_bytes=config.shared_bytes(sizes),
+        params=params,
+        is_tuned=True,
+    )

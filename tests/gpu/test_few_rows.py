@@ -1,0 +1,105 @@
+"""The GEMM for up to 16 rows, and the norms that it absorbs."""
+
+import random as python_random
+
+import pytest
+
+from opfuse.backends.cuda.kernels.gemm.few_rows import configs, launch
+from tests.gpu.test_gemm import gated, laid_out, layer, layer_arguments
+from tests.gpu.test_projections import projection, qkv
+from tests.programs import random, trace
+
+
+def weight(k, n, seed=0, element="bf16"):
+    return laid_out(random(f"{k}x{n}x{element}", seed, k**-0.5), "transposed")
+
+
+def draw_configs(monkeypatch, seed):
+    """Makes the planner pick any config that fits. Returns the list of those that it picked."""
+    picked = []
+
+    def one(sizes, device):
+        picked.append(python_random.Random(seed).choice(list(configs.candidates(sizes, device))))
+        return picked[-1:]
+
+    monkeypatch.setattr(configs, "ranked", one)
+    monkeypatch.setattr(launch, "_is_faster", lambda *_: True)
+    return picked
+
+
+def behind_a_kernel(body):
+    """Weights are loaded early only after another launch of the call."""
+    return lambda ops, x, *rest: body(ops, ops.cumsum(x, axis=0), *rest)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_config_with_a_bias_and_a_residual(gpu, monkeypatch, seed):
+    picked, draw = draw_configs(monkeypatch, seed), python_random.Random(seed)
+    m, n, k = draw.randint(1, 16), draw.choice([333, 896, 1002]), draw.choice([896, 1000, 2048, 4864])
+    a, b, *others = layer_arguments(m, n, k, draw.choice(["bf16", "f16"]))
+    gpu.check(behind_a_kernel(layer) if seed % 2 else layer, a, laid_out(b, "transposed"), *others)
+    assert picked
+
+
+@pytest.mark.parametrize("seed, rows", [(0, 1), (1, 3), (2, 8), (3, 13)])
+def test_any_config_of_a_gated_pair(gpu, monkeypatch, seed, rows):
+    picked = draw_configs(monkeypatch, seed)
+    gpu.check(behind_a_kernel(gated), random(f"{rows}x1088xbf16", scale=0.3), weight(1088, 700), weight(1088, 700, 1))
+    assert picked
+
+
+@pytest.mark.parametrize("seed, rows, k", [(0, 1, 1280), (1, 6, 1000), (2, 16, 3072)])
+def test_weights_that_are_not_k_major(gpu, monkeypatch, seed, rows, k):
+    picked, (x, w, *others) = draw_configs(monkeypatch, seed), layer_arguments(rows, 808, k)
+    gpu.check(behind_a_kernel(layer), x, w, *others)
+    gpu.check(gated, x, w, laid_out(w, "padded"))
+    arguments = projection(rows, 64, layout="packed", hidden=k)
+    gpu.check_text(trace(qkv(arguments, theta=1e4), *arguments, donate=[7, 8]), *arguments)
+    assert len(picked) >= 3
+
+
+@pytest.mark.parametrize("rows", [1, 11])
+@pytest.mark.parametrize("features, interleaved", [(128, False), (80, False), (96, False), (20, False), (32, True)])
+def test_any_config_finds_ropes_partners(gpu, monkeypatch, rows, features, interleaved):
+    picked, arguments = draw_configs(monkeypatch, rows + features), projection(rows, features, hidden=4096)
+    gpu.check_text(trace(qkv(arguments, theta=5e5, interleaved=interleaved), *arguments, donate=[7, 8]), *arguments)
+    assert picked
+
+
+def rms_normed(ops, x, scale, _shift, w):
+    return ops.add(ops.matmul(ops.rms_norm(x, scale, eps=1e-5), w), ops.slice(x, axis=-1, stop=1))
+
+
+def layer_normed(ops, x, scale, shift, w):
+    return ops.matmul(ops.layer_norm(x, scale, shift, eps=1e-5), w)
+
+
+def added_and_normed(ops, x, scale, shift, w):
+    normed = ops.rms_norm(total := ops.add(x, shift), scale, eps=1e-5)
+    return ops.matmul(normed, w), total, normed
+
+
+def weighted(ops, x, _scale, _shift, w):
+    return ops.matmul(ops.softmax(x, axis=-1), w)
+
+
+NORMS = [rms_normed, layer_normed, added_and_normed, weighted]
+
+
+def norm_arguments(rows, k, n=520):
+    return random(f"{rows}x{k}xbf16"), random(f"{k}xbf16", 1), random(f"{k}xbf16", 2), weight(k, n)
+
+
+@pytest.mark.parametrize("body", NORMS)
+@pytest.mark.parametrize("rows, k", [("1", 4096), ("3x1", 1000), ("7", 896), ("16", 512), ("16", 4096)])
+def test_the_reduction_before_a_product(gpu, monkeypatch, body, rows, k):
+    if NORMS.index(body) % 2:
+        draw_configs(monkeypatch, k)
+    gpu.check(body, *norm_arguments(rows, k))
+
+
+def test_weights_that_the_call_writes_are_not_loaded_early(gpu):
+    def body(ops, x, w):
+        return ops.matmul(x, ops.transpose(ops.cumsum(w, axis=0), perm=[1, 0]))
+
+    gpu.check(body, random("2x1024xbf16"), random("2048x1024xbf16", scale=0.001))
