@@ -68,6 +68,20 @@ def gemma3() -> Any:
     return Gemma3ForCausalLM(Gemma3TextConfig(**sizes, **heads, sliding_window=1024))
 
 
+def qwen3_experts() -> Any:
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 2, "vocab_size": 32000}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    return Qwen3MoeForCausalLM(Qwen3MoeConfig(**sizes, **heads, num_experts=128, norm_topk_prob=True))
+
+
+def gpt_oss() -> Any:
+    from transformers import GptOssConfig, GptOssForCausalLM
+
+    return GptOssForCausalLM(GptOssConfig(num_hidden_layers=2, num_local_experts=32, vocab_size=32000))
+
+
 def resnet() -> Any:
     from transformers import ResNetConfig, ResNetModel
 
@@ -88,11 +102,13 @@ def next_token(model: Any, forward: Callable[..., Any], length: int = PROMPT) ->
     return lambda: forward(tokens, logits_to_keep=1).logits
 
 
-def decode(model: Any, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
+def decode(
+    model: Any, forward: Callable[..., Any], length: int = PROMPT, slots: int = PROMPT + SPARE_SLOTS
+) -> Callable[[], torch.Tensor]:
     from transformers import StaticCache
 
-    cache, token = StaticCache(config=model.config, max_cache_len=PROMPT + SPARE_SLOTS), _tokens(1, 1)
-    model(_tokens(1, PROMPT), past_key_values=cache, logits_to_keep=1)
+    cache, token = StaticCache(config=model.config, max_cache_len=slots), _tokens(1, 1)
+    model(_tokens(1, length), past_key_values=cache, logits_to_keep=1)
     return lambda: forward(token, past_key_values=cache).logits
 
 
@@ -117,6 +133,9 @@ CASES: dict[str, tuple[Callable[[], Any], Job]] = {
     "ModernBERT-base, 3 layers, 8 x 2048, padded": (modern_bert, partial(encode, batch=8, length=2048)),
     "Qwen3-8B, 4 layers, prefill of 2048": (qwen3, next_token),
     "Gemma3-4B, 6 layers, prefill of 8192": (gemma3, partial(next_token, length=8192)),
+    "Qwen3-30B-A3B, 2 layers, prefill of 2048": (qwen3_experts, next_token),
+    "Qwen3-30B-A3B, 2 layers, decode at batch 1": (qwen3_experts, partial(decode, length=1024, slots=4096)),
+    "gpt-oss-20b, 2 layers, prefill of 2048": (gpt_oss, next_token),
     "ResNet-50, 64 images": (resnet, see),
 }
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
-from opfuse.dialects.values import element, rank, static_shape, tensor_type
+from opfuse.dialects.values import element, make_constant, rank, static_shape, tensor_type
 from opfuse.passes.common.progressions import progression_of
 from opfuse.passes.experts.ranges import range_of
 from opfuse.rules.predicates import constant_number
@@ -35,15 +35,15 @@ def _elements(x: SSAValue) -> SSAValue:
         x = op.x
 
 
-def _counted_below(offsets: SSAValue) -> SSAValue | None:
-    """Returns the ids of `sum(ids < iota)`."""
-    total = offsets.owner
+def _counted(counts: SSAValue | None, forwards: str, backwards: str) -> SSAValue | None:
+    """Returns the ids of `sum(compare(ids, iota))`. The predicates are those for each order of the operands."""
+    total = counts and uncast_counts(counts).owner
     if not isinstance(total, opf.ReduceOp) or total.option("kind") != "sum" or rank(total.x) != 2:
         return None
     test = uncast(total.x).owner
-    if not isinstance(test, opf.TABLE_OPS["compare"]) or test.option("predicate") not in ("lt", "gt"):
+    if not isinstance(test, opf.TABLE_OPS["compare"]) or test.option("predicate") not in (forwards, backwards):
         return None
-    ids, groups = test.operands[:: 1 if test.option("predicate") == "lt" else -1]
+    ids, groups = test.operands[:: 1 if test.option("predicate") == forwards else -1]
     (along,), numbers = total.reduced_axes(), uncast(groups)
     own, others = ((1, 1, *static_shape(each))[-2:] for each in (ids, groups))
     if own[1 - along] != 1 or others[along] != 1:
@@ -62,6 +62,11 @@ def _without_zero(x: SSAValue) -> SSAValue | None:
         return None
     zero, rest = joined.operands
     return rest if static_shape(zero) == (1,) and constant_number(zero) == 0 else None
+
+
+def _counted_to_ends(offsets: SSAValue) -> SSAValue | None:
+    """Returns the ids of `concat(0, sum(ids <= iota))`. Negative ones join the first group."""
+    return _counted(_without_zero(uncast_counts(offsets)), "le", "ge")
 
 
 def _summed(x: SSAValue | None) -> SSAValue | None:
@@ -97,7 +102,7 @@ def _offsets_for(sort: OpResult) -> Iterator[SSAValue]:
             return
         if isinstance(op, opf.GroupedMatmulOp) and 1 < (static_shape(op.offsets)[0] or 0) <= MAX_GROUPS + 1:
             offsets = uncast_counts(op.offsets)
-            counted = _counted_below(offsets) or _histogram_ids(offsets)
+            counted = _counted(offsets, "lt", "gt") or _histogram_ids(offsets) or _counted_to_ends(offsets)
             is_later = all(sort.op.is_before_in_block(use.operation) for use in op.offsets.uses)
             if counted is not None and _elements(counted) is ids and is_later:
                 yield op.offsets
@@ -125,5 +130,9 @@ def with_offsets(rewrite: Rewrite, sort: OpResult) -> Sequence[SSAValue]:
     first, *others = dict.fromkeys(_offsets_for(sort))
     made = counting_sort(rewrite, sort.op.operands[0], (static_shape(first)[0] or 0) - 1, sort.op.results[1])
     for offsets in (first, *(each for each in others if each.type == first.type)):
-        rewrite.redirect(offsets, made.offsets)
+        counted: SSAValue = made.offsets
+        if (ids := _counted_to_ends(offsets)) is not None and range_of(ids).least < 0:
+            zero = rewrite.insert(make_constant(0, tensor_type((1,), I32))).result
+            counted = rewrite.op(opf.ConcatOp, zero, rewrite.op(opf.SliceOp, counted, axis=0, start=1), axis=0)
+        rewrite.redirect(offsets, counted)
     return made.values, made.order

@@ -215,10 +215,9 @@ def multiplies_chosen_weights(vectors: SSAValue, factor: SSAValue, axis: int) ->
     found = _chosen_weights(factor)
     if found is None or rank(vectors) != 3 or static_shape(vectors)[axis] != 1 or not has_row_for_each(vectors, factor):
         return False
-    bounds = range_of(found[1])  # a missing matrix would be zeros, which do not hide a NaN
-    return element(vectors).kind is not Kind.FLOAT or 0 <= bounds.least <= bounds.most < (
-        static_shape(found[0])[0] or 0
-    )
+    bounds, groups = range_of(found[1]), static_shape(found[0])[0] or 0
+    is_in_range = 0 <= bounds.least <= bounds.most < groups  # a missing matrix is zeros, which do not hide a NaN
+    return is_in_range or element(vectors).kind is not Kind.FLOAT
 
 
 @builder

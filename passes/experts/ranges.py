@@ -7,6 +7,7 @@ from typing import NamedTuple
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
+from opfuse.dialects.opf.layers import SEARCHES
 from opfuse.dialects.values import element, is_tensor, splat, static_shape
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
@@ -68,6 +69,8 @@ def _derived(x: SSAValue, depth: int) -> Range | None:
         return Range(int(number), int(number))
     if isinstance(op, opf.Ranking):
         return range_of(op.x, depth) if x is op.values else _positions(x, static_shape(op.x)[op.sorted_axis()])
+    if isinstance(op, opf.ReduceOp) and op.option("kind") in SEARCHES:
+        return _positions(x, static_shape(op.x)[op.reduced_axes()[0]])
     if isinstance(op, kernel.CountingSortOp) and x is not op.offsets:
         return range_of(op.ids, depth) if x is op.values else _positions(x, static_shape(x)[0])
     if not isinstance(op, opf.ViewOp | opf.CastOp | opf.TableOp):

@@ -192,22 +192,19 @@ def test_tensors_on_another_gpu_run_there(compiler):
     assert result.device == x.device and (result == 65).all() and torch.cuda.current_device() == 0
 
 
-def test_two_ranks_match_the_unsharded_layer(compiler):
+def run_on_ranks(compiler, example):
     ranks = 2 if compiler.device == "cpu" else min(torch.cuda.device_count(), 2)
-    command = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        str(ranks),
-        "--local-addr",
-        "127.0.0.1",
-        "--standalone",
-    ]
-    done = subprocess.run(
-        [sys.executable, *command, ROOT / "examples" / "tensor_parallel.py"],
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
-    assert done.stdout.count("matches the unsharded layer") == ranks, done.stderr
-    assert done.stderr.count("compiled for") == 3 * ranks and "opfuse leaves" not in done.stderr
+    launcher = f"-m torch.distributed.run --nproc-per-node {ranks} --local-addr 127.0.0.1 --standalone"
+    command = [sys.executable, *launcher.split(), ROOT / "examples" / example]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert done.stdout.count("matches the unsharded") == ranks and "opfuse leaves" not in done.stderr, done.stderr
+    return ranks, done.stderr
+
+
+def test_two_ranks_match_the_unsharded_layer(compiler):
+    ranks, log = run_on_ranks(compiler, "tensor_parallel.py")
+    assert log.count("compiled for") == 3 * ranks
+
+
+def test_two_ranks_match_the_unsharded_experts(compiler):
+    run_on_ranks(compiler, "expert_parallel.py")

@@ -129,6 +129,18 @@ def test_the_counting_sort_is_a_stable_sort_of_any_ids(run, count, least, most):
     run.check(body, ids, random(f"{count}x2xf32"), random("7x2x2xf32"), types=types)
 
 
+def test_offsets_that_count_up_to_each_group_put_negative_ids_in_the_first(run):
+    def body(ops, ids, a, b):
+        rows = ops.take(a, ops.sort(ids, axis=0)[1], axis=0)
+        is_within = ops.compare(ids, ops.iota(type="3x1xi32", axis=0), predicate="le")
+        ends = ops.reduce(ops.cast(is_within, to="i32"), kind="sum", axes=[1])
+        return ops.grouped_matmul(rows, b, ops.concat(ops.constant(0, "1xi32"), ends, axis=0))
+
+    arguments = np.int32([2, -1, 0, 3, 2, -7]), random("6x2xf32"), random("3x2x2xf32")
+    assert kernels_of(trace(body, *arguments)) == ["counting_sort", "gemm", "map"]
+    run.check(body, *arguments)
+
+
 def example_arguments(tokens):
     x = random(f"{tokens}x256xbf16")
     router = np.round(random("256x16xbf16") * 2) / np.float32(32)
