@@ -163,6 +163,9 @@ def _graph_of(model: PreTrainedModel) -> Graph:
         examples = [torch.empty(shape, dtype=torch.int32, device=model.device) for shape in (*shapes, rows)]
         graph = record(step, dict(zip((*INPUTS, "attention_mask"), examples, strict=True)))
     graph.eliminate_dead_code()
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.bmm.default):
+        if size_expression(example(node.args[0]).shape[-1]) == 1:  # rope's angles: a map can fuse with its neighbours
+            node.target = torch.ops.aten.mul.Tensor
     for user in graph.find_nodes(op="placeholder")[len(INPUTS)].users:
         raise OpfuseError("it reads its attention_mask itself", source_location(user))
     for guard in sizes.guards:

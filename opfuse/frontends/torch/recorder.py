@@ -96,6 +96,11 @@ class _Template:
     result_node: Node
     returned_operand: int | None  # as by a `contiguous()` with nothing to do
 
+    def is_closed(self) -> bool:
+        """Returns whether it reads nothing but its operands, so that a copy with other operands is right."""
+        read = {self.result_node, *(each for node in self.nodes for each in node.all_input_nodes)}
+        return read <= {*self.operands, *self.nodes}
+
 
 class _Calls(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
     """Copies the nodes of an earlier call of a torch function, if its arguments had the same types and values."""
@@ -138,14 +143,15 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
             key = None
         if key in self._templates:
             return self._repeat(self._templates[key], tensors)
-        ops.added = []
+        ops.added, operands = [], list(map(ops.node_for, tensors))  # now, since an op may return its operand
         result = function(*args, **kwargs)
         if any(map(is_mutation, ops.added)):
             self._types.clear()  # the op may have changed a shape
         elif key is not None and isinstance(result, FakeTensor) and result.constant is None:
             returned = next((number for number, each in enumerate(tensors) if each is result), None)
-            operands, node = list(map(ops.node_for, tensors)), ops.node_for(result)
-            self._templates[key] = _Template(operands, ops.added, _twin(result), node, returned)
+            template = _Template(operands, ops.added, _twin(result), ops.node_for(result), returned)
+            if template.is_closed():
+                self._templates[key] = template
             ops.added = []
         return result
 
@@ -155,10 +161,10 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
         ops = self._ops
         copies = dict(zip(template.operands, map(ops.node_for, tensors), strict=True))
         for node in template.nodes:
-            arguments = map_arg((node.args, node.kwargs), lambda each: copies.get(each, each))
+            arguments = map_arg((node.args, node.kwargs), lambda each: copies[each])
             copies[node] = ops.add(node.target, arguments, example(node))
         result = _twin(template.result)
-        ops.bind(result, copies.get(template.result_node, template.result_node))
+        ops.bind(result, copies[template.result_node])
         self._types[id(result)] = (result, self._type_of(template.result))
         return result
 
