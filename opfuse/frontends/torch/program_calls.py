@@ -17,6 +17,10 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 
 def calling(program: Callable[..., Any], device: torch.device, guarded: Sequence[int]) -> Callable[..., Sequence[Any]]:
     """Returns a function that runs the program and returns a tuple. Dynamo guards the layouts at those positions."""
+    if torch.__version__ < (2, 13):
+        # With this on, Dynamo misses `weight.data = ...`, which `model.to` does. It cannot be set for this graph alone,
+        # since the guards are built after the back end has returned.
+        torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
     device_argument = torch.empty(0, dtype=torch.int8, device=device)
     if isinstance(program, Program):
         program._executable.assume_guarded(guarded)
