@@ -18,8 +18,10 @@ from typing import Any
 
 import torch
 
+import opfuse
 from benchmarks.generation import NEW_TOKENS, PEER, PROMPT, build, check, qwen, request, seconds
 from benchmarks.models import _use_empty_caches
+from opfuse.frontends.torch import backend
 
 WAYS = ("torch.compile", "compile_config", "model.forward, static cache", "model.forward, growing cache")
 
@@ -37,6 +39,19 @@ cupy.cuda.Device().synchronize()
 assert "torch" not in sys.modules
 print(imported - start, time.perf_counter() - imported)
 """
+
+
+_IMPORT = """
+import time, torch._dynamo
+start = time.perf_counter()
+import opfuse.frontends.torch.backend
+print(time.perf_counter() - start)
+"""
+
+
+def _import_seconds() -> float:
+    """Returns the time to import our back end, which the other processes here have done before they start timing."""
+    return float(subprocess.check_output([sys.executable, "-c", _IMPORT]))
 
 
 def _in_new_process(folder: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -79,7 +94,7 @@ def loop_rows() -> Iterator[dict[str, object]]:
     for way in WAYS:
         with tempfile.TemporaryDirectory() as folder:
             first, speed, fresh = own = _in_new_process(folder, _loop, way)
-        peer = peer or own
+        peer, first = peer or own, first + (_import_seconds() if peer else 0)
         yield {
             "way": way,
             "tokens/s": speed,
@@ -90,14 +105,9 @@ def loop_rows() -> Iterator[dict[str, object]]:
         }
 
 
-def _in_back_end() -> tuple[float, float]:
-    """Returns the seconds that importing our back end takes, and those inside it up to the first token's result."""
-    *_, generate = _generate("compile_config")
-    start = time.perf_counter()
-    from opfuse import Program
-    from opfuse.frontends.torch import backend
-
-    imported, spent = time.perf_counter() - start, []
+def _in_back_end() -> float:
+    """Returns the seconds inside our back end up to the first token's result, without torch's tracing."""
+    (*_, generate), spent = _generate("compile_config"), []
 
     def time_first_call(holder: Any, name: str) -> None:
         def timed(*arguments: Any) -> Any:
@@ -111,16 +121,14 @@ def _in_back_end() -> tuple[float, float]:
 
     time_first_call(backend, "decompositions")
     time_first_call(backend._Backend, "_compile_inference_graph")
-    time_first_call(Program, "__call__")
+    time_first_call(opfuse.Program, "__call__")
     generate()
     assert len(spent) == 3
-    return imported, sum(spent)
+    return sum(spent)
 
 
 def _save(path: Path) -> tuple[float, str]:
     """Saves the model for any batch of prompts. Returns the seconds that it took, and the arguments of one call."""
-    import opfuse
-
     model, tokens = build(qwen), request(2)["input_ids"]
     shapes = {"tokens": {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}}
 
@@ -141,7 +149,7 @@ def _save(path: Path) -> tuple[float, str]:
 def start_rows() -> Iterator[dict[str, object]]:
     with tempfile.TemporaryDirectory() as folder:
         for case in ("torch.compile, empty cache", "torch.compile, a second process"):
-            imported, inside = _in_new_process(folder, _in_back_end)
+            imported, inside = _import_seconds(), _in_new_process(folder, _in_back_end)
             yield {"case": case, "ms to import opfuse": imported * 1e3, "ms inside it": inside * 1e3}
         saving, shapes = _in_new_process(folder, _save, path := Path(folder) / "model.opfuse")
         yield {"case": "save", "ms to import opfuse": "", "ms inside it": saving * 1e3}
