@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import opfuse
+from opfuse.backends.cuda.driver import plan_keys
 from opfuse.backends.cuda.driver.plan_keys import KeyReader
 from tests.programs import trace
 
@@ -108,8 +109,16 @@ def test_a_tensor_that_changes_in_place_gets_another_key():
     assert reader.read([1, x])[1] == [0, x.data_ptr()] and reader.read([1, x.to_sparse()]) is None
 
 
-def test_a_guarded_tensor_is_read_again_when_it_moves():
+def test_a_few_tensors_get_a_key_for_each_layout():
     torch = pytest.importorskip("torch")
+    x, reader = torch.zeros(4, 4), KeyReader([torch.Tensor], (), ())
+    views = [x, x.t(), x[:2], x[:, :2], x[:, 1:3], x.view(torch.int32), x._neg_view()]
+    assert len({reader.read([each])[0] for each in views}) == len(views) and reader.read([x.to_sparse()]) is None
+
+
+def test_a_guarded_tensor_is_read_again_when_it_moves(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(plan_keys, "_FEW", 0)
     x, weight, reader = torch.zeros(4), torch.zeros(4, 4), KeyReader([torch.Tensor] * 2, (), {1})
     key, moved = reader.read([x, weight])[0], weight.clone()
     assert reader.read([x, moved]) == (key, [x.data_ptr(), moved.data_ptr()])

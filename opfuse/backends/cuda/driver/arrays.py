@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from opfuse.backends.base.views import ALIGNMENT
 from opfuse.backends.cuda.driver.contexts import LEGACY_STREAM, PER_THREAD_STREAM, copying_on, on_device
 from opfuse.backends.cuda.driver.discovery import load_cupy
 from opfuse.backends.cuda.driver.keep_alive import keep_until_done
@@ -31,6 +32,10 @@ class CudaFramework(Framework):
     @abstractmethod
     def layouts(self, arrays: Sequence[Any]) -> Hashable:
         """Returns all that a plan depends on, apart from the arrays' addresses."""
+
+    @abstractmethod
+    def key_of_few(self, arrays: Sequence[Any]) -> tuple[tuple[Hashable, None], list[int]] | None:
+        """Returns what `KeyReader.read` does. It is the faster way for a few arrays."""
 
     @abstractmethod
     def empty(self, shape: Sequence[int], of: Element, device: int) -> tuple[Any, int]:
@@ -70,6 +75,17 @@ class _CudaTorch(Torch, CudaFramework):
             *map(tensor.is_neg, arrays),
         )
 
+    def key_of_few(self, arrays: Sequence[Any]) -> tuple[tuple[Hashable, None], list[int]] | None:
+        key: tuple[Hashable, ...] = ()
+        addresses = []
+        try:
+            for x in arrays:
+                addresses.append(address := x.data_ptr())
+                key += x.dtype, x.shape, x.stride(), x.get_device(), x.is_neg(), address % ALIGNMENT if address else -1
+        except RuntimeError:  # a sparse or a nested tensor
+            return None
+        return (key, None), addresses
+
     def mark_written(self, arrays: Sequence[Any]) -> None:
         self.torch.autograd.graph.increment_version(arrays)
 
@@ -98,6 +114,10 @@ class _CuPy(CudaFramework):
 
     def layouts(self, arrays: Sequence[Any]) -> Hashable:
         return tuple(map(_CUPY_LAYOUT, arrays))
+
+    def key_of_few(self, arrays: Sequence[Any]) -> tuple[tuple[Hashable, None], list[int]] | None:
+        addresses = self.addresses(arrays)
+        return ((*map(_CUPY_LAYOUT, arrays), *[each % ALIGNMENT for each in addresses]), None), addresses
 
     def to_host(self, array: Any) -> Array:
         """Copies the whole span of memory that the array covers, since gathering it would need a CuPy kernel."""

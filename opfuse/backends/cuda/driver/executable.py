@@ -155,7 +155,7 @@ class CudaExecutable(Executable):
         loaded = self._plan_for(arguments, context)
         if (found := self._key_reader(tuple(map(type, arrays))).read(arrays)) is not None:
             self._remember(found[0], loaded)
-            self._checked = _Checked(found[0].fixed, *_layouts(arguments), context)
+            self._checked = _Checked(found[0][0], *_layouts(arguments), context)
         results = self._launch(loaded, arrays, addresses, framework, framework.stream(context.device))
         for donated in (arguments[number] for number in self._donated):
             assert isinstance(donated, ArrayInfo) and isinstance(donated.framework, CudaFramework)
@@ -171,7 +171,7 @@ class CudaExecutable(Executable):
     def _resized(self, key: Key, arguments: Sequence[Any], framework: CudaFramework) -> LoadedPlan | None:
         """Returns the plan for a call that differs from the latest checked one only in arguments that have a `?`."""
         checked = self._checked
-        if checked is None or checked.fixed_key != key.fixed or self._options.autotune:
+        if checked is None or checked.fixed_key != key[0] or self._options.autotune:
             return None
         layouts, context = list(checked.layouts), checked.context
         if any(number in self._resizable for number, _ in checked.by_value):
@@ -218,16 +218,18 @@ class CudaExecutable(Executable):
     ) -> list[Any]:
         # Freeing memory on return is safe: allocators reuse it in the order of its stream.
         graph = self._graphs and self._graphs.find(loaded, framework, stream)
-        if graph:
-            _scratch, address = graph.scratch.reserve(loaded.scratch_bytes, framework, loaded.device)
+        if not (size := loaded.scratch_bytes):
+            address = 0
+        elif graph:
+            _scratch, address = graph.scratch.reserve(size, framework, loaded.device)
         else:
-            _scratch, address = framework.scratch(size, loaded.device) if (size := loaded.scratch_bytes) else (None, 0)
+            _scratch, address = framework.scratch(size, loaded.device)
         results, _uploaded, addresses = loaded.allocate(arrays, given, framework, stream, address)
         if graph:
             graph.replay(loaded, addresses, stream)
         else:
             bound = self._bound(loaded, addresses, stream)
-            launcher.start(bound.launches())
+            launcher.start(bound.launches)
         framework.keep_stream(loaded.device)
         return results
 

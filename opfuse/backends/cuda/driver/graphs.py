@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Hashable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
 from opfuse.support.errors import OpfuseError
 
 _KEPT_GRAPHS = 64  # of one program
+_KEPT_ADDRESS_SETS = 4  # of one graph; a loop that feeds a result back takes turns between two
 
 
 class _Scratch:
@@ -49,6 +51,7 @@ class Graph:
         self.scratch = scratch
         self._instance: Any = None
         self._latest: object = None  # the plan and the addresses of the latest replay
+        self._bind = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(LoadedPlan.bind)
         self._lock = threading.Lock()  # CUDA graphs are not thread-safe
 
     def replay(self, loaded: LoadedPlan, addresses: tuple[int, ...], stream: int) -> None:
@@ -85,7 +88,7 @@ class Graph:
             _destroy_with(self, driver.cuGraphExecDestroy, self._instance)
 
     def _update(self, loaded: LoadedPlan, addresses: tuple[int, ...]) -> None:
-        words, launches = loaded.bind(addresses), loaded.launches
+        words, launches = self._bind(loaded, addresses), loaded.launches
         changed = set(self._owners[words != self._words].tolist())
         self._words[:] = words
         set_parameters = load_driver().cuGraphExecKernelNodeSetParams

@@ -1,6 +1,6 @@
 """Loads a plan into one CUDA context, and allocates the memory of each call."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
@@ -27,14 +27,8 @@ _KEPT_STREAMS = 16
 class Bound(NamedTuple):
     """The launches of a plan with their addresses filled in."""
 
-    configs: Sequence[Any]
-    functions: Sequence[Any]
-    pointers: Sequence[int]
-    memory: object  # that the pointers point into
-
-    def launches(self) -> Iterator[tuple[Any, Any, int]]:
-        """Yields the arguments of cuLaunchKernelEx. They are valid for as long as this object lives."""
-        return zip(self.configs, self.functions, self.pointers, strict=True)
+    launches: list[tuple[Any, Any, int]]  # the arguments of cuLaunchKernelEx
+    memory: object  # that they point into
 
 
 class LoadedPlan:
@@ -168,4 +162,4 @@ class LoadedPlan:
     def bound(self, addresses: tuple[int, ...], stream: int) -> Bound:
         """Returns the launches for the addresses that `allocate` returned."""
         pointers, table = self.parameters.locate(words := self.bind(addresses))
-        return Bound(self.configs(stream), self.functions, pointers, (words, table))
+        return Bound(list(zip(self.configs(stream), self.functions, pointers, strict=True)), (words, table))

@@ -6,7 +6,7 @@ A model has hundreds of arguments, so each property is read from all of them by 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from itertools import compress
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +14,9 @@ from opfuse.backends.base.views import ALIGNMENT
 from opfuse.backends.cuda.driver.arrays import CudaFramework, cupy_framework, framework_of
 from opfuse.runtime.arrays import is_instance
 
+_FEW = 8  # up to this many arrays are read one by one, which takes less setting up
 
-class Key(NamedTuple):
-    """All that a plan depends on."""
-
-    fixed: Hashable  # of the arguments that have no `?`
-    resizable: Hashable
+Key = tuple[Hashable, Hashable]  # all that a plan depends on; the second part covers only arguments that have a `?`
 
 
 class KeyReader:
@@ -35,6 +32,7 @@ class KeyReader:
         self._is_own = bytes(self.framework is not None and framework_of(each) is self.framework for each in classes)
         self._others = [(number, number in resizable) for number, is_own in enumerate(self._is_own) if not is_own]
         own = list(compress(range(len(classes)), self._is_own))
+        self._are_few = len(classes) <= _FEW and not self._others
         self._resizable = _selector([number in resizable for number in own])
         self._guarded = _selector([number in guarded and number not in resizable for number in own])
         self._free = _selector([number not in guarded and number not in resizable for number in own])
@@ -45,6 +43,8 @@ class KeyReader:
         """Returns the key and each argument's address, or None if an argument needs the full checks at every call."""
         if (framework := self.framework) is None:
             return None
+        if self._are_few:
+            return framework.key_of_few(arguments)
         arrays = list(compress(arguments, self._is_own)) if self._others else arguments
         keys: tuple[list[Hashable], list[Hashable]] = [self._is_own], []
         try:
@@ -68,10 +68,7 @@ class KeyReader:
                 addresses.insert(number, found[1])
         except RuntimeError:  # a sparse or a nested tensor
             return None
-        return _new_key(Key, map(tuple, keys)), addresses
-
-
-_new_key: Callable[..., Key] = tuple.__new__  # without a Python frame
+        return (tuple(keys[0]), tuple(keys[1])), addresses
 
 
 def _selector(flags: Sequence[bool]) -> Callable[[Sequence[Any]], Sequence[Any]] | None:

@@ -65,7 +65,7 @@ def _time_on(stream: Any, loaded: LoadedPlan, arguments: Sequence[Argument], evi
         launcher.start(ready)
 
     bound = loaded.bound(addresses, stream.ptr)
-    waiting, timed = list(bound.launches()), []
+    waiting, timed = bound.launches, []
     for step in loaded.plan.steps:
         own, waiting = waiting[: len(step.launches)], waiting[len(step.launches) :]
         timed.append((step, replay_seconds(stream, partial(launch, own))))
