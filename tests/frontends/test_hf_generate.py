@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from unittest.mock import Mock
 
@@ -168,6 +169,15 @@ def test_a_changed_model_shows(device):
 def test_a_setting_that_it_lacks_is_named(name, value):
     with pytest.raises(OpfuseError, match=f"does not support .*{name}"):
         ours(llama("cpu"), do_sample=True, **{name: value})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_inference_mode_and_other_threads(device):
+    with torch.inference_mode():
+        model = tiny("llama", device, num_hidden_layers=1)
+        expected = assert_as_eager(model)
+    with ThreadPoolExecutor() as threads:
+        assert all(torch.equal(each, expected) for each in threads.map(ours, [model] * 3))
 
 
 def test_bad_input():

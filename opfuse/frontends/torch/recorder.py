@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opfuse.frontends.torch.decompositions import decompositions
 from opfuse.frontends.torch.nodes import example, is_mutation, size_expression
+from opfuse.frontends.torch.table import translator_for
 
 STORED = "opfuse_stored"  # a key in a placeholder's `meta`, for the real tensor that it stands for
 
@@ -70,9 +71,9 @@ class _Ops(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
         kwargs = kwargs or {}
         if not all(each in _PLAIN for each in types):
             return NotImplemented  # so a subclass, such as a quantised weight, runs its ops on its inner tensors
-        if op in self._decompositions:
-            with self:
-                if (result := self._decompositions[op](*args, **kwargs)) is not NotImplemented:
+        if op in self._decompositions or (op.namespace != "prim" and translator_for(op) is None):
+            with self:  # a composite op arrives whole from a decomposition, or on tensors of inference mode
+                if (result := self._decompositions.get(op, op.decompose)(*args, **kwargs)) is not NotImplemented:
                     return result
         result = op(*args, **kwargs)
         if op is torch.ops.aten.lift_fresh.default:
