@@ -20,7 +20,7 @@ ARCHITECTURES = """
     llama mistral qwen2 qwen3 qwen3_moe mixtral gemma gemma2 gemma3_text phi phi3 olmo2 cohere2 granite starcoder2
     deepseek_v3 gpt_oss gpt2 gpt_neo gpt_neox gptj codegen gpt_bigcode opt xglm bloom mpt falcon
     bert roberta distilbert albert electra modernbert mpnet deberta-v2 roformer esm xlnet
-    t5 umt5 bart pegasus m2m_100
+    t5 mt5 bart pegasus m2m_100
     vit deit dinov2 beit swin swinv2 clip_vision_model siglip_vision_model
     whisper wav2vec2 hubert wavlm wav2vec2-conformer audio-spectrogram-transformer
 """.split()  # noqa: SIM905
@@ -52,7 +52,8 @@ def test_each_attention_is_one_kernel(compiler, name, attention):
 
     kernels = [op for program in compiler.calls for op in program.module.walk() if isinstance(op, kernel.KernelOp)]
     assert [remark for remark in remarks if "was not fused with the softmax" in remark] == []
-    assert Counter(op.name for op in kernels)["kernel.attention"] == (6 if model.config.is_encoder_decoder else 2)
+    attentions = 6 if model.config.is_encoder_decoder else 3 if name == "siglip_vision_model" else 2  # it pools by one
+    assert Counter(op.name for op in kernels)["kernel.attention"] == attentions
     shapes = (static_shape(result) for op in kernels for result in op.results)
     squares = [shape for shape in shapes if sum(size in (TOKENS, DECODER_TOKENS) for size in shape) > 1]
     assert name in STORES_A_BIAS or squares == []

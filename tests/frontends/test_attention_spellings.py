@@ -107,6 +107,20 @@ def test_a_table_by_distance_for_any_lengths(compiler):
     opfuse.parse(str(compiler.calls[-1].module))
 
 
+def test_each_program_computes_its_own_mask(compiler):
+    def model(q, k, v):
+        is_earlier = torch.arange(T, device=q.device) <= torch.arange(S, device=q.device)[:, None]
+        mask = torch.where(is_earlier, torch.tensor(0.0, device=q.device), torch.finfo(q.dtype).min)
+        q = ((q @ k.mT + mask).softmax(-1) @ v).abs().add(1).lgamma()
+        return (q @ k.mT + mask).softmax(-1) @ v
+
+    given = operands(compiler.device)[:3]
+    with pytest.warns(UserWarning, match="lgamma"):
+        torch.testing.assert_close(compiler(model, strict=False)(*given), model(*given), atol=2e-5, rtol=2e-5)
+    ops = [op for program in compiler.calls for op in program.module.walk() if isinstance(op, kernel.AttentionOp)]
+    assert [(op.option("causal"), op.fused_regions()) for op in ops] == [("top_left", [])] * 2
+
+
 @pytest.mark.parametrize(
     "weigh, reason",
     [

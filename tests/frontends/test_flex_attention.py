@@ -44,7 +44,7 @@ def variants(device):
         "alibi": (lambda s, b, h, q, k: s + slopes[h] * (k - q), lambda b, h, q, k: q >= k, {"causal": "top_left"}),
         "window": (None, lambda b, h, q, k: (q >= k) & (q - k < 6), {"causal": "top_left", "window": 6}),
         "cap": (lambda s, b, h, q, k: (s / 2).tanh() * 2, lambda b, h, q, k: k <= q + T - S, {"softcap": 2.0}),
-        "documents": (None, lambda b, h, q, k: (documents[b, q] == documents[b][k]) & (q >= k), {}),
+        "documents": (None, lambda b, h, q, k: (documents[b, q] == documents[b, k]) & (q >= k), {}),
         "prefix": (lambda s, b, h, q, k: s + table[h, q - k + T], lambda b, h, q, k: (k < prefix[b]) | (q >= k), {}),
         "empty rows": (lambda s, b, h, q, k: torch.where(s > 0, s, s / (h + 2)), lambda b, h, q, k: k % 3 + 4 < q, {}),
     }
@@ -55,9 +55,8 @@ def unfused(q, k, v, score_mod, mask_mod):
     k, v = (x.double().repeat_interleave(H // G, 1) for x in (k, v))
     scores = q.double() @ k.mT / math.sqrt(D)
     point = torch.meshgrid(*(torch.arange(size, device=q.device) for size in scores.shape), indexing="ij")
-    at_each = lambda function, *given: torch.vmap(function)(*(x.flatten() for x in given)).view(scores.shape)  # noqa: E731
-    scores = scores if score_mod is None else at_each(score_mod, scores, *point)
-    scores = scores if mask_mod is None else scores.masked_fill(~at_each(mask_mod, *point), -math.inf)
+    scores = scores if score_mod is None else score_mod(scores, *point)
+    scores = scores if mask_mod is None else scores.masked_fill(~mask_mod(*point), -math.inf)
     return scores.softmax(-1).nan_to_num() @ v, scores.logsumexp(-1)
 
 
@@ -68,11 +67,7 @@ def test_a_variant_is_one_kernel(compiler, name):
     blocks = mask_mod and flex.create_block_mask(mask_mod, B, H, S, T, compiler.device)
     given = qkv(compiler.device, dtype)
     result = compiler(lambda *x: flex.flex_attention(*x, score_mod, blocks, enable_gqa=True))(*given)
-    if name == "documents":
-        documents = mask_mod.__closure__[0].cell_contents
-        mask_mod = lambda b, h, q, k: (documents[b, q] == documents[b, k]) & (q >= k)  # noqa: E731
-    with torch._dynamo._trace_wrapped_higher_order_op.TransformGetItemToIndex():
-        expected, _ = unfused(*given, score_mod, mask_mod)
+    expected, _ = unfused(*given, score_mod, mask_mod)
     tolerance = 2e-2 if dtype is torch.bfloat16 else 1e-5
     torch.testing.assert_close(result.double(), expected, atol=tolerance, rtol=tolerance)
     op = attention_of(compiler)

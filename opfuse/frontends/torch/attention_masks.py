@@ -52,9 +52,10 @@ def recompute_masks(graph: Graph) -> None:
         return
     depths: dict[Node, int] = {}  # of the nodes that cheap ops make from the inputs, and from integers
     for node in graph.nodes:
+        is_constant = node.op == "get_attr" or name_of(node).startswith("aten.lift_fresh")
         if _is_cheap(node) and all(each in depths for each in node.all_input_nodes):
             depths[node] = 1 + max(map(depths.__getitem__, node.all_input_nodes), default=0)
-        elif node.op != "call_function" or not any(each.is_floating_point() for each in tensors_of(node)):
+        elif node.op == "placeholder" or is_constant or not any(each.is_floating_point() for each in tensors_of(node)):
             depths[node] = 0
     seen = set()
     while waiting:
