@@ -9,18 +9,21 @@ It is loop rerolling and unrolling around the passes, with no loop op for them t
 If step 3 finds none, as when a pass has merged work from many layers, the passes run on the whole function instead.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ArrayAttr, FusedLoc, ModuleOp, NameLoc
-from xdsl.ir import Attribute, Block, BlockArgument, Operation, OpResult, Region, SSAValue
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, FusedLoc, ModuleOp, NameLoc
+from xdsl.ir import Attribute, Block, BlockArgument, Operation, OpResult, Region, SSAValue, Use
 
+from opfuse.dialects import opf
 from opfuse.dialects.locations import file_location, place_of
 from opfuse.dialects.shapes import NamedShapes, dimension_names
 from opfuse.dialects.values import is_index, static_shape
+from opfuse.passes.general.cleanup import merge_equal_ops
 from opfuse.support.errors import Location
 from opfuse.text.bytecode import AttributeTable, NotEncodable
 from opfuse.text.module import Module, clone, functions, name_exactly, source_of
@@ -32,19 +35,61 @@ _FEWEST = KEPT + 2
 def run_by_layers(module: ModuleOp, run: Callable[[ModuleOp], None]) -> None:
     """Has the effect of `run` on a module of one function. `run` must keep that function's arguments and results."""
     (function,) = functions(module)
+    if not _run_shortened(function, run):
+        with _weights_unshared(function) as were_shared:
+            is_done = were_shared and _run_shortened(function, run)
+        if is_done:
+            merge_equal_ops(function.body.block)
+        else:
+            run(module)
+
+
+def _run_shortened(function: func.FuncOp, run: Callable[[ModuleOp], None]) -> bool:
+    """Returns whether it has given the function the body that `run` would. Otherwise it has changed nothing."""
     try:
         layers = _find_layers(function)
     except NotEncodable:
-        layers = None
-    if layers is not None:
-        short = _Shortened(layers)
-        run_by_layers(short.module, run)  # there may be other runs, such as a decoder's after an encoder's
-        if short.lengthen():
-            function.detach_region(0)
-            function.add_region(short.function.detach_region(0))
-            function.update_function_type()
-            return
-    run(module)
+        return False
+    if layers is None:
+        return False
+    short = _Shortened(layers)
+    run_by_layers(short.module, run)  # there may be other runs, such as a decoder's after an encoder's
+    if not short.lengthen():
+        return False
+    function.detach_region(0)
+    function.add_region(short.function.detach_region(0))
+    function.update_function_type()
+    return True
+
+
+@contextmanager
+def _weights_unshared(function: func.FuncOp) -> Iterator[bool]:
+    """Gives each use of a weight that many products share an argument of its own, by which its layer is known."""
+
+    def is_weight(use: Use) -> bool:
+        if isinstance(op := use.operation, opf.TransposeOp):
+            return all(map(is_weight, op.result.uses))
+        return isinstance(op, opf.MatmulOp) and use.index == 1
+
+    block, listed, originals = function.body.block, function.arg_attrs, []
+    for argument in block.args:
+        uses = list(argument.uses)
+        if len(uses) >= _FEWEST and None not in static_shape(argument) and all(map(is_weight, uses)):
+            for use in uses:
+                use.operation.operands[use.index] = block.insert_arg(argument.type, len(block.args))
+                originals.append(argument.index)
+    if listed is not None:
+        function.properties["arg_attrs"] = ArrayAttr([*listed, *[DictionaryAttr({})] * len(originals)])
+    try:
+        yield bool(originals)
+    finally:
+        block = function.body.block
+        for number in reversed(originals):
+            block.args[-1].replace_all_uses_with(block.args[number])
+            block.erase_arg(block.args[-1])
+        if listed is not None:
+            function.properties["arg_attrs"] = listed
+        function.update_function_type()
 
 
 @dataclass

@@ -53,6 +53,16 @@ def test_a_stack_of_residual_layers(outcomes):
     assert outcomes == [True]
 
 
+def test_layers_that_share_their_weights(outcomes):
+    def stack(ops, x, w, b):
+        for _ in range(DEPTH):
+            x = residual(ops, x, w, b)
+        return x
+
+    assert_as_if_whole(trace(stack, X, W, B, donate=[0]))
+    assert outcomes == [True]
+
+
 def test_two_stacks(outcomes):
     def stacks(ops, x, *weights):
         for w, b in chunks(weights[: 2 * DEPTH], 2):
