@@ -29,14 +29,14 @@ _MAX_STEPS = 96  # ops on the scores
 _F32_MAX = float.fromhex("0x1.fffffep127")
 
 
-def _earlier(x: SSAValue, through: tuple[type[Operation], ...]) -> Iterator[SSAValue]:
-    """Yields x, and the values that it is made from by these ops with no broadcast, the nearest first."""
+def _earlier(x: SSAValue, through: tuple[type[Operation], ...], may_spread: bool = False) -> Iterator[SSAValue]:
+    """Yields x, and the values that it is made from by these ops, the nearest first. By default none is broadcast."""
     found = [x]
     for each in found:
         yield each
         if isinstance(op := each.owner, through) and len(found) < 4 * _MAX_STEPS:
             sources = op.operands[: 1 if isinstance(op, opf.ViewOp) else None]
-            is_pointwise = isinstance(op, opf.ElementwiseOp)
+            is_pointwise = isinstance(op, opf.ElementwiseOp) and not may_spread
             found += [y for y in dict.fromkeys(sources) if y not in found and (not is_pointwise or _fills(each, y))]
 
 
@@ -56,7 +56,8 @@ def _softmax_before(weights: SSAValue) -> opf.SoftmaxOp | None:
 @predicate
 def follows_a_product(scores: SSAValue) -> bool:
     """Whether only elementwise ops and moves of data stand between a matmul and the value."""
-    return any(is_op(each, "matmul") for each in _earlier(scores, (opf.ElementwiseOp, opf.ViewOp, opf.ConcatOp)))
+    steps = _earlier(scores, (opf.ElementwiseOp, opf.ViewOp, opf.ConcatOp), may_spread=True)
+    return any(is_op(each, "matmul") for each in steps)
 
 
 @predicate
@@ -102,7 +103,7 @@ def _is_float_cast(op: object) -> bool:
 def _is_linear_in(op: Op, weights: SSAValue) -> bool:
     """Whether the op multiplies or divides the weights by something else, or selects between them and 0."""
     others = [each for each in op.operands if each is not weights]
-    if len(others) != len(op.operands) - 1 or not _fills(op.results[0], weights):
+    if len(others) != len(op.operands) - 1 or not same_shape(op.results[0], weights):
         return False
     if op.name == "opf.select":
         return constant_number(others[1]) == 0
@@ -124,6 +125,7 @@ class Softmax:
     """A softmax as models write it: with casts, a shift by the row's maximum, zeros for an empty row, or a sink."""
 
     scores: SSAValue  # what it is taken of
+    axis: int  # only along the last are a shift, zeros for an empty row and a sink recognised
     later: list[tuple[Op, SSAValue]]  # each view, factor or select of 0 after it, with the weights it reads
     sink: SSAValue | None  # a column beside the scores, whose weight is dropped
     values: list[SSAValue] = field(default_factory=list)  # all that it computes
@@ -133,27 +135,30 @@ class Softmax:
         """Reads the ops from the second product's operand back to the scores. Raises Declined at any other op."""
         softmax = _softmax_before(weights)
         assert softmax is not None
-        if not is_last_axis(softmax.x, softmax.option("axis")):
-            raise Declined("the softmax does not run over the keys")
-        found, cut = Softmax(softmax.x, [], None), None
+        found, cut = Softmax(softmax.x, softmax.axis_of(softmax.x), [], None), None
         while (op := weights.owner) is not softmax:
             found.values.append(weights)
             assert isinstance(op, Op)
             source = next(each for each in reversed(op.operands) if _softmax_before(each) is softmax)
-            if guard := _guard_of(weights, softmax):
+            if found.is_along_rows and (guard := _guard_of(weights, softmax)):
                 found.values += guard
             elif cut is None and (isinstance(op, _REARRANGES) or _is_linear_in(op, source)):
                 found.later.insert(0, (op, source))
-            elif isinstance(op, opf.SliceOp) and cut is None and is_last_axis(op.x, op.option("axis")):
+            elif found.is_along_rows and not cut and isinstance(op, opf.SliceOp) and op.axis_of(op.x) == found.axis:
                 cut = op
             elif not _is_float_cast(op):
                 raise Declined(f"the weights pass through '{op.name}' after the softmax")
             weights = source
         found.values.append(softmax.result)
-        found._drop_shift(has_sink=cut is not None)
+        if found.is_along_rows:
+            found._drop_shift(has_sink=cut is not None)
         if cut is not None:
             found._split_off_sink(cut)
         return found
+
+    @property
+    def is_along_rows(self) -> bool:
+        return self.axis == rank(self.scores) - 1
 
     def _drop_shift(self, has_sink: bool) -> None:
         """Passes a subtraction of the row's maximum, which changes nothing, and the casts after it or a sink."""

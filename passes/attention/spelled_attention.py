@@ -40,7 +40,7 @@ Placed = tuple[SSAValue, Layout]
 @dataclass(frozen=True)
 class _Operands:
     sizes: dict[Hashable, Dim]
-    weights: Layout
+    weights: Layout  # the softmax's, with the keys moved last and the queries before them
     steps: dict[SSAValue, Layout]  # of the scores and the weights
     q: Placed
     k: Placed
@@ -56,7 +56,7 @@ class _Operands:
         own = [name for name in names_in(self.weights) if name not in (*shared, *keys)]
         tokens = tuple(name for name in own if name in self.weights[-2])
         length = Size.of(layouts.shape_of((keys,), sizes)[0])
-        if Size.of(layouts.shape_of((tokens,), sizes)[0]) != length:  # the rows may be heads, or hold them too
+        if tokens and Size.of(layouts.shape_of((tokens,), sizes)[0]) != length:  # the rows may be heads, or hold them
             tokens = next(((name,) for name in reversed(own) if Size.of(sizes[name]) == length), tokens)
         return batch, tokens, shared[len(batch) :], tuple(name for name in own if name not in tokens)
 
@@ -89,12 +89,15 @@ def _with_names(chain: Chain, out: OpResult, v_side: int, weights: Layout, sizes
         second = second and (layouts.after(op, second, sizes) if isinstance(op, opf.ViewOp) else second)
         steps[op.results[0]] = second or ()
 
-    keys = weights[-1]
+    keys = weights[chain.softmax.axis]
     if not second or keys not in first[-2:] or second[v_side - 2] != keys:
         raise Declined("the softmax does not run over the keys")
     k_side, rows = int(first[-1] == keys), second[-1 - v_side]
     q = _matmul_operand(scores, 1 - k_side, first[:-2], first[-1 - k_side], (_FEATURES,))
     k = _matmul_operand(scores, k_side, first[:-2], keys, (_FEATURES,))
+    if not chain.softmax.is_along_rows:
+        others = (group for axis, group in enumerate(weights) if axis != chain.softmax.axis)
+        weights = (*sorted(others, key=lambda group: bool(set(group) - set(names_in(k[1])))), keys)
     if rank(out) != len(second) or any(
         not group and size != 1 for group, size in zip(second[:-2], static_shape(out), strict=False)
     ):
@@ -215,7 +218,7 @@ def _sinks(rewrite: Rewrite, sink: SSAValue, found: _Operands, heads: Group) -> 
 def _logsumexp(chain: Chain) -> list[SSAValue]:
     """Returns the values that compute the logsumexp of the scores, if the kernel's, which is f32, can replace it."""
     scores = chain.softmax.scores
-    if chain.softmax.sink is not None or element(scores) is F64:
+    if chain.softmax.sink is not None or not chain.softmax.is_along_rows or element(scores) is F64:
         return []
     uncast = scores.owner.x if isinstance(scores.owner, opf.CastOp) and is_float(scores.owner.x) else scores
     return logsumexp_of(scores) or logsumexp_of(uncast)

@@ -24,6 +24,10 @@ def spellings(q, k, v, sinks, padding, gates):
         bias = (column * distance).unflatten(0, (2, 2))
         return torch.einsum("bgrst,bgtd->bsgrd", (grouped - bias.abs()).softmax(-1), v[:, :2])
 
+    def keys_in_the_middle():
+        by_head = torch.einsum("bhsd,bhtd->stbh", q, k).masked_fill((distance < 0)[..., None, None], -math.inf)
+        return torch.einsum("stbh,bhtd->sbhd", (by_head + sinks * distance[..., None, None]).softmax(1), v)
+
     def heads_in_the_batch():
         flat = torch.baddbmm(distance.float(), q.flatten(0, 1), k.flatten(0, 1).mT, beta=0.1, alpha=0.3)
         masked = flat.unflatten(0, (B, H)).masked_fill(padding[:, None, None], -1e9)
@@ -62,6 +66,7 @@ def spellings(q, k, v, sinks, padding, gates):
         each.__name__: each
         for each in (
             grouped_einsum,
+            keys_in_the_middle,
             heads_in_the_batch,
             sink_first,
             sink_in_the_denominator,

@@ -300,3 +300,57 @@ func.func @causal_and_padding(%q: !t, %padding: tensor<2x1x1x4xi1>) -> (!t, !t) 
   %1 = opf.attention %q, %q, %q, %added : (!t, !t, !t, tensor<2x1x4x4xf16>) -> !t
   return %0, %1 : !t, !t
 }
+
+// CHECK-LABEL: @keys_along_the_rows
+// CHECK: kernel.attention
+// CHECK-NOT: opf.matmul
+func.func @keys_along_the_rows(%k: !t, %queries: !t, %v: !t) -> !t {
+  %0 = opf.matmul %k, %queries : (!t, !t) -> !t
+  %1 = opf.softmax %0 {axis = 2} : (!t) -> !t
+  %2 = opf.matmul %v, %1 : (!t, !t) -> !t
+  return %2 : !t
+}
+
+// The first slice drops the sink. The second drops a key, and keeps the sink.
+!wide = tensor<2x4x8x9xf16>
+// CHECK-LABEL: @sinks
+// CHECK: kernel.attention {{.*}}sinks} : ({{.*}}, tensor<4xf16>)
+// CHECK-NOT: kernel.attention
+func.func @sinks(%q: !t, %sinks: tensor<4x1x1xf16>) -> (!t, !t) {
+  %column = opf.broadcast %sinks : (tensor<4x1x1xf16>) -> tensor<2x4x8x1xf16>
+  %0 = opf.matmul %q, %q : (!t, !t) -> !t
+  %1 = opf.concat %0, %column {axis = -1} : (!t, tensor<2x4x8x1xf16>) -> !wide
+  %2 = opf.softmax %1 {axis = -1} : (!wide) -> !wide
+  %3 = opf.slice %2 {axis = -1, stop = -1} : (!wide) -> !t
+  %4 = opf.matmul %3, %q : (!t, !t) -> !t
+  %5 = opf.matmul %q, %q : (!t, !t) -> !t
+  %6 = opf.concat %5, %column {axis = -1} : (!t, tensor<2x4x8x1xf16>) -> !wide
+  %7 = opf.softmax %6 {axis = -1} : (!wide) -> !wide
+  %8 = opf.slice %7 {axis = -1, start = 1} : (!wide) -> !t
+  %9 = opf.matmul %8, %q : (!t, !t) -> !t
+  return %4, %9 : !t, !t
+}
+
+// Zeroing the weights of keys that the softmax saw is not a mask: the others do not add up to 1.
+// CHECK-LABEL: @weights_zeroed_afterwards
+// CHECK-NOT: kernel.attention
+func.func @weights_zeroed_afterwards(%q: !t, %kept: tensor<8xi1>) -> !t {
+  %zero = arith.constant dense<0.0> : !s
+  %0 = opf.matmul %q, %q : (!t, !t) -> !t
+  %1 = opf.softmax %0 {axis = -1} : (!t) -> !t
+  %2 = opf.select %kept, %1, %zero : (tensor<8xi1>, !t, !s) -> !t
+  %3 = opf.matmul %2, %q : (!t, !t) -> !t
+  return %3 : !t
+}
+
+// CHECK-LABEL: @widened_for_the_scores
+// CHECK-NOT: opf.cast
+// CHECK: kernel.attention {{.*}} : (tensor<2x8x4x8xf16>, tensor<2x8x4x8xf16>, tensor<2x8x4x8xf16>)
+func.func @widened_for_the_scores(%q: !t) -> !t {
+  %0 = opf.cast %q : (!t) -> tensor<2x4x8x8xf32>
+  %1 = opf.matmul %0, %0 : (tensor<2x4x8x8xf32>, tensor<2x4x8x8xf32>) -> tensor<2x4x8x8xf32>
+  %2 = opf.softmax %1 {axis = -1} : (tensor<2x4x8x8xf32>) -> tensor<2x4x8x8xf32>
+  %3 = opf.cast %2 : (tensor<2x4x8x8xf32>) -> !t
+  %4 = opf.matmul %3, %q : (!t, !t) -> !t
+  return %4 : !t
+}
