@@ -21,7 +21,7 @@ from opfuse.dialects.sizes import Dim, Opaque, Size, Symbol
 from opfuse.support.errors import OpfuseError
 
 _FEWEST_INSTRUCTIONS = 100  # a shorter function has little to gain
-_KEPT_PRECEDENTS = 4
+_KEPT_PRECEDENTS = 32  # a model over all its sizes has some 20 wirings
 
 Arguments = Sequence[Layout | int]
 

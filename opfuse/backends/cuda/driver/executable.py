@@ -92,10 +92,10 @@ class CudaExecutable(Executable):
                 start_compiling(plan.variants, card.architecture_for(self._target))
 
     def binaries(self) -> dict[str, bytes]:
-        device = self._device_info(card := current_gpu())
+        device, replanner = self._device_info(card := current_gpu()), Replanner(self._planner)
 
         def variants(layouts: Sequence[Layout | int]) -> Iterator[Variant]:
-            yield from (plan := self._planner.plan(layouts, device)).variants
+            yield from (plan := replanner.plan(layouts, device)).variants
             for tuning in tunings_to_try(plan) if self._options.autotune else ():
                 yield from self._planner.plan(layouts, device, tuning).variants
 
