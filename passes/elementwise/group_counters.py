@@ -20,7 +20,7 @@ MAX_GROUP = 32  # results, whose parameters must fit one launch
 
 
 class GroupCounters(FunctionPass):
-    """Merges the maps that do the same integer arithmetic on different scalar arguments into one.
+    """Merges the maps that do integer arithmetic on scalar arguments into one.
 
     Each layer of a static KV cache has its own length. Finding its slots, and advancing it, would each take a launch.
     """
@@ -33,10 +33,9 @@ class GroupCounters(FunctionPass):
         shapes = Shapes.of_function(function) if len(counters) > 1 else Shapes()
         alike: dict[object, list[kernel.MapOp]] = {}
         for op in counters:
-            steps = tuple(inner.name for inner in op.body.block.ops)
-            alike.setdefault((op.domain(shapes), _is_only_returned(op), steps), []).append(op)
+            alike.setdefault((op.domain(shapes), _is_only_returned(op)), []).append(op)
         for ops in alike.values():
-            size = MAX_GROUP // len(ops[0].results)
+            size = MAX_GROUP // max(len(op.results) for op in ops)
             for start in range(0, len(ops), size):
                 _merge(ops[start : start + size], function)
 

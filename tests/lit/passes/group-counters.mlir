@@ -15,12 +15,12 @@ func.func @lengths(%a: !n {opf.donate}, %b: !n {opf.donate}, %x: tensor<4xf32>) 
   return %0, %1, %2 : !n, !n, tensor<4xf32>
 }
 
-// CHECK-LABEL: @other_arithmetic
+// CHECK-LABEL: @floats
 // CHECK-COUNT-2: kernel.map
-func.func @other_arithmetic(%a: !n, %b: !n) -> (!n, !n) {
-  %0 = opf.neg %a : (!n) -> !n
-  %1 = opf.abs %b : (!n) -> !n
-  return %0, %1 : !n, !n
+func.func @floats(%a: tensor<f32>, %b: tensor<f32>) -> (tensor<f32>, tensor<f32>) {
+  %0 = opf.neg %a : (tensor<f32>) -> tensor<f32>
+  %1 = opf.neg %b : (tensor<f32>) -> tensor<f32>
+  return %0, %1 : tensor<f32>, tensor<f32>
 }
 
 // CHECK-LABEL: @other_sizes

@@ -54,6 +54,8 @@ def fits(tiling: Tiling, sizes: Sizes) -> bool:
         return False
     if tiling.m <= 64 and tiling.n == 256 and not any(mixing.whole_head == 256 for mixing in sizes.mixings):
         return False
+    if tiling.ping_pong and any(mixing.whole_head for mixing in sizes.mixings):  # it spills, and gains nothing
+        return False
     lacks_registers = tiling.m > 128 or (tiling.ping_pong and tiling.n > 128)
     if lacks_registers and (sizes.direct_operands or sizes.mixings):
         return False

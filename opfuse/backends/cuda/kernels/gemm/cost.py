@@ -68,6 +68,8 @@ def nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
     throttle = 0.645 + 0.355 * tiles / waves / multiprocessors
     mainloop = tiling.k_tiles(sizes) * tiling.k_blocks * _k_block(tiling, sizes, min(tiles, room), room) * throttle
     epilogue = epilogue_nanoseconds(tiling, sizes)
+    if any(mixing.whole_head for mixing in sizes.mixings):  # for a norm and rope, a cluster adds its splits thrice
+        epilogue *= 2.5 if tiling.in_cluster else 1.8
     exposed, last = (0.416, 1.31) if tiling.ping_pong else (0.546, 1.31) if tiling.defers else (1, 1)
     busy = 765 + waves * mainloop + (waves - 1) * exposed * epilogue
 
@@ -87,3 +89,8 @@ def ampere_nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> fl
     busy = ceil_div(tiling.tiles(sizes), multiprocessors) * (2250 + 326 * tiling.k_tiles(sizes))
     partial_bytes = 8 * tiling.splits * sizes.batch * sizes.m * sizes.n * sizes.products
     return busy + (2000 + partial_bytes / 2300 if tiling.splits > 1 else 0)
+
+
+def finishing_heads(sizes: Sizes) -> float:
+    """Returns the time of a second kernel for rope and the heads' norms, which reads and writes every result."""
+    return 1500 + sizes.batch * sizes.m * sizes.n / 600

@@ -77,13 +77,14 @@ template <class Body> struct EpiloguePoint {
   template <int I, class T> DEV void scatter(T value, i64 slot) { get<I>(outputs) = value, slots[I] = slot; }
 };
 
-// How the epilogue reads or writes an operand. The host chooses from its strides. The last three need Hopper.
+// How the epilogue reads or writes an operand. The host chooses from its strides. The last four need Hopper.
 enum Access {
   GLOBAL_STRIDED,    // in global memory, an element at a time
   GLOBAL_PAIRS,      // in global memory, two columns at a time
   ROW_BROADCAST,     // the same in every row: copied to shared memory once for each tile
   COLUMN_BROADCAST,  // the same in every column: kept in registers
   TMA_TILE,          // through shared memory, by TMA
+  STAGED,            // an output that no TMA box describes: through shared memory, 16 bytes to a lane
 };
 
 template <Access... EACH> struct Accesses {
@@ -178,12 +179,16 @@ template <class Body, class InputAccess, class OutputAccess, bool WHOLE_HEADS = 
   }
 
   // Replaces those inputs, so that the compiler drops the loads of them in load().
-  DEV void set_packed(const PackedInputs& packed) {
+  DEV void set_packed(PackedInputs& packed, const EpilogueOperands<Body>& p) {
     static_for<INPUTS>([&](auto index) {
       constexpr int I = index;
-      if constexpr (IS_PACKED<I>)
+      if constexpr (IS_PACKED<I>) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) get<I>(points[i].inputs) = unpack<In<I>>(packed[I][i / 2], i % 2);
+        // They are used again only if this stride is 0. Unchanged, ptxas would keep them unpacked till then, and spill.
+#pragma unroll
+        for (int i = 0; i < 4; ++i) packed[I][i] += u32(p.extras[I].head);
+      }
     });
   }
 

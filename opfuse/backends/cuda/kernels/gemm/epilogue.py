@@ -54,7 +54,8 @@ def may_defer(problem: Problem) -> bool:
 
 def direct_operands(problem: Problem, swaps: bool = False) -> int:
     """Returns how many operands even a large tile must access directly in global memory."""
-    return sum(access.startswith("GLOBAL") for access in _hopper_accesses(problem, Tiling(128, 256, swaps=swaps)))
+    accesses = _hopper_accesses(problem, Tiling(128, 256, swaps=swaps))
+    return sum(access.startswith("GLOBAL") or access == "STAGED" for access in accesses)
 
 
 def may_swap(problem: Problem) -> bool:
@@ -131,7 +132,19 @@ def _hopper_accesses(problem: Problem, tiling: Tiling) -> list[str]:
             accesses.append("TMA_TILE")
         else:
             accesses.append(_global_access(problem, number))
+    outputs = range(len(problem.inputs), len(accesses))
+    if tile_suits_tma and not tiling.defers and not tiling.swaps and "TMA_TILE" not in accesses[outputs.start :]:
+        for number in [number for number in outputs if _can_stage(problem, number)][:1]:
+            accesses[number] = "STAGED"
     return accesses
+
+
+def _can_stage(problem: Problem, operand: int) -> bool:
+    """Whether an output with gaps, such as a cache, is made of aligned runs of 8 elements."""
+    view = problem.operands[operand]
+    sizes = (view.shape[3], problem.head, *problem.extra(operand).strides)
+    is_aligned = view.has_aligned_rows() and not any(size % 8 for size in sizes)
+    return not problem.is_matrix(operand) and _tma_can_stage(view.element) and is_aligned
 
 
 def _lists(problem: Problem, accesses: Sequence[str]) -> list[str]:

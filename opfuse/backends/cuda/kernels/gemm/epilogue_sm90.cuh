@@ -21,16 +21,19 @@ struct HopperEpilogue {
   using Fragment = EpilogueFragment<Body, InputAccess, OutputAccess, WHOLE_HEADS>;
   static constexpr int COLUMNS = Tile::COLUMNS, SUBTILES = ceil_div(COLUMNS, 64);
   static constexpr int SUBTILE_BYTES = Tile::M * SWIZZLE_BYTES, ROW_INPUTS = InputAccess::count(ROW_BROADCAST);
-  static constexpr bool TMA_LOADS = InputAccess::count(TMA_TILE), TMA_STORES = OutputAccess::count(TMA_TILE);
+  static constexpr bool IS_STAGED = OutputAccess::count(STAGED);  // then no output is a TMA_TILE
+  static constexpr bool TMA_LOADS = InputAccess::count(TMA_TILE);
+  static constexpr bool TMA_STORES = OutputAccess::count(TMA_TILE) || IS_STAGED;
   static constexpr bool COLUMN_MAJOR = COLUMN_MAJOR_;
   static constexpr int BOX_BYTES = 16 * SWIZZLE_BYTES;
   // Rope's tables come from L2, which all blocks would ask at once. So spare registers hold those of the next AHEAD
   // fragments, and the first are loaded before the main loop. If they hold a whole head's, the next head reuses them.
-  static constexpr int SPARE = Tile::PING_PONG ? 0 : Tile::CONSUMER_REGISTERS - Tile::N / 2 - (Body::SCATTERED ? 88 : 40);
+  static constexpr int SPARE = Tile::PING_PONG ? 0 : Tile::CONSUMER_REGISTERS - Tile::N / 2 - (OutputAccess::count(GLOBAL_PAIRS) ? 88 : 40);
   static constexpr int TABLES = Body::PARTNER > 0 ? InputAccess::count(GLOBAL_PAIRS) : 0;
   static constexpr int ROOM = TABLES && SPARE > 0 ? SPARE / (4 * TABLES) : 0;
-  static constexpr bool HOLDS_HEAD = SHARED_TABLES && WHOLE_HEADS && 16 * ROOM >= Body::HEAD + (Body::HEAD > 64 ? 32 : 0);
-  static constexpr int AHEAD = HOLDS_HEAD ? Body::HEAD / 16 : least(least(ROOM, 6), COLUMNS / 16);
+  static constexpr bool HOLDS_HEAD = SHARED_TABLES && WHOLE_HEADS && 16 * ROOM >= Body::HEAD;
+  static constexpr int AHEAD = HOLDS_HEAD ? Body::HEAD / 16 : least(least(ROOM, 4), COLUMNS / 16);
+  static constexpr int PRELOADED = least(AHEAD, 4);  // the others wait until accumulators have made room
   static_assert(!(RAGGED && COLUMN_MAJOR));
   static_assert(Tile::PRODUCTS == Body::PRODUCTS && Tile::PARTNER == Body::PARTNER);
   static_assert(Tile::M % 64 == 0 || !(TMA_LOADS || TMA_STORES));
@@ -46,6 +49,7 @@ struct HopperEpilogue {
   Values<typename Body::Inputs> incoming[2];  // broadcast inputs of the tile that is in its main loop
   Values<typename Body::Inputs> per_row[2];   // COLUMN_BROADCAST inputs of the tile that is stored next
   HeadSums<Body> head_sums[2];                // of the head that is being stored, in the thread's two rows
+  i64 slots[2];                               // of a STAGED output in those rows, if it is scattered
   typename Fragment::PackedInputs tables[greatest(AHEAD, 1)];
 
   DEV int thread() const { return threadIdx.x % WARPGROUP; }
@@ -82,7 +86,7 @@ struct HopperEpilogue {
 
   // Starts loading the broadcast inputs and the first tables. It runs before the main loop, which hides the latency.
   DEV void load_broadcasts(const GemmWorkTile& tile) {
-    static_for<AHEAD>([&](auto fragment) { load_tables(tile, 16 * fragment); });
+    static_for<PRELOADED>([&](auto fragment) { load_tables(tile, 16 * fragment); });
     static_for<Body::Inputs::COUNT>([&](auto i) {
       constexpr bool IS_ROW = InputAccess::at(i) == ROW_BROADCAST;
       if constexpr (IS_ROW || InputAccess::at(i) == COLUMN_BROADCAST) {
@@ -137,10 +141,12 @@ struct HopperEpilogue {
     });
   }
 
-  // Writes a fragment of the TMA_TILE output to shared memory.
+  // Writes a fragment of the TMA_TILE or STAGED output to shared memory.
   DEV void stage_output(Fragment& fragment, u32 address) {
     static_for<Body::Outputs::COUNT>([&](auto i) {
-      if constexpr (OutputAccess::at(i) == TMA_TILE) {
+      if constexpr (OutputAccess::at(i) == STAGED && Body::SCATTERED >> i & 1)
+        slots[0] = fragment.points[0].slots[i], slots[1] = fragment.points[2].slots[i];
+      if constexpr (OutputAccess::at(i) == TMA_TILE || OutputAccess::at(i) == STAGED) {
         u32 pairs[4];
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair)
@@ -188,8 +194,9 @@ struct HopperEpilogue {
       int other = own + (Body::PRODUCTS - 1) * COLUMNS;
       Fragment partner;
       if constexpr (AHEAD > 0) {
-        fragments[i].set_packed(tables[column / 16 % AHEAD]);
-        load_tables(tile, column + 16 * AHEAD);
+        fragments[i].set_packed(tables[column / 16 % AHEAD], p.operands);
+        if constexpr (!HOLDS_HEAD) load_tables(tile, column + 16 * AHEAD);
+        else if (column / 16 + 2 >= PRELOADED) load_tables(tile, column + 32);
       }
       if constexpr (Body::FOLDS > 0) {
         if (column % Body::HEAD == 0) sum_head(tile, column, [&](int j) { return accumulator_at(own / 2 + j); });
@@ -216,6 +223,29 @@ struct HopperEpilogue {
     return COLUMNS % 64 == 0 || subtile < COLUMNS / 64;
   }
 
+  // Stores a box of a STAGED output. Eight lanes write each row's 128 bytes, in one piece unless heads are shorter.
+  DEV void scatter_box(const GemmWorkTile& tile, int subtile, u32 box) {
+    constexpr int OUTPUT = OutputAccess::position(STAGED), OPERAND = Body::Inputs::COUNT + OUTPUT;
+    const int lane = thread_index_anew() % 32, within = subtile * 64 + lane % 8 * 8, column = tile.column + within;
+    const bool has_column = within < COLUMNS && column < tile.column_end;
+    const i64 offset = p.operands.column_offset(OPERAND, u32(column), 1);
+    u16* rows_of_lane[2];  // the two whose slots this lane knows, or null
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = tile.row + first_row() + lane / 4 + 8 * half;
+      u16* target = p.operands.template row_address<u16>(OPERAND, tile.output_outer, tile.inner, row);
+      const bool has_slot = !(Body::SCATTERED >> OUTPUT & 1) || p.operands.move_to_slot(target, OPERAND, slots[half]);
+      rows_of_lane[half] = has_slot && row < tile.row_end ? target : nullptr;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = 4 * i + lane / 8;
+      const auto target = reinterpret_cast<u16*>(shuffle(u64(rows_of_lane[i / 2]), row % 8 * 4));
+      const uint4 chunk = *static_cast<uint4*>(__cvta_shared_to_generic(box + swizzled_offset(row, lane % 8)));
+      if (target && has_column) store_whole(target + offset, chunk);
+    }
+  }
+
   // Stores the tile's part of any other box, 16 bytes to a lane. The output's width is a multiple of 8.
   DEV void copy_box(const GemmWorkTile& tile, int subtile, u32 box) {
     const Operand<4>& output = p.operands.all[Body::Inputs::COUNT + OutputAccess::position(TMA_TILE)];
@@ -232,7 +262,10 @@ struct HopperEpilogue {
 
   // Starts storing this warp's box of a subtile, as one group of TMA stores.
   DEV void store_subtile(const GemmWorkTile& tile, int subtile, u32 buffer) {
-    if constexpr (TMA_STORES) {
+    if constexpr (IS_STAGED) {
+      __syncwarp();
+      scatter_box(tile, subtile, buffer + first_row() * SWIZZLE_BYTES);
+    } else if constexpr (TMA_STORES) {
       const u32 box = buffer + first_row() * SWIZZLE_BYTES;
       const int2 start = box_start(tile, subtile, first_row());
       const bool is_whole = is_whole_box(tile, subtile);
@@ -289,9 +322,10 @@ template <class Base> struct ConsumerEpilogue {
   // The next wgmma ignores the accumulators, but the compiler does not know that. Once they are cleared here, each dies
   // at its last use, and a term that waits for its partner can take its register.
   template <class Accumulator> static DEV void release(Accumulator* accumulators) {
-    if constexpr (Base::Fragment::HAS_PARTNER || Base::Body::FOLDS > 0)
+    if constexpr (Base::Fragment::HAS_PARTNER || Base::Body::FOLDS > 0) {
 #pragma unroll
       for (int i = 0; i < SLABS * Base::Tile::N / 2; ++i) accumulators[i] = 0;
+    }
   }
 
   // Computes one subtile of each slab, and starts a group of stores for each.

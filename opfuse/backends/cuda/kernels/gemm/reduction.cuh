@@ -50,7 +50,7 @@ template <class Body, int LANES> struct SplitKReduction {
 
 // Adds up the splits of K, always in the same order, and runs an epilogue that needs whole heads.
 // There may be just one split, and then it may be Stored in a narrower type.
-template <class Epilogue, class Stored, int LANES> struct HeadReduction {
+template <class Epilogue, class Stored, int LANES, class Index> struct HeadReduction {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, SHARED_BYTES = 0;
   static constexpr int BATCH = 4;  // splits loaded at once: otherwise their latencies add up
   using Body = typename Epilogue::Body;
@@ -83,9 +83,8 @@ template <class Epilogue, class Stored, int LANES> struct HeadReduction {
 
   static DEV void run(const Params& p) {
     const i64* sizes = p.epilogue.sizes();
-    const i64 heads[] = {sizes[0], sizes[1], sizes[2], sizes[3] / Body::HEAD};
     i64 first[4];
-    unravel<0, 4>((blockIdx.x - p.scheduler.first_block) * (THREADS / LANES) + threadIdx.x / LANES, heads, first);
+    unravel<0, 4>(Index(blockIdx.x - p.scheduler.first_block) * (THREADS / LANES) + threadIdx.x / LANES, p.heads, first);
     first[3] *= Body::HEAD;
     wait_for_previous_kernel();
     if (first[0] >= sizes[0]) return;

@@ -7,6 +7,7 @@ from typing import Annotated
 from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.domain import Divisor
 from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.epilogue import EpilogueOperands
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
@@ -16,6 +17,7 @@ from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.support.elements import BF16, Element
 
 _THREADS = 256
+_AMPLE_THREADS = 1 << 18  # enough to fill a GPU
 
 
 class BlockRange(Struct):
@@ -28,6 +30,7 @@ class ReductionParams(Struct):
     partials: Annotated[Sequence[Operand], "Operand<4>[Body::PRODUCTS]"]
     splits: int
     scheduler: BlockRange
+    heads: Annotated[Sequence[Divisor], "Divisor[4]"]  # the domain, with its columns counted in heads
 
 
 def nanoseconds(problem: Problem, splits: int) -> float:
@@ -48,7 +51,8 @@ def launch_together(plan: Plan, problems: Sequence[tuple[Problem, Sequence[View]
         name, threads = _kernel(problem, partials[0].element, splits)
         own = BlockRange(first_block=blocks, blocks=ceil_div(threads, _THREADS))
         operands, epilogue = [Operand.of(view, 4) for view in partials], EpilogueOperands.of(problem)
-        params = ReductionParams(epilogue=epilogue, partials=operands, splits=splits, scheduler=own)
+        heads = [Divisor.of(size) for size in (*problem.domain[:3], problem.domain[3] // (problem.head or 1))]
+        params = ReductionParams(epilogue=epilogue, partials=operands, splits=splits, scheduler=own, heads=heads)
         kernels.append(Component(name, params))
         blocks += own.blocks
     fused, first = side_by_side(kernels), problems[0][0]
@@ -65,8 +69,11 @@ def _kernel(problem: Problem, stored: Element, splits: int) -> tuple[str, int]:
         lanes = 32 if splits > 32 and points <= 4096 else 1  # few threads would each wait for many loads in turn
         return instance("SplitKReduction", problem.body, lanes), points * lanes
     widest = math.gcd(problem.head, problem.partner if problem.partner > 1 else 0, ALIGNMENT // stored.size)
-    lanes = min(power_of_two(problem.head // widest), 32)
-    return instance("HeadReduction", vector_epilogue(problem, widest), stored, lanes), points // problem.head * lanes
+    heads, lanes = points // problem.head, min(power_of_two(problem.head // widest), 32)
+    while lanes > 4 and heads * lanes > _AMPLE_THREADS:  # each thread must find its row, which is most of its work
+        lanes //= 2
+    index = "u32" if heads < 2**30 else "u64"
+    return instance("HeadReduction", vector_epilogue(problem, widest), stored, lanes, index), heads * lanes
 
 
 def without_epilogue(plan: Plan, problem: Problem, splits: int) -> Problem:
