@@ -148,14 +148,15 @@ def test_rope_with_frequencies_for_part_of_a_head(run, interleaved):
 def test_rows_are_flattened_for_a_paged_pool_after_rope(run, batch):
     def body(ops, x, wk, wv, cos, sin, at, keys, values):
         k, v = (shaped(ops, ops.matmul(x, w), batch, 9, 2, 32) for w in (wk, wv))
-        k, v = (shaped(ops, each, batch * 9, 2, 32) for each in (rotate_half(ops, k, cos, sin), v))
+        k = ops.transpose(halves_apart(ops, ops.transpose(k, perm=HEADS_FIRST), cos, sin), perm=HEADS_FIRST)
+        k, v = (shaped(ops, each, batch * 9, 2, 32) for each in (k, v))
         return ops.put(keys, at, k, axis=0), ops.put(values, at, v, axis=0)
 
     weights = (laid_out(random("72x64xbf16", seed, 0.1), "transposed") for seed in (1, 2))
-    tables, pools = ([random(type, seed) for seed in (3, 4)] for type in ("9x1x32xbf16", "40x2x32xbf16"))
+    tables, pools = ([random(type, seed) for seed in (3, 4)] for type in ("9x32xbf16", "40x2x32xbf16"))
     at = np.random.default_rng(0).permutation(40)[: batch * 9].astype(np.int32)
     arguments = [random(f"{batch}x9x72xbf16"), *weights, *tables, at, *pools]
-    check(run, (trace(body, *arguments, donate=[6, 7]), arguments))
+    check(run, (trace(body, *arguments, donate=[6, 7]), arguments), tables=2)
 
 
 @pytest.mark.parametrize("batch, rows", [(1, 200), (3, 50), (4, 1)])

@@ -113,7 +113,8 @@ def last_starts(problem: Problem, tiling: Tiling, sizes: Sizes) -> tuple[int, in
     width = tiling.columns(sizes)
     row = _last_start(m, tiling.m, 1 if sizes.a_is_k_major and not tiling.swaps else 8)
     column = _last_start(n, width, 1 if sizes.b_is_k_major and tiling.swaps else math.gcd(width, sizes.column_step))
-    return row, _ANYWHERE if tiling.splits_head(problem.partner) else column
+    cuts_head = problem.head and width % problem.head == 0 and column % problem.head
+    return row, _ANYWHERE if tiling.splits_head(problem.partner) or cuts_head else column
 
 
 def _scheduler(

@@ -71,6 +71,11 @@ def _kernel(template: str, tiles: Component, loop: Component, store: Component) 
     )
 
 
+def _source_of(problems: Sequence[Problem]) -> str:
+    """Returns the C++ of the op's epilogues. A problem that only stores its sums has none."""
+    return next((problem.source for problem in problems if problem.source), "")
+
+
 def side_by_side(kernels: Sequence[Component]) -> Component:
     """Returns the kernel that runs each of these on its own range of blocks. The first one's source serves all."""
     instances, params = [each.instance for each in kernels], [each.params for each in kernels]
@@ -113,7 +118,7 @@ def launch_scheduled(
     plan.launch(
         f"{problems[0].name}_{tiling}",
         fused.header or "kernels/gemm/gemm_sm90.cuh",
-        problems[0].source + fused.source,
+        _source_of(problems) + fused.source,
         fused.instance,
         blocks=sum(each.blocks for each in schedulers),
         threads=128 * (1 + tiling.consumers + tiling.decoders),
@@ -138,7 +143,7 @@ def launch_ampere(
     plan.launch(
         f"{problems[0].name}_mma",
         tiles.header or "kernels/gemm/gemm_sm80.cuh",
-        max((problem.source for problem in problems), key=len) + fused.source,  # one that only stores has none
+        _source_of(problems) + fused.source,
         fused.instance,
         blocks=blocks,
         threads=128,
