@@ -1,6 +1,8 @@
 """The group-counters pass."""
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import TypeGuard
 
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
@@ -29,8 +31,8 @@ class GroupCounters(FunctionPass):
     SPANS_LAYERS = True
 
     def run(self, function: func.FuncOp) -> None:
-        counters = [op for op in function.body.block.ops if isinstance(op, kernel.MapOp) and _is_counter(op)]
-        shapes = Shapes.of_function(function) if len(counters) > 1 else Shapes()
+        counters = [op for op in function.body.block.ops if _is_counter(op)]
+        shapes = Shapes.of_function(function) if counters else Shapes()
         alike: dict[object, list[kernel.MapOp]] = {}
         for op in counters:
             alike.setdefault((op.domain(shapes), _is_only_returned(op)), []).append(op)
@@ -40,8 +42,10 @@ class GroupCounters(FunctionPass):
                 _merge(ops[start : start + size], function)
 
 
-def _is_counter(op: kernel.MapOp) -> bool:
-    """Whether a map makes integers of rank 0 or 1, at the point, from an argument of rank 0."""
+def _is_counter(op: Operation) -> TypeGuard[kernel.MapOp]:
+    """Whether the op is a map that makes integers of rank 0 or 1, at the point, from an argument of rank 0."""
+    if not isinstance(op, kernel.MapOp):
+        return False
     is_pointwise = not any(map(is_tensor, (*op.body.arguments, *op.body.yielded)))
     are_indices = all(rank(each) <= 1 and element(each).kind is Kind.INTEGER for each in op.results)
     reads_scalar = any(not isinstance(x.owner, Operation) and is_tensor(x) and not rank(x) for x in op.operands)
@@ -57,12 +61,25 @@ def _late_producers(op: Operation, anchor: Operation) -> Iterator[Operation]:
     return (x.owner for x in op.operands if isinstance(x.owner, Operation) and not x.owner.is_before_in_block(anchor))
 
 
+def _can_move(op: Operation, anchor: Operation) -> bool:
+    return not any(late.operands for late in _late_producers(op, anchor))
+
+
+def _first_place(group: Sequence[kernel.MapOp]) -> Operation:
+    """Returns the first kernel that all the maps can precede, so that none parts a layer's norm from its product."""
+    block = group[0].parent_block()
+    assert block is not None
+    earlier = takewhile(lambda op: op is not group[0], block.ops)
+    kernels = (op for op in earlier if isinstance(op, kernel.KernelOp) and not _is_counter(op))
+    return next((op for op in kernels if all(_can_move(each, op) for each in group)), group[0])
+
+
 def _merge(group: Sequence[kernel.MapOp], function: func.FuncOp) -> None:
-    """Replaces the maps by one at the first's place. If nothing reads them it comes last, and so can write in place."""
-    anchor = function.get_return_op() if _is_only_returned(group[0]) else group[0]
+    """Replaces the maps by one, as early as it can be. If nothing reads them it comes last, and so writes in place."""
+    anchor = function.get_return_op() if _is_only_returned(group[0]) else _first_place(group)
     assert anchor is not None
-    group = [op for op in group if not any(late.operands or late in group for late in _late_producers(op, anchor))]
-    if len(group) < 2:
+    group = [op for op in group if _can_move(op, anchor)]
+    if not group or (len(group) == 1 and not anchor.is_before_in_block(group[0])):
         return
     for late in dict.fromkeys(late for op in group for late in _late_producers(op, anchor)):
         late.detach()
@@ -81,7 +98,7 @@ def _merge(group: Sequence[kernel.MapOp], function: func.FuncOp) -> None:
 def ungroup_counters(function: func.FuncOp, most: int) -> None:
     """Splits such a map into ones with so many results at most, for a device whose kernels bind few buffers."""
     for op in list(function.body.block.ops):
-        if isinstance(op, kernel.MapOp) and len(op.results) > most and _is_counter(op):
+        if len(op.results) > most and _is_counter(op):
             rewrite, results = Rewrite(op), list[SSAValue]()
             for start in range(0, len(op.results), most):
                 body, part = RegionBuilder(rewrite), slice(start, start + most)
