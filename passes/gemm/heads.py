@@ -65,7 +65,7 @@ def is_cut(y: SSAValue) -> bool:
 @predicate
 def returns_long_heads(out: SSAValue) -> bool:
     is_returned = any(isinstance(use.operation, func.ReturnOp) for use in out.uses)
-    return is_returned and (static_shape(out)[-1] or 0) >= MIN_REORDERED_HEAD
+    return is_returned and rank(out) > 2 and (static_shape(out)[-1] or 0) >= MIN_REORDERED_HEAD
 
 
 @predicate

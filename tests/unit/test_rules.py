@@ -17,6 +17,15 @@ from tests.programs import trace
 # The rules of fuse-plugins need a plug-in's op, and test_plugin_ops.py checks them.
 # Those for quantised factors look further than their patterns, so test_decoding.py and lit give them programs.
 CHECKED_ELSEWHERE = ("fuse_plugins", "quantised", "cast_in_epilogue")
+# So do these for heads, or they need sizes that are never drawn. lit and the random programs give them theirs.
+CHECKED_ELSEWHERE += (
+    "norm_in_epilogue",
+    "head_sum_in",
+    "rotate_half_in",
+    "grow_transposed_heads",
+    "cut_returned_heads",
+)
+CHECKED_ELSEWHERE += ("repeat_map_in_epilogue", "drop_empty_part")
 CHECKED_RULES = [x for x in built_in_rules() if not any(word in x.place.file + x.name for word in CHECKED_ELSEWHERE)]
 
 
