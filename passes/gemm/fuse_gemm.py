@@ -8,8 +8,8 @@ from xdsl.ir import OpResult, SSAValue
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.locations import fused_location
 from opfuse.dialects.values import element, rank
-from opfuse.passes.common import quantising  # noqa: F401 (the rules call it)
 from opfuse.passes.canonicalize import canonicalize  # noqa: F401 (the rules call it)
+from opfuse.passes.common import quantising  # noqa: F401 (the rules call it)
 from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS, is_read_elsewhere
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.region_builder import RegionBuilder

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+import opfuse
 from opfuse.backends.cuda.kernels.gemm import configs
+from opfuse.backends.registry import backend_for
 from opfuse.dialects.values import element, static_shape
 from tests.gpu.test_gemm import force_tiling, laid_out
 from tests.programs import kernels_of, random, trace
@@ -168,6 +170,13 @@ def test_keys_and_values_are_returned_with_their_heads_first(run, batch, rows):
 
     weights = (laid_out(random("72x192xbf16", seed, 0.03), "transposed") for seed in (1, 2))
     run.check(body, random(f"{batch}x{rows}x72xbf16"), *weights, *(random(f"{rows}x1x64xbf16", x) for x in (3, 4)))
+
+
+def test_a_large_fused_weight_is_one_dispatch_on_webgpu():
+    text, _ = attention_input(1, 2048, 128, heads=(32, 8, 8), hidden=64)
+    opfuse.Pipeline("to-webgpu").run(module := opfuse.parse(text))
+    (plan,) = backend_for("webgpu").main_plans(module, "webgpu")
+    assert sum("tiles" in launch.variant.name for launch in plan.launches) == 1
 
 
 @pytest.mark.parametrize("tiling", [each for each in configs.CANDIDATES if each.n % 128 == 0], ids=str)

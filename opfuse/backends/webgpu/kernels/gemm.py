@@ -287,7 +287,7 @@ def _plan_slices_together(plan: Plan, kernel: Kernel[GemmSpec], sources: Sequenc
     if not is_tiled or [whole.sliced(1, each) for each in columns] != weights:
         return False
     product = _product_of([a, whole], [None, None], kernel.spec.accumulator)
-    schedule = _schedule(product, "")
+    schedule = _schedule(product, min(sources, key=len))
     if schedule.splits == 1 and sum(not (part.partner or part.folds) for part in parts) > 1:
         return False
     sums, step = _partial_sums(plan, kernel.name, product, schedule), plan.steps[-1]
