@@ -120,5 +120,4 @@ def _plan_tensor_cores(plan: Plan, problems: Sequence[Problem], sizes: Sizes) ->
         reduction.launch_together(plan, left)
 
 
-GEMM = Family(GemmSpec, epilogues_source, plan_gemm, decodes_factors=True)
-GEMM = Family(GemmSpec, epilogues_source, plan_gemm, plan_gemm_with_producer)
+GEMM = Family(GemmSpec, epilogues_source, plan_gemm, plan_gemm_with_producer, decodes_factors=True)
