@@ -113,7 +113,7 @@ def _quantised_product(name: str, draw: Draw, x: Tensor) -> str:
     )
     if name == "fp8":
         return f"torch._scaled_mm({a}, {b}.T, {left}, {right}, out_dtype=torch.bfloat16)"
-    return f"torch._scaled_mm_v2({a}, {b}.T, [{left}], [1], [], [{right}], [1], [], None, torch.bfloat16)"
+    return f"torch.ops.aten._scaled_mm_v2({a}, {b}.T, [{left}], [1], [], [{right}], [1], [], None, torch.bfloat16)"
 
 
 def _grouped_product(name: str, draw: Draw, x: Tensor) -> str:

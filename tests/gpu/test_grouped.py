@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import opfuse
+from opfuse.backends.cuda.driver.discovery import load_cupy
 from opfuse.backends.cuda.kernels.gemm.grouped import tensor_cores
 from tests.programs import ROOT, kernels_of, random, trace
 
@@ -170,3 +171,15 @@ def test_one_graph_serves_any_routing_with_the_same_bits(gpu, tokens):
     assert all(first.tobytes() == each.tobytes() for each in again)
     alike = np.repeat(x[:1], tokens, 0)  # every token picks the same experts
     np.testing.assert_array_equal(gpu.call(program, alike, *placed)[0], np.repeat(first[:1], tokens, 0))
+
+
+def test_the_last_row_past_2_to_the_31_elements(hopper):
+    """The 448,000 rows that the second product stores have 3.2 billion elements."""
+    cupy, hidden = load_cupy(), 7168
+    program = hopper.compile(EXAMPLE.replace("256", str(hidden)))
+    few, router = np.round(random(f"56x{hidden}xbf16")), np.round(random(f"{hidden}x16xbf16")) / np.float32(64)
+    stacks = weights(f"16x{hidden}x128xbf16"), weights(f"16x{hidden}x128xbf16", 1), weights(f"16x128x{hidden}xbf16")
+    few, *rest = (hopper.place(each.astype(stacks[0].dtype)) for each in (few, router, *stacks))
+    many = cupy.tile(few.view(np.uint16), (2000, 1)).view(few.dtype)
+    last, alone = (hopper.fetch(program(each, *rest)[-56:]).astype(np.float32) for each in (many, few))
+    np.testing.assert_allclose(last, alone, rtol=2e-2, atol=2e-2)

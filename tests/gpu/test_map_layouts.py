@@ -73,3 +73,10 @@ def test_wide_loads(run, name):
 def test_transposes_with_a_small_or_odd_axis(run, type, perm):
     x = random(type)
     run.check(lambda ops, x, y: ops.sub(ops.transpose(x, perm=perm), y), x, x.transpose(perm)[::-1].copy())
+
+
+@pytest.mark.parametrize("type", ["2x160x24xbf16", "3x2x70x5xf32", "5x49x9xi8", "2x131x8xf16"])
+def test_reversed_axes_with_a_short_last_one(run, type):
+    x = random(type)
+    perm = list(reversed(range(x.ndim)))
+    run.check(lambda ops, x, y: ops.transpose(ops.sub(x, y), perm=perm), x, x[..., :1, :].copy())

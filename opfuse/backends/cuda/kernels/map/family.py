@@ -8,7 +8,7 @@ from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import body_source, instance
 from opfuse.backends.cuda.kernels.domain import Domain
 from opfuse.backends.cuda.kernels.map.loads import with_long_rows
-from opfuse.backends.cuda.kernels.map.transposing import plan_transposing, with_contiguous_axes_last
+from opfuse.backends.cuda.kernels.map.transposing import blocked, plan_transposing, with_contiguous_axes_last
 from opfuse.backends.cuda.kernels.map.vectors import is_small, plan_vectors
 from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.dialects.kernel import MapSpec
@@ -28,10 +28,12 @@ def plan_points(plan: Plan, name: str, source: str, body: str, domain: Domain, l
         return
     if not loads or not domain.shape:  # a load's subscripts name the axes
         domain = domain.merged(0, len(domain.shape))
-    if not is_small(plan, domain) and (permuted := with_contiguous_axes_last(domain)) is not None:
+    if is_small(plan, domain):
+        plan_vectors(plan, name, source, body, domain, loads)
+    elif (permuted := with_contiguous_axes_last(domain)) is not None:
         plan_transposing(plan, name, source, body, permuted)
     else:
-        plan_vectors(plan, name, source, body, domain, loads)
+        plan_vectors(plan, name, source, body, blocked(domain), loads)
 
 
 def plan_copy(plan: Plan, source: View, target: View) -> None:

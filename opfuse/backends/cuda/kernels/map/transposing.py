@@ -19,6 +19,7 @@ _REGISTER_BAND, _SHARED_BAND = 32, 8
 _MIN_POINTS = 1024  # in a matrix; the reads of a smaller one stay in L1 without a tile
 _MIN_REGISTER_BYTES = 8  # of a vector; below this, shared memory is faster
 _MIN_COLUMNS = 16  # with fewer, a warp's scalar loads touch few enough cache lines
+_MIN_RUN, _MAX_RUN = 8, 128  # results that neighbouring threads store, where no tile applies
 _TILE_SIDE = 64  # of a square tile in shared memory
 _TILE_POINTS = _TILE_SIDE**2
 _RUN_COST = 12  # of starting a run of elements in memory, in elements
@@ -49,6 +50,35 @@ def with_contiguous_axes_last(domain: Domain) -> Domain | None:
                 order = [*(other for other in range(last) if other != axis), axis, last]
                 return domain.changed(lambda view: view.permuted(order))  # noqa: B023 (it is called at once)
     return None
+
+
+def blocked(domain: Domain) -> Domain:
+    """Returns the domain in an order that keeps a transposed input's reads in L1, for rows too short for a tile.
+
+    Threads then cover a short run of the results, and next step along the axis on which the input is contiguous.
+    """
+    if domain.keeps_axes or len(domain.pointwise) < len(domain.operands) or not domain.inputs:
+        return domain
+    shape, largest = domain.shape, max(domain.views[: domain.inputs], key=lambda view: view.distinct_bytes)
+    if shape[-1] >= _MIN_COLUMNS or 1 not in largest.strides or abs(largest.strides[-1]) <= 1:
+        return domain
+    axis = largest.strides.index(1)
+    cut = next((each for each in range(len(shape) - 1, axis, -1) if math.prod(shape[each:]) >= _MAX_RUN), None)
+    if cut is None:
+        return domain
+    tail = math.prod(shape[cut + 1 :])
+    parts = [size for size in range(1, _MAX_RUN // tail + 1) if shape[cut] % size == 0 and size * tail >= _MIN_RUN]
+    if not parts:
+        return domain
+    part = min(parts, key=lambda size: (size * tail % _MIN_COLUMNS != 0, abs(size * tail - 2 * _MIN_COLUMNS)))
+    split = (*shape[:cut], shape[cut] // part, part, *shape[cut + 1 :])
+    order = [*(each for each in range(cut + 1) if each != axis), axis, *range(cut + 1, len(split))]
+
+    def reordered(view: View) -> View:
+        strides = (*view.strides[:cut], view.strides[cut] * part, *view.strides[cut:])
+        return replace(view, shape=split, strides=strides).permuted(order)
+
+    return domain.changed(reordered)
 
 
 def _aligned_width(width: int, transposed: Sequence[View]) -> int:
