@@ -7,6 +7,7 @@
 #include "kernels/gemm/epilogue_heads.cuh"
 #include "kernels/gemm/horizontal_fusion.cuh"
 #include "kernels/gemm/quantised/decoder.cuh"
+#include "kernels/gemm/reduction.cuh"
 #include "kernels/gemm/scheduler.cuh"
 
 // An even number of neighbouring columns of B, in one or two patches. Those outside the matrix repeat its last.
@@ -164,7 +165,8 @@ struct TransposedGemm {
     auto sum_splits = [&](int product, const Where& where) {
       const Operand<4>& partials = p.partials[product];
       const i64 between_splits = p.epilogue.sizes()[0] * partials.strides[0];
-      return HeadReduction<Epilogue>::sum_splits(partials.address<f32>(where), between_splits, int(p.scheduler.splits.size));
+      using Reduction = HeadReduction<Epilogue, f32, 1, u32>;
+      return Reduction::sum_splits(partials.address<f32>(where), between_splits, int(p.scheduler.splits.size));
     };
     if constexpr (GATHERS) {
 #pragma unroll 1
