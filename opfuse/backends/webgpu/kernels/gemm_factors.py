@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from xdsl.ir import Operation, SSAValue
 
@@ -15,6 +15,7 @@ from opfuse.backends.webgpu.operands import Operand
 from opfuse.dialects import kernel
 from opfuse.dialects.kernel.factor_spec import FactorSpec
 from opfuse.dialects.values import splat
+from opfuse.support.elements import I32
 
 
 class _FactorWriter(BodyWriter):
@@ -38,6 +39,18 @@ def factor_source(operand: int, region: kernel.FusedRegion) -> str:
     lines = _FactorWriter(region, inputs, [0]).returning(region.yielded[0])
     renamed = (re.sub(r"\bx(\d+)_(?=load\(|low\b|high\b)", rf"f{operand}x\1_", line) for line in lines)
     return function(f"factor{operand}(x: Point{operand}) -> f32", renamed, region.op)
+
+
+def _as_words(view: View) -> View | None:
+    """Returns a tensor of bytes with four to each element of its last axis, if its rows are whole, aligned words."""
+    if view.element.size != 1 or view.strides[-1:] != (1,):
+        return None
+    if any(each % 4 for each in (view.offset, view.shape[-1], *view.strides[:-1])):
+        return None
+    strides = (*(each // 4 for each in view.strides[:-1]), 1)
+    return replace(
+        view, element=I32, shape=(*view.shape[:-1], view.shape[-1] // 4), strides=strides, offset=view.offset // 4
+    )
 
 
 @dataclass(frozen=True)
@@ -91,9 +104,21 @@ class Decoded:
         steps = dict(zip(self._line_axes, contiguous_strides([shape[axis] for axis in self._line_axes]), strict=True))
         return View(-1, self.factor.element, shape, tuple(steps.get(axis, 0) for axis in range(len(shape))))
 
+    def _tensors(self) -> dict[str, View]:
+        return {f"f{self.spec.operand}x{number}": x for number, x in enumerate(self.inputs) if isinstance(x, View)}
+
     def operands(self) -> dict[str, Operand]:
-        named = enumerate(self.inputs)
-        return {f"f{self.spec.operand}x{number}": Operand(each) for number, each in named if isinstance(each, View)}
+        """Returns what the dispatch binds. Rows of bytes are bound as words, so that four codes share a load."""
+        pairs = ((name, view, _as_words(view)) for name, view in self._tensors().items())
+        return {name + "w" * bool(words): Operand(words or view) for name, view, words in pairs}
+
+    def _byte_loads(self) -> Iterator[str]:
+        for name, view in self._tensors().items():
+            if _as_words(view):
+                *leading, last = at = [f"c{axis}" for axis in range(len(view.shape))]
+                word = f"{name}w_load({', '.join([*leading, f'{last} / 4u'])})"
+                head = f"{name}_load({', '.join(f'{each}: u32' for each in at)}) -> u32"
+                yield function(head, [f"return ({word} >> ({last} % 4u * 8u)) & 0xffu;"])
 
     def scalars(self, name: str, lines: View) -> dict[str, int]:
         """Returns the fields of `p` that `functions` reads. `lines` is `numbered` as [batch axes, rows, k]."""
@@ -119,6 +144,7 @@ class Decoded:
         return [
             f"struct {point} {{ {', '.join(f'at{axis}: u32' for axis in range(len(self.factor.shape)))} }}",
             self.source,
+            *self._byte_loads(),
             function(f"{name}_line(batch: u32, row: u32) -> {point}", [*locate, "return x;"]),
             function(f"{name}_element(line: {point}, k: u32) -> f32", element),
             function(
