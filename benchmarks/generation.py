@@ -5,8 +5,9 @@ The peer is transformers' default with a static cache, which is torch.compile wi
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from typing import Any
 
@@ -17,6 +18,7 @@ from benchmarks.models import _use_empty_caches, llama
 
 PROMPT, NEW_TOKENS = 64, 128
 SAMPLED = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.95}
+_ROUNDS = 5
 PEER = {"cache_implementation": "static"}
 
 
@@ -89,33 +91,37 @@ def _streaming_rate() -> float:
     return 2e6 * source.nbytes / race({"copy": torch.clone}, [(source,)])["copy"]
 
 
-def _row(name: str, case: str) -> dict[str, object]:
+def _row(model: Any, batch: int, settings: dict[str, Any], streaming_rate: float) -> dict[str, object]:
     import opfuse.hf
 
-    make, cases = CASES[name]
-    (batch, settings), rate, model = cases[case], _streaming_rate(), build(make)
     given = request(batch) | settings
-    ways = {"opfuse": {"custom_generate": opfuse.hf.generate}, "torch.compile": PEER, "eager": {}}
-    calls = {way: lambda extra=extra: model.generate(**given, **extra) for way, extra in ways.items()}
+    ways = {"opfuse": {"custom_generate": opfuse.hf.generate}, "torch.compile": PEER}
+    calls = {way: partial(model.generate, **given, **extra) for way, extra in ways.items()}
     first = {way: seconds(call) for way, call in calls.items()}  # opfuse's includes torch's one-time start-up
     check(model, given, calls["opfuse"]())
-    rounds = [{way: seconds(call) for way, call in calls.items() if way != "eager" or not n} for n in range(5)]
-    speeds = {way: batch * NEW_TOKENS / min(each[way] for each in rounds if way in each) for way in ways}
+    rounds = [{way: seconds(call) for way, call in calls.items()} for _ in range(_ROUNDS)]
+    times = {way: min(each[way] for each in rounds) for way in ways}
+    times["eager"] = min(seconds(partial(model.generate, **given)) for _ in range(2))
     weights = sum(each.nbytes for each in model.parameters())
     return {
-        "case": f"{name}, {case}",
-        **{f"tokens/s, {way}": speed for way, speed in speeds.items()},
-        "speed over torch.compile": speeds["opfuse"] / speeds["torch.compile"],
-        "speed over streaming": speeds["opfuse"] / batch * weights / rate,
-        **{f"first call, s, {way}": first[way] for way in ("opfuse", "torch.compile")},
+        **{f"tokens/s, {way}": batch * NEW_TOKENS / each for way, each in times.items()},
+        "speed over torch.compile": times["torch.compile"] / times["opfuse"],
+        "speed over streaming": NEW_TOKENS * weights / streaming_rate / times["opfuse"],
+        **{f"first call, s, {way}": each for way, each in first.items()},
     }
 
 
-def rows() -> Iterator[dict[str, object]]:
-    for name, (_, cases) in CASES.items():
-        for case in cases:
-            with (
-                tempfile.TemporaryDirectory() as folder,
-                ProcessPoolExecutor(1, get_context("spawn"), _use_empty_caches, (folder,)) as pool,
-            ):
-                yield pool.submit(_row, name, case).result()
+def _rows_of(name: str) -> list[dict[str, object]]:
+    make, cases = CASES[name]
+    rate, model = _streaming_rate(), build(make)
+    return [{"case": f"{name}, {case}", **_row(model, *cases[case], rate)} for case in cases]
+
+
+def rows(names: Iterable[str] = CASES) -> Iterator[dict[str, object]]:
+    """Gives each model a new process with empty caches. Its later cases find what the earlier ones compiled."""
+    for name in names:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            ProcessPoolExecutor(1, get_context("spawn"), _use_empty_caches, (folder,)) as pool,
+        ):
+            yield from pool.submit(_rows_of, name).result()
