@@ -15,6 +15,7 @@ from opfuse.dialects.opf.windows import Window, Windowed
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Shape
 from opfuse.dialects.values import element, is_tensor, rank
+from opfuse.support.elements import F32, Element
 
 
 class StencilSpec(KernelSpec, family="stencil"):
@@ -36,6 +37,11 @@ class StencilSpec(KernelSpec, family="stencil"):
         steps = [step for each in self.windows for step in (each.size, each.stride, each.dilation)]
         if normalize_axes(axes, rank(inputs[0])) != axes or min(steps, default=0) < 1:
             raise VerifyException("expected 'windows', with positive sizes, strides and dilations")
+
+
+def may_change_to(stored: Element, term: Element, is_weighted: bool) -> bool:
+    """Whether a prologue may yield `term` for x's element: itself, or with no weights another that computes in f32."""
+    return stored is term or (not is_weighted and all(x.compute is F32 and not x.is_fp8 for x in (stored, term)))
 
 
 @irdl_op_definition
@@ -69,10 +75,14 @@ class StencilOp(Windowed, RegionKernel):
         inputs = len(self.prologue.arguments) if self.has_prologue else 0
         return StencilSpec(windows=tuple(self.windows()), weighted=self.weighted is not None, prologue_inputs=inputs)
 
+    def term_element(self) -> Element:
+        return element(self.prologue.yielded[0] if self.has_prologue else self.x)
+
     def _check_prologue(self, shapes: Shapes) -> None:
-        (given,), own = self.prologue.given, element(self.x).type
-        if [each.type for each in (given, *self.prologue.yielded)] != [own, own]:
-            raise VerifyException(f"expected the prologue to take and to yield one {own}")
+        (given,), own = self.prologue.given, element(self.x)
+        is_one = given.type == own.type and len(self.prologue.yielded) == 1
+        if not is_one or not may_change_to(own, self.term_element(), self.weighted is not None):
+            raise VerifyException(f"expected the prologue to take one {own.type}, and to yield one that computes alike")
         for position in self.prologue.positions:
             shapes.broadcast_to(shapes[self.operands[position]], shapes[self.x], f"operand {position}")
 

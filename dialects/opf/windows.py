@@ -75,9 +75,13 @@ class Windowed(Op):
         padding = self._numbers("padding", 2 * len(axes), 0)
         return [Window(*each) for each in zip(axes, *steps, padding[::2], padding[1::2], strict=True)]
 
+    def term_element(self) -> Element:
+        """Returns the element of what the windows hold."""
+        return element(self.x)
+
     def reduced_element(self, weights: SSAValue | None, stated: Element | None) -> Element:
         """Checks the operands' elements, and returns that of the reduction. A sum may have a `stated` wider one."""
-        kind, own = self.choice("kind", WINDOW_KINDS), element(self.x)
+        kind, own = self.choice("kind", WINDOW_KINDS), self.term_element()
         if weights is not None:
             if kind != "sum":
                 raise VerifyException(f'expected no weights for the kind "{kind}"')

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
+from opfuse.dialects.kernel.stencil import may_change_to
 from opfuse.dialects.values import element, is_tensor, static_shape
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.elementwise.merge import kernel_of
@@ -27,19 +28,22 @@ def bare_stencil(rewrite: Rewrite, out: OpResult) -> SSAValue:
     return body.finish(kernel.StencilOp, [reduced], [out.type], None, op.operands, None, **options).results[0]
 
 
-def _leading_input(y: OpResult) -> SSAValue | None:
+def _leading_input(out: OpResult, y: OpResult) -> SSAValue | None:
     """Returns an input of the map that can take y's place as the stencil's x."""
-    return next((x for x in kernel_of(y).body.pointwise_inputs() if x.type == y.type), None)
+    op, inputs = out.op, kernel_of(y).body.pointwise_inputs()
+    assert isinstance(op, kernel.StencilOp)
+    whole = (x for x in inputs if static_shape(x) == static_shape(y))
+    return next((x for x in whole if may_change_to(element(x), element(y), op.weighted is not None)), None)
 
 
 @predicate
-def suits_a_prologue(y: OpResult) -> bool:
-    """Whether the map has one result, reads only a few elements at its point, and keeps the type of one of them."""
+def suits_a_prologue(out: OpResult, y: OpResult) -> bool:
+    """Whether the map has one result, reads only a few elements at its point, and one of them can stand in for it."""
     body = kernel_of(y).body
     is_plain = len(body.pointwise_inputs()) == len(y.op.operands) <= 1 + _MAX_PROLOGUE_INPUTS
     has_coordinates = any(isinstance(op, kernel.IndexOp) for op in body.block.ops)
     has_one_result = len(body.yielded) == 1 and not is_tensor(body.yielded[0])
-    return is_plain and has_one_result and not has_coordinates and _leading_input(y) is not None
+    return is_plain and has_one_result and not has_coordinates and _leading_input(out, y) is not None
 
 
 @predicate
@@ -56,7 +60,7 @@ def gains_from_prologue(out: OpResult, y: OpResult) -> bool:
 
 @builder
 def with_prologue(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
-    op, x, body = out.op, _leading_input(y), RegionBuilder(rewrite)
+    op, x, body = out.op, _leading_input(out, y), RegionBuilder(rewrite)
     assert isinstance(op, kernel.StencilOp) and x is not None
     given = body.argument(element(x).type, x.name_hint)
     prologue, inputs = body.region(body.include(kernel_of(y).body, known={x: given}))

@@ -79,3 +79,14 @@ def test_a_prologue_leaves_the_padding_alone(run, kind):
 
     assert kernels_of(trace(body, x, scale, x)) == ["stencil"]
     run.check(body, x, scale, random(type, 2))
+
+
+@pytest.mark.parametrize("kind", ["max", "sum"])
+@pytest.mark.parametrize("stored, term", [("bf16", "f32"), ("f32", "f16")])
+def test_a_prologue_may_cast(run, kind, stored, term):
+    def body(ops, x):
+        y = ops.add(ops.cast(x, to=term), ops.constant(1, term))
+        return ops.reduce_window(y, kind=kind, axes=[1], window=[4], strides=[2], padding=[1, 2])
+
+    assert kernels_of(trace(body, f"9x24x{stored}")) == ["stencil"]
+    run.check(body, random(f"9x24x{stored}"))

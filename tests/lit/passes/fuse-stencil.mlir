@@ -60,15 +60,15 @@ func.func @prologue(%x: !x, %bias: tensor<4xf32>) -> !x {
   return %2 : !x
 }
 
-// No prologue: each erf would be computed many times, a search must see rounded values, and a cast changes the type.
+// No prologue: each erf would be computed many times, a search must see rounded values, and integers are no floats.
 // CHECK-LABEL: @no_prologue(
 // CHECK-NOT:   prologue(
-func.func @no_prologue(%x: !x, %half: tensor<?x4xf16>) -> (!x, tensor<?x4xi32>, !x) {
+func.func @no_prologue(%x: !x, %whole: tensor<?x4xi32>) -> (!x, tensor<?x4xi32>, !x) {
   %0 = opf.erf %x : (!x) -> !x
   %1 = opf.reduce_window %0 {kind = "sum", axes = [0], window = [31]} : (!x) -> !x
   %2 = opf.exp %x : (!x) -> !x
   %3 = opf.reduce_window %2 {kind = "argmax", axes = [0], window = [2]} : (!x) -> tensor<?x4xi32>
-  %4 = opf.cast %half : (tensor<?x4xf16>) -> !x
+  %4 = opf.cast %whole : (tensor<?x4xi32>) -> !x
   %5 = opf.reduce_window %4 {kind = "max", axes = [0], window = [2]} : (!x) -> !x
   return %1, %3, %5 : !x, tensor<?x4xi32>, !x
 }
