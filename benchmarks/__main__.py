@@ -23,6 +23,8 @@ from benchmarks import (
     ordinary,
     products,
     projections,
+    quantised,
+    quantised_experts,
     quantised_layer,
     sampling,
     scan,
@@ -38,6 +40,11 @@ SUITES = {
     "gemm-draws": gemm_draws.rows,
     "products": products.rows,
     "projections": projections.rows,
+    "fp8": quantised.fp8_rows,
+    "int4": quantised.int4_rows,
+    "int4-rows": quantised.row_sweep,
+    "formats": quantised.format_rows,
+    "quantised-experts": quantised_experts.expert_rows,
     "attention": attention.rows,
     "attention-kinds": attention.kind_rows,
     "attention-variants": attention_variants.rows,
@@ -76,7 +83,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}; default: all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw gemm-rows; needs matplotlib")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw gemm-rows, and int4-rows beside it")
     parser.add_argument("--seed", type=int, default=0, help="of survey and gemm-draws")
     parser.add_argument("--draws", type=int, default=200, help="the number of their cases")
     options = parser.parse_args()
@@ -103,6 +110,10 @@ def main() -> None:
         from benchmarks.plot import plot_rows
 
         plot_rows(tables["gemm-rows"], card, options.plot)
+    if options.plot and "int4-rows" in tables:
+        from benchmarks.plot import plot_int4_rows
+
+        plot_int4_rows(tables["int4-rows"], card, options.plot.with_stem("int4_rows"))
 
 
 if __name__ == "__main__":

@@ -48,15 +48,15 @@ def _int4_program() -> Contender:
     )
 
 
-def _scales(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def random_scales(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return (torch.rand(*shape, device="cuda") * 0.01 + 0.005).to(dtype)
 
 
-def _words(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+def random_words(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
     return torch.randint(256, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8, device="cuda").view(dtype)
 
 
-def _spread(scales: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def spread(scales: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     rows, columns = (size // count for size, count in zip(like.shape, scales.shape, strict=True))
     return scales.float().repeat_interleave(rows, 0).repeat_interleave(columns, 1)
 
@@ -64,8 +64,8 @@ def _spread(scales: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 def fp8_times(m: int, n: int, k: int, has_blocks: bool) -> dict[str, float]:
     def inputs() -> Inputs:
         groups = k // GROUP if has_blocks else 1
-        a_scale = _scales(groups, max(m, 4)).T[:m] * 100  # rows adjacent, as DeepGEMM needs
-        w_scale = _scales(n // GROUP if has_blocks else n, groups)
+        a_scale = random_scales(groups, max(m, 4)).T[:m] * 100  # rows adjacent, as DeepGEMM needs
+        w_scale = random_scales(n // GROUP if has_blocks else n, groups)
         return normal(m, k, dtype=FP8), a_scale, normal(n, k, dtype=FP8), w_scale, normal(n), normal(m, n)
 
     def scaled_mm(a: torch.Tensor, a_scale: torch.Tensor, w: torch.Tensor, w_scale: torch.Tensor, *_: object) -> object:
@@ -79,7 +79,7 @@ def fp8_times(m: int, n: int, k: int, has_blocks: bool) -> dict[str, float]:
 
     program, sets = _fp8_program(has_blocks), input_sets(inputs)
     a, a_scale, w, w_scale, bias, residual = sets[0]
-    product = (a.float() * _spread(a_scale, a)) @ (w.float() * _spread(w_scale, w)).T
+    product = (a.float() * spread(a_scale, a)) @ (w.float() * spread(w_scale, w)).T
     check(program(*sets[0]), product + bias + residual, 4e-3)
     peers = {"peer": deep_gemm if has_blocks else scaled_mm} if not has_blocks or find_spec("deep_gemm") else {}
     return race({"opfuse": program, **peers}, sets)
@@ -114,14 +114,14 @@ def _int4_weights(n: int, k: int) -> list[tuple[Inputs, dict[str, Contender]]]:
 
     def peers() -> dict[str, Contender]:
         dense, pairs = normal(n, k), normal(k // GROUP, n, 2)
-        tiled = torch._convert_weight_to_int4pack(_words(n, k // 2, dtype=torch.uint8), 8)
+        tiled = torch._convert_weight_to_int4pack(random_words(n, k // 2, dtype=torch.uint8), 8)
         found = {
             "bf16 cuBLAS": lambda a: a @ dense.T,
             "torch": lambda a: torch._weight_int4pack_mm(a, tiled, GROUP, pairs),
         }
         return found | ({"Humming": _humming(dense)} if find_spec("humming") else {})
 
-    weights = input_sets(lambda: (_words(n, k // 8), _scales(n, k // GROUP, dtype=torch.bfloat16)))
+    weights = input_sets(lambda: (random_words(n, k // 8), random_scales(n, k // GROUP, dtype=torch.bfloat16)))
     return [(each, peers()) for each in weights]
 
 
@@ -130,7 +130,7 @@ def int4_times(m: int, n: int, k: int) -> dict[str, float]:
     sets = [(normal(m, k), *ours, normal(n), normal(m, n), peers) for ours, peers in weights]
     a, words, scales, bias, residual, peers = sets[0]
     codes = (words[..., None] >> torch.arange(0, 32, 4, device="cuda") & 15).view(n, k)
-    check(program(*sets[0][:-1]), a.float() @ ((codes - 8) * _spread(scales, codes)).T + bias + residual, 2e-2)
+    check(program(*sets[0][:-1]), a.float() @ ((codes - 8) * spread(scales, codes)).T + bias + residual, 2e-2)
     contenders = {
         name: lambda *given, name=name: given[-1][name](given[0]) for name in peers if name != "torch" or m <= 64
     }
@@ -156,15 +156,21 @@ def _stored(name: str, n: int, k: int) -> Inputs:
     """Returns a weight for the example of that name."""
     match name:
         case "compressed_tensors":
-            return _words(n, k // 8), _scales(n, k // GROUP, dtype=torch.bfloat16)
+            return random_words(n, k // 8), random_scales(n, k // GROUP, dtype=torch.bfloat16)
         case "gptq" | "awq":
-            codes = _words(k // 8, n) if name == "gptq" else _words(k, n // 8)
-            return codes, _words(k // GROUP, n // 8), _scales(k // GROUP, n, dtype=torch.float16)
+            codes = random_words(k // 8, n) if name == "gptq" else random_words(k, n // 8)
+            return codes, random_words(k // GROUP, n // 8), random_scales(k // GROUP, n, dtype=torch.float16)
         case "mxfp4":
-            return _words(n, k // 32, 16, dtype=torch.uint8), _words(n, k // 32, dtype=torch.uint8) % 4 + 120
+            return random_words(n, k // 32, 16, dtype=torch.uint8), random_words(
+                n, k // 32, dtype=torch.uint8
+            ) % 4 + 120
         case "nf4":
-            return _words(n, k // 2, dtype=torch.uint8), _scales(n, k // 64), normal(16, dtype=torch.float32)
-    return _words(n, k, dtype=torch.int8), _scales(n, 1, dtype=torch.bfloat16)
+            return (
+                random_words(n, k // 2, dtype=torch.uint8),
+                random_scales(n, k // 64),
+                normal(16, dtype=torch.float32),
+            )
+    return random_words(n, k, dtype=torch.int8), random_scales(n, 1, dtype=torch.bfloat16)
 
 
 def format_rows(n: int = 14336, k: int = 4096) -> Iterator[dict[str, object]]:

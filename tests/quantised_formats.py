@@ -136,3 +136,20 @@ def linear(name, m, n, k, element="bf16", codes_of_a=None, block=0):
         return ops.add(ops.add(ops.matmul(x, weight), bias), residual)
 
     return body, [f"{n}x{element}", f"{m}x{n}x{element}", *of_a, *FORMATS[name].types(n, k, element)]
+
+
+def experts(name, tokens, picks, groups, n, k, is_gated=True, codes_of_a=None):
+    """The body and argument types of a grouped product on gathered rows. If gated, it has two halves of n / 2."""
+    of_a = [f"{tokens}x{k}x{codes_of_a}", f"{tokens}x{blocks(k, 128)}xf32"] if codes_of_a else [f"{tokens}x{k}xbf16"]
+
+    def body(ops, order, offsets, *rest):
+        x = ops.dequantize(*rest[:2], block=[1, 128], to="bf16") if codes_of_a else rest[0]
+        stacked = turned(ops, FORMATS[name].decode(ops, groups * n, k, "bf16", *rest[len(of_a) :]))
+        weights = ops.transpose(ops.reshape(stacked, type=f"{groups}x{n}x{k}xbf16"), perm=[0, 2, 1])
+        rows = ops.take(x, ops.div(order, ops.constant(picks, "i32")), axis=0) if picks > 1 else x
+        y = ops.grouped_matmul(rows, weights, offsets)
+        if not is_gated:
+            return y
+        return ops.mul(ops.silu(ops.slice(y, axis=1, stop=n // 2)), ops.slice(y, axis=1, start=n // 2))
+
+    return body, [f"{tokens * picks}xi32", f"{groups + 1}xi32", *of_a, *FORMATS[name].types(groups * n, k, "bf16")]

@@ -8,7 +8,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.kernel.fused_region import FusedRegion
 from opfuse.dialects.opf.elementwise import TableOp
-from opfuse.dialects.values import element, is_index, splat
+from opfuse.dialects.values import constant_array, element, is_index, splat, static_shape
 from opfuse.support.elements import I64, Element
 
 
@@ -20,7 +20,7 @@ class Node:
     element: Element
     operands: tuple[int, ...] = ()
     number: int = 0  # an input's number, an index's axis, or a field's bits
-    options: tuple[str, ...] = ()  # a constant's value, or the values of an elementwise op's attributes
+    options: tuple[str, ...] = ()  # a constant's value, a small table's, or those of an elementwise op's attributes
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,9 @@ class FactorSpec:
         def visit(value: SSAValue) -> int:
             if value not in numbers:
                 if isinstance(value, BlockArgument):
-                    node = Node("input", I64 if is_index(value) else element(value), number=len(inputs))
                     inputs.append(region.position_of(value))
+                    table = _table(region.op.operands[inputs[-1]])
+                    node = Node("input", I64 if is_index(value) else element(value), (), len(inputs) - 1, table)
                 else:
                     node = _node(value, tuple(map(visit, value.owner.operands)))  # type: ignore[union-attr]
                 numbers[value] = nodes.setdefault(node, len(nodes))
@@ -52,6 +53,12 @@ class FactorSpec:
         is_ordered = all(0 <= each < own for own, node in enumerate(self.nodes) for each in node.operands)
         if not self.nodes or not is_ordered or not {self.operand, *self.inputs} <= set(range(len(inputs))):
             raise VerifyException("expected each of 'factors' to refer to operands, and its nodes to earlier ones")
+
+
+def _table(value: SSAValue) -> tuple[str, ...]:
+    """Returns the entries of a constant table for 4-bit codes, or else nothing."""
+    entries = constant_array(value) if static_shape(value) == (16,) else None
+    return () if entries is None else tuple(repr(float(each)) for each in entries)
 
 
 def _node(value: SSAValue, operands: tuple[int, ...]) -> Node:

@@ -9,7 +9,7 @@ from opfuse.backends.base.plan import Plan
 from tests.gpu.test_gemm import laid_out
 from tests.gpu.test_projections import projection, qkv
 from tests.programs import ELEMENT, random, trace
-from tests.quantised_formats import FORMATS, codes, linear, turned
+from tests.quantised_formats import FORMATS, codes, experts, linear, turned
 
 MMA, WGMMA, STAGES, STORED = "mma_", "wgmma_", r"\w+decoders", "stored"
 E4M3 = "f8E4M3FN"
@@ -65,7 +65,7 @@ def test_f16(gpu, force, name, pattern):
     [
         (r"mma_8x16_4_warps\w+by_1", 1, 77, 8),
         (r"mma_8x32_4_warps\w+by_[2-8]", 8, 77, 4120),
-        (r"mma_16x112_8_warps\w+by_1", 9, 200, 2880),
+        (r"mma_16x48_8_warps\w+by_1", 9, 200, 2880),
         (r"mma_32x16_8_warps", 70, 34, 4096),
         (r"wgmma_32x64_4_slices_by_1", 5, 77, 64),
         (r"wgmma_64x128_2_slices_by_[2-8]", 100, 200, 4160),
@@ -195,3 +195,18 @@ def test_a_long_sum_of_fp8_keeps_its_small_terms(gpu):
 def test_f32_keeps_its_precision(gpu, force, name, m, k):
     force(MMA)
     check_linear(gpu, name, m, 136, k, "f32")
+
+
+@pytest.mark.parametrize("picks, is_gated", [(2, True), (1, False)])
+@pytest.mark.parametrize(
+    "name, codes_of_a, pattern",
+    [("mxfp4", None, MMA), ("int4", None, STAGES), ("fp8_blocks", None, MMA), ("fp8_blocks", E4M3, r"\w+1x1")],
+)
+def test_groups_of_rows(gpu, force, name, codes_of_a, pattern, picks, is_gated):
+    skip_before_hopper(gpu, pattern)
+    force(MMA if codes_of_a and (gpu.target == "sm_80" or picks > 1) else pattern)
+    body, types = experts(name, 300 // picks, picks, 9, 256, 384, is_gated, codes_of_a)
+    order = np.random.default_rng(0).integers(0, 310, 300, np.int32)  # some pick no row
+    offsets = np.int32([3, 4, 4, 11, 150, 150, 170, 171, 280, 297])
+    of_a = [codes(type, 7) for type in types[2:4]] if codes_of_a else [random(types[2])]
+    gpu.check(body, order, offsets, *of_a, *FORMATS[name].stored(9 * 256, 384))

@@ -64,11 +64,11 @@ def test_index_arithmetic_holds_at_every_origin():
     meanings = {"add": int.__add__, "mul": int.__mul__, "div": int.__floordiv__, "rem": int.__mod__}
     for _ in range(300):
         step = draw.choice([1, 2, 8, 12, 32])
-        index = Index(draw.randrange(step), "k", step, 15 * step)
-        values = {origin: origin + index.offset for origin in range(0, 16 * step, step)}
+        index = Index.of(draw.randrange(40), "k", step, 15 * step).plus(Index.of(0, "t", 2, 6))
+        values = {(k, t): k + t + index.offset for k in range(0, 16 * step, step) for t in (0, 2, 6)}
         for op, number in ((draw.choice(list(meanings)), draw.choice([1, 2, 3, 4, 8, 24, 128])) for _ in range(4)):
             index = fold(op, index, Index(number))
             values = {origin: meanings[op](value, number) for origin, value in values.items()}
-        for origin, value in values.items():
-            assert eval(str(index).replace("u", "").replace("/", "//"), {"k": origin}) == value <= index.greatest
+        for (k, t), value in values.items():
+            assert eval(str(index).replace("u", "").replace("/", "//"), {"k": k, "t": t}) == value <= index.greatest
             assert (value - index.offset) % (index.step or 1) == 0

@@ -1,16 +1,60 @@
 // What a generated Decoder is made of. A Decoder computes a patch of a quantised factor in one thread's registers:
-// LINES rows of A or columns of B, by DEPTH values of k. It adds these functions to DecoderBase:
+// LINES rows of A or columns of B, by DEPTH values of k. Those are consecutive, or else IS_DEALT in pairs to the four
+// lanes of a quad. It adds these functions to DecoderBase:
 //
 //   tabulate(p, tables)                        once, before any decode()
-//   prefetch(p, line, k)                       brings the patch's codes and scales to L2
-//   fetch(p, line, k, raw)                     starts loading them
-//   decode(p, line, k, raw, tables, decoded)   every lane of the warp must call it
+//   fetch(p, line, k, raw)                     starts loading the patch's codes and scales
+//   look_up(p, line, k, raw, tables)           starts the few loads whose addresses come from those, if there are any
+//   decode(p, line, k, raw, tables, decoded)   every lane of the warp must call these two
 #pragma once
 #include "kernels/gemm/tile.cuh"
 
-template <class T, int LINES_, int DEPTH_, int WORDS, int TABLES, int AXES, int RANK, int INPUTS> struct DecoderBase {
+// Returns (x & mask) ^ flips in one instruction. The compiler takes two when both are constants.
+DEV u32 mask_and_flip(u32 x, u32 mask, u32 flips) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(flips));
+  return x;
+}
+
+// Sixteen 16-bit floats in every thread, as their low bytes and their high bytes, for prmt to look up four codes at once.
+struct NibbleTable {
+  u32 low[4], high[4];
+
+  // Lane i holds entry i % 16.
+  template <class T> static DEV NibbleTable of(f32 entry) {
+    const u32 pair = pack<T>(entry, shuffle_xor(entry, 1));
+    const int copy = threadIdx.x & 16;  // or the compiler keeps it in uniform registers, and copies it for each use
+    NibbleTable table;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u32 first = shuffle(pair, copy + 4 * i), second = shuffle(pair, copy + 4 * i + 2);
+      table.low[i] = __byte_perm(first, second, 0x6420), table.high[i] = __byte_perm(first, second, 0x7531);
+    }
+    return table;
+  }
+
+  // As __byte_perm, which would first clear the top bit of each nibble.
+  static DEV u32 pick(u32 a, u32 b, u32 nibbles) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(nibbles));
+    return a;
+  }
+
+  // Returns the entries of the two codes at these bits of a word, which lie in one half of it.
+  template <int FIRST, int SECOND> DEV u32 pair(u32 word) const {
+    const u32 within = (word & 0x77777777) >> FIRST / 16 * 16;
+    const u32 halves = mask_and_flip(word >> 1, 0x44444444, 0x32103210) >> FIRST / 16 * 16;
+    auto bytes = [&](const u32(&of)[4]) { return pick(pick(of[0], of[1], within), pick(of[2], of[3], within), halves); };
+    return __byte_perm(bytes(low), bytes(high), 0x4040 + FIRST / 4 % 4 * 0x11 + SECOND / 4 % 4 * 0x1100);
+  }
+};
+
+template <class T, int LINES_, int DEPTH_, bool IS_DEALT_, int SPREAD_, int WORDS, int LOOKED_UP_, int TABLES, int AXES, int RANK,
+          int INPUTS>
+struct DecoderBase {
   using Element = T;
-  static constexpr int LINES = LINES_, DEPTH = DEPTH_;
+  static constexpr int LINES = LINES_, DEPTH = DEPTH_, LOOKED_UP = LOOKED_UP_;
+  static constexpr bool IS_DEALT = IS_DEALT_;
+  static constexpr int RUN = IS_DEALT ? 2 : DEPTH;  // consecutive values of k
+  static constexpr int SPREAD = SPREAD_;  // between the values of a pair: see spread_pair()
   static constexpr bool IN_PAIRS = is_half<T> && DEPTH % 2 == 0;
   using Decoded = Either<IN_PAIRS, u32[LINES][(DEPTH + 1) / 2], Compute<T>[LINES][DEPTH]>;
   using Line = u32[AXES];  // the coordinates of a patch's first line
@@ -19,10 +63,11 @@ template <class T, int LINES_, int DEPTH_, int WORDS, int TABLES, int AXES, int 
 #include "kernels/gemm/quantised/factor.py:FactorParams"
   };
   struct Raw {
-    u32 words[WORDS];
+    u32 words[greatest(WORDS + LOOKED_UP, 1)];
   };
   struct Tables {
-    f32 entries[TABLES];
+    f32 entries[TABLES];  // one in each lane
+    NibbleTable nibbles[TABLES];
   };
 
   static DEV void locate(const Params& p, u32 line, Line& at) { unravel<0, AXES>(line, p.sizes, at); }
@@ -59,12 +104,6 @@ template <int BYTES, bool IS_SHARED = false> DEV void fetch_bytes(u32* words, co
   else if constexpr (BYTES == 4) asm volatile("ld.global.L2::128B.u32 %0, [%1];" : "=r"(words[0]) : "l"(source));
   else if constexpr (BYTES == 2) asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=r"(words[0]) : "l"(source));
   else asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(words[0]) : "l"(source));
-}
-
-// Returns (x & mask) ^ flips in one instruction. The compiler takes two when both are constants.
-DEV u32 mask_and_flip(u32 x, u32 mask, u32 flips) {
-  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(flips));
-  return x;
 }
 
 // Returns a * b + c, or a * b, for two pairs of 16-bit floats.
@@ -105,14 +144,33 @@ template <int SHIFT, int BITS, bool SIGNED> DEV f32 code_minus(u32 word, f32 zer
   return __uint_as_float(bits) - (f32(POWER + BIAS) + zero);
 }
 
-// The same for two fields at once, as a pair of 16-bit floats.
-template <class T, int LOW_SHIFT, int HIGH_SHIFT, int BITS, bool SIGNED>
-DEV u32 codes_minus(u32 low_word, u32 high_word, f32 low_zero, f32 high_zero) {
-  constexpr u32 BOTH = 0x10001, BIAS = SIGNED << (BITS - 1);
+// Returns a word with a field at the bottom of each half, under other bits.
+template <int LOW_SHIFT, int HIGH_SHIFT> DEV u32 two_fields(u32 low_word, u32 high_word) {
+  constexpr u32 BYTES = LOW_SHIFT / 8 * 0x11 + (4 + HIGH_SHIFT / 8) * 0x1100;
+  return __byte_perm(low_word >> LOW_SHIFT % 8, high_word >> HIGH_SHIFT % 8, BYTES);
+}
+
+// As code_minus(), for two such fields at once, as a pair of 16-bit floats.
+template <class T, int BITS, bool SIGNED> DEV u32 codes_minus(u32 codes, f32 low_zero, f32 high_zero) {
+  constexpr u32 BOTH = 0x10001, BIAS = SIGNED << (BITS - 1), ONE = is_same<T, f16> ? 0x3c00 : 0x3f80;
   constexpr u32 POWER = is_same<T, f16> ? 1024 : 128, POWER_BITS = is_same<T, f16> ? 0x6400 : 0x4300;
-  constexpr u32 ONE = is_same<T, f16> ? 0x3c00 : 0x3f80, BYTES = LOW_SHIFT / 8 * 0x11 + (4 + HIGH_SHIFT / 8) * 0x1100;
-  const u32 codes = __byte_perm(low_word >> LOW_SHIFT % 8, high_word >> HIGH_SHIFT % 8, BYTES);
   const u32 offset = pack<T>(-f32(POWER + BIAS) - low_zero, -f32(POWER + BIAS) - high_zero);
   return multiply_add_pairs<T>(mask_and_flip(codes, ((1 << BITS) - 1) * BOTH, (POWER_BITS | BIAS) * BOTH), ONE * BOTH,
                                offset);
+}
+
+// Returns the FP4 codes at SHIFT of each half of a word. A code's exponent goes to the bottom of T's, and a product
+// then makes up for the bias.
+template <class T, int SHIFT> DEV u32 fp4_pair(u32 word) {
+  const u32 codes = word >> SHIFT & 0x000f000f;
+  if constexpr (is_same<T, f16>) return multiply_pairs<T>((codes << 12 | codes << 9) & 0x8e008e00, 0x74007400);
+  else return multiply_pairs<T>(codes * 0x1040 & 0x81c081c0, 0x7e807e80);
+}
+
+// A patch's pair number `pair` holds two values that are SPREAD apart, in groups of twice that. This returns the same
+// pair of A, from its values in order.
+template <int SPREAD, class WordAt> DEV u32 spread_pair(int pair, WordAt word_at) {
+  if constexpr (SPREAD == 1) return word_at(pair);
+  const int first = pair / SPREAD * SPREAD + pair % SPREAD / 2;
+  return __byte_perm(word_at(first), word_at(first + SPREAD / 2), pair % 2 ? 0x7632 : 0x5410);
 }

@@ -20,7 +20,9 @@ from opfuse.dialects.opf.elementwise import TABLE_OPS
 from opfuse.support.elements import BF16, F16, F32, I64, Element, Kind
 
 _MANTISSA_BITS = {BF16: 7, F16: 10}
-_INSTRUCTIONS = {"codes_minus": 3, "code_minus": 2, "shuffle": 3, "field_value": 2, "op::convert": 0}  # else 1
+_FP4 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]  # E2M1
+# The cost of a statement in instructions, if it is not 1. A prmt counts as two, since it issues at half the rate.
+_INSTRUCTIONS = {"codes_minus": 3, "fp4_pair": 4, "code_minus": 2, "shuffle": 3, "field_value": 2, "op::convert": 0}
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,13 @@ class Decoder:
     source: str
     lines: int
     depth: int
+    is_dealt: bool
+    spread: int  # how far apart the two values of a pair are
     words: int  # the registers that hold a fetched patch
     loads: int
     late_loads: int  # those that wait for another
     instructions: int  # an estimate
+    tables: int
 
     @property
     def elements(self) -> int:
@@ -53,29 +58,55 @@ def fitting(factor: Factor, shapes: Iterable[tuple[int, int]]) -> list[Decoder]:
     return [decoder_of(factor, *shape) for shape in tiling]
 
 
-def one_vector_deep(factor: Factor, lines: int, depths: Sequence[int]) -> Decoder | None:
-    """Returns the decoder of the first depth at which a line's codes are at most 16 bytes, or else of the last."""
+def for_fragments(factor: Factor, lines: int, depths: Sequence[int]) -> Decoder | None:
+    """Returns the decoder of the first depth at which a line's codes are at most 16 bytes, or else of the last.
+
+    Its values of k are dealt if that saves loads, as it does for codes that were stored for tensor cores.
+    """
     found = None
-    for depth in depths:
-        found = next(iter(fitting(factor, [(lines, depth)])), found)
-        if found and found.words <= 7 * lines:
+    for depth in (each for each in depths if factor.k % each == 0):
+        found = decoder_of(factor, lines, depth, False, True)
+        if found.loads > 3 * lines and factor.k % (4 * depth) == 0:
+            found = min(found, decoder_of(factor, lines, depth, is_dealt=True), key=lambda each: each.loads_per_element)
+        if found.words <= 7 * lines:
             break
     return found
 
 
 @lru_cache(maxsize=512)
-def decoder_of(factor: Factor, lines: int, depth: int) -> Decoder:
-    patch = Patch(factor, lines, depth)
-    members, instructions = _members(patch)
+def decoder_of(factor: Factor, lines: int, depth: int, is_dealt: bool = False, may_spread: bool = False) -> Decoder:
+    """With `may_spread`, it pairs whichever values are cheapest to, and A must be paired likewise."""
+    patch = Patch(factor, lines, depth, is_dealt)
+    spread = _cheapest_spread(patch) if may_spread and not is_dealt else 1
+    members, instructions = _members(patch, spread)
+    registers = patch.words, len(_looked_up(patch)), max(len(patch.tables), 1)
     sizes = len(factor.line_shape), factor.input_rank, max(len(factor.inputs), 1)
-    base = instance("DecoderBase", factor.element, lines, depth, max(patch.words, 1), max(len(patch.tables), 1), *sizes)
+    base = instance("DecoderBase", factor.element, lines, depth, is_dealt, spread, *registers, *sizes)
     body = "".join(f"  {line}\n" for line in members)
     name = "Decoder_" + hashlib.sha256((base + body).encode()).hexdigest()[:8]  # equal decoders are one type
     source = f"\nstruct {name} : {base} {{\n{body}}};\n"
-    return Decoder(name, source, lines, depth, patch.words, len(patch.fetches), len(patch.late_loads), instructions)
+    costs = patch.words, len(patch.fetches), len(patch.late_loads), instructions
+    return Decoder(name, source, lines, depth, is_dealt, spread, *costs, tables=source.count("NibbleTable"))
 
 
-def _members(patch: Patch) -> tuple[list[str], int]:
+def _cheapest_spread(patch: Patch) -> int:
+    """Returns the distance between codes that lie in the same place of a word's two halves, if pairing those pays."""
+
+    def cost(spread: int) -> int:
+        writer = _Writer(patch)
+        for low, high in _pairs(patch.elements[0], spread):
+            writer.pair(low, high)
+        return writer.instructions + (patch.depth // 8 if spread > 1 else 0)
+
+    fits = patch.factor.element in _MANTISSA_BITS
+    return min((each for each in (1, 4, 8) if patch.depth % (2 * each) == 0), key=cost) if fits else 1
+
+
+def _pairs(terms: Sequence[Term], spread: int) -> list[tuple[Term, Term]]:
+    return [(terms[k], terms[k + spread]) for k in range(len(terms)) if k // spread % 2 == 0]
+
+
+def _members(patch: Patch, spread: int) -> tuple[list[str], int]:
     """Returns the C++ functions, and about how many instructions decode() takes."""
 
     def function(head: str, lines: Sequence[str]) -> list[str]:
@@ -83,22 +114,31 @@ def _members(patch: Patch) -> tuple[list[str], int]:
 
     tables, decode, origin = _Writer(patch), _Writer(patch), "const Params& p, const Line& at, u32 k"
     in_pairs = patch.factor.element in _MANTISSA_BITS and patch.depth % 2 == 0
-    for line, terms in enumerate(patch.elements):
-        pairs = zip(terms[::2], terms[1::2], strict=False)
-        for number, value in enumerate(
-            (decode.pair(*each) for each in pairs) if in_pairs else map(decode.scalar, terms)
-        ):
+    elements, look_up = patch.elements, _Writer(patch)
+    for word, load in enumerate(_looked_up(patch), patch.words):
+        look_up.lines.append(f"raw.words[{word}] = bits_of({look_up.scalar(load)});")
+        decode.assume(load, f"from_bits<{load.element.compute}>(raw.words[{word}])")
+    for line, terms in enumerate(elements):
+        values = (decode.pair(*each) for each in _pairs(terms, spread)) if in_pairs else map(decode.scalar, terms)
+        for number, value in enumerate(values):
             decode.lines.append(f"decoded[{line}][{number}] = {value};")
     for entry, number in patch.tables.items():
         tables.lines.append(f"tables.entries[{number}] = {tables.scalar(entry)};")
+        if number in decode.nibble_tables:
+            tables.lines.append(f"tables.nibbles[{number}] = NibbleTable::of<{decode.wide}>(tables.entries[{number}]);")
     fetches = [_fetch(patch, fetch, first) for fetch, first in patch.fetches.items()]
-    prefetches = [f"prefetch_to_l2({_address(patch, fetch)});" for fetch in patch.fetches if fetch.is_inside]
     return [
         *function("tabulate(const Params& p, Tables& tables)", tables.lines),
-        *function(f"prefetch({origin})", prefetches),
         *function(f"fetch({origin}, Raw& raw)", fetches),
+        *function(f"look_up({origin}, Raw& raw, const Tables& tables)", look_up.lines),
         *function(f"decode({origin}, const Raw& raw, const Tables& tables, Decoded& decoded)", decode.lines),
     ], decode.instructions
+
+
+def _looked_up(patch: Patch) -> list[Apply]:
+    """Returns the loads to issue ahead of decode(), such as a scale's from a table, if they take few registers."""
+    loads = [load for load in patch.late_loads if load.element.bits <= 32]
+    return loads if len(loads) <= 2 * patch.lines else []
 
 
 def _address(patch: Patch, fetch: Fetch) -> str:
@@ -144,7 +184,7 @@ def _range(term: Term) -> range | None:
 
 
 def _unconverted(term: Term) -> Term:
-    """Returns a term with a `_range` without the conversions at its top, which change no value."""
+    """Returns the term without the conversions at its top. If it has a `_range`, they change no value."""
     while isinstance(term, Apply) and term.node.op in ("convert", "cast"):
         term = term.operands[0]
     return term
@@ -162,13 +202,37 @@ def _difference(term: Term) -> tuple[Field, Term | None] | None:
     return None
 
 
+def _are_halves(low: Field, high: Field) -> bool:
+    """Whether the fields lie in the same place of one word's two halves, as a pair's values do."""
+    return (low.word, low.shift + 16) == (high.word, high.shift)
+
+
+def _is_fp4(lookup: Lookup) -> bool:
+    """Whether the look-up reads a table that is known to hold FP4's values."""
+    match _unconverted(lookup.entry):
+        case Apply(Node("load"), (Apply(table), index)) if _range(index) == range(16):
+            return (
+                _stays_float(lookup.entry)
+                and isinstance(_unconverted(index), Field)
+                and list(map(float, table.options)) == _FP4
+            )
+    return False
+
+
+def _stays_float(term: Term) -> bool:
+    """Whether the conversions at the top of the term are all between floats."""
+    while isinstance(term, Apply) and term.element.kind is Kind.FLOAT and term.node.op in ("convert", "cast"):
+        term = term.operands[0]
+    return isinstance(term, Apply) and term.element.kind is Kind.FLOAT
+
+
 class _Writer:
     """Writes the statements that compute terms, each once."""
 
     def __init__(self, patch: Patch) -> None:
         self.wide, self.lines, self._names = patch.factor.element, list[str](), dict[str, str]()
         self._scalars: dict[Term, str] = {}
-        self.instructions = 0
+        self.instructions, self.nibble_tables = 0, set[int]()
 
     def _define(self, of: object, expression: str) -> str:
         if (statement := f"const {of} {{}} = {expression};") not in self._names:
@@ -176,6 +240,9 @@ class _Writer:
             self._names[statement] = f"v{len(self._names)}"
             self.lines.append(statement.replace("{}", self._names[statement], 1))
         return self._names[statement]
+
+    def assume(self, term: Term, expression: str) -> None:
+        self._scalars[term] = expression
 
     def scalar(self, term: Term) -> str:
         """Returns the name of the term's value, in its compute type."""
@@ -226,13 +293,24 @@ class _Writer:
             is_pair = low.word == high.word and low.shift % 16 == 0 and high.shift == low.shift + 8
             if low.element.is_fp8 and self.wide is F16 and is_pair:
                 return f"{instance('fp8_as_f16_pair', low.element, low.shift // 16)}({low.word})"
+        if isinstance(low, Lookup) and isinstance(high, Lookup):
+            a, b = low.code, high.code
+            if _is_fp4(low) and _is_fp4(high) and _are_halves(a, b):
+                return f"{instance('fp4_pair', self.wide, a.shift)}({a.word})"
+            if a.bits == 4 and (low.table, a.word, a.shift // 16) == (high.table, b.word, b.shift // 16):
+                self.nibble_tables.add(low.table)
+                self.instructions += 9
+                return f"tables.nibbles[{low.table}].{instance('pair', a.shift, b.shift)}({a.word})"
         if not isinstance(low, Apply) or not isinstance(high, Apply) or low.node != high.node:
             return None
         if self._is_small_difference(low) and (first := _difference(low)) and (second := _difference(high)):
             (a, zero), (b, other_zero) = first, second
             zeros = ", ".join(self.scalar(each) if each else "0.f" for each in (zero, other_zero))
-            name = instance("codes_minus", self.wide, a.shift, b.shift, a.bits, a.element.signed)
-            return f"{name}({a.word}, {b.word}, {zeros})"
+            codes = f"{a.word} >> {a.shift}"
+            if not _are_halves(a, b):
+                codes = f"{instance('two_fields', a.shift, b.shift)}({a.word}, {b.word})"
+                self.instructions += 1
+            return f"{instance('codes_minus', self.wide, a.bits, a.element.signed)}({codes}, {zeros})"
         if low.node.op in ("convert", "cast") and low.element is self.wide:
             return self._packed(low.operands[0], high.operands[0])
         if (terms := self._product(low)) and (others := self._product(high)) and len(terms) == len(others):
@@ -258,11 +336,16 @@ class _Writer:
         return False
 
     def _product(self, term: Term) -> Sequence[Term]:
-        """Matches a small difference times a scale, plus perhaps an offset, where the factor's type holds each."""
+        """Matches a small difference times a scale, plus perhaps an offset, where the factor's type holds each.
+
+        So does a table's entry times a scale, both of type bf16. Rounding them is allowed, and keeps their range.
+        """
         match term:
             case Apply(Node("mul"), (a, b)):
                 for x, scale in ((a, b), (b, a)):
                     if self._is_small_difference(x) and self._is_exact(scale):
+                        return x, scale
+                    if isinstance(x, Lookup) and x.code.bits == 4 and self.wide is x.element is _element(scale) is BF16:
                         return x, scale
             case Apply(Node("add"), (a, b)):
                 for x, offset in ((a, b), (b, a)):

@@ -9,12 +9,14 @@ from opfuse.backends.base.plan import Plan, ceil_div
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm import configs, cost, mainloop
 from opfuse.backends.cuda.kernels.gemm.component import Component
+from opfuse.backends.cuda.kernels.gemm.grouped.family import gathered_first
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
 from opfuse.backends.cuda.kernels.gemm.quantised.decoder import Decoder, fitting
 from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor
 from opfuse.backends.cuda.kernels.gemm.quantised.products import (
     FactorsOfB,
     Product,
+    grouped_tilings,
     launch_tiles,
     shared_sizes,
     source_of,
@@ -34,6 +36,7 @@ CANDIDATES = (
     *(Tiling(m, n, 2, decoders=2) for m, n in ((16, 112), (64, 112), (64, 96), (128, 64))),
     *(Tiling(256, n, decoders=1) for n in (128, 112, 96, 64)),
 )
+_MOST_STAGE_BYTES = 190 << 10  # L1 needs the rest, for the loads in flight
 _PATCHES = ((1, 32), (1, 16), (4, 8), (8, 8), (2, 16), (1, 8))
 
 
@@ -60,7 +63,6 @@ class Decoding:
 
     tiling: Tiling
     sizes: Sizes
-    most_bytes: int = 190 << 10
 
     @property
     def label(self) -> str:
@@ -70,17 +72,18 @@ class Decoding:
         return [each for factor in product.b if (each := _decoder(factor, self.tiling, len(product.b)))]
 
     def launch(self, plan: Plan, products: Sequence[Product]) -> None:
-        a = products[0].problem.a
+        grouped = products[0].grouped
+        a = (gathered_first(plan, grouped) if grouped else products[0]).problem.a
         a = addressable(plan, a.unbroadcast(2)).broadcast(a.shape)
         source = source_of(each for product in products for each in self.decoders(product))
         loops = [partial(self._mainloop, product, source) for product in products]
-        launch_tiles(plan, [replace(each.problem, a=a) for each in products], self.tiling, self.sizes, loops)
+        launch_tiles(plan, [replace(each.problem, a=a) for each in products], self.tiling, self.sizes, loops, grouped)
 
     def _mainloop(
         self, product: Product, source: str, problem: Problem, tiling: Tiling, sizes: Sizes, shared_bytes: int
     ) -> Component:
         base, decoders = (
-            mainloop.hopper(problem, tiling, sizes, min(shared_bytes, self.most_bytes)),
+            mainloop.hopper(problem, tiling, sizes, min(shared_bytes, _MOST_STAGE_BYTES)),
             self.decoders(product),
         )
         loads = base.params
@@ -100,15 +103,14 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Decodin
     sizes = shared_sizes(plan, [each.problem for each in products], CANDIDATES, may_swap=False)
     if sizes is None or not plan.device.is_hopper or products[0].problem.a.element.bits != 16:
         return
-    stored = sum(factor.stored_bytes for each in products for factor in each.b)
-    for shape in CANDIDATES:
-        decoders = [Decoding(shape, sizes).decoders(each) for each in products if configs.fits(shape, sizes)]
-        if decoders and all(len(each) == sizes.products for each in decoders):
-            for tiling in configs.with_splits(shape, sizes, plan.device):
-                yield (
-                    Decoding(tiling, sizes),
-                    _nanoseconds(tiling, sizes, decoders[0][0], stored, plan.device.multiprocessors),
-                )
+    stored = sum(each.weight_bytes for each in products)
+    shapes = (shape for shape in CANDIDATES if configs.fits(shape, sizes))
+    dense = ((tiling, sizes) for shape in shapes for tiling in configs.with_splits(shape, sizes, plan.device))
+    for tiling, own in grouped_tilings(products[0], sizes, CANDIDATES) if products[0].grouped else dense:
+        config = Decoding(tiling, own)
+        decoders = [config.decoders(each) for each in products]
+        if all(len(each) == sizes.products for each in decoders):
+            yield config, _nanoseconds(tiling, own, decoders[0][0], stored, plan.device.multiprocessors)
 
 
 def _nanoseconds(tiling: Tiling, sizes: Sizes, decoder: Decoder, stored: int, multiprocessors: int) -> float:

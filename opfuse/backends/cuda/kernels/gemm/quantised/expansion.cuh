@@ -23,6 +23,7 @@ template <class Decoder> struct Expansion {
     wait_for_previous_kernel();
     Decoder::fetch(p.factor, at, least(k, length - DEPTH), raw);
     Decoder::tabulate(p.factor, tables);
+    Decoder::look_up(p.factor, at, least(k, length - DEPTH), raw, tables);
     Decoder::decode(p.factor, at, least(k, length - DEPTH), raw, tables, decoded);
     if (line >= lines || k >= length) return;
 #pragma unroll

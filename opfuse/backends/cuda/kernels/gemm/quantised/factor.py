@@ -31,12 +31,14 @@ class Factor:
     element: Element
     operand: View | None = None  # that holds its elements as they are
     k_step: int = 1  # the nodes see each k multiplied by this
+    is_weight: bool = False  # a program sees few shapes of those, so their strides go into the code
 
     @staticmethod
     def of(kernel: Kernel[GemmSpec], spec: FactorSpec) -> "Factor":
         view = kernel.tensors()[spec.operand]
         inputs = tuple(kernel.inputs[position] for position in spec.inputs)
-        return Factor(spec.nodes, inputs, view.shape, _k_axis(view, spec.operand), view.element)
+        is_weight = spec.operand > 0 and (len(view.shape) == 2 or bool(kernel.spec.grouping))
+        return Factor(spec.nodes, inputs, view.shape, _k_axis(view, spec.operand), view.element, is_weight=is_weight)
 
     @staticmethod
     def reading(view: View, operand: int) -> "Factor":
@@ -45,14 +47,8 @@ class Factor:
         indices = (Node("index", I64, number=axis) for axis in range(rank))
         read = Node("load", view.element, tuple(range(rank + 1)))
         nodes = (Node("input", view.element), *indices, read, Node("convert", to, (rank + 1,)))
-        return Factor(
-            nodes, (view,), view.shape, _k_axis(view, operand), to, operand=view if to is view.element else None
-        )
-
-    @property
-    def is_weight(self) -> bool:
-        """Whether it is a B with no batch. A program sees few shapes of those, so their strides go into the code."""
-        return len(self.shape) == 2 and self.k_axis == 0
+        stored, is_weight = view if to is view.element else None, operand > 0 and rank == 2
+        return Factor(nodes, (view,), view.shape, _k_axis(view, operand), to, stored, is_weight=is_weight)
 
     @property
     def k(self) -> int:

@@ -6,22 +6,43 @@ how a patch's elements are found to share a word or a scale, and neighbouring wo
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _LIMIT = 2**31
 
 
+class Unknown(NamedTuple):
+    """A number that only the kernel knows."""
+
+    code: str  # a C++ expression of type u32
+    step: int  # divides it
+    greatest: int
+
+
 @dataclass(frozen=True)
 class Index:
-    """The number `base + offset`, where neither is negative."""
+    """The sum of an offset and some unknowns, none of which is negative."""
 
     offset: int
-    base: str = ""  # a C++ expression of type u32, or nothing for a constant
-    step: int = 0  # divides the base
-    greatest_base: int = 0
+    unknowns: tuple[Unknown, ...] = ()
+
+    @staticmethod
+    def of(offset: int, code: str, step: int, greatest: int) -> "Index":
+        return Index(offset, (Unknown(code, step, greatest),))
+
+    @property
+    def base(self) -> str:
+        """The sum of the unknowns in C++, or nothing for a constant."""
+        codes = [each.code for each in self.unknowns]
+        return f"({' + '.join(codes)})" if len(codes) > 1 else "".join(codes)
+
+    @property
+    def step(self) -> int:
+        return math.gcd(*(each.step for each in self.unknowns))
 
     @property
     def greatest(self) -> int:
-        return self.greatest_base + self.offset
+        return self.offset + sum(each.greatest for each in self.unknowns)
 
     def __str__(self) -> str:
         if not self.base:
@@ -29,33 +50,26 @@ class Index:
         return f"({self.base} + {self.offset}u)" if self.offset else self.base
 
     def plus(self, other: "Index") -> "Index":
-        base = f"({self.base} + {other.base})" if self.base and other.base else self.base or other.base
-        step = math.gcd(self.step, other.step)
-        return Index(self.offset + other.offset, base, step, self.greatest_base + other.greatest_base)
+        return Index(self.offset + other.offset, self.unknowns + other.unknowns)
 
     def times(self, factor: int) -> "Index":
-        if factor == 1:
-            return self
-        base = f"({self.base} * {factor}u)" if self.base and factor else ""
-        return Index(self.offset * factor, base, self.step * factor, self.greatest_base * factor)
+        if factor <= 1:
+            return self if factor else Index(0)
+        scaled = (Unknown(f"({code} * {factor}u)", step * factor, most * factor) for code, step, most in self.unknowns)
+        return Index(self.offset * factor, tuple(scaled))
 
-    def _rebased(self, divisor: int) -> "Index":
-        """Returns the same number, with an offset that cannot carry it over a multiple of the divisor."""
-        step = math.gcd(self.step, divisor)
-        moved = self.offset - self.offset % step
-        return Index(self.offset % step, str(Index(moved, self.base)), step, self.greatest_base + moved)
-
-    def quotient(self, divisor: int) -> "Index":
-        if self.step % divisor == 0:
-            base = f"({self.base} / {divisor}u)" if self.base and divisor > 1 else self.base
-            return Index(self.offset // divisor, base, self.step // divisor, self.greatest_base // divisor)
-        return Index(0, f"({self._rebased(divisor).base} / {divisor}u)", 1, self.greatest // divisor)
-
-    def remainder(self, divisor: int) -> "Index":
-        if self.step % divisor == 0:
-            return Index(self.offset % divisor)
-        own = self._rebased(divisor)
-        return Index(own.offset, f"({own.base} % {divisor}u)", own.step, min(own.greatest_base, divisor - own.step))
+    def divided(self, divisor: int) -> tuple["Index", "Index"]:
+        """Returns the quotient and the remainder."""
+        whole = (each for each in self.unknowns if each.step % divisor == 0)
+        exact = (Unknown(f"({code} / {divisor}u)", step // divisor, most // divisor) for code, step, most in whole)
+        quotient = Index(self.offset // divisor, tuple(exact))
+        rest = Index(self.offset % divisor, tuple(each for each in self.unknowns if each.step % divisor))
+        if rest.greatest < divisor:
+            return quotient, rest
+        step = math.gcd(rest.step, divisor)  # an offset below this cannot carry the sum over a multiple of the divisor
+        aligned = Index(rest.offset - rest.offset % step, rest.unknowns)
+        carry = Index.of(0, f"({aligned} / {divisor}u)", 1, aligned.greatest // divisor)
+        return quotient.plus(carry), Index.of(rest.offset % step, f"({aligned} % {divisor}u)", step, divisor - step)
 
 
 def fold(op: str, a: Index, b: Index) -> Index | None:
@@ -69,7 +83,7 @@ def _fold(op: str, a: Index, b: Index) -> Index | None:
         return a.plus(b)
     if b.base:
         if op == "mul":
-            return Index(0, f"({a} * {b})", 1, a.greatest * b.greatest)
+            return Index.of(0, f"({a} * {b})", 1, a.greatest * b.greatest)
         return None
     number = b.offset
     match op:
@@ -78,13 +92,13 @@ def _fold(op: str, a: Index, b: Index) -> Index | None:
         case "sub" if number <= a.offset:
             return a.plus(Index(-number))
         case "div" if number:
-            return a.quotient(number)
+            return a.divided(number)[0]
         case "rem" if number:
-            return a.remainder(number)
+            return a.divided(number)[1]
         case "shift_left" if number < 31:
             return a.times(1 << number)
         case "shift_right" | "shift_right_logical" if number < 31:
-            return a.quotient(1 << number)
+            return a.divided(1 << number)[0]
         case "and" if number & (number + 1) == 0:
-            return a.remainder(number + 1)
+            return a.divided(number + 1)[1]
     return None

@@ -2,6 +2,7 @@
 // into the pipeline's stages, where TMA would have put them. The consumers and the epilogues see no difference.
 #pragma once
 #include "kernels/gemm/gemm_sm90.cuh"
+#include "kernels/gemm/grouped/scheduler.cuh"
 #include "kernels/gemm/quantised/decoder.cuh"
 
 // A decoder's position in the pipeline. The decoders take turns to fill a stage, so that each one's loads and fences
@@ -93,6 +94,7 @@ template <class Decoder, class Base> struct StageDecoder {
       typename Decoder::Raw raw[PATCHES];
 #pragma unroll
       for (int i = 0; i < PATCHES; ++i) raw[i] = next[i];
+      each_patch([&](int i) { Decoder::look_up(p, lines[i], clamped(k), raw[i], tables); });
       if (k + STRIDE < k_end) fetch(k + STRIDE, next);
       pipeline.wait_until_empty();
       each_patch([&](int i) {

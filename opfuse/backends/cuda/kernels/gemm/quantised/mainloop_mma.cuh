@@ -22,49 +22,49 @@ struct Tf32Sums {
   }
 };
 
-// One warp's share of a work tile: a step of 4 x DEPTH values of K in every SLICES. Its loads run AHEAD steps before
-// their use. With RAGGED, K may end within a step.
-template <class Decoder, int ROWS, int COLUMNS, int SLICES, int AHEAD, bool RAGGED> struct WarpSlice {
+// One warp's share of a work tile: a step of 4 x DEPTH values of K in every SLICES. With two BUFFERS, it loads one step
+// while it multiplies another. With RAGGED, K may end within a step.
+template <class Decoder, int ROWS, int COLUMNS, int SLICES, int BUFFERS, bool RAGGED> struct WarpSlice {
   using T = typename Decoder::Element;
   using B = DecodedLines<Decoder, greatest(Decoder::LINES, 2)>;
   static constexpr int LINES = COLUMNS / 8, UNITS = LINES / B::LINES, GROUPS = ROWS / 8;  // of each thread
   static constexpr int DEPTH = Decoder::DEPTH, WORDS = DEPTH * sizeof(T) / 4, STRIDE = SLICES * 4 * DEPTH;
+  static constexpr int LOADED = least<int>(Decoder::RUN * sizeof(T), 16);  // bytes of A at a time
 
   const typename Decoder::Params& p;
   const int k_end;
   B b[UNITS];
   const T* rows[GROUPS];
-  typename B::Raw raw_b[AHEAD][UNITS];
-  u32 raw_a[AHEAD][GROUPS][WORDS];
+  typename B::Raw raw_b[BUFFERS][UNITS];
+  u32 raw_a[BUFFERS][GROUPS][WORDS];
   f32 sums[LINES / 2][GROUPS][4] = {};
 
-  // Rows outside the matrix repeat its last.
-  DEV WarpSlice(const Operand<4>& a, const typename Decoder::Params& p, const GemmWorkTile& tile)
-      : p(p), k_end(tile.k_end) {
-    const int quad = threadIdx.x % 32 / 4;
+  DEV WarpSlice(const typename Decoder::Params& p, const GemmWorkTile& tile) : p(p), k_end(tile.k_end) {
 #pragma unroll
-    for (int i = 0; i < UNITS; ++i) b[i].locate(p, tile, quad * LINES + i * B::LINES);
-#pragma unroll
-    for (int i = 0; i < GROUPS; ++i)
-      rows[i] = a.address<T>({tile.outer, tile.inner, least(tile.row + 8 * i + quad, tile.row_end - 1)});
+    for (int i = 0; i < UNITS; ++i) b[i].locate(p, tile, threadIdx.x % 32 / 4 * LINES + i * B::LINES);
   }
 
   // Returns where this lane's patches start, in the step at `k`.
   DEV int own_k(int k) const {
-    k += threadIdx.x % 4 * DEPTH;
-    return RAGGED ? least(k, k_end - DEPTH) : k;
+    k += threadIdx.x % 4 * Decoder::RUN;
+    return RAGGED && !Decoder::IS_DEALT ? least(k, k_end - DEPTH) : k;
+  }
+
+  DEV void fetch_b(int slot, int k) {
+#pragma unroll
+    for (int unit = 0; unit < UNITS; ++unit) b[unit].fetch(p, own_k(k), raw_b[slot][unit]);
   }
 
   DEV void fetch_a(int slot, int k) {
 #pragma unroll
-    for (int i = 0; i < GROUPS * WORDS / 4; ++i) {
-      const int group = i / (WORDS / 4), vector = i % (WORDS / 4);
-      fetch_bytes<16, true>(raw_a[slot][group] + 4 * vector, rows[group] + own_k(k) + 16 / sizeof(T) * vector);
+    for (int i = 0; i < GROUPS * WORDS; i += LOADED / 4) {
+      const int value = i % WORDS * 4 / sizeof(T), along = value / Decoder::RUN * 4 * Decoder::RUN + value % Decoder::RUN;
+      fetch_bytes<LOADED, true>(raw_a[slot][i / WORDS] + i % WORDS, rows[i / WORDS] + own_k(k) + along);
     }
   }
 
   DEV void multiply(int slot, int unit, int k, const typename Decoder::Tables& tables) {
-    const u32 kept = !RAGGED || k + threadIdx.x % 4 * DEPTH < k_end ? ~0u : 0;
+    const u32 kept = !RAGGED || k + threadIdx.x % 4 * Decoder::RUN < k_end ? ~0u : 0;
     typename B::Decoded decoded;
     b[unit].decode(p, own_k(k), raw_b[slot][unit], tables, decoded);
     Tf32Sums of_step[B::LINES / 2][GROUPS] = {};
@@ -75,7 +75,8 @@ template <class Decoder, int ROWS, int COLUMNS, int SLICES, int AHEAD, bool RAGG
         const int two = i / GROUPS, group = i % GROUPS;
         u32 of_b[4];
         B::fragment(decoded, 2 * two, word, kept, of_b);
-        const u32 of_a[] = {raw_a[slot][group][word] & kept, raw_a[slot][group][word + 1] & kept};
+        auto word_at = [&](int j) { return raw_a[slot][group][j] & kept; };
+        const u32 of_a[] = {spread_pair<Decoder::SPREAD>(word, word_at), spread_pair<Decoder::SPREAD>(word + 1, word_at)};
         f32(&total)[4] = sums[unit * B::LINES / 2 + two][group];
         if constexpr (is_half<T>) mma<T>(total, of_b, of_a);
         else of_step[two][group].add_product(of_b, of_a);
@@ -83,39 +84,49 @@ template <class Decoder, int ROWS, int COLUMNS, int SLICES, int AHEAD, bool RAGG
       }
   }
 
-  // Runs the steps from the one at `k` on.
-  DEV void run(int k, bool b_is_settled, bool prefetches) {
-    if (prefetches && !b_is_settled && k < k_end) b[0].prefetch(p, own_k(k));
+  // Runs the steps from the one at `k` on. row_at(i, row) finds a row of the tile, and returns whether it is not zeros.
+  template <class RowAt> DEV void run(int k, bool b_is_settled, RowAt row_at) {
     if (!b_is_settled) wait_for_previous_kernel();
+    if (k < k_end) fetch_b(0, k);
+    wait_for_previous_kernel();
+    u32 exists[GROUPS];  // four bits for each row
 #pragma unroll
-    for (int i = 0; i < AHEAD * UNITS; ++i)
-      if (const int early = k + i / UNITS * STRIDE; early < k_end)
-        b[i % UNITS].fetch(p, own_k(early), raw_b[i / UNITS][i % UNITS]);
+    for (int i = 0; i < GROUPS; ++i) exists[i] = __ballot_sync(ALL_LANES, row_at(8 * i + threadIdx.x % 32 / 4, rows[i]));
+    if (k >= k_end) return;
+    fetch_a(0, k);
     typename Decoder::Tables tables;
     Decoder::tabulate(p, tables);
-    wait_for_previous_kernel();
-#pragma unroll
-    for (int slot = 0; slot < AHEAD; ++slot)
-      if (k + slot * STRIDE < k_end) fetch_a(slot, k + slot * STRIDE);
 #pragma unroll 1
-    while (true) {
+    while (k < k_end) {
 #pragma unroll
-      for (int slot = 0; slot < AHEAD; ++slot, k += STRIDE) {
-        if (k >= k_end) return;
-        const int later = k + AHEAD * STRIDE;
+      for (int slot = 0; slot < BUFFERS; ++slot, k += STRIDE) {
+        if (k >= k_end) break;
+        auto fetch = [&](int next) {
+          if (next < k_end) fetch_b(BUFFERS - 1 - slot, next), fetch_a(BUFFERS - 1 - slot, next);
+        };
+        int zero = 0;
 #pragma unroll
         for (int unit = 0; unit < UNITS; ++unit) {
-          multiply(slot, unit, k, tables);
-          if (later < k_end) b[unit].fetch(p, own_k(later), raw_b[slot][unit]);
+          b[unit].look_up(p, own_k(k), raw_b[slot][unit], tables);
+          zero |= B::zero_after(raw_b[slot][unit], k_end);
         }
-        if (later < k_end) fetch_a(slot, later);
+        if (BUFFERS == 2) fetch(k + STRIDE + zero);
+#pragma unroll
+        for (int unit = 0; unit < UNITS; ++unit) multiply(slot, unit, k, tables);
+        if (BUFFERS == 1) fetch(k + STRIDE);
       }
+    }
+#pragma unroll
+    for (int i = 0; i < LINES * GROUPS * 2; ++i) {
+      const int group = i / 4 % GROUPS, row = threadIdx.x % 4 * 2 + i % 2;
+      if (~exists[group] && !(exists[group] >> 4 * row & 1)) sums[i / 4 / GROUPS][group][i % 4] = 0;
     }
   }
 };
 
-// In a dual GEMM, half the warps take each B.
-template <int ROWS_, int COLUMNS_, int PRODUCTS, int WARPS, int AHEAD, bool RAGGED, int BLOCKS> struct MmaMainloop {
+// In a dual GEMM, half the warps take each B. Index is the type of a list of A's rows, or void if they are in order.
+template <int ROWS_, int COLUMNS_, int PRODUCTS, int WARPS, int BUFFERS, bool RAGGED, class Index, int BLOCKS>
+struct MmaMainloop {
   static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, SLICES = WARPS / PRODUCTS;
   static constexpr int THREADS = 32 * WARPS, BLOCKS_PER_SM = BLOCKS;
 
@@ -130,8 +141,18 @@ template <int ROWS_, int COLUMNS_, int PRODUCTS, int WARPS, int AHEAD, bool RAGG
   static DEV void run(const Params& p, const Factors& b, bool b_is_settled, const GemmWorkTile& tile, SharedStorage& shared) {
     const int warp = shuffle(int(threadIdx.x / 32), 0);
     b.with_decoder(PRODUCTS == 2 && warp >= SLICES, [&](auto decoder, const auto& params) {
-      WarpSlice<decltype(decoder), ROWS, COLUMNS, SLICES, AHEAD, RAGGED> slice(p.a, params, tile);
-      slice.run(tile.k_begin + warp % SLICES * 4 * decoder.DEPTH, b_is_settled, p.prefetches);
+      using T = typename decltype(decoder)::Element;
+      WarpSlice<decltype(decoder), ROWS, COLUMNS, SLICES, BUFFERS, RAGGED> slice(params, tile);
+      slice.run(tile.k_begin + warp % SLICES * 4 * decoder.DEPTH, b_is_settled, [&](int own, const T*& start) {
+        int row = least(tile.row + own, tile.row_end - 1);  // those outside the matrix repeat its last
+        bool exists = true;
+        if constexpr (!is_same<Index, void>) {
+          const i64 index = *p.rows.template address<Index>({row});
+          exists = u64(index) < u64(p.indices), row = exists ? u32(index) / p.repeats : 0;
+        }
+        start = p.a.template address<T>({tile.outer, tile.inner, row});
+        return exists;
+      });
 #pragma unroll
       for (int two = 0; two < COLUMNS / 16; ++two)
         shared.sums[warp].store(threadIdx.x % 32 / 4 * (COLUMNS / 8) + 2 * two, slice.sums[two][0]);

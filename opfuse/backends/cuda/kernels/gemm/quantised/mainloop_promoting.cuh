@@ -4,6 +4,7 @@
 // sum and add it to the accumulators. Meanwhile the tensor cores work for the other consumer.
 #pragma once
 #include "kernels/gemm/gemm_sm90.cuh"
+#include "kernels/gemm/grouped/scheduler.cuh"
 #include "kernels/gemm/quantised/decoder.cuh"
 
 // A pipeline beside that of the codes. A stage holds the scales of a tile's lines for CHUNK k-blocks, from a multiple of
@@ -46,6 +47,7 @@ template <class Decoder, int CHUNK> struct ChunkOfScales {
 #pragma unroll
     for (int i = 0; i < PATCHES; ++i) {
       typename Decoder::Decoded decoded;
+      Decoder::look_up(p, line, least(first + i * DEPTH, k_blocks - DEPTH), raw[i], tables);
       Decoder::decode(p, line, least(first + i * DEPTH, k_blocks - DEPTH), raw[i], tables, decoded);
 #pragma unroll
       for (int j = 0; j < DEPTH; ++j) scales[i * DEPTH + j][own] = decoded[0][j];
@@ -55,12 +57,17 @@ template <class Decoder, int CHUNK> struct ChunkOfScales {
 
 // ScaleA, First and Second decode the scales of A and of each B. A scale of B serves SEGMENT columns of a tile. Without
 // SCALED, all the scales are 1.
-template <class Base, bool SCALED, class ScaleA, class First, class Second, int SEGMENT> struct PromotingMainloop : Base {
+template <class Base, bool SCALED, class ScaleA, class First, class Second, int SEGMENT, bool TURNS> struct PromotingMainloop : Base {
   using Tile = typename Base::Tile;
   static constexpr int SLABS = Tile::SLABS_PER_CONSUMER, ROWS = 64 * Tile::SLABS, SEGMENTS = Tile::COLUMNS / SEGMENT;
   static constexpr int PIECES = Tile::N > 192 ? 2 : 1, WIDTH = Tile::N / PIECES;  // what fits beside the accumulators
   static constexpr int BLOCK_K = Base::BLOCK_K, K_BLOCKS = Base::STAGE_K / BLOCK_K;
-  using Cursor = Either<SCALED, ScaledCursor<typename Base::Cursor, ROWS + 64>, typename Base::Cursor>;
+  using Codes = Either<SCALED, ScaledCursor<typename Base::Cursor, ROWS + 64>, typename Base::Cursor>;
+  struct Cursor : Codes {
+    using Codes::Codes;
+    bool has_had_turn = false;
+  };
+  static constexpr int TURN_BARRIER = 6;  // and the next: one for each consumer
   using Accumulators = f32[SLABS * Tile::N / 2];
   using Sum = TensorCoreAccumulator<typename Base::ElementA>;
 
@@ -101,31 +108,39 @@ template <class Base, bool SCALED, class ScaleA, class First, class Second, int 
     }
   }
 
-  // Reads this thread's scales for a k-block. One that lies beyond K holds zeros, and keeps the scales before it.
-  static DEV void read_scales(const GemmWorkTile& tile, Cursor& pipeline, int group, u32 k, f32 (&of_rows)[2 * SLABS],
-                              f32 (&of_columns)[Tile::PRODUCTS * SEGMENTS]) {
+  struct Scales {
+    f32 rows[2 * SLABS], columns[Tile::PRODUCTS * SEGMENTS];
+  };
+
+  // Reads a thread's scales for a k-block. One that lies beyond K holds zeros, and keeps the scales before it.
+  static DEV void read_scales(Cursor& pipeline, int row, u32 k, u32 k_end, bool is_first, Scales& own) {
     if constexpr (SCALED) {
-      if (K_BLOCKS > 1 && k >= tile.k_end) return;
+      if (k >= k_end) return;
       const int within = k / BLOCK_K % Cursor::CHUNK, stage = pipeline.chunk.stage;
-      if (within == 0 || k == tile.k_begin) pipeline.shared().loaded[stage].wait(pipeline.chunk.parity);
+      if (within == 0 || is_first) pipeline.shared().loaded[stage].wait(pipeline.chunk.parity);
       const f32* scales = pipeline.shared().scales[stage][within];
-      const int row = group * SLABS * 64 + threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4;
 #pragma unroll
-      for (int i = 0; i < 2 * SLABS; ++i) of_rows[i] = scales[row + i / 2 * 64 + i % 2 * 8];
+      for (int i = 0; i < 2 * SLABS; ++i) own.rows[i] = scales[row + i / 2 * 64 + i % 2 * 8];
 #pragma unroll
-      for (int i = 0; i < Tile::PRODUCTS * SEGMENTS; ++i) of_columns[i] = scales[ROWS + i / SEGMENTS * 32 + i % SEGMENTS];
-      if (within == Cursor::CHUNK - 1 || k + BLOCK_K >= tile.k_end)
+      for (int i = 0; i < Tile::PRODUCTS * SEGMENTS; ++i) own.columns[i] = scales[ROWS + i / SEGMENTS * 32 + i % SEGMENTS];
+      if (within == Cursor::CHUNK - 1 || k + BLOCK_K >= k_end)
         pipeline.shared().used[stage].arrive(), pipeline.chunk.advance();
     }
   }
 
+  // Multiplies a whole work tile. The scales are read a k-block ahead, since wgmma keeps shared memory busy.
   template <class BeforeRelease>
-  static DEV void mma(const Params&, const GemmWorkTile& tile, Accumulators& accumulators, Cursor& pipeline, int group,
+  static DEV void mma(const Params& p, const GemmWorkTile& tile, Accumulators& accumulators, Cursor& pipeline, int group,
                       int& k_tile, int end, BeforeRelease before_release) {
-    f32 row_scales[2 * SLABS] = {}, column_scales[Tile::PRODUCTS * SEGMENTS] = {};
+    int row = group * SLABS * 64 + threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4, k = tile.k_begin;
+    forget(row);
+    Scales scales, next = {};
+    read_scales(pipeline, row, k, tile.k_end, true, next);
+    if (TURNS && !pipeline.has_had_turn && group == Tile::CONSUMERS - 1) signal_threads(TURN_BARRIER, 2 * WARPGROUP);
+    pipeline.has_had_turn = true;
     Sum sums[WIDTH / 2] = {};
 #pragma unroll
-    for (f32& each : accumulators) each = k_tile ? each : 0;
+    for (f32& each : accumulators) each = 0;
 #pragma unroll 1
     for (; k_tile < end; ++k_tile) {
       const wgmma::Descriptor<true> a(pipeline.stage() + group * SLABS * Base::BYTES_OF_64_ROWS);
@@ -135,6 +150,7 @@ template <class Base, bool SCALED, class ScaleA, class First, class Second, int 
       for (int i = 0; i < K_BLOCKS * SLABS * PIECES; ++i) {
         const int k_block = i / (SLABS * PIECES), slab = i / PIECES % SLABS, piece = i % PIECES;
         wgmma::pin(sums);
+        if (TURNS) sync_threads(TURN_BARRIER + group, 2 * WARPGROUP);
         wgmma::fence();
 #pragma unroll
         for (int step = 0; step < 4; ++step)
@@ -142,15 +158,16 @@ template <class Base, bool SCALED, class ScaleA, class First, class Second, int 
               sums, a.at(step, k_block * Base::A_BLOCK_BYTES + slab * Base::BYTES_OF_64_ROWS),
               b.at(step, k_block * Base::B_BLOCK_BYTES + piece * WIDTH * SWIZZLE_BYTES), step);
         wgmma::commit();
+        if (TURNS) signal_threads(TURN_BARRIER + (group + 1) % Tile::CONSUMERS, 2 * WARPGROUP);
         if (i == 0 && k_tile == 0) before_release(), pipeline.release_held();
-        const int k = tile.k_begin + k_tile * Base::STAGE_K + k_block * BLOCK_K;
-        if (slab + piece == 0) read_scales(tile, pipeline, group, k, row_scales, column_scales);
+        if (slab + piece == 0) scales = next;
+        if (slab == SLABS - 1 && piece == PIECES - 1) read_scales(pipeline, row, k += BLOCK_K, tile.k_end, false, next);
         wgmma::wait<0>();
         wgmma::pin(sums);
         if (i == K_BLOCKS * SLABS * PIECES - 1) pipeline.hold_and_advance(), pipeline.release_held();
 #pragma unroll
         for (int j = 0; j < WIDTH / 2; ++j) {
-          const f32 scale = row_scales[2 * slab + j / 2 % 2] * column_scales[(piece * WIDTH + j / 4 * 8) / SEGMENT];
+          const f32 scale = scales.rows[2 * slab + j / 2 % 2] * scales.columns[(piece * WIDTH + j / 4 * 8) / SEGMENT];
           f32& total = accumulators[slab * Tile::N / 2 + piece * WIDTH / 2 + j];
           total = SCALED ? fmaf(f32(sums[j]), scale, total) : total + f32(sums[j]);
         }

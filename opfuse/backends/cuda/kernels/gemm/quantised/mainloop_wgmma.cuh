@@ -6,8 +6,8 @@
 #include "kernels/gemm/quantised/transposed.cuh"
 
 // Copies A with K in the order that the main loop takes it. wgmma deals pairs of values round the lanes of a quad, but
-// each lane decodes DEPTH consecutive values of B.
-template <int DEPTH> struct InterleaveK {
+// each lane decodes DEPTH consecutive values of B, unless B was stored in that order.
+template <int DEPTH, int SPREAD> struct InterleaveK {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 1;
 
   struct Params {
@@ -18,15 +18,19 @@ template <int DEPTH> struct InterleaveK {
     const u32 vector = blockIdx.x * THREADS + threadIdx.x;
     u32 at[4];
     unravel<0, 4>(vector, p.vectors, at);
-    const u32 first = at[3] / (DEPTH / 2) * 2 * DEPTH + at[3] % (DEPTH / 2);
+    const u32 first = at[3] / (DEPTH / 2) * 2 * DEPTH;
     const u32* pairs = reinterpret_cast<u32*>(p.source.template address<u16>({at[0], at[1], at[2]})) + first;
+    auto pair_of = [&](int lane) {
+      return spread_pair<SPREAD>(at[3] % (DEPTH / 2), [&](int i) { return pairs[lane * DEPTH / 2 + i]; });
+    };
     wait_for_previous_kernel();
-    if (at[0] < p.vectors[0].size) p.target[vector] = {pairs[0], pairs[DEPTH / 2], pairs[DEPTH], pairs[3 * DEPTH / 2]};
+    if (at[0] < p.vectors[0].size) p.target[vector] = {pair_of(0), pair_of(1), pair_of(2), pair_of(3)};
   }
 };
 
 // The warpgroups form SLICES teams, which take turns along K. Each team has its own pipeline, and covers the tile with
-// 64 columns to a warpgroup. In a dual GEMM, half of a team takes each B. Loads of B run AHEAD steps before their use.
+// 64 columns to a warpgroup. In a dual GEMM, half of a team takes each B.
+// B is loaded AHEAD steps at a time, while as many are multiplied; or with 0, each step once the one before is decoded.
 template <int ROWS_, int COLUMNS_, int PRODUCTS, int SLICES_, int DEPTH, int STAGES, int AHEAD> struct WgmmaMainloop {
   static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, SLICES = SLICES_, TEAM_WARPS = PRODUCTS * COLUMNS / 16;
   static constexpr int THREADS = 32 * SLICES * TEAM_WARPS, BLOCKS_PER_SM = 1;
@@ -63,16 +67,20 @@ template <int ROWS_, int COLUMNS_, int PRODUCTS, int SLICES_, int DEPTH, int STA
   static DEV void multiply(const Params& p, const typename Decoder::Params& factor, bool b_is_settled,
                            const GemmWorkTile& tile, SharedStorage& shared, int warp, f32 (&sums)[ROWS / 2]) {
     using B = DecodedLines<Decoder, 2>;
-    const int team = warp / TEAM_WARPS, in_step = threadIdx.x % 4 * DEPTH;
+    const int team = warp / TEAM_WARPS, in_step = threadIdx.x % 4 * Decoder::RUN;
     int k = tile.k_begin + team * STEP;
     B b;
-    typename B::Raw raw[AHEAD];
+    constexpr int BATCH = greatest(AHEAD, 1), SLOTS = AHEAD ? 2 * AHEAD : 1;
+    typename B::Raw raw[SLOTS];
     typename Decoder::Tables tables;
     b.locate(factor, tile, column_of(warp));
-    if (!b_is_settled) wait_for_previous_kernel();
+    auto fetch = [&](int slot, int first) {
 #pragma unroll
-    for (int slot = 0; slot < AHEAD; ++slot)
-      if (k + slot * STRIDE < tile.k_end) b.fetch(factor, k + slot * STRIDE + in_step, raw[slot]);
+      for (int i = 0; i < BATCH; ++i)
+        if (first + i * STRIDE < tile.k_end) b.fetch(factor, first + i * STRIDE + in_step, raw[(slot + i) % SLOTS]);
+    };
+    if (!b_is_settled) wait_for_previous_kernel();
+    fetch(0, k);
     Decoder::tabulate(factor, tables);
     wait_for_previous_kernel();
     if (warp % TEAM_WARPS == 0 && elect_one())
@@ -80,30 +88,34 @@ template <int ROWS_, int COLUMNS_, int PRODUCTS, int SLICES_, int DEPTH, int STA
     __syncwarp();
     PipelineState<STAGES> state;
 #pragma unroll 1
-    while (true) {
-#pragma unroll
-      for (int slot = 0; slot < AHEAD; ++slot, k += STRIDE, state.advance()) {
+    while (k < tile.k_end)
+      static_for<SLOTS>([&](auto slot) {
         if (k >= tile.k_end) return;
         const int stage = team * STAGES + state.stage;
         const wgmma::Descriptor<true> a(shared_address(shared.stages[stage]));
+        b.look_up(factor, k + in_step, raw[slot], tables);
+        if (AHEAD && slot % BATCH == 0) fetch(slot + BATCH, k + BATCH * STRIDE + B::zero_after(raw[slot], tile.k_end));
         typename B::Decoded decoded;
         u32 fragments[2 * DEPTH / 2];
         b.decode(factor, k + in_step, raw[slot], tables, decoded);
 #pragma unroll
         for (int i = 0; i < STEP / 16; ++i) B::fragment(decoded, 0, 2 * i, ~0u, fragments + 4 * i);
         wgmma::pin(fragments);
-        if (k + AHEAD * STRIDE < tile.k_end) b.fetch(factor, k + AHEAD * STRIDE + in_step, raw[slot]);
+        if (!AHEAD) fetch(0, k + STRIDE);
         shared.full[stage].wait(state.parity);
+        if (p.takes_turns && (warp >= 4 || k > tile.k_begin)) sync_threads(1 + warp / 4, 2 * WARPGROUP);
         wgmma::fence();
 #pragma unroll
         for (int i = 0; i < STEP / 16; ++i)
           wgmma::multiply_fragment<typename Decoder::Element, true>(sums, fragments + 4 * i, a.at(i % 4, i / 4 * BLOCK_BYTES));
         wgmma::commit();
+        if (p.takes_turns && (warp % TEAM_WARPS < TEAM_WARPS - 4 || k + STEP < tile.k_end))
+          signal_threads(1 + (warp / 4 + 1) % (THREADS / WARPGROUP), 2 * WARPGROUP);
         wgmma::wait<0>();
         wgmma::pin(sums);
         release(p, tile, shared, stage, k + STAGES * STRIDE);
-      }
-    }
+        k += STRIDE, state.advance();
+      });
   }
 
   // Returns the first of this thread's two columns.

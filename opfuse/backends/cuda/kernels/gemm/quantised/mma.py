@@ -1,5 +1,6 @@
 """The main loop of mainloop_mma.cuh: its configs and their cost model."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.domain import Divisor
 from opfuse.backends.cuda.kernels.gemm.component import Component
-from opfuse.backends.cuda.kernels.gemm.quantised.decoder import Decoder, one_vector_deep
+from opfuse.backends.cuda.kernels.gemm.quantised.decoder import Decoder, for_fragments
 from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor
 from opfuse.backends.cuda.kernels.gemm.quantised.products import Product
 from opfuse.backends.cuda.kernels.gemm.quantised.transposed import Transposed
@@ -19,28 +21,29 @@ from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.support.elements import F32
 
 _MOST_ROWS = 256
-_SHAPES = [(columns, warps) for columns in (16, 32, 48, 64, 112) for warps in (4, 8, 16)]
+_SHAPES = list(itertools.product((16, 32, 48, 64), (2, 4, 8, 16), (1, 2)))  # columns, warps and buffers
 
 
 class MmaParams(Struct):
     a: Annotated[Operand, "Operand<4>"]
-    prefetches: bool
+    rows: Annotated[Operand, "Operand<1>"]  # if they are gathered
+    indices: int  # how many of them pick a row
+    repeats: Divisor
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mma(Transposed):
     HEADER: ClassVar[str] = "kernels/gemm/quantised/mainloop_mma.cuh"
-    ahead: int = 2
-    prefetches: bool = False
+    buffers: int
 
     def __str__(self) -> str:
-        return f"mma_{self.rows}x{self.columns}_{self.warps}_warps_{self.ahead}_ahead"
+        return f"mma_{self.rows}x{self.columns}_{self.warps}_warps_{self.buffers}_buffers"
 
     def _decoder(self, factor: Factor) -> Decoder | None:
-        height = math.gcd(self.columns // 8, factor.line_shape[-1])
+        height = math.gcd(self.columns // 8, factor.line_shape[-1], 8)
         deepest = min(128 // height, 1024 // (factor.element.size * self.rows))
         depths = [depth for depth in (32, 16, 8) if depth <= deepest]
-        return one_vector_deep(factor, height, [depth for depth in depths if factor.k % (4 * depth) == 0] or depths)
+        return for_fragments(factor, height, [depth for depth in depths if factor.k % (4 * depth) == 0] or depths)
 
     def decoders(self, product: Product) -> list[Decoder]:
         return [each for factor in product.b if (each := self._decoder(factor))]
@@ -50,8 +53,10 @@ class Mma(Transposed):
         lines, size = self.columns // 8, products[0].problem.a.element.size
         decoders = [each for product in products for each in self.decoders(product)]
         step = max(each.words * lines // each.lines + self.rows * each.depth * size // 32 for each in decoders)
-        decoding = max(each.elements // 8 + 2 * each.lines + lines // each.lines for each in decoders)
-        registers = self.ahead * step + lines * self.rows // 4 * (size - 1) + decoding + 22
+        decoding = max(
+            each.elements // 8 + 2 * each.lines + lines // each.lines + 16 * each.tables for each in decoders
+        )
+        registers = self.buffers * step + lines * self.rows // 4 * (size - 1) + decoding + 22
         return min(2048 // (self.warps * ceil_div(registers, 8) * 8), 32 // self.warps) if registers <= 248 else 0
 
     def readable(self, plan: Plan, a: View) -> View:
@@ -59,34 +64,30 @@ class Mma(Transposed):
 
     def mainloop(self, product: Product, a: View) -> Component:
         is_ragged = any(product.problem.k % (4 * each.depth) for each in self.decoders(product))
-        shape = (
-            self.rows,
-            self.columns,
-            len(product.b),
-            self.warps,
-            self.ahead,
-            is_ragged,
-            max(self.resident([product]), 1),
+        rows, repeats = (product.grouped.rows, product.grouped.repeats) if product.grouped else (None, 1)
+        shape = self.rows, self.columns, len(product.b), self.warps, self.buffers, is_ragged
+        options = rows.element if rows else "void", max(self.resident([product]), 1)
+        params = MmaParams(
+            a=Operand.of(a, 4), rows=Operand.of(rows, 1), indices=a.shape[2] * repeats, repeats=Divisor.of(repeats)
         )
-        params = MmaParams(a=Operand.of(a, 4), prefetches=self.prefetches)
-        return Component(instance("MmaMainloop", *shape), params, self.sums_bytes(self.warps))
+        return Component(instance("MmaMainloop", *shape, *options), params, self.sums_bytes(self.warps))
 
 
 def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Mma, float]]:
     """Yields the configs that can run these products in one launch, each with its time in nanoseconds."""
-    m, device = products[0].problem.domain[2], plan.device
-    for columns, warps in _SHAPES if m <= _MOST_ROWS else ():
-        for ahead in (1, 2):
-            shape = Mma(rows=min(max(power_of_two(m), 8), 32), columns=columns, warps=warps, ahead=ahead)
-            if (
-                shape.can_decode(products)
-                and shape.resident(products)
-                and shape.sums_bytes(warps) < device.shared_bytes
-            ):
-                for config in shape.with_splits(
-                    products, shape.resident(products) * device.multiprocessors, 128 * warps
-                ):
-                    yield config, _nanoseconds(config, products, device)
+    first, device = products[0], plan.device
+    m = 2 * first.usual_rows if first.grouped else first.usual_rows
+    if m > _MOST_ROWS or (first.grouped and not 0 < first.grouped.source.shape[0] * first.grouped.repeats < 2**31):
+        return
+    for columns, warps, buffers in _SHAPES:
+        shape = Mma(rows=min(max(power_of_two(m), 8), 32), columns=columns, warps=warps, buffers=buffers)
+        if (
+            shape.sums_bytes(warps) < device.shared_bytes // 2
+            and shape.can_decode(products)
+            and shape.resident(products)
+        ):
+            for config in shape.with_splits(products, shape.resident(products) * device.multiprocessors, 128 * warps):
+                yield config, _nanoseconds(config, products, device)
 
 
 def _nanoseconds(config: Mma, products: Sequence[Product], device: DeviceInfo) -> float:
@@ -95,8 +96,8 @@ def _nanoseconds(config: Mma, products: Sequence[Product], device: DeviceInfo) -
     elements = config.columns * len(first.b) * ceil_div(first.k, config.splits)
     per_element = decoder.instructions_per_element + 4 * decoder.loads_per_element + config.rows / 32
     per_element += (2 + config.rows / 8) * (first.a.element is F32)
-    per_element += 4 * min(config.rows, first.domain[2]) / config.columns
+    per_element += 4 * min(config.rows, products[0].usual_rows) / config.columns
     busy = each_sm * elements * per_element / 200 * (1 + 2 / (config.warps * min(each_sm, config.resident(products))))
-    memory = sum(factor.stored_bytes for each in products for factor in each.b) / 4000
+    memory = sum(each.weight_bytes for each in products) / 4000
     waves = ceil_div(each_sm, config.resident(products))
     return 1000 + 1000 * waves + math.hypot(busy, memory) + 1200 * (config.splits > 1)

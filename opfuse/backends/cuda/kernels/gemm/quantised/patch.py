@@ -44,6 +44,7 @@ class Lookup:
     """A function of one small field, whose every value is computed once for each warp."""
 
     table: int
+    entry: "Term"  # the function, of the lane's number
     code: Field
     element: Element
 
@@ -70,9 +71,10 @@ class Patch:
     factor: Factor
     lines: int
     depth: int
+    is_dealt: bool = False  # whether its values of k are every fourth pair, as in the fragments of tensor cores
     fetches: dict[Fetch, int] = field(default_factory=dict)  # with the number of each one's first word
     tables: dict[Term, int] = field(default_factory=dict)
-    late_loads: set[Term] = field(default_factory=set)  # those whose addresses are loaded
+    late_loads: list[Apply] = field(default_factory=list)  # those whose addresses are loaded
 
     def __post_init__(self) -> None:
         self._tabulated = _tabulated(self.factor.nodes)
@@ -97,9 +99,16 @@ class Patch:
         factor, at = self.factor, {}
         for number, axis in enumerate(factor.line_axes):
             step, offset = (self.lines, line) if axis == factor.line_axes[-1] else (1, 0)
-            at[axis] = Index(offset, f"at[{number}]", step, (factor.shape[axis] - 1) // step * step)
-        at[factor.k_axis] = Index(k, "k", self.depth, (factor.k - 1) // self.depth * self.depth).times(factor.k_step)
+            at[axis] = Index.of(offset, f"at[{number}]", step, (factor.shape[axis] - 1) // step * step)
+        at[factor.k_axis] = self._k(k).times(factor.k_step)
         return self._evaluate(len(factor.nodes) - 1, at, {})
+
+    def _k(self, number: int) -> Index:
+        last, span = self.factor.k - 1, 4 * self.depth
+        if not self.is_dealt:
+            return Index.of(number, "k", self.depth, last // self.depth * self.depth)
+        origin = Index.of(number // 2 * 8 + number % 2, f"(k & -{span}u)", span, last // span * span)
+        return origin.plus(Index.of(0, "(k & 6u)", 2, 6))
 
     def _evaluate(self, number: int, at: dict[int, Index], known: dict[int, Term]) -> Term:
         """`at` is empty within a table, where `known` starts with the code."""
@@ -107,7 +116,7 @@ class Patch:
             node, code = self.factor.nodes[number], self._tabulated.get(number) if at else None
             if code is not None and isinstance(bits := self._evaluate(code, at, known), Field):
                 entry = self._evaluate(number, {}, {code: replace(bits, word="threadIdx.x", shift=0)})
-                known[number] = Lookup(self.tables.setdefault(entry, len(self.tables)), bits, node.element)
+                known[number] = Lookup(self.tables.setdefault(entry, len(self.tables)), entry, bits, node.element)
             elif node.op == "index":
                 known[number] = at[node.number]
             else:
@@ -131,9 +140,9 @@ class Patch:
             case "load", [Apply(tensor), *coordinates] if is_at_point:
                 if len(indices) == len(coordinates) and node.element.bits <= 32:
                     return self._fetched(tensor.number, indices)
-                self.late_loads.add(term)
+                self.late_loads.append(term)
             case "field", [Field() as word, Index() as position] if word.bits % node.number == 0:
-                position = position.remainder(word.bits // node.number)
+                position = position.divided(word.bits // node.number)[1]
                 shifted = f"({word.word} >> {position.base} * {node.number})" if position.base else word.word
                 return Field(shifted, word.shift + position.offset * node.number, node.number, node.element)
             case _, [Index() as a, Index() as b] if node.element is I64:

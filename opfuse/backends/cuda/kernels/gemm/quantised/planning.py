@@ -34,7 +34,7 @@ class _Stored:
         reading = sum(each.element.bytes_for(each.lines * each.k) for each in self.factors.values()) / 4000
         flops_per_nanosecond = plan.device.multiprocessors * (5700 if plan.device.is_hopper else 2400)
         flops_per_nanosecond //= 8 if products[0].problem.a.element is F32 else 1
-        yield self, storing + 3000 + max(reading, sum(each.problem.flops for each in products) / flops_per_nanosecond)
+        yield self, storing + 3000 + max(reading, sum(each.flops for each in products) / flops_per_nanosecond)
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,8 @@ def plan_quantised(plan: Plan, kernel: Kernel[GemmSpec], plan_plain: _PlanPlain)
     factors = _factors(kernel)
     a, *b = factors.values()
     fits = kernel.spec.accumulator.compute is F32 and all(map(_fits_indices, factors.values()))
-    if kernel.spec.grouping:
-        _Stored(kernel, factors, plan_plain).launch(plan, [])
-        plan.mark_slow("the grouped product stores its quantised factor in full at each call")
-        return
-    if fits and plan.device.is_hopper and promoting.can_multiply(a, b):
+    gathers_rows = len(kernel.spec.grouping) > 1
+    if fits and plan.device.is_hopper and not gathers_rows and promoting.can_multiply(a, b):
         _launch_best(plan, products_of(plan, kernel, factors), [promoting.estimates])
         return
     if a.element is F32 and all((found := scaled_codes(each)) and found.codes.element.is_fp8 for each in (a, *b)):
@@ -109,12 +106,12 @@ def _launch_best(plan: Plan, products: Sequence[Product], kinds: Sequence[_Estim
     """Adds the launches that tuning found for about this many rows, or else those that the cost models prefer."""
     times = {config: time for estimates in kinds for config, time in _times(plan, products, estimates).items()}
     first, step = products[0], plan.steps[-1]
-    (outer, inner, m, _), weights = first.problem.domain, sum(b.stored_bytes for each in products for b in each.b)
+    (outer, inner, m, _), weights = first.problem.domain, sum(each.weight_bytes for each in products)
     rows = ceil_div(m, 64) * 64 if m > 64 else power_of_two(m)
     similar = f"{first.problem.name} {outer * inner} x {rows} x {first.problem.k} by {weights} bytes"
     config = plan.choose(similar, {each.label: each for each in sorted(times, key=times.__getitem__)})
     choice = step.choice
     config.launch(plan, products)
-    step.choice, step.flops = choice, sum(each.problem.flops for each in products)
+    step.choice, step.flops = choice, sum(each.flops for each in products)
     of_a = first.a.stored_bytes if first.a else first.problem.a.distinct_bytes
     step.bytes = of_a + weights + sum(each.problem.own_bytes for each in products)

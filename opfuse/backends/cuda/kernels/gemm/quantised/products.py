@@ -1,16 +1,24 @@
 """A product together with the regions of its factors, and what the kernels that take such products share."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Protocol
 
-from opfuse.backends.base.plan import Kernel, Plan
+from opfuse.backends.base.plan import Kernel, Plan, ceil_div
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.kernels.gemm import configs, reduction
+from opfuse.backends.cuda.kernels.gemm.grouped.groups import Grouped
 from opfuse.backends.cuda.kernels.gemm.problem import Problem, problems_of
 from opfuse.backends.cuda.kernels.gemm.quantised.decoder import Decoder
 from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor, FactorParams
-from opfuse.backends.cuda.kernels.gemm.tensor_cores import MakeMainloop, joint_sizes, launch_hopper, sizes_of
+from opfuse.backends.cuda.kernels.gemm.tensor_cores import (
+    MakeMainloop,
+    joint_sizes,
+    launch_hopper,
+    launch_scheduled,
+    sizes_of,
+)
 from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling
 from opfuse.backends.cuda.params import Struct
 from opfuse.dialects.kernel import GemmSpec
@@ -34,6 +42,33 @@ class Product:
     problem: Problem
     a: Factor | None
     b: Sequence[Factor]
+    grouped: Grouped | None = None
+
+    def tile_rows(self, height: int) -> float:
+        """Returns the number of rows of tiles over all batches, or the usual number over all groups."""
+        outer, inner, m, _ = self.problem.domain
+        return self.grouped.usual_tile_rows(height) if self.grouped else outer * inner * ceil_div(m, height)
+
+    @property
+    def stored_a(self) -> View:
+        """A before any gather of its rows, with each broadcast batch axis cut to size 1."""
+        return self.grouped.source.with_axis(0).with_axis(0) if self.grouped else self.problem.a.unbroadcast(2)
+
+    @property
+    def usual_rows(self) -> int:
+        """Those of one matrix, or of a group that has any."""
+        m = self.problem.domain[2]
+        return math.ceil(m / self.grouped.usual_tile_rows(m)) if self.grouped else m
+
+    @property
+    def weight_bytes(self) -> int:
+        """The bytes of the Bs that it usually reads."""
+        share = self.grouped.usual_tile_rows(self.grouped.m) / self.grouped.groups if self.grouped else 1
+        return round(share * sum(factor.stored_bytes for factor in self.b))
+
+    @property
+    def flops(self) -> int:
+        return self.problem.flops // (self.grouped.groups if self.grouped else 1)
 
 
 class Config(Protocol):
@@ -56,6 +91,11 @@ def products_of(plan: Plan, kernel: Kernel[GemmSpec], factors: Mapping[int, Fact
     """`factors` has one for each B, and perhaps for A, by the position of its operand."""
     stand_ins = {operand: factor.stand_in(operand) for operand, factor in factors.items()}
     of_buffer = {view.buffer: factors[operand] for operand, view in stand_ins.items()}
+    if kernel.spec.grouping:
+        grouped = Grouped.of(with_operands(kernel, stand_ins))
+        return [
+            Product(grouped.problem, factors.get(0), [of_buffer[view.buffer] for view in grouped.problem.b], grouped)
+        ]
     problems = problems_of(plan, with_operands(kernel, stand_ins))
     return [Product(each, factors.get(0), [of_buffer[view.buffer] for view in each.b]) for each in problems]
 
@@ -65,9 +105,18 @@ def source_of(decoders: Iterable[Decoder]) -> str:
 
 
 def launch_tiles(
-    plan: Plan, problems: Sequence[Problem], tiling: Tiling, sizes: Sizes, loops: Sequence[MakeMainloop]
+    plan: Plan,
+    problems: Sequence[Problem],
+    tiling: Tiling,
+    sizes: Sizes,
+    loops: Sequence[MakeMainloop],
+    grouped: Grouped | None,
 ) -> None:
     """Adds the launch of Hopper's GEMM with these main loops, and a second if that cannot run the epilogue."""
+    if grouped:
+        tiles = grouped.scheduler(tiling, sizes, plan.device.multiprocessors)
+        launch_scheduled(plan, problems, tiling, sizes, [tiles], loops)
+        return
     if sizes.has_epilogue and (tiling.splits == 1 or tiling.in_cluster):
         launch_hopper(plan, problems, tiling, sizes, loops)
         return
@@ -77,10 +126,13 @@ def launch_tiles(
     reduction.launch(plan, problem, bare.outputs, tiling.splits)
 
 
-def rows_and_columns(products: Sequence[Product]) -> tuple[int, int]:
-    """Returns the rows of A over the whole batch, and the columns of all the Bs."""
-    outer, inner, m, _ = products[0].problem.domain
-    return outer * inner * m, sum(each.problem.domain[3] * len(each.b) for each in products)
+def grouped_tilings(product: Product, sizes: Sizes, candidates: Sequence[Tiling]) -> Iterator[tuple[Tiling, Sizes]]:
+    """Yields the tilings that can run a grouped product, each with the sizes of a batch that has as many tiles."""
+    for tiling in candidates:
+        rows = min(tiling.m, product.problem.domain[2])
+        alike = replace(sizes, batch=math.ceil(product.tile_rows(tiling.m)), m=rows, may_swap=False)
+        if not tiling.in_cluster and configs.fits(tiling, alike):
+            yield tiling, alike
 
 
 def shared_sizes(plan: Plan, problems: Sequence[Problem], candidates: Sequence[Tiling], may_swap: bool) -> Sizes | None:

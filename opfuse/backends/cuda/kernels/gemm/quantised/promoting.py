@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
 
-from opfuse.backends.base.plan import Plan
+from opfuse.backends.base.plan import Plan, ceil_div
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm import configs, cost, mainloop
@@ -18,6 +18,7 @@ from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor, FactorPar
 from opfuse.backends.cuda.kernels.gemm.quantised.products import (
     FactorsOfB,
     Product,
+    grouped_tilings,
     launch_tiles,
     shared_sizes,
     source_of,
@@ -83,6 +84,7 @@ class Promoting:
 
     tiling: Tiling
     sizes: Sizes
+    takes_turns: bool = True
 
     @property
     def label(self) -> str:
@@ -94,12 +96,14 @@ class Promoting:
             replace(each.problem, a=a, b=[_codes(plan, *pair) for pair in zip(each.b, each.problem.b, strict=True)])
             for each in products
         ]
-        scales = [_split(factor).scale for each in products for factor in (each.a, *each.b)]
-        source = source_of(map(_decoder, scales))
-        launch_tiles(plan, problems, self.tiling, self.sizes, [partial(_mainloop, each, source) for each in products])
+        source = source_of(_decoder(_split(factor).scale) for each in products for factor in (each.a, *each.b))
+        loops = [partial(_mainloop, each, source, self.takes_turns) for each in products]
+        launch_tiles(plan, problems, self.tiling, self.sizes, loops, products[0].grouped)
 
 
-def _mainloop(product: Product, source: str, problem: Problem, tiling: Tiling, sizes: Sizes, room: int) -> Component:
+def _mainloop(
+    product: Product, source: str, turns: bool, problem: Problem, tiling: Tiling, sizes: Sizes, room: int
+) -> Component:
     a, b = _split(product.a), list(map(_split, product.b))
     is_scaled = any(each.is_scaled for each in (a, *b))
     scale_bytes = is_scaled * (4 * _CHUNK * 2 * 64 * (tiling.slabs + 1) + 32)
@@ -110,7 +114,7 @@ def _mainloop(product: Product, source: str, problem: Problem, tiling: Tiling, s
     names = (_decoder(each.scale).name for each in (a, b[0], b[-1]))
     factors = FactorsOfB.of([each.scale for each in b], product.problem.b)
     return Component(
-        instance("PromotingMainloop", base.instance, is_scaled, *names, segment),
+        instance("PromotingMainloop", base.instance, is_scaled, *names, segment, turns and tiling.consumers > 1),
         PromotingParams(base=base.params, a=a.scale.params(product.problem.a), b=factors, k_blocks=a.scale.k),
         base.shared_bytes + scale_bytes,
         source,
@@ -129,13 +133,21 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Promoti
     sizes = replace(sizes, straddles_lines=problems[0].k % 128 != 0)
     if scales_columns:
         sizes = replace(sizes, column_step=min(each.lines_to_a_scale for each in b))
-    for tiling in configs.ranked(sizes, plan.device, CANDIDATES, _nanoseconds):
-        if not (scales_columns and tiling.width):
-            yield (
-                Promoting(tiling, sizes),
-                _nanoseconds(tiling, sizes.swapped() if tiling.swaps else sizes, plan.device.multiprocessors),
-            )
+    if products[0].grouped:
+        options = list(grouped_tilings(products[0], sizes, CANDIDATES))
+    else:
+        tilings = configs.ranked(sizes, plan.device, CANDIDATES, _nanoseconds)
+        options = [(tiling, sizes) for tiling in tilings if not (scales_columns and tiling.width)]
+    for tiling, own in options:
+        yield (
+            Promoting(tiling, own),
+            _nanoseconds(tiling, own.swapped() if tiling.swaps else own, plan.device.multiprocessors),
+        )
 
 
 def _nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
-    return cost.nanoseconds(tiling, sizes, multiprocessors)
+    """Adds promotion to the plain model. A lone consumer waits for it, and each scale that a thread reads delays it."""
+    k_blocks = ceil_div(tiling.tiles(sizes), multiprocessors) * tiling.k_tiles(sizes) * tiling.k_blocks
+    segments = tiling.n // math.gcd(tiling.n, sizes.column_step) if sizes.column_step > 8 else 0
+    promotion = 25 * (tiling.consumers == 1) + 3 * tiling.slabs * (segments + tiling.slabs)
+    return cost.nanoseconds(tiling, sizes, multiprocessors) + k_blocks * promotion

@@ -5,6 +5,7 @@
 // in wide loads. The main loop leaves a sum for each slice of K in shared memory, and the epilogue runs from there.
 #pragma once
 #include "kernels/gemm/epilogue_heads.cuh"
+#include "kernels/gemm/grouped/scheduler.cuh"
 #include "kernels/gemm/horizontal_fusion.cuh"
 #include "kernels/gemm/quantised/decoder.cuh"
 #include "kernels/gemm/reduction.cuh"
@@ -25,11 +26,25 @@ template <class Decoder, int LINES_> struct DecodedLines {
       Decoder::locate(p, tile, least(tile.column + column + i, tile.column_end - Decoder::LINES), at[i]);
   }
 
-  DEV void prefetch(const Params& p, int k) const { Decoder::prefetch(p, at[0], k); }
+  // Returns 0, but only once `raw` has arrived, with what was looked up.
+  // One scoreboard serves all the loads that are in flight across a loop's
+  // iterations, so waiting for any waits for all. The next loads must therefore come after that wait.
+  static DEV int zero_after(const Raw& raw, int positive) {
+    u32 zero = positive >> 31;
+#pragma unroll
+    for (int i = 0; i < greatest(PATCHES * Decoder::LOOKED_UP, 1); ++i)
+      zero &= raw[i % PATCHES].words[sizeof(raw[0]) / 4 - 1 - i / PATCHES];
+    return zero;
+  }
 
   DEV void fetch(const Params& p, int k, Raw& raw) const {
 #pragma unroll
     for (int i = 0; i < PATCHES; ++i) Decoder::fetch(p, at[i], k, raw[i]);
+  }
+
+  DEV void look_up(const Params& p, int k, Raw& raw, const typename Decoder::Tables& tables) const {
+#pragma unroll
+    for (int i = 0; i < PATCHES; ++i) Decoder::look_up(p, at[i], k, raw[i], tables);
   }
 
   DEV void decode(const Params& p, int k, const Raw& raw, const typename Decoder::Tables& tables, Decoded& decoded) const {
@@ -100,18 +115,24 @@ struct TransposedGemm {
       });
   }
 
-  // Runs the epilogue on the tile. sums_at(product, coordinates) returns a vector's accumulators.
+  // Runs the epilogue on the tile. sums_at(product, coordinates) returns a vector's accumulators, once the block has
+  // met. A batch's loads have no branch between them, so that they are in flight together.
   template <class SumsAt> static DEV void finish(const Params& p, const GemmWorkTile& tile, SumsAt sums_at) {
-    constexpr int BATCH = least(ceil_div(ROWS * ACROSS, THREADS), Body::Inputs::COUNT > 3 ? 2 : ROWS > 128 ? 8 : 4);
+    constexpr int BATCH = least(ceil_div(ROWS * ACROSS, THREADS), Body::Inputs::COUNT > 3 ? 2 : ROWS > 32 ? 8 : 4);
 #pragma unroll 1
-    for (int first = threadIdx.x; first < rows_of(tile) * ACROSS; first += BATCH * THREADS) {
+    for (int first = 0; first < rows_of(tile) * ACROSS; first += BATCH * THREADS) {
       Epilogue vectors[BATCH];
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i)
-        at_vector(tile, first + i * THREADS, [&](const Where& where) { vectors[i].load(p.epilogue, where); });
+      for (int i = 0; i < BATCH; ++i) {
+        const u32 number = first + i * THREADS + threadIdx.x;
+        const int row = least<int>(number / ACROSS, rows_of(tile) - 1), column = tile.column + number % ACROSS * WIDTH;
+        const Where nearest = {tile.outer, tile.inner, tile.row + row, least(column, tile.column_end - WIDTH)};
+        vectors[i].load(p.epilogue, nearest);
+      }
+      if (first == 0) __syncthreads();
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
-        at_vector(tile, first + i * THREADS, [&](const Where& where) {
+        at_vector(tile, first + i * THREADS + threadIdx.x, [&](const Where& where) {
           const Sums sums[] = {sums_at(0, where), PRODUCTS == 2 ? sums_at(1, where) : Sums{}};
           vectors[i].compute([&](int product, int j) { return sums[product].at[j]; });
           vectors[i].store(p.epilogue, where, where[0]);
@@ -141,15 +162,23 @@ struct TransposedGemm {
     const u32 tiles = ceil_div(least(columns, p.epilogue.n() - group * columns), u32(COLUMNS));
     u32* counter = p.counters + p.first_counter + band * u32(p.groups) + group;
     __syncthreads();
-    return __syncthreads_or(threadIdx.x == 0 && count_arrival(counter, tiles * u32(p.scheduler.splits.size)));
+    return __syncthreads_or(threadIdx.x == 0 && count_arrival(counter, tiles * u32(p.splits)));
   }
 
   static DEV void run(const Params& p) {
     SharedStorage& shared = dynamic_shared<SharedStorage>();
-    const GemmWorkTile tile = Scheduler(p.scheduler, shared.scheduler).tile();
+    if constexpr (Scheduler::READS_MEMORY) wait_for_previous_kernel(), Scheduler::prepare(p.scheduler, shared.scheduler);
+    for (Scheduler scheduler(p.scheduler, shared.scheduler); !scheduler.is_done(); scheduler.advance()) {
+      if (!scheduler.is_first()) __syncthreads();  // until the previous tile's sums have been read
+      run_tile(p, scheduler.tile(), shared);
+    }
+  }
+
+  static DEV void run_tile(const Params& p, const GemmWorkTile& tile, SharedStorage& shared) {
+    constexpr bool MIXES = Body::PARTNER + Body::FOLDS > 0;
     prefetch_inputs(p, tile);
     Mainloop::run(p.mainloop, p.b, p.b_is_settled, tile, shared.mainloop);
-    __syncthreads();
+    if constexpr (GATHERS || MIXES) __syncthreads();
 
     auto sum_slices = [&](int product, const Where& where) {
       Sums sums = {};
@@ -165,8 +194,7 @@ struct TransposedGemm {
     auto sum_splits = [&](int product, const Where& where) {
       const Operand<4>& partials = p.partials[product];
       const i64 between_splits = p.epilogue.sizes()[0] * partials.strides[0];
-      using Reduction = HeadReduction<Epilogue, f32, 1, u32>;
-      return Reduction::sum_splits(partials.address<f32>(where), between_splits, int(p.scheduler.splits.size));
+      return HeadReduction<Epilogue>::sum_splits(partials.address<f32>(where), between_splits, int(p.splits));
     };
     if constexpr (GATHERS) {
 #pragma unroll 1
@@ -182,7 +210,7 @@ struct TransposedGemm {
     auto sums_at = [&](int product, const Where& where) {
       return GATHERS ? sum_splits(product, where) : sum_slices(product, where);
     };
-    if constexpr (Body::PARTNER + Body::FOLDS > 0)
+    if constexpr (MIXES)
       finish_heads(p, tile, tile.column - u32(tile.column) % p.group_columns, int(p.group_columns.size), sums_at);
     else finish(p, tile, sums_at);
   }

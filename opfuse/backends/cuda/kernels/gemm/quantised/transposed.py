@@ -31,6 +31,7 @@ class TransposedParams(Struct):
     b_is_settled: bool  # whether it may be read before the previous kernel ends
     epilogue: Annotated[EpilogueOperands, "EpilogueOperands<Body>"]
     partials: Annotated[Sequence[Operand], "Operand<4>[PRODUCTS]"]
+    splits: int
     group_columns: Divisor
     groups: int  # across the matrix
     counters: Annotated[View | None, "u32*"]
@@ -58,6 +59,10 @@ class Transposed(ABC):
     @abstractmethod
     def mainloop(self, product: Product, a: View) -> Component: ...
 
+    def resident(self, products: Sequence[Product]) -> int:
+        """Returns how many blocks a multiprocessor holds."""
+        return 1
+
     @property
     def label(self) -> str:
         return f"{self}_by_{self.splits}"
@@ -66,14 +71,14 @@ class Transposed(ABC):
         return all(len(self.decoders(each)) == len(each.b) for each in products)
 
     def tiles(self, products: Sequence[Product]) -> int:
-        across = (self._bands(each.problem) * ceil_div(each.problem.domain[3], self.columns) for each in products)
-        return self.splits * sum(across)
+        counts = (each.tile_rows(self.rows) * ceil_div(each.problem.domain[3], self.columns) for each in products)
+        return self.splits * math.ceil(sum(counts))
 
     def with_splits(self, products: Sequence[Product], room: int, least_k: int) -> Iterator[Self]:
         """Yields the config, and again with the most splits of K that fit in `room` blocks and are not too short."""
         k = products[0].problem.k
         steps = ceil_div(k, _SPLIT_STEP)
-        for most in {1, max(min(room // self.tiles(products), k // least_k, 8), 1)}:
+        for most in {1, max(min(room // self.tiles(products), k // least_k, 1 if products[0].grouped else 8), 1)}:
             config = replace(self, splits=ceil_div(steps, ceil_div(steps, most)))
             if 4 * sum(config.counters(each.problem) for each in products) <= COUNTER_BYTES:
                 yield config
@@ -95,13 +100,11 @@ class Transposed(ABC):
 
     def launch(self, plan: Plan, products: Sequence[Product]) -> None:
         first, kernels, blocks, counters = products[0].problem, [], 0, 0
-        readable = {
-            a: self.readable(plan, a.unbroadcast(2)) for a in dict.fromkeys(each.problem.a for each in products)
-        }
+        readable = {a: self.readable(plan, a) for a in dict.fromkeys(each.stored_a for each in products)}
         for product in products:
-            loop = self.mainloop(product, readable[product.problem.a].broadcast(product.problem.a.shape))
-            kernels.append(self._kernel(plan, product, loop, blocks, counters))
-            blocks, counters = blocks + self.tiles([product]), counters + self.counters(product.problem)
+            tiles, loop = self._scheduler(plan, product, blocks), self.mainloop(product, readable[product.stored_a])
+            kernels.append(self._kernel(plan, product, tiles, loop, counters))
+            blocks, counters = blocks + tiles.blocks, counters + self.counters(product.problem)
         fused = side_by_side(kernels)
         plan.launch(
             f"{first.name}_{self}",
@@ -115,12 +118,17 @@ class Transposed(ABC):
             is_tuned=True,
         )
 
-    def _kernel(self, plan: Plan, product: Product, loop: Component, first_block: int, first_counter: int) -> Component:
+    def _scheduler(self, plan: Plan, product: Product, first_block: int) -> scheduler.Scheduler:
+        problem, (outer, inner, m, n), size = product.problem, product.problem.domain, product.problem.a.element.size
+        tiling = Tiling(self.rows, self.columns * len(product.b), k_blocks=size, splits=self.splits)
+        sizes = Sizes(outer * inner, m, n, size * problem.k, len(product.b), True, True)
+        if product.grouped:
+            return product.grouped.scheduler(tiling, sizes, self.resident([product]) * plan.device.multiprocessors)
+        return scheduler.single_tile(replace(problem, partner=0), tiling, sizes, first_block)
+
+    def _kernel(self, plan: Plan, product: Product, tiles: Component, loop: Component, first_counter: int) -> Component:
         problem, decoders = product.problem, self.decoders(product)
-        (outer, inner, m, n), gathers, size = problem.domain, self.counters(problem) > 0, problem.a.element.size
-        tiling = Tiling(self.rows, self.columns * len(decoders), k_blocks=size, splits=self.splits)
-        sizes = Sizes(outer * inner, m, n, size * problem.k, len(decoders), True, True)
-        tiles = scheduler.single_tile(replace(problem, partner=0), tiling, sizes, first_block)
+        n, gathers = problem.domain[3], self.counters(problem) > 0
         partials = reduction.without_epilogue(plan, problem, self.splits).outputs if gathers else [None] * len(decoders)
         params = TransposedParams(
             mainloop=loop.params,
@@ -129,6 +137,7 @@ class Transposed(ABC):
             b_is_settled=all(plan.is_settled(view) for factor in product.b for view in factor.views),
             epilogue=EpilogueOperands.of(problem),
             partials=[Operand.of(view, 4) for view in partials],
+            splits=self.splits,
             group_columns=Divisor.of(self._group_columns(problem)),
             groups=ceil_div(n, self._group_columns(problem)),
             counters=plan.counters(first_counter + self.counters(problem)) if gathers else None,
@@ -137,4 +146,6 @@ class Transposed(ABC):
         widest = math.gcd(4, problem.head, problem.partner if problem.partner > 1 else 0)
         width = widest if problem.mixing else min(widest, max(self.rows * self.columns // (32 * self.warps), 1))
         parts = tiles.instance, loop.instance, decoders[0].name, decoders[-1].name, vector_epilogue(problem, width)
-        return Component(instance("TransposedGemm", *parts, gathers), params, loop.shared_bytes + 16)
+        return Component(
+            instance("TransposedGemm", *parts, gathers), params, loop.shared_bytes + tiles.shared_bytes + 16
+        )

@@ -12,7 +12,7 @@ from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor
 from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.cost import overlapped
-from opfuse.backends.cuda.kernels.gemm.quantised.decoder import Decoder, fitting, one_vector_deep
+from opfuse.backends.cuda.kernels.gemm.quantised.decoder import Decoder, decoder_of, for_fragments
 from opfuse.backends.cuda.kernels.gemm.quantised.products import Product
 from opfuse.backends.cuda.kernels.gemm.quantised.transposed import Transposed
 from opfuse.backends.cuda.kernels.map.family import addressable
@@ -39,6 +39,7 @@ class WgmmaParams(Struct):
     a: TensorMap
     batch_strides: Annotated[Sequence[int], "i64[2]"]
     stage_bytes: int
+    takes_turns: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,22 +47,29 @@ class Wgmma(Transposed):
     HEADER: ClassVar[str] = "kernels/gemm/quantised/mainloop_wgmma.cuh"
     slices: int
     depth: int
+    is_dealt: bool
+    spread: int
     ahead: int
+    takes_turns: bool = True
 
     def __str__(self) -> str:
         return f"wgmma_{self.rows}x{self.columns}_{self.slices}_slices"
 
     def decoders(self, product: Product) -> list[Decoder]:
-        return [each for b in product.b for each in fitting(b, [(math.gcd(2, b.line_shape[-1]), self.depth)])]
+        return [
+            decoder_of(b, math.gcd(2, b.line_shape[-1]), self.depth, self.is_dealt, self.spread > 1) for b in product.b
+        ]
 
     def readable(self, plan: Plan, a: View) -> View:
+        if self.is_dealt:
+            return addressable(plan, a)
         source, target = addressable(plan, a), plan.allocate(a.shape, a.element)
         vectors = [Divisor.of(size) for size in (*a.shape[:3], a.shape[3] // 8)]
         plan.launch(
             "interleave",
             self.HEADER,
             "",
-            instance("InterleaveK", self.depth),
+            instance("InterleaveK", self.depth, self.spread),
             blocks=ceil_div(a.count // 8, _INTERLEAVING_THREADS),
             threads=_INTERLEAVING_THREADS,
             params=InterleaveParams(source=Operand.of(source, 4), target=target, vectors=vectors),
@@ -72,7 +80,10 @@ class Wgmma(Transposed):
         row_bytes, rows, products = 8 * self.depth, min(self.rows, a.shape[2]), len(product.b)
         stages = min(_STAGE_BYTES // (self.slices * self.rows * row_bytes), _MOST_STAGES)
         params = WgmmaParams(
-            a=TensorMap(a.unbroadcast(2), (1, 1, rows, 64)), batch_strides=a.strides[:2], stage_bytes=rows * row_bytes
+            a=TensorMap(a, (1, 1, rows, 64)),
+            batch_strides=a.strides[:2],
+            stage_bytes=rows * row_bytes,
+            takes_turns=self.takes_turns,
         )
         shape = self.rows, self.columns, products, self.slices, self.depth, stages, self.ahead
         shared_bytes = max(self.slices * stages * self.rows * row_bytes, self.sums_bytes(products * self.slices))
@@ -83,14 +94,32 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Wgmma, 
     """Yields the configs that can run these products in one launch, each with its time in nanoseconds."""
     first, device = products[0].problem, plan.device
     depths = [depth for depth in (32, 16) if first.k % (4 * depth) == 0]
-    if not (device.is_hopper and depths and first.a.element.bits == 16 and first.a.count < 2**33):
+    if (
+        not (device.is_hopper and depths and first.a.element.bits == 16 and first.a.count < 2**33)
+        or products[0].grouped
+    ):
         return
-    found = (one_vector_deep(b, math.gcd(2, b.line_shape[-1]), depths) for each in products for b in each.b)
-    depth = min(each.depth for each in found if each)
+    found = [for_fragments(b, math.gcd(2, b.line_shape[-1]), depths) for each in products for b in each.b]
+    depth, is_dealt = min(each.depth for each in found if each), all(each and each.is_dealt for each in found)
+    spreads = {each.spread if each and each.depth == depth else 1 for each in found}
+    spread = spreads.pop() if len(spreads) == 1 else 1
     for rows, across, slices in _SHAPES:
         if across % len(first.b) == 0 and rows < 2 * max(first.domain[2], 17):
-            columns, warps, ahead = 64 * across // len(first.b), 4 * across * slices, 1 if 96 <= rows <= 192 else 2
-            shape = Wgmma(rows=rows, columns=columns, warps=warps, slices=slices, depth=depth, ahead=ahead)
+            columns, warps, ahead = (
+                64 * across // len(first.b),
+                4 * across * slices,
+                0 if rows >= 64 else 2,
+            )
+            shape = Wgmma(
+                rows=rows,
+                columns=columns,
+                warps=warps,
+                slices=slices,
+                depth=depth,
+                is_dealt=is_dealt,
+                spread=spread,
+                ahead=ahead,
+            )
             for config in shape.with_splits(products, device.multiprocessors, 256 * slices):
                 yield config, _nanoseconds(config, products, device)
 
@@ -105,4 +134,5 @@ def _nanoseconds(config: Wgmma, products: Sequence[Product], device: DeviceInfo)
     epilogue += 600 * ceil_div(rows, config.warps) * any(each.problem.mixing for each in products)
     busy = waves * (ceil_div(first.k, 64 * config.splits) * k_block + epilogue)
     memory = sum(factor.stored_bytes for each in products for factor in each.b) / 4000
-    return 3500 + first.a.distinct_bytes / 2000 + overlapped(4, busy, memory)
+    interleaving = 0 if config.is_dealt else 1500 + first.a.distinct_bytes / 2000
+    return 2000 + interleaving + overlapped(4, busy, memory)
