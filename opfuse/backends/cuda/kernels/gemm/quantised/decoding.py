@@ -120,4 +120,4 @@ def _nanoseconds(tiling: Tiling, sizes: Sizes, decoder: Decoder, stored: int, mu
     l1 = 24 * tiling.n * decoder.loads_per_element / tiling.k_blocks  # which is the same memory
     k_block = cost.overlapped(8, 1.15 * tiling.slabs * tiling.n, 0.58 * (shared_memory + l1), decoding)
     busy = waves * (tiling.k_tiles(sizes) * tiling.k_blocks * k_block + cost.epilogue_nanoseconds(tiling, sizes))
-    return 2500 + cost.overlapped(4, busy, stored / 4000) + 2000 * (tiling.splits > 1 and not tiling.in_cluster)
+    return 3000 + cost.overlapped(4, 1.17 * busy, stored / 4000) + 2000 * (tiling.splits > 1 and not tiling.in_cluster)

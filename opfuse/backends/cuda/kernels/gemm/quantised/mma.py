@@ -12,13 +12,13 @@ from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor
 from opfuse.backends.cuda.kernels.gemm.component import Component
+from opfuse.backends.cuda.kernels.gemm.cost import overlapped
 from opfuse.backends.cuda.kernels.gemm.quantised.decoder import Decoder, for_fragments
 from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor
 from opfuse.backends.cuda.kernels.gemm.quantised.products import Product
 from opfuse.backends.cuda.kernels.gemm.quantised.transposed import Transposed
 from opfuse.backends.cuda.kernels.map.family import addressable
 from opfuse.backends.cuda.params import Operand, Struct
-from opfuse.support.elements import F32
 
 _MOST_ROWS = 256
 _SHAPES = list(itertools.product((16, 32, 48, 64), (2, 4, 8, 16), (1, 2)))  # columns, warps and buffers
@@ -56,7 +56,9 @@ class Mma(Transposed):
         decoding = max(
             each.elements // 8 + 2 * each.lines + lines // each.lines + 16 * each.tables for each in decoders
         )
-        registers = self.buffers * step + lines * self.rows // 4 * (size - 1) + decoding + 22
+        registers = (
+            self.buffers * step + lines * self.rows // 4 * (size - 1) + decoding + 22 + 16 * bool(products[0].grouped)
+        )
         return min(2048 // (self.warps * ceil_div(registers, 8) * 8), 32 // self.warps) if registers <= 248 else 0
 
     def readable(self, plan: Plan, a: View) -> View:
@@ -80,6 +82,8 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Mma, fl
     if m > _MOST_ROWS or (first.grouped and not 0 < first.grouped.source.shape[0] * first.grouped.repeats < 2**31):
         return
     for columns, warps, buffers in _SHAPES:
+        if warps == 2 and not first.grouped:  # which has no splits of K
+            continue
         shape = Mma(rows=min(max(power_of_two(m), 8), 32), columns=columns, warps=warps, buffers=buffers)
         if (
             shape.sums_bytes(warps) < device.shared_bytes // 2
@@ -90,14 +94,29 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Mma, fl
                 yield config, _nanoseconds(config, products, device)
 
 
+C = [0.75, 0.7, 626, 1210, 1180, 1260, 55, 0.8, 0.15, 0.15, 1000]
+
+
 def _nanoseconds(config: Mma, products: Sequence[Product], device: DeviceInfo) -> float:
-    first, decoder = products[0].problem, config.decoders(products[0])[0]
-    each_sm = ceil_div(config.tiles(products), device.multiprocessors)
-    elements = config.columns * len(first.b) * ceil_div(first.k, config.splits)
-    per_element = decoder.instructions_per_element + 4 * decoder.loads_per_element + config.rows / 32
-    per_element += (2 + config.rows / 8) * (first.a.element is F32)
-    per_element += 4 * min(config.rows, products[0].usual_rows) / config.columns
-    busy = each_sm * elements * per_element / 200 * (1 + 2 / (config.warps * min(each_sm, config.resident(products))))
-    memory = sum(each.weight_bytes for each in products) / 4000
-    waves = ceil_div(each_sm, config.resident(products))
-    return 1000 + 1000 * waves + math.hypot(busy, memory) + 1200 * (config.splits > 1)
+    """Returns the estimated time. The constants are a fit to the configs' times on an H200.
+
+    A step of all the resident warps takes the longest of their instructions, L1's work, and one load.
+    """
+    first, decoder, tiles = products[0].problem, config.decoders(products[0])[0], config.tiles(products)
+    elements, groups, size = config.columns // 8 * decoder.depth, config.rows // 8, first.a.element.size
+    instructions = elements * (decoder.instructions_per_element + groups / 4 * (size - 1) + 2 * (size > 2)) + C[6]
+    rows = min(config.rows, products[0].usual_rows)
+    lines_of_a = max(rows, 2 * groups) * decoder.depth**2 * size**2 / 512  # cache lines, over a step's loads
+    l1 = 8 * elements * decoder.loads_per_element + C[7] * lines_of_a
+    steps = ceil_div(first.k * len(first.b), config.splits * config.warps * 4 * decoder.depth)
+    latency = C[2] + C[0] * instructions * (config.buffers == 1)
+    stalls = 1 + C[8] * (config.buffers == 1) + C[9] * (config.columns > 32)
+
+    def wave(count: int) -> float:
+        warps = config.warps * ceil_div(count, device.multiprocessors)
+        return steps * overlapped(3, C[0] * instructions * warps / 4, C[1] * l1 * warps, latency) * stalls + C[3]
+
+    waves, left = divmod(tiles - 1, room := config.resident(products) * device.multiprocessors)
+    gathering = C[5] + 15 * rows * config.splits if config.splits > 1 else 0
+    busy, memory = waves * wave(room) + wave(left + 1), sum(each.weight_bytes for each in products) / 4000
+    return C[4] + overlapped(4, busy, memory) + gathering + C[10] * bool(products[0].grouped)

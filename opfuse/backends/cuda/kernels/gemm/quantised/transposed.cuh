@@ -8,7 +8,6 @@
 #include "kernels/gemm/grouped/scheduler.cuh"
 #include "kernels/gemm/horizontal_fusion.cuh"
 #include "kernels/gemm/quantised/decoder.cuh"
-#include "kernels/gemm/reduction.cuh"
 #include "kernels/gemm/scheduler.cuh"
 
 // An even number of neighbouring columns of B, in one or two patches. Those outside the matrix repeat its last.
@@ -118,7 +117,7 @@ struct TransposedGemm {
   // Runs the epilogue on the tile. sums_at(product, coordinates) returns a vector's accumulators, once the block has
   // met. A batch's loads have no branch between them, so that they are in flight together.
   template <class SumsAt> static DEV void finish(const Params& p, const GemmWorkTile& tile, SumsAt sums_at) {
-    constexpr int BATCH = least(ceil_div(ROWS * ACROSS, THREADS), Body::Inputs::COUNT > 3 ? 2 : ROWS > 32 ? 8 : 4);
+    constexpr int BATCH = least(ceil_div(ROWS * ACROSS, THREADS), Body::Inputs::COUNT > 3 || GATHERS ? 2 : ROWS > 32 ? 8 : 4);
 #pragma unroll 1
     for (int first = 0; first < rows_of(tile) * ACROSS; first += BATCH * THREADS) {
       Epilogue vectors[BATCH];
@@ -152,6 +151,20 @@ struct TransposedGemm {
         return sums_at(0, where);
       });
     }
+  }
+
+  // Adds up the sums that the splits of K have stored, with all their loads in flight at once.
+  static DEV Sums sum_splits(const Params& p, int product, const Where& where) {
+    constexpr int MOST_SPLITS = 8;
+    const f32* first = p.partials[product].template address<f32>(where);
+    const i64 between_splits = p.epilogue.sizes()[0] * p.partials[product].strides[0];
+    Sums terms[MOST_SPLITS] = {};
+#pragma unroll
+    for (int split = 0; split < MOST_SPLITS; ++split)
+      if (split < int(p.splits)) terms[split] = *reinterpret_cast<const Sums*>(first + split * between_splits);
+#pragma unroll
+    for (int i = WIDTH; i < MOST_SPLITS * WIDTH; ++i) terms[0].at[i % WIDTH] += terms[i / WIDTH].at[i % WIDTH];
+    return terms[0];
   }
 
   // Returns whether this block is the last of its group to have stored its sums.
@@ -191,11 +204,6 @@ struct TransposedGemm {
       }
       return sums;
     };
-    auto sum_splits = [&](int product, const Where& where) {
-      const Operand<4>& partials = p.partials[product];
-      const i64 between_splits = p.epilogue.sizes()[0] * partials.strides[0];
-      return HeadReduction<Epilogue>::sum_splits(partials.address<f32>(where), between_splits, int(p.splits));
-    };
     if constexpr (GATHERS) {
 #pragma unroll 1
       for (int i = threadIdx.x; i < rows_of(tile) * ACROSS; i += THREADS)
@@ -208,7 +216,7 @@ struct TransposedGemm {
       if (!arrives_last(p, tile)) return;
     }
     auto sums_at = [&](int product, const Where& where) {
-      return GATHERS ? sum_splits(product, where) : sum_slices(product, where);
+      return GATHERS ? sum_splits(p, product, where) : sum_slices(product, where);
     };
     if constexpr (MIXES)
       finish_heads(p, tile, tile.column - u32(tile.column) % p.group_columns, int(p.group_columns.size), sums_at);

@@ -10,7 +10,7 @@ from opfuse.backends.base.plan import COUNTER_BYTES, Plan, ceil_div
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor
-from opfuse.backends.cuda.kernels.gemm import reduction, scheduler
+from opfuse.backends.cuda.kernels.gemm import scheduler
 from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.epilogue import EpilogueOperands
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
@@ -20,8 +20,10 @@ from opfuse.backends.cuda.kernels.gemm.strided import vector_epilogue
 from opfuse.backends.cuda.kernels.gemm.tensor_cores import side_by_side
 from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling
 from opfuse.backends.cuda.params import Operand, Struct
+from opfuse.support.elements import F32
 
 _SPLIT_STEP = 128  # K is split at multiples of this
+_MOST_SPLITS = 8
 
 
 class TransposedParams(Struct):
@@ -78,7 +80,10 @@ class Transposed(ABC):
         """Yields the config, and again with the most splits of K that fit in `room` blocks and are not too short."""
         k = products[0].problem.k
         steps = ceil_div(k, _SPLIT_STEP)
-        for most in {1, max(min(room // self.tiles(products), k // least_k, 1 if products[0].grouped else 8), 1)}:
+        for most in {
+            1,
+            max(min(room // self.tiles(products), k // least_k, 1 if products[0].grouped else _MOST_SPLITS), 1),
+        }:
             config = replace(self, splits=ceil_div(steps, ceil_div(steps, most)))
             if 4 * sum(config.counters(each.problem) for each in products) <= COUNTER_BYTES:
                 yield config
@@ -129,7 +134,8 @@ class Transposed(ABC):
     def _kernel(self, plan: Plan, product: Product, tiles: Component, loop: Component, first_counter: int) -> Component:
         problem, decoders = product.problem, self.decoders(product)
         n, gathers = problem.domain[3], self.counters(problem) > 0
-        partials = reduction.without_epilogue(plan, problem, self.splits).outputs if gathers else [None] * len(decoders)
+        shape = self.splits * problem.domain[0], *problem.domain[1:]
+        partials = [plan.allocate_aligned_rows(shape, F32) if gathers else None for _ in decoders]
         params = TransposedParams(
             mainloop=loop.params,
             scheduler=tiles.params,

@@ -124,15 +124,19 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Wgmma, 
                 yield config, _nanoseconds(config, products, device)
 
 
+C = [1.14, 0.47, 5.78, 0.525, 3390.0, 0.0373, 0.0468, 1170.0, 1460.0, 1620.0, 252.0]
+
+
 def _nanoseconds(config: Wgmma, products: Sequence[Product], device: DeviceInfo) -> float:
+    """Returns the estimated time. The constants are a fit to the configs' times on an H200."""
     first, decoder = products[0].problem, config.decoders(products[0])[0]
     waves, columns = ceil_div(config.tiles(products), device.multiprocessors), config.columns * len(first.b)
-    decoding = columns * 0.45 * (decoder.instructions_per_element + 6 * decoder.loads_per_element)
-    k_block = overlapped(3, 1.15 * config.rows * columns / 64, decoding, 1.5 * config.rows)
+    decoding = columns * C[1] * (decoder.instructions_per_element + C[2] * decoder.loads_per_element)
+    latency = C[10] * 32 / (config.depth * config.slices * max(config.ahead, 1))
+    k_block = overlapped(2, C[0] * config.rows * columns / 64, decoding, C[3] * config.rows, latency)
     rows = min(config.rows, first.domain[2])
-    epilogue = 1000 + 0.1 * rows * columns * (1 if config.splits == 1 else 2 + config.splits)
+    epilogue = C[4] + C[5] * rows * columns + (C[9] + C[6] * rows * columns * config.splits) * (config.splits > 1)
     epilogue += 600 * ceil_div(rows, config.warps) * any(each.problem.mixing for each in products)
     busy = waves * (ceil_div(first.k, 64 * config.splits) * k_block + epilogue)
-    memory = sum(factor.stored_bytes for each in products for factor in each.b) / 4000
-    interleaving = 0 if config.is_dealt else 1500 + first.a.distinct_bytes / 2000
-    return 2000 + interleaving + overlapped(4, busy, memory)
+    interleaving = 0 if config.is_dealt else C[7] + first.a.distinct_bytes / 2000
+    return C[8] + interleaving + overlapped(4, busy, sum(each.weight_bytes for each in products) / 4000)
