@@ -51,14 +51,15 @@ class Mma(Transposed):
     def resident(self, products: Sequence[Product]) -> int:
         """Returns how many blocks the registers of a multiprocessor hold."""
         lines, size = self.columns // 8, products[0].problem.a.element.size
-        decoders = [each for product in products for each in self.decoders(product)]
-        step = max(each.words * lines // each.lines + self.rows * each.depth * size // 32 for each in decoders)
-        decoding = max(
-            each.elements // 8 + 2 * each.lines + lines // each.lines + 16 * each.tables for each in decoders
-        )
-        registers = (
-            self.buffers * step + lines * self.rows // 4 * (size - 1) + decoding + 22 + 16 * bool(products[0].grouped)
-        )
+
+        def needed(decoder: Decoder, factor: Factor) -> int:
+            step = decoder.words * lines // decoder.lines + self.rows * decoder.depth * size // 32
+            decoding = decoder.elements // 8 + decoder.lines**2 // 2 + 16 * decoder.tables + self.rows
+            addresses = lines // decoder.lines * (1 if factor.is_weight else 2 * decoder.loads)
+            return self.buffers * step + decoding + addresses
+
+        most = max(needed(*pair) for each in products for pair in zip(self.decoders(each), each.b, strict=True))
+        registers = most + lines * self.rows // 4 * (size - 1) + (30 if products[0].grouped else 14)
         return min(2048 // (self.warps * ceil_div(registers, 8) * 8), 32 // self.warps) if registers <= 248 else 0
 
     def readable(self, plan: Plan, a: View) -> View:
