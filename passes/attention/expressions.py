@@ -297,7 +297,7 @@ def _integer(name: str, of: Element, operands: _Operands, attributes: _Attribute
     a, b, found = forms[0], forms[-1], None
     difference = a - b if a.fits(I64) and b.fits(I64) else None
     if name == "compare":
-        return difference and _compared(difference, attributes["predicate"])
+        return None if difference is None else _compared(difference, attributes["predicate"])
     if name in ("add", "sub", "cast", "convert"):
         found = a + b if name == "add" else a - b if name == "sub" else a
     elif of.kind is Kind.FLOAT:  # the sign of a zero would be lost

@@ -54,7 +54,7 @@ def _softmax_before(weights: SSAValue) -> opf.SoftmaxOp | None:
 
 
 @predicate
-def follows_a_product(scores: SSAValue) -> bool:
+def are_scores(scores: SSAValue) -> bool:
     """Whether only elementwise ops and moves of data stand between a matmul and the value."""
     steps = _earlier(scores, (opf.ElementwiseOp, opf.ViewOp, opf.ConcatOp), may_spread=True)
     return any(is_op(each, "matmul") for each in steps)
@@ -63,7 +63,7 @@ def follows_a_product(scores: SSAValue) -> bool:
 @predicate
 def weighs_a_product(weights: SSAValue) -> bool:
     """Whether the value comes from the softmax of a matmul, with only elementwise ops and moves of data around it."""
-    return (softmax := _softmax_before(weights)) is not None and follows_a_product(softmax.x)
+    return (softmax := _softmax_before(weights)) is not None and are_scores(softmax.x)
 
 
 @builder

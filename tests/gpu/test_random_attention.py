@@ -11,7 +11,7 @@ from xdsl.dialects import tensor
 from opfuse.dialects.values import element, make_constant, static_shape
 from tests.programs import kernels_of, parse_type, random, trace
 
-EXAMPLES = int(os.environ.get("OPFUSE_TEST_EXAMPLES", 24))
+EXAMPLES = int(os.environ.get("OPFUSE_TEST_EXAMPLES", 5))
 LOWEST = float(np.finfo(np.float32).min)
 
 

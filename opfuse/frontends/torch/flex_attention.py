@@ -61,6 +61,10 @@ def _traced_before(call: Node, module: GraphModule) -> list[Node]:
     copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
     with module.graph.inserting_before(call):
         for node in traced.graph.nodes:
+            if name_of(node) == "aten._to_copy.default" and not isinstance(
+                map_arg(node.args[0], example), torch.Tensor
+            ):
+                _make_on_device(node, examples[0])
             if node.op == "get_attr":
                 setattr(module, name := f"{call.name}_{node.target}", _attribute(traced, node))
                 node.target = name
@@ -68,6 +72,14 @@ def _traced_before(call: Node, module: GraphModule) -> list[Node]:
                 copies[node] = module.graph.node_copy(node, copies.__getitem__)
                 copies[node].meta["stack_trace"] = call.meta.get("stack_trace")
     return [copies[node] for node in traced.graph.output_node().args[0]]
+
+
+def _make_on_device(conversion: Node, like: torch.Tensor) -> None:
+    """vmap turns a Python number into a CPU tensor, which would be an argument of a GPU program, not a constant."""
+    dtype = example(conversion).dtype
+    conversion.target = torch.ops.aten.scalar_tensor.default
+    conversion.kwargs = {"dtype": dtype, "device": like.device}
+    conversion.meta["val"] = like.new_empty((), dtype=dtype)
 
 
 def _attribute(module: GraphModule, node: Node) -> Any:
