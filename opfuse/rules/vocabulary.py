@@ -26,16 +26,20 @@ OP_CLASSES: dict[str, type[Operation]] = {
 _OPS = {op.name: op for op in opf.OPF.operations if issubclass(op, Op)}
 
 
+def _register(table: dict[str, Callable[..., Any]], function: _Function) -> _Function:
+    earlier = table.setdefault(function.__name__, function)
+    assert earlier is function, f"{earlier.__module__} has a function named '{function.__name__}' already"
+    return function
+
+
 def predicate(function: _Function) -> _Function:
     """Registers a built-in predicate. `extend.predicate` describes its arguments."""
-    PREDICATES[function.__name__] = function
-    return function
+    return _register(PREDICATES, function)
 
 
 def builder(function: _Function) -> _Function:
     """Registers a function for `emit` clauses. It takes the `Rewrite` first, and returns one or more values."""
-    BUILDERS[function.__name__] = function
-    return function
+    return _register(BUILDERS, function)
 
 
 def find_function(call: Call, may_build: bool) -> tuple[Callable[..., Any] | None, bool]:
