@@ -53,9 +53,8 @@ def main() -> None:
         model.generate(**request)  # compiles
     start = time.perf_counter()
     tokens = model.generate(**request, streamer=TextStreamer(tokenizer))[0].tolist()
-    print(
-        f"{(len(tokens) - prompt.input_ids.shape[1]) / (time.perf_counter() - start):.1f} tokens a second on {target}"
-    )
+    speed = (len(tokens) - prompt.input_ids.shape[1]) / (time.perf_counter() - start)
+    print(f"{speed:.1f} tokens a second on {target}{', compiling included' * (target == 'cpu')}")
     if options.check:
         if tokens != expected:
             raise SystemExit(f"eager torch gives {tokenizer.decode(expected)!r}")

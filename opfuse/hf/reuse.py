@@ -57,14 +57,14 @@ def _checksum(tensor: Tensor) -> bytes:
 
 def _snapshot(model: PreTrainedModel, options: Mapping[str, Any], shares_weights: bool) -> _Snapshot:
     """Takes the modules, their attributes and hooks, the config, and the tensors' places."""
-    objects: list[object] = [model.training]
+    objects = [each for name, each in vars(model).items() if name[0] != "_" and name != "generation_config"]
     modules, tensors = [model], list[Any]()
     for module in modules:
         own = vars(module)
         modules += [each for each in own["_modules"].values() if each is not None]
         tensors += (*own["_parameters"].values(), *own["_buffers"].values())
         objects += (*own["_forward_hooks"].values(), *own["_forward_pre_hooks"].values())
-        if module is not model:
+        if module is not model:  # in which transformers keeps its own caches
             objects += own.values()
     plain = []
     for each in tensors:

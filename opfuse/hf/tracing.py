@@ -10,6 +10,7 @@ A row that is past the last sequence has the slot -1, and changes nothing.
 
 import inspect
 import re
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -39,6 +40,7 @@ from opfuse.text.module import Module
 
 INPUTS = ("tokens", "positions", "slots", "q_starts", "page_table", "kv_lens", "last_rows")
 _SAMPLE_SIZES = (2, 3, 16, 1001, 1 << 20)  # at which whatever the trace assumed must hold
+_tracing = threading.Lock()  # a trace changes some of torch's global flags
 
 
 @dataclass
@@ -203,7 +205,9 @@ def _translated(graph: Graph, model: PreTrainedModel) -> tuple[Module, dict[Node
 
 def trace(model: PreTrainedModel) -> Traced:
     """Traces the model, whatever its `attn_implementation`, and leaves it as it was."""
-    with _reported(model), ExitStack() as stack, torch.no_grad():
+    with _tracing, _reported(model), ExitStack() as stack, torch.no_grad():
+        if len(devices := {str(each.device) for each in model.parameters()}) > 1:
+            raise OpfuseError(f"its weights are on several devices: {', '.join(sorted(devices))}")
         if not model._can_set_attn_implementation():
             raise OpfuseError("its attention does not go through transformers' AttentionInterface")
         configs = {id(each.config): each.config for each in model.modules() if isinstance(each, PreTrainedModel)}
