@@ -6,6 +6,7 @@ import pytest
 
 from opfuse.backends.cuda.kernels.gemm.few_rows import configs, launch
 from tests.gpu.test_gemm import gated, laid_out, layer, layer_arguments
+from tests.gpu.test_head_work import attention_input, on_part, rotate_half
 from tests.gpu.test_projections import projection, qkv
 from tests.programs import random, trace
 
@@ -103,3 +104,14 @@ def test_weights_that_the_call_writes_are_not_loaded_early(gpu):
         return ops.matmul(x, ops.transpose(ops.cumsum(w, axis=0), perm=[1, 0]))
 
     gpu.check(body, random("2x1024xbf16"), random("2048x1024xbf16", scale=0.001))
+
+
+@pytest.mark.parametrize(
+    "batch, size, norm, turned",
+    [(1, 128, "rms", 128), (5, 256, "gemma", 256), (16, 64, "layer", 64), (3, 128, "none", 96)],
+)
+def test_head_norms_and_partial_rope(gpu, monkeypatch, batch, size, norm, turned):
+    picked, rope = draw_configs(monkeypatch, batch), rotate_half if turned == size else on_part(rotate_half)
+    text, arguments = attention_input(batch, 1, size, norm, rope, turned, hidden=1024)
+    gpu.check_text(text, *arguments)
+    assert picked

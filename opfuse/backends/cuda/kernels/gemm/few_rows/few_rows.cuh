@@ -104,23 +104,29 @@ template <class Shape, class Prologue, class Parts> struct FewRowGemm {
     const auto load = [&](int stage, int k) {
       weights.load(stage, stages + stage * Shape::STAGE_BYTES, k, k < end, strip_at);
     };
-    const auto fill = [&] {
+    const auto fill = [&](u32 pace) {
+      const u32 start = clock();
 #pragma unroll 1
-      for (int stage = 0; stage < STAGES; ++stage) load(stage, first + stage * STEP);
+      for (int stage = 0; stage < STAGES; ++stage) {
+        const int turn = stage * Shape::WARPS + warp - int(p.unpaced_turns);
+        while (first + stage * STEP < end && int(u32(clock()) - start) < turn * int(pace)) {
+        }
+        load(stage, first + stage * STEP);
+      }
     };
 
     weights.start();
-    if (p.loads_early) fill();
     shared.sums.start(a.rows);
     Prologue prologue(p.prologue);
     epilogue.prefetch();
+    if (p.loads_early) fill(u32(p.pace));
 #pragma unroll 1
     for (int k = first + p.loads_early * STAGES * STEP; k < least(end, begin + int(p.prefetched_k)); k += STEP)
       weights.prefetch(k, strip_at);
     shared.sums.wait_for_cluster();
 
     wait_for_previous_kernel();
-    if (!p.loads_early) fill();
+    if (!p.loads_early) fill(0);
     epilogue.load(threadIdx.x);
     prologue.stage(a, shared.prologue);
     __syncthreads();

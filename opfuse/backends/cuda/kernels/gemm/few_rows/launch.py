@@ -46,6 +46,8 @@ class FewRowParams(Struct):
     window: int  # how much of K the block has of A at a time
     prefetched_k: int  # how much of its range of K a block requests before the previous kernel ends, if only into L2
     loads_early: bool  # whether B may be loaded before then
+    pace: int  # the clocks between the early loads of one warp and the next
+    unpaced_turns: int
     lets_next_start: bool  # whether the next kernel may start before then
     prologue: Annotated[Struct, "typename Prologue::Params"]
     parts: Annotated[Struct, "typename Parts::Params"]
@@ -154,6 +156,8 @@ def launch(plan: Plan, problems: Sequence[Problem], config: Config, prologue: Co
         window=config.window or config.k_per_split(sizes),
         prefetched_k=config.stages * config.warps_k * config.k_blocks * BLOCK_K,
         loads_early=_loads_early(plan, problems),
+        pace=config.stage_bytes // 8 * min(config.blocks(sizes), 132) // 2200,
+        unpaced_turns=8 * 16384 // config.stage_bytes,
         lets_next_start=plan.is_behind_kernel,
         prologue=prologue.params,
         parts=reduce(
