@@ -13,9 +13,10 @@ from tests.programs import random
 
 @pytest.fixture
 def short(hopper, monkeypatch):
-    """Hopper, with a check that the test reaches this kernel."""
+    """Hopper, on which this kernel runs whenever it can, and must run."""
     tilings, launch = [], short_decode.launch
     monkeypatch.setattr(short_decode, "launch", lambda *given: tilings.append(launch(*given)))
+    monkeypatch.setattr(short_decode, "_is_faster", lambda *_: True)
     yield hopper
     assert tilings
 

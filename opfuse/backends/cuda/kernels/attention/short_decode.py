@@ -13,7 +13,8 @@ from opfuse.support.elements import BF16, F16
 
 _CHUNK_KEYS, _MAX_CHUNKS_PER_WARP = 16, 32
 _MAX_ROWS, _MAX_FEATURES, _MAX_STAGES = 16, 256, 3
-_MAX_BLOCK_BYTES = 640 << 10  # of keys and values. With more, the other kernels gain more by sharing them out evenly
+_WARPS_AND_REGISTERS = (8, 48), (6, 48), (4, 160)  # those that a thread can spare for its queries and its result
+_SLOTS_PER_KEY = 4  # of a static cache, at a guess
 _KEYS_WORTH_A_BLOCK = 256
 _MAX_SPLITS = 8  # larger clusters wait too long for room
 
@@ -49,30 +50,44 @@ def _suits(problem: Problem) -> bool:
 
 
 def choose_tiling(plan: Plan, problem: Problem) -> Tiling | None:
-    """Returns None unless the blocks fit the GPU at once, and the longest possible sequence is little work for each."""
+    """Returns None if this kernel cannot run the problem, or is likely to be slower than the general ones."""
     if not plan.device.is_hopper or not _suits(problem):
         return None
     features, values = (ceil_div(view.shape[3], 16) * 16 for view in (problem.q, problem.v))
     rows = 8 if max(problem.mean_queries, 1) * problem.group <= 8 else _MAX_ROWS
-    budget, stage_bytes = (plan.device.shared_bytes - 1024) // 2, 2 * _CHUNK_KEYS * (features + values + 16)
-    registers = rows * (features + 2 * values) // 64
-    warps = 8 if registers <= 48 and features + values <= 256 else 4
     clusters, chunks = problem.sequences * problem.k.shape[2], ceil_div(problem.max_keys, _CHUNK_KEYS)
-    key_bytes, room = 2 * (features + values), plan.device.multiprocessors // clusters
+    room = power_of_two(plan.device.multiprocessors // clusters + 1) // 2
+    useful = min(power_of_two(ceil_div(problem.max_keys, _KEYS_WORTH_A_BLOCK)), room)
+    most_splits = min(_MAX_SPLITS, plan.device.max_cluster)
 
-    useful = min(
-        power_of_two(ceil_div(problem.max_keys, _KEYS_WORTH_A_BLOCK)), power_of_two(room + 1) // 2, _MAX_SPLITS
-    )
-    needed = max(
-        ceil_div(chunks, warps * _MAX_CHUNKS_PER_WARP), ceil_div(problem.max_keys * key_bytes, _MAX_BLOCK_BYTES)
-    )
-    splits = max(min(useful, plan.device.max_cluster), power_of_two(needed))
-    if splits > plan.device.max_cluster or splits * clusters > 2 * plan.device.multiprocessors or registers > 160:
-        return None
-    received = 16 * (splits + (splits > 1) * rows * values // 2) + 16
-    stages = min((budget - received) // (warps * stage_bytes), ceil_div(chunks, warps * splits), _MAX_STAGES)
-    shared_bytes = warps * max(stages * stage_bytes, 4 * rows * (values + 6)) + received
-    return Tiling(rows, warps, stages, splits, shared_bytes) if stages and shared_bytes <= budget else None
+    # The most warps that have the registers, and two stages each unless they have just one chunk.
+    registers, stage_bytes = rows * (features + 2 * values) // 64, 2 * _CHUNK_KEYS * (features + values + 16)
+    for warps in (each for each, most in _WARPS_AND_REGISTERS if registers <= most):
+        splits = max(min(useful, most_splits), power_of_two(ceil_div(chunks, warps * _MAX_CHUNKS_PER_WARP)))
+        own_chunks, received = ceil_div(chunks, warps * splits), 16 * (splits + (splits > 1) * rows * values // 2 + 1)
+        budget = (plan.device.shared_bytes - 1024) // 2 - received
+        stages = min(budget // (warps * stage_bytes), own_chunks, _MAX_STAGES)
+        shared_bytes = warps * max(stages * stage_bytes, 4 * rows * (values + 6))
+        if stages >= (1 if warps == 4 else min(own_chunks, 2)) and shared_bytes <= budget:
+            is_chosen = splits <= most_splits and _is_faster(
+                plan, problem, clusters * splits, stages >= own_chunks or stages > 1
+            )
+            return Tiling(rows, warps, stages, splits, shared_bytes + received) if is_chosen else None
+    return None
+
+
+def _is_faster(plan: Plan, problem: Problem, blocks: int, is_pipelined: bool) -> bool:
+    """Compares estimates, in nanoseconds on an H200, for sequences as long as the cache or the page table allows.
+
+    The general kernels stream faster, and from every multiprocessor. But they take longer to start and to merge, and
+    in the middle of a call they keep the next kernel from loading its weights.
+    """
+    is_static_cache = problem.skips_blocks and problem.spec.mask_inputs is not None
+    keys = problem.sequences * problem.k.shape[2] * problem.max_keys / (_SLOTS_PER_KEY if is_static_cache else 1)
+    moved = 2 * keys * (problem.k.shape[3] + problem.v.shape[3])
+    streaming = moved / min(3300, blocks * (50 if is_pipelined else 30))
+    waves = ceil_div(blocks, 2 * plan.device.multiprocessors)
+    return 3000 * waves + streaming < (9500 if plan.is_behind_kernel else 5500) + moved / 4200
 
 
 def launch(plan: Plan, problem: Problem, tiling: Tiling) -> None:

@@ -104,6 +104,7 @@ template <class Shape, class Prologue, class Parts> struct FewRowGemm {
     const auto load = [&](int stage, int k) {
       weights.load(stage, stages + stage * Shape::STAGE_BYTES, k, k < end, strip_at);
     };
+    // Early loads are spaced by `pace` clocks. If they all queued at once, those of the running kernel would wait.
     const auto fill = [&](u32 pace) {
       const u32 start = clock();
 #pragma unroll 1

@@ -13,7 +13,7 @@ from opfuse.backends.cuda.kernels.gemm.choice import beats_tensor_core_kernels
 from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.epilogue import EpilogueOperands
 from opfuse.backends.cuda.kernels.gemm.few_rows import configs
-from opfuse.backends.cuda.kernels.gemm.few_rows.configs import BLOCK_K, STRIP_COLUMNS, THREADS, Config, Sizes
+from opfuse.backends.cuda.kernels.gemm.few_rows.configs import BLOCK_K, STRIP_COLUMNS, THREADS, WARPS, Config, Sizes
 from opfuse.backends.cuda.kernels.gemm.few_rows.prologue import copied, matrix
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
 from opfuse.backends.cuda.kernels.gemm.strided import vector_epilogue
@@ -23,6 +23,8 @@ from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.support.elements import BF16, F16, F32
 
 _TUNED_CONFIGS = 24
+_BYTES_PER_CLOCK = 2200  # that memory delivers
+_UNPACED_BYTES = 16 << 10  # that a block requests at once, to cover memory's latency
 
 
 class TmaWeightsParams(Struct):
@@ -47,7 +49,7 @@ class FewRowParams(Struct):
     prefetched_k: int  # how much of its range of K a block requests before the previous kernel ends, if only into L2
     loads_early: bool  # whether B may be loaded before then
     pace: int  # the clocks between the early loads of one warp and the next
-    unpaced_turns: int
+    unpaced_turns: int  # how many of those loads start at once
     lets_next_start: bool  # whether the next kernel may start before then
     prologue: Annotated[Struct, "typename Prologue::Params"]
     parts: Annotated[Struct, "typename Parts::Params"]
@@ -156,8 +158,8 @@ def launch(plan: Plan, problems: Sequence[Problem], config: Config, prologue: Co
         window=config.window or config.k_per_split(sizes),
         prefetched_k=config.stages * config.warps_k * config.k_blocks * BLOCK_K,
         loads_early=_loads_early(plan, problems),
-        pace=config.stage_bytes // 8 * min(config.blocks(sizes), 132) // 2200,
-        unpaced_turns=8 * 16384 // config.stage_bytes,
+        pace=config.stage_bytes // WARPS * min(config.blocks(sizes), plan.device.multiprocessors) // _BYTES_PER_CLOCK,
+        unpaced_turns=WARPS * _UNPACED_BYTES // config.stage_bytes,
         lets_next_start=plan.is_behind_kernel,
         prologue=prologue.params,
         parts=reduce(
