@@ -115,29 +115,29 @@ def _type(sizes: Sequence[int], element: str) -> str:
     return f"tensor<{'x'.join(map(str, sizes))}x{element}>" + " {opf.donate}" * (len(sizes) == 4)
 
 
-def reference(shape: Shape, given: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Returns the logits, computed by torch in f32."""
+def reference(shape: Shape, given: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    """Returns the logits, computed by torch in that type."""
     (tokens, positions, _, _, table, lengths), (embedding, last_norm, *others) = given[:_INDICES], given[_INDICES:]
     frequencies = THETA ** (-torch.arange(0, shape.head, 2, device="cuda", dtype=torch.float64) / shape.head)
     turns = torch.polar(torch.ones_like(frequencies), positions[:, None, None] * frequencies).to(torch.complex64)
 
     def rope(x: torch.Tensor) -> torch.Tensor:
-        turned = torch.complex(*x.chunk(2, -1)) * turns
-        return torch.cat([turned.real, turned.imag], -1)
+        turned = torch.complex(*x.float().chunk(2, -1)) * turns
+        return torch.cat([turned.real, turned.imag], -1).to(dtype)
 
     def with_cache(pool: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         return torch.cat([pool[table].flatten(1, 2)[:, : int(lengths[0]) - 1], rows[:, None]], 1).transpose(1, 2)
 
-    x = embedding[tokens].float()
+    x = embedding[tokens].to(dtype)
     for layer in _layers(others):
-        k_pool, v_pool, first_norm, second_norm, wq, wk, wv, wo, gate, up, down = (each.float() for each in layer)
+        k_pool, v_pool, first_norm, second_norm, wq, wk, wv, wo, gate, up, down = (each.to(dtype) for each in layer)
         h = rms_norm(x, [shape.hidden], first_norm, EPS)
         q, k, v = (linear(h, w).unflatten(1, (-1, shape.head)) for w in (wq, wk, wv))
         k, v = with_cache(k_pool, rope(k)), with_cache(v_pool, v)
         x = x + linear(scaled_dot_product_attention(rope(q)[:, :, None], k, v, enable_gqa=True).flatten(1), wo)
         h = rms_norm(x, [shape.hidden], second_norm, EPS)
         x = x + linear(silu(linear(h, gate)) * linear(h, up), down)
-    return linear(rms_norm(x, [shape.hidden], last_norm.float(), EPS), embedding.float())
+    return linear(rms_norm(x, [shape.hidden], last_norm.to(dtype), EPS), embedding.to(dtype))
 
 
 def _timed(case: str, call: Callable[[], torch.Tensor], moved: int) -> dict[str, object]:
@@ -149,7 +149,8 @@ def _timed(case: str, call: Callable[[], torch.Tensor], moved: int) -> dict[str,
 def _paged_row(name: str, batch: int, keys: int) -> dict[str, object]:
     shape = SHAPES[name]
     given, program = arguments(shape, batch, keys), opfuse.compile(step(shape, batch, keys), target="sm_90a")
-    check(program(*given)[1], reference(shape, given), 5e-2)
+    exact, eager = (reference(shape, given, dtype) for dtype in (torch.float32, torch.bfloat16))
+    check(program(*given)[1], exact, 2 * ((eager - exact).norm() / exact.norm()).item())
     case = f"{name}, paged, {batch} x {keys} keys"
     return _timed(case, lambda: program(*given)[0], sum(each.nbytes for each in given))
 
