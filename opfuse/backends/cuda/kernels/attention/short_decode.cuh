@@ -1,4 +1,4 @@
-// Attention for a few queries over a bounded number of keys, where latency is all that counts. short_decode.py says when.
+// Attention for a few queries over a bounded number of keys, where latency is all that counts.
 //
 // A cluster takes one KV head of one sequence. Its warps take *chunks* of 16 keys in turn, so any range of keys is
 // spread evenly with no scheduler. Each warp streams its own chunks, and the results merge through shared memory.
@@ -108,7 +108,8 @@ struct ShortDecode {
   template <class Step> DEV void each_piece(int chunk, Step step) const {
     const auto from_lane = [&](const T* own) { return reinterpret_cast<const T*>(shuffle(u64(own), chunk)); };
     const T *k = from_lane(k_rows), *v = from_lane(v_rows);
-    const int begin = sequence.window_start(p) - first_key(chunk), end = k ? sequence.keys.length - first_key(chunk) : 0;
+    const int begin = sequence.window_start(p) - first_key(chunk),
+              end = k ? sequence.keys.length - first_key(chunk) : 0;
     const auto each_of = [&](auto width, const T* source, i64 stride, int start, int pitch) {
       constexpr int PIECES = 2 * ceil_div<int>(width, 16);
       const u32 own = thread_index_anew() % 32;
@@ -165,7 +166,8 @@ struct ShortDecode {
 
   DEV f32 score_of(f32 product, int row, int key, bool is_masked) const {
     const int query = query_of(row);
-    ScorePoint<Spec> at(p, {index, head_of(row), sequence.query_origin() + query, least(key, sequence.keys.length - 1)});
+    ScorePoint<Spec> at(p,
+                        {index, head_of(row), sequence.query_origin() + query, least(key, sequence.keys.length - 1)});
     bool is_seen = key >= sequence.first_key(p, query) && key < sequence.end_key(query);
     if (Spec::MASK && is_masked) is_seen &= Spec::mask(at);
     const f32 score = Spec::score(at, scaled_and_capped<Spec>(p, product));
@@ -208,8 +210,8 @@ struct ShortDecode {
 #pragma unroll
     for (int step = 0; step < V_STEPS; ++step) {
       u32 features[4];
-      load_fragment<true>(features,
-                          stage + CHUNK * K_PITCH + (lane % 8 + lane / 16 * 8) * V_PITCH + 32 * step + lane / 8 % 2 * 16);
+      load_fragment<true>(
+          features, stage + CHUNK * K_PITCH + (lane % 8 + lane / 16 * 8) * V_PITCH + 32 * step + lane / 8 % 2 * 16);
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) mma<T>(values[half][step], features, weights[half]);
     }

@@ -14,7 +14,6 @@ from opfuse.support.elements import BF16, F16
 _CHUNK_KEYS, _MAX_CHUNKS_PER_WARP = 16, 32
 _MAX_ROWS, _MAX_FEATURES, _MAX_STAGES = 16, 256, 3
 _WARPS_AND_REGISTERS = (8, 48), (6, 48), (4, 160)  # those that a thread can spare for its queries and its result
-_SLOTS_PER_KEY = 4  # of a static cache, at a guess
 _KEYS_WORTH_A_BLOCK = 256
 _MAX_SPLITS = 8  # larger clusters wait too long for room
 
@@ -82,12 +81,12 @@ def _is_faster(plan: Plan, problem: Problem, blocks: int, is_pipelined: bool) ->
     The general kernels stream faster, and from every multiprocessor. But they take longer to start and to merge, and
     in the middle of a call they keep the next kernel from loading its weights.
     """
-    is_static_cache = problem.skips_blocks and problem.spec.mask_inputs is not None
-    keys = problem.sequences * problem.k.shape[2] * problem.max_keys / (_SLOTS_PER_KEY if is_static_cache else 1)
+    keys = problem.sequences * problem.k.shape[2] * problem.max_keys
     moved = 2 * keys * (problem.k.shape[3] + problem.v.shape[3])
     streaming = moved / min(3300, blocks * (50 if is_pipelined else 30))
     waves = ceil_div(blocks, 2 * plan.device.multiprocessors)
-    return 3000 * waves + streaming < (9500 if plan.is_behind_kernel else 5500) + moved / 4200
+    general = (5500 if problem.spec.layout == "paged" else 3000) + 4000 * plan.is_behind_kernel + moved / 4200
+    return 3000 * waves + streaming < general
 
 
 def launch(plan: Plan, problem: Problem, tiling: Tiling) -> None:

@@ -105,8 +105,9 @@ template <class Shape, class Epilogue, bool PAIRS_STRIPS> struct FewRowEpilogue 
     const Place at = place_of(threadIdx.x);
     if (!at.exists) return;
     static_for<Params::COUNT>([&](auto operand) {
-      constexpr int OUTPUT = operand - Params::INPUTS;
-      using T = TypeAt<OUTPUT < 0 ? operand : OUTPUT, Either<OUTPUT < 0, typename Body::Inputs, typename Body::Outputs>>;
+      constexpr bool IS_OUTPUT = operand >= Params::INPUTS;
+      using List = Either<IS_OUTPUT, typename Body::Outputs, typename Body::Inputs>;
+      using T = TypeAt<operand - IS_OUTPUT * Params::INPUTS, List>;
       prefetch_to_l2(p.template row_address<T>(operand, 0, 0, at.row) +
                      p.column_offset(operand, u32(at.column), Epilogue::template stride<operand>(p)));
     });

@@ -151,6 +151,7 @@ def launch(plan: Plan, problems: Sequence[Problem], config: Config, prologue: Co
     prologue = prologue or copied(first.a)
     parts = [_part(plan, each, config, sizes, strips) for each, strips in zip(problems, sizes.strips, strict=True)]
     numbers = (sizes.rows, config.warp_strips, config.warps_k, config.k_blocks, config.stages, config.splits)
+    bytes_per_turn = config.stage_bytes // WARPS * min(config.blocks(sizes), plan.device.multiprocessors)
     params = FewRowParams(
         rows=first.domain[2],
         k=first.k,
@@ -158,7 +159,7 @@ def launch(plan: Plan, problems: Sequence[Problem], config: Config, prologue: Co
         window=config.window or config.k_per_split(sizes),
         prefetched_k=config.stages * config.warps_k * config.k_blocks * BLOCK_K,
         loads_early=_loads_early(plan, problems),
-        pace=config.stage_bytes // WARPS * min(config.blocks(sizes), plan.device.multiprocessors) // _BYTES_PER_CLOCK,
+        pace=bytes_per_turn // _BYTES_PER_CLOCK if plan.device.is_hopper else 0,
         unpaced_turns=WARPS * _UNPACED_BYTES // config.stage_bytes,
         lets_next_start=plan.is_behind_kernel,
         prologue=prologue.params,

@@ -36,8 +36,8 @@ template <class Shape> struct CopiedA {
   }
 };
 
-// Every block runs the Body of a kernel.reduce, such as a norm, on all the rows. Its output RESULT is A. The first block
-// also stores the outputs, as that kernel would have. A thread keeps VECTORS vectors of its row in registers.
+// Every block runs the Body of a kernel.reduce, such as a norm, on all the rows. Its output RESULT is A. The first
+// block also stores the outputs, as that kernel would have. A thread keeps VECTORS vectors of its row in registers.
 //
 // The rows lie along the axis ROW_AXIS of the domain, and K along the last one. The other axes have size 1.
 template <class Shape, class Body, int RESULT, int ROW_AXIS, int AXES, int RANK, class Modes, int VECTORS>

@@ -91,7 +91,8 @@ template <class Shape, int PRODUCTS, bool K_MAJOR> struct CopiedWeights {
       const Operand<2>& b = p.b[strip.product];
       const int column = strip.column + line;
       const i64 k_stride = K_MAJOR ? 1 : b.strides[1];
-      const u16* source = static_cast<const u16*>(b.data) + column * (K_MAJOR ? b.strides[0] : 1) + (k + depth) * k_stride;
+      const u16* source =
+          static_cast<const u16*>(b.data) + column * (K_MAJOR ? b.strides[0] : 1) + (k + depth) * k_stride;
 #pragma unroll
       for (int block = 0; block < Shape::K_BLOCKS; ++block)
         step(Layout::offset(number, line, depth) + block * Shape::BLOCK_BYTES, source + 64 * block * k_stride,
