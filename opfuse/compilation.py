@@ -3,14 +3,13 @@
 from collections.abc import Collection
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.rewriter import Rewriter
 
 from opfuse.backends import registry
 from opfuse.constants import Prelude, move_to_end, split_after_fusion, split_before_fusion
-from opfuse.dialects import launch, opf
+from opfuse.dialects import opf
 from opfuse.dialects.donation import final_values, versions
-from opfuse.dialects.locations import location
 from opfuse.passes.lower.lower_to_launch import needs_kernel
 from opfuse.passes.registry import ONE_KERNEL_EACH
 from opfuse.pipeline import Pipeline
@@ -19,25 +18,7 @@ from opfuse.runtime.index_checks import IndexChecks
 from opfuse.runtime.signature import Signature
 from opfuse.support.errors import OpfuseError
 from opfuse.text.foreign import expect_runnable
-from opfuse.text.module import Module, copy_of, functions
-
-
-def lowered_target(module: ModuleOp) -> str | None:
-    """Returns the target that the module has been lowered for, if any."""
-    stamp = module.attributes.get(launch.TARGET_STAMP)
-    return stamp.data if isinstance(stamp, StringAttr) else None
-
-
-def entry_function(module: ModuleOp, name: str = "main") -> func.FuncOp:
-    """Returns the function of that name. If there is no @main, the only public function stands in for it."""
-    by_name = {function.sym_name.data: function for function in functions(module)}
-    public = [function for function in by_name.values() if function.sym_visibility != StringAttr("private")]
-    if name == "main" and name not in by_name and len(public) == 1:
-        return public[0]
-    if name not in by_name:
-        known = ", ".join(f"@{each}" for each in by_name) or "no functions"
-        raise OpfuseError(f"there is no function @{name}; the program has {known}", location(module))
-    return by_name[name]
+from opfuse.text.module import Module, copy_of, entry_function, functions, lowered_target
 
 
 def inlined_entry(module: ModuleOp, name: str) -> func.FuncOp:

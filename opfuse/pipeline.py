@@ -4,7 +4,6 @@ import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
 from xdsl.context import Context
@@ -23,33 +22,18 @@ from opfuse.passes.pipeline_parser import parse_pipeline
 from opfuse.passes.registry import PASSES
 from opfuse.rules.driver import observing
 from opfuse.rules.parser import parse_rules
+from opfuse.rules.sources import RuleList, read_rules
 from opfuse.rules.syntax import Rule
 from opfuse.support.errors import Diagnostic, Location, OpfuseError, Source, quoting
 from opfuse.text.module import make_context, source_of
 from opfuse.text.verify import verify
 
 PassList = str | ModulePass | Sequence[str | ModulePass]
-RuleList = str | Path | Sequence[str | Path]
 
 
 def load_rules(given: RuleList) -> list[Rule]:
     """Parses rules from files or text."""
     return [rule for source in read_rules(given) for rule in parse_rules(source)]
-
-
-def read_rules(given: RuleList | Sequence[Source]) -> list[Source]:
-    """Returns the text of each entry.
-
-    A Path names a file, and so does a one-line string that ends in .rules. Any other string is the rules' text.
-    """
-    sources = []
-    for each in given if isinstance(given, list | tuple) else [given]:
-        if not isinstance(each, str | Path | Source):
-            raise OpfuseError(f"expected rules as text or as a Path, got {type(each).__name__}")
-        if isinstance(each, Path) or (isinstance(each, str) and each.endswith(".rules") and "\n" not in each):
-            each = Source.read(each)
-        sources.append(each if isinstance(each, Source) else Source("<rules>", each))
-    return sources
 
 
 def _keeps_signatures(step: Step) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -13,15 +13,18 @@ from opfuse import archive
 from opfuse.backends import registry
 from opfuse.backends.base.backend import DeviceLimitError, EntryPoint, Executable, Options
 from opfuse.backends.base.plan import Plan
-from opfuse.compilation import entry_function as entry_function
 from opfuse.compiled import Compiled
-from opfuse.pipeline import PassList, Pipeline, RuleList
 from opfuse.recipe import Recipe
+from opfuse.rules.sources import RuleList
 from opfuse.runtime.arrays import Argument, describe, for_caller
 from opfuse.support.collector import collector_paused
 from opfuse.support.errors import Diagnostic, OpfuseError, quoting
 from opfuse.support.files import replacing
 from opfuse.text.module import Module
+from opfuse.text.module import entry_function as entry_function
+
+if TYPE_CHECKING:
+    from opfuse.pipeline import PassList, Pipeline
 
 _Listener = Callable[[Diagnostic], object]
 
@@ -32,7 +35,7 @@ def compile(
     *,
     entry: str = "main",
     target: str = "auto",
-    pipeline: Pipeline | PassList = "to-kernels",
+    pipeline: "Pipeline | PassList" = "to-kernels",
     rules: RuleList = (),
     tf32: bool = False,
     autotune: bool = False,

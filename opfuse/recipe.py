@@ -1,25 +1,31 @@
 """The inputs of `compile` that decide a program's code. They are its key in the cache, and what `save` writes."""
 
+from __future__ import annotations
+
 import hashlib
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from xdsl.dialects.builtin import ModuleOp
 
 from opfuse.backends import registry
-from opfuse.compilation import Compilation, inlined_entry, lowered_target
 from opfuse.compiled import BUILD_ID, Compiled
 from opfuse.dialects import launch
-from opfuse.pipeline import PassList, Pipeline, RuleList, read_rules
+from opfuse.rules.sources import RuleList, read_rules
 from opfuse.runtime import cache
 from opfuse.support.errors import Diagnostic, OpfuseError, Source
 from opfuse.support.plugins import EXTENSIONS
 from opfuse.text import bytecode
-from opfuse.text.module import Module, copy_of, source_of, to_text
+from opfuse.text.module import Module, copy_of, lowered_target, source_of, to_text
 from opfuse.text.parser import parse_source
+
+if TYPE_CHECKING:  # the passes are imported only if they must run
+    from opfuse.compilation import Compilation
+    from opfuse.pipeline import PassList, Pipeline
 
 _READS_RULES = re.compile(r"apply-rules\s*\{[^}]*file")
 
@@ -42,23 +48,25 @@ class Recipe:
         text = self._source if isinstance(self._source, Source) else None
         self.quoted = source_of(source) if isinstance(source, ModuleOp) else text  # what errors quote
         self._lowered_for = lowered_target(source) if isinstance(source, ModuleOp) else None
-        self._pipeline = pipeline
+        self._given_passes, self._pipeline = pipeline, _as_pipeline(pipeline)
         self._compilation: Compilation | None = None
         self.passes_target: str | None  # what the pipeline's own lowering passes lower for, if it says
-        if isinstance(pipeline, Pipeline):
+        if self._pipeline is not None:
             if rules:
                 raise OpfuseError("give the rules to the Pipeline, since the pipeline is one")
-            self.rules, self.passes_target = pipeline._rule_sources, pipeline._target
+            self.rules, self.passes_target = self._pipeline._rule_sources, self._pipeline._target
         else:
             self.rules, self.passes_target = read_rules(rules), None
 
     @property
     def passes(self) -> list[str] | None:
         """The pipeline as texts, or None if they would not describe it."""
-        given = self._pipeline
+        given = self._given_passes
         texts: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         if not all(isinstance(each, str) for each in texts):
-            texts = (given if isinstance(given, Pipeline) else Pipeline(given))._texts()
+            from opfuse.pipeline import Pipeline
+
+            texts = (self._pipeline or Pipeline(cast("PassList", given)))._texts()
         return None if any(each is None or _READS_RULES.search(each) for each in texts) else texts
 
     def _module(self) -> Module:
@@ -69,6 +77,8 @@ class Recipe:
 
     def text(self) -> str:
         """Returns the program in `opf`, with its calls inlined, and with locations that point into its source."""
+        from opfuse.compilation import inlined_entry
+
         inlined_entry(module := self._module(), self.entry)
         return f"{to_text(module, locations=True)}\n"
 
@@ -85,12 +95,12 @@ class Recipe:
         return self._lowered_for
 
     def report_remark(self, remark: Diagnostic) -> None:
-        if isinstance(self._pipeline, Pipeline):
+        if self._pipeline is not None:
             self._pipeline._report_remark(remark)
 
     def _key(self, target: str) -> str | None:
         """Returns the cache key, or None if the passes must run: to be watched, or because a user's code takes part."""
-        is_watched = isinstance(self._pipeline, Pipeline) and self._pipeline._is_watched
+        is_watched = self._pipeline is not None and self._pipeline._is_watched
         if is_watched or EXTENSIONS or isinstance(self._source, Module) or (passes := self.passes) is None:
             return None
         program = self._source if isinstance(self._source, bytes) else repr(self._source).encode(errors="replace")
@@ -108,12 +118,16 @@ class Recipe:
 
     def run_passes(self, target: str) -> None:
         """Runs the pipeline, unless that has been done."""
+        from opfuse.compilation import Compilation
+        from opfuse.pipeline import Pipeline
+
         if self._compilation is not None:
             return
         module, pipeline = self._module(), self._pipeline
-        if not isinstance(pipeline, Pipeline):
+        if pipeline is None:
             lower_for = target if registry.backend_for(target).lowering else registry.DEFAULT_TARGET
-            pipeline = Pipeline(pipeline, target=self.passes_target or lower_for, rules=self.rules)
+            passes = cast("PassList", self._given_passes)
+            pipeline = Pipeline(passes, target=self.passes_target or lower_for, rules=self.rules)
         compilation = Compilation(module, self.entry, self.checked, self.constants)
         compilation.signature.bind([self.constants[name] for name in compilation.constant_names])  # to fail early
         compilation.run(pipeline)
@@ -133,6 +147,12 @@ class Recipe:
         preludes = [(Recipe(each.module)._lower(target), each.kept) for each in done.preludes]
         facts = done.signature, done.donations, done.result_count, done.constant_names
         return Compiled(target, done.lower(target), lambda: done.module, *facts, preludes, done.index_checks)
+
+
+def _as_pipeline(given: object) -> Pipeline | None:
+    """Returns the object if it is a `Pipeline`. If nothing has imported that class, it is not one."""
+    module = sys.modules.get("opfuse.pipeline")
+    return cast("Pipeline", given) if module is not None and isinstance(given, module.Pipeline) else None
 
 
 def _kept(source: object) -> Source | bytes | Module:

@@ -4,11 +4,10 @@ import sys
 from collections.abc import Callable
 
 from opfuse.backends.registry import BACKENDS
-from opfuse.compilation import lowered_target
 from opfuse.support.errors import OpfuseError
 from opfuse.text.dot import to_dot
 from opfuse.text.graph import graph_of
-from opfuse.text.module import Module, functions
+from opfuse.text.module import Module, functions, lowered_target
 from opfuse.text.svg import to_svg
 
 

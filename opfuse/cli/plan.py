@@ -8,11 +8,11 @@ from opfuse.backends.base.backend import EntryPoint, Options
 from opfuse.backends.base.plan_text import plan_lines, tensor_text
 from opfuse.backends.base.views import Layout, contiguous_strides
 from opfuse.backends.registry import backend_for
-from opfuse.compilation import Compilation, lowered_target
+from opfuse.compilation import Compilation
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.values import element, is_index
 from opfuse.reference.inputs import defaults_in, parse_input, solve_sizes
-from opfuse.text.module import Module, functions
+from opfuse.text.module import Module, functions, lowered_target
 
 
 class PlannedCall:

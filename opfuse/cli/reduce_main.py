@@ -17,14 +17,14 @@ from opfuse.backends.registry import resolve, target_names
 from opfuse.cli.arguments import ArgumentParser, parse_arguments
 from opfuse.cli.streams import read_source, write_output
 from opfuse.cli.trials import Failure, run_checked, run_test
-from opfuse.compilation import entry_function, inlined_entry
+from opfuse.compilation import inlined_entry
 from opfuse.debug.reducer import Case, Reducer
 from opfuse.dialects.values import static_shape
 from opfuse.pipeline import Pipeline
 from opfuse.reference.inputs import Given, argument_names, defaults_in, make_arguments, parse_input, weights_in
 from opfuse.support.elements import Array, Kind, element_of
 from opfuse.support.errors import OpfuseError, counted, quoting
-from opfuse.text.module import Module, copy_of, functions
+from opfuse.text.module import Module, copy_of, entry_function, functions
 from opfuse.text.parser import parse_source
 
 _MOST_LISTED = 256  # the elements of an input that is written into the program, and not into an archive

@@ -9,17 +9,18 @@ from typing import Any, cast
 
 from xdsl.context import Context
 from xdsl.dialects import arith, builtin, func, tensor
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block, Dialect, Operation, Region, SSAValue
 from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove
 
 from opfuse.dialects.kernel import KERNEL, KERNEL_OPS
-from opfuse.dialects.launch import LAUNCH
+from opfuse.dialects.launch import LAUNCH, TARGET_STAMP
+from opfuse.dialects.locations import location
 from opfuse.dialects.opf import OPF, TABLE_OPS
 from opfuse.dialects.plugin import PLUGIN_OPS
 from opfuse.dialects.sizes import SIZE_ARITHMETIC
-from opfuse.support.errors import Source
+from opfuse.support.errors import OpfuseError, Source
 from opfuse.support.plugins import load_installed
 from opfuse.text.foreign import is_foreign
 from opfuse.text.graph import graph_of
@@ -68,6 +69,24 @@ def name_exactly(value: SSAValue, name: str | None) -> None:
 def functions(module: ModuleOp) -> list[func.FuncOp]:
     """Returns the functions that have a body."""
     return [op for op in module.ops if isinstance(op, func.FuncOp) and not op.is_declaration]
+
+
+def lowered_target(module: ModuleOp) -> str | None:
+    """Returns the target that the module has been lowered for, if any."""
+    stamp = module.attributes.get(TARGET_STAMP)
+    return stamp.data if isinstance(stamp, StringAttr) else None
+
+
+def entry_function(module: ModuleOp, name: str = "main") -> func.FuncOp:
+    """Returns the function of that name. If there is no @main, the only public function stands in for it."""
+    by_name = {function.sym_name.data: function for function in functions(module)}
+    public = [function for function in by_name.values() if function.sym_visibility != StringAttr("private")]
+    if name == "main" and name not in by_name and len(public) == 1:
+        return public[0]
+    if name not in by_name:
+        known = ", ".join(f"@{each}" for each in by_name) or "no functions"
+        raise OpfuseError(f"there is no function @{name}; the program has {known}", location(module))
+    return by_name[name]
 
 
 class Module(ModuleOp):

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 from random import Random
@@ -12,7 +14,7 @@ import pytest
 from xdsl.passes import ModulePass
 
 import opfuse
-from opfuse import archive, extend, recipe
+from opfuse import archive, compilation, extend, recipe
 from opfuse.backends.base import variant_search
 from opfuse.backends.cuda.driver import launcher, nvrtc
 from opfuse.text import bytecode
@@ -40,7 +42,7 @@ def empty_cache(monkeypatch, tmp_path):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    monkeypatch.setattr(recipe, "Compilation", spy := Mock(wraps=recipe.Compilation))
+    monkeypatch.setattr(compilation, "Compilation", spy := Mock(wraps=compilation.Compilation))
     return spy
 
 
@@ -124,6 +126,13 @@ def test_a_saved_program_keeps_its_rules_and_constants(tmp_path, monkeypatch, co
     assert_scales(program, sign=1)
     program.save(path)
     assert_scales(opfuse.load_program(str(path)), sign=1)
+
+
+def test_loading_imports_no_pass_and_no_torch(tmp_path):
+    scaled().save(path := tmp_path / "scaled.opfuse")
+    script = "import sys, opfuse; opfuse.load_program(sys.argv[1]); print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", script, path], check=True, capture_output=True, text=True).stdout
+    assert "opfuse.program" in imported and not {"torch", "opfuse.passes", "lark"} & set(imported.split())
 
 
 def test_a_pickled_program_is_still_checked():
