@@ -86,7 +86,7 @@ def test_the_fusing_rules():
     assert {rule.name for each in ONE_KERNEL_EACH.passes for rule in each.rules() if is_fusing(rule)} == {
         *("mask_is_causal", "split_mask", "group_repeated_heads", "spelled_out_attention"),
         *("absorb_mask_or_bias", "select_is_mask", "tabulate_by_distance", "gather_once_for_the_batch"),
-        *("sink_in_denominator", "normalise_before_product"),
+        *("sink_in_denominator", "normalise_before_product", "drop_undone_transpose"),
         *("pair_products", "grow_epilogue", "grow_shared_epilogue", "hoist_over_reshape", "unflatten_product"),
         *("rope_in_epilogue", "rotate_half_in_epilogue", "append_in_epilogue"),
         *("grow_plugin_epilogue", "inline_epilogue_input"),
