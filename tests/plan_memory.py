@@ -19,6 +19,7 @@ from opfuse.backends.base.views import ALIGNMENT, Layout, View
 from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.dialects import kernel
 from opfuse.dialects.values import is_tensor
+from opfuse.passes.attention.mask_operand import to_regions
 from opfuse.program import entry_function
 from opfuse.reference.interpreter import interpret
 from opfuse.text.module import copy_of
@@ -111,6 +112,9 @@ def _play_kernel(op, operands, touched, memory, values):
 def check_memory(text, arguments, pipeline="to-kernels"):
     """Returns the plan. A donated argument changes, as in a call."""
     program = opfuse.compile(text, target="cpu", pipeline=pipeline)
+    program = SimpleNamespace(module=copy_of(program.module), _donations=program._donations)
+    to_regions(entry_function(program.module))  # lower-to-cuda starts with these two, which may add a kernel
+    opfuse.Pipeline("derive-block-masks").run(program.module)
     function, values = entry_function(program.module), _values_of(program.module, arguments)
     values = {value: np.array(array) for value, array in values.items()}
     plan, events = _plan_of(program, arguments)

@@ -24,6 +24,7 @@ BATCH, HEAD, QUERY, KEY = range(4)  # the axes of a kernel.index in the regions
 MAX_TOKENS = 2**30  # a device takes fewer queries, and fewer keys
 MAX_DOMAIN = (2**31, 2**31, MAX_TOKENS, MAX_TOKENS)
 BOUNDS_REGION_ARGUMENTS = ("batch", "first_head", "last_head", "first_query", "last_query", "first_key", "last_key")
+NEGLIGIBLE = -1e38  # a score with an addend below this has no weight beside any score above a tenth of it
 CELL, WORD_CELLS = 32, 16  # in the table of a kernel.block_mask: the queries and the keys of a cell; a word's cells
 
 
@@ -110,6 +111,7 @@ class AttentionOp(KernelOp, Attention):
     derive-block-masks adds one of two ways to skip the blocks that the mask hides. The region `bounds` takes a batch
     and inclusive ranges of heads, queries and keys, and yields whether the mask may be true there, and whether it may
     be false. With `block_mask`, the last operand before the regions' inputs is the result of a `kernel.block_mask`.
+    If there is no mask, that table's empty cells are those where `score` adds a number below -1e38.
     """
 
     name = "kernel.attention"
@@ -138,8 +140,9 @@ class AttentionOp(KernelOp, Attention):
         check_score_regions(self)
         if not all(map(is_tensor, self.operands[: self.main_operand_count()])):
             raise VerifyException("expected tensors, except among the regions' inputs")
-        if self.skips_blocks() and not self.region_named("mask"):
-            raise VerifyException("expected 'bounds' and 'block_mask' only with the region 'mask'")
+        is_of_bias = self.region_named("score") and self.fill is None and not self.region_named("bounds")
+        if self.skips_blocks() and not (self.region_named("mask") or is_of_bias):
+            raise VerifyException("expected a region 'mask' for 'bounds' or 'block_mask' to describe")
 
     def skips_blocks(self) -> bool:
         return self.block_mask is not None or self.region_named("bounds") is not None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import IndexType, IntegerAttr, StringAttr, TensorType
+from xdsl.dialects.builtin import IndexType, IntegerAttr, StringAttr, TensorType, UnitAttr
 from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, result_def, var_operand_def
 from xdsl.utils.exceptions import VerifyException
@@ -30,6 +30,7 @@ class BlockMaskSpec(KernelSpec, family="block_mask"):
     pointwise: tuple[int, ...] = ()  # the inputs that are read at the point
     causal: str | None = None
     window: int | None = None
+    empty_only: bool = False
 
     def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
         if len(inputs) < 4 or not all(map(is_index, inputs[:4])):
@@ -46,7 +47,8 @@ class BlockMaskOp(KernelOp):
     somewhere in the cell, and the high bit that it is false somewhere.
 
     `causal` and `window` are those of the attention, which never looks at a word that they hide wholly. Such a word is
-    0, and the mask is not run there.
+    0, and the mask is not run there. With `empty_only`, the high bit of any other cell is set, which saves running
+    the mask on the rest of a cell once it has been true.
     """
 
     name = "kernel.block_mask"
@@ -58,6 +60,7 @@ class BlockMaskOp(KernelOp):
     table = result_def(TensorType)
     causal = opt_prop_def(StringAttr)
     window = opt_prop_def(IntegerAttr)
+    empty_only = opt_prop_def(UnitAttr)
     mask = FusedRegionDef(ops=(IndexOp, LoadOp))
     bounds = FusedRegionDef(ops=(IndexOp, LoadOp), given=lambda op: len(BOUNDS_REGION_ARGUMENTS), optional=True)
 

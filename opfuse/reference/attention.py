@@ -56,7 +56,7 @@ def block_mask(seen: Array, options: Mapping[str, Any] = {}) -> Array:
         shape = *x.shape[:2], x.shape[2] // CELL, CELL, x.shape[3] // (CELL * WORD_CELLS), WORD_CELLS, CELL
         return np.asarray(np.bitwise_or.reduce(x.reshape(shape), (3, 6)))
 
-    words = (cells_of(np.where(seen, 1, 2)) << 2 * np.arange(WORD_CELLS)).sum(-1)
+    words = (cells_of(np.where(seen, 3 if options.get("empty_only") else 1, 2)) << 2 * np.arange(WORD_CELLS)).sum(-1)
     is_needed = cells_of(_visibility(queries, keys, None, options)[0][None, None]).any(-1)
     return np.where(is_needed, words, 0).astype(np.int32)
 

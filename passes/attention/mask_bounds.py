@@ -19,7 +19,7 @@ from opfuse.support.elements import I1, I64, Element, Kind
 def axes_of(region: kernel.FusedRegion, domain: Shape) -> dict[SSAValue, set[int]]:
     """Returns the axes of the domain along which each value may differ."""
     long = {axis for axis, size in enumerate(domain) if Size.of(size).constant != 1}
-    axes: dict[SSAValue, set[int]] = {}
+    axes: dict[SSAValue, set[int]] = dict.fromkeys(region.given, long)
     for value, argument in region.inputs():
         shape = static_shape(value) if is_tensor(value) and not is_tensor(argument) else ()
         axes[argument] = long & {axis for axis, size in enumerate(shape, len(domain) - len(shape)) if size != 1}

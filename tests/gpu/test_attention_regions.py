@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+import opfuse
+from opfuse.dialects import kernel
+from opfuse.program import entry_function
 from tests.attention_regions import attention
 from tests.gpu.test_attention import qkv, starts
 from tests.gpu.test_attention_range import LOWEST
@@ -56,6 +59,14 @@ def test_a_score_a_mask_and_sinks_in_each_kernel(gpu, queries, features, element
         return at.load(ids, at.k) == at.b
 
     check(gpu, "dense", *operands, score=alibi(4), mask=mask, sinks=random(f"4x{element}"), causal="bottom_right")
+
+
+@pytest.mark.parametrize("origin", [0, 2**24 + 1])
+def test_a_distance_becomes_a_float_exactly(gpu, origin):
+    def score(at, score):
+        return score + ((at.q - at.k + origin).to("f32") % 4.0 - (at.k - at.q).to("f32") / 64.0)
+
+    check(gpu, "dense", *qkv("1x150", "1x300", 2, 1, 64), score=score)
 
 
 def test_regions_in_f64(gpu):
@@ -156,3 +167,32 @@ def test_one_program_serves_any_contents_of_a_mask(gpu):
     for length in (1000, 1, 333):
         ids[:] = documents(1000, length)
         gpu.check_text(text, *arguments)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, LOWEST["bf16"]])
+@pytest.mark.parametrize("queries", [1, 300])
+def test_an_additive_mask_hides_blocks_too(gpu, queries, hidden):
+    q, k, v = qkv(f"3x{queries}", "3x1200", 4, 2, 64)
+    is_seen = np.arange(1200) < np.reshape([0, 300, 1200], (3, 1, 1, 1)) + np.arange(queries)[:, None] // 2
+    bias = np.where(is_seen, random(f"{queries}x1200xf32"), hidden).astype(q.dtype)
+    text, arguments = attention("dense", q, k, v, score=lambda at, score: score + at.read(bias).to("f32"), lse=False)
+    expected = gpu.check_text(text, *arguments)
+    k[1, 600:] = v[1, 600:] = np.nan
+    np.testing.assert_equal(gpu.call(gpu.compile(text), *arguments)[0], expected)
+
+
+def test_the_table_of_a_block_mask(gpu):
+    ids = documents(1100, 300)
+    seen = np.kron(random("2x1x6x25xi1"), np.ones((50, 44), bool)) != 0
+    for mask, options in [
+        (same_document(ids), {"causal": "bottom_right", "window": 400}),
+        (lambda at: at.read(seen), {}),
+    ]:
+        text, arguments = attention("dense", *qkv("2x300", "2x1100", 1, 1, 8), mask=mask, **options)
+        module = opfuse.parse(text)
+        opfuse.Pipeline("derive-block-masks").run(module)
+        function = entry_function(module)
+        (table,) = (op.table for op in function.walk() if isinstance(op, kernel.BlockMaskOp))
+        function.get_return_op().operands = [table]
+        function.update_function_type()
+        gpu.check_text(str(module), *arguments)

@@ -4,6 +4,7 @@ import importlib.util
 import struct
 from itertools import cycle, product
 
+import numpy as np
 import pytest
 
 import opfuse
@@ -14,6 +15,8 @@ from opfuse.backends.cuda.families import CUDA_KERNELS, TARGETS
 from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
 from opfuse.cli import opt
 from opfuse.text.module import functions
+from tests.attention_regions import attention
+from tests.gpu.test_attention_regions import same_document
 from tests.gpu.test_gemm import force_tiling, layer
 from tests.gpu.test_projections import projection, qkv
 from tests.programs import CASES, ROOT, trace
@@ -81,6 +84,13 @@ def test_attention_is_clean_with_fills_and_a_run_time_scale(target, features, is
         return ops.matmul(ops.softmax(ops.select(ops.compare(rows, columns, predicate="ge"), scores, fill), axis=-1), q)
 
     assert len(build(trace(body, f"2x8x2048x{features}xbf16", "2x1x1x2048xi1", "bf16"), target)) == 1
+
+
+@pytest.mark.parametrize("target, fill", [("sm_80", None), ("sm_90a", -1e9)])
+def test_attention_is_clean_with_a_table_of_blocks_and_sinks(target, fill):
+    x, mask = np.empty((1, 4096, 8, 128), np.float16), same_document(np.arange(4096))
+    text, _ = attention("dense", x, x, x, mask=mask, sinks=x[0, 0, :, 0], causal="top_left", fill=fill, lse=False)
+    assert len(build(text, target)) == 1
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])

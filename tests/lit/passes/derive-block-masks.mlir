@@ -59,3 +59,25 @@ func.func @few_keys(%x: !t, %is_token: !m) -> !t {
   %1 = kernel.attention %0, %0, %0 {layout = "dense"} : (!t, !t, !t) -> !t
   return %1 : !t
 }
+
+// -----
+
+// A bias that all heads share may be an additive mask. One for each head would cost too much to classify.
+// CHECK-LABEL: func.func @biases
+// CHECK:       kernel.block_mask {{.*}}, %shared {empty_only}
+// CHECK:       kernel.attention {{.*}}block_mask
+// CHECK-NOT:   block_mask
+!t = tensor<1x2048x4x64xf32>
+func.func @biases(%x: !t, %shared: tensor<2048x2048xf32>, %own: tensor<4x2048x2048xf32>) -> !t {
+  %0 = kernel.attention %x, %x, %x, %shared {layout = "dense"} : (!t, !t, !t, tensor<2048x2048xf32>) -> !t
+    score(%score: f32, %bias: f32) {
+      %sum = opf.add %score, %bias : (f32, f32) -> f32
+      kernel.yield %sum : f32
+    }
+  %1 = kernel.attention %0, %0, %0, %own {layout = "dense"} : (!t, !t, !t, tensor<4x2048x2048xf32>) -> !t
+    score(%score: f32, %bias: f32) {
+      %sum = opf.add %score, %bias : (f32, f32) -> f32
+      kernel.yield %sum : f32
+    }
+  return %1 : !t
+}

@@ -10,7 +10,7 @@ from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.attention import operands
 from opfuse.backends.cuda.kernels.attention.problem import AttentionProblem, Problem
-from opfuse.backends.cuda.kernels.attention.schedule import BLOCK_LIST_BYTES, AttentionSchedule, schedule
+from opfuse.backends.cuda.kernels.attention.schedule import AttentionSchedule, schedule, tile_bytes
 from opfuse.backends.cuda.params import Struct
 
 _SUBTILE_BYTES = 128
@@ -48,8 +48,8 @@ class Tiling:
         partial_scores = 16 * self.keys * 4 if self.slices > 1 else 0
         per_warp = partial_scores + operands.staging_bytes(problem, self.staged, self.keys)
         frequencies = element.bytes_for(sizes[0]) if problem.spec.rope_theta else 0
-        schedulers = 2 * BLOCK_LIST_BYTES + 640 if problem.skips_blocks else 0
-        return tiles + self.warps * per_warp + frequencies + schedulers + 256
+        schedulers = 2 * tile_bytes(problem) + (720 if problem.skips_blocks else 80)
+        return tiles + self.warps * per_warp + frequencies + schedulers
 
 
 def choose_tiling(plan: Plan, problem: Problem) -> Tiling | None:

@@ -74,20 +74,29 @@ struct QueryRows : ThreadRows<Spec> {
     }
   }
 
-  // Returns what masks the block of this step. Its staged inputs must have arrived.
-  DEV KeyBlock masks_of(int step, const u8* staging) const {
+  // Returns what masks the block of this step.
+  DEV KeyBlock masks_of(int step) const {
     KeyBlock block = tile.template visit<KEYS>(step);
-    if (block.is_partial) Block::run_mask(*this, block.seen, block.number, staging);
+    if constexpr (Block::MASKS_BY_BITS)
+      if (block.is_partial) Block::run_mask(*this, block.seen, block.number);
     return block;
   }
 
   // Replaces a block's products by their unnormalized probabilities.
   DEV void softmax_step(Scores& scores, const KeyBlock& block, u8* staging) {
-    if constexpr (PRESCALED) Block::run_score(*this, scores, block.number, staging);
+    if constexpr (PRESCALED)
+      Block::map(*this, scores, block.number, staging,
+                 [&](auto& at, f32 product) { return Spec::score(at, scaled_and_capped(p, product)); });
     if (block.is_partial) {  // it selects, because adding the fill would keep a NaN
+      const f32 hidden = hidden_score<Spec, PRESCALED>(p);
+      if constexpr (Block::MASKS_BY_BITS) {
 #pragma unroll
-      for (int i = 0; i < KEYS / 2; ++i)
-        if (!(block.seen[row_of(i)] >> bit_of(i) & 1)) scores[i] = hidden_score<Spec, PRESCALED>(p);
+        for (int i = 0; i < KEYS / 2; ++i)
+          if (!(block.seen[row_of(i)] >> bit_of(i) & 1)) scores[i] = hidden;
+      } else if constexpr (Spec::MASK) {
+        Block::map(*this, scores, block.number, staging,
+                   [&](auto& at, f32 score) { return Spec::mask(at) ? score : hidden; });
+      }
     }
     prefetch_inputs(block.step - 1, staging);
     if (!block.is_unmasked) apply_mask(scores, block.number);

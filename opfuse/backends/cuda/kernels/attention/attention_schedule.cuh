@@ -33,7 +33,7 @@ template <class Spec> struct AttentionTile {
   int begin_step, end_step;          // the half-open range of all the tile's splits
   int first_unmasked, end_unmasked;  // every row sees the keys in this range
   int first_slot, split, splits, block_keys;
-  Either<Spec::SKIPS, BlockList, bool> list;
+  Either<Spec::SKIPS, BlockList<Spec>, bool> list;
 
   DEV int block_at(int step) const {
     if constexpr (Spec::SKIPS) return list.block_at(step);
@@ -41,7 +41,7 @@ template <class Spec> struct AttentionTile {
   }
 
   DEV bool is_partial(int step) const {
-    if constexpr (Spec::SKIPS) return list.is_partial(step);
+    if constexpr (Spec::SKIPS) return Spec::MASK && list.is_partial(step);
     else return Spec::MASK;
   }
 
@@ -55,6 +55,9 @@ template <class Spec> struct AttentionTile {
     const int keys = sequence.keys.length, steps = end_step - begin_step;
     return steps ? greatest(keys, (block_at(end_step - 1) + 1) * block_keys) - steps * block_keys : keys;
   }
+
+  // Whether the mask has left so few blocks that this split is not needed.
+  DEV bool is_spare() const { return Spec::SKIPS && split >= splits; }
 
   DEV void share_steps(u32 begin, u32 steps, u32 own, u32 among) {
     begin_step = begin, end_step = begin + steps, splits = among;
@@ -121,13 +124,35 @@ template <class Spec, int KEYS> struct TileScheduler {
     return Spec::LAYOUT != DENSE ? p.sequences() + 2 : measures(schedule) ? u32(p.q.sizes[0]) : 1;
   }
 
-  // Returns a 64-bit hash of all that the scheduler reads from memory, other than through a mask.
+  static DEV u64 mix(u64 x) { return (x ^ x >> 32) * 0x9e3779b97f4a7c15ull; }
+
+  // A Point that hashes what the mask's bounds load, which depends only on the batch.
+  struct HashingPoint : ScorePoint<Spec> {
+    u64 hash;
+
+    template <int I, class... Where> DEV auto load(int number, Where... where) {
+      const auto value = ScorePoint<Spec>::template load<I>(number, where...);
+      return hash = mix(mix(hash) + bits_of(value)), value;
+    }
+  };
+
+  // Whether hash_lengths covers all that the scheduler reads from memory.
+  static constexpr bool IS_HASHED = !Spec::BLOCK_MASK && !(Spec::SKIPS && Spec::FILL);
+
+  // Returns a 64-bit hash of the lengths, and of what the mask's bounds load.
   static DEV u64 hash_lengths(const AttentionProblem<Spec>& p) {
-    if constexpr (Spec::LAYOUT == DENSE) return 0;
-    auto mix = [](u64 x) { return (x ^ x >> 32) * 0x9e3779b97f4a7c15ull; };
+    if constexpr (Spec::LAYOUT == DENSE && !Spec::SKIPS) return 0;
     u64 hash = 0;
+    if constexpr (Spec::SKIPS) {
 #pragma unroll 2
-    for (int index = lane(); index <= p.sequences(); index += 32) {
+      for (int batch = lane(); batch < (Spec::LAYOUT == DENSE ? p.q.sizes[0] : p.sequences()); batch += 32) {
+        HashingPoint at = {{p, {batch}}, u64(batch)};
+        Spec::bounds(at, batch, 0, 0, 0, 0, 0, 0);
+        hash += mix(at.hash);
+      }
+    }
+#pragma unroll 2
+    for (int index = lane(); Spec::LAYOUT != DENSE && index <= p.sequences(); index += 32) {
       const u32 keys = index < p.k_bounds.sizes[0] ? *p.k_bounds.template address<u32>({index}) : 0;
       hash += mix(mix(mix(u64(*p.q_starts.template address<u32>({index})) << 32 | keys) + index));
     }
@@ -188,44 +213,37 @@ template <class Spec, int KEYS> struct TileScheduler {
     if (lane() == 0 && count_arrival(schedule.counters + 1, gridDim.x)) schedule.counters[0] = 0;
   }
 
-  // Fills in the tile with this work index, and returns whether there is one. If the mask leaves that split nothing to
-  // do, it claims another.
+  // Fills in the tile with this work index, and returns whether there is one. It may be a spare split.
   DEV bool find(const AttentionProblem<Spec>& p, const AttentionSchedule& schedule, u32 work_index, Tile& tile) {
-    if constexpr (Spec::SKIPS) {
-      for (; locate(p, schedule, work_index, tile); work_index = next_work_index(schedule))
-        if (list_blocks(p, schedule, tile)) return true;
-      return false;
-    } else {
-      return locate(p, schedule, work_index, tile);
-    }
+    const bool found = locate(p, schedule, work_index, tile);
+    if constexpr (Spec::SKIPS)
+      if (found) list_blocks(p, schedule, tile);
+    return found;
   }
 
-  // Narrows a tile to the blocks that the mask leaves, and shares those among its splits. Returns whether this split is
-  // still needed. Every split of a tile finds the same list.
-  static DEV bool list_blocks(const AttentionProblem<Spec>& p, const AttentionSchedule& schedule, Tile& tile) {
+  // Narrows a tile to the blocks that the mask leaves, and shares those among its splits. All find the same list.
+  static DEV void list_blocks(const AttentionProblem<Spec>& p, const AttentionSchedule& schedule, Tile& tile) {
     __syncwarp();
-    const Sequence<Spec> sequence = tile.sequence;
+    const Sequence<Spec>& sequence = tile.sequence;
     const int top = sequence.query_origin() + tile.first_token, keys = sequence.keys.length;
     const QueryBox box = {sequence.index, tile.first_head, tile.first_head + int(schedule.heads) - 1, top,
                           top + tile.tokens - 1};
-    const int split = tile.split, most_splits = tile.splits;
     int first = tile.begin_step, end = tile.end_step, steps;
-    // With a finite fill, a row that sees no key is the mean of all values, so its tile must visit every block.
+    // Where hidden scores are finite, a row that sees no key depends on all values, so its tile visits every block.
 #pragma unroll 1
     for (u32 assumed = 0;; assumed = MAY_SEE, first = 0, end = ceil_div(keys, KEYS)) {
       steps = tile.list.fill(first, end, [&](int from, int to) {
         const int origin = sequence.key_origin();
         return classify<Spec>(p, box, origin + from * KEYS, origin + least(to * KEYS, keys) - 1) | assumed;
       });
-      if (!Spec::FILL || assumed || steps == ceil_div(keys, KEYS)) break;
+      if ((Spec::MASK && !Spec::FILL) || assumed || steps == ceil_div(keys, KEYS)) break;
       if (every_row_sees_a_key<Spec, KEYS>(p, sequence, box, tile.list, steps)) break;
       __syncwarp();
     }
-    const int splits = steps > 1 + schedule.merge_cost ? least(most_splits, steps) : 1;
+    const int split = tile.split, splits = steps > 1 + schedule.merge_cost ? least(tile.splits, steps) : 1;
     __syncwarp();
     if (lane() == 0) tile.share_steps(0, steps, split, splits);
     __syncwarp();
-    return split < splits;
   }
 
   DEV bool locate(const AttentionProblem<Spec>& p, const AttentionSchedule& schedule, u32 work_index, Tile& tile) {

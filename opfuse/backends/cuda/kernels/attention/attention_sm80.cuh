@@ -219,7 +219,7 @@ struct AmpereAttention {
       Products products;
 #pragma unroll
       for (int f = 0; f < FRAGMENTS; ++f) {
-        rows[f].softmax_step(scores[f], rows[f].masks_of(step, shared.staging[warp()]), shared.staging[warp()]);
+        rows[f].softmax_step(scores[f], rows[f].masks_of(step), shared.staging[warp()]);
         products.set_probs(f, scores[f]);
       }
       if (step < tile.last_step) {
@@ -245,8 +245,12 @@ struct AmpereAttention {
     TileScheduler<Spec, KEYS> scheduler, &kept = shared.schedulers[Spec::SKIPS ? threadIdx.x : 0];
     if (is_first) scheduler.plan(p.problem, p.schedule);
     else scheduler = kept;
-    const u32 work_index = is_first ? blockIdx.x : scheduler.next_work_index(p.schedule);
-    if (!scheduler.find(p.problem, p.schedule, work_index, tile)) scheduler.retire(p.schedule);
+    bool found;
+    do {
+      const u32 work_index = is_first ? blockIdx.x : scheduler.next_work_index(p.schedule);
+      found = scheduler.find(p.problem, p.schedule, work_index, tile), is_first = false;
+    } while (found && tile.is_spare());
+    if (!found) scheduler.retire(p.schedule);
     __syncwarp();
     if (Spec::SKIPS || threadIdx.x == 0) kept = scheduler;
   }

@@ -26,8 +26,9 @@ struct HopperAttention {
   static constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP, BLOCKS_PER_SM = SHARES_SM ? 2 : 1;
   // Four consumers leave the producer few registers. That is enough to schedule a dense batch, but not a packed or masked one.
   static constexpr bool IS_PLAIN_BATCH = Spec::LAYOUT == DENSE && !Spec::SKIPS;
+  static constexpr int LISTING_REGISTERS = Spec::MASK && !Spec::FILL ? 72 : 88;  // see list_blocks
   static constexpr int PRODUCER_REGISTERS =
-      CONSUMERS_PER_SM == 4 ? (IS_PLAIN_BATCH ? 32 : 64) : (Spec::SKIPS && !SHARES_SM ? 72 : 56);
+      CONSUMERS_PER_SM == 4 ? (IS_PLAIN_BATCH ? 32 : 64) : (Spec::SKIPS && !SHARES_SM ? LISTING_REGISTERS : 56);
   static constexpr int CONSUMER_REGISTERS =
       (65536 / (THREADS * BLOCKS_PER_SM) / 8 * 8 * (1 + CONSUMERS) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
   static constexpr int K = 0, V = 1;
@@ -81,7 +82,7 @@ struct HopperAttention {
     PipelineState<1> work_state;
     TileState state;
     // Decode finds its first tile while the previous kernel still runs, and again only if that changed the lengths.
-    bool is_speculative = IS_DECODE && !Spec::SKIPS;
+    bool is_speculative = IS_DECODE && scheduler.IS_HASHED;
     if (!is_speculative) wait_for_previous_kernel();
     const u64 speculated_hash = is_speculative ? scheduler.hash_lengths(p.problem) : 0;
     __syncwarp();  // the hash must be read before the schedule is
@@ -94,6 +95,10 @@ struct HopperAttention {
         wait_for_previous_kernel();
         is_speculative = false;
         if (scheduler.hash_lengths(p.problem) != speculated_hash) continue;
+      }
+      if (found && tile.is_spare()) {
+        work_index = scheduler.next_work_index(p.schedule);
+        continue;
       }
       shared.work_pipeline.full[0].arrive();
       load_queries(p, shared, q_state, tile);
@@ -224,14 +229,13 @@ struct HopperAttention {
 
     // Runs while QK is in flight.
     DEV KeyBlock masks_of(const Rows& rows, int step) const {
-      if (Modes::ANY_STAGED && rows.tile.is_partial(step)) wait_for_copies<0>(), __syncwarp();
-      KeyBlock block = rows.masks_of(step, Modes::ANY_STAGED ? staging() : nullptr);
-      if constexpr (Spec::MASK) wgmma::pin(block.seen);
+      KeyBlock block = rows.masks_of(step);
+      if constexpr (Rows::Block::MASKS_BY_BITS) wgmma::pin(block.seen);
       return block;
     }
 
     DEV void softmax_step(Rows& rows, const KeyBlock& block) {
-      if constexpr (Modes::ANY_STAGED && Spec::SCORE) wait_for_copies<0>(), __syncwarp();
+      if constexpr (Modes::ANY_STAGED) wait_for_copies<0>(), __syncwarp();
       rows.softmax_step(scores, block, Modes::ANY_STAGED ? staging() : nullptr);
     }
 

@@ -3,9 +3,14 @@
 #include "kernels/attention/attention.cuh"
 #include "kernels/attention/block_mask.cuh"
 
+// The Spec of a kernel that has little shared memory to spare.
+template <class Spec> struct WithShortLists : Spec {};
+template <class Spec> constexpr bool HAS_SHORT_LISTS = false;
+template <class Spec> constexpr bool HAS_SHORT_LISTS<WithShortLists<Spec>> = true;
+
 // An entry stands for a group of 2^shift blocks. The shift is 0 unless the list would overflow.
-struct BlockList {
-  static constexpr int CAPACITY = 256, MAX_GROUPS = 1 << 15;
+template <class Spec> struct BlockList {
+  static constexpr int CAPACITY = HAS_SHORT_LISTS<Spec> ? 64 : 256, MAX_GROUPS = 1 << 15;
 
   int base, shift;        // group 0 starts at block `base`
   u16 entries[CAPACITY];  // twice the group's number, plus 1 if the mask may hide a part of it
@@ -44,22 +49,31 @@ struct BlockList {
   }
 };
 
+// A table that was made from a bias, and not from a mask, calls a cell empty if all of its bias is below this.
+constexpr f32 NEGLIGIBLE = -1e38f;
+
 // Returns whether each row of a tile sees some key of its `steps` listed blocks. A whole warp must call this.
 // Each row first tries the key at its own position. The warp searches for a row that fails, and all try what it finds.
 template <class Spec, int KEYS>
 DEV bool every_row_sees_a_key(const AttentionProblem<Spec>& p, const Sequence<Spec>& sequence, const QueryBox& box,
-                              const BlockList& list, int steps) {
+                              const BlockList<Spec>& list, int steps) {
   auto sees = [&](int head, int query, int key) {
-    if (key < sequence.first_key(p, query) || key >= sequence.end_key(query)) return false;
-    ScorePoint<Spec> at(p, {box.batch, head, query, key});
-    return Spec::mask(at);
+    const int end = Spec::TREE ? sequence.prefix() : sequence.end_key(query);
+    if (key < sequence.first_key(p, query) || key >= end) return false;
+    ScorePoint<Spec> at(p, {box.batch, head, sequence.query_origin() + query, sequence.key_origin() + key});
+    return Spec::MASK ? Spec::mask(at) : Spec::score(at, Compute<typename Spec::T>(0)) > NEGLIGIBLE / 10;
   };
   const int lane = threadIdx.x % 32, heads = box.last_head - box.first_head + 1;
+  if constexpr (Spec::MASK) {  // a full block will do, if `causal` and the window leave every row its first key
+    const int first = sequence.first_key(p, box.last_query), end = sequence.end_key(box.first_query);
+    const int step = steps / 2 + lane - 16, key = u32(step) < steps ? list.block_at(step) * KEYS : -1;
+    if (__any_sync(ALL_LANES, key >= first && key < end && !list.is_partial(step))) return true;
+  }
   const int rows = heads * (box.last_query - box.first_query + 1);
 #pragma unroll 1
   for (int first_row = 0; first_row < rows; first_row += 32) {
     const u32 row = least(first_row + lane, rows - 1);
-    const int head = box.first_head + row % heads, query = box.first_query + row / heads;
+    const int head = box.first_head + row % heads, query = box.first_query - sequence.query_origin() + row / heads;
     bool has_key = false;
 #pragma unroll 1
     for (int key = sequence.prefix() + query;;) {

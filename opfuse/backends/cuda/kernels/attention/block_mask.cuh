@@ -73,11 +73,19 @@ DEV Span key_range(const Problem& p, const QueryBox& box, Span keys) {
 
 // A warp fills one word. Unless the mask's bounds settle it, the warp evaluates the mask at every point, with a lane
 // for each key of a cell. It passes over a query that the mask cannot tell from the one before, as within a document.
-template <class Spec> struct BlockMask {
+template <class Spec, bool EMPTY_ONLY> struct BlockMask {
   static constexpr int THREADS = 128, BLOCKS_PER_SM = 6;
 
   struct Params {
 #include "kernels/attention/block_mask.py:BlockMaskParams"
+  };
+
+  // A Point that only prefetches the inputs that are read at the point.
+  struct Prefetcher : ScorePoint<Spec> {
+    template <int I> DEV auto read() const {
+      prefetch_to_l2(this->template address<I>());
+      return Compute<TypeAt<I, typename Spec::Inputs>>{};
+    }
   };
 
   static DEV void run(const Params& p) {
@@ -89,24 +97,32 @@ template <class Spec> struct BlockMask {
     if (batch >= p.table.sizes[BATCH]) return;
     const bool is_needed = bottom - first >= p.nearest && top - last <= p.farthest;
     u32 bits = is_needed ? bound_mask<Spec>(p, {batch, head, head, top, bottom}, first, last) * EACH_CELL : 0;
+    const u32 cells = cells_between(place[KEY], first, last);
+    const u32 assumed = ~cells | (EMPTY_ONLY && is_needed ? MAY_HIDE * EACH_CELL : 0);
     if (bits == ~0u) {
       const int lane = threadIdx.x % 32;
       bool is_new = lane == 0;
       ScorePoint<Spec> own(p, {batch, head, least(top + lane, bottom), first});
       Spec::query_values(own, [&](auto value) { is_new |= shuffle_up(bits_of(value), 1) != bits_of(value); });
-      u32 seen_by_any = 0, seen_by_all = ~0u;
+      bits = 0;
 #pragma unroll 1
-      for (u32 rows = __ballot_sync(ALL_LANES, is_new); rows; rows &= rows - 1) {
+      for (u32 rows = __ballot_sync(ALL_LANES, is_new); rows && (bits | assumed) != ~0u; rows &= rows - 1) {
+        if (Spec::IS_DENSE && __ffs(rows) == 2) {  // the first query did not settle it, so fetch all the others at once
+#pragma unroll 1
+          for (int key = first; key <= last; key += CELL) {
+            Prefetcher at = {{p, {batch, head, least(top + lane, bottom), key}}};
+            Spec::mask(at);
+          }
+        }
         u32 seen = 0;
 #pragma unroll
         for (int cell = 0; cell < WORD_CELLS; ++cell) {
           ScorePoint<Spec> at(p, {batch, head, top + __ffs(rows) - 1, least(first + cell * CELL + lane, last)});
           if (Spec::mask(at)) seen |= 1u << 2 * cell;
         }
-        seen_by_any |= seen, seen_by_all &= seen;
+        bits |= __reduce_or_sync(ALL_LANES, seen * MAY_SEE | (~seen & EACH_CELL) * MAY_HIDE);
       }
-      bits = __reduce_or_sync(ALL_LANES, seen_by_any * MAY_SEE | (~seen_by_all & EACH_CELL) * MAY_HIDE);
     }
-    if (threadIdx.x % 32 == 0) *p.table.template address<u32>(place) = bits & cells_between(place[KEY], first, last);
+    if (threadIdx.x % 32 == 0) *p.table.template address<u32>(place) = (bits | assumed) & cells;
   }
 };

@@ -44,7 +44,7 @@ def plan_block_mask(plan: Plan, kernel: Kernel[BlockMaskSpec]) -> None:
         kernel.name,
         "kernels/attention/block_mask.cuh",
         kernel.source,
-        instance("BlockMask", "Spec"),
+        instance("BlockMask", "Spec", spec.empty_only),
         blocks=ceil_div(table.count, _WARPS),
         threads=32 * _WARPS,
         params=params,

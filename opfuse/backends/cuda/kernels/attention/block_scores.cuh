@@ -16,6 +16,13 @@ template <class Spec> struct ThreadRows {
   DEV int row_number(int row) const { return first_row + lane() / 4 + 8 * row; }
   DEV TileRow query_of(int row) const { return tile.row(schedule, row_number(row)); }
 
+  // Returns the queries of the warp's rows, with all the tile's heads.
+  DEV QueryBox box() const {
+    const int origin = tile.sequence.query_origin(), last_head = tile.first_head + int(schedule.heads) - 1;
+    const int top = tile.row(schedule, first_row).token, bottom = tile.row(schedule, first_row + 15).token;
+    return {tile.sequence.index, tile.first_head, last_head, origin + top, origin + bottom};
+  }
+
   DEV ScorePoint<Spec> point(TileRow query, int key) const {
     const Sequence<Spec>& sequence = tile.sequence;
     return {p, {sequence.index, query.head, sequence.query_origin() + query.token, sequence.key_origin() + key}};
@@ -55,6 +62,9 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
   }
   static constexpr int STAGING_BYTES = staging_offset<INPUTS>();
 
+  // A mask that is staged is as cheap to apply as a bit for each score would be.
+  static constexpr bool MASKS_BY_BITS = Spec::MASK && staging_offset<Spec::SCORE_INPUTS>() == STAGING_BYTES;
+
   // Starts copying a block's staged inputs. The four lanes that share a row of scores copy that row.
   static DEV void prefetch(const ThreadRows<Spec>& rows, int block, bool is_partial, u8* staging) {
     static_for<INPUTS>([&](auto input) {
@@ -85,7 +95,8 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
     const u8* staged;  // the warp's staging memory
     int row, left;     // among the warp's 16; the keys from here to the sequence's end
     bool is_interior;
-    const void* runs[Spec::LOADS + 1];
+    const void* runs[Spec::RUNS + 1];
+    f32 converted[Spec::RUNS + 1];
 
     template <int I> DEV const Input<I>* elements() const {
       const int(&at)[4] = this->coordinates;
@@ -113,6 +124,11 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
       runs[NUMBER] = first;
       return Compute<Input<I>>{};
     }
+
+    template <int NUMBER, int STEP> DEV f32 convert_run(i64 value) {
+      is_interior &= u64(value + (1 << 23)) < 1 << 24;  // so that the sums are exact
+      return converted[NUMBER] = f32(i32(value));
+    }
   };
 
   // The Point of the score that lies `column` keys after a row's first.
@@ -136,6 +152,10 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
       if constexpr (IS_INTERIOR) return widen(static_cast<const Input<I>*>(start.runs[NUMBER])[column]);
       else return this->template load<I>(NUMBER, where...);
     }
+
+    template <int NUMBER, int STEP> DEV f32 convert_run(i64 value) const {
+      return IS_INTERIOR ? start.converted[NUMBER] + STEP * column : f32(value);
+    }
   };
 
   // Calls `run(point_of, is_interior)`, where `point_of(row, column)` is a Point on which `region(at)` can run.
@@ -158,31 +178,50 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
     else run_as(Constant<0>{});
   }
 
-  // Turns the products into scores: scales them, caps them, and runs the score region.
-  static DEV void run_score(const ThreadRows<Spec>& rows, f32 (&scores)[KEYS / 2], int block, const u8* staging) {
-    with_points(rows, block, staging, [](auto& at) { Spec::score(at, 0.f); }, [&](auto point_of, auto) {
+  // Replaces each score by `f(at, score)`.
+  template <class F>
+  static DEV void map(const ThreadRows<Spec>& rows, f32 (&scores)[KEYS / 2], int block, const u8* staging, F f) {
+    with_points(rows, block, staging, [&](auto& at) { f(at, 0.f); }, [&](auto point_of, auto) {
 #pragma unroll
       for (int i = 0; i < KEYS / 2; ++i) {
         auto at = point_of(row_of(i), column_of(i));
-        scores[i] = Spec::score(at, scaled_and_capped(rows.p, scores[i]));
+        scores[i] = f(at, scores[i]);
       }
     });
   }
 
   // Runs the mask region, and sets bit `bit_of(i)` of a row's word if score i is seen. That needs no scores, so it can
-  // overlap their product.
-  static DEV void run_mask(const ThreadRows<Spec>& rows, u32 (&seen)[2], int block, const u8* staging) {
-    static_assert(!Spec::MASK || KEYS <= 128);
+  // overlap their product. Much of a partial block is often empty or full for the warp's own rows, so its lanes first
+  // classify a cell of keys each.
+  static DEV void run_mask(const ThreadRows<Spec>& rows, u32 (&seen)[2], int block) {
+    static_assert(KEYS <= 128);
+    constexpr int CELLS = ceil_div(KEYS, CELL);
+    u32 partial = (1 << CELLS) - 1;
     seen[0] = seen[1] = 0;
-    with_points(rows, block, staging, [](auto& at) { Spec::mask(at); }, [&](auto point_of, auto is_interior) {
-      constexpr int UNROLLED = !decltype(is_interior){} ? 1 : Spec::LOADS ? 4 : 8;
+    if constexpr (Spec::SKIPS && CELLS > 1) {
+      const int cell = rows.lane() / 8, first = block * KEYS + cell * CELL, keys = rows.tile.sequence.keys.length;
+      const int origin = rows.tile.sequence.key_origin(), last = least(first + CELL, keys) - 1;
+      const bool exists = cell < CELLS && first < keys;
+      const u32 kind = exists ? classify<Spec>(rows.p, rows.box(), origin + first, origin + last) : 0;
+      seen[0] = seen[1] = __ballot_sync(ALL_LANES, kind == MAY_SEE);  // a cell has 8 lanes, as it has 8 bits
+      partial = __reduce_or_sync(ALL_LANES, (kind == (MAY_SEE | MAY_HIDE)) << cell);
+      if (!partial) return;
+    }
+    auto run = [&](auto point_of, auto is_interior) {
+      constexpr int UNROLLED = decltype(is_interior){} ? 2 : 1;
+#pragma unroll 1
+      for (u32 cells = partial; cells; cells &= cells - 1)
 #pragma unroll UNROLLED
-      for (u32 fragment = 0; fragment < KEYS / 16; ++fragment)
+        for (u32 half = 0; half < 2; ++half) {
+          const u32 fragment = 2 * (__ffs(cells) - 1) + half;
+          if (KEYS % CELL && fragment == KEYS / 16) break;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          auto at = point_of(row_of(i), 16 * fragment + column_of(i));
-          if (Spec::mask(at)) seen[row_of(i)] |= 1 << bit_of(i) << 4 * fragment;
+          for (int i = 0; i < 8; ++i) {
+            auto at = point_of(row_of(i), 16 * fragment + column_of(i));
+            if (Spec::mask(at)) seen[row_of(i)] |= 1 << bit_of(i) << 4 * fragment;
+          }
         }
-    });
+    };
+    with_points(rows, block, nullptr, [](auto& at) { Spec::mask(at); }, run);
   }
 };

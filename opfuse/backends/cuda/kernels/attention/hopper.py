@@ -10,7 +10,7 @@ from opfuse.backends.base.plan import Plan, ceil_div
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.attention import operands
 from opfuse.backends.cuda.kernels.attention.problem import AttentionProblem, Problem
-from opfuse.backends.cuda.kernels.attention.schedule import BLOCK_LIST_BYTES, AttentionSchedule, schedule
+from opfuse.backends.cuda.kernels.attention.schedule import AttentionSchedule, schedule, tile_bytes
 from opfuse.backends.cuda.kernels.map.family import addressable
 from opfuse.backends.cuda.params import Struct
 from opfuse.backends.cuda.tensor_map import TensorMap
@@ -39,13 +39,15 @@ class Tiling:
     through_shared: bool = True  # whether the output goes through shared memory
     resident: int = 1  # the blocks that the grid has for each SM
     is_half_size: bool = False
+    has_short_lists: bool = False
 
     def shared_bytes(self, problem: Problem) -> int:
         head, values = (ceil_div(size, 64) for size in _head_sizes(problem))
         tiles = 128 * (self.q_stages * 64 * self.consumers * head + self.stages * self.keys * (head + values))
         output = 16 * 128 if self.through_shared else 0
         staging = 4 * self.consumers * max(operands.staging_bytes(problem, self.staged, self.keys), output)
-        return tiles + staging + (self.q_stages + 2) * BLOCK_LIST_BYTES * problem.skips_blocks + 896
+        barriers = 16 * (self.q_stages + 2 * self.stages + 1)
+        return tiles + staging + barriers + (self.q_stages + 2) * tile_bytes(problem, self.has_short_lists)
 
     def box(self, problem: Problem) -> int:
         return math.gcd(problem.k.shape[1], self.keys) if problem.spec.layout == "paged" else self.keys
@@ -77,7 +79,6 @@ def _decode_tilings(plan: Plan, problem: Problem) -> Iterator[Tiling]:
         yield from _shrunk(plan, problem, first, replace(first, stages=2))
     # After another kernel, blocks start as SMs become free, and two half-size blocks would share the first SMs.
     is_half_size = is_small and not plan.is_behind_kernel and not operands.stageable(problem)
-    is_half_size &= not problem.skips_blocks  # its prologue must wait for the mask's inputs
     first = Tiling(128 if is_small else 64, 6, 2, 1, is_half_size=is_half_size, through_shared=False)
     yield from _shrunk(plan, problem, first, replace(first, stages=3), replace(first, stages=3, q_stages=1))
 
@@ -104,6 +105,8 @@ def _shrunk(plan: Plan, problem: Problem, *tilings: Tiling) -> Iterator[Tiling]:
             unit = 32 if problem.is_decode else 16  # decode's keys grow, and each size is another kernel to build
             keys = max(unit * ceil_div(problem.max_keys, unit * ceil_div(problem.max_keys, keys)), 32)
         yield replace(tiling, keys=keys, staged=staged)
+        if problem.skips_blocks:
+            yield replace(tiling, keys=keys, staged=staged, has_short_lists=True)
 
 
 def _has_many_short_tiles(plan: Plan, problem: Problem) -> bool:
@@ -131,12 +134,15 @@ def launch(plan: Plan, problem: Problem, tiling: Tiling) -> None:
     q_map, kv = TensorMap(q, (1, tiles.tokens, tiles.heads, 64)), [TensorMap(view, (1, box, 1, 64)) for view in (k, v)]
     sizes = (head, values, tiling.keys, tiling.stages, tiling.q_stages, tiling.consumers)
     options = (problem.is_prescaled, operands.input_modes(problem, tiling.staged), tiling.through_shared)
-    shares_sm = tiling.resident > 1 or (tiling.consumers == 1 and max(head, values) <= 128 and not problem.skips_blocks)
+    shares_sm = tiling.resident > 1 or tiling.is_half_size
+    shares_sm |= tiling.consumers == 1 and max(head, values) <= 128 and not problem.skips_blocks
     plan.launch(
         f"{problem.kernel.name}_d{head}",
         "kernels/attention/attention_sm90.cuh",
         problem.kernel.source,
-        instance("HopperAttention", "Spec", *sizes, shares_sm, *options),
+        instance(
+            "HopperAttention", "WithShortLists<Spec>" if tiling.has_short_lists else "Spec", *sizes, shares_sm, *options
+        ),
         blocks=blocks,
         threads=128 * (1 + tiling.consumers),
         shared_bytes=tiling.shared_bytes(problem),

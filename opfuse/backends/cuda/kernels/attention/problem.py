@@ -64,7 +64,7 @@ class Problem(AttentionOperands):
 
     @property
     def skips_blocks(self) -> bool:
-        """Whether the mask region tells the kernel which blocks of keys to visit."""
+        """Whether a mask tells the kernel which blocks of keys to visit."""
         return self.spec.block_mask or self.spec.bounds_inputs is not None
 
     @property

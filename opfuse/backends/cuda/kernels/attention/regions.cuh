@@ -11,6 +11,11 @@ template <int I, int NUMBER, int AXIS, class Point, class... Where> DEV auto loa
   return at.template load_run<I, NUMBER, AXIS>(where...);
 }
 
+// An integer that moves by STEP with each key, as an f32. A thread then converts one for each row, and adds to it.
+template <int NUMBER, int STEP, class Point> DEV f32 convert_run(Point& at, i64 value) {
+  return at.template convert_run<NUMBER, STEP>(value);
+}
+
 // A Point that reads each input from global memory, through its strides.
 template <class Spec> struct ScorePoint {
   template <int I> using Input = TypeAt<I, typename Spec::Inputs>;
@@ -30,6 +35,7 @@ template <class Spec> struct ScorePoint {
   template <int I, int NUMBER, int AXIS, class... Where> DEV auto load_run(Where... where) const {
     return load<I>(NUMBER, where...);
   }
+  template <int NUMBER, int STEP> DEV f32 convert_run(i64 value) const { return f32(value); }
 };
 
 // The queries of a tile: one batch, and inclusive ranges of heads and queries.

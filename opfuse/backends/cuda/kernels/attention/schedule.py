@@ -8,7 +8,6 @@ from opfuse.backends.cuda.kernels.attention.problem import Problem
 from opfuse.backends.cuda.params import Struct
 from opfuse.support.elements import F32
 
-BLOCK_LIST_BYTES = 520  # of a work tile's BlockList
 _L2_BUDGET = 32 << 20  # for the keys and values of the heads that run together
 _SLOTS_PER_BLOCK, _MAX_SLOTS = 3, 1024
 _MAX_MEASURED = 64  # the largest dense batch whose lengths the scheduler reads from the mask, whatever its tiles
@@ -23,6 +22,11 @@ class AttentionSchedule(Struct):
     slots: int
     slot_rows: int
     merge_cost: int  # in blocks of keys
+
+
+def tile_bytes(problem: Problem, has_short_list: bool = False) -> int:
+    """Returns the size of an AttentionTile, with its BlockList."""
+    return 88 + (0 if not problem.skips_blocks else 128 if has_short_list else 512)
 
 
 def _heads_per_tile(problem: Problem, rows: int) -> int:

@@ -38,6 +38,8 @@ def _suits(problem: Problem) -> bool:
     spec, operands = problem.spec, (problem.q, problem.k, problem.v)
     if spec.rope_theta or spec.fill is not None or "parents" in problem.extras or spec.layout == "packed":
         return False
+    if problem.skips_blocks and spec.mask_inputs is None:  # skipping by a bias takes the scheduler's search of each row
+        return False
     is_even = spec.layout == "dense" or problem.sequences == 1 or problem.mean_queries <= 1
     has_whole_pages = spec.layout == "dense" or problem.k.shape[1] % _CHUNK_KEYS == 0
     has_sizes = (

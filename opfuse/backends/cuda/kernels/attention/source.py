@@ -21,6 +21,12 @@ _ABSENT = {
 }
 
 
+def _conversions(region: kernel.FusedRegion) -> list[Operation]:
+    """Returns the ops that turn an i64 into an f32."""
+    casts = (op for op in region.block.ops if isinstance(op, opf.CastOp | kernel.ConvertOp))
+    return [op for op in casts if (element(op.x), element(op.result)) == (I64, F32)]
+
+
 class _ScoreWriter(BodyWriter):
     """Writes a region that runs for every score, where each instruction counts.
 
@@ -32,6 +38,7 @@ class _ScoreWriter(BodyWriter):
         ranges = integer_ranges(region, MAX_DOMAIN)
         self._small = {value for value, known in ranges.items() if known.is_within(Range.of(I32))}
         self._loads, self._is_half = dict(zip(load_ops(region), loads_of(region, 4), strict=True)), is_half
+        self._forms, self._conversions = affine_forms(region, 4), _conversions(region)
 
     def function(self) -> list[str]:
         name, results = self.region.definition.name, [self.names[value] for value in self.region.yielded]
@@ -41,16 +48,19 @@ class _ScoreWriter(BodyWriter):
         return self._function(f"{returned} {name}", self.given, lines)
 
     def query_values(self) -> list[str]:
-        """Returns a function that visits the values through which alone the mask depends on the query."""
-        axes = {value: form.steps.keys() for value, form in affine_forms(self.region, 4).items()}
+        """Returns a function that visits the values through which alone the mask depends on the query.
+
+        IS_DENSE says that it reads an input that differs between both queries and keys.
+        """
+        axes = {value: form.steps.keys() for value, form in self._forms.items()}
         ops = (value.owner for value in self.values if KEY in axes[value] and isinstance(value.owner, Operation))
         read = dict.fromkeys([*(operand for op in ops for operand in op.operands), *self.region.yielded])
         values = [value for value in read if QUERY in axes[value] and KEY not in axes[value]]
         lines = [*self.statements(values), *(f"visit({self.names[value]});" for value in values)]
-        if any(axes[argument] >= {QUERY, KEY} for argument in self.region.arguments):
+        if is_dense := any(axes[argument] >= {QUERY, KEY} for argument in self.region.arguments):
             lines = [f"visit({self._coordinate(QUERY)});"]
         head = "template <class Point, class Visit> static DEV void query_values(Point& at, Visit visit) {"
-        return [head, *(f"  {line}" for line in lines), "}"]
+        return [*flags(IS_DENSE=is_dense), head, *(f"  {line}" for line in lines), "}"]
 
     def _coordinate(self, axis: int) -> str:
         return f"coordinate<{axis}>(at)"
@@ -63,6 +73,8 @@ class _ScoreWriter(BodyWriter):
             if len(moving) == 1 and subscripts[moving[0]].follows == KEY:
                 numbers = self.inputs.index(op.tensor), list(self._loads).index(op), moving[0]
                 return f"{instance('load_run', *numbers)}({self._listed('at', op.coordinates)})"
+        if op in self._conversions and (step := self._forms[op.operands[0]].steps.get(KEY)) in (1, -1):
+            return f"{instance('convert_run', self._conversions.index(op), step)}(at, {operands[0]})"
         if isinstance(op, opf.TableOp) and element(result) is I64 and result in self._small:
             if op.ROW.name in ("div", "rem") and self._small.issuperset(op.operands):
                 return op.ROW.cuda.format(*(f"i32({operand})" for operand in operands))
@@ -80,7 +92,7 @@ def _regions(op: kernel.KernelOp, is_half: bool = False) -> list[str]:
     numbers = {
         "RANK": max([4, *(rank(each) for each in inputs if is_tensor(each))]),
         "SCORE_INPUTS": len(regions["score"].arguments) if "score" in regions else 0,
-        "LOADS": max([0, *(len(load_ops(region)) for region in regions.values())]),
+        "RUNS": max([0, *(len(find(region)) for region in regions.values() for find in (load_ops, _conversions))]),
     }
     members = [f"using Inputs = {instance('Types', *map(element, inputs))};"]
     members += [f"static constexpr int {name} = {number};" for name, number in numbers.items()]
