@@ -56,6 +56,8 @@ def fits(tiling: Tiling, sizes: Sizes) -> bool:
         return False
     if tiling.ping_pong and any(mixing.whole_head for mixing in sizes.mixings):  # it spills, and gains nothing
         return False
+    if tiling.ping_pong and tiling.n > 128 and sizes.scatters:
+        return False
     lacks_registers = tiling.m > 128 or (tiling.ping_pong and tiling.n > 128)
     if lacks_registers and (sizes.direct_operands or sizes.mixings):
         return False

@@ -54,8 +54,7 @@ def may_defer(problem: Problem) -> bool:
 
 def direct_operands(problem: Problem, swaps: bool = False) -> int:
     """Returns how many operands even a large tile must access directly in global memory."""
-    accesses = _hopper_accesses(problem, Tiling(128, 256, swaps=swaps))
-    return sum(access.startswith("GLOBAL") or access == "STAGED" for access in accesses)
+    return sum(access.startswith("GLOBAL") for access in _hopper_accesses(problem, Tiling(128, 256, swaps=swaps)))
 
 
 def may_swap(problem: Problem) -> bool:

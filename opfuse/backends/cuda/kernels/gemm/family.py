@@ -7,7 +7,7 @@ from typing import Any
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
-from opfuse.backends.cuda.kernels.gemm import choice, configs, cost, mainloop, reduction
+from opfuse.backends.cuda.kernels.gemm import choice, configs, cost, epilogue, mainloop, reduction
 from opfuse.backends.cuda.kernels.gemm.few_rows import launch as few_rows
 from opfuse.backends.cuda.kernels.gemm.few_rows.configs import MAX_ROWS
 from opfuse.backends.cuda.kernels.gemm.few_rows.prologue import reduced
@@ -90,21 +90,23 @@ def _choose(plan: Plan, problem: Problem, sizes: Sizes) -> Tiling:
     return plan.choose(f"{problem.name} {problem.a.element} {similar}", candidates)
 
 
-def _mixes_in_tiles(plan: Plan, sizes: Sizes) -> bool:
+def _mixes_in_tiles(plan: Plan, sizes: Sizes, bare: Sizes) -> bool:
     """Whether rope and a head's norm should run in the GEMM. Tiles of whole heads may be too few to fill the GPU."""
     if not configs.has_tiling(sizes) or not any(mixing.whole_head for mixing in sizes.mixings):
         return configs.has_tiling(sizes)
-    fused, bare = (
+    fused, alone = (
         cost.nanoseconds(configs.ranked(each, plan.device)[0], each, plan.device.multiprocessors)
-        for each in (sizes, replace(sizes, mixings=()))
+        for each in (sizes, bare)
     )
-    return fused < bare + cost.finishing_heads(sizes)
+    return fused < alone + cost.finishing_heads(sizes)
 
 
 def _plan_tensor_cores(plan: Plan, problems: Sequence[Problem], sizes: Sizes) -> None:
     """Adds one launch for the products, and one for all the epilogues that cannot run in it."""
-    can_mix = not sizes.mixings or (plan.device.is_hopper and _mixes_in_tiles(plan, sizes))
-    sizes = sizes if can_mix else replace(sizes, mixings=())
+    direct = max((epilogue.direct_operands(each) for each in problems if not each.mixing), default=0)
+    bare = replace(sizes, mixings=(), direct_operands=direct)
+    can_mix = not sizes.mixings or (plan.device.is_hopper and _mixes_in_tiles(plan, sizes, bare))
+    sizes = sizes if can_mix else bare
     tiling = _choose(plan, problems[0], sizes)
     splits = 1 if tiling.in_cluster else tiling.splits  # of those that are stored
     products = [
@@ -116,7 +118,7 @@ def _plan_tensor_cores(plan: Plan, problems: Sequence[Problem], sizes: Sizes) ->
     else:
         launch_ampere(plan, products, tiling, sizes)
     pairs = zip(problems, products, strict=True)
-    if left := [(each, bare.outputs, splits) for each, bare in pairs if bare is not each]:
+    if left := [(each, product.outputs, splits) for each, product in pairs if product is not each]:
         reduction.launch_together(plan, left)
 
 

@@ -42,6 +42,7 @@ def sizes_of(plan: Plan, problem: Problem, a_is_k_major: bool, b_is_k_major: boo
         may_defer=plan.device.is_hopper and epilogue.may_defer(problem),
         may_swap=plan.device.is_hopper and epilogue.may_swap(problem),
         direct_operands=epilogue.direct_operands(problem),
+        scatters=bool(problem.scattered),
     )
 
 
@@ -57,6 +58,7 @@ def joint_sizes(plan: Plan, each: Sequence[Sizes]) -> Sizes | None:
         may_defer=all(sizes.may_defer for sizes in each),
         may_swap=False,
         direct_operands=max(sizes.direct_operands for sizes in each),
+        scatters=any(sizes.scatters for sizes in each),
     )
     return joint if alike and (not plan.device.is_hopper or configs.has_tiling(joint)) else None
 
