@@ -5,6 +5,7 @@ cache. The gate-and-up product is followed by SwiGLU. Each has one fused weight,
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -34,7 +35,13 @@ MODELS = {
     "Phi-3-mini": Model(3072, (32, 32), 96, False, 96),
     "Phi-4-mini": Model(3072, (24, 8), 128, False, 96),
 }
-ROWS = (1, 64, 2048)
+CASES = [  # the model, its rows and the target
+    *(("Qwen3-8B", rows, "sm_90a") for rows in (1, 64, 300, 2048)),
+    *((name, 2048, "sm_90a") for name in ("Llama-3-8B", "Qwen3-0.6B", "Phi-3-mini", "Phi-4-mini")),
+    ("Gemma3-4B", 8192, "sm_90a"),
+    *(("Qwen3-8B", rows, "sm_80") for rows in (1, 2048)),
+    ("Phi-3-mini", 2048, "sm_80"),
+]
 
 
 def _rope(x: SSAValue, cos: SSAValue, sin: SSAValue, model: Model) -> SSAValue:
@@ -45,7 +52,7 @@ def _rope(x: SSAValue, cos: SSAValue, sin: SSAValue, model: Model) -> SSAValue:
 
 
 def qkv(model: Model, rows: int) -> dict[str, str]:
-    """Returns the types of `qkv_module`'s arguments."""
+    """Returns the shapes of `qkv_module`'s arguments."""
     (queries, keys), head = model.heads, model.head
     shapes = {"x": (rows, model.hidden), "w": ((queries + 2 * keys) * head, model.hidden), "gain": (head,)}
     shapes |= dict.fromkeys(["cos", "sin"], (rows, 1, model.turned))
@@ -99,10 +106,8 @@ def _row(case: str, module: object, sets: list[Inputs], target: str) -> dict[str
 
 
 def rows() -> Iterator[dict[str, object]]:
-    for target in ("sm_90a", "sm_80"):
-        for count in ROWS:
-            for name, model in MODELS.items():
-                sets = input_sets(lambda: qkv_inputs(model, count))  # noqa: B023 (it is called at once)
-                yield _row(f"{name} QKV, {count} rows", qkv_module(model, count), sets, target)
-            sets = input_sets(lambda: (normal(count, 3072), normal(16384, 3072, scale=0.02)))  # noqa: B023
-            yield _row(f"Phi-3-mini gate and up, {count} rows", gated_module(3072, 8192, count), sets, target)
+    for name, count, target in CASES:
+        sets = input_sets(partial(qkv_inputs, MODELS[name], count))
+        yield _row(f"{name} QKV, {count} rows", qkv_module(MODELS[name], count), sets, target)
+    sets = input_sets(lambda: (normal(2048, 3072), normal(16384, 3072, scale=0.02)))
+    yield _row("Phi-3-mini gate and up, 2048 rows", gated_module(3072, 8192, 2048), sets, "sm_90a")

@@ -136,3 +136,12 @@ def test_a_weight_is_repacked_once_for_all_plans(stand_in):
         program(stand_in.place(random(f"{rows}x72xf16")))
         counts.append(len(stand_in.launches))
     assert counts == [2, 3, 4]
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_row_major_weight_is_transposed_for_few_rows(run, rows):
+    def body(ops, x, gain, w):
+        return ops.matmul(ops.rms_norm(x, gain, eps=1e-6), w)
+
+    arguments = random(f"{rows}x512xbf16"), random("512xbf16", 1), random("512x1024xbf16", 2, 0.05)
+    assert check_frozen(run, trace(body, *arguments), arguments, ["gain", "w"]) == ["reduce", "gemm"]

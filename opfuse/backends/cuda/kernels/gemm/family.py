@@ -1,12 +1,13 @@
 """Plans a kernel.gemm: chooses the kind of kernel, and then the tiling and the number of launches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
+from opfuse.backends.base.views import View, contiguous_strides
 from opfuse.backends.cuda.kernels.gemm import choice, configs, cost, epilogue, mainloop, reduction
 from opfuse.backends.cuda.kernels.gemm.few_rows import launch as few_rows
 from opfuse.backends.cuda.kernels.gemm.few_rows.configs import MAX_ROWS
@@ -31,7 +32,7 @@ def _plan_stored_factors(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
     if kernel.spec.grouping:
         plan_grouped(plan, kernel)
         return
-    problems = problems_of(plan, kernel)
+    problems = _with_constants_k_major(plan, problems_of(plan, kernel))
     _count_work(plan, kernel, problems)
     if config := few_rows.choose(plan, problems):
         few_rows.launch(plan, problems, config)
@@ -58,11 +59,26 @@ def plan_gemm_with_producer(plan: Plan, producer: Kernel[Any], kernel: Kernel[Ge
         len(kernel.tensors()[number].shape) > 2 for part in kernel.spec.parts for number in part.b
     ):
         return
-    problems = problems_of(plan, kernel)
+    problems = _with_constants_k_major(plan, problems_of(plan, kernel), saves_launch=True)
     config = few_rows.choose(plan, problems, saves_launch=True)
     if config and not config.window and (prologue := reduced(producer, problems)):
         _count_work(plan, kernel, problems)
         few_rows.launch(plan, problems, config, prologue)
+
+
+def _with_constants_k_major(plan: Plan, problems: list[Problem], saves_launch: bool = False) -> list[Problem]:
+    """Transposes constant weights once, if the few-row kernel then takes the problems. It streams those faster."""
+    weights = [view for problem in problems for view in problem.b]
+    if not all(view.is_constant and view.strides[3] != 1 and all(view.strides[2:]) for view in weights):
+        return problems
+
+    def with_weights(convert: Callable[[View], View]) -> list[Problem]:
+        return [replace(problem, b=list(map(convert, problem.b))) for problem in problems]
+
+    imagined = with_weights(
+        lambda view: replace(view, strides=contiguous_strides(view.shape), offset=0, misalignment=0)
+    )
+    return with_weights(plan.contiguous_copy) if few_rows.choose(plan, imagined, saves_launch) else problems
 
 
 def _count_work(plan: Plan, kernel: Kernel[GemmSpec], problems: Sequence[Problem]) -> None:
@@ -90,6 +106,11 @@ def _choose(plan: Plan, problem: Problem, sizes: Sizes) -> Tiling:
     return plan.choose(f"{problem.name} {problem.a.element} {similar}", candidates)
 
 
+import os
+
+VLATE = os.environ.get("VLATE") == "1"
+
+
 def _mixes_in_tiles(plan: Plan, sizes: Sizes, bare: Sizes) -> bool:
     """Whether rope and a head's norm should run in the GEMM. Tiles of whole heads may be too few to fill the GPU."""
     if not configs.has_tiling(sizes) or not any(mixing.whole_head for mixing in sizes.mixings):
@@ -109,10 +130,12 @@ def _plan_tensor_cores(plan: Plan, problems: Sequence[Problem], sizes: Sizes) ->
     sizes = sizes if can_mix else bare
     tiling = _choose(plan, problems[0], sizes)
     splits = 1 if tiling.in_cluster else tiling.splits  # of those that are stored
-    products = [
-        each if splits == 1 and (can_mix or not each.mixing) else reduction.without_epilogue(plan, each, splits)
-        for each in problems
-    ]
+
+    def is_finished(problem: Problem) -> bool:
+        scatters_slowly = problem.head and problem.scattered and not plan.device.is_hopper and VLATE
+        return splits == 1 and (can_mix or not (problem.mixing or scatters_slowly))
+
+    products = [each if is_finished(each) else reduction.without_epilogue(plan, each, splits) for each in problems]
     if plan.device.is_hopper:
         launch_hopper(plan, products, tiling, sizes)
     else:

@@ -65,7 +65,7 @@ def launch_together(plan: Plan, problems: Sequence[tuple[Problem, Sequence[View]
 def _kernel(problem: Problem, stored: Element, splits: int) -> tuple[str, int]:
     """Returns the C++ type that finishes the problem, and the threads that it needs."""
     points = math.prod(problem.domain)
-    if not problem.mixing:
+    if not problem.head:
         lanes = 32 if splits > 32 and points <= 4096 else 1  # few threads would each wait for many loads in turn
         return instance("SplitKReduction", problem.body, lanes), points * lanes
     widest = math.gcd(problem.head, problem.partner if problem.partner > 1 else 0, ALIGNMENT // stored.size)
@@ -79,7 +79,7 @@ def _kernel(problem: Problem, stored: Element, splits: int) -> tuple[str, int]:
 def without_epilogue(plan: Plan, problem: Problem, splits: int) -> Problem:
     """Returns the problem that stores each split's accumulators to scratch, for the reduction kernel to finish."""
     (outer, inner, m, n), accumulator = problem.domain, problem.result.compute
-    is_whole = splits == 1 and problem.mixing and problem.result is BF16  # which has f32's range, and half its bytes
+    is_whole = splits == 1 and problem.head and problem.result is BF16  # which has f32's range, and half its bytes
     stored = BF16 if is_whole else accumulator
     partials = [plan.allocate_aligned_rows((splits * outer, inner, m, n), stored) for _ in problem.b]
     body = instance("StorePartials", accumulator, len(problem.b), stored)
