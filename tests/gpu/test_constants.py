@@ -145,3 +145,10 @@ def test_a_row_major_weight_is_transposed_for_few_rows(run, rows):
 
     arguments = random(f"{rows}x512xbf16"), random("512xbf16", 1), random("512x1024xbf16", 2, 0.05)
     assert check_frozen(run, trace(body, *arguments), arguments, ["gain", "w"]) == ["reduce", "gemm"]
+
+
+def test_with_no_arrays_in_the_call_results_are_always_on_the_host(stand_in):
+    program = opfuse.compile(
+        trace(lambda ops, w: ops.neg(w), "4xf32"), target="sm_90a", constants={"w": random("4xf32")}
+    )
+    assert [type(program()) for _ in range(3)] == [np.ndarray] * 3

@@ -153,7 +153,8 @@ class CudaExecutable(Executable):
         """Queues the kernels, and remembers the plan for `run_cached`. The context must be current."""
         arrays, addresses = arrays_and_addresses(arguments)
         loaded = self._plan_for(arguments, context)
-        if (found := self._key_reader(tuple(map(type, arrays))).read(arrays)) is not None:
+        has_arrays = any(isinstance(each, ArrayInfo) for each in arguments)  # otherwise the results go to the host
+        if has_arrays and (found := self._key_reader(tuple(map(type, arrays))).read(arrays)) is not None:
             self._remember(found[0], loaded)
             self._checked = _Checked(found[0][0], *_layouts(arguments), context)
         results = self._launch(loaded, arrays, addresses, framework, framework.stream(context.device))

@@ -20,6 +20,8 @@ from opfuse.backends.cuda.kernels.gemm.tensor_cores import joint_sizes, launch_a
 from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling
 from opfuse.dialects.kernel import GemmSpec, ReduceSpec
 
+_MOST_TRANSPOSED_BYTES = 8 << 20  # of constant weights; the tiled kernels stream larger ones as fast in either layout
+
 
 def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
     if is_quantised(kernel):
@@ -71,6 +73,8 @@ def _with_constants_k_major(plan: Plan, problems: list[Problem], saves_launch: b
     weights = [view for problem in problems for view in problem.b]
     if not all(view.is_constant and view.strides[3] != 1 and all(view.strides[2:]) for view in weights):
         return problems
+    if sum(view.distinct_bytes for view in weights) > _MOST_TRANSPOSED_BYTES:
+        return problems
 
     def with_weights(convert: Callable[[View], View]) -> list[Problem]:
         return [replace(problem, b=list(map(convert, problem.b))) for problem in problems]
@@ -106,11 +110,6 @@ def _choose(plan: Plan, problem: Problem, sizes: Sizes) -> Tiling:
     return plan.choose(f"{problem.name} {problem.a.element} {similar}", candidates)
 
 
-import os
-
-VLATE = os.environ.get("VLATE") == "1"
-
-
 def _mixes_in_tiles(plan: Plan, sizes: Sizes, bare: Sizes) -> bool:
     """Whether rope and a head's norm should run in the GEMM. Tiles of whole heads may be too few to fill the GPU."""
     if not configs.has_tiling(sizes) or not any(mixing.whole_head for mixing in sizes.mixings):
@@ -132,7 +131,7 @@ def _plan_tensor_cores(plan: Plan, problems: Sequence[Problem], sizes: Sizes) ->
     splits = 1 if tiling.in_cluster else tiling.splits  # of those that are stored
 
     def is_finished(problem: Problem) -> bool:
-        scatters_slowly = problem.head and problem.scattered and not plan.device.is_hopper and VLATE
+        scatters_slowly = problem.head and problem.scattered and not plan.device.is_hopper
         return splits == 1 and (can_mix or not (problem.mixing or scatters_slowly))
 
     products = [each if is_finished(each) else reduction.without_epilogue(plan, each, splits) for each in problems]
