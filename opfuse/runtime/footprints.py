@@ -1,6 +1,7 @@
 """The memory that a strided array covers, and whether two arrays share any."""
 
-from collections.abc import Collection, Iterator, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
@@ -61,6 +62,27 @@ class Extents:
             for at in written[begun - ended > 1].tolist():  # each overlaps itself
                 others = np.flatnonzero((starts < stops[at]) & (stops > starts[at]))
                 yield from ((int(self.numbers[at]), int(self.numbers[other])) for other in others if other != at)
+
+    def clear_of_written(self, addresses: Array, moving: Collection[int]) -> Callable[[Sequence[int]], bool] | None:
+        """Returns a test that the `moving` arguments have memory, far from the written ones at these `addresses`.
+
+        It takes the addresses of all a call's arguments. There is none if one that is written moves.
+        """
+        if not set(self.numbers[self._written].tolist()).isdisjoint(moving):
+            return None
+        written = self._written[np.argsort((addresses + self._starts)[self._written])]
+        starts = (addresses + self._starts)[written].tolist()
+        reaches = [0, *np.maximum.accumulate((addresses + self._stops)[written]).tolist()]
+        listed = zip(self.numbers.tolist(), self._starts.tolist(), self._stops.tolist(), strict=True)
+        own = [each for each in listed if each[0] in moving]
+
+        def test(given: Sequence[int]) -> bool:
+            for number, start, stop in own:
+                if not (address := given[number]) or reaches[bisect_left(starts, address + stop)] > address + start:
+                    return False
+            return True
+
+        return test
 
 
 @lru_cache(maxsize=1024)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import lru_cache, partial
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.dialects import func
@@ -24,6 +24,11 @@ from opfuse.support.errors import OpfuseError, counted, did_you_mean
 from opfuse.text.module import functions, name_exactly
 
 _footprint = lru_cache(maxsize=1024)(Footprint)  # layers repeat, and a footprint remembers its bounds
+
+
+class AddressCheck(NamedTuple):
+    run: Callable[[Array], None]
+    extents: Extents
 
 
 class Signature:
@@ -126,7 +131,7 @@ class Signature:
 
     def check_memory(self, arguments: Sequence[Argument]) -> None:
         layouts = [each if isinstance(each, int) else (each.shape, each.strides) for each in arguments]
-        self.address_check(layouts)(np.array(arrays_and_addresses(arguments)[1], np.int64))
+        self.address_check(layouts).run(np.array(arrays_and_addresses(arguments)[1], np.int64))
 
     def check_sizes(self, arguments: Sequence[tuple[int, ...] | int]) -> None:
         """Checks each tensor's shape and each index against the declared types, and against what the ops require."""
@@ -147,8 +152,8 @@ class Signature:
         if len(given) != len(declared) or any(a not in (None, b) for a, b in zip(declared, given, strict=True)):
             raise self._error(f"expected the argument '{name}' to be {type}, got shape {list(given)}")
 
-    def address_check(self, layouts: Sequence[Sequence[Any] | int]) -> Callable[[Array], None]:
-        """Returns a function that checks the addresses of tensors with these shapes and strides.
+    def address_check(self, layouts: Sequence[Sequence[Any] | int]) -> "AddressCheck":
+        """Returns the check of the addresses of tensors with these shapes and strides.
 
         Each must have memory, and a donated one must share none. Both lists have an entry for each index too.
         """
@@ -160,7 +165,8 @@ class Signature:
         for number in self._donated:
             if number in footprints and footprints[number].may_overlap_itself:
                 raise self._unwritable(number)
-        return partial(self._check_addresses, footprints, Extents(footprints, set(self._donated)))
+        extents = Extents(footprints, set(self._donated))
+        return AddressCheck(partial(self._check_addresses, footprints, extents), extents)
 
     def _check_addresses(self, footprints: Mapping[int, Footprint], extents: Extents, addresses: Array) -> None:
         if not (own := addresses[extents.numbers]).all():  # such as a torch tensor whose storage was resized to 0

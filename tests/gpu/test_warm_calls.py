@@ -7,7 +7,7 @@ import pytest
 import opfuse
 from opfuse.backends.base import replanner
 from opfuse.backends.base.views import View
-from opfuse.backends.cuda.driver import launcher, nvrtc, tensor_maps
+from opfuse.backends.cuda.driver import launcher, loaded_plan, nvrtc, tensor_maps
 from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.support.elements import F16
 from tests.programs import trace
@@ -29,6 +29,16 @@ STACK = trace(layers, f"?x{WIDTH}xf16", *[f"{WIDTH}x{WIDTH}xf16"] * LAYERS)
 def normal(gpu):
     torch = pytest.importorskip("torch")
     return lambda rows: torch.randn(rows, WIDTH, dtype=torch.float16, device="cuda")
+
+
+def test_a_replay_fills_in_just_the_addresses_that_move(gpu, normal, monkeypatch):
+    monkeypatch.setattr(loaded_plan, "FEWEST_ADDRESSES", 0)
+    weights, inputs = [normal(WIDTH) for _ in range(LAYERS)], [normal(300) for _ in range(8)]
+    expected = [gpu.compile(STACK)(x, *weights) for x in inputs]
+    for program in (gpu.compile(STACK), gpu.compile(STACK, graph=True)):
+        results = [program(x, *weights) for x in inputs]
+        assert all(a.equal(b) for a, b in zip(results, expected, strict=True))
+        assert all(each.movers for each in program._executable._warm.values())
 
 
 def test_replays_follow_moved_arguments_and_new_sizes_and_results_stay_valid(gpu, normal):

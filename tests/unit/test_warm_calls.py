@@ -1,12 +1,13 @@
 """What a warm call checks, and what a replayed graph launches. It runs on stand-ins."""
 
+from random import Random
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import opfuse
-from opfuse.backends.cuda.driver import plan_keys
+from opfuse.backends.cuda.driver import loaded_plan, plan_keys
 from opfuse.backends.cuda.driver.plan_keys import KeyReader
 from tests.programs import trace
 
@@ -26,8 +27,15 @@ def on_gpu(text, **options):
     return opfuse.compile(text, target="sm_90a", **options)
 
 
+@pytest.fixture(params=["few arguments", "many"])
+def any_count(request, monkeypatch):
+    """With many, only the addresses that move are checked and filled in."""
+    if request.param == "many":
+        monkeypatch.setattr(loaded_plan, "FEWEST_ADDRESSES", 0)
+
+
 @pytest.fixture
-def zeros(stand_in):
+def zeros(stand_in, any_count):
     """Makes arrays that are never freed, so that each has an address of its own. Results and scratch are such too."""
     kept = []
 
@@ -66,6 +74,20 @@ def test_a_graph_launches_what_a_plain_call_does_as_weights_move_and_sizes_chang
     assert 0 < stand_in.driver.cuGraphInstantiate.call_count < 4
 
 
+@pytest.mark.parametrize("graph", [False, True])
+def test_a_call_launches_what_a_first_call_would_whatever_has_moved(stand_in, zeros, graph):
+    program, pick, memory = on_gpu(STACK, graph=graph), Random(0), zeros(1 << 20, np.uint8)
+    arguments, stand_in.cupy.empty = [zeros((200, 64)), *(zeros((64, 64)) for _ in range(LAYERS))], lambda *_: memory
+    for _ in range(12):
+        at, launched = pick.choice([0, 0, 0, 1, 3]), []
+        arguments[at] = zeros(arguments[at].shape)
+        for each in (program, on_gpu(STACK)):
+            stand_in.launches.clear()
+            each(*arguments)
+            launched.append(list(stand_in.launches))
+        assert launched[0] == launched[1]
+
+
 def test_an_interrupted_update_leaves_no_stale_node(stand_in, zeros):
     program, weights = on_gpu(STACK, graph=True), [zeros((64, 64)) for _ in range(LAYERS)]
     for _ in range(2):
@@ -83,11 +105,13 @@ def test_an_interrupted_update_leaves_no_stale_node(stand_in, zeros):
 def test_a_replay_checks_new_addresses(stand_in, zeros):
     program = on_gpu(trace(lambda ops, x, y: ops.add(x, y), "8xi32", "8xi32", donate=[0]), graph=True)
     x = zeros(24, np.int32)
-    for _ in range(3):
-        program(x[:8], x[8:16])
-    with pytest.raises(opfuse.OpfuseError, match="'arg0' is donated, so it must share no memory with 'arg1'"):
-        program(x[:8], x[4:12])
-    assert len(stand_in.launches) == 3
+    for start in (0, 16, 0, 16, 0):
+        program(x[8:16], x[start : start + 8])
+    for start in (4, 12):
+        with pytest.raises(opfuse.OpfuseError, match="'arg0' is donated, so it must share no memory with 'arg1'"):
+            program(x[8:16], x[start : start + 8])
+        program(x[8:16], x[16:])
+    assert len(stand_in.launches) == 7 and x[16:].data.ptr in stand_in.launches[-1]
 
 
 def test_calls_with_other_kinds_of_argument_stay_warm_in_turn(stand_in, zeros):

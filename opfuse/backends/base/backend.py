@@ -58,7 +58,10 @@ class Executable(Protocol):
         return None
 
     def assume_guarded(self, arguments: Collection[int]) -> None:
-        """Takes the caller's word that these arguments keep their layouts for as long as they keep their addresses."""
+        """Takes the caller's word that these arguments keep their layouts for as long as they keep their addresses.
+
+        Nor may any argument change from one library's array to another's.
+        """
         return None
 
     def start_building(self) -> None:

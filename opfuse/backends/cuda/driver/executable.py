@@ -1,6 +1,6 @@
 """Runs a launch-level function on the GPU, with one plan for each layout of the arguments."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -73,13 +73,17 @@ class CudaExecutable(Executable):
         self._loaded = lru_cache(maxsize=_KEPT_PLANS)(self._load)
         self._tuning: dict[int, dict[str, str]] = {}  # by the number of multiprocessors
         self._warm: dict[Key, LoadedPlan] = {}
-        self.assume_guarded(())
+        self._key_reader = self._key_readers(())
+        self._is_guarded = False
+        self._guarded_reader: KeyReader | None = None
         self._bound = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(LoadedPlan.bound)
         self._graphs = Graphs() if entry.options.graph else None
 
+    def _key_readers(self, guarded: Collection[int]) -> Callable[[tuple[type, ...]], KeyReader]:
+        return lru_cache(_KEPT_READERS)(partial(KeyReader, resizable=self._resizable, guarded=frozenset(guarded)))
+
     def assume_guarded(self, arguments: Collection[int]) -> None:
-        reader = partial(KeyReader, resizable=self._resizable, guarded=frozenset(arguments))
-        self._key_reader = lru_cache(maxsize=_KEPT_READERS)(reader)
+        self._key_reader, self._is_guarded = self._key_readers(arguments), True
 
     def _device_info(self, card: Gpu) -> DeviceInfo:
         device = DeviceInfo(self._target, card.multiprocessors, self._options.tf32)
@@ -191,7 +195,9 @@ class CudaExecutable(Executable):
         return loaded
 
     def run_cached(self, arguments: Sequence[Any]) -> list[Any] | None:
-        reader = self._key_reader(tuple(map(type, arguments)))
+        if (reader := self._guarded_reader) is None:
+            reader = self._key_reader(tuple(map(type, arguments)))
+            self._guarded_reader = reader if self._is_guarded else None
         framework, found = reader.framework, reader.read(arguments)
         if framework is None or found is None:
             return None

@@ -20,6 +20,7 @@ from opfuse.backends.cuda.driver.contexts import PER_THREAD_STREAM
 from opfuse.backends.cuda.driver.discovery import load_driver
 from opfuse.backends.cuda.driver.driver import checked, relaxed_capture_mode, side_stream
 from opfuse.backends.cuda.driver.loaded_plan import LoadedPlan
+from opfuse.backends.cuda.driver.movers import Movers
 from opfuse.support.errors import OpfuseError
 
 _KEPT_GRAPHS = 64  # of one program
@@ -50,18 +51,19 @@ class Graph:
     def __init__(self, scratch: _Scratch) -> None:
         self.scratch = scratch
         self._instance: Any = None
-        self._latest: object = None  # the plan and the addresses of the latest replay
+        self._latest: tuple[LoadedPlan, tuple[int, ...]] | None = None  # the latest replay's plan and addresses
+        self._movers: Movers | None = None  # that cover those addresses
         self._bind = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(LoadedPlan.bind)
         self._lock = threading.Lock()  # CUDA graphs are not thread-safe
 
     def replay(self, loaded: LoadedPlan, addresses: tuple[int, ...], stream: int) -> None:
         with self._lock:
-            if self._latest != (loaded, addresses):
+            if (latest := self._latest) != (loaded, addresses):
                 self._latest = None
-                if self._instance is None:
+                if latest is None:  # the first time, or after an update that failed or was interrupted
                     self._capture(loaded, addresses)
                 else:
-                    self._update(loaded, addresses)
+                    self._update(loaded, addresses, latest[1] if latest[0] is loaded else None)
                 self._latest = loaded, addresses
             if (outcome := load_driver().cuGraphLaunch(self._instance, stream))[0]:
                 checked(outcome, "launching a graph")
@@ -69,7 +71,7 @@ class Graph:
     def _capture(self, loaded: LoadedPlan, addresses: tuple[int, ...]) -> None:
         """Instantiates the graph. It uses a stream of its own, since the default one cannot be captured."""
         driver, doing = load_driver(), "capturing a graph"
-        self._words, self._nodes = loaded.bind(addresses), []
+        self._words, self._nodes, self._movers = loaded.bind(addresses), [], None
         pointers, self._memory = loaded.parameters.locate(self._words)
         self._owners = np.searchsorted(loaded.parameters.starts, np.arange(len(self._words)), "right") - 1
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -87,20 +89,21 @@ class Graph:
             self._instance = checked(driver.cuGraphInstantiate(recorded, 0), doing)
             _destroy_with(self, driver.cuGraphExecDestroy, self._instance)
 
-    def _update(self, loaded: LoadedPlan, addresses: tuple[int, ...]) -> None:
-        words, launches = self._bind(loaded, addresses), loaded.launches
-        changed = set(self._owners[words != self._words].tolist())
-        self._words[:] = words
+    def _update(self, loaded: LoadedPlan, addresses: tuple[int, ...], before: tuple[int, ...] | None) -> None:
+        """`before` are the addresses of the latest replay, if that was of this plan."""
+        movers, launches = loaded.movers, loaded.launches
+        if before is not None and movers is not None and movers is self._movers and movers.cover(addresses):
+            changed = movers.move(self._words, before, addresses)
+        else:
+            words, movers = self._bind(loaded, addresses), loaded.movers
+            changed = set(self._owners[words != self._words].tolist())
+            self._words[:], self._movers = words, movers if movers and movers.cover(addresses) else None
         set_parameters = load_driver().cuGraphExecKernelNodeSetParams
-        try:
-            for number in changed:
-                node, parameters = self._nodes[number]
-                parameters.gridDimX = launches[number].config.blocks
-                if (outcome := set_parameters(self._instance, node, parameters))[0]:
-                    checked(outcome, "updating a graph")
-        except BaseException:  # such as Ctrl-C: the nodes no longer match the words
-            self._instance = None
-            raise
+        for number in changed:
+            node, parameters = self._nodes[number]
+            parameters.gridDimX = launches[number].config.blocks
+            if (outcome := set_parameters(self._instance, node, parameters))[0]:
+                checked(outcome, "updating a graph")
 
 
 class Graphs:

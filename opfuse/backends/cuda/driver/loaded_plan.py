@@ -1,6 +1,6 @@
 """Loads a plan into one CUDA context, and allocates the memory of each call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
@@ -16,8 +16,10 @@ from opfuse.backends.cuda.driver.constants import Constants
 from opfuse.backends.cuda.driver.contexts import Context
 from opfuse.backends.cuda.driver.discovery import gpu
 from opfuse.backends.cuda.driver.host_arguments import HostArguments
+from opfuse.backends.cuda.driver.movers import FEWEST_ADDRESSES, MOST_MOVERS, Movers
 from opfuse.backends.cuda.driver.parameters import Parameters
 from opfuse.backends.cuda.driver.workspace import workspace_address
+from opfuse.runtime.signature import AddressCheck
 from opfuse.support.elements import Array
 
 _SCRATCH, _WORKSPACE, _ABSOLUTE = -3, -2, -1  # the last entries of a call's addresses; the very last is 0
@@ -44,7 +46,7 @@ class LoadedPlan:
         plan: Plan,
         context: Context,
         constants: Constants,
-        check_addresses: Callable[[Array], None],
+        check_addresses: AddressCheck,
         host_arguments: HostArguments | None,
         latest: "LoadedPlan | None" = None,
     ) -> None:
@@ -57,6 +59,8 @@ class LoadedPlan:
         self._functions = {config: by_variant[config.variant] for config in distinct}
         self.functions = [self._functions[config] for config, _ in self.launches]
         self._configs: dict[int, list[Any]] = {}  # by stream
+        self.movers: Movers | None = None
+        self._checked: tuple[int, ...] | None = None  # the latest addresses to have had the whole check
         self._order_results()
         like = latest if latest and latest.plan.wiring is plan.wiring and latest.context is context else None
         if like and all(like._has_room_for(number, each) for number, each in enumerate(plan.buffers) if each):
@@ -140,9 +144,24 @@ class LoadedPlan:
 
     def bind(self, addresses: tuple[int, ...]) -> Array:
         """Checks the addresses that `allocate` returned, and returns the words of the launches' parameters."""
+        if (movers := self.movers) is not None and movers.cover(addresses):
+            return movers.bind(addresses)
         table = np.fromiter(addresses, np.int64, len(addresses))
-        self._check_addresses(table)
+        self._check_addresses.run(table)
+        if len(addresses) >= FEWEST_ADDRESSES:
+            self._note_movers(addresses, table)
         return self.parameters.bind(table)
+
+    def _note_movers(self, addresses: tuple[int, ...], table: Array) -> None:
+        before, self._checked = self._checked, addresses
+        if before is not None and len(moved := np.flatnonzero(table != before)) <= MOST_MOVERS:
+            known = {*moved.tolist(), *(self.movers.entries if self.movers else ())}
+            entries, extents = (
+                known if len(known) <= MOST_MOVERS else set(moved.tolist()),
+                self._check_addresses.extents,
+            )
+            is_safe = extents.clear_of_written(table[extents.numbers], entries)
+            self.movers = Movers(self.parameters, addresses, sorted(entries), is_safe) if is_safe else None
 
     def configs(self, stream: int) -> list[Any]:
         """Returns each launch's CUlaunchConfig."""

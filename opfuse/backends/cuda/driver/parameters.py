@@ -86,6 +86,11 @@ class Parameters:
         words[self._pointers] += addresses[bases] + offsets
         return words
 
+    def pointers_from(self, entry: int, entries: int) -> tuple[Array, set[int]]:
+        """Returns the positions of the pointers that one of so many addresses gives, and their launches."""
+        positions = self._pointers[self._sources[0] % entries == entry]
+        return positions, set((np.searchsorted(self.starts, positions, "right") - 1).tolist())
+
     def locate(self, words: Array) -> tuple[range, Array]:
         """Returns each launch's `kernelParams` for the driver, and the memory that they point into."""
         table = (self.starts + 1) * _WORD + words.ctypes.data
