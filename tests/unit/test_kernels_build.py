@@ -18,6 +18,7 @@ from opfuse.text.module import functions
 from tests.attention_regions import attention
 from tests.gpu.test_attention_regions import same_document
 from tests.gpu.test_gemm import force_tiling, layer
+from tests.gpu.test_grouped import gated
 from tests.gpu.test_projections import projection, qkv
 from tests.programs import CASES, ROOT, trace
 from tests.reversed_scheduler import reverse_the_tiles
@@ -48,6 +49,11 @@ def test_it_builds_with_no_spill_and_no_serialised_wgmma(path, target):
 def test_the_decoder_layer_takes_all_three_fast_paths():
     names = " ".join(build((ROOT / "examples" / "decoder_layer.mlir").read_text(), "sm_90a"))
     assert all(name in names for name in ("scan_", "attention_packed_d64", "gemm_add_128x", "gemm_silu_mul_128x"))
+
+
+def test_experts_with_alternating_gate_and_up_are_clean():
+    types = "2048x2880xbf16", "4096xi32", "8x2880x5760xbf16", "8x5760xbf16"
+    assert len(build(trace(gated(8, is_interleaved=True), *types), "sm_90a")) == 1
 
 
 @pytest.mark.parametrize("features", [32, 64, 128, 256])

@@ -70,7 +70,7 @@ def blocked(domain: Domain) -> Domain:
     parts = [size for size in range(1, _MAX_RUN // tail + 1) if shape[cut] % size == 0 and size * tail >= _MIN_RUN]
     if not parts:
         return domain
-    part = min(parts, key=lambda size: (size * tail % _MIN_COLUMNS != 0, abs(size * tail - 2 * _MIN_COLUMNS)))
+    part = min(parts, key=lambda size: (-math.gcd(size * tail, _MIN_RUN), abs(size * tail - 2 * _MIN_COLUMNS)))
     split = (*shape[:cut], shape[cut] // part, part, *shape[cut + 1 :])
     order = [*(each for each in range(cut + 1) if each != axis), axis, *range(cut + 1, len(split))]
 

@@ -73,7 +73,11 @@ template <class Base, bool ODD_FIRST> struct InterleavedMainloop : Base {
     for (int i = 0; i < Tile::SLABS_PER_CONSUMER * HELD / 2; ++i) {
       const int slab = i / (HELD / 2), pair = i % (HELD / 2) / 4, half = i / 2 % 2, product = i % 2;
       const auto* own = all + slab * HELD + 8 * pair + 2 * half + (product ^ ODD_FIRST);  // own[4] is eight columns further on
-      const auto first = shuffle(is_odd ? own[4] : own[0], source), second = shuffle(is_odd ? own[0] : own[4], source ^ 1);
+      // Without the pin the compiler holds the accumulators as integers, and each copy back waits for a wgmma.
+      TensorCoreAccumulator<typename Base::ElementA> sent[] = {own[0], own[4]};
+      wgmma::pin(sent);
+      const auto first = shuffle(is_odd ? sent[1] : sent[0], source);
+      const auto second = shuffle(is_odd ? sent[0] : sent[1], source ^ 1);
       auto* target = sorted + slab * HELD + product * (HELD / 2) + 4 * pair + 2 * half;
       target[0] = is_late ? second : first, target[1] = is_late ? first : second;
     }

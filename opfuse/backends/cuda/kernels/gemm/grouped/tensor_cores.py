@@ -1,5 +1,6 @@
 """Chooses the tiling of a grouped product on Hopper, and launches it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated
@@ -20,6 +21,7 @@ from opfuse.backends.cuda.params import Operand, Struct
 _HEADER = "kernels/gemm/grouped/grouped_sm90.cuh"
 _LOOKUP = 300  # nanoseconds, to find a tile's group and rows
 _HEIGHTS = (16, 32, 64, 128)
+_MOST_TILE_ROWS = {16: 1.5, 32: 1.5, 64: 2}  # in a group; each reads the group's B again, from L2
 _CANDIDATES = {
     height: tuple(each for each in configs.CANDIDATES if each.m == height and not (each.swaps or each.in_cluster))
     for height in _HEIGHTS
@@ -60,7 +62,7 @@ def _options(plan: Plan, grouped: Grouped, sizes: Sizes) -> Iterator[tuple[float
     for height, candidates in _CANDIDATES.items():
         rows = grouped.usual_tile_rows(height)
         down = max(round(rows / used), 1)
-        if height < 64 and down > 1:
+        if rows / used > _MOST_TILE_ROWS.get(height, math.inf):
             continue
         for pairs in (1, 2) if height == 128 and down > 1 else (1,):
             own_rows = pairs * grouped.usual_tile_rows(pairs * height)
