@@ -40,11 +40,14 @@ def test_weights_are_prepared_once_for_each_model(compiler):
     assert program() is None
 
 
-def test_a_moved_weight_and_a_changed_buffer_show(compiler):
+def test_a_moved_or_reloaded_weight_and_a_changed_buffer_show(compiler):
     x, model = torch.randn(3, 16, device=compiler.device), Scaled().to(compiler.device)
     check(compiled := compiler(model, freeze=True), model, x)
     model.gain.data = torch.randn_like(model.gain)
     check(compiled, model, x)
+    model.load_state_dict({"weight": torch.randn(8, 16)}, strict=False)
+    check(compiled, model, x)
+    assert "weight" not in str(compiler.calls[-1].module)
     for _ in range(2):
         model.variance += 1
         check(compiled, model, x)

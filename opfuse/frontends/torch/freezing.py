@@ -36,8 +36,9 @@ def frozen_inputs(graph: GraphModule, state: Collection[int]) -> set[str]:
 class FrozenProgram:
     """Compiles a program for each model that calls it, since Dynamo runs one graph for all the models of a class.
 
-    A model is known by its tensors' addresses, so one that is moved gets a new program too. A buffer that turns out to
-    change, as when another graph updates it, becomes an ordinary argument.
+    A model is known by its tensors' addresses, so one that is moved gets a new program too, as does one whose
+    parameters torch has written. A buffer that turns out to change, as when another graph updates it, becomes an
+    ordinary argument.
     """
 
     def __init__(
@@ -55,7 +56,9 @@ class FrozenProgram:
         addresses = tuple([arguments[position].data_ptr() for position in self._frozen])
         model = self._models.get(addresses) or self._add(addresses, arguments)
         if changed := [position for position, version in model.versions if arguments[position]._version != version]:
-            self._freeze([position for position in self._frozen if position not in changed])
+            del self._models[addresses]
+            if buffers := {position for position in changed if not isinstance(arguments[position], torch.nn.Parameter)}:
+                self._freeze([position for position in self._frozen if position not in buffers])
             return self(*arguments)
         return model.program(*[arguments[position] for position in self._others])
 
@@ -77,11 +80,7 @@ class _Model:
         """`forget` is called when one of the tensors dies."""
         self.program = program
         self._tensors = [weakref.ref(tensor, forget) for tensor in tensors.values()]
-        self.versions = [
-            (position, tensor._version)
-            for position, tensor in tensors.items()
-            if not isinstance(tensor, torch.nn.Parameter) and not tensor.is_inference()
-        ]
+        self.versions = [(position, each._version) for position, each in tensors.items() if not each.is_inference()]
 
     def has_moved(self, addresses: Sequence[int]) -> bool:
         tensors = (each() for each in self._tensors)
