@@ -38,7 +38,9 @@ class Factor:
         view = kernel.tensors()[spec.operand]
         inputs = tuple(kernel.inputs[position] for position in spec.inputs)
         is_weight = spec.operand > 0 and (len(view.shape) == 2 or bool(kernel.spec.grouping))
-        return Factor(spec.nodes, inputs, view.shape, _k_axis(view, spec.operand), view.element, is_weight=is_weight)
+        to = F16 if view.element.is_fp8 else view.element  # which holds FP8
+        nodes = spec.nodes + (Node("convert", to, (len(spec.nodes) - 1,)),) * view.element.is_fp8
+        return Factor(nodes, inputs, view.shape, _k_axis(view, spec.operand), to, is_weight=is_weight)
 
     @staticmethod
     def reading(view: View, operand: int) -> "Factor":

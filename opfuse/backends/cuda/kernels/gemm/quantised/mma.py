@@ -119,5 +119,6 @@ def _nanoseconds(config: Mma, products: Sequence[Product], device: DeviceInfo) -
 
     waves, left = divmod(tiles - 1, room := config.resident(products) * device.multiprocessors)
     gathering = C[5] + 15 * rows * config.splits if config.splits > 1 else 0
+    gathering += config.heads_nanoseconds(products)
     busy, memory = waves * wave(room) + wave(left + 1), sum(each.weight_bytes for each in products) / 4000
     return C[4] + overlapped(4, busy, memory) + gathering + C[10] * bool(products[0].grouped)

@@ -92,6 +92,13 @@ class Transposed(ABC):
         """Returns the shared memory for this many slices' sums, counted over every B."""
         return 4 * slices * self.rows * (self.columns + 4)
 
+    def heads_nanoseconds(self, products: Sequence[Product]) -> float:
+        """Returns the time of an epilogue on whole heads, of which each warp takes one row at a time."""
+        mixing = [each.problem for each in products if each.problem.mixing]
+        heads = (min(self.rows, each.domain[2]) * self._group_columns(each) // each.head for each in mixing)
+        gathers = self.splits == 1 and any(map(self.counters, mixing))
+        return 700 * ceil_div(max(heads, default=0), self.warps) + 1200 * gathers
+
     def _bands(self, problem: Problem) -> int:
         return math.prod(problem.domain[:2]) * ceil_div(problem.domain[2], self.rows)
 

@@ -136,7 +136,7 @@ def _nanoseconds(config: Wgmma, products: Sequence[Product], device: DeviceInfo)
     k_block = overlapped(2, C[0] * config.rows * columns / 64, decoding, C[3] * config.rows, latency)
     rows = min(config.rows, first.domain[2])
     epilogue = C[4] + C[5] * rows * columns + (C[9] + C[6] * rows * columns * config.splits) * (config.splits > 1)
-    epilogue += 600 * ceil_div(rows, config.warps) * any(each.problem.mixing for each in products)
+    epilogue += config.heads_nanoseconds(products)
     busy = waves * (ceil_div(first.k, 64 * config.splits) * k_block + epilogue)
     interleaving = 0 if config.is_dealt else C[7] + first.a.distinct_bytes / 2000
     return C[8] + interleaving + overlapped(4, busy, sum(each.weight_bytes for each in products) / 4000)
