@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from xdsl.ir import BlockArgument, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
@@ -10,6 +11,12 @@ from opfuse.dialects.kernel.fused_region import FusedRegion
 from opfuse.dialects.opf.elementwise import TableOp
 from opfuse.dialects.values import constant_array, element, is_index, splat, static_shape
 from opfuse.support.elements import I64, Element
+
+FP4, E8M0 = "f4E2M1FN", "f8E8M0FNU"
+_SMALL_FLOATS = {
+    FP4: np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel(),
+    E8M0: np.append(2.0 ** np.arange(-127, 128), np.nan),
+}
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,7 @@ class Node:
     element: Element
     operands: tuple[int, ...] = ()
     number: int = 0  # an input's number, an index's axis, or a field's bits
-    options: tuple[str, ...] = ()  # a constant's value, a small table's, or those of an elementwise op's attributes
+    options: tuple[str, ...] = ()  # a constant's value, the type that a table lists, or an elementwise op's attributes
 
 
 @dataclass(frozen=True)
@@ -56,9 +63,10 @@ class FactorSpec:
 
 
 def _table(value: SSAValue) -> tuple[str, ...]:
-    """Returns the entries of a constant table for 4-bit codes, or else nothing."""
-    entries = constant_array(value) if static_shape(value) == (16,) else None
-    return () if entries is None else tuple(repr(float(each)) for each in entries)
+    """Returns the name of the small float type whose values a constant lists, or else nothing."""
+    entries = constant_array(value) if static_shape(value) in ((16,), (256,)) else None
+    listed = () if entries is None else entries.astype(np.float64)
+    return tuple(name for name, values in _SMALL_FLOATS.items() if np.array_equal(listed, values, equal_nan=True))
 
 
 def _node(value: SSAValue, operands: tuple[int, ...]) -> Node:

@@ -9,7 +9,7 @@ from opfuse.backends.base.plan import Plan
 from tests.gpu.test_gemm import laid_out
 from tests.gpu.test_projections import projection, qkv
 from tests.programs import ELEMENT, random, trace
-from tests.quantised_formats import FORMATS, codes, experts, linear, turned
+from tests.quantised_formats import FORMATS, FP4, codes, experts, linear, turned
 
 MMA, WGMMA, STAGES, STORED = "mma_", "wgmma_", r"\w+decoders", "stored"
 E4M3 = "f8E4M3FN"
@@ -67,7 +67,7 @@ def test_f16(gpu, force, name, pattern):
         (r"mma_8x32_4_warps\w+by_[2-8]", 8, 77, 4120),
         (r"mma_16x48_8_warps\w+by_1", 9, 200, 2880),
         (r"mma_32x16_8_warps", 70, 34, 4096),
-        (r"wgmma_32x64_4_slices_by_1", 5, 77, 64),
+        (r"wgmma_16x64_4_slices_by_1", 5, 77, 64),
         (r"wgmma_64x128_2_slices_by_[2-8]", 100, 200, 4160),
         (r"wgmma_128x256_1_slices_by_1", 300, 520, 1152),
         (r"wgmma_256x128", 257, 264, 2880),
@@ -182,6 +182,22 @@ def test_every_byte_is_decoded_exactly(gpu, force, narrow, wide, pattern):
     text = trace(lambda ops, x, w: ops.matmul(x, turned(ops, ops.cast(w, to=wide))), ones, weight)
     (result,) = gpu.call(gpu.compile(text), ones, weight)
     np.testing.assert_array_equal(result[1].astype(np.float32), weight.astype(np.float32).sum(1))
+
+
+@pytest.mark.parametrize("pattern", [MMA, WGMMA, STAGES, STORED])
+def test_every_code_and_scale_of_mxfp4(gpu, force, pattern):
+    skip_before_hopper(gpu, pattern)
+    force(pattern)
+    pairs = np.tile(np.arange(0, 256, 8, dtype=np.uint8) + np.arange(32, dtype=np.uint8) % 8, (256, 1))
+    exponents = np.uint8([*range(253), 127, 127, 255])[:, None].repeat(2, 1)  # 6 times 2^126 would overflow
+    arguments = np.eye(64, dtype=ELEMENT["bf16"].dtype), pairs, exponents
+    text = trace(
+        lambda ops, x, *given: ops.matmul(x, FORMATS["mxfp4"].decode(ops, 256, 64, "bf16", *given)), *arguments
+    )
+    (result,) = gpu.call(gpu.compile(text), *arguments)
+    values = np.take(FP4, np.stack([pairs & 15, pairs >> 4], -1).reshape(256, 64))
+    scales = np.where(exponents[:, :1] == 255, np.nan, 2.0 ** (exponents[:, :1] - 127.0))
+    np.testing.assert_array_equal(result.T.astype(np.float64), values * scales)
 
 
 def test_a_long_sum_of_fp8_keeps_its_small_terms(gpu):

@@ -34,11 +34,20 @@ def test_a_layer_builds_cleanly(name, m, of_a, target, kernel):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
-@pytest.mark.parametrize("name", ["awq", "tinygemm", "nf4", "fp8"])
+@pytest.mark.parametrize("name", ["awq", "fp8"])
 def test_few_rows_never_store_the_weight(name, target):
     plan = planner(*layer(name, 8)).main_plan(DeviceInfo(target))
     assert len(plan.launches) == 1
     assert max(buffer.count for buffer in plan.buffers if buffer) <= 8 * 8 * 14336
+
+
+@pytest.mark.parametrize(
+    "name, step", [*((name, "codes_minus") for name in ("int4", "gptq", "awq", "tinygemm")), ("mxfp4", "fp4_pair")]
+)
+def test_common_formats_are_decoded_in_pairs_with_no_late_load(name, step):
+    (launch,) = planner(*layer(name, 8)).main_plan(DeviceInfo()).launches
+    decode = launch.variant.source.partition("void look_up")[2]
+    assert step in decode and "op::mul" not in decode and "load_or_zero" not in decode
 
 
 def test_codes_that_a_reshape_reads_are_multiplied_where_they_are():

@@ -39,6 +39,7 @@ template <bool K_MAJOR> struct Descriptor {
 #define SLOTS_30 SLOTS_10() SLOTS_10(1) SLOTS_10(2)
 #define SLOTS_60 SLOTS_30 SLOTS_10(3) SLOTS_10(4) SLOTS_10(5)
 #define SLOTS_90 SLOTS_60 SLOTS_10(6) SLOTS_10(7) SLOTS_10(8)
+#define SLOTS_N16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define SLOTS_N32 SLOTS_10() "%10, %11, %12, %13, %14, %15"
 #define SLOTS_N48 SLOTS_10() SLOTS_10(1) "%20, %21, %22, %23"
 #define SLOTS_N64 SLOTS_30 "%30, %31"
@@ -112,6 +113,7 @@ template <bool K_MAJOR> struct Descriptor {
             "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(1), "n"(int(!B_K_MAJOR))); \
   }
 
+DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)

@@ -167,6 +167,12 @@ template <class T, int SHIFT> DEV u32 fp4_pair(u32 word) {
   else return multiply_pairs<T>(codes * 0x1040 & 0x81c081c0, 0x7e807e80);
 }
 
+// Returns 2^(code - 127), or NaN for 255, whose bits would be infinity's.
+DEV f32 e8m0_value(u32 code) {
+  const f32 power = from_bits<f32>(greatest(code << 23, 1u << 22));
+  return fmaf(power, 0.f, power);
+}
+
 // A patch's pair number `pair` holds two values that are SPREAD apart, in groups of twice that. This returns the same
 // pair of A, from its values in order.
 template <int SPREAD, class WordAt> DEV u32 spread_pair(int pair, WordAt word_at) {

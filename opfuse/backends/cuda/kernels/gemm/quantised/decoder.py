@@ -15,14 +15,13 @@ from opfuse.backends.cuda.codegen import instance, literal
 from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor
 from opfuse.backends.cuda.kernels.gemm.quantised.indices import Index
 from opfuse.backends.cuda.kernels.gemm.quantised.patch import Apply, Fetch, Field, Lookup, Patch, Term
-from opfuse.dialects.kernel.factor_spec import Node
+from opfuse.dialects.kernel.factor_spec import E8M0, FP4, Node
 from opfuse.dialects.opf.elementwise import TABLE_OPS
 from opfuse.support.elements import BF16, F16, F32, I64, Element, Kind
 
 _MANTISSA_BITS = {BF16: 7, F16: 10}
-_FP4 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]  # E2M1
-# The cost of a statement in instructions, if it is not 1. A prmt counts as two, since it issues at half the rate.
-_INSTRUCTIONS = {"codes_minus": 3, "fp4_pair": 4, "code_minus": 2, "shuffle": 3, "field_value": 2, "op::convert": 0}
+# The instructions of a statement, where that is not 1.
+_INSTRUCTIONS = {"codes_minus": 3, "fp4_pair": 5, "code_minus": 2, "shuffle": 3, "field_value": 2, "op::convert": 0}
 
 
 @dataclass(frozen=True)
@@ -169,6 +168,8 @@ def _range(term: Term) -> range | None:
     """Returns the values that the term may have, if they are small whole numbers, and no step wraps or rounds."""
     found = None
     match term:
+        case Index(number, ()):
+            found = range(number, number + 1)
         case Field(_, _, bits, of) if of.kind is Kind.INTEGER:
             found = range(-(1 << bits - 1), 1 << bits - 1) if of.signed else range(1 << bits)
         case Apply(Node("constant", of, options=(text,))) if of.kind is not Kind.BOOL and float(text).is_integer():
@@ -178,9 +179,9 @@ def _range(term: Term) -> range | None:
         case Apply(Node("add" | "sub" as op), (a, b)) if (first := _range(a)) and (second := _range(b)):
             low, high = (second[0], second[-1]) if op == "add" else (-second[-1], -second[0])
             found = range(first[0] + low, first[-1] + high + 1)
-    if not found or isinstance(term, Index) or term.element.is_fp8:
+    if not found or _element(term).is_fp8:
         return None
-    return found if all(abs(end) <= 256 and term.element.can_hold(end) for end in (found[0], found[-1])) else None
+    return found if all(abs(end) <= 256 and _element(term).can_hold(end) for end in (found[0], found[-1])) else None
 
 
 def _unconverted(term: Term) -> Term:
@@ -211,11 +212,7 @@ def _is_fp4(lookup: Lookup) -> bool:
     """Whether the look-up reads a table that is known to hold FP4's values."""
     match _unconverted(lookup.entry):
         case Apply(Node("load"), (Apply(table), index)) if _range(index) == range(16):
-            return (
-                _stays_float(lookup.entry)
-                and isinstance(_unconverted(index), Field)
-                and list(map(float, table.options)) == _FP4
-            )
+            return _stays_float(lookup.entry) and isinstance(_unconverted(index), Field) and table.options == (FP4,)
     return False
 
 
@@ -272,6 +269,8 @@ class _Writer:
             coordinates = ", ".join(map(self.scalar, term.operands[1:]))
             return f"widen(p.inputs[{tensor.node.number}].load_or_zero<{of}, {of}, i64>({coordinates}))"
         operands = [self.scalar(each) for each in term.operands]
+        if node.op == E8M0:
+            return f"e8m0_value({operands[0]})"
         if node.op == "field":
             return f"{instance('op::field', of, node.number)}({', '.join(operands)})"
         if node.op in ("cast", "convert"):
@@ -299,7 +298,7 @@ class _Writer:
                 return f"{instance('fp4_pair', self.wide, a.shift)}({a.word})"
             if a.bits == 4 and (low.table, a.word, a.shift // 16) == (high.table, b.word, b.shift // 16):
                 self.nibble_tables.add(low.table)
-                self.instructions += 9
+                self.instructions += 7
                 return f"tables.nibbles[{low.table}].{instance('pair', a.shift, b.shift)}({a.word})"
         if not isinstance(low, Apply) or not isinstance(high, Apply) or low.node != high.node:
             return None

@@ -74,7 +74,10 @@ class Factor:
 
     @property
     def stored_bytes(self) -> int:
-        return sum(view.distinct_bytes for view in self.views)
+        """About how many bytes it reads. Its inputs may hold other factors too, as a fused weight does."""
+        fields = [node.number for node in self.nodes if node.op == "field"]
+        bits = max(fields or [view.element.bits for view in self.views if view.count >= self.lines * self.k] or [64])
+        return min(sum(view.distinct_bytes for view in self.views), self.lines * self.k * (2 * bits + 1) // 16)
 
     @property
     def input_rank(self) -> int:

@@ -57,17 +57,12 @@ template <class Decoder, int CHUNK> struct ChunkOfScales {
 
 // ScaleA, First and Second decode the scales of A and of each B. A scale of B serves SEGMENT columns of a tile. Without
 // SCALED, all the scales are 1.
-template <class Base, bool SCALED, class ScaleA, class First, class Second, int SEGMENT, bool TURNS> struct PromotingMainloop : Base {
+template <class Base, bool SCALED, class ScaleA, class First, class Second, int SEGMENT> struct PromotingMainloop : Base {
   using Tile = typename Base::Tile;
   static constexpr int SLABS = Tile::SLABS_PER_CONSUMER, ROWS = 64 * Tile::SLABS, SEGMENTS = Tile::COLUMNS / SEGMENT;
   static constexpr int PIECES = Tile::N > 192 ? 2 : 1, WIDTH = Tile::N / PIECES;  // what fits beside the accumulators
   static constexpr int BLOCK_K = Base::BLOCK_K, K_BLOCKS = Base::STAGE_K / BLOCK_K;
-  using Codes = Either<SCALED, ScaledCursor<typename Base::Cursor, ROWS + 64>, typename Base::Cursor>;
-  struct Cursor : Codes {
-    using Codes::Codes;
-    bool has_had_turn = false;
-  };
-  static constexpr int TURN_BARRIER = 6;  // and the next: one for each consumer
+  using Cursor = Either<SCALED, ScaledCursor<typename Base::Cursor, ROWS + 64>, typename Base::Cursor>;
   using Accumulators = f32[SLABS * Tile::N / 2];
   using Sum = TensorCoreAccumulator<typename Base::ElementA>;
 
@@ -130,14 +125,12 @@ template <class Base, bool SCALED, class ScaleA, class First, class Second, int 
 
   // Multiplies a whole work tile. The scales are read a k-block ahead, since wgmma keeps shared memory busy.
   template <class BeforeRelease>
-  static DEV void mma(const Params& p, const GemmWorkTile& tile, Accumulators& accumulators, Cursor& pipeline, int group,
+  static DEV void mma(const Params&, const GemmWorkTile& tile, Accumulators& accumulators, Cursor& pipeline, int group,
                       int& k_tile, int end, BeforeRelease before_release) {
     int row = group * SLABS * 64 + threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4, k = tile.k_begin;
     forget(row);
     Scales scales, next = {};
     read_scales(pipeline, row, k, tile.k_end, true, next);
-    if (TURNS && !pipeline.has_had_turn && group == Tile::CONSUMERS - 1) signal_threads(TURN_BARRIER, 2 * WARPGROUP);
-    pipeline.has_had_turn = true;
     Sum sums[WIDTH / 2] = {};
 #pragma unroll
     for (f32& each : accumulators) each = 0;
@@ -150,7 +143,6 @@ template <class Base, bool SCALED, class ScaleA, class First, class Second, int 
       for (int i = 0; i < K_BLOCKS * SLABS * PIECES; ++i) {
         const int k_block = i / (SLABS * PIECES), slab = i / PIECES % SLABS, piece = i % PIECES;
         wgmma::pin(sums);
-        if (TURNS) sync_threads(TURN_BARRIER + group, 2 * WARPGROUP);
         wgmma::fence();
 #pragma unroll
         for (int step = 0; step < 4; ++step)
@@ -158,7 +150,6 @@ template <class Base, bool SCALED, class ScaleA, class First, class Second, int 
               sums, a.at(step, k_block * Base::A_BLOCK_BYTES + slab * Base::BYTES_OF_64_ROWS),
               b.at(step, k_block * Base::B_BLOCK_BYTES + piece * WIDTH * SWIZZLE_BYTES), step);
         wgmma::commit();
-        if (TURNS) signal_threads(TURN_BARRIER + (group + 1) % Tile::CONSUMERS, 2 * WARPGROUP);
         if (i == 0 && k_tile == 0) before_release(), pipeline.release_held();
         if (slab + piece == 0) scales = next;
         if (slab == SLABS - 1 && piece == PIECES - 1) read_scales(pipeline, row, k += BLOCK_K, tile.k_end, false, next);

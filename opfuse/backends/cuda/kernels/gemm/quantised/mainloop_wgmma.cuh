@@ -103,14 +103,11 @@ template <int ROWS_, int COLUMNS_, int PRODUCTS, int SLICES_, int DEPTH, int STA
         wgmma::pin(fragments);
         if (!AHEAD) fetch(0, k + STRIDE);
         shared.full[stage].wait(state.parity);
-        if (p.takes_turns && (warp >= 4 || k > tile.k_begin)) sync_threads(1 + warp / 4, 2 * WARPGROUP);
         wgmma::fence();
 #pragma unroll
         for (int i = 0; i < STEP / 16; ++i)
           wgmma::multiply_fragment<typename Decoder::Element, true>(sums, fragments + 4 * i, a.at(i % 4, i / 4 * BLOCK_BYTES));
         wgmma::commit();
-        if (p.takes_turns && (warp % TEAM_WARPS < TEAM_WARPS - 4 || k + STEP < tile.k_end))
-          signal_threads(1 + (warp / 4 + 1) % (THREADS / WARPGROUP), 2 * WARPGROUP);
         wgmma::wait<0>();
         wgmma::pin(sums);
         release(p, tile, shared, stage, k + STAGES * STRIDE);

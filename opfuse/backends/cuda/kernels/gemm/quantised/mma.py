@@ -56,11 +56,12 @@ class Mma(Transposed):
             step = decoder.words * lines // decoder.lines + self.rows * decoder.depth * size // 32
             decoding = decoder.elements // 8 + decoder.lines**2 // 2 + 16 * decoder.tables + self.rows
             addresses = lines // decoder.lines * (1 if factor.is_weight else 2 * decoder.loads)
-            return self.buffers * step + decoding + addresses
+            return step + (step if self.buffers == 2 else 16) + decoding + addresses
 
         most = max(needed(*pair) for each in products for pair in zip(self.decoders(each), each.b, strict=True))
-        registers = most + lines * self.rows // 4 * (size - 1) + (30 if products[0].grouped else 14)
-        return min(2048 // (self.warps * ceil_div(registers, 8) * 8), 32 // self.warps) if registers <= 248 else 0
+        registers = most + lines * self.rows // 4 * (size - 1) + 11 + 19 * bool(products[0].grouped)
+        warps = 4 * min(512 // (ceil_div(registers, 8) * 8), 4)  # each quarter of the multiprocessor has its own
+        return warps // self.warps if registers <= 248 else 0
 
     def readable(self, plan: Plan, a: View) -> View:
         return addressable(plan, a)
@@ -83,7 +84,7 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Mma, fl
     if m > _MOST_ROWS or (first.grouped and not 0 < first.grouped.source.shape[0] * first.grouped.repeats < 2**31):
         return
     for columns, warps, buffers in _SHAPES:
-        if warps == 2 and not first.grouped:  # which has no splits of K
+        if warps == 2 if not first.grouped else columns == 48:  # groups have no splits of K, and fewer registers
             continue
         shape = Mma(rows=min(max(power_of_two(m), 8), 32), columns=columns, warps=warps, buffers=buffers)
         if (
@@ -95,9 +96,6 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Mma, fl
                 yield config, _nanoseconds(config, products, device)
 
 
-C = [0.75, 0.7, 626, 1210, 1180, 1260, 55, 0.8, 0.15, 0.15, 1000]
-
-
 def _nanoseconds(config: Mma, products: Sequence[Product], device: DeviceInfo) -> float:
     """Returns the estimated time. The constants are a fit to the configs' times on an H200.
 
@@ -105,20 +103,20 @@ def _nanoseconds(config: Mma, products: Sequence[Product], device: DeviceInfo) -
     """
     first, decoder, tiles = products[0].problem, config.decoders(products[0])[0], config.tiles(products)
     elements, groups, size = config.columns // 8 * decoder.depth, config.rows // 8, first.a.element.size
-    instructions = elements * (decoder.instructions_per_element + groups / 4 * (size - 1) + 2 * (size > 2)) + C[6]
+    instructions = elements * (decoder.instructions_per_element + groups / 4 * (size - 1) + 2 * (size > 2)) + 14
     rows = min(config.rows, products[0].usual_rows)
     lines_of_a = max(rows, 2 * groups) * decoder.depth**2 * size**2 / 512  # cache lines, over a step's loads
-    l1 = 8 * elements * decoder.loads_per_element + C[7] * lines_of_a
+    l1 = 8 * elements * decoder.loads_per_element + 2 * lines_of_a
     steps = ceil_div(first.k * len(first.b), config.splits * config.warps * 4 * decoder.depth)
-    latency = C[2] + C[0] * instructions * (config.buffers == 1)
-    stalls = 1 + C[8] * (config.buffers == 1) + C[9] * (config.columns > 32)
+    latency = 425 + 0.15 * instructions * (config.buffers == 1)
+    stalls = 1 + 0.14 * (config.buffers == 1) + 0.005 * max(config.columns - 32, 0)
 
     def wave(count: int) -> float:
         warps = config.warps * ceil_div(count, device.multiprocessors)
-        return steps * overlapped(3, C[0] * instructions * warps / 4, C[1] * l1 * warps, latency) * stalls + C[3]
+        return steps * overlapped(3, 0.91 * instructions * warps / 4, 0.45 * l1 * warps, latency) * stalls + 270
 
     waves, left = divmod(tiles - 1, room := config.resident(products) * device.multiprocessors)
-    gathering = C[5] + 15 * rows * config.splits if config.splits > 1 else 0
+    gathering = 1200 + 15 * rows * config.splits if config.splits > 1 else 0
     gathering += config.heads_nanoseconds(products)
     busy, memory = waves * wave(room) + wave(left + 1), sum(each.weight_bytes for each in products) / 4000
-    return C[4] + overlapped(4, busy, memory) + gathering + C[10] * bool(products[0].grouped)
+    return 1970 + overlapped(4, busy, memory) + gathering + 810 * bool(products[0].grouped)

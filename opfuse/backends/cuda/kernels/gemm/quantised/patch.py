@@ -11,8 +11,8 @@ from itertools import product
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor, sources
 from opfuse.backends.cuda.kernels.gemm.quantised.indices import Index, fold
-from opfuse.dialects.kernel.factor_spec import Node
-from opfuse.support.elements import I64, Element, Kind
+from opfuse.dialects.kernel.factor_spec import E8M0, Node
+from opfuse.support.elements import I64, UI8, Element, Kind
 
 _MOST_TABULATED_BITS = 5  # a table has one entry in each lane of a warp
 
@@ -137,6 +137,11 @@ class Patch:
                 return Index(size) if is_constant else term
             case "cast" | "convert", [Index() as index] if node.element is I64:
                 return index
+            case "load", [
+                Apply(Node(options=table)),
+                Apply(Node("cast" | "convert", to), (Field(_, _, 8, of) as code,)),
+            ] if table == (E8M0,) and of is UI8 and to is I64:
+                return Apply(Node(E8M0, node.element), (code,))
             case "load", [Apply(tensor), *coordinates] if is_at_point:
                 if len(indices) == len(coordinates) and node.element.bits <= 32:
                     return self._fetched(tensor.number, indices)

@@ -84,7 +84,6 @@ class Promoting:
 
     tiling: Tiling
     sizes: Sizes
-    takes_turns: bool = True
 
     @property
     def label(self) -> str:
@@ -97,13 +96,11 @@ class Promoting:
             for each in products
         ]
         source = source_of(_decoder(_split(factor).scale) for each in products for factor in (each.a, *each.b))
-        loops = [partial(_mainloop, each, source, self.takes_turns) for each in products]
+        loops = [partial(_mainloop, each, source) for each in products]
         launch_tiles(plan, problems, self.tiling, self.sizes, loops, products[0].grouped)
 
 
-def _mainloop(
-    product: Product, source: str, turns: bool, problem: Problem, tiling: Tiling, sizes: Sizes, room: int
-) -> Component:
+def _mainloop(product: Product, source: str, problem: Problem, tiling: Tiling, sizes: Sizes, room: int) -> Component:
     a, b = _split(product.a), list(map(_split, product.b))
     is_scaled = any(each.is_scaled for each in (a, *b))
     scale_bytes = is_scaled * (4 * _CHUNK * 2 * 64 * (tiling.slabs + 1) + 32)
@@ -114,7 +111,7 @@ def _mainloop(
     names = (_decoder(each.scale).name for each in (a, b[0], b[-1]))
     factors = FactorsOfB.of([each.scale for each in b], product.problem.b)
     return Component(
-        instance("PromotingMainloop", base.instance, is_scaled, *names, segment, turns and tiling.consumers > 1),
+        instance("PromotingMainloop", base.instance, is_scaled, *names, segment),
         PromotingParams(base=base.params, a=a.scale.params(product.problem.a), b=factors, k_blocks=a.scale.k),
         base.shared_bytes + scale_bytes,
         source,

@@ -128,7 +128,7 @@ struct TransposedGemm {
         const Where nearest = {tile.outer, tile.inner, tile.row + row, least(column, tile.column_end - WIDTH)};
         vectors[i].load(p.epilogue, nearest);
       }
-      if (first == 0) __syncthreads();
+      __syncthreads();
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
         at_vector(tile, first + i * THREADS + threadIdx.x, [&](const Where& where) {

@@ -21,7 +21,7 @@ from opfuse.backends.cuda.tensor_map import TensorMap
 
 # Rows, the warpgroups across a tile, and the teams of those along K. Registers limit the number of warpgroups.
 _SHAPES = [
-    *((rows, across, 4 // across) for rows in (32, 48, 64) for across in (1, 2, 4)),
+    *((rows, across, 4 // across) for rows in (16, 32, 48, 64) for across in (1, 2, 4)),
     *((rows, *each) for rows in (96, 128) for each in ((1, 3), (2, 2), (3, 1), (4, 1))),
     *((rows, across, 1) for rows in (160, 192) for across in (2, 3)),
     (256, 2, 1),
@@ -39,7 +39,6 @@ class WgmmaParams(Struct):
     a: TensorMap
     batch_strides: Annotated[Sequence[int], "i64[2]"]
     stage_bytes: int
-    takes_turns: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +49,6 @@ class Wgmma(Transposed):
     is_dealt: bool
     spread: int
     ahead: int
-    takes_turns: bool = True
 
     def __str__(self) -> str:
         return f"wgmma_{self.rows}x{self.columns}_{self.slices}_slices"
@@ -83,7 +81,6 @@ class Wgmma(Transposed):
             a=TensorMap(a, (1, 1, rows, 64)),
             batch_strides=a.strides[:2],
             stage_bytes=rows * row_bytes,
-            takes_turns=self.takes_turns,
         )
         shape = self.rows, self.columns, products, self.slices, self.depth, stages, self.ahead
         shared_bytes = max(self.slices * stages * self.rows * row_bytes, self.sums_bytes(products * self.slices))
@@ -104,11 +101,11 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Wgmma, 
     spreads = {each.spread if each and each.depth == depth else 1 for each in found}
     spread = spreads.pop() if len(spreads) == 1 else 1
     for rows, across, slices in _SHAPES:
-        if across % len(first.b) == 0 and rows < 2 * max(first.domain[2], 17):
+        if across % len(first.b) == 0 and rows < 2 * max(first.domain[2], 9):
             columns, warps, ahead = (
                 64 * across // len(first.b),
                 4 * across * slices,
-                0 if rows >= 64 else 2,
+                0 if rows > 64 else 2,
             )
             shape = Wgmma(
                 rows=rows,
@@ -124,19 +121,16 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Wgmma, 
                 yield config, _nanoseconds(config, products, device)
 
 
-C = [1.14, 0.47, 5.78, 0.525, 3390.0, 0.0373, 0.0468, 1170.0, 1460.0, 1620.0, 252.0]
-
-
 def _nanoseconds(config: Wgmma, products: Sequence[Product], device: DeviceInfo) -> float:
     """Returns the estimated time. The constants are a fit to the configs' times on an H200."""
     first, decoder = products[0].problem, config.decoders(products[0])[0]
     waves, columns = ceil_div(config.tiles(products), device.multiprocessors), config.columns * len(first.b)
-    decoding = columns * C[1] * (decoder.instructions_per_element + C[2] * decoder.loads_per_element)
-    latency = C[10] * 32 / (config.depth * config.slices * max(config.ahead, 1))
-    k_block = overlapped(2, C[0] * config.rows * columns / 64, decoding, C[3] * config.rows, latency)
+    decoding = columns * 0.53 * (decoder.instructions_per_element + 4.9 * decoder.loads_per_element)
+    latency = 320 * 32 / (config.depth * config.slices * max(config.ahead, 1))
+    k_block = overlapped(2, 1.07 * config.rows * columns / 64, decoding, 0.53 * config.rows, latency)
     rows = min(config.rows, first.domain[2])
-    epilogue = C[4] + C[5] * rows * columns + (C[9] + C[6] * rows * columns * config.splits) * (config.splits > 1)
+    epilogue = 3650 + 0.037 * rows * columns + (1840 + 0.052 * rows * columns * config.splits) * (config.splits > 1)
     epilogue += config.heads_nanoseconds(products)
     busy = waves * (ceil_div(first.k, 64 * config.splits) * k_block + epilogue)
-    interleaving = 0 if config.is_dealt else C[7] + first.a.distinct_bytes / 2000
-    return C[8] + interleaving + overlapped(4, busy, sum(each.weight_bytes for each in products) / 4000)
+    interleaving = 0 if config.is_dealt else 1030 + first.a.distinct_bytes / 2000
+    return 1260 + interleaving + overlapped(4, busy, sum(each.weight_bytes for each in products) / 4000)
