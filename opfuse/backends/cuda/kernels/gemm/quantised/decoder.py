@@ -36,7 +36,7 @@ class Decoder:
     loads: int
     late_loads: int  # those that wait for another
     instructions: int  # an estimate
-    tables: int
+    tables: int  # that each thread holds
 
     @property
     def elements(self) -> int:
@@ -85,7 +85,7 @@ def decoder_of(factor: Factor, lines: int, depth: int, is_dealt: bool = False, m
     name = "Decoder_" + hashlib.sha256((base + body).encode()).hexdigest()[:8]  # equal decoders are one type
     source = f"\nstruct {name} : {base} {{\n{body}}};\n"
     costs = patch.words, len(patch.fetches), len(patch.late_loads), instructions
-    return Decoder(name, source, lines, depth, is_dealt, spread, *costs, tables=source.count("NibbleTable"))
+    return Decoder(name, source, lines, depth, is_dealt, spread, *costs, source.count("NibbleTable"))
 
 
 def _cheapest_spread(patch: Patch) -> int:

@@ -48,8 +48,8 @@ class Mma(Transposed):
     def decoders(self, product: Product) -> list[Decoder]:
         return [each for factor in product.b if (each := self._decoder(factor))]
 
-    def resident(self, products: Sequence[Product]) -> int:
-        """Returns how many blocks the registers of a multiprocessor hold."""
+    def resident(self, products: Sequence[Product], spare: int = 0) -> int:
+        """Returns how many blocks the registers of a multiprocessor hold, if each thread has some to spare."""
         lines, size = self.columns // 8, products[0].problem.a.element.size
 
         def needed(decoder: Decoder, factor: Factor) -> int:
@@ -59,9 +59,13 @@ class Mma(Transposed):
             return step + (step if self.buffers == 2 else 16) + decoding + addresses
 
         most = max(needed(*pair) for each in products for pair in zip(self.decoders(each), each.b, strict=True))
-        registers = most + lines * self.rows // 4 * (size - 1) + 11 + 19 * bool(products[0].grouped)
+        registers = most + lines * self.rows // 4 * (size - 1) + spare + 11 + 19 * bool(products[0].grouped)
         warps = 4 * min(512 // (ceil_div(registers, 8) * 8), 4)  # each quarter of the multiprocessor has its own
         return warps // self.warps if registers <= 248 else 0
+
+    def launch_bound(self, products: Sequence[Product]) -> int:
+        """Returns the blocks that ptxas must leave room for. With zero points, a tight limit makes it spill."""
+        return self.resident(products, spare=12 * any(len(b.views) > 2 for each in products for b in each.b))
 
     def readable(self, plan: Plan, a: View) -> View:
         return addressable(plan, a)
@@ -70,7 +74,7 @@ class Mma(Transposed):
         is_ragged = any(product.problem.k % (4 * each.depth) for each in self.decoders(product))
         rows, repeats = (product.grouped.rows, product.grouped.repeats) if product.grouped else (None, 1)
         shape = self.rows, self.columns, len(product.b), self.warps, self.buffers, is_ragged
-        options = rows.element if rows else "void", max(self.resident([product]), 1)
+        options = rows.element if rows else "void", self.launch_bound([product])
         params = MmaParams(
             a=Operand.of(a, 4), rows=Operand.of(rows, 1), indices=a.shape[2] * repeats, repeats=Divisor.of(repeats)
         )
@@ -90,7 +94,7 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Mma, fl
         if (
             shape.sums_bytes(warps) < device.shared_bytes // 2
             and shape.can_decode(products)
-            and shape.resident(products)
+            and shape.launch_bound(products)
         ):
             for config in shape.with_splits(products, shape.resident(products) * device.multiprocessors, 128 * warps):
                 yield config, _nanoseconds(config, products, device)
@@ -109,7 +113,7 @@ def _nanoseconds(config: Mma, products: Sequence[Product], device: DeviceInfo) -
     l1 = 8 * elements * decoder.loads_per_element + 2 * lines_of_a
     steps = ceil_div(first.k * len(first.b), config.splits * config.warps * 4 * decoder.depth)
     latency = 425 + 0.15 * instructions * (config.buffers == 1)
-    stalls = 1 + 0.14 * (config.buffers == 1) + 0.005 * max(config.columns - 32, 0)
+    stalls = 1 + 0.14 * (config.buffers == 1) + 0.005 * abs(config.columns - 32)
 
     def wave(count: int) -> float:
         warps = config.warps * ceil_div(count, device.multiprocessors)
