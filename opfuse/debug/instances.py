@@ -44,6 +44,7 @@ _MAX_ELEMENTS = 20_000
 # Operands of the ops that are particular about shapes. A letter is a size, and * the other axes.
 _OPERANDS = {
     "matmul": ["*mk", "+kn"],
+    "grouped_matmul": ["mk", "3kn", "4:i32"],
     "rms_norm": ["*d", "d"],
     "layer_norm": ["*d", "d", "d"],
     "rope": ["*h4", "*:i32"],
@@ -78,7 +79,7 @@ _WINDOW_ATTRIBUTES: dict[str, Sequence[Any]] = {
 _VIEWS = ("reshape", "transpose", "slice", "broadcast")
 # A kernel op is made as users' programs make it: from one of these ops, by the built-in rules.
 _KERNEL_SOURCES = {
-    "gemm": ("matmul",),
+    "gemm": (*["matmul"] * 4, "grouped_matmul"),
     "map": ("neg", "add", "take", "put"),
     "reduce": ("softmax", "reduce", "rms_norm"),
     "scan": ("cumsum", "cumprod"),

@@ -14,18 +14,14 @@ from opfuse.rules import matcher
 from opfuse.rules.vocabulary import USERS_PREDICATES
 from tests.programs import trace
 
-# The rules of fuse-plugins need a plug-in's op, and test_plugin_ops.py checks them.
-# Those for quantised factors look further than their patterns, so test_decoding.py and lit give them programs.
-CHECKED_ELSEWHERE = ("fuse_plugins", "quantised", "cast_in_epilogue")
-# So do these for heads, or they need sizes that are never drawn. lit and the random programs give them theirs.
-CHECKED_ELSEWHERE += (
-    "norm_in_epilogue",
-    "head_sum_in",
-    "rotate_half_in",
-    "grow_transposed_heads",
-    "cut_returned_heads",
+# check_rule finds no instance of these rules, which are named by a part of their file's name or of their own.
+CHECKED_ELSEWHERE = (
+    "fuse_plugins",  # they need a plug-in's op, and test_plugin_ops.py checks them
+    # These look further than their patterns, or need sizes that are never drawn. lit checks them with --check-each.
+    *("quantised", "cast_in_epilogue", "route_experts", "read_by_group", "raise_reduce_window", "select_slice_update"),
+    *("norm_in_epilogue", "head_sum_in", "rotate_half_in", "grow_transposed_heads", "cut_returned_heads"),
+    *("repeat_map_in_epilogue", "drop_empty_part", "map_before_reshape"),
 )
-CHECKED_ELSEWHERE += ("repeat_map_in_epilogue", "drop_empty_part")
 CHECKED_RULES = [x for x in built_in_rules() if not any(word in x.place.file + x.name for word in CHECKED_ELSEWHERE)]
 
 
