@@ -94,7 +94,7 @@ func.func @sort_then_slice(%x: tensor<?x9xf32>) -> (tensor<?x2xf32>, tensor<?x3x
 // CHECK-NEXT: opf.topk %x {k = 2 : i64}
 func.func @only_the_first_indices(%x: tensor<9xf32>) -> tensor<2xi32> {
   %0, %1 = opf.sort %x {axis = 0, descending} : (tensor<9xf32>) -> (tensor<9xf32>, tensor<9xi32>)
-  %2 = opf.slice %1 {axis = 0, stop = 2} : (tensor<9xf32>) -> tensor<2xi32>
+  %2 = opf.slice %1 {axis = 0, stop = 2} : (tensor<9xi32>) -> tensor<2xi32>
   return %2 : tensor<2xi32>
 }
 
