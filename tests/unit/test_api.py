@@ -216,7 +216,7 @@ def test_tensors_that_have_no_plain_memory_are_refused():
 def test_a_long_chain_of_products_of_one_input_groups_nothing():
     def body(ops, x, w):
         for _ in range(200):
-            w = ops.softmax(ops.matmul(x, w), axis=0)
+            w = ops.cumsum(ops.matmul(x, w), axis=0)
         return w
 
     assert kernels_of(trace(body, "4x4xf32", "4x4xf32")).count("gemm") == 200
