@@ -42,6 +42,19 @@ template <InputMode... MODES> struct InputModes {
   static constexpr bool ANY_STAGED = ((MODES == STAGED) || ...);
 };
 
+// Reads one element of a pair. Narrow ones load as one word, which the read of the other element then shares.
+template <class T> DEV Compute<T> half_of(const Vector<T, 2>* pair, bool is_second) {
+  if constexpr (is_half<T>) {
+    return unpack<T>(*reinterpret_cast<const u32*>(pair), is_second);
+  } else if constexpr (is_same<T, i1>) {
+    u32 word = *reinterpret_cast<const u16*>(pair);
+    asm("" : "+r"(word));  // or the compiler narrows the load again
+    return word & (is_second ? 0xff00 : 0xff);
+  } else {
+    return widen(pair->at[is_second]);
+  }
+}
+
 // A thread's scores for one block of keys.
 //
 // A thread needs only two neighbouring elements of a row, which makes for slow loads from global memory. So an input
@@ -141,8 +154,7 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
       if constexpr (Modes::OF[I] == BY_ROW) {
         return widen(*elements);
       } else if constexpr (Modes::OF[I] == STAGED || IS_INTERIOR) {
-        const Pair<I> pair = reinterpret_cast<const Pair<I>*>(elements)[u32(column) / 2];
-        return widen(column & 1 ? pair.at[1] : pair.at[0]);
+        return half_of(reinterpret_cast<const Pair<I>*>(elements) + u32(column) / 2, column & 1);
       } else {
         return widen(column < start.left ? elements[column] : Input<I>{});
       }
@@ -196,9 +208,10 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
   static DEV void run_mask(const ThreadRows<Spec>& rows, u32 (&seen)[2], int block) {
     static_assert(KEYS <= 128);
     constexpr int CELLS = ceil_div(KEYS, CELL);
+    constexpr bool BY_CELL = Spec::SKIPS && CELLS > 1;
     u32 partial = (1 << CELLS) - 1;
     seen[0] = seen[1] = 0;
-    if constexpr (Spec::SKIPS && CELLS > 1) {
+    if constexpr (BY_CELL) {
       const int cell = rows.lane() / 8, first = block * KEYS + cell * CELL, keys = rows.tile.sequence.keys.length;
       const int origin = rows.tile.sequence.key_origin(), last = least(first + CELL, keys) - 1;
       const bool exists = cell < CELLS && first < keys;
@@ -208,12 +221,11 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
       if (!partial) return;
     }
     auto run = [&](auto point_of, auto is_interior) {
-      constexpr int UNROLLED = decltype(is_interior){} ? 2 : 1;
-#pragma unroll 1
-      for (u32 cells = partial; cells; cells &= cells - 1)
+      auto run_cell = [&](u32 cell) {
+        constexpr int UNROLLED = decltype(is_interior){} || !Spec::RUNS ? 2 : 1;  // checked loads take many registers
 #pragma unroll UNROLLED
         for (u32 half = 0; half < 2; ++half) {
-          const u32 fragment = 2 * (__ffs(cells) - 1) + half;
+          const u32 fragment = 2 * cell + half;
           if (KEYS % CELL && fragment == KEYS / 16) break;
 #pragma unroll
           for (int i = 0; i < 8; ++i) {
@@ -221,6 +233,13 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
             if (Spec::mask(at)) seen[row_of(i)] |= 1 << bit_of(i) << 4 * fragment;
           }
         }
+      };
+      if constexpr (BY_CELL || Spec::RUNS) {
+#pragma unroll 1
+        for (u32 cells = partial; cells; cells &= cells - 1) run_cell(__ffs(cells) - 1);
+      } else {
+        static_for<CELLS>([&](auto cell) { run_cell(cell); });
+      }
     };
     with_points(rows, block, nullptr, [](auto& at) { Spec::mask(at); }, run);
   }
