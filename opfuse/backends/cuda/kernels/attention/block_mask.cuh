@@ -80,14 +80,6 @@ template <class Spec, bool EMPTY_ONLY> struct BlockMask {
 #include "kernels/attention/block_mask.py:BlockMaskParams"
   };
 
-  // A Point that only prefetches the inputs that are read at the point.
-  struct Prefetcher : ScorePoint<Spec> {
-    template <int I> DEV auto read() const {
-      prefetch_to_l2(this->template address<I>());
-      return Compute<TypeAt<I, typename Spec::Inputs>>{};
-    }
-  };
-
   static DEV void run(const Params& p) {
     i64 place[4];  // batch, head, row of cells, word
     unravel<0, 4>(u32(blockIdx.x * (THREADS / 32) + threadIdx.x / 32), p.table.sizes, place);
@@ -107,13 +99,6 @@ template <class Spec, bool EMPTY_ONLY> struct BlockMask {
       bits = 0;
 #pragma unroll 1
       for (u32 rows = __ballot_sync(ALL_LANES, is_new); rows && (bits | assumed) != ~0u; rows &= rows - 1) {
-        if (Spec::IS_DENSE && __ffs(rows) == 2) {  // the first query did not settle it, so fetch all the others at once
-#pragma unroll 1
-          for (int key = first; key <= last; key += CELL) {
-            Prefetcher at = {{p, {batch, head, least(top + lane, bottom), key}}};
-            Spec::mask(at);
-          }
-        }
         u32 seen = 0;
 #pragma unroll
         for (int cell = 0; cell < WORD_CELLS; ++cell) {

@@ -48,19 +48,16 @@ class _ScoreWriter(BodyWriter):
         return self._function(f"{returned} {name}", self.given, lines)
 
     def query_values(self) -> list[str]:
-        """Returns a function that visits the values through which alone the mask depends on the query.
-
-        IS_DENSE says that it reads an input that differs between both queries and keys.
-        """
+        """Returns a function that visits the values through which alone the mask depends on the query."""
         axes = {value: form.steps.keys() for value, form in self._forms.items()}
         ops = (value.owner for value in self.values if KEY in axes[value] and isinstance(value.owner, Operation))
         read = dict.fromkeys([*(operand for op in ops for operand in op.operands), *self.region.yielded])
         values = [value for value in read if QUERY in axes[value] and KEY not in axes[value]]
         lines = [*self.statements(values), *(f"visit({self.names[value]});" for value in values)]
-        if is_dense := any(axes[argument] >= {QUERY, KEY} for argument in self.region.arguments):
+        if any(axes[argument] >= {QUERY, KEY} for argument in self.region.arguments):
             lines = [f"visit({self._coordinate(QUERY)});"]
         head = "template <class Point, class Visit> static DEV void query_values(Point& at, Visit visit) {"
-        return [*flags(IS_DENSE=is_dense), head, *(f"  {line}" for line in lines), "}"]
+        return [head, *(f"  {line}" for line in lines), "}"]
 
     def _coordinate(self, axis: int) -> str:
         return f"coordinate<{axis}>(at)"
