@@ -39,6 +39,7 @@ CASES = [  # the model, its rows and the target
     *(("Qwen3-8B", rows, "sm_90a") for rows in (1, 64, 300, 2048)),
     *((name, 2048, "sm_90a") for name in ("Llama-3-8B", "Qwen3-0.6B", "Phi-3-mini", "Phi-4-mini")),
     ("Gemma3-4B", 8192, "sm_90a"),
+    ("Phi-3-mini", 300, "sm_90a"),
     *(("Qwen3-8B", rows, "sm_80") for rows in (1, 2048)),
     ("Phi-3-mini", 2048, "sm_80"),
 ]

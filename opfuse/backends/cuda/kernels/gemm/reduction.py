@@ -70,7 +70,8 @@ def _kernel(problem: Problem, stored: Element, splits: int) -> tuple[str, int]:
         return instance("SplitKReduction", problem.body, lanes), points * lanes
     widest = math.gcd(problem.head, problem.partner if problem.partner > 1 else 0, ALIGNMENT // stored.size)
     heads, lanes = points // problem.head, min(power_of_two(problem.head // widest), 32)
-    while lanes > 4 and heads * lanes > _AMPLE_THREADS:  # each thread must find its row, which is most of its work
+    # Finding its row is most of a thread's work. But with a norm, one that has several vectors loads each twice.
+    while lanes > 4 and heads * lanes > _AMPLE_THREADS and not problem.folds:
         lanes //= 2
     index = "u32" if heads < 2**30 else "u64"
     return instance("HeadReduction", vector_epilogue(problem, widest), stored, lanes, index), heads * lanes
