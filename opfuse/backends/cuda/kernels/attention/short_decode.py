@@ -70,22 +70,20 @@ def choose_tiling(plan: Plan, problem: Problem) -> Tiling | None:
         stages = min(budget // (warps * stage_bytes), own_chunks, _MAX_STAGES)
         shared_bytes = warps * max(stages * stage_bytes, 4 * rows * (values + 6))
         if stages >= (1 if warps == 4 else min(own_chunks, 2)) and shared_bytes <= budget:
-            is_chosen = splits <= most_splits and _is_faster(
-                plan, problem, clusters * splits, stages >= own_chunks or stages > 1
-            )
+            is_chosen = splits <= most_splits and _is_faster(plan, problem, clusters * splits)
             return Tiling(rows, warps, stages, splits, shared_bytes + received) if is_chosen else None
     return None
 
 
-def _is_faster(plan: Plan, problem: Problem, blocks: int, is_pipelined: bool) -> bool:
+def _is_faster(plan: Plan, problem: Problem, blocks: int) -> bool:
     """Compares estimates, in nanoseconds on an H200, for sequences as long as the cache or the page table allows.
 
     The general kernels stream faster, and from every multiprocessor. But they take longer to start and to merge, and
     in the middle of a call they keep the next kernel from loading its weights.
     """
-    keys = problem.sequences * problem.k.shape[2] * problem.max_keys
-    moved = 2 * keys * (problem.k.shape[3] + problem.v.shape[3])
-    streaming = moved / min(3300, blocks * (50 if is_pipelined else 30))
+    features = problem.k.shape[3] + problem.v.shape[3]
+    moved = 2 * problem.sequences * problem.k.shape[2] * problem.max_keys * features
+    streaming = moved / min(2700, blocks * (55 if features <= 128 else 35))
     waves = ceil_div(blocks, 2 * plan.device.multiprocessors)
     general = (5500 if problem.spec.layout == "paged" else 3000) + 4000 * plan.is_behind_kernel + moved / 4200
     return 3000 * waves + streaming < general

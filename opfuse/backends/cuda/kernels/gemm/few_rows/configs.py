@@ -49,6 +49,10 @@ class Config:
     def blocks(self, sizes: Sizes) -> int:
         return self.splits * sum(ceil_div(strips, self.strips) for strips in sizes.strips)
 
+    def waves(self, sizes: Sizes, device: DeviceInfo) -> int:
+        """Returns the most blocks that a multiprocessor gets. Clusters of over two leave some of a GPC's unused."""
+        return ceil_div(self.blocks(sizes), device.multiprocessors * 10 // (11 if self.splits > 2 else 10))
+
     def k_per_split(self, sizes: Sizes) -> int:
         tile_k = self.k_blocks * BLOCK_K
         return ceil_div(sizes.k, self.splits * tile_k) * tile_k
@@ -68,7 +72,7 @@ def rounded_rows(rows: int) -> int:
 
 
 def shared_budget(device: DeviceInfo) -> int:
-    """Returns the shared memory with which two blocks fit a multiprocessor. The system takes 1 KB for each."""
+    """Returns the shared memory with which a block fits beside one that takes just over half a multiprocessor's."""
     return (device.shared_bytes - 4096) // 2
 
 
@@ -96,7 +100,7 @@ def candidates(sizes: Sizes, device: DeviceInfo) -> Iterator[Config]:
 def nanoseconds(config: Config, sizes: Sizes, device: DeviceInfo) -> float:
     """Returns the estimated time from the end of the previous kernel. The constants suit an H200."""
     blocks, k_tiles, k = config.blocks(sizes), config.k_tiles_per_warp(sizes), config.k_per_split(sizes)
-    waves, block_bytes = ceil_div(blocks, device.multiprocessors), 2 * STRIP_COLUMNS * config.strips * k
+    waves, block_bytes = config.waves(sizes, device), 2 * STRIP_COLUMNS * config.strips * k
     buffered, a_bytes = min(config.stages * config.stage_bytes, block_bytes), 2 * sizes.rows * k
     memory = (blocks * block_bytes - min(blocks, device.multiprocessors) * buffered / 2) / 4300
     one_multiprocessor = (waves * (block_bytes + a_bytes) - buffered / 2) / 50
@@ -104,9 +108,12 @@ def nanoseconds(config: Config, sizes: Sizes, device: DeviceInfo) -> float:
     run_bytes = 2 * STRIP_COLUMNS * config.strips / sizes.runs if sizes.runs else 128 * config.warps_k * config.k_blocks
     streaming = max(memory, one_multiprocessor) * (1 + 0.1 * is_shallow + 12 / run_bytes)
     multiplying = k_tiles * (30 + 36 * config.k_blocks * (config.warp_strips + ceil_div(sizes.rows, 8)))
-    adding = 3 * config.warps_k * config.splits + 250 * (config.splits - 1)
-    staging = 2 * sizes.rows * (config.window or k) / 80 + (150 * ceil_div(k, config.window) if config.window else 0)
-    return math.hypot(streaming, waves * multiplying) + adding + staging + 100 * (waves - 1) * (buffered < 56 << 10)
+    exchanging = 250 * (config.splits - 1) if sizes.rows <= 4 else 200 * math.log2(config.splits)
+    adding = 3 * config.warps_k * config.splits + exchanging
+    staging = 2 * sizes.rows * (config.window or k) / (80 if sizes.rows <= 4 else 25)
+    staging += 400 * ceil_div(k, config.window) if config.window else 0
+    ends = (adding + staging) * (1 if config.splits == 1 else waves)  # lone blocks hide each other's; clusters do not
+    return math.hypot(streaming, waves * multiplying) + ends + 100 * (waves - 1) * (buffered < 56 << 10)
 
 
 @lru_cache(maxsize=256)

@@ -80,7 +80,7 @@ def _is_faster(plan: Plan, problems: Sequence[Problem], sizes: Sizes, saves_laun
         return buffers < 0.5
     if sizes.rows <= 4:
         return saves_launch or buffers < 6
-    return buffers < (4 if len(problems) > 1 else 1.5)
+    return buffers < 1.5
 
 
 def _loads_early(plan: Plan, problems: Sequence[Problem]) -> bool:
@@ -145,9 +145,21 @@ def _part(plan: Plan, problem: Problem, config: Config, sizes: Sizes, strips: in
     return Component(instance("FewRowPart", weights.instance, epilogue), params)
 
 
+def _claimed_bytes(plan: Plan, config: Config, sizes: Sizes, is_plain: bool) -> int:
+    """Returns the shared memory to launch with, which may be more than the kernel uses.
+
+    Blocks that start early crowd onto whichever multiprocessors have room first, and leave others idle. With over half
+    of the memory, no two can share one. Nor could those of two such kernels, so only plain products claim that much:
+    in a layer, they alternate with those that have a norm or several weights.
+    """
+    spreads = is_plain and config.waves(sizes, plan.device) == 1 and plan.is_behind_kernel and plan.device.is_hopper
+    return plan.device.shared_bytes // 2 + 1024 if spreads else config.shared_bytes(sizes)
+
+
 def launch(plan: Plan, problems: Sequence[Problem], config: Config, prologue: Component | None = None) -> None:
     """Adds one launch for all the problems. With no `prologue`, it reads A from memory."""
     first, sizes = problems[0], _sizes(problems)
+    is_plain = prologue is None and len(problems) == len(first.b) == 1
     prologue = prologue or copied(first.a)
     parts = [_part(plan, each, config, sizes, strips) for each, strips in zip(problems, sizes.strips, strict=True)]
     numbers = (sizes.rows, config.warp_strips, config.warps_k, config.k_blocks, config.stages, config.splits)
@@ -175,7 +187,7 @@ def launch(plan: Plan, problems: Sequence[Problem], config: Config, prologue: Co
         blocks=config.blocks(sizes),
         threads=THREADS,
         cluster=config.splits,
-        shared_bytes=config.shared_bytes(sizes),
+        shared_bytes=_claimed_bytes(plan, config, sizes, is_plain),
         params=params,
         is_tuned=True,
     )
