@@ -69,16 +69,17 @@ def choose(plan: Plan, problems: Sequence[Problem], saves_launch: bool = False) 
 def _is_faster(plan: Plan, problems: Sequence[Problem], sizes: Sizes, saves_launch: bool) -> bool:
     """Whether what this kernel saves at its start and end outweighs the tiled kernels' deeper pipeline.
 
-    It streams a K-major B a little slower than they do, or with more than 4 rows a fifth slower, and any other B at
+    It streams a K-major B a little slower than they do, or with several rows up to a fifth slower, and any other B at
     under half their rate. The limits are in what the multiprocessors can buffer.
     """
     buffers = 2 * STRIP_COLUMNS * sum(sizes.strips) * sizes.k / plan.device.multiprocessors
     buffers /= configs.shared_budget(plan.device)
-    if not _loads_early(plan, problems) and not saves_launch:
+    loads_early = _loads_early(plan, problems)
+    if not loads_early and not saves_launch:
         return not sizes.runs and buffers < 0.25 and not all(map(beats_tensor_core_kernels, problems))
     if sizes.runs:
         return buffers < 0.5
-    if sizes.rows <= 4:
+    if sizes.rows == 1 and loads_early:
         return saves_launch or buffers < 6
     return buffers < 1.5
 
