@@ -1,11 +1,11 @@
 // What a generated Decoder is made of. A Decoder computes a patch of a quantised factor in one thread's registers:
 // LINES rows of A or columns of B, by DEPTH values of k. Those are consecutive, or else IS_DEALT in pairs to the four
-// lanes of a quad. It adds these functions to DecoderBase:
+// lanes of a quad. It adds these functions to DecoderBase, and a warp's lanes must call all but fetch() together:
 //
-//   tabulate(p, tables)                        once, before any decode()
+//   tabulate(p, tables)                        once, before any look_up() or decode()
 //   fetch(p, line, k, raw)                     starts loading the patch's codes and scales
-//   look_up(p, line, k, raw, tables)           starts the few loads whose addresses come from those, if there are any
-//   decode(p, line, k, raw, tables, decoded)   every lane of the warp must call these two
+//   look_up(p, line, k, raw, tables)           starts any loads whose addresses come from those
+//   decode(p, line, k, raw, tables, decoded)
 #pragma once
 #include "kernels/gemm/tile.cuh"
 
@@ -15,7 +15,7 @@ DEV u32 mask_and_flip(u32 x, u32 mask, u32 flips) {
   return x;
 }
 
-// Sixteen 16-bit floats in every thread, as their low bytes and their high bytes, for prmt to look up four codes at once.
+// Sixteen 16-bit floats in every thread, as their low and their high bytes, for prmt to look up four codes at once.
 struct NibbleTable {
   u32 low[4], high[4];
 
@@ -42,19 +42,21 @@ struct NibbleTable {
   template <int FIRST, int SECOND> DEV u32 pair(u32 word) const {
     const u32 within = (word & 0x77777777) >> FIRST / 16 * 16;
     const u32 halves = mask_and_flip(word >> 1, 0x44444444, 0x32103210) >> FIRST / 16 * 16;
-    auto bytes = [&](const u32(&of)[4]) { return pick(pick(of[0], of[1], within), pick(of[2], of[3], within), halves); };
+    auto bytes = [&](const u32(&of)[4]) {
+      return pick(pick(of[0], of[1], within), pick(of[2], of[3], within), halves);
+    };
     return __byte_perm(bytes(low), bytes(high), 0x4040 + FIRST / 4 % 4 * 0x11 + SECOND / 4 % 4 * 0x1100);
   }
 };
 
-template <class T, int LINES_, int DEPTH_, bool IS_DEALT_, int SPREAD_, int WORDS, int LOOKED_UP_, int TABLES, int AXES, int RANK,
-          int INPUTS>
+template <class T, int LINES_, int DEPTH_, bool IS_DEALT_, int SPREAD_, int WORDS, int LOOKED_UP_, int TABLES, int AXES,
+          int RANK, int INPUTS>
 struct DecoderBase {
   using Element = T;
   static constexpr int LINES = LINES_, DEPTH = DEPTH_, LOOKED_UP = LOOKED_UP_;
   static constexpr bool IS_DEALT = IS_DEALT_;
   static constexpr int RUN = IS_DEALT ? 2 : DEPTH;  // consecutive values of k
-  static constexpr int SPREAD = SPREAD_;  // between the values of a pair: see spread_pair()
+  static constexpr int SPREAD = SPREAD_;            // between the values of a pair: see spread_pair()
   static constexpr bool IN_PAIRS = is_half<T> && DEPTH % 2 == 0;
   using Decoded = Either<IN_PAIRS, u32[LINES][(DEPTH + 1) / 2], Compute<T>[LINES][DEPTH]>;
   using Line = u32[AXES];  // the coordinates of a patch's first line

@@ -12,7 +12,8 @@ template <class Decoder> struct Expansion {
   };
 
   static DEV void run(const Params& p) {
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, lines = u32(p.target.sizes[0]), length = u32(p.target.sizes[1]);
+    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, lines = u32(p.target.sizes[0]),
+              length = u32(p.target.sizes[1]);
     const u32 line = (blockIdx.x / p.blocks_along_k * 8 + warp / 4 * 4 + lane / 8) * LINES;
     const u32 k = (blockIdx.x % p.blocks_along_k * 32 + warp % 4 * 8 + lane % 8) * DEPTH;
     typename Decoder::Line at;

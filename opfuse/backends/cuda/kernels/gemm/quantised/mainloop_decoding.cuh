@@ -35,7 +35,7 @@ template <class Decoder, class Base> struct StageDecoder {
   using Tile = typename Base::Tile;
   static constexpr int WARPS = 4 / Tile::PRODUCTS, LINES = Decoder::LINES, DEPTH = Decoder::DEPTH;
   static constexpr int ALONG = 64 / DEPTH, ACROSS = 32 * DEPTH / Base::STAGE_K;  // lanes
-  static constexpr int WARP_LINES = ACROSS * LINES, PATCHES = ceil_div(Tile::COLUMNS, WARPS * WARP_LINES);
+  static constexpr int WARP_LINES = ACROSS * LINES, PATCHES = ceil_div(Tile::COLUMNS, WARPS* WARP_LINES);
   static_assert(Tile::COLUMNS % WARP_LINES == 0 && WARPS * WARP_LINES % 8 == 0);
 
   const typename Decoder::Params& p;
@@ -47,7 +47,8 @@ template <class Decoder, class Base> struct StageDecoder {
     const int lane = threadIdx.x % 32, k_block = lane / (ALONG * ACROSS);
     first_line = warp % WARPS * WARP_LINES + lane / ALONG % ACROSS * LINES;
     own_k = k_block * 64 + lane % ALONG * DEPTH;
-    offset = Base::A_BYTES + k_block * Base::B_BLOCK_BYTES + (warp / WARPS * Tile::COLUMNS + first_line) * SWIZZLE_BYTES;
+    offset =
+        Base::A_BYTES + k_block * Base::B_BLOCK_BYTES + (warp / WARPS * Tile::COLUMNS + first_line) * SWIZZLE_BYTES;
 #pragma unroll
     for (int i = 0; i < PATCHES; ++i) {
       const int column = tile.column + Tile::matrix_column(first_line + i * WARPS * WARP_LINES);
@@ -73,8 +74,8 @@ template <class Decoder, class Base> struct StageDecoder {
     for (int i = 0; i < LINES * DEPTH / 8; ++i) {
       const int line = i / (DEPTH / 8), chunk = i % (DEPTH / 8);
       const u32 swizzled = (own_k % 64 / 8 + chunk ^ (first_line + line) % 8) * 16, *pairs = decoded[line] + 4 * chunk;
-      asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(stage + offset + swizzled +
-                                                                    (patch * WARPS * WARP_LINES + line) * SWIZZLE_BYTES),
+      asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(
+                       stage + offset + swizzled + (patch * WARPS * WARP_LINES + line) * SWIZZLE_BYTES),
                    "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]));
     }
   }

@@ -58,7 +58,8 @@ template <class Decoder, int ROWS, int COLUMNS, int SLICES, int BUFFERS, bool RA
   DEV void fetch_a(int slot, int k) {
 #pragma unroll
     for (int i = 0; i < GROUPS * WORDS; i += LOADED / 4) {
-      const int value = i % WORDS * 4 / sizeof(T), along = value / Decoder::RUN * 4 * Decoder::RUN + value % Decoder::RUN;
+      const int value = i % WORDS * 4 / sizeof(T),
+                along = value / Decoder::RUN * 4 * Decoder::RUN + value % Decoder::RUN;
       fetch_bytes<LOADED, true>(raw_a[slot][i / WORDS] + i % WORDS, rows[i / WORDS] + own_k(k) + along);
     }
   }
@@ -76,7 +77,8 @@ template <class Decoder, int ROWS, int COLUMNS, int SLICES, int BUFFERS, bool RA
         u32 of_b[4];
         B::fragment(decoded, 2 * two, word, kept, of_b);
         auto word_at = [&](int j) { return raw_a[slot][group][j] & kept; };
-        const u32 of_a[] = {spread_pair<Decoder::SPREAD>(word, word_at), spread_pair<Decoder::SPREAD>(word + 1, word_at)};
+        const u32 of_a[] = {spread_pair<Decoder::SPREAD>(word, word_at),
+                            spread_pair<Decoder::SPREAD>(word + 1, word_at)};
         f32(&total)[4] = sums[unit * B::LINES / 2 + two][group];
         if constexpr (is_half<T>) mma<T>(total, of_b, of_a);
         else of_step[two][group].add_product(of_b, of_a);
@@ -91,7 +93,8 @@ template <class Decoder, int ROWS, int COLUMNS, int SLICES, int BUFFERS, bool RA
     wait_for_previous_kernel();
     u32 exists[GROUPS];  // four bits for each row
 #pragma unroll
-    for (int i = 0; i < GROUPS; ++i) exists[i] = __ballot_sync(ALL_LANES, row_at(8 * i + threadIdx.x % 32 / 4, rows[i]));
+    for (int i = 0; i < GROUPS; ++i)
+      exists[i] = __ballot_sync(ALL_LANES, row_at(8 * i + threadIdx.x % 32 / 4, rows[i]));
     if (k >= k_end) return;
     fetch_a(0, k);
     typename Decoder::Tables tables;
@@ -138,7 +141,8 @@ struct MmaMainloop {
   };
 
   template <class Factors>
-  static DEV void run(const Params& p, const Factors& b, bool b_is_settled, const GemmWorkTile& tile, SharedStorage& shared) {
+  static DEV void run(const Params& p, const Factors& b, bool b_is_settled, const GemmWorkTile& tile,
+                      SharedStorage& shared) {
     const int warp = shuffle(int(threadIdx.x / 32), 0);
     b.with_decoder(PRODUCTS == 2 && warp >= SLICES, [&](auto decoder, const auto& params) {
       using T = typename decltype(decoder)::Element;

@@ -7,8 +7,8 @@
 #include "kernels/gemm/grouped/scheduler.cuh"
 #include "kernels/gemm/quantised/decoder.cuh"
 
-// A pipeline beside that of the codes. A stage holds the scales of a tile's lines for CHUNK k-blocks, from a multiple of
-// CHUNK on, so that one load can bring all of a line's.
+// A pipeline beside that of the codes. A stage holds the scales of a tile's lines for CHUNK k-blocks, from a multiple
+// of CHUNK on, so that one load can bring all of a line's.
 template <class Base, int LINES> struct ScaledCursor : Base {
   static constexpr int CHUNK = 4, STAGES = 2, LOADERS = 64;
 
@@ -57,7 +57,8 @@ template <class Decoder, int CHUNK> struct ChunkOfScales {
 
 // ScaleA, First and Second decode the scales of A and of each B. A scale of B serves SEGMENT columns of a tile. Without
 // SCALED, all the scales are 1.
-template <class Base, bool SCALED, class ScaleA, class First, class Second, int SEGMENT> struct PromotingMainloop : Base {
+template <class Base, bool SCALED, class ScaleA, class First, class Second, int SEGMENT>
+struct PromotingMainloop : Base {
   using Tile = typename Base::Tile;
   static constexpr int SLABS = Tile::SLABS_PER_CONSUMER, ROWS = 64 * Tile::SLABS, SEGMENTS = Tile::COLUMNS / SEGMENT;
   static constexpr int PIECES = Tile::N > 192 ? 2 : 1, WIDTH = Tile::N / PIECES;  // what fits beside the accumulators
@@ -117,7 +118,8 @@ template <class Base, bool SCALED, class ScaleA, class First, class Second, int 
 #pragma unroll
       for (int i = 0; i < 2 * SLABS; ++i) own.rows[i] = scales[row + i / 2 * 64 + i % 2 * 8];
 #pragma unroll
-      for (int i = 0; i < Tile::PRODUCTS * SEGMENTS; ++i) own.columns[i] = scales[ROWS + i / SEGMENTS * 32 + i % SEGMENTS];
+      for (int i = 0; i < Tile::PRODUCTS * SEGMENTS; ++i)
+        own.columns[i] = scales[ROWS + i / SEGMENTS * 32 + i % SEGMENTS];
       if (within == Cursor::CHUNK - 1 || k + BLOCK_K >= k_end)
         pipeline.shared().used[stage].arrive(), pipeline.chunk.advance();
     }

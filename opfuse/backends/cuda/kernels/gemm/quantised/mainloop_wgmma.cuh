@@ -1,5 +1,5 @@
-// The main loop of transposed.cuh on wgmma, whose first operand may be in registers. A warpgroup decodes 64 columns of B
-// and multiplies them by all the tile's rows of A, which TMA brings to shared memory. While it decodes, others multiply.
+// The main loop of transposed.cuh on wgmma, whose first operand may be in registers. A warpgroup decodes 64 columns of
+// B, and multiplies them by all the tile's rows of A, which TMA brings to shared memory.
 #pragma once
 #include "device/hopper.cuh"
 #include "device/wgmma.cuh"
@@ -34,7 +34,8 @@ template <int DEPTH, int SPREAD> struct InterleaveK {
 template <int ROWS_, int COLUMNS_, int PRODUCTS, int SLICES_, int DEPTH, int STAGES, int AHEAD> struct WgmmaMainloop {
   static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, SLICES = SLICES_, TEAM_WARPS = PRODUCTS * COLUMNS / 16;
   static constexpr int THREADS = 32 * SLICES * TEAM_WARPS, BLOCKS_PER_SM = 1;
-  static constexpr int STEP = 4 * DEPTH, STRIDE = SLICES * STEP, K_BLOCKS = STEP / 64, BLOCK_BYTES = ROWS * SWIZZLE_BYTES;
+  static constexpr int STEP = 4 * DEPTH, STRIDE = SLICES * STEP, K_BLOCKS = STEP / 64,
+                       BLOCK_BYTES = ROWS * SWIZZLE_BYTES;
 
   struct Params {
 #include "kernels/gemm/quantised/wgmma.py:WgmmaParams"
@@ -84,7 +85,8 @@ template <int ROWS_, int COLUMNS_, int PRODUCTS, int SLICES_, int DEPTH, int STA
     Decoder::tabulate(factor, tables);
     wait_for_previous_kernel();
     if (warp % TEAM_WARPS == 0 && elect_one())
-      for (int i = 0; i < STAGES && k + i * STRIDE < tile.k_end; ++i) load(p, tile, shared, team * STAGES + i, k + i * STRIDE);
+      for (int i = 0; i < STAGES && k + i * STRIDE < tile.k_end; ++i)
+        load(p, tile, shared, team * STAGES + i, k + i * STRIDE);
     __syncwarp();
     PipelineState<STAGES> state;
 #pragma unroll 1
@@ -106,7 +108,8 @@ template <int ROWS_, int COLUMNS_, int PRODUCTS, int SLICES_, int DEPTH, int STA
         wgmma::fence();
 #pragma unroll
         for (int i = 0; i < STEP / 16; ++i)
-          wgmma::multiply_fragment<typename Decoder::Element, true>(sums, fragments + 4 * i, a.at(i % 4, i / 4 * BLOCK_BYTES));
+          wgmma::multiply_fragment<typename Decoder::Element, true>(sums, fragments + 4 * i,
+                                                                    a.at(i % 4, i / 4 * BLOCK_BYTES));
         wgmma::commit();
         wgmma::wait<0>();
         wgmma::pin(sums);
@@ -119,7 +122,8 @@ template <int ROWS_, int COLUMNS_, int PRODUCTS, int SLICES_, int DEPTH, int STA
   static DEV int column_of(int warp) { return warp % (COLUMNS / 16) * 16 + threadIdx.x % 32 / 4 * 2; }
 
   template <class Factors>
-  static DEV void run(const Params& p, const Factors& b, bool b_is_settled, const GemmWorkTile& tile, SharedStorage& shared) {
+  static DEV void run(const Params& p, const Factors& b, bool b_is_settled, const GemmWorkTile& tile,
+                      SharedStorage& shared) {
     const int warp = shuffle(int(threadIdx.x / 32), 0), product = warp % TEAM_WARPS / (COLUMNS / 16);
     if (threadIdx.x < SLICES * STAGES) shared.full[threadIdx.x].init(1), shared.readers[threadIdx.x] = 0;
     if (warp == 1 && elect_one()) p.a.prefetch_descriptor();

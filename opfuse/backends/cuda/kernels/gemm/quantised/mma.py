@@ -21,7 +21,8 @@ from opfuse.backends.cuda.kernels.map.family import addressable
 from opfuse.backends.cuda.params import Operand, Struct
 
 _MOST_ROWS = 256
-_SHAPES = list(itertools.product((16, 32, 48, 64), (2, 4, 8, 16), (1, 2)))  # columns, warps and buffers
+_SHAPES = list(itertools.product((16, 32, 48, 64), (4, 8, 16), (1, 2)))  # columns, warps and buffers
+_GROUPED_SHAPES = list(itertools.product((16, 32, 64), (2, 4, 8, 16), (1, 2)))  # their K is often short
 
 
 class MmaParams(Struct):
@@ -60,12 +61,13 @@ class Mma(Transposed):
 
         most = max(needed(*pair) for each in products for pair in zip(self.decoders(each), each.b, strict=True))
         registers = most + lines * self.rows // 4 * (size - 1) + spare + 11 + 19 * bool(products[0].grouped)
-        warps = 4 * min(512 // (ceil_div(registers, 8) * 8), 4)  # each quarter of the multiprocessor has its own
+        warps = 4 * min(512 // (ceil_div(registers, 8) * 8), 4 if products[0].grouped else 8)  # in each quarter
         return warps // self.warps if registers <= 248 else 0
 
     def launch_bound(self, products: Sequence[Product]) -> int:
         """Returns the blocks that ptxas must leave room for. With zero points, a tight limit makes it spill."""
-        return self.resident(products, spare=12 * any(len(b.views) > 2 for each in products for b in each.b))
+        spare = 12 * any(len(b.views) > 2 for each in products for b in each.b)
+        return min(self.resident(products, spare), 16 // self.warps)
 
     def readable(self, plan: Plan, a: View) -> View:
         return addressable(plan, a)
@@ -87,9 +89,7 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Mma, fl
     m = 2 * first.usual_rows if first.grouped else first.usual_rows
     if m > _MOST_ROWS or (first.grouped and not 0 < first.grouped.source.shape[0] * first.grouped.repeats < 2**31):
         return
-    for columns, warps, buffers in _SHAPES:
-        if warps == 2 if not first.grouped else columns == 48:  # groups have no splits of K, and fewer registers
-            continue
+    for columns, warps, buffers in _GROUPED_SHAPES if first.grouped else _SHAPES:
         shape = Mma(rows=min(max(power_of_two(m), 8), 32), columns=columns, warps=warps, buffers=buffers)
         if (
             shape.sums_bytes(warps) < device.shared_bytes // 2
@@ -114,13 +114,18 @@ def _nanoseconds(config: Mma, products: Sequence[Product], device: DeviceInfo) -
     steps = ceil_div(first.k * len(first.b), config.splits * config.warps * 4 * decoder.depth)
     latency = 425 + 0.15 * instructions * (config.buffers == 1)
     stalls = 1 + 0.14 * (config.buffers == 1) + 0.005 * abs(config.columns - 32)
+    if not products[0].grouped:  # memory likes the warps to load a long run of each line together
+        b = products[0].b[0]
+        run_bytes = config.warps // len(first.b) * 4 * decoder.depth * b.stored_bytes / (b.lines * b.k)
+        stalls += 0.15 * (run_bytes < 200) + 0.15 * (config.columns == 64)
+    ends = 270 + 1500 * bool(products[0].grouped)
 
     def wave(count: int) -> float:
         warps = config.warps * ceil_div(count, device.multiprocessors)
-        return steps * overlapped(3, 0.91 * instructions * warps / 4, 0.45 * l1 * warps, latency) * stalls + 270
+        return steps * overlapped(3, 0.91 * instructions * warps / 4, 0.45 * l1 * warps, latency) * stalls + ends
 
     waves, left = divmod(tiles - 1, room := config.resident(products) * device.multiprocessors)
-    gathering = 1200 + 15 * rows * config.splits if config.splits > 1 else 0
-    gathering += config.heads_nanoseconds(products)
+    gathering = config.heads_nanoseconds(products) + (1200 + 15 * rows * config.splits) * (config.splits > 1)
     busy, memory = waves * wave(room) + wave(left + 1), sum(each.weight_bytes for each in products) / 4000
-    return 1970 + overlapped(4, busy, memory) + gathering + 810 * bool(products[0].grouped)
+    unevenness = ceil_div(tiles, device.multiprocessors) * device.multiprocessors / tiles
+    return 1970 + overlapped(4, busy, memory * unevenness**0.6) + gathering

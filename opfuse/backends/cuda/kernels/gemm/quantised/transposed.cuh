@@ -1,8 +1,8 @@
 // The GEMM that decodes a quantised B in registers, and multiplies it from there.
 //
-// It computes the transposed product: B's columns are the rows of the tensor cores' instruction, and A's rows its columns.
-// A sum may take K in any order, so long as both factors agree. So a thread's fragments are simply a patch of B, which comes
-// in wide loads. The main loop leaves a sum for each slice of K in shared memory, and the epilogue runs from there.
+// It computes the transposed product: B's columns are the rows of the tensor cores' instruction, and A's rows its
+// columns. A sum may take K in any order, so long as both factors agree. So a thread's fragments are simply a patch of
+// B, which comes in wide loads. The main loop leaves a sum for each slice of K in shared memory, for the epilogue.
 #pragma once
 #include "kernels/gemm/epilogue_heads.cuh"
 #include "kernels/gemm/grouped/scheduler.cuh"
@@ -46,7 +46,8 @@ template <class Decoder, int LINES_> struct DecodedLines {
     for (int i = 0; i < PATCHES; ++i) Decoder::look_up(p, at[i], k, raw[i], tables);
   }
 
-  DEV void decode(const Params& p, int k, const Raw& raw, const typename Decoder::Tables& tables, Decoded& decoded) const {
+  DEV void decode(const Params& p, int k, const Raw& raw, const typename Decoder::Tables& tables,
+                  Decoded& decoded) const {
 #pragma unroll
     for (int i = 0; i < PATCHES; ++i) Decoder::decode(p, at[i], k, raw[i], tables, decoded[i]);
   }
@@ -55,7 +56,8 @@ template <class Decoder, int LINES_> struct DecodedLines {
   static DEV void fragment(const Decoded& decoded, int line, int word, u32 kept, u32* registers) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      registers[i] = bits_of(decoded[(line + i % 2) / Decoder::LINES][(line + i % 2) % Decoder::LINES][word + i / 2]) & kept;
+      registers[i] =
+          bits_of(decoded[(line + i % 2) / Decoder::LINES][(line + i % 2) % Decoder::LINES][word + i / 2]) & kept;
   }
 };
 
@@ -117,7 +119,9 @@ struct TransposedGemm {
   // Runs the epilogue on the tile. sums_at(product, coordinates) returns a vector's accumulators, once the block has
   // met. A batch's loads have no branch between them, so that they are in flight together.
   template <class SumsAt> static DEV void finish(const Params& p, const GemmWorkTile& tile, SumsAt sums_at) {
-    constexpr int BATCH = least(ceil_div(ROWS * ACROSS, THREADS), Body::Inputs::COUNT > 3 || GATHERS ? 2 : ROWS > 32 ? 8 : 4);
+    constexpr int BATCH = least(ceil_div(ROWS * ACROSS, THREADS), Body::Inputs::COUNT > 3 || GATHERS ? 2
+                                                                  : ROWS > 32                        ? 8
+                                                                                                     : 4);
 #pragma unroll 1
     for (int first = 0; first < rows_of(tile) * ACROSS; first += BATCH * THREADS) {
       Epilogue vectors[BATCH];
@@ -180,7 +184,8 @@ struct TransposedGemm {
 
   static DEV void run(const Params& p) {
     SharedStorage& shared = dynamic_shared<SharedStorage>();
-    if constexpr (Scheduler::READS_MEMORY) wait_for_previous_kernel(), Scheduler::prepare(p.scheduler, shared.scheduler);
+    if constexpr (Scheduler::READS_MEMORY)
+      wait_for_previous_kernel(), Scheduler::prepare(p.scheduler, shared.scheduler);
     for (Scheduler scheduler(p.scheduler, shared.scheduler); !scheduler.is_done(); scheduler.advance()) {
       if (!scheduler.is_first()) __syncthreads();  // until the previous tile's sums have been read
       run_tile(p, scheduler.tile(), shared);

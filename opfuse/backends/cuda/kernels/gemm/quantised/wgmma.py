@@ -48,7 +48,11 @@ class Wgmma(Transposed):
     depth: int
     is_dealt: bool
     spread: int
-    ahead: int
+
+    @property
+    def ahead(self) -> int:
+        """A tall tile has no registers to spare, and its steps are longer than a load's latency."""
+        return 0 if self.rows > 64 else 2
 
     def __str__(self) -> str:
         return f"wgmma_{self.rows}x{self.columns}_{self.slices}_slices"
@@ -91,10 +95,8 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Wgmma, 
     """Yields the configs that can run these products in one launch, each with its time in nanoseconds."""
     first, device = products[0].problem, plan.device
     depths = [depth for depth in (32, 16) if first.k % (4 * depth) == 0]
-    if (
-        not (device.is_hopper and depths and first.a.element.bits == 16 and first.a.count < 2**33)
-        or products[0].grouped
-    ):
+    is_suited = device.is_hopper and first.a.element.bits == 16 and first.a.count < 2**33 and not products[0].grouped
+    if not is_suited or not depths:
         return
     found = [for_fragments(b, math.gcd(2, b.line_shape[-1]), depths) for each in products for b in each.b]
     depth, is_dealt = min(each.depth for each in found if each), all(each and each.is_dealt for each in found)
@@ -102,21 +104,8 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Wgmma, 
     spread = spreads.pop() if len(spreads) == 1 else 1
     for rows, across, slices in _SHAPES:
         if across % len(first.b) == 0 and rows < 2 * max(first.domain[2], 9):
-            columns, warps, ahead = (
-                64 * across // len(first.b),
-                4 * across * slices,
-                0 if rows > 64 else 2,
-            )
-            shape = Wgmma(
-                rows=rows,
-                columns=columns,
-                warps=warps,
-                slices=slices,
-                depth=depth,
-                is_dealt=is_dealt,
-                spread=spread,
-                ahead=ahead,
-            )
+            tile = {"rows": rows, "columns": 64 * across // len(first.b), "warps": 4 * across * slices}
+            shape = Wgmma(**tile, slices=slices, depth=depth, is_dealt=is_dealt, spread=spread)
             for config in shape.with_splits(products, device.multiprocessors, 256 * slices):
                 yield config, _nanoseconds(config, products, device)
 
