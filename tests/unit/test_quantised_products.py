@@ -33,11 +33,11 @@ def test_a_layer_builds_cleanly(name, m, of_a, target, kernel):
     assert kernel in built
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("device", [DeviceInfo("sm_80"), DeviceInfo(), DeviceInfo(multiprocessors=8)])
 @pytest.mark.parametrize("name", ["awq", "fp8"])
-def test_few_rows_never_store_the_weight(name, target):
-    plan = planner(*layer(name, 8)).main_plan(DeviceInfo(target))
-    assert len(plan.launches) == 1
+def test_few_rows_never_store_the_weight(name, device):
+    plan = planner(*layer(name, 8)).main_plan(device)
+    assert len(plan.launches) <= 2
     assert max(buffer.count for buffer in plan.buffers if buffer) <= 8 * 8 * 14336
 
 

@@ -30,11 +30,12 @@ class _Stored:
         self.plan_plain(plan, with_operands(self.kernel, views))
 
     def estimates(self, plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Config, float]]:
+        """The time is that of a whole H200, scaled to the device's multiprocessors."""
         storing = sum(map(expansion.nanoseconds, self.factors.values()))
         reading = sum(each.element.bytes_for(each.lines * each.k) for each in self.factors.values()) / 4000
-        flops_per_nanosecond = plan.device.multiprocessors * (5700 if plan.device.is_hopper else 2400)
-        flops_per_nanosecond //= 8 if products[0].problem.a.element is F32 else 1
-        yield self, storing + 3000 + max(reading, sum(each.flops for each in products) / flops_per_nanosecond)
+        rate = (750_000 if plan.device.is_hopper else 320_000) / (8 if products[0].problem.a.element is F32 else 1)
+        multiplying = sum(each.flops for each in products) / rate
+        yield self, 3000 + (storing + max(reading, multiplying)) * 132 / plan.device.multiprocessors
 
 
 @dataclass(frozen=True)
