@@ -218,8 +218,20 @@ def _allowed_values(compiled, tensors, number, results, expected):
             yield _scaled_afterwards(compiled.case.with_tensors(tensors))
         if name in PAD_WITH_ZEROS and not tensors[1].isfinite().all():
             yield result.where(result.isnan(), eager)
+        if name.endswith("scaled_dot_product_attention") and compiled.case.arguments()[1].get("is_causal"):
+            yield _with_hidden_keys_skipped(compiled.case.with_tensors(tensors))
         if name in DECOMPOSED_DIFFERENTLY:
             yield compiled.in_torch(tensors)[number]
+
+
+def _with_hidden_keys_skipped(case):
+    """Causal attention in which a hidden score has no effect. Eager adds -inf to it, which turns inf into NaN."""
+    (q, k, v), kwargs = case.arguments()
+    if kwargs.get("enable_gqa"):
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q.float() @ k.float().mT * (kwargs.get("scale") or q.shape[-1] ** -0.5)
+    scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    return (torch.ops.aten._safe_softmax(scores, -1) @ v.float()).to(q.dtype)
 
 
 def _scaled_afterwards(case):
