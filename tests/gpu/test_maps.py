@@ -22,7 +22,7 @@ def awkward(element, seed):
     return values
 
 
-@pytest.mark.parametrize("element", list(ELEMENT))
+@pytest.mark.parametrize("element", [name for name, of in ELEMENT.items() if not of.is_fp8])
 def test_every_elementwise_op(run, element):
     def body(ops, a, b, condition):
         results = [

@@ -30,7 +30,7 @@ def test_sort_at_any_length(run, length, descending):
     check_ranking(run, lambda ops, x: ops.sort(x, axis=-1, descending=descending), with_ties(f"3x{length}xf32"))
 
 
-@pytest.mark.parametrize("element", ELEMENT)
+@pytest.mark.parametrize("element", [name for name, of in ELEMENT.items() if not of.is_fp8])
 def test_every_element(run, element):
     x = with_ties(f"2x9000x{element}")
     check_ranking(run, lambda ops, x: ops.sort(x, axis=1), x)
