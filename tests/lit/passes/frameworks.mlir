@@ -40,10 +40,11 @@ func.func @a_batch_of_one(%x: tensor<1x6x16xf16>, %w: !w) -> tensor<1x6x16xf16> 
   return %2 : tensor<1x6x16xf16>
 }
 
-// A layer norm would gather each row three times.
+// Gathered rows load in wide accesses, so the norm reads them where they are.
 // CHECK-LABEL: @embedding_and_layer_norm
-// CHECK: kernel.map
+// CHECK-NOT: kernel.map
 // CHECK: kernel.reduce
+// CHECK: kernel.load
 func.func @embedding_and_layer_norm(%table: !w, %at: tensor<6xi32>, %scale: tensor<16xf16>) -> !rows {
   %0 = opf.take %table, %at {axis = 0} : (!w, tensor<6xi32>) -> !rows
   %1 = opf.layer_norm %0, %scale, %scale {eps = 1e-5} : (!rows, tensor<16xf16>, tensor<16xf16>) -> !rows

@@ -5,7 +5,11 @@ func.func @main(%x: tensor<?x?xf32> {opf.donate}, %at: tensor<?x1xi64>, %y: tens
   return %0 : tensor<?x?xf32>
 }
 
-// RUN: opfuse-opt %s --emit plan --input x=128x1 --input at=2000x1 --input y=2000x1 | filecheck %s --check-prefix=SMALL
+// RUN: opfuse-opt %s --emit plan --input x=128x1 --input at=200x1 --input y=200x1 | filecheck %s --check-prefix=FEW
+// FEW:     launch scatter_reduce_direct
+// FEW-NOT: launch
+
+// RUN: opfuse-opt %s --emit plan --input x=1000x1 --input at=4000x1 --input y=4000x1 | filecheck %s --check-prefix=SMALL
 // SMALL:     memory scratch=0
 // SMALL:     launch scatter_reduce_shared grid=1
 // SMALL-NOT: launch
