@@ -14,7 +14,7 @@ from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp
-from xdsl.ir import Attribute, Block, Data, Operation, ParametrizedAttribute, Region, SSAValue
+from xdsl.ir import Attribute, Block, BuiltinAttribute, Data, Operation, ParametrizedAttribute, Region, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
@@ -66,7 +66,7 @@ class AttributeTable:
     def _contents(self, attribute: Any) -> Iterable[Any]:
         if not hasattr(attribute, "data") or isinstance(attribute, ParametrizedAttribute):
             return map(self.number, attribute.parameters)
-        if type(data := attribute.data) in (int, str):
+        if type(data := attribute.data) in (bool, int, str):
             return [data]
         if type(attribute) is ArrayAttr:
             return map(self.number, data)
@@ -76,6 +76,8 @@ class AttributeTable:
             return struct.pack("<d", data).hex(), "float"
         if isinstance(data, bytes):
             return base64.b64encode(data).decode(), "bytes"
+        if isinstance(attribute, BuiltinAttribute):  # such as an affine map, which has a syntax of its own
+            return str(attribute), "builtin"
         attribute.print_parameter(Printer(text := StringIO()))
         return text.getvalue(), "text"
 
@@ -137,6 +139,8 @@ class _Decoder:
                 return kind.new(struct.unpack("<d", bytes.fromhex(text))[0])
             case [text, "bytes"]:
                 return kind.new(base64.b64decode(text))
+            case [text, "builtin"]:
+                return Parser(self._context, text).parse_attribute()
             case [text, "text"]:
                 return kind.new(kind.parse_parameter(Parser(self._context, text)))
         return kind.new(contents[0])
