@@ -3,6 +3,7 @@
 import importlib.util
 import struct
 from itertools import cycle, product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import opfuse
 from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.planner import Planner
+from opfuse.backends.cuda import assemble
 from opfuse.backends.cuda.driver.nvrtc import compile_source, compile_variants
 from opfuse.backends.cuda.families import CUDA_KERNELS, TARGETS
 from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
@@ -44,6 +46,14 @@ def build(text, target, **machine):
 )
 def test_it_builds_with_no_spill_and_no_serialised_wgmma(path, target):
     build(path.read_text(), target)
+
+
+def test_no_two_headers_define_one_name():
+    """`--emit cuda` puts any of them in one source."""
+    root, texts = Path(assemble.__file__).parent, {}
+    for path in sorted(root.glob("kernels/**/*.cuh")):
+        assemble._add_header(path.relative_to(root).as_posix(), texts)
+    assert compile_source("\n".join(texts.values()), "sm_90a", "ptx").contents
 
 
 def test_the_decoder_layer_takes_all_three_fast_paths():

@@ -84,7 +84,7 @@ enum Access {
   ROW_BROADCAST,     // the same in every row: copied to shared memory once for each tile
   COLUMN_BROADCAST,  // the same in every column: kept in registers
   TMA_TILE,          // through shared memory, by TMA
-  STAGED,            // an output that no TMA box describes: through shared memory, 16 bytes to a lane
+  BY_LANES,          // an output that no TMA box describes: through shared memory, 16 bytes to a lane
 };
 
 template <Access... EACH> struct Accesses {

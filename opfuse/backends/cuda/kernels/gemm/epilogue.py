@@ -134,7 +134,7 @@ def _hopper_accesses(problem: Problem, tiling: Tiling) -> list[str]:
     outputs = range(len(problem.inputs), len(accesses))
     if tile_suits_tma and not tiling.defers and not tiling.swaps and "TMA_TILE" not in accesses[outputs.start :]:
         for number in [number for number in outputs if _can_stage(problem, number)][:1]:
-            accesses[number] = "STAGED"
+            accesses[number] = "BY_LANES"
     return accesses
 
 

@@ -21,7 +21,7 @@ struct HopperEpilogue {
   using Fragment = EpilogueFragment<Body, InputAccess, OutputAccess, WHOLE_HEADS>;
   static constexpr int COLUMNS = Tile::COLUMNS, SUBTILES = ceil_div(COLUMNS, 64);
   static constexpr int SUBTILE_BYTES = Tile::M * SWIZZLE_BYTES, ROW_INPUTS = InputAccess::count(ROW_BROADCAST);
-  static constexpr bool IS_STAGED = OutputAccess::count(STAGED);  // then no output is a TMA_TILE
+  static constexpr bool IS_STAGED = OutputAccess::count(BY_LANES);  // then no output is a TMA_TILE
   static constexpr bool TMA_LOADS = InputAccess::count(TMA_TILE);
   static constexpr bool TMA_STORES = OutputAccess::count(TMA_TILE) || IS_STAGED;
   static constexpr bool COLUMN_MAJOR = COLUMN_MAJOR_;
@@ -49,7 +49,7 @@ struct HopperEpilogue {
   Values<typename Body::Inputs> incoming[2];  // broadcast inputs of the tile that is in its main loop
   Values<typename Body::Inputs> per_row[2];   // COLUMN_BROADCAST inputs of the tile that is stored next
   HeadSums<Body> head_sums[2];                // of the head that is being stored, in the thread's two rows
-  i64 slots[2];                               // of a STAGED output in those rows, if it is scattered
+  i64 slots[2];                               // of a BY_LANES output in those rows, if it is scattered
   typename Fragment::PackedInputs tables[greatest(AHEAD, 1)];
 
   DEV int thread() const { return threadIdx.x % WARPGROUP; }
@@ -141,12 +141,12 @@ struct HopperEpilogue {
     });
   }
 
-  // Writes a fragment of the TMA_TILE or STAGED output to shared memory.
+  // Writes a fragment of the TMA_TILE or BY_LANES output to shared memory.
   DEV void stage_output(Fragment& fragment, u32 address) {
     static_for<Body::Outputs::COUNT>([&](auto i) {
-      if constexpr (OutputAccess::at(i) == STAGED && Body::SCATTERED >> i & 1)
+      if constexpr (OutputAccess::at(i) == BY_LANES && Body::SCATTERED >> i & 1)
         slots[0] = fragment.points[0].slots[i], slots[1] = fragment.points[2].slots[i];
-      if constexpr (OutputAccess::at(i) == TMA_TILE || OutputAccess::at(i) == STAGED) {
+      if constexpr (OutputAccess::at(i) == TMA_TILE || OutputAccess::at(i) == BY_LANES) {
         u32 pairs[4];
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair)
@@ -223,9 +223,9 @@ struct HopperEpilogue {
     return COLUMNS % 64 == 0 || subtile < COLUMNS / 64;
   }
 
-  // Stores a box of a STAGED output. Eight lanes write each row's 128 bytes, in one piece unless heads are shorter.
+  // Stores a box of a BY_LANES output. Eight lanes write each row's 128 bytes, in one piece unless heads are shorter.
   DEV void scatter_box(const GemmWorkTile& tile, int subtile, u32 box) {
-    constexpr int OUTPUT = OutputAccess::position(STAGED), OPERAND = Body::Inputs::COUNT + OUTPUT;
+    constexpr int OUTPUT = OutputAccess::position(BY_LANES), OPERAND = Body::Inputs::COUNT + OUTPUT;
     const int lane = thread_index_anew() % 32, within = subtile * 64 + lane % 8 * 8, column = tile.column + within;
     const bool has_column = within < COLUMNS && column < tile.column_end;
     const i64 offset = p.operands.column_offset(OPERAND, u32(column), 1);

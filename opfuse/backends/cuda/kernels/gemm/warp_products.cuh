@@ -6,7 +6,7 @@
 
 // A thread's COUNT rows of a tile, by RUN along K, where LANES threads take different rows. It reads vectors along
 // whichever axis is contiguous, so the rows that it gets depend on the layout.
-template <class Tile, int COUNT, int RUN, int LANES> struct ThreadRows {
+template <class Tile, int COUNT, int RUN, int LANES> struct FactorRows {
   using T = typename Tile::T;
   static constexpr int RUN_ROWS = Tile::K_MAJOR ? 1 : least(RUN, COUNT), RUN_DEPTH = Tile::K_MAJOR ? RUN : 1;
   using Run = Packed<T, RUN_ROWS * RUN_DEPTH>;
@@ -14,7 +14,7 @@ template <class Tile, int COUNT, int RUN, int LANES> struct ThreadRows {
 
   static DEV int row(int lane, int i) { return (i / RUN_ROWS * LANES + lane) * RUN_ROWS + i % RUN_ROWS; }
 
-  DEV ThreadRows(Tile& tile, int first_row, int lane, int first_k) {
+  DEV FactorRows(Tile& tile, int first_row, int lane, int first_k) {
 #pragma unroll
     for (int i = 0; i < COUNT; i += RUN_ROWS)
 #pragma unroll
@@ -32,8 +32,8 @@ template <class Tile, int COUNT, int RUN, int LANES> struct ThreadRows {
 template <class TileA, class TileB, class Accumulator, int M, int N> struct SimtWarp {
   static constexpr int ROWS = M / 8, COLUMNS = N / 4, STEP = sizeof(Accumulator) == 8 ? 2 : 4;
   static constexpr bool PROMOTES = is_same<Accumulator, f32>;  // summing in two levels keeps a long K accurate
-  using RowsOfA = ThreadRows<TileA, ROWS, STEP, 8>;
-  using RowsOfB = ThreadRows<TileB, COLUMNS, STEP, 4>;
+  using RowsOfA = FactorRows<TileA, ROWS, STEP, 8>;
+  using RowsOfB = FactorRows<TileB, COLUMNS, STEP, 4>;
   Accumulator sums[ROWS * COLUMNS] = {}, totals[ROWS * COLUMNS] = {};
 
   DEV void multiply(TileA& tile_a, int row, TileB& tile_b, int column, int first_k) {
@@ -63,8 +63,8 @@ template <class TileA, class TileB, class Accumulator, int M, int N> struct Simt
 // so this keeps every infinity, NaN and denormal, and one instruction replaces 32.
 template <class TileA, class TileB, class, int M, int N> struct F64Warp {
   static constexpr int ROWS = M / 8, COLUMNS = N / 8, STEP = 8;
-  using RowsOfA = ThreadRows<TileA, ROWS, 2, 8>;
-  using RowsOfB = ThreadRows<TileB, COLUMNS, 2, 8>;
+  using RowsOfA = FactorRows<TileA, ROWS, 2, 8>;
+  using RowsOfB = FactorRows<TileB, COLUMNS, 2, 8>;
   f64 sums[ROWS / 2][COLUMNS][4] = {};
 
   // Returns the lane whose rows one of mma's eight groups reads. Reversing the bits avoids bank conflicts.
