@@ -200,3 +200,8 @@ def test_a_running_maximum_keeps_nan_and_the_last_of_equals(run):
     x = np.array([-0.0, 0, -0.0, 3, 1, 3, np.nan, 9, np.nan], np.float32)
     values, indices = run.check(lambda ops, x: ops.cummax(x, axis=0), x)
     assert indices.tolist() == [0, 1, 2, 3, 3, 5, 6, 6, 8] and np.signbit(values[:3]).tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize("type", ["20x3911xf32", "12x2000xf32", "60x500xbf16"])
+def test_a_short_scan_down_many_columns(run, type):
+    run.check(cumsum(axis=0), random(type))
