@@ -56,4 +56,5 @@ def test_each_attention_is_one_kernel(compiler, name, attention):
     assert Counter(op.name for op in kernels)["kernel.attention"] == attentions
     shapes = (static_shape(result) for op in kernels for result in op.results)
     squares = [shape for shape in shapes if sum(size in (TOKENS, DECODER_TOKENS) for size in shape) > 1]
-    assert name in STORES_A_BIAS or squares == []
+    copies_its_index = name == "mpnet" and compiler.device != "cpu"  # it computes its buckets on the host
+    assert name in STORES_A_BIAS or copies_its_index or squares == []

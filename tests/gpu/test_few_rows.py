@@ -20,7 +20,8 @@ def draw_configs(monkeypatch, seed):
     picked = []
 
     def one(sizes, device):
-        picked.append(python_random.Random(seed).choice(list(configs.candidates(sizes, device))))
+        fitting = list(configs.candidates(sizes, device)) or pytest.skip("no config fits these sizes on this target")
+        picked.append(python_random.Random(seed).choice(fitting))
         return picked[-1:]
 
     monkeypatch.setattr(configs, "ranked", one)

@@ -105,6 +105,7 @@ def test_words_that_resemble_short_options(capsys):
 def test_the_permissions_of_an_output_file_decide():
     script = f"""
 import os
+os.environ["OPFUSE_CACHE_DIR"] = os.path.abspath("cache")  # with a hit, less would be imported
 from opfuse.cli import opt, run
 opt.main(["a.mlir", "-o", "/dev/null"]), run.main(["a.mlir", "--target=cpu", "-o", "/dev/null"])  # import it all
 if os.getuid() == 0:
