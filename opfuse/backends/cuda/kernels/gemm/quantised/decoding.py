@@ -1,7 +1,7 @@
 """The main loop of mainloop_decoding.cuh: its configs, their cost model, and its launch."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -15,6 +15,7 @@ from opfuse.backends.cuda.kernels.gemm.quantised.decoder import Decoder, fitting
 from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor
 from opfuse.backends.cuda.kernels.gemm.quantised.products import (
     FactorsOfB,
+    HopperConfig,
     Product,
     grouped_tilings,
     launch_tiles,
@@ -57,16 +58,8 @@ def _decoder(factor: Factor, tiling: Tiling, products: int) -> Decoder | None:
     return min(one_vector or decoders, key=lambda each: each.loads_per_element * (1 + each.lines / 16), default=None)
 
 
-@dataclass(frozen=True)
-class Decoding:
+class Decoding(HopperConfig):
     """A config of Hopper's GEMM with decoders."""
-
-    tiling: Tiling
-    sizes: Sizes
-
-    @property
-    def label(self) -> str:
-        return self.tiling.label
 
     def decoders(self, product: Product) -> list[Decoder]:
         return [each for factor in product.b if (each := _decoder(factor, self.tiling, len(product.b)))]

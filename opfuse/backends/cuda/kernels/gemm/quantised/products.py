@@ -80,6 +80,18 @@ class Config(Protocol):
     def launch(self, plan: Plan, products: Sequence[Product]) -> None: ...
 
 
+@dataclass(frozen=True)
+class HopperConfig:
+    """What the configs that replace only the main loop of Hopper's GEMM share."""
+
+    tiling: Tiling
+    sizes: Sizes
+
+    @property
+    def label(self) -> str:
+        return self.tiling.label
+
+
 def with_operands(kernel: Kernel[GemmSpec], views: Mapping[int, View]) -> Kernel[GemmSpec]:
     """Returns the kernel with these factors replaced. Sizes that only regions read become views, to keep positions."""
     filler = kernel.outputs[0]

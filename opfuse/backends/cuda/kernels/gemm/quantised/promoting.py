@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -17,6 +17,7 @@ from opfuse.backends.cuda.kernels.gemm.quantised.expansion import expanded
 from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor, FactorParams
 from opfuse.backends.cuda.kernels.gemm.quantised.products import (
     FactorsOfB,
+    HopperConfig,
     Product,
     grouped_tilings,
     launch_tiles,
@@ -78,16 +79,8 @@ def _codes(plan: Plan, factor: Factor | None, stand_in: View) -> View:
     return replace(rows, shape=stand_in.shape, strides=strides)
 
 
-@dataclass(frozen=True)
-class Promoting:
+class Promoting(HopperConfig):
     """A config of Hopper's GEMM on 8-bit codes."""
-
-    tiling: Tiling
-    sizes: Sizes
-
-    @property
-    def label(self) -> str:
-        return self.tiling.label
 
     def launch(self, plan: Plan, products: Sequence[Product]) -> None:
         a = _codes(plan, products[0].a, products[0].problem.a)
