@@ -59,7 +59,7 @@ def attend(
     if (pages := mask.pages) is not None:
         if q_starts is not None or position_bias is not None:
             raise OpfuseError(f"a paged cache takes no {'position_bias' if q_starts is None else 'cu_seq_lens_q'}")
-        pools = pages.cache.append(pages.slots, k, v)
+        pools = pages.cache.append(pages, k, v)
         rows = torch.ops.opfuse.paged_attention(q, *pools, pages.starts, pages.table, pages.lengths, **options)
     else:
         if (operand := options["mask"]) is not None and batch > 1:  # in the coordinates of the flattened batch

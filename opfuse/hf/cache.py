@@ -63,16 +63,16 @@ class PagedCache(BasePagedCache):
         self._layer = layer_idx
         return keys, values
 
-    def append(self, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def append(self, pages: Pages, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         if self._attentions == 0:
             self._length.add_(self._count)
         if self._attentions == len(self._pools):
-            pages = (self._table.numel(), self.page_size)
-            self._pools.append((keys.new_zeros(*pages, *keys.shape[1:]), values.new_zeros(*pages, *values.shape[1:])))
+            size = (self._table.numel(), self.page_size)
+            self._pools.append((keys.new_zeros(*size, *keys.shape[1:]), values.new_zeros(*size, *values.shape[1:])))
         pools = self._pools[self._attentions]
         self._attentions += 1
         for pool, rows in zip(pools, (keys, values), strict=True):
-            pool.flatten(0, 1).index_copy_(0, slots, rows.detach())
+            pool.flatten(0, 1).index_copy_(0, pages.slots, rows.detach())
         return pools
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:

@@ -66,7 +66,7 @@ class Decoder:
     """A traced model, compiled for a device. It serves one call of `tokens` at a time."""
 
     def __init__(self, traced: Traced, device: Device, freeze: bool, **options: Any) -> None:
-        self.device, self._traced = device, traced
+        self.device, self.limits, self._traced = device, traced.limits, traced
         self._record_sizes = dumping(traced.module)
         pairs = traced.limits.frequencies
         self._frequencies = {name: pairs[id(each)] for name, each in traced.weights.items() if id(each) in pairs}
@@ -193,7 +193,7 @@ class Decoder:
 
     def tokens(self, prompts: Sequence[Array], choice: Choice, count: int, chunk: int) -> Generator[Array]:
         """Yields the next token of every sequence, `count` times. `chunk` limits the rows of a call in prefill."""
-        limits, longest, embeddings = self._traced.limits, max(map(len, prompts)), self._traced.embeddings
+        limits, longest, embeddings = self.limits, max(map(len, prompts)), self._traced.embeddings
         for token in (each for prompt in prompts for each in (prompt.min(), prompt.max())):
             if not 0 <= token < embeddings:
                 raise OpfuseError(f"expected each token of a prompt to be from 0 to {embeddings - 1}, got {token}")

@@ -83,6 +83,8 @@ def generate(
 
     columns = [ids]
     with torch.inference_mode(False), torch.no_grad(), decoder_for(model, options or {}) as decoder:
+        if decoder.limits.counts_padding and any(len(each) < ids.shape[1] for each in prompts):
+            settings.refuse(f"padded prompts for {type(model).__name__}", "its positions count the padding")
         steps = decoder.tokens(prompts, choice, count, config.prefill_chunk_size or PREFILL_ROWS)
         with decoder.device.current(), closing(steps):
             for tokens in _until_stopped(steps, input_ids, stopping_criteria, config):

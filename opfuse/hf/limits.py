@@ -17,6 +17,7 @@ _ENDLESS = 1 << 30
 class Limits:
     tokens: int = _ENDLESS  # in a sequence, up to which the trace holds
     reason: str = "attention takes no more"
+    counts_padding: bool = False  # as it does if it reads the length of transformers' cache, which holds padding
     short_tokens: int = _ENDLESS  # up to which longrope uses the first of its two sets of frequencies
     frequencies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # by the id of the traced tensor
 
@@ -30,13 +31,16 @@ class Limits:
             sources = [each for each in node.all_input_nodes if each in offsets]
             if not sources or not tensors_of(node):
                 continue
-            if not tensors_of(node)[0].is_floating_point():
-                is_shift = name_of(node).startswith("aten.add.") and isinstance(node.args[1], int)
-                offsets[node] = offsets[sources[0]] + (node.args[1] if is_shift else 0)
-            elif name_of(node).startswith(("aten.embedding", "aten.index")) and node.args[0] not in offsets:
-                rows = example(node.args[0]).shape[0]
+            if (
+                name_of(node).startswith(("aten.embedding", "aten.index", "aten.gather"))
+                and node.args[0] not in offsets
+            ):
+                rows = example(node.args[0]).shape[node.args[1] if isinstance(node.args[1], int) else 0]
                 if isinstance(rows, int) and rows > 1:
                     self.add(rows - offsets[sources[0]], "its table of positions ends there")
+            elif not tensors_of(node)[0].is_floating_point():
+                is_shift = name_of(node).startswith("aten.add.") and isinstance(node.args[1], int)
+                offsets[node] = offsets[sources[0]] + (node.args[1] if is_shift else 0)
 
 
 def fix_ropes(model: PreTrainedModel, stack: ExitStack) -> Limits:

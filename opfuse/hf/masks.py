@@ -67,6 +67,7 @@ def describe_mask(
     mask = Mask(terms.causal, terms.window)
     if isinstance(q_offset, BasePagedCache):
         mask.pages = q_offset.begin(others["batch_size"], q_length, others["device"])
+        mask.pages.window = terms.window or others.get("local_size")
         attention_mask = attention_mask if q_offset.holds_padding else None
         if not terms.is_whole:
             mask.visible = _evaluated_on(mask.pages, mask_function, has_overlay)

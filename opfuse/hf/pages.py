@@ -24,6 +24,7 @@ class Pages:
     sequences: Tensor  # each row's sequence, its position in that, and its slot in the flattened pools
     positions: Tensor
     slots: Tensor
+    window: int | None = None  # the most keys that the mask lets a row see
 
 
 class BasePagedCache(Cache):  # type: ignore[misc]
@@ -46,7 +47,7 @@ class BasePagedCache(Cache):  # type: ignore[misc]
         """Starts a pass over `[batch, count]` tokens. It is called for each mask, before the model's first layer."""
         raise NotImplementedError
 
-    def append(self, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def append(self, pages: Pages, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Stores the rows `[N, G, D]` of the attention that is running, and returns its two pools."""
         raise NotImplementedError
 

@@ -77,9 +77,13 @@ def check_config(config: hf.GenerationConfig) -> None:
         refuse(f"cache_implementation={config.cache_implementation!r}", "it has a paged cache of its own")
 
 
+def _is_empty(given: object) -> bool:
+    return isinstance(given, dict) and not given  # as a multimodal model's encoder outputs are, for text alone
+
+
 def prompts_of(input_ids: Array, model_inputs: dict[str, Any]) -> list[Array]:
     """Returns each sequence's tokens without the padding, and refuses any other input to the model."""
-    given = {name: each for name, each in model_inputs.items() if each is not None}
+    given = {name: each for name, each in model_inputs.items() if each is not None and not _is_empty(each)}
     is_token = np.ones(input_ids.shape, bool)
     if "attention_mask" in given:
         is_token = given.pop("attention_mask").bool().cpu().numpy()

@@ -24,7 +24,7 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 from xdsl.ir import SSAValue
 
 from opfuse.frontends.torch.export import unique_name
@@ -32,6 +32,7 @@ from opfuse.frontends.torch.nodes import example, name_of, size_expression, sour
 from opfuse.frontends.torch.recorder import STORED, record
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.frontends.torch.translation import Translation, is_rematerialized
+from opfuse.hf.assumptions import expect_independent_rows, expect_plain_loop
 from opfuse.hf.limits import Limits, fix_ropes
 from opfuse.hf.pages import PAGE_SIZE, BasePagedCache, Pages
 from opfuse.passes.importing.builder import Unsupported
@@ -76,38 +77,44 @@ class _TracedCache(BasePagedCache):
 
     holds_padding = False
 
-    def __init__(self, config: PreTrainedConfig, inputs: dict[str, Tensor], page_count: int) -> None:
+    def __init__(self, config: PreTrainedConfig, inputs: dict[str, Tensor], page_count: int, limits: Limits) -> None:
         super().__init__(config, PAGE_SIZE)
-        self._inputs, self._page_count = inputs, page_count
+        self._inputs, self._page_count, self._limits = inputs, page_count, limits
         self._is_waiting = False  # for the attention that follows an update
+        self._windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=config).layers]
+        self._window: int | None = None  # the keys that transformers' cache would keep for that attention
         self.pools: list[Tensor] = []
 
     def _rows(self) -> Tensor:
         return torch.arange(self._inputs["tokens"].shape[0], dtype=torch.int32, device=self._inputs["tokens"].device)
 
     def begin(self, batch: int, count: int, device: torch.device) -> Pages:
-        _, positions, slots, starts, table, lengths = self._inputs.values()
+        _, positions, slots, starts, table, lengths, _ = self._inputs.values()
         sequences = (self._rows()[:, None] >= starts).sum(1) - 1
         return Pages(self, starts, table, lengths, sequences, positions, slots)
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         self.check()
-        self._is_waiting = True
+        self._is_waiting, self._window = True, self._windows[layer_idx] if layer_idx < len(self._windows) else None
         return keys, values
 
     def check(self) -> None:
         if self._is_waiting:
             raise OpfuseError("it caches something that does not go to transformers' AttentionInterface")
 
-    def append(self, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def append(self, pages: Pages, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if self._is_waiting and self._window and not (pages.window and pages.window <= self._window):
+            self._limits.add(
+                self._window, "transformers' cache drops keys from there on, and the model's mask does not"
+            )
         self._is_waiting = False
         for rows in (keys, values):
-            self.pools.append(_append(rows.new_empty(self._page_count, PAGE_SIZE, *rows.shape[1:]), slots, rows))
+            self.pools.append(_append(rows.new_empty(self._page_count, PAGE_SIZE, *rows.shape[1:]), pages.slots, rows))
         return self.pools[-2], self.pools[-1]
 
     def get_seq_length(self, layer_idx: int = 0) -> Tensor:
         """Returns an offset for each row, so that a model which adds it to an `arange` gets the positions."""
-        return self._inputs["positions"] - self._rows()
+        return self._inputs["cached"] - self._rows()
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self._inputs["page_table"].shape[1] * PAGE_SIZE, 0
@@ -129,7 +136,7 @@ def _reported(model: PreTrainedModel) -> Iterator[None]:
         raise OpfuseError(f"opfuse.hf.generate cannot run {type(model).__name__}: {reason}", place) from error
 
 
-def _graph_of(model: PreTrainedModel) -> Graph:
+def _graph_of(model: PreTrainedModel, limits: Limits) -> Graph:
     """Returns a functional ATen graph from INPUTS to the new pools and the logits."""
     parameters, sizes = inspect.signature(model.forward).parameters, ShapeEnv()
 
@@ -141,7 +148,7 @@ def _graph_of(model: PreTrainedModel) -> Graph:
     shapes = [(rows,), (rows,), (rows,), (size("starts", 4),), (batch, size("width", 5)), (batch,), (batch,)]
 
     def step(last_rows: Tensor, attention_mask: Tensor, **inputs: Tensor) -> list[Tensor]:
-        cache = _TracedCache(model.config, inputs, page_count)
+        cache = _TracedCache(model.config, inputs, page_count, limits)
         given = {"cache" if "cache" in parameters else "past_key_values": cache, "use_cache": True}
         if "position_ids" in parameters:
             given["position_ids"] = inputs["positions"][None]
@@ -162,17 +169,20 @@ def _graph_of(model: PreTrainedModel) -> Graph:
 
     with FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True, static_shapes=True) as mode:
         mode.cache_enabled = False  # `record` has its own
-        examples = [torch.empty(shape, dtype=torch.int32, device=model.device) for shape in (*shapes, rows)]
-        graph = record(step, dict(zip((*INPUTS, "attention_mask"), examples, strict=True)))
+        examples = [torch.empty(shape, dtype=torch.int32, device=model.device) for shape in (*shapes, rows, rows)]
+        graph = record(step, dict(zip((*INPUTS, "attention_mask", "cached"), examples, strict=True)))
     graph.eliminate_dead_code()
+    *given, mask, cached = graph.find_nodes(op="placeholder")[: len(examples)]
+    limits.counts_padding = bool(cached.replace_all_uses_with(given[INPUTS.index("positions")]))
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.bmm.default):
         if size_expression(example(node.args[0]).shape[-1]) == 1:  # rope's angles: a map can fuse with its neighbours
             node.target = torch.ops.aten.mul.Tensor
-    for user in graph.find_nodes(op="placeholder")[len(INPUTS)].users:
+    for user in mask.users:
         raise OpfuseError("it reads its attention_mask itself", source_location(user))
     for guard in sizes.guards:
         if not all(guard.expr.subs(dict.fromkeys(guard.expr.free_symbols, each)) for each in _SAMPLE_SIZES):
             raise OpfuseError(f"it does different things for different numbers of tokens: it tests {guard.expr}")
+    expect_independent_rows(graph, size_expression(rows))
     return graph
 
 
@@ -216,7 +226,8 @@ def trace(model: PreTrainedModel) -> Traced:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(patch.object(torch.compiler, "_is_compiling_flag", True))  # as torch.export does
         limits = fix_ropes(model, stack)
-        graph = _graph_of(model)
+        graph = _graph_of(model, limits)
+        expect_plain_loop(model)
         module, pools, weights = _translated(graph, model)
     shapes = {name: (tuple(map(int, example(node).shape[1:])), example(node).dtype) for node, name in pools.items()}
     logits, embeddings = example(graph.output_node().args[0][-1]), model.get_input_embeddings().weight.shape[0]

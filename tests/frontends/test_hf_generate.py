@@ -4,7 +4,7 @@ import copy
 import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, wraps
 from unittest.mock import Mock
 
 import pytest
@@ -198,6 +198,63 @@ def test_bad_input():
 def test_a_model_that_it_cannot_run_is_told_why(name, reason):
     with pytest.raises(OpfuseError, match=f"cannot run .*ForCausalLM: .*({reason})"):
         ours(tiny(name))
+
+
+def test_a_window_that_only_transformers_cache_has_is_a_limit():
+    model = tiny("moshi", num_hidden_layers=1)
+    assert_as_eager(model, [2, 4], max_new_tokens=3)
+    with pytest.raises(OpfuseError, match="past 6 tokens: transformers' cache drops keys"):
+        ours(model, [2, 4], max_new_tokens=4)
+
+
+def test_positions_that_count_the_padding_refuse_it():
+    sizes = {"d_model": 64, "decoder_layers": 1, "decoder_ffn_dim": 64, "init_std": 0.15, "forced_eos_token_id": None}
+    model = tiny("bart", **sizes)
+    assert_as_eager(model, [4, 4], max_new_tokens=3)
+    with pytest.raises(OpfuseError, match="padded prompts for BartForCausalLM"):
+        ours(model, [2, 4])
+
+
+def test_a_table_that_positions_reach_through_another_is_no_limit():
+    assert_as_eager(tiny("bert", is_decoder=True, num_hidden_layers=1), [2, 4], max_new_tokens=3)  # its token types
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x: x.cumsum(1),
+        lambda x: x - x.mean(1, keepdim=True),
+        lambda x: torch.nn.functional.pad(x, (0, 0, 1, -1)),
+        lambda x: x.roll(1, 1),
+        lambda x: x @ (x.mT @ x),
+        lambda x: x + x[:, :1],
+        lambda x: torch.nn.functional.scaled_dot_product_attention(*[x[None]] * 3)[0],
+    ],
+)
+def test_tokens_that_mix_outside_the_attention_are_refused(mix):
+    model = tiny("llama", num_hidden_layers=1)
+    model.model.layers[0].register_forward_hook(lambda _, __, hidden: mix(hidden))
+    with pytest.raises(OpfuseError, match="mixes tokens outside its attention"):
+        ours(model)
+
+
+def test_state_outside_the_cache_is_refused():
+    model = tiny("llama", num_hidden_layers=1)
+    model.register_buffer("steps", torch.zeros(()))
+    model.model.norm.register_forward_hook(lambda _, __, hidden: hidden * model.steps.add_(1))
+    with pytest.raises(OpfuseError, match="cannot run LlamaForCausalLM"):
+        ours(model)
+
+
+def test_a_models_own_part_of_the_loop_is_refused():
+    model = tiny("llama", num_hidden_layers=1)
+    prepare = model.prepare_inputs_for_generation
+    model.prepare_inputs_for_generation = wraps(prepare)(lambda ids, **given: prepare(ids.flip(1), **given))
+    with pytest.raises(OpfuseError, match="its prepare_inputs_for_generation changes input_ids"):
+        ours(model)
+    model._update_model_kwargs_for_generation = Mock()
+    with pytest.raises(OpfuseError, match="its own _update_model_kwargs_for_generation"):
+        ours(model)
 
 
 def test_positions_past_the_models_table_are_an_error():
