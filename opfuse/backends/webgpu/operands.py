@@ -42,7 +42,7 @@ class Operand:
         is_aligned = all(start % self.width == 0 for start in (lowest, *view.strides[:-1]))
         if is_aligned:
             return "contiguous" if step == 1 else "reversed"
-        return "shifted" if step == 1 and self.is_written and view.element.size < 4 else "strided"
+        return "shifted" if step == 1 and view.element.size < 4 else "strided"
 
     @property
     def is_vectorised(self) -> bool:
@@ -136,9 +136,22 @@ class _Writer:
         units, is_reversed = self._access.size * self._width // (4 * words), self._access.mode == "reversed"
         return f"address / {self._width}u * {units}u", units, words, self._lanes[:: -1 if is_reversed else 1]
 
+    def _fields(self, words: Sequence[str]) -> list[str]:
+        """Returns the elements of 1 or 2 bytes that the words hold."""
+        size = self._access.size
+        return [f"({word} >> {shift}u) & {256**size - 1:#x}u" for word in words for shift in range(0, 32, 8 * size)]
+
     def _vector_load(self) -> Iterator[str]:
         size = self._access.size
-        if not self._access.is_vector:
+        if self._access.mode == "shifted":
+            count = size * self._width // 4
+            yield f"let shift = address % {4 // size}u * {8 * size}u;"
+            for word in range(count + 1):
+                yield f"let word{word} = {self._word(f'address / {4 // size}u + {word}u')};"
+            for word in range(count):
+                yield f"let shifted{word} = (word{word} >> shift) | ((word{word + 1} << 1u) << (31u - shift));"
+            lanes = self._fields([f"shifted{word}" for word in range(count)])
+        elif not self._access.is_vector:
             lanes = [f"{self._name}_get({self._lane_address(lane)})" for lane in self._lanes]
         else:
             first, units, per_unit, order = self._units()
@@ -150,8 +163,7 @@ class _Writer:
             if size == 8:
                 stored = [f"vec2u({low}, {high})" for low, high in zip(words[::2], words[1::2], strict=True)]
             else:
-                shifts, mask = range(0, 32, 8 * size), 256**size - 1
-                stored = words if size == 4 else [f"({x} >> {by}u) & {mask:#x}u" for x in words for by in shifts]
+                stored = words if size == 4 else self._fields(words)
             lanes = [stored[lane] for lane in order]
         yield f"return array({', '.join(lanes)});"
 

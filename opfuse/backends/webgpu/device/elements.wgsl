@@ -27,9 +27,10 @@ fn encode_f16(x: f32) -> u32 {
 }
 
 // Rounding would carry a NaN with a large payload into the sign, so it is clamped. Arithmetic makes only quiet ones.
+// The two sums round a tie up and down, and differ only then. The result's last bit needs both, which makes it even.
 fn encode_bf16(x: f32) -> u32 {
   let bits = min(bitcast<u32>(min(bits_f32(x), 0x7fc00000)), 0xffc00000u);
-  return (bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u;
+  return ((bits + 0x8000u) & ((bits + 0x7fffu) | 0xfffeffffu)) >> 16u;
 }
 
 // FP8 with so many bits of fraction. A subnormal is converted as an integer, since a driver may flush those of f16.

@@ -27,17 +27,21 @@ def _is_by_extremes(fold: FoldOp) -> bool:
     return fold.option("kind") in ("max", "min") and held_as(element(fold.x)) is F32
 
 
+def _flip(fold: FoldOp) -> str:
+    return str(fold.option("kind") == "min").lower()
+
+
 def _packed(fold: FoldOp, value: str, position: str = "0u") -> str:
     of = held_as(element(fold.x))
     if _is_by_extremes(fold):
-        return f"extremes_of({value})"
+        return f"extremes_of({value}, {_flip(fold)})"
     return f"Partial(encode_{of}({value}), {'0u, ' * (of.size < 8)}{position}, 0u)"
 
 
 def _unpacked(fold: FoldOp, partial: str) -> str:
     of = held_as(element(fold.x))
     if _is_by_extremes(fold):
-        return f"extreme_in({partial}, {str(fold.option('kind') == 'max').lower()})"
+        return f"extreme_in({partial}, {_flip(fold)})"
     return f"decode_{of}({partial}.{'xy' if of.size == 8 else 'x'})"
 
 

@@ -17,20 +17,23 @@ fn better_ANY(first: Partial, second: Partial, a: ANY, b: ANY, is_greatest: bool
   return select(first, second, wins | (ties & (second.z < first.z)));
 }
 
-// The greatest or least of f32 numbers is tracked as three extremes of their bits, which takes fewer instructions than
-// a comparison that minds NaN: the greatest as signed integers, the greatest as unsigned ones, and the least as signed.
-fn extremes_of(x: f32) -> Partial { return Partial(vec3u(encode_f32(x)), 0u); }
+// The greatest of f32 numbers is tracked as two extremes of their bits, which takes fewer instructions than a comparison
+// that minds NaN. The signed maximum finds it, unless all are negative or a NaN is. The unsigned minimum finds it then,
+// after a bias that wraps the negative NaNs around to the bottom. For the least number, `flip` negates them all.
+const NAN_BIAS = 0x7fffffu;
 
-fn wider_extremes(a: Partial, b: Partial) -> Partial {
-  let greatest = max(decode_i32(a.x), decode_i32(b.x));
-  return Partial(encode_i32(greatest), max(a.y, b.y), encode_i32(min(decode_i32(a.z), decode_i32(b.z))), 0u);
+fn extremes_of(x: f32, flip: bool) -> Partial {
+  let bits = encode_f32(x) ^ (u32(flip) << 31u);
+  return Partial(bits, bits + NAN_BIAS, 0u, 0u);
 }
 
-fn extreme_in(extremes: Partial, is_greatest: bool) -> f32 {
-  let greatest = select(extremes.x, extremes.z, decode_i32(extremes.x) < 0);
-  let least = select(extremes.z, extremes.y, decode_i32(extremes.y) < 0);
-  let has_nan = is_nan_f32(decode_f32(extremes.x)) | is_nan_f32(decode_f32(extremes.y));
-  return select(decode_f32(select(least, greatest, is_greatest)), nan_f32(), has_nan);
+fn wider_extremes(a: Partial, b: Partial) -> Partial {
+  return Partial(encode_i32(max(decode_i32(a.x), decode_i32(b.x))), min(a.y, b.y), 0u, 0u);
+}
+
+fn extreme_in(extremes: Partial, flip: bool) -> f32 {
+  let is_negative = (decode_i32(extremes.x) < 0) | (extremes.y < NAN_BIAS);
+  return decode_f32(select(extremes.x, extremes.y - NAN_BIAS, is_negative) ^ (u32(flip) << 31u));
 }
 
 var<private> x: array<array<Inputs, WIDTH>, VECTORS>;
