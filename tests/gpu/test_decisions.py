@@ -161,3 +161,15 @@ def test_only_work_before_a_decision_gives_up_its_fast_arithmetic(decides):
     module = opfuse.parse(trace(body, "8xf16", "8xf16"))
     opfuse.Pipeline("to-cuda").run(module)
     assert ("approx::div" in str(module), "op::rounded<f16>" in str(module)) == (not decides, decides)
+
+
+@pytest.mark.parametrize("spread", [4, 24, 120])
+def test_a_remainder_is_exact(run, spread):
+    """Quotients of every size, and dividends at or beside a multiple of the divisor."""
+    generator = np.random.default_rng(spread)
+    a, b = (generator.normal(size=(2, 4096)) * 2.0 ** generator.integers(-spread, spread, (2, 4096))).astype(np.float32)
+    multiples = b[:2048] * (generator.integers(-40, 40, 2048) / 2).astype(np.float32)
+    a[:2048] = np.where(multiples, np.nextafter(multiples, multiples * generator.integers(0, 3, 2048, "i1")), 0)
+    is_normal = (np.abs(expected := np.fmod(a, b)) >= 2.0**-100) | (expected == 0) & (np.abs(b) >= 2.0**-100)
+    (result,) = run.call(run.compile(trace(lambda ops, a, b: ops.rem(a, b), a, b)), a, b)
+    assert np.array_equal(result[is_normal].view(np.int32), expected[is_normal].view(np.int32))

@@ -112,13 +112,12 @@ def _was_rounded_up(call: Call, remainder: SSAValue, divisor: SSAValue) -> SSAVa
 def _floor_divide_floats(call: Call, a: SSAValue, b: SSAValue) -> SSAValue:
     """Returns Python's `a // b`. It is not `floor(a / b)`, because that quotient may round up to an integer."""
     ops = call.ops
-    remainder, quotient = ops("rem", a, b), ops("div", a, b)
-    near = ops("div", ops("sub", a, remainder), b)  # an integer, apart from rounding errors
+    remainder = ops("rem", a, b)
+    multiple = ops("select", ops.compare(a, "eq", remainder), ops("mul", a, 0), ops("sub", a, remainder))  # 0 is signed
+    near = ops("div", ops("select", ops.compare(b, "eq", 0), a, multiple), b)  # an integer, apart from rounding errors
     near = ops("select", _was_rounded_up(call, remainder, b), ops("sub", near, 1), near)
     floor = ops("floor", near)
-    whole = ops("select", ops.compare(ops("sub", near, floor), "gt", 0.5), ops("add", floor, 1), floor)
-    whole = ops("select", ops.compare(near, "eq", 0), ops("mul", quotient, 0), whole)  # 0 takes the quotient's sign
-    return ops("select", ops.compare(b, "eq", 0), quotient, whole)
+    return ops("select", ops.compare(ops("sub", near, floor), "gt", 0.5), ops("add", floor, 1), floor)
 
 
 @translates("div", "true_divide")

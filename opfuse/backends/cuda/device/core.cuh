@@ -118,7 +118,8 @@ template <class T> DEV T round_to_fp8(f32 x) {
 template <class T> DEV T narrow(Compute<T> x) {
   T rounded;
   if constexpr (is_same<T, f16>) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
-  else if constexpr (is_same<T, bf16>) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
+  else if constexpr (is_same<T, bf16>)  // converting a pair has four times the throughput of converting one
+    asm("{.reg .b32 pair; cvt.rn.bf16x2.f32 pair, %1, %1; cvt.u16.u32 %0, pair;}" : "=h"(rounded.bits) : "f"(x));
   else if constexpr (is_fp8<T>) rounded = round_to_fp8<T>(x);
   else rounded = x;
   return rounded;

@@ -38,9 +38,19 @@ template <class T> DEV T rem(T a, T b) {
   else return b == 0 || b == -1 ? T(0) : T(a % b);
 }
 
+__device__ __noinline__ f32 long_remainder(f32 a, f32 b) { return fmodf(a, b); }
+
+// fmod. If the quotient is under 2^20, an approximate one rounds to within 1 of it, and the fma is then exact.
+DEV f32 rem(f32 a, f32 b) {
+  const f32 dividend = fabsf(a), divisor = fabsf(b), quotient = __fdividef(dividend, divisor);
+  const f32 left = fmaf(-rintf(quotient), divisor, dividend);
+  if (!((quotient < 0x1p20f) & (divisor > 0x1p-126f) & (divisor < 0x1p126f))) return long_remainder(a, b);
+  return dividend < divisor ? a : copysignf(left < 0.f ? left + divisor : left, a);
+}
+
 template <class T> DEV T pow(T base, T exponent) {
   if constexpr (is_float<T>) {
-    return exponent == T(2) ? base * base : ::pow(base, exponent);
+    return exponent == T(2) ? base * base : base == T(2) ? ::exp2(exponent) : ::pow(base, exponent);
   } else {
     if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : T(1)) : T(0);
     T result = 1;
@@ -100,6 +110,8 @@ template <class T> DEV T gelu_tanh(T x) { return x * sigmoid(T(1.595769121605730
 // opf.cast, without the final rounding to a float narrower than f32.
 template <class To, class From> DEV Compute<To> convert(From x) {
   if constexpr (is_same<To, i1>) return x != From(0);
+  else if constexpr (is_same<From, f32> && is_same<To, i32>) return __float2int_rz(x);  // these two saturate
+  else if constexpr (is_same<From, f32> && is_same<To, i64>) return x != x ? 0 : __float2ll_rz(x);
   else if constexpr (is_float<From> && !is_float<To>)
     return x != x ? To(0) : x >= From(highest<To>()) ? highest<To>() : x <= From(lowest<To>()) ? lowest<To>() : To(x);
   else return Compute<To>(x);
