@@ -8,8 +8,8 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from opfuse.dialects.kernel.fused_region import FusedRegion
-from opfuse.dialects.kernel.region_ops import IndexOp
-from opfuse.dialects.values import element, is_index, is_tensor, splat
+from opfuse.dialects.kernel.region_ops import IndexOp, LoadOp
+from opfuse.dialects.values import constant_array, element, is_index, is_tensor, splat
 from opfuse.support.elements import I64, Element, Kind
 
 
@@ -61,6 +61,7 @@ def integer_ranges(region: FusedRegion, sizes: Sequence[int]) -> dict[SSAValue, 
     A value whose op may wrap has the whole range of its type.
     """
     ranges: dict[SSAValue, Range] = {}
+    inputs: dict[SSAValue, SSAValue] = {held: value for value, held in region.inputs()}
     for value in (*region.block.args, *(result for op in region.block.ops for result in op.results)):
         of = I64 if is_index(value) else element(value)
         if is_tensor(value) or of.kind not in (Kind.INTEGER, Kind.BOOL):
@@ -68,6 +69,9 @@ def integer_ranges(region: FusedRegion, sizes: Sequence[int]) -> dict[SSAValue, 
         op, found = value.owner, None
         if isinstance(op, IndexOp):
             found = Range(0, sizes[op.option("axis")] - 1)
+        elif isinstance(op, LoadOp):
+            table = constant_array(inputs[op.tensor])
+            found = None if table is None else Range(int(table.min(initial=0)), int(table.max(initial=0)))
         elif isinstance(op, Operation) and not op.operands and (number := splat(value)) is not None:
             found = Range(int(number), int(number))
         elif isinstance(op, Operation) and all(operand in ranges for operand in op.operands):

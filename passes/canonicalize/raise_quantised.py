@@ -1,6 +1,5 @@
 """What raise_quantised.rules calls to recognise spelled-out `unpack` and `dequantize`."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,16 +8,15 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from opfuse.dialects import opf
 from opfuse.dialects.opf.quantised import FIELD_WIDTHS
-from opfuse.dialects.values import constant_array, element, is_tensor, rank, static_shape, tensor_type
+from opfuse.dialects.values import element, is_tensor, rank, static_shape, tensor_type
+from opfuse.passes.canonicalize.constants import evaluated
 from opfuse.passes.common import quantising  # noqa: F401 (the rules call it)
 from opfuse.passes.common.dimensions import traced_shapes
-from opfuse.reference.interpreter import evaluate_alone
 from opfuse.rules.predicates import constant_number, same_shape
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
 from opfuse.support.elements import I32, Array, Element, Kind
 
-_MAX_TABLE = 256
 _MAX_DISTANCE = 64  # ops between a value and its product
 
 
@@ -34,34 +32,6 @@ def is_multiplied(value: SSAValue, side: int | None = None) -> bool:
             if isinstance(reader, passes) and reader.result not in found and len(found) < _MAX_DISTANCE:
                 found.append(reader.result)
     return False
-
-
-def _evaluated(x: SSAValue, depth: int = 12) -> Array | None:
-    """Returns the contents of a small tensor that is computed from constants and `iota` alone."""
-    op, shape = x.owner, static_shape(x)
-    if not is_tensor(x) or None in shape or math.prod(size or 0 for size in shape) > _MAX_TABLE or not depth:
-        return None
-    if not isinstance(op, opf.ElementwiseOp | opf.ViewOp | opf.ConcatOp | opf.IotaOp):
-        return constant_array(x)
-    operands = []
-    for operand in op.operands:
-        if (contents := _evaluated(operand, depth - 1)) is None:
-            return None
-        operands.append(contents)
-    with np.errstate(all="ignore"):
-        return element(x).stored(evaluate_alone(op, operands))
-
-
-@predicate
-def is_formula(table: SSAValue) -> bool:
-    return _evaluated(table) is not None
-
-
-@builder
-def tabulated(rewrite: Rewrite, table: SSAValue) -> SSAValue:
-    contents = _evaluated(table)
-    assert contents is not None
-    return rewrite.constant(contents, table.type)
 
 
 def _below_views(x: SSAValue) -> tuple[SSAValue, list[opf.ViewOp]]:
@@ -123,7 +93,7 @@ class _Fields:
         op = shifted.owner
         if not isinstance(op, opf.TableOp) or not op.name.startswith("opf.shift_right"):
             return _Fields(source, np.array(0), bits)
-        shifts = _evaluated(op.operands[1])
+        shifts = evaluated(op.operands[1])
         return None if shifts is None else _Fields(op.operands[0], shifts.astype(np.int64), bits)
 
     def order(self, shifts: Sequence[int]) -> list[int] | None:

@@ -10,7 +10,7 @@ from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import Op
 from opfuse.dialects.locations import named_location
 from opfuse.dialects.shapes import Shapes
-from opfuse.dialects.sizes import Dim, Shape
+from opfuse.dialects.sizes import Dim, Shape, Size
 from opfuse.dialects.values import element, is_tensor, make_constant, rank, splat, static_shape, stretches
 from opfuse.rules.rewrite import Rewrite
 from opfuse.support.elements import I1, I32, I64, UI8, Element
@@ -43,7 +43,8 @@ class RegionBuilder:
         """Copies another region's ops into this one, and returns the copies of what it yields.
 
         `given` replace the arguments that its kernel passes. `known` maps the inputs that it reads at the point to
-        values computed here. `at` are the coordinates of its point, if they are not this region's.
+        values computed here, and may replace the results of its ops too. `at` are the coordinates of its point,
+        if they are not this region's.
         """
         copies: dict[SSAValue, SSAValue] = dict(zip(region.given, given, strict=True))
         for value, held in region.inputs():
@@ -51,6 +52,8 @@ class RegionBuilder:
         for inner in list(region.block.ops)[:-1]:
             if at is not None and isinstance(inner, kernel.IndexOp):
                 copies[inner.result] = at[inner.option("axis")]
+            elif inner.results[0] in known:
+                copies[inner.results[0]] = known[inner.results[0]]
             else:
                 self.block.add_op(inner.clone(copies))
         return [copies[value] for value in region.yielded]
@@ -90,8 +93,8 @@ class RegionBuilder:
         return self.load(value, self.broadcast_coordinates(value, at))
 
     def size(self, size: Dim) -> SSAValue:
-        if isinstance(size, int):
-            return self.constant(size, I64)
+        if (number := Size.of(size).constant) is not None:
+            return self.constant(number, I64)
         return self.cast(self.read(self.rewrite.index(size)), I64)
 
     def coordinates(self, rank: int) -> list[SSAValue]:

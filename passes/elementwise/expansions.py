@@ -8,13 +8,13 @@ from xdsl.ir import Operation, SSAValue
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.sizes import Dim, Shape
-from opfuse.dialects.values import element, rank, splat, static_shape, tensor_type
+from opfuse.dialects.values import constant_array, element, rank, splat, static_shape, tensor_type
 from opfuse.passes.common.absorb import inline_elementwise
 from opfuse.passes.common.norms import normed
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.common.rope import signed_frequencies
 from opfuse.passes.elementwise.decoding import dequantized, unpacked
-from opfuse.support.elements import F64, I64, Kind
+from opfuse.support.elements import F64, I32, I64, Kind
 
 
 @singledispatch
@@ -78,11 +78,19 @@ def _concat(op: opf.ConcatOp, body: RegionBuilder) -> SSAValue:
     return _map(body, value)
 
 
+def _narrowed(body: RegionBuilder, indices: SSAValue) -> SSAValue:
+    """Returns a constant table of i64 indices as i32, if they fit. That halves its loads and their bounds checks."""
+    table = constant_array(indices) if element(indices) is I64 and splat(indices) is None else None
+    if table is None or (table.astype(I32.dtype) != table).any():
+        return indices
+    return body.rewrite.constant(table.astype(I32.dtype), tensor_type(table.shape, I32))
+
+
 @expand.register
 def _take(op: opf.TakeOp, body: RegionBuilder) -> SSAValue:
     at, axis = body.coordinates(rank(op.result)), op.axis_of(op.x)
     chosen = slice(axis, axis + rank(op.indices))
-    at[chosen] = [body.cast(body.load(op.indices, at[chosen]), I64)]
+    at[chosen] = [body.cast(body.load(_narrowed(body, op.indices), at[chosen]), I64)]
     return _map(body, body.load(op.x, at))
 
 

@@ -16,6 +16,7 @@ from opfuse.passes.elementwise import (  # noqa: F401 (for the rules)
     reshape_rows,
     slice_updates,
     stencils,
+    unroll,
 )
 from opfuse.passes.elementwise.expansions import expand
 from opfuse.passes.gemm import through_reshape  # noqa: F401 (for the rules)

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.donation import is_update_of_donation, readers, versions
 from opfuse.dialects.kernel.loads import loads_of
 from opfuse.dialects.shapes import Shapes
-from opfuse.dialects.sizes import Shape, Size
+from opfuse.dialects.sizes import Dim, Shape, Size
 from opfuse.dialects.values import StaticShape, element, is_index, is_tensor, rank, static_shape, stretches
 from opfuse.passes.common import absorb
 from opfuse.passes.common.dimensions import trace_sizes
@@ -21,6 +21,7 @@ from opfuse.rules.vocabulary import builder, predicate
 MAX_GATHERED_OPS = 8  # a gather may repeat these ops, and a concat runs those of every part at every point
 _MAX_REGATHERED_ROWS = 3
 _SMALL_POINTS = 1 << 17
+_CASTS = (opf.CastOp, kernel.ConvertOp)
 
 
 def static_domain(op: kernel.DomainKernel) -> StaticShape:
@@ -30,6 +31,11 @@ def static_domain(op: kernel.DomainKernel) -> StaticShape:
 def kernel_of(value: SSAValue) -> kernel.DomainKernel:
     assert isinstance(value.owner, kernel.DomainKernel)
     return value.owner
+
+
+def _length(op: kernel.DomainKernel) -> int:
+    """Returns the number of ops in the body, less its constants, coordinates and yield."""
+    return sum(bool(inner.operands) for inner in op.body.block.ops) - 1
 
 
 def _loads_of(reader: kernel.RegionKernel, y: SSAValue) -> list[Operation]:
@@ -141,10 +147,32 @@ def gathers_a_formula(out: OpResult, y: OpResult) -> bool:
 
 
 @predicate
+def gathers_moved_data(out: OpResult, y: OpResult) -> bool:
+    """Whether the producer only gathers and casts, for a few loads of one map, as in an interpolation."""
+    reader, producer = kernel_of(out), kernel_of(y)
+    loads, steps = _loads_of(reader, y), list(producer.body.block.ops)[:-1]
+    is_only_loaded = len(y.op.results) == len(list(y.uses)) == 1 and all(isinstance(x, kernel.LoadOp) for x in loads)
+    only_moves = all(isinstance(each, (kernel.IndexOp, kernel.LoadOp, *_CASTS)) or not each.operands for each in steps)
+    fits = len(reader.body.block.ops) + len(loads) * _length(producer) <= absorb.MAX_REGION_OPS
+    return isinstance(reader, kernel.MapOp) and bool(loads) and is_only_loaded and only_moves and fits
+
+
+@predicate
 def is_cheap(y: OpResult, out: OpResult) -> bool:
     """Whether the producer is short, or is known to have at least half as many points as the consumer."""
     own, other = ([size or 0 for size in static_domain(kernel_of(each))] for each in (y, out))
-    return len(kernel_of(y).body.block.ops) - 1 <= MAX_GATHERED_OPS or 0 < math.prod(other) <= 2 * math.prod(own)
+    return _length(kernel_of(y)) <= MAX_GATHERED_OPS or 0 < math.prod(other) <= 2 * math.prod(own)
+
+
+def _is_zero_outside(body: RegionBuilder, value: SSAValue, coordinate: SSAValue, size: Dim) -> bool:
+    """Returns whether the value is a load, or a cast of one, with this coordinate along an axis of this size."""
+    while isinstance(value.owner, _CASTS):
+        value = value.owner.x
+    if not isinstance(load := value.owner, kernel.LoadOp):
+        return False
+    assert isinstance(load.tensor, BlockArgument)
+    sizes = body.rewrite.shapes[body.inputs[load.tensor.index]]
+    return any(a is coordinate and Size.of(b) == Size.of(size) for a, b in zip(load.coordinates, sizes, strict=True))
 
 
 def _computed_at(body: RegionBuilder, y: OpResult, at: Sequence[SSAValue], domain: Shape) -> SSAValue:
@@ -159,11 +187,14 @@ def _computed_at(body: RegionBuilder, y: OpResult, at: Sequence[SSAValue], domai
             copies[inner.result] = at[inner.option("axis")]
         else:
             body.block.add_op(inner.clone(copies))
-    value, zero = copies[producer.body.yielded[y.index]], body.constant(0, element(y))
+    value = computed = copies[producer.body.yielded[y.index]]
+    zero = body.constant(0, element(y))
     for coordinate, size in zip(at, producer.domain(body.rewrite.shapes), strict=True):
         index = coordinate.owner
         if isinstance(index, kernel.IndexOp) and Size.of(domain[index.option("axis")]) == Size.of(size):
             continue  # always in bounds
+        if _is_zero_outside(body, computed, coordinate, size):
+            continue
         is_low, is_high = (
             body("compare", coordinate, bound, predicate=name) for name, bound in (("lt", 0), ("ge", body.size(size)))
         )

@@ -10,8 +10,10 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from opfuse.backends.base.views import View, contiguous_strides
 from opfuse.dialects import kernel, opf
+from opfuse.dialects.sizes import Size
 from opfuse.dialects.values import StaticShape, element, is_tensor, rank, static_shape, stretches
 from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS
+from opfuse.passes.common.dimensions import trace_sizes
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.elementwise.merge import kernel_of, static_domain
 from opfuse.rules.rewrite import Rewrite
@@ -24,6 +26,7 @@ _ONE_INSTRUCTION |= {"relu", "select", "sub", "xor"}
 _OTHER_COST = 8
 _HIDDEN_COST = 16  # what a kernel that waits for memory can add at each point for free
 _SHARED_COST = 4  # the same, for work that each of several kernels would repeat
+_BYTE_COST = 6  # the instructions that a GPU runs while it moves a byte
 LAUNCH_COST = 2**24  # the instructions that a GPU runs in the time of a launch
 
 _TAKE_IN_MAPS = (kernel.DomainKernel, kernel.StencilOp)
@@ -193,20 +196,38 @@ def _reads_at_the_point(reader: Operation, producer: Operation) -> bool:
     return not any(value.owner is producer and is_tensor(held) for value, held in reader.body.inputs())
 
 
+def _loads_at_the_point(reader: Operation, producer: kernel.DomainKernel) -> list[kernel.LoadOp] | None:
+    """Returns the reader's loads from the map, if all are at the point's last coordinates, as a table of indices is."""
+    if not isinstance(reader, kernel.DomainKernel):
+        return None
+    held = (held for value, held in reader.body.inputs() if value.owner is producer and is_tensor(held))
+    uses = [use.operation for each in held for use in each.uses]
+    if not uses:
+        return []
+    shapes = trace_sizes(*reader.operands, *producer.operands)
+    own, other = ([Size.of(size) for size in each.domain(shapes)] for each in (reader, producer))
+    last = list(range(len(own) - len(other), len(own)))
+
+    def axes(load: kernel.LoadOp) -> list[int | None]:
+        return [x.owner.option("axis") if isinstance(x.owner, kernel.IndexOp) else None for x in load.coordinates]
+
+    loads = [each for each in uses if isinstance(each, kernel.LoadOp) and axes(each) == last]
+    return loads if loads == uses and own[len(own) - len(other) :] == other else None
+
+
 @predicate
 def is_cheap_to_repeat(out: OpResult, y: OpResult) -> bool:
     """Whether the map's launch costs more than repeating its work at each point of all the kernels that read it."""
     producer, readers = kernel_of(y), _readers(y.op)
-    if not all(_reads_at_the_point(reader, producer) for reader in readers):
+    if any(_loads_at_the_point(reader, producer) is None for reader in readers):
         return False
     if stretches(static_shape(y), static_domain(producer)):  # only its type says that a `?` is 1, so that may broadcast
         return False
     if len(readers) > 1 or not isinstance(out.op, kernel.MapOp):  # a row's inputs also take registers
         return cost_of(producer) <= _SHARED_COST and sum(map(is_tensor, producer.operands)) <= 1
-    domain = _known(static_domain(out.op))
-    return cost_of(producer) <= _HIDDEN_COST or (
-        domain is not None and cost_of(producer) * math.prod(domain) <= LAUNCH_COST
-    )
+    domain, stored = _known(static_domain(out.op)), math.prod(size or 0 for size in static_shape(y))
+    saved = LAUNCH_COST + _BYTE_COST * 2 * stored * sum(element(each).size for each in producer.results)
+    return cost_of(producer) <= _HIDDEN_COST or (domain is not None and cost_of(producer) * math.prod(domain) <= saved)
 
 
 @builder
@@ -217,7 +238,9 @@ def repeated_in(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAVal
     domain = reader.domain(rewrite.shapes)
     at = body.broadcast_coordinates(y, body.coordinates(len(domain)))
     known = dict[SSAValue, SSAValue](zip(producer.results, body.include(producer.body, at=at), strict=True))
-    yielded = body.include(reader.body, known=known)
+    tensors = {held: value for value, held in reader.body.inputs()}
+    loaded = {load.result: known[tensors[load.tensor]] for load in _loads_at_the_point(reader, producer) or ()}
+    yielded = body.include(reader.body, known=known | loaded)
     return body.finish(type(reader), yielded, reader.result_types, domain, **reader.options()).results
 
 

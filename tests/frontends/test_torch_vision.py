@@ -110,3 +110,21 @@ def test_only_large_convolutions_follow_cudnns_setting_for_tf32(channels, has_li
         node for node in nodes if node.target in (torch.ops.aten.convolution.default, torch.ops.aten.mm.default)
     ]
     assert are_large_convolutions(products) == is_large
+
+
+RESAMPLINGS = {
+    "nearest": (lambda x: F.interpolate(x, scale_factor=(2, 1.7)), (3, 17, 9, 11)),
+    "bilinear": (lambda x: F.interpolate(x, (23, 31), mode="bilinear"), (3, 17, 9, 11)),
+    "long linear": (lambda x: F.interpolate(x, scale_factor=2, mode="linear"), (1, 17, 2500)),
+    "uneven means": (lambda x: F.adaptive_avg_pool2d(x, 7), (3, 17, 8, 16)),
+    "uneven maxima": (lambda x: F.adaptive_max_pool2d(x, (7, 5)), (3, 17, 9, 11)),
+}
+
+
+@pytest.mark.parametrize("name", RESAMPLINGS)
+def test_a_resampling_is_one_kernel(compiler, name):
+    function, shape = RESAMPLINGS[name]
+    x = torch.randn(shape, device=compiler.device)
+    for given in (x.bfloat16(), channels_last(x) if x.ndim == 4 else x):
+        check(compiler, function, given, dynamic=False)
+        assert compiler.kernels().total() == 1

@@ -95,7 +95,7 @@ def test_the_fusing_rules():
         *("map_after_split", "reduce_before_reshape", "gather_from_rows", "map_in_view", "repeat_broadcast_map"),
         *("hoist_to_stencil", "map_before_reshape", "map_in_prologue"),
         *("slice_weight", "cut_returned_heads", "grow_transposed_heads", "cast_in_epilogue", "repeat_map_in_epilogue"),
-        *("gather_in_product", "read_by_group"),
+        *("gather_in_product", "read_by_group", "unroll_gathered_rows"),
     }
 
 

@@ -1,7 +1,8 @@
 """Writes the CUDA that is particular to one kernel op: its region as a `Body`, or its options as a `Spec`."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
@@ -10,7 +11,10 @@ from opfuse.backends.base.region_writer import RegionWriter, is_rounding, may_ap
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import normalize_axes
 from opfuse.dialects.kernel.loads import load_ops
-from opfuse.dialects.values import element, is_index, rank, splat
+from opfuse.dialects.kernel.ranges import Range, integer_ranges
+from opfuse.dialects.shapes import Shapes
+from opfuse.dialects.sizes import Size
+from opfuse.dialects.values import element, is_index, rank, splat, static_shape
 from opfuse.support.elements import F64, Element, Kind
 
 
@@ -92,6 +96,18 @@ class BodyWriter(RegionWriter):
     def _listed(self, first: str, values: Iterable[SSAValue]) -> str:
         return ", ".join([first, *(self.names[value] for value in values)])
 
+    @cached_property
+    def _ranges(self) -> dict[SSAValue, Range]:
+        if not isinstance(op := self.region.op, kernel.DomainKernel):
+            return {}
+        return integer_ranges(self.region, [Size.of(size).constant or 2**62 for size in op.domain(Shapes())])
+
+    def _subscripts(self, load: kernel.LoadOp) -> Iterator[str]:
+        """Yields the load's coordinates, and marks those that are in bounds at every point of the domain."""
+        for coordinate, size in zip(load.coordinates, static_shape(load.tensor), strict=True):
+            is_inside = size and coordinate in self._ranges and self._ranges[coordinate].is_within(Range(0, size - 1))
+            yield f"InBounds{{{self.names[coordinate]}}}" if is_inside else self.names[coordinate]
+
     def expression(self, op: Operation) -> str:
         of, operands = element(op.results[0]), [self.names[operand] for operand in op.operands]
         if isinstance(op, opf.TableOp):
@@ -109,7 +125,7 @@ class BodyWriter(RegionWriter):
             return self._coordinate(op.option("axis"))
         if isinstance(op, kernel.LoadOp):
             numbers = self.inputs.index(op.tensor), load_ops(self.region).index(op)
-            return f"{instance('load', *numbers)}({self._listed('at', op.coordinates)})"
+            return f"{instance('load', *numbers)}({', '.join(['at', *self._subscripts(op)])})"
         number = splat(op.results[0])
         assert number is not None, f"{op.name} in a region"
         return literal(number, of)

@@ -53,18 +53,27 @@ class _FlatIndex:
     order: list[int]  # the permutation of the original axes that was applied before the merge
 
 
-def _flatten_index(call: Call, x: SSAValue, shape: Shape, indices: Sequence[SSAValue | None]) -> _FlatIndex:
-    """Returns x with its indexed axes merged. As in NumPy, they move to the front unless they are adjacent."""
-    ops = call.ops
+def _given(indices: Sequence[SSAValue | None]) -> dict[int, SSAValue]:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(element(index) in (I1, UI8) for index in given.values()):
         raise Unsupported("it is indexed by a mask")
+    return given
+
+
+def _from_the_start(call: Call, index: SSAValue, size: Dim) -> SSAValue:
+    """Returns the indices as i64, with the negative ones, which count from the end, made positive."""
+    ops, index = call.ops, call.ops.tensor(index, I64)
+    return ops("select", ops.compare(index, "lt", 0), ops("add", index, size), index)
+
+
+def _flatten_index(call: Call, x: SSAValue, shape: Shape, indices: Sequence[SSAValue | None]) -> _FlatIndex:
+    """Returns x with its indexed axes merged. As in NumPy, they move to the front unless they are adjacent."""
+    ops, given = call.ops, _given(indices)
     first = min(given) if max(given) - min(given) < len(given) else 0
     others = [axis for axis in range(len(shape)) if axis not in given]
     positions = None
     for axis, index in given.items():
-        index = ops.tensor(index, I64)
-        index = ops("select", ops.compare(index, "lt", 0), ops("add", index, shape[axis]), index)
+        index = _from_the_start(call, index, shape[axis])
         positions = index if positions is None else ops("add", ops("mul", positions, shape[axis]), index)
     assert positions is not None
     x = ops.transposed(x, order := [*others[:first], *given, *others[first:]])
@@ -74,13 +83,27 @@ def _flatten_index(call: Call, x: SSAValue, shape: Shape, indices: Sequence[SSAV
     return _FlatIndex(x, first, positions, order)
 
 
+def _is_outer_product(call: Call, indices: dict[int, SSAValue]) -> bool:
+    """Returns whether the indices are for adjacent axes, and each varies along its own only, as `np.ix_` makes them."""
+    shapes = [(1,) * (len(indices) - rank(index)) + call.ops.shapes[index] for index in indices.values()]
+    are_adjacent = max(indices) - min(indices) + 1 == len(indices) == max(map(rank, indices.values()))
+    return are_adjacent and all(
+        size == 1 for own, shape in enumerate(shapes) for axis, size in enumerate(shape) if axis != own
+    )
+
+
 @translates("index", "_unsafe_index")
 def _index(call: Call, x: SSAValue, indices: Sequence[SSAValue | None]) -> SSAValue:
-    ops, shape = call.ops, call.shape_of(0)
-    indexed = [axis for axis, index in enumerate(indices) if index is not None]
-    if x in ops.channels_last and indexed == list(range(2, rank(x))):  # as in an interpolation
+    ops, shape, given = call.ops, call.shape_of(0), _given(indices)
+    if _is_outer_product(call, given):  # as in an interpolation. Merging the axes might take a copy
+        for axis, index in given.items():
+            index = index if rank(index) == 1 else ops.reshape(index, [call.shape[axis]])
+            x = ops("take", x, _from_the_start(call, index, shape[axis]), axis=axis)
+        return x
+    if x in ops.channels_last and list(given) == list(range(2, rank(x))):
         found = _flatten_index(call, ops.to_channels_last(x), (shape[0], *shape[2:], shape[1]), indices[1:])
-        return ops.from_channels_last(ops("take", found.x, found.positions, axis=found.axis))
+        if rank(found.positions) == len(given):
+            return ops.from_channels_last(ops("take", found.x, found.positions, axis=found.axis))
     found = _flatten_index(call, x, shape, indices)
     return ops("take", found.x, found.positions, axis=found.axis)
 

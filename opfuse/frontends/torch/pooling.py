@@ -15,8 +15,9 @@ from opfuse.dialects.values import rank, tensor_type
 from opfuse.frontends.torch.scatters import identity_of
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Operand
-from opfuse.support.elements import I64, Element
+from opfuse.support.elements import I32, I64, Element
 
+_FEW_TAPS = 32  # in a window, which `unroll_gathered_rows` then unrolls
 _SMALL = 1 << 19  # elements, up to which a launch costs more than scalar gathers do
 
 
@@ -95,6 +96,8 @@ def _avg_pool(
             stop = ops("min", ops("add", start, window.size), call.shape_of(0)[window.axis] + counted)
             length = ops("sub", stop, ops("max", start, -counted))
         divisor = ops("mul", divisor, length)
+    if call.element.is_storage_only:  # a product is accurate enough for 16 bits, and a constant's reciprocal is folded
+        return call.promoted(ops("mul", total, ops("div", 1, ops.tensor(divisor, of))))
     return call.promoted(ops("div", total, ops.tensor(divisor, of)))
 
 
@@ -118,8 +121,9 @@ def _uneven_windows(call: Call, axis: int, axes: int = 2) -> tuple[SSAValue, SSA
     if isinstance(length, int) and isinstance(places, int) and places:  # as constants, they cost no launch
         scaled = np.arange(places).reshape(-1, *[1] * (axes - 1)) * length
         starts, lengths = scaled // places, (scaled + length - 1) // places - scaled // places + 1
-        column = tensor_type(scaled.shape, I64)
-        return ops.constant(starts, column), ops.constant(lengths, column), ops.along(1, int(lengths.max()), axes)
+        of = I32 if length < 2**31 else I64
+        column, taps = tensor_type(scaled.shape, of), ops.iota([1, int(lengths.max()), *[1] * (axes - 2)], 1, of)
+        return ops.constant(starts, column), ops.constant(lengths, column), taps
     product = ops("mul", ops.along(0, places, axes), length)
     first, stop = ops("div", product, places), ops("div", ops("add", product, length + places - 1), places)
     return first, ops("sub", stop, first), ops.along(1, (length + places * 2 - 2) // places, axes)
@@ -141,12 +145,13 @@ def _pool_axes(call: Call, x: SSAValue, axes: Mapping[int, int], kind: str, of: 
 
 
 def _pool_unevenly(call: Call, x: SSAValue, axes: int, kind: str, of: Element) -> SSAValue:
-    """Pools a small tensor in one kernel, and a large one an axis at a time, so that the first gathers whole rows."""
+    """Pools small tensors or windows in one kernel, and others an axis at a time, so the first gathers whole rows."""
     ops, is_channels_last = call.ops, rank(x) == axes + 2 and call.is_channels_last(x)
     x, size = ops.to_channels_last(x) if is_channels_last else x, count(call.shape_of(0))
     pooled = (axis for axis in range(rank(x) - axes, rank(x)) if call.shape[axis] != call.shape_of(0)[axis])
     places = {axis: axis - is_channels_last for axis in pooled}
-    is_small = places and isinstance(size, int) and size <= _SMALL
+    taps = count(tuple(ops.shapes[_uneven_windows(call, axis)[2]][1] for axis in places))
+    is_small = places and any(isinstance(x, int) and x <= most for x, most in ((size, _SMALL), (taps, _FEW_TAPS)))
     for group in [places] if is_small else [dict([each]) for each in places.items()]:
         x = _pool_axes(call, x, group, kind, of)
     return ops.from_channels_last(x) if is_channels_last else x
@@ -160,7 +165,7 @@ def _uneven_argmax(call: Call, x: SSAValue, axes: int) -> SSAValue:
         starts, lengths, taps = _uneven_windows(call, number - axes)
         taps, sizes = ops("add", starts, ops("min", taps, ops("sub", lengths, 1))), list[Dim]([1] * 2 * axes)
         sizes[number], sizes[axes + number] = ops.shapes[taps]
-        positions = ops("add", ops("mul", positions, length), ops.reshape(taps, sizes))
+        positions = ops("add", ops("mul", positions, length), ops.reshape(ops.tensor(taps, I64), sizes))
     window = count(ops.shapes[positions][axes:])
     flat = ops.reshape(x, [*shape[:-axes], count(shape[-axes:])])
     gathered = ops("take", flat, ops.reshape(positions, [*places, window]), axis=-1)

@@ -165,3 +165,20 @@ func.func @sign_of_zero_is_observed(%x: !t, %y: !t) -> (!t, !t) {
   %3 = opf.exp %2 : (!t) -> !t
   return %0, %3 : !t, !t
 }
+
+// Positions that are scaled and truncated become a table. Those that stay floats, or are too many, do not.
+// CHECK-LABEL: @scaled_positions
+// CHECK-DAG:   dense<[0, 0, 1, 1, 2]> : tensor<5xi64>
+// CHECK-DAG:   opf.iota {{.*}} -> tensor<7xf32>
+// CHECK-DAG:   opf.iota {{.*}} -> tensor<5000xf32>
+func.func @scaled_positions() -> (tensor<5xi64>, tensor<7xf32>, tensor<5000xi64>) {
+  %half = arith.constant dense<0.5> : tensor<f32>
+  %0 = opf.iota {axis = 0} : () -> tensor<5xf32>
+  %1 = opf.mul %0, %half : (tensor<5xf32>, tensor<f32>) -> tensor<5xf32>
+  %2 = opf.cast %1 : (tensor<5xf32>) -> tensor<5xi64>
+  %3 = opf.iota {axis = 0} : () -> tensor<7xf32>
+  %4 = opf.mul %3, %half : (tensor<7xf32>, tensor<f32>) -> tensor<7xf32>
+  %5 = opf.iota {axis = 0} : () -> tensor<5000xf32>
+  %6 = opf.cast %5 : (tensor<5000xf32>) -> tensor<5000xi64>
+  return %2, %4, %6 : tensor<5xi64>, tensor<7xf32>, tensor<5000xi64>
+}

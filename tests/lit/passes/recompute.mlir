@@ -134,3 +134,55 @@ func.func @repeated(%x: !t) -> (tensor<8x6xf32>, tensor<24xf32>) {
   %4 = opf.neg %3 : (tensor<24xf32>) -> tensor<24xf32>
   return %2, %4 : tensor<8x6xf32>, tensor<24xf32>
 }
+
+// A cast is computed at both gathers, and their positions at each point. An exponential is stored.
+// CHECK-LABEL: @neighbouring_gathers
+// CHECK:       kernel.map
+// CHECK-COUNT-2: kernel.load
+// CHECK-NOT:   kernel.map
+// CHECK-LABEL: @costly_gathers
+// CHECK-COUNT-2: kernel.map
+func.func @neighbouring_gathers(%x: tensor<4x6xf16>) -> tensor<4x9xf32> {
+  %half = arith.constant dense<0.5> : tensor<f32>
+  %one = arith.constant dense<1> : tensor<i64>
+  %0 = opf.iota {axis = 0} : () -> tensor<9xf32>
+  %1 = opf.mul %0, %half : (tensor<9xf32>, tensor<f32>) -> tensor<9xf32>
+  %left = opf.cast %1 : (tensor<9xf32>) -> tensor<9xi64>
+  %right = opf.add %left, %one : (tensor<9xi64>, tensor<i64>) -> tensor<9xi64>
+  %2 = opf.cast %x : (tensor<4x6xf16>) -> !t
+  %3 = opf.take %2, %left {axis = 1} : (!t, tensor<9xi64>) -> tensor<4x9xf32>
+  %4 = opf.take %2, %right {axis = 1} : (!t, tensor<9xi64>) -> tensor<4x9xf32>
+  %5 = opf.add %3, %4 : (tensor<4x9xf32>, tensor<4x9xf32>) -> tensor<4x9xf32>
+  return %5 : tensor<4x9xf32>
+}
+func.func @costly_gathers(%x: !t, %left: tensor<9xi64>, %right: tensor<9xi64>) -> tensor<4x9xf32> {
+  %0 = opf.exp %x : (!t) -> !t
+  %1 = opf.take %0, %left {axis = 1} : (!t, tensor<9xi64>) -> tensor<4x9xf32>
+  %2 = opf.take %0, %right {axis = 1} : (!t, tensor<9xi64>) -> tensor<4x9xf32>
+  %3 = opf.add %1, %2 : (tensor<4x9xf32>, tensor<4x9xf32>) -> tensor<4x9xf32>
+  return %3 : tensor<4x9xf32>
+}
+
+// Windows of three gathered elements are unrolled, with their weights.
+// CHECK-LABEL: @short_windows
+// CHECK-NOT:   kernel.reduce
+// CHECK:       kernel.map
+// CHECK-NOT:   kernel.fold
+// CHECK:       return
+func.func @short_windows(%x: tensor<4x6xbf16>, %taps: tensor<5x3xi32>, %w: tensor<3xbf16>) -> tensor<4x5xbf16> {
+  %0 = opf.take %x, %taps {axis = 1} : (tensor<4x6xbf16>, tensor<5x3xi32>) -> tensor<4x5x3xbf16>
+  %1 = opf.mul %0, %w : (tensor<4x5x3xbf16>, tensor<3xbf16>) -> tensor<4x5x3xbf16>
+  %2 = opf.reduce %1 {kind = "sum", axes = [2]} : (tensor<4x5x3xbf16>) -> tensor<4x5xbf16>
+  return %2 : tensor<4x5xbf16>
+}
+
+// Not unrolled: a long window, and a gather of whole rows.
+// CHECK-LABEL: @other_windows
+// CHECK-COUNT-2: kernel.reduce
+func.func @other_windows(%x: !t, %long: tensor<5x33xi32>, %rows: tensor<5x3xi32>) -> (tensor<4x5xf32>, tensor<5x6xf32>) {
+  %0 = opf.take %x, %long {axis = 1} : (!t, tensor<5x33xi32>) -> tensor<4x5x33xf32>
+  %1 = opf.reduce %0 {kind = "max", axes = [2]} : (tensor<4x5x33xf32>) -> tensor<4x5xf32>
+  %2 = opf.take %x, %rows {axis = 0} : (!t, tensor<5x3xi32>) -> tensor<5x3x6xf32>
+  %3 = opf.reduce %2 {kind = "max", axes = [1]} : (tensor<5x3x6xf32>) -> tensor<5x6xf32>
+  return %1, %3 : tensor<4x5xf32>, tensor<5x6xf32>
+}

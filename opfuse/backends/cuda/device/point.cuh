@@ -25,6 +25,12 @@ template <class Index> using Signed = Either<sizeof(Index) == 4, i32, i64>;
 // What a load outside its tensor reads. With no branch around them, loads can be issued early, and equal ones shared.
 __device__ Vector<u32, 8> ZEROS;
 
+// A load's coordinate that is out of bounds only at spare points. Their values do not matter, so it is just clamped.
+struct InBounds {
+  i64 coordinate;
+  DEV operator i64() const { return coordinate; }
+};
+
 // A strided tensor in global memory. Offsets into it are computed in the type Offset, which may be i32 if it is small.
 template <int RANK> struct Operand {
 #include "params.py:Operand"
@@ -40,13 +46,15 @@ template <int RANK> struct Operand {
   // SKIPPED.
   template <class Offset, int... SKIPPED, class T, class... Where> DEV bool locate(T*& element, Where... where) const {
     const i64 coordinates[] = {where..., 0};
+    constexpr bool IS_CLAMPED[] = {is_same<Where, InBounds>..., false};
     Offset offset = 0;
     bool inside = true;
 #pragma unroll
     for (int axis = 0; axis < int(sizeof...(where)); ++axis) {
       if (((axis == SKIPPED) || ...)) continue;
-      const Offset coordinate = coordinates[axis];
-      inside &= (coordinate == coordinates[axis]) & (Bits<Offset>(coordinate) < Bits<Offset>(sizes[axis]));
+      Offset coordinate = coordinates[axis];
+      if (IS_CLAMPED[axis]) coordinate = least(Bits<Offset>(coordinate), Bits<Offset>(sizes[axis] - 1));
+      else inside &= (coordinate == coordinates[axis]) & (Bits<Offset>(coordinate) < Bits<Offset>(sizes[axis]));
       offset = op::add(offset, op::mul<Offset>(coordinate, strides[axis]));
     }
     element = static_cast<T*>(data) + offset;

@@ -197,7 +197,7 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
       const T element = operand.template load_or_zero<T, T, Offset>(where...);
       return Fragment<T>::of([&](int) { return element; });
     } else if constexpr (Load::MODE == CONTIGUOUS) {
-      return operand.template load_or_zero<T, Fragment<T>, Offset>(where...);
+      return operand.template load_or_zero<T, Fragment<T>, Offset>(i64(where)...);  // clamping would misalign it
     } else {
       constexpr int INNER = Load::INNER;
       const i64 coordinates[] = {where...}, row = coordinates[Load::AXIS], rows = operand.sizes[Load::AXIS];

@@ -9,7 +9,7 @@ from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import BodyWriter, flags, instance, struct
-from opfuse.backends.cuda.kernels.domain import Domain
+from opfuse.backends.cuda.kernels.domain import Divisor, Domain
 from opfuse.backends.cuda.params import Operand, Operands, Struct
 from opfuse.dialects.kernel import StencilOp, StencilSpec
 from opfuse.dialects.opf.windows import Window
@@ -32,7 +32,7 @@ class StencilParams(Struct):
     tap_strides: Annotated[Sequence[int], "i64[AXES]"]  # of the weights
     padding: Annotated[Sequence[int], "i64[AXES]"]
     # The number of tiles along each axis. Those of the last axis come in groups, whose number follows the first axis.
-    grid: Annotated[Sequence[int], "i64[AXES + 1]"]
+    grid: Annotated[Sequence[Divisor], "Divisor[AXES + 1]"]
     operands: Annotated[Operands, "Operands<Body, AXES>"]
     prologue: Annotated[Operands, "Operands<Prologue, AXES>"]  # its output is never accessed
 
@@ -176,7 +176,7 @@ def plan_stencil(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
             weights=Operand.of(weights, rank),
             tap_strides=tap_strides,
             padding=[share.window.before for share in shares],
-            grid=grid,
+            grid=[Divisor.of(size) for size in grid],
             operands=Operands.of(views, rank),
             prologue=Operands.of([*before, x], rank),
         ),

@@ -181,11 +181,11 @@ struct Stencil {
     const Number number = Number(blockIdx.x) * THREADS + threadIdx.x;
     Number place[AXES + 1];
     unravel<0, AXES + 1>(number, p.grid, place);
-    place[AXES] += place[1] * Number(p.grid[AXES]);
+    place[AXES] += place[1] * Number(p.grid[AXES].size);
     Index corner[AXES];
     static_for<AXES>([&](auto axis) { corner[axis] = place[axis ? axis + 1 : 0] * TypeAt<axis, Axes>::TILE; });
     wait_for_previous_kernel();
-    if (place[0] >= Number(p.grid[0])) return;
+    if (place[0] >= Number(p.grid[0].size)) return;
 
     Tile tile;
 #pragma unroll
