@@ -159,9 +159,9 @@ def gathers_moved_data(out: OpResult, y: OpResult) -> bool:
 
 @predicate
 def is_cheap(y: OpResult, out: OpResult) -> bool:
-    """Whether the producer is short, or is known to have at least half as many points as the consumer."""
+    """Whether the producer is short, or the consumer is known to be small or to have at most twice its points."""
     own, other = ([size or 0 for size in static_domain(kernel_of(each))] for each in (y, out))
-    return _length(kernel_of(y)) <= MAX_GATHERED_OPS or 0 < math.prod(other) <= 2 * math.prod(own)
+    return _length(kernel_of(y)) <= MAX_GATHERED_OPS or 0 < math.prod(other) <= max(2 * math.prod(own), _SMALL_POINTS)
 
 
 def _is_zero_outside(body: RegionBuilder, value: SSAValue, coordinate: SSAValue, size: Dim) -> bool:

@@ -238,7 +238,7 @@ def repeated_in(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAVal
     domain = reader.domain(rewrite.shapes)
     at = body.broadcast_coordinates(y, body.coordinates(len(domain)))
     known = dict[SSAValue, SSAValue](zip(producer.results, body.include(producer.body, at=at), strict=True))
-    tensors = {held: value for value, held in reader.body.inputs()}
+    tensors: dict[SSAValue, SSAValue] = {held: value for value, held in reader.body.inputs()}
     loaded = {load.result: known[tensors[load.tensor]] for load in _loads_at_the_point(reader, producer) or ()}
     yielded = body.include(reader.body, known=known | loaded)
     return body.finish(type(reader), yielded, reader.result_types, domain, **reader.options()).results

@@ -47,13 +47,13 @@ def unrolled(rewrite: Rewrite, out: OpResult) -> Sequence[SSAValue]:
     assert isinstance(op, kernel.ReduceOp)
     domain, axes, sizes = op.domain(rewrite.shapes), op.reduced_axes(), static_domain(op)
     forms, tensors = affine_forms(op.body, len(domain)), {held: value for value, held in op.body.inputs()}
-    own, copies = body.coordinates(len(domain)), dict[tuple[SSAValue | int, ...], SSAValue]()
+    own, copies = body.coordinates(len(domain)), dict[tuple[SSAValue, tuple[int, ...]], SSAValue]()
 
     def coordinate(axis: int, point: dict[int, int]) -> SSAValue:
         return body.constant(point.get(axis, 0), I64) if axis in axes else own[axis]
 
     def at(value: SSAValue, point: dict[int, int]) -> SSAValue:
-        key = (value, *(point.get(axis, 0) for axis in axes if axis in forms[value].steps))
+        key = value, tuple(point.get(axis, 0) for axis in axes if axis in forms[value].steps)
         if key not in copies:
             copies[key] = compute(value, point)
         return copies[key]
