@@ -6,6 +6,8 @@
 //   fetch(p, line, k, raw)                     starts loading the patch's codes and scales
 //   look_up(p, line, k, raw, tables)           starts any loads whose addresses come from those
 //   decode(p, line, k, raw, tables, decoded)
+//
+// One that HAS_SHORTCUT also has a quicker decode_usual(), which gives the same if is_usual(p, line, k, raw, tables).
 #pragma once
 #include "kernels/gemm/tile.cuh"
 
@@ -13,6 +15,12 @@
 DEV u32 mask_and_flip(u32 x, u32 mask, u32 flips) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(flips));
   return x;
+}
+
+// Returns the bits of `set` where the mask has a 1, and those of `clear` elsewhere.
+DEV u32 bit_select(u32 mask, u32 set, u32 clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(set) : "r"(clear), "r"(mask));
+  return set;
 }
 
 // Sixteen 16-bit floats in every thread, as their low and their high bytes, for prmt to look up four codes at once.
@@ -54,7 +62,7 @@ template <class T, int LINES_, int DEPTH_, bool IS_DEALT_, int SPREAD_, int WORD
 struct DecoderBase {
   using Element = T;
   static constexpr int LINES = LINES_, DEPTH = DEPTH_, LOOKED_UP = LOOKED_UP_;
-  static constexpr bool IS_DEALT = IS_DEALT_;
+  static constexpr bool IS_DEALT = IS_DEALT_, HAS_SHORTCUT = false;
   static constexpr int RUN = IS_DEALT ? 2 : DEPTH;  // consecutive values of k
   static constexpr int SPREAD = SPREAD_;            // between the values of a pair: see spread_pair()
   static constexpr bool IN_PAIRS = is_half<T> && DEPTH % 2 == 0;
@@ -121,7 +129,9 @@ template <class T, int HALF> DEV u32 fp8_as_f16_pair(u32 word) {
   const u32 spread = __byte_perm(word, 0, HALF ? 0x3424 : 0x1404);
   if constexpr (is_same<T, f8E5M2>) return spread;
 #if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(u16(word >> 16 * HALF)));
+  u16 halves[2];  // the conversion can read either in place, but not after a shift
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(halves[HALF]));
   return word;
 #else
   const u32 magnitudes = spread >> 1 & 0x3f803f80, nans = (magnitudes + 0x00800080) & 0x40004000;
@@ -152,8 +162,12 @@ template <int LOW_SHIFT, int HIGH_SHIFT> DEV u32 two_fields(u32 low_word, u32 hi
   return __byte_perm(low_word >> LOW_SHIFT % 8, high_word >> HIGH_SHIFT % 8, BYTES);
 }
 
-// As code_minus(), for two such fields at once, as a pair of 16-bit floats.
+// As code_minus(), for two such fields at once, as a pair of 16-bit floats. bf16 has room for only 7 bits, so of a
+// signed byte, which must have no zero point, the sign bit's worth is subtracted from the others'.
 template <class T, int BITS, bool SIGNED> DEV u32 codes_minus(u32 codes, f32 low_zero, f32 high_zero) {
+  if constexpr (is_same<T, bf16> && BITS == 8)
+    return multiply_add_pairs<T>(mask_and_flip(codes, 0x00800080, 0x43004300), 0xbf80bf80,
+                                 mask_and_flip(codes, 0x007f007f, 0x43004300));
   constexpr u32 BOTH = 0x10001, BIAS = SIGNED << (BITS - 1), ONE = is_same<T, f16> ? 0x3c00 : 0x3f80;
   constexpr u32 POWER = is_same<T, f16> ? 1024 : 128, POWER_BITS = is_same<T, f16> ? 0x6400 : 0x4300;
   const u32 offset = pack<T>(-f32(POWER + BIAS) - low_zero, -f32(POWER + BIAS) - high_zero);
@@ -161,13 +175,35 @@ template <class T, int BITS, bool SIGNED> DEV u32 codes_minus(u32 codes, f32 low
                                offset);
 }
 
-// Returns the FP4 codes at SHIFT of each half of a word. A code's exponent goes to the bottom of T's, and a product
-// then makes up for the bias.
-template <class T, int SHIFT> DEV u32 fp4_pair(u32 word) {
-  const u32 codes = word >> SHIFT & 0x000f000f;
-  if constexpr (is_same<T, f16>) return multiply_pairs<T>((codes << 12 | codes << 9) & 0x8e008e00, 0x74007400);
-  else return multiply_pairs<T>(codes * 0x1040 & 0x81c081c0, 0x7e807e80);
+// Returns the two 8-bit codes in one half of a word as a pair of T, which holds them exactly.
+template <class T, class Code, int HALF> DEV u32 byte_pair(u32 word) {
+  constexpr int LOW = 16 * HALF;
+  if constexpr (!is_fp8<Code>) return codes_minus<T, 8, true>(two_fields<LOW, LOW + 8>(word, word), 0, 0);
+  else if constexpr (is_same<T, f16>) return fp8_as_f16_pair<Code, HALF>(word);
+  else return pack<T>(field_value<Code, LOW, 8>(word), field_value<Code, LOW + 8, 8>(word));
 }
+
+// Returns the FP4 codes at SHIFT of each half of a word, each with its exponent at the bottom of T's. So they are too
+// small by 2^14 in f16, and by 2^126 in bf16. The two codes of a byte share the work of parting them from their signs.
+template <class T, int SHIFT> DEV u32 fp4_bits(u32 word) {
+  constexpr int UP = 4 - SHIFT % 8;
+  if constexpr (is_same<T, f16>) {
+    const u32 codes = word >> SHIFT & 0x000f000f;
+    return (codes << 12 | codes << 9) & 0x8e008e00;
+  } else {
+    return (SHIFT < 8 ? bit_select(0x88008800, word << 8, word << 2) : bit_select(0x88008800, word, word >> 6)) << UP &
+           0x81c081c0;
+  }
+}
+template <class T, int SHIFT> DEV u32 fp4_pair(u32 word) {
+  return multiply_pairs<T>(fp4_bits<T, SHIFT>(word), is_same<T, f16> ? 0x74007400 : 0x7e807e80);
+}
+
+// The same in bf16 times a pair of scales, in one product. That gives the same bits if is_fp4_scale_usual().
+template <int SHIFT> DEV u32 scaled_fp4_pair(u32 word, u32 scales) {
+  return multiply_pairs<bf16>(fp4_bits<bf16, SHIFT>(word), multiply_pairs<bf16>(scales, 0x7e807e80));
+}
+DEV bool is_fp4_scale_usual(f32 scale) { return fabsf(scale) < 3.5f; }
 
 // Returns 2^(code - 127), or NaN for 255, whose bits would be infinity's.
 DEV f32 e8m0_value(u32 code) {

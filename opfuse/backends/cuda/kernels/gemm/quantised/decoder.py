@@ -21,7 +21,7 @@ from opfuse.support.elements import BF16, F16, F32, I64, Element, Kind
 
 _MANTISSA_BITS = {BF16: 7, F16: 10}
 # The instructions of a statement, where that is not 1.
-_INSTRUCTIONS = {"codes_minus": 3, "fp4_pair": 5, "code_minus": 2, "shuffle": 3, "field_value": 2, "op::convert": 0}
+_INSTRUCTIONS = {"codes_minus": 3, "fp4_pair": 4, "code_minus": 2, "shuffle": 3, "field_value": 2, "op::convert": 0}
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _cheapest_spread(patch: Patch) -> int:
         return writer.instructions + (patch.depth // 8 if spread > 1 else 0)
 
     fits = patch.factor.element in _MANTISSA_BITS
-    return min((each for each in (1, 4, 8) if patch.depth % (2 * each) == 0), key=cost) if fits else 1
+    return min((each for each in (1, 2, 4, 8) if patch.depth % (2 * each) == 0), key=cost) if fits else 1
 
 
 def _pairs(terms: Sequence[Term], spread: int) -> list[tuple[Term, Term]]:
@@ -108,19 +108,36 @@ def _pairs(terms: Sequence[Term], spread: int) -> list[tuple[Term, Term]]:
 def _members(patch: Patch, spread: int) -> tuple[list[str], int]:
     """Returns the C++ functions, and about how many instructions decode() takes."""
 
-    def function(head: str, lines: Sequence[str]) -> list[str]:
-        return [f"static DEV void {head} {{", *(f"  {line}" for line in lines), "}"]
+    def function(head: str, lines: Sequence[str], result: str = "void") -> list[str]:
+        return [f"static DEV {result} {head} {{", *(f"  {line}" for line in lines), "}"]
 
-    tables, decode, origin = _Writer(patch), _Writer(patch), "const Params& p, const Line& at, u32 k"
-    in_pairs = patch.factor.element in _MANTISSA_BITS and patch.depth % 2 == 0
-    elements, look_up = patch.elements, _Writer(patch)
+    def after_look_up(takes_shortcuts: bool = False) -> _Writer:
+        writer = _Writer(patch, takes_shortcuts)
+        for word, load in enumerate(_looked_up(patch), patch.words):
+            writer.assume(load, f"from_bits<{load.element.compute}>(raw.words[{word}])")
+        return writer
+
+    def decoding(writer: _Writer) -> _Writer:
+        for line, terms in enumerate(elements):
+            values = (writer.pair(*each) for each in _pairs(terms, spread)) if in_pairs else map(writer.scalar, terms)
+            for number, value in enumerate(values):
+                writer.lines.append(f"decoded[{line}][{number}] = {value};")
+        return writer
+
+    elements, origin = patch.elements, "const Params& p, const Line& at, u32 k"
+    fetched, in_pairs = f"{origin}, const Raw& raw, const Tables& tables", patch.factor.element in _MANTISSA_BITS
+    in_pairs &= patch.depth % 2 == 0
+    tables, look_up, decode, shortcut = _Writer(patch), _Writer(patch), decoding(after_look_up()), []
     for word, load in enumerate(_looked_up(patch), patch.words):
         look_up.lines.append(f"raw.words[{word}] = bits_of({look_up.scalar(load)});")
-        decode.assume(load, f"from_bits<{load.element.compute}>(raw.words[{word}])")
-    for line, terms in enumerate(elements):
-        values = (decode.pair(*each) for each in _pairs(terms, spread)) if in_pairs else map(decode.scalar, terms)
-        for number, value in enumerate(values):
-            decode.lines.append(f"decoded[{line}][{number}] = {value};")
+    if decode.fp4_scales:
+        test = after_look_up()
+        tests = " & ".join(f"is_fp4_scale_usual({test.scalar(each)})" for each in decode.fp4_scales)
+        shortcut = [
+            "static constexpr bool HAS_SHORTCUT = true;",
+            *function(f"is_usual({fetched})", [*test.lines, f"return {tests};"], "bool"),
+            *function(f"decode_usual({fetched}, Decoded& decoded)", decoding(after_look_up(True)).lines),
+        ]
     for entry, number in patch.tables.items():
         tables.lines.append(f"tables.entries[{number}] = {tables.scalar(entry)};")
         if number in decode.nibble_tables:
@@ -130,7 +147,8 @@ def _members(patch: Patch, spread: int) -> tuple[list[str], int]:
         *function("tabulate(const Params& p, Tables& tables)", tables.lines),
         *function(f"fetch({origin}, Raw& raw)", fetches),
         *function(f"look_up({origin}, Raw& raw, const Tables& tables)", look_up.lines),
-        *function(f"decode({origin}, const Raw& raw, const Tables& tables, Decoded& decoded)", decode.lines),
+        *function(f"decode({fetched}, Decoded& decoded)", decode.lines),
+        *shortcut,
     ], decode.instructions
 
 
@@ -216,6 +234,10 @@ def _is_fp4(lookup: Lookup) -> bool:
     return False
 
 
+def _is_fp4_pair(low: Lookup, high: Term) -> bool:
+    return isinstance(high, Lookup) and _is_fp4(low) and _is_fp4(high) and _are_halves(low.code, high.code)
+
+
 def _stays_float(term: Term) -> bool:
     """Whether the conversions at the top of the term are all between floats."""
     while isinstance(term, Apply) and term.element.kind is Kind.FLOAT and term.node.op in ("convert", "cast"):
@@ -226,7 +248,8 @@ def _stays_float(term: Term) -> bool:
 class _Writer:
     """Writes the statements that compute terms, each once."""
 
-    def __init__(self, patch: Patch) -> None:
+    def __init__(self, patch: Patch, takes_shortcuts: bool = False) -> None:
+        self.takes_shortcuts, self.fp4_scales = takes_shortcuts, dict[Term, None]()  # which the shortcut needs small
         self.wide, self.lines, self._names = patch.factor.element, list[str](), dict[str, str]()
         self._scalars: dict[Term, str] = {}
         self.instructions, self.nibble_tables = 0, set[int]()
@@ -294,7 +317,7 @@ class _Writer:
                 return f"{instance('fp8_as_f16_pair', low.element, low.shift // 16)}({low.word})"
         if isinstance(low, Lookup) and isinstance(high, Lookup):
             a, b = low.code, high.code
-            if _is_fp4(low) and _is_fp4(high) and _are_halves(a, b):
+            if _is_fp4_pair(low, high):
                 return f"{instance('fp4_pair', self.wide, a.shift)}({a.word})"
             if a.bits == 4 and (low.table, a.word, a.shift // 16) == (high.table, b.word, b.shift // 16):
                 self.nibble_tables.add(low.table)
@@ -313,15 +336,21 @@ class _Writer:
         if low.node.op in ("convert", "cast") and low.element is self.wide:
             return self._packed(low.operands[0], high.operands[0])
         if (terms := self._product(low)) and (others := self._product(high)) and len(terms) == len(others):
+            if len(terms) == 2 and isinstance(x := terms[0], Lookup) and _is_fp4_pair(x, others[0]):
+                self.fp4_scales |= dict.fromkeys((terms[1], others[1]))
+                if self.takes_shortcuts:
+                    return f"scaled_fp4_pair<{x.code.shift}>({x.code.word}, {self.pair(terms[1], others[1])})"
             arguments = ", ".join(map(self.pair, terms, others))
             return f"{'multiply_pairs' if len(terms) == 2 else 'multiply_add_pairs'}<{self.wide}>({arguments})"
         return None
 
     def _is_small_difference(self, term: Term) -> bool:
-        """Whether the term is a code less a zero point, and both fit in the mantissa of the factor's type."""
+        """Whether the term is a code less a zero point, and both fit in the factor's mantissa; or a signed byte."""
         if (difference := _difference(term)) is None:
             return False
         code, zero = difference
+        if zero is None and code.bits == 8 and code.element.signed:
+            return True
         zeros, room = (_range(zero) if zero else None) or range(1), 1 << _MANTISSA_BITS[self.wide]
         return 1 << code.bits <= room and max(-zeros[0], zeros[-1]) + (code.element.signed << code.bits - 1) <= room
 

@@ -64,10 +64,10 @@ template <class Decoder, int ROWS, int COLUMNS, int SLICES, int BUFFERS, bool RA
     }
   }
 
-  DEV void multiply(int slot, int unit, int k, const typename Decoder::Tables& tables) {
+  template <bool IS_USUAL> DEV void multiply(int slot, int unit, int k, const typename Decoder::Tables& tables) {
     const u32 kept = !RAGGED || k + threadIdx.x % 4 * Decoder::RUN < k_end ? ~0u : 0;
     typename B::Decoded decoded;
-    b[unit].decode(p, own_k(k), raw_b[slot][unit], tables, decoded);
+    b[unit].template decode<IS_USUAL>(p, own_k(k), raw_b[slot][unit], tables, decoded);
     Tf32Sums of_step[B::LINES / 2][GROUPS] = {};
 #pragma unroll
     for (int word = 0; word < WORDS; word += 2)
@@ -84,6 +84,26 @@ template <class Decoder, int ROWS, int COLUMNS, int SLICES, int BUFFERS, bool RA
         else of_step[two][group].add_product(of_b, of_a);
         if (!is_half<T> && word + 2 == WORDS) of_step[two][group].add_to(total);
       }
+  }
+
+  DEV void multiply(int slot, int k, const typename Decoder::Tables& tables) {
+    if constexpr (Decoder::HAS_SHORTCUT) {
+      bool is_usual = true;
+#pragma unroll
+      for (int unit = 0; unit < UNITS; ++unit) is_usual &= b[unit].is_usual(p, own_k(k), raw_b[slot][unit], tables);
+      if (__builtin_expect(__all_sync(ALL_LANES, is_usual), true))
+        return static_for<UNITS>([&](auto unit) { multiply<true>(slot, unit, k, tables); });
+      forget_words(raw_b[slot]);
+    }
+    static_for<UNITS>([&](auto unit) { multiply<false>(slot, unit, k, tables); });
+  }
+
+  // Keeps the compiler from doing what both branches share before them, which would take too many registers.
+  static DEV void forget_words(typename B::Raw (&raw)[UNITS]) {
+#pragma unroll
+    for (int i = 0; i < UNITS * B::PATCHES; ++i)
+#pragma unroll
+      for (u32& word : raw[i / B::PATCHES][i % B::PATCHES].words) forget(word);
   }
 
   // Runs the steps from the one at `k` on. row_at(i, row) finds a row of the tile, and returns whether it is not zeros.
@@ -114,8 +134,7 @@ template <class Decoder, int ROWS, int COLUMNS, int SLICES, int BUFFERS, bool RA
           zero |= B::zero_after(raw_b[slot][unit], k_end);
         }
         if (BUFFERS == 2) fetch(k + STRIDE + zero);
-#pragma unroll
-        for (int unit = 0; unit < UNITS; ++unit) multiply(slot, unit, k, tables);
+        multiply(slot, k, tables);
         if (BUFFERS == 1) fetch(k + STRIDE);
       }
     }

@@ -22,7 +22,7 @@ from opfuse.backends.cuda.params import Operand, Struct
 
 _MOST_ROWS = 256
 _SHAPES = list(itertools.product((16, 32, 48, 64), (4, 8, 16), (1, 2)))  # columns, warps and buffers
-_GROUPED_SHAPES = list(itertools.product((16, 32, 64), (2, 4, 8, 16), (1, 2)))  # their K is often short
+_GROUPED_SHAPES = list(itertools.product((16, 32, 64), (1, 2, 4, 8, 16), (1, 2)))  # their K is often short
 
 
 class MmaParams(Struct):
@@ -92,7 +92,8 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Mma, fl
     for columns, warps, buffers in _GROUPED_SHAPES if first.grouped else _SHAPES:
         shape = Mma(rows=min(max(power_of_two(m), 8), 32), columns=columns, warps=warps, buffers=buffers)
         if (
-            shape.sums_bytes(warps) < device.shared_bytes // 2
+            warps % len(first.b) == 0
+            and shape.sums_bytes(warps) < device.shared_bytes // 2
             and shape.can_decode(products)
             and shape.launch_bound(products)
         ):

@@ -46,10 +46,20 @@ template <class Decoder, int LINES_> struct DecodedLines {
     for (int i = 0; i < PATCHES; ++i) Decoder::look_up(p, at[i], k, raw[i], tables);
   }
 
+  DEV bool is_usual(const Params& p, int k, const Raw& raw, const typename Decoder::Tables& tables) const {
+    bool holds = true;
+#pragma unroll
+    for (int i = 0; i < PATCHES; ++i) holds &= Decoder::is_usual(p, at[i], k, raw[i], tables);
+    return holds;
+  }
+
+  template <bool IS_USUAL = false>
   DEV void decode(const Params& p, int k, const Raw& raw, const typename Decoder::Tables& tables,
                   Decoded& decoded) const {
 #pragma unroll
-    for (int i = 0; i < PATCHES; ++i) Decoder::decode(p, at[i], k, raw[i], tables, decoded[i]);
+    for (int i = 0; i < PATCHES; ++i)
+      if constexpr (IS_USUAL) Decoder::decode_usual(p, at[i], k, raw[i], tables, decoded[i]);
+      else Decoder::decode(p, at[i], k, raw[i], tables, decoded[i]);
   }
 
   // Sets the four registers of an instruction's first operand to two words of each of two lines, masked by `kept`.
