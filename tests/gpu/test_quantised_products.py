@@ -8,7 +8,7 @@ import pytest
 from opfuse.backends.base.plan import Plan
 from tests.gpu.test_gemm import laid_out
 from tests.gpu.test_projections import projection, qkv
-from tests.programs import ELEMENT, random, trace
+from tests.programs import ELEMENT, assert_matches_reference, random, trace
 from tests.quantised_formats import FORMATS, FP4, codes, experts, linear, turned
 
 MMA, WGMMA, STAGES, STORED = "mma_", "wgmma_", r"\w+decoders", "stored"
@@ -146,6 +146,17 @@ def test_codes_in_any_layout(gpu, force, pattern, layout):
     force(pattern)
     body, types = linear("int4", 5, 72, 512)
     gpu.check(body, *(laid_out(each, layout) for each in [*map(random, types[:3]), *FORMATS["int4"].stored(72, 512)]))
+
+
+@pytest.mark.parametrize("m", [3, 70])
+@pytest.mark.parametrize("name, layout", [("awq", None), ("mxfp4", "transposed"), ("fp8_blocks", "transposed")])
+def test_constant_codes_that_lie_along_n_are_repacked(gpu, name, layout, m):
+    body, types = linear(name, m, 328, 1408)
+    given, (words, *rest) = list(map(random, types[:3])), FORMATS[name].stored(328, 1408)
+    stored = [laid_out(words, layout) if layout else words, *rest]
+    text = trace(body, *given, *stored)
+    program = gpu.compile(text, constants={f"arg{3 + i}": gpu.place(each) for i, each in enumerate(stored)})
+    assert_matches_reference(text, [*given, *stored], gpu.call(program, *given))
 
 
 @pytest.mark.parametrize("rows_of_b", ["", "3x"])

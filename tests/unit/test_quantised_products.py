@@ -4,12 +4,16 @@ import random
 
 import pytest
 
+import opfuse
 from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.planner import Planner
+from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.backends.cuda.kernels.gemm.quantised.indices import Index, fold
+from opfuse.program import entry_function
 from tests.programs import trace
 from tests.quantised_formats import linear, turned
 from tests.unit.test_kernels_build import build, pytestmark  # noqa: F401
-from tests.unit.test_plans import planner
+from tests.unit.test_plans import contiguous, planner
 
 FP8 = {"codes_of_a": "f8E4M3FN", "block": 128}
 
@@ -48,6 +52,17 @@ def test_common_formats_are_decoded_in_pairs_with_no_late_load(name, step):
     (launch,) = planner(*layer(name, 8)).main_plan(DeviceInfo()).launches
     decode = launch.variant.source.partition("void look_up")[2]
     assert step in decode and "op::mul" not in decode and "load_or_zero" not in decode
+
+
+@pytest.mark.parametrize("name, constants, copies", [("awq", 3, 1), ("awq", 0, 0), ("gptq", 3, 0), ("tinygemm", 2, 0)])
+def test_only_constant_codes_in_a_slow_order_are_repacked(name, constants, copies):
+    body, *types = layer(name, 8)
+    opfuse.Pipeline("to-cuda").run(module := opfuse.parse(trace(body, *types)))
+    layouts = [contiguous(tuple(map(int, each.split("x")[:-1]))) for each in types]
+    given = len(layouts) - constants
+    plan = Planner(entry_function(module), CUDA_KERNELS, None, layouts[given:]).plan(layouts[:given], DeviceInfo())
+    assert [buffer.count for buffer in plan.buffers if buffer and buffer.is_derived] == [14336 * 4096 // 2] * copies
+    assert not copies or "fetch_bytes<16>" in plan.launches[0].variant.source
 
 
 def test_codes_that_a_reshape_reads_are_multiplied_where_they_are():

@@ -161,6 +161,11 @@ class Plan:
         strides = contiguous_strides(shape)
         return View(len(self.buffers) - 1, of, tuple(shape), strides, is_constant=self._is_preparing)
 
+    @staticmethod
+    def are_constant(*sources: View) -> bool:
+        """A broadcast is not: its copy has the size that a call gave it, so each new size would add one."""
+        return all(x.is_constant and x.distinct_bytes == x.element.bytes_for(x.count) for x in sources)
+
     @contextmanager
     def once(self, *sources: View) -> Iterator[None]:
         """Runs the block's launches once, when the plan is loaded, if all the views that they read are constant.
@@ -168,9 +173,7 @@ class Plan:
         What the block allocates is then constant too, and is shared by all plans that make the same launches. So
         those should not depend on a call's sizes. They may not use the workspace.
         """
-        # A copy of a broadcast has the size that a call gave it, so each new size would add one.
-        are_constant = all(x.is_constant and x.distinct_bytes == x.element.bytes_for(x.count) for x in sources)
-        if self._is_preparing or not are_constant:
+        if self._is_preparing or not self.are_constant(*sources):
             yield
             return
         self.preparations.append([])

@@ -87,6 +87,21 @@ class Factor:
         """Returns the factor that yields one of this one's values."""
         return replace(self, nodes=self.nodes[: node + 1], element=self.nodes[node].element.compute, operand=None)
 
+    def pruned(self) -> "Factor":
+        """Returns the factor without the nodes and inputs that its value does not need."""
+        needed = {len(self.nodes) - 1}
+        for number in reversed(range(len(self.nodes))):
+            needed.update(self.nodes[number].operands if number in needed else ())
+        kept = sorted(needed)
+        inputs = sorted({self.nodes[number].number for number in kept if self.nodes[number].op == "input"})
+
+        def renumbered(node: Node) -> Node:
+            number = inputs.index(node.number) if node.op == "input" else node.number
+            return replace(node, operands=tuple(map(kept.index, node.operands)), number=number)
+
+        nodes = tuple(renumbered(self.nodes[number]) for number in kept)
+        return replace(self, nodes=nodes, inputs=tuple(self.inputs[number] for number in inputs))
+
     def in_own_order(self, view: View) -> View:
         """Returns a view of lines and then k with its axes in the factor's order."""
         if len(self.shape) == 1:
@@ -105,6 +120,13 @@ class Factor:
             sizes=[Divisor.of(size) for size in self.line_shape],
             batch_strides=stand_in.strides[:2] if stand_in else (0, 0),
         )
+
+
+def factors_of(kernel: Kernel[GemmSpec]) -> dict[int, Factor]:
+    """Returns A and then each B, by the position of its operand."""
+    regions = {spec.operand: Factor.of(kernel, spec) for spec in kernel.spec.factors}
+    operands = sorted({0, *(each for part in kernel.spec.parts for each in part.b)})
+    return {each: regions.get(each) or Factor.reading(kernel.tensors()[each], each) for each in operands}
 
 
 def _k_axis(view: View, operand: int) -> int:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.cuda.kernels.gemm.quantised import decoding, expansion, mma, promoting, wgmma
-from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor
+from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor, factors_of
 from opfuse.backends.cuda.kernels.gemm.quantised.products import Config, Product, products_of, with_operands
+from opfuse.backends.cuda.kernels.gemm.quantised.repacking import repacked
 from opfuse.backends.cuda.kernels.gemm.quantised.scaled_codes import scaled_codes
 from opfuse.dialects.kernel import GemmSpec
 from opfuse.support.elements import BF16, F16, F32
@@ -59,7 +60,7 @@ def is_quantised(kernel: Kernel[GemmSpec]) -> bool:
 
 def plan_quantised(plan: Plan, kernel: Kernel[GemmSpec], plan_plain: _PlanPlain) -> None:
     """`plan_plain` plans a product of factors that are stored."""
-    factors = _factors(kernel)
+    factors = factors_of(kernel)
     a, *b = factors.values()
     fits = kernel.spec.accumulator.compute is F32 and all(map(_fits_indices, factors.values()))
     gathers_rows = len(kernel.spec.grouping) > 1
@@ -69,6 +70,7 @@ def plan_quantised(plan: Plan, kernel: Kernel[GemmSpec], plan_plain: _PlanPlain)
     if a.element is F32 and all((found := scaled_codes(each)) and found.codes.element.is_fp8 for each in (a, *b)):
         factors = {operand: replace(each, element=BF16) for operand, each in factors.items()}  # as exact as FP8 needs
     a = factors.pop(0)
+    factors = {operand: repacked(plan, each) if fits else each for operand, each in factors.items()}
     stored = _Stored(with_operands(kernel, {0: expansion.stored(plan, a)}), factors, plan_plain)
     may_decode = fits and a.element in (F16, BF16, F32) and a.k % 8 == 0
     if may_decode:
@@ -79,13 +81,6 @@ def plan_quantised(plan: Plan, kernel: Kernel[GemmSpec], plan_plain: _PlanPlain)
     if a.lines <= _FEW_ROWS and a.k:
         reason = "to be decoded in registers, it needs a rank of 4 or less, a K that 8 divides, and f16, bf16 or f32"
         plan.mark_slow(f"the product stores its quantised factor in full at each call: {reason}")
-
-
-def _factors(kernel: Kernel[GemmSpec]) -> dict[int, Factor]:
-    """Returns A and then each B, by the position of its operand."""
-    regions = {spec.operand: Factor.of(kernel, spec) for spec in kernel.spec.factors}
-    operands = sorted({0, *(each for part in kernel.spec.parts for each in part.b)})
-    return {each: regions.get(each) or Factor.reading(kernel.tensors()[each], each) for each in operands}
 
 
 def _fits_indices(factor: Factor) -> bool:
