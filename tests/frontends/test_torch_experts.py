@@ -13,6 +13,8 @@ from opfuse.text.module import functions
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
+import opfuse.hf  # noqa: E402
+from tests.frontends.decoders import prompts  # noqa: E402
 from tests.frontends.experts import FAMILIES, block_of, model_of  # noqa: E402
 
 ALL = [(family, implementation) for family in FAMILIES for implementation in ("grouped_mm", "batched_mm")]
@@ -43,6 +45,13 @@ def test_a_model_compiles_whole(compiler, family, implementation):
     found = compiler(model)(tokens, use_cache=False).logits
     torch.testing.assert_close(found, model(tokens, use_cache=False).logits, atol=1e-4, rtol=1e-4)
     assert len(compiler.programs) == 1 and compiler.kernels()["counting_sort"] == 1
+
+
+@pytest.mark.parametrize("family, implementation", ALL if CASES is ALL else SAMPLE[1:2])
+def test_opfuses_loop_generates_eagers_tokens(compiler, family, implementation):
+    model = model_of(family, implementation).to(compiler.device)
+    request = prompts([5], compiler.device) | {"max_new_tokens": 4}
+    assert torch.equal(model.generate(**request, custom_generate=opfuse.hf.generate), model.generate(**request))
 
 
 @pytest.mark.parametrize("family, implementation", CASES)
