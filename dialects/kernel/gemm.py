@@ -82,6 +82,9 @@ class GemmSpec(KernelSpec, family="gemm"):
             if len(part.scatter_axes) != len(part.scattered) or not all(SLOT_AXIS in x for x in part.scatter_axes):
                 raise VerifyException(f"expected 'scatter_axes' to have a list with a {SLOT_AXIS} for each scatter")
 
+    def sources_of_first(self) -> tuple[int, ...]:
+        return next((factor.inputs for factor in self.factors if factor.operand == 0), (0,))
+
     def reorders_cheaply(self, operand: int) -> bool:
         return any(part.head >= MIN_REORDERED_HEAD and operand in part.outputs for part in self.parts)
 

@@ -39,6 +39,10 @@ class KernelSpec:
         """Returns whether an output may overwrite that input: only the thread that writes an element reads it."""
         return False
 
+    def sources_of_first(self) -> tuple[int, ...]:
+        """Returns the positions of the inputs that the first operand's elements come from."""
+        return (0,)
+
     def reorders_cheaply(self, operand: int) -> bool:
         """Returns whether writing that output with its outer axes in another order costs less than a copy."""
         return self.WRITES_ANY_ORDER

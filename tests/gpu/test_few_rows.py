@@ -1,14 +1,18 @@
-"""The GEMM for up to 16 rows, and the norms that it absorbs."""
+"""The GEMM for up to 16 rows, and the norms and the quantising that it absorbs."""
 
 import random as python_random
 
 import pytest
 
+from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.cuda.kernels.gemm.few_rows import configs, launch
 from tests.gpu.test_gemm import gated, laid_out, layer, layer_arguments
 from tests.gpu.test_head_work import attention_input, on_part, rotate_half
 from tests.gpu.test_projections import projection, qkv
+from tests.gpu.test_quantised_products import check_linear
 from tests.programs import random, trace
+from tests.quantised_formats import FORMATS
+from tests.unit.test_plans import planner
 
 
 def weight(k, n, seed=0, element="bf16"):
@@ -116,3 +120,55 @@ def test_head_norms_and_partial_rope(gpu, monkeypatch, batch, size, norm, turned
     text, arguments = attention_input(batch, 1, size, norm, rope, turned, hidden=1024)
     gpu.check_text(text, *arguments)
     assert picked
+
+
+E4M3 = "f8E4M3FN"
+
+
+@pytest.mark.parametrize(
+    "name, element, codes_of_a, block, m, k",
+    [
+        ("int8", "bf16", None, 0, 1, 4096),
+        ("int8_blocks", "f16", None, 0, 13, 1424),
+        ("fp8", "f16", None, 0, 5, 1040),
+        ("fp8_blocks", "bf16", None, 0, 3, 4864),
+        ("fp8", "bf16", E4M3, 0, 16, 4112),
+        ("fp8_blocks", "bf16", E4M3, 128, 1, 8320),
+        ("fp8_blocks", "f16", E4M3, 128, 11, 2048),
+        ("e5m2", "bf16", E4M3, 128, 7, 1424),
+        ("int8_blocks", "bf16", "i8", 128, 4, 896),
+    ],
+)
+def test_any_config_on_codes(gpu, monkeypatch, name, element, codes_of_a, block, m, k):
+    picked = draw_configs(monkeypatch, m)
+    check_linear(gpu, name, m, 333, k, element, **({"codes_of_a": codes_of_a, "block": block} if codes_of_a else {}))
+    assert picked
+
+
+def quantised_and_gated(rows, k, n, group):
+    """Quantises x by row, after a norm, or else in groups. The codes and the scales are results too."""
+    weights = FORMATS["fp8_blocks" if group else "fp8"]
+
+    def body(ops, x, gain, *stored):
+        wide = ops.cast(
+            ops.reshape(x, type=f"{rows}x{k // group}x{group}xbf16") if group else ops.rms_norm(x, gain, eps=1e-5),
+            to="f32",
+        )
+        scales = ops.div(ops.reduce(ops.abs(wide), kind="max", axes=[-1], keepdims=True), ops.constant(448, "f32"))
+        codes = ops.reshape(ops.cast(ops.div(wide, scales), to=E4M3), type=f"{rows}x{k}x{E4M3}")
+        scales = ops.reshape(scales, type=f"{rows}x{k // (group or k)}xf32")
+        a = ops.dequantize(codes, scales, block=[1, group], to="bf16")
+        gate, up = (ops.matmul(a, weights.decode(ops, n, k, "bf16", *stored[i : i + 2])) for i in (0, 2))
+        return ops.mul(ops.silu(gate), up), codes, scales
+
+    stored = *weights.stored(n, k), *weights.stored(n, k, seed=2)
+    return body, (random(f"{rows}x{k}xbf16"), random(f"{k}xbf16", 1), *stored)
+
+
+@pytest.mark.parametrize("group", [0, 128])
+@pytest.mark.parametrize("rows, k", [(1, 4096), (1, 2944), (3, 1152), (7, 896), (16, 384)])
+def test_the_quantising_before_a_product(gpu, monkeypatch, rows, k, group):
+    picked, (body, arguments) = draw_configs(monkeypatch, k + group), quantised_and_gated(rows, k, 520, group)
+    gpu.check(body, *arguments)
+    plan = planner(body, *arguments).main_plan(DeviceInfo(gpu.target))
+    assert len(plan.launches) == 1 + bool(picked[-1].window)

@@ -11,6 +11,7 @@ import opfuse
 from benchmarks.quantised_programs import FORMATS, layer
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.cuda.families import CUDA_KERNELS
+from opfuse.dialects.values import static_shape
 from opfuse.passes.quantised.affine import Affine, Axis, reshaped
 from opfuse.program import entry_function
 from opfuse.reference.compare import compare, tolerance_of
@@ -95,6 +96,15 @@ def test_an_fp8_layer_launches_two_kernels_more_and_the_others_none(format):
     opfuse.Pipeline("to-cuda").run(module)
     count = len(launched(Planner(entry_function(module), CUDA_KERNELS), *shapes))
     assert count == 7 + {"fp8-tensor": 1, "fp8-rows": 2, "fp8-blocks": 2}.get(format, 0)
+
+
+@pytest.mark.parametrize("format, more", [("int8", 0), ("fp8-tensor", 1), ("fp8-rows", 1), ("fp8-blocks", 1)])
+def test_a_decode_step_of_llama_8b_launches_about_as_many_kernels_as_in_bf16(format, more):
+    """That takes six here, since a call's first product cannot load its weights beside a norm."""
+    opfuse.Pipeline("to-cuda").run(module := layer(format, True))
+    function, sizes = entry_function(module), {"keys": 128, "values": 128, "starts": 2}
+    shapes = [tuple(size or sizes.get(x.name_hint, 1) for size in static_shape(x)) for x in function.args]
+    assert len(launched(Planner(function, CUDA_KERNELS), *shapes)) == 6 + more
 
 
 def test_scales_of_the_wrong_size_are_an_error_at_the_call():

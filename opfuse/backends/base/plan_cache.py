@@ -42,7 +42,8 @@ class KernelPlanner:
         assert isinstance(source, launch.SourceOp)
         self._name, self._source, self._spec = source.sym_name.data, source.text, op.spec.data
         self._family, self._copy, self.outputs = library.family_of(self._spec, op), library.copy, op.option("outputs")
-        self.can_absorb = self._family.plan_with_producer is not None
+        # It may absorb a kernel that writes one of these operands.
+        self.absorbing = self._spec.sources_of_first() if self._family.plan_with_producer else ()
         self._planned = lru_cache(maxsize=_KEPT_PLANS)(self._plan_alone)
 
     def add_to(self, plan: Plan, operands: Sequence[View | int], producer: Planned | None) -> Planned | None:
@@ -58,7 +59,7 @@ class KernelPlanner:
         return None if is_absorbed else Planned(self, operands, step, was_behind)
 
     def _absorb(self, plan: Plan, operands: Sequence[View | int], producer: Planned) -> bool:
-        if not self.can_absorb or not producer.writes(operands[0]):
+        if not any(producer.writes(operands[each]) for each in self.absorbing):
             return False
         if next((step for step in reversed(plan.steps) if step.launches), None) is not producer.step:
             return False

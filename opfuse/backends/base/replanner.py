@@ -257,10 +257,10 @@ class _Classes:
 
     def _may_absorb(self, kernel: Instruction, producer: Instruction) -> bool:
         assert kernel.kernel is not None and producer.kernel is not None
-        views, first = self._precedent.views, kernel.operands[0]
+        views, read = self._precedent.views, (kernel.operands[each] for each in kernel.kernel.absorbing)
         outputs = producer.operands[-producer.kernel.outputs :]
         written = [views[each].buffer for each in outputs if not isinstance(each, Size)]
-        return kernel.kernel.can_absorb and not isinstance(first, Size) and views[first].buffer in written
+        return any(not isinstance(each, Size) and views[each].buffer in written for each in read)
 
     def _schedule(self, first_of: Mapping[int, int]) -> Iterator[tuple[int, bool, list[tuple[int, int]]]]:
         """Yields each instruction to replay, whether a launch was skipped just before it, and the buffers to copy.

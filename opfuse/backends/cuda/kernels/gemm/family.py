@@ -10,8 +10,8 @@ from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import View, contiguous_strides
 from opfuse.backends.cuda.kernels.gemm import choice, configs, cost, epilogue, mainloop, reduction
 from opfuse.backends.cuda.kernels.gemm.few_rows import launch as few_rows
+from opfuse.backends.cuda.kernels.gemm.few_rows.codes import problems_of_codes
 from opfuse.backends.cuda.kernels.gemm.few_rows.configs import MAX_ROWS
-from opfuse.backends.cuda.kernels.gemm.few_rows.prologue import reduced
 from opfuse.backends.cuda.kernels.gemm.grouped.family import plan_grouped
 from opfuse.backends.cuda.kernels.gemm.problem import Problem, problems_of
 from opfuse.backends.cuda.kernels.gemm.quantised.planning import is_quantised, plan_quantised
@@ -24,10 +24,15 @@ _MOST_TRANSPOSED_BYTES = 8 << 20  # of constant weights; the tiled kernels strea
 
 
 def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
-    if is_quantised(kernel):
-        plan_quantised(plan, kernel, _plan_stored_factors)
-    else:
+    if not is_quantised(kernel):
         _plan_stored_factors(plan, kernel)
+        return
+    problems, scales = problems_of_codes(plan, kernel)
+    if config := few_rows.choose(plan, problems, scales=scales):
+        _count_work(plan, problems[0].a, problems)
+        few_rows.launch(plan, problems, config, scales=scales)
+    else:
+        plan_quantised(plan, kernel, _plan_stored_factors)
 
 
 def _plan_stored_factors(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
@@ -35,7 +40,7 @@ def _plan_stored_factors(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
         plan_grouped(plan, kernel)
         return
     problems = _with_constants_k_major(plan, problems_of(plan, kernel))
-    _count_work(plan, kernel, problems)
+    _count_work(plan, kernel.tensors()[0], problems)
     if config := few_rows.choose(plan, problems):
         few_rows.launch(plan, problems, config)
         return
@@ -57,15 +62,16 @@ def plan_gemm_with_producer(plan: Plan, producer: Kernel[Any], kernel: Kernel[Ge
     a = kernel.tensors()[0]
     if not isinstance(producer.spec, ReduceSpec) or not 0 < math.prod(a.shape[:-1]) <= MAX_ROWS or not a.count:
         return
-    if is_quantised(kernel) or any(
-        len(kernel.tensors()[number].shape) > 2 for part in kernel.spec.parts for number in part.b
-    ):
+    if any(len(kernel.tensors()[number].shape) > 2 for part in kernel.spec.parts for number in part.b):
         return
-    problems = _with_constants_k_major(plan, problems_of(plan, kernel), saves_launch=True)
-    config = few_rows.choose(plan, problems, saves_launch=True)
-    if config and not config.window and (prologue := reduced(producer, problems)):
-        _count_work(plan, kernel, problems)
-        few_rows.launch(plan, problems, config, prologue)
+    if is_quantised(kernel):
+        problems, scales = problems_of_codes(plan, kernel)
+    else:
+        problems, scales = _with_constants_k_major(plan, problems_of(plan, kernel), saves_launch=True), None
+    config = few_rows.choose(plan, problems, saves_launch=True, scales=scales)
+    if config and (prologue := few_rows.prologue_for(producer, problems, config, scales)):
+        _count_work(plan, problems[0].a, problems)
+        few_rows.launch(plan, problems, config, prologue, scales)
 
 
 def _with_constants_k_major(plan: Plan, problems: list[Problem], saves_launch: bool = False) -> list[Problem]:
@@ -85,9 +91,9 @@ def _with_constants_k_major(plan: Plan, problems: list[Problem], saves_launch: b
     return with_weights(plan.contiguous_copy) if few_rows.choose(plan, imagined, saves_launch) else problems
 
 
-def _count_work(plan: Plan, kernel: Kernel[GemmSpec], problems: Sequence[Problem]) -> None:
+def _count_work(plan: Plan, a: View, problems: Sequence[Problem]) -> None:
     plan.steps[-1].flops = sum(problem.flops for problem in problems)
-    plan.steps[-1].bytes = kernel.tensors()[0].distinct_bytes + sum(problem.own_bytes for problem in problems)
+    plan.steps[-1].bytes = a.distinct_bytes + sum(problem.own_bytes for problem in problems)
 
 
 def _suits_tensor_cores(plan: Plan, problem: Problem) -> bool:

@@ -10,8 +10,8 @@ from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.plan import ceil_div
 
 MAX_ROWS, WARPS, THREADS = 16, 8, 256
-STRIP_COLUMNS, BLOCK_K = 8, 64
-_BLOCK_BYTES = 2 * STRIP_COLUMNS * BLOCK_K
+STRIP_COLUMNS, LINE_BYTES = 8, 128  # the second is what a k-block holds of a column
+_BLOCK_BYTES = STRIP_COLUMNS * LINE_BYTES
 _MAX_STAGES = 16
 _WINDOW_BYTES = 8 << 10
 _SMALL_BYTES = 3200  # of shared memory: barriers, the prologue's states, and padding
@@ -26,6 +26,17 @@ class Sizes:
     k: int
     multiple: int  # a cluster's strips must be a multiple of this, for its epilogue to find the sums that it needs
     runs: int = 0  # if B is not K-major, the number of contiguous runs that a cluster's strips form in each of its rows
+    a_size: int = 2  # in bytes, of an element
+    b_size: int = 2
+    is_scaled: bool = False  # whether each k-block has scales
+
+    @property
+    def block_k(self) -> int:
+        return LINE_BYTES // self.b_size
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.b_size * STRIP_COLUMNS * sum(self.strips) * self.k
 
 
 @dataclass(frozen=True)
@@ -54,17 +65,19 @@ class Config:
         return ceil_div(self.blocks(sizes), device.multiprocessors * 10 // (11 if self.splits > 2 else 10))
 
     def k_per_split(self, sizes: Sizes) -> int:
-        tile_k = self.k_blocks * BLOCK_K
+        tile_k = self.k_blocks * sizes.block_k
         return ceil_div(sizes.k, self.splits * tile_k) * tile_k
 
     def k_tiles_per_warp(self, sizes: Sizes) -> int:
-        return ceil_div(self.k_per_split(sizes), self.warps_k * self.k_blocks * BLOCK_K)
+        return ceil_div(self.k_per_split(sizes), self.warps_k * self.k_blocks * sizes.block_k)
 
     def shared_bytes(self, sizes: Sizes) -> int:
         rows = self.splits * ceil_div(sizes.rows, self.splits)
         sums = 4 * self.warps_k * rows * STRIP_COLUMNS * (self.strips | 1)
-        a_row = 2 * (2 * self.window + 16) if self.window else 2 * self.k_per_split(sizes) + 16
-        return self.stages * self.stage_bytes + sums + sizes.rows * a_row + _SMALL_BYTES
+        padding, k = 16 // sizes.b_size, self.k_per_split(sizes)
+        a_row = sizes.a_size * (2 * (self.window + padding) if self.window else k + padding)
+        scales = 4 * (sizes.rows + self.strips) * (k // sizes.block_k | 1) * sizes.is_scaled
+        return self.stages * self.stage_bytes + sums + sizes.rows * a_row + scales + _SMALL_BYTES
 
 
 def rounded_rows(rows: int) -> int:
@@ -79,13 +92,11 @@ def shared_budget(device: DeviceInfo) -> int:
 def candidates(sizes: Sizes, device: DeviceInfo) -> Iterator[Config]:
     """Yields each config that fits, with as many stages as it has room and use for."""
     all_splits = [each for each in (1, 2, 4, 8) if each == 1 or (device.is_hopper and each <= device.max_cluster)]
-    windows = [each * _WINDOW_BYTES // (2 * sizes.rows) for each in range(3)]
+    windows = [each * _WINDOW_BYTES // (sizes.a_size * sizes.rows) for each in range(3)]
     for choice in product(range(1, 7), (1, 2, 4, 8), (1, 2, 4), all_splits, windows):
         config = Config(*choice, stages=0)
-        if (
-            config.window
-            and not config.warps_k * config.k_blocks * BLOCK_K <= config.window < config.k_per_split(sizes) / 2
-        ):
+        step = config.warps_k * config.k_blocks * sizes.block_k
+        if config.window and not step <= config.window < config.k_per_split(sizes) / 2:
             continue
         if config.strips % sizes.multiple or (config.splits - 1) * config.k_per_split(sizes) >= sizes.k:
             continue
@@ -100,19 +111,21 @@ def candidates(sizes: Sizes, device: DeviceInfo) -> Iterator[Config]:
 def nanoseconds(config: Config, sizes: Sizes, device: DeviceInfo) -> float:
     """Returns the estimated time from the end of the previous kernel. The constants suit an H200."""
     blocks, k_tiles, k = config.blocks(sizes), config.k_tiles_per_warp(sizes), config.k_per_split(sizes)
-    waves, block_bytes = config.waves(sizes, device), 2 * STRIP_COLUMNS * config.strips * k
-    buffered, a_bytes = min(config.stages * config.stage_bytes, block_bytes), 2 * sizes.rows * k
+    waves, block_bytes = config.waves(sizes, device), sizes.b_size * STRIP_COLUMNS * config.strips * k
+    buffered, a_bytes = min(config.stages * config.stage_bytes, block_bytes), sizes.a_size * sizes.rows * k
     memory = (blocks * block_bytes - min(blocks, device.multiprocessors) * buffered / 2) / 4300
     one_multiprocessor = (waves * (block_bytes + a_bytes) - buffered / 2) / 50
     is_shallow = config.stages < min(k_tiles, 3) or buffered < min(block_bytes, 48 << 10)
     run_bytes = 2 * STRIP_COLUMNS * config.strips / sizes.runs if sizes.runs else 128 * config.warps_k * config.k_blocks
     streaming = max(memory, one_multiprocessor) * (1 + 0.1 * is_shallow + 12 / run_bytes)
-    multiplying = k_tiles * (30 + 36 * config.k_blocks * (config.warp_strips + ceil_div(sizes.rows, 8)))
+    per_strip = 36 if sizes.b_size == 2 else 75 + 10 * sizes.is_scaled
+    multiplying = k_tiles * (30 + per_strip * config.k_blocks * (config.warp_strips + ceil_div(sizes.rows, 8)))
     exchanging = 250 * (config.splits - 1) if sizes.rows <= 4 else 200 * math.log2(config.splits)
     adding = 3 * config.warps_k * config.splits + exchanging
-    staging = 2 * sizes.rows * (config.window or k) / (80 if sizes.rows <= 4 else 25)
+    staging = sizes.a_size * sizes.rows * (config.window or k) / (80 if sizes.rows <= 4 else 25)
     staging += 400 * ceil_div(k, config.window) if config.window else 0
     ends = (adding + staging) * (1 if config.splits == 1 else waves)  # lone blocks hide each other's; clusters do not
+    ends += 800 * min(max(waves - 2, 0), 3) * (sizes.b_size == 1)  # blocks that wait for room start on empty stages
     return math.hypot(streaming, waves * multiplying) + ends + 100 * (waves - 1) * (buffered < 56 << 10)
 
 

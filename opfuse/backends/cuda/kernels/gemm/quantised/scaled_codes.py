@@ -20,28 +20,52 @@ _Sum = Counter[Hashable]  # coefficients of: 1, which is None; a coordinate, whi
 class ScaledCodes:
     codes: Factor
     scale: Factor  # with one element for each block of K
-    is_scaled: bool
+    scales: tuple[int, ...]  # the nodes whose product that is
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self.scales)
 
     @property
     def view(self) -> View | None:
         """The codes where they are stored, if strides can describe that."""
-        load = self.codes.nodes[-1]
-        stored = self.codes.inputs[self.codes.nodes[load.operands[0]].number]
-        assert isinstance(stored, View)
-        sums = _as_sums(self.codes.nodes)
-        offset = _combined(*zip(stored.strides, (sums[each] for each in load.operands[1:]), strict=True))
-        axes = range(len(self.codes.shape))
-        patch = Patch(self.codes, 1, 1)
-        is_inside = isinstance(patch.elements[0][0], Field) and all(each.is_inside for each in patch.fetches)
-        if not is_inside or not set(offset) <= {None, *axes}:
+        return _loaded_view(self.codes)
+
+    @property
+    def scale_view(self) -> View | None:
+        """The same for the scales, if they are floats that are loaded and no more."""
+        if len(self.scales) != 1:
             return None
-        strides = tuple(offset[axis] for axis in axes)
-        return replace(stored, shape=self.codes.shape, strides=strides, offset=stored.offset + offset[None])
+        (number,), nodes = self.scales, self.scale.nodes
+        while nodes[number].op == "convert":
+            (number,) = nodes[number].operands
+        is_load = nodes[number].op == "load" and all(
+            x.element.compute is F32 for x in (nodes[number], nodes[self.scales[0]])
+        )
+        return _loaded_view(self.scale.part(number)) if is_load else None
 
     @property
     def lines_to_a_scale(self) -> int:
         """The largest power of two, up to 256, of which each aligned run of lines shares its scales."""
         return _lines_to_a_scale(self.scale)
+
+
+def _loaded_view(factor: Factor) -> View | None:
+    """Returns the elements that the factor's last node loads, if they are in bounds and strides can describe them."""
+    load = factor.nodes[-1]
+    stored = factor.inputs[factor.nodes[load.operands[0]].number]
+    assert isinstance(stored, View)
+    sums = _as_sums(factor.nodes)
+    offset = _combined(*zip(stored.strides, (sums[each] for each in load.operands[1:]), strict=True))
+    axes: list[Hashable] = list(range(len(factor.shape)))
+    if factor.k_step > 1:
+        (axes[factor.k_axis],) = _quotient(_Sum({factor.k_axis: 1}), factor.k_step)
+    patch = Patch(factor, 1, 1)
+    is_inside = isinstance(patch.elements[0][0], Field) and all(each.is_inside for each in patch.fetches)
+    if not is_inside or not set(offset) <= {None, *axes}:
+        return None
+    strides = tuple(offset[axis] for axis in axes)
+    return replace(stored, shape=factor.shape, strides=strides, offset=stored.offset + offset[None])
 
 
 @lru_cache(maxsize=256)
@@ -79,7 +103,7 @@ def scaled_codes(factor: Factor) -> ScaledCodes | None:
     codes = replace(factor.part(load), element=nodes[load].element)
     shape = tuple(ceil_div(size, BLOCK) if axis == factor.k_axis else size for axis, size in enumerate(factor.shape))
     scale = replace(factor, nodes=tuple(nodes), shape=shape, element=F32, operand=None, k_step=BLOCK)
-    return ScaledCodes(codes, scale, bool(scales))
+    return ScaledCodes(codes, scale, tuple(scales))
 
 
 def _combined(*terms: tuple[int, _Sum]) -> _Sum:
