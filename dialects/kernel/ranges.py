@@ -1,16 +1,23 @@
 """Integer range analysis of a region: the least and the greatest number that each value can have."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
 
+from opfuse.dialects import opf
 from opfuse.dialects.kernel.fused_region import FusedRegion
 from opfuse.dialects.kernel.region_ops import IndexOp, LoadOp
 from opfuse.dialects.values import constant_array, element, is_index, is_tensor, splat
-from opfuse.support.elements import I64, Element, Kind
+from opfuse.support.elements import F32, I64, Element, Kind
+
+_MONOTONIC: dict[str, Callable[..., float]] = {  # in each operand
+    **dict.fromkeys(("opf.cast", "kernel.convert"), float),
+    **{f"opf.{each.__name__}": each for each in (operator.add, operator.sub, operator.mul, max, min)},
+}
 
 
 class Range(NamedTuple):
@@ -55,6 +62,30 @@ def _unwrapped(op: Operation, operands: Sequence[Range]) -> Range | None:
     return None
 
 
+def _float_bounds(value: SSAValue, ranges: dict[SSAValue, Range], depth: int = 16) -> tuple[float, float] | None:
+    """Returns the finite bounds of an f32 that is computed from integers. Rounding is monotonic, so they round too."""
+    op, bounds = value.owner, None
+    if element(value) is not F32 or not isinstance(op, Operation) or not depth:
+        return None
+    operands = [ranges.get(each) or _float_bounds(each, ranges, depth - 1) for each in op.operands]
+    if not op.operands and (number := splat(value)) is not None:
+        bounds = [number]
+    elif op.name in _MONOTONIC and all(operands):
+        bounds = [_MONOTONIC[op.name](*corner) for corner in product(*filter(None, operands))]
+    if bounds is None or not all(abs(each) < 2**53 for each in bounds):
+        return None
+    return float(np.float32(min(bounds))), float(np.float32(max(bounds)))
+
+
+def _is_never_less(condition: SSAValue, ranges: dict[SSAValue, Range]) -> bool:
+    """Returns whether this is a test for `a < b` that always fails, as that for a negative index may."""
+    op = condition.owner
+    if not isinstance(op, opf.TableOp) or op.name != "opf.compare" or op.option("predicate") != "lt":
+        return False
+    a, b = map(ranges.get, op.operands)
+    return a is not None and b is not None and a.low >= b.high
+
+
 def integer_ranges(region: FusedRegion, sizes: Sequence[int]) -> dict[SSAValue, Range]:
     """Returns the range of each integer and boolean scalar, in a domain of at most these sizes.
 
@@ -74,6 +105,10 @@ def integer_ranges(region: FusedRegion, sizes: Sequence[int]) -> dict[SSAValue, 
             found = None if table is None else Range(int(table.min(initial=0)), int(table.max(initial=0)))
         elif isinstance(op, Operation) and not op.operands and (number := splat(value)) is not None:
             found = Range(int(number), int(number))
+        elif isinstance(op, opf.CastOp) and (bounds := _float_bounds(op.x, ranges)) and of.kind is Kind.INTEGER:
+            found = Range(*map(int, bounds))
+        elif isinstance(op, Operation) and op.name == "opf.select" and _is_never_less(op.operands[0], ranges):
+            found = ranges[op.operands[2]]
         elif isinstance(op, Operation) and all(operand in ranges for operand in op.operands):
             found = _unwrapped(op, [ranges[operand] for operand in op.operands])
         ranges[value] = found if found and found.is_within(Range.of(of)) else Range.of(of)

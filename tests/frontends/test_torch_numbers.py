@@ -186,3 +186,15 @@ def test_symbolic_strides_follow_the_sizes(compiler):
     for x in (torch.randn(shape).to(compiler.device) for shape in ([3, 4], [5, 7])):
         assert compiled(x).stride() == function(x).stride() and torch.equal(compiled(x), x)
     assert len(compiler.programs) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_floor_division_of_special_and_distant_numbers(compiler, dtype):
+    special = torch.tensor([0, 1, 3, 0.1, 6e4, 1e-7, 1e-30, 1e30, torch.inf, torch.nan])
+    pairs = torch.cartesian_prod(*[torch.cat([special, -special])] * 2).T
+    spread = torch.randn(2, 4096) * 2.0 ** torch.randint(-10, 11, (2, 4096))
+    a, b = torch.cat([pairs, spread], 1).to(dtype)
+    result = compiler(torch.floor_divide)(a.to(compiler.device), b.to(compiler.device)).cpu()
+    expected = (a.float() // b.float()).to(dtype)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(result[expected == 0].signbit(), expected[expected == 0].signbit())

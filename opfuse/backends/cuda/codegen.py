@@ -15,7 +15,7 @@ from opfuse.dialects.kernel.ranges import Range, integer_ranges
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Size
 from opfuse.dialects.values import element, is_index, rank, splat, static_shape
-from opfuse.support.elements import F64, Element, Kind
+from opfuse.support.elements import F64, I32, I64, Element, Kind
 
 
 def instance(template: str, *arguments: object) -> str:
@@ -102,20 +102,30 @@ class BodyWriter(RegionWriter):
             return {}
         return integer_ranges(self.region, [Size.of(size).constant or 2**62 for size in op.domain(Shapes())])
 
+    def _is_small(self, value: SSAValue) -> bool:
+        """Returns whether the value is an i64 that 32 bits can hold."""
+        return value in self._ranges and element(value) is I64 and self._ranges[value].is_within(Range.of(I32))
+
     def _subscripts(self, load: kernel.LoadOp) -> Iterator[str]:
         """Yields the load's coordinates, and marks those that are in bounds at every point of the domain."""
         for coordinate, size in zip(load.coordinates, static_shape(load.tensor), strict=True):
             is_inside = size and coordinate in self._ranges and self._ranges[coordinate].is_within(Range(0, size - 1))
-            yield f"InBounds{{{self.names[coordinate]}}}" if is_inside else self.names[coordinate]
+            may_clamp = is_inside and isinstance(self.region.op, kernel.DomainKernel)
+            yield f"InBounds{{{self.names[coordinate]}}}" if may_clamp else self.names[coordinate]
 
     def expression(self, op: Operation) -> str:
         of, operands = element(op.results[0]), [self.names[operand] for operand in op.operands]
         if isinstance(op, opf.TableOp):
             template = (may_approximate(op) and op.ROW.cuda_half) or op.ROW.cuda
-            return template.format(*operands, **{name: op.option(name, "none") for name in op.ROW.attributes})
+            is_small = self._is_small(op.result)
+            if is_small and op.ROW.name in ("div", "rem") and all(map(self._is_small, op.operands)):
+                operands = [f"i32({operand})" for operand in operands]
+            text = template.format(*operands, **{name: op.option(name, "none") for name in op.ROW.attributes})
+            return f"i32({text})" if is_small else text
         if is_rounding(op):
             return f"op::rounded<{of}>({operands[0]})"
         if isinstance(op, opf.CastOp | kernel.ConvertOp):
+            of = I32 if self._is_small(op.result) else of
             return f"op::{'cast' if isinstance(op, opf.CastOp) else 'convert'}<{of}>({operands[0]})"
         if isinstance(op, kernel.FieldOp):
             return f"{instance('op::field', of, op.option('bits'))}({', '.join(operands)})"

@@ -113,11 +113,22 @@ def _floor_divide_floats(call: Call, a: SSAValue, b: SSAValue) -> SSAValue:
     """Returns Python's `a // b`. It is not `floor(a / b)`, because that quotient may round up to an integer."""
     ops = call.ops
     remainder = ops("rem", a, b)
-    multiple = ops("select", ops.compare(a, "eq", remainder), ops("mul", a, 0), ops("sub", a, remainder))  # 0 is signed
-    near = ops("div", ops("select", ops.compare(b, "eq", 0), a, multiple), b)  # an integer, apart from rounding errors
+    is_fraction = ops.compare(a, "eq", remainder)
+    multiple = ops("select", ops("or", is_fraction, ops.compare(b, "eq", 0)), a, ops("sub", a, remainder))
+    near = ops("div", multiple, b)  # an integer, apart from rounding errors, or else a fraction
+    near = ops("select", is_fraction, ops("mul", near, 0), near)  # 0 takes the quotient's sign
     near = ops("select", _was_rounded_up(call, remainder, b), ops("sub", near, 1), near)
     floor = ops("floor", near)
     return ops("select", ops.compare(ops("sub", near, floor), "gt", 0.5), ops("add", floor, 1), floor)
+
+
+def _floor_divide_halves(call: Call, a: SSAValue, b: SSAValue) -> SSAValue:
+    """Returns the same for 16-bit numbers. Where their f32 quotient rounds up to an integer, 16 bits cannot tell."""
+    ops = call.ops
+    quotient = ops("div", a, b)
+    underflows = ops("and", ops.compare(quotient, "eq", 0), _was_rounded_up(call, a, b))
+    is_undefined = ops("and", ops.compare(ops("abs", a), "eq", math.inf), ops.compare(b, "ne", 0))
+    return ops("select", is_undefined, math.nan, ops("select", underflows, -1, ops("floor", quotient)))
 
 
 @translates("div", "true_divide")
@@ -131,8 +142,8 @@ def divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None)
             return ops("trunc", ops("div", call.promoted(a), call.promoted(b)))
         b = b if has_scalar else call.promoted(b)
         a, b = (ops.tensor(each, call.opmath_element) for each in (call.promoted(a), b))
-        whole = ops("trunc", ops("div", a, b)) if rounding_mode == "trunc" else _floor_divide_floats(call, a, b)
-        return call.promoted(whole)
+        floor = _floor_divide_halves if call.element.is_storage_only and not has_scalar else _floor_divide_floats
+        return call.promoted(ops("trunc", ops("div", a, b)) if rounding_mode == "trunc" else floor(call, a, b))
     a, b = call.promoted(a), call.promoted(b)
     quotient = ops("div", a, b)
     if rounding_mode == "trunc":

@@ -176,7 +176,7 @@ func.func @short_windows(%x: tensor<4x6xbf16>, %taps: tensor<5x3xi32>, %w: tenso
   return %2 : tensor<4x5xbf16>
 }
 
-// Not unrolled: a long window, and a gather of whole rows.
+// Not unrolled: a long window, and a gather of whole rows that only the call knows.
 // CHECK-LABEL: @other_windows
 // CHECK-COUNT-2: kernel.reduce
 func.func @other_windows(%x: !t, %long: tensor<5x33xi32>, %rows: tensor<5x3xi32>) -> (tensor<4x5xf32>, tensor<5x6xf32>) {

@@ -10,9 +10,9 @@ from opfuse.dialects import kernel, opf
 from opfuse.dialects.kernel.affine import affine_forms
 from opfuse.dialects.kernel.attention import KEY, MAX_DOMAIN, QUERY
 from opfuse.dialects.kernel.loads import load_ops, loads_of
-from opfuse.dialects.kernel.ranges import Range, integer_ranges
+from opfuse.dialects.kernel.ranges import integer_ranges
 from opfuse.dialects.values import element, is_tensor, rank
-from opfuse.support.elements import F32, I32, I64
+from opfuse.support.elements import F32, I64
 
 _ABSENT = {
     "score": "template <class Point, class Real> static DEV Real score(Point&, Real score) { return score; }",
@@ -30,13 +30,12 @@ def _conversions(region: kernel.FusedRegion) -> list[Operation]:
 class _ScoreWriter(BodyWriter):
     """Writes a region that runs for every score, where each instruction counts.
 
-    An i64 whose range fits is computed in 32 bits. With `is_half`, the result has 16 bits, so division may be inexact.
+    With `is_half`, the result has 16 bits, so division may be inexact.
     """
 
     def __init__(self, region: kernel.FusedRegion, inputs: Sequence[SSAValue], is_half: bool) -> None:
         super().__init__(region, inputs, range(len(region.yielded)), region.given)
-        ranges = integer_ranges(region, MAX_DOMAIN)
-        self._small = {value for value, known in ranges.items() if known.is_within(Range.of(I32))}
+        self._ranges = integer_ranges(region, MAX_DOMAIN)
         self._loads, self._is_half = dict(zip(load_ops(region), loads_of(region, 4), strict=True)), is_half
         self._forms, self._conversions = affine_forms(region, 4), _conversions(region)
 
@@ -72,10 +71,6 @@ class _ScoreWriter(BodyWriter):
                 return f"{instance('load_run', *numbers)}({self._listed('at', op.coordinates)})"
         if op in self._conversions and (step := self._forms[op.operands[0]].steps.get(KEY)) in (1, -1):
             return f"{instance('convert_run', self._conversions.index(op), step)}(at, {operands[0]})"
-        if isinstance(op, opf.TableOp) and element(result) is I64 and result in self._small:
-            if op.ROW.name in ("div", "rem") and self._small.issuperset(op.operands):
-                return op.ROW.cuda.format(*(f"i32({operand})" for operand in operands))
-            return f"i32({super().expression(op)})"
         is_decided_on = any(is_rounding(use.operation) for use in result.uses)
         if op.name == "opf.div" and element(result) is F32 and self._is_half and not is_decided_on:
             return f"approx::div({', '.join(operands)})"
