@@ -181,3 +181,17 @@ def test_torch_compiles_cpu_tensors_for_it(webgpu, monkeypatch):
         compiled = torch.compile(model, backend=backend, options={"target": "webgpu", "strict": True})
         torch.testing.assert_close(compiled(x), model(x))
     assert len(submits) == 1
+
+
+def test_products_of_coordinates_need_i64_only_at_large_sizes(webgpu):
+    def last_square(count):
+        def body(ops, x):
+            at = ops.iota(axis=0, type=f"{count}xi64")
+            return ops.add(ops.cast(ops.mul(at, at), to="f32"), x)
+
+        x = np.zeros(count, np.float32)
+        return opfuse.compile(trace(body, x), target="webgpu")(x)[-1]
+
+    assert last_square(30000) == np.float32(29999**2)
+    with pytest.raises(opfuse.OpfuseError, match="needs i64"):
+        last_square(70000)

@@ -77,7 +77,7 @@ class BodyWriter(RegionWriter):
     ) -> None:
         """`given` has an expression for each value that the kernel passes in."""
         super().__init__(region, inputs, results, list(given or {}))
-        self._given, self._indices = given or {}, index_values(self.values)
+        self._given, (self._indices, self._condition) = given or {}, index_values(self.values)
 
     def type_of(self, value: SSAValue) -> str:
         return "INDEX" if value in self._indices else type_of(element(value))
@@ -90,7 +90,7 @@ class BodyWriter(RegionWriter):
     def lines(self, wanted: Sequence[SSAValue], ending: Iterable[str]) -> list[str]:
         """Returns the statements that compute `wanted`, and then the ending that uses them."""
         given = [f"{self.declare(value)} = {self.type_of(value)}({text});" for value, text in self._given.items()]
-        return _without_unused([*given, *self.statements(wanted), *ending])
+        return _without_unused([*self._condition, *given, *self.statements(wanted), *ending])
 
     def returning(self, value: SSAValue) -> list[str]:
         return self.lines([value], [f"return {self.value(value)};"])

@@ -1,10 +1,11 @@
 """Finds the i64 values of a region that 32 bits can hold.
 
 Coordinates are i64 in the IR, which is slow on a GPU, and which an adapter may lack. Those that this finds get the type
-INDEX, which a call makes i32 if all of its sizes and `index` operands are below `INDEX_BOUND`, and otherwise i64.
+INDEX, which a call makes i32 if all of its sizes and `index` operands are small enough, and otherwise i64.
 """
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from xdsl.ir import SSAValue
@@ -14,7 +15,8 @@ from opfuse.dialects.opf.layers import SEARCHES
 from opfuse.dialects.values import element, is_index, is_tensor, splat
 from opfuse.support.elements import I64, Kind
 
-INDEX_BOUND = 1 << 28  # which leaves room for a few sums
+_SIZE_BITS = (28, 24, 20, 15)  # the first leaves room for a few sums, and the others for products
+_CONDITION = "// Indices are narrow only if sizes fit in "
 _LIMIT = 1 << 31
 
 # A bound on the magnitude of each op's result, from those of its operands.
@@ -26,11 +28,11 @@ _BOUNDS: dict[str, Callable[[Sequence[float]], float]] = {
 }
 
 
-def _bound(value: SSAValue, known: dict[SSAValue, float]) -> float:
+def _bound(value: SSAValue, known: dict[SSAValue, float], largest: int) -> float:
     op = value.owner
     is_position = isinstance(op, kernel.FoldOp) and op.option("kind") in SEARCHES
     if is_index(value) or is_position or isinstance(op, kernel.IndexOp):
-        return INDEX_BOUND
+        return largest
     if (number := splat(value)) is not None:
         return abs(number)
     if isinstance(op, opf.CastOp) and element(op.x).kind is not Kind.FLOAT:
@@ -46,18 +48,28 @@ def _bound(value: SSAValue, known: dict[SSAValue, float]) -> float:
     return math.inf
 
 
-def index_values(values: Sequence[SSAValue]) -> set[SSAValue]:
-    """Returns those of the values that may have the type INDEX. Operands must come before the ops that read them."""
+def _fitting(values: Sequence[SSAValue], largest: int) -> set[SSAValue]:
     known: dict[SSAValue, float] = {}
     for value in values:
         if not is_tensor(value) and (is_index(value) or element(value) is I64):
-            known[value] = _bound(value, known)
+            known[value] = _bound(value, known, largest)
     return {value for value, bound in known.items() if bound < _LIMIT}
+
+
+def index_values(values: Sequence[SSAValue]) -> tuple[set[SSAValue], list[str]]:
+    """Returns those of the values that may have the type INDEX, and any comment that `index_type` must find.
+
+    Operands must come before the ops that read them.
+    """
+    fitting = {bits: _fitting(values, 1 << bits) for bits in _SIZE_BITS}
+    bits = max(fitting, key=lambda bits: (len(fitting[bits]), bits))
+    return fitting[bits], [f"{_CONDITION}{bits} bits"] * (bits != _SIZE_BITS[0])
 
 
 def index_type(source: str, numbers: Iterable[int]) -> dict[str, str]:
     """Returns the linker's constant INDEX for a call with these sizes and `index` operands, if the source uses it."""
-    return {"INDEX": "i32" if max(map(abs, numbers)) < INDEX_BOUND else "i64"} if "INDEX" in source else {}
+    bits = min([_SIZE_BITS[0], *map(int, re.findall(rf"{_CONDITION}(\d+)", source))])
+    return {"INDEX": "i32" if max(map(abs, numbers)) < 1 << bits else "i64"} if "INDEX" in source else {}
 
 
 def index_words(operands: Mapping[str, int]) -> dict[str, int]:
