@@ -157,6 +157,7 @@ LAYOUTS = {
         lambda x: x.new_empty_strided(x.shape, (8, 1)).copy_(x).as_strided((2, 2), (16, 1)) + 1,
         lambda: torch.randn(3, 4),
     ),
+    "windows by as_strided": (lambda x: x.neg().as_strided((4, 5), (2, 1)) + 1, lambda: torch.randn(3, 4)),
     "axes of size 1": (lambda x: x.permute(2, 0, 1).clone(), lambda: torch.randn(3, 4, 1)),
     "one channel": (lambda x: x.clone(memory_format=torch.channels_last), lambda: torch.randn(2, 1, 4, 5)),
     "no elements": (lambda x: x.new_empty_strided((0, 3), (1, 7)), lambda: torch.randn(3)),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate
 from typing import Any
 
@@ -10,8 +11,9 @@ from xdsl.ir import SSAValue
 
 from opfuse.dialects.sizes import Dim, Size
 from opfuse.dialects.values import element, static_shape
+from opfuse.frontends.torch.nodes import example, is_view
 from opfuse.frontends.torch.strides import moves_elements
-from opfuse.frontends.torch.table import Call, translates
+from opfuse.frontends.torch.table import Call, translates, translator_for
 from opfuse.passes.importing.builder import Operand, Unsupported
 from opfuse.support.elements import F64, I64, Kind
 
@@ -27,11 +29,23 @@ def _reshape(call: Call, x: SSAValue, *_: Any) -> SSAValue:
 
 
 @translates("as_strided")
-def _as_strided(call: Call, x: SSAValue, *_: Any, **__: Any) -> SSAValue:
-    """torch's global pooling of a channels-last tensor ends with one that moves no element."""
-    if moves_elements(call.node):
+def _as_strided(call: Call, x: SSAValue, size: Sequence[Dim], stride: Sequence[Dim], storage_offset: Any = None) -> Any:
+    """Gathers from a contiguous x, if no reader could tell that from a view, and it stays within x.
+
+    torch's global pooling of a channels-last tensor ends with one that moves no element.
+    """
+    if not moves_elements(call.node):
+        return x
+    ops, numbers = call.ops, (*call.shape_of(0), *size, *stride)
+    is_only_read = all(translator_for(user.target) and not is_view(user) for user in call.node.users)
+    if storage_offset is not None or not is_only_read or not all(isinstance(each, int) for each in numbers):
         raise Unsupported
-    return x
+    base = example(call.node.args[0])
+    last = sum((length - 1) * step for length, step in zip(call.result.shape, call.result.stride(), strict=True))
+    if not base.is_contiguous() or not size or 0 in size or last >= base.numel():
+        raise Unsupported
+    steps = (ops("mul", ops.along(axis, size[axis], len(size)), stride[axis]) for axis in range(len(size)))
+    return ops("take", ops.reshape(x, [base.numel()]), reduce(lambda a, b: ops("add", a, b), steps), axis=0)
 
 
 @translates("view.dtype")
