@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import var_operand_def
 from xdsl.utils.exceptions import VerifyException
 
+from opfuse.dialects import opf
 from opfuse.dialects.kernel.base import RegionKernel
 from opfuse.dialects.kernel.loads import Load
 from opfuse.dialects.kernel.region_ops import IndexOp
@@ -16,6 +17,13 @@ from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Shape
 from opfuse.dialects.values import is_index, is_tensor, rank
 
+_ONE_INSTRUCTION = {"abs", "add", "and", "cast", "compare", "convert", "index", "max", "min", "mul", "neg", "not", "or"}
+_ONE_INSTRUCTION |= {"relu", "select", "sub", "xor"}
+
+
+def is_one_instruction(op: Operation) -> bool:
+    return op.name.partition(".")[2] in _ONE_INSTRUCTION
+
 
 class DomainSpec(KernelSpec):
     """The operands of the launch are the body's inputs, the sizes of the domain, and the outputs."""
@@ -24,6 +32,7 @@ class DomainSpec(KernelSpec):
     pointwise: tuple[int, ...]  # those read or written at the point, numbered among the inputs and the outputs
     coordinates: bool = False  # whether the body holds a kernel.index
     loads: tuple[Load, ...] = ()  # each kernel.load of the body, or none to leave them all as scalar accesses
+    costly_ops: int = 0  # how many at each point take many instructions, as a division or an exponential does
 
     def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
         if not 0 <= self.inputs <= len(inputs) or not all(map(is_index, inputs[self.inputs :])):
@@ -73,4 +82,7 @@ class DomainKernel(RegionKernel):
         read = [argument.index for value, argument in body.inputs() if is_tensor(value) and not is_tensor(argument)]
         written = [count + number for number, value in enumerate(body.yielded) if not is_tensor(value)]
         has_index = any(isinstance(op, IndexOp) for op in body.block.ops)
-        return {"inputs": count, "pointwise": (*read, *written), "coordinates": has_index}
+        sources = body.sources()
+        costly = [op for op in body.block.ops if isinstance(op, opf.TableOp) and not is_one_instruction(op)]
+        costly_ops = sum(not all(map(is_index, sources[op.result])) for op in costly)
+        return {"inputs": count, "pointwise": (*read, *written), "coordinates": has_index, "costly_ops": costly_ops}

@@ -6,6 +6,8 @@ from opfuse.dialects.kernel.affine import Affine, affine_forms
 from opfuse.dialects.kernel.fused_region import FusedRegion
 from opfuse.dialects.kernel.region_ops import IndexOp, LoadOp
 
+_MAX_STEP = 1 << 10
+
 
 @dataclass(frozen=True)
 class Subscript:
@@ -14,6 +16,8 @@ class Subscript:
     axes: tuple[int, ...] = ()  # those of the domain on which it depends
     follows: int | None = None  # one of them, along which it advances by exactly 1
     offset: int | None = None  # its distance from the point's coordinate on that axis, if that is a constant
+    skips: int | None = None  # if it follows none: one along which it advances by another constant, `step`
+    step: int = 1
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,9 @@ class Load:
 
 def _subscript(form: Affine) -> Subscript:
     follows = max((axis for axis, step in form.steps.items() if step == 1), default=None)
+    if follows is None and (known := [pair for pair in form.steps.items() if pair[1] and abs(pair[1]) <= _MAX_STEP]):
+        skips, step = max(known)
+        return Subscript(tuple(sorted(form.steps)), skips=skips, step=step or 1)
     is_shift = follows is not None and len(form.steps) == 1 and abs(form.constant or 0) < 2**63
     return Subscript(tuple(sorted(form.steps)), follows, form.constant if is_shift else None)
 

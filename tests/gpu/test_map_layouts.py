@@ -10,7 +10,7 @@ from tests.programs import random
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch):
     """A small map would take a thread for each point."""
-    monkeypatch.setattr(vectors, "SMALL_POINTS", 0)
+    monkeypatch.setattr(vectors, "BUSY_THREADS", 0)
 
 
 def shifted(x, by):
@@ -80,3 +80,57 @@ def test_reversed_axes_with_a_short_last_one(run, type):
     x = random(type)
     perm = list(reversed(range(x.ndim)))
     run.check(lambda ops, x, y: ops.transpose(ops.sub(x, y), perm=perm), x, x[..., :1, :].copy())
+
+
+def stored_in(x, order):
+    """The same values, with the axes in that order in memory."""
+    return x.transpose(order).copy().transpose(np.argsort(order))
+
+
+def with_coordinates(ops, x, y):
+    """Adds a different multiple of each coordinate, so that no two of them can be swapped."""
+    type = "x".join([*map(str, x.type.get_shape()), "i32"])
+    total = ops.cast(ops.sub(x, y), to="i32")
+    for axis in range(len(x.type.get_shape())):
+        total = ops.add(total, ops.mul(ops.iota(type=type, axis=axis), ops.constant(1000 * 7**axis, "i32")))
+    return total
+
+
+@pytest.mark.parametrize(
+    "type, order",
+    [
+        ("33x8x1x136xi16", [3, 1, 2, 0]),
+        ("70x130x3x3xi16", [3, 2, 1, 0]),
+        ("3x3x50x136xi8", [3, 2, 1, 0]),
+        ("150x67x4xi16", [1, 0, 2]),
+        ("6x5x8x11x18xi16", [2, 0, 3, 4, 1]),
+        ("2x99x131xi32", [0, 2, 1]),
+    ],
+)
+def test_a_permuted_input_beside_coordinates(run, type, order):
+    run.check(with_coordinates, stored_in(random(type), order), random(type, 1))
+
+
+@pytest.mark.parametrize("step", [1, 2, -3])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_slice_of_a_concat_with_a_transposed_part(run, axis, step):
+    def body(ops, *parts):
+        return ops.slice(ops.concat(*parts, axis=axis), axis=1, step=step)
+
+    run.check(body, random("150x203xf16"), stored_in(random("150x203xf16", 1), [1, 0]))
+
+
+@pytest.mark.parametrize("type", ["3x3x50x136xbf16", "5x7x3x33xi8", "2x29x4x3x40xf32", "3x2x9x17xf64"])
+def test_short_last_axes_merge_into_columns(run, type):
+    x = random(type)
+    perm = list(reversed(range(x.ndim)))
+    run.check(lambda ops, x, y: ops.sub(ops.transpose(x, perm=perm), y), x, x.transpose(perm)[::-1].copy())
+
+
+@pytest.mark.parametrize("element", ["i8", "bf16", "i64"])
+@pytest.mark.parametrize("sizes", [(64, 72, 136), (65, 3, 131)])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_several_transposed_parts(run, axis, sizes, element):
+    shapes = [f"2x{size}x80" if axis == 1 else f"2x80x{size}" for size in sizes]
+    a, b, c = (random(f"{shape}x{element}", seed) for seed, shape in enumerate(shapes))
+    run.check(lambda ops, *parts: ops.concat(*parts, axis=axis), stored_in(a, [0, 2, 1]), b, stored_in(c, [0, 2, 1]))

@@ -119,3 +119,28 @@ def test_reversed_rows(run):
     run.check(
         lambda ops, x: [ops.softmax(x, axis=1), ops.reduce(x, kind="argmax", axes=[1])], random("9x512xf32")[:, ::-1]
     )
+
+
+# shape, order in memory, reduced axes
+PERMUTED = {
+    "short rows": ("64x200x24xf32", [1, 2, 0], [2]),
+    "odd rows": ("16001x35xbf16", [1, 0], [1]),
+    "long rows": ("400x700xf32", [1, 0], [1]),
+    "tiles of columns": ("136x3x331xbf16", [2, 1, 0], [1]),
+    "tiles of rows": ("150x261x2xf32", [1, 0, 2], [2]),
+    "two reduced axes": ("40x6x11x32xf16", [3, 2, 1, 0], [2, 3]),
+}
+
+
+@pytest.mark.parametrize("has_coordinates", [False, True])
+@pytest.mark.parametrize("name", PERMUTED)
+def test_an_input_in_another_order_than_the_results(run, name, has_coordinates):
+    type, order, axes = PERMUTED[name]
+    x = random(type).transpose(order).copy().transpose(np.argsort(order))
+
+    def body(ops, x):
+        if has_coordinates:
+            x = ops.concat(ops.slice(x, axis=0, start=3), ops.neg(ops.slice(x, axis=0, stop=3)), axis=0)
+        return statistics(ops, x, axes)
+
+    run.check(body, x)

@@ -61,7 +61,13 @@ func.func @transposed(%x: tensor<?x?xf32>) -> tensor<?x?xf32> {
 // PERMUTED:      launch reduce_reduce_split
 // PERMUTED-NEXT:   variant Reduce<Body, 1, 2, {{.*}} AccessModes<4, false, CONTIGUOUS, BROADCAST>, 0,
 
-// RUN: opfuse-opt %s --emit plan --entry transposed --input x=4096x4096 | filecheck %s --check-prefix=LAYOUT
+// The results lie across the input. A warp then covers a few columns and a few rows, and fills sectors of both.
+// RUN: opfuse-opt %s --emit plan --entry transposed --input x=1024x4096 | filecheck %s --check-prefix=ACROSS
+// ACROSS:      variant {{.*}} Along<AccessModes<4, false, STRIDED, CONTIGUOUS>, 1>
+// ACROSS-NOT:  launch
+
+// With long odd rows, a transposing copy is faster.
+// RUN: opfuse-opt %s --emit plan --entry transposed --input x=4097x4097 | filecheck %s --check-prefix=LAYOUT
 // LAYOUT:      launch reduce_softmax
-// LAYOUT-NEXT:   variant {{.*}} AccessModes<4, false, CONTIGUOUS, CONTIGUOUS>, 0,
+// LAYOUT-NEXT:   variant {{.*}} Peeled<AccessModes<4, true, CONTIGUOUS, CONTIGUOUS>>, 0,
 // LAYOUT:      launch copy

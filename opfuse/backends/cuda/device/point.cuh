@@ -5,7 +5,18 @@
 
 template <int I, class Point> DEV auto read(Point& at) { return at.template read<I>(); }
 template <int I, class Point> DEV i64 scalar(Point& at) { return at.template scalar<I>(); }
-template <int AXIS, class Point> DEV i64 coordinate(Point& at) { return at.coordinates[AXIS]; }
+
+// A Body whose domain the planner has permuted. POSITIONS says where each of the region's axes went.
+template <class Body, int... POSITIONS> struct Permuted : Body {};
+template <class Body, int AXES, int RANK, class Index, class Offset> struct StridedPoint;
+template <int AXIS> DEV constexpr int position_of(const void*) { return AXIS; }
+template <int AXIS, class Body, int... POSITIONS, int AXES, int RANK, class Index, class Offset>
+DEV constexpr int position_of(const StridedPoint<Permuted<Body, POSITIONS...>, AXES, RANK, Index, Offset>*) {
+  constexpr int all[] = {POSITIONS...};
+  return all[AXIS];
+}
+
+template <int AXIS, class Point> DEV i64 coordinate(Point& at) { return at.coordinates[position_of<AXIS>(&at)]; }
 template <int AXIS, class Point> DEV i64 coordinate_from_end(Point& at) {
   return at.operands->output(0).sizes[AXIS] - 1 - at.coordinates[AXIS];
 }

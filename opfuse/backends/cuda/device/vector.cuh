@@ -12,13 +12,14 @@ enum AccessMode {
   UNALIGNED,   // stride 1 at any alignment: see load_unaligned. Stores are scalar
   BROADCAST,   // stride 0: one element for all the points
   TRANSPOSED,  // contiguous along the second-to-last axis: see transposing.cuh
+  SPACED,      // for a `Load`: one scalar access for each point, at even steps
   INDIRECT,    // not accessed at the point's coordinates: gathered, scattered, or a size
 };
 
 // The vector width, and the access mode of each input and then each output. RAGGED means that a vector may be partial.
 template <int WIDTH_, bool RAGGED_, AccessMode... EACH> struct AccessModes {
   static constexpr int WIDTH = WIDTH_, AXIS_FROM_END = 0;
-  static constexpr bool RAGGED = RAGGED_, PEELED = false, FLAT = false;
+  static constexpr bool RAGGED = RAGGED_, PEELED = false, FLAT = false, TILED = false;
   using Loads = Types<>;
   static DEV constexpr AccessMode at(int i) {
     constexpr AccessMode all[] = {EACH...};
@@ -43,7 +44,8 @@ template <class Modes, u32 RUN_ = ~0u, int LENGTH_ = 0> struct Flat : Modes {
 };
 
 // How a vector does one kernel.load. If it is CONTIGUOUS or UNALIGNED, the coordinate AXIS advances by 1 at each point
-// and no other varies. In flat vectors it advances at each row, whose points the coordinate INNER numbers.
+// and no other varies. In flat vectors it advances at each row, whose points the coordinate INNER numbers. If it is
+// SPACED, it advances by INNER at each point. If it is TRANSPOSED, the coordinate INNER advances by 1 at each row.
 template <class Element, AccessMode MODE_, int AXIS_ = 0, int INNER_ = -1> struct Load {
   using T = Element;
   static constexpr AccessMode MODE = MODE_;
@@ -84,8 +86,9 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
       if constexpr (!is_gathered<N>()) {
         return Base::template load<I>(N, where...);
       } else {
-        if (gathering)
-          get<N>(gathering->gathered) = fetch<TypeAt<N, typename Modes::Loads>>(this->operands->input(I), where...);
+        using Load = TypeAt<N, typename Modes::Loads>;
+        if constexpr (Load::MODE != TRANSPOSED)
+          if (gathering) get<N>(gathering->gathered) = fetch<Load>(this->operands->input(I), where...);
         return get<N>(vector->gathered).widened(number);
       }
     }
@@ -198,6 +201,16 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
       return Fragment<T>::of([&](int) { return element; });
     } else if constexpr (Load::MODE == CONTIGUOUS) {
       return operand.template load_or_zero<T, Fragment<T>, Offset>(i64(where)...);  // clamping would misalign it
+    } else if constexpr (Load::MODE == SPACED) {
+      constexpr int STEP = Load::INNER, BEHIND = least(STEP, 0) * WIDTH, AHEAD = greatest(STEP, 0) * WIDTH;
+      const i64 coordinates[] = {where...}, start = coordinates[Load::AXIS], size = operand.sizes[Load::AXIS];
+      T* base;
+      if (!(operand.template locate<Offset, Load::AXIS>(base, where...) & (start >= -AHEAD) & (start < size - BEHIND)))
+        return {};
+      return Fragment<T>::of([&](int i) {
+        const Offset position = Offset(start) + i * STEP;
+        return Bits<Offset>(position) < Bits<Offset>(size) ? base[position * Offset(operand.strides[Load::AXIS])] : T{};
+      });
     } else {
       constexpr int INNER = Load::INNER;
       const i64 coordinates[] = {where...}, row = coordinates[Load::AXIS], rows = operand.sizes[Load::AXIS];

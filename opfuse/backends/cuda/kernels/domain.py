@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Annotated
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
 
 from opfuse.backends.base.iteration_space import IterationSpace
-from opfuse.backends.base.plan import ceil_div
+from opfuse.backends.base.plan import Kernel, ceil_div
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.params import Operands, Struct
+from opfuse.dialects.kernel import DomainSpec
 
 _MAX_VECTOR_WIDTH = 8
 _MAX_32_BIT = 2**31 - 2**16  # with room for the points past the end in the last block
@@ -36,8 +37,26 @@ class DomainParams(Struct):
     operands: Annotated[Operands, "Operands<Body, RANK>"]
 
 
+@dataclass(frozen=True)
 class Domain(IterationSpace):
     """An iteration space that threads cover in vectors."""
+
+    positions: tuple[int, ...] = ()  # of each axis whose coordinate the region may read, once they have moved
+    costly_ops: int = 0  # at each point
+
+    @classmethod
+    def of(cls, kernel: Kernel[DomainSpec]) -> Self:
+        return replace(super().of(kernel), costly_ops=kernel.spec.costly_ops)
+
+    def permuted(self, order: Sequence[int]) -> "Domain":
+        """Returns the domain with its axes in that order. The kernel's Body is then `body`."""
+        moved = self._with([self.shape[axis] for axis in order], [view.permuted(order) for view in self.views])
+        positions = tuple(map(order.index, self.positions or range(len(order)))) if self.keeps_axes else ()
+        return replace(moved, positions=() if positions == tuple(sorted(positions)) else positions)
+
+    def body(self, name: str = "Body") -> str:
+        """Returns the C++ Body that reads its coordinates where they are in this domain."""
+        return instance("Permuted", name, *self.positions) if self.positions else name
 
     @property
     def index_type(self) -> str:

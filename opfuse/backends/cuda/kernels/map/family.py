@@ -8,11 +8,13 @@ from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import body_source, instance
 from opfuse.backends.cuda.kernels.domain import Domain
 from opfuse.backends.cuda.kernels.map.loads import with_long_rows
-from opfuse.backends.cuda.kernels.map.transposing import blocked, plan_transposing, with_contiguous_axes_last
-from opfuse.backends.cuda.kernels.map.vectors import is_small, plan_vectors
+from opfuse.backends.cuda.kernels.map.transposing import plan_transposing, with_contiguous_axes_last
+from opfuse.backends.cuda.kernels.map.vectors import most_points, plan_vectors
 from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.dialects.kernel import MapSpec
 from opfuse.dialects.kernel.loads import Load
+
+_LEAST_TRANSPOSED = 16  # points for each thread; with fewer, the transposing kernels would leave the GPU partly idle
 
 
 def plan_map(plan: Plan, kernel: Kernel[MapSpec]) -> None:
@@ -28,12 +30,10 @@ def plan_points(plan: Plan, name: str, source: str, body: str, domain: Domain, l
         return
     if not loads or not domain.shape:  # a load's subscripts name the axes
         domain = domain.merged(0, len(domain.shape))
-    if is_small(plan, domain):
-        plan_vectors(plan, name, source, body, domain, loads)
-    elif (permuted := with_contiguous_axes_last(domain)) is not None:
+    if most_points(plan, domain) >= _LEAST_TRANSPOSED and (permuted := with_contiguous_axes_last(domain)) is not None:
         plan_transposing(plan, name, source, body, permuted)
     else:
-        plan_vectors(plan, name, source, body, blocked(domain), loads)
+        plan_vectors(plan, name, source, body, domain, loads)
 
 
 def plan_copy(plan: Plan, source: View, target: View) -> None:

@@ -25,6 +25,13 @@ def followed_axis(load: Load, axis: int) -> int | None:
     return varying[0] if len(varying) == 1 and load.subscripts[varying[0]].follows == axis else None
 
 
+def stepped_axis(load: Load, axis: int) -> tuple[int, int] | None:
+    """Returns the same for any constant step, and that step."""
+    varying = [(number, each) for number, each in enumerate(load.subscripts) if axis in each.axes]
+    (number, only), *others = varying
+    return (number, only.step) if not others and axis in (only.follows, only.skips) else None
+
+
 def is_contiguous(domain: Domain, load: Load, axis: int) -> bool:
     followed = followed_axis(load, axis)
     return followed is not None and tensor_of(domain, load).strides[followed] == 1
@@ -58,13 +65,17 @@ def flat_axes(domain: Domain, load: Load, first: int) -> tuple[int, int] | None:
 def loads_as_rows(domain: Domain, loads: Sequence[Load], axes: Sequence[int]) -> tuple[Load, ...]:
     """Returns the loads with their axes numbered as in `domain.as_rows(axes)`, or none if that may merge axes."""
     kept = [axis for axis in range(len(domain.shape)) if axis not in axes] or [-1]  # as_rows adds an axis if it must
-    order = [*kept, *axes]
+    return permuted_loads(loads, [*kept, *axes]) if domain.keeps_axes else ()
+
+
+def permuted_loads(loads: Sequence[Load], order: Sequence[int]) -> tuple[Load, ...]:
+    """Returns the loads with their axes numbered as in `domain.permuted(order)`."""
 
     def moved(each: Subscript) -> Subscript:
-        follows = None if each.follows is None else order.index(each.follows)
-        return replace(each, axes=tuple(sorted(map(order.index, each.axes))), follows=follows)
+        follows, skips = (None if axis is None else order.index(axis) for axis in (each.follows, each.skips))
+        return replace(each, axes=tuple(sorted(map(order.index, each.axes))), follows=follows, skips=skips)
 
-    return tuple(replace(load, subscripts=tuple(map(moved, load.subscripts))) for load in loads if domain.keeps_axes)
+    return tuple(replace(load, subscripts=tuple(map(moved, load.subscripts))) for load in loads)
 
 
 def with_long_rows(domain: Domain, loads: Sequence[Load], computed: Sequence[int]) -> tuple[Domain, tuple[Load, ...]]:

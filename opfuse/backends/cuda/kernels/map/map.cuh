@@ -1,6 +1,7 @@
 // kernel.map: each thread applies the Body to a few vectors of points.
 #pragma once
 #include "device/vector.cuh"
+#include "kernels/map/tile_order.cuh"
 
 template <class Body, int AXES, int RANK, class Index, class Modes, int FIRST, int VECTORS> struct Map {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, WIDTH = Modes::WIDTH;
@@ -13,12 +14,11 @@ template <class Body, int AXES, int RANK, class Index, class Modes, int FIRST, i
 
   // Vectors are numbered within runs: a row each or, if they are flat, all the points of the axes from FIRST on.
   static DEV void place(const Params& p, Points& vector, Index number) {
-    constexpr bool IS_LAST = Modes::AXIS_FROM_END == 0;
     Coordinate(&at)[AXES] = vector.coordinates;
     vector.operands = &p.operands, vector.sizes = p.sizes;
-    // Along an outer axis, adjacent threads take adjacent vectors in pairs, so as to fill sectors.
-    unravel<0, Modes::FLAT ? FIRST + 1 : AXES>(IS_LAST ? number : number / 2, p.grid, at);
-    Coordinate first = (IS_LAST ? at[FIRST] : 2 * at[FIRST] + Coordinate(number % 2)) * WIDTH;
+    const Index position = Modes::TILED ? p.tiles(least(number, Index(p.vectors) - 1)) : number;
+    unravel<0, Modes::FLAT ? FIRST + 1 : AXES>(position, p.grid, at);
+    Coordinate first = at[FIRST] * WIDTH;
     if constexpr (Modes::PEELED) {
       u32 shift = u32(p.shift);
 #pragma unroll
@@ -39,6 +39,7 @@ template <class Body, int AXES, int RANK, class Index, class Modes, int FIRST, i
     const auto apply = [](auto& at) { Body::apply(at); };
     Points vectors[VECTORS];
     typename Points::Point points[VECTORS][WIDTH];
+    prefetch_params(p);
     wait_for_previous_kernel();
 #pragma unroll
     for (int i = 0; i < VECTORS; ++i) {

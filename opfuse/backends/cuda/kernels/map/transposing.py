@@ -19,7 +19,6 @@ _REGISTER_BAND, _SHARED_BAND = 32, 8
 _MIN_POINTS = 1024  # in a matrix; the reads of a smaller one stay in L1 without a tile
 _MIN_REGISTER_BYTES = 8  # of a vector; below this, shared memory is faster
 _MIN_COLUMNS = 16  # with fewer, a warp's scalar loads touch few enough cache lines
-_MIN_RUN, _MAX_RUN = 8, 128  # results that neighbouring threads store, where no tile applies
 _TILE_SIDE = 64  # of a square tile in shared memory
 _TILE_POINTS = _TILE_SIDE**2
 _RUN_COST = 12  # of starting a run of elements in memory, in elements
@@ -40,45 +39,16 @@ def with_contiguous_axes_last(domain: Domain) -> Domain | None:
     They apply if an input is contiguous along an axis other than the last. That axis becomes the second-to-last.
     """
     last = len(domain.shape) - 1
-    if domain.keeps_axes or len(domain.pointwise) < len(domain.operands):
+    if len(domain.pointwise) < len(domain.operands):
         return None
     for view in sorted(domain.views[: domain.inputs], key=lambda view: -view.distinct_bytes):
         if abs(view.strides[last]) > 1 and 1 in view.strides:
             axis = view.strides.index(1)
             rows, columns = view.shape[axis], view.shape[last]
-            if columns >= _MIN_COLUMNS and (rows >= _MIN_COLUMNS or rows * columns >= _MIN_POINTS):
-                order = [*(other for other in range(last) if other != axis), axis, last]
-                return domain.changed(lambda view: view.permuted(order))  # noqa: B023 (it is called at once)
+            are_runs_long = rows >= _MIN_COLUMNS or (view.strides[last] == rows and rows * columns >= _MIN_POINTS)
+            if columns >= _MIN_COLUMNS and are_runs_long:
+                return domain.permuted([*(other for other in range(last) if other != axis), axis, last])
     return None
-
-
-def blocked(domain: Domain) -> Domain:
-    """Returns the domain in an order that keeps a transposed input's reads in L1, for rows too short for a tile.
-
-    Threads then cover a short run of the results, and next step along the axis on which the input is contiguous.
-    """
-    if domain.keeps_axes or len(domain.pointwise) < len(domain.operands) or not domain.inputs:
-        return domain
-    shape, largest = domain.shape, max(domain.views[: domain.inputs], key=lambda view: view.distinct_bytes)
-    if shape[-1] >= _MIN_COLUMNS or 1 not in largest.strides or abs(largest.strides[-1]) <= 1:
-        return domain
-    axis = largest.strides.index(1)
-    cut = next((each for each in range(len(shape) - 1, axis, -1) if math.prod(shape[each:]) >= _MAX_RUN), None)
-    if cut is None:
-        return domain
-    tail = math.prod(shape[cut + 1 :])
-    parts = [size for size in range(1, _MAX_RUN // tail + 1) if shape[cut] % size == 0 and size * tail >= _MIN_RUN]
-    if not parts:
-        return domain
-    part = min(parts, key=lambda size: (-math.gcd(size * tail, _MIN_RUN), abs(size * tail - 2 * _MIN_COLUMNS)))
-    split = (*shape[:cut], shape[cut] // part, part, *shape[cut + 1 :])
-    order = [*(each for each in range(cut + 1) if each != axis), axis, *range(cut + 1, len(split))]
-
-    def reordered(view: View) -> View:
-        strides = (*view.strides[:cut], view.strides[cut] * part, *view.strides[cut:])
-        return replace(view, shape=split, strides=strides).permuted(order)
-
-    return domain.changed(reordered)
 
 
 def _aligned_width(width: int, transposed: Sequence[View]) -> int:
@@ -133,7 +103,7 @@ def _shared_modes(domain: Domain, vectors: Vectors, transposed: Sequence[View]) 
 
 def plan_transposing(plan: Plan, name: str, source: str, body: str, domain: Domain) -> None:
     transposed = [view for view in domain.views[: domain.inputs] if view.strides[-2] == 1 and abs(view.strides[-1]) > 1]
-    axes, lead = len(domain.shape), domain.views[-1]
+    axes, lead, body = len(domain.shape), domain.views[-1], domain.body(body)
     if (width := _register_width(domain, transposed)) is not None:
         vectors, rows, columns = Vectors(width, axes - 1), _THREADS_SIDE * width, _THREADS_SIDE * width
         band = _REGISTER_BAND

@@ -11,20 +11,24 @@ from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor, Domain
 from opfuse.backends.cuda.kernels.map.loads import (
     flat_axes,
-    followed_axis,
     is_aligned,
     is_contiguous,
+    permuted_loads,
+    stepped_axis,
     tensor_of,
     varies,
 )
+from opfuse.backends.cuda.kernels.map.tiling import TileOrder, Tiling, lanes_for, large_accesses
 from opfuse.backends.cuda.params import Operands, Struct
 from opfuse.dialects.kernel.loads import Load
 
 _THREADS = 256
 _MAX_WIDTH = 8
-SMALL_POINTS = 2 * _THREADS  # for each multiprocessor
+BUSY_THREADS = 512  # on each multiprocessor
 _MIN_PEELED_VECTORS = 4  # in a row; shorter rows would be mostly edges
 _MIN_PEELED_POINTS = 256  # the same, for narrow elements
+_MAX_SPACING = 32  # bytes between the elements of an input that skips some
+_L1_RATIO = 6  # of its bandwidth to that of memory
 _MAX_GATHERED_BYTES = 320  # of wide loads in one thread's registers
 
 
@@ -35,6 +39,7 @@ class MapParams(Struct):
     grid: Annotated[Sequence[Divisor], "Divisor[AXES]"]  # the same, but with a run counted in vectors
     run: int  # its length in points
     vectors: int
+    tiles: TileOrder
     # A peeled run's first vector starts before the run by this, plus these times its coordinates, modulo the width.
     shift: int
     shifts: Annotated[Sequence[int], "i64[AXES]"]
@@ -95,12 +100,12 @@ class Vectors:
         if self.is_flat:
             axes = flat_axes(domain, load, self.axis)
             return ("UNALIGNED", *axes) if axes else ("STRIDED",)
-        followed = followed_axis(load, self.axis)
-        if followed is None or not is_contiguous(domain, load, self.axis):
+        if (stepped := stepped_axis(load, self.axis)) is None:
             return ("STRIDED",)
-        return "CONTIGUOUS" if not self.peeled_to and is_aligned(
-            domain, load, self.axis, self.width
-        ) else "UNALIGNED", followed
+        if not is_contiguous(domain, load, self.axis):
+            return "SPACED", *stepped
+        are_whole = not self.peeled_to and is_aligned(domain, load, self.axis, self.width)
+        return "CONTIGUOUS" if are_whole else "UNALIGNED", stepped[0]
 
     def is_aligned(self, domain: Domain, loads: Sequence[Load]) -> bool:
         modes = [self.mode(domain, view) for view in domain.views] + [self.load(domain, load)[0] for load in loads]
@@ -143,53 +148,57 @@ def _max_width(domain: Domain, loads: Sequence[Load], axis: int) -> int:
     return width
 
 
-def _transposed_axis(domain: Domain, loads: Sequence[Load], last: int) -> int | None:
-    """Returns the outer axis along which the largest loaded tensor is contiguous, if it is not so along the last."""
-    largest = max(loads, key=lambda load: tensor_of(domain, load).count, default=None)
-    if largest is None or domain.shape[last] < 16 or not varies(largest, last) or is_contiguous(domain, largest, last):
-        return None
-    return next(
-        (axis for axis in range(last) if domain.shape[axis] >= 8 and is_contiguous(domain, largest, axis)), None
-    )
+def _spaced_width(domain: Domain) -> int:
+    """Returns the greatest width at which L1 keeps up with inputs that skip a few elements, as `x[..., ::2]` does.
+
+    Each of a vector's scalar loads spreads a warp over as many cache lines as a wide load of the whole would.
+    """
+    steps = [abs(view.strides[-1]) * view.element.size for view in domain.views if abs(view.strides[-1]) > 1]
+    spans = [step for step in steps if step <= _MAX_SPACING]
+    moved = sum(view.element.size for view in domain.views if view.strides[-1] == 1) + max(spans, default=0)
+    return power_of_two(_L1_RATIO * moved // sum(spans) + 1) // 2 if spans else _MAX_WIDTH
 
 
-def is_small(plan: Plan, domain: Domain) -> bool:
-    """Returns whether one thread's latency is all that a map takes, so that each should have a single point."""
-    return math.prod(domain.shape) <= SMALL_POINTS * plan.device.multiprocessors
+def most_points(plan: Plan, domain: Domain) -> int:
+    """Returns the most points that a thread should take. Until the GPU is full, one thread's latency is the time."""
+    threads = BUSY_THREADS * (2 if domain.costly_ops else 1) * plan.device.multiprocessors
+    return power_of_two(ceil_div(math.prod(domain.shape), max(threads, 1)))
 
 
-def _choose(domain: Domain, loads: Sequence[Load]) -> Vectors:
+def _choose(domain: Domain, loads: Sequence[Load], first: int, most: int) -> Vectors:
+    """Returns vectors of at most so many points that lie within the axes from `first` on."""
     last = max((axis for axis, size in enumerate(domain.shape) if size > 1), default=0)
-    if (axis := _transposed_axis(domain, loads, last)) is not None:
-        return Vectors(_max_width(domain, loads, axis), axis)  # adjacent threads' scalar stores still coalesce
-
-    length, widest = domain.shape[last], _max_width(domain, loads, last)
+    length, widest = domain.shape[last], min(_max_width(domain, loads, last), most)
     # The results lead, since an unaligned store is scalar.
     contiguous = [view for view in reversed(domain.views) if abs(view.strides[last]) == 1]
     if not contiguous:
         return Vectors(1, last)
     lead, is_one_row = contiguous[0], length == math.prod(domain.shape)
-    for width in (widest, widest // 2) if widest > 1 and lead.element.bytes_for(widest) == ALIGNMENT else (widest,):
+    is_wide = widest > 1 and any(view.element.bytes_for(widest) >= ALIGNMENT for view in contiguous)
+    for width in (widest, widest // 2) if is_wide else (widest,):
         vectors = Vectors(width, last)
         fits = (length % width == 0 or is_one_row) and vectors.mode(domain, lead) in ("CONTIGUOUS", "REVERSED")
         if fits and (width == widest or vectors.is_aligned(domain, loads)):
             return vectors
-    return _choose_for_odd_rows(domain, loads, lead, last, widest)
+    return _choose_for_odd_rows(domain, loads, lead, range(first, last), most)
 
 
-def _choose_for_odd_rows(domain: Domain, loads: Sequence[Load], lead: View, last: int, width: int) -> Vectors:
+def _choose_for_odd_rows(domain: Domain, loads: Sequence[Load], lead: View, outer_axes: range, most: int) -> Vectors:
     """Returns flat vectors, whose stores are all whole, unless only peeled rows would keep the loads wide."""
+    first, last = outer_axes.start, outer_axes.stop
+    width = min(_max_width(domain, loads, last), most)
     wide = [load for load in loads if is_contiguous(domain, load, last)]
     # Loads of whole rows, as in a concat along an outer axis, can stay wide in vectors that span two axes.
     outer = max((axis for axis in range(last) if domain.shape[axis] > 1), default=0)
     two_axes = Vectors(width, outer, is_flat=True)
-    if wide and all(flat_axes(domain, load, outer) for load in wide) and two_axes.mode(domain, lead) != "STRIDED":
+    are_whole_rows = wide and outer >= first and all(flat_axes(domain, load, outer) for load in wide)
+    if are_whole_rows and two_axes.mode(domain, lead) != "STRIDED":
         if two_axes.mode(domain, lead) == "CONTIGUOUS":
             return two_axes
         if two_axes.length(domain) >= _MIN_PEELED_VECTORS * width:
             return replace(two_axes, peeled_to=lead)
     # The shorter the run, the fewer coordinates change within a vector.
-    runs = (Vectors(_max_width(domain, (), last), axis, is_flat=True) for axis in reversed(range(last)))
+    runs = (Vectors(min(_max_width(domain, (), last), most), axis, is_flat=True) for axis in reversed(outer_axes))
     flat = next((each for each in runs if each.mode(domain, lead) == "CONTIGUOUS"), None)
     # The partial stores at a peeled row's ends cost most where elements are narrow. Flat vectors do every load for each
     # point, which costs most where there are indices to load too.
@@ -197,7 +206,12 @@ def _choose_for_odd_rows(domain: Domain, loads: Sequence[Load], lead: View, last
     is_peeled = flat is None or (wide and not is_short)
     if is_peeled and domain.shape[last] >= _MIN_PEELED_VECTORS * width and lead.strides[last] == 1:
         return Vectors(width, last, peeled_to=lead)
-    return flat or Vectors(1, last)
+    columns = Vectors(width, first, lead, is_flat=True)
+    if flat or not first:
+        return flat or Vectors(1, last)
+    if columns.length(domain) >= _MIN_PEELED_VECTORS * width and columns.mode(domain, lead) == "CONTIGUOUS":
+        return columns
+    return _choose(domain, loads, first, width // 2) if width > 1 else Vectors(1, last)
 
 
 def _per_thread(plan: Plan, domain: Domain, loads: Sequence[Load], vectors: Vectors, count: int) -> int:
@@ -214,18 +228,24 @@ def _per_thread(plan: Plan, domain: Domain, loads: Sequence[Load], vectors: Vect
 
 
 def plan_vectors(plan: Plan, name: str, source: str, body: str, domain: Domain, loads: Sequence[Load]) -> None:
-    vectors = Vectors(1, len(domain.shape) - 1) if is_small(plan, domain) else _choose(domain, loads)
+    vectors, tiling = Vectors(1, len(domain.shape) - 1), None
+    if (most := most_points(plan, domain)) > 1:
+        if tiling := Tiling.of(domain.shape, (each for each in large_accesses(domain, loads) if not each.is_output)):
+            order = tiling.order(len(domain.shape))
+            domain, loads = domain.permuted(order), permuted_loads(loads, order)
+        widest = most if tiling else min(most, max(_spaced_width(domain), 1))
+        vectors = _choose(domain, loads, len(tiling.row_axes) if tiling else 0, widest)
     grid, (*shifts, shift) = vectors.grid(domain), vectors.shifts(domain)
-    is_paired = not vectors.is_flat and vectors.axis < len(domain.shape) - 1
-    grid[vectors.axis] = ceil_div(grid[vectors.axis], 1 + is_paired)
-    count = math.prod(grid) * (1 + is_paired)
-    per_thread = _per_thread(plan, domain, loads, vectors, count)
-    layout = (len(domain.shape), domain.rank, domain.index_type, vectors.source(domain, loads))
+    count, modes = math.prod(grid), vectors.source(domain, loads)
+    per_thread = min(_per_thread(plan, domain, loads, vectors, count), most // vectors.width)
+    layout = (len(domain.shape), domain.rank, domain.index_type, instance("Tiled", modes) if tiling else modes)
+    result = domain.operands[-1]
+    assert isinstance(result, View)
     plan.launch(
         name,
         "kernels/map/map.cuh",
         source,
-        instance("Map", body, *layout, vectors.axis, per_thread),
+        instance("Map", domain.body(body), *layout, vectors.axis, per_thread),
         blocks=ceil_div(count, _THREADS * per_thread),
         threads=_THREADS,
         params=MapParams(
@@ -235,6 +255,7 @@ def plan_vectors(plan: Plan, name: str, source: str, body: str, domain: Domain, 
             grid=[Divisor.of(size) for size in grid],
             run=vectors.length(domain),
             vectors=count,
+            tiles=tiling.tiles(grid, lanes_for(result.element.bytes_for(vectors.width))) if tiling else TileOrder.of(),
             shift=shift,
             shifts=shifts,
         ),

@@ -16,6 +16,8 @@ _PEAK_BYTES_PER_US = 150_000  # for one that has memory to itself
 _CACHE_BYTES = 24_000_000  # of rows in flight, at which a later pass finds half of them in L2
 _STATE_BYTES = 72  # what it costs to store a split's state, and to combine it
 _RUN_BYTES = 16  # runs of adjacent bytes that are this short take twice as long
+_LINES_PER_US = 1_500  # that one multiprocessor's accesses can touch
+_PARTIAL_SECTOR = 0.5  # the cost of moving a sector's unused bytes, which only L2 does
 
 # Instructions of one thread.
 _ISSUES_PER_US = 110_000  # for each multiprocessor
@@ -32,6 +34,7 @@ _LAUNCH = 1.6  # each further one
 _LOAD = 0.2
 _CLUSTER_BARRIER = 0.08  # for each doubling of the cluster
 _INSTRUCTION = 0.0008
+_COSTLY_OP = 0.02  # at one point; such ops have branches, so they run one after another
 _OWN_WORK = 0.53  # the part of its own traffic and instructions that a block waits for
 _EXPOSED = 1.0  # the part of one block's latency that nothing overlaps, as the grid starts and drains
 
@@ -47,10 +50,12 @@ def estimate(problem: Problem, schedule: Schedule, device: DeviceInfo) -> float:
     reread = (reads - 1) * problem.folded_bytes * in_flight / (in_flight + _CACHE_BYTES)
     traffic = (problem.moved_bytes + reread) * _coalescing(problem, schedule)
     traffic += _STATE_BYTES * schedule.splits * problem.rows * problem.across * problem.passes
+    lines, wasted = _crossings(problem, schedule)
+    traffic += wasted
     memory = traffic * max(1 / (sms * _BYTES_PER_US), busiest / (blocks * _PEAK_BYTES_PER_US))
 
     instructions = _instructions(problem, schedule, batches, reads)
-    issue = busiest * schedule.threads * instructions / _ISSUES_PER_US
+    issue = busiest * max(schedule.threads * instructions / _ISSUES_PER_US, lines / blocks / _LINES_PER_US)
 
     block = _LOAD * batches + _INSTRUCTION * instructions
     block += _CLUSTER_BARRIER * problem.folds * math.log2(schedule.cluster)
@@ -58,7 +63,27 @@ def estimate(problem: Problem, schedule: Schedule, device: DeviceInfo) -> float:
     latency = waves * (block + _OWN_WORK * (memory + issue) / busiest)
 
     launches = 2 * problem.passes + problem.writes_points if schedule.splits else 1
+    points = batches * schedule.vectors * schedule.depth * problem.width
+    block += _COSTLY_OP * problem.costly_ops * points * max(1 - 2 * blocks * schedule.threads / (1024 * sms), 0)
     return _START + _LAUNCH * (launches - 1) + _EXPOSED * block + math.cbrt(memory**3 + issue**3 + latency**3)
+
+
+def copy_time(size: int, device: DeviceInfo) -> float:
+    """Returns what a transposing copy of so many bytes adds."""
+    return _LAUNCH + 2 * size / (device.multiprocessors * _BYTES_PER_US)
+
+
+def _crossings(problem: Problem, schedule: Schedule) -> tuple[float, float]:
+    """Returns the cache lines that accesses to the crossed operands touch, and the cost in bytes of partial sectors."""
+    slots, lines, wasted = schedule.threads // schedule.row_threads, 0.0, 0.0
+    in_block, in_warp = (schedule.row_threads, 32 // slots) if problem.columns else (slots, 32 // schedule.row_threads)
+    for each in problem.crossed:
+        run = each.run if each.is_tiled else min(max(in_warp, 1), each.run)
+        lines += each.count / 32 * ceil_div(32 // run * min(each.apart, 128), 128)
+        if not each.is_output and not each.is_tiled:  # a block's loads share sectors through L1
+            run = each.run if each.apart <= 128 else min(in_block, each.run)
+        wasted += _PARTIAL_SECTOR * each.count * max(min(each.apart, 32) / run - each.size, 0)
+    return lines, wasted
 
 
 def _instructions(problem: Problem, schedule: Schedule, batches: int, reads: int) -> float:

@@ -1,9 +1,9 @@
 """Plans the launches of kernel.reduce."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.family import Family
@@ -11,9 +11,11 @@ from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor, Domain
-from opfuse.backends.cuda.kernels.reduce.cost import estimate
+from opfuse.backends.cuda.kernels.map.tiling import TileOrder, large_accesses
+from opfuse.backends.cuda.kernels.reduce.cost import copy_time, estimate
 from opfuse.backends.cuda.kernels.reduce.groups import plan_rows_then_groups
 from opfuse.backends.cuda.kernels.reduce.layout import (
+    MAX_WIDTH,
     RowLayout,
     in_pieces,
     largest_of,
@@ -22,14 +24,15 @@ from opfuse.backends.cuda.kernels.reduce.layout import (
     staged,
     vectorised,
 )
-from opfuse.backends.cuda.kernels.reduce.schedule import Problem, Schedule, candidates
+from opfuse.backends.cuda.kernels.reduce.schedule import Crossed, Problem, Schedule, candidates
 from opfuse.backends.cuda.kernels.reduce.source import reduce_source
 from opfuse.backends.cuda.params import Operands, Struct
 from opfuse.dialects.kernel import ReduceSpec
-from opfuse.support.elements import I64
+from opfuse.support.elements import I64, Element
 
 _HEADER = "kernels/reduce/reduce.cuh"
 _COMBINE_THREADS = 256
+_SMALL_POINTS = 1 << 17
 
 
 class ReduceParams(Struct):
@@ -38,6 +41,7 @@ class ReduceParams(Struct):
     length: int  # of that axis, in points
     rows: int
     vectors: int  # along one row
+    tiles: TileOrder
     splits: int
     pieces: Divisor  # how many neighbouring rows share their totals
     states: Annotated[View | None, "void*"]  # of one pass, for each split of each row
@@ -53,32 +57,61 @@ class CombineParams(Struct):
     totals: Annotated[View, "void*"]
 
 
+class _Choice(NamedTuple):
+    time: float
+    rows: RowLayout  # with scalar accesses, and whole rows
+    layout: RowLayout
+    problem: Problem
+    schedule: Schedule
+
+
 def plan_reduce(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
-    """Plans the reduction, with transposing copies for any large operand that is contiguous along another axis."""
-    order, strays = out_of_order(domain := Domain.of(kernel))
+    """Plans the reduction. A large operand that lies across the others is copied, if that beats scalar accesses."""
+    direct, (order, strays) = _best(kernel, plan.device), out_of_order(domain := Domain.of(kernel))
+    if not strays:
+        _plan_rows(plan, kernel, direct)
+        return
+    given, shape = [*kernel.inputs[: domain.inputs], *kernel.outputs], [domain.shape[axis] for axis in order]
+    moved = {number: x for number, x in enumerate(given) if number in strays and isinstance(x, View)}
 
-    def in_order(x: View) -> View:
-        return plan.allocate([domain.shape[axis] for axis in order], x.element).permuted(
-            sorted(order, key=order.__getitem__)
-        )
+    def reordered(allocate: Callable[[Sequence[int], Element], View]) -> tuple[Kernel[ReduceSpec], dict[int, View]]:
+        new = {n: allocate(shape, x.element).permuted(sorted(order, key=order.__getitem__)) for n, x in moved.items()}
+        inputs = [new.get(number, x) if number < domain.inputs else x for number, x in enumerate(kernel.inputs)]
+        outputs = [new.get(number, x) for number, x in enumerate(kernel.outputs, domain.inputs)]
+        return replace(kernel, inputs=inputs, outputs=outputs), new
 
-    inputs = [
-        plan.copy(x.broadcast(domain.shape), in_order(x)) if number in strays and isinstance(x, View) else x
-        for number, x in enumerate(kernel.inputs[: kernel.spec.inputs])
-    ]
-    outputs = [in_order(x) if number in strays else x for number, x in enumerate(kernel.outputs, len(inputs))]
-    _plan_rows(plan, replace(kernel, inputs=[*inputs, *kernel.inputs[len(inputs) :]], outputs=outputs))
-    for written, wanted in zip(outputs, kernel.outputs, strict=True):
-        if written is not wanted:
-            plan.copy(written, wanted)
+    trial, _ = reordered(Plan(plan.device, plan.copy_kernel).allocate)
+    copies = sum(copy_time(x.distinct_bytes, plan.device) for x in moved.values())
+    if direct.time <= _best(trial, plan.device).time + copies:
+        _plan_rows(plan, kernel, direct)
+        return
+    kernel, temporaries = reordered(plan.allocate)
+    for number in filter(lambda number: number < domain.inputs, moved):
+        plan.copy(moved[number].broadcast(domain.shape), temporaries[number])
+    _plan_rows(plan, kernel, _best(kernel, plan.device))
+    for number in filter(lambda number: number >= domain.inputs, moved):
+        plan.copy(temporaries[number], moved[number])
 
 
-def _plan_rows(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
-    spec, rows = kernel.spec, rows_of(kernel)
-    layout = vectorised(in_pieces(rows, spec) or rows, spec)
-    layout = staged(layout) or layout
-    problem = _problem(layout, spec)
-    chosen = choose(problem, plan.device)
+def _best(kernel: Kernel[ReduceSpec], device: DeviceInfo) -> _Choice:
+    def choice(rows: RowLayout, most: int) -> _Choice:
+        layout = vectorised(in_pieces(rows, kernel.spec) or rows, kernel.spec, most)
+        layout = staged(layout) or layout
+        problem = _problem(layout, kernel.spec)
+        schedule = choose(problem, device)
+        if schedule.splits:  # their states are numbered by row
+            layout = replace(layout, tiling=None)
+        return _Choice(estimate(problem, schedule, device), rows, layout, problem, schedule)
+
+    layouts = rows_of(kernel)
+    is_small = math.prod(layouts[0].domain.shape) <= _SMALL_POINTS  # narrow vectors then give more threads work
+    widths = (MAX_WIDTH, 2, 1) if is_small else (MAX_WIDTH,)
+    return min((choice(rows, most) for rows in layouts for most in widths), key=lambda each: each.time)
+
+
+def _plan_rows(plan: Plan, kernel: Kernel[ReduceSpec], choice: _Choice) -> None:
+    spec, (_, rows, layout, problem, chosen) = kernel.spec, choice
+    tiles = layout.tiling.tiles(layout.sizes[: layout.outer], layout.tile_lanes) if layout.tiling else TileOrder.of()
 
     def launch(suffix: str, step: int | str, states: View | None = None, totals: View | None = None) -> None:
         plan.launch(
@@ -95,6 +128,7 @@ def _plan_rows(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
                 length=layout.domain.shape[layout.cut.axis],
                 rows=layout.rows,
                 vectors=layout.vectors,
+                tiles=tiles,
                 splits=chosen.splits,
                 pieces=Divisor.of(layout.pieces),
                 states=states,
@@ -124,6 +158,7 @@ def _problem(layout: RowLayout, spec: ReduceSpec) -> Problem:
     views = {number: x for number, x in enumerate(domain.operands) if isinstance(x, View)}
     gathered = [x for number, x in views.items() if number not in domain.pointwise]
     held = [*gathered, *(views[number] for number in spec.folded if any(views[number].strides[layout.outer :]))]
+    scalars = [x for x in held if x not in gathered and abs(x.strides[layout.cut.axis]) > 1]  # each takes a register
     return Problem(
         columns=layout.columns,
         rows=layout.rows,
@@ -131,7 +166,7 @@ def _problem(layout: RowLayout, spec: ReduceSpec) -> Problem:
         adjacent=layout.sizes[layout.cut.axis],
         width=width,
         vector_bytes=largest_of(domain).element.bytes_for(width),
-        held_bytes=sum(x.element.bytes_for(width) for x in held),
+        held_bytes=sum(width * max(x.element.size, 4 * (x in scalars and width > 1)) for x in held),
         staged_bytes=sum(views[number].element.size for number in layout.staged),
         folded_bytes=sum(min(x.distinct_bytes, x.element.bytes_for(points)) for x in held),
         moved_bytes=domain.moved_bytes,
@@ -139,15 +174,30 @@ def _problem(layout: RowLayout, spec: ReduceSpec) -> Problem:
         passes=spec.passes,
         writes_points=len(spec.per_row) < len(domain.operands) - domain.inputs,
         must_split=layout.pieces > 1,
+        costly_ops=spec.costly_ops,
+        crossed=tuple(_crossed(layout)),
     )
+
+
+def _crossed(layout: RowLayout) -> Iterator[Crossed]:
+    domain, axis = layout.domain, layout.cut.axis
+    other = len(domain.shape) - 1 if layout.columns else layout.outer - 1
+    for each in large_accesses(domain):
+        inner, size = each.inner_first[0], each.view.element.size
+        is_staged = any(each.view == domain.operands[staged] for staged in layout.staged)
+        if each.steps[axis] and inner != axis and not is_staged:
+            is_tiled = layout.tiling is not None and inner == len(layout.tiling.row_axes) - 1
+            run = min(32 // layout.tile_lanes if is_tiled else 32 if inner == other else 1, domain.shape[inner])
+            yield Crossed(each.count, size, each.is_output, each.steps[axis] * size * layout.cut.width, run, is_tiled)
 
 
 def _instance(layout: RowLayout, problem: Problem, chosen: Schedule, step: int | str) -> str:
     domain, index = layout.domain, layout.domain.index_type.replace("u", "i")
-    axes = (layout.outer, len(domain.shape), domain.rank, index, layout.cut.source(domain, layout.loads))
+    modes = layout.cut.source(domain, layout.loads)
+    axes = (layout.outer, len(domain.shape), domain.rank, index, instance("Tiled", modes) if layout.tiling else modes)
     staged_mask = sum(1 << number for number in layout.staged)
     tile = (chosen.threads, chosen.row_threads, chosen.depth, chosen.vectors, chosen.is_resident, chosen.cluster)
-    return instance("Reduce", "Body", *axes, staged_mask, *tile, chosen.blocks_per_sm(problem), step)
+    return instance("Reduce", domain.body(), *axes, staged_mask, *tile, chosen.blocks_per_sm(problem), step)
 
 
 def _plan_combine(
@@ -159,7 +209,7 @@ def _plan_combine(
         f"{kernel.name}_combine",
         _HEADER,
         kernel.source,
-        instance("CombineSplits", "Body", rows.outer + 1, domain.rank, row_threads, step),
+        instance("CombineSplits", domain.body(), rows.outer + 1, domain.rank, row_threads, step),
         blocks=ceil_div(count * row_threads, _COMBINE_THREADS),
         threads=_COMBINE_THREADS,
         params=CombineParams(

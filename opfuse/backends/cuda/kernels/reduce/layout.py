@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opfuse.backends.base.plan import Kernel
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.kernels.domain import Domain
-from opfuse.backends.cuda.kernels.map.loads import is_contiguous, loads_as_rows, tensor_of
+from opfuse.backends.cuda.kernels.map.loads import is_contiguous, loads_as_rows, permuted_loads, tensor_of
+from opfuse.backends.cuda.kernels.map.tiling import SECTOR_BYTES, Access, Tiling, lanes_for, large_accesses
 from opfuse.backends.cuda.kernels.map.vectors import Vectors
 from opfuse.dialects.kernel import ReduceSpec
 from opfuse.dialects.kernel.loads import Load
 
-_MAX_WIDTH = 8
+MAX_WIDTH = 8
 _MAX_COLUMNS_WITH_FOLDS = 4  # a thread has states for each column of its vector
 _LONGEST_STAGED = 256
-_SECTOR_BYTES = 32
+_LEAST_TILED_POINTS = 1 << 16
 _LARGE_BYTES = 1 << 20  # for a smaller operand, a launch or a barrier costs more than poor accesses do
 _LEAST_PEELED_VECTORS = 8  # in a row; its first and last are partial
 
@@ -31,6 +33,7 @@ class RowLayout:
     loads: tuple[Load, ...] = ()  # the region's, with their axes numbered as in `domain`
     staged: tuple[int, ...] = ()  # the operands that pass through shared memory
     pieces: int = 1  # how many neighbouring rows of `domain` make one row of the reduction
+    tiling: Tiling | None = None  # of the rows, if operands are contiguous along different kept axes
 
     @property
     def columns(self) -> bool:
@@ -51,6 +54,12 @@ class RowLayout:
     def vectors(self) -> int:
         """The number of vectors along a row."""
         return math.prod(self.sizes[self.outer :])
+
+    @property
+    def tile_lanes(self) -> int:
+        """The columns of a tile of the `tiling`."""
+        points = self.cut.width if self.columns else math.prod(self.domain.shape[self.outer :])
+        return lanes_for(largest_of(self.domain).element.bytes_for(points))
 
 
 def largest_of(domain: Domain) -> View:
@@ -76,21 +85,51 @@ def out_of_order(domain: Domain) -> tuple[list[int], set[int]]:
     return order, {number for number, view in large.items() if view.strides[order[-1]] != 1}
 
 
-def rows_of(kernel: Kernel[ReduceSpec]) -> RowLayout:
-    """Returns the kernel's domain as rows, with scalar accesses."""
-    domain, axes = Domain.of(kernel), list(kernel.spec.axes)
-    largest = largest_of(domain)
-    if not domain.keeps_axes:
-        order = _memory_order(largest)
-        domain, axes = domain.changed(lambda view: view.permuted(order)), sorted(map(order.index, axes))
-    loads = loads_as_rows(domain, kernel.spec.loads, axes)
-    domain, outer = domain.as_rows(axes)
+def rows_of(kernel: Kernel[ReduceSpec]) -> list[RowLayout]:
+    """Returns the kernel's domain as rows, with scalar accesses that follow the largest operand.
+
+    If another as large lies across that one, there is a second layout that follows it.
+    """
+    given = Domain.of(kernel)
+    domain, outer = given.as_rows(kernel.spec.axes)
+    rows = _in_memory_order(
+        RowLayout(domain, outer, Vectors(1, 0), loads_as_rows(given, kernel.spec.loads, kernel.spec.axes))
+    )
+    domain, outer, loads = rows.domain, rows.outer, rows.loads
     largest, last = largest_of(domain), len(domain.shape) - 1
     across, along = (abs(largest.strides[axis]) or math.inf for axis in (outer - 1, last))
     if loads and largest.distinct_bytes < largest.element.bytes_for(largest.count):  # a gathered tensor leads
         gathered = max(loads, key=lambda load: tensor_of(domain, load).count)
         across, along = (not is_contiguous(domain, gathered, axis) for axis in (outer - 1, last))
-    return RowLayout(domain, outer, Vectors(1, outer - 1 if across < along else last), loads)
+    axis, other = (outer - 1, last) if across < along else (last, outer - 1)
+    is_crossed = any(each.steps[other] == 1 and each.count == largest.count for each in large_accesses(domain))
+    return [replace(rows, cut=Vectors(1, each)) for each in (axis, other)[: 1 + is_crossed]]
+
+
+def _permuted(rows: RowLayout, order: Sequence[int]) -> RowLayout:
+    return replace(rows, domain=rows.domain.permuted(order), loads=permuted_loads(rows.loads, order))
+
+
+def _in_memory_order(rows: RowLayout) -> RowLayout:
+    """Sorts and merges the kept axes and the reduced ones, each as the largest operand that is contiguous along one."""
+    shape, accesses = rows.domain.shape, large_accesses(rows.domain, rows.loads)
+    if not accesses or 0 in shape:
+        return rows
+    kept, reduced = range(rows.outer), range(rows.outer, len(shape))
+    across = [each for each in accesses if _has_neighbouring_rows(each, rows.outer)]
+    along = [each for each in accesses if each.inner_first[0] in reduced]
+    rows = _permuted(rows, [*(across or accesses)[0].in_order(kept), *(along or accesses)[0].in_order(reduced)])
+    domain, outer = rows.domain.as_rows(reduced)
+    rows = replace(rows, domain=domain, outer=outer)
+    if math.prod(shape) < _LEAST_TILED_POINTS:
+        return rows
+    tiling = Tiling.of(domain.shape[:outer], large_accesses(domain, rows.loads))
+    return replace(_permuted(rows, tiling.order(len(domain.shape))), tiling=tiling) if tiling else rows
+
+
+def _has_neighbouring_rows(access: Access, outer: int) -> bool:
+    """Returns whether a sector of the operand holds elements of several rows."""
+    return any(0 < step * access.view.element.size < SECTOR_BYTES for step in access.steps[:outer])
 
 
 def in_pieces(rows: RowLayout, spec: ReduceSpec) -> RowLayout | None:
@@ -100,11 +139,11 @@ def in_pieces(rows: RowLayout, spec: ReduceSpec) -> RowLayout | None:
     as a column, and the channels of a group are combined later, as splits are.
     """
     domain, outer = rows.domain, rows.outer
-    if rows.columns or domain.keeps_axes or not spec.passes or math.prod(domain.shape[outer:-1]) < 32:
+    if rows.columns or rows.tiling or domain.keeps_axes or not spec.passes or math.prod(domain.shape[outer:-1]) < 32:
         return None
     pieces, lead = domain.shape[-1], largest_of(domain)
     run = lead.element.bytes_for(pieces)
-    is_long = run >= (8 if run % _SECTOR_BYTES else 2) * _SECTOR_BYTES
+    is_long = run >= (8 if run % SECTOR_BYTES else 2) * SECTOR_BYTES
     if is_long or lead.strides[-1] != 1 or lead.strides[outer - 1] != pieces or lead.distinct_bytes < _LARGE_BYTES:
         return None
     operands = list(domain.operands)
@@ -114,7 +153,7 @@ def in_pieces(rows: RowLayout, spec: ReduceSpec) -> RowLayout | None:
     return RowLayout(domain, outer, Vectors(1, outer - 1), pieces=pieces)
 
 
-def vectorised(rows: RowLayout, spec: ReduceSpec) -> RowLayout:
+def vectorised(rows: RowLayout, spec: ReduceSpec, most: int) -> RowLayout:
     """Returns the layout with the widest vectors at which every large, contiguous operand is aligned."""
     domain, axis, largest = rows.domain, rows.cut.axis, largest_of(rows.domain)
     dense = [view for view in domain.views if abs(view.strides[axis]) == 1]
@@ -122,10 +161,11 @@ def vectorised(rows: RowLayout, spec: ReduceSpec) -> RowLayout:
     gathered = [tensor_of(domain, load) for load in rows.loads if is_contiguous(domain, load, axis)]
     if not large and not gathered:
         return rows
-    inputs = (x for x in large if x in domain.operands[: domain.inputs] and x.strides[axis] == 1)
-    peeled_to = None if rows.columns else next(inputs, None)
-    most = _MAX_COLUMNS_WITH_FOLDS if rows.columns and spec.folds > 1 else _MAX_WIDTH
+    inputs = [x for x in large if x in domain.operands[: domain.inputs] and x.strides[axis] == 1]
+    peeled_to = None if rows.columns else next(iter(inputs), None)
+    most = min(_MAX_COLUMNS_WITH_FOLDS, most) if rows.columns and spec.folds > 1 else most
     width = min(ALIGNMENT // max(view.element.size for view in (*dense, *gathered)), most)
+    mixed = Vectors(width, axis)
     while width > 1:
         cuts = [Vectors(width, axis)] if domain.shape[axis] % width == 0 else []
         if peeled_to and domain.shape[axis] >= _LEAST_PEELED_VECTORS * width:
@@ -134,7 +174,10 @@ def vectorised(rows: RowLayout, spec: ReduceSpec) -> RowLayout:
             if all(cut.mode(domain, view) in ("CONTIGUOUS", "REVERSED") for view in large):
                 return replace(rows, cut=cut)
         width //= 2
-    return rows
+    # Inputs that are misaligned against the rest need not make all accesses scalar.
+    misaligned = [view for view in large if mixed.mode(domain, view) == "UNALIGNED"]
+    is_mostly_aligned = 2 * len(misaligned) <= len(large) and all(view in inputs for view in misaligned)
+    return replace(rows, cut=mixed) if is_mostly_aligned and domain.shape[axis] % mixed.width == 0 else rows
 
 
 def staged(layout: RowLayout) -> RowLayout | None:
@@ -149,7 +192,7 @@ def staged(layout: RowLayout) -> RowLayout | None:
         if view.strides == (length, 1) and (view.misalignment + view.offset * view.element.size) % ALIGNMENT == 0
         if view.element.size < 8  # a wider element is stored by an instruction that knows only global memory
     }
-    if lead not in dense.values() or lead.distinct_bytes < _LARGE_BYTES:
+    if not dense or (lead not in dense.values() and lead.strides[0] != 1) or lead.distinct_bytes < _LARGE_BYTES:
         return None
     if (size := sum(view.element.size for view in dense.values())) > 16 or size * length > 1536:
         return None

@@ -1,5 +1,6 @@
 // kernel.reduce. The first OUTER axes select the row, and the others are reduced. schedule.py describes the choices.
 #pragma once
+#include "kernels/map/tile_order.cuh"
 #include "kernels/reduce/accumulators.cuh"
 #include "kernels/reduce/row_threads.cuh"
 #include "kernels/reduce/row_vector.cuh"
@@ -58,7 +59,7 @@ struct Reduce {
   }
 
   DEV void place(Vector& vector, int depth, Index number, bool exists) const {
-    unravel<0, OUTER>(row_to_read(depth), p.grid, vector.coordinates);
+    unravel<0, OUTER>(Modes::TILED ? p.tiles(row_to_read(depth)) : row_to_read(depth), p.grid, vector.coordinates);
     unravel<OUTER, AXES>(number, p.grid, vector.coordinates);
     vector.coordinates[AXIS] *= Modes::WIDTH;
     vector.operands = &operands, vector.skipped = 0, vector.count = exists ? Modes::WIDTH : 0,
@@ -208,6 +209,7 @@ struct Reduce {
 
   static DEV void run(const Params& p) {
     Threads::start();
+    prefetch_params(p);
     wait_for_previous_kernel();
     if constexpr (STAGED != 0) Reduce{p, Staging::redirected(p.operands, p.length)}.all_passes();
     else if constexpr (PASS == ALL_PASSES) Reduce{p, p.operands}.all_passes();
@@ -227,6 +229,7 @@ template <class Body, int AXES, int RANK, int ROW_THREADS, int PASS> struct Comb
   };
 
   static DEV void run(const Params& p) {
+    prefetch_params(p);
     wait_for_previous_kernel();
     const i64 row = i64(blockIdx.x) * Threads::SLOTS + Threads::slot();
     const int count = row < p.rows ? p.splits : 0;

@@ -15,6 +15,18 @@ _STATE_BYTES = 16  # the most that one fold needs
 
 
 @dataclass(frozen=True)
+class Crossed:
+    """A large operand that is contiguous along another axis than the vectors, and so moves an element at a time."""
+
+    count: int  # of its elements
+    size: int  # of each
+    is_output: bool
+    apart: int  # the bytes from one vector's element to the next vector's
+    run: int  # how many adjacent elements of it a warp could take
+    is_tiled: bool  # whether a tile order gives the warp that run; if not, the schedule's shape decides
+
+
+@dataclass(frozen=True)
 class Problem:
     """What the choice of a schedule depends on."""
 
@@ -32,6 +44,8 @@ class Problem:
     passes: int  # that the folds take if the row streams
     writes_points: bool
     must_split: bool
+    costly_ops: int = 0  # at each point
+    crossed: tuple[Crossed, ...] = ()
 
     @property
     def across(self) -> int:
