@@ -5,15 +5,17 @@ from collections.abc import Sequence
 
 from xdsl.ir import OpResult, SSAValue
 
-from opfuse.dialects import kernel
+from opfuse.dialects import kernel, opf
 from opfuse.dialects.kernel.fold_passes import folds_of
-from opfuse.dialects.values import element, tensor_type
+from opfuse.dialects.values import element, is_tensor, rank, static_shape, tensor_type
 from opfuse.passes.common.absorb import MAX_RESULTS
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.elementwise.merge import computed_where_gathered, kernel_of, static_domain
 from opfuse.passes.elementwise.merge_rows import reduced_axes
+from opfuse.passes.elementwise.recompute import view_of_input
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
+from opfuse.support.elements import I64
 
 
 @predicate
@@ -54,3 +56,36 @@ def computed_from_folds(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequenc
     value = copy_region(body, known)[producer.body.yielded[0]]
     (points,) = body.finish(kernel.MapOp, [value], [y.type], domain, (), producer.location).results
     return computed_where_gathered(rewrite, rewrite.insert(out.op.clone({y: points})).results[0], points)
+
+
+@predicate
+def picks_one_of_each_row(out: OpResult, y: OpResult) -> bool:
+    """Whether the slice leaves one element along the only axis that the reduction's only result is reduced over."""
+    producer, view = kernel_of(y), out.op
+    assert isinstance(producer, kernel.ReduceOp) and isinstance(view, opf.SliceOp)
+    is_static = all(static_shape(y)) and not view.bounds and static_shape(y) == static_domain(producer)
+    is_along_rows = reduced_axes(producer) == [view.axis_of(y)] and not producer.is_per_row(0)
+    return is_static and is_along_rows and len(producer.results) == static_shape(out)[view.axis_of(y)] == 1
+
+
+@builder
+def picked_in_rows(rewrite: Rewrite, out: OpResult, y: OpResult) -> SSAValue:
+    """Returns the result of a reduction that computes only that element of each row, after the same folds."""
+    producer, view, body = kernel_of(y), out.op, RegionBuilder(rewrite)
+    assert isinstance(view, opf.SliceOp)
+    rewrite.shapes.visit(producer)
+    axis, at = view.axis_of(y), body.coordinates(rank(y))
+    at[axis] = body.constant(range(static_shape(y)[axis] or 0)[view.as_slice(())][0], I64)
+    whole: dict[SSAValue, SSAValue] = {held: body.input(value, held.type) for value, held in producer.body.inputs()}
+    picked = dict(whole)
+    for value, held in producer.body.inputs():
+        if is_tensor(value) and not is_tensor(held):
+            picked[held] = body.read(view_of_input(rewrite, view, value))
+    for step in list(producer.body.block.ops)[:-1]:
+        body.block.add_op(step.clone(whole))
+        if isinstance(step, kernel.FoldOp | kernel.IndexOp):
+            picked[step.result] = whole[step.result] if isinstance(step, kernel.FoldOp) else at[step.option("axis")]
+        else:
+            body.block.add_op(step.clone(picked))
+    value, domain = picked[producer.body.yielded[0]], producer.domain(rewrite.shapes)
+    return body.finish(kernel.ReduceOp, [value], [out.type], domain, (), producer.location, axes=[axis]).results[0]

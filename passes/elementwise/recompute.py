@@ -6,27 +6,29 @@ In each function, `y` is a result of that map.
 import math
 from collections.abc import Iterator, Sequence
 
+from xdsl.dialects import func
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from opfuse.backends.base.views import View, contiguous_strides
 from opfuse.dialects import kernel, opf
+from opfuse.dialects.kernel.domain import is_one_instruction
 from opfuse.dialects.sizes import Size
 from opfuse.dialects.values import StaticShape, element, is_tensor, rank, static_shape, stretches
 from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS
 from opfuse.passes.common.dimensions import trace_sizes
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.elementwise.merge import kernel_of, static_domain
+from opfuse.passes.elementwise.merge_rows import reduced_axes
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
 from opfuse.support.elements import I64
 
 # Costs are rough counts of instructions at each point.
-_ONE_INSTRUCTION = {"abs", "add", "and", "cast", "compare", "convert", "index", "max", "min", "mul", "neg", "not", "or"}
-_ONE_INSTRUCTION |= {"relu", "select", "sub", "xor"}
 _OTHER_COST = 8
 _HIDDEN_COST = 16  # what a kernel that waits for memory can add at each point for free
 _SHARED_COST = 4  # the same, for work that each of several kernels would repeat
 _BYTE_COST = 6  # the instructions that a GPU runs while it moves a byte
+_ROW_COST = 4  # the factor on work in a reduction or a scan, which has fewer threads and holds its inputs in registers
 LAUNCH_COST = 2**24  # the instructions that a GPU runs in the time of a launch
 
 _TAKE_IN_MAPS = (kernel.DomainKernel, kernel.StencilOp)
@@ -86,6 +88,8 @@ def is_cut_for_one_kernel(y: OpResult) -> bool:
 @predicate
 def knows_coordinates(view: OpResult, y: OpResult) -> bool:
     """Whether each coordinate that the map uses can be computed from the view's, with no division."""
+    if view is y:
+        return True
     if isinstance(view.op, opf.ReshapeOp):
         return _kept_axes(view.op) is not None and not stretches(static_shape(y), static_domain(kernel_of(y)))
     if not isinstance(view.op, opf.SliceOp) or (axis := view.op.axis_of(y)) not in _indexed_axes(kernel_of(y)):
@@ -112,8 +116,13 @@ def _known(shape: StaticShape) -> tuple[int, ...] | None:
 @predicate
 def brings_kernels_together(view: OpResult) -> bool:
     """Whether the view is no reshape, or is one that only kernels which could merge with the map read."""
-    readers = _readers(view.op)
-    return not isinstance(view.op, opf.ReshapeOp) or all(isinstance(each, _TAKE_IN_MAPS) for each in readers)
+    return not isinstance(view.op, opf.ReshapeOp) or all(map(_may_take_in_map, _readers(view.op)))
+
+
+def _may_take_in_map(reader: Operation) -> bool:
+    if isinstance(reader, opf.TransposeOp | opf.SliceOp):
+        return all(map(_may_take_in_map, _readers(reader)))
+    return isinstance(reader, _TAKE_IN_MAPS)
 
 
 @predicate
@@ -127,7 +136,7 @@ def is_free_transpose(view: OpResult) -> bool:
     return any(isinstance(each, kernel.KernelOp) and not isinstance(each, _TAKE_IN_MAPS) for each in readers)
 
 
-def _view_of_input(rewrite: Rewrite, view: Operation, x: SSAValue) -> SSAValue:
+def view_of_input(rewrite: Rewrite, view: Operation, x: SSAValue) -> SSAValue:
     """Takes the view of a tensor that broadcasts to the view's operand."""
     missing = rank(view.operands[0]) - rank(x)
     if rank(x) == 0:
@@ -170,7 +179,7 @@ def computed_in_view(rewrite: Rewrite, view: OpResult, y: OpResult) -> SSAValue:
     op, body, views = kernel_of(y), RegionBuilder(rewrite), _same_views(view, y)
     rewrite.shapes.visit(op)
     rewrite.shapes.visit(view.op)
-    known = {value: body.read(_view_of_input(rewrite, view.op, value)) for value in op.body.pointwise_inputs()}
+    known = {value: body.read(view_of_input(rewrite, view.op, value)) for value in op.body.pointwise_inputs()}
     yielded = dict[SSAValue, SSAValue](
         zip(op.results, body.include(op.body, known=known, at=_source_coordinates(body, view.op)), strict=True)
     )
@@ -184,10 +193,87 @@ def computed_in_view(rewrite: Rewrite, view: OpResult, y: OpResult) -> SSAValue:
     return moved.results[views.index(view.op)]
 
 
+@predicate
+def leaves_rows_whole(view: OpResult, x: SSAValue, y: OpResult) -> bool:
+    """Whether the view leaves the reduction's rows whole. It is of x, which is y with perhaps other unit axes."""
+    kept = axes_through(x, y)
+    if kept is None or len(y.op.results) > 1 or _known(static_domain(kernel_of(y))) is None:
+        return False
+    if isinstance(view.op, opf.SliceOp):
+        source = {after: before for before, after in kept.items()}.get(view.op.axis_of(x))
+        is_plain = not view.op.bounds and 0 not in static_shape(view)
+        return is_plain and source is not None and source not in reduced_axes(kernel_of(y))
+    return True
+
+
+def axes_through(x: SSAValue, y: SSAValue) -> dict[int, int] | None:
+    """Returns x's axis for each of y's, where x is y, or a reshape of it that only adds or drops unit axes."""
+    return _kept_axes(x.owner) if isinstance(x.owner, opf.ReshapeOp) else {axis: axis for axis in range(rank(y))}
+
+
+@builder
+def reduced_in_view(rewrite: Rewrite, view: OpResult, x: SSAValue, y: OpResult) -> SSAValue:
+    """Moves a transpose or a slice from a reduction's result to its inputs, and returns what replaces `view`."""
+    op, body, kept = kernel_of(y), RegionBuilder(rewrite), axes_through(x, y) or {}
+    source, domain = {after: before for before, after in kept.items()}, list(_known(static_domain(op)) or ())
+    axes = reduced_axes(op)
+    if isinstance(view.op, opf.SliceOp):
+        axis, bounds = source[view.op.axis_of(x)], {name: view.op.option(name) for name in ("start", "stop", "step")}
+        own = rewrite.op(opf.SliceOp, y, axis=axis, **bounds)
+        domain[axis] = static_shape(own)[axis] or 0
+    else:
+        assert isinstance(view.op, opf.TransposeOp)
+        moved = (source[axis] for axis in view.op.permutation() if axis in source)
+        order = [next(moved) if axis in kept else axis for axis in range(rank(y))]
+        own = rewrite.op(opf.TransposeOp, y, perm=order)
+        domain, axes = [domain[axis] for axis in order], sorted(map(order.index, axes))
+    assert isinstance(own, OpResult)
+    known = {value: body.read(view_of_input(rewrite, own.op, value)) for value in op.body.pointwise_inputs()}
+    yielded = body.include(op.body, known=known, at=_source_coordinates(body, own.op))
+    (result,) = body.finish(kernel.ReduceOp, yielded, [own.type], tuple(domain), (), op.location, axes=axes).results
+    return result if x is y else rewrite.reshape(result, rewrite.result_shape(), view.type)
+
+
 def cost_of(op: kernel.DomainKernel) -> int:
     steps = (inner for inner in list(op.body.block.ops)[:-1] if inner.name != "arith.constant")
-    costs = (1 if inner.name.partition(".")[2] in _ONE_INSTRUCTION else _OTHER_COST for inner in steps)
+    costs = (1 if is_one_instruction(inner) else _OTHER_COST for inner in steps)
     return sum(costs) + len(op.body.pointwise_inputs())
+
+
+@predicate
+def is_returned_in_full(spread: OpResult) -> bool:
+    """Whether only the function's results read the broadcast, perhaps reshaped, so that it would be copied."""
+    reader = spread.get_user_of_unique_use()
+    readers = _readers(reader) if isinstance(reader, opf.ReshapeOp) else [reader]
+    return all(isinstance(each, func.ReturnOp) for each in readers)
+
+
+@predicate
+def is_cheap_to_spread(y: OpResult, spread: OpResult) -> bool:
+    return len(y.op.results) == 1 and _hides_in(kernel_of(y), static_shape(spread))
+
+
+@builder
+def computed_spread(rewrite: Rewrite, spread: OpResult, x: SSAValue, y: OpResult) -> SSAValue:
+    """Returns a map that computes y at each point of a broadcast of x, which is y with perhaps other unit axes."""
+    op, body = kernel_of(y), RegionBuilder(rewrite)
+    for each in (op, x.owner, spread.op):
+        assert isinstance(each, Operation)
+        rewrite.shapes.visit(each)
+    views = {each: each for each in op.body.pointwise_inputs()}
+    at = body.broadcast_coordinates(x, body.coordinates(rank(spread)))
+    if isinstance(x.owner, opf.ReshapeOp):
+        views, kept = {each: view_of_input(rewrite, x.owner, each) for each in views}, _kept_axes(x.owner) or {}
+        at = [at[kept[axis]] if axis in kept else body.constant(0, I64) for axis in range(rank(y))]
+    yielded = body.include(op.body, known={each: body.read(view) for each, view in views.items()}, at=at)
+    return body.finish(kernel.MapOp, yielded, [spread.type], rewrite.shapes[spread], location=op.location).results[0]
+
+
+def _hides_in(producer: kernel.DomainKernel, points: StaticShape) -> bool:
+    """Whether the map's work at so many points costs less than its own kernel, or hides behind memory traffic."""
+    stored, cost = math.prod(size or 0 for size in static_domain(producer)), cost_of(producer)
+    saved = LAUNCH_COST + _BYTE_COST * 2 * stored * sum(element(each).size for each in producer.results)
+    return cost <= _HIDDEN_COST or cost * math.prod(size or math.inf for size in points) <= saved
 
 
 def _reads_at_the_point(reader: Operation, producer: Operation) -> bool:
@@ -223,11 +309,12 @@ def is_cheap_to_repeat(out: OpResult, y: OpResult) -> bool:
         return False
     if stretches(static_shape(y), static_domain(producer)):  # only its type says that a `?` is 1, so that may broadcast
         return False
-    if len(readers) > 1 or not isinstance(out.op, kernel.MapOp):  # a row's inputs also take registers
-        return cost_of(producer) <= _SHARED_COST and sum(map(is_tensor, producer.operands)) <= 1
-    domain, stored = _known(static_domain(out.op)), math.prod(size or 0 for size in static_shape(y))
-    saved = LAUNCH_COST + _BYTE_COST * 2 * stored * sum(element(each).size for each in producer.results)
-    return cost_of(producer) <= _HIDDEN_COST or (domain is not None and cost_of(producer) * math.prod(domain) <= saved)
+    if len(readers) == 1 and isinstance(out.op, kernel.MapOp):
+        return _hides_in(producer, static_domain(out.op))
+    points = math.prod(size or math.inf for size in static_domain(kernel_of(out)))
+    if len(readers) == 1 and _ROW_COST * cost_of(producer) * points <= LAUNCH_COST:
+        return True
+    return cost_of(producer) <= _SHARED_COST and sum(map(is_tensor, producer.operands)) <= 1
 
 
 @builder

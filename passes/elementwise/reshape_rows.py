@@ -83,11 +83,27 @@ def _other_inputs(out: OpResult, reshaped: SSAValue, y: OpResult) -> list[SSAVal
 def can_follow(out: OpResult, reshaped: SSAValue, y: OpResult) -> bool:
     """Whether the map has one point for each element of y, and its other inputs can take y's shape as views."""
     reader = kernel_of(out)
-    if not _spans(reader, reshaped) or static_shape(out) != static_shape(reshaped):
+    if static_shape(out) != static_shape(reshaped):
         return False
+    if not _spans(reader, reshaped):
+        return _only_drops_rows(reshaped, y) and _reads_at_its_points(reader, reshaped, y)
     if _merged_axes(y, reshaped) is not None:
         return True
     return not _other_inputs(out, reshaped, y) and not any(map(_is_reduced, reader.results))
+
+
+def _only_drops_rows(reshaped: SSAValue, y: OpResult) -> bool:
+    """Whether the sizes are static, and the reshape drops the reduced axes and no other."""
+    axes, shape = reduced_axes(kernel_of(y)), static_shape(y)
+    kept = tuple(size for axis, size in enumerate(shape) if axis not in axes)
+    return all(shape) and all(shape[axis] == 1 for axis in axes) and static_shape(reshaped) == kept
+
+
+def _reads_at_its_points(reader: kernel.DomainKernel, reshaped: SSAValue, y: OpResult) -> bool:
+    """Whether a map that uses its coordinates has the shape of `reshaped`, and gathers nothing of y's kernel."""
+    loaded = (value for value, held in reader.body.inputs() if is_tensor(held))
+    is_plain = not any(map(is_tensor, reader.body.yielded)) and static_domain(reader) == static_shape(reshaped)
+    return is_plain and not any(_own_result(value, reshaped, y) for value in loaded)
 
 
 def _is_reduced(x: SSAValue, depth: int = 3) -> bool:
@@ -122,7 +138,10 @@ def followed(rewrite: Rewrite, out: OpResult, reshaped: SSAValue, y: OpResult) -
     absorbed = {reader, *(x.owner for x in own if x.owner is not producer and not absorb.is_read_elsewhere(x, reader))}
     keep = [result for result in producer.results if any(use.operation not in absorbed for use in result.uses)]
 
-    yielded = [*body.include(reader.body, known=known), *(at_point[result] for result in keep)]
+    at = None
+    if not _spans(reader, reshaped):
+        at = [each for axis, each in enumerate(body.coordinates(rank(y))) if axis not in reduced_axes(producer)]
+    yielded = [*body.include(reader.body, known=known, at=at), *(at_point[result] for result in keep)]
     types = [tensor_type(static_shape(y), element(each)) for each in reader.results] + [each.type for each in keep]
     both = body.finish(
         kernel.ReduceOp, yielded, types, producer.domain(rewrite.shapes), (), producer.location, **producer.options()

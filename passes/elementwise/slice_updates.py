@@ -19,7 +19,7 @@ def selects_a_slice(indices: SSAValue) -> bool:
 
 @predicate
 def costs_a_pass(out: OpResult, x: SSAValue) -> bool:
-    """Whether every element is written anyway: by a copy of x, or by a map that could do the update too.
+    """Whether every element is written anyway: by a copy of x, or by a map or a reduction that could do the update too.
 
     A series of updates shares one copy, so its members stay scatters.
     """
@@ -30,7 +30,13 @@ def costs_a_pass(out: OpResult, x: SSAValue) -> bool:
         return False
     if isinstance(producer := origin.owner, kernel.MapOp):
         return origin is x and not any(map(is_tensor, producer.body.yielded))
+    if isinstance(producer, kernel.ReduceOp):
+        return origin is x or _non_unit(origin) == _non_unit(x)
     return not isinstance(producer, kernel.KernelOp)
+
+
+def _non_unit(x: SSAValue) -> list[int | None]:
+    return [size for size in static_shape(x) if size != 1]
 
 
 @builder

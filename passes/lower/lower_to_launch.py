@@ -144,6 +144,9 @@ class _Lowering:
         target = op.body.scatter_target(position) if isinstance(op, kernel.RegionKernel) else None
         if target is not None and result in self._in_place and target.type == result.type:
             return target
+        if target is not None and isinstance(view := target.owner, opf.ReshapeOp) and target.type == result.type:
+            copy = self._insert(launch.CopyOp.of([view.x], [view.x.type]), op)  # first, since a reshape may copy too
+            return self._insert(view.clone({view.x: copy.results[0]}), op).results[0]
         if target is not None:
             made: Operation = launch.CopyOp.of([target], [result.type])
         else:
@@ -157,11 +160,21 @@ class _Lowering:
     def _lower(self, op: kernel.KernelOp, sources: _Sources) -> list[SSAValue]:
         inputs = [each if isinstance(each, SSAValue) else self._index(each) for each in op.launch_inputs(self._shapes)]
         buffers = [self._buffer_for(op, result, result.index) for result in op.results]
+        if isinstance(op, kernel.MapOp):
+            _forget_reshaped_targets(op, inputs, buffers)
         name = SymbolRefAttr(sources.name_for(op.kernel_name(), self._families[op].source(op), op))
         spec = launch.SpecAttr(self._specs[op])
         run = launch.RunOp.of([*inputs, *buffers], [], kernel=name, spec=spec, outputs=len(buffers))
         self._insert(run, op).location = location_of([*op.absorbed(), *origins(op)])
         return buffers
+
+
+def _forget_reshaped_targets(op: kernel.MapOp, inputs: list[SSAValue], buffers: Sequence[SSAValue]) -> None:
+    """Passes a scatter its own result in place of a reshaped target, which it never reads, and which may be a copy."""
+    for held in filter(is_tensor, op.body.arguments):
+        only = held.get_user_of_unique_use()
+        if isinstance(only, kernel.ScatterOp) and isinstance(inputs[held.index].owner, opf.ReshapeOp):
+            inputs[held.index] = buffers[list(op.body.yielded).index(only.result)]
 
 
 def _may_overwrite(target: SSAValue, writer: kernel.RegionKernel) -> bool:

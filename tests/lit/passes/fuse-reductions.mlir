@@ -178,3 +178,37 @@ func.func @gathers_before_a_softmax(%x: tensor<?x?xf32>, %ids: tensor<?xi32>) ->
   %3 = opf.softmax %2 {axis = 1} : (tensor<?x?xf32>) -> tensor<?x?xf32>
   return %1, %3 : tensor<?x?xf32>, tensor<?x?xf32>
 }
+
+// One element of each row is computed after the folds. Two would need the whole row's work, so they stay a view.
+// CHECK-LABEL: @one_of_each_row
+// CHECK:       kernel.reduce {{.*}} -> tensor<4x1xf32>
+// CHECK:       kernel.reduce %y {{.*}} -> tensor<4x60xf32>
+func.func @one_of_each_row(%x: tensor<4x60xf32>, %y: tensor<4x60xf32>) -> (tensor<4x1xf32>, tensor<4x2xf32>) {
+  %0 = opf.softmax %x {axis = 1} : (tensor<4x60xf32>) -> tensor<4x60xf32>
+  %1 = opf.slice %0 {axis = 1, start = -1} : (tensor<4x60xf32>) -> tensor<4x1xf32>
+  %2 = opf.softmax %y {axis = 1} : (tensor<4x60xf32>) -> tensor<4x60xf32>
+  %3 = opf.slice %2 {axis = 1, start = -2} : (tensor<4x60xf32>) -> tensor<4x2xf32>
+  return %1, %3 : tensor<4x1xf32>, tensor<4x2xf32>
+}
+
+// CHECK-LABEL: @coordinates_after_a_sum
+// CHECK-NOT:   kernel.map
+// CHECK:       kernel.index {axis = 2 : i64}
+// CHECK-NOT:   kernel.map
+func.func @coordinates_after_a_sum(%x: tensor<4x60x5xi32>) -> tensor<4x5xi32> {
+  %0 = opf.reduce %x {kind = "sum", axes = [1]} : (tensor<4x60x5xi32>) -> tensor<4x5xi32>
+  %1 = opf.iota {axis = 1} : () -> tensor<4x5xi32>
+  %2 = opf.add %0, %1 : (tensor<4x5xi32>, tensor<4x5xi32>) -> tensor<4x5xi32>
+  return %2 : tensor<4x5xi32>
+}
+
+// CHECK-LABEL: @updated_column
+// CHECK-NOT:   kernel.map
+// CHECK:       kernel.reduce
+// CHECK-NOT:   kernel.map
+func.func @updated_column(%x: tensor<4x60xf32>, %column: tensor<4x1xf32>) -> tensor<4x60xf32> {
+  %first = opf.iota {axis = 0} : () -> tensor<1xi64>
+  %0 = opf.softmax %x {axis = 1} : (tensor<4x60xf32>) -> tensor<4x60xf32>
+  %1 = opf.put %0, %first, %column {axis = 1} : (tensor<4x60xf32>, tensor<1xi64>, tensor<4x1xf32>) -> tensor<4x60xf32>
+  return %1 : tensor<4x60xf32>
+}

@@ -186,3 +186,60 @@ func.func @other_windows(%x: !t, %long: tensor<5x33xi32>, %rows: tensor<5x3xi32>
   %3 = opf.reduce %2 {kind = "max", axes = [1]} : (tensor<5x3x6xf32>) -> tensor<5x6xf32>
   return %1, %3 : tensor<4x5xf32>, tensor<5x6xf32>
 }
+
+// A reduction runs in the order in which its result is read, and only on the rows that are.
+// CHECK-LABEL: @viewed_sum
+// CHECK:       opf.transpose %x
+// CHECK:       kernel.reduce {{.*}} {axes = [1 : i64]} : (tensor<3x60x4xf32>)
+// CHECK-NOT:   opf.transpose
+func.func @viewed_sum(%x: tensor<4x60x6xf32>) -> tensor<3x4xf32> {
+  %0 = opf.reduce %x {kind = "sum", axes = [1]} : (tensor<4x60x6xf32>) -> !t
+  %1 = opf.transpose %0 {perm = [1, 0]} : (!t) -> !turned
+  %2 = opf.slice %1 {axis = 0, step = 2} : (!turned) -> tensor<3x4xf32>
+  return %2 : tensor<3x4xf32>
+}
+
+// CHECK-LABEL: @transposed_softmax
+// CHECK:       kernel.reduce {{.*}} {axes = [0 : i64]} : (tensor<60x4xf32>)
+// CHECK-NOT:   opf.transpose
+func.func @transposed_softmax(%x: tensor<4x60xf32>) -> tensor<60x4xf32> {
+  %0 = opf.softmax %x {axis = 1} : (tensor<4x60xf32>) -> tensor<4x60xf32>
+  %1 = opf.transpose %0 {perm = [1, 0]} : (tensor<4x60xf32>) -> tensor<60x4xf32>
+  return %1 : tensor<60x4xf32>
+}
+
+// A broadcast that is returned is computed in full. One that a product reads stays a view.
+// CHECK-LABEL: @returned_repeat
+// CHECK:       kernel.map {{.*}} -> tensor<4x3x6xf32>
+// CHECK:       kernel.map %y : (tensor<4x6xf32>) -> tensor<4x6xf32>
+// CHECK:       opf.broadcast
+func.func @returned_repeat(%x: !t, %y: !t, %z: tensor<3x6x6xf32>) -> (tensor<4x18xf32>, tensor<3x4x6xf32>) {
+  %0 = opf.neg %x : (!t) -> !t
+  %1 = opf.reshape %0 : (!t) -> tensor<4x1x6xf32>
+  %2 = opf.broadcast %1 : (tensor<4x1x6xf32>) -> tensor<4x3x6xf32>
+  %3 = opf.reshape %2 : (tensor<4x3x6xf32>) -> tensor<4x18xf32>
+  %4 = opf.neg %y : (!t) -> !t
+  %5 = opf.broadcast %4 : (!t) -> tensor<3x4x6xf32>
+  %6 = opf.matmul %5, %z : (tensor<3x4x6xf32>, tensor<3x6x6xf32>) -> tensor<3x4x6xf32>
+  return %3, %6 : tensor<4x18xf32>, tensor<3x4x6xf32>
+}
+
+// A sum of three channels joins the concat as a map. One of sixty stays a reduction.
+// CHECK-LABEL: @short_rows
+// CHECK-NOT:   kernel.reduce %x
+// CHECK:       kernel.reduce %y
+// CHECK-NOT:   kernel.reduce
+func.func @short_rows(%x: tensor<4x3x6xf32>, %y: tensor<4x60x6xf32>) -> tensor<8x6xf32> {
+  %0 = opf.reduce %x {kind = "sum", axes = [1]} : (tensor<4x3x6xf32>) -> !t
+  %1 = opf.reduce %y {kind = "sum", axes = [1]} : (tensor<4x60x6xf32>) -> !t
+  %2 = opf.concat %0, %1 {axis = 0} : (!t, !t) -> tensor<8x6xf32>
+  return %2 : tensor<8x6xf32>
+}
+
+// CHECK-LABEL: @rows_of_one
+// CHECK-NOT:   kernel.reduce
+func.func @rows_of_one(%x: tensor<?x1xf16>) -> (tensor<?x1xf16>, tensor<?xi32>) {
+  %0 = opf.softmax %x {axis = 1} : (tensor<?x1xf16>) -> tensor<?x1xf16>
+  %1 = opf.reduce %x {kind = "argmax", axes = [1]} : (tensor<?x1xf16>) -> tensor<?xi32>
+  return %0, %1 : tensor<?x1xf16>, tensor<?xi32>
+}

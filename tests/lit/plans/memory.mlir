@@ -84,3 +84,16 @@ func.func @updates_an_intermediate(%x: !t, %at: tensor<1xi32>, %row: tensor<1x8x
   %2 = opf.put %1, %at, %row {axis = 0} : (!t, tensor<1xi32>, tensor<1x8xf32>) -> !t
   return %1, %2 : !t, !t
 }
+
+// -----
+
+// The target of a put is copied once, although its reshape cannot be strided.
+// CHECK-LABEL: plan @updates_a_reshape
+// CHECK:       step copy
+// CHECK-NOT:   step copy
+func.func @updates_a_reshape(%x: tensor<4x8xf32>, %at: tensor<3xi32>, %new: tensor<3xf32>) -> tensor<32xf32> {
+  %0 = opf.transpose %x {perm = [1, 0]} : (tensor<4x8xf32>) -> tensor<8x4xf32>
+  %1 = opf.reshape %0 : (tensor<8x4xf32>) -> tensor<32xf32>
+  %2 = opf.put %1, %at, %new {axis = 0} : (tensor<32xf32>, tensor<3xi32>, tensor<3xf32>) -> tensor<32xf32>
+  return %2 : tensor<32xf32>
+}
