@@ -148,15 +148,21 @@ def _max_width(domain: Domain, loads: Sequence[Load], axis: int) -> int:
     return width
 
 
-def _spaced_width(domain: Domain) -> int:
+def _spaced_width(domain: Domain, loads: Sequence[Load]) -> int:
     """Returns the greatest width at which L1 keeps up with inputs that skip a few elements, as `x[..., ::2]` does.
 
     Each of a vector's scalar loads spreads a warp over as many cache lines as a wide load of the whole would.
     """
-    steps = [abs(view.strides[-1]) * view.element.size for view in domain.views if abs(view.strides[-1]) > 1]
-    spans = [step for step in steps if step <= _MAX_SPACING]
-    moved = sum(view.element.size for view in domain.views if view.strides[-1] == 1) + max(spans, default=0)
-    return power_of_two(_L1_RATIO * moved // sum(spans) + 1) // 2 if spans else _MAX_WIDTH
+    last = len(domain.shape) - 1
+    steps = [abs(view.strides[last]) * view.element.size for view in domain.views if abs(view.strides[last]) > 1]
+    for load in (each for each in loads if sum(other.input == each.input for other in loads) > 1):  # windows
+        tensor = tensor_of(domain, load)
+        for subscript, size, stride in zip(load.subscripts, tensor.shape, tensor.strides, strict=True):
+            if last in subscript.axes and subscript.follows != last and size > domain.shape[last]:
+                steps.append(tensor.element.bytes_for(abs(stride) * size) // domain.shape[last])
+    spans = [step for step in steps if 0 < step <= _MAX_SPACING]
+    moved = sum(view.element.size for view in domain.views if view.strides[last] == 1) + max(spans, default=0)
+    return max(power_of_two(_L1_RATIO * moved // sum(spans) + 1) // 2, 1) if spans else _MAX_WIDTH
 
 
 def most_points(plan: Plan, domain: Domain) -> int:
@@ -233,7 +239,7 @@ def plan_vectors(plan: Plan, name: str, source: str, body: str, domain: Domain, 
         if tiling := Tiling.of(domain.shape, (each for each in large_accesses(domain, loads) if not each.is_output)):
             order = tiling.order(len(domain.shape))
             domain, loads = domain.permuted(order), permuted_loads(loads, order)
-        widest = most if tiling else min(most, max(_spaced_width(domain), 1))
+        widest = most if tiling else min(most, _spaced_width(domain, loads))
         vectors = _choose(domain, loads, len(tiling.row_axes) if tiling else 0, widest)
     grid, (*shifts, shift) = vectors.grid(domain), vectors.shifts(domain)
     count, modes = math.prod(grid), vectors.source(domain, loads)
