@@ -17,6 +17,7 @@ from opfuse.passes.elementwise import (  # noqa: F401 (for the rules)
     slice_updates,
     stencils,
     unroll,
+    unroll_stencils,
 )
 from opfuse.passes.elementwise.expansions import expand
 from opfuse.passes.gemm import through_reshape  # noqa: F401 (for the rules)

@@ -20,7 +20,8 @@ from opfuse.rules.vocabulary import builder, predicate
 
 MAX_GATHERED_OPS = 8  # a gather may repeat these ops, and a concat runs those of every part at every point
 _MAX_REGATHERED_ROWS = 3
-_SMALL_POINTS = 1 << 17
+SMALL_POINTS = 1 << 17
+_UNROLLED_LOADS = 9
 _CASTS = (opf.CastOp, kernel.ConvertOp)
 
 
@@ -72,7 +73,7 @@ def regathers(out: OpResult, y: OpResult) -> bool:
     """
     reader, domain = kernel_of(out), static_domain(kernel_of(y))
     folds = sum(isinstance(inner, kernel.FoldOp) for inner in reader.body.block.ops)
-    if folds <= 1 or math.prod(size or math.inf for size in domain) <= _SMALL_POINTS:
+    if folds <= 1 or math.prod(size or math.inf for size in domain) <= SMALL_POINTS:
         return False
     last = len(domain) - 1
     along = [[each for each in load.subscripts if last in each.axes] for load in loads_of(kernel_of(y).body, last + 1)]
@@ -100,7 +101,13 @@ def can_hold(out: OpResult, y: OpResult) -> bool:
     inputs = {value for op in (reader, producer) for value, _ in op.body.inputs()} - set(producer.results)
     results = len(reader.results) + sum(absorb.is_read_elsewhere(result, reader) for result in producer.results)
     length = len(reader.body.block.ops) + len(producer.body.block.ops)
-    return len(inputs) <= absorb.MAX_INPUTS and results <= absorb.MAX_RESULTS and length <= absorb.MAX_REGION_OPS
+    loads = sum(isinstance(inner, kernel.LoadOp) for op in (reader, producer) for inner in op.body.block.ops)
+    return len(inputs) <= absorb.MAX_INPUTS and results <= absorb.MAX_RESULTS and length <= most_ops(loads)
+
+
+def most_ops(loads: int) -> int:
+    """Returns how long a region with so many loads may be. Most ops of an unrolled window fold into its addresses."""
+    return absorb.MAX_REGION_OPS * (2 if loads >= _UNROLLED_LOADS else 1)
 
 
 @builder
@@ -161,7 +168,7 @@ def gathers_moved_data(out: OpResult, y: OpResult) -> bool:
 def is_cheap(y: OpResult, out: OpResult) -> bool:
     """Whether the producer is short, or the consumer is known to be small or to have at most twice its points."""
     own, other = ([size or 0 for size in static_domain(kernel_of(each))] for each in (y, out))
-    return _length(kernel_of(y)) <= MAX_GATHERED_OPS or 0 < math.prod(other) <= max(2 * math.prod(own), _SMALL_POINTS)
+    return _length(kernel_of(y)) <= MAX_GATHERED_OPS or 0 < math.prod(other) <= max(2 * math.prod(own), SMALL_POINTS)
 
 
 def _is_zero_outside(body: RegionBuilder, value: SSAValue, coordinate: SSAValue, size: Dim) -> bool:

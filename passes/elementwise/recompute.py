@@ -27,7 +27,7 @@ from opfuse.support.elements import I64
 _OTHER_COST = 8
 _HIDDEN_COST = 16  # what a kernel that waits for memory can add at each point for free
 _SHARED_COST = 4  # the same, for work that each of several kernels would repeat
-_BYTE_COST = 6  # the instructions that a GPU runs while it moves a byte
+BYTE_COST = 6  # the instructions that a GPU runs while it moves a byte
 _ROW_COST = 4  # the factor on work in a reduction or a scan, which has fewer threads and holds its inputs in registers
 LAUNCH_COST = 2**24  # the instructions that a GPU runs in the time of a launch
 
@@ -272,7 +272,7 @@ def computed_spread(rewrite: Rewrite, spread: OpResult, x: SSAValue, y: OpResult
 def _hides_in(producer: kernel.DomainKernel, points: StaticShape) -> bool:
     """Whether the map's work at so many points costs less than its own kernel, or hides behind memory traffic."""
     stored, cost = math.prod(size or 0 for size in static_domain(producer)), cost_of(producer)
-    saved = LAUNCH_COST + _BYTE_COST * 2 * stored * sum(element(each).size for each in producer.results)
+    saved = LAUNCH_COST + BYTE_COST * 2 * stored * sum(element(each).size for each in producer.results)
     return cost <= _HIDDEN_COST or cost * math.prod(size or math.inf for size in points) <= saved
 
 

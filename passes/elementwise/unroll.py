@@ -24,7 +24,7 @@ from opfuse.support.elements import I64, Kind
 MAX_UNROLLED_POINTS = 32  # of a row
 _MAX_MERGED_POINTS = 8  # the same, where only a merge with the next kernel gains from it
 _MAX_INTERLEAVED = 1 << 20  # points in all, if the rows are contiguous: a map reads those an element at a time
-_COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 _LOGICAL = {"max": "or", "min": "and"}
 
 
@@ -34,7 +34,7 @@ def _row_length(op: kernel.ReduceOp) -> int:
 
 
 def _combiner(fold: kernel.FoldOp) -> str | None:
-    return (_LOGICAL if element(fold.x).kind is Kind.BOOL else _COMBINERS).get(fold.option("kind"))
+    return (_LOGICAL if element(fold.x).kind is Kind.BOOL else COMBINERS).get(fold.option("kind"))
 
 
 def _is_plain(op: kernel.ReduceOp) -> bool:
@@ -50,6 +50,14 @@ def has_rows_of_one(out: OpResult) -> bool:
     return _row_length(out.op) == 1 and not any(isinstance(each, opf.ReduceOp) for each in readers)
 
 
+def reads_once(reader: kernel.DomainKernel, x: SSAValue) -> bool:
+    """Returns whether the kernel has one load of x, or reads it at the point and has its shape."""
+    uses = [
+        use.operation for value, held in reader.body.inputs() if value is x and is_tensor(held) for use in held.uses
+    ]
+    return [type(each) for each in uses] == [kernel.LoadOp] if uses else static_domain(reader) == static_shape(x)
+
+
 @predicate
 def merges_once_unrolled(out: OpResult, x: SSAValue, y: OpResult) -> bool:
     """Whether y's rows are so short that the kernel which reads x, a reshape of y or y itself, could take it in."""
@@ -61,15 +69,9 @@ def merges_once_unrolled(out: OpResult, x: SSAValue, y: OpResult) -> bool:
     is_interleaved = all(size == 1 for size in sizes[op.reduced_axes()[-1] + 1 :])
     if is_interleaved and math.prod(size or math.inf for size in sizes) > _MAX_INTERLEAVED:
         return False
-    uses = [
-        use.operation for value, held in reader.body.inputs() if value is x and is_tensor(held) for use in held.uses
-    ]
-    is_read_once = (
-        len(uses) == 1 and isinstance(uses[0], kernel.LoadOp) if uses else static_domain(reader) == static_shape(x)
-    )
     inputs = len(reader.operands) + length * len(op.operands)
     steps = len(reader.body.block.ops) + length * len(op.body.block.ops)
-    return is_read_once and inputs <= MAX_INPUTS and steps <= MAX_REGION_OPS
+    return reads_once(reader, x) and inputs <= MAX_INPUTS and steps <= MAX_REGION_OPS
 
 
 @predicate
@@ -94,10 +96,10 @@ def gathers_short_rows(out: OpResult) -> bool:
 
 @predicate
 def may_grow(out: SSAValue) -> bool:
-    """Whether an elementwise op, which has no kernel yet, reads the value or a reshape of it."""
+    """Whether an elementwise op, which has no kernel yet, reads the value or a view of it."""
     readers = [use.operation for use in out.uses]
     return any(
-        isinstance(x, opf.ElementwiseOp) or (isinstance(x, opf.ReshapeOp) and may_grow(x.result)) for x in readers
+        isinstance(x, opf.ElementwiseOp) or (isinstance(x, opf.ViewOp) and may_grow(x.results[0])) for x in readers
     )
 
 
@@ -167,7 +169,11 @@ def _sliced(rewrite: Rewrite, x: SSAValue, point: dict[int, int], axes: int) -> 
 def reading_unrolled(rewrite: Rewrite, x: OpResult, y: OpResult) -> Sequence[SSAValue]:
     """Returns the results of a copy of the matched kernel that reads x from the unrolled reduction."""
     rewrite.shapes.visit(y.op)
-    (new,) = unrolled(rewrite, y)
+    return with_source(rewrite, x, y, unrolled(rewrite, y)[0])
+
+
+def with_source(rewrite: Rewrite, x: OpResult, y: OpResult, new: SSAValue) -> Sequence[SSAValue]:
+    """Returns the results of a copy of the matched op, whose operand x, y or a reshape of it, now comes from `new`."""
     if x is not y:
         (new,) = rewrite.insert(x.op.clone({y: new}), x.op.location).results
     return rewrite.insert(rewrite.root.clone({x: new}), rewrite.root.location).results

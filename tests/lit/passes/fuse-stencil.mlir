@@ -72,3 +72,36 @@ func.func @no_prologue(%x: !x, %whole: tensor<?x4xi32>) -> (!x, tensor<?x4xi32>,
   %5 = opf.reduce_window %4 {kind = "max", axes = [0], window = [2]} : (!x) -> !x
   return %1, %3, %5 : !x, tensor<?x4xi32>, !x
 }
+
+// Small windows are gathered by the kernel that reads them, and an extreme repeats an element in place of the padding.
+// CHECK-LABEL: @pooled_rows
+// CHECK-NOT:   kernel.stencil
+// CHECK:       kernel.reduce
+// CHECK-COUNT-3: kernel.load
+func.func @pooled_rows(%x: tensor<4x21xf32>) -> tensor<4x11xf32> {
+  %0 = opf.reduce_window %x {kind = "max", axes = [1], window = [3], strides = [2], padding = [1, 1]} : (tensor<4x21xf32>) -> tensor<4x11xf32>
+  %1 = opf.softmax %0 {axis = 1} : (tensor<4x11xf32>) -> tensor<4x11xf32>
+  return %1 : tensor<4x11xf32>
+}
+
+// The prologue's value in the padding does not count.
+// CHECK-LABEL: @pooled_and_transposed
+// CHECK-NOT:   kernel.stencil
+// CHECK:       opf.select
+// CHECK-NOT:   opf.transpose
+func.func @pooled_and_transposed(%x: tensor<4x21xf32>, %y: tensor<21xf32>) -> tensor<21x4xf32> {
+  %0 = opf.add %x, %y : (tensor<4x21xf32>, tensor<21xf32>) -> tensor<4x21xf32>
+  %e = opf.exp %0 : (tensor<4x21xf32>) -> tensor<4x21xf32>
+  %1 = opf.reduce_window %e {kind = "sum", axes = [1], window = [3], padding = [1, 1]} : (tensor<4x21xf32>) -> tensor<4x21xf32>
+  %2 = opf.transpose %1 {perm = [1, 0]} : (tensor<4x21xf32>) -> tensor<21x4xf32>
+  return %2 : tensor<21x4xf32>
+}
+
+// Not unrolled: the window is long.
+// CHECK-LABEL: @long_windows_transposed
+// CHECK:       kernel.stencil
+func.func @long_windows_transposed(%x: tensor<4x60xf32>) -> tensor<21x4xf32> {
+  %0 = opf.reduce_window %x {kind = "sum", axes = [1], window = [40]} : (tensor<4x60xf32>) -> tensor<4x21xf32>
+  %1 = opf.transpose %0 {perm = [1, 0]} : (tensor<4x21xf32>) -> tensor<21x4xf32>
+  return %1 : tensor<21x4xf32>
+}
