@@ -8,7 +8,7 @@ from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import body_source, instance
 from opfuse.backends.cuda.kernels.domain import Domain
 from opfuse.backends.cuda.kernels.map.loads import with_long_rows
-from opfuse.backends.cuda.kernels.map.transposing import plan_transposing, with_contiguous_axes_last
+from opfuse.backends.cuda.kernels.map.transposing import Matrices, plan_transposing
 from opfuse.backends.cuda.kernels.map.vectors import most_points, plan_vectors
 from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.dialects.kernel import MapSpec
@@ -30,8 +30,8 @@ def plan_points(plan: Plan, name: str, source: str, body: str, domain: Domain, l
         return
     if not loads or not domain.shape:  # a load's subscripts name the axes
         domain = domain.merged(0, len(domain.shape))
-    if most_points(plan, domain) >= _LEAST_TRANSPOSED and (permuted := with_contiguous_axes_last(domain)) is not None:
-        plan_transposing(plan, name, source, body, permuted)
+    if most_points(plan, domain) >= _LEAST_TRANSPOSED and (matrices := Matrices.of(domain, loads)) is not None:
+        plan_transposing(plan, name, source, body, matrices)
     else:
         plan_vectors(plan, name, source, body, domain, loads)
 

@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Annotated
 
 from opfuse.backends.base.plan import Plan, ceil_div
-from opfuse.backends.base.views import View
+from opfuse.backends.base.views import ALIGNMENT, View, merge_axes
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor, Domain, DomainParams
+from opfuse.backends.cuda.kernels.map.loads import followed_axis, is_aligned, is_contiguous, permuted_loads, tensor_of
+from opfuse.backends.cuda.kernels.map.tiling import large_accesses
 from opfuse.backends.cuda.kernels.map.vectors import Vectors
 from opfuse.backends.cuda.params import Struct
+from opfuse.dialects.kernel.loads import Load
 
 _THREADS = 256
 _THREADS_SIDE = 16  # a block that transposes in registers is a square of threads
@@ -21,34 +25,89 @@ _MIN_REGISTER_BYTES = 8  # of a vector; below this, shared memory is faster
 _MIN_COLUMNS = 16  # with fewer, a warp's scalar loads touch few enough cache lines
 _TILE_SIDE = 64  # of a square tile in shared memory
 _TILE_POINTS = _TILE_SIDE**2
+_LONG_COLUMNS = 256
+_STAGED_BYTES = 16  # of shared memory for each point of a tile
 _RUN_COST = 12  # of starting a run of elements in memory, in elements
 
 
 class TransposingParams(Struct):
-    domain: Annotated[DomainParams, "Domain<Body, AXES, AXES>"]
+    domain: Annotated[DomainParams, "Domain<Body, AXES, RANK>"]
     # The grid's shape: the outer axes, the bands of tile rows, the tile columns, and the tile rows in a band.
     blocks: Annotated[Sequence[Divisor], "Divisor[AXES + 1]"]
     sizes: Annotated[Sequence[int], "i64[AXES]"]  # of the domain
     shift: int  # as in MapParams
     shifts: Annotated[Sequence[int], "i64[AXES]"]
+    digit_sizes: Annotated[Sequence[Divisor], "Divisor[DIGITS]"]  # see `Matrices`
+    digit_strides: Annotated[Sequence[int], "i64[DIGITS]"]
 
 
-def with_contiguous_axes_last(domain: Domain) -> Domain | None:
-    """Returns the domain permuted for the transposing kernels, or None if they do not apply.
+@dataclass(frozen=True)
+class Matrices:
+    """A domain whose last axis is contiguous in the results, and whose second-to-last is in a large input."""
 
-    They apply if an input is contiguous along an axis other than the last. That axis becomes the second-to-last.
-    """
-    last = len(domain.shape) - 1
-    if len(domain.pointwise) < len(domain.operands):
+    domain: Domain
+    loads: Sequence[Load]
+    index_type: str
+    digits: Sequence[tuple[int, int]] = ()  # if the last axis is several of that input: the size and stride of each
+
+    @staticmethod
+    def of(domain: Domain, loads: Sequence[Load]) -> "Matrices | None":
+        """Returns the domain permuted for the transposing kernels, or None if they do not apply."""
+        tensors = {number for number, operand in enumerate(domain.operands) if isinstance(operand, View)}
+        if tensors != {*domain.pointwise, *(load.input for load in loads)}:  # it scatters
+            return None
+        last, index_type = max(axis for axis, size in enumerate(domain.shape) if size > 1), domain.index_type
+        for access in large_accesses(domain, loads):
+            axis = access.inner_first[0]
+            if access.is_output or access.steps[axis] != 1 or access.steps[last] <= 1:
+                continue
+            merged, digits = _with_long_columns(domain, access.view, axis) if not loads else (domain, [])
+            end = len(merged.shape) - 1 if digits else last
+            rows, columns = merged.shape[axis], merged.shape[end]
+            is_dense = not digits and access.steps[last] == rows and rows * columns >= _MIN_POINTS
+            order = [*(other for other in range(len(merged.shape)) if other not in (axis, end)), axis, end]
+            found = Matrices(merged.permuted(order), permuted_loads(loads, order), index_type, digits)
+            if columns >= _MIN_COLUMNS and (rows >= _MIN_COLUMNS or is_dense) and any(found.transposed()):
+                return found
         return None
-    for view in sorted(domain.views[: domain.inputs], key=lambda view: -view.distinct_bytes):
-        if abs(view.strides[last]) > 1 and 1 in view.strides:
-            axis = view.strides.index(1)
-            rows, columns = view.shape[axis], view.shape[last]
-            are_runs_long = rows >= _MIN_COLUMNS or (view.strides[last] == rows and rows * columns >= _MIN_POINTS)
-            if columns >= _MIN_COLUMNS and are_runs_long:
-                return domain.permuted([*(other for other in range(last) if other != axis), axis, last])
-    return None
+
+    def transposed(self) -> tuple[list[View], list[Load]]:
+        """Returns the pointwise inputs and the loads that are contiguous along the second-to-last axis."""
+        domain, last = self.domain, len(self.domain.shape) - 1
+        inputs = (view for number, view in zip(domain.pointwise, domain.views, strict=True) if number < domain.inputs)
+        views = [view for view in inputs if view.strides[-2] == 1 and abs(view.strides[-1]) > 1]
+        loads = [
+            load
+            for load in self.loads
+            if is_contiguous(domain, load, last - 1) and followed_axis(load, last) is not None
+        ]
+        return views, sorted(loads, key=lambda load: -tensor_of(domain, load).count)
+
+
+def _with_long_columns(domain: Domain, view: View, axis: int) -> tuple[Domain, list[tuple[int, int]]]:
+    """Merges a short last axis with those before it, where all operands but the transposed `view` allow.
+
+    Returns that domain, and the size and stride that each merged axis has in the view; or none, if nothing merges.
+    """
+    shape, others = domain.shape, [each for each in domain.views if each is not view]
+    first = last = len(shape) - 1
+    if (
+        domain.keeps_axes
+        or shape[last] >= _TILE_SIDE
+        or any(each.strides[axis] == 1 and each.strides[last] for each in others)
+    ):
+        return domain, []
+    while first - 1 > axis and math.prod(shape[first:]) < _LONG_COLUMNS:
+        if len(merge_axes(others, first - 1, len(shape))[0].shape) > first:
+            break
+        first -= 1
+    if first == last:
+        return domain, []
+    merged = (*shape[:first], math.prod(shape[first:]))
+    # The view's last stride is not used, but shows its alignment.
+    own = replace(view, shape=merged, strides=(*view.strides[:first], math.gcd(*view.strides[first:]) + ALIGNMENT))
+    digits = list(zip(shape[first:], view.strides[first:], strict=True))
+    return domain.changed(lambda each: own if each is view else merge_axes([each], first, len(shape))[0]), digits
 
 
 def _aligned_width(width: int, transposed: Sequence[View]) -> int:
@@ -83,41 +142,76 @@ def _shared_tile(rows: int, columns: int, points: int) -> tuple[int, int]:
     return min(((1 << log, points >> log) for log in range(1, 9) if points >> log >= 16), key=cost)
 
 
-def _shared_modes(domain: Domain, vectors: Vectors, transposed: Sequence[View]) -> str:
+def _shared_modes(matrices: Matrices, vectors: Vectors, transposed: Sequence[View], staged: Sequence[Load]) -> str:
+    domain, axes = matrices.domain, len(matrices.domain.shape)
+
     def is_flat(view: View) -> bool:
         return view.strides[-2:] == (domain.shape[-1], 1)
 
-    modes = [
-        "TRANSPOSED" if any(view is each for each in transposed) else vectors.mode(domain, view)
-        for view in domain.views
-    ]
-    if flat := vectors.peeled_to is not None and is_flat(vectors.peeled_to):
-        modes = [
-            mode if mode == "TRANSPOSED" or (mode == "CONTIGUOUS" and is_flat(view)) else "STRIDED"
-            for mode, view in zip(modes, domain.views, strict=True)
-        ]
-    source = instance("AccessModes", vectors.width, False, *modes)
+    def mode(view: View) -> str:
+        if any(view is each for each in transposed):
+            return "TRANSPOSED"
+        own = vectors.mode(domain, view)
+        return own if not flat or (own == "CONTIGUOUS" and is_flat(view)) else "STRIDED"
+
+    def load_mode(load: Load) -> Sequence[object]:
+        is_staged = any(load is each for each in staged)
+        return (
+            ("TRANSPOSED", *(followed_axis(load, axes - n) for n in (1, 2)))
+            if is_staged
+            else vectors.load(domain, load)
+        )
+
+    flat = vectors.peeled_to is not None and is_flat(vectors.peeled_to) and not matrices.loads
+    modes = dict(zip(domain.pointwise, map(mode, domain.views), strict=True))
+    source = instance(
+        "AccessModes", vectors.width, False, *(modes.get(n, "INDIRECT") for n in range(len(domain.operands)))
+    )
     source = instance("Peeled", source) if vectors.peeled_to else source
-    return instance("Flat", source, 3 << len(domain.shape) - 2) if flat else source
+    source = instance("Flat", source, 3 << axes - 2) if flat else source
+    loads = [instance("Load", tensor_of(domain, load).element, *load_mode(load)) for load in matrices.loads]
+    return instance("WithLoads", source, *loads) if loads else source
 
 
-def plan_transposing(plan: Plan, name: str, source: str, body: str, domain: Domain) -> None:
-    transposed = [view for view in domain.views[: domain.inputs] if view.strides[-2] == 1 and abs(view.strides[-1]) > 1]
-    axes, lead, body = len(domain.shape), domain.views[-1], domain.body(body)
-    if (width := _register_width(domain, transposed)) is not None:
+def _shared_kernel(matrices: Matrices, body: str) -> tuple[str, Vectors, int, int]:
+    """Returns the kernel that transposes in shared memory, its vectors, and the rows and columns of its tile."""
+    domain, (transposed, staged) = matrices.domain, matrices.transposed()
+    axes, lead, loaded = len(domain.shape), domain.views[-1], [tensor_of(domain, load) for load in matrices.loads]
+    vectors = Vectors(min([domain.max_vector_width(), *(ALIGNMENT // x.element.size for x in loaded)]), axes - 1)
+    if domain.shape[-1] % vectors.width or vectors.mode(domain, lead) != "CONTIGUOUS":
+        vectors = replace(vectors, peeled_to=lead)
+    read = [
+        *(
+            view
+            for n, view in zip(domain.pointwise, domain.views, strict=True)
+            if n < domain.inputs and view.strides[-1]
+        ),
+        *loaded,
+    ]
+    size = sum(view.element.size for view in read)
+    points = max(_TILE_POINTS // (1 if size <= 4 else 2 if size <= _STAGED_BYTES else 4), _THREADS * vectors.width)
+    rows, columns = _shared_tile(domain.shape[-2], vectors.grid(domain)[-1] * vectors.width, points)
+
+    transposed = transposed[:2]
+    room = _STAGED_BYTES - sum(view.element.size for view in transposed)
+    sizes = accumulate(tensor_of(domain, load).element.size for load in staged)
+    staged = [load for load, size in zip(staged, sizes, strict=True) if size <= room]
+    run = min(_aligned_width(math.gcd(vectors.width, domain.shape[-2]), transposed), rows)
+    while run > 1 and not all(is_aligned(domain, load, axes - 2, run) for load in staged):
+        run //= 2
+    layout = (axes, domain.rank, matrices.index_type, _shared_modes(matrices, vectors, transposed, staged))
+    kernel = instance("SharedTranspose", body, *layout, rows, columns, run, len(matrices.digits) or 1)
+    return kernel, vectors, rows, columns
+
+
+def plan_transposing(plan: Plan, name: str, source: str, body: str, matrices: Matrices) -> None:
+    domain, (transposed, _) = matrices.domain, matrices.transposed()
+    axes, body, digits = len(domain.shape), domain.body(body), matrices.digits or [(1, 0)]
+    if not matrices.loads and not matrices.digits and (width := _register_width(domain, transposed)) is not None:
         vectors, rows, columns = Vectors(width, axes - 1), _THREADS_SIDE * width, _THREADS_SIDE * width
-        band = _REGISTER_BAND
-        kernel = instance("RegisterTranspose", body, axes, domain.access_modes(width, transposed))
+        kernel, band = instance("RegisterTranspose", body, axes, domain.access_modes(width, transposed)), _REGISTER_BAND
     else:
-        vectors, transposed = Vectors(domain.max_vector_width(), axes - 1), transposed[:2]
-        if domain.shape[-1] % vectors.width or vectors.mode(domain, lead) != "CONTIGUOUS":
-            vectors = replace(vectors, peeled_to=lead)
-        is_crowded = sum(view.element.size for view in domain.views[: domain.inputs] if view.strides[-1]) > 4
-        points = _TILE_POINTS // (2 if is_crowded else 1)
-        rows, columns = _shared_tile(domain.shape[-2], vectors.grid(domain)[-1] * vectors.width, points)
-        band, modes = _SHARED_BAND, _shared_modes(domain, vectors, transposed)
-        run = min(_aligned_width(math.gcd(vectors.width, domain.shape[-2]), transposed), rows)
-        kernel = instance("SharedTranspose", body, axes, domain.index_type, modes, rows, columns, run)
+        (kernel, vectors, rows, columns), band = _shared_kernel(matrices, body), _SHARED_BAND
     tile_rows = ceil_div(domain.shape[-2], rows)
     bands, (*shifts, shift) = ceil_div(tile_rows, band), vectors.shifts(domain)
     tile_columns = ceil_div(vectors.grid(domain)[-1] * vectors.width, columns)
@@ -135,5 +229,7 @@ def plan_transposing(plan: Plan, name: str, source: str, body: str, domain: Doma
             sizes=domain.shape,
             shift=shift,
             shifts=shifts,
+            digit_sizes=[Divisor.of(size) for size, _ in digits],
+            digit_strides=[stride for _, stride in digits],
         ),
     )
