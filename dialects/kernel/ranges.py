@@ -15,7 +15,8 @@ from opfuse.dialects.values import constant_array, element, is_index, is_tensor,
 from opfuse.support.elements import F32, I64, Element, Kind
 
 _MONOTONIC: dict[str, Callable[..., float]] = {  # in each operand
-    **dict.fromkeys(("opf.cast", "kernel.convert"), float),
+    "opf.cast": float,
+    "kernel.convert": float,
     **{f"opf.{each.__name__}": each for each in (operator.add, operator.sub, operator.mul, max, min)},
 }
 
