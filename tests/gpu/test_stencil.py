@@ -53,6 +53,13 @@ def test_pooling_with_ties_and_values_that_are_not_finite(run, kind):
     run.check(lambda ops, x: ops.reduce_window(x, kind=kind, **attributes), x)
 
 
+@pytest.mark.parametrize("size, stride, before", [(2, 2, 0), (4, 4, 4), (3, 1, 0), (5, 2, 2), (40, 8, 8)])
+@pytest.mark.parametrize("kind, of", [("max", "bf16"), ("argmax", "f32"), ("sum", "f16")])
+def test_aligned_windows_along_the_last_axis(run, kind, of, size, stride, before):
+    attributes = {"axes": [1, 2], "window": [2, size], "strides": [2, stride], "padding": [1, 0, before, 3]}
+    run.check(lambda ops, x: ops.reduce_window(ops.neg(x), kind=kind, **attributes), random(f"3x5x72x{of}"))
+
+
 def test_a_wider_sum_does_not_overflow(run):
     x = np.full((3, 12), 60000, np.float16)
     total = run.check(lambda ops, x: ops.reduce_window(x, kind="sum", axes=[1], window=[4], strides=[4], to="f32"), x)

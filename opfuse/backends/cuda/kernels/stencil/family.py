@@ -110,11 +110,23 @@ def _shares(
     width = _width(x, domain, windows.get(last), shares[row].window, points)
     shares[last] = _share(shares[last].window, width)
     if allowed:
-        is_one_row = shares[row].window.size == 1 and last in windows and x.element.size < 4  # more only crowd L1
+        down = shares[row].window  # rows that share no elements only crowd L1
+        is_one_row = last in windows and (x.element.size < 4 if down.size == 1 else down.stride >= max(down.size, 3))
         rows = _rows(domain.shape[row], 1 if is_one_row else min(points // width, _MAX_ROWS))
         weights_per_tap = shares[last].taps if last in windows else width
         shares[row] = _share(shares[row].window, rows, min(_MAX_UNROLLED_TAPS, _MAX_WEIGHTS // weights_per_tap))
     return shares, row
+
+
+def _load_width(x: View, share: _Share) -> int:
+    """Returns how many elements a load may take, if a window slides along the last axis: each patch must be aligned."""
+    window, width = share.window, ALIGNMENT // x.element.size
+    starts = (share.tile * window.stride, window.before, share.taps if share.taps < window.size else 0, x.shape[-1])
+    is_dense = window.dilation == 1 and window.size >= window.stride and window.size > 1
+    width = math.gcd(width, *starts) if is_dense else 1
+    while width > 1 and not (x.strides[-1] == 1 and x.has_aligned_rows(x.element.bytes_for(width))):
+        width //= 2
+    return width
 
 
 def _grid(shape: Sequence[int], shares: Sequence[_Share], most_in_group: int) -> list[int]:
@@ -160,7 +172,8 @@ def plan_stencil(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
     reach = max(
         math.prod(grid) + _THREADS, *(_reach(view, shares) for view in (x, weights, *before) if view is not None)
     )
-    layout = ("i32" if reach < 2**31 else "i64", domain.access_modes(width), width if has_channels else 1)
+    x_width = width if has_channels else _load_width(x, shares[-1])
+    layout = ("i32" if reach < 2**31 else "i64", domain.access_modes(width), x_width)
     sliding = sum(any(view.strides[axis] for axis in windows) << number for number, view in enumerate(before))
     plan.launch(
         kernel.name,

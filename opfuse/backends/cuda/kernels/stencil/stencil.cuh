@@ -36,8 +36,8 @@ struct NoPrologue {
   using Outputs = Types<void>;
 };
 
-// The tile spans two of the `Axes`: ROW and the last. If no window slides along the last, a load takes X_WIDTH
-// elements of it. WEIGHTS says how the weights vary along a tile's row. SLIDING has a bit for each of the prologue's
+// The tile spans two of the `Axes`: ROW and the last. A load takes X_WIDTH elements of the last, which are all in
+// bounds or all out. WEIGHTS says how the weights vary along a tile's row. SLIDING has a bit for each of the prologue's
 // inputs that varies within a window.
 template <class Body, class Prologue, u32 SLIDING, class Axes, int ROW, class Index, class Modes, int X_WIDTH,
           bool X_IS_DENSE, AccessMode WEIGHTS>
@@ -149,11 +149,13 @@ struct Stencil {
     const bool row_is_inside = step.is_inside && is_within(p, ROW, step.at[ROW] + row);
     const T* first = step.x + row * Index(p.x.strides[ROW]);
     const Index stride = X_IS_DENSE ? 1 : Index(p.x.strides[LAST]);
-    Term terms[Columns::PATCH];
-    bool is_inside[Columns::PATCH];
+    constexpr int LOADED = ceil_div(Columns::PATCH, X_WIDTH) * X_WIDTH;
+    constexpr bool ARE_CHANNELS = X_WIDTH > 1 && Columns::WINDOW == 1 && Columns::STRIDE == 1 && Columns::TILE == X_WIDTH;
+    Term terms[LOADED];
+    bool is_inside[LOADED];
 #pragma unroll
     for (int i = 0; i < Columns::PATCH; i += X_WIDTH) {
-      const bool exists = row_is_inside && (X_WIDTH > 1 || is_within(p, LAST, step.at[LAST] + i));
+      const bool exists = row_is_inside && (ARE_CHANNELS || is_within(p, LAST, step.at[LAST] + i));
       auto loaded = step.padding;
       if (exists) loaded = *reinterpret_cast<const Packed<T, X_WIDTH>*>(first + i * stride);
 #pragma unroll
@@ -184,6 +186,7 @@ struct Stencil {
     place[AXES] += place[1] * Number(p.grid[AXES].size);
     Index corner[AXES];
     static_for<AXES>([&](auto axis) { corner[axis] = place[axis ? axis + 1 : 0] * TypeAt<axis, Axes>::TILE; });
+    prefetch_params(p);
     wait_for_previous_kernel();
     if (place[0] >= Number(p.grid[0].size)) return;
 
