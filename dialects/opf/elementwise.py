@@ -38,6 +38,7 @@ class Elementwise:
     cuda: str
     cuda_half: str | None = None  # a faster approximation, used for 16-bit results only
     wgsl: str | None = None
+    wgsl_half: str | None = None
     attributes: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)  # allowed values; None if optional
     result: Element | None = None  # None for the operands' element type
     commutative: bool = False
@@ -142,7 +143,16 @@ TABLE = (
     Elementwise("add", 2, NUMBER, np.add, "op::add({0}, {1})", wgsl="{0} + {1}", commutative=True),
     Elementwise("sub", 2, NUMBER, np.subtract, "op::sub({0}, {1})", wgsl="sub_{type}({0}, {1})"),
     Elementwise("mul", 2, NUMBER, np.multiply, "op::mul({0}, {1})", wgsl="{0} * {1}", commutative=True),
-    Elementwise("div", 2, NUMBER, _divide, "op::div({0}, {1})", "approx::div({0}, {1})", wgsl="div_{type}({0}, {1})"),
+    Elementwise(
+        "div",
+        2,
+        NUMBER,
+        _divide,
+        "op::div({0}, {1})",
+        "approx::div({0}, {1})",
+        wgsl="div_{type}({0}, {1})",
+        wgsl_half="approximate_div_f32({0}, {1})",
+    ),
     Elementwise("rem", 2, NUMBER, np.fmod, "op::rem({0}, {1})", wgsl="rem_{type}({0}, {1})", discrete=True),
     Elementwise("pow", 2, NUMBER, _power, "op::pow({0}, {1})", wgsl="pow_{type}({0}, {1})"),
     Elementwise("atan2", 2, FLOAT, np.arctan2, "atan2({0}, {1})", wgsl="atan2_{type}({0}, {1})"),

@@ -24,6 +24,16 @@ def test_reduce_then_scan_gives_the_same_bits_on_every_run_and_alignment(webgpu,
     assert {webgpu.call(program, each)[0].tobytes() for each in (x, x, padded)} == {expected.tobytes()}
 
 
+@pytest.mark.parametrize("shape", ["300x1300xbf16", "260x4099xf32"])
+def test_rows_a_little_longer_than_a_power_of_two(webgpu, shape):
+    webgpu.check(lambda ops, x: (ops.softmax(x, axis=1), ops.cumsum(x, axis=1)), random(shape))
+
+
+def test_a_16_bit_quotient_of_the_largest_numbers(webgpu):
+    a, b = np.array([[3e38, 1e38, 1e30, -2], [3e38, -2e38, 1e38, 4]], random("1xbf16").dtype)
+    webgpu.check(lambda ops, a, b: ops.div(a, b), a, b)
+
+
 def test_quotients_roots_and_remainders_are_correctly_rounded(webgpu):
     a, b = floats_of_every_size(0, (70, 190)), floats_of_every_size(1, (70, 190))
     a[:1000] = np.arange(1000) * (divisors := np.arange(1, 1001) % 97 + 1)

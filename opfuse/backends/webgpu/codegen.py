@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from opfuse.backends.base.places import place_comment, without_places
-from opfuse.backends.base.region_writer import RegionWriter
+from opfuse.backends.base.region_writer import RegionWriter, may_approximate
 from opfuse.backends.webgpu.index_widths import index_values
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.base import Op
@@ -162,7 +162,8 @@ class BodyWriter(RegionWriter):
         spelled = "INDEX" if are_indices else type_of(of)
         operands = [self.value(each, spelled if each in typed else None) for each in op.operands]
         attributes = {name: op.option(name, "none") for name in op.ROW.attributes}
-        text = op.ROW.wgsl.format(*operands, type=spelled, bits=f"{of.bits}u", **attributes)
+        template = (may_approximate(op) and op.ROW.wgsl_half) or op.ROW.wgsl
+        text = template.format(*operands, type=spelled, bits=f"{of.bits}u", **attributes)
         return wrapped(" ".join(text.splitlines()), element(op.result))
 
     def _cast(self, op: opf.CastOp | kernel.ConvertOp) -> str:

@@ -80,6 +80,12 @@ fn div_f32(a: f32, b: f32) -> f32 {
   return select(plain_div_f32(a, b), bitcast<f32>(bits), are_normal);
 }
 
+// Accurate enough for a 16-bit result. WGSL's own division may give 0 for a divisor of 2^126 or more.
+fn approximate_div_f32(a: f32, b: f32) -> f32 {
+  let scale = select(1f, 0.25f, magnitude_f32(b) >= bits_f32(0x1p126f));
+  return plain_div_f32(rounded_f32(a * scale), b * scale);
+}
+
 fn div_f64(a: f64, b: f64) -> f64 { return plain_div_f64(a, b); }
 
 // Corrected as the quotient is.

@@ -125,7 +125,7 @@ fn gelu_tanh_FLOAT(x: FLOAT) -> FLOAT {
 
 // C's pow. Small whole powers are products, so that they are exact where they can be.
 fn pow_FLOAT(a: FLOAT, b: FLOAT) -> FLOAT {
-  let is_whole = !is_nan_FLOAT(b) & (bits_FLOAT(trunc(b)) == bits_FLOAT(b));
+  let is_whole = !is_nan_FLOAT(b) & (magnitude_FLOAT(trunc(b)) == magnitude_FLOAT(b));
   let is_odd = is_whole & is_finite_FLOAT(b) & (trunc(b * 0.5) != b * 0.5);
   var size = FLOAT(1);
   if is_whole & (magnitude_FLOAT(b) <= bits_FLOAT(32.0)) {

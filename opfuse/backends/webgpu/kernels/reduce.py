@@ -20,6 +20,7 @@ from opfuse.dialects.values import element
 from opfuse.support.elements import F32, I32
 
 _ITEMS = 16
+_FEWEST_THREADS = 64
 _PARTIAL_BYTES = 16
 
 
@@ -92,7 +93,13 @@ def plan_reduce(plan: Plan, kernel: Kernel[ReduceSpec]) -> None:
         most_lanes = min(adapter.threads, 1024 if adapter.shared_bytes > 1024 * _PARTIAL_BYTES else THREADS)
         options = ((_ITEMS, 512), (2 * _ITEMS, 512), (2 * _ITEMS, 1024))
         held = (rows_of(domain, kernel.source, axes, items, min(lanes, most_lanes)) for items, lanes in options)
+        if (
+            rows.tiling.rows >= FULL_GRID and not rows.tiling.across
+        ):  # with fewer rows in flight, they stay in the cache
+            rows = rows_of(domain, kernel.source, axes, _ITEMS, most_lanes)
         rows = next((each for each in held if each.tiling.tiles == 1 and not each.tiling.across), rows)
+    if rows.tiling.tiles == 1 and not rows.tiling.across:  # fewer rows then wait at each barrier
+        rows = replace(rows, tiling=replace(rows.tiling, threads=max(rows.tiling.lanes, _FEWEST_THREADS)))
 
     def add(name: str, tiling: Tiling, known: int, chunked: View | None) -> None:
         is_split = chunked is not None and known < folds

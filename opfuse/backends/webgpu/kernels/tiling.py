@@ -124,5 +124,8 @@ def rows_of(domain: Domain, source: str, axes: Sequence[int], items: int, most_l
     if rows * steps <= THREADS * FULL_GRID:  # a small problem is done soonest with the least work for each thread
         vectors = min(vectors, power_of_two(ceil_div(steps, most_lanes)))
     lanes = min(power_of_two(max(ceil_div(steps, vectors), 1 if is_across else min(steps, 8))), most_lanes)
-    vectors = min(vectors, power_of_two(ceil_div(steps, lanes)))
+    if not is_across and vectors > 1:  # a few more vectors, rather than nearly twice the lanes or tiles
+        fitting = (each for each in (lanes // 2, lanes) if each >= 8 and 2 * steps <= 3 * each * vectors)
+        lanes, vectors = next(((each, ceil_div(steps, each)) for each in fitting), (lanes, vectors))
+    vectors = max(min(vectors, power_of_two(ceil_div(steps, lanes))), 1)
     return Rows(domain, width, indices, Tiling(rows, steps, lanes, vectors, is_across, max(lanes, THREADS)))
