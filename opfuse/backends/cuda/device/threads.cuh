@@ -64,9 +64,9 @@ DEV void load_relaxed(const u64* words, u64& first, u64& second) {
 DEV void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Reads each line of a kernel's parameters into the constant cache, whose misses would otherwise come one after another.
-// The compiler does not know that blockIdx.y is 0, and so keeps the reads.
+// The compiler does not know that blockIdx.y is 0, and so keeps the reads. Every thread must call this: after a trap in
+// divergent code, ptxas gives up the uniform registers.
 template <class Params> DEV void prefetch_params(const Params& p) {
-  if (threadIdx.x >= 32) return;
   u32 all = 0;
 #pragma unroll
   for (int i = 0; i < sizeof(Params) / 4; i += 16) all |= reinterpret_cast<const u32*>(&p)[i];
