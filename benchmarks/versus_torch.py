@@ -9,6 +9,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import get_context
 from typing import Any
@@ -100,8 +101,9 @@ def _compile(case: Case, with_inductor: bool) -> dict[str, Callable[..., Any]]:
     contenders = {"opfuse": torch.compile(case.function(), backend=backend, **_WHOLE), "eager": eager}
     _check(contenders["opfuse"], eager, inputs)
     if with_inductor:
-        contenders["torch.compile"] = torch.compile(case.function(), **_WHOLE)
-        contenders["torch.compile"](*inputs)
+        with suppress(RuntimeError):  # where the default back end fails, eager torch is the only peer
+            (peer := torch.compile(case.function(), **_WHOLE))(*inputs)
+            contenders["torch.compile"] = peer
     return contenders
 
 

@@ -30,7 +30,8 @@ def _cases() -> Iterator[Case]:
         yield "x + 1", lambda x: x + 1, dtype, [rows]
         yield "add + RMS norm", _add_and_norm, dtype, [rows, rows, (4096,)]
         yield "softmax", lambda x: x.softmax(1), dtype, [rows]
-    yield "softmax", lambda x: x.softmax(1), BF16, [(1024, 50257)]
+    for shape in ((16384, 5120), (1024, 50256), (1024, 50257)):
+        yield "softmax", lambda x: x.softmax(1), BF16, [shape]
     yield "cumsum", lambda x: x.cumsum(0, dtype=x.dtype), torch.int32, [(2**26,)]
     yield "cumsum", lambda x: x.cumsum(1), F32, [square]
     yield "cumsum on axis 0", lambda x: x.cumsum(0), F32, [square]
