@@ -7,7 +7,7 @@ from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.locations import fused_location
-from opfuse.dialects.values import element, rank
+from opfuse.dialects.values import element, rank, static_shape, tensor_type
 from opfuse.passes.canonicalize import canonicalize  # noqa: F401 (the rules call it)
 from opfuse.passes.common import quantising  # noqa: F401 (the rules call it)
 from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS, is_read_elsewhere
@@ -17,6 +17,9 @@ from opfuse.passes.gemm import grouped, heads, input_casts, split_columns, throu
 from opfuse.passes.general.cleanup import merge_equal_ops
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
+from opfuse.support.elements import BF16, F16, F32, Element
+
+_LONGEST_SHORT_DOT = 128
 
 
 def finish_product(body: RegionBuilder, yielded: SSAValue, factors: Sequence[SSAValue]) -> SSAValue:
@@ -33,6 +36,26 @@ def bare_gemm(rewrite: Rewrite, a: SSAValue, b: SSAValue) -> SSAValue:
     body = RegionBuilder(rewrite)
     product = body.argument(element(rewrite.root.results[0]).type, "product")
     return finish_product(body, product, [a, b])
+
+
+@predicate
+def has_short_dots(out: OpResult) -> bool:
+    """Whether a matmul of stored floats multiplies rows by a vector whose length is short and static."""
+    a, v = out.op.operands
+    is_plain = element(a) in (F16, BF16, F32) and not any(isinstance(x.owner, kernel.DecodeOp) for x in (a, v))
+    return is_plain and rank(v) == 1 < rank(a) and 0 < (static_shape(v)[0] or 0) <= _LONGEST_SHORT_DOT
+
+
+@builder
+def sum_of_products(rewrite: Rewrite, a: SSAValue, v: SSAValue) -> SSAValue:
+    """Inserts the ops that compute the matched product of rows and a vector, in the type in which it accumulates."""
+    result = element(rewrite.root.results[0])
+
+    def cast(x: SSAValue, to: Element) -> SSAValue:
+        return x if element(x) is to else rewrite.op(opf.CastOp, x, type=tensor_type(static_shape(x), to))
+
+    products = rewrite.op(opf.TABLE_OPS["mul"], cast(a, result.compute), cast(v, result.compute))
+    return cast(rewrite.op(opf.ReduceOp, products, kind="sum", axes=[rank(a) - 1]), result)
 
 
 def _reaches_reduction(value: SSAValue, steps: int = 3) -> bool:

@@ -139,3 +139,24 @@ func.func @cast_row(%x: !m, %w: !m, %scale: tensor<8xf32>) -> !m {
   %2 = opf.mul %0, %1 : (!m, tensor<8xf16>) -> !m
   return %2 : !m
 }
+
+// CHECK-LABEL: @short_dots
+// CHECK:      %[[P:.*]] = opf.mul {{.*}} -> tensor<?x3xf32>
+// CHECK-NEXT: %[[S:.*]] = opf.reduce %[[P]] {{.*}}kind = "sum"
+// CHECK-NEXT: opf.cast %[[S]] : (tensor<?xf32>) -> tensor<?xf16>
+func.func @short_dots(%x: tensor<?x3xf16>, %v: tensor<3xf16>) -> tensor<?xf16> {
+  %0 = opf.matmul %x, %v : (tensor<?x3xf16>, tensor<3xf16>) -> tensor<?xf16>
+  return %0 : tensor<?xf16>
+}
+
+// CHECK-LABEL: @other_dots
+// CHECK: kernel.gemm %long, %u
+// CHECK: kernel.gemm %any, %v
+// CHECK: kernel.gemm %codes, %w
+func.func @other_dots(%long: tensor<2x300xf16>, %u: tensor<300xf16>, %any: tensor<2x?xf16>, %v: tensor<?xf16>,
+                      %codes: tensor<2x3xi8>, %w: tensor<3xi8>) -> (tensor<2xf16>, tensor<2xf16>, tensor<2xi32>) {
+  %0 = opf.matmul %long, %u : (tensor<2x300xf16>, tensor<300xf16>) -> tensor<2xf16>
+  %1 = opf.matmul %any, %v : (tensor<2x?xf16>, tensor<?xf16>) -> tensor<2xf16>
+  %2 = opf.matmul %codes, %w : (tensor<2x3xi8>, tensor<3xi8>) -> tensor<2xi32>
+  return %0, %1, %2 : tensor<2xf16>, tensor<2xf16>, tensor<2xi32>
+}
