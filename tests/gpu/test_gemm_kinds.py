@@ -115,6 +115,13 @@ def test_small_and_thin_products_of_any_type(run, a, b, element, result):
     run.check(lambda ops, a, b: ops.matmul(a, b, to=result), a, b)
 
 
+@pytest.mark.parametrize("n, k, element, layout", [(1, 2, "bf16", "packed"), (3, 3, "f32", "transposed")])
+def test_many_short_rows(gpu, n, k, element, layout):
+    """The last warp of each matrix has rows for only some of its lanes."""
+    a, _, bias, residual = layer_arguments((1 << 17) + 5, n, k, element, "2x")
+    gpu.check(layer, laid_out(a, layout), random(f"2x{k}x{n}x{element}", 1), bias, residual)
+
+
 def test_shared_weights_on_the_left_with_a_bias_for_each_row(run):
     arguments = random("198x6xf32"), random("600x6x10xf32", 1), random("198x1xf32", 2)
     run.check(lambda ops, w, x, bias: ops.add(ops.matmul(w, x), bias), *arguments)

@@ -10,9 +10,17 @@ from opfuse.backends.base.views import ALIGNMENT
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm import reduction
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
-from opfuse.backends.cuda.kernels.gemm.strided import Layout, StridedParams, overlapped, split_counts, vector_epilogue
+from opfuse.backends.cuda.kernels.gemm.strided import (
+    Layout,
+    StridedParams,
+    is_k_major,
+    overlapped,
+    split_counts,
+    vector_epilogue,
+)
 
 _RESIDENT_THREADS = 512  # on a multiprocessor
+_MANY_ROWS = 1 << 17  # with up to 16 to a thread, they still occupy half the multiprocessors
 _SUM_REGISTERS, _LOAD_REGISTERS = 16, 64  # of a thread: for its accumulators, and for its loads in flight
 
 
@@ -26,17 +34,19 @@ class Direct:
     unroll: int = 1
     side: int = 1
     lanes: int = 1
+    spacing: int = 1
     splits: int = 1
 
     def tiles(self, problem: Problem) -> int:
         outer, inner, m, n = problem.domain
-        return self.splits * outer * inner * ceil_div(m, self.m) * ceil_div(n, self.n)
+        return self.splits * outer * inner * ceil_div(m, self.m * self.spacing) * self.spacing * ceil_div(n, self.n)
 
     def layouts(self, problem: Problem) -> tuple[Layout, Layout]:
-        return Layout.of([problem.a], self.m, self.depth), Layout.of(problem.b, self.n, self.depth)
+        adjacent_rows = self.m if self.spacing == 1 else 1
+        return Layout.of([problem.a], adjacent_rows, self.depth), Layout.of(problem.b, self.n, self.depth)
 
     def launch(self, plan: Plan, problem: Problem) -> None:
-        shape = self.m, self.n, self.depth, self.unroll, self.side, self.lanes
+        shape = self.m, self.n, self.depth, self.unroll, self.side, self.lanes, self.spacing
         tiles, threads = self.tiles(problem), max(self.side * self.lanes, 128)
         plan.launch(
             f"{problem.name}_direct_{self.m}x{self.n}",
@@ -74,10 +84,29 @@ def _register_tile(problem: Problem) -> Direct:
     return Direct(m, n, depth, unroll=min(power_of_two(max(_LOAD_REGISTERS // registers, 1) + 1) // 2, 16))
 
 
+def _for_short_rows(problem: Problem, tile: Direct) -> Direct | None:
+    """Returns the config in which a thread loads all of several rows at once, if they are many and short.
+
+    Neighbouring threads take neighbouring rows. Otherwise each lane would store its few results to a sector of its own.
+    """
+    (rows, columns), k = problem.domain[2:], max(problem.k, 1)
+    if rows < _MANY_ROWS or columns > tile.n or not (is_k_major(problem.a) or k < 4 * columns):
+        return None
+    layout = Layout.of([problem.a], 1, tile.depth)
+    depth, sums = layout.width, tile.n * len(problem.b) * ceil_div(problem.result.compute.size, 4)
+    unroll = power_of_two(ceil_div(k, depth))
+    for_a_row = unroll * ceil_div(layout.element.bytes_for(depth), 4)
+    most = min((_LOAD_REGISTERS - sums * unroll * depth) // for_a_row, _SUM_REGISTERS // sums)
+    return Direct(power_of_two(most + 1) // 2, tile.n, depth, unroll, spacing=32) if most >= 2 else None
+
+
 def estimates(problem: Problem, device: DeviceInfo) -> Iterator[tuple[Direct, float]]:
     """Yields each way to share out K among threads and blocks, with its time in nanoseconds."""
     tile, (rows, columns), k = _register_tile(problem), problem.domain[2:], max(problem.k, 1)
     streamed = tile.layouts(problem)[rows <= columns]  # of the larger operand
+    if short := _for_short_rows(problem, tile):
+        yield short, (problem.a.distinct_bytes + problem.own_bytes) / 3000
+        return
     across = power_of_two(max(ceil_div(rows, tile.m), ceil_div(columns, tile.n)))
     moved = problem.a.distinct_bytes + problem.own_bytes
     for side in [1] if streamed.is_k_major else sorted({min(across, each) for each in (8, 16, 32)}):

@@ -3,10 +3,11 @@
 #pragma once
 #include "kernels/gemm/strided.cuh"
 
-// ROWS rows of A or columns of B, by DEPTH along K, in registers. What lies outside the operand is zero.
-template <class Layout, int ROWS, int DEPTH> struct RegisterTile {
+// ROWS rows of A or columns of B, SPACING apart, by DEPTH along K, in registers. What lies outside the operand is zero.
+template <class Layout, int ROWS, int DEPTH, int SPACING = 1> struct RegisterTile {
   using T = typename Layout::Element;
   static constexpr int RUN_ROWS = Layout::K_MAJOR ? 1 : Layout::WIDTH, RUN_DEPTH = Layout::WIDTH / RUN_ROWS;
+  static_assert(RUN_ROWS == 1 || SPACING == 1);
   using Run = Packed<T, Layout::WIDTH>;
   Run runs[ROWS / RUN_ROWS][DEPTH / RUN_DEPTH];
 
@@ -16,9 +17,9 @@ template <class Layout, int ROWS, int DEPTH> struct RegisterTile {
     for (int row = 0; row < ROWS; row += RUN_ROWS)
 #pragma unroll
       for (int k = 0; k < DEPTH; k += RUN_DEPTH) {
-        const T* run = source + row * Layout::row_stride(operand) + k * Layout::k_stride(operand);
+        const T* run = source + row * SPACING * Layout::row_stride(operand) + k * Layout::k_stride(operand);
         runs[row / RUN_ROWS][k / RUN_DEPTH] = {};
-        if ((row == 0 || row < rows_left) && k < k_left)
+        if ((row == 0 || row * SPACING < rows_left) && k < k_left)
           runs[row / RUN_ROWS][k / RUN_DEPTH] = *reinterpret_cast<const Run*>(run);
       }
   }
@@ -29,8 +30,9 @@ template <class Layout, int ROWS, int DEPTH> struct RegisterTile {
 };
 
 // LANES threads share an M x N tile, and take DEPTH elements of K in turns, with UNROLL turns in flight. Neighbouring
-// threads have SIDE neighbouring tiles, so that they read neighbouring memory if that runs along m or n.
-template <class A, class B, class Epilogue, int M, int N, int DEPTH, int UNROLL, int SIDE, int LANES>
+// threads have SIDE neighbouring tiles, so that they read neighbouring memory if that runs along m or n. Where rows
+// are short, a tile's lie SPACING apart, so that a warp's accesses fall on consecutive ones.
+template <class A, class B, class Epilogue, int M, int N, int DEPTH, int UNROLL, int SIDE, int LANES, int SPACING>
 struct DirectGemm {
   using Params = StridedParams<typename Epilogue::Body>;
   using Accumulator = typename Epilogue::Accumulator;
@@ -46,12 +48,13 @@ struct DirectGemm {
     using ElementA = typename A::Element;
     using ElementB = typename B::Element;
     constexpr int TURN = LANES * DEPTH;
-    const int rows = int(least<i64>(p.m() - tile.row, M)), columns = int(least<i64>(p.n() - tile.column, N));
+    const int rows = int(least<i64>(p.m() - tile.row, M * SPACING)), columns = int(least<i64>(p.n() - tile.column, N));
+    if (SPACING > 1 && rows <= 0) return;
 #pragma unroll 1
     for (i64 first = tile.k_begin + lane * DEPTH; first < tile.k_end; first += UNROLL * TURN) {
       forget(first);  // or the compiler keeps a pointer in registers for every load
       const int k_left = int(least<i64>(tile.k_end - first, UNROLL * TURN));
-      RegisterTile<A, M, DEPTH> a[UNROLL];
+      RegisterTile<A, M, DEPTH, SPACING> a[UNROLL];
       RegisterTile<B, N, DEPTH> b[UNROLL][PRODUCTS];
 #pragma unroll
       for (int turn = 0; turn < UNROLL; ++turn) {
@@ -106,7 +109,7 @@ struct DirectGemm {
       for (int row = 0; row < M; ++row)
 #pragma unroll
         for (int column = 0; column < N; column += WIDTH) {
-          const i64 where[] = {tile.outer, tile.inner, tile.row + row, tile.column + column};
+          const i64 where[] = {tile.outer, tile.inner, tile.row + row * SPACING, tile.column + column};
           if (where[2] < p.m() && where[3] < p.n()) step(vectors[row][column / WIDTH], where, row, column);
         }
     };
@@ -120,7 +123,7 @@ struct DirectGemm {
   static DEV void run(const Params& p) {
     const i64 index = (i64(blockIdx.x) * (THREADS / GROUP) + threadIdx.x / GROUP) * SIDE + threadIdx.x % SIDE;
     const int lane = threadIdx.x % GROUP / SIDE;
-    const StridedTile tile = p.template tile<M, N>(index);
+    const StridedTile tile = p.template tile<M, N, SPACING>(index);
     wait_for_previous_kernel();
     Sums sums = {};
     multiply(p, tile, lane, sums);

@@ -26,13 +26,15 @@ template <class Body> struct StridedParams {
   DEV i64 n() const { return b[0].sizes[2]; }
 
   // Returns tile number `index`, where tiles are ROWS x COLUMNS. Past the last tile, the range of K is empty.
-  template <int ROWS, int COLUMNS> DEV StridedTile tile(i64 index) const {
-    const i64 down = ceil_div<i64>(m(), ROWS), across = ceil_div<i64>(n(), COLUMNS);
+  // A tile's rows are SPACING apart, and that many tiles interleave. One of those may have no rows.
+  template <int ROWS, int COLUMNS, int SPACING = 1> DEV StridedTile tile(i64 index) const {
+    const i64 down = ceil_div<i64>(m(), ROWS * SPACING) * SPACING, across = ceil_div<i64>(n(), COLUMNS);
     const i64 counts[] = {0, a.sizes[0], a.sizes[1], goes_down ? across : down, goes_down ? down : across};
     i64 at[5];
     unravel<0, 5>(index, counts, at);
     const i64 k_begin = at[0] * k_per_split;
-    const i64 row = (goes_down ? at[4] : at[3]) * ROWS, column = (goes_down ? at[3] : at[4]) * COLUMNS;
+    const u64 place = goes_down ? at[4] : at[3];
+    const i64 row = place / SPACING * SPACING * ROWS + place % SPACING, column = (goes_down ? at[3] : at[4]) * COLUMNS;
     return {at[1], at[2], row, column, k_begin, least(k_begin + k_per_split, a.sizes[3]), at[0] * a.sizes[0] + at[1]};
   }
 };
