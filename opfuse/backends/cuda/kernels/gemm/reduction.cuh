@@ -7,43 +7,54 @@ struct BlockRange {
 #include "kernels/gemm/reduction.py:BlockRange"
 };
 
-// Adds up the splits of K, always in the same order, and runs the epilogue. LANES threads share an element's splits.
-template <class Body, int LANES> struct SplitKReduction {
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, SHARED_BYTES = 0;
-  static constexpr int BATCH = 16;  // splits loaded at once: otherwise their latencies add up
-  using Epilogue = EpilogueVector<Body, 1, 0>;
+// Adds up the splits of K, always in the same order, and runs the epilogue. LANES threads share a vector's splits.
+template <class Epilogue, int LANES, class Index> struct SplitKReduction {
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, SHARED_BYTES = 0, WIDTH = Epilogue::WIDTH;
+  static constexpr int BATCH = WIDTH > 1 ? 8 : 16;  // splits loaded at once: otherwise their latencies add up
+  using Body = typename Epilogue::Body;
   using Accumulator = typename Epilogue::Accumulator;
+  using Sums = Vector<Accumulator, WIDTH>;
 
   struct Params {
 #include "kernels/gemm/reduction.py:ReductionParams"
   };
 
-  static DEV Accumulator sum_at(const Params& p, int product, const i64 (&where)[4]) {
+  static DEV Sums sum_at(const Params& p, int product, const i64 (&where)[4]) {
     const i64 between_splits = p.epilogue.sizes()[0] * p.partials[product].strides[0];
     const int lane = threadIdx.x % LANES;
     const Accumulator* partial = p.partials[product].template address<Accumulator>(where) + lane * between_splits;
-    Accumulator sum = 0;
+    Sums sums = {};
 #pragma unroll 1
     for (int left = int(p.splits) - lane; left > 0; left -= BATCH * LANES, partial += BATCH * LANES * between_splits) {
-      Accumulator terms[BATCH];
+      Accumulator terms[WIDTH][BATCH];
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) terms[i] = i * LANES < left ? partial[i * LANES * between_splits] : 0;
-      sum = op::add(sum, pairwise_sum(terms));
+      for (int i = 0; i < BATCH; ++i) {
+        const Sums loaded = i * LANES < left ? *reinterpret_cast<const Sums*>(partial + i * LANES * between_splits) : Sums{};
+#pragma unroll
+        for (int j = 0; j < WIDTH; ++j) terms[j][i] = loaded.at[j];
+      }
+#pragma unroll
+      for (int j = 0; j < WIDTH; ++j) sums.at[j] = op::add(sums.at[j], pairwise_sum(terms[j]));
     }
 #pragma unroll
-    for (int mask = 1; mask < LANES; mask *= 2) sum = op::add(sum, shuffle_xor(sum, mask));
-    return sum;
+    for (int mask = 1; mask < LANES; mask *= 2)
+      for (Accumulator& sum : sums.at) sum = op::add(sum, shuffle_xor(sum, mask));
+    return sums;
   }
 
   static DEV void run(const Params& p) {
     static_assert(LANES == 1 || LANES == 32, "the lanes of a warp that shuffles must return together");
     i64 where[4];
-    unravel<0, 4>(((blockIdx.x - p.scheduler.first_block) * THREADS + threadIdx.x) / LANES, p.epilogue.sizes(), where);
+    unravel<0, 4>(Index(blockIdx.x - p.scheduler.first_block) * (THREADS / LANES) + threadIdx.x / LANES, p.pieces, where);
+    where[3] *= WIDTH;
     wait_for_previous_kernel();
     if (where[0] >= p.epilogue.sizes()[0]) return;
     Epilogue own;
     own.load(p.epilogue, where);
-    own.compute([&](int product, int) { return sum_at(p, product, where); });
+    Sums sums[Body::PRODUCTS];
+#pragma unroll
+    for (int product = 0; product < Body::PRODUCTS; ++product) sums[product] = sum_at(p, product, where);
+    own.compute([&](int product, int i) { return sums[product].at[i]; });
     if (threadIdx.x % LANES == 0) own.store(p.epilogue, where, where[0]);
   }
 };
@@ -84,7 +95,7 @@ template <class Epilogue, class Stored, int LANES, class Index> struct HeadReduc
   static DEV void run(const Params& p) {
     const i64* sizes = p.epilogue.sizes();
     i64 first[4];
-    unravel<0, 4>(Index(blockIdx.x - p.scheduler.first_block) * (THREADS / LANES) + threadIdx.x / LANES, p.heads, first);
+    unravel<0, 4>(Index(blockIdx.x - p.scheduler.first_block) * (THREADS / LANES) + threadIdx.x / LANES, p.pieces, first);
     first[3] *= Body::HEAD;
     wait_for_previous_kernel();
     if (first[0] >= sizes[0]) return;

@@ -11,12 +11,13 @@ from opfuse.backends.cuda.kernels.domain import Divisor
 from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.epilogue import EpilogueOperands
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
-from opfuse.backends.cuda.kernels.gemm.strided import vector_epilogue
+from opfuse.backends.cuda.kernels.gemm.strided import vector_epilogue, vector_width
 from opfuse.backends.cuda.kernels.gemm.tensor_cores import side_by_side
 from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.support.elements import BF16, Element
 
 _THREADS = 256
+_FEWEST_POINTS_FOR_VECTORS = 1 << 16
 _AMPLE_THREADS = 1 << 18  # enough to fill a GPU
 
 
@@ -30,7 +31,7 @@ class ReductionParams(Struct):
     partials: Annotated[Sequence[Operand], "Operand<4>[Body::PRODUCTS]"]
     splits: int
     scheduler: BlockRange
-    heads: Annotated[Sequence[Divisor], "Divisor[4]"]  # the domain, with its columns counted in heads
+    pieces: Annotated[Sequence[Divisor], "Divisor[4]"]  # the domain, with its columns counted in heads or vectors
 
 
 def nanoseconds(problem: Problem, splits: int) -> float:
@@ -51,8 +52,9 @@ def launch_together(plan: Plan, problems: Sequence[tuple[Problem, Sequence[View]
         name, threads = _kernel(problem, partials[0].element, splits)
         own = BlockRange(first_block=blocks, blocks=ceil_div(threads, _THREADS))
         operands, epilogue = [Operand.of(view, 4) for view in partials], EpilogueOperands.of(problem)
-        heads = [Divisor.of(size) for size in (*problem.domain[:3], problem.domain[3] // (problem.head or 1))]
-        params = ReductionParams(epilogue=epilogue, partials=operands, splits=splits, scheduler=own, heads=heads)
+        across = problem.domain[3] // (problem.head or _width(problem))
+        pieces = [Divisor.of(size) for size in (*problem.domain[:3], across)]
+        params = ReductionParams(epilogue=epilogue, partials=operands, splits=splits, scheduler=own, pieces=pieces)
         kernels.append(Component(name, params))
         blocks += own.blocks
     fused, first = side_by_side(kernels), problems[0][0]
@@ -62,12 +64,19 @@ def launch_together(plan: Plan, problems: Sequence[tuple[Problem, Sequence[View]
     )
 
 
+def _width(problem: Problem) -> int:
+    """Returns the number of neighbours that a thread finishes, if there are no heads."""
+    is_large = math.prod(problem.domain) >= _FEWEST_POINTS_FOR_VECTORS
+    return vector_width(problem, ALIGNMENT // problem.result.compute.size if is_large else 1)
+
+
 def _kernel(problem: Problem, stored: Element, splits: int) -> tuple[str, int]:
     """Returns the C++ type that finishes the problem, and the threads that it needs."""
     points = math.prod(problem.domain)
     if not problem.head:
         lanes = 32 if splits > 32 and points <= 4096 else 1  # few threads would each wait for many loads in turn
-        return instance("SplitKReduction", problem.body, lanes), points * lanes
+        epilogue, index = vector_epilogue(problem, width := _width(problem)), "u32" if points < 2**30 else "u64"
+        return instance("SplitKReduction", epilogue, lanes, index), points // width * lanes
     widest = math.gcd(problem.head, problem.partner if problem.partner > 1 else 0, ALIGNMENT // stored.size)
     heads, lanes = points // problem.head, min(power_of_two(problem.head // widest), 32)
     # Finding its row is most of a thread's work. But with a norm, one that has several vectors loads each twice.

@@ -70,17 +70,21 @@ def _has_runs(view: View, width: int) -> bool:
     return width == 1 or (size <= ALIGNMENT and view.shape[3] % width == 0 and view.has_aligned_rows(size))
 
 
-def vector_epilogue(problem: Problem, columns: int) -> str:
-    """Returns the C++ type of the epilogue for tiles of this many columns, with the widest stores that it can make."""
+def _is_contiguous(problem: Problem, operand: int, width: int) -> bool:
+    is_divisible = not any(each % width for each in (problem.head, *problem.extra(operand).strides))
+    return width > 1 and is_divisible and _has_runs(problem.operands[operand], width)
 
-    def is_contiguous(operand: int, width: int) -> bool:
-        extra = problem.extra(operand)
-        is_divisible = not any(each % width for each in (problem.head, *extra.strides))
-        return width > 1 and is_divisible and _has_runs(problem.operands[operand], width)
 
+def vector_width(problem: Problem, columns: int) -> int:
+    """Returns the elements in the widest stores that an epilogue can make, in tiles of this many columns."""
     most = min(columns, ALIGNMENT // max(view.element.size for view in problem.operands), 8)
-    width = next((each for each in _WIDTHS if each <= most and is_contiguous(len(problem.inputs), each)), 1)
-    contiguous = sum(is_contiguous(operand, width) << operand for operand in range(len(problem.operands)))
+    return next((each for each in _WIDTHS if each <= most and _is_contiguous(problem, len(problem.inputs), each)), 1)
+
+
+def vector_epilogue(problem: Problem, columns: int) -> str:
+    """Returns the C++ type of the epilogue for tiles of this many columns."""
+    width = vector_width(problem, columns)
+    contiguous = sum(_is_contiguous(problem, operand, width) << operand for operand in range(len(problem.operands)))
     return instance("EpilogueVector", problem.body, width, contiguous)
 
 
