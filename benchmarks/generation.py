@@ -3,6 +3,8 @@
 The peer is transformers' default with a static cache, which is torch.compile with CUDA graphs.
 """
 
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +20,7 @@ from benchmarks.models import _use_empty_caches, llama
 
 PROMPT, NEW_TOKENS = 64, 128
 SAMPLED = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.95}
-_ROUNDS = 5
+_ROUNDS = 3
 PEER = {"cache_implementation": "static"}
 
 
@@ -38,11 +40,13 @@ def qwen3() -> Any:
     return Qwen3ForCausalLM(Qwen3Config(**sizes, **heads, tie_word_embeddings=True))
 
 
-# For each model, the batch size and the settings of each case.
-CASES: dict[str, tuple[Callable[[], Any], dict[str, tuple[int, dict[str, Any]]]]] = {
-    "Qwen2.5-0.5B": (qwen, {"greedy": (1, {}), "sampled": (1, SAMPLED), "16 uneven prompts": (16, {})}),
-    "Llama-3.2-1B": (llama, {"greedy": (1, {})}),
-    "Qwen3-4B": (qwen3, {"greedy": (1, {})}),
+# Each case's model, batch size and settings.
+CASES: dict[str, tuple[Callable[[], Any], int, dict[str, Any]]] = {
+    "Qwen2.5-0.5B, greedy": (qwen, 1, {}),
+    "Qwen2.5-0.5B, sampled": (qwen, 1, SAMPLED),
+    "Qwen2.5-0.5B, 16 uneven prompts": (qwen, 16, {}),
+    "Llama-3.2-1B, greedy": (llama, 1, {}),
+    "Qwen3-4B, greedy": (qwen3, 1, {}),
 }
 
 
@@ -86,42 +90,61 @@ def check(model: Any, given: dict[str, Any], sequences: torch.Tensor) -> None:
 
 
 def _streaming_rate() -> float:
-    """Returns the bytes that the card moves in a second, in a large copy."""
-    source = torch.empty(1 << 30, dtype=torch.int8, device="cuda")
-    return 2e6 * source.nbytes / race({"copy": torch.clone}, [(source,)])["copy"]
+    """Returns the bytes that the card moves in a second, in a large `x + 1`."""
+    source = torch.zeros(1 << 27, device="cuda")
+    return 2e6 * source.nbytes / race({"stream": lambda x: x + 1}, [(source,)], replays=5)["stream"]
 
 
-def _row(model: Any, batch: int, settings: dict[str, Any], streaming_rate: float) -> dict[str, object]:
-    import opfuse.hf
+_IMPORT = """
+import gc, time, torch._dynamo.backends.common  # AOTAutograd, which is part of torch's tracing
+gc.collect()
+start = time.perf_counter()
+import opfuse.frontends.torch.backend
+print(time.perf_counter() - start)
+"""
 
-    given = request(batch) | settings
-    ways = {"opfuse": {"custom_generate": opfuse.hf.generate}, "torch.compile": PEER}
-    calls = {way: partial(model.generate, **given, **extra) for way, extra in ways.items()}
-    first = {way: seconds(call) for way, call in calls.items()}  # opfuse's includes torch's one-time start-up
+
+def import_seconds() -> float:
+    """Returns the time to import our back end, which the other processes here have done before they start timing."""
+    return float(subprocess.check_output([sys.executable, "-c", _IMPORT]))
+
+
+def _with_opfuse(model: Any, **given: Any) -> Any:
+    import opfuse.hf  # so that the first call's time includes it
+
+    return model.generate(**given, custom_generate=opfuse.hf.generate)
+
+
+def _row(case: str) -> dict[str, object]:
+    make, batch, settings = CASES[case]
+    model, given = build(make), request(batch) | settings
+    eager = partial(model.generate, **given)
+    eager(max_new_tokens=2, min_new_tokens=2)  # torch's own start-up
+    calls = {"opfuse": partial(_with_opfuse, model, **given), "torch.compile": partial(eager, **PEER)}
+    first = {way: seconds(call) for way, call in calls.items()}
+    first["opfuse"] += import_seconds()
     check(model, given, calls["opfuse"]())
+    calls["torch.compile"]()  # it records its CUDA graphs at the second call
     rounds = [{way: seconds(call) for way, call in calls.items()} for _ in range(_ROUNDS)]
-    times = {way: min(each[way] for each in rounds) for way in ways}
-    times["eager"] = min(seconds(partial(model.generate, **given)) for _ in range(2))
+    times = {way: min(each[way] for each in rounds) for way in calls} | {"eager": seconds(eager)}
     weights = sum(each.nbytes for each in model.parameters())
     return {
+        "case": case,
         **{f"tokens/s, {way}": batch * NEW_TOKENS / each for way, each in times.items()},
         "speed over torch.compile": times["torch.compile"] / times["opfuse"],
-        "speed over streaming": NEW_TOKENS * weights / streaming_rate / times["opfuse"],
+        "speed over streaming": NEW_TOKENS * weights / _streaming_rate() / times["opfuse"],
         **{f"first call, s, {way}": each for way, each in first.items()},
     }
 
 
-def _rows_of(name: str) -> list[dict[str, object]]:
-    make, cases = CASES[name]
-    rate, model = _streaming_rate(), build(make)
-    return [{"case": f"{name}, {case}", **_row(model, *cases[case], rate)} for case in cases]
+def in_new_process(folder: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls the function in a process that keeps its caches, ours and torch's, in the folder."""
+    with ProcessPoolExecutor(1, get_context("spawn"), _use_empty_caches, (folder,)) as pool:
+        return pool.submit(function, *arguments).result()
 
 
-def rows(names: Iterable[str] = CASES) -> Iterator[dict[str, object]]:
-    """Gives each model a new process with empty caches. Its later cases find what the earlier ones compiled."""
-    for name in names:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            ProcessPoolExecutor(1, get_context("spawn"), _use_empty_caches, (folder,)) as pool,
-        ):
-            yield from pool.submit(_rows_of, name).result()
+def rows(cases: Iterable[str] = CASES) -> Iterator[dict[str, object]]:
+    """Gives each case a new process with empty caches. A second batch size would make the peer's sizes dynamic."""
+    for case in cases:
+        with tempfile.TemporaryDirectory() as folder:
+            yield in_new_process(folder, _row, case)

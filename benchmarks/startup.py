@@ -10,17 +10,25 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import opfuse
-from benchmarks.generation import NEW_TOKENS, PEER, PROMPT, build, check, qwen, request, seconds
-from benchmarks.models import _use_empty_caches
+from benchmarks.generation import (
+    NEW_TOKENS,
+    PEER,
+    PROMPT,
+    build,
+    check,
+    import_seconds,
+    in_new_process,
+    qwen,
+    request,
+    seconds,
+)
 from opfuse.frontends.torch import backend
 
 WAYS = ("torch.compile", "compile_config", "model.forward, static cache", "model.forward, growing cache")
@@ -39,24 +47,6 @@ cupy.cuda.Device().synchronize()
 assert "torch" not in sys.modules
 print(imported - start, time.perf_counter() - imported)
 """
-
-
-_IMPORT = """
-import time, torch._dynamo
-start = time.perf_counter()
-import opfuse.frontends.torch.backend
-print(time.perf_counter() - start)
-"""
-
-
-def _import_seconds() -> float:
-    """Returns the time to import our back end, which the other processes here have done before they start timing."""
-    return float(subprocess.check_output([sys.executable, "-c", _IMPORT]))
-
-
-def _in_new_process(folder: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn"), _use_empty_caches, (folder,)) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def _generate(way: str) -> tuple[Any, dict[str, Any], Callable[..., Any]]:
@@ -93,8 +83,8 @@ def loop_rows() -> Iterator[dict[str, object]]:
     peer = None
     for way in WAYS:
         with tempfile.TemporaryDirectory() as folder:
-            first, speed, fresh = own = _in_new_process(folder, _loop, way)
-        peer, first = peer or own, first + (_import_seconds() if peer else 0)
+            first, speed, fresh = own = in_new_process(folder, _loop, way)
+        peer, first = peer or own, first + (import_seconds() if peer else 0)
         yield {
             "way": way,
             "tokens/s": speed,
@@ -149,9 +139,9 @@ def _save(path: Path) -> tuple[float, str]:
 def start_rows() -> Iterator[dict[str, object]]:
     with tempfile.TemporaryDirectory() as folder:
         for case in ("torch.compile, empty cache", "torch.compile, a second process"):
-            imported, inside = _import_seconds(), _in_new_process(folder, _in_back_end)
+            imported, inside = import_seconds(), in_new_process(folder, _in_back_end)
             yield {"case": case, "ms to import opfuse": imported * 1e3, "ms inside it": inside * 1e3}
-        saving, shapes = _in_new_process(folder, _save, path := Path(folder) / "model.opfuse")
+        saving, shapes = in_new_process(folder, _save, path := Path(folder) / "model.opfuse")
         yield {"case": "save", "ms to import opfuse": "", "ms inside it": saving * 1e3}
         environment = os.environ | {"OPFUSE_CACHE_DIR": str(empty := Path(folder) / "empty")}
         printed = subprocess.check_output([sys.executable, "-c", _LOAD, path, shapes], env=environment)
