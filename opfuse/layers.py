@@ -191,9 +191,19 @@ def _layers_in(body: _Body, streak: range, length: int) -> _Layers | None:
     """Returns the layers among ops that repeat: each op in `streak` is like the one `length` later."""
     spans = [span for each in body.function.args if len(span := body.span(each)) < 2 * length]
     inside = {position % length for span in spans if span.start in streak for position in span[1:]}
-    first = next((start for start in streak[:length] if start % length not in inside), None)
-    if first is None:  # every cut would part the uses of some argument
+    cuts = [start for start in streak[:length] if start % length not in inside]
+    if not cuts:  # every cut would part the uses of some argument
         return None
+    if (layers := _layers_from(body, cuts[0], streak, length)) is not None:
+        return layers
+    # That cut may cross a value with sizes of its own, such as a growing cache. Try the one with the fewest `?`.
+    results = [result for op in body.ops[streak.start : streak.start + 2 * length] for result in op.results]
+    live = [body.span(each) for each in results if is_index(each) or None in static_shape(each)]
+    narrowest = min(cuts, key=lambda cut: sum(span.start < cut + length < span.stop for span in live))
+    return None if narrowest == cuts[0] else _layers_from(body, narrowest, streak, length)
+
+
+def _layers_from(body: _Body, first: int, streak: range, length: int) -> _Layers | None:
     starts = range(first, streak.stop + 1, length)
     stretches = [body.stretch(start, length) for start in starts]
     names = _size_names(body.function, stretches)

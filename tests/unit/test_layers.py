@@ -63,6 +63,19 @@ def test_layers_that_share_their_weights(outcomes):
     assert outcomes == [True]
 
 
+def test_layers_with_sizes_of_their_own(outcomes):
+    """The ops repeat from the middle of a layer, where a value with its cache's length is live."""
+
+    def stack(ops, x, *weights):
+        for number, (cache, w) in enumerate(chunks(weights, 2)):
+            grown = ops.concat(cache, x, axis=0) if number else cache
+            x = ops.matmul(ops.reduce(ops.tanh(grown), kind="sum", axes=[0], keepdims=True), w)
+        return x
+
+    assert_as_if_whole(trace(stack, "1x16xf32", *[X, W] * DEPTH))
+    assert outcomes == [True]
+
+
 def test_two_stacks(outcomes):
     def stacks(ops, x, *weights):
         for w, b in chunks(weights[: 2 * DEPTH], 2):
