@@ -18,9 +18,12 @@ _loading = threading.Lock()
 def load(variants: Iterable[Variant], context: Context, architecture: str) -> dict[Variant, Any]:
     """Returns the driver's function for each variant. The context must be current."""
     driver, wanted = load_driver(), list(dict.fromkeys(variants))
+    missing = [variant for variant in wanted if (context, architecture, variant) not in _functions]
+    binaries = compile_variants(missing, architecture)  # outside the lock, so that threads build side by side
     with _loading:
-        missing = [variant for variant in wanted if (context, architecture, variant) not in _functions]
-        for variant, binary in compile_variants(missing, architecture).items():
+        for variant, binary in binaries.items():
+            if (context, architecture, variant) in _functions:
+                continue
             module = checked(driver.cuModuleLoadData(binary.contents), f"loading {variant.name}")
             function = checked(driver.cuModuleGetFunction(module, variant.name.encode()), f"loading {variant.name}")
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
