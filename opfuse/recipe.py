@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -147,6 +147,15 @@ class Recipe:
         preludes = [(Recipe(each.module)._lower(target), each.kept) for each in done.preludes]
         facts = done.signature, done.donations, done.result_count, done.constant_names
         return Compiled(target, done.lower(target), lambda: done.module, *facts, preludes, done.index_checks)
+
+
+def pipeline_for(rules: RuleList, remarks: Callable[[str], object] | None) -> Pipeline | PassList:
+    """Returns the default pipeline with these options. With neither it is text, so that a cache hit imports no pass."""
+    if rules == () and remarks is None:
+        return "to-kernels"
+    from opfuse.pipeline import Pipeline
+
+    return Pipeline(rules=rules, remarks=remarks)
 
 
 def _as_pipeline(given: object) -> Pipeline | None:

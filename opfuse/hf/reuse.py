@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from opfuse.hf.decoder import Decoder
 from opfuse.hf.devices import device_for
 from opfuse.hf.tracing import trace
-from opfuse.pipeline import Pipeline
+from opfuse.recipe import pipeline_for
 from opfuse.support.collector import collector_paused
 from opfuse.support.errors import OpfuseError, did_you_mean
 
@@ -93,7 +93,7 @@ def decoder_for(model: PreTrainedModel, given: Mapping[str, Any]) -> Iterator[De
     with kept.lock:
         if kept.decoder is None or not kept.snapshot.matches(_snapshot(model, options, device.shares_weights)):
             kept.decoder = None
-            pipeline = Pipeline(rules=options["rules"], remarks=options["remarks"])
+            pipeline = pipeline_for(options["rules"], options["remarks"])
             passed_on = {name: options[name] for name in ("freeze", "tf32", "autotune")}
             with collector_paused():
                 kept.decoder = Decoder(trace(model), device, pipeline=pipeline, **passed_on)

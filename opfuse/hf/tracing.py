@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -53,6 +54,12 @@ class Traced:
     vocabulary: int  # the number of logits, and their element type
     dtype: torch.dtype
     limits: Limits
+
+
+class _Sizes(ShapeEnv):  # type: ignore[misc, unused-ignore]
+    def _get_user_frame(self) -> FrameType | None:
+        """Returns a frame for torch's logs. Its own search imports Inductor and torch.export, which takes seconds."""
+        return inspect.currentframe()
 
 
 def _only_traced(*_: Any) -> Tensor:
@@ -138,7 +145,7 @@ def _reported(model: PreTrainedModel) -> Iterator[None]:
 
 def _graph_of(model: PreTrainedModel, limits: Limits) -> Graph:
     """Returns a functional ATen graph from INPUTS to the new pools and the logits."""
-    parameters, sizes = inspect.signature(model.forward).parameters, ShapeEnv()
+    parameters, sizes = inspect.signature(model.forward).parameters, _Sizes()
 
     def size(name: str, hint: int) -> Any:
         symbol = sizes.create_symbol(hint, source := ConstantSource(name), DimDynamic.DYNAMIC)

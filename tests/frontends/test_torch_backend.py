@@ -166,6 +166,22 @@ def test_work_on_either_side_of_what_stays_in_torch(compiler, function):
     assert compiler.calls
 
 
+@pytest.mark.filterwarnings("ignore:opfuse leaves")
+@pytest.mark.parametrize("mode", ["neither", "gradients", "autocast"])
+def test_an_op_that_stays_in_torch_runs_outside_the_callers_modes(compiler, mode):
+    def function(x, weight, count):
+        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            count.add_(1)
+            return torch.conv2d(x + 1, weight)
+
+    x, count = torch.randn(1, 4, 6, 6, device=compiler.device), torch.zeros(2, device=compiler.device)
+    weight = torch.nn.Parameter(torch.randn(4, 4, 3, 3, device=compiler.device))
+    with torch.set_grad_enabled(mode == "gradients"), torch.autocast(x.device.type, enabled=mode == "autocast"):
+        result = compiler(function, strict=False)(x, weight, count)
+    assert result.dtype is torch.float32 and not result.requires_grad
+    assert count.tolist() == [1, 1] and count._version > 0
+
+
 def test_a_graph_that_needs_gradients_stays_in_torch(compiler):
     x = torch.ones(3, device=compiler.device, requires_grad=True)
     with torch.enable_grad(), pytest.warns(UserWarning, match="opfuse leaves a graph that needs gradients in torch"):

@@ -133,6 +133,7 @@ def test_loading_imports_no_pass_and_no_torch(tmp_path):
     script = "import sys, opfuse; opfuse.load_program(sys.argv[1]); print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", script, path], check=True, capture_output=True, text=True).stdout
     assert "opfuse.program" in imported and not {"torch", "opfuse.passes", "lark"} & set(imported.split())
+    assert not {"opfuse.backends.webgpu.families", "opfuse.backends.cuda.kernels.scan"} & set(imported.split())
 
 
 def test_a_pickled_program_is_still_checked():

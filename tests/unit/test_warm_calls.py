@@ -147,3 +147,13 @@ def test_a_guarded_tensor_is_read_again_when_it_moves(monkeypatch):
     key, moved = reader.read([x, weight])[0], weight.clone()
     assert reader.read([x, moved]) == (key, [x.data_ptr(), moved.data_ptr()])
     assert key not in (reader.read([x, weight.double()])[0], reader.read([x[:2], weight])[0])
+
+
+@pytest.mark.parametrize("count, rows, graphs", [(LAYERS, 200, 0), (8, 200, 1), (8, 1 << 17, 0)])
+def test_only_a_repeated_call_of_many_short_kernels_gets_a_graph_unasked(stand_in, count, rows, graphs):
+    program = on_gpu(trace(layers, "?x64xf16", *["64x64xf16"] * count))
+    program._executable.use_graphs_if_launch_bound()
+    given = [stand_in.place(np.zeros((size, 64), np.float16)) for size in (rows, *[64] * count)]
+    counts = [(program(*given), stand_in.driver.cuGraphInstantiate.call_count)[1] for _ in range(4)]
+    assert counts == [0, 0, graphs, graphs]
+    assert len(stand_in.launches) == 4 * 2 * count

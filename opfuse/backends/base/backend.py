@@ -64,6 +64,10 @@ class Executable(Protocol):
         """
         return None
 
+    def use_graphs_if_launch_bound(self) -> None:
+        """May treat a repeated call of many short kernels as the option `graph` does."""
+        return None
+
     def start_building(self) -> None:
         """May start to build, in the background, the kernels that the first call is likely to need."""
         return None

@@ -1,8 +1,9 @@
 """What a back end supplies for each kernel family."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any, Generic
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import Any, Generic, cast
 
 from xdsl.dialects import func
 from xdsl.ir import Operation
@@ -35,6 +36,8 @@ class KernelLibrary:
     families: list[Family[Any]]
     copy: Callable[[Plan, View, View], None]  # adds a launch that copies one view to another of the same shape
     elements: Collection[Element] | None = None  # those that its kernels support, if not all
+    # More families, as "module:name". Each is imported when a program first needs it, which saves start-up time.
+    deferred: Mapping[type[KernelSpec], str] = field(default_factory=dict)
 
     def check_elements(self, function: func.FuncOp) -> None:
         """Raises an error at the first op that uses an element type which the kernels lack."""
@@ -50,4 +53,6 @@ class KernelLibrary:
         for family in self.families:
             if family.spec is type(spec):
                 return family
+        if type(spec) in self.deferred:
+            return cast("Family[Any]", resolve_name(self.deferred[type(spec)]))
         raise error_at(op, f"has no kernel: the {self.name} back end lacks the family '{spec.FAMILY}'")

@@ -1,35 +1,25 @@
 """The kernel families of the CUDA back end. Each is a folder under kernels/."""
 
 from opfuse.backends.base.family import KernelLibrary
-from opfuse.backends.cuda.kernels.attention.block_mask import BLOCK_MASK
-from opfuse.backends.cuda.kernels.attention.family import ATTENTION
+from opfuse.backends.cuda import kernels
 from opfuse.backends.cuda.kernels.gemm.family import GEMM
 from opfuse.backends.cuda.kernels.map.family import MAP, plan_copy
-from opfuse.backends.cuda.kernels.plugin.family import PLUGIN
-from opfuse.backends.cuda.kernels.ranking.family import SAMPLE, SORT
-from opfuse.backends.cuda.kernels.reduce.family import REDUCE
-from opfuse.backends.cuda.kernels.routing.family import COUNTING_SORT, ROUTE
-from opfuse.backends.cuda.kernels.scan.family import SCAN
-from opfuse.backends.cuda.kernels.scatter.family import SCATTER_REDUCE
-from opfuse.backends.cuda.kernels.stencil.family import STENCIL
+from opfuse.dialects import kernel
 
 TARGETS = ("sm_80", "sm_90a")
+_DEFERRED: dict[type[kernel.KernelSpec], str] = {
+    kernel.AttentionSpec: "attention.family:ATTENTION",
+    kernel.BlockMaskSpec: "attention.block_mask:BLOCK_MASK",
+    kernel.ScanSpec: "scan.family:SCAN",
+    kernel.SortSpec: "ranking.family:SORT",
+    kernel.SampleSpec: "ranking.family:SAMPLE",
+    kernel.CountingSortSpec: "routing.family:COUNTING_SORT",
+    kernel.RouteSpec: "routing.family:ROUTE",
+    kernel.ReduceSpec: "reduce.family:REDUCE",
+    kernel.StencilSpec: "stencil.family:STENCIL",
+    kernel.ScatterReduceSpec: "scatter.family:SCATTER_REDUCE",
+    kernel.PluginSpec: "plugin.family:PLUGIN",
+}
 CUDA_KERNELS = KernelLibrary(
-    "CUDA",
-    [
-        GEMM,
-        ATTENTION,
-        BLOCK_MASK,
-        SCAN,
-        SORT,
-        COUNTING_SORT,
-        ROUTE,
-        SAMPLE,
-        MAP,
-        REDUCE,
-        STENCIL,
-        SCATTER_REDUCE,
-        PLUGIN,
-    ],
-    plan_copy,
+    "CUDA", [GEMM, MAP], plan_copy, deferred={spec: f"{kernels.__name__}.{name}" for spec, name in _DEFERRED.items()}
 )

@@ -1,9 +1,10 @@
-"""The WebGPU back end, as the registry sees it."""
+"""The WebGPU back end, as the registry sees it. Its kernels are imported on first use, to save start-up time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 
 from opfuse.backends.base.backend import Backend, DeviceLimitError, EntryPoint, Executable
@@ -12,14 +13,17 @@ from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.views import Layout
 from opfuse.backends.webgpu.driver.arrays import ARRAYS, WebGpuArray, on_device
 from opfuse.backends.webgpu.driver.discovery import device_for, has_gpu
-from opfuse.backends.webgpu.driver.executable import WebGpuExecutable
-from opfuse.backends.webgpu.families import WEBGPU_KERNELS
 from opfuse.backends.webgpu.limits import TARGETS, typical_adapter
-from opfuse.backends.webgpu.linker import link
 from opfuse.runtime.arrays import ArrayInfo
 from opfuse.text.module import functions
 
 MODULE_SEPARATOR = "// -----\n"
+
+
+def _planner(function: func.FuncOp, donations: Mapping[int, int]) -> Planner:
+    from opfuse.backends.webgpu.families import WEBGPU_KERNELS
+
+    return Planner(function, WEBGPU_KERNELS, donations)
 
 
 def _main_plan(planner: Planner, target: str) -> Plan:
@@ -41,18 +45,22 @@ class WebGpuBackend(Backend):
         return "webgpu"
 
     def load(self, entry: EntryPoint) -> Executable:
+        from opfuse.backends.webgpu.driver.executable import WebGpuExecutable
+
         return WebGpuExecutable(entry, device_for(entry.target))
 
     def keep(self, array: ArrayInfo, target: str) -> ArrayInfo:
         return ARRAYS.describe(on_device(array, device_for(target)))
 
     def plan(self, entry: EntryPoint, arguments: Sequence[Layout | int]) -> Plan:
-        return Planner(entry.function, WEBGPU_KERNELS, entry.donations).plan(arguments, typical_adapter(entry.target))
+        return _planner(entry.function, entry.donations).plan(arguments, typical_adapter(entry.target))
 
     def main_plans(self, module: ModuleOp, target: str) -> list[Plan]:
-        return [_main_plan(Planner(function, WEBGPU_KERNELS), target) for function in functions(module)]
+        return [_main_plan(_planner(function, {}), target) for function in functions(module)]
 
     def emit(self, module: ModuleOp, target: str, form: str, warn: Callable[[str], None]) -> bytes:
+        from opfuse.backends.webgpu.linker import link
+
         variants = dict.fromkeys(each.variant for plan in self.main_plans(module, target) for each in plan.launches)
         return MODULE_SEPARATOR.join(f"// {each.name}\n{link(each)}" for each in variants).encode()
 

@@ -15,17 +15,17 @@ from torch.fx import GraphModule
 from opfuse.backends.registry import backend_for
 from opfuse.dialects import kernel
 from opfuse.frontends.torch.attention import attention_kept_whole
-from opfuse.frontends.torch.attention_masks import recompute_masks
 from opfuse.frontends.torch.decompositions import decompositions
 from opfuse.frontends.torch.flex_attention import spell_out_flex_attention
 from opfuse.frontends.torch.freezing import FrozenProgram, frozen_inputs, model_state
 from opfuse.frontends.torch.nodes import source_location, tensors_of
 from opfuse.frontends.torch.partition_cache import Part, partition
-from opfuse.frontends.torch.program_calls import SavedCall, calling, on_device
+from opfuse.frontends.torch.program_calls import SavedCall, calling, needs_no_wrapper, on_device
 from opfuse.frontends.torch.repeated_modules import lower_by_layers
 from opfuse.frontends.torch.streams import StreamOps
-from opfuse.pipeline import Pipeline
+from opfuse.frontends.torch.weight_guards import check_every_guard, guarding_weights
 from opfuse.program import Program, compile
+from opfuse.recipe import pipeline_for
 from opfuse.support.collector import collector_paused
 from opfuse.support.errors import Diagnostic, Location, OpfuseError, did_you_mean
 from opfuse.text import bytecode
@@ -123,16 +123,24 @@ class _Backend:
         if needs_gradients:
             return streams.runnable(self._skip_training_graph(graph))
 
-        def compiler(rewrite: Callable[[GraphModule], GraphModule]) -> Callable[..., Any]:
-            return lambda inner, _: _boxed(streams.runnable(rewrite(streams.restore(inner))))
-
         def lower(module: GraphModule, given: Sequence[Any], rewrite: Callable[[GraphModule], GraphModule]) -> Any:
-            return _trace(module, given, compiler(rewrite), compiler(self._skip_training_graph))
+            unwrapped, has_modes = [], torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()
+
+            def compiler(rewrite: Callable[[GraphModule], GraphModule], inner: GraphModule, _: Any) -> Any:
+                is_direct = not streams and not has_modes and needs_no_wrapper(inner, given)
+                run = streams.runnable(rewrite(streams.restore(inner)))
+                unwrapped.extend([run] * is_direct)
+                return _boxed(run)
+
+            wrapped = _trace(module, given, partial(compiler, rewrite), partial(compiler, self._skip_training_graph))
+            return unwrapped[0] if unwrapped else wrapped
 
         streams.hide()
         if streams:
-            return lower(graph, examples, self._compile_inference_graph)  # type: ignore[no-any-return]
-        return lower_by_layers(graph, examples, lower, self._compile_inference_graph)
+            run = lower(graph, examples, self._compile_inference_graph)
+        else:
+            run = lower_by_layers(graph, examples, lower, self._compile_inference_graph)
+        return guarding_weights(graph, examples, run)
 
     def _compile_to_save(self, graph: GraphModule, examples: Sequence[Any], is_training: bool) -> Callable[..., Any]:
         """Compiles for torch's aot_compile. The weights stay arguments, since torch saves none."""
@@ -144,6 +152,7 @@ class _Backend:
 
         if is_training:
             raise OpfuseError("opfuse cannot save a graph that needs gradients: call aot_compile under torch.no_grad()")
+        check_every_guard()
         with ahead_of_time.missing_torchs_cache():
             saved: Callable[..., Any] = ahead_of_time.serializable(_trace(graph, examples, compiler, compiler))
         return saved
@@ -156,7 +165,6 @@ class _Backend:
     @collector_paused()
     def _compile_inference_graph(self, graph: GraphModule) -> GraphModule:
         spell_out_flex_attention(graph)
-        recompute_masks(graph.graph)
         with unset_fake_temporarily():
             compile = partial(self._compile_part, frozen_inputs(graph, self._state), _guarded_inputs(graph))
             return partition(graph, compile, self._report_fallback)
@@ -198,12 +206,14 @@ class _Backend:
             program = compile(
                 part.module,  # type: ignore[arg-type]
                 target=_target_for(options.get("target", "cuda"), on_gpu),
-                pipeline=Pipeline(rules=options.get("rules", ()), remarks=options.get("remarks")),
+                pipeline=pipeline_for(options.get("rules", ()), options.get("remarks")),
                 tf32=tf32,
                 autotune=options.get("autotune", False),
                 graph=options.get("graph", False),
                 constants=constants,
             )
+            if "graph" not in options:
+                program._executable.use_graphs_if_launch_bound()
             program._executable.start_building()  # while Dynamo builds its guards
         program._slow_path_listeners.append(self._report_slow_path)
         if _log.isEnabledFor(logging.INFO):  # a program from the cache would otherwise never decode its module

@@ -5,8 +5,9 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table, get_decompositions
 from torch._dispatch.python import no_python_dispatcher
+from torch.export.decomp_utils import PRESERVED_ATEN_CIA_OPS
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
@@ -50,12 +51,23 @@ def decompositions(for_export: bool = False) -> dict[Any, Decomposition]:
 @cache
 def _decompositions(for_export: bool, plugins_ops: frozenset[str]) -> dict[Any, Decomposition]:
     composites = torch.export.default_decompositions().materialize() if for_export else {}
-    table = {**core_aten_decompositions(), **composites, **get_decompositions(_ALSO_DECOMPOSED), **_LOGICAL}
+    table = {**_core_decompositions(), **composites, **get_decompositions(_ALSO_DECOMPOSED), **_LOGICAL}
     return _OWN | {
         op: decompose if for_export or not _is_safe_to_run(op) else partial(_decompose_in_eager_order, op, decompose)
         for op, decompose in table.items()
         if translator_for(op) is None
     }
+
+
+def _core_decompositions() -> dict[Any, Decomposition]:
+    """Returns `core_aten_decompositions` without most composite ops, which tracing takes apart anyway.
+
+    Listing those means loading each of torch's ops, which takes a seventh of a second.
+    """
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    in_python = [op for op in decomposition_table if composite in getattr(op, "py_kernels", ())]
+    with_kernels = [op for op in in_python if op not in PRESERVED_ATEN_CIA_OPS] + [aten.native_channel_shuffle.default]
+    return {op: op.decompose for op in with_kernels} | dict(_core_aten_decompositions_post_autograd())
 
 
 def _is_safe_to_run(op: Any) -> bool:

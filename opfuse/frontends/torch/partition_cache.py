@@ -13,6 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from opfuse.compiled import BUILD_ID
+from opfuse.frontends.torch.attention_masks import recompute_masks
 from opfuse.frontends.torch.convolutions import are_large_convolutions
 from opfuse.frontends.torch.graph_data import NotPlain, from_plain, to_plain
 from opfuse.frontends.torch.nodes import SIDE_EFFECT, example, is_supported_tensor, name_of, source_location
@@ -54,6 +55,7 @@ def partition(
         )
         return GraphModule(graph, from_plain(nodes, programs))
 
+    recompute_masks(graph.graph)
     parts: list[Part] = []
     reports = []
 

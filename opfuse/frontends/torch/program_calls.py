@@ -6,8 +6,17 @@ from io import BytesIO
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import GraphModule
 
+from opfuse.frontends.torch.weight_guards import check_every_guard
 from opfuse.program import Program, from_bytes
+
+_WRAPPERS_WORK = (
+    *("num_mutated_inp_runtime_indices", "num_outputs_aliased", "num_intermediate_bases", "dynamic_outputs"),
+    *("tokens", "is_rng_op_functionalized"),
+)
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
@@ -17,10 +26,6 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 
 def calling(program: Callable[..., Any], device: torch.device, guarded: Sequence[int]) -> Callable[..., Sequence[Any]]:
     """Returns a function that runs the program and returns a tuple. Dynamo guards the layouts at those positions."""
-    if torch.__version__ < (2, 13):
-        # With this on, Dynamo misses `weight.data = ...`, which `model.to` does. It cannot be set for this graph alone,
-        # since the guards are built after the back end has returned.
-        torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
     device_argument = torch.empty(0, dtype=torch.int8, device=device)
     if isinstance(program, Program):
         program._executable.assume_guarded(guarded)
@@ -30,6 +35,22 @@ def calling(program: Callable[..., Any], device: torch.device, guarded: Sequence
         return results if isinstance(results, tuple) else (results,)
 
     return opfuse_program
+
+
+def needs_no_wrapper(inner: GraphModule, examples: Sequence[Any]) -> bool:
+    """Whether AOTAutograd's runtime wrapper would only pass the arguments on to this graph, which it has just made.
+
+    With hundreds of arguments, that takes 50 microseconds. A graph's writes count in its inputs' versions without it.
+    The caller must have gradients and autocast off, since the wrapper also does that.
+    """
+    facts = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    if facts is None or facts.grad_enabled_mutation is not None or any(getattr(facts, x, True) for x in _WRAPPERS_WORK):
+        return False
+    inputs, outputs = inner.graph.find_nodes(op="placeholder"), inner.graph.output_node().args[0]
+    if (len(inputs), len(outputs)) != (len(examples), facts.num_outputs):  # it merges inputs that alias, for one
+        return False
+    are_plain = all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in examples)
+    return are_plain and all(each.raw_type in (FunctionalTensor, FakeTensor) for each in facts.output_info)
 
 
 class SavedCall(NamedTuple):
@@ -46,5 +67,6 @@ class SavedCall(NamedTuple):
         return SavedCall(file.getvalue(), device, guarded)
 
     def load(self) -> Callable[..., Sequence[Any]]:
+        check_every_guard()
         with on_device(self.device):
             return calling(from_bytes(self.program), self.device, self.guarded)

@@ -34,7 +34,6 @@ from opfuse.frontends.torch.nodes import (
 )
 from opfuse.frontends.torch.strides import moves_elements
 from opfuse.frontends.torch.table import Call, translator_for
-from opfuse.passes.general.cleanup import Dce
 from opfuse.passes.importing.builder import Unsupported
 from opfuse.runtime.arrays import to_host
 from opfuse.support.elements import F64
@@ -233,6 +232,8 @@ class Translation:
                 break
             donated = donatable
             function.body.detach_block(self._block)
+        from opfuse.passes.general.cleanup import Dce  # here, since a graph from the cache needs no pass
+
         Dce().run(function)
         for argument, node in reversed(list(zip(self._block.args, self.inputs, strict=True))):
             name_exactly(argument, names.get(node, node.name))

@@ -85,6 +85,9 @@ class CudaExecutable(Executable):
     def assume_guarded(self, arguments: Collection[int]) -> None:
         self._key_reader, self._is_guarded = self._key_readers(arguments), True
 
+    def use_graphs_if_launch_bound(self) -> None:
+        self._graphs = self._graphs or Graphs(selective=True)
+
     def _device_info(self, card: Gpu) -> DeviceInfo:
         device = DeviceInfo(self._target, card.multiprocessors, self._options.tf32)
         return replace(device, shared_bytes=card.shared_bytes, has_fast_f64=card.f32_over_f64 <= 2)

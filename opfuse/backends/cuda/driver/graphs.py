@@ -24,6 +24,8 @@ from opfuse.backends.cuda.driver.movers import Movers
 from opfuse.support.errors import OpfuseError
 
 _KEPT_GRAPHS = 64  # of one program
+_FEWEST_LAUNCHES = 16
+_MOST_SCRATCH = 16 << 20  # bytes, which a graph keeps. With larger intermediates, the kernels outlast their launches
 _KEPT_ADDRESS_SETS = 4  # of one graph; a loop that feeds a result back takes turns between two
 
 
@@ -107,13 +109,19 @@ class Graph:
 
 
 class Graphs:
-    """One program's graphs, by their kernels and stream."""
+    """One program's graphs, by their kernels and stream. If it is `selective`, only repeated short calls get one."""
 
-    def __init__(self) -> None:
+    def __init__(self, selective: bool = False) -> None:
         self._graphs: dict[Hashable, Graph] = {}
+        self._is_selective = selective
+        self._latest: LoadedPlan | None = None
 
     def find(self, loaded: LoadedPlan, framework: CudaFramework, stream: int) -> Graph | None:
         """Returns the graph for a call, or None during a capture and for kernels that may never run again."""
+        if self._is_selective:
+            is_repeated, self._latest = loaded is self._latest, loaded  # other sizes would change most of the nodes
+            if not is_repeated or len(loaded.launches) < _FEWEST_LAUNCHES or loaded.scratch_bytes > _MOST_SCRATCH:
+                return None
         if not loaded.launches or checked(load_driver().cuStreamIsCapturing(stream), "asking about a stream"):
             return None
         queue = loaded.context, framework, stream, threading.current_thread() if stream == PER_THREAD_STREAM else None

@@ -4,6 +4,7 @@ A model has hundreds of arguments, so each property is read from all of them by 
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from functools import lru_cache
 from itertools import compress
 from operator import itemgetter
 from typing import Any
@@ -51,13 +52,13 @@ class KeyReader:
             addresses = framework.addresses(arrays)
             if select := self._guarded:
                 now, (before, key) = select(addresses), self._latest_guarded
-                if now != before:  # a frozenset remembers its hash
-                    self._latest_guarded = now, (key := frozenset([_layouts(framework, select(arrays), now)]))
+                if now != before:
+                    self._latest_guarded = now, (key := _interned(_layouts(framework, select(arrays), now)))
                 keys[0].append(key)
             if select := self._free:
                 layouts, (known, key) = _layouts(framework, select(arrays), select(addresses)), self._latest_free
                 if layouts != known:
-                    self._latest_free = layouts, (key := frozenset([layouts]))
+                    self._latest_free = layouts, (key := _interned(layouts))
                 keys[0].append(key)
             if select := self._resizable:
                 keys[1].append(_layouts(framework, select(arrays), select(addresses)))
@@ -69,6 +70,12 @@ class KeyReader:
         except RuntimeError:  # a sparse or a nested tensor
             return None
         return (tuple(keys[0]), tuple(keys[1])), addresses
+
+
+@lru_cache(maxsize=256)
+def _interned(layouts: Hashable) -> Hashable:
+    """Returns a key that is quick to look up: a frozenset remembers its hash, and equal ones are one object."""
+    return frozenset([layouts])
 
 
 def _selector(flags: Sequence[bool]) -> Callable[[Sequence[Any]], Sequence[Any]] | None:
