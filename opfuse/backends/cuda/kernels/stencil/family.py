@@ -110,9 +110,10 @@ def _shares(
     width = _width(x, domain, windows.get(last), shares[row].window, points)
     shares[last] = _share(shares[last].window, width)
     if allowed:
-        down = shares[row].window  # rows that share no elements only crowd L1
-        is_one_row = last in windows and (x.element.size < 4 if down.size == 1 else down.stride >= max(down.size, 3))
-        rows = _rows(domain.shape[row], 1 if is_one_row else min(points // width, _MAX_ROWS))
+        down = shares[row].window  # rows that share no elements crowd L1, unless their loads are wide
+        is_crowded = last in windows and (x.element.size < 4 if down.size == 1 else down.stride >= max(down.size, 3))
+        most = max(_load_width(x, shares[last]) // (2 * down.size), 1) if is_crowded else _MAX_ROWS
+        rows = _rows(domain.shape[row], min(points // width, most))
         weights_per_tap = shares[last].taps if last in windows else width
         shares[row] = _share(shares[row].window, rows, min(_MAX_UNROLLED_TAPS, _MAX_WEIGHTS // weights_per_tap))
     return shares, row
