@@ -113,6 +113,9 @@ class StandIn:
         driver.cuMemAlloc.side_effect = lambda _: (0, driver.cuMemAlloc.call_count << 32)
         # A cubin, its module and its function are all just the size of the parameters.
         driver.cuModuleLoadData = driver.cuModuleGetFunction = lambda size, *_: (0, size)
+        driver.cuMemcpyDtoDAsync.side_effect = lambda target, source, size, _: (
+            ctypes.memmove(target, source, size) and 0,
+        )
         driver.cuLaunchKernelEx.side_effect = launch
         driver.cuStreamBeginCapture.side_effect = lambda *_: (capturing.append([]) or 0,)
         driver.cuStreamGetCaptureInfo.side_effect = lambda _: (

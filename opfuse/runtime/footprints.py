@@ -53,6 +53,11 @@ class Extents:
         self._stops = np.array([each.bounds.stop for each in footprints.values()], np.int64)
         self._written = np.array([at for at, number in enumerate(footprints) if number in written], np.intp)
 
+    def bounds(self, number: int) -> range | None:
+        """Returns the bytes that an argument covers, as offsets from its address, or None if it is not one of these."""
+        found = np.flatnonzero(self.numbers == number)
+        return range(self._starts[found[0]], self._stops[found[0]]) if len(found) else None
+
     def overlapping(self, addresses: Array) -> Iterator[tuple[int, int]]:
         """Yields each written argument with each other whose range overlaps its own. Those are at `addresses`."""
         if len(written := self._written):

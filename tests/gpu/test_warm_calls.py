@@ -41,6 +41,23 @@ def test_a_replay_fills_in_just_the_addresses_that_move(gpu, normal, monkeypatch
         assert all(each.movers for each in program._executable._warm.values())
 
 
+def test_a_replay_copies_a_small_argument_that_many_kernels_read(gpu, normal, monkeypatch):
+    def biased(ops, x, bias, *weights):
+        for weight in weights:
+            x = ops.tanh(ops.add(ops.matmul(x, weight), bias))
+        return x
+
+    monkeypatch.setattr(loaded_plan, "FEWEST_ADDRESSES", 0)
+    text = trace(biased, f"70x{WIDTH}xf16", f"70x{WIDTH}xf16", *[f"{WIDTH}x{WIDTH}xf16"] * 8)
+    plain, graphed = gpu.compile(text), gpu.compile(text, graph=True)
+    x, weights, biases, calls = normal(70), [normal(WIDTH) / 20 for _ in range(8)], [normal(70) for _ in range(6)], []
+    for bias in (biases[number] for number in (0, 1, 2, 3, 4, 5, 5, 0, 1)):
+        calls.append((graphed(x, bias.neg_(), *weights), plain(x, bias, *weights)))
+    assert all(result.equal(expected) for result, expected in calls)
+    (graph,) = graphed._executable._graphs._graphs.values()
+    assert graph._copies._places
+
+
 def test_replays_follow_moved_arguments_and_new_sizes_and_results_stay_valid(gpu, normal):
     import torch
 

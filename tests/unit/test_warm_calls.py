@@ -1,5 +1,6 @@
 """What a warm call checks, and what a replayed graph launches. It runs on stand-ins."""
 
+import ctypes
 from random import Random
 from unittest.mock import Mock
 
@@ -147,6 +148,28 @@ def test_a_guarded_tensor_is_read_again_when_it_moves(monkeypatch):
     key, moved = reader.read([x, weight])[0], weight.clone()
     assert reader.read([x, moved]) == (key, [x.data_ptr(), moved.data_ptr()])
     assert key not in (reader.read([x, weight.double()])[0], reader.read([x[:2], weight])[0])
+
+
+def test_a_small_argument_that_many_kernels_read_is_copied_when_it_moves(stand_in, monkeypatch):
+    def biased(ops, x, bias, *weights):
+        for weight in weights:
+            x = ops.add(ops.matmul(x, weight), bias)
+        return x
+
+    monkeypatch.setattr(loaded_plan, "FEWEST_ADDRESSES", 0)
+    program = on_gpu(trace(biased, "200x64xf16", "64xf16", *["64x64xf16"] * 8), graph=True)
+    x, *weights = (stand_in.place(np.zeros((rows, 64), np.float16)) for rows in (200, *[64] * 8))
+    biases, result = [stand_in.place(np.full(64, each, np.float16)) for each in range(8)], np.zeros((200, 64), "f2")
+    empty = stand_in.cupy.empty
+    stand_in.cupy.empty = lambda shape, dtype: stand_in.place(result) if len(shape) == 2 else empty(shape, dtype)
+    program(x, biases[0], *weights)
+    position = stand_in.launches[1].index(biases[0].data.ptr)
+    for number in (1, 2, 3, 4, 5, 6, 6, 7):
+        biases[number]._host += 8
+        updates = stand_in.driver.cuGraphExecKernelNodeSetParams.call_count
+        program(x, biases[number], *weights)
+        assert ctypes.string_at(stand_in.launches[-2][position], 128) == biases[number]._host.tobytes()
+    assert stand_in.driver.cuGraphExecKernelNodeSetParams.call_count == updates
 
 
 @pytest.mark.parametrize("count, rows, graphs", [(LAYERS, 200, 0), (8, 200, 1), (8, 1 << 17, 0)])

@@ -1,19 +1,20 @@
 """Replays a call's launches as one CUDA graph, whatever their addresses and sizes.
 
 A graph stands for a sequence of kernels. Before a replay, the nodes whose parameters have changed are updated, which
-leaves earlier replays as they were. So arguments and results may move freely, and nothing is copied. Only the scratch
-is kept in place, since every node uses it.
+leaves earlier replays as they were. So arguments and results may move freely. The scratch is kept in place, since every
+node uses it, and a small argument that moves and that many nodes read is copied to a fixed place.
 """
 
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from opfuse.backends.base.views import ALIGNMENT
 from opfuse.backends.cuda.driver import launcher
 from opfuse.backends.cuda.driver.arrays import CudaFramework
 from opfuse.backends.cuda.driver.contexts import PER_THREAD_STREAM
@@ -47,14 +48,35 @@ class _Scratch:
 _scratches: weakref.WeakValueDictionary[Hashable, _Scratch] = weakref.WeakValueDictionary()
 
 
+class _Copies:
+    """The fixed places of a graph's copies of arguments."""
+
+    def __init__(self, sizes: dict[int, int], framework: CudaFramework, device: int) -> None:
+        self._places = [
+            (entry, size, *framework.scratch(size + 2 * ALIGNMENT, device)) for entry, size in sizes.items()
+        ]
+
+    def make(self, addresses: tuple[int, ...], stream: int) -> Sequence[int]:
+        """Queues the copies, and returns the addresses with theirs. Each keeps the alignment that the plan is for."""
+        if not self._places:
+            return addresses
+        replaced = list(addresses)
+        for entry, size, _, place in self._places:
+            replaced[entry] = place + (addresses[entry] - place) % ALIGNMENT
+            if (outcome := load_driver().cuMemcpyDtoDAsync(replaced[entry], addresses[entry], size, stream))[0]:
+                checked(outcome, "copying an argument")
+        return replaced
+
+
 class Graph:
     """An instantiated graph, and the parameters that its nodes have now. It runs any plan with the same `kernels`."""
 
-    def __init__(self, scratch: _Scratch) -> None:
-        self.scratch = scratch
+    def __init__(self, scratch: _Scratch, framework: CudaFramework) -> None:
+        self.scratch, self._framework = scratch, framework
         self._instance: Any = None
-        self._latest: tuple[LoadedPlan, tuple[int, ...]] | None = None  # the latest replay's plan and addresses
-        self._movers: Movers | None = None  # that cover those addresses
+        self._latest: tuple[LoadedPlan, Sequence[int]] | None = None  # the plan and the addresses that the nodes have
+        self._movers: Movers | None = None  # that cover the latest call's addresses
+        self._copies: _Copies | None = None  # of some of those movers
         self._bind = lru_cache(maxsize=_KEPT_ADDRESS_SETS)(LoadedPlan.bind)
         self._lock = threading.Lock()  # CUDA graphs are not thread-safe
 
@@ -64,16 +86,17 @@ class Graph:
                 self._latest = None
                 if latest is None:  # the first time, or after an update that failed or was interrupted
                     self._capture(loaded, addresses)
+                    self._latest = loaded, addresses
                 else:
-                    self._update(loaded, addresses, latest[1] if latest[0] is loaded else None)
-                self._latest = loaded, addresses
+                    before = latest[1] if latest[0] is loaded else None
+                    self._latest = loaded, self._update(loaded, addresses, before, stream)
             if (outcome := load_driver().cuGraphLaunch(self._instance, stream))[0]:
                 checked(outcome, "launching a graph")
 
     def _capture(self, loaded: LoadedPlan, addresses: tuple[int, ...]) -> None:
         """Instantiates the graph. It uses a stream of its own, since the default one cannot be captured."""
         driver, doing = load_driver(), "capturing a graph"
-        self._words, self._nodes, self._movers = loaded.bind(addresses), [], None
+        self._words, self._nodes, self._movers, self._copies = loaded.bind(addresses), [], None, None
         pointers, self._memory = loaded.parameters.locate(self._words)
         self._owners = np.searchsorted(loaded.parameters.starts, np.arange(len(self._words)), "right") - 1
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -91,12 +114,17 @@ class Graph:
             self._instance = checked(driver.cuGraphInstantiate(recorded, 0), doing)
             _destroy_with(self, driver.cuGraphExecDestroy, self._instance)
 
-    def _update(self, loaded: LoadedPlan, addresses: tuple[int, ...], before: tuple[int, ...] | None) -> None:
-        """`before` are the addresses of the latest replay, if that was of this plan."""
+    def _update(
+        self, loaded: LoadedPlan, addresses: tuple[int, ...], before: Sequence[int] | None, stream: int
+    ) -> Sequence[int]:
+        """Returns the addresses that the nodes now have. `before` are those that they had, if for this plan."""
         movers, launches = loaded.movers, loaded.launches
+        given: Sequence[int] = addresses
         if before is not None and movers is not None and movers is self._movers and movers.cover(addresses):
-            changed = movers.move(self._words, before, addresses)
+            self._copies = self._copies or _Copies(movers.worth_copying(loaded.extents), self._framework, loaded.device)
+            changed = movers.move(self._words, before, given := self._copies.make(addresses, stream))
         else:
+            self._copies = None
             words, movers = self._bind(loaded, addresses), loaded.movers
             changed = set(self._owners[words != self._words].tolist())
             self._words[:], self._movers = words, movers if movers and movers.cover(addresses) else None
@@ -106,6 +134,7 @@ class Graph:
             parameters.gridDimX = launches[number].config.blocks
             if (outcome := set_parameters(self._instance, node, parameters))[0]:
                 checked(outcome, "updating a graph")
+        return given
 
 
 class Graphs:
@@ -128,7 +157,7 @@ class Graphs:
         if (graph := self._graphs.get((queue, loaded.kernels))) is None:
             if len(self._graphs) >= _KEPT_GRAPHS:
                 self._graphs.clear()
-            self._graphs[queue, loaded.kernels] = Graph(_scratches.setdefault(queue, _Scratch()))
+            self._graphs[queue, loaded.kernels] = Graph(_scratches.setdefault(queue, _Scratch()), framework)
         return graph
 
 

@@ -58,6 +58,7 @@ class LoadedPlan:
         by_variant = launcher.load((config.variant for config in distinct), context, architecture)
         self._functions = {config: by_variant[config.variant] for config in distinct}
         self.functions = [self._functions[config] for config, _ in self.launches]
+        self.extents = check_addresses.extents
         self._configs: dict[int, list[Any]] = {}  # by stream
         self.movers: Movers | None = None
         self._checked: tuple[int, ...] | None = None  # the latest addresses to have had the whole check
@@ -156,11 +157,8 @@ class LoadedPlan:
         before, self._checked = self._checked, addresses
         if before is not None and len(moved := np.flatnonzero(table != before)) <= MOST_MOVERS:
             known = {*moved.tolist(), *(self.movers.entries if self.movers else ())}
-            entries, extents = (
-                known if len(known) <= MOST_MOVERS else set(moved.tolist()),
-                self._check_addresses.extents,
-            )
-            is_safe = extents.clear_of_written(table[extents.numbers], entries)
+            entries = known if len(known) <= MOST_MOVERS else set(moved.tolist())
+            is_safe = self.extents.clear_of_written(table[self.extents.numbers], entries)
             self.movers = Movers(self.parameters, addresses, sorted(entries), is_safe) if is_safe else None
 
     def configs(self, stream: int) -> list[Any]:

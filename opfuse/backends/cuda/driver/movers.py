@@ -6,10 +6,13 @@ from operator import itemgetter
 import numpy as np
 
 from opfuse.backends.cuda.driver.parameters import Parameters
+from opfuse.runtime.footprints import Extents
 from opfuse.support.elements import Array
 
 MOST_MOVERS = 24
 FEWEST_ADDRESSES = 48  # with fewer, it costs no more to check and fill in them all
+
+_FEWEST_READERS, _MOST_COPIED = 6, 1 << 18  # launches and bytes: a copy then costs less than updating their graph nodes
 
 
 class Movers:
@@ -28,6 +31,11 @@ class Movers:
         self._others = self._pick_others(addresses)
         self._pointers = [(entry, *parameters.pointers_from(entry, len(addresses))) for entry in entries]
         self._addresses, self._words = addresses, parameters.bind(np.array(addresses, np.int64))
+
+    def worth_copying(self, extents: Extents) -> dict[int, int]:
+        """Returns the size of each small argument that many launches read, such as a mask. No mover is ever written."""
+        read = {entry: extents.bounds(entry) for entry, _, owners in self._pointers if len(owners) >= _FEWEST_READERS}
+        return {entry: len(at) for entry, at in read.items() if at and at.start == 0 and len(at) <= _MOST_COPIED}
 
     def cover(self, addresses: tuple[int, ...]) -> bool:
         """Whether nothing else has moved, and the addresses need no other check."""
