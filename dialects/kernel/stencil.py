@@ -24,6 +24,7 @@ class StencilSpec(KernelSpec, family="stencil"):
     windows: tuple[Window, ...]
     weighted: bool = False
     prologue_inputs: int = 0
+    numbers_taps: bool = False  # whether a result depends on the order of the windows' axes, as an argmax does
 
     @property
     def prologue_positions(self) -> slice:
@@ -73,7 +74,10 @@ class StencilOp(Windowed, RegionKernel):
 
     def spec(self, shapes: Shapes) -> StencilSpec:
         inputs = len(self.prologue.arguments) if self.has_prologue else 0
-        return StencilSpec(windows=tuple(self.windows()), weighted=self.weighted is not None, prologue_inputs=inputs)
+        weighted, is_search = self.weighted is not None, self.option("kind") == "argmax"
+        return StencilSpec(
+            windows=tuple(self.windows()), weighted=weighted, prologue_inputs=inputs, numbers_taps=is_search
+        )
 
     def term_element(self) -> Element:
         return element(self.prologue.yielded[0] if self.has_prologue else self.x)

@@ -68,20 +68,27 @@ def is_read_only_through(view: OpResult, y: OpResult) -> bool:
     return _same_views(view, y) == _readers(y.op)
 
 
+def _last_view(view: Operation) -> Operation:
+    """Returns the last of the slices and transposes that alone read this view, one after another."""
+    reader = view.results[0].get_user_of_unique_use()
+    return _last_view(reader) if isinstance(reader, opf.SliceOp | opf.TransposeOp) else view
+
+
 @predicate
 def is_cut_for_one_kernel(y: OpResult) -> bool:
     """Whether the map's only result is cut into chunks, as for a gate, and one kernel has room to compute them all."""
     cuts = [each for each in _readers(y.op) if isinstance(each, opf.SliceOp) and not each.bounds]
     if len(y.op.results) > 1 or cuts != _readers(y.op) or len({each.axis_of(y) for each in cuts}) != 1:
         return False
-    length, (reader, *others) = static_shape(y)[cuts[0].axis_of(y)], _readers(cuts[0]) or [y.op]
-    if not length or others or any(_readers(each) != [reader] for each in cuts):
+    ends = list(map(_last_view, cuts))
+    length, (reader, *others) = static_shape(y)[cuts[0].axis_of(y)], _readers(ends[0]) or [y.op]
+    if not length or others or any(_readers(each) != [reader] for each in ends):
         return False
-    if not all(_reads_at_the_point(reader, each) for each in cuts) or not isinstance(reader, kernel.DomainKernel):
+    if not all(_reads_at_the_point(reader, each) for each in ends) or not isinstance(reader, kernel.DomainKernel):
         return False
     inputs = len(reader.operands) + len(cuts) * (len(y.op.operands) - 1)
     ops = len(reader.body.block.ops) + len(cuts) * len(kernel_of(y).body.block.ops)
-    fits = inputs <= MAX_INPUTS and ops <= MAX_REGION_OPS and static_domain(reader) == static_shape(cuts[0].result)
+    fits = inputs <= MAX_INPUTS and ops <= MAX_REGION_OPS and static_domain(reader) == static_shape(ends[0].results[0])
     return fits and sum(len(range(length)[each.as_slice(())]) for each in cuts) <= length
 
 

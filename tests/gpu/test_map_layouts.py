@@ -134,3 +134,12 @@ def test_several_transposed_parts(run, axis, sizes, element):
     shapes = [f"2x{size}x80" if axis == 1 else f"2x80x{size}" for size in sizes]
     a, b, c = (random(f"{shape}x{element}", seed) for seed, shape in enumerate(shapes))
     run.check(lambda ops, *parts: ops.concat(*parts, axis=axis), stored_in(a, [0, 2, 1]), b, stored_in(c, [0, 2, 1]))
+
+
+@pytest.mark.parametrize("length", [3, 9, 21])
+def test_short_rows_whose_outer_axes_merge(run, length):
+    x, y = random(f"7x1x5x2x{length}xbf16"), stored_in(random("7x1x5x2x2xbf16", 1), [0, 1, 3, 2, 4])
+    bias = random(f"5x1x{length + 4}xbf16", 2)
+    run.check(lambda ops, x, y: ops.concat(y, x, axis=4), x, y.copy())
+    run.check(lambda ops, x, y, bias: ops.add(ops.concat(y, x, y, axis=4), bias), x, y, bias)
+    run.check(lambda ops, x: ops.concat(x, x, axis=2), x)

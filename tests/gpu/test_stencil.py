@@ -24,7 +24,8 @@ POOLS = {
 
 @pytest.fixture(autouse=True)
 def large_tiles(monkeypatch):
-    """Gives small tensors the tiles of large ones."""
+    """Gives small tensors the tiles and the orders of large ones."""
+    monkeypatch.setattr(family, "_LEAST_PERMUTED", 0)
     monkeypatch.setattr(family, "_TILES_PER_MULTIPROCESSOR", 2**-20)
 
 
@@ -97,3 +98,17 @@ def test_a_prologue_may_cast(run, kind, stored, term):
 
     assert kernels_of(trace(body, f"9x24x{stored}")) == ["stencil"]
     run.check(body, random(f"9x24x{stored}"))
+
+
+@pytest.mark.parametrize("order", [(2, 3, 1, 0), (0, 1, 3, 2), (3, 0, 2, 1), (1, 0, 2, 3)])
+@pytest.mark.parametrize("kind, is_copied", [("weighted", False), ("max", False), ("max", True), ("argmax", True)])
+def test_a_permuted_input(run, monkeypatch, kind, is_copied, order):
+    monkeypatch.setattr(family, "_LEAST_COPIED_BYTES", 0 if is_copied else 2**30)
+    x = random("4x24x29x70xf16").transpose(order).copy().transpose(np.argsort(order))
+    attributes = {"axes": [2, 3], "window": [3, 2], "strides": [1, 2], "padding": [1, 1, 0, 1]}
+
+    def body(ops, x, row, weights):
+        operands = [weights] if kind == "weighted" else []
+        return ops.reduce_window(ops.add(x, row), *operands, kind="sum" if operands else kind, **attributes)
+
+    run.check(body, x, random("70xf16", 1), random("1x24x3x2xf16", 2))

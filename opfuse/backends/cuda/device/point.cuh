@@ -46,11 +46,15 @@ struct InBounds {
 template <int RANK> struct Operand {
 #include "params.py:Operand"
 
-  template <class T, class Offset = i64, class Index, int AXES> DEV T* address(const Index (&where)[AXES]) const {
+  template <class Offset, class Index, int AXES> DEV Offset offset(const Index (&where)[AXES]) const {
     Offset offset = 0;
 #pragma unroll
     for (int axis = 0; axis < AXES; ++axis) offset = op::add(offset, op::mul<Offset>(where[axis], strides[axis]));
-    return static_cast<T*>(data) + offset;
+    return offset;
+  }
+
+  template <class T, class Offset = i64, class Index, int AXES> DEV T* address(const Index (&where)[AXES]) const {
+    return static_cast<T*>(data) + offset<Offset>(where);
   }
 
   // Sets `element` to the address at these coordinates, and returns whether they are in bounds. It leaves out the axes

@@ -36,7 +36,9 @@ template <class Modes> struct Peeled : Modes {
   static constexpr bool RAGGED = true, PEELED = true;
 };
 // Vectors run on from the end of one row into the next, through the axes in the bit mask RUN. An operand is CONTIGUOUS
-// if it is so across those rows too. LENGTH is the size of the last axis, if that is short enough to be a constant.
+// if it is so across those rows too. LENGTH is the size of the last axis, if that is short enough to be a constant,
+// or LONG if a vector spans two rows at most.
+constexpr int LONG = -1;
 template <class Modes, u32 RUN_ = ~0u, int LENGTH_ = 0> struct Flat : Modes {
   static constexpr bool FLAT = true;
   static constexpr u32 RUN = RUN_;
@@ -78,6 +80,7 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
     int number;
     bool written[Body::Outputs::COUNT];
     PointVector* gathering;  // see `gather`
+    u32 known;               // a bit for each load that it leaves out
 
     template <int I> DEV auto read() { return get<I>(vector->inputs).widened(number); }
     template <int I, class T> DEV void write(T value) { get<I>(this->results) = value, written[I] = true; }
@@ -88,7 +91,8 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
       } else {
         using Load = TypeAt<N, typename Modes::Loads>;
         if constexpr (Load::MODE != TRANSPOSED)
-          if (gathering) get<N>(gathering->gathered) = fetch<Load>(this->operands->input(I), where...);
+          if (gathering && !(N < 32 && known >> N % 32 & 1))
+            get<N>(gathering->gathered) = fetch<Load>(this->operands->input(I), where...);
         return get<N>(vector->gathered).widened(number);
       }
     }
@@ -105,6 +109,12 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
     for (int axis = 0; axis < AXES; ++axis) point.coordinates[axis] = coordinates[axis];
     if constexpr (!Modes::FLAT) {
       point.coordinates[ALONG] += i;
+    } else if constexpr (Modes::LENGTH == LONG) {
+      Index next[AXES];
+      const bool wraps = i >= step_down(next);
+#pragma unroll
+      for (int axis = 0; axis < AXES; ++axis) point.coordinates[axis] = wraps ? next[axis] : coordinates[axis];
+      point.coordinates[LAST] += i;
     } else {
 #pragma unroll
       for (int steps = 0; steps < WIDTH - 1; ++steps)
@@ -125,9 +135,19 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
       const bool is_outermost = !(Modes::RUN & (1u << axis) - 1);
       at[axis] += carries;
       carries =
-          carries && !is_outermost && at[axis] == Index(axis == LAST && Modes::LENGTH ? Modes::LENGTH : sizes[axis]);
+          carries && !is_outermost && at[axis] == Index(axis == LAST && Modes::LENGTH > 0 ? Modes::LENGTH : sizes[axis]);
       if (carries) at[axis] = 0;
     }
+  }
+
+  // Returns how many of a flat vector's points lie in its first row. `next` is the first point as the next row sees it.
+  DEV Index step_down(Index (&next)[AXES]) const {
+    const Index left = Index(sizes[LAST]) - coordinates[LAST];
+#pragma unroll
+    for (int axis = 0; axis < AXES; ++axis) next[axis] = axis < LAST ? coordinates[axis] : Index(sizes[LAST]) - 1;
+    advance(next);
+    next[LAST] -= left;
+    return left;
   }
 
   template <AccessMode MODE> static DEV Offset step(const Operand<RANK>& operand) {
@@ -139,9 +159,16 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
   template <AccessMode MODE, class T> DEV void locate(const Operand<RANK>& operand, T* (&addresses)[WIDTH]) const {
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) {
-      if constexpr (Modes::FLAT && MODE == STRIDED)
+      if constexpr (!Modes::FLAT || MODE != STRIDED) {
+        addresses[i] = address<T, MODE>(operand) + i64(i) * step<MODE>(operand);
+      } else if constexpr (Modes::LENGTH == LONG) {
+        Index next[AXES];
+        const bool wraps = i >= step_down(next);
+        const Offset below = operand.template offset<Offset>(next), own = operand.template offset<Offset>(coordinates);
+        addresses[i] = static_cast<T*>(operand.data) + op::add(wraps ? below : own, op::mul<Offset>(i, operand.strides[LAST]));
+      } else {
         addresses[i] = operand.template address<T, Offset>(point(i).coordinates);
-      else addresses[i] = address<T, MODE>(operand) + i64(i) * step<MODE>(operand);
+      }
     }
   }
 
@@ -182,9 +209,9 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
   }
 
   // Does the loads that Modes::Loads widens. It learns their coordinates by a dry run of `apply` at the first point.
-  template <class Apply> DEV void gather(Apply apply) {
+  template <class Apply> DEV void gather(Apply apply, u32 known = 0) {
     Point first = point(0);
-    first.gathering = this;
+    first.gathering = this, first.known = known;
     apply(first);
   }
 

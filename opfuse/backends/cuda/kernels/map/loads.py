@@ -79,35 +79,31 @@ def permuted_loads(loads: Sequence[Load], order: Sequence[int]) -> tuple[Load, .
 
 
 def with_long_rows(domain: Domain, loads: Sequence[Load], computed: Sequence[int]) -> tuple[Domain, tuple[Load, ...]]:
-    """Merges the last axes where the region cannot tell, as in a concat along an outer axis.
+    """Merges neighbouring axes where the region cannot tell, as those on either side of a concat's axis.
 
-    The region keeps its coordinates, so an axis that is merged into the last one stays, with size 1.
+    The region keeps its coordinates, so an axis that is merged into a later one stays, with size 1.
     """
-    last = len(domain.shape) - 1
-    for axis in reversed(range(last)):
-        merged = None if axis in computed or last in computed else _merged(domain, loads, axis)
+    into = len(domain.shape) - 1
+    for axis in reversed(range(into)):
+        merged = None if axis in computed or into in computed else _merged(domain, loads, axis, into)
         if merged is None:
-            break
-        domain, direct = merged, Subscript((axis,), axis, 0)
-        loads = [
-            replace(
-                load,
-                subscripts=tuple(
-                    Subscript() if each == direct else _renamed(each, axis, last) for each in load.subscripts
-                ),
-            )
-            for load in loads
-        ]
+            into = axis if domain.shape[axis] > 1 else into
+            continue
+        domain, loads = merged, [_renamed(load, axis, into) for load in loads]
     return domain, tuple(loads)
 
 
-def _renamed(subscript: Subscript, axis: int, last: int) -> Subscript:
-    return replace(subscript, axes=tuple(sorted({last if each == axis else each for each in subscript.axes})))
+def _renamed(load: Load, axis: int, into: int) -> Load:
+    def renamed(subscript: Subscript) -> Subscript:
+        axes = {into if each == axis else each for each in subscript.axes}
+        return Subscript() if subscript == Subscript((axis,), axis, 0) else replace(subscript, axes=tuple(sorted(axes)))
+
+    return replace(load, subscripts=tuple(map(renamed, load.subscripts)))
 
 
-def _merged(domain: Domain, loads: Sequence[Load], axis: int) -> Domain | None:
-    """Returns the domain with `axis` merged into the last, or None if an operand does not span both contiguously."""
-    last, operands = len(domain.shape) - 1, list(domain.operands)
+def _merged(domain: Domain, loads: Sequence[Load], axis: int, last: int) -> Domain | None:
+    """Returns the domain with `axis` merged into `last`, or None if an operand does not span both contiguously."""
+    operands = list(domain.operands)
     outer, inner = domain.shape[axis], domain.shape[last]
     # Where each operand has the two axes.
     uses: dict[int, set[tuple[tuple[int, ...], ...]]] = {number: {((axis,), (last,))} for number in domain.pointwise}

@@ -16,8 +16,7 @@ template <class Body, int AXES, int RANK, class Index, class Modes, int FIRST, i
   static DEV void place(const Params& p, Points& vector, Index number) {
     Coordinate(&at)[AXES] = vector.coordinates;
     vector.operands = &p.operands, vector.sizes = p.sizes;
-    const Index position = Modes::TILED ? p.tiles(least(number, Index(p.vectors) - 1)) : number;
-    unravel<0, Modes::FLAT ? FIRST + 1 : AXES>(position, p.grid, at);
+    unravel<0, Modes::FLAT ? FIRST + 1 : AXES>(Modes::TILED ? p.tiles(number) : number, p.grid, at);
     Coordinate first = at[FIRST] * WIDTH;
     if constexpr (Modes::PEELED) {
       u32 shift = u32(p.shift);
@@ -31,7 +30,7 @@ template <class Body, int AXES, int RANK, class Index, class Modes, int FIRST, i
     if constexpr (Modes::FLAT) {
       unravel<FIRST, AXES>(Index(first + vector.begin()), p.divisors, at);
       at[AXES - 1] -= vector.begin();
-      if constexpr (!Modes::PEELED && Modes::LENGTH && WIDTH % greatest(Modes::LENGTH, 1) == 0) at[AXES - 1] = 0;
+      if constexpr (!Modes::PEELED && Modes::LENGTH > 0 && WIDTH % greatest(Modes::LENGTH, 1) == 0) at[AXES - 1] = 0;
     }
   }
 

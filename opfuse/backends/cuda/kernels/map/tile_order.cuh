@@ -11,12 +11,14 @@ struct TileOrder {
 #include "kernels/map/tiling.py:TileOrder"
 
   // Returns the row-major position of the element that comes `number`-th. Columns that fill no tile come one by one.
+  // A number past the end stays as it is.
   template <class Index> DEV Index operator()(Index number) const {
-    const Index within = divide(number, band), width = Index(columns);
-    const Divisor& height = heights[number >= Index(last_band)];
+    Index own_band = number;
+    const Index within = divide(own_band, band), width = Index(columns);
+    const Divisor& height = heights[own_band >= Index(last_band)];
     const int bits = within < Index(height.size) * (width >> lane_bits << lane_bits) ? int(lane_bits) : 0;
     Index tile = within >> bits;
-    const Index row = number * Index(heights[0].size) + divide(tile, height);
-    return row * width + (tile << bits) + (within & (1 << bits) - 1);
+    const Index row = own_band * Index(heights[0].size) + divide(tile, height);
+    return number < Index(count) ? row * width + (tile << bits) + (within & (1 << bits) - 1) : number;
   }
 };

@@ -68,6 +68,7 @@ def large_accesses(domain: Domain, loads: Sequence[Load] = ()) -> list[Access]:
 class TileOrder(Struct):
     """A matrix that threads cover in bands of rows, and each band in tiles of a few columns: see tile_order.cuh."""
 
+    count: int
     band: Divisor  # its size
     heights: Annotated[Sequence[Divisor], "Divisor[2]"]  # of a band, and of the last one
     last_band: int
@@ -79,12 +80,17 @@ class TileOrder(Struct):
         last = (rows - 1) // height
         heights = [Divisor.of(height), Divisor.of(rows - last * height)]
         band, bits = Divisor.of(height * columns), lanes.bit_length() - 1
-        return TileOrder(band=band, heights=heights, last_band=last, columns=columns, lane_bits=bits)
+        return TileOrder(
+            count=rows * columns, band=band, heights=heights, last_band=last, columns=columns, lane_bits=bits
+        )
 
 
-def lanes_for(size: int) -> int:
-    """Returns how many columns a tile has, if each takes `size` bytes of the leading operand."""
-    return min(power_of_two(ceil_div(_RUN_BYTES, size)), _MAX_LANES)
+def lanes_for(size: int, strays_are_stored: bool = False) -> int:
+    """Returns how many columns a tile has, if each takes `size` bytes of the leading operand.
+
+    L1 gathers a warp's short loads into whole sectors, but not its stores, so they get more of the lanes.
+    """
+    return min(power_of_two(ceil_div(SECTOR_BYTES if strays_are_stored else _RUN_BYTES, size)), _MAX_LANES)
 
 
 @dataclass(frozen=True)

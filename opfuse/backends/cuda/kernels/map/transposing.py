@@ -11,7 +11,7 @@ from opfuse.backends.base.views import ALIGNMENT, View, merge_axes
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor, Domain, DomainParams
 from opfuse.backends.cuda.kernels.map.loads import followed_axis, is_aligned, is_contiguous, permuted_loads, tensor_of
-from opfuse.backends.cuda.kernels.map.tiling import large_accesses
+from opfuse.backends.cuda.kernels.map.tiling import SECTOR_BYTES, large_accesses
 from opfuse.backends.cuda.kernels.map.vectors import Vectors
 from opfuse.backends.cuda.params import Struct
 from opfuse.dialects.kernel.loads import Load
@@ -20,11 +20,12 @@ _THREADS = 256
 _THREADS_SIDE = 16  # a block that transposes in registers is a square of threads
 # Tile rows that go column by column, so that reads and writes both stay near each other in memory.
 _REGISTER_BAND, _SHARED_BAND = 32, 8
-_MIN_POINTS = 1024  # in a matrix; the reads of a smaller one stay in L1 without a tile
+_MIN_POINTS = 1024  # in an aligned matrix; a smaller one would leave most of a tile empty
 _MIN_REGISTER_BYTES = 8  # of a vector; below this, shared memory is faster
 _MIN_COLUMNS = 16  # with fewer, a warp's scalar loads touch few enough cache lines
 _TILE_SIDE = 64  # of a square tile in shared memory
 _TILE_POINTS = _TILE_SIDE**2
+_MIN_SPLIT_RUN = 256  # bytes, if its first and last sectors are partial
 _LONG_COLUMNS = 256
 _STAGED_BYTES = 16  # of shared memory for each point of a tile
 _RUN_COST = 12  # of starting a run of elements in memory, in elements
@@ -64,9 +65,14 @@ class Matrices:
             merged, digits = _with_long_columns(domain, access.view, axis) if not loads else (domain, [])
             end = len(merged.shape) - 1 if digits else last
             rows, columns = merged.shape[axis], merged.shape[end]
-            is_dense = not digits and access.steps[last] == rows and rows * columns >= _MIN_POINTS
+            if rows * columns < _MIN_POINTS * (2 if rows % 8 or columns % 8 else 1):
+                continue
+            is_dense = not digits and access.steps[last] == rows
             order = [*(other for other in range(len(merged.shape)) if other not in (axis, end)), axis, end]
             found = Matrices(merged.permuted(order), permuted_loads(loads, order), index_type, digits)
+            run = domain.views[-1].element.bytes_for(columns)  # of the results, whose next rows another block writes
+            if run < _MIN_SPLIT_RUN and run % SECTOR_BYTES and math.prod(merged.shape[axis + 1 : end]) > 1:
+                continue
             if columns >= _MIN_COLUMNS and (rows >= _MIN_COLUMNS or is_dense) and any(found.transposed()):
                 return found
         return None

@@ -120,7 +120,7 @@ class Vectors:
         if self.is_flat:
             *outer, last = self.run(domain)
             run = sum(1 << axis for axis in outer if domain.shape[axis] > 1) | 1 << last
-            source = instance("Flat", source, run, domain.shape[last] if domain.shape[last] <= self.width else 0)
+            source = instance("Flat", source, run, domain.shape[last] if domain.shape[last] <= self.width else "LONG")
         elif from_end := len(domain.shape) - 1 - self.axis:
             source = instance("Along", source, from_end)
         if self.peeled_to:

@@ -16,6 +16,8 @@ _PEAK_BYTES_PER_US = 150_000  # for one that has memory to itself
 _CACHE_BYTES = 24_000_000  # of rows in flight, at which a later pass finds half of them in L2
 _STATE_BYTES = 72  # what it costs to store a split's state, and to combine it
 _RUN_BYTES = 16  # runs of adjacent bytes that are this short take twice as long
+_SHORT_ROW_BYTES = 64
+_L1_RATIO = 7  # of its bandwidth to that of memory
 _LINES_PER_US = 1_500  # that one multiprocessor's accesses can touch
 _PARTIAL_SECTOR = 0.5  # the cost of moving a sector's unused bytes, which only L2 does
 
@@ -104,6 +106,8 @@ def _coalescing(problem: Problem, schedule: Schedule) -> float:
     if problem.columns:
         lanes = min(schedule.threads // schedule.row_threads, 32)
         run = lanes if lanes < problem.adjacent else problem.adjacent * 32 // lanes
+    elif not problem.writes_points and problem.vectors * problem.vector_bytes <= _SHORT_ROW_BYTES:
+        return 1 + (problem.vectors / schedule.row_threads / _L1_RATIO) ** 2  # a thread's next loads hit in L1
     else:
         run = schedule.row_threads if schedule.row_threads < problem.adjacent and not problem.staged_bytes else 32
     return 1 + (_RUN_BYTES / (run * problem.vector_bytes)) ** 2

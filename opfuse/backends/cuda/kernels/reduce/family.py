@@ -163,7 +163,7 @@ def _problem(layout: RowLayout, spec: ReduceSpec) -> Problem:
         columns=layout.columns,
         rows=layout.rows,
         vectors=layout.vectors,
-        adjacent=layout.sizes[layout.cut.axis],
+        adjacent=layout.adjacent,
         width=width,
         vector_bytes=largest_of(domain).element.bytes_for(width),
         held_bytes=sum(width * max(x.element.size, 4 * (x in scalars and width > 1)) for x in held),

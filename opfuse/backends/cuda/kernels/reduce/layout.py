@@ -56,10 +56,21 @@ class RowLayout:
         return math.prod(self.sizes[self.outer :])
 
     @property
+    def adjacent(self) -> int:
+        """How many vectors lie side by side in the largest operand, though another may keep their axes from merging."""
+        axis, sizes, lead = self.cut.axis, self.sizes, largest_of(self.domain)
+        count, span = sizes[axis], self.domain.shape[axis] * lead.strides[axis]
+        for outer in reversed(range(axis if self.columns else 0)):
+            if sizes[outer] > 1 and (not span or lead.strides[outer] != span):
+                break
+            count, span = count * sizes[outer], span * sizes[outer]
+        return count
+
+    @property
     def tile_lanes(self) -> int:
         """The columns of a tile of the `tiling`."""
         points = self.cut.width if self.columns else math.prod(self.domain.shape[self.outer :])
-        return lanes_for(largest_of(self.domain).element.bytes_for(points))
+        return lanes_for(largest_of(self.domain).element.bytes_for(points), strays_are_stored=True)
 
 
 def largest_of(domain: Domain) -> View:

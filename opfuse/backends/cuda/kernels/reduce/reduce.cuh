@@ -84,6 +84,7 @@ struct Reduce {
         if constexpr (Modes::PEELED) vector.peel();
         if (Modes::PEELED && !is_whole) vector.clip(p.length);
         vector.template load<WANTED>();
+        if constexpr (WANTED == ~0u) vector.gather([](auto& at) { Body::gather(at); });
       }
   }
 
@@ -112,7 +113,7 @@ struct Reduce {
   template <int FOLD> DEV auto terms(Constant<FOLD> fold, int own) {
     auto& held = vectors[own / ACROSS];
 #pragma unroll
-    for (Vector& vector : held) vector.gather([&](auto& at) { Body::term(fold, at, rows[own]); });
+    for (Vector& vector : held) vector.gather([&](auto& at) { Body::term(fold, at, rows[own]); }, Body::EARLY_LOADS);
     auto at = held[0].point(0);
     Batch<decltype(Body::term(fold, at, rows[0])), VECTORS, ALONG, STEP * ALONG, Modes::PEELED> batch;
     batch.first = held[0].coordinates[AXES - 1];
@@ -165,7 +166,7 @@ struct Reduce {
 #pragma unroll
           for (Vector& vector : vectors[depth]) {
             const auto write = [&](auto& at) { Body::write_point(at, rows[depth * ACROSS + at.number % ACROSS]); };
-            vector.gather(write);
+            vector.gather(write, Body::EARLY_LOADS);
             vector.finish(write);
           }
     });

@@ -73,5 +73,12 @@ struct RowVector : PointVector<Body, AXES, RANK, Index, Modes> {
 #pragma unroll
         for (u32& word : get<index>(this->inputs).words) forget_word(word);
     });
+    static_for<Modes::Loads::COUNT>([&](auto number) {
+      using Gathered = Packed<typename TypeAt<number, typename Modes::Loads>::T, WIDTH>;
+      if constexpr (Modes::Loads::COUNT <= 2 && Gathered::PER_WORD > 1 && Points::template is_gathered<number>() &&
+                    (Body::EARLY_LOADS >> number % 32 & 1))
+#pragma unroll
+        for (u32& word : get<number>(this->gathered).words) forget_word(word);
+    });
   }
 };

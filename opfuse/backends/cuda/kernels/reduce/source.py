@@ -9,10 +9,12 @@ from opfuse.backends.base.places import place_comment
 from opfuse.backends.cuda.codegen import BodyWriter, flags, instance, struct
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.kernel.fold_passes import OnlinePair, fold_passes, folds_of, needed_folds
+from opfuse.dialects.kernel.loads import load_ops
 from opfuse.dialects.opf.layers import SEARCHES
 from opfuse.dialects.values import element, is_index
 from opfuse.support.elements import F32
 
+_MAX_EARLY_LOADS = 32  # each has a bit of a mask
 _TOTALS, _ROW = "const Totals& totals", "const Row& row"
 
 
@@ -64,9 +66,24 @@ class _ReduceWriter(BodyWriter):
 
         self.given = self.of_row
         self.names |= {value: f"get<{number}>(row)" for number, value in enumerate(self.of_row)}
+        lines += self._early_gathers()
         for fold in self.folds:
             lines += self._value("term", _ROW, fold, fold.x)
         return lines + _function("void write_point(", _ROW, self._stores(points))
+
+    def _early_gathers(self) -> list[str]:
+        """Returns a function that does the loads which the folds share, so that a resident row is gathered once."""
+        loads, needed, terms = load_ops(self.region), needed_folds(self.region), {fold.x for fold in self.folds}
+        for value in reversed(self.values):
+            terms.update(value.owner.operands if value in terms and isinstance(value.owner, Operation) else ())
+        early = [each for each in loads[:_MAX_EARLY_LOADS] if each.result in terms and not needed[each.result]]
+        statements = self.statements([each.result for each in early])
+        return [
+            f"static constexpr u32 EARLY_LOADS = {sum(1 << loads.index(each) for each in early):#b};",
+            "template <class Point> static DEV void gather(Point& at) {",
+            *(f"  {line}" for line in statements),
+            "}",
+        ]
 
     def _stores(self, results: Sequence[int]) -> list[str]:
         stored = {number: _before_rounding(self.region.yielded[number]) for number in results}

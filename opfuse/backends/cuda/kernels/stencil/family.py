@@ -1,7 +1,7 @@
 """Writes the `Body` of a kernel.stencil, and chooses the tile of windows that each thread computes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -10,6 +10,7 @@ from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import BodyWriter, flags, instance, struct
 from opfuse.backends.cuda.kernels.domain import Divisor, Domain
+from opfuse.backends.cuda.kernels.map.tiling import Access, TileOrder, Tiling, lanes_for
 from opfuse.backends.cuda.params import Operand, Operands, Struct
 from opfuse.dialects.kernel import StencilOp, StencilSpec
 from opfuse.dialects.opf.windows import Window
@@ -23,6 +24,8 @@ _MAX_UNROLLED_TAPS = 32
 _MAX_WEIGHTS = 64  # that a step holds in registers
 _MAX_PATCH = 64  # elements along one axis
 _GROUP_BYTES = 256  # a block takes this much of each pixel's channels, so that it covers many neighbouring pixels
+_LEAST_PERMUTED = 1 << 16  # elements; the layout of fewer does not matter
+_LEAST_COPIED_BYTES = 2 << 20
 _WORTH_A_COPY = 1 << 20  # multiplications, from which the weights are first made contiguous along the channels
 
 
@@ -33,6 +36,7 @@ class StencilParams(Struct):
     padding: Annotated[Sequence[int], "i64[AXES]"]
     # The number of tiles along each axis. Those of the last axis come in groups, whose number follows the first axis.
     grid: Annotated[Sequence[Divisor], "Divisor[AXES + 1]"]
+    tiles: TileOrder
     operands: Annotated[Operands, "Operands<Body, AXES>"]
     prologue: Annotated[Operands, "Operands<Prologue, AXES>"]  # its output is never accessed
 
@@ -86,6 +90,8 @@ def _width(x: View, domain: Domain, across: Window | None, down: Window, most: i
     width = 1 << min(domain.max_vector_width(), ALIGNMENT // x.element.size, most).bit_length() - 1
     if across is not None:  # threads access single elements, so a wide tile spreads a warp over many cache lines
         width = power_of_two(width // across.stride // min(down.size, 2))
+        if across.stride >= across.size > 1 and down.size > 1 and _load_width(x, _share(across, width)) == 1:
+            return 1  # the windows share no loads, and the tile's rows keep enough of them in flight
         return width if domain.is_vectorised(width) else min(width, 4)
     width = min(width, 4) if down.stride == 1 else width  # overlapping windows gain more from a longer run of pixels
     while width > 1 and (x.shape[-1] % width or not x.has_aligned_rows(x.element.bytes_for(width))):
@@ -103,7 +109,9 @@ def _shares(
     *outer, last = range(len(x.shape))
     shares = [_Share(windows.get(axis, Window(axis))) for axis in range(last + 1)]
     allowed = [axis for axis in outer if axis in windows or not weighted]
-    row = max(allowed, key=lambda axis: (shares[axis].window.size > 1, domain.shape[axis] > 1, axis), default=0)
+    stored = [axis for axis in outer if domain.views[-1].strides[axis] == 1]  # lanes step along it, not a tile's rows
+    ranks = [(axis not in stored, shares[axis].window.size > 1, domain.shape[axis] > 1, axis) for axis in allowed]
+    row = max(ranks)[-1] if ranks else 0
     fills_the_gpu = int(math.prod(domain.shape) / (_TILES_PER_MULTIPROCESSOR * plan.device.multiprocessors))
     points = max(min(_TILE_BYTES // max(x.element.size, 4), fills_the_gpu), 1)
 
@@ -113,7 +121,7 @@ def _shares(
         down = shares[row].window  # rows that share no elements crowd L1, unless their loads are wide
         is_crowded = last in windows and (x.element.size < 4 if down.size == 1 else down.stride >= max(down.size, 3))
         most = max(_load_width(x, shares[last]) // (2 * down.size), 1) if is_crowded else _MAX_ROWS
-        rows = _rows(domain.shape[row], min(points // width, most))
+        rows = _rows(domain.shape[row], 1 if row in stored else min(points // width, most))
         weights_per_tap = shares[last].taps if last in windows else width
         shares[row] = _share(shares[row].window, rows, min(_MAX_UNROLLED_TAPS, _MAX_WEIGHTS // weights_per_tap))
     return shares, row
@@ -145,7 +153,37 @@ def _reach(view: View, shares: Sequence[_Share]) -> int:
     return sum((size + margin) * max(abs(stride), 1) for size, stride, margin in axes)
 
 
+def _order(x: View, result: View, numbered: Iterable[int]) -> tuple[list[int], Tiling | None]:
+    """Returns an order of the axes in which x's loads coalesce, and the tiling that the results' stores then need.
+
+    The `numbered` axes must stay in their order.
+    """
+    given, read = list(range(len(x.shape))), Access(x, tuple(map(abs, x.strides)))
+    if x.count < _LEAST_PERMUTED or not result.count or read.inner_first == sorted(read.inner_first, reverse=True):
+        return given, None
+    written = result.permuted(order := read.in_order(given))
+    if tiling := Tiling.of(written.shape, [Access(written, written.strides, is_output=True)]):
+        order = [order[axis] for axis in tiling.order(len(order))]
+    places = [order.index(axis) for axis in sorted(numbered)]
+    return (order, tiling) if places == sorted(places) else (given, None)
+
+
 def plan_stencil(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
+    """Large results that lie across x are stored in x's order and then copied, which beats scalar stores."""
+    x, result = kernel.tensors()[0], kernel.outputs[0]
+    numbered = [window.axis for window in kernel.spec.windows if kernel.spec.numbers_taps]
+    if result.distinct_bytes < _LEAST_COPIED_BYTES or _order(x, result, numbered)[1] is None:
+        _plan_windows(plan, kernel)
+        return
+    order = Access(x, tuple(map(abs, x.strides))).in_order(range(len(x.shape)))
+    shape, inverse = [result.shape[axis] for axis in order], sorted(order, key=order.__getitem__)
+    stored = [plan.allocate(shape, each.element).permuted(inverse) for each in kernel.outputs]
+    _plan_windows(plan, replace(kernel, outputs=stored))
+    for written, wanted in zip(stored, kernel.outputs, strict=True):
+        plan.copy(written, wanted)
+
+
+def _plan_windows(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
     tensors, windows = kernel.tensors(), {window.axis: window for window in kernel.spec.windows}
     x, weights = tensors[0], tensors[1] if kernel.spec.weighted else None
     shape = kernel.outputs[0].shape
@@ -154,6 +192,10 @@ def plan_stencil(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
     if len(shape) == 1:
         x, weights, views = x.with_axis(0), weights and weights.with_axis(0), [view.with_axis(0) for view in views]
         shape, windows, before = (1, *shape), {1: replace(windows[0], axis=1)}, [view.with_axis(0) for view in before]
+    order, tiling = _order(x, views[-1], windows if kernel.spec.numbers_taps else ())
+    x, weights, shape = x.permuted(order), weights and weights.permuted(order), tuple(shape[axis] for axis in order)
+    before, views = ([view.permuted(order) for view in each] for each in (before, views))
+    windows = {order.index(axis): replace(each, axis=order.index(axis)) for axis, each in windows.items()}
     domain = Domain(shape, tuple(views), len(views) - len(kernel.outputs), tuple(range(len(views))))
     shares, row = _shares(plan, x, domain, windows, weights is not None)
     rank, width, has_channels = len(shape), shares[-1].tile, len(shape) - 1 not in windows
@@ -169,12 +211,14 @@ def plan_stencil(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
         tap_strides = [stride * (axis in windows) for axis, stride in enumerate(weights.strides)]
         weights = replace(weights, strides=tuple(a - b for a, b in zip(weights.strides, tap_strides, strict=True)))
 
-    grid = _grid(shape, shares, _GROUP_BYTES // x.element.bytes_for(width) if has_channels else 0)
+    grid = _grid(shape, shares, _GROUP_BYTES // x.element.bytes_for(width) if has_channels and not tiling else 0)
+    lanes = lanes_for(x.element.bytes_for(width * shares[-1].window.stride), strays_are_stored=True)
+    modes = instance("Tiled", domain.access_modes(width)) if tiling else domain.access_modes(width)
     reach = max(
         math.prod(grid) + _THREADS, *(_reach(view, shares) for view in (x, weights, *before) if view is not None)
     )
     x_width = width if has_channels else _load_width(x, shares[-1])
-    layout = ("i32" if reach < 2**31 else "i64", domain.access_modes(width), x_width)
+    layout = ("i32" if reach < 2**31 else "i64", modes, x_width)
     sliding = sum(any(view.strides[axis] for axis in windows) << number for number, view in enumerate(before))
     plan.launch(
         kernel.name,
@@ -191,6 +235,7 @@ def plan_stencil(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
             tap_strides=tap_strides,
             padding=[share.window.before for share in shares],
             grid=[Divisor.of(size) for size in grid],
+            tiles=tiling.tiles([grid[0], *grid[2:]], lanes) if tiling else TileOrder.of(),
             operands=Operands.of(views, rank),
             prologue=Operands.of([*before, x], rank),
         ),

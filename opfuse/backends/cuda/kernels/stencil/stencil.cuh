@@ -3,6 +3,7 @@
 #pragma once
 #include "device/folds.cuh"
 #include "device/vector.cuh"
+#include "kernels/map/tile_order.cuh"
 
 // The window along one axis, and a thread's share: TILE windows, of which it takes TAPS taps at each step.
 template <int WINDOW_, int STRIDE_, int DILATION_, int TILE_, int TAPS_> struct WindowAxis {
@@ -182,7 +183,7 @@ struct Stencil {
     using Number = Bits<Index>;
     const Number number = Number(blockIdx.x) * THREADS + threadIdx.x;
     Number place[AXES + 1];
-    unravel<0, AXES + 1>(number, p.grid, place);
+    unravel<0, AXES + 1>(Modes::TILED ? p.tiles(number) : number, p.grid, place);
     place[AXES] += place[1] * Number(p.grid[AXES].size);
     Index corner[AXES];
     static_for<AXES>([&](auto axis) { corner[axis] = place[axis ? axis + 1 : 0] * TypeAt<axis, Axes>::TILE; });
