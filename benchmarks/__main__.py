@@ -50,6 +50,7 @@ SUITES = {
     "attention-variants": attention_variants.rows,
     "serving": serving.rows,
     "scan": scan.large_rows,
+    "scan-draws": scan.drawn_rows,
     "small-scans": scan.small_rows,
     "sampling": sampling.rows,
     "maps": maps.rows,
@@ -84,7 +85,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}; default: all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw gemm-rows, and int4-rows beside it")
-    parser.add_argument("--seed", type=int, default=0, help="of survey and gemm-draws")
+    parser.add_argument("--seed", type=int, default=0, help="of survey, gemm-draws and scan-draws")
     parser.add_argument("--draws", type=int, default=200, help="the number of their cases")
     options = parser.parse_args()
     for name in set(options.suites) - SUITES.keys():
@@ -96,7 +97,8 @@ def main() -> None:
     card = torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}; times in microseconds")
     tables: dict[str, list[dict[str, object]]] = {}
-    suites = SUITES | {name: partial(SUITES[name], options.seed, options.draws) for name in ("survey", "gemm-draws")}
+    drawn = ("survey", "gemm-draws", "scan-draws")
+    suites = SUITES | {name: partial(SUITES[name], options.seed, options.draws) for name in drawn}
     for name in options.suites or SUITES:
         for row in suites[name]():
             if not tables.setdefault(name, []):

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from opfuse.backends.cuda.driver.discovery import load_cupy
+from opfuse.backends.cuda.kernels.scan import boxes as box_plans
+from opfuse.backends.cuda.kernels.scan import family
 from tests.gpu.test_gemm import LAYOUTS, laid_out
 from tests.gpu.test_ranking import with_ties
 from tests.programs import ELEMENT, kernels_of, random, trace
@@ -205,3 +207,60 @@ def test_a_running_maximum_keeps_nan_and_the_last_of_equals(run):
 @pytest.mark.parametrize("type", ["20x3911xf32", "12x2000xf32", "60x500xbf16"])
 def test_a_short_scan_down_many_columns(run, type):
     run.check(cumsum(axis=0), random(type))
+
+
+@pytest.fixture
+def boxes(monkeypatch):
+    """Sends every scan through scan_boxes.cuh, in tiles of a few KB, so that small arrays have many."""
+    monkeypatch.setattr(family, "_suits_boxes", lambda *_: True)
+    monkeypatch.setattr(box_plans, "_LEAST_BYTES", 6000)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_boxes_of_any_layout(gpu, boxes, seed):
+    pick = python_random.Random(seed)
+    rank, count = pick.choice([2, 2, 3, 3, 4]), pick.choice([3000, 40000, 150000])
+    cuts = sorted(pick.random() for _ in range(rank - 1))
+    shape = [max(round(count ** (end - start)), 1) for start, end in zip([0, *cuts], [*cuts, 1], strict=True)]
+    source, result = pick.choice([("i32", "i32"), ("bf16", "bf16"), ("i8", "i8"), ("i16", "i64"), ("f64", "f64")])
+    order, margin = pick.choice([range(rank), pick.sample(range(rank), rank)]), pick.choice([0, 0, 1, 3, 64])
+    sizes = "x".join(str(shape[axis] + margin * (axis == order[-1])) for axis in order)
+    x = random(f"{sizes}x{source}")[..., margin:].transpose(np.argsort(order))
+    options = {"exclusive": pick.random() < 0.3, "reverse": pick.random() < 0.3}
+    gpu.check(cumsum(axis=pick.choice([0, pick.randrange(rank)]), to=result, **options), x)
+
+
+@pytest.mark.parametrize("type", ["300x333xbf16", "90x7001xi32", "200x701xi8", "5x4001xi16", "30001x3xf32"])
+@pytest.mark.parametrize("donate", [(), (0,)])
+def test_boxes_of_odd_rows(gpu, boxes, type, donate):
+    """Tiles overlap, unless the result takes the place of the input."""
+    gpu.check_text(trace(cumsum(axis=0), type, donate=donate), random(type))
+
+
+@pytest.mark.parametrize("type", ["700x64x2xf32", "300x128x1xbf16", "90x32x4xi64"])
+def test_boxes_of_short_scans_that_are_padded_apart(gpu, boxes, type):
+    gpu.check(cumsum(axis=1), random(type))
+
+
+def test_work_around_a_scan_in_boxes(gpu, boxes):
+    def body(ops, x, row, y):
+        terms = ops.add(ops.mul(x, row), ops.iota(type="301x333xi32", axis=0))
+        return ops.sub(ops.cumsum(terms, axis=0, reverse=True), y), ops.cast(terms, to="i8")
+
+    x = random("301x333xi32")
+    gpu.check(body, x, x[0], random("333x301xi32").T)
+    gpu.check(lambda ops, x: ops.cummax(x, axis=0), x)
+
+
+def test_boxes_give_the_same_bits_on_every_run_and_alignment(gpu):
+    x = random("9009001xf32")
+    program = gpu.compile(trace(cumsum(axis=0), "?x?xf32"))
+    shifted = x[1:].reshape(9000, 1001)
+    runs = [gpu.call(program, each)[0] for each in (shifted, *[shifted.copy()] * 4)]
+    assert len({each.tobytes() for each in runs}) == 1
+    np.testing.assert_allclose(runs[0], shifted.cumsum(0, np.float64), atol=1e-3)
+
+
+@pytest.mark.parametrize("type, axis", [("3000x5xf32", 1), ("100x64xbf16", 0), ("3x4x400xi64", 2), ("8x9000xf16", 0)])
+def test_a_small_running_maximum_and_its_indices(gpu, type, axis):
+    gpu.check(lambda ops, x: ops.cummax(x, axis=axis), with_ties(type))

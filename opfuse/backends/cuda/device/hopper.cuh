@@ -169,6 +169,11 @@ template <int STAGES, bool EVERY_LANE = false> struct Pipeline {
 // Closes a group of TMA stores, which may be empty, for wait_for_store_reads() to count.
 DEV void commit_stores() { asm volatile("cp.async.bulk.commit_group;"); }
 
+// Prefetches consecutive bytes into L2. The address and the size are multiples of 16.
+DEV void bulk_prefetch(const void* source, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
 // A TMA descriptor: a tensor of rank 4, and the box that one copy moves. Coordinates start with the innermost axis. Out
 // of bounds, loads read zeros, though slowly, and stores are dropped.
 struct alignas(64) TensorMap {

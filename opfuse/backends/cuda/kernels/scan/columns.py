@@ -8,8 +8,8 @@ from opfuse.backends.cuda.kernels.scan.tiles import Scanning, ScanParams, prefet
 from opfuse.support.elements import F64
 
 _WALK_THREADS = 128
-_MAX_WALKED = 64  # a scan of this length is walked if its columns are too few to fill tiles
-_ALWAYS_WALKED, _TILED_COLUMNS = 8, 256
+MAX_WALKED = 64  # a scan of this length is walked if its columns are too few to fill tiles
+_ALWAYS_WALKED, _TILED_COLUMNS = 8, 16
 _MANY_VECTORS = 192  # for each multiprocessor; this many are walked at any length
 _WARPS, _MAX_DEPTH = 8, 16
 _STRIP_COLUMNS, _STRIP_VECTORS = 32, 8  # a strip is as wide as the wider of these
@@ -22,7 +22,7 @@ def plan_columns(scan: Scanning) -> None:
     width = math.gcd(domain.max_vector_width(), columns)
     modes, vectors = side_by_side.access_modes(width), math.prod(outer) * columns // width
     params = ScanParams(domain=domain.params(1), rows=vectors)
-    is_short = length <= (_MAX_WALKED if columns < _TILED_COLUMNS else _ALWAYS_WALKED)
+    is_short = length <= (MAX_WALKED if columns < _TILED_COLUMNS else _ALWAYS_WALKED)
     if is_short or vectors >= _MANY_VECTORS * scan.plan.device.multiprocessors:
         depth = min(power_of_two(length), (16 if width == 1 else 8) // (2 if domain.inputs > 2 else 1))
         scan.launch("walk", modes, (depth,), ceil_div(vectors, _WALK_THREADS), _WALK_THREADS, params)

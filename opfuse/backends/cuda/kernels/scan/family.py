@@ -2,32 +2,98 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan
-from opfuse.backends.base.views import View
+from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import body_source
 from opfuse.backends.cuda.kernels.domain import Domain
 from opfuse.backends.cuda.kernels.map.loads import loads_as_rows
-from opfuse.backends.cuda.kernels.scan.columns import plan_columns
-from opfuse.backends.cuda.kernels.scan.rows import MIN_PEELED, plan_rows, row_width
+from opfuse.backends.cuda.kernels.scan.box_layout import SECTOR
+from opfuse.backends.cuda.kernels.scan.boxes import plan_boxes
+from opfuse.backends.cuda.kernels.scan.columns import MAX_WALKED, plan_columns
+from opfuse.backends.cuda.kernels.scan.rows import MIN_PEELED, plan_rows, plan_rows_twice, plan_scalar_rows, row_width
 from opfuse.backends.cuda.kernels.scan.staged import MAX_COLUMNS, plan_staged, tile_points
 from opfuse.backends.cuda.kernels.scan.tiles import Scanning, is_large
 from opfuse.dialects.kernel import ScanSpec
 
 _MAX_STAGED_NARROW = 768  # points in a row of a narrow type; a longer one is faster peeled
 _MIN_COLUMNS = 32  # with fewer, the accesses of scan_columns.cuh are scattered
+_MIN_BOXED_BYTES = 16 << 20  # moved by a scan in boxes, which take longer to start than the other kernels
+_HUGE_BYTES = 64 << 20  # the same, from which the larger tiles of boxes pay on layouts that registers suit too
+_MIN_BOXED_ROW = 1 << 16
+_MAX_ACROSS = 40 << 10  # points of a scan whose threads may go along rows that are not contiguous
+_MAX_TWICE = 1 << 19  # points of two scans that share a launch
+
+
+def _as_rows(kernel: Kernel[ScanSpec], domain: Domain) -> Domain:
+    """Returns the domain with the scanned axis last, and in the direction of the scan."""
+    along = slice(None, None, -1 if kernel.spec.reverse else 1)
+    return domain.changed(lambda view: view.sliced(kernel.spec.axis, along)).as_rows([kernel.spec.axis])[0]
+
+
+def _is_by_rows(domain: Domain) -> bool:
+    return domain.traffic_along(-2) <= domain.traffic_along(-1)
+
+
+def _suits_lanes(domain: Domain) -> bool:
+    """Returns whether a scan of columns is so small that it is fastest with a few lanes to each, as rows have."""
+    return math.prod(domain.shape) <= _MAX_ACROSS and domain.shape[-1] <= 256
+
+
+def _suits_boxes(plan: Plan, domain: Domain) -> bool:
+    """Returns whether a large scan has operands that vectors in registers would cover badly, or hold too little of."""
+    whole = [view for view in domain.views if view.distinct_bytes == view.element.bytes_for(view.count)]
+    steps = [[abs(stride) for stride in view.strides] for view in whole]
+    if domain.moved_bytes < _MIN_BOXED_BYTES or not is_large(plan, domain) or not all(1 in each for each in steps):
+        return False
+    innermost = {each.index(1) for each in steps}
+    if len(innermost) != 1:
+        return bool(innermost)  # one is transposed
+    (axis,), length, width = innermost, domain.shape[-1], domain.max_vector_width()
+    is_huge, row_bytes = domain.moved_bytes >= _HUGE_BYTES, whole[-1].element.bytes_for(domain.shape[axis])
+    if axis < len(domain.shape) - 1:
+        is_odd = domain.shape[axis] % width != 0 or row_bytes % SECTOR != 0
+        return is_odd or domain.shape[axis] < _MIN_COLUMNS or (is_huge and length > MAX_WALKED)
+    is_fused = len(whole) > 2 and len(whole) == len(domain.operands)
+    if length <= _MAX_STAGED_NARROW and width == 8 and row_bytes % ALIGNMENT:
+        return is_huge and (is_fused or length <= 4 or (length > 128 and length % 4 != 0))
+    return is_huge and is_fused and length >= _MIN_BOXED_ROW
+
+
+def plan_two_scans(plan: Plan, producer: Kernel[Any], kernel: Kernel[ScanSpec]) -> None:
+    """Adds nothing unless the scan is small, and its only input is a result of a scan along the same rows."""
+    if not isinstance(producer.spec, ScanSpec) or kernel.spec.inputs != 1 or kernel.spec.loads or producer.spec.loads:
+        return
+    given = [Domain.of(each) for each in (producer, kernel)]
+    is_alike = (producer.spec.axis, producer.spec.reverse) == (kernel.spec.axis, kernel.spec.reverse)
+    if not is_alike or given[0].shape != given[1].shape or kernel.inputs[0] not in producer.outputs:
+        return
+    if {view.buffer for view in kernel.outputs} & {view.buffer for view in (*producer.tensors(), *producer.outputs)}:
+        return
+    first, second = (
+        Scanning(plan, each, _as_rows(each, own)) for each, own in zip((producer, kernel), given, strict=True)
+    )
+    domain, length = first.domain, first.domain.shape[-1]
+    is_suited = length <= 512 if _is_by_rows(domain) else length <= 16 or _suits_lanes(domain)
+    is_small = 0 < math.prod(domain.shape) <= _MAX_TWICE and domain.index_type == second.domain.index_type == "u32"
+    if is_suited and is_small:
+        plan_rows_twice(first, second, producer.outputs.index(kernel.inputs[0]))
 
 
 def plan_scan(plan: Plan, kernel: Kernel[ScanSpec]) -> None:
+    if _suits_boxes(plan, whole := _as_rows(kernel, Domain.of(kernel))):
+        plan_boxes(Scanning(plan, kernel, whole))
+        return
     axis, given = kernel.spec.axis, _untransposed(plan, Domain.of(kernel))
-    along = slice(None, None, -1 if kernel.spec.reverse else 1)
-    domain, _ = given.changed(lambda view: view.sliced(axis, along)).as_rows([axis])
-    is_by_rows = domain.traffic_along(-2) <= domain.traffic_along(-1)
-    if _needs_staging(plan, kernel, given, is_by_rows):
+    domain = _as_rows(kernel, given)
+    if _needs_staging(plan, kernel, given, _is_by_rows(domain)):
         plan_staged(plan, kernel, given)
-    elif is_by_rows:
+    elif _is_by_rows(domain):
         plan_rows(Scanning(plan, kernel, domain), loads_as_rows(given, kernel.spec.loads, [axis]))
+    elif _suits_lanes(domain):
+        plan_scalar_rows(Scanning(plan, kernel, domain))
     else:
         plan_columns(Scanning(plan, kernel, domain))
 
@@ -62,4 +128,4 @@ def _needs_staging(plan: Plan, kernel: Kernel[ScanSpec], domain: Domain, is_by_r
     return (length * columns <= most or columns <= MAX_COLUMNS) and (columns % width != 0 or columns < _MIN_COLUMNS)
 
 
-SCAN = Family(ScanSpec, body_source, plan_scan)
+SCAN = Family(ScanSpec, body_source, plan_scan, plan_two_scans)

@@ -13,6 +13,9 @@ DEV u32 acquire_epoch(u64* tile_status, u32 epochs = 1) {
   return u32(before >> 32);
 }
 
+// The compiler would compare all 64 bits of a shifted word.
+DEV u32 high_half(u64 word) { return __double2hiint(from_bits<f64>(word)); }
+
 // A value that one tile leaves for others. Each 32 bits of it share a u64 with a copy of the tag. A reader accepts the
 // value only if every tag is right, so relaxed accesses are enough.
 template <class T> struct alignas(sizeof(T) == 8 ? 16 : 8) Status {
@@ -29,7 +32,9 @@ template <class T> struct alignas(sizeof(T) == 8 ? 16 : 8) Status {
     return status;
   }
 
-  DEV bool is_from(u32 epoch) const { return words[0] >> 32 == tag(epoch) && words[WORDS - 1] >> 32 == tag(epoch); }
+  DEV bool is_from(u32 epoch) const {
+    return high_half(words[0]) == tag(epoch) && high_half(words[WORDS - 1]) == tag(epoch);
+  }
   DEV T value() const { return from_bits<T>(Bits<T>(words[WORDS - 1] << 32 | u32(words[0]))); }
 
   DEV void publish(T value, u32 epoch) {
@@ -59,10 +64,12 @@ template <class Fold, class T> DEV T chained_prefix(Status<T>& status, u32 tile,
 // A decoupled look-back through a tree of fixed shape, for up to COLUMNS scans side by side. A node's last child
 // publishes the node's aggregate, and a tile adds up the earlier siblings of itself and of each of its ancestors.
 // The threads form groups, with one thread for each column in each group, and the groups share out the siblings.
-// THREADS is the whole block, or 32 for its first warp.
-template <class Fold, class T, int THREADS, int COLUMNS> struct TreeLookBack {
-  static constexpr int GROUPS = THREADS / COLUMNS, RADIX = least(greatest(GROUPS, 32), 8 * GROUPS);
+// THREADS is the whole block, or 32 for its first warp, and each awaits up to SLOTS siblings.
+template <class Fold, class T, int THREADS, int COLUMNS, int SLOTS = 8> struct TreeLookBack {
+  static constexpr int GROUPS = THREADS / COLUMNS, RADIX = least(greatest(GROUPS, 32), (SLOTS * GROUPS));
   static constexpr int PER_THREAD = RADIX / GROUPS, PART = greatest(COLUMNS, 32);
+  // Where registers allow, two levels share one trip to L2.
+  static constexpr bool LOOKS_AHEAD = PER_THREAD == 1 || SLOTS <= 4;
   using Shared = T[THREADS / PART][COLUMNS];
 
   Status<T>* statuses;  // level by level, node by node, and then column by column
@@ -70,14 +77,19 @@ template <class Fold, class T, int THREADS, int COLUMNS> struct TreeLookBack {
 
   // The statuses of scan number `number` follow those of the earlier ones, which have this many nodes each.
   DEV TreeLookBack(u64* tile_status, i64 number, i64 nodes, u32 columns = COLUMNS)
-      : statuses(Status<T>::all(tile_status) + number * nodes * columns + column()), columns(columns) {}
+      : statuses(Status<T>::all(tile_status) + number * nodes * COLUMNS + column()), columns(columns) {}
 
   static DEV u32 column() { return threadIdx.x % COLUMNS; }
-  DEV Status<T>& at(u32 node) const { return statuses[i64(node) * columns]; }
+  DEV Status<T>& at(u32 node) const { return statuses[i64(node) * COLUMNS]; }
 
   // A status that is not in L2 would keep its readers waiting for memory.
-  DEV void prefetch(u32 tile) const {
-    if (threadIdx.x < columns) prefetch_to_l2(&at(tile));
+  DEV void prefetch(u32 node, u32 nodes) const {
+    if (threadIdx.x >= columns) return;
+#pragma unroll 1
+    for (u32 level = 0; nodes > 1; level += nodes, node /= RADIX, nodes = ceil_div<u32>(nodes, RADIX)) {
+      prefetch_to_l2(&at(level + node));
+      if (node % RADIX) return;  // a first child prefetches its parent too
+    }
   }
 
   static DEV T across_groups(T value, Shared& shared) {
@@ -94,12 +106,12 @@ template <class Fold, class T, int THREADS, int COLUMNS> struct TreeLookBack {
 
   // This thread's share of the earlier siblings of one node.
   struct Siblings {
-    const TreeLookBack* tree;
-    u32 first, epoch;
+    const Status<T>* first;
+    u32 epoch;
     Status<T> seen[PER_THREAD];
 
     DEV Siblings(const TreeLookBack* tree, u32 level, u32 node, u32 epoch)
-        : tree(tree), first(level + node / RADIX * RADIX + threadIdx.x / COLUMNS), epoch(epoch) {
+        : first(&tree->at(level + node / RADIX * RADIX + threadIdx.x / COLUMNS)), epoch(epoch) {
 #pragma unroll
       for (int i = 0; i < PER_THREAD; ++i) {
         const bool is_awaited = threadIdx.x / COLUMNS + i * GROUPS < node % RADIX && column() < tree->columns;
@@ -110,7 +122,7 @@ template <class Fold, class T, int THREADS, int COLUMNS> struct TreeLookBack {
     DEV void poll() {
 #pragma unroll
       for (int i = 0; i < PER_THREAD; ++i)
-        if (!seen[i].is_from(epoch)) seen[i] = tree->at(first + i * GROUPS).peek();
+        if (!seen[i].is_from(epoch)) seen[i] = first[i * THREADS].peek();
     }
 
     // Returns their aggregate, once they are all published.
@@ -141,9 +153,9 @@ template <class Fold, class T, int THREADS, int COLUMNS> struct TreeLookBack {
         if (threadIdx.x < columns) at(level + node).publish(own, epoch);
         publishes = false;
       }
-      Siblings own_level = PER_THREAD == 1 ? next : Siblings(this, level, node, epoch);
+      Siblings own_level = LOOKS_AHEAD ? next : Siblings(this, level, node, epoch);
       next = Siblings(this, level + nodes, node / RADIX, epoch);
-      if constexpr (PER_THREAD == 1) next.poll();  // where registers allow, two levels share one trip to L2
+      if constexpr (LOOKS_AHEAD) next.poll();
       const T siblings = own_level.wait();
       share = Fold::combine(siblings, share);
       if (publishes) {

@@ -6,13 +6,16 @@ The choices depend only on the shape and the types, so that alignment cannot cha
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Annotated
 
 from opfuse.backends.base.plan import ceil_div, power_of_two
 from opfuse.backends.base.views import ALIGNMENT, View, contiguous_strides
+from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Domain
 from opfuse.backends.cuda.kernels.map.loads import followed_axis, tensor_of
 from opfuse.backends.cuda.kernels.map.vectors import Vectors
 from opfuse.backends.cuda.kernels.scan.tiles import Scanning, ScanParams, prefetch_distance, tile_status, tree_nodes
+from opfuse.backends.cuda.params import Struct
 from opfuse.dialects.kernel.loads import Load
 from opfuse.support.elements import I8
 
@@ -22,6 +25,11 @@ _MANY_ROWS = 128  # for each multiprocessor
 _GATHERED_BYTES = 160  # of wide loads in one thread's registers
 MIN_PEELED = 64  # points in a row
 _MAX_HALF_WIDTH = 4096  # the same
+
+
+class TwoScansParams(Struct):
+    first: Annotated[ScanParams, "typename First::Params"]
+    second: Annotated[ScanParams, "typename Second::Params"]
 
 
 def row_width(domain: Domain, length: int) -> int:
@@ -65,6 +73,41 @@ def plan_rows(scan: Scanning, loads: Sequence[Load]) -> None:
     is_one_wave = rows * tiles * threads <= 512 * multiprocessors
     resident = scan.resident_threads("STRIDED" not in modes and not is_one_wave and not loads) // threads
     scan.launch("tiles", modes, (threads // 32, per_thread, resident), rows * tiles, threads, params)
+
+
+def _scalar_lanes(scan: Scanning) -> tuple[int, int]:
+    """Returns the lanes that share a small scan's row, and how many points each takes at a time."""
+    length, is_dense = scan.domain.shape[-1], scan.domain.traffic_along(-1) >= scan.domain.traffic_along(-2)
+    share = ceil_div(math.prod(scan.domain.shape), 256 * scan.plan.device.multiprocessors)  # for a GPU just filled
+    lanes = min(power_of_two(ceil_div(length, min(share if is_dense else 4 * share, 8))), 32)
+    return lanes, min(ceil_div(length, lanes), 8)
+
+
+def plan_scalar_rows(scan: Scanning) -> None:
+    (lanes, per_thread), domain = _scalar_lanes(scan), scan.domain
+    params = ScanParams(domain=domain.params(1), rows=math.prod(domain.shape[:-1]))
+    blocks = ceil_div(params.rows * lanes, _ROW_THREADS)
+    scan.launch("rows", domain.access_modes(1), (lanes, per_thread), blocks, _ROW_THREADS, params)
+
+
+def plan_rows_twice(first: Scanning, second: Scanning, result: int) -> None:
+    """Plans one launch for two small scans. The second's input is the first's output number `result`."""
+    (lanes, per_thread), rows = _scalar_lanes(first), math.prod(first.domain.shape[:-1])
+    scans = (
+        instance("ScanRows", body, len(each.shape), each.rank, each.access_modes(1), "u32", lanes, per_thread)
+        for body, each in (("first::Body", first.domain), ("Body", second.domain))
+    )
+    before, after = (ScanParams(domain=each.domain.params(1), rows=rows) for each in (first, second))
+    first.plan.steps[-1].bytes = first.domain.moved_bytes + sum(x.distinct_bytes for x in second.kernel.outputs)
+    first.plan.launch(
+        f"{first.kernel.name}_twice",
+        "kernels/scan/scan.cuh",
+        f"namespace first {{\n{first.kernel.source}\n}}\n{second.kernel.source}",
+        instance("ScanRowsTwice", *scans, result),
+        blocks=ceil_div(rows * lanes, _ROW_THREADS),
+        threads=_ROW_THREADS,
+        params=TwoScansParams(first=before, second=after),
+    )
 
 
 def _tile(rows: int, vectors: int, most: int, multiprocessors: int) -> tuple[int, int]:

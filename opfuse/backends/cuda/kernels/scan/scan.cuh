@@ -97,8 +97,11 @@ template <class Body, int AXES, int RANK, class Modes, class Index, int LANES, i
     return total;
   }
 
-  // Writes the results, given the aggregate of everything before the segment.
+  // Writes the results, given the aggregate of everything before the segment, and shows each point to `observe`.
   DEV void store(T before) const {
+    store(before, [](int, auto&) {});
+  }
+  template <class Observe> DEV void store(T before, Observe observe) const {
 #pragma unroll
     for (int r = 0; r < VECTORS; ++r) {
       Points own = vector(r), terms = own;
@@ -109,30 +112,72 @@ template <class Body, int AXES, int RANK, class Modes, class Index, int LANES, i
       T total = Fold::template identity<T>();
       own.finish([&](auto& at) {
         Body::apply(at, Fold::combine(Fold::combine(before, earlier[r]), advance<Body>(total, terms.point(at.number))));
+        observe(r, at);
       });
     }
   }
 };
 
 // For short rows, or very many: LANES lanes scan each row, one segment after another.
-template <class Body, int AXES, int RANK, class Modes, class Index, int LANES, int VECTORS> struct ScanRows {
-  static constexpr int THREADS = 128, BLOCKS_PER_SM = 1;
+template <class Body, int AXES, int RANK, class Modes, class Index, int LANES, int VECTORS_> struct ScanRows {
+  static constexpr int THREADS = 128, BLOCKS_PER_SM = 1, VECTORS = VECTORS_;
   using Params = ScanParams<Body, AXES, RANK>;
   using Segment = RowSegment<Body, AXES, RANK, Modes, Index, LANES, VECTORS>;
   using Carry = Total<typename Segment::T>;
 
+  static DEV Index row() { return Index(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES; }
+
   static DEV void run(const Params& p) {
+    prefetch_params(p);
     wait_for_previous_kernel();
     Carry carry = Body::Fold::template identity<Carry>();
 #pragma unroll 1
     for (Signed<Index> start = 0; start < Signed<Index>(p.domain.length) + (Modes::PEELED ? Modes::WIDTH - 1 : 0);
          start += Segment::LENGTH) {
       Segment segment{p};
-      segment.place(Index(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES, start);
+      segment.place(row(), start);
       segment.load();
       const Carry total = segment.scan();
       segment.store(typename Segment::T(carry));
       carry = Body::Fold::combine(carry, total);
+    }
+  }
+};
+
+// Two ScanRows of one shape in one launch, as the values and the indices of a cummax are. The second's only input is
+// the first's output number RESULT, which it takes from registers.
+template <class First, class Second, int RESULT> struct ScanRowsTwice {
+  static constexpr int THREADS = First::THREADS, BLOCKS_PER_SM = 1, WIDTH = First::Segment::WIDTH;
+
+  struct Params {
+#include "kernels/scan/rows.py:TwoScansParams"
+  };
+
+  static DEV void run(const Params& p) {
+    prefetch_params(p);
+    wait_for_previous_kernel();
+    auto first_carry = First::Segment::Fold::template identity<typename First::Carry>();
+    auto second_carry = Second::Segment::Fold::template identity<typename Second::Carry>();
+#pragma unroll 1
+    for (i32 start = 0; start < i32(p.first.domain.length); start += First::Segment::LENGTH) {
+      typename First::Segment first{p.first};
+      typename Second::Segment second{p.second};
+      first.place(First::row(), start), second.place(First::row(), start);
+      first.load();
+      const typename First::Carry first_total = first.scan();
+      using Passed = typename First::Segment::Points::Base::template Out<RESULT>;
+      Passed passed[First::VECTORS][WIDTH];
+      first.store(first_carry,
+                  [&](int r, auto& at) { passed[r][at.number] = narrow<Passed>(get<RESULT>(at.results)); });
+#pragma unroll
+      for (int r = 0; r < First::VECTORS; ++r) {
+        second.held[r] = second.vector(r);
+        get<0>(second.held[r].inputs) = Packed<Passed, WIDTH>::of([&](int i) { return passed[r][i]; });
+      }
+      const typename Second::Carry second_total = second.scan();
+      second.store(second_carry);
+      first_carry = First::Segment::Fold::combine(first_carry, first_total);
+      second_carry = Second::Segment::Fold::combine(second_carry, second_total);
     }
   }
 };
@@ -164,9 +209,10 @@ struct ScanTiles {
     Segment segment{p};
     place(p, segment, blockIdx.x);
     wait_for_previous_kernel();
-    const u32 epoch = p.tiles > 1 && threadIdx.x == 0 ? acquire_epoch(p.tile_status) : 0;
     segment.load();
-    if (p.tiles > 1) Tree(p.tile_status, blockIdx.x / u32(p.tiles), p.statuses).prefetch(blockIdx.x % u32(p.tiles));
+    if (p.tiles > 1)
+      Tree(p.tile_status, blockIdx.x / u32(p.tiles), p.statuses).prefetch(blockIdx.x % u32(p.tiles), u32(p.tiles));
+    const u32 epoch = p.tiles > 1 && threadIdx.x == 0 ? acquire_epoch(p.tile_status) : 0;
     const T own = segment.scan();
     if (threadIdx.x % 32 == 0) warp_totals[warp] = own;
 #pragma unroll

@@ -77,7 +77,7 @@ struct ScanColumns {
     T before[WIDTH], totals[WIDTH];
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d) (vectors[d] = vector_at(p, strip, tile, d)).load();
-    if constexpr (!CHAINED) Tree(p.tile_status, strip, p.statuses).prefetch(tile);
+    if constexpr (!CHAINED) Tree(p.tile_status, strip, p.statuses).prefetch(tile, u32(p.tiles));
     T* warp_totals = shared.totals[threadIdx.x / 32] + threadIdx.x % ACROSS * WIDTH;
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) {

@@ -166,7 +166,7 @@ struct ScanStaged {
     for (int r = 0; r < VECTORS; ++r) (vectors[r] = tile.vector(p, r)).load();
     if (u32 slab = blockIdx.x; COLUMNS) {
       const u32 number = divide(slab, p.tiles);
-      Tree(p.tile_status, slab, p.statuses, u32(p.columns.size)).prefetch(number);
+      Tree(p.tile_status, slab, p.statuses, u32(p.columns.size)).prefetch(number, u32(p.tiles.size));
     }
 #pragma unroll
     for (int r = 0; r < VECTORS; ++r) {

@@ -91,7 +91,7 @@ def plan_staged(plan: Plan, kernel: Kernel[ScanSpec], domain: Domain) -> None:
             chunk_rows=ceil_div(tile_rows, chunks) | 1,  # odd, so that neighbouring chunks start in different banks
             prefetch_distance=prefetch_distance(domain, blocks, points),
             statuses=statuses,
-            tile_status=tile_status(plan, slabs * columns * statuses, kernel.spec.accumulator),
+            tile_status=tile_status(plan, slabs * looking * statuses, kernel.spec.accumulator),
         ),
         is_tuned=len(domain.operands) == 2,
     )

@@ -69,11 +69,11 @@ def is_large(plan: Plan, domain: Domain) -> bool:
     return math.prod(domain.shape) >= _LARGE_POINTS * plan.device.multiprocessors
 
 
-def tree_nodes(tiles: int, threads: int, columns: int) -> int:
+def tree_nodes(tiles: int, threads: int, columns: int, slots: int = 8) -> int:
     """Returns how many nodes `TreeLookBack` of look_back.cuh has over this many tiles."""
     groups = threads // columns
-    radix = min(max(groups, 32), 8 * groups)
-    return tiles + tree_nodes(ceil_div(tiles, radix), threads, columns) if tiles > 1 else 0
+    radix = min(max(groups, 32), slots * groups)
+    return tiles + tree_nodes(ceil_div(tiles, radix), threads, columns, slots) if tiles > 1 else 0
 
 
 def tile_status(plan: Plan, statuses: int, of: Element) -> View | None:
