@@ -141,3 +141,9 @@ def test_bad_rows_give_an_index_in_range_and_harm_no_other(run, vocabulary):
     logits[0], logits[1], logits[2, 7], logits[3, 9], logits[5, 11] = np.nan, -np.inf, np.nan, np.inf, 100
     tokens, _ = sample(run, logits, 0.5, [1, 1, 1, 1, np.nan, 1], top_p=0.9)
     assert tokens.tolist() == [0, 0, 7, 9, logits[4].argmax(), 11]
+
+
+@pytest.mark.parametrize("type, axis", [("301x9xf32", 1), ("7x500xbf16", 0), ("5x100x7xi64", 1), ("3x1xi8", 1)])
+def test_very_short_rows(gpu, type, axis):
+    for x in (with_ties(type), with_ties(type).T.copy().T):
+        gpu.check(lambda ops, x: ops.sort(x, axis=axis, descending=True), x)

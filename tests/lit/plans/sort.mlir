@@ -5,8 +5,13 @@ func.func @sort(%x: tensor<?x?xbf16>) -> tensor<?x?xi64> {
   return %indices : tensor<?x?xi64>
 }
 
-// RUN: opfuse-opt %s --emit plan --entry sort --input x=1000x100 | filecheck %s --check-prefix=SHORT
-// SHORT:     launch sort{{.*}}_merge grid=125
+// RUN: opfuse-opt %s --emit plan --entry sort --input x=100000x9 | filecheck %s --check-prefix=TINY
+// RUN: opfuse-opt %s --emit plan --entry sort --input x=100x100 | filecheck %s --check-prefix=TINY
+// TINY:     launch sort{{.*}}_ranks
+// TINY-NOT: launch
+
+// RUN: opfuse-opt %s --emit plan --entry sort --input x=10000x100 | filecheck %s --check-prefix=SHORT
+// SHORT:     launch sort{{.*}}_merge grid=1250
 // SHORT-NOT: launch
 
 // RUN: opfuse-opt %s --emit plan --entry sort --input x=1000x5000 | filecheck %s --check-prefix=BLOCK

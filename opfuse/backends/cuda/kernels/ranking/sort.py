@@ -1,17 +1,20 @@
 """Plans a sort or a top-k: which sort suits the rows' length, and whether a selection shortens them first."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
 
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import View, merge_axes
 from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.domain import Divisor
 from opfuse.backends.cuda.kernels.ranking.radix_sort import plan_radix_sort
 from opfuse.backends.cuda.kernels.ranking.rows import Sorting, SortRows, check_length, cluster_shape
 from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.dialects.kernel import SortSpec
 
 _MERGE_THREADS, _MERGE_ITEMS = 128, 8
+_RANK_THREADS = 256
 _MAX_BLOCK_BYTES = 64 << 10  # of a row that one block sorts
 _MIN_SELECTED = 2048  # items in a row, for a selection to cost less than sorting them all
 _MIN_SEGMENTED = 1 << 19  # the same, for one cluster to take too long over it
@@ -22,6 +25,13 @@ class BlockSortParams(Struct):
     rows: Annotated[SortRows, "SortRows<Spec, RANK>"]
     source: Annotated[View | None, "const Item*"]  # [rows, length]; None to read x
     padded: int  # a row's length in the tile
+
+
+class RankSortParams(Struct):
+    rows: Annotated[SortRows, "SortRows<Spec, RANK>"]
+    source: Annotated[View | None, "const Item*"]  # the same
+    sizes: Annotated[Sequence[Divisor], "Divisor[RANK]"]  # of the items
+    tile_rows: Divisor
 
 
 class RadixSelectParams(Struct):
@@ -55,7 +65,9 @@ def _is_scattered(view: View) -> bool:
 def _plan_rows(plan: Plan, sorting: Sorting) -> None:
     if segments := _segments(plan, sorting):
         sorting = _plan_selection(plan, sorting, segments)
-    if sorting.length * sorting.item_bytes > _MAX_BLOCK_BYTES:
+    if _suits_ranks(plan, sorting):
+        _plan_ranks(plan, sorting)
+    elif sorting.length * sorting.item_bytes > _MAX_BLOCK_BYTES:
         plan_radix_sort(plan, sorting)
     elif sorting.length > _max_merged(plan, sorting):
         _plan_block_radix(plan, sorting)
@@ -116,6 +128,39 @@ def _plan_block_radix(plan: Plan, sorting: Sorting) -> None:
         shared_bytes=threads * per_thread * sorting.item_bytes,
         params=BlockSortParams(rows=sorting.params(), source=sorting.items, padded=threads * per_thread),
         is_tuned=True,
+    )
+
+
+def _suits_ranks(plan: Plan, sorting: Sorting) -> bool:
+    """Returns whether counting ranks is the fastest. Its work grows with the length, but it starts soonest."""
+    views = (sorting.x, sorting.values, sorting.indices)
+    if any(
+        sum(size * max(abs(step), 1) for size, step in zip(x.shape, x.strides, strict=True)) >= 2**30
+        or x.count >= 2**30
+        for x in views
+    ):
+        return False
+    is_small = sorting.rows * sorting.length**2 <= (128 << 10) * plan.device.multiprocessors
+    return sorting.length <= (128 if is_small else 48)
+
+
+def _plan_ranks(plan: Plan, sorting: Sorting) -> None:
+    tile_rows = _RANK_THREADS // sorting.length
+    reads_across, writes_across = (0 < abs(x.strides[-2]) < abs(x.strides[-1]) for x in (sorting.x, sorting.values))
+    is_selected = sorting.items is not None
+    plan.launch(
+        f"{sorting.name}_ranks",
+        "kernels/ranking/rank_sort.cuh",
+        sorting.source,
+        instance("RankSort", sorting.spec, sorting.rank, reads_across and not is_selected, writes_across, is_selected),
+        blocks=ceil_div(sorting.rows, tile_rows),
+        threads=_RANK_THREADS,
+        params=RankSortParams(
+            rows=sorting.params(),
+            source=sorting.items,
+            sizes=[Divisor.of(size) for size in (*sorting.x.shape[:-1], sorting.length)],
+            tile_rows=Divisor.of(tile_rows),
+        ),
     )
 
 
