@@ -7,10 +7,16 @@ from opfuse.backends.cuda.kernels.scatter import family
 from tests.programs import random, trace
 
 
-@pytest.fixture(params=["direct", "shared", "global", "sorted"])
+@pytest.fixture(params=["direct", "shared", "binned", "block_sorted", "binned_rows", "sorted", "atomic"])
 def strategy(request, monkeypatch):
+    """Makes one strategy the choice wherever it applies."""
     strategies = family._strategies
-    monkeypatch.setattr(family, "_strategies", lambda *given: {"only": strategies(*given)[request.param]})
+
+    def preferring(*given):
+        found = strategies(*given)
+        return {"only": found[request.param]} if np.isfinite(found[request.param][0]) else found
+
+    monkeypatch.setattr(family, "_strategies", preferring)
 
 
 def scatter(kind, axis):
@@ -78,3 +84,9 @@ def test_other_kinds(run, kind, element):
     run.check(
         scatter(kind, -1), random(f"3x20x{element}"), indices_for((3, 40), 20, np.int8), random(f"3x40x{element}", 1)
     )
+
+
+@pytest.mark.parametrize("kind, element", [("sum", "i32"), ("max", "f32"), ("min", "i64")])
+def test_rows_of_which_one_takes_half_of_many_updates(gpu, strategy, kind, element):
+    x, updates = random(f"3000x12x{element}"), random(f"20000x12x{element}", 1)
+    gpu.check(scatter(kind, 0), x, indices_for((20000, 1), 3000), updates)

@@ -16,8 +16,9 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="ne
         ("3x30000001xbf16", 1, "tiles"),
         ("1x33554432xi64", 1, "tiles"),
         ("1000000x33xf32", 1, "staged"),
-        ("10000000x3xbf16", 0, "staged"),
-        ("524288x160xf32", 0, "columns"),
+        ("10000000x3xbf16", 0, "boxes"),
+        ("40000x1001xbf16", 0, "boxes"),
+        ("32768x160xf32", 0, "columns"),
         ("32x1048576xbf16", 0, "walk"),
     ],
 )
@@ -31,3 +32,11 @@ def test_a_scan_is_clean(type, axis, kernel):
 def test_a_radix_sort_is_clean(type, kernel):
     (name,) = build(trace(lambda ops, x: ops.sort(x, axis=1), type), "sm_90a")
     assert name.endswith(kernel)
+
+
+def test_the_bins_of_a_scatter_hold_64_bit_terms():
+    def body(ops, x, at, updates):
+        return ops.scatter_reduce(x, at, updates, kind="max", axis=0)
+
+    text = trace(body, "4000000xf64", "8000000xi64", "8000000xf64")
+    assert build(text, "sm_90a") == ["scatter_reduce_binned"]

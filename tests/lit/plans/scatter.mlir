@@ -15,12 +15,33 @@ func.func @main(%x: tensor<?x?xf32> {opf.donate}, %at: tensor<?x1xi64>, %y: tens
 // SMALL-NOT: launch
 
 // RUN: opfuse-opt %s --emit plan --input x=1000000x1 --input at=8000000x1 --input y=8000000x1 | filecheck %s --check-prefix=MANY
-// MANY: launch scatter_reduce_prepare
-// MANY: launch scatter_reduce_finish
+// MANY:     launch scatter_reduce_bins
+// MANY:     launch scatter_reduce_binned
+// MANY-NOT: launch
 
 // The donated tensor is updated in place, so the work does not grow with it.
 // RUN: opfuse-opt %s --emit plan --input x=100000x2048 --input at=512x1 --input y=512x2048 | filecheck %s --check-prefix=ROWS
-// ROWS:     launch scatter_reduce_keys
 // ROWS-NOT: launch copy
-// ROWS:     launch scatter_reduce_segments
-// ROWS-NOT: launch copy
+// ROWS:     launch scatter_reduce_block_sorted
+// ROWS-NOT: launch
+
+// RUN: opfuse-opt %s --emit plan --input x=50000x64 --input at=50000x1 --input y=50000x64 | filecheck %s --check-prefix=MORE
+// MORE:     launch scatter_reduce_bins
+// MORE:     launch scatter_reduce_block_sorted
+// MORE-NOT: launch
+
+// RUN: opfuse-opt %s --emit plan --input x=100000x64 --input at=1000000x1 --input y=1000000x64 | filecheck %s --check-prefix=MOST
+// MOST:     launch scatter_reduce_keys
+// MOST-NOT: launch copy
+// MOST:     launch scatter_reduce_segments
+// MOST-NOT: launch copy
+
+// Any order gives the same sum of integers.
+func.func @count(%x: tensor<100000xi32> {opf.donate}, %at: tensor<50000xi64>, %y: tensor<50000xi32>) -> tensor<100000xi32> {
+  %0 = opf.scatter_reduce %x, %at, %y {kind = "sum", axis = 0} : (tensor<100000xi32>, tensor<50000xi64>, tensor<50000xi32>) -> tensor<100000xi32>
+  return %0 : tensor<100000xi32>
+}
+
+// RUN: opfuse-opt %s --emit plan --entry count | filecheck %s --check-prefix=INTEGERS
+// INTEGERS:     launch scatter_reduce_atomic
+// INTEGERS-NOT: launch

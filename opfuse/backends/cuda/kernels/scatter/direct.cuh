@@ -4,8 +4,9 @@
 #include "device/folds.cuh"
 #include "device/point.cuh"
 
-template <class Spec, class Index, int LANES> struct DirectScatter {
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, UNROLL = 8;
+// A thread loads UNROLL updates at once, for each of CELLS elements.
+template <class Spec, class Index, int LANES, int UNROLL, int CELLS> struct DirectScatter {
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 1;
   using T = typename Spec::T;
   using Fold = typename Spec::Fold;
   using C = Compute<T>;
@@ -15,31 +16,45 @@ template <class Spec, class Index, int LANES> struct DirectScatter {
   };
 
   static DEV void run(const Params& p) {
-    const u32 cell = blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES, lane = threadIdx.x % LANES;
-    const bool exists = cell < p.cells;
-    u32 at[3];
-    unravel<0, 3>(cell, p.out.sizes, at);
-    const u32 first[] = {at[0], lane, at[2]};
-    const Index* indices = p.indices.template address<Index>(first);
-    const T* updates = p.updates.template address<T>(first);
-    const i64 index_step = LANES * p.indices.strides[1], update_step = LANES * p.updates.strides[1];
+    prefetch_params(p);
+    const u32 first = blockIdx.x * (THREADS / LANES * CELLS) + threadIdx.x / LANES, lane = threadIdx.x % LANES;
+    const auto cell = [&](int c) { return first + c * (THREADS / LANES); };
+    C totals[CELLS];
+    T old[CELLS];
+    u32 at[CELLS][3];
+#pragma unroll
+    for (int c = 0; c < CELLS; ++c) unravel<0, 3>(least(cell(c), u32(p.cells) - 1), p.sizes, at[c]);
     wait_for_previous_kernel();
-
-    C total = Fold::template identity<C>();
-    if constexpr (is_same<Fold, fold::Sum> && is_float<C>) total = -total;  // -0 keeps the sign of any term
-    const C old = exists && lane == 0 ? widen(*p.x.template address<T>(at)) : total;
-    for (int left = exists ? int(p.updates.sizes[1]) - int(lane) : 0; left > 0; left -= UNROLL * LANES) {
-      Index index[UNROLL];
-      T value[UNROLL];
 #pragma unroll
-      for (int i = 0; i < UNROLL; ++i)
-        if (i * LANES < left) index[i] = indices[i * index_step], value[i] = updates[i * update_step];
-#pragma unroll
-      for (int i = 0; i < UNROLL; ++i)
-        if (i * LANES < left && i64(index[i]) == i64(at[1])) total = Fold::combine(total, widen(value[i]));
-      indices += UNROLL * index_step, updates += UNROLL * update_step;
+    for (int c = 0; c < CELLS; ++c) {
+      totals[c] = Fold::template identity<C>();
+      if constexpr (is_same<Fold, fold::Sum> && is_float<C>) totals[c] = -totals[c];  // -0 keeps the sign of any term
+      if (cell(c) < u32(p.cells) && lane == 0) old[c] = *p.x.template address<T, i32>(at[c]);
     }
-    total = across_lanes<Fold, LANES>(total);
-    if (exists && lane == 0) *p.out.template address<T>(at) = narrow<T>(Fold::combine(old, total));
+    const u32 length = u32(p.updates.sizes[1]);
+#pragma unroll 1
+    for (u32 row = lane; row < length; row += UNROLL * LANES) {
+      Index index[CELLS][UNROLL];
+      T value[CELLS][UNROLL];
+#pragma unroll
+      for (int c = 0; c < CELLS; ++c)
+#pragma unroll
+        for (int i = 0; i < UNROLL; ++i)
+          if (const u32 where[] = {at[c][0], row + i * LANES, at[c][2]}; where[1] < length)
+            index[c][i] = *p.indices.template address<Index, i32>(where),
+            value[c][i] = *p.updates.template address<T, i32>(where);
+#pragma unroll
+      for (int c = 0; c < CELLS; ++c)
+#pragma unroll
+        for (int i = 0; i < UNROLL; ++i)
+          if (row + i * LANES < length && i64(index[c][i]) == i64(at[c][1]))
+            totals[c] = Fold::combine(totals[c], widen(value[c][i]));
+    }
+#pragma unroll
+    for (int c = 0; c < CELLS; ++c) {
+      const C total = across_lanes<Fold, LANES>(totals[c]);
+      if (cell(c) < u32(p.cells) && lane == 0)
+        *p.out.template address<T, i32>(at[c]) = narrow<T>(Fold::combine(widen(old[c]), total));
+    }
   }
 };

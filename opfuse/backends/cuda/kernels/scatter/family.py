@@ -1,6 +1,6 @@
-"""Plans kernel.scatter_reduce, by whichever of four strategies is estimated to be the fastest.
+"""Plans kernel.scatter_reduce, by whichever strategy is estimated to be the fastest.
 
-Each gives the same bits on every run: atomics add integers or fixed-point numbers, and the others have a fixed order.
+Each gives the same bits on every run: atomics never add floats, and the other sums have a fixed order.
 """
 
 import math
@@ -10,9 +10,12 @@ from functools import partial
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan
 from opfuse.backends.cuda.codegen import struct
-from opfuse.backends.cuda.kernels.scatter import atomic
+from opfuse.backends.cuda.kernels.scatter.atomic import atomic_nanoseconds, plan_atomic
+from opfuse.backends.cuda.kernels.scatter.binned import binned_nanoseconds, plan_binned
+from opfuse.backends.cuda.kernels.scatter.block_sorted import block_sorted_nanoseconds, plan_block_sorted
 from opfuse.backends.cuda.kernels.scatter.direct import direct_nanoseconds, plan_direct
 from opfuse.backends.cuda.kernels.scatter.problem import Scatter
+from opfuse.backends.cuda.kernels.scatter.shared import best_shared_tiling, plan_in_shared
 from opfuse.backends.cuda.kernels.scatter.sorted import plan_sorted, sorted_nanoseconds
 from opfuse.dialects.kernel import ScatterReduceOp, ScatterReduceSpec
 from opfuse.dialects.values import element
@@ -27,10 +30,14 @@ def _strategies(plan: Plan, scatter: Scatter) -> dict[str, tuple[float, Callable
     found: dict[str, tuple[float, Callable[[], None]]] = {}
     found["direct"] = direct_nanoseconds(scatter), partial(plan_direct, plan, scatter)
     found["sorted"] = sorted_nanoseconds(scatter), partial(plan_sorted, plan, scatter)
-    if atomic.has_accumulator(scatter):
-        nanoseconds, tiling = atomic.best_shared_tiling(plan, scatter)
-        found["shared"] = nanoseconds, partial(atomic.plan_in_shared, plan, scatter, tiling)
-        found["global"] = atomic.global_nanoseconds(scatter), partial(atomic.plan_in_global, plan, scatter)
+    found["atomic"] = atomic_nanoseconds(scatter), partial(plan_atomic, plan, scatter)
+    for name, is_binned in (("block_sorted", False), ("binned_rows", True)):
+        given = (plan, scatter, is_binned)
+        found[name] = block_sorted_nanoseconds(*given), partial(plan_block_sorted, *given)
+    if scatter.has_accumulator:
+        nanoseconds, tiling = best_shared_tiling(plan, scatter)
+        found["shared"] = nanoseconds, partial(plan_in_shared, plan, scatter, tiling)
+        found["binned"] = binned_nanoseconds(plan, scatter), partial(plan_binned, plan, scatter)
     return found
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from opfuse.backends.base.views import View
+from opfuse.support.elements import Kind
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,45 @@ class Scatter:
     indices: View | None  # None if they are all 0
     updates: View
     out: View
+
+    @property
+    def has_accumulator(self) -> bool:
+        """Whether accumulators.cuh can combine the terms in any order. f64 is too wide for a fixed-point sum."""
+        of = self.x.element
+        return self.kind != "prod" and (self.kind != "sum" or of.kind is not Kind.FLOAT or of.bits <= 32)
+
+    @property
+    def passes(self) -> int:
+        """How many times an accumulator takes each term: twice for a sum in fixed point."""
+        return 2 if self.kind == "sum" and self.x.element.kind is Kind.FLOAT else 1
+
+    @property
+    def cell_bytes(self) -> int:
+        """The size of an accumulator."""
+        return 12 if self.passes == 2 else max(self.x.element.size, 4)
+
+    @property
+    def fixed_point_bits(self) -> int:
+        """The bits of a term, such that 64 hold the sum of them all."""
+        return 62 - self.updates.shape[1].bit_length()
+
+    @property
+    def distinct_indices(self) -> View:
+        """The indices without their broadcast along the batches and the columns."""
+        indices = self.indices
+        assert indices is not None
+        for axis in (0, 2):
+            indices = indices if indices.strides[axis] else indices.sliced(axis, slice(1))
+        return indices
+
+    @property
+    def copied_bytes(self) -> int:
+        """What a strategy that works in place must first copy from x."""
+        return 0 if self.x == self.out else self.out.distinct_bytes
+
+    @property
+    def has_short_offsets(self) -> bool:
+        """Whether 32 bits can number the elements of each operand, and hold any offset into it."""
+        views = (view for view in (self.x, self.indices, self.updates, self.out) if view)
+        spans = (sum(size * abs(step) for size, step in zip(x.shape, x.strides, strict=True)) for x in views)
+        return max(self.updates.count, self.out.count, *spans) < 2**31 - 2**16

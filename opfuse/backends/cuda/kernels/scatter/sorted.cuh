@@ -1,7 +1,6 @@
 // kernel.scatter_reduce by a stable sort of the indices and a segmented reduction, which fixes the order of the terms.
 #pragma once
-#include "device/folds.cuh"
-#include "device/vector.cuh"
+#include "kernels/scatter/segments.cuh"
 
 // Writes the keys to sort. An index gives a key for each of its columns, and one out of range gives -1.
 template <class Index, class Key> struct ScatterKeys {
@@ -12,6 +11,7 @@ template <class Index, class Key> struct ScatterKeys {
   };
 
   static DEV void run(const Params& p) {
+    prefetch_params(p);
     const u64 number = u64(blockIdx.x) * THREADS + threadIdx.x;
     u64 at[3];
     unravel<0, 3>(number, p.indices.sizes, at);
@@ -22,88 +22,62 @@ template <class Index, class Key> struct ScatterKeys {
   }
 };
 
-// Each thread walks a chunk of the sorted keys, for WIDTH columns, and reduces each run of equal keys. A run that lies
-// wholly in its chunk updates `out`. A run that crosses either end leaves a carry. The carries, two for each chunk, are
-// again sorted by key, and are the updates of the next launch.
+// Each block reduces a span of the sorted keys, for some vectors of columns. A run that lies wholly in the span updates
+// `out`. A run that crosses either end leaves a carry. The carries, two for each span, are again sorted by key, and are
+// the updates of the next launch.
 template <class Spec, class Update, class Key, int WIDTH> struct SegmentedScatter {
   static constexpr int THREADS = 128, BLOCKS_PER_SM = 4;
-  static constexpr int UNROLL = sizeof(Update) * WIDTH > 16 || sizeof(Update) == 1 ? 4 : 8;
   using T = typename Spec::T;
   using C = Compute<T>;
-  using Fold = typename Spec::Fold;
+  using Runs = SegmentedReduction<Spec, Update, WIDTH, THREADS, 8>;
+  using Totals = typename Runs::Totals;
 
   struct Params {
 #include "kernels/scatter/sorted.py:SegmentParams"
   };
 
-  // WIDTH carries may be too many bytes for one access.
-  struct alignas(least<int>(sizeof(C) * WIDTH, 16)) Totals {
-    C at[WIDTH];
+  struct Span {
+    const Params& p;
+    const Key* keys;
+    const i32* order;
+    const Update* updates;
+    T* out;
+    Totals* carries;
+    u32 start;
+    i32 head, tail;  // the keys of the runs that cross the span's ends, or -1
+
+    DEV i32 key(u32 i) const { return keys[start + i]; }
+    DEV u32 source(u32 i) const { return order ? order[start + i] : start + i; }
+    DEV const Update* term(u32 source) const { return updates + source * p.updates.strides[1]; }
+    DEV bool is_carried(i32 key) const { return key == head || key == tail; }
+    DEV const T* old(i32 key) const { return target(key); }
+    DEV T* target(i32 key) const { return out + key * p.out.strides[1]; }
+    DEV void carry(i32 key, const Totals& totals) const { carries[key == head ? 0 : p.vectors] = totals; }
   };
-  using Loaded = Either<is_same<Update, C>, Totals, Packed<Update, WIDTH>>;
-
-  static DEV C element(const Loaded& loaded, int i) {
-    if constexpr (is_same<Update, C>) return loaded.at[i];
-    else return loaded.widened(i);
-  }
-
-  static DEV Totals nothing() {
-    Totals totals;
-#pragma unroll
-    for (int i = 0; i < WIDTH; ++i) totals.at[i] = Fold::template identity<C>();
-    return totals;
-  }
 
   static DEV void run(const Params& p) {
-    u64 place[3];  // the batch, the chunk and the vector
-    unravel<0, 3>(u64(blockIdx.x) * THREADS + threadIdx.x, p.grid, place);
-    wait_for_previous_kernel();
-    if (place[0] >= u64(p.grid[0])) return;
-    const i64 corner[] = {i64(place[0]), 0, i64(place[2]) * WIDTH}, slot = 2 * (place[0] * p.grid[1] + place[1]);
+    prefetch_params(p);
+    u32 place[3], group = threadIdx.x;  // the batch, the span and the strip of columns
+    unravel<0, 3>(u32(blockIdx.x), p.grid, place);
+    const u32 vector = place[2] * u32(p.lanes.size) + divide(group, p.lanes);
+    const i64 corner[] = {place[0], 0, i64(vector) * WIDTH}, slot = 2 * (place[0] * p.grid[1] + place[1]);
+    const u32 length = u32(p.updates.sizes[1]), start = place[1] * u32(p.span),
+              stop = least(start + u32(p.span), length);
     const Key* keys = p.keys + place[0] * p.key_stride;
-    const i32* order = p.order ? p.order + place[0] * p.key_stride : nullptr;
-    const Update* updates = p.updates.template address<Update>(corner);
-    T* out = p.out.template address<T>(corner);
-    const auto row_of_out = [&](i32 key) { return reinterpret_cast<Packed<T, WIDTH>*>(out + key * p.out.strides[1]); };
-    const u32 length = u32(p.updates.sizes[1]), start = u32(place[1] * p.chunk);
-    const u32 stop = least(start + u32(p.chunk), length);
-
-    // The keys of the runs that cross the chunk's ends, or -1.
-    const i32 head = start > 0 && keys[start - 1] == keys[start] ? keys[start] : -1;
-    const i32 tail = stop < length && keys[stop - 1] == keys[stop] ? keys[stop] : -1;
-    Totals* carries = reinterpret_cast<Totals*>(p.carries) + slot * p.grid[2] + place[2];
-    if (p.carries && place[2] == 0) p.carry_keys[slot] = Key(head), p.carry_keys[slot + 1] = Key(tail);
-    if (tail >= 0 && tail == head) carries[p.grid[2]] = nothing();
-
-    Totals totals = nothing();
-    for (u32 first = start; first < stop; first += UNROLL) {
-      i32 key[UNROLL + 1], source[UNROLL];
-      Loaded terms[UNROLL];
-      Packed<T, WIDTH> old[UNROLL];
-#pragma unroll
-      for (int i = 0; i <= UNROLL; ++i) {
-        key[i] = first + i < stop ? keys[first + i] : -1;
-        if (i < UNROLL) source[i] = order && first + i < stop ? order[first + i] : first + i;
-      }
-#pragma unroll
-      for (int i = 0; i < UNROLL; ++i) {
-        if (key[i] >= 0) terms[i] = *reinterpret_cast<const Loaded*>(updates + source[i] * p.updates.strides[1]);
-        if (key[i] >= 0 && key[i] != key[i + 1] && key[i] != head && key[i] != tail) old[i] = *row_of_out(key[i]);
-      }
-#pragma unroll
-      for (int i = 0; i < UNROLL; ++i) {
-        if (key[i] < 0) continue;
-#pragma unroll
-        for (int j = 0; j < WIDTH; ++j) totals.at[j] = Fold::combine(totals.at[j], element(terms[i], j));
-        if (key[i] == key[i + 1]) continue;
-        if (key[i] == head || key[i] == tail) {
-          carries[key[i] == head ? 0 : p.grid[2]] = totals;
-        } else {
-          const auto updated = [&](int j) { return Fold::combine(old[i].widened(j), totals.at[j]); };
-          store_whole(row_of_out(key[i]), Packed<T, WIDTH>::narrowed(updated));
-        }
-        totals = nothing();
-      }
-    }
+    wait_for_previous_kernel();
+    const Span span = {p,
+                       keys,
+                       p.order ? p.order + place[0] * p.key_stride : nullptr,
+                       p.updates.template address<Update>(corner),
+                       p.out.template address<T>(corner),
+                       reinterpret_cast<Totals*>(p.carries) + slot * p.vectors + vector,
+                       start,
+                       start > 0 && keys[start - 1] == keys[start] ? keys[start] : -1,
+                       stop < length && keys[stop - 1] == keys[stop] ? keys[stop] : -1};
+    const bool exists = vector < u32(p.vectors);
+    if (p.carries && vector == 0 && group == 0)
+      p.carry_keys[slot] = Key(span.head), p.carry_keys[slot + 1] = Key(span.tail);
+    if (span.tail >= 0 && span.tail == span.head && exists && group == 0) span.carries[p.vectors] = Runs::nothing();
+    Runs::reduce(span, stop - start, p.lanes, exists);
   }
 };

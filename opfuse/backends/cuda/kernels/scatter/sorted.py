@@ -7,9 +7,10 @@ from typing import Annotated
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.domain import Divisor
 from opfuse.backends.cuda.kernels.ranking.sort import plan_sort
-from opfuse.backends.cuda.kernels.scatter.atomic import has_accumulator
 from opfuse.backends.cuda.kernels.scatter.problem import Scatter
+from opfuse.backends.cuda.kernels.scatter.segments import row_lanes, vector_width
 from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.dialects.kernel import SortSpec
 from opfuse.support.elements import I16, I32
@@ -35,25 +36,19 @@ class SegmentParams(Struct):
     out: Annotated[Operand, "Operand<3>"]
     carry_keys: Annotated[View | None, "Key*"]
     carries: Annotated[View | None, "C*"]
-    chunk: int
-    grid: Annotated[Sequence[int], "i64[3]"]  # batches, chunks and vectors
-
-
-def _distinct_indices(scatter: Scatter) -> View:
-    """Returns the indices without their broadcast along the batches and the columns."""
-    indices = scatter.indices
-    assert indices is not None
-    for axis in (0, 2):
-        indices = indices if indices.strides[axis] else indices.sliced(axis, slice(1))
-    return indices
+    span: int  # keys for each block
+    vectors: int  # in a row
+    lanes: Divisor  # threads side by side in a row
+    grid: Annotated[Sequence[int], "i64[3]"]  # batches, spans and strips of columns
 
 
 def sorted_nanoseconds(scatter: Scatter) -> float:
-    indices, updates = _distinct_indices(scatter), scatter.updates
-    row_bytes = updates.element.bytes_for(updates.shape[2] // indices.shape[2])
-    traffic = 2 * scatter.out.distinct_bytes + updates.count * updates.element.size * 2 * max(64 / row_bytes, 1)
-    sorting = min(3 * indices.shape[1], 20000) + 0.03 * min(indices.count, 1 << 20) + 0.025 * indices.count
-    return (6000 if indices.shape[1] <= _CHUNK else 13000) + sorting + traffic / 4000
+    indices, updates = scatter.distinct_indices, scatter.updates
+    (batches, length, _), columns = updates.shape, updates.shape[2] // indices.shape[2]
+    sorting = 1.7 * min(length, 8000) + 0.05 * indices.count + 1800 * (length > _CHUNK)
+    vectors = updates.count / math.gcd(columns, ALIGNMENT // updates.element.size, 8)
+    moving = scatter.copied_bytes / 1500 + updates.count * updates.element.size / 4000 + 0.005 * vectors
+    return 5400 + sorting + moving + 6 * batches
 
 
 def _plan_keys(plan: Plan, scatter: Scatter, indices: View) -> tuple[View, View]:
@@ -79,8 +74,8 @@ def _plan_keys(plan: Plan, scatter: Scatter, indices: View) -> tuple[View, View]
 
 def plan_sorted(plan: Plan, scatter: Scatter) -> None:
     """Where the indices vary along the columns, each element becomes a row of its own."""
-    indices = _distinct_indices(scatter)
-    if scatter.out.shape[2] // indices.shape[2] < _NARROW and not has_accumulator(scatter):
+    indices = scatter.distinct_indices
+    if scatter.out.shape[2] // indices.shape[2] < _NARROW and not scatter.has_accumulator:
         plan.mark_slow("a scatter that multiplies, or that adds f64, sorts an index for every few elements")
     order: View | None
     keys, order = _plan_keys(plan, scatter, indices)
@@ -91,13 +86,14 @@ def plan_sorted(plan: Plan, scatter: Scatter) -> None:
         plan.reshape(view, [batches, view.shape[1] * indices.shape[2], columns])
         for view in (scatter.updates, scatter.out)
     )
-    width = min(ALIGNMENT // out.element.size, 8)
-    while width > 1 and (
-        columns % width or not all(view.has_aligned_rows(view.element.bytes_for(width)) for view in (updates, out))
-    ):
-        width //= 2
+    width = vector_width(updates, out)
+    lanes = row_lanes(columns // width)
+    groups, strips = _SEGMENT_THREADS // lanes, ceil_div(columns // width, lanes)
     while True:
-        grid = [batches, ceil_div(updates.shape[1], _CHUNK), columns // width]
+        length = updates.shape[1]
+        busy = batches * strips * length // (8 * groups * plan.device.multiprocessors)
+        span = groups * (_CHUNK if length <= groups * _CHUNK else min(max(busy // 8 * 8, 8), _CHUNK))
+        grid = [batches, ceil_div(length, span), strips]
         carry_keys = carries = None
         if grid[1] > 1:
             carry_keys = plan.allocate([batches, 2 * grid[1]], keys.element)
@@ -107,7 +103,7 @@ def plan_sorted(plan: Plan, scatter: Scatter) -> None:
             _HEADER,
             scatter.source,
             instance("SegmentedScatter", "Spec", updates.element, keys.element, width),
-            blocks=ceil_div(math.prod(grid), _SEGMENT_THREADS),
+            blocks=math.prod(grid),
             threads=_SEGMENT_THREADS,
             params=SegmentParams(
                 keys=keys,
@@ -117,7 +113,9 @@ def plan_sorted(plan: Plan, scatter: Scatter) -> None:
                 out=Operand.of(out, 3),
                 carry_keys=carry_keys,
                 carries=carries,
-                chunk=_CHUNK,
+                span=span,
+                vectors=columns // width,
+                lanes=Divisor.of(lanes),
                 grid=grid,
             ),
         )
