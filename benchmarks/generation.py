@@ -126,7 +126,8 @@ def _row(case: str) -> dict[str, object]:
     check(model, given, calls["opfuse"]())
     calls["torch.compile"]()  # it records its CUDA graphs at the second call
     rounds = [{way: seconds(call) for way, call in calls.items()} for _ in range(_ROUNDS)]
-    times = {way: min(each[way] for each in rounds) for way in calls} | {"eager": seconds(eager)}
+    times = {way: min(each[way] for each in rounds) for way in calls}
+    times["eager"] = min(seconds(eager) for _ in range(2))  # the first may build a cuDNN plan for each length
     weights = sum(each.nbytes for each in model.parameters())
     return {
         "case": case,
