@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xdsl.dialects.builtin import IntegerAttr, TensorType
 from xdsl.ir import SSAValue
-from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, result_def
 from xdsl.utils.exceptions import VerifyException
 
 from opfuse.dialects.base import expect_kind, expect_positive, expect_rank
@@ -17,6 +17,8 @@ from opfuse.support.elements import I32, I64, Element, Kind
 
 
 class CountingSortSpec(KernelSpec, family="counting_sort"):
+    unsorted_up_to: int = 0
+
     def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
         if [rank(each) for each in (*inputs, *outputs)] != [1] * 5 or len(inputs) != 1:
             raise VerifyException("expected the operand of a kernel.counting_sort, and its four results")
@@ -28,11 +30,14 @@ class CountingSortOp(KernelOp):
 
     `values` and `order` are as an `opf.sort` gives them, and `inverse` is the permutation that undoes `order`.
     `offsets[e]` counts the ids below e, for each e up to `groups`.
+
+    With at most `unsorted_up_to` ids, a back end may make `order` and `inverse` the identity, and write nothing else.
     """
 
     name = "kernel.counting_sort"
     ids = operand_def(TensorType)
     groups = prop_def(IntegerAttr)
+    unsorted_up_to = opt_prop_def(IntegerAttr)
     values = result_def(TensorType)
     order = result_def(TensorType)
     inverse = result_def(TensorType)
@@ -48,4 +53,4 @@ class CountingSortOp(KernelOp):
         return [*[shapes[self.ids]] * 3, (self.option("groups") + 1,)]
 
     def spec(self, shapes: Shapes) -> CountingSortSpec:
-        return CountingSortSpec()
+        return CountingSortSpec(unsorted_up_to=self.option("unsorted_up_to", 0))

@@ -63,6 +63,7 @@ class GemmSpec(KernelSpec, family="gemm"):
     factors: tuple[FactorSpec, ...] = ()  # those that a region computes
     grouping: tuple[int, ...] = ()  # of a grouped product: the positions of the offsets, and of any gathered rows
     repeats: int = 1
+    unsorted_up_to: int = 0  # if not 0, the ids follow the grouping
 
     def verify(self, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> None:
         if not self.parts or not all(
@@ -70,6 +71,8 @@ class GemmSpec(KernelSpec, family="gemm"):
         ):
             raise VerifyException("expected 'parts', each with a 'b' and 'outputs', and no negative size")
         expect_tensors("grouping", self.grouping, inputs)
+        if self.unsorted_up_to:
+            expect_tensors("unsorted_up_to", [max(self.grouping, default=len(inputs)) + 1], inputs)
         if self.repeats < 1 or [rank(inputs[position]) for position in self.grouping] not in ([], [1], [1, 1]):
             raise VerifyException("expected 'grouping' to refer to one list or two, and 'repeats' to be positive")
         for factor in self.factors:
@@ -115,6 +118,8 @@ class GemmOp(RegionKernel):
     If it is `grouped`, the product is an `opf.grouped_matmul`, and the offsets follow the last B. An input of the
     epilogue that has rank 3 holds a row for each group, and reads as 0 in rows of no group. With `repeats`, a list
     `rows` follows the offsets, and row i of the left factor is `a[rows[i] / repeats]`, or 0 if there is no such row.
+    With `unsorted_up_to`, the ids of the `kernel.counting_sort` that made the offsets come next, and name each row's
+    group if that sort is skipped.
     """
 
     name = "kernel.gemm"
@@ -126,6 +131,7 @@ class GemmOp(RegionKernel):
     heads = opt_prop_def(ArrayAttr)
     grouped = opt_prop_def(UnitAttr)
     repeats = opt_prop_def(IntegerAttr)
+    unsorted_up_to = opt_prop_def(IntegerAttr)
     left = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
     right = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
     right_1 = FusedRegionDef(ops=(IndexOp, LoadOp), optional=True)
@@ -147,7 +153,11 @@ class GemmOp(RegionKernel):
         return F64 if self.accumulator is F64 else F32
 
     def main_operand_count(self) -> int:
-        return 1 + self.product_count + (self.grouped is not None) + (self.repeats is not None)
+        return self._grouping_positions().stop + (self.unsorted_up_to is not None)
+
+    def _grouping_positions(self) -> range:
+        first = 1 + self.product_count
+        return range(first, first + (self.grouped is not None) + (self.repeats is not None))
 
     @property
     def main_operands(self) -> Sequence[SSAValue]:
@@ -156,7 +166,7 @@ class GemmOp(RegionKernel):
     @property
     def grouping(self) -> Sequence[SSAValue]:
         """The offsets of a grouped product, and its `rows` if it has any."""
-        return self.main_operands[1 + self.product_count :]
+        return self.operands[1 + self.product_count : self._grouping_positions().stop]
 
     def grouping_options(self) -> dict[str, Attribute]:
         return {name: self.properties[name] for name in ("grouped", "repeats") if name in self.properties}
@@ -243,8 +253,9 @@ class GemmOp(RegionKernel):
             accumulator=self.accumulator,
             parts=tuple(parts),
             factors=tuple(factors),
-            grouping=tuple(range(len(self.factors), self.main_operand_count())),
+            grouping=tuple(self._grouping_positions()),
             repeats=self.option("repeats", 1),
+            unsorted_up_to=self.option("unsorted_up_to", 0),
         )
 
     def _check_products(self, shapes: Shapes) -> None:

@@ -337,7 +337,7 @@ def _gemm(op: kernel.GemmOp, frame: _Frame, *operands: Array) -> tuple[Array, ..
 
     a, *right = map(factor, operands, op.factor_regions())
     if op.grouping:
-        offsets, *rows = operands[len(op.factors) : op.main_operand_count()]
+        offsets, *rows = operands[len(op.factors) :][: len(op.grouping)]
         a = grouped.gathered(a, rows[0], op.option("repeats")) if rows else a
         products = [grouped.grouped_matmul(a, b, offsets) for b in right]
         operands = grouped.by_row(operands, op.epilogue.positions, offsets, len(a), len(right[0]))

@@ -10,6 +10,7 @@ from opfuse.backends.cuda.families import CUDA_KERNELS, TARGETS
 from opfuse.passes.attention.derive_block_masks import DeriveBlockMasks
 from opfuse.passes.attention.mask_operand import to_regions
 from opfuse.passes.experts.fuse_routing import FuseRouting
+from opfuse.passes.experts.skip_sort import mark_skippable_sorts
 from opfuse.passes.lower.lower_to_launch import expect_target, lower_to_launch
 from opfuse.text.module import functions
 
@@ -30,4 +31,6 @@ class LowerToCuda(ModulePass):
             to_regions(function)
         DeriveBlockMasks().apply(ctx, op)
         FuseRouting().apply(ctx, op)
+        for function in functions(op):
+            mark_skippable_sorts(function)
         lower_to_launch(op, CUDA_KERNELS, self.target)

@@ -58,7 +58,7 @@ def test_opfuses_loop_generates_eagers_tokens(compiler, family, implementation):
 def test_the_launches_after_the_router(family, implementation):
     """A shared expert has products of its own, which are not counted."""
     block = block_of(model_of(family, implementation, torch.bfloat16))
-    for tokens, routing in ((3, ["route_and_sort"]), (200, ["route", "counting_sort"])):
+    for tokens, routing in ((1, ["route"]), (3, ["route_and_sort"]), (200, ["route", "counting_sort"])):
         names = launches_of(block, torch.zeros(1, tokens, 64, dtype=torch.bfloat16))
         own = names[names.index(routing[0]) :]
         own = [name.partition("_")[0] for name in own[len(routing) :]]

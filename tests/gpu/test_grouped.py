@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import opfuse
+from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.cuda.driver.discovery import load_cupy
 from opfuse.backends.cuda.kernels.gemm.grouped import tensor_cores
 from tests.programs import ROOT, kernels_of, random, trace
+from tests.unit.test_plans import planner
 
 EXAMPLE = (ROOT / "examples" / "experts.mlir").read_text()
 OFFSETS = {  # for 300 rows and 5 groups
@@ -152,6 +154,26 @@ def example_arguments(tokens):
 @pytest.mark.parametrize("tokens", [1, 8, 9, 64, 65, 700])
 def test_the_example(run, tokens):
     run.check_text(EXAMPLE, *example_arguments(tokens))
+
+
+@pytest.mark.parametrize("element, picks", [("bf16", 6), ("f32", 32)])
+def test_one_tokens_choices_are_not_sorted(gpu, element, picks):
+    """The first is of no group, as when another rank holds that expert."""
+
+    def body(ops, x, logits, stack, bias):
+        ids = ops.reshape(ops.topk(logits, k=picks)[1], type=f"{picks}xi32")
+        chosen, order = ops.sort(ids, axis=0)
+        is_before = ops.compare(chosen, ops.iota(type="31x1xi32", axis=0), predicate="lt")
+        offsets = ops.reduce(ops.cast(is_before, to="i32"), kind="sum", axes=[1])
+        rows = ops.take(x, ops.div(order, ops.constant(picks, "i32")), axis=0)
+        y = ops.add(ops.grouped_matmul(rows, stack, offsets), ops.take(bias, chosen, axis=0))
+        return ops.put(y, order, y, axis=0)
+
+    logits = random("1x40xf32")
+    logits[0, 35] = 9
+    arguments = random(f"1x128x{element}"), logits, weights(f"30x128x72x{element}"), random(f"30x72x{element}")
+    gpu.check(body, *arguments)
+    assert any("UnsortedGroups" in each.instance for each in planner(body, *arguments).main_plan(DeviceInfo()).variants)
 
 
 def test_a_row_of_nan_harms_no_other(run):

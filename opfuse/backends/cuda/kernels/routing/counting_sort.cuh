@@ -21,24 +21,54 @@ template <class Id, class Position, int THREADS_, int MOST> struct SortInBlock {
   using Params = CountingSortParams<Id, Position>;
   using Key = Either<sizeof(Id) == 8, i64, i32>;
 
-  static DEV void sort(const Params& p) {
-    __shared__ Key ids[MOST];
-    const int count = int(p.count);
-    for (int i = threadIdx.x; i < count; i += THREADS) ids[i] = p.id(i);
-    __syncthreads();
-    for (int task = threadIdx.x; task <= count + int(p.groups); task += THREADS) {
-      const bool is_id = task < count;
-      const Key own = is_id ? ids[task] : task - count;
-      const int ties = is_id ? task : 0, first = least(task / 32 * 32, ties);  // an equal id before `ties` comes first
-      int before = 0;
-#pragma unroll 8
-      for (int i = 0; i < first; ++i) before += ids[i] <= own;
-#pragma unroll 8
-      for (int i = first; i < count; ++i) before += ids[i] < own;
-      for (int i = first; i < ties; ++i) before += ids[i] == own;
-      if (is_id) p.place(task, Id(own), before);
-      else p.set_offset(task - count, before);
+  static constexpr int RUN = 8;
+  struct alignas(16) Run {
+    Key at[RUN];
+  };
+
+  template <class Test> static DEV int count_in(const Run* runs, int first, int end, Test test) {
+    int counts[2] = {};
+#pragma unroll 2
+    for (int i = first; i < end; ++i) {
+      const Run run = runs[i];
+#pragma unroll
+      for (int j = 0; j < RUN; ++j) counts[j % 2] += test(run.at[j]);
     }
+    return counts[0] + counts[1];
+  }
+
+  static DEV void sort(const Params& p) {
+    constexpr Key GREATEST = Key(~Bits<Key>(0) >> 1);  // which is before nothing
+    __shared__ Run runs[MOST / RUN];
+    const int count = int(p.count), padded = ceil_div(count, 32) * 32, lane = threadIdx.x % 32;
+    for (int i = threadIdx.x; i < padded; i += THREADS) runs[i / RUN].at[i % RUN] = i < count ? p.id(i) : GREATEST;
+    __syncthreads();
+    for (int task = threadIdx.x; task - lane <= padded + int(p.groups); task += THREADS) {
+      const bool is_id = task < padded;
+      const Key own = is_id ? runs[task / RUN].at[task % RUN] : task - padded;
+      const int tied = is_id ? (task - lane) / RUN : 0;  // the runs in which an equal id comes first
+      const int before = count_in(runs, 0, tied, [&](Key id) { return id <= own; }) +
+                         count_in(runs, tied, ceil_div(count, RUN), [&](Key id) { return id < own; }) +
+                         __popc(__match_any_sync(ALL_LANES, own) & (1u << lane) - 1);
+      if (task < count) p.place(task, Id(own), before);
+      else if (!is_id && own <= p.groups) p.set_offset(int(own), before);
+    }
+  }
+
+  static DEV void run(const Params& p) {
+    wait_for_previous_kernel();
+    sort(p);
+  }
+};
+
+// What is left of a sort that is skipped: the order in which the ids already stand.
+template <class Id, class Position, int THREADS_> struct KeepOrder {
+  static constexpr int THREADS = THREADS_, BLOCKS_PER_SM = 1;
+  using Params = CountingSortParams<Id, Position>;
+
+  static DEV void sort(const Params& p) {
+    for (int i = threadIdx.x; i < p.count; i += THREADS)
+      *p.order.template address<Position>({i}) = *p.inverse.template address<Position>({i}) = i;
   }
 
   static DEV void run(const Params& p) {

@@ -60,6 +60,10 @@ def plan_route(plan: Plan, kernel: Kernel[RouteSpec]) -> None:
     )
 
 
+def _is_skipped(kernel: Kernel[CountingSortSpec]) -> bool:
+    return 0 < kernel.tensors()[0].count <= kernel.spec.unsorted_up_to
+
+
 def _sorting(kernel: Kernel[CountingSortSpec], warps: int) -> tuple[str, CountingSortParams]:
     """Returns the sort by one block of that many warps or, with none, by a block for each group."""
     (ids,), (values, order, inverse, offsets) = kernel.tensors(), (Operand.of(view, 1) for view in kernel.outputs)
@@ -67,6 +71,8 @@ def _sorting(kernel: Kernel[CountingSortSpec], warps: int) -> tuple[str, Countin
         raise DeviceLimitError(f"a counting sort on the GPU takes {_MAX_IDS:,} ids at most")
     types, groups = (ids.element, kernel.outputs[1].element), kernel.outputs[3].count - 1
     name = instance("SortInBlock", *types, 32 * warps, _MAX_IN_BLOCK) if warps else instance("SortByGroup", *types)
+    if _is_skipped(kernel):
+        name = instance("KeepOrder", *types, 32 * warps)
     return name, CountingSortParams(
         ids=Operand.of(ids, 1),
         values=values,
@@ -82,7 +88,8 @@ def plan_sort(plan: Plan, kernel: Kernel[CountingSortSpec]) -> None:
     is_small = kernel.tensors()[0].count <= _MAX_IN_BLOCK
     name, params = _sorting(kernel, _MANY_WARPS * is_small)
     blocks = 1 if is_small else params.groups + 2
-    plan.launch("counting_sort", _SORT, "", name, blocks=blocks, threads=32 * _MANY_WARPS, params=params)
+    title = "keep_order" if _is_skipped(kernel) else "counting_sort"
+    plan.launch(title, _SORT, "", name, blocks=blocks, threads=32 * _MANY_WARPS, params=params)
 
 
 def plan_with_routing(plan: Plan, routing: Kernel[Any], kernel: Kernel[CountingSortSpec]) -> None:
@@ -93,7 +100,7 @@ def plan_with_routing(plan: Plan, routing: Kernel[Any], kernel: Kernel[CountingS
         warps = _FEW_WARPS if tokens <= _FEW_WARPS else _MANY_WARPS
         (first, own), (second, others) = _routing(routing, warps), _sorting(kernel, warps)
         plan.launch(
-            f"{routing.name}_and_sort",
+            routing.name if _is_skipped(kernel) else f"{routing.name}_and_sort",
             _ROUTE,
             routing.source,
             instance("RouteAndSort", first, second),

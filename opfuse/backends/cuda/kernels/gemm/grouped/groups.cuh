@@ -13,6 +13,22 @@ struct GroupTile {
   u32 across;  // which tile of that row
 };
 
+// Runs the epilogue on a row of no group, where the products and the inputs by group are 0.
+template <class Body> DEV void finish_ungrouped(const GroupParams<Body>& p, i64 row) {
+  using Epilogue = EpilogueVector<Body, 1, 0>;
+#pragma unroll 1
+  for (i64 column = threadIdx.x; column < p.epilogue.sizes()[3]; column += blockDim.x) {
+    const i64 where[] = {0, 0, row, column};
+    Epilogue own;
+    own.load(p.epilogue, where);
+    static_for<Epilogue::INPUTS>([&](auto i) {
+      if (p.inputs_by_group >> i & 1) get<i>(own.points[0].inputs) = 0;
+    });
+    own.compute([](int, int) { return typename Epilogue::Accumulator(0); });
+    own.store(p.epilogue, where, 0);
+  }
+}
+
 // A table for up to 32 * PER_LANE - 1 groups. Tiles are numbered group by group, and within a group down the columns
 // of one band after another, so that those which run together share their loads in L2.
 template <class Body, int PER_LANE> struct Groups {
@@ -76,20 +92,31 @@ template <class Body, int PER_LANE> struct Groups {
 #pragma unroll 8
     for (int i = first; i < first + PER_LANE; ++i) first_rows[i] += earlier;
   }
+};
 
-  // Runs the epilogue on a row of no group, where the products and the inputs by group are 0.
-  static DEV void finish_ungrouped(const Params& p, i64 row) {
-    using Epilogue = EpilogueVector<Body, 1, 0>;
-#pragma unroll 1
-    for (i64 column = threadIdx.x; column < p.epilogue.sizes()[3]; column += blockDim.x) {
-      const i64 where[] = {0, 0, row, column};
-      Epilogue own;
-      own.load(p.epilogue, where);
-      static_for<Epilogue::INPUTS>([&](auto i) {
-        if (p.inputs_by_group >> i & 1) get<i>(own.points[0].inputs) = 0;
-      });
-      own.compute([](int, int) { return typename Epilogue::Accumulator(0); });
-      own.store(p.epilogue, where, 0);
+// The same for up to 32 rows that were not sorted. The offsets are each row's group, and each row is a row of tiles.
+template <class Body, class Id> struct UnsortedGroups {
+  using Params = GroupParams<Body>;
+
+  int rows[32], groups[32];  // of the rows that have a group
+  u32 grouped;               // a bit for each of those
+
+  DEV void prepare(const Params& p) {
+    if (const int row = threadIdx.x; row < 32) {
+      const i64 id = row < p.rows ? i64(*p.offsets.template address<Id>({row})) : -1;
+      const u32 found = __ballot_sync(ALL_LANES, u64(id) < u64(p.groups)), place = __popc(found & (1u << row) - 1);
+      if (found >> row & 1) rows[place] = row, groups[place] = int(id);
+      if (row == 0) grouped = found;
     }
+    __syncthreads();
+    for (u32 row = blockIdx.x; row < u32(p.rows); row += gridDim.x)
+      if (!(grouped >> row & 1)) finish_ungrouped(p, row);
+  }
+
+  DEV u32 count(const Params& p) const { return __popc(grouped) * u32(p.across.size); }
+
+  DEV GroupTile locate(const Params& p, u32 index) const {
+    const u32 place = index / p.across;
+    return {groups[place], rows[place], rows[place] + 1, index % p.across};
   }
 };

@@ -23,6 +23,7 @@ _BAND_ROWS = 2048
 
 class GroupParams(Struct):
     offsets: Annotated[Operand, "Operand<1>"]
+    groups: int
     rows: int
     tile_rows: Divisor
     band_rows: Divisor  # of tiles
@@ -46,11 +47,12 @@ class Grouped:
     """A product whose outer batches are its groups. A and the outputs are broadcast along them."""
 
     problem: Problem
-    offsets: View
+    offsets: View  # or each row's group, if they are not sorted
     inputs_by_group: int
     source: View  # the matrix that A's rows come from
     rows: View | None  # which of them, if they are gathered; `problem.a` then gives only sizes
     repeats: int
+    is_sorted: bool
 
     @staticmethod
     def of(kernel: Kernel[GemmSpec]) -> "Grouped":
@@ -73,7 +75,9 @@ class Grouped:
             [batched(given[position], m, n) for position in part.outputs],
         )
         by_group = sum((len(given[position].shape) == 3) << number for number, position in enumerate(part.inputs))
-        return Grouped(problem, offsets, by_group, source, rows[0] if rows else None, kernel.spec.repeats)
+        is_sorted = m > kernel.spec.unsorted_up_to
+        offsets = offsets if is_sorted else given[kernel.spec.grouping[-1] + 1]
+        return Grouped(problem, offsets, by_group, source, rows[0] if rows else None, kernel.spec.repeats, is_sorted)
 
     @property
     def groups(self) -> int:
@@ -85,13 +89,13 @@ class Grouped:
 
     def most_tile_rows(self, height: int) -> int:
         """Returns the most rows of tiles that any offsets can give."""
-        used = min(self.groups, self.m)
+        used = min(self.groups, self.m) if self.is_sorted else self.m
         return used + (self.m - used) // height
 
     def usual_tile_rows(self, height: int) -> float:
         """Returns the expected number, if each row picks its group at random. A token's k rows pick different ones."""
         mean = self.m / self.groups
-        if mean <= 1 / 8:
+        if mean <= 1 / 8 or not self.is_sorted:
             return self.m
         spread, least = math.sqrt(2 * mean), max(int((mean - 6 * math.sqrt(mean)) // height), 0)
         beyond = range(least + 1, int((mean + 6 * math.sqrt(mean)) // height) + 1)
@@ -100,16 +104,19 @@ class Grouped:
 
     @property
     def table_bytes(self) -> int:
-        return 8 * max(power_of_two(self.groups + 1), 32)
+        return 8 * max(power_of_two(self.groups + 1), 32) if self.is_sorted else 8 * 32 + 16
 
     @property
     def table(self) -> str:
         """The C++ type of the table of groups."""
+        if not self.is_sorted:
+            return instance("UnsortedGroups", self.problem.body, self.offsets.element)
         return instance("Groups", self.problem.body, self.table_bytes // 256)
 
     def params(self, tile_rows: int, across: int) -> GroupParams:
         return GroupParams(
             offsets=Operand.of(self.offsets, 1),
+            groups=self.groups,
             rows=self.m,
             tile_rows=Divisor.of(tile_rows),
             band_rows=Divisor.of(max(_BAND_ROWS // tile_rows, 1)),
