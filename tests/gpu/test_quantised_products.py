@@ -227,7 +227,13 @@ def test_f32_keeps_its_precision(gpu, force, name, m, k):
 @pytest.mark.parametrize("picks, is_gated", [(2, True), (1, False)])
 @pytest.mark.parametrize(
     "name, codes_of_a, pattern",
-    [("mxfp4", None, MMA), ("int4", None, STAGES), ("fp8_blocks", None, MMA), ("fp8_blocks", E4M3, r"\w+1x1")],
+    [
+        ("mxfp4", None, MMA),
+        ("mxfp4", None, WGMMA),
+        ("int4", None, STAGES),
+        ("fp8_blocks", None, MMA),
+        ("fp8_blocks", E4M3, r"\w+1x1"),
+    ],
 )
 def test_groups_of_rows(gpu, force, name, codes_of_a, pattern, picks, is_gated):
     skip_before_hopper(gpu, pattern)
@@ -237,3 +243,14 @@ def test_groups_of_rows(gpu, force, name, codes_of_a, pattern, picks, is_gated):
     offsets = np.int32([3, 4, 4, 11, 150, 150, 170, 171, 280, 297])
     of_a = [codes(type, 7) for type in types[2:4]] if codes_of_a else [random(types[2])]
     gpu.check(body, order, offsets, *of_a, *FORMATS[name].stored(9 * 256, 384))
+
+
+@pytest.mark.parametrize("name, k, is_gated", [("mxfp4", 2880, True), ("int4_zeros", 640, False), ("nf4", 128, True)])
+def test_narrow_codes_are_staged_for_groups_of_few_rows(gpu, force, name, k, is_gated):
+    force(r"mma_8x\w+staged")
+    body, types = experts(name, 12, 2, 9, 144, k, is_gated)
+    order, offsets = (
+        np.random.default_rng(0).permutation(np.arange(24, dtype=np.int32)),
+        np.int32([1, 2, 2, *range(13, 20)]),
+    )
+    gpu.check(body, order, offsets, random(types[2]), *FORMATS[name].stored(9 * 144, k))

@@ -7,6 +7,9 @@
 //   look_up(p, line, k, raw, tables)           starts any loads whose addresses come from those
 //   decode(p, line, k, raw, tables, decoded)
 //
+// fetch<false>() leaves out the loads of 16 bytes, for each of which each_vector(p, line, k, raw, step) calls
+// step(its words in raw, its address). Any thread may call that too.
+//
 // One that HAS_SHORTCUT also has a quicker decode_usual(), which gives the same if is_usual(p, line, k, raw, tables).
 #pragma once
 #include "kernels/gemm/tile.cuh"

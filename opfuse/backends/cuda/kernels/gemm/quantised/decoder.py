@@ -34,6 +34,7 @@ class Decoder:
     spread: int  # how far apart the two values of a pair are
     words: int  # the registers that hold a fetched patch
     loads: int
+    vectors: int  # those of 16 bytes
     late_loads: int  # those that wait for another
     instructions: int  # an estimate
     tables: int  # that each thread holds
@@ -84,7 +85,13 @@ def decoder_of(factor: Factor, lines: int, depth: int, is_dealt: bool = False, m
     body = "".join(f"  {line}\n" for line in members)
     name = "Decoder_" + hashlib.sha256((base + body).encode()).hexdigest()[:8]  # equal decoders are one type
     source = f"\nstruct {name} : {base} {{\n{body}}};\n"
-    costs = patch.words, len(patch.fetches), len(patch.late_loads), instructions
+    costs = (
+        patch.words,
+        len(patch.fetches),
+        sum(x.is_vector for x in patch.fetches),
+        len(patch.late_loads),
+        instructions,
+    )
     return Decoder(name, source, lines, depth, is_dealt, spread, *costs, source.count("NibbleTable"))
 
 
@@ -142,10 +149,16 @@ def _members(patch: Patch, spread: int) -> tuple[list[str], int]:
         tables.lines.append(f"tables.entries[{number}] = {tables.scalar(entry)};")
         if number in decode.nibble_tables:
             tables.lines.append(f"tables.nibbles[{number}] = NibbleTable::of<{decode.wide}>(tables.entries[{number}]);")
-    fetches = [_fetch(patch, fetch, first) for fetch, first in patch.fetches.items()]
+    fetches = ["if (WITH_VECTORS) " * each.is_vector + _fetch(patch, each, at) for each, at in patch.fetches.items()]
+    vectors = [
+        f"step(raw.words + {at}, {_address(patch, each)});" for each, at in patch.fetches.items() if each.is_vector
+    ]
     return [
         *function("tabulate(const Params& p, Tables& tables)", tables.lines),
+        "template <bool WITH_VECTORS = true>",
         *function(f"fetch({origin}, Raw& raw)", fetches),
+        "template <class Step>",
+        *function(f"each_vector({origin}, Raw& raw, Step step)", vectors),
         *function(f"look_up({origin}, Raw& raw, const Tables& tables)", look_up.lines),
         *function(f"decode({fetched}, Decoded& decoded)", decode.lines),
         *shortcut,

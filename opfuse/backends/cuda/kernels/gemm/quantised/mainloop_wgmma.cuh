@@ -7,7 +7,8 @@
 
 // Copies A with K in the order that the main loop takes it. wgmma deals pairs of values round the lanes of a quad, but
 // each lane decodes DEPTH consecutive values of B, unless B was stored in that order.
-template <int DEPTH, int SPREAD> struct InterleaveK {
+// It also does any gather of the rows.
+template <int DEPTH, int SPREAD, class Index> struct InterleaveK {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 1;
 
   struct Params {
@@ -18,13 +19,15 @@ template <int DEPTH, int SPREAD> struct InterleaveK {
     const u32 vector = blockIdx.x * THREADS + threadIdx.x;
     u32 at[4];
     unravel<0, 4>(vector, p.vectors, at);
-    const u32 first = at[3] / (DEPTH / 2) * 2 * DEPTH;
-    const u32* pairs = reinterpret_cast<u32*>(p.source.template address<u16>({at[0], at[1], at[2]})) + first;
-    auto pair_of = [&](int lane) {
-      return spread_pair<SPREAD>(at[3] % (DEPTH / 2), [&](int i) { return pairs[lane * DEPTH / 2 + i]; });
-    };
     wait_for_previous_kernel();
-    if (at[0] < p.vectors[0].size) p.target[vector] = {pair_of(0), pair_of(1), pair_of(2), pair_of(3)};
+    if (at[0] >= p.vectors[0].size) return;
+    int row = at[2];
+    const u32 kept = p.picks.template locate<Index>(row) ? ~0u : 0, first = at[3] / (DEPTH / 2) * 2 * DEPTH;
+    const u32* pairs = reinterpret_cast<u32*>(p.source.template address<u16>({at[0], at[1], u32(row)})) + first;
+    auto pair_of = [&](int lane) {
+      return spread_pair<SPREAD>(at[3] % (DEPTH / 2), [&](int i) { return pairs[lane * DEPTH / 2 + i] & kept; });
+    };
+    p.target[vector] = {pair_of(0), pair_of(1), pair_of(2), pair_of(3)};
   }
 };
 
@@ -99,7 +102,9 @@ template <int ROWS_, int COLUMNS_, int PRODUCTS, int SLICES_, int DEPTH, int STA
         if (AHEAD && slot % BATCH == 0) fetch(slot + BATCH, k + BATCH * STRIDE + B::zero_after(raw[slot], tile.k_end));
         typename B::Decoded decoded;
         u32 fragments[2 * DEPTH / 2];
-        b.decode(factor, k + in_step, raw[slot], tables, decoded);
+        if (b.is_usual(factor, k + in_step, raw[slot], tables))
+          b.template decode<true>(factor, k + in_step, raw[slot], tables, decoded);
+        else b.decode(factor, k + in_step, raw[slot], tables, decoded);
 #pragma unroll
         for (int i = 0; i < STEP / 16; ++i) B::fragment(decoded, 0, 2 * i, ~0u, fragments + 4 * i);
         wgmma::pin(fragments);
@@ -127,12 +132,14 @@ template <int ROWS_, int COLUMNS_, int PRODUCTS, int SLICES_, int DEPTH, int STA
     const int warp = shuffle(int(threadIdx.x / 32), 0), product = warp % TEAM_WARPS / (COLUMNS / 16);
     if (threadIdx.x < SLICES * STAGES) shared.full[threadIdx.x].init(1), shared.readers[threadIdx.x] = 0;
     if (warp == 1 && elect_one()) p.a.prefetch_descriptor();
+    fence_for_async_reads();  // the stages may have held the previous tile's sums
     __syncthreads();
     f32 sums[ROWS / 2] = {};
     b.with_decoder(PRODUCTS == 2 && product, [&](auto decoder, const auto& params) {
       multiply<decltype(decoder)>(p, params, b_is_settled, tile, shared, warp, sums);
     });
     __syncthreads();
+    if (threadIdx.x < SLICES * STAGES) shared.full[threadIdx.x].invalidate();
     shared.sums[product * SLICES + warp / TEAM_WARPS].store(column_of(warp), sums);
   }
 };

@@ -65,6 +65,10 @@ class Fetch:
     def words(self) -> int:
         return -(-self.bytes // 4)
 
+    @property
+    def is_vector(self) -> bool:
+        return self.bytes == ALIGNMENT
+
 
 @dataclass
 class Patch:

@@ -36,6 +36,8 @@ class _Stored:
         reading = sum(each.element.bytes_for(each.lines * each.k) for each in self.factors.values()) / 4000
         rate = (750_000 if plan.device.is_hopper else 320_000) / (8 if products[0].problem.a.element is F32 else 1)
         multiplying = sum(each.flops for each in products) / rate
+        if grouped := products[0].grouped:  # whose last tiles are partial
+            multiplying *= 1.15 * 128 * grouped.usual_tile_rows(128) / max(grouped.m, 1)
         yield self, 3000 + (storing + max(reading, multiplying)) * 132 / plan.device.multiprocessors
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Protocol
 
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div
 from opfuse.backends.base.views import View
+from opfuse.backends.cuda.kernels.domain import Divisor
 from opfuse.backends.cuda.kernels.gemm import configs, reduction
 from opfuse.backends.cuda.kernels.gemm.grouped.groups import Grouped
 from opfuse.backends.cuda.kernels.gemm.problem import Problem, problems_of
@@ -20,7 +21,7 @@ from opfuse.backends.cuda.kernels.gemm.tensor_cores import (
     sizes_of,
 )
 from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling
-from opfuse.backends.cuda.params import Struct
+from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.dialects.kernel import GemmSpec
 
 
@@ -33,6 +34,21 @@ class FactorsOfB(Struct):
     @staticmethod
     def of(factors: Sequence[Factor], stand_ins: Sequence[View]) -> "FactorsOfB":
         return FactorsOfB(first=factors[0].params(stand_ins[0]), second=factors[-1].params(stand_ins[-1]))
+
+
+class RowPicks(Struct):
+    """Which row of the stored A each row of a product is: `RowPicks` of transposed.cuh."""
+
+    rows: Annotated[Operand, "Operand<1>"]  # if they are gathered
+    indices: int  # how many of them pick a row
+    repeats: Divisor
+
+    @staticmethod
+    def of(product: "Product") -> "RowPicks":
+        rows, repeats = (product.grouped.rows, product.grouped.repeats) if product.grouped else (None, 1)
+        return RowPicks(
+            rows=Operand.of(rows, 1), indices=product.stored_a.shape[2] * repeats, repeats=Divisor.of(repeats)
+        )
 
 
 @dataclass(frozen=True)
@@ -53,6 +69,15 @@ class Product:
     def stored_a(self) -> View:
         """A before any gather of its rows, with each broadcast batch axis cut to size 1."""
         return self.grouped.source.with_axis(0).with_axis(0) if self.grouped else self.problem.a.unbroadcast(2)
+
+    @property
+    def index_type(self) -> object:
+        """The C++ type of the list of A's rows, or void if they are in order."""
+        return self.grouped.rows.element if self.grouped and self.grouped.rows else "void"
+
+    @property
+    def can_pick_rows(self) -> bool:
+        return not self.grouped or 0 < self.grouped.source.shape[0] * self.grouped.repeats < 2**31
 
     @property
     def usual_rows(self) -> int:

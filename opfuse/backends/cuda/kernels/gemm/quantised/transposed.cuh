@@ -36,9 +36,14 @@ template <class Decoder, int LINES_> struct DecodedLines {
     return zero;
   }
 
-  DEV void fetch(const Params& p, int k, Raw& raw) const {
+  template <bool WITH_VECTORS = true> DEV void fetch(const Params& p, int k, Raw& raw) const {
 #pragma unroll
-    for (int i = 0; i < PATCHES; ++i) Decoder::fetch(p, at[i], k, raw[i]);
+    for (int i = 0; i < PATCHES; ++i) Decoder::template fetch<WITH_VECTORS>(p, at[i], k, raw[i]);
+  }
+
+  template <class Step> DEV void each_vector(const Params& p, int k, Raw& raw, Step step) const {
+#pragma unroll
+    for (int i = 0; i < PATCHES; ++i) Decoder::each_vector(p, at[i], k, raw[i], step);
   }
 
   DEV void look_up(const Params& p, int k, Raw& raw, const typename Decoder::Tables& tables) const {
@@ -46,10 +51,14 @@ template <class Decoder, int LINES_> struct DecodedLines {
     for (int i = 0; i < PATCHES; ++i) Decoder::look_up(p, at[i], k, raw[i], tables);
   }
 
+  // Returns whether the whole warp may take the decoder's shortcut, if it has one.
   DEV bool is_usual(const Params& p, int k, const Raw& raw, const typename Decoder::Tables& tables) const {
     bool holds = true;
+    if constexpr (Decoder::HAS_SHORTCUT) {
 #pragma unroll
-    for (int i = 0; i < PATCHES; ++i) holds &= Decoder::is_usual(p, at[i], k, raw[i], tables);
+      for (int i = 0; i < PATCHES; ++i) holds &= Decoder::is_usual(p, at[i], k, raw[i], tables);
+      holds = __all_sync(ALL_LANES, holds);
+    }
     return holds;
   }
 
@@ -58,7 +67,7 @@ template <class Decoder, int LINES_> struct DecodedLines {
                   Decoded& decoded) const {
 #pragma unroll
     for (int i = 0; i < PATCHES; ++i)
-      if constexpr (IS_USUAL) Decoder::decode_usual(p, at[i], k, raw[i], tables, decoded[i]);
+      if constexpr (IS_USUAL && Decoder::HAS_SHORTCUT) Decoder::decode_usual(p, at[i], k, raw[i], tables, decoded[i]);
       else Decoder::decode(p, at[i], k, raw[i], tables, decoded[i]);
   }
 
@@ -68,6 +77,23 @@ template <class Decoder, int LINES_> struct DecodedLines {
     for (int i = 0; i < 4; ++i)
       registers[i] =
           bits_of(decoded[(line + i % 2) / Decoder::LINES][(line + i % 2) % Decoder::LINES][word + i / 2]) & kept;
+  }
+};
+
+struct RowPicks {
+#include "kernels/gemm/quantised/products.py:RowPicks"
+
+  // Turns a row of the product into one of the stored A. If it picks none, this gives row 0, and returns false.
+  // Index is the type of the list of rows, or void if they are in order.
+  template <class Index> DEV bool locate(int& row) const {
+    if constexpr (!is_same<Index, void>) {
+      const i64 index = *rows.address<Index>({row});
+      const bool exists = u64(index) < u64(indices);
+      row = exists ? u32(index) / repeats : 0;
+      return exists;
+    } else {
+      return true;
+    }
   }
 };
 
@@ -129,9 +155,8 @@ struct TransposedGemm {
   // Runs the epilogue on the tile. sums_at(product, coordinates) returns a vector's accumulators, once the block has
   // met. A batch's loads have no branch between them, so that they are in flight together.
   template <class SumsAt> static DEV void finish(const Params& p, const GemmWorkTile& tile, SumsAt sums_at) {
-    constexpr int BATCH = least(ceil_div(ROWS * ACROSS, THREADS), Body::Inputs::COUNT > 3 || GATHERS ? 2
-                                                                  : ROWS > 32                        ? 8
-                                                                                                     : 4);
+    constexpr int MOST = Body::Inputs::COUNT > 3 || GATHERS ? 2 : ROWS > 32 ? 8 : 4;
+    constexpr int BATCH = least(ceil_div(ROWS * ACROSS, THREADS), MOST);
 #pragma unroll 1
     for (int first = 0; first < rows_of(tile) * ACROSS; first += BATCH * THREADS) {
       Epilogue vectors[BATCH];

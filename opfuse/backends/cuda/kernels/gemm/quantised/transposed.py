@@ -55,7 +55,7 @@ class Transposed(ABC):
         """Returns one for each B that the main loop can decode."""
 
     @abstractmethod
-    def readable(self, plan: Plan, a: View) -> View:
+    def readable(self, plan: Plan, product: Product) -> View:
         """Returns A in a form that the main loop can load."""
 
     @abstractmethod
@@ -112,7 +112,7 @@ class Transposed(ABC):
 
     def launch(self, plan: Plan, products: Sequence[Product]) -> None:
         first, kernels, blocks, counters = products[0].problem, [], 0, 0
-        readable = {a: self.readable(plan, a) for a in dict.fromkeys(each.stored_a for each in products)}
+        readable = {a: self.readable(plan, each) for a, each in {x.stored_a: x for x in products}.items()}
         for product in products:
             tiles, loop = self._scheduler(plan, product, blocks), self.mainloop(product, readable[product.stored_a])
             kernels.append(self._kernel(plan, product, tiles, loop, counters))
@@ -156,7 +156,8 @@ class Transposed(ABC):
             counters=plan.counters(first_counter + self.counters(problem)) if gathers else None,
             first_counter=first_counter,
         )
-        widest = math.gcd(4, problem.head, problem.partner if problem.partner > 1 else 0)
+        is_large = self.warps <= 8 and self.rows * self.columns >= 2048 * self.warps and not (gathers or problem.mixing)
+        widest = math.gcd(8 if is_large else 4, problem.head, problem.partner if problem.partner > 1 else 0)
         width = widest if problem.mixing else min(widest, max(self.rows * self.columns // (32 * self.warps), 1))
         parts = tiles.instance, loop.instance, decoders[0].name, decoders[-1].name, vector_epilogue(problem, width)
         return Component(
