@@ -4,7 +4,7 @@ Humming and DeepGEMM join in if `humming-kernels` and `sgl-deep-gemm` are instal
 """
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,6 +19,11 @@ GROUP, FP8 = 128, torch.float8_e4m3fn
 FP8_SHAPES = [(4096, 4096, 4096), (4096, 7168, 16384), (512, 4096, 4096), (64, 14336, 4096), (1, 14336, 4096)]
 INT4_SHAPES = [(m, n, 4096) for n in (14336, 4096) for m in (1, 16, 64, 256, 4096)]
 ROW_COUNTS = [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096]
+FORMATS = {  # the example, the arguments that are constants, and options
+    **{name: (name, (), {}) for name in ("compressed_tensors", "gptq", "awq", "mxfp4", "nf4", "int8")},
+    "awq, constant": ("awq", ("qweight", "qzeros", "scales"), {}),
+    "compressed_tensors, target sm_80": ("compressed_tensors", (), {"target": "sm_80"}),
+}
 _EXAMPLES = Path(__file__).parent.parent / "examples" / "quantised"
 _BF16 = {"bias": "tensor<?xbf16>", "residual": "tensor<?x?xbf16>"}
 
@@ -179,13 +184,22 @@ def format_rows(n: int = 14336, k: int = 4096) -> Iterator[dict[str, object]]:
     dense = input_sets(lambda: [normal(n, k)])
     times = {f"M = {m}": race({"": lambda w, a=normal(m, k): a @ w.T}, dense)[""] for m in counts}  # noqa: B008
     yield {"weight": "bf16, by cuBLAS", **times}
-    for name in ("compressed_tensors", "gptq", "awq", "mxfp4", "nf4", "int8"):
-        program = opfuse.compile((_EXAMPLES / f"{name}.mlir").read_text())
-        sets = input_sets(lambda name=name: _stored(name, n, k))
+    for label, (name, constants, options) in FORMATS.items():
+        text, weights = (_EXAMPLES / f"{name}.mlir").read_text(), input_sets(partial(_stored, name, n, k))
+        if constants:
+            sets = [[opfuse.compile(text, constants=dict(zip(constants, each, strict=True)))] for each in weights]
+        else:
+            program = opfuse.compile(text, **options)
+            sets = [[partial(with_weights, program, each)] for each in weights]
         dtype = torch.float16 if name in ("gptq", "awq") else torch.bfloat16
-        weight = program(torch.eye(k, dtype=dtype, device="cuda"), *sets[0]).float()
+        weight = sets[0][0](torch.eye(k, dtype=dtype, device="cuda")).float()
         for m in counts:
             a = normal(m, k, dtype=dtype)
-            check(program(a, *sets[0]), a.float() @ weight, 2e-2)
-            times[f"M = {m}"] = race({"": lambda *stored, a=a, program=program: program(a, *stored)}, sets)[""]
-        yield {"weight": name, **times}
+            first, *_ = [layer(a) for (layer,) in sets]  # a program with constants repacks them at its first call
+            check(first, a.float() @ weight, 2e-2)
+            times[f"M = {m}"] = race({"": lambda layer, a=a: layer(a)}, sets)[""]
+        yield {"weight": label, **times}
+
+
+def with_weights(program: Contender, weights: Inputs, x: torch.Tensor) -> torch.Tensor:
+    return program(x, *weights)

@@ -1,22 +1,25 @@
 """Times a mixture-of-experts block whose weights are quantised, from the router to the residual."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
 from xdsl.ir import SSAValue
 
 import opfuse
-from benchmarks.experts import QWEN
+from benchmarks.experts import MIXTRAL, QWEN, Block
 from benchmarks.measure import Contender, Inputs, check, normal, race
-from benchmarks.quantised import FP8, GROUP, random_scales, random_words, spread
+from benchmarks.quantised import FP8, GROUP, random_scales, random_words, spread, with_weights
 from opfuse import build
 
+GPT_OSS, DEEPSEEK = Block("gpt-oss-20b", 2880, 2880, 4, 32), Block("DeepSeek-V2-Lite", 2048, 1408, 6, 64)
+CASES = [(QWEN, "fp8"), (QWEN, "mxfp4"), (GPT_OSS, "mxfp4"), (DEEPSEEK, "fp8"), (MIXTRAL, "fp8")]
 _FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 _E8M0 = np.append(2.0 ** np.arange(-127, 128), np.nan)
 
 
+@cache
 def _experts_program(format: str, experts: int, hidden: int, inner: int, picks: int) -> Contender:
     """Returns examples/experts.mlir with each expert's weights as [out, in], in that format."""
 
@@ -59,39 +62,37 @@ def _experts_program(format: str, experts: int, hidden: int, inner: int, picks: 
     )
 
 
-def _expert_weights(format: str, experts: int, n: int, k: int) -> tuple[Inputs, torch.Tensor]:
-    """Returns random weights as they are stored, and in bf16."""
+def _expert_weight(format: str, n: int, k: int) -> Inputs:
+    """Returns a random weight's codes and scales, and its values in bf16."""
     if format == "fp8":
-        codes, scales = normal(experts * n, k, dtype=FP8), random_scales(experts * n // GROUP, k // GROUP) * 2
-        wide = codes.bfloat16().mul_(spread(scales, codes))
-    else:
-        codes, scales = (
-            random_words(experts * n, k // 2, dtype=torch.uint8),
-            random_words(experts * n, k // 32, dtype=torch.uint8) % 2 + 119,
-        )
-        table, powers = torch.tensor(_FP4, device="cuda").bfloat16(), (scales.float() - 127).exp2().bfloat16()
-        wide = torch.cat([table[torch.stack([some & 15, some >> 4], -1).int()] for some in codes.chunk(16)])
-        wide = wide.view(-1, k // 32, 32).mul_(powers[..., None])
-    return [each.unflatten(0, (experts, -1)) for each in (codes, scales)], wide.view(experts, n, k)
+        codes, scales = normal(n, k, dtype=FP8), random_scales(n // GROUP, k // GROUP) * 2
+        return codes, scales, codes.bfloat16().mul_(spread(scales, codes))
+    codes, scales = random_words(n, k // 2, dtype=torch.uint8), random_words(n, k // 32, dtype=torch.uint8) % 2 + 119
+    values = torch.tensor(_FP4, device="cuda").bfloat16()[torch.stack([codes & 15, codes >> 4], -1).int()].view(n, k)
+    return codes, scales, values.mul_(spread((scales.float() - 127).exp2(), values))
 
 
-def expert_rows(counts: Sequence[int] = (1, 32, 256, 4096)) -> Iterator[dict[str, object]]:
-    """Times a block of Qwen3-30B-A3B with quantised weights, beside our own on the same weights in bf16."""
-    sizes = QWEN.experts, QWEN.hidden, QWEN.inner, QWEN.picks
-    plain, router = _experts_program("bf16", *sizes), normal(QWEN.hidden, QWEN.experts, scale=QWEN.hidden**-0.5)
-    for format in ("fp8", "mxfp4"):
-        shapes = (2 * QWEN.inner, QWEN.hidden), (QWEN.hidden, QWEN.inner)
-        (up, wide_up), (down, wide_down) = (_expert_weights(format, QWEN.experts, *shape) for shape in shapes)
-        contenders = {
-            "opfuse": partial(_with_weights, _experts_program(format, *sizes), [router, *up, *down]),
-            "in bf16": partial(_with_weights, plain, [router, wide_up, wide_down]),
-        }
-        for tokens in counts:
-            sets = [[normal(tokens, QWEN.hidden)] for _ in range(8)]
-            check(*(contender(*sets[0]).float() - sets[0][0] for contender in contenders.values()), 2e-2)
-            times = race(contenders, sets)
-            yield {"case": f"{format}, {tokens} tokens", **times, "speed over bf16": times["in bf16"] / times["opfuse"]}
+def block_rows(block: Block, format: str, counts: Sequence[int]) -> Iterator[dict[str, object]]:
+    """Times a block with quantised weights, beside our own on the same weights in bf16."""
+
+    def stacked(n: int, k: int) -> Inputs:
+        weights = [_expert_weight(format, n, k) for _ in range(block.experts)]
+        return [torch.stack(each) for each in zip(*weights, strict=True)]
+
+    sizes = block.experts, block.hidden, block.inner, block.picks
+    router = normal(block.hidden, block.experts, scale=block.hidden**-0.5)
+    (*up, wide_up), (*down, wide_down) = stacked(2 * block.inner, block.hidden), stacked(block.hidden, block.inner)
+    contenders = {
+        "opfuse": partial(with_weights, _experts_program(format, *sizes), [router, *up, *down]),
+        "in bf16": partial(with_weights, _experts_program("bf16", *sizes), [router, wide_up, wide_down]),
+    }
+    for tokens in counts:
+        sets = [[normal(tokens, block.hidden)] for _ in range(8)]
+        check(*(contender(*sets[0]).float() - sets[0][0] for contender in contenders.values()), 2e-2)
+        times, case = race(contenders, sets, 9), f"{block.name}, {format}, {tokens} token{'s' * (tokens > 1)}"
+        yield {"case": case, **times, "speed over bf16": times["in bf16"] / times["opfuse"]}
 
 
-def _with_weights(program: Contender, weights: Inputs, x: torch.Tensor) -> torch.Tensor:
-    return program(x, *weights)
+def expert_rows() -> Iterator[dict[str, object]]:
+    for block, format in CASES:
+        yield from block_rows(block, format, (1, 32, 256, 4096))
