@@ -114,8 +114,8 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Mma, fl
 def _shapes(product: Product, heights: set[int]) -> Iterator[Mma]:
     """Groups of a few rows stage their codes if those take long to decode, as those of fewer than 8 bits do.
 
-    That is not left to the cost model. A kernel that starts beside the one before keeps that one's share of L1 for shared
-    memory, so a block's second product would not fit its stages unless the first had them too.
+    That is not left to the cost model. A kernel that starts beside the one before keeps that one's share of L1 for
+    shared memory, so a block's second product would not fit its stages unless the first had them too.
     """
     usual = Mma(rows=8, columns=32, warps=2, buffers=2)
     is_narrow = all(b.stored_bytes < b.lines * b.k for b in product.b)
