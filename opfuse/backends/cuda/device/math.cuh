@@ -50,7 +50,8 @@ DEV f32 rem(f32 a, f32 b) {
 
 template <class T> DEV T pow(T base, T exponent) {
   if constexpr (is_float<T>) {
-    return exponent == T(2) ? base * base : base == T(2) ? ::exp2(exponent) : ::pow(base, exponent);
+    if (exponent == T(2) || exponent == T(3)) return base * base * (exponent == T(2) ? T(1) : base);
+    return base == T(2) ? ::exp2(exponent) : ::pow(base, exponent);
   } else {
     if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : T(1)) : T(0);
     T result = 1;
