@@ -20,7 +20,7 @@ from opfuse.frontends.torch.flex_attention import spell_out_flex_attention
 from opfuse.frontends.torch.freezing import FrozenProgram, frozen_inputs, model_state
 from opfuse.frontends.torch.nodes import source_location, tensors_of
 from opfuse.frontends.torch.partition_cache import Part, partition
-from opfuse.frontends.torch.program_calls import SavedCall, calling, needs_no_wrapper, on_device
+from opfuse.frontends.torch.program_calls import SavedCall, calling, forward_of, needs_no_wrapper, on_device
 from opfuse.frontends.torch.repeated_modules import lower_by_layers
 from opfuse.frontends.torch.streams import StreamOps
 from opfuse.frontends.torch.weight_guards import check_every_guard, guarding_weights
@@ -128,7 +128,8 @@ class _Backend:
 
             def compiler(rewrite: Callable[[GraphModule], GraphModule], inner: GraphModule, _: Any) -> Any:
                 is_direct = not streams and not has_modes and needs_no_wrapper(inner, given)
-                run = streams.runnable(rewrite(streams.restore(inner)))
+                rewritten = rewrite(streams.restore(inner))
+                run = forward_of(rewritten) if is_direct else streams.runnable(rewritten)
                 unwrapped.extend([run] * is_direct)
                 return _boxed(run)
 

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from io import BytesIO
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
+from opfuse.frontends.torch.graph_data import PROGRAM
+from opfuse.frontends.torch.nodes import is_getitem
 from opfuse.frontends.torch.weight_guards import check_every_guard
 from opfuse.program import Program, from_bytes
 
@@ -51,6 +54,27 @@ def needs_no_wrapper(inner: GraphModule, examples: Sequence[Any]) -> bool:
         return False
     are_plain = all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in examples)
     return are_plain and all(each.raw_type in (FunctionalTensor, FakeTensor) for each in facts.output_info)
+
+
+def forward_of(module: GraphModule) -> Callable[..., Any]:
+    """Returns a function that runs a partitioned graph.
+
+    FX would name and then free each input. If they all go to one program, as a whole model's do, they go in bulk.
+    """
+    inputs = {node: number for number, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+    call = next(node for node in module.graph.nodes if node not in inputs)
+    is_program = (
+        getattr(call.target, "__name__", "") == PROGRAM and len(call.args) > 1 and set(call.args) <= inputs.keys()
+    )
+    if not is_program or any(user is not call for node in inputs for user in node.users):
+        return module.forward  # type: ignore[no-any-return]
+    rest = Graph()
+    copies = {call: rest.placeholder("results")}
+    for node in module.graph.nodes:
+        if node not in inputs and node is not call and (node.users or not is_getitem(node)):
+            copies[node] = rest.node_copy(node, copies.__getitem__)
+    pick, program, finish = itemgetter(*map(inputs.get, call.args)), call.target, GraphModule(module, rest).forward
+    return lambda *arguments: finish(program(*pick(arguments)))
 
 
 class SavedCall(NamedTuple):

@@ -12,6 +12,7 @@ from opfuse.support.elements import Array
 MOST_MOVERS = 24
 FEWEST_ADDRESSES = 48  # with fewer, it costs no more to check and fill in them all
 
+_FEW = 16  # pointers, which a loop changes faster than NumPy does
 _FEWEST_READERS, _MOST_COPIED = 6, 1 << 18  # launches and bytes: a copy then costs less than updating their graph nodes
 
 
@@ -29,7 +30,8 @@ class Movers:
         self.entries, self._is_safe = entries, is_safe
         self._pick_others = itemgetter(*sorted(set(range(len(addresses))).difference(entries)))
         self._others = self._pick_others(addresses)
-        self._pointers = [(entry, *parameters.pointers_from(entry, len(addresses))) for entry in entries]
+        found = ((entry, *parameters.pointers_from(entry, len(addresses))) for entry in entries)
+        self._pointers = [(entry, at.tolist() if len(at) <= _FEW else at, owners) for entry, at, owners in found]
         self._addresses, self._words = addresses, parameters.bind(np.array(addresses, np.int64))
 
     def worth_copying(self, extents: Extents) -> dict[int, int]:
@@ -47,9 +49,13 @@ class Movers:
 
     def move(self, words: Array, old: Sequence[int], new: Sequence[int]) -> set[int]:
         """Changes the words for some addresses that it covers into those for others. Returns the launches affected."""
-        launches: set[int] = set()
+        launches, single = set[int](), words.data
         for entry, positions, owners in self._pointers:
             if distance := new[entry] - old[entry]:
-                words[positions] += distance
+                if type(positions) is list:
+                    for each in positions:
+                        single[each] += distance
+                else:
+                    words[positions] += distance
                 launches |= owners
         return launches

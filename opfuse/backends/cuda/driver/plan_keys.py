@@ -37,7 +37,8 @@ class KeyReader:
         self._resizable = _selector([number in resizable for number in own])
         self._guarded = _selector([number in guarded and number not in resizable for number in own])
         self._free = _selector([number not in guarded and number not in resizable for number in own])
-        self._latest_guarded: tuple[Sequence[int] | None, Hashable] = None, None  # their addresses and key
+        self._unguarded = [at for at, number in enumerate(own) if number not in guarded or number in resizable]
+        self._latest_guarded: tuple[list[int], Hashable] = [-1] * len(own), None  # all the addresses, and their key
         self._latest_free: tuple[Hashable, Hashable] = None, None  # their layouts and key
 
     def read(self, arguments: Sequence[Any]) -> tuple[Key, list[int]] | None:
@@ -51,9 +52,15 @@ class KeyReader:
         try:
             addresses = framework.addresses(arrays)
             if select := self._guarded:
-                now, (before, key) = select(addresses), self._latest_guarded
-                if now != before:
-                    self._latest_guarded = now, (key := _interned(_layouts(framework, select(arrays), now)))
+                before, key = self._latest_guarded
+                expected = before.copy()
+                for number in self._unguarded:
+                    expected[number] = addresses[number]
+                if expected == addresses:
+                    addresses = expected  # the same int objects as before, which compare faster from here on
+                else:
+                    key = _interned(_layouts(framework, select(arrays), select(addresses)))
+                    self._latest_guarded = addresses.copy(), key
                 keys[0].append(key)
             if select := self._free:
                 layouts, (known, key) = _layouts(framework, select(arrays), select(addresses)), self._latest_free
@@ -87,6 +94,8 @@ def _selector(flags: Sequence[bool]) -> Callable[[Sequence[Any]], Sequence[Any]]
 
 
 def _layouts(framework: CudaFramework, arrays: Sequence[Any], addresses: Iterable[int]) -> Hashable:
+    if len(arrays) <= _FEW and (found := framework.key_of_few(arrays)) is not None:
+        return found[0]
     return framework.layouts(arrays), bytes([each % ALIGNMENT if each else ALIGNMENT for each in addresses])
 
 
