@@ -103,7 +103,8 @@ def estimates(plan: Plan, products: Sequence[Product]) -> Iterator[tuple[Decodin
         config = Decoding(tiling, own)
         decoders = [config.decoders(each) for each in products]
         if all(len(each) == sizes.products for each in decoders):
-            yield config, _nanoseconds(tiling, own, decoders[0][0], stored, plan.device.multiprocessors)
+            time = _nanoseconds(tiling, own, decoders[0][0], stored, plan.device.multiprocessors)
+            yield config, time * (1.2 if products[0].grouped else 1)
 
 
 def _nanoseconds(tiling: Tiling, sizes: Sizes, decoder: Decoder, stored: int, multiprocessors: int) -> float:

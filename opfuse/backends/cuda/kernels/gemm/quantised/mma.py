@@ -21,7 +21,7 @@ from opfuse.backends.cuda.params import Operand, Struct
 
 _MOST_ROWS = 256
 _SHAPES = list(itertools.product((16, 32, 48, 64), (4, 8, 16), (1, 2)))  # columns, warps and buffers
-_GROUPED_SHAPES = list(itertools.product((16, 32, 64), (1, 2, 4, 8, 16), (1, 2)))  # their K is often short
+_GROUPED_SHAPES = list(itertools.product((16, 32, 64), (2, 4, 8, 16), (1, 2)))  # their K is often short
 _STAGED_SHAPES = list(itertools.product((16, 32), (1, 2, 4, 8, 16), (2,)))
 
 
@@ -56,7 +56,11 @@ class Mma(Transposed):
         return max(each.vectors * self.columns // 8 // each.lines for each in self.decoders(product))
 
     def shared_bytes(self, product: Product) -> int:
-        return self.sums_bytes(self.warps) + 512 * self.warps * self.stages * self.vectors(product) + 16
+        return (
+            self.sums_bytes(self.warps)
+            + 512 * self.warps * self.stages * self.vectors(product)
+            + 16 * (not self.stages)
+        )
 
     def resident(self, products: Sequence[Product], spare: int = 0) -> int:
         """Returns how many blocks a multiprocessor holds, if each thread has some registers to spare."""
@@ -76,8 +80,7 @@ class Mma(Transposed):
 
     def launch_bound(self, products: Sequence[Product]) -> int:
         """Returns the blocks that ptxas must leave room for. With zero points, a tight limit makes it spill."""
-        is_roomy = self.stages and not any(decoder.tables for each in products for decoder in self.decoders(each))
-        spare = 0 if is_roomy else 12 * any(len(b.views) > 2 for each in products for b in each.b)
+        spare = 12 * any(len(b.views) > 2 for each in products for b in each.b)
         return min(self.resident(products, spare), 16 // self.warps)
 
     def readable(self, plan: Plan, product: Product) -> View:
@@ -121,7 +124,7 @@ def _shapes(product: Product, heights: set[int]) -> Iterator[Mma]:
     is_narrow = all(b.stored_bytes < b.lines * b.k for b in product.b)
     for rows in sorted(heights):
         if product.grouped and rows == 8 and is_narrow and usual.can_decode([product]) and usual.vectors(product):
-            shapes, stages = _STAGED_SHAPES, 2
+            shapes, stages = [each for each in _STAGED_SHAPES if product.problem.k <= 1024 or each[1] > 1], 2
         else:
             shapes, stages = _GROUPED_SHAPES if product.grouped else _SHAPES, 0
         for columns, warps, buffers in shapes:

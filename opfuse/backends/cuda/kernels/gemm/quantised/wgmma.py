@@ -127,8 +127,7 @@ def _nanoseconds(config: Wgmma, products: Sequence[Product], device: DeviceInfo)
     epilogue = 3650 + 0.037 * rows * columns + (1840 + 0.052 * rows * columns * config.splits) * (config.splits > 1)
     epilogue += config.heads_nanoseconds(products)
     busy = waves * (ceil_div(first.k, 64 * config.splits) * k_block + epilogue)
-    busy *= 1 + 0.17 * min(busy / 400_000, 1) * (
-        waves > 1
-    )  # decoding at length throttles the card more than a GEMM does
+    if waves > 1 and not products[0].grouped:  # decoding at length throttles the card more than a plain GEMM does
+        busy *= 1 + 0.17 * min(busy / 400_000, 1)
     interleaving = 0 if config.is_dealt else 1030 + first.a.distinct_bytes / 2000
     return 1260 + interleaving + overlapped(4, busy, sum(each.weight_bytes for each in products) / 4000)
