@@ -167,6 +167,8 @@ def test_random_scans_around_the_tile_boundaries(run, seed):
         ("3x20001x1xbf16", True),
         ("18000x33x1xbf16", True),
         ("190000x3x1xi32", False),
+        ("2000x301x1xi32", False),
+        ("150x4001x1xi32", True),
         ("2x90001x3xi32", True),
         ("1x10001x57xi64", False),
         ("2300x7x35xi8", False),

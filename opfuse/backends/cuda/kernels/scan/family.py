@@ -10,11 +10,11 @@ from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import body_source
 from opfuse.backends.cuda.kernels.domain import Domain
 from opfuse.backends.cuda.kernels.map.loads import loads_as_rows
-from opfuse.backends.cuda.kernels.scan.box_layout import SECTOR
+from opfuse.backends.cuda.kernels.scan.box_layout import SECTOR, THREADS
 from opfuse.backends.cuda.kernels.scan.boxes import plan_boxes
 from opfuse.backends.cuda.kernels.scan.columns import MAX_WALKED, plan_columns
 from opfuse.backends.cuda.kernels.scan.rows import MIN_PEELED, plan_rows, plan_rows_twice, plan_scalar_rows, row_width
-from opfuse.backends.cuda.kernels.scan.staged import MAX_COLUMNS, plan_staged, tile_points
+from opfuse.backends.cuda.kernels.scan.staged import plan_staged, tile_points
 from opfuse.backends.cuda.kernels.scan.tiles import Scanning, is_large
 from opfuse.dialects.kernel import ScanSpec
 
@@ -46,16 +46,19 @@ def _suits_boxes(plan: Plan, domain: Domain) -> bool:
     """Returns whether a large scan has operands that vectors in registers would cover badly, or hold too little of."""
     whole = [view for view in domain.views if view.distinct_bytes == view.element.bytes_for(view.count)]
     steps = [[abs(stride) for stride in view.strides] for view in whole]
-    if domain.moved_bytes < _MIN_BOXED_BYTES or not is_large(plan, domain) or not all(1 in each for each in steps):
+    if not is_large(plan, domain) or not all(1 in each for each in steps):
         return False
+    pays = domain.moved_bytes >= _MIN_BOXED_BYTES
     innermost = {each.index(1) for each in steps}
     if len(innermost) != 1:
-        return bool(innermost)  # one is transposed
+        return pays and bool(innermost)  # one is transposed
     (axis,), length, width = innermost, domain.shape[-1], domain.max_vector_width()
     is_huge, row_bytes = domain.moved_bytes >= _HUGE_BYTES, whole[-1].element.bytes_for(domain.shape[axis])
     if axis < len(domain.shape) - 1:
-        is_odd = domain.shape[axis] % width != 0 or row_bytes % SECTOR != 0
-        return is_odd or domain.shape[axis] < _MIN_COLUMNS or (is_huge and length > MAX_WALKED)
+        columns = domain.shape[axis]
+        if columns < _MIN_COLUMNS or (columns % width != 0 and (pays or columns <= THREADS)):
+            return True
+        return (pays and row_bytes % SECTOR != 0) or (is_huge and length > MAX_WALKED)
     is_fused = len(whole) > 2 and len(whole) == len(domain.operands)
     if length <= _MAX_STAGED_NARROW and width == 8 and row_bytes % ALIGNMENT:
         return is_huge and (is_fused or length <= 4 or (length > 128 and length % 4 != 0))
@@ -88,7 +91,7 @@ def plan_scan(plan: Plan, kernel: Kernel[ScanSpec]) -> None:
         return
     axis, given = kernel.spec.axis, _untransposed(plan, Domain.of(kernel))
     domain = _as_rows(kernel, given)
-    if _needs_staging(plan, kernel, given, _is_by_rows(domain)):
+    if _is_by_rows(domain) and _needs_staging(plan, kernel, given):
         plan_staged(plan, kernel, given)
     elif _is_by_rows(domain):
         plan_rows(Scanning(plan, kernel, domain), loads_as_rows(given, kernel.spec.loads, [axis]))
@@ -113,19 +116,17 @@ def _untransposed(plan: Plan, domain: Domain) -> Domain:
     return replace(domain, operands=tuple(copied(*each) for each in enumerate(domain.operands)))
 
 
-def _needs_staging(plan: Plan, kernel: Kernel[ScanSpec], domain: Domain, is_by_rows: bool) -> bool:
-    """Returns whether a large scan has rows or columns that vectors in registers would cover badly."""
-    axis, width, most = kernel.spec.axis, domain.max_vector_width(), tile_points(kernel, domain)
-    length, columns = domain.shape[axis], math.prod(domain.shape[axis + 1 :])
-    if not is_large(plan, domain) or is_by_rows != (columns == 1):
+def _needs_staging(plan: Plan, kernel: Kernel[ScanSpec], domain: Domain) -> bool:
+    """Returns whether a large scan has short rows that vectors in registers would cover badly."""
+    axis, length = kernel.spec.axis, domain.shape[kernel.spec.axis]
+    if not is_large(plan, domain) or math.prod(domain.shape[axis + 1 :]) != 1:
         return False
     if domain.keeps_axes and (not 0 < axis == len(domain.shape) - 1 or kernel.spec.reverse):
         return False  # the region finds its coordinates in the order of the other kernels
-    if columns == 1 and kernel.spec.loads and length >= MIN_PEELED:
+    if kernel.spec.loads and length >= MIN_PEELED:
         return False  # peeled rows keep the loads wide
-    if columns == 1:
-        return length % row_width(domain, length) != 0 and length <= (_MAX_STAGED_NARROW if width == 8 else most)
-    return (length * columns <= most or columns <= MAX_COLUMNS) and (columns % width != 0 or columns < _MIN_COLUMNS)
+    most = _MAX_STAGED_NARROW if domain.max_vector_width() == 8 else tile_points(kernel, domain)
+    return length % row_width(domain, length) != 0 and length <= most
 
 
 SCAN = Family(ScanSpec, body_source, plan_scan, plan_two_scans)

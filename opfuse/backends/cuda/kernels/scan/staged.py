@@ -1,18 +1,16 @@
-"""Plans a scan through shared memory: see scan_staged.cuh."""
+"""Plans a scan of short, odd rows through shared memory: see scan_staged.cuh."""
 
 import math
 from collections.abc import Sequence
 from typing import Annotated
 
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
-from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor, Domain
-from opfuse.backends.cuda.kernels.scan.tiles import prefetch_distance, tile_status, tree_nodes
+from opfuse.backends.cuda.kernels.scan.tiles import prefetch_distance
 from opfuse.backends.cuda.params import Operands, Struct
 from opfuse.dialects.kernel import ScanSpec
 
-MAX_COLUMNS = 256  # of a slab that takes several tiles
 _THREADS = 256
 _TILE_BYTES = 32 << 10
 _RESIDENT = 5  # blocks of an unfused scan on a multiprocessor
@@ -20,20 +18,14 @@ _RESIDENT = 5  # blocks of an unfused scan on a multiprocessor
 
 class StagedParams(Struct):
     operands: Annotated[Operands, "Operands<Body, RANK>"]
-    sizes: Annotated[Sequence[int], "i64[AXES]"]  # of the operands, whose axes need not be the three below
+    sizes: Annotated[Sequence[int], "i64[AXES]"]  # of the operands, whose axes are merged across the rows too
     divisors: Annotated[Sequence[Divisor], "Divisor[AXES]"]  # the same
-    slabs: int
+    rows: int
     length: int
-    columns: Divisor
-    reverse: bool
-    tile_slabs: int
     tile_rows: int
-    tiles: Divisor  # in a slab
-    chunks: Divisor  # in a tile's rows: a power of two
-    chunk_rows: int
-    prefetch_distance: int  # as in ScanParams, and so are the rest
-    statuses: int
-    tile_status: Annotated[View | None, "u64*"]
+    chunks: Divisor  # in a row: a power of two
+    chunk_length: int
+    prefetch_distance: int  # as in ScanParams
 
 
 def _vectors(kernel: Kernel[ScanSpec], domain: Domain) -> int:
@@ -48,50 +40,29 @@ def tile_points(kernel: Kernel[ScanSpec], domain: Domain) -> int:
 
 
 def plan_staged(plan: Plan, kernel: Kernel[ScanSpec], domain: Domain) -> None:
-    axis, points, width = kernel.spec.axis, tile_points(kernel, domain), domain.max_vector_width()
-    slabs, length, columns = math.prod(domain.shape[:axis]), domain.shape[axis], math.prod(domain.shape[axis + 1 :])
-    tiles = ceil_div(length, points // columns)
-    tile_rows, tile_slabs = ceil_div(length, tiles), max(points // (length * columns), 1)
-    tiles, blocks = ceil_div(length, tile_rows), ceil_div(slabs, tile_slabs) * ceil_div(length, tile_rows)
-    chunks = max(power_of_two(_THREADS // (tile_slabs * columns) + 1) // 2, 1)
-    looking = power_of_two(columns) if tiles > 1 else 0
-    statuses, step = (
-        tree_nodes(tiles, _THREADS if looking > 1 else 32, looking or 1),
-        (-1 if kernel.spec.reverse else 1) if columns == 1 else 0,
-    )
-    domain = domain.merged(0, len(domain.shape))
-    layout = (len(domain.shape), domain.rank, domain.flat_modes(width), domain.index_type)
+    points, length = tile_points(kernel, domain), domain.shape[kernel.spec.axis]
+    rows, tile_rows = math.prod(domain.shape) // length, points // length
+    blocks, chunks = ceil_div(rows, tile_rows), max(power_of_two(_THREADS // tile_rows + 1) // 2, 1)
+    domain, is_unfused = domain.merged(0, len(domain.shape)), len(domain.operands) == 2
+    layout = (len(domain.shape), domain.rank, domain.flat_modes(domain.max_vector_width()), domain.index_type)
+    step, resident = -1 if kernel.spec.reverse else 1, _RESIDENT if is_unfused else 2
     plan.launch(
         f"{kernel.name}_staged",
         "kernels/scan/scan_staged.cuh",
         kernel.source,
-        instance(
-            "ScanStaged",
-            "Body",
-            *layout,
-            _vectors(kernel, domain),
-            looking,
-            step,
-            _RESIDENT if len(domain.operands) == 2 else 2,
-        ),
+        instance("ScanStaged", "Body", *layout, _vectors(kernel, domain), step, resident),
         blocks=blocks,
         threads=_THREADS,
         params=StagedParams(
             operands=Operands.of(domain.operands, domain.rank),
             sizes=domain.shape,
             divisors=[Divisor.of(size) for size in domain.shape],
-            slabs=slabs,
+            rows=rows,
             length=length,
-            columns=Divisor.of(columns),
-            reverse=kernel.spec.reverse,
-            tile_slabs=tile_slabs,
             tile_rows=tile_rows,
-            tiles=Divisor.of(tiles),
             chunks=Divisor.of(chunks),
-            chunk_rows=ceil_div(tile_rows, chunks) | 1,  # odd, so that neighbouring chunks start in different banks
+            chunk_length=ceil_div(length, chunks) | 1,  # odd, so that neighbouring chunks start in different banks
             prefetch_distance=prefetch_distance(domain, blocks, points),
-            statuses=statuses,
-            tile_status=tile_status(plan, slabs * looking * statuses, kernel.spec.accumulator),
         ),
-        is_tuned=len(domain.operands) == 2,
+        is_tuned=is_unfused,
     )

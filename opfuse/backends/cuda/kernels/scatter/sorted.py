@@ -102,7 +102,7 @@ def plan_sorted(plan: Plan, scatter: Scatter) -> None:
             f"{scatter.name}_segments",
             _HEADER,
             scatter.source,
-            instance("SegmentedScatter", "Spec", updates.element, keys.element, width),
+            instance("SegmentedScatter", "Spec", updates.element, keys.element, width, _SEGMENT_THREADS),
             blocks=math.prod(grid),
             threads=_SEGMENT_THREADS,
             params=SegmentParams(
