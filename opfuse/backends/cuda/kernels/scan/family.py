@@ -58,7 +58,9 @@ def _suits_boxes(plan: Plan, domain: Domain) -> bool:
         columns = domain.shape[axis]
         if columns < _MIN_COLUMNS or (columns % width != 0 and (pays or columns <= THREADS)):
             return True
-        return (pays and row_bytes % SECTOR != 0) or (is_huge and length > MAX_WALKED)
+        # Registers are nearly as fast on whole cache lines of wide elements, and need less of the workspace.
+        is_plain = len(domain.operands) == 2 and width < 8 and row_bytes % (4 * SECTOR) == 0
+        return (pays and row_bytes % SECTOR != 0) or (is_huge and length > MAX_WALKED and not is_plain)
     is_fused = len(whole) > 2 and len(whole) == len(domain.operands)
     if length <= _MAX_STAGED_NARROW and width == 8 and row_bytes % ALIGNMENT:
         return is_huge and (is_fused or length <= 4 or (length > 128 and length % 4 != 0))

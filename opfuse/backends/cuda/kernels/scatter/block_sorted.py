@@ -15,7 +15,6 @@ from opfuse.backends.cuda.params import Operand, Struct
 
 _STATIC_BYTES = 20 << 10  # of shared memory, at most
 _CHUNK = 32  # updates that a thread walks, on average
-_READS = 1  # indices that a thread may read for each update that it walks
 _CAPACITY = 8192  # updates that a block has room to sort, at least
 _MAX_BINNED = 1 << 18  # updates; one block takes all those of a row, so a frequent row among more would hold it up
 _MAX_PREFETCHED = 4 << 20  # bytes of updates
@@ -57,7 +56,7 @@ def _shape(plan: Plan, scatter: Scatter, is_binned: bool) -> _Shape:
     threads, lanes = 256 if length <= 2048 or is_binned else 512, row_lanes(vectors)
     strips, groups = ceil_div(vectors, lanes), threads // lanes
     one_wave = max(plan.device.multiprocessors * 512 // threads // (batches * strips), 1)
-    chunk = _CHUNK if is_binned else max(_CHUNK, length // (threads * _READS))
+    chunk = _CHUNK if is_binned else max(_CHUNK, length // threads)  # so that reading the indices is the lesser work
     work = max(length, rows // 4 * bool(scatter.copied_bytes))  # in updates: a row costs less to copy
     waves = ceil_div(work, min(groups * chunk, _CAPACITY // 8) * one_wave)
     parts = min(waves * one_wave, ceil_div(work, min(groups, 16)), rows)

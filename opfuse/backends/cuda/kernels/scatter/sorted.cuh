@@ -25,8 +25,8 @@ template <class Index, class Key> struct ScatterKeys {
 // Each block reduces a span of the sorted keys, for some vectors of columns. A run that lies wholly in the span updates
 // `out`. A run that crosses either end leaves a carry. The carries, two for each span, are again sorted by key, and are
 // the updates of the next launch.
-template <class Spec, class Update, class Key, int WIDTH, int THREADS_> struct SegmentedScatter {
-  static constexpr int THREADS = THREADS_, BLOCKS_PER_SM = 512 / THREADS;
+template <class Spec, class Update, class Key, int WIDTH> struct SegmentedScatter {
+  static constexpr int THREADS = 128, BLOCKS_PER_SM = 4;
   using T = typename Spec::T;
   using C = Compute<T>;
   using Runs = SegmentedReduction<Spec, Update, WIDTH, THREADS, 8>;

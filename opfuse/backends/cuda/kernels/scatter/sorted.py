@@ -19,6 +19,7 @@ from opfuse.support.errors import OpfuseError
 _HEADER = "kernels/scatter/sorted.cuh"
 _KEY_THREADS, _SEGMENT_THREADS = 256, 128
 _NARROW = 8  # columns, below which the sort takes most of the time
+_MANY_KEYS = 1 << 19  # from which longer chunks pay, by leaving fewer carries
 _CHUNK = 32  # keys that a thread walks
 
 
@@ -92,7 +93,8 @@ def plan_sorted(plan: Plan, scatter: Scatter) -> None:
     while True:
         length = updates.shape[1]
         busy = batches * strips * length // (8 * groups * plan.device.multiprocessors)
-        span = groups * (_CHUNK if length <= groups * _CHUNK else min(max(busy // 8 * 8, 8), _CHUNK))
+        most = 2 * _CHUNK if length >= _MANY_KEYS else _CHUNK
+        span = groups * (_CHUNK if length <= groups * _CHUNK else min(max(busy // 8 * 8, 8), most))
         grid = [batches, ceil_div(length, span), strips]
         carry_keys = carries = None
         if grid[1] > 1:
@@ -102,7 +104,7 @@ def plan_sorted(plan: Plan, scatter: Scatter) -> None:
             f"{scatter.name}_segments",
             _HEADER,
             scatter.source,
-            instance("SegmentedScatter", "Spec", updates.element, keys.element, width, _SEGMENT_THREADS),
+            instance("SegmentedScatter", "Spec", updates.element, keys.element, width),
             blocks=math.prod(grid),
             threads=_SEGMENT_THREADS,
             params=SegmentParams(
