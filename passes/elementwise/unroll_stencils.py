@@ -22,6 +22,7 @@ from opfuse.support.elements import Kind
 
 _TAP_COST = 6  # the instructions of a gather
 _COORDINATE_OPS = 5  # at most, for one tap along one axis
+_SHORT_ROW, _FEW_TAPS = 8, 4
 _SPARE_OPS = 8  # for what follows a view
 
 
@@ -76,9 +77,23 @@ def takes_in_windows(out: OpResult, x: SSAValue, y: OpResult) -> bool:
     return fits and not regathers and reads_once(reader, x)
 
 
+@predicate
+def has_short_rows_of_windows(y: OpResult) -> bool:
+    """Whether a large result has rows of a few small windows. Only a map's vectors span rows."""
+    windows, shape = _stencil_of(y).windows(), [size or 0 for size in static_shape(y)]
+    is_short = windows[-1].axis == len(shape) - 1 and windows[-1].size > 1 and shape[-1] < _SHORT_ROW
+    return is_short and math.prod(each.size for each in windows) <= _FEW_TAPS and math.prod(shape) > SMALL_POINTS
+
+
 @builder
 def reading_gathered(rewrite: Rewrite, x: OpResult, y: OpResult) -> Sequence[SSAValue]:
     """Returns the results of a copy of the matched op that reads x from the unrolled stencil."""
+    return with_source(rewrite, x, y, gathered_windows(rewrite, y))
+
+
+@builder
+def gathered_windows(rewrite: Rewrite, y: OpResult) -> SSAValue:
+    """Returns the result of a map that does the stencil's work."""
     op, body = _stencil_of(y), RegionBuilder(rewrite)
     rewrite.shapes.visit(op)
     (given,), is_sum, own = op.epilogue.given, op.option("kind") == "sum", body.coordinates(len(static_shape(y)))
@@ -95,8 +110,7 @@ def reading_gathered(rewrite: Rewrite, x: OpResult, y: OpResult) -> Sequence[SSA
         terms.append(body.convert(term, element(given)) if is_sum else term)
     total = reduce(lambda a, b: body(COMBINERS[op.option("kind")], a, b), terms)
     yielded = body.include(op.epilogue, [total])
-    (new,) = body.finish(kernel.MapOp, yielded, [y.type], rewrite.shapes[y], location=op.location).results
-    return with_source(rewrite, x, y, new)
+    return body.finish(kernel.MapOp, yielded, [y.type], rewrite.shapes[y], location=op.location).results[0]
 
 
 def _taps(

@@ -97,7 +97,7 @@ def test_the_fusing_rules():
         *("slice_weight", "cut_returned_heads", "grow_transposed_heads", "cast_in_epilogue", "repeat_map_in_epilogue"),
         *("gather_in_product", "read_by_group", "unroll_gathered_rows"),
         *("reduction_in_view", "map_in_broadcast", "pick_from_rows"),
-        *("unroll_rows_of_one", "unroll_for_reader", "unroll_stencil"),
+        *("unroll_rows_of_one", "unroll_for_reader", "unroll_stencil", "unroll_short_stencil"),
     }
 
 

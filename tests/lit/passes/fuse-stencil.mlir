@@ -105,3 +105,13 @@ func.func @long_windows_transposed(%x: tensor<4x60xf32>) -> tensor<21x4xf32> {
   %1 = opf.transpose %0 {perm = [1, 0]} : (tensor<4x21xf32>) -> tensor<21x4xf32>
   return %1 : tensor<21x4xf32>
 }
+
+// Many rows of three windows each are gathered. Few of them stay a stencil.
+// CHECK-LABEL: @short_rows_of_windows
+// CHECK:       kernel.map %x
+// CHECK:       kernel.stencil %y
+func.func @short_rows_of_windows(%x: tensor<50000x7xi8>, %y: tensor<5x7xi8>) -> (tensor<50000x3xi8>, tensor<5x3xi8>) {
+  %0 = opf.reduce_window %x {kind = "max", axes = [1], window = [2], strides = [2]} : (tensor<50000x7xi8>) -> tensor<50000x3xi8>
+  %1 = opf.reduce_window %y {kind = "max", axes = [1], window = [2], strides = [2]} : (tensor<5x7xi8>) -> tensor<5x3xi8>
+  return %0, %1 : tensor<50000x3xi8>, tensor<5x3xi8>
+}

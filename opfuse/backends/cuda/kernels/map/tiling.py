@@ -19,6 +19,7 @@ from opfuse.dialects.kernel.loads import Load
 SECTOR_BYTES = 32
 _RUN_BYTES = 64  # that memory moves at once
 _LEAST_COLUMNS = 12  # with fewer after the operand's contiguous axis, a warp touches few enough cache lines anyway
+_LEAST_ODD_POINTS = 1024  # in a matrix with odd rows; a smaller one stays in L1, and partial stores would cost more
 _LEAST_SHARE = 16  # an operand with this many times fewer elements than another does not matter
 _LONG_AXIS = 16
 _MAX_HEIGHT, _HEIGHT_STEP = 64, 16
@@ -123,7 +124,8 @@ def _tiling_for(shape: Sequence[int], access: Access) -> Tiling | None:
     first_column = next((axis for axis in reversed(range(len(shape))) if math.prod(shape[axis:]) >= 2 * run), 0)
     columns = math.prod(shape[first_column + 1 :])
     is_aligned = access.view.element.bytes_for(columns) % ALIGNMENT == 0
-    if first_column in within_run and columns >= _LEAST_COLUMNS * (1 if is_aligned else 2):
+    is_large = columns >= 2 * _LEAST_COLUMNS and columns * shape[first_column] >= _LEAST_ODD_POINTS
+    if first_column in within_run and (columns >= _LEAST_COLUMNS if is_aligned else is_large):
         first_column += 1
     rows = 1  # that lie together in the operand's memory
     for axis in axes:

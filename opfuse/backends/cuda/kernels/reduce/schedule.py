@@ -86,7 +86,10 @@ class Schedule:
 def candidates(problem: Problem, device: DeviceInfo) -> list[Schedule]:
     """Returns the schedules that are worth comparing, at least one."""
     if problem.staged_bytes:
-        return [_staged(problem)]
+        most = max(min(_HELD_BYTES // problem.staged_bytes, _MOST_STAGED), 8)
+        if problem.costly_ops > 1:  # each element has its own copy of such ops, for each fold
+            most = min(most, max(4, ceil_div(problem.vectors, 8)))
+        return [_staged(problem, most)]
     found = [*_resident(problem, device), *_streamed(problem, device)]
     return [each for each in found if each.shared_bytes(problem) < _SHARED_BYTES]
 
@@ -142,9 +145,8 @@ def _streamed(problem: Problem, device: DeviceInfo) -> Iterator[Schedule]:
                     yield Schedule(threads, row_threads, held, splits=splits)
 
 
-def _staged(problem: Problem) -> Schedule:
-    """A block has a multiple of 16 rows, so that they start at an aligned address."""
-    most = max(min(_HELD_BYTES // problem.staged_bytes, _MOST_STAGED), 8)
+def _staged(problem: Problem, most: int) -> Schedule:
+    """A thread takes at most so many elements. A block has a multiple of 16 rows, so that they start aligned."""
     row_threads = power_of_two(ceil_div(problem.vectors, most))
     held = ceil_div(problem.vectors, row_threads)
     depth = _powers_of_two(1, min(most // held, 4))[-1]
