@@ -109,7 +109,7 @@ def _quantised_product(name: str, draw: Draw, x: Tensor) -> str:
         return f"torch._weight_int4pack_mm(x.contiguous(), {words}.contiguous(), 128, {scales}.contiguous())"
     a, b = (f"{each}.to(torch.float8_e4m3fn).contiguous()" for each in ("x.clamp(-448, 448)", draw.like(x, n, k)))
     left, right = (
-        f"{draw.operand([size], float32)}.contiguous().view{shape}" for size, shape in ((m, (m, 1)), (n, (1, n)))
+        f"{draw.aligned([size], float32)}.contiguous().view{shape}" for size, shape in ((m, (m, 1)), (n, (1, n)))
     )
     if name == "fp8":
         return f"torch._scaled_mm({a}, {b}.T, {left}, {right}, out_dtype=torch.bfloat16)"
@@ -126,7 +126,7 @@ def _grouped_product(name: str, draw: Draw, x: Tensor) -> str:
     if name == "bf16":
         return f"torch._grouped_mm({a}, {b}.mT, {ends})"
     a, b = (f"{each}.clamp(-448, 448).to(torch.float8_e4m3fn)" for each in (a, b))
-    left, right = (f"{draw.operand(shape, float32)}.contiguous()" for shape in ([m], [groups, n]))
+    left, right = (f"{draw.aligned(shape, float32)}.contiguous()" for shape in ([m], [groups, n]))
     return f"torch._scaled_grouped_mm({a}, {b}.mT, {left}, {right}, {ends}, out_dtype=torch.bfloat16)"
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from random import Random
 from typing import Any, TypeVar
 
@@ -49,6 +50,12 @@ class Draw:
         if self._random.random() < 0.1 and shape:
             options["margin"] = self.one(1, 3, 8, 64)
         self.operands[name] = Operand(tuple(shape), dtype, **options)
+        return name
+
+    def aligned(self, shape: Sequence[int], dtype: torch.dtype) -> str:
+        """Adds an operand that is no slice, for the kernels of torch that refuse a misaligned address."""
+        name = self.operand(shape, dtype)
+        self.operands[name] = replace(self.operands[name], margin=0)
         return name
 
     def like(self, x: torch.Tensor, *shape: int, scale: float = 1.0) -> str:
