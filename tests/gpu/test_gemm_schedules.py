@@ -17,6 +17,7 @@ SCHEDULES = [
     Tiling(128, 80),
     Tiling(128, 144, swaps=True),
     Tiling(256, 112, swaps=True),
+    Tiling(128, 72, swaps=True),
     Tiling(192, 96),
     PING_PONG,
     Tiling(128, 160, ping_pong=True, swaps=True),
@@ -77,6 +78,19 @@ def test_other_epilogues(hopper, monkeypatch, tiling):
     )
     hopper.check(gated, x, w, up)
     hopper.check(scaled_rows, x, w, random("4400x1xbf16", 3), random("4400x1096xbf16", 4))
+
+
+@pytest.mark.parametrize("tiling", [Tiling(128, 80), PING_PONG, Tiling(64, 96, k_blocks=2, width=72)], ids=str)
+def test_rows_of_an_odd_length(hopper, monkeypatch, tiling):
+    force_tiling(monkeypatch, tiling)
+    m, n = many_tiles(tiling)
+    arguments = linear_arguments(m, n - 1, 72)
+    hopper.check_text(trace(layer, *arguments, donate=[3]), *arguments)
+
+
+def test_a_swapped_product_splits_k(hopper, monkeypatch):
+    force_tiling(monkeypatch, Tiling(64, 72, k_blocks=2, swaps=True), splits=True)
+    hopper.check(layer, *linear_arguments(301, 520, 1096))
 
 
 def test_a_swapped_product_scales_its_rows(hopper, monkeypatch):

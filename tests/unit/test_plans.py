@@ -70,7 +70,7 @@ def test_cp_async_never_reaches_past_the_end_of_an_argument(target, k, copies):
 
 def test_a_few_variants_serve_every_number_of_rows():
     product = planner(*PRODUCT)
-    assert len({variant for m in range(1, 4097, 7) for variant in launched(product, (m, 4096), (4096, 4096))}) <= 26
+    assert len({variant for m in range(1, 4097, 7) for variant in launched(product, (m, 4096), (4096, 4096))}) <= 36
 
 
 @pytest.mark.parametrize("m", [1, 32])

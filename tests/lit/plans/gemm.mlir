@@ -45,7 +45,7 @@ func.func @widening(%a: tensor<?x?xbf16>, %w: tensor<?x?xbf16>) -> tensor<?x?xf3
 
 // Just past a multiple of 128 rows, A and B change places, since wgmma takes columns in finer steps.
 // RUN: opfuse-opt %s --emit plan --entry linear --input a=257x8192 --input w=8192x8192 | filecheck %s --check-prefix=SWAP
-// SWAP: launch gemm_128x144_swapped grid=128
+// SWAP: launch gemm_128x136_swapped grid=128
 
 // An f32 result cannot be transposed on its way out, so they do not.
 // RUN: opfuse-opt %s --emit plan --entry widening --input a=257x8192 --input w=8192x8192 \

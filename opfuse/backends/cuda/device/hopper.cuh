@@ -118,6 +118,16 @@ struct Barrier {
     return passed;
   }
 
+  // As has_passed(), which may wait for a while before it gives up, but returns at once.
+  DEV bool test(u32 parity) {
+    u32 passed;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(passed)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return passed;
+  }
+
   DEV void wait(u32 parity) {
 #ifdef OPFUSE_BOUNDED_WAITS  // for debugging: a missing arrival traps after about a second
     for (const i64 start = clock64(); !has_passed(parity);)

@@ -27,6 +27,13 @@ template <bool K_MAJOR> struct Descriptor {
   DEV Descriptor(u32 address, u32 bytes_between_tiles = 0)
       : low((address & 0x3ffff) >> 4 | bytes_between_tiles >> 4 << 16) {}
 
+  // Returns the descriptor that lies `count` times `bytes` further on, in one instruction.
+  DEV Descriptor moved(u32 count, u32 bytes) const {
+    Descriptor other = *this;
+    other.low += count * (bytes >> 4);
+    return other;
+  }
+
   DEV u64 at(int step, u32 byte_offset = 0) const {
     constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(8 * SWIZZLE_BYTES >> 4) << 32;
     return SWIZZLE_128 | EIGHT_ROWS | (low + ((byte_offset + step * (K_MAJOR ? 32 : 16 * SWIZZLE_BYTES)) >> 4));
@@ -42,15 +49,24 @@ template <bool K_MAJOR> struct Descriptor {
 #define SLOTS_N16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define SLOTS_N32 SLOTS_10() "%10, %11, %12, %13, %14, %15"
 #define SLOTS_N48 SLOTS_10() SLOTS_10(1) "%20, %21, %22, %23"
+#define SLOTS_N56 SLOTS_N48 ", %24, %25, %26, %27"
 #define SLOTS_N64 SLOTS_30 "%30, %31"
+#define SLOTS_N72 SLOTS_N64 ", %32, %33, %34, %35"
 #define SLOTS_N80 SLOTS_30 "%30, %31, %32, %33, %34, %35, %36, %37, %38, %39"
+#define SLOTS_N88 SLOTS_N80 ", %40, %41, %42, %43"
 #define SLOTS_N96 SLOTS_30 SLOTS_10(3) "%40, %41, %42, %43, %44, %45, %46, %47"
+#define SLOTS_N104 SLOTS_N96 ", %48, %49, %50, %51"
 #define SLOTS_N112 SLOTS_30 SLOTS_10(3) SLOTS_10(4) "%50, %51, %52, %53, %54, %55"
+#define SLOTS_N120 SLOTS_N112 ", %56, %57, %58, %59"
 #define SLOTS_N128 SLOTS_60 "%60, %61, %62, %63"
+#define SLOTS_N136 SLOTS_N128 ", %64, %65, %66, %67"
 #define SLOTS_N144 SLOTS_60 SLOTS_10(6) "%70, %71"
+#define SLOTS_N152 SLOTS_N144 ", %72, %73, %74, %75"
 #define SLOTS_N160 SLOTS_60 SLOTS_10(6) "%70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define SLOTS_N168 SLOTS_N160 ", %80, %81, %82, %83"
 #define SLOTS_N176 SLOTS_60 SLOTS_10(6) SLOTS_10(7) "%80, %81, %82, %83, %84, %85, %86, %87"
 #define SLOTS_N192 SLOTS_90 "%90, %91, %92, %93, %94, %95"
+#define SLOTS_N200 SLOTS_N192 ", %96, %97, %98, %99"
 #define SLOTS_N208 SLOTS_90 SLOTS_10(9) "%100, %101, %102, %103"
 #define SLOTS_N224 SLOTS_90 SLOTS_10(9) SLOTS_10(10) "%110, %111"
 #define SLOTS_N256 SLOTS_90 SLOTS_10(9) SLOTS_10(10) SLOTS_10(11) "%120, %121, %122, %123, %124, %125, %126, %127"
@@ -59,15 +75,24 @@ template <bool K_MAJOR> struct Descriptor {
 #define BIND_N16(as, i) BIND_4(as, i), BIND_4(as, i + 4)
 #define BIND_N32(as, i) BIND_N16(as, i), BIND_N16(as, i + 8)
 #define BIND_N48(as, i) BIND_N32(as, i), BIND_N16(as, i + 16)
+#define BIND_N56(as, i) BIND_N48(as, i), BIND_4(as, i + 24)
 #define BIND_N64(as, i) BIND_N32(as, i), BIND_N32(as, i + 16)
+#define BIND_N72(as, i) BIND_N64(as, i), BIND_4(as, i + 32)
 #define BIND_N80(as, i) BIND_N64(as, i), BIND_N16(as, i + 32)
+#define BIND_N88(as, i) BIND_N80(as, i), BIND_4(as, i + 40)
 #define BIND_N96(as, i) BIND_N64(as, i), BIND_N32(as, i + 32)
+#define BIND_N104(as, i) BIND_N96(as, i), BIND_4(as, i + 48)
 #define BIND_N112(as, i) BIND_N96(as, i), BIND_N16(as, i + 48)
+#define BIND_N120(as, i) BIND_N112(as, i), BIND_4(as, i + 56)
 #define BIND_N128(as, i) BIND_N64(as, i), BIND_N64(as, i + 32)
+#define BIND_N136(as, i) BIND_N128(as, i), BIND_4(as, i + 64)
 #define BIND_N144(as, i) BIND_N128(as, i), BIND_N16(as, i + 64)
+#define BIND_N152(as, i) BIND_N144(as, i), BIND_4(as, i + 72)
 #define BIND_N160(as, i) BIND_N128(as, i), BIND_N32(as, i + 64)
+#define BIND_N168(as, i) BIND_N160(as, i), BIND_4(as, i + 80)
 #define BIND_N176(as, i) BIND_N160(as, i), BIND_N16(as, i + 80)
 #define BIND_N192(as, i) BIND_N128(as, i), BIND_N64(as, i + 64)
+#define BIND_N200(as, i) BIND_N192(as, i), BIND_4(as, i + 96)
 #define BIND_N208(as, i) BIND_N192(as, i), BIND_N16(as, i + 96)
 #define BIND_N224(as, i) BIND_N192(as, i), BIND_N32(as, i + 96)
 #define BIND_N256(as, i) BIND_N128(as, i), BIND_N128(as, i + 64)
@@ -116,15 +141,24 @@ template <bool K_MAJOR> struct Descriptor {
 DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
+DEFINE_WGMMA(56, 28, 29, 30, 31, 32, 33, 34)
 DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+DEFINE_WGMMA(72, 36, 37, 38, 39, 40, 41, 42)
 DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+DEFINE_WGMMA(88, 44, 45, 46, 47, 48, 49, 50)
 DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+DEFINE_WGMMA(104, 52, 53, 54, 55, 56, 57, 58)
 DEFINE_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
+DEFINE_WGMMA(120, 60, 61, 62, 63, 64, 65, 66)
 DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+DEFINE_WGMMA(136, 68, 69, 70, 71, 72, 73, 74)
 DEFINE_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
+DEFINE_WGMMA(152, 76, 77, 78, 79, 80, 81, 82)
 DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
+DEFINE_WGMMA(168, 84, 85, 86, 87, 88, 89, 90)
 DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
 DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+DEFINE_WGMMA(200, 100, 101, 102, 103, 104, 105, 106)
 DEFINE_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
 DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
 DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)

@@ -19,23 +19,24 @@ def _tiles(m: int, *widths: int, **traits: Any) -> list[Tiling]:
 
 _AMPERE = Tiling(128, 128)
 CANDIDATES = (
-    *_tiles(192, 192, 128, 96, 64),
-    *_tiles(128, 256, 224, 208, 192, 144, 128, 112, 96, 80, 64, 48),
-    *_tiles(64, 128, 96, 64, 48, 32),
+    *_tiles(192, 192, 160, 128, 96, 64),
+    *_tiles(128, 256, 224, 208, 192, 160, 144, 128, 112, 96, 80, 64, 48),
+    *_tiles(64, 128, 112, 96, 64, 48, 32),
     *(tiling for m in (32, 16) for tiling in _tiles(m, 128, 96, 64, 32)),
     *_tiles(128, 256, defers=True),
     *_tiles(128, 192, 128, ping_pong=True),
     *_tiles(128, 160, 112, ping_pong=True, swaps=True),
     *_tiles(256, 176, 160, 112, 96, swaps=True),
-    *_tiles(192, 32, swaps=True),
-    *_tiles(128, 208, 176, 160, 144, 112, 96, 80, 32, swaps=True),
-    *_tiles(64, 144, 80, swaps=True),
-    *_tiles(128, 192, 128, 64, in_cluster=True),
+    *_tiles(192, 176, 160, 144, 32, swaps=True),
+    *_tiles(128, 208, 200, *range(176, 48, -8), 32, swaps=True),
+    *_tiles(64, 144, 80, 72, swaps=True),
+    *_tiles(128, 192, 128, 96, 64, in_cluster=True),
     *(tiling for m in (64, 32, 16) for tiling in _tiles(m, 128, 64, 32, in_cluster=True)),
     *(Tiling(m, 256, in_cluster=each) for m in (64, 32, 16) for each in (False, True)),  # for a norm on heads of 256
 )
 _PATCHES = ((2, 1), (1, 2), (2, 2), (3, 1), (1, 3), (4, 1), (1, 4))
 _PORTABLE_CLUSTER = 8
+_MOST_FINE_TILES = 24  # side by side; with more, a coarser width fills the waves about as well
 _TRIED_WITH_MULTICAST = 12  # the best configs without it
 
 
@@ -61,7 +62,15 @@ def fits(tiling: Tiling, sizes: Sizes) -> bool:
     lacks_registers = tiling.m > 128 or (tiling.ping_pong and tiling.n > 128)
     if lacks_registers and (sizes.direct_operands or sizes.mixings):
         return False
-    return columns % (64 if tiling.defers or not sizes.b_is_k_major else 16) == 0
+    return columns % (64 if tiling.defers or not sizes.b_is_k_major else 8 if tiling.swaps else 16) == 0
+
+
+def _is_snug(tiling: Tiling, sizes: Sizes) -> bool:
+    """Whether a swapped tile is worth a variant: no narrower one covers the rows in as few tiles."""
+    if not tiling.swaps or tiling.ping_pong or tiling.n <= 32:
+        return True
+    across = ceil_div(sizes.m, tiling.n)
+    return ceil_div(sizes.m, tiling.n - 8) > across and (across <= _MOST_FINE_TILES or tiling.n % 16 == 0)
 
 
 def has_tiling(sizes: Sizes) -> bool:
@@ -86,7 +95,7 @@ def with_splits(tiling: Tiling, sizes: Sizes, device: DeviceInfo) -> Iterator[Ti
     else:
         yield tiling
         most = min(blocks // tiles, tiling.k_tiles(sizes) // 2)
-        if most > 1 and not sizes.parts and not tiling.swaps and tiling.m <= 128:
+        if most > 1 and not sizes.parts and tiling.m <= 128:
             yield split(tiling, sizes, most)
 
 
@@ -129,7 +138,8 @@ def ranked(
         times.update((each, model(each, both[each.swaps], device.multiprocessors)) for each in tilings)
         return sorted(times, key=times.__getitem__)
 
-    splits = (each for one in candidates if fits(one, sizes) for each in with_splits(one, both[one.swaps], device))
+    suitable = (one for one in candidates if _is_snug(one, sizes) and fits(one, sizes))
+    splits = (each for one in suitable for each in with_splits(one, both[one.swaps], device))
     alone = estimate(each for one in splits for each in _widths(one, both[one.swaps], device.multiprocessors))
     best = alone[:_TRIED_WITH_MULTICAST]
     return estimate(each for one in best for each in _with_multicast(one, both[one.swaps], device))

@@ -1,12 +1,79 @@
 """The cost model of the tensor-core GEMM.
 
-Its terms follow the hardware. Its constants, in nanoseconds, were fitted to the times of 8,000 runs over 490 random
-sizes on an H200, so as to rank the configs for one size. They are not meant to predict a time.
+Its terms follow the hardware. Its constants, in nanoseconds, were fitted to the times of some 15,000 runs over 900
+random sizes on H200s, so as to rank the configs for one size. They are not meant to predict a time.
 """
+
+import math
+from dataclasses import dataclass
 
 from opfuse.backends.base.plan import ceil_div
 from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling, resident_clusters
 
+
+@dataclass(frozen=True)
+class Fit:
+    """The model's constants. The defaults suit products that stream their weights: those of few rows, and groups.
+
+    Projections into heads use them too, since the extra cost of rope and a head's norm was fitted beside them.
+    """
+
+    # For a k-block.
+    tensor_cores: float = 1.15  # for each column of a slab
+    issue: float = 56.7  # for each slab
+    shared_memory: float = 0  # for each row that wgmma reads
+    tma: tuple[float, float] = (0.932, 2.6)  # for each row that a block requests; if it straddles cache lines
+    l2: float = 0.153  # for each row that a GPC receives
+    latency: float = 0  # of a load, which the stages in flight share
+    power: tuple[float, float] = (0.114, 0)  # for each row that a block receives; for each that it requests
+    throttling: float = 0.355  # the part of the time that falls when multiprocessors idle
+
+    # For a tile's epilogue.
+    column: float = 7.92  # of a slab
+    partial_box: float = 332
+    swapping: tuple[float, float] = (290, 0)  # once, and for each box
+    partial_sums: float = 21.2  # for each column of a slab, in a split that a second launch sums
+    cluster_sum: tuple[float, float, float] = (460, 73.9, 204)  # once; for each fragment; for each split's part of one
+    ping_pong: tuple[float, float] = (0.416, 1.31)  # the multiple of it that counts between tiles, and after the last
+    deferred: tuple[float, float] = (0.546, 1.31)
+    between_tiles: float = 0
+
+    # For the launch.
+    start: float = 765
+    bytes_of_a_point: float = 4.64
+    bandwidth: float = 5090
+    idling: float = 0.463  # each GPC gets only its share of the bandwidth, so idle multiprocessors slow memory
+    multicast: float = 879
+    block_of_a_cluster: float = 8
+    second_launch: tuple[float, float] = (700, 1 / 511)  # once, in part for the host's time; for each partial sum
+
+
+STREAMING = Fit()
+_MANY_ROWS = Fit(
+    tensor_cores=1.27,
+    issue=78.2,
+    shared_memory=0.508,
+    tma=(0.817, 2.2),
+    l2=0.16,
+    latency=1170,
+    power=(0.017, 0.012),
+    throttling=0.174,
+    column=4.98,
+    partial_box=435,
+    swapping=(92, 41.5),
+    partial_sums=7.84,
+    cluster_sum=(216, 132, 189),
+    ping_pong=(0.285, 1.5),
+    deferred=(0.6, 1.4),
+    between_tiles=315,
+    start=617,
+    bytes_of_a_point=4.28,
+    bandwidth=4420,
+    idling=0,
+    multicast=300,
+    block_of_a_cluster=42,
+    second_launch=(824, 1 / 714),
+)
 _BLOCKS_IN_A_GPC = 15.2
 
 
@@ -37,51 +104,68 @@ def _rows_for_a_gpc(tiling: Tiling, sizes: Sizes, rows_of_a: int, rows_of_b: int
     return inside * (of_a * tiling.patch[0] * rows_of_a + of_b * tiling.patch[1] * rows_of_b)
 
 
-def _k_block(tiling: Tiling, sizes: Sizes, blocks: int, room: int) -> float:
+def _stages(tiling: Tiling) -> int:
+    """Returns about how many stages fit beside the epilogue's buffers."""
+    subtiles = 2 * tiling.defers + tiling.ping_pong * ceil_div(tiling.n, 64) * (2 if tiling.n <= 128 else 1)
+    return min((230_000 - subtiles * tiling.m * 128) // tiling.stage_bytes, 12)
+
+
+def _k_block(tiling: Tiling, sizes: Sizes, blocks: int, room: int, fit: Fit) -> float:
     """Returns the time of one k-block: that of the slowest unit, and a part for the power that loads take."""
     rows_of_a, rows_of_b = min(tiling.m, sizes.m), min(tiling.columns(sizes), sizes.n) * sizes.products
-    tensor_cores, issue = 1.15 * tiling.slabs * tiling.n, 56.7 * tiling.slabs
-    tma = (2.6 if sizes.straddles_lines else 0.932) * (rows_of_a / tiling.patch[1] + rows_of_b / tiling.patch[0])
-    l2 = 0.153 * _rows_for_a_gpc(tiling, sizes, rows_of_a, rows_of_b, blocks, room)
-    return overlapped(6, tensor_cores, issue, tma, l2) + 0.114 * (rows_of_a + rows_of_b)
+    wgmma = (
+        each * tiling.slabs for each in (fit.tensor_cores * tiling.n, fit.issue, fit.shared_memory * (64 + tiling.n))
+    )
+    requested = rows_of_a / tiling.patch[1] + rows_of_b / tiling.patch[0]
+    tma = fit.tma[sizes.straddles_lines] * requested
+    l2 = fit.l2 * _rows_for_a_gpc(tiling, sizes, rows_of_a, rows_of_b, blocks, room)
+    latency = fit.latency / ((_stages(tiling) - 1) * tiling.k_blocks)
+    return overlapped(6, *wgmma, tma, l2, latency) + fit.power[0] * (rows_of_a + rows_of_b) + fit.power[1] * requested
 
 
-def epilogue_nanoseconds(tiling: Tiling, sizes: Sizes) -> float:
+def epilogue_nanoseconds(tiling: Tiling, sizes: Sizes, fit: Fit = STREAMING) -> float:
     """Returns the time of one tile's epilogue, when nothing overlaps it."""
     if tiling.in_cluster:
-        fragments = ceil_div(min(tiling.m, sizes.m), 16) * tiling.n // 16
-        each_warp = ceil_div(fragments, 4 * tiling.slabs * tiling.splits)
-        return 460 + each_warp * (73.9 + 204 * tiling.splits * tiling.slabs)
+        fragments, (once, each, each_part) = ceil_div(min(tiling.m, sizes.m), 16) * tiling.n // 16, fit.cluster_sum
+        for_a_warp = ceil_div(fragments, 4 * tiling.slabs * tiling.splits)
+        return once + for_a_warp * (each + each_part * tiling.splits * tiling.slabs)
     if tiling.splits > 1:
-        return 21.2 * tiling.slabs * max(tiling.n, 64)
+        return fit.partial_sums * tiling.slabs * max(tiling.n, 64)
     if tiling.m < 64:
         return 11.3 * tiling.n
-    has_partial_box = tiling.columns(sizes) % 64 != 0
-    return 7.92 * tiling.slabs * tiling.n + (290 if tiling.swaps else 332 * has_partial_box)
+    arithmetic = fit.column * tiling.slabs * tiling.n
+    if tiling.swaps:
+        boxes = 0 if tiling.ping_pong else tiling.slabs * tiling.n // math.gcd(tiling.n, 16)  # that one thread requests
+        return arithmetic + fit.swapping[0] + fit.swapping[1] * boxes
+    return arithmetic + fit.partial_box * (tiling.columns(sizes) % 64 != 0)
 
 
-def nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
+def nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int, fit: Fit | None = None) -> float:
     """Returns the estimated run time, less a part that is the same for every config."""
+    fit = fit or (_MANY_ROWS if min(sizes.m, sizes.n) > 64 and not sizes.mixings else STREAMING)
     tiles, room = tiling.tiles(sizes), resident_clusters(tiling.cluster, multiprocessors) * tiling.cluster
     waves = ceil_div(tiles, room)
-    # Power limits the clock, so idle multiprocessors make the others faster.
-    throttle = 0.645 + 0.355 * tiles / waves / multiprocessors
-    mainloop = tiling.k_tiles(sizes) * tiling.k_blocks * _k_block(tiling, sizes, min(tiles, room), room) * throttle
-    epilogue = epilogue_nanoseconds(tiling, sizes)
+    throttle = 1 - fit.throttling * (1 - tiles / waves / multiprocessors)
+    mainloop = tiling.k_tiles(sizes) * tiling.k_blocks * _k_block(tiling, sizes, min(tiles, room), room, fit) * throttle
+    epilogue = epilogue_nanoseconds(tiling, sizes, fit)
     if any(mixing.whole_head for mixing in sizes.mixings):  # for a norm and rope, a cluster adds its splits thrice
         epilogue *= 2.5 if tiling.in_cluster else 1.8
-    exposed, last = (0.416, 1.31) if tiling.ping_pong else (0.546, 1.31) if tiling.defers else (1, 1)
-    busy = 765 + waves * mainloop + (waves - 1) * exposed * epilogue
+    exposed, last = fit.ping_pong if tiling.ping_pong else fit.deferred if tiling.defers else (1, 1)
+    busy = fit.start + waves * mainloop + (waves - 1) * exposed * (epilogue + fit.between_tiles)
 
-    # Each GPC gets only its share of the bandwidth, so memory is slower if the last wave leaves multiprocessors idle.
     points, idle = sizes.batch * sizes.m * sizes.n, multiprocessors - 1 - (tiles - 1) % room
-    moved = sizes.batch * (sizes.m + sizes.n * sizes.products) * sizes.k_bytes + 4.64 * points
-    memory = moved / 5090 * (1 + 0.463 * idle / tiles)
+    moved = sizes.batch * (sizes.m + sizes.n * sizes.products) * sizes.k_bytes + fit.bytes_of_a_point * points
+    memory = moved / fit.bandwidth * (1 + fit.idling * idle / tiles)
 
-    launch = 879 * (tiling.patch_blocks > 1) + 8 * tiling.cluster
+    launch = fit.multicast * (tiling.patch_blocks > 1) + fit.block_of_a_cluster * tiling.cluster
     if tiling.splits > 1 and not tiling.in_cluster:
-        launch += 700 + tiling.splits * points * sizes.products // 511  # half of the 700 stands for the host's time
+        launch += fit.second_launch[0] + fit.second_launch[1] * tiling.splits * points * sizes.products
     return overlapped(4, busy, memory) + last * epilogue + launch
+
+
+def streaming_nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
+    """The same, for a product that streams its weights however many rows it has."""
+    return nanoseconds(tiling, sizes, multiprocessors, STREAMING)
 
 
 def ampere_nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:

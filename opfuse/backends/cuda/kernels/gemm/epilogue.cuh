@@ -77,7 +77,7 @@ template <class Body> struct EpiloguePoint {
   template <int I, class T> DEV void scatter(T value, i64 slot) { get<I>(outputs) = value, slots[I] = slot; }
 };
 
-// How the epilogue reads or writes an operand. The host chooses from its strides. The last four need Hopper.
+// How the epilogue reads or writes an operand. The host chooses from its strides. The last five need Hopper.
 enum Access {
   GLOBAL_STRIDED,    // in global memory, an element at a time
   GLOBAL_PAIRS,      // in global memory, two columns at a time
@@ -85,6 +85,7 @@ enum Access {
   COLUMN_BROADCAST,  // the same in every column: kept in registers
   TMA_TILE,          // through shared memory, by TMA
   BY_LANES,          // an output that no TMA box describes: through shared memory, 16 bytes to a lane
+  BY_ELEMENTS,       // an output with rows of an odd length: through shared memory, an element to a lane
 };
 
 template <Access... EACH> struct Accesses {

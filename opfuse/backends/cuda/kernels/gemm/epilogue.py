@@ -1,5 +1,6 @@
 """The host side of the epilogues for sm_90a and sm_80."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -49,7 +50,8 @@ def may_defer(problem: Problem) -> bool:
     """
     is_rounded_anyway = problem.result is BF16 and all(view.element is BF16 for view in problem.outputs)
     row_broadcasts = sum(view.strides[2] == 0 for view in problem.inputs)
-    return is_rounded_anyway and len(problem.operands) <= 4 and row_broadcasts <= 1 and not problem.mixing
+    is_light = len(problem.operands) <= 4 and row_broadcasts <= 1 and not problem.mixing
+    return is_rounded_anyway and is_light and not _has_odd_rows(problem, len(problem.inputs))
 
 
 def direct_operands(problem: Problem, swaps: bool = False) -> int:
@@ -75,9 +77,10 @@ def hopper(problem: Problem, tiling: Tiling, is_ragged: bool) -> Component:
     accesses, inputs = _hopper_accesses(problem, tiling), len(problem.inputs)
     staged = [view.transposed() if tiling.swaps else view for view in problem.operands]
     loads_subtiles = not (tiling.defers or tiling.ping_pong or tiling.swaps)
+    box_rows = math.gcd(tiling.n, _WARP_ROWS)
     params = HopperEpilogueParams(
-        input=_tensor_map(staged[:inputs], accesses[:inputs], tiling.m if loads_subtiles else _WARP_ROWS),
-        output=_tensor_map(staged[inputs:], accesses[inputs:], _WARP_ROWS),
+        input=_tensor_map(staged[:inputs], accesses[:inputs], tiling.m if loads_subtiles else box_rows),
+        output=_tensor_map(staged[inputs:], accesses[inputs:], box_rows),
         operands=operands,
     )
     tables = [problem.extra(number) for number in range(inputs) if accesses[number] == "GLOBAL_PAIRS"]
@@ -85,7 +88,7 @@ def hopper(problem: Problem, tiling: Tiling, is_ragged: bool) -> Component:
     flags = (is_ragged, tiling.swaps, *shares_tables)
     base = instance("HopperEpilogue", problem.body, shape, *_lists(problem, accesses), *flags)
     columns, subtile_bytes = tiling.n // len(problem.b), tiling.m * _SUBTILE_COLUMNS * 2
-    rows = tiling.slabs * max(accesses.count("ROW_BROADCAST"), 1) * columns * 4
+    rows = tiling.slabs * max(accesses.count("ROW_BROADCAST"), 1) * ceil_div(columns, 16) * 16 * 4
     if tiling.ping_pong:
         buffers, subtiles = 2 if tiling.n <= 128 else 1, ceil_div(columns, _SUBTILE_COLUMNS)
         shared_bytes = 2 * rows + buffers * subtiles * subtile_bytes
@@ -133,8 +136,10 @@ def _hopper_accesses(problem: Problem, tiling: Tiling) -> list[str]:
             accesses.append(_global_access(problem, number))
     outputs = range(len(problem.inputs), len(accesses))
     if tile_suits_tma and not tiling.defers and not tiling.swaps and "TMA_TILE" not in accesses[outputs.start :]:
-        for number in [number for number in outputs if _can_stage(problem, number)][:1]:
-            accesses[number] = "BY_LANES"
+        by_lanes = [(number, "BY_LANES") for number in outputs if _can_stage(problem, number)]
+        odd = [(number, "BY_ELEMENTS") for number in outputs if _has_odd_rows(problem, number)]
+        for number, access in (by_lanes + odd)[:1]:
+            accesses[number] = access
     return accesses
 
 
@@ -144,6 +149,13 @@ def _can_stage(problem: Problem, operand: int) -> bool:
     sizes = (view.shape[3], problem.head, *problem.extra(operand).strides)
     is_aligned = view.has_aligned_rows() and not any(size % 8 for size in sizes)
     return not problem.is_matrix(operand) and _tma_can_stage(view.element) and is_aligned
+
+
+def _has_odd_rows(problem: Problem, operand: int) -> bool:
+    """Whether a 16-bit output is a matrix with contiguous rows, which pairs of elements do not tile."""
+    view = problem.operands[operand]
+    is_plain = problem.is_matrix(operand) and _tma_can_stage(view.element) and view.strides[3] == 1
+    return is_plain and _global_access(problem, operand) == "GLOBAL_STRIDED"
 
 
 def _lists(problem: Problem, accesses: Sequence[str]) -> list[str]:

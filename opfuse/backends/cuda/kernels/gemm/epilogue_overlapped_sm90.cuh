@@ -9,7 +9,7 @@
 template <class Base> struct DeferredEpilogue : Base {
   using Params = typename Base::Params;
   using Saved = typename Base::Body::Accumulator;
-  static constexpr bool IS_DEFERRED = true, ENDS_WITH_CLUSTER = false;
+  static constexpr bool IS_DEFERRED = true;
   static constexpr int FRAGMENTS = Base::COLUMNS / 16, SUBTILES = Base::SUBTILES;
   static constexpr int WARPS = 4 * Base::Tile::CONSUMERS, SAVED_PAIRS = Base::Tile::N / 4;
   static_assert(Base::Body::PARTNER + Base::Body::FOLDS == 0 && Base::COLUMNS % 64 == 0 && !Base::COLUMN_MAJOR);
@@ -118,6 +118,14 @@ template <class Base, int BUFFERS_> struct PingPongEpilogue : ConsumerEpilogue<B
   template <bool, class Cursor> static DEV void producer_load(const Params&, const GemmWorkTile&, Cursor&) {}
 
   DEV u32 buffer(u32 turn, int subtile) const { return shared_address(shared.buffers[turn % BUFFERS][subtile]); }
+
+  // Prefetches this warp's rows of the TMA_TILE input to L2.
+  DEV void prefetch(const GemmWorkTile& tile) {
+    const int subtile = threadIdx.x % 32 / 2, row = slabs[0].first_row() + threadIdx.x % 2 * 64;
+    if (Base::TMA_LOADS && subtile < SUBTILES && Base::has_box(subtile, row))
+      slabs[0].p.input.prefetch_to_l2(Base::input_coordinates(slabs[0].p, tile, subtile, row));
+    __syncwarp();
+  }
 
   // Hands this consumer's buffer to the block's tile number `turn`, and starts loading that tile's input into it.
   DEV void load(const GemmWorkTile& tile, u32 turn) {

@@ -21,10 +21,11 @@ struct HopperEpilogue {
   using Fragment = EpilogueFragment<Body, InputAccess, OutputAccess, WHOLE_HEADS>;
   static constexpr int COLUMNS = Tile::COLUMNS, SUBTILES = ceil_div(COLUMNS, 64);
   static constexpr int SUBTILE_BYTES = Tile::M * SWIZZLE_BYTES, ROW_INPUTS = InputAccess::count(ROW_BROADCAST);
-  static constexpr bool IS_STAGED = OutputAccess::count(BY_LANES);  // then no output is a TMA_TILE
+  static constexpr bool IS_STAGED = OutputAccess::count(BY_LANES) || OutputAccess::count(BY_ELEMENTS);  // not by TMA
   static constexpr bool TMA_LOADS = InputAccess::count(TMA_TILE);
   static constexpr bool TMA_STORES = OutputAccess::count(TMA_TILE) || IS_STAGED;
   static constexpr bool COLUMN_MAJOR = COLUMN_MAJOR_;
+  static constexpr int BOX_ROWS = COLUMNS % 16 ? 8 : 16;  // a tile that ends in half a fragment needs half boxes
   static constexpr int BOX_BYTES = 16 * SWIZZLE_BYTES;
   // Rope's tables come from L2, which all blocks would ask at once. So spare registers hold those of the next AHEAD
   // fragments, and the first are loaded before the main loop. If they hold a whole head's, the next head reuses them.
@@ -34,14 +35,14 @@ struct HopperEpilogue {
   static constexpr bool HOLDS_HEAD = SHARED_TABLES && WHOLE_HEADS && 16 * ROOM >= Body::HEAD;
   static constexpr int AHEAD = HOLDS_HEAD ? Body::HEAD / 16 : least(least(ROOM, 4), COLUMNS / 16);
   static constexpr int PRELOADED = least(AHEAD, 4);  // the others wait until accumulators have made room
-  static_assert(!(RAGGED && COLUMN_MAJOR));
+  static_assert(!(RAGGED && COLUMN_MAJOR) && (COLUMNS % 16 == 0 || COLUMN_MAJOR));
   static_assert(Tile::PRODUCTS == Body::PRODUCTS && Tile::PARTNER == Body::PARTNER);
   static_assert(Tile::M % 64 == 0 || !(TMA_LOADS || TMA_STORES));
 
   struct Params {
 #include "kernels/gemm/epilogue.py:HopperEpilogueParams"
   };
-  using RowStorage = float2[Tile::SLABS][greatest(ROW_INPUTS, 1)][COLUMNS / 2];
+  using RowStorage = float2[Tile::SLABS][greatest(ROW_INPUTS, 1)][ceil_div(COLUMNS, 16) * 8];
 
   const Params& p;
   RowStorage& rows;
@@ -141,12 +142,12 @@ struct HopperEpilogue {
     });
   }
 
-  // Writes a fragment of the TMA_TILE or BY_LANES output to shared memory.
+  // Writes a fragment of the TMA_TILE, BY_LANES or BY_ELEMENTS output to shared memory.
   DEV void stage_output(Fragment& fragment, u32 address) {
     static_for<Body::Outputs::COUNT>([&](auto i) {
       if constexpr (OutputAccess::at(i) == BY_LANES && Body::SCATTERED >> i & 1)
         slots[0] = fragment.points[0].slots[i], slots[1] = fragment.points[2].slots[i];
-      if constexpr (OutputAccess::at(i) == TMA_TILE || OutputAccess::at(i) == BY_LANES) {
+      if constexpr (OutputAccess::at(i) >= TMA_TILE) {
         u32 pairs[4];
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair)
@@ -246,6 +247,24 @@ struct HopperEpilogue {
     }
   }
 
+  // Stores a box of a BY_ELEMENTS output. Each instruction writes 64 bytes of one row, where a fragment's would write a
+  // few bytes of each of eight.
+  DEV void copy_box_by_elements(const GemmWorkTile& tile, int subtile, u32 box) {
+    const Operand<4>& output = p.operands.all[Body::Inputs::COUNT + OutputAccess::position(BY_ELEMENTS)];
+    const int lane = thread_index_anew() % 32, column = subtile * 64 + lane;
+    const int where[] = {tile.output_outer, tile.inner, tile.row + first_row()};
+    const int rows = tile.row_end - where[2], left = least(COLUMNS, tile.column_end - tile.column) - column;
+    u16* target = output.template address<u16>(where) + tile.column + column;
+#pragma unroll 4
+    for (int row = 0; row < 16; ++row, target += output.strides[2])
+#pragma unroll
+      for (int across = 0; across < 64; across += 32) {
+        const u32 address = box + swizzled_offset(row, (across + lane) / 8) + lane % 8 * 2;
+        const u16 element = *static_cast<u16*>(__cvta_shared_to_generic(address));
+        if (row < rows && across < left) target[across] = element;
+      }
+  }
+
   // Stores the tile's part of any other box, 16 bytes to a lane. The output's width is a multiple of 8.
   DEV void copy_box(const GemmWorkTile& tile, int subtile, u32 box) {
     const Operand<4>& output = p.operands.all[Body::Inputs::COUNT + OutputAccess::position(TMA_TILE)];
@@ -260,11 +279,12 @@ struct HopperEpilogue {
     }
   }
 
-  // Starts storing this warp's box of a subtile, as one group of TMA stores.
+  // Starts storing this warp's box of a subtile, as one group of TMA stores, or one for each half.
   DEV void store_subtile(const GemmWorkTile& tile, int subtile, u32 buffer) {
     if constexpr (IS_STAGED) {
       __syncwarp();
-      scatter_box(tile, subtile, buffer + first_row() * SWIZZLE_BYTES);
+      if constexpr (OutputAccess::count(BY_LANES)) scatter_box(tile, subtile, buffer + first_row() * SWIZZLE_BYTES);
+      else copy_box_by_elements(tile, subtile, buffer + first_row() * SWIZZLE_BYTES);
     } else if constexpr (TMA_STORES) {
       const u32 box = buffer + first_row() * SWIZZLE_BYTES;
       const int2 start = box_start(tile, subtile, first_row());
@@ -277,13 +297,19 @@ struct HopperEpilogue {
       if (is_whole && has_box(subtile, first_row()))
         p.output.store(box, {start.x, start.y, tile.inner, tile.output_outer});
       else commit_stores();
+      if constexpr (BOX_ROWS == 8) {
+        if (has_box(subtile, first_row() + 8))
+          p.output.store(box + BOX_BYTES / 2, {start.x, start.y + 8, tile.inner, tile.output_outer});
+        else commit_stores();
+      }
     }
   }
 
   // Computes and stores a subtile, with as many fragments in flight at once as their inputs leave registers for.
   template <int SUBTILE, class AccumulatorAt>
   DEV void compute_subtile(const GemmWorkTile& tile, u32 buffer, AccumulatorAt accumulator_at) {
-    constexpr int FRAGMENTS = least(COLUMNS - SUBTILE * 64, 64) / 16, HELD = Tile::SLABS_PER_CONSUMER * Tile::N / 2;
+    constexpr int FRAGMENTS = ceil_div(least(COLUMNS - SUBTILE * 64, 64), 16);
+    constexpr int HELD = Tile::SLABS_PER_CONSUMER * Tile::N / 2;
     constexpr int INPUTS = Body::Inputs::COUNT - InputAccess::count(COLUMN_BROADCAST) + (Body::PARTNER ? 3 : 0);
     constexpr int FREE = Tile::CONSUMER_REGISTERS - HELD;
     constexpr int MOST = FREE < 72 ? 1 : INPUTS <= (FREE >= 168) + (FREE >= 104) ? 4 : INPUTS <= 3 ? 2 : 1;
@@ -305,7 +331,7 @@ struct HopperEpilogue {
 // One consumer's slabs.
 template <class Base> struct ConsumerEpilogue {
   static constexpr int SLABS = Base::Tile::SLABS_PER_CONSUMER;
-  static constexpr bool IS_DEFERRED = false, ENDS_WITH_CLUSTER = false;
+  static constexpr bool IS_DEFERRED = false;
   Base slabs[2];  // the second is unused if there is only one
 
   DEV ConsumerEpilogue(const typename Base::Params& p, typename Base::RowStorage& rows, int group)
@@ -332,8 +358,10 @@ template <class Base> struct ConsumerEpilogue {
   template <int SUBTILE, class Accumulator>
   DEV void compute_subtile(const GemmWorkTile& tile, u32 buffer, const Accumulator* accumulators) {
     static_for<SLABS>([&](auto slab) {
-      slabs[slab].template compute_subtile<SUBTILE>(
-          tile, buffer, [&](int i) { return accumulators[slab * Base::Tile::N / 2 + 32 * SUBTILE + i]; });
+      slabs[slab].template compute_subtile<SUBTILE>(tile, buffer, [&](int i) {
+        constexpr int COUNT = Base::Tile::N / 2;
+        return 32 * SUBTILE + i < COUNT ? accumulators[slab * COUNT + 32 * SUBTILE + i] : 0;
+      });
     });
   }
 };
@@ -355,7 +383,7 @@ template <class Base> struct NonOverlappedEpilogue : ConsumerEpilogue<Base> {
   static DEV void init(SharedStorage&) {}
 
   // The input's boxes span whole subtiles if it is row-major. Calls step(subtile, row) for each in these subtiles.
-  static constexpr int BOX_ROWS = Base::COLUMN_MAJOR ? 16 : Base::Tile::M;
+  static constexpr int BOX_ROWS = Base::COLUMN_MAJOR ? Base::BOX_ROWS : Base::Tile::M;
   template <class Step> static DEV void each_input_box(int first, int end, Step step) {
     for (int subtile = first; Base::TMA_LOADS && subtile < least(end, SUBTILES); ++subtile)
 #pragma unroll 1
@@ -392,7 +420,7 @@ template <class Base> struct NonOverlappedEpilogue : ConsumerEpilogue<Base> {
       if (BORROWS_STAGES && IN_STAGE == 0) pipeline.wait_until_full();
       this->template compute_subtile<subtile>(tile, pipeline.stage() + IN_STAGE * SUBTILE_BYTES, accumulators);
       if constexpr (BORROWS_STAGES && IN_STAGE == 0 && subtile > 0) {
-        wait_for_store_reads<Base::Tile::SLABS_PER_CONSUMER>();  // all but this subtile's own
+        wait_for_store_reads<Base::Tile::SLABS_PER_CONSUMER * 16 / Base::BOX_ROWS>();  // all but this subtile's own
         pipeline.release_held();
       }
       if (BORROWS_STAGES && ENDS_STAGE) pipeline.hold_and_advance();

@@ -15,7 +15,7 @@ template <class Body, class Tile, class InputAccess, class OutputAccess> struct 
   };
   struct SharedStorage {};
 
-  static constexpr bool IS_DEFERRED = false, ENDS_WITH_CLUSTER = true;
+  static constexpr bool IS_DEFERRED = false;
   static constexpr int WARPS = 4 * Tile::CONSUMERS, CONSUMERS_BARRIER = 4;
   static constexpr int ACROSS = Tile::COLUMNS / 16, HALF_FRAGMENT_BYTES = 32 * 16;
 

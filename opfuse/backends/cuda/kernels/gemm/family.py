@@ -121,7 +121,7 @@ def _mixes_in_tiles(plan: Plan, sizes: Sizes, bare: Sizes) -> bool:
     if not configs.has_tiling(sizes) or not any(mixing.whole_head for mixing in sizes.mixings):
         return configs.has_tiling(sizes)
     fused, alone = (
-        cost.nanoseconds(configs.ranked(each, plan.device)[0], each, plan.device.multiprocessors)
+        cost.streaming_nanoseconds(configs.ranked(each, plan.device)[0], each, plan.device.multiprocessors)
         for each in (sizes, bare)
     )
     return fused < alone + cost.finishing_heads(sizes)

@@ -39,6 +39,7 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
       });
       Epilogue::template producer_load<SERVES_EPILOGUE>(p.epilogue, tile, pipeline);
     }
+    if (IS_A && p.scheduler.patch.blocks.size > 1) pipeline.drain();
   }
 
   static DEV void gather(const Params& p, SharedStorage& shared) {
@@ -48,6 +49,7 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
       Epilogue::template producer_load<false>(p.epilogue, {}, pipeline);
     }
     wait_for_all_copies();
+    if (p.scheduler.patch.blocks.size > 1) pipeline.drain();
   }
 
   // Runs each tile's main loop, and then its epilogue.
@@ -114,7 +116,7 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
       }
       int k_tile = 0;
       epilogue.load_broadcasts(tile);
-      if (turn > 0) sync_threads(TURN_BARRIER + consumer, 2 * WARPGROUP);
+      if (turn > 0) epilogue.prefetch(tile), sync_threads(TURN_BARRIER + consumer, 2 * WARPGROUP);
       Mainloop::mma(p.mainloop, tile, accumulators, pipeline, 0, k_tile, Mainloop::k_tiles(tile), [&] {
         if (turn < Epilogue::BUFFERS) epilogue.load(tile, turn);  // only now, so that A and B arrive first
       });
@@ -181,7 +183,7 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
       else if constexpr (Epilogue::IS_DEFERRED) consume_deferring(p, scheduler, pipeline, epilogue, group);
       else consume(p, scheduler, pipeline, epilogue, group);
       epilogue.store_tail();
+      pipeline.release_held();
     }
-    if (multicasts && !Epilogue::ENDS_WITH_CLUSTER) sync_cluster<2>();  // others may still arrive on our barriers
   }
 };

@@ -6,6 +6,7 @@ from typing import Annotated
 from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
+from opfuse.backends.cuda.kernels.domain import Divisor
 from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
 from opfuse.backends.cuda.kernels.gemm.tiles import K_BLOCK_BYTES, Sizes, Tiling
@@ -16,6 +17,7 @@ from opfuse.support.elements import BF16, F16, F32, I8, I32, Element
 
 _MAX_STAGES, _AMPERE_STAGES = 12, 3
 _PREFETCHED_BYTES = 32768  # of the weights, by each block
+_MOST_PREFETCHERS = 3  # with more tiles to a weight, tensor cores are the limit, and a longer prefetch only delays them
 
 
 class HopperMainloopParams(Struct):
@@ -27,6 +29,7 @@ class HopperMainloopParams(Struct):
     is_read_once: Annotated[Sequence[bool], "i64[2]"]
     is_swapped: bool  # whether A is the program's B
     prefetched_k: int
+    prefetchers: Divisor  # the blocks that share that out
 
 
 class AmpereMainloopParams(Struct):
@@ -70,6 +73,9 @@ def hopper(problem: Problem, tiling: Tiling, sizes: Sizes, shared_bytes: int) ->
     weights = problem.a if tiling.swaps else problem.b[0]
     is_read_once = tiling.patches(sizes)[tiling.swaps] == 1 and weights.unbroadcast(2).shape == weights.shape
     block_k = 8 * K_BLOCK_BYTES // problem.a.element.bits
+    readers = tiling.patches(sizes)[tiling.swaps] * tiling.patch[tiling.swaps]
+    prefetchers = readers if readers <= _MOST_PREFETCHERS else 1
+    prefetched_rows = prefetchers * _PREFETCHED_BYTES // K_BLOCK_BYTES
     params = HopperMainloopParams(
         a=_tensor_map(problem.a, sizes.a_is_k_major, a_rows),
         b=[_tensor_map(view, sizes.b_is_k_major, b_rows // boxes_of_b) for view in problem.b],
@@ -78,7 +84,8 @@ def hopper(problem: Problem, tiling: Tiling, sizes: Sizes, shared_bytes: int) ->
         loaded_bytes=[rows * tiling.k_blocks * K_BLOCK_BYTES for rows in (a_rows, b_rows)],
         is_read_once=[tiling.swaps and is_read_once, not tiling.swaps and is_read_once],
         is_swapped=tiling.swaps,
-        prefetched_k=_PREFETCHED_BYTES // (K_BLOCK_BYTES * (a_rows if tiling.swaps else b_rows)) * block_k,
+        prefetched_k=prefetched_rows // (a_rows if tiling.swaps else b_rows) * block_k,
+        prefetchers=Divisor.of(prefetchers),
     )
     name = instance("HopperMainloop", *_template_arguments(problem, tiling, sizes), tiling.k_blocks, stages)
     return Component(name, params, stages * tiling.stage_bytes)

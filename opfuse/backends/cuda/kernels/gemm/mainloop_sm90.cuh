@@ -54,11 +54,13 @@ template <class A, class B, class Tile_, int K_BLOCKS, int STAGES> struct Hopper
   }
 
   // Prefetches the start of the program's B operand to L2, since weights are seldom there already. L2 is coherent, so
-  // this is safe before the previous kernel ends.
+  // this is safe before the previous kernel ends. Blocks that read the same weights may take turns.
   static DEV void prefetch_weights(const Params& p, const GemmWorkTile& tile) {
     auto prefetch = [](const TensorMap& map, int4 at, int) { map.prefetch_to_l2(at); };
+    const u32 place = p.is_swapped ? ceil_div<u32>(tile.column, Tile::COLUMNS) : ceil_div<u32>(tile.row, Tile::M);
+    const int end = least(tile.k_begin + int(p.prefetched_k), tile.k_end);
 #pragma unroll 1
-    for (int k = tile.k_begin; k < least(tile.k_begin + int(p.prefetched_k), tile.k_end); k += STAGE_K) {
+    for (int k = tile.k_begin + place % p.prefetchers * STAGE_K; k < end; k += int(p.prefetchers.size) * STAGE_K) {
       if (p.is_swapped) each_box<true>(p, tile, k, prefetch);
       else each_box<false>(p, tile, k, prefetch);
     }

@@ -38,6 +38,8 @@ template <int STAGES, int STAGE_BYTES_> struct PipelineCursor {
   DEV void advance() { state.advance(); }
   DEV void wait_until_full() const { barriers.full[state.stage].wait(state.parity); }
 
+  DEV bool is_full() const { return barriers.full[state.stage].test(state.parity); }
+
   DEV void skip(u32 count) {
     const u32 position = state.stage + count;
     state = {position % STAGES, state.parity ^ position / STAGES % 2};
@@ -55,8 +57,18 @@ template <int STAGES, int STAGE_BYTES_> struct PipelineCursor {
     return barriers.full[state.stage];
   }
 
+  // Waits until every stage has been released. A block must outlive the arrivals of the others in its patch.
+  DEV void drain() {
+#pragma unroll 1
+    for (int i = 0; i < STAGES; ++i, advance()) wait_until_empty();
+  }
+
+  DEV void release(u32 stage) const {
+    if (released_to) Barrier::arrive_in_cluster(released_to + stage * sizeof(Barrier));
+  }
+
   DEV void release_held() {
-    if (held_stage >= 0 && released_to) Barrier::arrive_in_cluster(released_to + held_stage * sizeof(Barrier));
+    if (held_stage >= 0 && released_to) release(held_stage);
     held_stage = -1;
   }
 

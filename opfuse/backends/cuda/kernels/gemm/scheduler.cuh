@@ -44,7 +44,7 @@ template <class Tile> struct TileRasterizer {
             least(k_begin + int(p.k_per_split), int(p.k)),
             int(output_outer),
             int(p.m),
-            Tile::MAY_NARROW ? least(column + width, int(p.n)) : int(p.n)};
+            Tile::MAY_NARROW || Tile::COLUMNS % 16 ? least(column + width, int(p.n)) : int(p.n)};
   }
 };
 

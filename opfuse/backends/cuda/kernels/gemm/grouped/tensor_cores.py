@@ -11,7 +11,7 @@ from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor
 from opfuse.backends.cuda.kernels.gemm import configs, mainloop
 from opfuse.backends.cuda.kernels.gemm.component import Component
-from opfuse.backends.cuda.kernels.gemm.cost import nanoseconds
+from opfuse.backends.cuda.kernels.gemm.cost import streaming_nanoseconds
 from opfuse.backends.cuda.kernels.gemm.grouped.groups import Grouped
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
 from opfuse.backends.cuda.kernels.gemm.tensor_cores import launch_scheduled, sizes_of
@@ -68,12 +68,13 @@ def _options(plan: Plan, grouped: Grouped, sizes: Sizes) -> Iterator[tuple[float
             own_rows = pairs * grouped.usual_tile_rows(pairs * height)
             own_down = ceil_div(down, pairs) * pairs
             alike = replace(sizes, batch=max(round(own_rows / own_down), 1), m=own_down * height)
-            for tiling in configs.ranked(alike, plan.device, candidates):
+            for tiling in configs.ranked(alike, plan.device, candidates, streaming_nanoseconds):
                 shares_a = tiling.patch[1] > 1 and (grouped.rows is not None or height < 64)
                 skips_finish = is_interleaved and (tiling.ping_pong or tiling.defers)
                 if tiling.splits == 1 and tiling.patch[0] == pairs and not shares_a and not skips_finish:
                     waves = ceil_div(tiling.tiles(alike), plan.device.multiprocessors)
-                    yield nanoseconds(tiling, alike, plan.device.multiprocessors) + _LOOKUP * waves, tiling, alike
+                    time = streaming_nanoseconds(tiling, alike, plan.device.multiprocessors)
+                    yield time + _LOOKUP * waves, tiling, alike
 
 
 def _mainloop(grouped: Grouped, tiling: Tiling, sizes: Sizes, shared_bytes: int) -> Component:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Annotated
 
 from opfuse.backends.base.plan import Plan, ceil_div
@@ -12,7 +13,7 @@ from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.gemm import configs, cost, mainloop
 from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
-from opfuse.backends.cuda.kernels.gemm.quantised.decoder import Decoder, decoder_of
+from opfuse.backends.cuda.kernels.gemm.quantised.decoder import Decoder, decoder_of, fitting
 from opfuse.backends.cuda.kernels.gemm.quantised.expansion import expanded
 from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor, FactorParams
 from opfuse.backends.cuda.kernels.gemm.quantised.products import (
@@ -29,16 +30,14 @@ from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling
 from opfuse.backends.cuda.kernels.map.family import addressable
 from opfuse.backends.cuda.params import Struct
 
-_CHUNK = 4  # k-blocks whose scales are loaded together
-
 
 def _fits_registers(tiling: Tiling) -> bool:
     """Whether a consumer holds the sums of one k-block beside its accumulators."""
-    is_plain = not (tiling.defers or tiling.ping_pong)
+    is_plain = not (tiling.defers or tiling.ping_pong or tiling.n % 16)
     return is_plain and (tiling.n <= (128 if tiling.m > 128 else 192) or tiling.n in (224, 256))
 
 
-CANDIDATES = (*filter(_fits_registers, configs.CANDIDATES), Tiling(256, 128), Tiling(256, 112), Tiling(64, 112, 2))
+CANDIDATES = (*filter(_fits_registers, configs.CANDIDATES), Tiling(256, 128), Tiling(256, 112))
 
 
 class PromotingParams(Struct):
@@ -65,8 +64,17 @@ def _split(factor: Factor | None) -> ScaledCodes:
     return found
 
 
-def _decoder(scale: Factor) -> Decoder:
-    return decoder_of(scale, 1, math.gcd(scale.k, _CHUNK))
+def _chunk(tiling: Tiling) -> int:
+    """Returns how many k-blocks' scales are loaded together: as many as the loading warps have registers for."""
+    return {1: 16, 2: 8}.get(tiling.slabs, 4)
+
+
+def _decoders(product: Product) -> list[Decoder]:
+    """Returns those for the scales of A and of each B. A's patch lies along whichever axis takes fewer loads."""
+    assert product.a is not None
+    of_a, *of_b = (_split(factor).scale for factor in (product.a, *product.b))
+    shapes = [(1, math.gcd(of_a.k, 4)), (4, 1)][: 1 if product.grouped else 2]  # a group may start at any row
+    return [min(fitting(of_a, shapes), key=attrgetter("loads_per_element")), *(decoder_of(x, 1, 1) for x in of_b)]
 
 
 def _codes(plan: Plan, factor: Factor | None, stand_in: View) -> View:
@@ -88,23 +96,23 @@ class Promoting(HopperConfig):
             replace(each.problem, a=a, b=[_codes(plan, *pair) for pair in zip(each.b, each.problem.b, strict=True)])
             for each in products
         ]
-        source = source_of(_decoder(_split(factor).scale) for each in products for factor in (each.a, *each.b))
+        source = source_of(decoder for each in products for decoder in _decoders(each))
         loops = [partial(_mainloop, each, source) for each in products]
         launch_tiles(plan, problems, self.tiling, self.sizes, loops, products[0].grouped)
 
 
 def _mainloop(product: Product, source: str, problem: Problem, tiling: Tiling, sizes: Sizes, room: int) -> Component:
     a, b = _split(product.a), list(map(_split, product.b))
-    is_scaled = any(each.is_scaled for each in (a, *b))
-    scale_bytes = is_scaled * (4 * _CHUNK * 2 * 64 * (tiling.slabs + 1) + 32)
+    chunk = _chunk(tiling) if any(each.is_scaled for each in (a, *b)) else 0
+    scale_bytes = chunk and 4 * 2 * chunk * (64 * tiling.slabs + 32) + 64
     base = mainloop.hopper(problem, tiling, sizes, room - scale_bytes)
     segment = tiling.n // sizes.products
     if any(each.is_scaled for each in b):
         segment = math.gcd(segment // (1 + tiling.splits_head(problem.partner)), sizes.column_step)
-    names = (_decoder(each.scale).name for each in (a, b[0], b[-1]))
+    of_a, *of_b = (each.name for each in _decoders(product))
     factors = FactorsOfB.of([each.scale for each in b], product.problem.b)
     return Component(
-        instance("PromotingMainloop", base.instance, is_scaled, *names, segment),
+        instance("PromotingMainloop", base.instance, of_a, of_b[0], of_b[-1], segment, chunk),
         PromotingParams(base=base.params, a=a.scale.params(product.problem.a), b=factors, k_blocks=a.scale.k),
         base.shared_bytes + scale_bytes,
         source,
@@ -139,5 +147,6 @@ def _nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
     """Adds promotion to the plain model. A lone consumer waits for it, and each scale that a thread reads delays it."""
     k_blocks = ceil_div(tiling.tiles(sizes), multiprocessors) * tiling.k_tiles(sizes) * tiling.k_blocks
     segments = tiling.n // math.gcd(tiling.n, sizes.column_step) if sizes.column_step > 8 else 0
-    promotion = 25 * (tiling.consumers == 1) + 3 * tiling.slabs * (segments + tiling.slabs)
-    return cost.nanoseconds(tiling, sizes, multiprocessors) + k_blocks * promotion
+    promotion = 28 if tiling.consumers == 1 else 3 * tiling.slabs * (segments + tiling.slabs)
+    splitting = 700 * tiling.in_cluster  # its epilogue loads scales a fragment at a time
+    return cost.streaming_nanoseconds(tiling, sizes, multiprocessors) + k_blocks * promotion + splitting
