@@ -11,21 +11,26 @@ from tests.targets import gpu, hidden_adapters, hopper, run, webgpu, wgsl_varian
 WEBGPU_CASES_PER_SAMPLE = 150
 
 
-def pytest_collection_modifyitems(config, items):
-    """Keeps a fixed sample of each test's cases on WebGPU, where a software driver compiles slowly.
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sampled: runs every other case, unless OPFUSE_TEST_EXAMPLES is set")
 
-    OPFUSE_TEST_WEBGPU=all keeps them all.
+
+def pytest_collection_modifyitems(config, items):
+    """Keeps a fixed sample of the cases of a `sampled` test, and of each test on WebGPU, which compiles slowly.
+
+    OPFUSE_TEST_EXAMPLES keeps all of the former, and OPFUSE_TEST_WEBGPU=all of the latter.
     """
-    if os.environ.get("OPFUSE_TEST_WEBGPU") == "all":
-        return
-    cases = defaultdict(list)
-    for item in items:
+    on_webgpu, sampled = defaultdict(list), defaultdict(list)
+    for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
         if str(getattr(item, "callspec", None) and item.callspec.params.get("run")).startswith("webgpu"):
-            cases[item.function].append(item)
+            on_webgpu[item.function].append(item)
+        elif item.get_closest_marker("sampled") and not any(word in item.name for word in ("cuda", "sm_")):
+            sampled[item.function].append(item)
     dropped = set()
-    for own in cases.values():
-        own.sort(key=lambda item: zlib.crc32(item.name.encode()))
+    for own in on_webgpu.values() if os.environ.get("OPFUSE_TEST_WEBGPU") != "all" else ():
         dropped.update(own[1 + len(own) // WEBGPU_CASES_PER_SAMPLE :])
+    for own in sampled.values() if not os.environ.get("OPFUSE_TEST_EXAMPLES") else ():
+        dropped.update(own[1::2])
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

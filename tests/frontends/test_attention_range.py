@@ -76,12 +76,14 @@ def check_run_time_scale(call, name):
 
 @pytest.mark.parametrize("dtype, hidden", [(np.float16, NAN), (np.float32, INF)])
 @pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.sampled
 def test_torch_hides_a_key(from_torch, mask, dtype, hidden):
     check_hidden_key(from_torch, mask, dtype, hidden)
 
 
 @pytest.mark.parametrize("dtype, hidden", [(np.float16, INF), (np.float32, NAN)])
 @pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.sampled
 def test_jax_hides_a_key(from_jax, mask, dtype, hidden):
     check_hidden_key(from_jax, mask, dtype, hidden)
 

@@ -60,6 +60,7 @@ def residuals_in_products(program):
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
+@pytest.mark.sampled
 def test_padded_batches_of_changing_sizes(compiler, name, attention):
     model = tiny(name, compiler.device, attention)
     compiled = compiler(model.forward)
@@ -71,6 +72,7 @@ def test_padded_batches_of_changing_sizes(compiler, name, attention):
 
 
 @pytest.mark.parametrize("name, length", [("llama", 20), ("llama", 1), ("gpt2", 20), ("bert", 20)])
+@pytest.mark.sampled
 def test_one_sequence_in_bf16_has_at_most_twice_the_error_of_torch(compiler, name, length):
     model, tokens = tiny(name, compiler.device).bfloat16(), torch.randint(99, (1, length)).to(compiler.device)
     reference = copy.deepcopy(model).double()(tokens)[0]

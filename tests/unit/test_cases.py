@@ -21,6 +21,7 @@ def test_it_has_the_kernels_that_its_header_lists(case):
 
 
 @each_case
+@pytest.mark.sampled
 def test_every_level_prints_and_parses_back(case):
     module = opfuse.load(case)
     for pipeline in ["", "to-kernels", "to-cuda"]:
