@@ -115,8 +115,6 @@ class BodyWriter(RegionWriter):
 
     def expression(self, op: Operation) -> str:
         of, operands = element(op.results[0]), [self.names[operand] for operand in op.operands]
-        if op.name == "opf.pow" and of.kind is Kind.FLOAT and splat(op.operands[1]) == 3:  # as torch computes a cube
-            return "op::mul(op::mul({0}, {0}), {0})".format(*operands)
         if isinstance(op, opf.TableOp):
             template = (may_approximate(op) and op.ROW.cuda_half) or op.ROW.cuda
             is_small = self._is_small(op.result)
