@@ -182,7 +182,7 @@ def _problem(layout: RowLayout, spec: ReduceSpec) -> Problem:
 def _crossed(layout: RowLayout) -> Iterator[Crossed]:
     domain, axis = layout.domain, layout.cut.axis
     other = len(domain.shape) - 1 if layout.columns else layout.outer - 1
-    for each in large_accesses(domain):
+    for each in () if 0 in domain.shape else large_accesses(domain):
         inner, size = each.inner_first[0], each.view.element.size
         is_staged = any(each.view == domain.operands[staged] for staged in layout.staged)
         if each.steps[axis] and inner != axis and not is_staged:
