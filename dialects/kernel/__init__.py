@@ -26,8 +26,10 @@ from opfuse.dialects.kernel.region_ops import (
     LoadOp,
     PartnerOp,
     RotateOp,
+    RowOp,
     RunningOp,
     ScatterOp,
+    SortedOp,
     YieldOp,
 )
 from opfuse.dialects.kernel.route import RouteOp, RouteSpec
@@ -36,7 +38,10 @@ from opfuse.dialects.kernel.scatter_reduce import ScatterReduceOp, ScatterReduce
 from opfuse.dialects.kernel.spec import KernelSpec
 from opfuse.dialects.kernel.stencil import StencilOp, StencilSpec
 
-POINT_OPS = (IndexOp, ConvertOp, LoadOp, FieldOp, FoldOp, RunningOp, PartnerOp, RotateOp, ScatterOp, YieldOp)
+POINT_OPS = (
+    *(IndexOp, ConvertOp, LoadOp, FieldOp, FoldOp, RunningOp, SortedOp),
+    *(PartnerOp, RotateOp, ScatterOp, YieldOp),
+)
 # A plug-in appends its own op to this list, which the parser and the rule language read.
 KERNEL_OPS: list[type[KernelOp]] = [
     GemmOp,

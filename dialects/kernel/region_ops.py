@@ -107,18 +107,50 @@ class FoldOp(PointOp):
         return [I64 if self.choice("kind", REDUCTIONS) in SEARCHES else element(self.x)]
 
 
-@irdl_op_definition
-class RunningOp(PointOp):
-    """Combines x along the axis of the `kernel.scan` around it, up to this point or, if exclusive, the one before."""
+class RowOp(PointOp):
+    """An op that works on x along the axis of the `kernel.scan` around it.
 
-    name = "kernel.running"
+    A kind that starts with "arg" gives the index of the element that the kind without it picks.
+    """
+
     x = operand_def()
     kind = prop_def(StringAttr)
+
+    @property
+    def gives_index(self) -> bool:
+        return self.kind.data.startswith("arg")
+
+    @property
+    def value_kind(self) -> str:
+        return self.kind.data.removeprefix("arg")
+
+
+@irdl_op_definition
+class RunningOp(RowOp):
+    """Combines x up to this point or, if exclusive, the one before. Of equal extremes, the index is the latest's."""
+
+    name = "kernel.running"
     exclusive = opt_prop_def(UnitAttr)
 
     def result_elements(self) -> Sequence[Element]:
-        kind = self.choice("kind", ("sum", "prod", "max", "min"))
-        return [expect_kind(self.x, Kind.NUMBER if kind in ("sum", "prod") else Kind.ANY, "'x'")]
+        kind = self.choice("kind", ("sum", "prod", "max", "min", *SEARCHES))
+        if self.gives_index and self.exclusive is not None:
+            raise VerifyException(f"expected a running {kind} not to be exclusive")
+        of = expect_kind(self.x, Kind.NUMBER if kind in ("sum", "prod") else Kind.ANY, "'x'")
+        return [I64 if self.gives_index else of]
+
+
+@irdl_op_definition
+class SortedOp(RowOp):
+    """The element of x that a stable sort of the row puts at this point."""
+
+    name = "kernel.sorted"
+    descending = opt_prop_def(UnitAttr)
+
+    def result_elements(self) -> Sequence[Element]:
+        self.choice("kind", ("sort", "argsort"))
+        of = expect_kind(self.x, Kind.ANY, "'x'")
+        return [I64 if self.gives_index else of]
 
 
 @irdl_op_definition

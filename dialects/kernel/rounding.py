@@ -10,7 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from opfuse.dialects import opf
 from opfuse.dialects.kernel.base import KernelOp, RegionKernel
 from opfuse.dialects.kernel.plugin import PluginKernelOp
-from opfuse.dialects.kernel.region_ops import FoldOp, LoadOp, PartnerOp, ScatterOp
+from opfuse.dialects.kernel.region_ops import FoldOp, LoadOp, PartnerOp, RunningOp, ScatterOp, SortedOp
 from opfuse.dialects.kernel.route import RouteOp
 from opfuse.dialects.opf.layers import SEARCHES
 from opfuse.dialects.opf.windows import Windowed
@@ -27,12 +27,12 @@ def is_decision(op: Operation) -> bool:
         return op.ROW.discrete
     if isinstance(op, opf.CastOp):
         return element(op.result).kind is not Kind.FLOAT
-    if isinstance(op, opf.ReduceOp | FoldOp | Windowed):
+    if isinstance(op, opf.ReduceOp | FoldOp | RunningOp | Windowed):
         return op.option("kind") in SEARCHES
     if isinstance(op, PluginOp | PluginKernelOp):
         computed = op.results if isinstance(op, PluginOp) else op.epilogue.given
         return any(element(each).kind is not Kind.FLOAT for each in computed)
-    return isinstance(op, opf.Indexed | opf.Sampling)
+    return isinstance(op, opf.Indexed | opf.Sampling | SortedOp)
 
 
 def rounded_values(block: Block) -> set[SSAValue]:

@@ -416,7 +416,15 @@ def _fold(op: kernel.FoldOp, frame: _Frame, x: Array) -> Array:
 @evaluate.register
 def _running(op: kernel.RunningOp, frame: _Frame, x: Array) -> Array:
     terms = np.broadcast_to(x, frame.domain or ())
-    return layers.scan(terms, op.option("kind"), frame.axes[0], op.option("exclusive"), frame.reverse)
+    if op.gives_index:
+        return layers.running_extreme(terms, op.value_kind, frame.axes[0], frame.reverse)[1]
+    return layers.scan(terms, op.value_kind, frame.axes[0], op.option("exclusive"), frame.reverse)
+
+
+@evaluate.register
+def _sorted(op: kernel.SortedOp, frame: _Frame, x: Array) -> Array:
+    rows = np.broadcast_to(x, frame.domain or ())
+    return layers.sort(rows, frame.axes[0], op.option("descending"), None)[op.gives_index]
 
 
 @evaluate.register

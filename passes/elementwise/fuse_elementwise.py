@@ -14,6 +14,7 @@ from opfuse.passes.elementwise import (  # noqa: F401 (for the rules)
     merge,
     recompute,
     reshape_rows,
+    scans,
     slice_updates,
     stencils,
     unroll,
@@ -60,7 +61,7 @@ class FuseElementwise(RulePass):
     """Makes the remaining ops kernel.map and kernel.reduce, and merges those that feed one another."""
 
     name = "fuse-elementwise"
-    RULES = ("fuse_elementwise.rules", "fuse_reductions.rules", "recompute.rules")
+    RULES = ("fuse_elementwise.rules", "fuse_reductions.rules", "scans.rules", "recompute.rules")
 
     def run(self, function: func.FuncOp) -> None:
         _separate_counters(function)

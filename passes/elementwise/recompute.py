@@ -5,6 +5,7 @@ In each function, `y` is a result of that map.
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from xdsl.dialects import func
 from xdsl.ir import Operation, OpResult, SSAValue
@@ -183,6 +184,11 @@ def _source_coordinates(body: RegionBuilder, view: Operation) -> list[SSAValue]:
 @builder
 def computed_in_view(rewrite: Rewrite, view: OpResult, y: OpResult) -> SSAValue:
     """Moves a view from the map's results to its inputs, and returns what replaces `view`."""
+    return kernel_in_view(rewrite, view, y)
+
+
+def kernel_in_view(rewrite: Rewrite, view: OpResult, y: OpResult, **options: Any) -> SSAValue:
+    """The same for a map or a scan. The new kernel gets these options."""
     op, body, views = kernel_of(y), RegionBuilder(rewrite), _same_views(view, y)
     rewrite.shapes.visit(op)
     rewrite.shapes.visit(view.op)
@@ -191,9 +197,8 @@ def computed_in_view(rewrite: Rewrite, view: OpResult, y: OpResult) -> SSAValue:
         zip(op.results, body.include(op.body, known=known, at=_source_coordinates(body, view.op)), strict=True)
     )
     types = [each.results[0].type for each in views]
-    moved = body.finish(
-        kernel.MapOp, [yielded[each.operands[0]] for each in views], types, rewrite.shapes[view], location=op.location
-    )
+    results = [yielded[each.operands[0]] for each in views]
+    moved = body.finish(type(op), results, types, rewrite.shapes[view], location=op.location, **options)
     for each, result in zip(views, moved.results, strict=True):
         if each is not view.op:
             rewrite.replace(each, [result])

@@ -113,6 +113,7 @@ class _Lowering:
             for result in op.results
             if (target := op.body.scatter_target(result.index)) is not None and _may_overwrite(target, op)
         }
+        self._in_place |= {op.result for op in self._ops if isinstance(op, kernel.ScatterReduceOp) and _spends_x(op)}
 
     def run(self, sources: _Sources) -> None:
         """Rewrites the function. Sizes and their checks go first, since they depend on the arguments alone."""
@@ -141,6 +142,8 @@ class _Lowering:
         return new
 
     def _buffer_for(self, op: Operation, result: SSAValue, position: int) -> SSAValue:
+        if isinstance(op, kernel.ScatterReduceOp) and result in self._in_place:
+            return op.x
         target = op.body.scatter_target(position) if isinstance(op, kernel.RegionKernel) else None
         if target is not None and result in self._in_place and target.type == result.type:
             return target
@@ -175,6 +178,13 @@ def _forget_reshaped_targets(op: kernel.MapOp, inputs: list[SSAValue], buffers: 
         only = held.get_user_of_unique_use()
         if isinstance(only, kernel.ScatterOp) and isinstance(inputs[held.index].owner, opf.ReshapeOp):
             inputs[held.index] = buffers[list(op.body.yielded).index(only.result)]
+
+
+def _spends_x(op: kernel.ScatterReduceOp) -> bool:
+    """Returns whether x is a kernel's result that nothing else reads, and so needs no copy."""
+    is_ours = isinstance(op.x.owner, kernel.MapOp | kernel.ReduceOp | kernel.ScatterReduceOp)
+    is_scattered = isinstance(op.x.owner, kernel.MapOp) and any(map(is_tensor, op.x.owner.body.yielded))
+    return is_ours and not is_scattered and op.x.has_one_use() and op.x.type == op.result.type
 
 
 def _may_overwrite(target: SSAValue, writer: kernel.RegionKernel) -> bool:

@@ -12,6 +12,7 @@ from opfuse.backends.webgpu.limits import TARGETS
 from opfuse.passes.attention.mask_operand import to_regions
 from opfuse.passes.elementwise.group_counters import ungroup_counters
 from opfuse.passes.lower.lower_to_launch import expect_target, lower_to_launch
+from opfuse.passes.scan.split_scans import SplitScans
 from opfuse.text.module import functions
 
 
@@ -31,4 +32,5 @@ class LowerToWebGpu(ModulePass):
         for function in functions(op):
             to_regions(function)
             ungroup_counters(function, most=3)
+        SplitScans().apply(ctx, op)
         lower_to_launch(op, WEBGPU_KERNELS, self.target if self.target in TARGETS else "webgpu")

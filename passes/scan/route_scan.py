@@ -6,12 +6,12 @@ from typing import Any
 from xdsl.ir import OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
-from opfuse.dialects.values import element, static_shape, tensor_type
+from opfuse.dialects.values import element, rank
 from opfuse.passes.common.base import RulePass
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder
-from opfuse.support.elements import I1, I64, Kind
+from opfuse.support.elements import I64, Kind
 
 
 @builder
@@ -27,30 +27,22 @@ def bare_scan(rewrite: Rewrite, out: OpResult, kind: str) -> SSAValue:
 
 
 @builder
-def scans_for_extreme(rewrite: Rewrite, out: OpResult) -> Sequence[SSAValue]:
-    """Inserts a kernel.scan for the values of a cummax or cummin and, if the indices are read, another for those.
-
-    The first marks the elements that set or tie the record. The second carries the latest mark's index forward.
-    """
-    op, shape = out.op, rewrite.result_shape()
-    assert isinstance(op, opf.RunningExtreme)
-    options: dict[str, Any] = {"axis": op.axis_of(op.x), "reverse": op.reverse}
-    body = RegionBuilder(rewrite)
-    x = body.read(op.x)
-    best = body.make(kernel.RunningOp, [x], element(x), kind=op.KIND)
-    if op.indices.first_use is None:
-        return body.finish(kernel.ScanOp, [best], [op.values.type], shape, **options).results
-    is_best = body("compare", x, best, predicate="eq")
-    if element(x).kind is Kind.FLOAT:
-        is_best = body("or", is_best, body("compare", x, x, predicate="ne"))
-    types = [op.values.type, tensor_type(static_shape(op.x), I1)]
-    values, marks = body.finish(kernel.ScanOp, [best, is_best], types, shape, **options).results
-
-    body, of = RegionBuilder(rewrite), element(op.indices)
-    index = body.cast(body.make(kernel.IndexOp, [], I64, axis=options["axis"]), of)
-    kind, unmarked = ("max", 0) if op.reverse is None else ("min", 2 ** (of.bits - 1) - 1)
-    latest = body.make(kernel.RunningOp, [body("select", body.read(marks), index, unmarked)], of, kind=kind)
-    return [values, *body.finish(kernel.ScanOp, [latest], [op.indices.type], shape, **options).results]
+def scan_with_indices(rewrite: Rewrite, out: OpResult) -> Sequence[SSAValue]:
+    """Inserts a kernel.scan that computes only a cummax, a cummin or a sort, and returns its values and indices."""
+    op, body = out.op, RegionBuilder(rewrite)
+    assert isinstance(op, opf.Indexed)
+    row_op: type[kernel.RowOp]
+    options: dict[str, Any]
+    if isinstance(op, opf.RunningExtreme):
+        row_op, kind, options = kernel.RunningOp, op.KIND, {}
+    else:
+        row_op, kind, options = kernel.SortedOp, "sort", {"descending": op.option("descending")}
+    x, axis = body.read(op.x), op.option("axis", -1) % rank(op.x)
+    yielded = [body.make(row_op, [x], element(x), kind=kind, **options)]
+    if op.indices.first_use is not None:
+        yielded.append(body.cast(body.make(row_op, [x], I64, kind=f"arg{kind}", **options), element(op.indices)))
+    types, reverse = op.result_types[: len(yielded)], op.properties.get("reverse")
+    return body.finish(kernel.ScanOp, yielded, types, rewrite.shapes[op.x], axis=axis, reverse=reverse).results
 
 
 class RouteScan(RulePass):

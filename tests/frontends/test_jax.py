@@ -138,7 +138,7 @@ def by_scatter(logits):
 @pytest.mark.parametrize("top_p", [by_threshold, by_scatter])
 def test_a_top_p_mask(run, top_p):
     kernels = check(run, top_p, "3x50xf32")
-    assert kernels["sort"] == kernels["scan"] == 1
+    assert (kernels["sort"], kernels["scan"]) == (0, 2)  # a scan sorts rows this short
 
 
 SPECIAL = np.array([[3, np.nan, -0.0, 0, 3, -np.inf], [1, 1, np.inf, -2.5, 2.5, 0.5]], np.float32)

@@ -115,7 +115,7 @@ WRITES = {
 
 @pytest.mark.parametrize("name", WRITES)
 def test_in_deterministic_mode_the_last_write_to_an_index_wins(compiler, name):
-    count = 2**20 if compiler.device == "cuda" else 100
+    count = 2**20 if compiler.device == "cuda" else 1000
     given = torch.zeros(16), torch.randint(15, [count]), torch.randn(count)
     compiled = compiler(WRITES[name])
 

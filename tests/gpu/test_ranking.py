@@ -1,5 +1,8 @@
 """sort, topk and sample."""
 
+import math
+import random as python_random
+
 import numpy as np
 import pytest
 
@@ -21,7 +24,8 @@ def check_ranking(run, body, x, axis=-1):
     """Values must be the very elements, signs of zero included, and not merely close."""
     values, indices = run.check(body, x)
     assert np.array_equal(values.astype(float), np.take_along_axis(x, indices, axis).astype(float), equal_nan=True)
-    assert np.array_equal(np.signbit(values), np.signbit(np.take_along_axis(x, indices, axis)))
+    has_sign = (values == values) | (x.itemsize > 2)  # converting a 16-bit NaN loses its sign
+    assert np.array_equal(np.signbit(values)[has_sign], np.signbit(np.take_along_axis(x, indices, axis))[has_sign])
 
 
 @pytest.mark.parametrize("length", [0, 1, 2, 9, 100, 1024, 1025, 4096, 4097, 8192, 12289, 70001])
@@ -74,6 +78,43 @@ def test_bytes_in_which_all_keys_agree_change_nothing(run, length, varying):
 @pytest.mark.parametrize("k", [3, 9000, 100000])
 def test_topk_of_a_row_too_long_for_one_cluster(run, k):
     check_ranking(run, lambda ops, x: ops.topk(x, k=k), with_ties("1x600001xbf16"))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("seed", range(36))
+def test_short_rows_of_any_layout(run, seed):
+    pick = python_random.Random(seed)
+    length = pick.choice([2, 3, 6, 9, 16, 17, 40, 64, 100, 257, 512])
+    count, inner = pick.choice([2000, 150000, 1200000]), pick.choice([1, 1, 3, 8, 100, 1032])
+    outer = max((count if run.target.startswith("sm_") else 2000) // (length * inner), 1) + pick.randrange(3)
+    element = ["f32", "bf16", "i64", "f16", "i32", "i8", "f64", "i1", "i16"][seed % 9]
+    order, margin = pick.choice([[0, 1, 2], pick.sample(range(3), 3)]), pick.choice([0, 0, 0, 1])
+    sizes = "x".join(str((outer, length, inner)[axis] + margin * (axis == order[-1])) for axis in order)
+    x, descending = with_ties(f"{sizes}x{element}")[..., margin:].transpose(np.argsort(order)), pick.random() < 0.5
+    if seed % 4 != 3:
+        check_ranking(run, lambda ops, x: ops.sort(x, axis=1, descending=descending), x, axis=1)
+    else:
+        run.check(lambda ops, x: ops.sort(x, axis=1, descending=descending)[0], x)
+
+
+@pytest.mark.parametrize("shape, axis", [((50, 9, 7), 1), ((900, 5, 24), 2), ((300,), 0), ((6, 1, 5), 1)])
+def test_work_around_a_short_sort_is_one_kernel(run, shape, axis):
+    def body(ops, x, row):
+        type, order = "x".join([*map(str, shape), "i32"]), np.roll(range(len(shape)), 1).tolist()
+        values, indices = ops.sort(ops.add(ops.mul(x, row), ops.iota(type=type, axis=0)), axis=axis, descending=True)
+        results = ops.sub(values, x), ops.add(indices, ops.iota(type=type, axis=len(shape) - 1))
+        return tuple(ops.transpose(each, perm=order) for each in results)
+
+    x = (np.arange(math.prod(shape), dtype=np.int32) * 7919 % 23).reshape(shape)
+    row = random(f"{shape[-1]}xi32")
+    assert kernels_of(trace(body, x, row)) == ["map" if shape[axis] == 1 else "scan"]
+    run.check(body, x, row)
+
+
+def test_a_fused_sort_orders_the_rounded_values(run):
+    x = np.array([[1, 1.5, 1.25, 0.5]], ELEMENT["bf16"].dtype)
+    indices = run.check(lambda ops, x: ops.sort(ops.add(x, ops.constant(512, "bf16")), axis=1)[1], x)
+    assert indices.tolist() == [[0, 1, 2, 3]]
 
 
 def test_a_large_sort_across_rows(run):

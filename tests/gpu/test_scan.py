@@ -263,6 +263,23 @@ def test_boxes_give_the_same_bits_on_every_run_and_alignment(gpu):
     np.testing.assert_allclose(runs[0], shifted.cumsum(0, np.float64), atol=1e-3)
 
 
-@pytest.mark.parametrize("type, axis", [("3000x5xf32", 1), ("100x64xbf16", 0), ("3x4x400xi64", 2), ("8x9000xf16", 0)])
-def test_a_small_running_maximum_and_its_indices(gpu, type, axis):
-    gpu.check(lambda ops, x: ops.cummax(x, axis=axis), with_ties(type))
+@pytest.mark.parametrize(
+    "type, axis, reverse",
+    [
+        ("3000x5xf32", 1, False),
+        ("100x64xbf16", 0, True),
+        ("3x4x400xi64", 2, False),
+        ("8x9000xf16", 0, False),
+        ("2x300001xi64", 1, True),
+        ("20000x64xf64", 0, False),
+        ("300x4200xi32", 0, False),
+        ("200000x3xf32", 1, False),
+        ("200001x3xi64", 0, False),
+        ("7x1x9xf32", 1, False),
+    ],
+)
+def test_every_kernel_keeps_the_index_of_a_running_maximum(gpu, type, axis, reverse):
+    x = random(type)
+    x = np.floor(x * 4).astype(x.dtype) if x.dtype.kind != "i" else x
+    assert len(kernels_of(trace(lambda ops, x: ops.cummax(x, axis=axis), x))) == 1
+    gpu.check(lambda ops, x: ops.cummax(x, axis=axis, reverse=reverse), x)

@@ -1,5 +1,7 @@
 """opf.scatter_reduce, by each of its strategies."""
 
+import random as python_random
+
 import numpy as np
 import pytest
 
@@ -7,14 +9,14 @@ from opfuse.backends.cuda.kernels.scatter import family
 from tests.programs import random, trace
 
 
-@pytest.fixture(params=["direct", "shared", "binned", "block_sorted", "binned_rows", "sorted", "atomic"])
+@pytest.fixture(params=["direct", "wide_rows", "shared", "binned", "block_sorted", "binned_rows", "sorted", "atomic"])
 def strategy(request, monkeypatch):
     """Makes one strategy the choice wherever it applies."""
     strategies = family._strategies
 
     def preferring(*given):
         found = strategies(*given)
-        return {"only": found[request.param]} if np.isfinite(found[request.param][0]) else found
+        return {request.param: found[request.param]} if np.isfinite(found[request.param][0]) else found
 
     monkeypatch.setattr(family, "_strategies", preferring)
 
@@ -90,3 +92,31 @@ def test_other_kinds(run, kind, element):
 def test_rows_of_which_one_takes_half_of_many_updates(gpu, strategy, kind, element):
     x, updates = random(f"3000x12x{element}"), random(f"20000x12x{element}", 1)
     gpu.check(scatter(kind, 0), x, indices_for((20000, 1), 3000), updates)
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("strategy", ["wide_rows"], indirect=True)
+def test_whole_rows_in_any_layout(gpu, strategy, seed):
+    """Half of the cases update another kernel's result in place, and start before it is ready."""
+    pick = python_random.Random(seed)
+    batches, rows, length = pick.choice([1, 1, 3]), pick.choice([1, 9, 300]), pick.choice([1, 20, 70, 700, 2500])
+    columns = pick.choice([(1, 2), (3, 5), (2, 64), (5, 136), (40, 104) if length < 100 else (1, 24)])
+    kind, element = pick.choice([("sum", "f32"), ("sum", "i64"), ("max", "bf16"), ("min", "i8"), ("sum", "i32")])
+
+    def operand(*shape):
+        order, margin = pick.choice([range(4), range(4), pick.sample(range(4), 4)]), pick.choice([0, 0, 1, 8])
+        sizes = "x".join(str(shape[axis] + margin * (axis == order[-1])) for axis in order)
+        return random(f"{sizes}x{element}")[..., margin:].transpose(np.argsort(order))
+
+    def body(ops, x, *others):
+        return scatter(kind, 1)(ops, ops.add(x, x) if seed % 2 else x, *others)
+
+    at = indices_for((batches, length, 1, 1), rows)
+    gpu.check(body, operand(batches, rows, *columns), at, operand(batches, length, *columns))
+
+
+def test_elements_in_any_layout_after_other_work(run, strategy):
+    x, updates = random("7x9x5xi32").transpose(2, 0, 1), random("3x7x5xi32").T
+    at = indices_for((5, 7, 3), 9)
+    run.check(lambda ops, x, *others: scatter("sum", 2)(ops, ops.neg(x), *others), x, at, updates)
+    run.check(scatter("max", 2), x, at, updates)

@@ -142,18 +142,9 @@ class BodyWriter(RegionWriter):
 
 
 def body_source(op: kernel.DomainKernel) -> str:
-    """Returns the `Body` of a map or a scan."""
-    running = op.running() if isinstance(op, kernel.ScanOp) else None
-    writer = BodyWriter(op.body, op.body.arguments, range(len(op.results)), running.results if running else ())
-    members = writer.types()
-    if running is not None:
-        members += [
-            f"using Sum = {element(running.x)};",
-            f"using Fold = fold::{running.option('kind').title()};{place_comment(running)}",
-            *flags(EXCLUSIVE=running.option("exclusive")),
-            *writer.term(running.x),
-        ]
-    return struct("Body", op, members + writer.apply())
+    """Returns the `Body` of a map."""
+    writer = BodyWriter(op.body, op.body.arguments, range(len(op.results)))
+    return struct("Body", op, writer.types() + writer.apply())
 
 
 def flags(**values: object) -> list[str]:

@@ -44,7 +44,7 @@ func.func @also_returned(%x: !t) -> (!t, !turned) {
 func.func @read_as_strides(%x: !t) -> !turned {
   %0 = opf.exp %x : (!t) -> !t
   %1 = opf.transpose %0 {perm = [1, 0]} : (!t) -> !turned
-  %2, %3 = kernel.sort %1 {axis = 0} : (!turned) -> (!turned, tensor<6x4xi32>)
+  %2, %3 = kernel.sort %1 {axis = 0, k = 6} : (!turned) -> (!turned, tensor<6x4xi32>)
   return %2 : !turned
 }
 

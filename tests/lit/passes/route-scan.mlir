@@ -1,5 +1,6 @@
 // RUN: opfuse-opt %s -p route-scan --check-each | filecheck %s
 // RUN: opfuse-opt %s -p to-kernels --check-each | filecheck %s --check-prefix FUSED
+// RUN: opfuse-opt %s -p to-webgpu | filecheck %s --check-prefix SPLIT
 
 !t = tensor<?x9xf32>
 
@@ -16,20 +17,22 @@ func.func @scans(%x: !t) -> (!t, tensor<?xf64>) {
 }
 
 // CHECK-LABEL: @extremes
-// CHECK-NEXT: kernel.scan %x {axis = 1 : i64} : ({{.*}}) -> (tensor<?x9xf32>, tensor<?x9xi1>)
+// CHECK-NEXT: kernel.scan %x {axis = 1 : i64} : ({{.*}}) -> (tensor<?x9xf32>, tensor<?x9xi64>)
 // CHECK: kernel.running {{.*}} {kind = "max"} : (f32) -> f32
-// CHECK: kernel.scan
-// CHECK: kernel.index {axis = 1 : i64}
-// CHECK: kernel.running {{.*}} {kind = "max"} : (i64) -> i64
+// CHECK-NEXT: kernel.running {{.*}} {kind = "argmax"} : (f32) -> i64
+// CHECK-NOT: kernel.scan
+// SPLIT-LABEL: @extremes
+// SPLIT: kernel = @scan
+// SPLIT: launch.run %{{[0-9]+}}, %{{[0-9]+}}, %{{[0-9]+}}, %indices {kernel = @scan
 func.func @extremes(%x: !t) -> (!t, tensor<?x9xi64>) {
   %values, %indices = opf.cummax %x {axis = 1} : (!t) -> (!t, tensor<?x9xi64>)
   return %values, %indices : !t, tensor<?x9xi64>
 }
 
-// CHECK-LABEL: @unread_indices_need_no_scan
+// CHECK-LABEL: @unread_indices_are_left_out
 // CHECK: kernel.running {{.*}} {kind = "min"}
-// CHECK-NOT: kernel.scan
-func.func @unread_indices_need_no_scan(%x: !t) -> !t {
+// CHECK-NOT: argmin
+func.func @unread_indices_are_left_out(%x: !t) -> !t {
   %values, %indices = opf.cummin %x {axis = 0, reverse} : (!t) -> (!t, tensor<?x9xi32>)
   return %values : !t
 }
@@ -70,4 +73,67 @@ func.func @two_scans_stay_two(%x: !t) -> !t {
   %0 = opf.cumsum %x {axis = 1} : (!t) -> !t
   %1 = opf.cumsum %0 {axis = 1} : (!t) -> !t
   return %1 : !t
+}
+
+// FUSED-LABEL: @only_short_sorts_are_scans
+// FUSED-NEXT: kernel.scan %x {axis = 1 : i64}
+// FUSED: kernel.sorted {{.*}} {kind = "argsort", descending} : (f32) -> i64
+// FUSED: kernel.sort %x {axis = 0 : i64}
+// FUSED: kernel.sort %long
+// SPLIT-LABEL: @only_short_sorts_are_scans
+// SPLIT-NOT: kernel = @map
+// SPLIT-COUNT-3: kernel = @sort
+// SPLIT-NOT: launch.run
+func.func @only_short_sorts_are_scans(%x: !t, %long: tensor<513xf32>) -> (tensor<?x9xi32>, !t, tensor<513xf32>) {
+  %0, %order = opf.sort %x {axis = 1, descending} : (!t) -> (!t, tensor<?x9xi32>)
+  %1, %2 = opf.sort %x {axis = 0} : (!t) -> (!t, tensor<?x9xi32>)
+  %3, %4 = opf.sort %long {axis = 0} : (tensor<513xf32>) -> (tensor<513xf32>, tensor<513xi32>)
+  return %order, %1, %3 : tensor<?x9xi32>, !t, tensor<513xf32>
+}
+
+// FUSED-LABEL: @around_a_transposed_sort
+// FUSED: opf.transpose %x
+// FUSED-NEXT: kernel.scan {{.*}} {axis = 0 : i64}
+// FUSED: opf.tanh
+// FUSED-NEXT: kernel.sorted
+// FUSED-NEXT: opf.exp
+// FUSED-NEXT: kernel.yield
+// FUSED-NEXT: }
+// FUSED-NEXT: return
+// SPLIT-LABEL: @around_a_transposed_sort
+// SPLIT: kernel = @map
+// SPLIT: kernel = @sort
+// SPLIT: kernel = @map
+func.func @around_a_transposed_sort(%x: !t) -> tensor<9x?xf32> {
+  %0 = opf.tanh %x : (!t) -> !t
+  %1, %2 = opf.sort %0 {axis = 1} : (!t) -> (!t, tensor<?x9xi32>)
+  %3 = opf.transpose %1 {perm = [1, 0]} : (!t) -> tensor<9x?xf32>
+  %4 = opf.exp %3 : (tensor<9x?xf32>) -> tensor<9x?xf32>
+  return %4 : tensor<9x?xf32>
+}
+
+// FUSED-LABEL: @a_scan_that_is_read_both_ways_stays
+// FUSED-NEXT: kernel.scan %x {axis = 1 : i64}
+// FUSED: opf.transpose
+func.func @a_scan_that_is_read_both_ways_stays(%x: !t) -> (!t, tensor<9x?xf32>) {
+  %0 = opf.cumsum %x {axis = 1} : (!t) -> !t
+  %1 = opf.transpose %0 {perm = [1, 0]} : (!t) -> tensor<9x?xf32>
+  return %0, %1 : !t, tensor<9x?xf32>
+}
+
+// FUSED-LABEL: @rows_of_one
+// FUSED-NOT: kernel.{{scan|sort}}
+// FUSED: return
+func.func @rows_of_one(%x: tensor<?x1xf32>) -> (tensor<?x1xf32>, tensor<?x1xi32>, tensor<?x1xi32>) {
+  %0 = opf.cumsum %x {axis = 1} : (tensor<?x1xf32>) -> tensor<?x1xf32>
+  %1, %latest = opf.cummin %0 {axis = 1} : (tensor<?x1xf32>) -> (tensor<?x1xf32>, tensor<?x1xi32>)
+  %2, %best = opf.topk %1 {k = 1} : (tensor<?x1xf32>) -> (tensor<?x1xf32>, tensor<?x1xi32>)
+  return %2, %latest, %best : tensor<?x1xf32>, tensor<?x1xi32>, tensor<?x1xi32>
+}
+
+// FUSED-LABEL: @an_exclusive_scan_of_one_stays
+// FUSED-NEXT: kernel.scan
+func.func @an_exclusive_scan_of_one_stays(%x: tensor<?x1xf32>) -> tensor<?x1xf32> {
+  %0 = opf.cumsum %x {axis = 1, exclusive} : (tensor<?x1xf32>) -> tensor<?x1xf32>
+  return %0 : tensor<?x1xf32>
 }

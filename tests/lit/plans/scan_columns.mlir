@@ -30,14 +30,14 @@ func.func @transposed(%x: tensor<4001x4501xf32>) -> tensor<4501x4001xf32> {
 // TRANSPOSED:     launch scan_cumsum_boxes
 // TRANSPOSED-NOT: launch
 
-// The values and the indices of a cummax are two scans, which share a launch if they are small.
+// The values and the indices of a cummax are one scan.
 func.func @maximum(%x: tensor<?x?xf32>) -> (tensor<?x?xf32>, tensor<?x?xi64>) {
   %values, %indices = opf.cummax %x {axis = 0} : (tensor<?x?xf32>) -> (tensor<?x?xf32>, tensor<?x?xi64>)
   return %values, %indices : tensor<?x?xf32>, tensor<?x?xi64>
 }
 
 // RUN: opfuse-opt %s --emit plan --entry maximum --input x=8x3000 | filecheck %s --check-prefix=ONCE
-// ONCE:     launch scan{{.*}}_twice
-// ONCE-NOT: launch
-// RUN: opfuse-opt %s --emit plan --entry maximum --input x=4096x4096 | filecheck %s --check-prefix=APART
-// APART-COUNT-2: launch scan
+// RUN: opfuse-opt %s --emit plan --entry maximum --input x=4096x4096 | filecheck %s --check-prefix=ONCE
+// ONCE:      launch scan
+// ONCE-NEXT: variant {{.*}}Indexed<Body
+// ONCE-NOT:  launch

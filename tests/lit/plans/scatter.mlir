@@ -45,3 +45,27 @@ func.func @count(%x: tensor<100000xi32> {opf.donate}, %at: tensor<50000xi64>, %y
 // RUN: opfuse-opt %s --emit plan --entry count | filecheck %s --check-prefix=INTEGERS
 // INTEGERS:     launch scatter_reduce_atomic
 // INTEGERS-NOT: launch
+
+// A warp finds the updates of its row among a few thousand. Nothing else reads the ReLU's result, so it is updated in place.
+func.func @after_relu(%x: tensor<90x4096xbf16>, %at: tensor<64x1xi64>, %y: tensor<64x4096xbf16>) -> tensor<90x4096xbf16> {
+  %0 = opf.relu %x : (tensor<90x4096xbf16>) -> tensor<90x4096xbf16>
+  %1 = opf.scatter_reduce %0, %at, %y {kind = "sum", axis = 0} : (tensor<90x4096xbf16>, tensor<64x1xi64>, tensor<64x4096xbf16>) -> tensor<90x4096xbf16>
+  return %1 : tensor<90x4096xbf16>
+}
+
+// RUN: opfuse-opt %s --emit plan --entry after_relu | filecheck %s --check-prefix=SPENT
+// SPENT:     memory scratch=0
+// SPENT:     launch map_relu
+// SPENT:     launch scatter_reduce_wide_rows
+// SPENT-NOT: launch
+
+func.func @relu_is_returned(%x: tensor<90x64xf32>, %at: tensor<8x1xi64>, %y: tensor<8x64xf32>) -> (tensor<90x64xf32>, tensor<90x64xf32>) {
+  %0 = opf.relu %x : (tensor<90x64xf32>) -> tensor<90x64xf32>
+  %1 = opf.scatter_reduce %0, %at, %y {kind = "sum", axis = 0} : (tensor<90x64xf32>, tensor<8x1xi64>, tensor<8x64xf32>) -> tensor<90x64xf32>
+  return %0, %1 : tensor<90x64xf32>, tensor<90x64xf32>
+}
+
+// RUN: opfuse-opt %s --emit plan --entry relu_is_returned | filecheck %s --check-prefix=KEPT
+// KEPT:      launch scatter_reduce
+// KEPT:      buffers %at, %y, result0, result1
+// KEPT-NEXT: return result0{{.*}}, result1

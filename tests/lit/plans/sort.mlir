@@ -34,3 +34,15 @@ func.func @topk(%x: tensor<?x?xf32>) -> tensor<?x50xf32> {
 // SELECT:     launch topk{{.*}}_select grid=132
 // SELECT:     launch topk{{.*}}_block grid=1
 // SELECT-NOT: launch
+
+// A static length of up to 512 makes the sort a scan, which stores only the results that are read.
+func.func @short(%x: tensor<?x6xbf16>) -> tensor<?x6xbf16> {
+  %0 = opf.tanh %x : (tensor<?x6xbf16>) -> tensor<?x6xbf16>
+  %values, %indices = opf.sort %0 {axis = 1} : (tensor<?x6xbf16>) -> (tensor<?x6xbf16>, tensor<?x6xi64>)
+  return %values : tensor<?x6xbf16>
+}
+
+// RUN: opfuse-opt %s --emit plan --entry short --input x=1536x6 | filecheck %s --check-prefix=FUSED
+// FUSED:     memory scratch=0
+// FUSED:     launch scan_tanh_sort
+// FUSED-NOT: launch

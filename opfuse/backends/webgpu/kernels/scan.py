@@ -28,8 +28,7 @@ _OF_TOTALS = "\n".join(
 
 
 def scan_source(op: ScanOp) -> str:
-    running = op.running()
-    assert running is not None
+    (running,) = op.row_ops()
     of = element(running.x)
     writer = BodyWriter(op.body, op.body.arguments, range(len(op.results)), {running.result: wrapped("running", of)})
     identity, combined = combination(running, of)

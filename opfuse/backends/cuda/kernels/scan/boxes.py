@@ -12,9 +12,8 @@ from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor, Domain
 from opfuse.backends.cuda.kernels.scan.box_layout import SECTOR, THREADS, Box, Staged, choose_box, staged_operands
-from opfuse.backends.cuda.kernels.scan.tiles import Scanning, tile_status, tree_nodes
+from opfuse.backends.cuda.kernels.scan.tiles import Scanning, tree_nodes
 from opfuse.backends.cuda.params import Operands, Struct
-from opfuse.support.elements import F64
 
 _RESIDENT = 4  # blocks on a multiprocessor
 _LEAST_BYTES = 16 << 10  # of a tile
@@ -108,9 +107,9 @@ def _chunk_rows(tile: Sequence[int], pitches: Sequence[int]) -> int:
 
 
 def plan_boxes(scan: Scanning) -> None:
-    plan, domain, accumulator = scan.plan, scan.domain, scan.kernel.spec.accumulator
+    plan, domain = scan.plan, scan.domain
     resident = min(_RESIDENT, plan.device.shared_bytes // (32 << 10))
-    reserved, wave = 3 * THREADS * max(accumulator.size, 4) + 1152, resident * plan.device.multiprocessors
+    reserved, wave = 3 * THREADS * scan.state_bytes + 1152, resident * plan.device.multiprocessors
     capacity = ((plan.device.shared_bytes + 1024) // resident - reserved) // 128 * 128
     whole = sum(each.bytes for each in staged_operands(domain, domain.shape).values())
     box = choose_box(domain, min(max(11 * whole // (10 * wave), _LEAST_BYTES), capacity))
@@ -120,11 +119,11 @@ def plan_boxes(scan: Scanning) -> None:
 
     carry, looking, nodes, status = "NONE", 1, 0, None
     if tiles > 1 and strips >= _MIN_CHAINED_STRIPS:
-        carry, status = "CHAIN", tile_status(plan, strips * columns, F64)
+        carry, status = "CHAIN", scan.tile_status(strips * columns, is_chained=True)
     elif tiles > 1:
         carry, looking = "TREE", power_of_two(columns)
         nodes = tree_nodes(tiles, THREADS if looking > 1 else 32, looking, _SIBLINGS)
-        status = tile_status(plan, strips * looking * nodes, accumulator)
+        status = scan.tile_status(strips * looking * nodes)
 
     unused = TileBuffer(start=0, pitches=[0] * len(tile), pieces=Divisor.of(1), period=Divisor.of(1))
     stagings, buffers, used = [instance("Staging", False)] * len(domain.operands), [unused] * len(domain.operands), 0
@@ -137,7 +136,7 @@ def plan_boxes(scan: Scanning) -> None:
         f"{scan.kernel.name}_boxes",
         "kernels/scan/scan_boxes.cuh",
         scan.kernel.source,
-        instance("ScanBoxes", "Body", *layout, resident, f"Carry::{carry}", looking, rows),
+        instance("ScanBoxes", scan.body, *layout, resident, f"Carry::{carry}", looking, rows),
         blocks=strips * tiles,
         threads=THREADS,
         shared_bytes=max(capacity, used),

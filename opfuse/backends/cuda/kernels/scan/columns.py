@@ -4,8 +4,7 @@ import math
 from dataclasses import replace
 
 from opfuse.backends.base.plan import ceil_div, power_of_two
-from opfuse.backends.cuda.kernels.scan.tiles import Scanning, ScanParams, prefetch_distance, tile_status, tree_nodes
-from opfuse.support.elements import F64
+from opfuse.backends.cuda.kernels.scan.tiles import Scanning, ScanParams, prefetch_distance, tree_nodes
 
 _WALK_THREADS = 128
 MAX_WALKED = 64  # a scan of this length is walked if its columns are too few to fill tiles
@@ -37,12 +36,12 @@ def plan_columns(scan: Scanning) -> None:
     is_chained = strips >= _MIN_CHAINED_STRIPS or tiles <= 4
     if not is_chained:
         nodes = tree_nodes(tiles, threads, across * width)
-        status = tile_status(scan.plan, strips * across * width * nodes, scan.kernel.spec.accumulator)
+        status = scan.tile_status(strips * across * width * nodes)
         ahead = prefetch_distance(domain, strips * tiles, threads * depth * width)
         params = replace(params, prefetch_distance=ahead, statuses=nodes, tile_status=status)
-    elif tiles > 1:  # a chain carries floats in f64
-        params = replace(params, tile_status=tile_status(scan.plan, strips * across * width, F64))
+    elif tiles > 1:
+        params = replace(params, tile_status=scan.tile_status(strips * across * width, is_chained=True))
     resident = scan.resident_threads(side_by_side.is_vectorised(width)) // threads
-    if scan.kernel.spec.accumulator.size != 4 or width != 4:  # these need 80 registers
+    if scan.kernel.spec.accumulator.size != 4 or scan.kernel.spec.indexed or width != 4:  # these need 80 registers
         resident = min(resident, 768 // threads)
     scan.launch("columns", modes, (_WARPS, across, depth, is_chained, resident), strips * tiles, threads, params)

@@ -2,18 +2,18 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan
 from opfuse.backends.base.views import ALIGNMENT, View
-from opfuse.backends.cuda.codegen import body_source
 from opfuse.backends.cuda.kernels.domain import Domain
 from opfuse.backends.cuda.kernels.map.loads import loads_as_rows
 from opfuse.backends.cuda.kernels.scan.box_layout import SECTOR, THREADS
 from opfuse.backends.cuda.kernels.scan.boxes import plan_boxes
 from opfuse.backends.cuda.kernels.scan.columns import MAX_WALKED, plan_columns
-from opfuse.backends.cuda.kernels.scan.rows import MIN_PEELED, plan_rows, plan_rows_twice, plan_scalar_rows, row_width
+from opfuse.backends.cuda.kernels.scan.rows import MIN_PEELED, plan_rows, plan_scalar_rows, row_width
+from opfuse.backends.cuda.kernels.scan.sort_rows import plan_sort_rows
+from opfuse.backends.cuda.kernels.scan.source import scan_source
 from opfuse.backends.cuda.kernels.scan.staged import plan_staged, tile_points
 from opfuse.backends.cuda.kernels.scan.tiles import Scanning, is_large
 from opfuse.dialects.kernel import ScanSpec
@@ -24,7 +24,7 @@ _MIN_BOXED_BYTES = 16 << 20  # moved by a scan in boxes, which take longer to st
 _HUGE_BYTES = 64 << 20  # the same, from which the larger tiles of boxes pay on layouts that registers suit too
 _MIN_BOXED_ROW = 1 << 16
 _MAX_ACROSS = 40 << 10  # points of a scan whose threads may go along rows that are not contiguous
-_MAX_TWICE = 1 << 19  # points of two scans that share a launch
+_MIN_UNTRANSPOSED = 32  # points along the last axis of a sort; with fewer, scalar loads still share sectors
 
 
 def _as_rows(kernel: Kernel[ScanSpec], domain: Domain) -> Domain:
@@ -67,34 +67,18 @@ def _suits_boxes(plan: Plan, domain: Domain) -> bool:
     return is_huge and is_fused and length >= _MIN_BOXED_ROW
 
 
-def plan_two_scans(plan: Plan, producer: Kernel[Any], kernel: Kernel[ScanSpec]) -> None:
-    """Adds nothing unless the scan is small, and its only input is a result of a scan along the same rows."""
-    if not isinstance(producer.spec, ScanSpec) or kernel.spec.inputs != 1 or kernel.spec.loads or producer.spec.loads:
-        return
-    given = [Domain.of(each) for each in (producer, kernel)]
-    is_alike = (producer.spec.axis, producer.spec.reverse) == (kernel.spec.axis, kernel.spec.reverse)
-    if not is_alike or given[0].shape != given[1].shape or kernel.inputs[0] not in producer.outputs:
-        return
-    if {view.buffer for view in kernel.outputs} & {view.buffer for view in (*producer.tensors(), *producer.outputs)}:
-        return
-    first, second = (
-        Scanning(plan, each, _as_rows(each, own)) for each, own in zip((producer, kernel), given, strict=True)
-    )
-    domain, length = first.domain, first.domain.shape[-1]
-    is_suited = length <= 512 if _is_by_rows(domain) else length <= 16 or _suits_lanes(domain)
-    is_small = 0 < math.prod(domain.shape) <= _MAX_TWICE and domain.index_type == second.domain.index_type == "u32"
-    if is_suited and is_small:
-        plan_rows_twice(first, second, producer.outputs.index(kernel.inputs[0]))
-
-
 def plan_scan(plan: Plan, kernel: Kernel[ScanSpec]) -> None:
+    if kernel.spec.sorts:
+        domain = Domain.of(kernel)
+        plan_sort_rows(plan, kernel, _untransposed(plan, domain) if domain.shape[-1] >= _MIN_UNTRANSPOSED else domain)
+        return
     if _suits_boxes(plan, whole := _as_rows(kernel, Domain.of(kernel))):
         plan_boxes(Scanning(plan, kernel, whole))
         return
     axis, given = kernel.spec.axis, _untransposed(plan, Domain.of(kernel))
     domain = _as_rows(kernel, given)
     if _is_by_rows(domain) and _needs_staging(plan, kernel, given):
-        plan_staged(plan, kernel, given)
+        plan_staged(Scanning(plan, kernel, given))
     elif _is_by_rows(domain):
         plan_rows(Scanning(plan, kernel, domain), loads_as_rows(given, kernel.spec.loads, [axis]))
     elif _suits_lanes(domain):
@@ -123,12 +107,12 @@ def _needs_staging(plan: Plan, kernel: Kernel[ScanSpec], domain: Domain) -> bool
     axis, length = kernel.spec.axis, domain.shape[kernel.spec.axis]
     if not is_large(plan, domain) or math.prod(domain.shape[axis + 1 :]) != 1:
         return False
-    if domain.keeps_axes and (not 0 < axis == len(domain.shape) - 1 or kernel.spec.reverse):
+    if (domain.keeps_axes or kernel.spec.indexed) and (not 0 < axis == len(domain.shape) - 1 or kernel.spec.reverse):
         return False  # the region finds its coordinates in the order of the other kernels
     if kernel.spec.loads and length >= MIN_PEELED:
         return False  # peeled rows keep the loads wide
-    most = _MAX_STAGED_NARROW if domain.max_vector_width() == 8 else tile_points(kernel, domain)
+    most = _MAX_STAGED_NARROW if domain.max_vector_width() == 8 else tile_points(Scanning(plan, kernel, domain))
     return length % row_width(domain, length) != 0 and length <= most
 
 
-SCAN = Family(ScanSpec, body_source, plan_scan, plan_two_scans)
+SCAN = Family(ScanSpec, scan_source, plan_scan)

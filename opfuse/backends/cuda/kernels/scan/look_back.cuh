@@ -2,7 +2,7 @@
 // depend on which tile finishes first, so floats get the same bits on every run. Waiting cannot deadlock: blocks start
 // in order, so a tile's predecessors are already running.
 #pragma once
-#include "device/folds.cuh"
+#include "kernels/scan/indexed.cuh"
 
 // Returns this launch's epoch, and reserves `epochs` consecutive ones from it. One thread of every block must call
 // it, once. The tile statuses are in the persistent workspace and are never cleared, so each is tagged with an
@@ -18,8 +18,8 @@ DEV u32 high_half(u64 word) { return __double2hiint(from_bits<f64>(word)); }
 
 // A value that one tile leaves for others. Each 32 bits of it share a u64 with a copy of the tag. A reader accepts the
 // value only if every tag is right, so relaxed accesses are enough.
-template <class T> struct alignas(sizeof(T) == 8 ? 16 : 8) Status {
-  static constexpr int WORDS = sizeof(T) == 8 ? 2 : 1;
+template <class T> struct alignas(sizeof(T) >= 8 ? 16 : 8) Status {
+  static constexpr int WORDS = (sizeof(T) + 3) / 4;
   u64 words[WORDS];
 
   static DEV Status* all(u64* tile_status) { return reinterpret_cast<Status*>(tile_status + 16); }
@@ -27,26 +27,41 @@ template <class T> struct alignas(sizeof(T) == 8 ? 16 : 8) Status {
 
   static DEV Status of(T value, u32 epoch) {
     Status status;
+    u32 parts[WORDS] = {};
+    memcpy(parts, &value, sizeof(T));
 #pragma unroll
-    for (int i = 0; i < WORDS; ++i) status.words[i] = u64(tag(epoch)) << 32 | u32(u64(bits_of(value)) >> 32 * i);
+    for (int i = 0; i < WORDS; ++i) status.words[i] = u64(tag(epoch)) << 32 | parts[i];
     return status;
   }
 
   DEV bool is_from(u32 epoch) const {
-    return high_half(words[0]) == tag(epoch) && high_half(words[WORDS - 1]) == tag(epoch);
+    bool is_from = true;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) is_from &= high_half(words[i]) == tag(epoch);
+    return is_from;
   }
-  DEV T value() const { return from_bits<T>(Bits<T>(words[WORDS - 1] << 32 | u32(words[0]))); }
+
+  DEV T value() const {
+    T value;
+    u32 parts[WORDS];
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) parts[i] = u32(words[i]);
+    memcpy(&value, parts, sizeof(T));
+    return value;
+  }
 
   DEV void publish(T value, u32 epoch) {
     const Status status = of(value, epoch);
-    if constexpr (WORDS == 2) store_relaxed(words, status.words[0], status.words[1]);
-    else store_relaxed(words, status.words[0]);
+    if constexpr (WORDS == 1) store_relaxed(words, status.words[0]);
+#pragma unroll
+    for (int i = 1; i < WORDS; i += 2) store_relaxed(words + i - 1, status.words[i - 1], status.words[i]);
   }
 
   DEV Status peek() const {
     Status status;
-    if constexpr (WORDS == 2) load_relaxed(words, status.words[0], status.words[1]);
-    else status.words[0] = load_relaxed(words);
+    if constexpr (WORDS == 1) status.words[0] = load_relaxed(words);
+#pragma unroll
+    for (int i = 1; i < WORDS; i += 2) load_relaxed(words + i - 1, status.words[i - 1], status.words[i]);
     return status;
   }
 };

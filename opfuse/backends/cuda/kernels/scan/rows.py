@@ -6,16 +6,13 @@ The choices depend only on the shape and the types, so that alignment cannot cha
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
 
 from opfuse.backends.base.plan import ceil_div, power_of_two
 from opfuse.backends.base.views import ALIGNMENT, View, contiguous_strides
-from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Domain
 from opfuse.backends.cuda.kernels.map.loads import followed_axis, tensor_of
 from opfuse.backends.cuda.kernels.map.vectors import Vectors
-from opfuse.backends.cuda.kernels.scan.tiles import Scanning, ScanParams, prefetch_distance, tile_status, tree_nodes
-from opfuse.backends.cuda.params import Struct
+from opfuse.backends.cuda.kernels.scan.tiles import Scanning, ScanParams, prefetch_distance, tree_nodes
 from opfuse.dialects.kernel.loads import Load
 from opfuse.support.elements import I8
 
@@ -25,11 +22,6 @@ _MANY_ROWS = 128  # for each multiprocessor
 _GATHERED_BYTES = 160  # of wide loads in one thread's registers
 MIN_PEELED = 64  # points in a row
 _MAX_HALF_WIDTH = 4096  # the same
-
-
-class TwoScansParams(Struct):
-    first: Annotated[ScanParams, "typename First::Params"]
-    second: Annotated[ScanParams, "typename Second::Params"]
 
 
 def row_width(domain: Domain, length: int) -> int:
@@ -68,7 +60,7 @@ def plan_rows(scan: Scanning, loads: Sequence[Load]) -> None:
     tiles = ceil_div(vectors, threads * per_thread)
     if tiles > 1:
         nodes, ahead = tree_nodes(tiles, 32, 1), prefetch_distance(domain, rows * tiles, threads * per_thread * width)
-        status = tile_status(scan.plan, rows * nodes, scan.kernel.spec.accumulator)
+        status = scan.tile_status(rows * nodes)
         params = replace(params, tiles=tiles, prefetch_distance=ahead, statuses=nodes, tile_status=status)
     is_one_wave = rows * tiles * threads <= 512 * multiprocessors
     resident = scan.resident_threads("STRIDED" not in modes and not is_one_wave and not loads) // threads
@@ -88,26 +80,6 @@ def plan_scalar_rows(scan: Scanning) -> None:
     params = ScanParams(domain=domain.params(1), rows=math.prod(domain.shape[:-1]))
     blocks = ceil_div(params.rows * lanes, _ROW_THREADS)
     scan.launch("rows", domain.access_modes(1), (lanes, per_thread), blocks, _ROW_THREADS, params)
-
-
-def plan_rows_twice(first: Scanning, second: Scanning, result: int) -> None:
-    """Plans one launch for two small scans. The second's input is the first's output number `result`."""
-    (lanes, per_thread), rows = _scalar_lanes(first), math.prod(first.domain.shape[:-1])
-    scans = (
-        instance("ScanRows", body, len(each.shape), each.rank, each.access_modes(1), "u32", lanes, per_thread)
-        for body, each in (("first::Body", first.domain), ("Body", second.domain))
-    )
-    before, after = (ScanParams(domain=each.domain.params(1), rows=rows) for each in (first, second))
-    first.plan.steps[-1].bytes = first.domain.moved_bytes + sum(x.distinct_bytes for x in second.kernel.outputs)
-    first.plan.launch(
-        f"{first.kernel.name}_twice",
-        "kernels/scan/scan.cuh",
-        f"namespace first {{\n{first.kernel.source}\n}}\n{second.kernel.source}",
-        instance("ScanRowsTwice", *scans, result),
-        blocks=ceil_div(rows * lanes, _ROW_THREADS),
-        threads=_ROW_THREADS,
-        params=TwoScansParams(first=before, second=after),
-    )
 
 
 def _tile(rows: int, vectors: int, most: int, multiprocessors: int) -> tuple[int, int]:

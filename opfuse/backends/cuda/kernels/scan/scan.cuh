@@ -97,11 +97,8 @@ template <class Body, int AXES, int RANK, class Modes, class Index, int LANES, i
     return total;
   }
 
-  // Writes the results, given the aggregate of everything before the segment, and shows each point to `observe`.
+  // Writes the results, given the aggregate of everything before the segment.
   DEV void store(T before) const {
-    store(before, [](int, auto&) {});
-  }
-  template <class Observe> DEV void store(T before, Observe observe) const {
 #pragma unroll
     for (int r = 0; r < VECTORS; ++r) {
       Points own = vector(r), terms = own;
@@ -112,20 +109,17 @@ template <class Body, int AXES, int RANK, class Modes, class Index, int LANES, i
       T total = Fold::template identity<T>();
       own.finish([&](auto& at) {
         Body::apply(at, Fold::combine(Fold::combine(before, earlier[r]), advance<Body>(total, terms.point(at.number))));
-        observe(r, at);
       });
     }
   }
 };
 
 // For short rows, or very many: LANES lanes scan each row, one segment after another.
-template <class Body, int AXES, int RANK, class Modes, class Index, int LANES, int VECTORS_> struct ScanRows {
-  static constexpr int THREADS = 128, BLOCKS_PER_SM = 1, VECTORS = VECTORS_;
+template <class Body, int AXES, int RANK, class Modes, class Index, int LANES, int VECTORS> struct ScanRows {
+  static constexpr int THREADS = 128, BLOCKS_PER_SM = 1;
   using Params = ScanParams<Body, AXES, RANK>;
   using Segment = RowSegment<Body, AXES, RANK, Modes, Index, LANES, VECTORS>;
   using Carry = Total<typename Segment::T>;
-
-  static DEV Index row() { return Index(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES; }
 
   static DEV void run(const Params& p) {
     prefetch_params(p);
@@ -135,49 +129,11 @@ template <class Body, int AXES, int RANK, class Modes, class Index, int LANES, i
     for (Signed<Index> start = 0; start < Signed<Index>(p.domain.length) + (Modes::PEELED ? Modes::WIDTH - 1 : 0);
          start += Segment::LENGTH) {
       Segment segment{p};
-      segment.place(row(), start);
+      segment.place(Index(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES, start);
       segment.load();
       const Carry total = segment.scan();
       segment.store(typename Segment::T(carry));
       carry = Body::Fold::combine(carry, total);
-    }
-  }
-};
-
-// Two ScanRows of one shape in one launch, as the values and the indices of a cummax are. The second's only input is
-// the first's output number RESULT, which it takes from registers.
-template <class First, class Second, int RESULT> struct ScanRowsTwice {
-  static constexpr int THREADS = First::THREADS, BLOCKS_PER_SM = 1, WIDTH = First::Segment::WIDTH;
-
-  struct Params {
-#include "kernels/scan/rows.py:TwoScansParams"
-  };
-
-  static DEV void run(const Params& p) {
-    prefetch_params(p);
-    wait_for_previous_kernel();
-    auto first_carry = First::Segment::Fold::template identity<typename First::Carry>();
-    auto second_carry = Second::Segment::Fold::template identity<typename Second::Carry>();
-#pragma unroll 1
-    for (i32 start = 0; start < i32(p.first.domain.length); start += First::Segment::LENGTH) {
-      typename First::Segment first{p.first};
-      typename Second::Segment second{p.second};
-      first.place(First::row(), start), second.place(First::row(), start);
-      first.load();
-      const typename First::Carry first_total = first.scan();
-      using Passed = typename First::Segment::Points::Base::template Out<RESULT>;
-      Passed passed[First::VECTORS][WIDTH];
-      first.store(first_carry,
-                  [&](int r, auto& at) { passed[r][at.number] = narrow<Passed>(get<RESULT>(at.results)); });
-#pragma unroll
-      for (int r = 0; r < First::VECTORS; ++r) {
-        second.held[r] = second.vector(r);
-        get<0>(second.held[r].inputs) = Packed<Passed, WIDTH>::of([&](int i) { return passed[r][i]; });
-      }
-      const typename Second::Carry second_total = second.scan();
-      second.store(second_carry);
-      first_carry = First::Segment::Fold::combine(first_carry, first_total);
-      second_carry = Second::Segment::Fold::combine(second_carry, second_total);
     }
   }
 };

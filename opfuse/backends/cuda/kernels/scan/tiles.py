@@ -11,7 +11,6 @@ from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Domain, DomainParams
 from opfuse.backends.cuda.params import Struct
 from opfuse.dialects.kernel import ScanSpec
-from opfuse.support.elements import Element
 
 _LARGE_POINTS = 4096  # for each multiprocessor
 _PREFETCH_BYTES = 8 << 20  # how far ahead inputs are prefetched into L2
@@ -38,15 +37,32 @@ class Scanning:
     kernel: Kernel[ScanSpec]
     domain: Domain
 
+    @property
+    def body(self) -> str:
+        spec = self.kernel.spec
+        return instance("Indexed", "Body", self.domain.index_type, spec.reverse) if spec.indexed else "Body"
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of a running total in registers, with its index if it has one."""
+        size = max(self.kernel.spec.accumulator.size, 4)
+        return size if not self.kernel.spec.indexed else 8 if size == 4 and self.domain.index_type == "u32" else 16
+
+    def tile_status(self, statuses: int, is_chained: bool = False) -> View | None:
+        """Returns the workspace for this many statuses. A chain carries floats in f64."""
+        size = 2 * max(self.state_bytes, 8 * is_chained)
+        return self.plan.tile_status(_HEADER_BYTES + statuses * size) if statuses else None
+
     def vectors_held(self, width: int) -> int:
         """Returns the most vectors that a thread holds. A lone narrow input stays packed: see `keep_packed`."""
-        is_packed = self.domain.inputs == 1 and width == 8
-        size = 2 if is_packed else max(self.kernel.spec.accumulator.size, 4)
+        is_packed = self.domain.inputs == 1 and width == 8 and not self.kernel.spec.indexed
+        size = 2 if is_packed else self.state_bytes
         return max(128 // (size * width * (2 if self.domain.inputs > 2 else 1)), 1)
 
     def resident_threads(self, is_vectorised: bool) -> int:
         """Returns the threads per SM to compile for. An unfused scan fits in 64 registers, and others get 128."""
-        return 1024 if is_vectorised and len(self.domain.operands) == 2 and self.plan.device.is_hopper else 512
+        is_plain = len(self.domain.operands) == 2 and not self.kernel.spec.indexed
+        return 1024 if is_vectorised and is_plain and self.plan.device.is_hopper else 512
 
     def launch(
         self, name: str, modes: str, arguments: Sequence[object], blocks: int, threads: int, params: ScanParams
@@ -56,7 +72,7 @@ class Scanning:
             f"{self.kernel.name}_{name}",
             "kernels/scan/scan.cuh" if name in ("rows", "tiles") else "kernels/scan/scan_columns.cuh",
             self.kernel.source,
-            instance(f"Scan{name.title()}", "Body", *layout, *arguments),
+            instance(f"Scan{name.title()}", self.body, *layout, *arguments),
             blocks=blocks,
             threads=threads,
             params=params,
@@ -74,11 +90,6 @@ def tree_nodes(tiles: int, threads: int, columns: int, slots: int = 8) -> int:
     groups = threads // columns
     radix = min(max(groups, 32), slots * groups)
     return tiles + tree_nodes(ceil_div(tiles, radix), threads, columns, slots) if tiles > 1 else 0
-
-
-def tile_status(plan: Plan, statuses: int, of: Element) -> View | None:
-    """Returns the workspace for this many statuses, each of which holds one such element."""
-    return plan.tile_status(_HEADER_BYTES + statuses * 2 * max(of.size, 4)) if statuses else None
 
 
 def prefetch_distance(domain: Domain, blocks: int, tile_points: int) -> int:

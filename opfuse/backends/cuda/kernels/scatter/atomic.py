@@ -55,6 +55,6 @@ def plan_atomic(plan: Plan, scatter: Scatter) -> None:
             rows=scatter.out.shape[1],
             sizes=[Divisor.of(size) for size in updates.shape],
             count=updates.count,
-            loads_early=plan.is_settled(indices) and plan.is_settled(updates),
+            loads_early=scatter.loads_early(plan),
         ),
     )

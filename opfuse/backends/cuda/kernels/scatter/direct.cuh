@@ -4,8 +4,9 @@
 #include "device/folds.cuh"
 #include "device/point.cuh"
 
+// The operands have RANK axes, and the indices pick along AXIS.
 // A thread loads UNROLL updates at once, for each of CELLS elements.
-template <class Spec, class Index, int LANES, int UNROLL, int CELLS> struct DirectScatter {
+template <class Spec, class Index, int RANK, int AXIS, int LANES, int UNROLL, int CELLS> struct DirectScatter {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 1;
   using T = typename Spec::T;
   using Fold = typename Spec::Fold;
@@ -21,17 +22,22 @@ template <class Spec, class Index, int LANES, int UNROLL, int CELLS> struct Dire
     const auto cell = [&](int c) { return first + c * (THREADS / LANES); };
     C totals[CELLS];
     T old[CELLS];
-    u32 at[CELLS][3];
+    u32 at[CELLS][RANK];
 #pragma unroll
-    for (int c = 0; c < CELLS; ++c) unravel<0, 3>(least(cell(c), u32(p.cells) - 1), p.sizes, at[c]);
-    wait_for_previous_kernel();
+    for (int c = 0; c < CELLS; ++c) unravel<0, RANK>(least(cell(c), u32(p.cells) - 1), p.sizes, at[c]);
+    const auto load_old = [&] {
+      wait_for_previous_kernel();
+#pragma unroll
+      for (int c = 0; c < CELLS; ++c)
+        if (cell(c) < u32(p.cells) && lane == 0) old[c] = *p.x.template address<T, i32>(at[c]);
+    };
+    if (!p.loads_early) load_old();
 #pragma unroll
     for (int c = 0; c < CELLS; ++c) {
       totals[c] = Fold::template identity<C>();
       if constexpr (is_same<Fold, fold::Sum> && is_float<C>) totals[c] = -totals[c];  // -0 keeps the sign of any term
-      if (cell(c) < u32(p.cells) && lane == 0) old[c] = *p.x.template address<T, i32>(at[c]);
     }
-    const u32 length = u32(p.updates.sizes[1]);
+    const u32 length = u32(p.updates.sizes[AXIS]);
 #pragma unroll 1
     for (u32 row = lane; row < length; row += UNROLL * LANES) {
       Index index[CELLS][UNROLL];
@@ -39,17 +45,22 @@ template <class Spec, class Index, int LANES, int UNROLL, int CELLS> struct Dire
 #pragma unroll
       for (int c = 0; c < CELLS; ++c)
 #pragma unroll
-        for (int i = 0; i < UNROLL; ++i)
-          if (const u32 where[] = {at[c][0], row + i * LANES, at[c][2]}; where[1] < length)
+        for (int i = 0; i < UNROLL; ++i) {
+          u32 where[RANK];
+#pragma unroll
+          for (int axis = 0; axis < RANK; ++axis) where[axis] = axis == AXIS ? row + i * LANES : at[c][axis];
+          if (where[AXIS] < length)
             index[c][i] = *p.indices.template address<Index, i32>(where),
             value[c][i] = *p.updates.template address<T, i32>(where);
+        }
 #pragma unroll
       for (int c = 0; c < CELLS; ++c)
 #pragma unroll
         for (int i = 0; i < UNROLL; ++i)
-          if (row + i * LANES < length && i64(index[c][i]) == i64(at[c][1]))
+          if (row + i * LANES < length && i64(index[c][i]) == i64(at[c][AXIS]))
             totals[c] = Fold::combine(totals[c], widen(value[c][i]));
     }
+    if (p.loads_early) load_old();
 #pragma unroll
     for (int c = 0; c < CELLS; ++c) {
       const C total = across_lanes<Fold, LANES>(totals[c]);

@@ -14,24 +14,25 @@ _UNROLL = 8  # updates that a thread loads at once
 
 
 class DirectScatterParams(Struct):
-    x: Annotated[Operand, "Operand<3>"]
-    indices: Annotated[Operand, "Operand<3>"]
-    updates: Annotated[Operand, "Operand<3>"]
-    out: Annotated[Operand, "Operand<3>"]
-    sizes: Annotated[Sequence[Divisor], "Divisor[3]"]  # of `out`
+    x: Annotated[Operand, "Operand<RANK>"]
+    indices: Annotated[Operand, "Operand<RANK>"]
+    updates: Annotated[Operand, "Operand<RANK>"]
+    out: Annotated[Operand, "Operand<RANK>"]
+    sizes: Annotated[Sequence[Divisor], "Divisor[RANK]"]  # of `out`
     cells: int
+    loads_early: bool  # the indices and the updates, before the previous kernel ends
 
 
 def _lanes(scatter: Scatter) -> int:
     """Returns how many threads share an element of the result."""
-    return min(power_of_two(ceil_div(scatter.updates.shape[1], _UNROLL)), 32)
+    return min(power_of_two(ceil_div(scatter.sizes[1], _UNROLL)), 32)
 
 
 def direct_nanoseconds(scatter: Scatter) -> float:
-    cells, steps = scatter.out.count, ceil_div(scatter.updates.shape[1], _UNROLL * _lanes(scatter))
+    cells, steps = scatter.out.count, ceil_div(scatter.sizes[1], _UNROLL * _lanes(scatter))
     if not scatter.has_short_offsets:
         return float("inf")
-    _, rows, columns = scatter.updates.shape
+    _, rows, columns = scatter.sizes
     coalescing = 2.3 if columns > 1 and _lanes(scatter) == 32 else 1  # a warp then reads down a column
     return 1000 + coalescing * max(400 * steps, cells * (0.0012 + 0.0023 * rows))
 
@@ -39,16 +40,19 @@ def direct_nanoseconds(scatter: Scatter) -> float:
 def plan_direct(plan: Plan, scatter: Scatter) -> None:
     assert scatter.indices is not None
     x, indices, updates, out = (
-        Operand.of(view, 3) for view in (scatter.x, scatter.indices, scatter.updates, scatter.out)
+        Operand.of(view, len(view.shape)) for view in (scatter.x, scatter.indices, scatter.updates, scatter.out)
     )
-    unroll = min(power_of_two(scatter.updates.shape[1]), _UNROLL)
+    unroll = min(power_of_two(scatter.sizes[1]), _UNROLL)
     cells = min(_UNROLL // unroll, 4) if scatter.out.count > 2048 * plan.device.multiprocessors else 1
+    blocks = ceil_div(scatter.out.count * _lanes(scatter), _THREADS * cells)
     plan.launch(
         f"{scatter.name}_direct",
         "kernels/scatter/direct.cuh",
         scatter.source,
-        instance("DirectScatter", "Spec", scatter.indices.element, _lanes(scatter), unroll, cells),
-        blocks=ceil_div(scatter.out.count * _lanes(scatter), _THREADS * cells),
+        instance(
+            "DirectScatter", "Spec", scatter.indices.element, len(x.sizes), scatter.axis, _lanes(scatter), unroll, cells
+        ),
+        blocks=blocks,
         threads=_THREADS,
         params=DirectScatterParams(
             x=x,
@@ -57,5 +61,6 @@ def plan_direct(plan: Plan, scatter: Scatter) -> None:
             out=out,
             sizes=[*map(Divisor.of, scatter.out.shape)],
             cells=scatter.out.count,
+            loads_early=scatter.loads_early(plan) and blocks <= 4 * plan.device.multiprocessors,
         ),
     )

@@ -3,12 +3,12 @@
 Each gives the same bits on every run: atomics never add floats, and the other sums have a fixed order.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan
+from opfuse.backends.base.views import merge_axes
 from opfuse.backends.cuda.codegen import struct
 from opfuse.backends.cuda.kernels.scatter.atomic import atomic_nanoseconds, plan_atomic
 from opfuse.backends.cuda.kernels.scatter.binned import binned_nanoseconds, plan_binned
@@ -17,27 +17,40 @@ from opfuse.backends.cuda.kernels.scatter.direct import direct_nanoseconds, plan
 from opfuse.backends.cuda.kernels.scatter.problem import Scatter
 from opfuse.backends.cuda.kernels.scatter.shared import best_shared_tiling, plan_in_shared
 from opfuse.backends.cuda.kernels.scatter.sorted import plan_sorted, sorted_nanoseconds
+from opfuse.backends.cuda.kernels.scatter.wide_rows import plan_wide_rows, wide_rows_nanoseconds
 from opfuse.dialects.kernel import ScatterReduceOp, ScatterReduceSpec
 from opfuse.dialects.values import element
+
+_Strategy = Callable[[Plan, Scatter], None]
+_IN_ANY_LAYOUT = ("direct", "wide_rows")
+_COPY_NANOSECONDS, _COPIED_PER_NANOSECOND = 1100, 1500  # of a launch, and in bytes
 
 
 def scatter_source(op: ScatterReduceOp) -> str:
     return struct("Spec", op, [f"using T = {element(op.x)};", f"using Fold = fold::{op.option('kind').title()};"])
 
 
-def _strategies(plan: Plan, scatter: Scatter) -> dict[str, tuple[float, Callable[[], None]]]:
-    """Returns each strategy that applies, with its estimated time."""
-    found: dict[str, tuple[float, Callable[[], None]]] = {}
-    found["direct"] = direct_nanoseconds(scatter), partial(plan_direct, plan, scatter)
-    found["sorted"] = sorted_nanoseconds(scatter), partial(plan_sorted, plan, scatter)
-    found["atomic"] = atomic_nanoseconds(scatter), partial(plan_atomic, plan, scatter)
+def _strategies(plan: Plan, scatter: Scatter) -> dict[str, tuple[float, _Strategy]]:
+    """Returns each strategy that applies, with its estimated time. Most need the scatter to be flattened first."""
+    trial = Plan(plan.device, lambda *_: None)
+    trial.buffers = list(plan.buffers)
+    flat = scatter.flattened(trial)
+    copied = [new for new in (flat.indices, flat.updates) if new and new.buffer >= len(plan.buffers)]
+    copied += [flat.x] * (flat.x.buffer != scatter.x.buffer)
+    copying = sum(_COPY_NANOSECONDS + view.distinct_bytes / _COPIED_PER_NANOSECOND for view in copied)
+
+    found: dict[str, tuple[float, _Strategy]] = {}
+    found["sorted"] = sorted_nanoseconds(flat), plan_sorted
+    found["atomic"] = atomic_nanoseconds(flat), plan_atomic
     for name, is_binned in (("block_sorted", False), ("binned_rows", True)):
-        given = (plan, scatter, is_binned)
-        found[name] = block_sorted_nanoseconds(*given), partial(plan_block_sorted, *given)
-    if scatter.has_accumulator:
-        nanoseconds, tiling = best_shared_tiling(plan, scatter)
-        found["shared"] = nanoseconds, partial(plan_in_shared, plan, scatter, tiling)
-        found["binned"] = binned_nanoseconds(plan, scatter), partial(plan_binned, plan, scatter)
+        found[name] = block_sorted_nanoseconds(plan, flat, is_binned), partial(plan_block_sorted, is_binned=is_binned)
+    if flat.has_accumulator:
+        nanoseconds, tiling = best_shared_tiling(plan, flat)
+        found["shared"] = nanoseconds, partial(plan_in_shared, tiling=tiling)
+        found["binned"] = binned_nanoseconds(plan, flat), plan_binned
+    found = {name: (copying + nanoseconds, strategy) for name, (nanoseconds, strategy) in found.items()}
+    found["direct"] = direct_nanoseconds(scatter), plan_direct
+    found["wide_rows"] = wide_rows_nanoseconds(plan, scatter), plan_wide_rows
     return found
 
 
@@ -47,13 +60,15 @@ def plan_scatter(plan: Plan, kernel: Kernel[ScatterReduceSpec]) -> None:
         if x != out:
             plan.copy(x, out)
         return
-    views = (
-        plan.reshape(view, [math.prod(view.shape[:axis]), view.shape[axis], math.prod(view.shape[axis + 1 :])])
-        for view in (x, indices.broadcast(updates.shape), updates, out)
+    views = merge_axes([x, indices.broadcast(updates.shape), updates, out], axis + 1, len(x.shape))
+    columns = len(views[0].shape) - axis - 1
+    x, indices, updates, out = merge_axes(views, 0, axis)
+    scatter = Scatter(
+        kernel.name, kernel.source, kernel.spec.kind, x, indices, updates, out, len(x.shape) - columns - 1
     )
-    scatter = Scatter(kernel.name, kernel.source, kernel.spec.kind, *views)
-    _, plan_launches = min(_strategies(plan, scatter).values(), key=lambda pair: pair[0])
-    plan_launches()
+    strategies = _strategies(plan, scatter)
+    name = min(strategies, key=lambda name: strategies[name][0])
+    strategies[name][1](plan, scatter if name in _IN_ANY_LAYOUT else scatter.flattened(plan))
 
 
 SCATTER_REDUCE = Family(ScatterReduceSpec, scatter_source, plan_scatter)

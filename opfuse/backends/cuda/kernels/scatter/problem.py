@@ -1,14 +1,19 @@
 """A scatter in the form that its kernels take."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
+from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.views import View
 from opfuse.support.elements import Kind
 
 
 @dataclass(frozen=True)
 class Scatter:
-    """Every operand is [batches, rows, columns]. The indices are broadcast to the updates, and pick rows of `out`."""
+    """The indices are broadcast to the updates, and pick rows of `out`.
+
+    Every operand is [batches, rows, columns]. Until it is `flattened`, the batches and the columns may be several axes.
+    """
 
     name: str
     source: str
@@ -17,6 +22,37 @@ class Scatter:
     indices: View | None  # None if they are all 0
     updates: View
     out: View
+    axis: int = 1
+
+    @property
+    def rows(self) -> int:
+        return self.out.shape[self.axis]
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """The batches, the rows and the columns of the updates."""
+        shape = self.updates.shape
+        return math.prod(shape[: self.axis]), shape[self.axis], math.prod(shape[self.axis + 1 :])
+
+    @property
+    def moves_rows(self) -> bool:
+        """Whether all of a row's columns have the same index."""
+        return self.indices is not None and not any(self.indices.strides[self.axis + 1 :])
+
+    def flattened(self, plan: Plan) -> "Scatter":
+        """Returns the scatter with three axes. That copies an operand whose strides do not allow it."""
+        assert self.indices is not None
+        batches, _, columns = self.sizes
+        x = self.x if self.x.reshaped([batches, self.rows, columns]) else plan.copy(self.x, self.out)
+        x, indices, updates, out = (
+            plan.reshape(view, [batches, view.shape[self.axis], columns])
+            for view in (x, self.indices, self.updates, self.out)
+        )
+        return replace(self, x=x, indices=indices, updates=updates, out=out, axis=1)
+
+    def loads_early(self, plan: Plan) -> bool:
+        """Whether the next launch may read the indices and the updates while the one before it still runs."""
+        return all(plan.is_settled(view) for view in (self.indices, self.updates) if view)
 
     @property
     def has_accumulator(self) -> bool:

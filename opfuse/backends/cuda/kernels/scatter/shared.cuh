@@ -85,13 +85,14 @@ struct SharedScatter {
     const T* x = p.x.template address<T, Offset>(corner);
     Out* out = p.out.template address<Out, Offset>(corner) + place[SLICES] * p.slice_stride;
     cells.clear(count);
-    wait_for_previous_kernel();
+    if (!p.loads_early) wait_for_previous_kernel();
     if constexpr (CONTIGUOUS) {
 #pragma unroll 1
       for (u32 cell = threadIdx.x * (32 / sizeof(T)); cell < count; cell += THREADS * (32 / sizeof(T)))
         prefetch_to_l2(x + cell);
     }
     cells.template accumulate<BATCH>(int(p.bits), updates);
+    if (p.loads_early) wait_for_previous_kernel();
 
     if constexpr (CONTIGUOUS) {
       const auto locate = [&](int cell, const T*& source, Out*& target) {

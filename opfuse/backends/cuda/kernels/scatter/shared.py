@@ -27,6 +27,7 @@ class SharedScatterParams(Struct):
     tile: Annotated[Sequence[Divisor], "Divisor[3]"]  # its sizes in the updates
     bits: int  # of a term in fixed point
     cells: Annotated[Sequence[Divisor], "Divisor[3]"]  # the tile's sizes in `out`
+    loads_early: bool = False  # the indices and the updates, before the previous kernel ends
     slice_stride: int = 0  # between the partial results of two slices
 
 
@@ -103,6 +104,7 @@ def best_shared_tiling(plan: Plan, scatter: Scatter) -> tuple[float, Tiling]:
 def plan_in_shared(plan: Plan, scatter: Scatter, tiling: Tiling) -> None:
     params, (batches, rows, columns) = tiling.params(scatter), scatter.out.shape
     slices, out = params.grid[1].size, scatter.out
+    params = replace(params, loads_early=scatter.loads_early(plan))
     if slices > 1:
         partials = plan.allocate([batches, slices, rows * columns], out.element.compute)
         out = plan.reshape(partials.sliced(1, slice(1)), out.shape)
