@@ -21,6 +21,7 @@ from benchmarks import (
     model_ops,
     models,
     ordinary,
+    ordinary_draws,
     products,
     projections,
     quantised,
@@ -55,6 +56,7 @@ SUITES = {
     "sampling": sampling.rows,
     "maps": maps.rows,
     "ordinary": ordinary.rows,
+    "ordinary-draws": ordinary_draws.rows,
     "windows": model_ops.window_rows,
     "scatters": model_ops.scatter_rows,
     "survey": survey.rows,
@@ -85,7 +87,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}; default: all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw gemm-rows, and int4-rows beside it")
-    parser.add_argument("--seed", type=int, default=0, help="of survey, gemm-draws and scan-draws")
+    parser.add_argument("--seed", type=int, default=0, help="of survey, and of the suites that end in -draws")
     parser.add_argument("--draws", type=int, default=200, help="the number of their cases")
     options = parser.parse_args()
     for name in set(options.suites) - SUITES.keys():
@@ -97,7 +99,7 @@ def main() -> None:
     card = torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}; times in microseconds")
     tables: dict[str, list[dict[str, object]]] = {}
-    drawn = ("survey", "gemm-draws", "scan-draws")
+    drawn = (name for name in SUITES if name == "survey" or name.endswith("-draws"))
     suites = SUITES | {name: partial(SUITES[name], options.seed, options.draws) for name in drawn}
     for name in options.suites or SUITES:
         for row in suites[name]():
