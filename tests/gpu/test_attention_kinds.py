@@ -18,6 +18,9 @@ from tests.programs import random, trace
         (70, 200, 576, 512, "f32"),
         (150, 333, 512, 512, "bf16"),
         (3, 1500, 576, 576, "f16"),
+        (70, 1500, 576, 576, "f16"),
+        (150, 333, 576, 512, "bf16"),
+        (150, 333, 264, 300, "bf16"),
         (40, 90, 24, 400, "f16"),
         (150, 333, 192, 128, "bf16"),
         (150, 333, 40, 200, "f16"),
@@ -34,8 +37,9 @@ def test_packed(gpu, features, element):
     attend(gpu, "varlen_attention", *operands, starts(queries), starts(keys), causal="bottom_right")
 
 
-def test_latent_attention_reads_its_values_from_the_keys(gpu):
-    q, k, v, *rest = paged([1, 1, 2], [700, 33, 1500], 16, 16, 1, features=576)
+@pytest.mark.parametrize("heads", [16, 64])
+def test_latent_attention_reads_its_values_from_the_keys(gpu, heads):
+    q, k, v, *rest = paged([1, 1, 2], [700, 33, 1500], 16, heads, 1, features=576)
     for values in (k[..., :512], v[..., :512], k[..., 64:]):
         attend(gpu, "paged_attention", q, k, values, *rest, causal="bottom_right")
 
@@ -85,6 +89,8 @@ def test_a_dense_mask_in_any_layout(gpu, features, element, mask):
         random(f"2x4x197x400x{mask}"),
         random(f"197x400x4x{mask}").transpose(2, 0, 1),
         random(f"2x1x197x401x{mask}")[..., 1:],
+        random(f"2x4x197x404x{mask}")[..., 4:],
+        random(f"2x4x197x402x{mask}")[..., 2:],
         random(f"4x1x400x{mask}"),
     ]
     for each in masks:

@@ -1,6 +1,6 @@
 // The kernel and its tiles follow from the type, the head sizes, the lengths and the mask.
 // HopperAttention's arguments: head sizes of Q and V, keys, stages of KV and Q, consumers, shares the SM,
-// prescaled, how each input of the regions is read.
+// prescaled, the bytes of a staging copy, and how each input of the regions is read.
 // AmpereAttention's arguments: head sizes of Q and V, keys, warps, fragments, slices.
 
 // RUN: opfuse-opt %s --split-input-file --emit plan | filecheck %s
@@ -15,9 +15,9 @@ func.func @main(%x: tensor<8x1024x12x64xf32>) -> tensor<8x1024x12x64xf32> {
 
 // -----
 
-// Two warps share the features of a large head, and four those of a few rows.
+// Two warpgroups share the features of a large head, and four warps those of a few rows.
 // CHECK-LABEL: plan @main
-// CHECK:       variant AmpereAttention<Spec, 512, 512, {{[0-9]+}}, 8, 1, 2,
+// CHECK:       variant HopperAttention<Spec, 512, 512, 32, 2, 1, 2,
 !large = tensor<1x4096x1x512xbf16>
 func.func @main(%x: !large) -> !large {
   %0 = opf.attention %x, %x, %x : (!large, !large, !large) -> !large
@@ -53,7 +53,7 @@ func.func @main(%k: !keys, %v: !values) -> !values {
 // CHECK-LABEL: plan @main
 // CHECK:       buffer scratch0: 472800xbf16
 // CHECK:       launch copy
-// CHECK:       variant HopperAttention<Spec, 64, 64, 112, 4, 2, 2, false, true, InputModes<STAGED>,
+// CHECK:       variant HopperAttention<Spec, 64, 64, 112, 4, 2, 2, false, true, InputModes<16, STAGED>,
 !image = tensor<64x197x12x64xbf16>
 func.func @main(%x: !image, %bias: tensor<12x197x197xbf16>) -> !image {
   %0 = opf.attention %x, %x, %x, %bias : (!image, !image, !image, tensor<12x197x197xbf16>) -> !image
@@ -64,11 +64,34 @@ func.func @main(%x: !image, %bias: tensor<12x197x197xbf16>) -> !image {
 
 // CHECK-LABEL: plan @main
 // CHECK-NOT:   launch copy
-// CHECK:       variant HopperAttention<Spec, 64, 64, 112, 4, 2, 2, false, false, InputModes<BY_KEY>,
+// CHECK:       variant HopperAttention<Spec, 64, 64, 112, 4, 2, 2, false, false, InputModes<16, BY_KEY>,
 !image = tensor<64x197x12x64xbf16>
 func.func @main(%x: !image, %mask: tensor<64x1x1x197xi1>) -> !image {
   %0 = opf.attention %x, %x, %x, %mask : (!image, !image, !image, tensor<64x1x1x197xi1>) -> !image
   return %0 : !image
+}
+
+// -----
+
+// A bias that is read once stays where it is, if its rows allow copies of 4 bytes or more.
+// CHECK-LABEL: plan @main
+// CHECK-NOT:   launch copy
+// CHECK:       variant HopperAttention<{{.*}} InputModes<8, STAGED>,
+!audio = tensor<2x1500x16x64xbf16>
+func.func @main(%x: !audio, %bias: tensor<2x16x1500x1500xbf16>) -> !audio {
+  %0 = opf.attention %x, %x, %x, %bias : (!audio, !audio, !audio, tensor<2x16x1500x1500xbf16>) -> !audio
+  return %0 : !audio
+}
+
+// -----
+
+// Tiles of 192 rows make one wave here, where those of 128 would leave half of a second one empty.
+// CHECK-LABEL: plan @main
+// CHECK:       variant HopperAttention<Spec, 64, 64, 96, 4, 2, 3,
+!text = tensor<1x2048x12x64xbf16>
+func.func @main(%x: !text) -> !text {
+  %0 = opf.attention %x, %x, %x : (!text, !text, !text) -> !text
+  return %0 : !text
 }
 
 // -----

@@ -43,9 +43,6 @@ template <class Spec, int VALUES> struct SplitKvPartials {
   using T = typename Spec::T;
   static constexpr int ROWS = 64, PITCH = VALUES + 4;
 
-  // A thread merges PIECES times four features of a row, and loads BATCH splits at once. Latency is what costs here.
-  static constexpr int PIECES = VALUES > 256 ? 4 : 1, BATCH = PIECES > 1 ? 4 : 8, PIECE = VALUES / PIECES;
-
   static DEV f32* row(const AttentionSchedule& schedule, int slot, int number) {
     return schedule.partials + (slot * int(schedule.slot_rows) + number) * PITCH;
   }
@@ -59,13 +56,20 @@ template <class Spec, int VALUES> struct SplitKvPartials {
     sync_threads(barrier, THREADS);
     const bool is_last = thread == 0 && count_arrival(schedule.counters + 2 + 4 * tile.first_slot + part, tile.splits);
     if (!any_thread(barrier, THREADS, is_last)) return;
-    for (int item = thread; item < rows * (PIECE / 4); item += THREADS)
-      merge<PRESCALED>(p, schedule, tile, part * ROWS + item / (PIECE / 4), item % (PIECE / 4) * 4);
+    auto merge_rows = [&](auto pieces) {
+      constexpr int PER_ROW = VALUES / 4 / pieces;
+      for (int item = thread; item < rows * PER_ROW; item += THREADS)
+        merge<PRESCALED, pieces>(p, schedule, tile, part * ROWS + item / PER_ROW, item % PER_ROW * 4);
+    };
+    if (VALUES > 256 || rows * (VALUES / 4) > 2 * THREADS) merge_rows(Constant<4>{});
+    else merge_rows(Constant<1>{});
   }
 
-  template <bool PRESCALED>
+  // Merges PIECES times four features of a row, and loads BATCH splits at once. Latency is what costs here.
+  template <bool PRESCALED, int PIECES>
   static DEV void merge(const AttentionProblem<Spec>& p, const AttentionSchedule& schedule, const AttentionTile<Spec>& tile,
                         int number, int feature) {
+    constexpr int BATCH = PIECES > 1 ? 4 : 8, PIECE = VALUES / PIECES;
     OnlineSoftmax<T, PRESCALED> softmax(f32(p.scale));
     f32 acc[PIECES][4] = {};
     for (int first = 0; first < tile.splits; first += BATCH) {
@@ -103,11 +107,12 @@ template <class Spec, int VALUES> struct SplitKvPartials {
     }
     const TileRow query = tile.row(schedule, number);
     T* target = tile.sequence.template query_row<T>(p.out, query.token, query.head);
+    const f32 normalizer = softmax.normalizer(0);
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece) {
       Vector<T, 4> result;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) result.at[j] = narrow<T>(acc[piece][j] * softmax.normalizer(0));
+      for (int j = 0; j < 4; ++j) result.at[j] = narrow<T>(acc[piece][j] * normalizer);
       store_features<4>(p, target, piece * PIECE + feature, result.at, has_wide_rows(p));
     }
     if (p.lse.data && feature == 0)

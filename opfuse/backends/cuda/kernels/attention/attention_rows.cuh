@@ -5,9 +5,10 @@
 #include "kernels/attention/block_scores.cuh"
 
 // PRESCALED applies the scale before the softmax. It is needed for a cap or a score region, for f32, and for a negative
-// or extreme scale. Modes is that of BlockScores, and LAZY that of OnlineSoftmax. SLICES neighbouring warps share the
-// rows, and each accumulates a slice of V's VALUES features. Blocks of keys must be visited from the last to the first.
-template <class Spec, int VALUES, int KEYS, bool PRESCALED, class Modes, bool LAZY, int SLICES = 1>
+// or extreme scale. Modes is that of BlockScores, and LAZY that of OnlineSoftmax. SLICES neighbouring warps, or
+// groups of SLICE_THREADS, share the rows, and each accumulates a slice of V's VALUES features. Blocks of keys must be
+// visited from the last to the first.
+template <class Spec, int VALUES, int KEYS, bool PRESCALED, class Modes, bool LAZY, int SLICES, int SLICE_THREADS = 32>
 struct QueryRows : ThreadRows<Spec> {
   using T = typename Spec::T;
   using Scores = f32[KEYS / 2];
@@ -21,8 +22,10 @@ struct QueryRows : ThreadRows<Spec> {
   int ancestor[2];  // in a tree, each row's latest ancestor that no block so far contained
   OnlineSoftmax<T, PRESCALED> softmax;
   f32 acc[FEATURES / 2] = {};
+  u64 own_target;  // the address of the result's row that has the lane's number, or 0 if there is none
 
-  static DEV int first_feature() { return thread_index_anew() / 32 % SLICES * FEATURES + first_column(); }
+  static DEV int slice() { return thread_index_anew() / SLICE_THREADS % SLICES; }
+  static DEV int first_feature() { return slice() * FEATURES + first_column(); }
 
   DEV QueryRows(const AttentionProblem<Spec>& p, const AttentionSchedule& schedule, const AttentionTile<Spec>& tile,
                 int first_row)
@@ -32,7 +35,6 @@ struct QueryRows : ThreadRows<Spec> {
 
   // Returns a bit for each of the thread's columns in this block that is an ancestor of the row's node, or the node.
   DEV u32 ancestors_in(int block, int row) {
-    static_assert(!Spec::TREE || KEYS <= 128);
     const int first_node = block * KEYS - tile.sequence.prefix();
     u32 bits = 0;
     for (int& node = ancestor[row]; node >= greatest(first_node, 0); node = tile.sequence.parent(p, node)) {
@@ -42,27 +44,32 @@ struct QueryRows : ThreadRows<Spec> {
     return bits;
   }
 
+  // Returns a bit for each of the thread's columns in a block that lies before the key.
+  static DEV u32 columns_before(int key, int block) {
+    static_assert(KEYS <= 128);
+    const u32 distance = greatest(key - block * KEYS - first_column(), 0);
+    return __funnelshift_lc(~0u, 0, distance / 8 * 2 + least(distance % 8, 2u));
+  }
+
+  // Gives `value` to each score of a row whose bit is clear. One instruction turns seven bits into predicates.
+  static DEV void keep_only(Scores& scores, int row, u32 bits, f32 value) {
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; ++i)
+      if (row_of(i) == row && !(bits >> bit_of(i) & 1)) scores[i] = value;
+  }
+
   DEV void apply_mask(Scores& scores, int block) {
-    const int column = block * KEYS + first_column();
-    int first[2], end[2];  // the visible keys, counted from this thread's first column
-    u32 ancestors[2] = {};
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int token = query_of(row).token;
-      first[row] = tile.sequence.first_key(p, token) - column;
-      end[row] = (Spec::TREE ? tile.end_unmasked : tile.sequence.end_key(token)) - column;
-      if constexpr (Spec::TREE) ancestors[row] = ancestors_in(block, row);
+      u32 seen = columns_before(Spec::TREE ? tile.end_unmasked : tile.sequence.end_key(token), block);
+      if constexpr (Spec::TREE) seen |= ancestors_in(block, row);
+      if constexpr (Spec::WINDOWED) seen &= ~columns_before(tile.sequence.first_key(p, token), block);
+      keep_only(scores, row, seen, hidden_score<Spec, PRESCALED>(p));
     }
+    if (const int keys = tile.sequence.keys.length; Spec::FILL && keys - block * KEYS < KEYS) {
 #pragma unroll
-    for (int i = 0; i < KEYS / 2; ++i) {
-      const bool is_late = column_of(i) >= end[row_of(i)], is_early = Spec::WINDOWED && column_of(i) < first[row_of(i)];
-      const bool is_ancestor = Spec::TREE && ancestors[row_of(i)] >> bit_of(i) & 1;
-      if ((is_late && !is_ancestor) || is_early) scores[i] = hidden_score<Spec, PRESCALED>(p);
-    }
-    if (const int left = tile.sequence.keys.length - block * KEYS; Spec::FILL && left < KEYS) {
-#pragma unroll
-      for (int i = 0; i < KEYS / 2; ++i)
-        if (column_of(i) >= left - first_column()) scores[i] = -infinity();
+      for (int row = 0; row < 2; ++row) keep_only(scores, row, columns_before(keys, block), -infinity());
     }
   }
 
@@ -91,8 +98,7 @@ struct QueryRows : ThreadRows<Spec> {
       const f32 hidden = hidden_score<Spec, PRESCALED>(p);
       if constexpr (Block::MASKS_BY_BITS) {
 #pragma unroll
-        for (int i = 0; i < KEYS / 2; ++i)
-          if (!(block.seen[row_of(i)] >> bit_of(i) & 1)) scores[i] = hidden;
+        for (int row = 0; row < 2; ++row) keep_only(scores, row, block.seen[row], hidden);
       } else if constexpr (Spec::MASK) {
         Block::map(*this, scores, block.number, staging,
                    [&](auto& at, f32 score) { return Spec::mask(at) ? score : hidden; });
@@ -138,16 +144,26 @@ struct QueryRows : ThreadRows<Spec> {
     }
   }
 
-  // Normalizes and stores the rows, or stores a split's partial results for Partials::merge_if_last.
-  // THROUGH_SHARED needs 16-bit rows that are not sliced, and 16 rows of a swizzled tile in `staging`.
-  template <bool THROUGH_SHARED> DEV void finish(u8* staging) {
+  // Does the part of the epilogue that needs no accumulator, so that it can overlap the last product.
+  template <bool THROUGH_SHARED> DEV void prepare_to_finish() {
     softmax.finish();
+    if constexpr (THROUGH_SHARED) {
+      const TileRow query = tile.row(schedule, first_row + lane() % 16);
+      own_target = u64(tile.sequence.template query_row<T>(p.out, query.token, query.head));
+      forget(own_target);  // or the compiler moves it after the product, and under a branch
+      own_target = query.exists ? own_target : 0;
+    }
+  }
+
+  // Then normalizes and stores the rows, or stores a split's partial results for Partials::merge_if_last.
+  // THROUGH_SHARED needs 16-bit rows, and 16 rows of a swizzled tile in `staging`.
+  template <bool THROUGH_SHARED> DEV void finish(u8* staging) {
     if constexpr (Spec::SINKS)
       if (tile.split == 0 && tile.sequence.is_real(p)) add_sinks();
     if (tile.splits > 1) return store_partial();
     if constexpr (Spec::FILL) add_filled_keys();
 #pragma unroll
-    for (int i = 0; i < FEATURES / 2; ++i) acc[i] *= softmax.normalizer(row_of(i));
+    for (int row = 0; row < 2; ++row) rescale_row(row, softmax.normalizer(row));
     if constexpr (THROUGH_SHARED) store_through(staging);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -187,24 +203,24 @@ struct QueryRows : ThreadRows<Spec> {
     u32 results[FEATURES / 16][4];
 #pragma unroll
     for (int i = 0; i < FEATURES / 4; ++i) results[i / 4][i % 4] = pack<T>(acc[2 * i], acc[2 * i + 1]);
-    const TileRow query = tile.row(schedule, first_row + lane() % 16);
-    const u64 own_target = query.exists ? u64(tile.sequence.template query_row<T>(p.out, query.token, query.head)) : 0;
+    const int top = lane() / 8, chunk = lane() % 8;
+    auto target_of = [&](int row) { return reinterpret_cast<T*>(shuffle(own_target, row)); };
+    auto staged = [&](int row) { return reinterpret_cast<const Vector<T, 8>*>(staging + swizzled_offset(row, chunk)); };
+    T* const targets[] = {target_of(top), target_of(top + 4), target_of(top + 8), target_of(top + 12)};
     static_for<ceil_div(FEATURES, 64)>([&](auto sub) {
       static_for<least(FEATURES - sub * 64, 64) / 16>(
           [&](auto i) { store_fragment(staging, i, results[4 * sub + i]); });
       __syncwarp();
-      auto store_rows = [&](int first, bool is_wide) {
-        const int row = first + lane() / 8, chunk = lane() % 8;
-        if (T* target = reinterpret_cast<T*>(shuffle(own_target, row)))
-          store_features<8>(p, target, sub * 64 + chunk * 8,
-                            reinterpret_cast<T*>(staging + swizzled_offset(row, chunk)), is_wide);
-      };
-      if (has_wide_rows(p)) {
+      const int first = slice() * FEATURES + sub * 64 + chunk * 8;
+      if (has_wide_rows(p)) {  // all loads come first, so that their latencies overlap
+        const Vector<T, 8> chunks[] = {*staged(top), *staged(top + 4), *staged(top + 8), *staged(top + 12)};
 #pragma unroll
-        for (int first = 0; first < 16; first += 4) store_rows(first, true);
+        for (int i = 0; i < 4; ++i)
+          if ((targets[i] != nullptr) & (first < int(p.out.sizes[3]))) store_whole(targets[i] + first, chunks[i]);
       } else {
 #pragma unroll 1
-        for (int first = 0; first < 16; first += 4) store_rows(first, false);
+        for (int down = 0; down < 16; down += 4)
+          if (T* target = target_of(top + down)) store_features<8>(p, target, first, staged(top + down)->at, false);
       }
       __syncwarp();
     });

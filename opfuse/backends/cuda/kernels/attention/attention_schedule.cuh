@@ -65,7 +65,7 @@ template <class Spec> struct AttentionTile {
   }
 
   DEV TileRow row(const AttentionSchedule& schedule, int number) const {
-    const int heads = int(schedule.heads), token = int(__fdividef(number + 0.5f, heads));  // exact at these sizes
+    const int heads = int(schedule.heads), token = number * int(schedule.heads_reciprocal) >> 16;
     return {first_token + least(token, tokens - 1), first_head + number - token * heads, token < tokens};
   }
 };
@@ -74,6 +74,7 @@ template <class Spec> struct AttentionTile {
 template <class Spec, int KEYS> struct TileScheduler {
   using Tile = AttentionTile<Spec>;
   static constexpr int SPLIT_CLASS = 31, MAX_SPLITS = 64;
+  static constexpr int MERGE_LATENCY = 2;  // the part of `merge_cost` that a block pays only for its last split
 
   u32 split_size;  // the most blocks of keys in one work tile
 
@@ -113,6 +114,9 @@ template <class Spec, int KEYS> struct TileScheduler {
     }
 
     DEV u32 tiles() const { return units * per_unit; }
+    DEV u32 mean_blocks() const {
+      return Spec::CAUSAL ? least(blocks, ceil_div<u32>(sequence.end_key(sequence.queries.length / 2), KEYS)) : blocks;
+    }
     DEV u32 splits(u32 split_size) const { return blocks > split_size ? ceil_div(blocks, split_size) : 1; }
     DEV int length_class(u32 split_size) const { return blocks > split_size ? SPLIT_CLASS : 32 - __clz(blocks); }
   };
@@ -166,7 +170,7 @@ template <class Spec, int KEYS> struct TileScheduler {
 #pragma unroll 1
     for (u32 index = lane(); index < sequences(p, schedule); index += 32) {
       const Work work(p, schedule, index, own_blocks);
-      tiles += work.tiles(), blocks += f32(work.tiles()) * work.blocks;
+      tiles += work.tiles(), blocks += f32(work.tiles()) * work.mean_blocks();
       longest = greatest(longest, work.blocks);
       if (work.tiles()) present |= 1 << work.length_class(~0u);
     }
@@ -180,8 +184,9 @@ template <class Spec, int KEYS> struct TileScheduler {
   DEV u32 best_split_size(const AttentionProblem<Spec>& p, const AttentionSchedule& schedule, f32 tiles, f32 blocks,
                           u32 longest) {
     const f32 share = __fdividef(blocks, gridDim.x);
+    auto rounds_of = [](f32 items) { return ceilf(__fdividef(items - 0.5f, gridDim.x)); };
     auto time_of = [&](f32 items, u32 split_size) {
-      const f32 rounds = ceilf(__fdividef(items - 0.5f, gridDim.x));
+      const f32 rounds = rounds_of(items);
       return fmaxf(split_size, rounds * __fdividef(blocks, items)) + rounds;
     };
     u32 best = longest;
@@ -198,7 +203,8 @@ template <class Spec, int KEYS> struct TileScheduler {
         else whole += work.tiles();
       }
       split = warp_sum(split);
-      const f32 time = time_of(split + warp_sum(whole), split_size) + schedule.merge_cost;
+      const f32 merging = MERGE_LATENCY + rounds_of(split) * int(schedule.merge_cost - MERGE_LATENCY);
+      const f32 time = time_of(split + warp_sum(whole), split_size) + merging;
       if (split <= schedule.slots && time < best_time) best = split_size, best_time = time;
     }
     return best;
@@ -271,7 +277,8 @@ template <class Spec, int KEYS> struct TileScheduler {
   }
 
   // Fills in a sequence's tile number `within`. Units are grouped in sections whose keys fit in L2 together. Within a
-  // section the last tokens come first, since under a causal mask they take longest.
+  // section the last tokens come first, since under a causal mask they take longest. The last section also takes the
+  // units left over, or their long tiles would start when all others are done.
   DEV void describe(const AttentionProblem<Spec>& p, const AttentionSchedule& schedule, const Work& work, u32 work_index,
                     u32 within, Tile& tile) const {
     Sequence<Spec> sequence = work.sequence;
@@ -279,8 +286,9 @@ template <class Spec, int KEYS> struct TileScheduler {
     const u32 heads = u32(schedule.heads), packs = u32(p.q.sizes[2]) / heads, packs_per_key = p.group() / heads;
     const u32 heads_in_l2 = greatest(u32(schedule.l2_keys) / greatest(sequence.keys.length, 1), 1u);
     const u32 section = least(heads_in_l2, work.units / packs_per_key) * packs_per_key;
-    const u32 first_unit = number / (section * work.per_unit) * section,
-              width = least(section, work.units - first_unit);
+    u32 first_unit = number / (section * work.per_unit) * section;
+    if (work.units - first_unit < section) first_unit -= section;
+    const u32 width = work.units - first_unit < 2 * section ? work.units - first_unit : section;
     const u32 in_section = number - first_unit * work.per_unit, unit = first_unit + in_section % width;
     if constexpr (Spec::LAYOUT == DENSE) sequence.index += unit / packs;
     tile.sequence = sequence;

@@ -6,7 +6,7 @@
 // large heads into the registers, and keeps all warps busy when there are few rows.
 //
 // Threads gather the rows themselves, so any strides work and rope can rotate them in shared memory. Hopper also runs
-// this kernel: for f32, for large heads, and for operands that TMA cannot load.
+// this kernel: for f32, for large heads with few rows, and for operands that TMA cannot load.
 #pragma once
 #include "kernels/attention/attention_rows.cuh"
 #include "kernels/attention/warp_products.cuh"
@@ -232,9 +232,12 @@ struct AmpereAttention {
 
   static DEV void run_tile(const Params& p, Shared& shared, const Tile& tile, Rows (&&rows)[FRAGMENTS]) {
     if (tile.last_step >= tile.first_step) mainloop(p, shared, tile, rows);
+    constexpr bool THROUGH_SHARED = is_half<T> && SLICES == 1;
 #pragma unroll
-    for (int f = 0; f < FRAGMENTS; ++f)
-      rows[f].template finish<is_half<T> && SLICES == 1>(shared.q[0] + rows[f].first_row * SWIZZLE_BYTES);
+    for (int f = 0; f < FRAGMENTS; ++f) {
+      rows[f].template prepare_to_finish<THROUGH_SHARED>();
+      rows[f].template finish<THROUGH_SHARED>(shared.q[0] + rows[f].first_row * SWIZZLE_BYTES);
+    }
 #pragma unroll 1
     for (int part = 0; part < ceil_div(ROWS, 64); ++part)
       Rows::Partials::template merge_if_last<PRESCALED, THREADS>(p.problem, p.schedule, tile, part, 1);

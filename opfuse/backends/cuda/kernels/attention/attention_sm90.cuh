@@ -1,6 +1,9 @@
 // Warp-specialized attention for Hopper, in persistent blocks. One producer warp finds the next work tile and loads
 // its Q, two more load K and V by TMA, and each consumer warpgroup computes 64 rows of the tile.
 //
+// One warpgroup has no registers for over 256 VALUES. The tile then has only 64 rows, and each consumer computes all
+// their scores, but only a slice of their result.
+//
 // Two overlaps keep the tensor cores busy. Within a warpgroup, the softmax of one block of keys overlaps PV of the
 // block before. Between warpgroups, a ping-pong schedule orders the issuing of their wgmmas.
 #pragma once
@@ -17,7 +20,9 @@ struct HopperAttention {
   using T = typename Spec::T;
   using Tile = AttentionTile<Spec>;
   static constexpr int CONSUMERS_PER_SM = CONSUMERS * (1 + SHARES_SM);
-  using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, Modes, (VALUES > 64 || CONSUMERS_PER_SM == 4)>;
+  static constexpr int SLICES = VALUES > 256 ? CONSUMERS : 1;
+  static constexpr bool IS_LAZY = VALUES > 64 || CONSUMERS_PER_SM == 4;
+  using Rows = QueryRows<Spec, VALUES, KEYS, PRESCALED, Modes, IS_LAZY, SLICES, WARPGROUP>;
   using KvState = PipelineState<STAGES>;
   template <int COUNT> using TilePipeline = Pipeline<COUNT, true>;  // these also guard `tiles`
 
@@ -32,7 +37,7 @@ struct HopperAttention {
   static constexpr int CONSUMER_REGISTERS =
       (65536 / (THREADS * BLOCKS_PER_SM) / 8 * 8 * (1 + CONSUMERS) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
   static constexpr int K = 0, V = 1;
-  static constexpr int ROWS = 64 * CONSUMERS, SUBTILES = ceil_div(HEAD, 64), V_SUBTILES = ceil_div(VALUES, 64);
+  static constexpr int ROWS = 64 * CONSUMERS / SLICES, SUBTILES = ceil_div(HEAD, 64), V_SUBTILES = ceil_div(VALUES, 64);
   static constexpr int Q_SUBTILE = ROWS * SWIZZLE_BYTES, KV_SUBTILE = KEYS * SWIZZLE_BYTES;
   static constexpr int STAGING_BYTES = greatest(Rows::Block::STAGING_BYTES, THROUGH_SHARED ? 16 * SWIZZLE_BYTES : 16);
   // The key blocks left to load when the next work tile is claimed. Listing its blocks takes time.
@@ -164,6 +169,7 @@ struct HopperAttention {
     f32 scores[KEYS / 2];
     u32 probs[KEYS / 4];
 
+    DEV int part() const { return SLICES > 1 ? 0 : group; }  // which 64 of the tile's rows
     DEV int own_barrier() const { return 1 + CONSUMERS + group; }
     DEV u8* staging() const { return shared.staging[thread_index_anew() / 32 - 4]; }
     DEV void ping_pong_wait() {
@@ -175,7 +181,7 @@ struct HopperAttention {
     DEV void wait_for_keys() { shared.kv_pipelines[K].wait_until_full(k_state); }
 
     DEV void issue_qk() {
-      const wgmma::Descriptor<true> q(shared_address(shared.q[q_state.stage]) + group * 64 * SWIZZLE_BYTES),
+      const wgmma::Descriptor<true> q(shared_address(shared.q[q_state.stage]) + part() * 64 * SWIZZLE_BYTES),
           k(shared_address(shared.subtile(K, k_state.stage)));
       wgmma::fence();
 #pragma unroll
@@ -198,7 +204,8 @@ struct HopperAttention {
     }
 
     DEV void issue_pv(Rows& rows) {
-      const wgmma::Descriptor<false> v(shared_address(shared.subtile(V, v_state.stage)), KV_SUBTILE);
+      const int first_subtile = (group + 1) % SLICES * Rows::FEATURES / 64;  // Rows::slice(), but uniform
+      const wgmma::Descriptor<false> v(shared_address(shared.subtile(V, v_state.stage, first_subtile)), KV_SUBTILE);
       shared.kv_pipelines[V].wait_until_full(v_state);
       wgmma::fence();
 #pragma unroll
@@ -272,21 +279,28 @@ struct HopperAttention {
       if constexpr (Spec::WINDOWED)
         clear_values(0, rows.tile.sequence.window_start(p.problem) - rows.tile.block_at(first) * KEYS);
       issue_pv(rows);
+      rows.template prepare_to_finish<THROUGH_SHARED>();
       finish_pv(rows);
     }
 
     DEV void run() {
-      const int first_row = threadIdx.x / 32 * 16 - 64;
+      const int first_row = SLICES > 1 ? threadIdx.x / 32 % 4 * 16 : threadIdx.x / 32 * 16 - 64;
       if (group == CONSUMERS - 1) ping_pong_signal();
       for (TileState state;; state.advance(), q_state.advance()) {
         shared.q_pipeline.wait_until_full(q_state);
         const Tile& tile = shared.tiles[state.stage];
         if (tile.tokens == 0) return;
         Rows rows(p.problem, p.schedule, tile, first_row);
-        if (tile.last_step >= tile.first_step) mainloop(rows, tile.first_step, tile.last_step);
-        else shared.q_pipeline.release(q_state.stage);
+        if (tile.last_step >= tile.first_step) {
+          mainloop(rows, tile.first_step, tile.last_step);
+        } else {
+          shared.q_pipeline.release(q_state.stage);
+          rows.template prepare_to_finish<THROUGH_SHARED>();
+        }
         rows.template finish<THROUGH_SHARED>(staging());
-        Rows::Partials::template merge_if_last<PRESCALED, WARPGROUP>(p.problem, p.schedule, tile, group, own_barrier());
+        const int barrier = SLICES > 1 ? 1 + 2 * CONSUMERS : own_barrier();
+        Rows::Partials::template merge_if_last<PRESCALED, SLICES * WARPGROUP>(p.problem, p.schedule, tile, part(),
+                                                                              barrier);
         __syncwarp();
       }
     }

@@ -37,7 +37,9 @@ enum InputMode {
   STAGED,    // the same, through shared memory
 };
 
-template <InputMode... MODES> struct InputModes {
+// The rows of staged inputs start and end on multiples of BYTES, so that is the size of each copy.
+template <int BYTES, InputMode... MODES> struct InputModes {
+  static constexpr int COPY_BYTES = BYTES;
   static constexpr InputMode OF[] = {MODES..., BY_ROW};
   static constexpr bool ANY_STAGED = ((MODES == STAGED) || ...);
 };
@@ -58,8 +60,7 @@ template <class T> DEV Compute<T> half_of(const Vector<T, 2>* pair, bool is_seco
 // A thread's scores for one block of keys.
 //
 // A thread needs only two neighbouring elements of a row, which makes for slow loads from global memory. So an input
-// that differs between rows is staged: each warp copies its 16 rows into shared memory of its own, a block ahead. Those
-// rows must start and end on 16-byte boundaries.
+// that differs between rows is staged: each warp copies its 16 rows into shared memory of its own, a block ahead.
 template <class Spec, int KEYS, class Modes> struct BlockScores {
   template <int I> using Input = TypeAt<I, typename Spec::Inputs>;
   template <int I> using Pair = Vector<Input<I>, 2>;
@@ -81,7 +82,8 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
   // Starts copying a block's staged inputs. The four lanes that share a row of scores copy that row.
   static DEV void prefetch(const ThreadRows<Spec>& rows, int block, bool is_partial, u8* staging) {
     static_for<INPUTS>([&](auto input) {
-      constexpr int I = input, PER_CHUNK = 16 / sizeof(Input<I>);
+      constexpr int I = input, BYTES = greatest<int>(Modes::COPY_BYTES, sizeof(Input<I>));
+      constexpr int PER_CHUNK = BYTES / sizeof(Input<I>);
       if constexpr (Modes::OF[I] == STAGED) {
         if (I >= Spec::SCORE_INPUTS && !is_partial) return;
         const int lane = rows.lane(), first = lane % 4 * PER_CHUNK;
@@ -91,11 +93,11 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
           const TileRow query = rows.query_of(row);
           const Input<I>* source = rows.point(query, block * KEYS + first).template address<I>();
           const u32 target =
-              shared_address(staging) + staging_offset<I>() + (lane / 4 + 8 * row) * PITCH<I> + lane % 4 * 16;
+              shared_address(staging) + staging_offset<I>() + (lane / 4 + 8 * row) * PITCH<I> + lane % 4 * BYTES;
 #pragma unroll
           for (int key = 0; key < KEYS; key += 4 * PER_CHUNK)
             if (key + 4 * PER_CHUNK <= KEYS || key + first < KEYS)
-              copy_async_or_zeros(target + key * sizeof(Input<I>), source + key, query.exists && key < left);
+              copy_async_or_zeros<BYTES>(target + key * sizeof(Input<I>), source + key, query.exists && key < left);
         }
       }
     });

@@ -1,11 +1,14 @@
 """Gives attention's operands the layouts that its kernels load, and chooses the masks and biases to stage."""
 
+import math
 from dataclasses import replace
 
 from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.attention.problem import Problem
+
+_MOST_USES = {ALIGNMENT: math.inf, 8: 12, 4: 3}  # of each element of a staged input, by the size of its copies
 
 
 def _per_key(problem: Problem) -> dict[int, View]:
@@ -39,12 +42,23 @@ def input_modes(problem: Problem, staged: tuple[int, ...]) -> str:
     modes = dict.fromkeys(problem.inputs, "BY_ROW")
     for position, view in _per_key(problem).items():
         modes[position] = "STAGED" if position in staged else "BY_SCORE" if any(view.strides[1:3]) else "BY_KEY"
-    return instance("InputModes", *modes.values())
+    in_place = (view for position, view in _per_key(problem).items() if position in set(staged) - {*problem.copies})
+    widths = (_copy_bytes(problem, view) or ALIGNMENT for view in in_place)
+    return instance("InputModes", min(widths, default=ALIGNMENT), *modes.values())
 
 
-def has_whole_chunks(view: View) -> bool:
-    """Whether each row starts and ends on a 16-byte boundary, as cp.async needs."""
-    return view.has_aligned_rows() and view.element.bytes_for(view.shape[3]) % ALIGNMENT == 0
+def has_whole_chunks(view: View, width: int = ALIGNMENT) -> bool:
+    """Whether each row starts and ends on a multiple of that many bytes, as cp.async needs."""
+    return view.has_aligned_rows(width) and view.element.bytes_for(view.shape[3]) % width == 0
+
+
+def _copy_bytes(problem: Problem, view: View) -> int | None:
+    """Returns the size of the copies that stage an input from where it lies, or None if it should be padded first.
+
+    Narrow copies slow every block of keys, while padding an input costs little if many heads or batches share it.
+    """
+    uses = math.prod(problem.domain) * view.element.size / view.distinct_bytes
+    return next((width for width, most in _MOST_USES.items() if uses <= most and has_whole_chunks(view, width)), None)
 
 
 def padded_copy(plan: Plan, view: View) -> View:
@@ -58,6 +72,6 @@ def with_loadable_inputs(plan: Plan, problem: Problem, staged: tuple[int, ...]) 
     copies = {
         position: padded_copy(plan, view)
         for position, view in _per_key(problem).items()
-        if not (has_whole_chunks(view) if position in staged else view.strides[3] == 1)
+        if not (_copy_bytes(problem, view) if position in staged else view.strides[3] == 1)
     }
     return replace(problem, copies=copies) if copies else problem

@@ -8,7 +8,7 @@ from opfuse.backends.cuda.kernels.attention.problem import Problem
 from opfuse.backends.cuda.params import Struct
 from opfuse.support.elements import F32
 
-_L2_BUDGET = 32 << 20  # for the keys and values of the heads that run together
+_L2_BUDGET = 16 << 20  # for the keys and values of the heads that run together
 _SLOTS_PER_BLOCK, _MAX_SLOTS = 3, 1024
 _MAX_MEASURED = 64  # the largest dense batch whose lengths the scheduler reads from the mask, whatever its tiles
 
@@ -16,7 +16,8 @@ _MAX_MEASURED = 64  # the largest dense batch whose lengths the scheduler reads 
 class AttentionSchedule(Struct):
     tokens: int  # in one work tile
     heads: int  # in one work tile
-    l2_keys: int  # how many keys of one head fit in L2, with their values
+    heads_reciprocal: int  # `row // heads == row * heads_reciprocal >> 16` for any row below 256
+    l2_keys: int  # how many keys, with their values, the heads that run together may have; 0 runs them in turn
     counters: Annotated[View, "u32*"]  # zero between launches: tiles claimed, blocks done, then four for each slot
     partials: Annotated[View | None, "f32*"]  # the splits' results: [slots, slot_rows, V's head size + 4]
     slots: int
@@ -54,13 +55,17 @@ def schedule(
     max_items = max_tiles * (ceil_div(problem.max_keys, keys) if may_split else 1)
     blocks = min(max_items, cap)
     slots = min(max_items, _SLOTS_PER_BLOCK * blocks, _MAX_SLOTS) if may_split else 0
+    has_equal_tiles = not (problem.spec.causal or problem.skips_blocks)
+    l2_keys = 0 if has_equal_tiles else _L2_BUDGET // problem.k.element.bytes_for(features + problem.v.shape[3])
+    merged_rows = int(min(problem.mean_queries * heads, 64))
     return blocks, AttentionSchedule(
         tokens=tokens,
         heads=heads,
-        l2_keys=_L2_BUDGET // problem.k.element.bytes_for(features + problem.v.shape[3]),
+        heads_reciprocal=ceil_div(1 << 16, heads),
+        l2_keys=l2_keys,
         counters=plan.counters(2 + 4 * slots),
         partials=plan.allocate([slots, tokens * heads, values + 4], F32) if slots else None,
         slots=slots,
         slot_rows=tokens * heads,
-        merge_cost=2 + int(min(problem.mean_queries * heads, 64)) // 16,
+        merge_cost=2 + merged_rows // 16 * max(128 // keys, 1),
     )

@@ -105,5 +105,7 @@ template <class T, bool PRESCALED> struct OnlineSoftmax {
   }
 
   DEV f32 normalizer(int row) const { return row_sum[row] == 0.f ? 0.f : approx::reciprocal(row_sum[row]); }
-  DEV f32 lse(int row) const { return row_max[row] * (scale_log2 / approx::LOG2_E) + __logf(row_sum[row]); }
+  DEV f32 lse(int row) const {
+    return row_max[row] * (PRESCALED ? 1.f : scale_log2 * (1.f / approx::LOG2_E)) + __logf(row_sum[row]);
+  }
 };
