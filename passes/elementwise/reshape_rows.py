@@ -1,5 +1,6 @@
 """Fusion of kernels that a reshape separates."""
 
+import math
 from collections.abc import Sequence
 
 from xdsl.ir import OpResult, SSAValue
@@ -8,15 +9,18 @@ from opfuse.dialects import kernel, opf
 from opfuse.dialects.kernel.fold_passes import folds_of
 from opfuse.dialects.opf.layers import SEARCHES
 from opfuse.dialects.sizes import Dim, Size, count
-from opfuse.dialects.values import element, is_tensor, rank, static_shape, tensor_type
+from opfuse.dialects.values import element, is_tensor, rank, static_shape, stretches, tensor_type
 from opfuse.passes.common import absorb
 from opfuse.passes.common.dimensions import traced_shapes
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.elementwise.merge import can_hold, ignores_shape, kernel_of, reads_its_target, static_domain
 from opfuse.passes.elementwise.merge_rows import reduced_axes
+from opfuse.passes.elementwise.recompute import BYTE_COST, LAUNCH_COST
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
 from opfuse.support.elements import I64
+
+_GATHER_COST = 20  # the instructions of a load whose coordinates take divisions
 
 
 def _loads(out: OpResult, x: SSAValue) -> bool:
@@ -263,3 +267,41 @@ def mapped_unmerged(rewrite: Rewrite, out: OpResult, reshaped: OpResult, x: OpRe
     moved = body.finish(kernel.MapOp, yielded, types, rewrite.shapes[x], (), reader.location)
     triples = zip(moved.results, reader.results, yielded, strict=True)
     return [new if is_tensor(own) else rewrite.reshape(new, rewrite.shapes[old], old.type) for new, old, own in triples]
+
+
+@predicate
+def searches_all_of(out: OpResult, reshaped: SSAValue) -> bool:
+    """Whether the reduction looks for a position among all the points of a vector."""
+    reader = kernel_of(out)
+    searches = any(fold.option("kind") in SEARCHES for fold in folds_of(reader.body))
+    is_whole = rank(reshaped) == 1 and static_domain(reader) == static_shape(reshaped)
+    return searches and is_whole and not _loads(out, reshaped)
+
+
+def _broadcast_inputs(y: OpResult) -> list[SSAValue]:
+    return [x for x in kernel_of(y).body.pointwise_inputs() if rank(x) and stretches(static_shape(x), static_shape(y))]
+
+
+@predicate
+def is_cheap_to_flatten(y: OpResult) -> bool:
+    """Whether the map has static sizes, and finding the coordinates of its inputs costs less than storing y does."""
+    op, points = kernel_of(y), math.prod(size or 0 for size in static_shape(y))
+    if not points or len(op.results) > 1 or absorb.is_scattered(y) or static_domain(op) != static_shape(y):
+        return False
+    loads = len(_broadcast_inputs(y)) + sum(isinstance(inner, kernel.LoadOp) for inner in op.body.block.ops)
+    return loads * _GATHER_COST <= 2 * BYTE_COST * element(y).size + LAUNCH_COST / points
+
+
+@builder
+def flattened_before(rewrite: Rewrite, reshaped: OpResult, y: OpResult) -> Sequence[SSAValue]:
+    """Computes a map over the one axis of its reshape, and returns the new consumer's results."""
+    op, body, sizes = kernel_of(y), RegionBuilder(rewrite), [size or 0 for size in static_shape(y)]
+    rewrite.shapes.visit(op)
+    (position,), flat = body.coordinates(1), [math.prod(sizes)]
+    at = [body("rem", body("div", position, math.prod(sizes[axis + 1 :])), size) for axis, size in enumerate(sizes)]
+    known = {x: body.load_broadcast(x, at) for x in _broadcast_inputs(y)}
+    whole = (x for x in op.body.pointwise_inputs() if rank(x) and x not in known)
+    known |= {x: body.read(rewrite.reshape(x, flat)) for x in whole}
+    yielded = body.include(op.body, known=known, at=at)
+    moved = body.finish(kernel.MapOp, yielded, [reshaped.type], tuple(flat), location=op.location)
+    return reading(rewrite, reshaped, moved.results[0])

@@ -23,6 +23,7 @@ from opfuse.support.elements import I64, Kind
 
 MAX_UNROLLED_POINTS = 32  # of a row
 _MAX_MERGED_POINTS = 8  # the same, where only a merge with the next kernel gains from it
+_MAX_LOADS = 160  # in an unrolled region; NVRTC instantiates templates to a depth of 200
 _MAX_INTERLEAVED = 1 << 20  # points in all, if the rows are contiguous: a map reads those an element at a time
 COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 _LOGICAL = {"max": "or", "min": "and"}
@@ -83,10 +84,10 @@ def gathers_short_rows(out: OpResult) -> bool:
     op = out.op
     assert isinstance(op, kernel.ReduceOp)
     domain, axes, folds = static_domain(op), op.reduced_axes(), folds_of(op.body)
-    if not 0 < _row_length(op) <= MAX_UNROLLED_POINTS or len(folds) != 1:
+    loads = [load.subscripts for load in loads_of(op.body, len(domain))]
+    if not 0 < _row_length(op) <= min(MAX_UNROLLED_POINTS, _MAX_LOADS // max(len(loads), 1)) or len(folds) != 1:
         return False
     last = max((axis for axis, size in enumerate(domain) if size != 1 and axis not in axes), default=-1)
-    loads = [load.subscripts for load in loads_of(op.body, len(domain))]
     windows = [each for each in loads if any(set(axes) & set(subscript.axes) for subscript in each)]
     is_scalar = any(last in each[-1].axes and each[-1].follows != last for each in windows)
     indices = (value for value, _ in op.body.inputs() if is_tensor(value) and element(value).kind is Kind.INTEGER)

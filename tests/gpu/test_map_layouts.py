@@ -3,8 +3,14 @@
 import numpy as np
 import pytest
 
+import opfuse
+from opfuse.backends.base.device_info import DeviceInfo
+from opfuse.backends.base.planner import Planner
+from opfuse.backends.base.views import Layout
+from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.backends.cuda.kernels.map import vectors
-from tests.programs import random
+from opfuse.text.module import functions
+from tests.programs import random, trace
 
 
 @pytest.fixture(autouse=True)
@@ -143,3 +149,57 @@ def test_short_rows_whose_outer_axes_merge(run, length):
     run.check(lambda ops, x, y: ops.concat(y, x, axis=4), x, y.copy())
     run.check(lambda ops, x, y, bias: ops.add(ops.concat(y, x, y, axis=4), bias), x, y, bias)
     run.check(lambda ops, x: ops.concat(x, x, axis=2), x)
+
+
+def launches(body, *arguments):
+    """The kernel templates of a call with these arrays."""
+    module = opfuse.parse(trace(body, *arguments))
+    opfuse.Pipeline("to-cuda", target="sm_90a").run(module)
+    layouts = [Layout(x.shape, tuple(stride // x.itemsize for stride in x.strides)) for x in arguments]
+    plan = Planner(functions(module)[0], CUDA_KERNELS).plan(layouts, DeviceInfo("sm_90a"))
+    return [launch.variant.instance.partition("<")[0] for launch in plan.launches]
+
+
+def worked_parts(ops, x, y, z, row):
+    """Work on one part, which must not reach the others, and on the whole."""
+    return ops.sub(ops.concat(ops.add(x, ops.constant(3, str(x.type.element_type))), y, z, axis=2), row)
+
+
+@pytest.mark.parametrize("element, rows", [("bf16", 77), ("i8", 4), ("i64", 301)])
+def test_columns_of_a_concat_of_short_rows(run, element, rows):
+    x, y, z = (random(f"3x{rows}x{length}x{element}", length) for length in (2, 1, 4))
+    arguments = x, y, stored_in(z, [0, 2, 1]), random(f"3x1x7x{element}")
+    assert launches(worked_parts, *arguments) == ["ColumnMap"]
+    run.check(worked_parts, *arguments)
+
+
+def test_columns_with_indices_out_of_bounds_and_two_results(run):
+    def body(ops, x, y, ids):
+        taken = ops.take(x, ids, axis=1)
+        return with_coordinates(ops, taken, y), ops.neg(taken)
+
+    arguments = random("203x9xi16"), random("203x5xi16", 1), np.array([8, -1, 0, 9, 3])
+    assert launches(body, *arguments) == ["ColumnMap"]
+    run.check(body, *arguments)
+
+
+@pytest.mark.parametrize("type", ["19x37x70xi32", "3x33x17x41xi16", "40x9x21xi64", "35x66x19xi8"])
+def test_three_orders(run, type):
+    x, rank = random(type), len(type.split("x")) - 1
+    arguments = stored_in(x, [*range(1, rank), 0]), stored_in(random(type, 1), [*range(rank - 2), rank - 1, rank - 2])
+    assert launches(with_coordinates, *arguments) == ["BoxMap"]
+    run.check(with_coordinates, *arguments)
+
+
+@pytest.mark.parametrize("type", ["3x196x19xi16", "2x3x49x45xi8", "520x9xi64", "5x72x12xi32"])
+def test_short_odd_rows_from_a_transposed_input(run, type):
+    x = random(type)
+    arguments = stored_in(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]), random(type, 1)[..., :1].copy()
+    assert launches(with_coordinates, *arguments) == ["InterleavingMap"]
+    run.check(with_coordinates, *arguments)
+
+
+@pytest.mark.parametrize("type", ["37x9xbf16", "3x5x1023xi8", "2x11x5xf32"])
+def test_a_scale_for_each_odd_row(run, type):
+    x = random(type)
+    run.check(lambda ops, x, scales: ops.mul(x, scales), x, random(type, 1)[..., :1].copy())

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from opfuse.passes.elementwise import gather_rows
 from tests.programs import ELEMENT, kernels_of, random, trace
 
 # shape, reduced axes, element
@@ -144,3 +145,30 @@ def test_an_input_in_another_order_than_the_results(run, name, has_coordinates):
         return statistics(ops, x, axes)
 
     run.check(body, x)
+
+
+READERS = {
+    "a slice": lambda ops, y, x: ops.slice(y, axis=1, start=1, step=2),
+    "a flip": lambda ops, y, x: ops.slice(y, axis=1, step=-1),
+    "a concat": lambda ops, y, x: ops.concat(y, ops.slice(x, axis=0, stop=3), axis=0),
+    "a sum of other axes": lambda ops, y, x: ops.reduce(y, kind="sum", axes=[0]),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_reader_computes_a_norm_from_its_folds(run, monkeypatch, name):
+    monkeypatch.setattr(gather_rows, "_LEAST_RECOMPUTED", 0)
+    x = random("37x52xf32")
+    run.check(lambda ops, x, w: READERS[name](ops, ops.layer_norm(x, w, w, eps=1e-5), x), x, x[1].copy())
+
+
+def test_short_odd_rows_are_staged_beside_a_broadcast(run):
+    x, y = random("3x60001x3xf16"), random("60001x3xf16", 1)
+    run.check(lambda ops, x, y: ops.softmax(ops.mul(x, y), axis=2), x, y)
+
+
+def test_many_weights_on_a_long_row(run):
+    def body(ops, x, a, b, c):
+        return ops.add(ops.mul(ops.rms_norm(x, a, eps=1e-5), b), c)
+
+    run.check(body, random("300x16384xf32"), *(random("16384xf32", seed) for seed in (1, 2, 3)))

@@ -112,3 +112,22 @@ def test_a_permuted_input(run, monkeypatch, kind, is_copied, order):
         return ops.reduce_window(ops.add(x, row), *operands, kind="sum" if operands else kind, **attributes)
 
     run.check(body, x, random("70xf16", 1), random("1x24x3x2xf16", 2))
+
+
+@pytest.mark.parametrize("type, before", [("3x70x13xbf16", 0), ("130x1x10xf32", 2), ("3x7xf16", 1)])
+def test_overlapping_windows_along_short_rows(run, type, before):
+    x = random(type)
+    attributes = {"axes": [x.ndim - 1], "window": [4], "padding": [before, before]}
+    run.check(lambda ops, x, y: ops.reduce_window(ops.sub(x, y), kind="max", **attributes), x, x[..., :1].copy())
+
+
+def test_a_batch_of_short_rows_shares_its_weights(run):
+    attributes = {"axes": [2], "window": [5], "padding": [2, 2]}
+    arguments = random("21x6x7xf32"), random("1x6x5xf32", 1)
+    run.check(lambda ops, x, weights: ops.reduce_window(x, weights, kind="sum", **attributes), *arguments)
+
+
+@pytest.mark.parametrize("kind, stride, before", [("max", 2, 0), ("argmax", 3, 1), ("sum", 2, 1)])
+def test_separate_windows_in_short_rows(run, kind, stride, before):
+    attributes = {"axes": [1, 2], "window": [2, 2], "strides": [stride, 2], "padding": [before, 0, 0, 0]}
+    run.check(lambda ops, x: ops.reduce_window(x, kind=kind, **attributes), random("3x131x7xbf16"))

@@ -15,7 +15,7 @@ from opfuse.dialects.kernel.ranges import Range, integer_ranges
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Size
 from opfuse.dialects.values import element, is_index, rank, splat, static_shape
-from opfuse.support.elements import F64, I32, I64, Element, Kind
+from opfuse.support.elements import BF16, F16, F32, F64, I32, I64, Element, Kind
 
 
 def instance(template: str, *arguments: object) -> str:
@@ -141,9 +141,19 @@ class BodyWriter(RegionWriter):
         return literal(number, of)
 
 
+class StoringWriter(BodyWriter):
+    """Writes a region whose results go straight to memory. A store rounds, so a last cast need not."""
+
+    def expression(self, op: Operation) -> str:
+        is_last = all(isinstance(use.operation, kernel.YieldOp) for use in op.results[0].uses)
+        if is_last and isinstance(op, opf.CastOp) and element(op.x) is F32 and element(op.result) in (F16, BF16):
+            return self.names[op.x]
+        return super().expression(op)
+
+
 def body_source(op: kernel.DomainKernel) -> str:
     """Returns the `Body` of a map."""
-    writer = BodyWriter(op.body, op.body.arguments, range(len(op.results)))
+    writer = StoringWriter(op.body, op.body.arguments, range(len(op.results)))
     return struct("Body", op, writer.types() + writer.apply())
 
 

@@ -212,3 +212,14 @@ func.func @updated_column(%x: tensor<4x60xf32>, %column: tensor<4x1xf32>) -> ten
   %1 = opf.put %0, %first, %column {axis = 1} : (tensor<4x60xf32>, tensor<1xi64>, tensor<4x1xf32>) -> tensor<4x60xf32>
   return %1 : tensor<4x60xf32>
 }
+
+// A flip of the rows is computed after their folds, from the flipped input.
+// CHECK-LABEL: @flipped_rows
+// CHECK:       %[[FLIPPED:.*]] = opf.slice %x
+// CHECK:       %[[OUT:.*]] = kernel.reduce %x, %[[FLIPPED]]
+// CHECK:       return %[[OUT]]
+func.func @flipped_rows(%x: tensor<4x60xf32>) -> tensor<4x60xf32> {
+  %0 = opf.softmax %x {axis = 1} : (tensor<4x60xf32>) -> tensor<4x60xf32>
+  %1 = opf.slice %0 {axis = 1, step = -1} : (tensor<4x60xf32>) -> tensor<4x60xf32>
+  return %1 : tensor<4x60xf32>
+}

@@ -243,3 +243,28 @@ func.func @rows_of_one(%x: tensor<?x1xf16>) -> (tensor<?x1xf16>, tensor<?xi32>) 
   %1 = opf.reduce %x {kind = "argmax", axes = [1]} : (tensor<?x1xf16>) -> tensor<?xi32>
   return %0, %1 : tensor<?x1xf16>, tensor<?xi32>
 }
+
+// The search finds the bias of each flat position.
+// CHECK-LABEL: @argmax_of_all
+// CHECK-NOT:   kernel.map
+// CHECK:       kernel.reduce
+// CHECK:       opf.rem
+// CHECK:       kernel.load
+// CHECK-NOT:   kernel.map
+func.func @argmax_of_all(%x: !t, %bias: tensor<6xf32>) -> tensor<i64> {
+  %0 = opf.add %x, %bias : (!t, tensor<6xf32>) -> !t
+  %1 = opf.reshape %0 : (!t) -> tensor<24xf32>
+  %2 = opf.reduce %1 {kind = "argmax", axes = [0]} : (tensor<24xf32>) -> tensor<i64>
+  return %2 : tensor<i64>
+}
+
+// That takes the sizes.
+// CHECK-LABEL: @argmax_of_any_rows
+// CHECK:       kernel.map
+// CHECK:       kernel.reduce
+func.func @argmax_of_any_rows(%x: tensor<?x6xf32>, %bias: tensor<6xf32>) -> tensor<i64> {
+  %0 = opf.add %x, %bias : (tensor<?x6xf32>, tensor<6xf32>) -> tensor<?x6xf32>
+  %1 = opf.reshape %0 : (tensor<?x6xf32>) -> tensor<?xf32>
+  %2 = opf.reduce %1 {kind = "argmax", axes = [0]} : (tensor<?xf32>) -> tensor<i64>
+  return %2 : tensor<i64>
+}

@@ -39,3 +39,17 @@ func.func @transpose(%x: tensor<?x?xbf16>) -> tensor<?x?xbf16> {
 
 // RUN: opfuse-opt %s --emit plan --entry transpose --input x=4097x4095 | filecheck %s --check-prefix=SHARED
 // SHARED: SharedTranspose<
+
+// Whole short rows go to a block. With 32 columns, square tiles are full.
+// RUN: opfuse-opt %s --emit plan --entry transpose --input x=19x999999 | filecheck %s --check-prefix=WHOLE
+// WHOLE: InterleavingMap<
+// RUN: opfuse-opt %s --emit plan --entry transpose --input x=32x999999 | filecheck %s --check-prefix=SHARED
+
+// A thread keeps to one column, and so to one part: the loads share the instructions of the first.
+func.func @stack(%x: tensor<?x1xbf16>, %y: tensor<?x2xbf16>) -> tensor<?x3xbf16> {
+  %0 = opf.concat %x, %y {axis = 1} : (tensor<?x1xbf16>, tensor<?x2xbf16>) -> tensor<?x3xbf16>
+  return %0 : tensor<?x3xbf16>
+}
+
+// RUN: opfuse-opt %s --emit plan --entry stack --input x=999999x1 | filecheck %s --check-prefix=STACK
+// STACK: ColumnMap<{{.*}} Types<ColumnLoad<0, 0, 0>, ColumnLoad<1, 0, 0>>>

@@ -33,6 +33,12 @@ template <class T> DEV T div(T a, T b) {
   else return b == 0 ? T(0) : b == -1 ? neg(a) : T(a / b);
 }
 
+// Correctly rounded. CUDA's own division calls a slow subroutine if the dividend is zero, as many are after a ReLU.
+DEV f32 div(f32 a, f32 b) {
+  const f32 quotient = (a == 0.f ? 1.f : a) / b;
+  return a != 0.f ? quotient : a * (fabsf(b) > 0.f ? copysignf(1.f, b) : infinity());
+}
+
 template <class T> DEV T rem(T a, T b) {
   if constexpr (is_float<T>) return fmod(a, b);
   else return b == 0 || b == -1 ? T(0) : T(a % b);
@@ -150,6 +156,10 @@ DEV f32 div(f32 a, f32 b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+DEV f32 sqrt(f32 x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 DEV f32 exp(f32 x) { return exp2(x * LOG2_E); }
 DEV f32 sigmoid(f32 x) { return reciprocal(1.f + exp(-x)); }
 DEV f32 silu(f32 x) { return fmaf(0.5f * x, tanh(0.5f * x), 0.5f * x); }
@@ -169,6 +179,22 @@ DEV f32 gelu_tanh(f32 x) {
 }
 
 }  // namespace approx
+
+namespace op {
+
+// The same form with a minimax fit, whose relative error is 3e-7 in the whole tail. erfc takes three times as long.
+DEV f32 gelu_none(f32 x) {
+  constexpr f32 COEFFICIENTS[] = {-0.156161889f, 0.204562262f, -0.0520386249f, 0.127693981f,
+                                  0.100175351f,  0.120712221f, 0.119632006f};
+  const f32 t = approx::reciprocal(fmaf(0.3f, fabsf(x), 1.f));
+  f32 series = 0.0354246199f;
+#pragma unroll
+  for (const f32 coefficient : COEFFICIENTS) series = fmaf(series, t, coefficient);
+  const f32 tail = t * series * approx::exp2(x * x * (-0.5f * approx::LOG2_E));
+  return x * (x > 0.f ? 1.f - tail : tail);
+}
+
+}  // namespace op
 
 // kernel.rotate. The angle grows with the position, so it is computed and range-reduced in f64.
 template <class T> DEV Compute<T> rotate(Compute<T> x, Compute<T> y, f64 position, f64 frequency) {

@@ -11,6 +11,7 @@ enum AccessMode {
   REVERSED,    // the same, with stride -1
   UNALIGNED,   // stride 1 at any alignment: see load_unaligned. Stores are scalar
   BROADCAST,   // stride 0: one element for all the points
+  PER_ROW,     // stride 0 within each of the two rows that a flat vector spans
   TRANSPOSED,  // contiguous along the second-to-last axis: see transposing.cuh
   SPACED,      // for a `Load`: one scalar access for each point, at even steps
   INDIRECT,    // not accessed at the point's coordinates: gathered, scattered, or a size
@@ -187,7 +188,14 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
     static_for<Body::Inputs::COUNT>([&](auto index) {
       constexpr AccessMode MODE = Modes::at(index);
       using T = typename Base::template In<index>;
-      if constexpr (MODE != INDIRECT && MODE != TRANSPOSED && MODE != UNALIGNED) {
+      if constexpr (MODE == PER_ROW) {
+        Index next[AXES];
+        const Index left = step_down(next);
+        const Operand<RANK>& operand = operands->input(index);
+        const T own = begin() < least<Index>(left, end()) ? *operand.template address<T, Offset>(coordinates) : T{};
+        const T below = left < end() ? *operand.template address<T, Offset>(next) : T{};
+        get<index>(inputs) = Fragment<T>::of([&](int i) { return i < left ? own : below; });
+      } else if constexpr (MODE != INDIRECT && MODE != TRANSPOSED && MODE != UNALIGNED) {
         T* sources[WIDTH];
         locate<MODE>(operands->input(index), sources);
         Fragment<T>& fragment = get<index>(inputs) = {};

@@ -59,6 +59,15 @@ class Domain(IterationSpace):
         return instance("Permuted", name, *self.positions) if self.positions else name
 
     @property
+    def input_views(self) -> list[View]:
+        """The pointwise inputs."""
+        return [view for number, view in zip(self.pointwise, self.views, strict=True) if number < self.inputs]
+
+    @property
+    def scatters(self) -> bool:
+        return any(number not in self.pointwise for number in range(self.inputs, len(self.operands)))
+
+    @property
     def index_type(self) -> str:
         """The type that numbers the points. Offsets into the operands are of its width too."""
         views = (view for view in self.operands if isinstance(view, View))

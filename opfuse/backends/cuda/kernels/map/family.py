@@ -7,14 +7,18 @@ from opfuse.backends.base.plan import Kernel, Plan
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import body_source, instance
 from opfuse.backends.cuda.kernels.domain import Domain
+from opfuse.backends.cuda.kernels.map.boxes import Box, has_three_orders, plan_boxes
+from opfuse.backends.cuda.kernels.map.columns import Columns, plan_columns
+from opfuse.backends.cuda.kernels.map.interleaving import Interleaving, plan_interleaving
 from opfuse.backends.cuda.kernels.map.loads import with_long_rows
 from opfuse.backends.cuda.kernels.map.transposing import Matrices, plan_transposing
-from opfuse.backends.cuda.kernels.map.vectors import most_points, plan_vectors
+from opfuse.backends.cuda.kernels.map.vectors import gathers_elements, most_points, plan_vectors
 from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.dialects.kernel import MapSpec
 from opfuse.dialects.kernel.loads import Load
 
 _LEAST_TRANSPOSED = 16  # points for each thread; with fewer, the transposing kernels would leave the GPU partly idle
+_LEAST_BOXED = 8  # the same
 
 
 def plan_map(plan: Plan, kernel: Kernel[MapSpec]) -> None:
@@ -30,7 +34,14 @@ def plan_points(plan: Plan, name: str, source: str, body: str, domain: Domain, l
         return
     if not loads or not domain.shape:  # a load's subscripts name the axes
         domain = domain.merged(0, len(domain.shape))
-    if most_points(plan, domain) >= _LEAST_TRANSPOSED and (matrices := Matrices.of(domain, loads)) is not None:
+    most = most_points(plan, domain)
+    if most >= _LEAST_BOXED and has_three_orders(domain) and (box := Box.of(domain)):
+        plan_boxes(plan, name, source, body, domain, box)
+    elif gathers_elements(domain, loads, most) and (columns := Columns.of(domain, loads, most)):
+        plan_columns(plan, name, source, body, domain, loads, columns)
+    elif most >= _LEAST_TRANSPOSED and (cut := Interleaving.of(domain)):
+        plan_interleaving(plan, name, source, body, domain, cut)
+    elif most >= _LEAST_TRANSPOSED and (matrices := Matrices.of(domain, loads)) is not None:
         plan_transposing(plan, name, source, body, matrices)
     else:
         plan_vectors(plan, name, source, body, domain, loads)

@@ -132,7 +132,7 @@ def _register_width(domain: Domain, transposed: Sequence[View]) -> int | None:
         return None
     widest = min(domain.max_vector_width(), 8 if domain.inputs <= 2 else 4 if domain.inputs <= 6 else 2)
     width = _aligned_width(math.gcd(widest, *domain.shape[-2:]), transposed)
-    is_wide = width == widest or transposed[0].element.bytes_for(width) >= _MIN_REGISTER_BYTES
+    is_wide = width == widest or (width > 1 and transposed[0].element.bytes_for(width) >= _MIN_REGISTER_BYTES)
     return width if is_wide and min(domain.shape[-2:]) >= 4 * width else None
 
 

@@ -27,6 +27,7 @@ _MAX_WIDTH = 8
 BUSY_THREADS = 512  # on each multiprocessor
 _MIN_PEELED_VECTORS = 4  # in a row; shorter rows would be mostly edges
 _MIN_PEELED_POINTS = 256  # the same, for narrow elements
+_SHORT_RUN = 64  # points, of which peeling leaves many in partial vectors
 _MAX_SPACING = 32  # bytes between the elements of an input that skips some
 _L1_RATIO = 6  # of its bandwidth to that of memory
 _MAX_GATHERED_BYTES = 320  # of wide loads in one thread's registers
@@ -43,6 +44,21 @@ class MapParams(Struct):
     # A peeled run's first vector starts before the run by this, plus these times its coordinates, modulo the width.
     shift: int
     shifts: Annotated[Sequence[int], "i64[AXES]"]
+
+    @staticmethod
+    def of(domain: Domain, vectors: "Vectors", tiles: TileOrder | None = None) -> "MapParams":
+        grid, (*shifts, shift) = vectors.grid(domain), vectors.shifts(domain)
+        return MapParams(
+            operands=Operands.of(domain.operands, domain.rank),
+            sizes=domain.shape,
+            divisors=[Divisor.of(size) for size in domain.shape],
+            grid=[Divisor.of(size) for size in grid],
+            run=vectors.length(domain),
+            vectors=math.prod(grid),
+            tiles=tiles or TileOrder.of(),
+            shift=shift,
+            shifts=shifts,
+        )
 
 
 @dataclass(frozen=True)
@@ -111,11 +127,13 @@ class Vectors:
         modes = [self.mode(domain, view) for view in domain.views] + [self.load(domain, load)[0] for load in loads]
         return "UNALIGNED" not in modes
 
-    def source(self, domain: Domain, loads: Sequence[Load] = ()) -> str:
+    def source(self, domain: Domain, loads: Sequence[Load] = (), transposed: Sequence[View] = ()) -> str:
         """Returns the C++ `Modes`."""
-        modes = ["INDIRECT"] * len(domain.operands)
+        modes, spans_two_rows = ["INDIRECT"] * len(domain.operands), self.is_flat and domain.shape[-1] > self.width > 2
         for number, view in zip(domain.pointwise, domain.views, strict=True):
-            modes[number] = self.mode(domain, view)
+            modes[number] = "TRANSPOSED" if view in transposed else self.mode(domain, view)
+            if spans_two_rows and modes[number] == "STRIDED" and number < domain.inputs and not view.strides[-1]:
+                modes[number] = "PER_ROW"
         source = instance("AccessModes", self.width, self.length(domain) % self.width != 0, *modes)
         if self.is_flat:
             *outer, last = self.run(domain)
@@ -163,6 +181,12 @@ def _spaced_width(domain: Domain, loads: Sequence[Load]) -> int:
     spans = [step for step in steps if 0 < step <= _MAX_SPACING]
     moved = sum(view.element.size for view in domain.views if view.strides[last] == 1) + max(spans, default=0)
     return max(power_of_two(_L1_RATIO * moved // sum(spans) + 1) // 2, 1) if spans else _MAX_WIDTH
+
+
+def _scattered_width(domain: Domain) -> int:
+    """Returns the greatest width at which a scatter's vectors lie within rows, so that each can be one store."""
+    length = next((size for size in reversed(domain.shape) if size > 1), 1)
+    return math.gcd(_MAX_WIDTH, length) if domain.scatters and length < math.prod(domain.shape) else _MAX_WIDTH
 
 
 def most_points(plan: Plan, domain: Domain) -> int:
@@ -220,6 +244,21 @@ def _choose_for_odd_rows(domain: Domain, loads: Sequence[Load], lead: View, oute
     return _choose(domain, loads, first, width // 2) if width > 1 else Vectors(1, last)
 
 
+def gathers_elements(domain: Domain, loads: Sequence[Load], most: int) -> bool:
+    """Returns whether vectors would do a load for each point, or many that are narrow or must be shifted."""
+    if not loads or most == 1:
+        return False
+    vectors = _choose(domain, loads, 0, most)
+    modes = [vectors.load(domain, load)[0] for load in loads]
+    if len(loads) == 1 and all(view.element.size == 1 for view in domain.views):  # scalar stores would cost more
+        return False
+    shifts_many = modes.count("UNALIGNED") > 2 or (
+        vectors.peeled_to is not None and vectors.length(domain) < _SHORT_RUN
+    )
+    is_narrow = len(loads) > 4 and vectors.width <= 2 < _max_width(domain, loads, vectors.axis)
+    return "STRIDED" in modes or "SPACED" in modes or shifts_many or is_narrow
+
+
 def _per_thread(plan: Plan, domain: Domain, loads: Sequence[Load], vectors: Vectors, count: int) -> int:
     """Returns how many vectors a thread takes: enough for about 32 bytes of loads in flight."""
     size = max(
@@ -227,9 +266,14 @@ def _per_thread(plan: Plan, domain: Domain, loads: Sequence[Load], vectors: Vect
     )
     # An unaligned load is waited for at once, so only more threads put more of them in flight.
     waits = size < 4 and not vectors.is_aligned(domain, loads)
-    is_crowded = len(domain.operands) > 4 or vectors.is_flat
-    if count <= 4 * _THREADS * plan.device.multiprocessors or waits or is_crowded:
+    # A scatter of single elements is bound by each multiprocessor's stores, and many blocks spread them more evenly.
+    scatters_elements = domain.scatters and vectors.width <= 2
+    if count <= 4 * _THREADS * plan.device.multiprocessors or waits or vectors.is_flat or scatters_elements:
         return 1
+    if len(domain.operands) > 4:
+        # An interpolation's many tables take few registers, and two vectors share the work on their addresses.
+        modes = [vectors.load(domain, load)[0] for load in loads]
+        return 2 if modes.count("BROADCAST") > 4 >= len(modes) - modes.count("BROADCAST") else 1
     return min(power_of_two(ceil_div(2 * ALIGNMENT, size * vectors.width)), 4)
 
 
@@ -240,13 +284,15 @@ def plan_vectors(plan: Plan, name: str, source: str, body: str, domain: Domain, 
             order = tiling.order(len(domain.shape))
             domain, loads = domain.permuted(order), permuted_loads(loads, order)
         widest = most if tiling else min(most, _spaced_width(domain, loads))
+        widest = min(widest, _scattered_width(domain))
         vectors = _choose(domain, loads, len(tiling.row_axes) if tiling else 0, widest)
-    grid, (*shifts, shift) = vectors.grid(domain), vectors.shifts(domain)
+    grid = vectors.grid(domain)
     count, modes = math.prod(grid), vectors.source(domain, loads)
     per_thread = min(_per_thread(plan, domain, loads, vectors, count), most // vectors.width)
     layout = (len(domain.shape), domain.rank, domain.index_type, instance("Tiled", modes) if tiling else modes)
     result = domain.operands[-1]
     assert isinstance(result, View)
+    tiles = tiling.tiles(grid, lanes_for(result.element.bytes_for(vectors.width))) if tiling else None
     plan.launch(
         name,
         "kernels/map/map.cuh",
@@ -254,15 +300,5 @@ def plan_vectors(plan: Plan, name: str, source: str, body: str, domain: Domain, 
         instance("Map", domain.body(body), *layout, vectors.axis, per_thread),
         blocks=ceil_div(count, _THREADS * per_thread),
         threads=_THREADS,
-        params=MapParams(
-            operands=Operands.of(domain.operands, domain.rank),
-            sizes=domain.shape,
-            divisors=[Divisor.of(size) for size in domain.shape],
-            grid=[Divisor.of(size) for size in grid],
-            run=vectors.length(domain),
-            vectors=count,
-            tiles=tiling.tiles(grid, lanes_for(result.element.bytes_for(vectors.width))) if tiling else TileOrder.of(),
-            shift=shift,
-            shifts=shifts,
-        ),
+        params=MapParams.of(domain, vectors, tiles),
     )

@@ -17,13 +17,16 @@ _CACHE_BYTES = 24_000_000  # of rows in flight, at which a later pass finds half
 _STATE_BYTES = 72  # what it costs to store a split's state, and to combine it
 _RUN_BYTES = 16  # runs of adjacent bytes that are this short take twice as long
 _SHORT_ROW_BYTES = 64
+_TINY_ROW_VECTORS = 3
 _L1_RATIO = 7  # of its bandwidth to that of memory
 _LINES_PER_US = 1_500  # that one multiprocessor's accesses can touch
+_SHARED_SECTOR = 100  # the cost in bytes of a store to a sector that another block completes
 _PARTIAL_SECTOR = 0.5  # the cost of moving a sector's unused bytes, which only L2 does
 
 # Instructions of one thread.
 _ISSUES_PER_US = 110_000  # for each multiprocessor
 _PER_THREAD = 31
+_PER_DIVISION = 20  # for each row, with the work on the coordinate that it gives
 _PER_VECTOR = 7.6
 _PER_POINT = 1.4  # for each fold, and for the results
 _PER_SHUFFLE = 2.6
@@ -81,6 +84,10 @@ def _crossings(problem: Problem, schedule: Schedule) -> tuple[float, float]:
     in_block, in_warp = (schedule.row_threads, 32 // slots) if problem.columns else (slots, 32 // schedule.row_threads)
     for each in problem.crossed:
         run = each.run if each.is_tiled else min(max(in_warp, 1), each.run)
+        if each.is_output:
+            stored = max(each.run * min(slots, 32) // 32, 1) if each.is_tiled else min(in_block, each.run)
+            is_shared = stored * each.size < min(32, each.apart)
+            wasted += is_shared * _SHARED_SECTOR * each.count / stored
         lines += each.count / 32 * ceil_div(32 // run * min(each.apart, 128), 128)
         if not each.is_output and not each.is_tiled:  # a block's loads share sectors through L1
             run = each.run if each.apart <= 128 else min(in_block, each.run)
@@ -98,7 +105,13 @@ def _instructions(problem: Problem, schedule: Schedule, batches: int, reads: int
     if held * problem.width > 32 and problem.folds + problem.writes_points > 1:
         per_point *= _CROWDED
     combining = problem.folds * (_PER_SHUFFLE * shuffles + _PER_BARRIER * barriers)
-    return _PER_THREAD + batches * held * (_PER_VECTOR + per_point * problem.width) + combining
+    placing = _PER_THREAD + _PER_DIVISION * problem.divisions * schedule.depth
+    return placing + batches * held * (_PER_VECTOR + per_point * problem.width) + combining
+
+
+def _is_tiny(problem: Problem) -> bool:
+    """Returns whether a row is so few, narrow vectors that one thread's stores to its sector cost little."""
+    return problem.vectors <= _TINY_ROW_VECTORS and problem.vector_bytes <= _RUN_BYTES // 2 and not problem.staged_bytes
 
 
 def _coalescing(problem: Problem, schedule: Schedule) -> float:
@@ -106,7 +119,9 @@ def _coalescing(problem: Problem, schedule: Schedule) -> float:
     if problem.columns:
         lanes = min(schedule.threads // schedule.row_threads, 32)
         run = lanes if lanes < problem.adjacent else problem.adjacent * 32 // lanes
-    elif not problem.writes_points and problem.vectors * problem.vector_bytes <= _SHORT_ROW_BYTES:
+    elif problem.vectors * problem.vector_bytes <= _SHORT_ROW_BYTES and (
+        not problem.writes_points or _is_tiny(problem)
+    ):
         return 1 + (problem.vectors / schedule.row_threads / _L1_RATIO) ** 2  # a thread's next loads hit in L1
     else:
         run = schedule.row_threads if schedule.row_threads < problem.adjacent and not problem.staged_bytes else 32

@@ -176,6 +176,7 @@ def _problem(layout: RowLayout, spec: ReduceSpec) -> Problem:
         must_split=layout.pieces > 1,
         costly_ops=spec.costly_ops,
         crossed=tuple(_crossed(layout)),
+        divisions=layout.outer - 1 + 2 * (layout.tiling is not None),
     )
 
 

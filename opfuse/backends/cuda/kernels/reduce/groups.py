@@ -14,6 +14,8 @@ from opfuse.dialects.kernel import ReduceSpec
 
 _MAX_WIDTH = 8
 _MAX_THREADS = 512
+# A GPU starts about one block a nanosecond, which is too few for many short rows. The length is in vectors.
+_FEW_ROWS, _SHORT_ROW = 2048, 64
 _MAX_HELD_BYTES = 192  # of the first reduction's inputs, in a thread's registers
 
 
@@ -59,6 +61,8 @@ def plan_rows_then_groups(plan: Plan, producer: Kernel[Any], kernel: Kernel[Redu
     length, width = rows.shape[-1], min(ALIGNMENT // max(view.element.size for view in dense), _MAX_WIDTH)
     lanes, is_vectorised = groups.shape[-1] // width, rows.is_vectorised(width) and groups.is_vectorised(width)
     if groups.shape[-1] % width or lanes not in (1, 2, 4, 8, 16, 32) or length % groups.shape[-1] or not is_vectorised:
+        return
+    if math.prod(rows.shape[:-1]) > _FEW_ROWS and length < _SHORT_ROW * width:
         return
     threads = min(max(power_of_two(ceil_div(length, 2 * width)), 32), _MAX_THREADS)
     vectors = ceil_div(length, threads * width)

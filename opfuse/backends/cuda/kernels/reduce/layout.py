@@ -20,6 +20,7 @@ _MAX_COLUMNS_WITH_FOLDS = 4  # a thread has states for each column of its vector
 _LONGEST_STAGED = 256
 _LEAST_TILED_POINTS = 1 << 16
 _LARGE_BYTES = 1 << 20  # for a smaller operand, a launch or a barrier costs more than poor accesses do
+_LONGEST_SHARING = 1024  # row, of which a block holds several, so that they share their sectors in L1
 _LEAST_PEELED_VECTORS = 8  # in a row; its first and last are partial
 
 
@@ -155,7 +156,10 @@ def in_pieces(rows: RowLayout, spec: ReduceSpec) -> RowLayout | None:
     pieces, lead = domain.shape[-1], largest_of(domain)
     run = lead.element.bytes_for(pieces)
     is_long = run >= (8 if run % SECTOR_BYTES else 2) * SECTOR_BYTES
-    if is_long or lead.strides[-1] != 1 or lead.strides[outer - 1] != pieces or lead.distinct_bytes < _LARGE_BYTES:
+    if is_long or lead.strides[-1] != 1 or lead.strides[outer - 1] != pieces or lead.distinct_bytes < 2 * _LARGE_BYTES:
+        return None
+    only_folds = len(spec.per_row) == len(domain.operands) - domain.inputs
+    if only_folds and math.prod(domain.shape[outer:]) <= _LONGEST_SHARING:
         return None
     operands = list(domain.operands)
     for number in (domain.inputs + output for output in spec.per_row):  # CombineSplits writes these
@@ -195,16 +199,17 @@ def staged(layout: RowLayout) -> RowLayout | None:
     """Returns the layout in which dense operands pass through shared memory, if rows are short and odd."""
     domain, length, cut, lead = layout.domain, layout.domain.shape[-1], layout.cut, largest_of(layout.domain)
     is_wide = not cut.peeled_to and (cut.width == length or lead.element.bytes_for(cut.width) >= 8)
-    if layout.columns or len(domain.shape) > 2 or is_wide or not 1 < length <= _LONGEST_STAGED:
+    is_one_axis = not layout.columns and len(domain.shape) == layout.outer + 1
+    if not is_one_axis or layout.tiling or is_wide or not 1 < length <= _LONGEST_STAGED:
         return None
     dense = {
         number: view
         for number, view in zip(domain.pointwise, domain.views, strict=True)
-        if view.strides == (length, 1) and (view.misalignment + view.offset * view.element.size) % ALIGNMENT == 0
+        if view.is_contiguous and (view.misalignment + view.offset * view.element.size) % ALIGNMENT == 0
         if view.element.size < 8  # a wider element is stored by an instruction that knows only global memory
     }
-    if not dense or (lead not in dense.values() and lead.strides[0] != 1) or lead.distinct_bytes < _LARGE_BYTES:
+    if not dense or (lead not in dense.values() and lead.strides[-2] != 1) or lead.distinct_bytes < _LARGE_BYTES:
         return None
     if (size := sum(view.element.size for view in dense.values())) > 16 or size * length > 1536:
         return None
-    return replace(layout, cut=Vectors(1, 1), staged=tuple(dense))
+    return replace(layout, cut=Vectors(1, layout.outer), staged=tuple(dense))

@@ -25,7 +25,7 @@ struct Reduce {
   static constexpr bool HAS_INNER_ENDS = Modes::PEELED && AXES - OUTER > 1;  // any vector of a row may be partial
   using Passes = Either<RESIDENT, typename Body::Passes, typename Body::OnlinePasses>;
   using Threads = RowThreads<THREADS, ROW_THREADS, OWN, COLUMNS, CLUSTER, Passes::COUNT>;
-  using Staging = StagedRows<Body, STAGED, THREADS, Threads::ROWS, BATCH>;
+  using Staging = StagedRows<Body, AXES, STAGED, THREADS, Threads::ROWS, BATCH>;
   using Vector = RowVector<Body, AXES, RANK, Index, Modes>;
   using Totals = typename Body::Totals;
 
@@ -72,11 +72,12 @@ struct Reduce {
     return RESIDENT && !HAS_INNER_ENDS && (Modes::PEELED ? i > 0 && i < VECTORS - 2 : i < VECTORS - 1);
   }
 
-  template <bool ALL_WHOLE, u32 WANTED = ~0u> DEV void load(Index batch) {
+  template <bool ALL_WHOLE, u32 WANTED = ~0u> DEV void load(Index batch, int first = 0, int last = VECTORS) {
 #pragma unroll
     for (int depth = 0; depth < DEPTH; ++depth)
 #pragma unroll
       for (int i = 0; i < VECTORS; ++i) {
+        if (i < first || i >= last) continue;
         Vector& vector = vectors[depth][i];
         const Index number = batch * BATCH + thread + i * STEP;
         const bool is_whole = ALL_WHOLE || is_always_whole(i);
@@ -155,21 +156,41 @@ struct Reduce {
     }
   }
 
-  // Streaming goes backwards, since the cache is likeliest to hold what the last pass read last.
+  // Streaming goes backwards, since the cache is likeliest to hold what the last pass read last. Late inputs come a few
+  // vectors at a time if the registers cannot hold them all.
   DEV void write_points() {
     update_rows();
-    if constexpr (LOADS_LATE) load<false, ~Body::FOLDED_INPUTS>(0);
-    each_batch<true>([&] {
+    constexpr int FREE = 65536 / (THREADS * BLOCKS_PER_SM) - DEPTH * VECTORS * registers(Body::FOLDED_INPUTS) - 8;
+    constexpr int LATE = registers(~Body::FOLDED_INPUTS);
+    constexpr int AT_ONCE = LOADS_LATE && LATE * VECTORS > FREE + 16 ? greatest(FREE / greatest(LATE, 1), 1) : VECTORS;
 #pragma unroll
-      for (int depth = 0; depth < DEPTH; ++depth)
-        if (has_row(depth))
+    for (int first = 0; first < VECTORS; first += AT_ONCE) {
+      if constexpr (LOADS_LATE) load<false, ~Body::FOLDED_INPUTS>(0, first, first + AT_ONCE);
+      each_batch<true>([&] { write_points(first, first + AT_ONCE); });
+    }
+  }
+
+  DEV void write_points(int first, int last) {
 #pragma unroll
-          for (Vector& vector : vectors[depth]) {
-            const auto write = [&](auto& at) { Body::write_point(at, rows[depth * ACROSS + at.number % ACROSS]); };
-            vector.gather(write, Body::EARLY_LOADS);
-            vector.finish(write);
-          }
-    });
+    for (int depth = 0; depth < DEPTH; ++depth)
+      if (has_row(depth))
+#pragma unroll
+        for (int i = 0; i < VECTORS; ++i) {
+          if (i < first || i >= last) continue;
+          const auto write = [&](auto& at) { Body::write_point(at, rows[depth * ACROSS + at.number % ACROSS]); };
+          vectors[depth][i].gather(write, Body::EARLY_LOADS);
+          vectors[depth][i].finish(write);
+        }
+  }
+
+  // Returns how many registers one vector of these inputs takes.
+  template <int I = 0> static DEV constexpr int registers(u32 inputs) {
+    if constexpr (I == Body::Inputs::COUNT) {
+      return 0;
+    } else {
+      const bool is_held = inputs >> I & 1 && Modes::at(I) != BROADCAST && Modes::at(I) != INDIRECT;
+      return is_held * ceil_div<int>(sizeof(TypeAt<I, typename Body::Inputs>) * Modes::WIDTH, 4) + registers<I + 1>(inputs);
+    }
   }
 
   DEV void write_rows() const {

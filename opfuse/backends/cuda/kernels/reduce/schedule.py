@@ -46,6 +46,7 @@ class Problem:
     must_split: bool
     costly_ops: int = 0  # at each point
     crossed: tuple[Crossed, ...] = ()
+    divisions: int = 0  # that find a row's coordinates from its number
 
     @property
     def across(self) -> int:

@@ -4,8 +4,8 @@
 #include "device/ampere.cuh"
 #include "device/point.cuh"
 
-// Bit I of STAGED says whether operand I is staged. The domain has two axes, and a row has at most LONGEST elements.
-template <class Body, u32 STAGED, int THREADS, int ROWS, int LONGEST> struct StagedRows {
+// Bit I of STAGED says whether operand I is staged. A row is the last of the AXES, and has at most LONGEST elements.
+template <class Body, int AXES, u32 STAGED, int THREADS, int ROWS, int LONGEST> struct StagedRows {
   static constexpr int INPUTS = Body::Inputs::COUNT;
 
   static DEV constexpr bool holds(int operand) { return STAGED >> operand & 1; }
@@ -18,7 +18,7 @@ template <class Body, u32 STAGED, int THREADS, int ROWS, int LONGEST> struct Sta
   // Returns the operands with the staged ones in shared memory, at the same coordinates.
   template <int RANK> static DEV auto redirected(Operands<Body, RANK> operands, int length) {
     const auto redirect = [&](Operand<RANK>& operand, auto* rows) {
-      operand.data = rows - i64(blockIdx.x) * ROWS * length, operand.strides[0] = length, operand.strides[1] = 1;
+      operand.data = rows - i64(blockIdx.x) * ROWS * length, operand.strides[AXES - 2] = length, operand.strides[AXES - 1] = 1;
     };
     static_for<INPUTS>([&](auto index) {
       if constexpr (holds(index)) redirect(operands.all[index], tile<index, TypeAt<index, typename Body::Inputs>>());

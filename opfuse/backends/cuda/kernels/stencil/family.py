@@ -8,7 +8,7 @@ from typing import Annotated
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import ALIGNMENT, View
-from opfuse.backends.cuda.codegen import BodyWriter, flags, instance, struct
+from opfuse.backends.cuda.codegen import BodyWriter, StoringWriter, flags, instance, struct
 from opfuse.backends.cuda.kernels.domain import Divisor, Domain
 from opfuse.backends.cuda.kernels.map.tiling import Access, TileOrder, Tiling, lanes_for
 from opfuse.backends.cuda.params import Operand, Operands, Struct
@@ -16,7 +16,8 @@ from opfuse.dialects.kernel import StencilOp, StencilSpec
 from opfuse.dialects.opf.windows import Window
 from opfuse.dialects.values import element
 
-_THREADS = 128
+_THREADS, _LANES = 128, 32
+_SHORT_ROW = 32  # windows
 _TILE_BYTES = 128  # of accumulators in a thread
 _TILES_PER_MULTIPROCESSOR = 256  # tiles shrink until there are this many
 _MAX_ROWS = 8  # of a tile
@@ -48,13 +49,19 @@ class _Share:
     window: Window
     tile: int = 1
     taps: int = 1
+    spacing: int = 1  # between the rows of a tile
 
     def __str__(self) -> str:
-        return instance("WindowAxis", self.window.size, self.window.stride, self.window.dilation, self.tile, self.taps)
+        window, is_padded = self.window, bool(self.window.before or self.window.after)
+        rest = (is_padded, self.spacing) if self.spacing > 1 else (True,) * is_padded
+        return instance("WindowAxis", window.size, window.stride, window.dilation, self.tile, self.taps, *rest)
+
+    def threads(self, length: int) -> int:
+        return ceil_div(length, self.tile * self.spacing) * self.spacing
 
 
 def stencil_source(op: StencilOp) -> str:
-    writer = BodyWriter(op.epilogue, op.epilogue.arguments, range(len(op.results)), op.epilogue.given)
+    writer = StoringWriter(op.epilogue, op.epilogue.arguments, range(len(op.results)), op.epilogue.given)
     term = element(op.epilogue.given[0] if op.option("kind") == "sum" else op.x).compute
     members = [
         f"using T = {element(op.x)};",
@@ -85,6 +92,17 @@ def _rows(length: int, most: int) -> int:
     return min(range(1, most + 1), key=lambda rows: ceil_div(length, rows) * (rows + 2))
 
 
+def _spaced_rows(window: Window, rows: int, length: int, most: int) -> _Share:
+    """Returns a share of windows that do not overlap, with which a warp's threads take rows that follow one another."""
+    widest = power_of_two(ceil_div(2 * _LANES, length))
+    options = (
+        replace(_share(window, tile), spacing=max(widest >> i, 1)) for tile in range(1, most + 1) for i in range(3)
+    )
+    return min(
+        options, key=lambda each: each.threads(rows) * (each.tile + 2) * (1 + _LANES / 8 / each.spacing / length)
+    )
+
+
 def _width(x: View, domain: Domain, across: Window | None, down: Window, most: int) -> int:
     """Returns the tile's size along the last axis, whose window, if it has one, is `across`."""
     width = 1 << min(domain.max_vector_width(), ALIGNMENT // x.element.size, most).bit_length() - 1
@@ -100,30 +118,39 @@ def _width(x: View, domain: Domain, across: Window | None, down: Window, most: i
 
 
 def _shares(
-    plan: Plan, x: View, domain: Domain, windows: dict[int, Window], weighted: bool
+    plan: Plan, x: View, domain: Domain, windows: dict[int, Window], weights: View | None
 ) -> tuple[list[_Share], int]:
     """Returns the share of each axis, and the axis beside the last that the tile spans.
 
-    A tile's rows share their weights, so if there are any, that axis must have a window.
+    A tile's rows share their weights, so that axis must have a window, or be one along which they do not vary.
     """
     *outer, last = range(len(x.shape))
     shares = [_Share(windows.get(axis, Window(axis))) for axis in range(last + 1)]
-    allowed = [axis for axis in outer if axis in windows or not weighted]
+    has_short_rows = last in windows and domain.shape[last] < _SHORT_ROW and len(windows) <= 2
+    allowed = [
+        axis for axis in outer if axis in windows or not weights or (has_short_rows and not weights.strides[axis])
+    ]
     stored = [axis for axis in outer if domain.views[-1].strides[axis] == 1]  # lanes step along it, not a tile's rows
     ranks = [(axis not in stored, shares[axis].window.size > 1, domain.shape[axis] > 1, axis) for axis in allowed]
     row = max(ranks)[-1] if ranks else 0
     fills_the_gpu = int(math.prod(domain.shape) / (_TILES_PER_MULTIPROCESSOR * plan.device.multiprocessors))
     points = max(min(_TILE_BYTES // max(x.element.size, 4), fills_the_gpu), 1)
 
-    width = _width(x, domain, windows.get(last), shares[row].window, points)
+    width, down = _width(x, domain, windows.get(last), shares[row].window, points), shares[row].window
+    if has_short_rows and allowed and domain.shape[row] > 1 and not domain.is_vectorised(width):
+        width = 1  # scalar stores fill their sectors only if neighbouring threads take neighbouring windows
     shares[last] = _share(shares[last].window, width)
-    if allowed:
-        down = shares[row].window  # rows that share no elements crowd L1, unless their loads are wide
+    is_apart = row not in windows or (domain.shape[last] < _LANES // 2 and down.reach < down.stride and not weights)
+    if allowed and width == 1 and last in windows and is_apart and row not in stored:
+        taps, length = math.prod(each.size for each in windows.values()), math.prod(domain.shape[row + 1 :])
+        shares[row] = _spaced_rows(down, domain.shape[row], length, max(min(points, _MAX_ROWS, _MAX_PATCH // taps), 1))
+    elif allowed:
+        # Rows that share no elements crowd L1, unless their loads are wide.
         is_crowded = last in windows and (x.element.size < 4 if down.size == 1 else down.stride >= max(down.size, 3))
         most = max(_load_width(x, shares[last]) // (2 * down.size), 1) if is_crowded else _MAX_ROWS
         rows = _rows(domain.shape[row], 1 if row in stored else min(points // width, most))
         weights_per_tap = shares[last].taps if last in windows else width
-        shares[row] = _share(shares[row].window, rows, min(_MAX_UNROLLED_TAPS, _MAX_WEIGHTS // weights_per_tap))
+        shares[row] = _share(down, rows, min(_MAX_UNROLLED_TAPS, _MAX_WEIGHTS // weights_per_tap))
     return shares, row
 
 
@@ -139,7 +166,7 @@ def _load_width(x: View, share: _Share) -> int:
 
 
 def _grid(shape: Sequence[int], shares: Sequence[_Share], most_in_group: int) -> list[int]:
-    first, *middle, last = (ceil_div(size, share.tile) for size, share in zip(shape, shares, strict=True))
+    first, *middle, last = (share.threads(size) for size, share in zip(shape, shares, strict=True))
     divisors = (group for group in range(min(most_in_group, last), most_in_group // 3, -1) if last % group == 0)
     group = next(divisors, last)
     return [first, last // group, *middle, group]
@@ -148,7 +175,7 @@ def _grid(shape: Sequence[int], shares: Sequence[_Share], most_in_group: int) ->
 def _reach(view: View, shares: Sequence[_Share]) -> int:
     """Returns a bound on the coordinates and offsets that a thread computes for the view, padding included."""
     windows = (share.window for share in shares)
-    margins = (each.before + each.after + each.reach + each.stride * _MAX_PATCH for each in windows)
+    margins = (each.before + each.after + each.reach + each.stride * _MAX_PATCH * _MAX_ROWS for each in windows)
     axes = zip(view.shape, view.strides, margins, strict=True)
     return sum((size + margin) * max(abs(stride), 1) for size, stride, margin in axes)
 
@@ -197,7 +224,7 @@ def _plan_windows(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
     before, views = ([view.permuted(order) for view in each] for each in (before, views))
     windows = {order.index(axis): replace(each, axis=order.index(axis)) for axis, each in windows.items()}
     domain = Domain(shape, tuple(views), len(views) - len(kernel.outputs), tuple(range(len(views))))
-    shares, row = _shares(plan, x, domain, windows, weights is not None)
+    shares, row = _shares(plan, x, domain, windows, weights)
     rank, width, has_channels = len(shape), shares[-1].tile, len(shape) - 1 not in windows
     taps = math.prod(window.size for window in windows.values())
 

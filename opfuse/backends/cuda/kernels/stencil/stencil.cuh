@@ -5,10 +5,17 @@
 #include "device/vector.cuh"
 #include "kernels/map/tile_order.cuh"
 
-// The window along one axis, and a thread's share: TILE windows, of which it takes TAPS taps at each step.
-template <int WINDOW_, int STRIDE_, int DILATION_, int TILE_, int TAPS_> struct WindowAxis {
+// The window along one axis, and a thread's share: TILE windows, of which it takes TAPS taps at each step. Windows
+// that do not overlap may be SPACING apart in a tile, so that a warp takes neighbouring ones.
+template <int WINDOW_, int STRIDE_, int DILATION_, int TILE_, int TAPS_, bool PADDED = false, int SPACING_ = 1>
+struct WindowAxis {
+  static constexpr bool MAY_BE_OUTSIDE = PADDED || TILE_ * SPACING_ > 1;
+  static constexpr int SPACING = SPACING_;
   static constexpr int WINDOW = WINDOW_, STRIDE = STRIDE_, DILATION = DILATION_, TILE = TILE_, TAPS = TAPS_;
   static constexpr int STEPS = WINDOW / TAPS, PATCH = (TILE - 1) * STRIDE + (TAPS - 1) * DILATION + 1;
+
+  // Returns how far the patch's i-th element is from its first.
+  static DEV constexpr int distance(int i) { return i + i / STRIDE * STRIDE * (SPACING - 1); }
 };
 
 // The reduction of one window. The Fold's identity also stands for the padding.
@@ -84,7 +91,7 @@ struct Stencil {
       using Axis = TypeAt<axis, Axes>;
       const int tap = number / steps<axis + 1>() % Axis::STEPS * Axis::TAPS;
       const Index at = step.at[axis] = corner[axis] * Axis::STRIDE + tap * Axis::DILATION - Index(p.padding[axis]);
-      if (axis != ROW && axis != LAST) step.is_inside &= is_within(p, axis, at);
+      if (axis != ROW && axis != LAST) step.is_inside &= is_within<axis>(p, at);
       x += at * Index(p.x.strides[axis]);
       weight += corner[axis] * Index(p.weights.strides[axis]) + tap * Index(p.tap_strides[axis]);
       step.tap += tap * taps<axis + 1>();
@@ -93,8 +100,8 @@ struct Stencil {
     return step;
   }
 
-  static DEV bool is_within(const Params& p, int axis, Index at) {
-    return Bits<Index>(at) < Bits<Index>(p.x.sizes[axis]);
+  template <int AXIS> static DEV bool is_within(const Params& p, Index at) {
+    return !TypeAt<AXIS, Axes>::MAY_BE_OUTSIDE || Bits<Index>(at) < Bits<Index>(p.x.sizes[AXIS]);
   }
 
   static DEV void load_weights(const Params& p, const Step& step, Weights& weights) {
@@ -139,7 +146,7 @@ struct Stencil {
       Element element{p};
 #pragma unroll
       for (int axis = 0; axis < AXES; ++axis)
-        element.coordinates[axis] = step.at[axis] + (axis == ROW ? row : axis == LAST ? column : 0);
+        element.coordinates[axis] = step.at[axis] + (axis == ROW ? Rows::distance(row) : axis == LAST ? column : 0);
       Prologue::apply(element, x);
       return exists ? element.result : x;
     }
@@ -147,8 +154,8 @@ struct Stencil {
 
   // Adds one row of the patch to each window of the tile that has a tap in it.
   static DEV void add_row(const Params& p, const Step& step, int row, const Weights& weights, Tile& tile) {
-    const bool row_is_inside = step.is_inside && is_within(p, ROW, step.at[ROW] + row);
-    const T* first = step.x + row * Index(p.x.strides[ROW]);
+    const bool row_is_inside = step.is_inside && is_within<ROW>(p, step.at[ROW] + Rows::distance(row));
+    const T* first = step.x + Rows::distance(row) * Index(p.x.strides[ROW]);
     const Index stride = X_IS_DENSE ? 1 : Index(p.x.strides[LAST]);
     constexpr int LOADED = ceil_div(Columns::PATCH, X_WIDTH) * X_WIDTH;
     constexpr bool ARE_CHANNELS = X_WIDTH > 1 && Columns::WINDOW == 1 && Columns::STRIDE == 1 && Columns::TILE == X_WIDTH;
@@ -156,7 +163,7 @@ struct Stencil {
     bool is_inside[LOADED];
 #pragma unroll
     for (int i = 0; i < Columns::PATCH; i += X_WIDTH) {
-      const bool exists = row_is_inside && (ARE_CHANNELS || is_within(p, LAST, step.at[LAST] + i));
+      const bool exists = row_is_inside && (ARE_CHANNELS || is_within<LAST>(p, step.at[LAST] + i));
       auto loaded = step.padding;
       if (exists) loaded = *reinterpret_cast<const Packed<T, X_WIDTH>*>(first + i * stride);
 #pragma unroll
@@ -186,7 +193,11 @@ struct Stencil {
     unravel<0, AXES + 1>(Modes::TILED ? p.tiles(number) : number, p.grid, place);
     place[AXES] += place[1] * Number(p.grid[AXES].size);
     Index corner[AXES];
-    static_for<AXES>([&](auto axis) { corner[axis] = place[axis ? axis + 1 : 0] * TypeAt<axis, Axes>::TILE; });
+    static_for<AXES>([&](auto axis) {
+      using Axis = TypeAt<axis, Axes>;
+      const Number own = place[axis ? axis + 1 : 0], within = own % Axis::SPACING;
+      corner[axis] = (own - within) * Axis::TILE + within;
+    });
     prefetch_params(p);
     wait_for_previous_kernel();
     if (place[0] >= Number(p.grid[0].size)) return;
@@ -209,9 +220,9 @@ struct Stencil {
     for (int row = 0; row < Rows::TILE; ++row) {
       PointVector<Body, AXES, AXES, Number, Modes> points = {&p.operands};
 #pragma unroll
-      for (int axis = 0; axis < AXES; ++axis) points.coordinates[axis] = corner[axis] + (axis == ROW ? row : 0);
+      for (int axis = 0; axis < AXES; ++axis) points.coordinates[axis] = corner[axis] + (axis == ROW ? row * Rows::SPACING : 0);
       const i64* sizes = p.operands.output(0).sizes;
-      if (corner[ROW] + row >= Index(sizes[ROW])) break;
+      if (corner[ROW] + row * Rows::SPACING >= Index(sizes[ROW])) break;
       points.count = int(least<Index>(Index(sizes[LAST]) - corner[LAST], Columns::TILE));
       points.load();
       points.finish([&](auto& at) { Body::apply(at, tile[row][at.number].result()); });
