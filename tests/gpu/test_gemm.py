@@ -5,7 +5,7 @@ from itertools import cycle, repeat
 import numpy as np
 import pytest
 
-from opfuse.backends.cuda.kernels.gemm import configs
+from opfuse.backends.cuda.kernels.gemm import choice, configs
 from opfuse.backends.cuda.kernels.gemm.few_rows import launch as few_rows
 from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
 from tests.programs import kernels_of, random, trace
@@ -58,6 +58,7 @@ def force_tiling(monkeypatch, tiling, splits=False):
         return [configs.split(tiling, sizes, 3) if splits or (tiling.in_cluster and tiling.splits == 1) else tiling]
 
     monkeypatch.setattr(configs, "ranked", only)
+    monkeypatch.setattr(choice, "_nanoseconds_if_odd", lambda *_: 0)
     monkeypatch.setattr(few_rows, "choose", lambda *_, **__: None)
 
 

@@ -51,6 +51,23 @@ def test_layouts_and_edges(hopper, monkeypatch, kind, a_layout, b_layout, sizes,
     hopper.check(layer, laid_out(a, a_layout), laid_out(b, b_layout), bias, residual)
 
 
+@pytest.mark.parametrize(
+    "element, sizes, layout",
+    [
+        ("bf16", (131, 67, 71), "packed"),
+        ("bf16", (136, 72, 13), "transposed"),
+        ("f16", (131, 67, 133), "transposed"),
+        ("f32", (131, 67, 71), "offset"),
+        ("f32", (136, 72, 20), "transposed"),
+    ],
+)
+def test_the_tiled_kernel_stages_a_narrow_or_transposed_residual(gpu, monkeypatch, element, sizes, layout):
+    force_kind(monkeypatch, "tiled")
+    monkeypatch.setattr(choice, "beats_tensor_core_kernels", lambda *_: True)
+    a, b, bias, residual = layer_arguments(*sizes, element, "3x")
+    gpu.check(layer, a, b, bias, laid_out(residual, layout))
+
+
 def test_two_products(hopper, monkeypatch, kind):
     force_kind(monkeypatch, kind)
     gate, up = (random("200x72xf32", seed, 0.07) for seed in (1, 2))

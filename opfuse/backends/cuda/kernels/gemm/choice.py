@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from opfuse.backends.base.device_info import DeviceInfo
-from opfuse.backends.base.plan import Plan, power_of_two
+from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.kernels.gemm import direct, emulated, reduction, tiled
 from opfuse.backends.cuda.kernels.gemm.direct import Direct
@@ -16,15 +16,32 @@ from opfuse.support.elements import Kind
 Config = Direct | Tiled | Emulated
 
 
-def beats_tensor_core_kernels(problem: Problem) -> bool:
+def beats_tensor_core_kernels(problem: Problem, device: DeviceInfo) -> bool:
     """Whether the matrices would leave those kernels' tiles mostly empty, or are not worth the copy that they need."""
     m, n, k = *problem.domain[2:], problem.k
     loads_a, loads_b = _is_loadable(problem.a), all(map(_is_loadable, problem.b))
     if problem.a.element.kind is Kind.FLOAT and ((m <= 32 and not loads_b) or (n <= 32 and not loads_a)):
         return True  # the larger operand is read only once
-    if problem.a.element.size == 2 and (k < 16 or (m * n * k <= 256**3 and not (loads_a and loads_b))):
+    if n <= 4 or max(m, n) <= 8 or m * n * k <= 64**3 or (problem.a.element.size == 2 and k < 16):
         return True
-    return n <= 4 or max(m, n) <= 8 or m * n * k <= 64**3
+    if problem.a.element.size != 2 or (loads_a and loads_b and n % 2 == 0):
+        return False
+    if not device.is_hopper or min(m, n) <= 32 or problem.mixing:
+        return m * n * k <= 256**3 and not (loads_a and loads_b)
+    return min(estimates(problem, device).values()) < _nanoseconds_if_odd(problem, device)
+
+
+def _nanoseconds_if_odd(problem: Problem, device: DeviceInfo) -> float:
+    """Returns the time of Hopper's GEMM, with its copies, on a 16-bit product that does not suit TMA.
+
+    It is a least-squares fit to times on an H200, on the scale of the tiled GEMM's model.
+    """
+    outer, inner, m, n = problem.domain
+    copied = [view.distinct_bytes for view in (problem.a, *problem.b) if not (_is_loadable(view) or view.is_constant)]
+    direct_inputs = sum(all(view.strides[2:]) and not TensorMap.can_address(view) for view in problem.inputs)
+    blocks = outer * inner * ceil_div(m, 64) * ceil_div(n, 64)  # of 64 x 64
+    for_a_block = 260 + 69 * ceil_div(problem.k, 64) * len(problem.b) + 340 * (n % 2) + 420 * direct_inputs
+    return 2500 + 1500 * len(copied) + sum(copied) / 1100 + blocks * for_a_block / device.multiprocessors
 
 
 def _is_loadable(operand: View) -> bool:

@@ -122,6 +122,8 @@ def _nanoseconds(config: Emulated, problems: Sequence[Problem], sizes: Sizes, mu
     first, area = problems[0], config.m * config.n
     splitting = 3570 + _scratch_bytes(problems) / 2190
     tile = ceil_div(first.k, config.splits * BLOCK) * (0.072 * area + 2.1 * (config.m + config.n)) + 0.106 * area + 520
+    if not all(view.has_aligned_rows() for view in first.outputs):  # a fragment's stores then fill few sectors
+        splitting, tile = splitting + 1400, tile + 0.0035 * area * config.n * (config.splits == 1)
     waves = ceil_div(config.tiling.tiles(sizes), multiprocessors)
     return splitting + waves * tile + reduction.nanoseconds(first, config.splits)
 

@@ -45,7 +45,7 @@ def _plan_stored_factors(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
         few_rows.launch(plan, problems, config)
         return
     suit_tensor_cores = all(_suits_tensor_cores(plan, problem) for problem in problems)
-    if not suit_tensor_cores or all(map(choice.beats_tensor_core_kernels, problems)):
+    if not suit_tensor_cores or all(choice.beats_tensor_core_kernels(each, plan.device) for each in problems):
         choice.plan_products(plan, problems)
         return
 

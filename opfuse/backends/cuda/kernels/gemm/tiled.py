@@ -16,6 +16,7 @@ from opfuse.backends.cuda.kernels.gemm.strided import (
     overlapped,
     split_counts,
     vector_epilogue,
+    vector_width,
 )
 from opfuse.support.elements import BF16, F16, F32, F64
 
@@ -36,6 +37,7 @@ class Tiled:
     slices: int = 1
     resident: int = 1  # blocks on a multiprocessor at once
     splits: int = 1
+    staged: tuple[int, ...] = ()  # the epilogue's input that goes through shared memory, if any
 
     @property
     def warp_shape(self) -> tuple[int, int]:
@@ -48,7 +50,7 @@ class Tiled:
     @property
     def resident_by_registers(self) -> int:
         if self.warp == "HalfWarp":
-            return (768 if self.stages == 1 else 512) // self.threads
+            return (768 if self.stages == 1 and not self.staged else 512) // self.threads
         return (384 if self.warp_shape == (32, 32) else 512) // self.threads
 
     def tiles(self, problem: Problem) -> int:
@@ -63,11 +65,10 @@ class Tiled:
         return replace(Layout.of(views, rows, self.depth), is_cached=views[0].distinct_bytes <= _CACHED_BYTES)
 
     def shared_bytes(self, problem: Problem) -> int:
-        stage = sum(
-            view.element.bytes_for(rows * self.depth) + ALIGNMENT * (rows if is_k_major(view) else self.depth)
-            for view, rows in ((problem.a, self.m), (problem.b[0], self.n))
-        )
-        return max(self.stages * stage, problem.result.compute.bytes_for(self.slices * self.m * (self.n + 8)))
+        stage = _padded_bytes(problem.a, self.m, self.depth) + _padded_bytes(problem.b[0], self.n, self.depth)
+        sums = problem.result.compute.bytes_for(self.slices * self.m * (self.n + 8))
+        staged = sum(_padded_bytes(problem.inputs[number], self.m, self.n) for number in self.staged)
+        return max(self.stages * stage, sums) + staged
 
     def _claimed_bytes(self, problem: Problem, device: DeviceInfo) -> int:
         """Returns a share of shared memory that keeps out any more than the `resident` blocks, or else 0.
@@ -80,9 +81,11 @@ class Tiled:
         return share if is_brief and self.resident <= 4 else 0
 
     def instance(self, problem: Problem, layouts: Sequence[Layout]) -> str:
-        epilogue = vector_epilogue(problem, self.n // len(problem.b))
+        columns = self.n // len(problem.b)
+        of_staged = (Layout.of([problem.inputs[number]], self.m, columns) for number in self.staged)
+        epilogue, staged = vector_epilogue(problem, columns), instance("StagedInput", *self.staged, *of_staged)
         shape = self.m, self.n, self.depth, self.stages, *self.warp_shape, self.slices, self.resident_by_registers
-        return instance("TiledGemm", self.warp, *layouts, epilogue, *shape)
+        return instance("TiledGemm", self.warp, *layouts, epilogue, staged, *shape)
 
     def launch(self, plan: Plan, problem: Problem) -> None:
         goes_down = problem.domain[2] < problem.domain[3]  # the tiles that run together then share the larger operand
@@ -97,6 +100,23 @@ class Tiled:
             params=StridedParams.of(problem, self.tiles(problem), self.splits, self.depth, goes_down),
             is_tuned=True,
         )
+
+
+def _padded_bytes(view: View, rows: int, columns: int) -> int:
+    return view.element.bytes_for(rows * columns) + ALIGNMENT * (rows if is_k_major(view) else columns)
+
+
+def _staged_input(problem: Problem) -> tuple[int, ...]:
+    """Returns the number of the epilogue's input that goes through shared memory, if any does."""
+    if problem.mixing:  # a second kernel runs the epilogue
+        return ()
+    is_narrow = vector_width(problem, 4) < 4
+    matrices = [
+        number
+        for number, view in enumerate(problem.inputs)
+        if all(view.strides[2:]) and min(view.shape[2:]) > 1 and view.element.size <= 4 and problem.is_matrix(number)
+    ]
+    return (*(each for each in matrices if not is_k_major(problem.inputs[each])), *matrices * is_narrow)[:1]
 
 
 def _warp_product(problem: Problem, device: DeviceInfo) -> str:
@@ -125,14 +145,14 @@ def _shapes(problem: Problem, device: DeviceInfo) -> Iterator[Tiled]:
 
 def estimates(problem: Problem, device: DeviceInfo) -> Iterator[tuple[Tiled, float]]:
     """Yields the configs that fit the device, each with its time in nanoseconds."""
-    moved = problem.a.distinct_bytes + problem.own_bytes
-    for shape in _shapes(problem, device):
+    moved, staged = problem.a.distinct_bytes + problem.own_bytes, _staged_input(problem)
+    for shape in (replace(each, staged=staged) for each in _shapes(problem, device)):
         by_memory = device.shared_bytes // (shape.shared_bytes(problem) + _RESERVED_BYTES + 128)
         most, layouts = min(shape.resident_by_registers, by_memory), shape.layouts(problem)
         for resident in sorted({min(each, most) for each in (1, 2, 4, most)} - {0}):
             room = resident * device.multiprocessors
             for splits in split_counts(problem.k, shape.depth, shape.tiles(problem), room):
-                config = replace(shape, resident=resident, splits=splits)
+                config = replace(shape, resident=resident, splits=splits, staged=staged * (splits == 1))
                 yield config, _nanoseconds(config, problem, layouts, moved, device.multiprocessors)
 
 

@@ -109,7 +109,9 @@ def _is_faster(plan: Plan, problems: Sequence[Problem], sizes: Sizes, saves_laun
     loads_early = _loads_early(plan, problems)
     if not loads_early and not saves_launch:
         is_plain = not sizes.runs and sizes.b_size == 2
-        return is_plain and buffers < 0.25 and not all(map(beats_tensor_core_kernels, problems))
+        return (
+            is_plain and buffers < 0.25 and not all(beats_tensor_core_kernels(each, plan.device) for each in problems)
+        )
     if sizes.runs:
         return buffers < 0.5
     if sizes.rows == 1 and loads_early:

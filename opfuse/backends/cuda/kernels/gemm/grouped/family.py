@@ -68,6 +68,7 @@ def _launch_tiled(plan: Plan, grouped: Grouped) -> None:
     problem, used = grouped.problem, max(round(grouped.usual_tile_rows(grouped.m)), 1)
     usual = replace(problem, a=replace(problem.a, shape=(used, 1, ceil_div(grouped.m, used), problem.k)))
     config, _ = min((each for each in tiled.estimates(usual, plan.device) if each[0].splits == 1), key=lambda x: x[1])
+    config = replace(config, staged=())  # its loads may be wide along the rows
     columns = config.n // len(problem.b)
     across = ceil_div(problem.domain[3], columns)
     a, b = config.layouts(problem)  # a group may start at any row, so no vector of A lies along them
