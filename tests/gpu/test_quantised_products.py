@@ -106,6 +106,13 @@ def test_tilings_of_fp8(hopper, monkeypatch, force, pattern, name, block):
     check_linear(hopper, name, m, n, k, "f16", codes_of_a=E4M3, block=block)
 
 
+@pytest.mark.parametrize("pattern, m, n", [("128x128_1x1_by_1", 1500, 1544), ("128x128_split_1x1_by_2", 300, 264)])
+def test_a_narrow_tile_overlaps_promotion_in_runs_of_k_blocks(hopper, force, pattern, m, n):
+    """K is not a multiple of the run, and a later tile, or a later split, starts its runs off a chunk of scales."""
+    force(pattern)
+    check_linear(hopper, "fp8_blocks", m, n, 128 * 18 + 16, "f16", codes_of_a=E4M3, block=128)
+
+
 @pytest.mark.parametrize("pattern, m", [(MMA, 2), (r"mma\w+by_[2-8]", 16), (WGMMA, 100), (STAGES, 100)])
 @pytest.mark.parametrize("gate, up", [("int4", "int4"), ("awq", "awq"), ("int4", "int8_groups")])
 def test_a_gated_pair(gpu, force, gate, up, pattern, m):

@@ -86,6 +86,10 @@ struct PromotingMainloop : Base {
   static constexpr int SLABS = Tile::SLABS_PER_CONSUMER, ROWS = 64 * Tile::SLABS, SEGMENTS = Tile::COLUMNS / SEGMENT;
   static constexpr int PIECES = Tile::N > 192 ? 2 : 1, WIDTH = Tile::N / PIECES;  // what fits beside the accumulators
   static constexpr int BLOCK_K = Base::BLOCK_K, K_BLOCKS = Base::STAGE_K / BLOCK_K;
+  // Spare registers hold the next k-block's scales, and in a narrow tile its sums too.
+  static constexpr bool READS_AHEAD = SCALED && K_BLOCKS == 1 && Tile::CONSUMERS == 2 && Tile::PRODUCTS * SEGMENTS <= 2;
+  static constexpr bool OVERLAPS = READS_AHEAD && SLABS * Tile::N <= 128;
+  static constexpr int RUN = 8;
   static constexpr int MOST_SEGMENTS = 16, LINES = ROWS + 2 * MOST_SEGMENTS;
   using Cursor = Either<SCALED, ScaledCursor<typename Base::Cursor, LINES, greatest(CHUNK, 1)>, typename Base::Cursor>;
   using Accumulators = f32[SLABS * Tile::N / 2];
@@ -148,23 +152,32 @@ struct PromotingMainloop : Base {
     }
   };
 
-  // Multiplies `count` k-tiles, which is at least one. It tests the next one's barriers while it waits for wgmma.
+  // Multiplies `count` k-tiles, which is at least one. While it waits for wgmma, it tests the next one's barriers and
+  // finds its operands.
   static DEV void multiply(Accumulators& accumulators, Cursor& pipeline, Descriptor first_a, Descriptor first_b,
                            int row, int count) {
     Sum sums[WIDTH / 2];
-    Scales scales;
-    if constexpr (SCALED) pipeline.wait_for_scales();
-    pipeline.wait_until_full();
+    Scales scales, next_scales;
+    Descriptor a = first_a, b = first_b;
+    const auto find_operands = [&] {
+      a = first_a.moved(pipeline.state.stage, Base::STAGE_BYTES), forget(a.low);
+      b = first_b.moved(pipeline.state.stage, Base::STAGE_BYTES), forget(b.low);
+    };
+    const auto wait = [&] {
+      if constexpr (SCALED) pipeline.wait_for_scales();
+      if constexpr (READS_AHEAD) scales.read(pipeline.scales(), row);
+      pipeline.wait_until_full();
+    };
+    find_operands(), wait();
 #pragma unroll 1
     while (true) {
       const u32 stage = pipeline.state.stage;
-      const Descriptor a = first_a.moved(stage, Base::STAGE_BYTES), b = first_b.moved(stage, Base::STAGE_BYTES);
       bool next_is_full, has_scales = true;
 #pragma unroll
       for (int i = 0; i < K_BLOCKS * SLABS * PIECES; ++i) {
         const int k_block = i / (SLABS * PIECES), slab = i / PIECES % SLABS, piece = i % PIECES;
         const bool is_last = i == K_BLOCKS * SLABS * PIECES - 1;
-        if constexpr (SCALED)  // any later, and ptxas makes the last wgmma wait for these loads
+        if constexpr (SCALED && !READS_AHEAD)  // any later, and ptxas makes the last wgmma wait for these loads
           if (slab + piece == 0) scales.read(pipeline.scales() + k_block * LINES, row);
         wgmma::pin(sums);
         wgmma::fence();
@@ -177,7 +190,9 @@ struct PromotingMainloop : Base {
         if constexpr (SCALED)
           if (slab + piece == 0 && k_block == K_BLOCKS - 1)
             pipeline.pass_scales(K_BLOCKS), has_scales = pipeline.has_scales();
-        if (is_last) pipeline.advance(), next_is_full = pipeline.is_full();
+        if (is_last) pipeline.advance(), next_is_full = pipeline.is_full(), find_operands();
+        if constexpr (READS_AHEAD)
+          if (is_last && has_scales) next_scales.read(pipeline.scales(), row);
         wgmma::wait<0>();
         wgmma::pin(sums);
         if (is_last) pipeline.release(stage);
@@ -190,10 +205,53 @@ struct PromotingMainloop : Base {
           else total += f32(sums[j]);
         }
       }
+      if constexpr (READS_AHEAD) scales = next_scales;
       if (--count > 0 & next_is_full & has_scales) continue;
       if (count == 0) return;
-      if constexpr (SCALED) pipeline.wait_for_scales();
+      wait();
+    }
+  }
+
+  // The same for a multiple of RUN k-tiles, with two sets of sums: one k-block's wgmma run while the one before is
+  // promoted. ptxas lets no wgmma stay in flight from one iteration to the next.
+  static DEV void multiply_overlapped(Accumulators& accumulators, Cursor& pipeline, Descriptor first_a,
+                                      Descriptor first_b, int row, int count) {
+    struct InFlight {
+      Sum sums[WIDTH / 2];
+      Scales scales;
+      u32 stage;
+    } sets[2];
+    const auto start = [&](InFlight& next) {
+      pipeline.wait_for_scales();
+      next.scales.read(pipeline.scales(), row);
+      next.stage = pipeline.state.stage;
+      const Descriptor a = first_a.moved(next.stage, Base::STAGE_BYTES);
+      const Descriptor b = first_b.moved(next.stage, Base::STAGE_BYTES);
       pipeline.wait_until_full();
+      wgmma::pin(next.sums);
+      wgmma::fence();
+#pragma unroll
+      for (int step = 0; step < 4; ++step)
+        wgmma::multiply_bytes<typename Base::ElementA, typename Base::ElementB>(next.sums, a.at(step), b.at(step),
+                                                                               step);
+      wgmma::commit();
+      pipeline.pass_scales(1), pipeline.advance();
+    };
+    const auto promote = [&](InFlight& done) {
+      wgmma::pin(done.sums);
+      pipeline.release(done.stage);
+#pragma unroll
+      for (int j = 0; j < WIDTH / 2; ++j) {
+        const f32 scale = done.scales.rows[j / 2 % 2] * done.scales.columns[j / 4 * 8 / SEGMENT];
+        accumulators[j] = fmaf(f32(done.sums[j]), scale, accumulators[j]);
+      }
+      wgmma::pin(accumulators);
+    };
+#pragma unroll 1
+    for (; count > 0; count -= RUN) {
+      start(sets[0]);
+      static_for<RUN - 1>([&](auto i) { start(sets[(i + 1) % 2]), wgmma::wait<1>(), promote(sets[i % 2]); });
+      wgmma::wait<0>(), promote(sets[(RUN - 1) % 2]);
     }
   }
 
@@ -212,6 +270,11 @@ struct PromotingMainloop : Base {
 #pragma unroll 1
     while (k_tile < end) {
       const bool holds_stage = pipeline.held_stage >= 0;
+      if constexpr (OVERLAPS) {
+        const int in_runs = holds_stage ? 0 : (end - k_tile) / RUN * RUN;
+        multiply_overlapped(accumulators, pipeline, a, b, row, in_runs);
+        if ((k_tile += in_runs) == end) break;
+      }
       const int count = holds_stage ? 1 : end - k_tile;
       multiply(accumulators, pipeline, a, b, row, count);
       k_tile += count;

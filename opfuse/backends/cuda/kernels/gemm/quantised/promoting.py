@@ -33,7 +33,7 @@ from opfuse.backends.cuda.params import Struct
 
 def _fits_registers(tiling: Tiling) -> bool:
     """Whether a consumer holds the sums of one k-block beside its accumulators."""
-    is_plain = not (tiling.defers or tiling.ping_pong or tiling.n % 16)
+    is_plain = not (tiling.defers or tiling.ping_pong or tiling.n % 16 or (tiling.swaps and tiling.in_cluster))
     return is_plain and (tiling.n <= (128 if tiling.m > 128 else 192) or tiling.n in (224, 256))
 
 
@@ -147,6 +147,8 @@ def _nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> float:
     """Adds promotion to the plain model. A lone consumer waits for it, and each scale that a thread reads delays it."""
     k_blocks = ceil_div(tiling.tiles(sizes), multiprocessors) * tiling.k_tiles(sizes) * tiling.k_blocks
     segments = tiling.n // math.gcd(tiling.n, sizes.column_step) if sizes.column_step > 8 else 0
-    promotion = 28 if tiling.consumers == 1 else 3 * tiling.slabs * (segments + tiling.slabs)
+    promotion = 28.0 if tiling.consumers == 1 else 3 * tiling.slabs * (segments + tiling.slabs)
+    if segments:  # scaling draws more power, so that what multicast saves of it counts
+        promotion += 0.05 * (tiling.m / tiling.patch[1] + tiling.n / tiling.patch[0] - tiling.m - tiling.n)
     splitting = 700 * tiling.in_cluster  # its epilogue loads scales a fragment at a time
     return cost.streaming_nanoseconds(tiling, sizes, multiprocessors) + k_blocks * promotion + splitting
