@@ -12,6 +12,7 @@ from tests.programs import random, trace
 
 PING_PONG = Tiling(128, 128, ping_pong=True)
 SPLIT = Tiling(64, 64, k_blocks=2, splits=3, in_cluster=True)
+LARGE_SPLITS = [Tiling(128, 96, splits=3, in_cluster=True), Tiling(128, 144, swaps=True, splits=3, in_cluster=True)]
 FEW_ROWS = Tiling(16, 64, k_blocks=2)
 SCHEDULES = [
     Tiling(128, 80),
@@ -22,6 +23,7 @@ SCHEDULES = [
     PING_PONG,
     Tiling(128, 160, ping_pong=True, swaps=True),
     SPLIT,
+    *LARGE_SPLITS,
 ]
 
 
@@ -62,14 +64,14 @@ def test_batches_smaller_than_a_tile(hopper, monkeypatch, tiling):
     hopper.check(layer, a, laid_out(random("300x328x40xbf16", 1, 0.05), "transposed"), bias, residual)
 
 
-@pytest.mark.parametrize("tiling", [PING_PONG, Tiling(64, 128, swaps=True), SPLIT], ids=str)
+@pytest.mark.parametrize("tiling", [PING_PONG, Tiling(64, 128, swaps=True), SPLIT, LARGE_SPLITS[0]], ids=str)
 def test_operands_that_are_not_k_major(hopper, monkeypatch, tiling):
     force_tiling(monkeypatch, replace(tiling, patch=(2, 1)))
     a, b, bias, residual = layer_arguments(400, 520, 328, "f16")
     hopper.check(layer, laid_out(a, "transposed"), b, bias, residual)
 
 
-@pytest.mark.parametrize("tiling", [Tiling(128, 192, ping_pong=True), SPLIT], ids=str)
+@pytest.mark.parametrize("tiling", [Tiling(128, 192, ping_pong=True), SPLIT, LARGE_SPLITS[0]], ids=str)
 def test_other_epilogues(hopper, monkeypatch, tiling):
     force_tiling(monkeypatch, tiling)
     x, (w, up) = (
@@ -80,12 +82,21 @@ def test_other_epilogues(hopper, monkeypatch, tiling):
     hopper.check(scaled_rows, x, w, random("4400x1xbf16", 3), random("4400x1096xbf16", 4))
 
 
-@pytest.mark.parametrize("tiling", [Tiling(128, 80), PING_PONG, Tiling(64, 96, k_blocks=2, width=72)], ids=str)
+@pytest.mark.parametrize(
+    "tiling", [Tiling(128, 80), PING_PONG, Tiling(64, 96, k_blocks=2, width=72), LARGE_SPLITS[0]], ids=str
+)
 def test_rows_of_an_odd_length(hopper, monkeypatch, tiling):
     force_tiling(monkeypatch, tiling)
     m, n = many_tiles(tiling)
-    arguments = linear_arguments(m, n - 1, 72)
+    arguments = linear_arguments(m, n - 1, 136 if tiling.in_cluster else 72)
     hopper.check_text(trace(layer, *arguments, donate=[3]), *arguments)
+
+
+@pytest.mark.parametrize("layout", ["transposed", "offset", "stepped", "reversed"])
+def test_a_residual_that_tma_cannot_load(hopper, monkeypatch, layout):
+    force_tiling(monkeypatch, PING_PONG)
+    a, b, bias, residual = linear_arguments(1099, 2088, 72)
+    hopper.check(layer, a, b, bias, laid_out(residual, layout))
 
 
 def test_a_swapped_product_splits_k(hopper, monkeypatch):
@@ -123,9 +134,10 @@ def test_separate_products_each_multicast_in_their_own_clusters(hopper, monkeypa
 
 
 @pytest.mark.parametrize("splits", [2, 3, 4, 5, 8])
-def test_a_cluster_sums_its_splits_to_the_same_bits_on_every_run(hopper, monkeypatch, splits):
-    """There are more clusters than fit at once."""
-    force_tiling(monkeypatch, replace(SPLIT, splits=splits))
+@pytest.mark.parametrize("tiling", [SPLIT, *LARGE_SPLITS], ids=str)
+def test_a_cluster_sums_its_splits_to_the_same_bits_on_every_run(hopper, monkeypatch, tiling, splits):
+    """There are more clusters than fit at once, and the last tiles overlap their neighbours."""
+    force_tiling(monkeypatch, replace(tiling, splits=splits))
     arguments = linear_arguments(333, 1096, 128 * 39 + 8)
     text = trace(layer, *arguments)
     wanted, program = hopper.check_text(text, *arguments), hopper.compile(text, graph=True)
@@ -134,8 +146,9 @@ def test_a_cluster_sums_its_splits_to_the_same_bits_on_every_run(hopper, monkeyp
         assert hopper.fetch(program(*placed)).tobytes() == wanted.tobytes()
 
 
-def test_a_cluster_sums_integers_exactly(hopper, monkeypatch):
-    force_tiling(monkeypatch, SPLIT)
+@pytest.mark.parametrize("tiling", [SPLIT, LARGE_SPLITS[0]], ids=str)
+def test_a_cluster_sums_integers_exactly(hopper, monkeypatch, tiling):
+    force_tiling(monkeypatch, tiling)
     a, b = random("70x1504xi8"), laid_out(random("1504x136xi8", 1), "transposed")
     result = hopper.check(lambda ops, a, b: ops.matmul(a, b, to="i32"), a, b)
     np.testing.assert_array_equal(result, a.astype(np.int32) @ b.astype(np.int32))

@@ -45,7 +45,7 @@ def linear_layer(ops, a, w, bias, residual):
 @pytest.mark.parametrize(
     "tiling",
     [
-        Tiling(256, 176, swaps=True),
+        Tiling(256, 136, swaps=True),
         Tiling(192, 192),
         Tiling(128, 192, ping_pong=True),
         Tiling(128, 192, in_cluster=True),

@@ -62,6 +62,15 @@ template <class T> DEV void read_four_in_cluster(T* values, u32 address) {
   for (int i = 0; i < 4; ++i) values[i] = from_bits<T>(words[i]);
 }
 
+// Writes 16 bytes at such an address, and counts them on an mbarrier of that block.
+template <class T> DEV void send_four(u32 address, const T* values, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+               :
+               : "r"(address), "r"(bits_of(values[0])), "r"(bits_of(values[1])), "r"(bits_of(values[2])),
+                 "r"(bits_of(values[3])), "r"(barrier)
+               : "memory");
+}
+
 // Reads the same shared-memory address in another block of the cluster (distributed shared memory).
 DEV u64 read_from_block(const u64* own, int block) {
   u64 value;

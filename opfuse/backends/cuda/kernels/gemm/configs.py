@@ -26,17 +26,19 @@ CANDIDATES = (
     *_tiles(128, 256, defers=True),
     *_tiles(128, 192, 128, ping_pong=True),
     *_tiles(128, 160, 112, ping_pong=True, swaps=True),
-    *_tiles(256, 176, 160, 112, 96, swaps=True),
-    *_tiles(192, 176, 160, 144, 32, swaps=True),
+    *_tiles(256, 136, 112, swaps=True),
+    *_tiles(192, 176, 144, 112, 96, 72, 32, swaps=True),
     *_tiles(128, 208, 200, *range(176, 48, -8), 32, swaps=True),
     *_tiles(64, 144, 80, 72, swaps=True),
     *_tiles(128, 192, 128, 96, 64, in_cluster=True),
+    *_tiles(128, 144, 112, 80, swaps=True, in_cluster=True),
     *(tiling for m in (64, 32, 16) for tiling in _tiles(m, 128, 64, 32, in_cluster=True)),
     *(Tiling(m, 256, in_cluster=each) for m in (64, 32, 16) for each in (False, True)),  # for a norm on heads of 256
 )
 _PATCHES = ((2, 1), (1, 2), (2, 2), (3, 1), (1, 3), (4, 1), (1, 4))
 _PORTABLE_CLUSTER = 8
 _MOST_FINE_TILES = 24  # side by side; with more, a coarser width fills the waves about as well
+_LEAST_SHARED_K_BYTES = 768  # with less, A and B are too small a part of the traffic for multicast
 _TRIED_WITH_MULTICAST = 12  # the best configs without it
 
 
@@ -116,7 +118,7 @@ def _widths(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> Iterator[Tili
 def _with_multicast(tiling: Tiling, sizes: Sizes, device: DeviceInfo) -> Iterator[Tiling]:
     down, across = tiling.patches(sizes)
     most = min(device.max_cluster, _PORTABLE_CLUSTER) // tiling.cluster
-    for rows, columns in _PATCHES if device.is_hopper and tiling.m >= 64 else ():
+    for rows, columns in _PATCHES if tiling.m >= 64 and sizes.k_bytes >= _LEAST_SHARED_K_BYTES else ():
         if rows <= down and columns <= across and rows * columns <= most:
             yield from _widths(replace(tiling, patch=(rows, columns), width=0), sizes, device.multiprocessors)
 

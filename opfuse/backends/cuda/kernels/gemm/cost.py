@@ -1,10 +1,9 @@
 """The cost model of the tensor-core GEMM.
 
-Its terms follow the hardware. Its constants, in nanoseconds, were fitted to the times of some 15,000 runs over 900
-random sizes on H200s, so as to rank the configs for one size. They are not meant to predict a time.
+Its terms follow the hardware. Its constants, in nanoseconds, were fitted to the times of thousands of runs over
+hundreds of random sizes on H200s, so as to rank the configs for one size. They are not meant to predict a time.
 """
 
-import math
 from dataclasses import dataclass
 
 from opfuse.backends.base.plan import ceil_div
@@ -24,24 +23,26 @@ class Fit:
     shared_memory: float = 0  # for each row that wgmma reads
     tma: tuple[float, float] = (0.932, 2.6)  # for each row that a block requests; if it straddles cache lines
     l2: float = 0.153  # for each row that a GPC receives
+    whole_l2: tuple[float, float] = (0, 0)  # for each row that any block requests; if splits of K share fewer
     latency: float = 0  # of a load, which the stages in flight share
-    power: tuple[float, float] = (0.114, 0)  # for each row that a block receives; for each that it requests
+    power: float = 0.114  # for each row that a block receives
     throttling: float = 0.355  # the part of the time that falls when multiprocessors idle
 
     # For a tile's epilogue.
     column: float = 7.92  # of a slab
     partial_box: float = 332
-    swapping: tuple[float, float] = (290, 0)  # once, and for each box
+    swapping: float = 290
     partial_sums: float = 21.2  # for each column of a slab, in a split that a second launch sums
     cluster_sum: tuple[float, float, float] = (460, 73.9, 204)  # once; for each fragment; for each split's part of one
+    reduce_scatter: tuple[float, float] = (300, 0.2)  # once; for each sum that a block sends
     ping_pong: tuple[float, float] = (0.416, 1.31)  # the multiple of it that counts between tiles, and after the last
     deferred: tuple[float, float] = (0.546, 1.31)
-    between_tiles: float = 0
 
     # For the launch.
     start: float = 765
     bytes_of_a_point: float = 4.64
     bandwidth: float = 5090
+    contention: float = 0  # what each row that a block requests adds to memory's time
     idling: float = 0.463  # each GPC gets only its share of the bandwidth, so idle multiprocessors slow memory
     multicast: float = 879
     block_of_a_cluster: float = 8
@@ -50,29 +51,31 @@ class Fit:
 
 STREAMING = Fit()
 _MANY_ROWS = Fit(
-    tensor_cores=1.27,
-    issue=78.2,
-    shared_memory=0.508,
-    tma=(0.817, 2.2),
-    l2=0.16,
-    latency=1170,
-    power=(0.017, 0.012),
-    throttling=0.174,
-    column=4.98,
-    partial_box=435,
-    swapping=(92, 41.5),
-    partial_sums=7.84,
-    cluster_sum=(216, 132, 189),
-    ping_pong=(0.285, 1.5),
-    deferred=(0.6, 1.4),
-    between_tiles=315,
-    start=617,
-    bytes_of_a_point=4.28,
-    bandwidth=4420,
-    idling=0,
-    multicast=300,
-    block_of_a_cluster=42,
-    second_launch=(824, 1 / 714),
+    tensor_cores=1.22,
+    issue=54.3,
+    shared_memory=0.434,
+    tma=(0.21, 2.2),
+    l2=0.142,
+    whole_l2=(0.00654, 0.00726),
+    latency=1150,
+    power=0.0701,
+    throttling=0.38,
+    column=3.86,
+    partial_box=239,
+    swapping=30,
+    partial_sums=16.9,
+    cluster_sum=(118, 259, 119),
+    reduce_scatter=(44, 0.169),
+    ping_pong=(0.15, 1.37),
+    deferred=(0.6, 1.39),
+    start=1090,
+    bytes_of_a_point=4.25,
+    bandwidth=4660,
+    contention=0.00182,
+    idling=0.278,
+    multicast=381,
+    block_of_a_cluster=58.5,
+    second_launch=(400, 1 / 4695),
 )
 _BLOCKS_IN_A_GPC = 15.2
 
@@ -104,27 +107,37 @@ def _rows_for_a_gpc(tiling: Tiling, sizes: Sizes, rows_of_a: int, rows_of_b: int
     return inside * (of_a * tiling.patch[0] * rows_of_a + of_b * tiling.patch[1] * rows_of_b)
 
 
-def _stages(tiling: Tiling) -> int:
+def _stages(tiling: Tiling, sizes: Sizes) -> int:
     """Returns about how many stages fit beside the epilogue's buffers."""
-    subtiles = 2 * tiling.defers + tiling.ping_pong * ceil_div(tiling.n, 64) * (2 if tiling.n <= 128 else 1)
-    return min((230_000 - subtiles * tiling.m * 128) // tiling.stage_bytes, 12)
+    tiles = tiling.ping_pong * (2 if tiling.n <= 128 else 1) + tiling.reduce_scatters(sizes) / 2
+    subtiles = 2 * tiling.defers + tiles * ceil_div(tiling.n, 64)
+    return min(int(230_000 - subtiles * tiling.m * 128) // tiling.stage_bytes, 12)
+
+
+def _rows(tiling: Tiling, sizes: Sizes) -> tuple[int, int, float]:
+    """Returns the rows of A and of B that a block receives for a k-block, and how many of them it requests itself."""
+    of_a, of_b = min(tiling.m, sizes.m), min(tiling.columns(sizes), sizes.n) * sizes.products
+    return of_a, of_b, of_a / tiling.patch[1] + of_b / tiling.patch[0]
 
 
 def _k_block(tiling: Tiling, sizes: Sizes, blocks: int, room: int, fit: Fit) -> float:
     """Returns the time of one k-block: that of the slowest unit, and a part for the power that loads take."""
-    rows_of_a, rows_of_b = min(tiling.m, sizes.m), min(tiling.columns(sizes), sizes.n) * sizes.products
+    rows_of_a, rows_of_b, requested = _rows(tiling, sizes)
     wgmma = (
         each * tiling.slabs for each in (fit.tensor_cores * tiling.n, fit.issue, fit.shared_memory * (64 + tiling.n))
     )
-    requested = rows_of_a / tiling.patch[1] + rows_of_b / tiling.patch[0]
     tma = fit.tma[sizes.straddles_lines] * requested
     l2 = fit.l2 * _rows_for_a_gpc(tiling, sizes, rows_of_a, rows_of_b, blocks, room)
-    latency = fit.latency / ((_stages(tiling) - 1) * tiling.k_blocks)
-    return overlapped(6, *wgmma, tma, l2, latency) + fit.power[0] * (rows_of_a + rows_of_b) + fit.power[1] * requested
+    whole_l2 = fit.whole_l2[tiling.splits > 1] * requested * blocks
+    latency = fit.latency / ((_stages(tiling, sizes) - 1) * tiling.k_blocks)
+    return overlapped(6, *wgmma, tma, l2, whole_l2, latency) + fit.power * (rows_of_a + rows_of_b)
 
 
 def epilogue_nanoseconds(tiling: Tiling, sizes: Sizes, fit: Fit = STREAMING) -> float:
     """Returns the time of one tile's epilogue, when nothing overlaps it."""
+    if tiling.reduce_scatters(sizes):
+        once, sending = fit.reduce_scatter
+        return once + tiling.m * tiling.n * (sending * (tiling.splits - 1) + fit.column / 64) / tiling.splits
     if tiling.in_cluster:
         fragments, (once, each, each_part) = ceil_div(min(tiling.m, sizes.m), 16) * tiling.n // 16, fit.cluster_sum
         for_a_warp = ceil_div(fragments, 4 * tiling.slabs * tiling.splits)
@@ -134,10 +147,7 @@ def epilogue_nanoseconds(tiling: Tiling, sizes: Sizes, fit: Fit = STREAMING) -> 
     if tiling.m < 64:
         return 11.3 * tiling.n
     arithmetic = fit.column * tiling.slabs * tiling.n
-    if tiling.swaps:
-        boxes = 0 if tiling.ping_pong else tiling.slabs * tiling.n // math.gcd(tiling.n, 16)  # that one thread requests
-        return arithmetic + fit.swapping[0] + fit.swapping[1] * boxes
-    return arithmetic + fit.partial_box * (tiling.columns(sizes) % 64 != 0)
+    return arithmetic + (fit.swapping if tiling.swaps else fit.partial_box * (tiling.columns(sizes) % 64 != 0))
 
 
 def nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int, fit: Fit | None = None) -> float:
@@ -146,16 +156,18 @@ def nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int, fit: Fit | N
     tiles, room = tiling.tiles(sizes), resident_clusters(tiling.cluster, multiprocessors) * tiling.cluster
     waves = ceil_div(tiles, room)
     throttle = 1 - fit.throttling * (1 - tiles / waves / multiprocessors)
-    mainloop = tiling.k_tiles(sizes) * tiling.k_blocks * _k_block(tiling, sizes, min(tiles, room), room, fit) * throttle
+    k_blocks = tiling.k_tiles(sizes) * tiling.k_blocks
+    mainloop = k_blocks * _k_block(tiling, sizes, min(tiles, room), room, fit) * throttle
     epilogue = epilogue_nanoseconds(tiling, sizes, fit)
     if any(mixing.whole_head for mixing in sizes.mixings):  # for a norm and rope, a cluster adds its splits thrice
         epilogue *= 2.5 if tiling.in_cluster else 1.8
     exposed, last = fit.ping_pong if tiling.ping_pong else fit.deferred if tiling.defers else (1, 1)
-    busy = fit.start + waves * mainloop + (waves - 1) * exposed * (epilogue + fit.between_tiles)
+    busy = fit.start + waves * mainloop + (waves - 1) * exposed * epilogue
 
     points, idle = sizes.batch * sizes.m * sizes.n, multiprocessors - 1 - (tiles - 1) % room
     moved = sizes.batch * (sizes.m + sizes.n * sizes.products) * sizes.k_bytes + fit.bytes_of_a_point * points
     memory = moved / fit.bandwidth * (1 + fit.idling * idle / tiles)
+    memory += fit.contention * tiles * k_blocks * _rows(tiling, sizes)[2]
 
     launch = fit.multicast * (tiling.patch_blocks > 1) + fit.block_of_a_cluster * tiling.cluster
     if tiling.splits > 1 and not tiling.in_cluster:

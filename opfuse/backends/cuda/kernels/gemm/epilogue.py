@@ -10,7 +10,7 @@ from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor
 from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.problem import ExtraStrides, Problem
-from opfuse.backends.cuda.kernels.gemm.tiles import Tiling
+from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling
 from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.support.elements import BF16, Element, Kind
@@ -33,8 +33,15 @@ class EpilogueOperands(Struct):
 
 class HopperEpilogueParams(Struct):
     input: TensorMap | None  # for the input whose access is TMA_TILE
+    last_input: TensorMap | None  # for its last subtile, if that is partial, and loaded a transposed slab at a time
     output: TensorMap | None
     operands: Annotated[EpilogueOperands, "EpilogueOperands<Body>"]
+
+
+class ReduceScatterParams(Struct):
+    base: Annotated[HopperEpilogueParams, "typename Base::Params"]
+    splits: Divisor
+    patch_blocks: Divisor
 
 
 class ClusterSplitParams(Struct):
@@ -66,20 +73,23 @@ def may_swap(problem: Problem) -> bool:
     return not direct_operands(problem.swapped(), swaps=True)
 
 
-def hopper(problem: Problem, tiling: Tiling, is_ragged: bool) -> Component:
+def hopper(problem: Problem, tiling: Tiling, sizes: Sizes, is_ragged: bool) -> Component:
     """Returns the epilogue that the tiling asks for."""
     shape, operands = problem.tile_shape(tiling), EpilogueOperands.of(problem)
-    if tiling.in_cluster:
+    if tiling.in_cluster and not tiling.reduce_scatters(sizes):
         split = ClusterSplitParams(
             operands=operands, splits=tiling.splits, patch_blocks=Divisor.of(tiling.patch_blocks)
         )
         return Component(instance("ClusterSplitEpilogue", problem.body, shape, *_global_lists(problem)), split)
     accesses, inputs = _hopper_accesses(problem, tiling), len(problem.inputs)
     staged = [view.transposed() if tiling.swaps else view for view in problem.operands]
-    loads_subtiles = not (tiling.defers or tiling.ping_pong or tiling.swaps)
+    warps_load = tiling.defers or tiling.ping_pong or tiling.in_cluster  # each its own boxes, in place of the producer
+    input_rows = _WARP_ROWS if warps_load else _SUBTILE_COLUMNS if tiling.swaps else tiling.m
+    last_rows = tiling.n % _SUBTILE_COLUMNS if tiling.swaps and not warps_load else 0
     box_rows = math.gcd(tiling.n, _WARP_ROWS)
     params = HopperEpilogueParams(
-        input=_tensor_map(staged[:inputs], accesses[:inputs], tiling.m if loads_subtiles else box_rows),
+        input=_tensor_map(staged[:inputs], accesses[:inputs], input_rows),
+        last_input=_tensor_map(staged[:inputs], accesses[:inputs], last_rows) if last_rows else None,
         output=_tensor_map(staged[inputs:], accesses[inputs:], box_rows),
         operands=operands,
     )
@@ -93,6 +103,12 @@ def hopper(problem: Problem, tiling: Tiling, is_ragged: bool) -> Component:
         buffers, subtiles = 2 if tiling.n <= 128 else 1, ceil_div(columns, _SUBTILE_COLUMNS)
         shared_bytes = 2 * rows + buffers * subtiles * subtile_bytes
         return Component(instance("PingPongEpilogue", base, buffers), params, shared_bytes)
+    if tiling.in_cluster:
+        cluster = ReduceScatterParams(
+            base=params, splits=Divisor.of(tiling.splits), patch_blocks=Divisor.of(tiling.patch_blocks)
+        )
+        half_of_subtiles = ceil_div(columns, _SUBTILE_COLUMNS) * subtile_bytes // 2
+        return Component(instance("ReduceScatterEpilogue", base), cluster, rows + half_of_subtiles)
     if tiling.defers:
         return Component(instance("DeferredEpilogue", base), params, rows + 2 * subtile_bytes)
     return Component(instance("NonOverlappedEpilogue", base), params, rows)

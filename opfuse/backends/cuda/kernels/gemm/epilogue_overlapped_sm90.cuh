@@ -25,21 +25,23 @@ template <class Base> struct DeferredEpilogue : Base {
   u32 saved[SAVED_PAIRS] = {};
   u32 parities = 0;  // a bit for each of this warp's two barriers
 
-  DEV DeferredEpilogue(const Params& p, SharedStorage& shared, int group)
-      : Base{p, shared.rows, group}, shared(shared) {}
+  DEV DeferredEpilogue(const Params& p, SharedStorage& shared, int group, int warp)
+      : Base{p, shared.rows, group, warp}, shared(shared) {}
 
   static DEV void init(SharedStorage& shared) {
     for (int i = 0; i < 2 * WARPS; ++i) shared.loaded[i / 2][i % 2].init(1);
   }
 
-  static DEV void producer_prefetch(const Params&, const GemmWorkTile&) {}
+  static DEV void prefetch_input(const Params& p, const GemmWorkTile& tile) {
+    Base::template prefetch_input<16>(p, tile);
+  }
   template <bool, class Cursor> static DEV void producer_load(const Params&, const GemmWorkTile&, Cursor&) {}
 
   DEV u32 buffer(int subtile) const { return shared_address(shared.buffers[subtile % 2]); }
   DEV Barrier& loaded(int subtile) const { return shared.loaded[this->first_row() / 16][subtile % 2]; }
 
   DEV void load_subtile(const GemmWorkTile& tile, int subtile) {
-    if (!Base::TMA_LOADS || subtile >= SUBTILES || !this->leads_warp()) return;
+    if (!Base::TMA_LOADS || subtile >= SUBTILES || !elect_one()) return;
     loaded(subtile).arrive_expecting(16 * SWIZZLE_BYTES);
     this->p.input.load(buffer(subtile) + this->first_row() * SWIZZLE_BYTES, loaded(subtile),
                        Base::input_coordinates(this->p, tile, subtile, this->first_row()));
@@ -110,11 +112,13 @@ template <class Base, int BUFFERS_> struct PingPongEpilogue : ConsumerEpilogue<B
 
   SharedStorage& shared;
 
-  DEV PingPongEpilogue(const Params& p, SharedStorage& shared, int consumer)
-      : ConsumerEpilogue<Base>(p, shared.rows[consumer], 0), shared(shared) {}
+  DEV PingPongEpilogue(const Params& p, SharedStorage& shared, int consumer, int warp)
+      : ConsumerEpilogue<Base>(p, shared.rows[consumer], 0, warp), shared(shared) {}
 
   static DEV void init(SharedStorage& shared) { shared.ready[0].init(4), shared.ready[1].init(4); }
-  static DEV void producer_prefetch(const Params&, const GemmWorkTile&) {}
+  static DEV void prefetch_input(const Params& p, const GemmWorkTile& tile) {
+    Base::template prefetch_input<16>(p, tile);
+  }
   template <bool, class Cursor> static DEV void producer_load(const Params&, const GemmWorkTile&, Cursor&) {}
 
   DEV u32 buffer(u32 turn, int subtile) const { return shared_address(shared.buffers[turn % BUFFERS][subtile]); }
@@ -132,7 +136,7 @@ template <class Base, int BUFFERS_> struct PingPongEpilogue : ConsumerEpilogue<B
     if constexpr (!USES_BUFFERS) return;
     if constexpr (Base::COLUMN_MAJOR && !Base::TMA_STORES) slabs[0].sync_warpgroup();  // all warps read every box
     wait_for_store_reads<0>();
-    if (!slabs[0].leads_warp()) return;
+    if (!elect_one()) return;
     const Params& p = slabs[0].p;
     const int row = slabs[0].first_row();
     const int subtiles = Base::TMA_LOADS ? SUBTILES - !Base::has_box(SUBTILES - 1, row) : 0;
@@ -146,7 +150,7 @@ template <class Base, int BUFFERS_> struct PingPongEpilogue : ConsumerEpilogue<B
   template <class Accumulator> DEV void store(const GemmWorkTile& tile, u32 turn, Accumulator* accumulators) {
     if constexpr (USES_BUFFERS) shared.ready[turn % 2].wait(turn / 2 % 2);
     static_for<SUBTILES>(
-        [&](auto subtile) { this->template compute_subtile<subtile>(tile, buffer(turn, subtile), accumulators); });
+        [&](auto subtile) { this->template finish_subtile<subtile>(tile, buffer(turn, subtile), accumulators); });
     this->release(accumulators);
   }
 };

@@ -47,6 +47,7 @@ struct HopperEpilogue {
   const Params& p;
   RowStorage& rows;
   const int group;                            // which slab of the tile
+  const int warp;                             // of the warpgroup, in a uniform register, as TMA's operands must be
   Values<typename Body::Inputs> incoming[2];  // broadcast inputs of the tile that is in its main loop
   Values<typename Body::Inputs> per_row[2];   // COLUMN_BROADCAST inputs of the tile that is stored next
   HeadSums<Body> head_sums[2];                // of the head that is being stored, in the thread's two rows
@@ -54,8 +55,7 @@ struct HopperEpilogue {
   typename Fragment::PackedInputs tables[greatest(AHEAD, 1)];
 
   DEV int thread() const { return threadIdx.x % WARPGROUP; }
-  DEV int first_row() const { return group * 64 + thread() / 32 * 16; }  // of this warp, in the tile
-  DEV bool leads_warp() const { return threadIdx.x % 32 == 0; }
+  DEV int first_row() const { return group * 64 + warp * 16; }  // of this warp, in the tile
 
   DEV void sync_warpgroup() const { sync_threads(threadIdx.x / WARPGROUP, WARPGROUP); }
 
@@ -77,6 +77,22 @@ struct HopperEpilogue {
         at = tile.tma_coordinates(p.operands.all[i].strides, start.x, start.y);
     });
     return at;
+  }
+
+  // Calls step(tensor map, subtile, row) for each of the TMA_TILE input's boxes of ROWS, in some subtiles. Transposed
+  // boxes of whole slabs would reach past a tile that ends within a subtile, so that one has a map of its own.
+  template <int ROWS, class Step> static DEV void each_input_box(const Params& p, int first, int end, Step step) {
+    for (int subtile = first; TMA_LOADS && subtile < least(end, SUBTILES); ++subtile)
+#pragma unroll 1
+      for (int row = 0; row < Tile::M; row += ROWS)
+        if (has_box(subtile, row))
+          step(COLUMN_MAJOR && ROWS == 64 && subtile == COLUMNS / 64 ? p.last_input : p.input, subtile, row);
+  }
+
+  template <int ROWS> static DEV void prefetch_input(const Params& p, const GemmWorkTile& tile) {
+    each_input_box<ROWS>(p, 0, SUBTILES, [&](const TensorMap& map, int subtile, int row) {
+      map.prefetch_to_l2(input_coordinates(p, tile, subtile, row));
+    });
   }
 
   DEV void load_tables(const GemmWorkTile& tile, int column) {
@@ -105,6 +121,29 @@ struct HopperEpilogue {
       for (int band = 0; band < Tile::M; band += 16)
         for (int column = thread() / 32 * 16; column < COLUMNS; column += 64)
           Fragment().prefetch(p.operands, tile.moved(band, 0), Tile::matrix_column(column));
+  }
+
+  // Prefetches to L2 the slab's part of each input that is read from global memory. The epilogue has registers for only
+  // a few fragments at a time, and each few would wait for memory in turn.
+  DEV void prefetch_direct_inputs(const GemmWorkTile& tile) const {
+    static_for<Body::Inputs::COUNT>([&](auto i) {
+      if constexpr (InputAccess::at(i) <= GLOBAL_PAIRS && Body::HEAD + Body::PARTNER == 0 && Tile::M >= 64) {
+        using T = typename Fragment::template In<i>;
+        constexpr int LINE = 128 / sizeof(T);
+        const Operand<4>& input = p.operands.all[i];
+        const int row = tile.row + 64 * group, rows = least(tile.row_end - row, 64);
+        const int columns = least(tile.column_end - tile.column, COLUMNS);
+        const T* first = input.template address<T>({tile.outer, tile.inner, row, tile.column});
+        const bool is_row_major = input.strides[3] == 1;
+        if (rows <= 0 || columns <= 0 || !(is_row_major || input.strides[2] == 1)) return;
+        const int lines = is_row_major ? rows : columns, length = is_row_major ? columns : rows;
+#pragma unroll 1
+        for (int line = thread_index_anew() % WARPGROUP; line < lines; line += WARPGROUP)
+#pragma unroll 1
+          for (int along = 0; along < length + LINE - 1; along += LINE)
+            prefetch_to_l2(first + line * input.strides[is_row_major ? 2 : 3] + least(along, length - 1));
+      }
+    });
   }
 
   // Replaces the previous tile's broadcast inputs with those just loaded. That tile must have been stored.
@@ -281,19 +320,18 @@ struct HopperEpilogue {
 
   // Starts storing this warp's box of a subtile, as one group of TMA stores, or one for each half.
   DEV void store_subtile(const GemmWorkTile& tile, int subtile, u32 buffer) {
+    const u32 box = buffer + first_row() * SWIZZLE_BYTES;
+    if constexpr (TMA_STORES && !IS_STAGED) fence_for_async_reads();
+    if constexpr (TMA_STORES && COLUMN_MAJOR) sync_warpgroup();
+    else if constexpr (TMA_STORES) __syncwarp();
     if constexpr (IS_STAGED) {
-      __syncwarp();
-      if constexpr (OutputAccess::count(BY_LANES)) scatter_box(tile, subtile, buffer + first_row() * SWIZZLE_BYTES);
-      else copy_box_by_elements(tile, subtile, buffer + first_row() * SWIZZLE_BYTES);
+      if constexpr (OutputAccess::count(BY_LANES)) scatter_box(tile, subtile, box);
+      else copy_box_by_elements(tile, subtile, box);
     } else if constexpr (TMA_STORES) {
-      const u32 box = buffer + first_row() * SWIZZLE_BYTES;
       const int2 start = box_start(tile, subtile, first_row());
       const bool is_whole = is_whole_box(tile, subtile);
-      if (is_whole) fence_for_async_reads();
-      if constexpr (COLUMN_MAJOR) sync_warpgroup();
-      else __syncwarp();
       if (!is_whole) copy_box(tile, subtile, box);
-      if (!leads_warp()) return;
+      if (!elect_one()) return;
       if (is_whole && has_box(subtile, first_row()))
         p.output.store(box, {start.x, start.y, tile.inner, tile.output_outer});
       else commit_stores();
@@ -305,7 +343,7 @@ struct HopperEpilogue {
     }
   }
 
-  // Computes and stores a subtile, with as many fragments in flight at once as their inputs leave registers for.
+  // Computes a subtile, with as many fragments in flight at once as their inputs leave registers for.
   template <int SUBTILE, class AccumulatorAt>
   DEV void compute_subtile(const GemmWorkTile& tile, u32 buffer, AccumulatorAt accumulator_at) {
     constexpr int FRAGMENTS = ceil_div(least(COLUMNS - SUBTILE * 64, 64), 16);
@@ -318,7 +356,6 @@ struct HopperEpilogue {
     if constexpr (Body::PARTNER > 0) forget(own.row);  // or the rows' addresses stay in registers for the whole tile
     static_for<FRAGMENTS / BATCH>(
         [&](auto batch) { compute_fragments<BATCH * batch, BATCH>(own, SUBTILE, buffer, accumulator_at); });
-    store_subtile(tile, SUBTILE, buffer);
     if constexpr (Fragment::HAS_PARTNER && !TMA_STORES) __syncwarp();  // or ptxas mixes two subtiles' code, and spills
   }
 
@@ -334,11 +371,14 @@ template <class Base> struct ConsumerEpilogue {
   static constexpr bool IS_DEFERRED = false;
   Base slabs[2];  // the second is unused if there is only one
 
-  DEV ConsumerEpilogue(const typename Base::Params& p, typename Base::RowStorage& rows, int group)
-      : slabs{{p, rows, SLABS * group}, {p, rows, SLABS * group + 1}} {}
+  DEV ConsumerEpilogue(const typename Base::Params& p, typename Base::RowStorage& rows, int group, int warp)
+      : slabs{{p, rows, SLABS * group, warp}, {p, rows, SLABS * group + 1, warp}} {}
 
   DEV void load_broadcasts(const GemmWorkTile& tile) {
-    static_for<SLABS>([&](auto slab) { slabs[slab].load_broadcasts(tile); });
+    static_for<SLABS>([&](auto slab) {
+      slabs[slab].load_broadcasts(tile);
+      slabs[slab].prefetch_direct_inputs(tile);
+    });
   }
   DEV void commit_broadcasts() {
     static_for<SLABS>([&](auto slab) { slabs[slab].commit_broadcasts(); });
@@ -356,12 +396,13 @@ template <class Base> struct ConsumerEpilogue {
 
   // Computes one subtile of each slab, and starts a group of stores for each.
   template <int SUBTILE, class Accumulator>
-  DEV void compute_subtile(const GemmWorkTile& tile, u32 buffer, const Accumulator* accumulators) {
+  DEV void finish_subtile(const GemmWorkTile& tile, u32 buffer, const Accumulator* accumulators) {
     static_for<SLABS>([&](auto slab) {
       slabs[slab].template compute_subtile<SUBTILE>(tile, buffer, [&](int i) {
         constexpr int COUNT = Base::Tile::N / 2;
         return 32 * SUBTILE + i < COUNT ? accumulators[slab * COUNT + 32 * SUBTILE + i] : 0;
       });
+      slabs[slab].store_subtile(tile, SUBTILE, buffer);
     });
   }
 };
@@ -378,23 +419,14 @@ template <class Base> struct NonOverlappedEpilogue : ConsumerEpilogue<Base> {
     typename Base::RowStorage rows;
   };
 
-  DEV NonOverlappedEpilogue(const Params& p, SharedStorage& shared, int group) 
-      : ConsumerEpilogue<Base>(p, shared.rows, group) {}
+  DEV NonOverlappedEpilogue(const Params& p, SharedStorage& shared, int group, int warp)
+      : ConsumerEpilogue<Base>(p, shared.rows, group, warp) {}
   static DEV void init(SharedStorage&) {}
 
-  // The input's boxes span whole subtiles if it is row-major. Calls step(subtile, row) for each in these subtiles.
-  static constexpr int BOX_ROWS = Base::COLUMN_MAJOR ? Base::BOX_ROWS : Base::Tile::M;
-  template <class Step> static DEV void each_input_box(int first, int end, Step step) {
-    for (int subtile = first; Base::TMA_LOADS && subtile < least(end, SUBTILES); ++subtile)
-#pragma unroll 1
-      for (int row = 0; row < Base::Tile::M; row += BOX_ROWS)
-        if (Base::has_box(subtile, row)) step(subtile, row);
-  }
-
-  static DEV void producer_prefetch(const Params& p, const GemmWorkTile& tile) {
-    each_input_box(0, SUBTILES, [&](int subtile, int row) {
-      p.input.prefetch_to_l2(Base::input_coordinates(p, tile, subtile, row));
-    });
+  // The input's boxes span whole subtiles if it is row-major, and otherwise slabs.
+  static constexpr int BOX_ROWS = Base::COLUMN_MAJOR ? 64 : Base::Tile::M;
+  static DEV void prefetch_input(const Params& p, const GemmWorkTile& tile) {
+    Base::template prefetch_input<BOX_ROWS>(p, tile);
   }
 
   // Acquires the stages that store() will use. One producer also loads the TMA_TILE input into them.
@@ -404,26 +436,28 @@ template <class Base> struct NonOverlappedEpilogue : ConsumerEpilogue<Base> {
       const int end = first + PER_STAGE<Cursor>;
       const int columns = least(64 * end, Base::COLUMN_MAJOR ? Base::COLUMNS : 64 * SUBTILES) - 64 * first;
       Barrier& full = pipeline.acquire(LOADS && Base::TMA_LOADS ? columns * (SUBTILE_BYTES / 64) : 0);
-      each_input_box(first, LOADS ? end : first, [&](int subtile, int row) {
-        p.input.load(pipeline.stage() + (subtile - first) * SUBTILE_BYTES + row * SWIZZLE_BYTES, full,
-                     Base::input_coordinates(p, tile, subtile, row));
-      });
+      const auto load = [&](const TensorMap& map, int subtile, int row) {
+        map.load(pipeline.stage() + (subtile - first) * SUBTILE_BYTES + row * SWIZZLE_BYTES, full,
+                 Base::input_coordinates(p, tile, subtile, row));
+      };
+      if constexpr (LOADS) Base::template each_input_box<BOX_ROWS>(p, first, end, load);
     }
   }
 
   // It returns still holding its last stage, which the next main loop releases after wait_for_borrowed_stage().
   template <class Accumulator, class Cursor>
   DEV void store(const GemmWorkTile& tile, Accumulator* accumulators, Cursor& pipeline) {
-    static_for<SUBTILES>([&](auto subtile) {
-      constexpr int IN_STAGE = subtile % PER_STAGE<Cursor>;
-      constexpr bool ENDS_STAGE = IN_STAGE == PER_STAGE<Cursor> - 1 || subtile == SUBTILES - 1;
-      if (BORROWS_STAGES && IN_STAGE == 0) pipeline.wait_until_full();
-      this->template compute_subtile<subtile>(tile, pipeline.stage() + IN_STAGE * SUBTILE_BYTES, accumulators);
-      if constexpr (BORROWS_STAGES && IN_STAGE == 0 && subtile > 0) {
-        wait_for_store_reads<Base::Tile::SLABS_PER_CONSUMER * 16 / Base::BOX_ROWS>();  // all but this subtile's own
+    static_for<ceil_div(SUBTILES, PER_STAGE<Cursor>)>([&](auto stage) {
+      constexpr int FIRST = stage * PER_STAGE<Cursor>, COUNT = least(PER_STAGE<Cursor>, SUBTILES - FIRST);
+      if constexpr (BORROWS_STAGES) pipeline.wait_until_full();
+      static_for<COUNT>([&](auto i) {
+        this->template finish_subtile<FIRST + i>(tile, pipeline.stage() + i * SUBTILE_BYTES, accumulators);
+      });
+      if constexpr (BORROWS_STAGES && stage > 0) {
+        wait_for_store_reads<COUNT * Base::Tile::SLABS_PER_CONSUMER * 16 / Base::BOX_ROWS>();  // all but this stage's
         pipeline.release_held();
       }
-      if (BORROWS_STAGES && ENDS_STAGE) pipeline.hold_and_advance();
+      if constexpr (BORROWS_STAGES) pipeline.hold_and_advance();
     });
     this->release(accumulators);
   }

@@ -1,4 +1,5 @@
-// Hopper's GEMM epilogue for a tile whose K is split among the blocks of a cluster.
+// Hopper's GEMM epilogue for a tile whose K is split among the blocks of a cluster, if the tile is low, or its columns
+// depend on one another. epilogue_reduce_scatter_sm90.cuh serves the others.
 //
 // Each block leaves its accumulators in the stages that its main loop has drained. The cluster's warps then share out
 // the tile's fragments. A warp adds up its fragments through distributed shared memory, always in the order of the
@@ -24,9 +25,9 @@ template <class Body, class Tile, class InputAccess, class OutputAccess> struct 
   const Params& p;
   const int warp;  // among the consumers'
 
-  DEV ClusterSplitEpilogue(const Params& p, SharedStorage&, int group) : p(p), warp(4 * group + threadIdx.x / 32 % 4) {}
+  DEV ClusterSplitEpilogue(const Params& p, SharedStorage&, int group, int warp) : p(p), warp(4 * group + warp) {}
   static DEV void init(SharedStorage&) {}
-  static DEV void producer_prefetch(const Params&, const GemmWorkTile&) {}
+  static DEV void prefetch_input(const Params&, const GemmWorkTile&) {}
   template <bool, class Cursor> static DEV void producer_load(const Params&, const GemmWorkTile&, Cursor&) {}
   DEV void wait_for_borrowed_stage() {}
   DEV void commit_broadcasts() {}

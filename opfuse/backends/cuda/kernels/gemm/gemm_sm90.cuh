@@ -4,6 +4,7 @@
 #pragma once
 #include "device/ampere.cuh"
 #include "kernels/gemm/epilogue_overlapped_sm90.cuh"
+#include "kernels/gemm/epilogue_reduce_scatter_sm90.cuh"
 #include "kernels/gemm/epilogue_split_sm90.cuh"
 #include "kernels/gemm/horizontal_fusion.cuh"
 #include "kernels/gemm/mainloop_sm90.cuh"
@@ -34,12 +35,17 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
     Sharers sharers = Sharers::of<IS_A>(p.scheduler.patch);
     for (Scheduler scheduler(p.scheduler, shared.scheduler); !scheduler.is_done(); scheduler.advance()) {
       const GemmWorkTile tile = scheduler.tile();
-      Mainloop::template load<IS_A>(p.mainloop, tile, pipeline, sharers, [&] {
-        if constexpr (SERVES_EPILOGUE) Epilogue::producer_prefetch(p.epilogue, tile);
-      });
+      Mainloop::template load<IS_A>(p.mainloop, tile, pipeline, sharers);
       Epilogue::template producer_load<SERVES_EPILOGUE>(p.epilogue, tile, pipeline);
     }
     if (IS_A && p.scheduler.patch.blocks.size > 1) pipeline.drain();
+  }
+
+  // Starts on the first tile's operands, since memory would otherwise be idle between two kernels.
+  template <bool IS_A> static DEV void prefetch(const Params& p, SharedStorage& shared) {
+    const GemmWorkTile tile = Scheduler(p.scheduler, shared.scheduler).tile();
+    Mainloop::template prefetch<IS_A>(p.mainloop, tile);
+    if (IS_A && Mainloop::is_short(p.mainloop)) Epilogue::prefetch_input(p.epilogue, tile);
   }
 
   static DEV void gather(const Params& p, SharedStorage& shared) {
@@ -116,7 +122,8 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
       }
       int k_tile = 0;
       epilogue.load_broadcasts(tile);
-      if (turn > 0) epilogue.prefetch(tile), sync_threads(TURN_BARRIER + consumer, 2 * WARPGROUP);
+      if (turn == 1 || (turn > 1 && Epilogue::BUFFERS == 1)) epilogue.prefetch(tile);  // its load is not yet under way
+      if (turn > 0) sync_threads(TURN_BARRIER + consumer, 2 * WARPGROUP);
       Mainloop::mma(p.mainloop, tile, accumulators, pipeline, 0, k_tile, Mainloop::k_tiles(tile), [&] {
         if (turn < Epilogue::BUFFERS) epilogue.load(tile, turn);  // only now, so that A and B arrive first
       });
@@ -157,8 +164,8 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
       }
       if constexpr (Tile::DECODERS == 0) {
         if (warp == 1 && elect_one()) produce<false>(p, shared);
-        if (!Scheduler::READS_MEMORY && warp == 2 && elect_one())  // memory would otherwise be idle between two kernels
-          Mainloop::prefetch_weights(p.mainloop, Scheduler(p.scheduler, shared.scheduler).tile());
+        if (!Scheduler::READS_MEMORY && warp == 2 && elect_one()) prefetch<false>(p, shared);
+        if (!Scheduler::READS_MEMORY && warp == 3 && elect_one()) prefetch<true>(p, shared);
         if (warp >= 2)
           Mainloop::assist(p.mainloop, Scheduler(p.scheduler, shared.scheduler),
                            Cursor(shared.mainloop.stages, shared.barriers, p.scheduler.patch));
@@ -176,7 +183,7 @@ template <class Scheduler, class Mainloop, class Epilogue> struct HopperGemm {
       set_registers<Tile::CONSUMER_REGISTERS>();
       const int group = warp / 4 - 1;
       Cursor pipeline(shared.mainloop.stages, shared.barriers, p.scheduler.patch);
-      Epilogue epilogue(p.epilogue, shared.epilogue, group);
+      Epilogue epilogue(p.epilogue, shared.epilogue, group, warp % 4);
       const Scheduler scheduler(p.scheduler, shared.scheduler);
       wait_for_previous_kernel();
       if constexpr (Tile::PING_PONG) consume_in_turn(p, scheduler, pipeline, epilogue, group);

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-from opfuse.backends.base.plan import Plan
+from opfuse.backends.base.plan import Plan, ceil_div
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor
@@ -18,6 +18,8 @@ from opfuse.support.elements import BF16, F16, F32, I8, I32, Element
 _MAX_STAGES, _AMPERE_STAGES = 12, 3
 _PREFETCHED_BYTES = 32768  # of the weights, by each block
 _MOST_PREFETCHERS = 3  # with more tiles to a weight, tensor cores are the limit, and a longer prefetch only delays them
+_SHORT_K_BLOCKS = 16  # up to which memory is the limit with many rows too, so that all the operands are prefetched
+_EARLY_K_BLOCKS = 4  # of the activations, if they are; and the most blocks that then share out an operand's prefetch
 
 
 class HopperMainloopParams(Struct):
@@ -27,9 +29,9 @@ class HopperMainloopParams(Struct):
     b_batch_strides: Annotated[Sequence[int], "i64[2 * Tile::PRODUCTS]"]
     loaded_bytes: Annotated[Sequence[int], "i64[2]"]  # of A and of B, in a stage
     is_read_once: Annotated[Sequence[bool], "i64[2]"]
-    is_swapped: bool  # whether A is the program's B
-    prefetched_k: int
-    prefetchers: Divisor  # the blocks that share that out
+    is_short: bool
+    prefetched_k: Annotated[Sequence[int], "i64[2]"]
+    prefetchers: Annotated[Sequence[Divisor], "Divisor[2]"]  # the blocks that share that out
 
 
 class AmpereMainloopParams(Struct):
@@ -73,9 +75,8 @@ def hopper(problem: Problem, tiling: Tiling, sizes: Sizes, shared_bytes: int) ->
     weights = problem.a if tiling.swaps else problem.b[0]
     is_read_once = tiling.patches(sizes)[tiling.swaps] == 1 and weights.unbroadcast(2).shape == weights.shape
     block_k = 8 * K_BLOCK_BYTES // problem.a.element.bits
-    readers = tiling.patches(sizes)[tiling.swaps] * tiling.patch[tiling.swaps]
-    prefetchers = readers if readers <= _MOST_PREFETCHERS else 1
-    prefetched_rows = prefetchers * _PREFETCHED_BYTES // K_BLOCK_BYTES
+    is_short = sizes.k_bytes <= _SHORT_K_BLOCKS * K_BLOCK_BYTES and min(sizes.m, sizes.n) > 64
+    prefetches = _prefetches(tiling, sizes, a_rows if tiling.swaps else b_rows, is_short)
     params = HopperMainloopParams(
         a=_tensor_map(problem.a, sizes.a_is_k_major, a_rows),
         b=[_tensor_map(view, sizes.b_is_k_major, b_rows // boxes_of_b) for view in problem.b],
@@ -83,12 +84,21 @@ def hopper(problem: Problem, tiling: Tiling, sizes: Sizes, shared_bytes: int) ->
         b_batch_strides=[stride for view in problem.b for stride in view.strides[:2]],
         loaded_bytes=[rows * tiling.k_blocks * K_BLOCK_BYTES for rows in (a_rows, b_rows)],
         is_read_once=[tiling.swaps and is_read_once, not tiling.swaps and is_read_once],
-        is_swapped=tiling.swaps,
-        prefetched_k=prefetched_rows // (a_rows if tiling.swaps else b_rows) * block_k,
-        prefetchers=Divisor.of(prefetchers),
+        is_short=is_short,
+        prefetched_k=[k_blocks * block_k for k_blocks, _ in prefetches],
+        prefetchers=[Divisor.of(sharers) for _, sharers in prefetches],
     )
     name = instance("HopperMainloop", *_template_arguments(problem, tiling, sizes), tiling.k_blocks, stages)
     return Component(name, params, stages * tiling.stage_bytes)
+
+
+def _prefetches(tiling: Tiling, sizes: Sizes, weight_rows: int, is_short: bool) -> list[tuple[int, int]]:
+    """Returns, for A and for B, the k-blocks to prefetch at the start, and how many blocks share that out."""
+    order = -1 if tiling.swaps else 1
+    readers, others = [count * size for count, size in zip(tiling.patches(sizes), tiling.patch, strict=True)][::order]
+    sharers = min(readers, _EARLY_K_BLOCKS) if is_short else readers if readers <= _MOST_PREFETCHERS else 1
+    of_activations = _EARLY_K_BLOCKS * is_short, min(others, ceil_div(_EARLY_K_BLOCKS, tiling.k_blocks))
+    return [of_activations, (sharers * _PREFETCHED_BYTES // K_BLOCK_BYTES // weight_rows, sharers)][::order]
 
 
 def ampere(problem: Problem, tiling: Tiling, sizes: Sizes) -> Component:

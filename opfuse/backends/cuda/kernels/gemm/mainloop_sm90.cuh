@@ -53,30 +53,30 @@ template <class A, class B, class Tile_, int K_BLOCKS, int STAGES> struct Hopper
     }
   }
 
-  // Prefetches the start of the program's B operand to L2, since weights are seldom there already. L2 is coherent, so
-  // this is safe before the previous kernel ends. Blocks that read the same weights may take turns.
-  static DEV void prefetch_weights(const Params& p, const GemmWorkTile& tile) {
-    auto prefetch = [](const TensorMap& map, int4 at, int) { map.prefetch_to_l2(at); };
-    const u32 place = p.is_swapped ? ceil_div<u32>(tile.column, Tile::COLUMNS) : ceil_div<u32>(tile.row, Tile::M);
-    const int end = least(tile.k_begin + int(p.prefetched_k), tile.k_end);
+  // Prefetches the start of a tile's A or B to L2. L2 is coherent, so this is safe before the previous kernel ends.
+  // Blocks that read the same rows may take turns.
+  template <bool IS_A> static DEV void prefetch(const Params& p, const GemmWorkTile& tile) {
+    const u32 place = IS_A ? ceil_div<u32>(tile.column, Tile::COLUMNS) : ceil_div<u32>(tile.row, Tile::M);
+    const Divisor& sharers = p.prefetchers[!IS_A];
+    const int end = least(tile.k_begin + int(p.prefetched_k[!IS_A]), tile.k_end);
 #pragma unroll 1
-    for (int k = tile.k_begin + place % p.prefetchers * STAGE_K; k < end; k += int(p.prefetchers.size) * STAGE_K) {
-      if (p.is_swapped) each_box<true>(p, tile, k, prefetch);
-      else each_box<false>(p, tile, k, prefetch);
-    }
+    for (int k = tile.k_begin + place % sharers * STAGE_K; k < end; k += int(sharers.size) * STAGE_K)
+      each_box<IS_A>(p, tile, k, [](const TensorMap& map, int4 at, int) { map.prefetch_to_l2(at); });
   }
 
-  // A producer loads one operand of a work tile. It calls near_end() once, 8 k-tiles before the end: what that
-  // prefetches has time to reach L2, and is not evicted before its use. A small tile's k-block takes under 200 clocks,
-  // in which one thread runs few instructions, so the loops decide as little as they can.
-  template <bool IS_A, class NearEnd>
-  static DEV void load(const Params& p, const GemmWorkTile& tile, Cursor& pipeline, Sharers& sharers,
-                       NearEnd near_end) {
+  // Whether the main loop is so short that the epilogue's input should be prefetched too.
+  static DEV bool is_short(const Params& p) { return p.is_short; }
+
+  // A producer loads one operand of a work tile. A small tile's k-block takes under 200 clocks, in which one thread
+  // runs few instructions, so the loops decide as little as they can.
+  template <bool IS_A>
+  static DEV void load(const Params& p, const GemmWorkTile& tile, Cursor& pipeline, Sharers& sharers) {
     const u32 bytes = u32(p.loaded_bytes[!IS_A]);
     enum Route { PLAIN, STREAM, MULTICAST };
-    auto load_range = [&](int k, int end, auto route) {
+    auto load_by = [&](auto route) {
+      wait_for_previous_kernel();  // as late as can be, so that finding the tile overlaps that kernel
 #pragma unroll 1
-      for (; k < end; k += STAGE_K, pipeline.advance()) {
+      for (int k = tile.k_begin; k < tile.k_end; k += STAGE_K, pipeline.advance()) {
         Barrier& full = pipeline.acquire(bytes);
         if (route == MULTICAST && !sharers.takes_turn()) continue;
         each_box<IS_A>(p, tile, k, [&](const TensorMap& map, int4 at, int offset) {
@@ -86,16 +86,9 @@ template <class A, class B, class Tile_, int K_BLOCKS, int STAGES> struct Hopper
         });
       }
     };
-    const int near_end_k = tile.k_begin + greatest(k_tiles(tile) - 8, 1) * STAGE_K;
-#pragma unroll 1
-    for (int part = 0; part < 2; ++part) {
-      const int begin = part ? near_end_k : tile.k_begin, end = part ? tile.k_end : near_end_k;
-      wait_for_previous_kernel();  // as late as can be, so that finding the tile overlaps that kernel
-      if (sharers.count > 1) load_range(begin, end, Constant<MULTICAST>{});
-      else if (p.is_read_once[!IS_A]) load_range(begin, end, Constant<STREAM>{});
-      else load_range(begin, end, Constant<PLAIN>{});
-      if (part == 0) near_end();
-    }
+    if (sharers.count > 1) load_by(Constant<MULTICAST>{});
+    else if (p.is_read_once[!IS_A]) load_by(Constant<STREAM>{});
+    else load_by(Constant<PLAIN>{});
   }
 
   // A consumer multiplies the slabs of its `group` for the k-tiles from `k_tile` up to `end`, and leaves the last

@@ -113,7 +113,7 @@ def launch_scheduled(
     """The same, with these schedulers. Each problem's main loop gets the shared memory that the rest leave."""
     kernels = []
     for problem, tiles, loop in zip(problems, schedulers, loops or [mainloop.hopper] * len(problems), strict=True):
-        store = epilogue.hopper(problem, tiling, tiles.is_ragged)
+        store = epilogue.hopper(problem, tiling, sizes, tiles.is_ragged)
         room = _HOPPER_SHARED_BYTES - _BARRIER_BYTES - tiles.shared_bytes - store.shared_bytes
         kernels.append(_kernel("HopperGemm", tiles, loop(problem, tiling, sizes, room), store))
     fused = side_by_side(kernels)

@@ -91,6 +91,10 @@ class Tiling:
     def cluster(self) -> int:
         return self.patch_blocks * (self.splits if self.in_cluster else 1)
 
+    def reduce_scatters(self, sizes: Sizes) -> bool:
+        """Whether the blocks of a cluster that split K share out the tile's boxes, and not its fragments."""
+        return self.in_cluster and self.m == 128 and not self.decoders and sizes.products == 1 and not sizes.mixings
+
     def splits_head(self, partner: int) -> bool:
         """Whether the tile is narrower than a head, and so takes half its columns from each half of one."""
         return self.n < 2 * partner

@@ -58,10 +58,10 @@ template <class Base, bool ODD_FIRST> struct InterleavedMainloop : Base {
   using Tile = typename Base::Tile;
   static_assert(Tile::PRODUCTS == 2 && !Tile::PING_PONG);
 
-  template <bool IS_A, class NearEnd>
+  template <bool IS_A>
   static DEV void load(const typename Base::Params& p, const GemmWorkTile& tile, typename Base::Cursor& pipeline,
-                       Sharers& sharers, NearEnd near_end) {
-    Base::template load<IS_A>(p, tile.moved(0, tile.column), pipeline, sharers, near_end);
+                       Sharers& sharers) {
+    Base::template load<IS_A>(p, tile.moved(0, tile.column), pipeline, sharers);
   }
 
   static DEV void finish(const typename Base::Params&, const GemmWorkTile&, typename Base::Accumulators& all, int) {
