@@ -58,7 +58,7 @@ def test_no_two_headers_define_one_name():
 
 def test_the_decoder_layer_takes_all_three_fast_paths():
     names = " ".join(build((ROOT / "examples" / "decoder_layer.mlir").read_text(), "sm_90a"))
-    assert all(name in names for name in ("scan_", "attention_packed_d64", "gemm_add_192x", "gemm_silu_mul_128x"))
+    assert all(name in names for name in ("scan_", "attention_packed_d64", "gemm_add_128x", "gemm_silu_mul_128x"))
 
 
 def test_experts_with_alternating_gate_and_up_are_clean():
