@@ -33,12 +33,6 @@ template <class T> DEV T div(T a, T b) {
   else return b == 0 ? T(0) : b == -1 ? neg(a) : T(a / b);
 }
 
-// Correctly rounded. CUDA's own division calls a slow subroutine if the dividend is zero, as many are after a ReLU.
-DEV f32 div(f32 a, f32 b) {
-  const f32 quotient = (a == 0.f ? 1.f : a) / b;
-  return a != 0.f ? quotient : a * (fabsf(b) > 0.f ? copysignf(1.f, b) : infinity());
-}
-
 template <class T> DEV T rem(T a, T b) {
   if constexpr (is_float<T>) return fmod(a, b);
   else return b == 0 || b == -1 ? T(0) : T(a % b);
