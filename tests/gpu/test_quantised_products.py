@@ -107,8 +107,8 @@ def test_tilings_of_fp8(hopper, monkeypatch, force, pattern, name, block):
 
 
 @pytest.mark.parametrize("pattern, m, n", [("128x128_1x1_by_1", 1500, 1544), ("128x128_split_1x1_by_2", 300, 264)])
-def test_a_narrow_tile_overlaps_promotion_in_runs_of_k_blocks(hopper, force, pattern, m, n):
-    """K is not a multiple of the run, and a later tile, or a later split, starts its runs off a chunk of scales."""
+def test_a_narrow_tile_reads_block_scales_ahead(hopper, force, pattern, m, n):
+    """K spans several chunks of scales, and ends within one. The second split starts within one."""
     force(pattern)
     check_linear(hopper, "fp8_blocks", m, n, 128 * 18 + 16, "f16", codes_of_a=E4M3, block=128)
 

@@ -86,10 +86,8 @@ struct PromotingMainloop : Base {
   static constexpr int SLABS = Tile::SLABS_PER_CONSUMER, ROWS = 64 * Tile::SLABS, SEGMENTS = Tile::COLUMNS / SEGMENT;
   static constexpr int PIECES = Tile::N > 192 ? 2 : 1, WIDTH = Tile::N / PIECES;  // what fits beside the accumulators
   static constexpr int BLOCK_K = Base::BLOCK_K, K_BLOCKS = Base::STAGE_K / BLOCK_K;
-  // Spare registers hold the next k-block's scales, and in a narrow tile its sums too.
+  // Spare registers hold the next k-block's scales, if they are few.
   static constexpr bool READS_AHEAD = SCALED && K_BLOCKS == 1 && Tile::CONSUMERS == 2 && Tile::PRODUCTS * SEGMENTS <= 2;
-  static constexpr bool OVERLAPS = READS_AHEAD && SLABS * Tile::N <= 128;
-  static constexpr int RUN = 8;
   static constexpr int MOST_SEGMENTS = 16, LINES = ROWS + 2 * MOST_SEGMENTS;
   using Cursor = Either<SCALED, ScaledCursor<typename Base::Cursor, LINES, greatest(CHUNK, 1)>, typename Base::Cursor>;
   using Accumulators = f32[SLABS * Tile::N / 2];
@@ -212,49 +210,6 @@ struct PromotingMainloop : Base {
     }
   }
 
-  // The same for a multiple of RUN k-tiles, with two sets of sums: one k-block's wgmma run while the one before is
-  // promoted. ptxas lets no wgmma stay in flight from one iteration to the next.
-  static DEV void multiply_overlapped(Accumulators& accumulators, Cursor& pipeline, Descriptor first_a,
-                                      Descriptor first_b, int row, int count) {
-    struct InFlight {
-      Sum sums[WIDTH / 2];
-      Scales scales;
-      u32 stage;
-    } sets[2];
-    const auto start = [&](InFlight& next) {
-      pipeline.wait_for_scales();
-      next.scales.read(pipeline.scales(), row);
-      next.stage = pipeline.state.stage;
-      const Descriptor a = first_a.moved(next.stage, Base::STAGE_BYTES);
-      const Descriptor b = first_b.moved(next.stage, Base::STAGE_BYTES);
-      pipeline.wait_until_full();
-      wgmma::pin(next.sums);
-      wgmma::fence();
-#pragma unroll
-      for (int step = 0; step < 4; ++step)
-        wgmma::multiply_bytes<typename Base::ElementA, typename Base::ElementB>(next.sums, a.at(step), b.at(step),
-                                                                               step);
-      wgmma::commit();
-      pipeline.pass_scales(1), pipeline.advance();
-    };
-    const auto promote = [&](InFlight& done) {
-      wgmma::pin(done.sums);
-      pipeline.release(done.stage);
-#pragma unroll
-      for (int j = 0; j < WIDTH / 2; ++j) {
-        const f32 scale = done.scales.rows[j / 2 % 2] * done.scales.columns[j / 4 * 8 / SEGMENT];
-        accumulators[j] = fmaf(f32(done.sums[j]), scale, accumulators[j]);
-      }
-      wgmma::pin(accumulators);
-    };
-#pragma unroll 1
-    for (; count > 0; count -= RUN) {
-      start(sets[0]);
-      static_for<RUN - 1>([&](auto i) { start(sets[(i + 1) % 2]), wgmma::wait<1>(), promote(sets[i % 2]); });
-      wgmma::wait<0>(), promote(sets[(RUN - 1) % 2]);
-    }
-  }
-
   // Multiplies a whole work tile. If the caller holds a stage, it is released after k-tile 0.
   template <class BeforeRelease>
   static DEV void mma(const Params&, const GemmWorkTile& tile, Accumulators& accumulators, Cursor& pipeline, int group,
@@ -270,11 +225,6 @@ struct PromotingMainloop : Base {
 #pragma unroll 1
     while (k_tile < end) {
       const bool holds_stage = pipeline.held_stage >= 0;
-      if constexpr (OVERLAPS) {
-        const int in_runs = holds_stage ? 0 : (end - k_tile) / RUN * RUN;
-        multiply_overlapped(accumulators, pipeline, a, b, row, in_runs);
-        if ((k_tile += in_runs) == end) break;
-      }
       const int count = holds_stage ? 1 : end - k_tile;
       multiply(accumulators, pipeline, a, b, row, count);
       k_tile += count;
