@@ -1,6 +1,8 @@
 """torch's quantised products, and models that torchao has quantised, against eager torch."""
 
 import importlib
+import runpy
+import sys
 
 import pytest
 
@@ -155,6 +157,27 @@ def test_the_generation_example_gives_eagers_tokens(compiler, format, monkeypatc
     assert torch.equal(result, model.generate(**request))
     decoded = [op for each in compiler.programs for op in each.module.walk() if getattr(op, "has_factor_regions", 0)]
     assert len(decoded) == 4 * model.config.num_hidden_layers
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+def test_the_generation_script_runs_a_saved_model_on_the_gpu(hopper, format, tmp_path, monkeypatch, capsys):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+    from tests.frontends.decoders import tiny, transformers
+
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(99)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="w1", model_input_names=["input_ids", "attention_mask"]
+    )
+    tokenizer.save_pretrained(tmp_path)
+    tiny("llama", hidden_size=256, intermediate_size=384, head_dim=64).save_pretrained(tmp_path)
+    options = "--model", str(tmp_path), "--quantise", format, "--check"
+    monkeypatch.setattr(sys, "argv", ["generate.py", "w5 w17 w3 w80 w41", *options])
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runpy.run_path(str(ROOT / "examples" / "generate.py"), run_name="__main__")
+    assert "on cuda\neager torch gives the same tokens" in capsys.readouterr().out
 
 
 class Foreign:
