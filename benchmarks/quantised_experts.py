@@ -14,7 +14,7 @@ from benchmarks.quantised import FP8, GROUP, random_scales, random_words, spread
 from opfuse import build
 
 GPT_OSS, DEEPSEEK = Block("gpt-oss-20b", 2880, 2880, 4, 32), Block("DeepSeek-V2-Lite", 2048, 1408, 6, 64)
-CASES = [(QWEN, "fp8"), (QWEN, "mxfp4"), (GPT_OSS, "mxfp4"), (DEEPSEEK, "fp8"), (MIXTRAL, "fp8")]
+CASES = [(QWEN, "fp8"), (QWEN, "mxfp4"), (GPT_OSS, "mxfp4"), (DEEPSEEK, "fp8"), (MIXTRAL, "fp8"), (MIXTRAL, "mxfp4")]
 _FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 _E8M0 = np.append(2.0 ** np.arange(-127, 128), np.nan)
 

@@ -118,6 +118,10 @@ FORMATS = {
     "nf4": Format(lambda n, k, of: (f"{n}x{k // 2}xui8", f"{n}x{blocks(k, 64)}xf32", "16xf32"), _table),
     "int2": Format(lambda n, k, of: (f"{n}x{k // 4}xi8", f"{n}x{blocks(k, 16)}x{of}"), _two_bits),
     "int8": _bytes("i8", 1, 0),
+    "int8_columns": Format(
+        lambda n, k, of: (f"{k}x{n}xi8", f"1x{n}x{of}"),
+        lambda ops, n, k, of, q, s: ops.dequantize(q, s, block=[0, 1], to=of),
+    ),
     "int8_groups": _bytes("i8", 1, 64),
     "int8_blocks": _bytes("i8", 128, 128, "f32"),
     "fp8": _bytes("f8E4M3FN", 1, 0, "f32"),

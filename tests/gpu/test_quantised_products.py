@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from opfuse.backends.base.plan import Plan
+from opfuse.backends.cuda.kernels.gemm.quantised import mixed_input
 from tests.gpu.test_gemm import laid_out
 from tests.gpu.test_projections import projection, qkv
 from tests.programs import ELEMENT, assert_matches_reference, random, trace
 from tests.quantised_formats import FORMATS, FP4, codes, experts, linear, turned
 
-MMA, WGMMA, STAGES, STORED = "mma_", "wgmma_", r"\w+decoders", "stored"
+MMA, WGMMA, MIXED, STAGES, STORED = "mma_", "wgmma_", "mixed_", r"\w+decoders", "stored"
 E4M3 = "f8E4M3FN"
 
 
@@ -33,7 +34,7 @@ def force(monkeypatch):
 
 
 def skip_before_hopper(gpu, pattern):
-    if ("decoders" in pattern or WGMMA in pattern) and gpu.target != "sm_90a":
+    if any(word in pattern for word in ("decoders", WGMMA, MIXED)) and gpu.target != "sm_90a":
         pytest.skip("this main loop needs Hopper")
 
 
@@ -50,6 +51,18 @@ def test_every_format(gpu, force, name, pattern, m):
     skip_before_hopper(gpu, pattern)
     force(pattern)
     check_linear(gpu, name, m, 328, 1408)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "tinygemm"])
+def test_every_format_whose_codes_can_be_staged(hopper, force, name):
+    force(MIXED)
+    check_linear(hopper, name, 270, 352, 1408)
+
+
+@pytest.mark.parametrize("name, k", [("mxfp4", 1440), ("int8_columns", 272), ("gptq", 544), ("fp8_blocks", 2880)])
+def test_a_stage_may_have_any_depth_that_divides_k(hopper, force, name, k):
+    force(MIXED)
+    check_linear(hopper, name, 300, 208, k)
 
 
 @pytest.mark.parametrize("pattern", [MMA, WGMMA, STAGES])
@@ -71,6 +84,9 @@ def test_f16(gpu, force, name, pattern):
         (r"wgmma_64x128_2_slices_by_[2-8]", 100, 200, 4160),
         (r"wgmma_128x256_1_slices_by_1", 300, 520, 1152),
         (r"wgmma_256x128", 257, 264, 2880),
+        (r"mixed_160x192\w+_144_rows", 1100, 4000, 1024),
+        (r"mixed_192x192\w+_192_rows", 2300, 2200, 512),
+        (r"mixed_192x128", 385, 200, 2880),
         (r"16x112_3_decoders_1x1_by_1", 5, 16000, 328),
         (r"32x64_split_3_decoders", 31, 77, 4120),
         (r"64x128_3_decoders_1x1_by_[2-9]", 64, 200, 4120),
@@ -113,12 +129,12 @@ def test_a_narrow_tile_reads_block_scales_ahead(hopper, force, pattern, m, n):
     check_linear(hopper, "fp8_blocks", m, n, 128 * 18 + 16, "f16", codes_of_a=E4M3, block=128)
 
 
-@pytest.mark.parametrize("pattern, m", [(MMA, 2), (r"mma\w+by_[2-8]", 16), (WGMMA, 100), (STAGES, 100)])
+@pytest.mark.parametrize("pattern, m", [(MMA, 2), (r"mma\w+by_[2-8]", 16), (WGMMA, 100), (MIXED, 300), (STAGES, 100)])
 @pytest.mark.parametrize("gate, up", [("int4", "int4"), ("awq", "awq"), ("int4", "int8_groups")])
 def test_a_gated_pair(gpu, force, gate, up, pattern, m):
     skip_before_hopper(gpu, pattern)
     force(pattern)
-    n, k = 200, 2048
+    n, k = 224 if pattern == MIXED else 200, 2048
     first, second = FORMATS[gate].stored(n, k), FORMATS[up].stored(n, k, seed=5)
 
     def gated(ops, x, *stored):
@@ -188,7 +204,7 @@ def test_what_no_main_loop_decodes_is_stored(gpu, element, k):
     gpu.check(body, random(f"3x{k}x{element}"), codes(f"41x{k}xi8"), codes(f"41x{-(-k // 16)}x{element}"))
 
 
-@pytest.mark.parametrize("pattern", [MMA, WGMMA, STAGES, STORED])
+@pytest.mark.parametrize("pattern", [MMA, WGMMA, MIXED, STAGES, STORED])
 @pytest.mark.parametrize("wide", ["bf16", "f16"])
 @pytest.mark.parametrize("narrow", ["i8", "ui8", E4M3, "f8E5M2"])
 def test_every_byte_is_decoded_exactly(gpu, force, narrow, wide, pattern):
@@ -196,26 +212,29 @@ def test_every_byte_is_decoded_exactly(gpu, force, narrow, wide, pattern):
     force(pattern)
     weight = np.zeros((256, 64), np.uint8)
     weight[np.arange(256), np.arange(256) % 64] = np.arange(256)
-    weight, ones = weight.view(ELEMENT[narrow].dtype), np.ones((2, 64), ELEMENT[wide].dtype)
+    weight, ones = (
+        weight.view(ELEMENT[narrow].dtype),
+        np.ones((300 if pattern == MIXED else 2, 64), ELEMENT[wide].dtype),
+    )
     text = trace(lambda ops, x, w: ops.matmul(x, turned(ops, ops.cast(w, to=wide))), ones, weight)
     (result,) = gpu.call(gpu.compile(text), ones, weight)
     np.testing.assert_array_equal(result[1].astype(np.float32), weight.astype(np.float32).sum(1))
 
 
-@pytest.mark.parametrize("pattern", [MMA, WGMMA, STAGES, STORED])
+@pytest.mark.parametrize("pattern", [MMA, WGMMA, MIXED, STAGES, STORED])
 def test_every_code_and_scale_of_mxfp4(gpu, force, pattern):
     skip_before_hopper(gpu, pattern)
     force(pattern)
     pairs = np.tile(np.arange(0, 256, 8, dtype=np.uint8) + np.arange(32, dtype=np.uint8) % 8, (256, 1))
     exponents = np.uint8([*range(253), 127, 127, 255])[:, None].repeat(2, 1)  # 6 times 2^126 would overflow
-    arguments = np.eye(64, dtype=ELEMENT["bf16"].dtype), pairs, exponents
+    arguments = np.eye(300 if pattern == MIXED else 64, 64, dtype=ELEMENT["bf16"].dtype), pairs, exponents
     text = trace(
         lambda ops, x, *given: ops.matmul(x, FORMATS["mxfp4"].decode(ops, 256, 64, "bf16", *given)), *arguments
     )
     (result,) = gpu.call(gpu.compile(text), *arguments)
     values = np.take(FP4, np.stack([pairs & 15, pairs >> 4], -1).reshape(256, 64))
     scales = np.where(exponents[:, :1] == 255, np.nan, 2.0 ** (exponents[:, :1] - 127.0))
-    np.testing.assert_array_equal(result.T.astype(np.float64), values * scales)
+    np.testing.assert_array_equal(result[:64].T.astype(np.float64), values * scales)
 
 
 def test_a_long_sum_of_fp8_keeps_its_small_terms(gpu):
@@ -242,14 +261,56 @@ def test_f32_keeps_its_precision(gpu, force, name, m, k):
         ("fp8_blocks", E4M3, r"\w+1x1"),
     ],
 )
-def test_groups_of_rows(gpu, force, name, codes_of_a, pattern, picks, is_gated):
+def test_groups_of_rows(gpu, force, monkeypatch, name, codes_of_a, pattern, picks, is_gated):
     skip_before_hopper(gpu, pattern)
+    monkeypatch.setattr(mixed_input, "GROUPED_SHAPES", [])  # which would rule the others out
     force(MMA if codes_of_a and (gpu.target == "sm_80" or picks > 1) else pattern)
     body, types = experts(name, 300 // picks, picks, 9, 256, 384, is_gated, codes_of_a)
     order = np.random.default_rng(0).integers(0, 310, 300, np.int32)  # some pick no row
     offsets = np.int32([3, 4, 4, 11, 150, 150, 170, 171, 280, 297])
     of_a = [codes(type, 7) for type in types[2:4]] if codes_of_a else [random(types[2])]
     gpu.check(body, order, offsets, *of_a, *FORMATS[name].stored(9 * 256, 384))
+
+
+@pytest.mark.parametrize(
+    "pattern, name, k, is_gated",
+    [
+        ("mixed_16x64x", "mxfp4", 2880, True),
+        ("mixed_16x64x", "fp8_blocks", 1024, False),
+        ("mixed_16x256x", "int4_zeros", 768, True),
+        ("mixed_32x", "mxfp4", 1024, False),
+        ("mixed_48x", "mxfp4", 1440, True),
+        ("mixed_96x", "fp8_blocks", 1408, True),
+        ("mixed_160x", "nf4", 512, False),
+        ("mixed_192x", "mxfp4", 960, True),
+    ],
+)
+def test_groups_of_any_height_in_one_launch(hopper, force, monkeypatch, pattern, name, k, is_gated):
+    """A few scales of MXFP4 are too large for its shortcut."""
+    monkeypatch.setattr(mixed_input, "_heights", lambda shape, _: [shape.rows])
+    force(pattern)
+    sizes, picks = [1, 0, 7, 9, 17, 30, 47, 70, 90, 130, 150, 170, 190, 401], 1 + is_gated
+    body, types = experts(name, 1320 // picks, picks, len(sizes), 272, k, is_gated)
+    order = np.random.default_rng(0).integers(0, 1340, 1320, np.int32)  # some pick no row
+    stored = list(FORMATS[name].stored(len(sizes) * 272, k))
+    if name == "mxfp4":
+        stored[1] = stored[1] + np.uint8(5)
+        stored[1][::301, 3] = 128
+    hopper.check(body, order, np.cumsum([3, *sizes], dtype=np.int32), random(types[2]), *stored)
+
+
+@pytest.mark.parametrize("pattern", [MMA, "mixed_"])
+@pytest.mark.parametrize("is_interleaved", [False, True])
+def test_experts_whose_codes_lie_along_n(hopper, force, pattern, is_interleaved):
+    def body(ops, rows, offsets, x, q, s):
+        y = ops.grouped_matmul(ops.take(x, rows, axis=0), ops.dequantize(q, s, block=[1, 128, 1]), offsets)
+        halves = ({"step": 2}, {"start": 1, "step": 2}) if is_interleaved else ({"stop": 144}, {"start": 144})
+        gate, up = (ops.slice(y, axis=1, **each) for each in halves)
+        return ops.mul(ops.silu(gate), up)
+
+    force(pattern)
+    rows, offsets = np.random.default_rng(0).integers(0, 90, 200, np.int32), np.int32([0, 5, 5, 120, 200])
+    hopper.check(body, rows, offsets, random("90x384xbf16", 1, 0.1), codes("4x384x288xi8"), codes("4x3x288xbf16"))
 
 
 @pytest.mark.parametrize("name, k, is_gated", [("mxfp4", 2880, True), ("int4_zeros", 640, False), ("nf4", 128, True)])

@@ -1,6 +1,7 @@
 """How CUDA plans quantised products, and that their kernels build with no spill."""
 
 import random
+from functools import cache
 
 import pytest
 
@@ -11,7 +12,7 @@ from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.backends.cuda.kernels.gemm.quantised.indices import Index, fold
 from opfuse.program import entry_function
 from tests.programs import trace
-from tests.quantised_formats import linear, turned
+from tests.quantised_formats import FORMATS, experts, linear, turned
 from tests.unit.test_kernels_build import build, pytestmark  # noqa: F401
 from tests.unit.test_plans import contiguous, planner
 
@@ -35,6 +36,51 @@ def layer(name, m, **of_a):
 def test_a_layer_builds_cleanly(name, m, of_a, target, kernel):
     (built,) = build(trace(*layer(name, m, **of_a)), target)
     assert kernel in built
+
+
+@pytest.mark.parametrize("tokens", [2, 32, 256, 1024, 32768])
+@pytest.mark.parametrize("name, k", [("mxfp4", 2880), ("fp8_blocks", 1408), ("int4_zeros", 1024), ("mxfp4", 1440)])
+def test_quantised_experts_gather_and_multiply_in_one_launch(name, k, tokens):
+    assert len(gated_experts(name, k).plan(_layouts(name, k, tokens), DeviceInfo()).launches) == 1
+
+
+@pytest.mark.parametrize("tokens, kernel", [(36, "mixed_16x"), (600, "mixed_160x")])
+def test_quantised_experts_build_cleanly(tokens, kernel):
+    body, types = experts("mxfp4", tokens, 2, 9, 16384, 128)
+    (built,) = build(trace(body, *(each.split(":")[0] for each in types)), "sm_90a")
+    assert kernel in built
+
+
+@cache
+def gated_experts(name, k):
+    def body(ops, rows, offsets, x, *stored):
+        stacked = turned(ops, FORMATS[name].decode(ops, 16 * 1024, k, "bf16", *stored))
+        weights = ops.transpose(ops.reshape(stacked, type=f"16x1024x{k}xbf16"), perm=[0, 2, 1])
+        y = ops.grouped_matmul(ops.take(x, rows, axis=0), weights, offsets)
+        return ops.mul(ops.silu(ops.slice(y, axis=1, stop=512)), ops.slice(y, axis=1, start=512))
+
+    stored = (each.split(":")[0] for each in FORMATS[name].types(16 * 1024, k, "bf16"))
+    return planner(body, "?xi32", "17xi32", f"?x{k}xbf16", *stored)
+
+
+def _layouts(name, k, tokens):
+    stored = (tuple(map(int, each.split("x")[:2])) for each in FORMATS[name].types(16 * 1024, k, "bf16"))
+    return list(map(contiguous, [(4 * tokens,), (17,), (tokens, k), *stored]))
+
+
+def test_fp8_gates_and_ups_are_read_where_they_are():
+    body, types = experts("fp8_blocks", 512, 1, 8, 512, 256, codes_of_a="f8E4M3FN")
+    assert len(planner(body, *types).main_plan(DeviceInfo()).launches) == 1
+
+
+def test_a_concat_of_looked_up_nibbles_decodes_only_the_part_that_it_picks():
+    def body(ops, x, pairs, table):
+        low, high = getattr(ops, "and")(pairs, ops.constant(15, "ui8")), ops.shift_right(pairs, ops.constant(4, "ui8"))
+        values = ops.concat(*(ops.take(table, each, axis=0) for each in (low, high)), axis=2)
+        return ops.matmul(x, turned(ops, ops.reshape(values, type="4096x1024xbf16")))
+
+    (launch,) = planner(body, "1x1024xbf16", "4096x512x1xui8", "16xbf16").main_plan(DeviceInfo()).launches
+    assert "load_or_zero" not in launch.variant.source.partition("void fetch")[2]
 
 
 @pytest.mark.parametrize("device", [DeviceInfo("sm_80"), DeviceInfo(), DeviceInfo(multiprocessors=8)])

@@ -14,6 +14,7 @@ class TensorMap:
     view: View
     box: tuple[int, ...]
     tf32: bool = False
+    swizzle: int = 128  # bytes, or 16 for none
 
     @property
     def buffer(self) -> int:

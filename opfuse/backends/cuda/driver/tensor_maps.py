@@ -35,6 +35,7 @@ def without_address(tensor_map: TensorMap) -> bytes:
 def encode(tensor_map: TensorMap, address: int) -> bytes:
     driver, view = load_driver(), tensor_map.view
     kind = "TFLOAT32" if tensor_map.tf32 else f"UINT{view.element.bits}"  # TMA only moves bits, or rounds
+    swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle > ALIGNMENT else "NONE"
     room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
     description = ctypes.addressof(room) + -ctypes.addressof(room) % TENSOR_MAP_BYTES
     status = driver_library().cuTensorMapEncodeTiled(
@@ -47,7 +48,7 @@ def encode(tensor_map: TensorMap, address: int) -> bytes:
         _innermost_first(c_uint32, tensor_map.box),
         _innermost_first(c_uint32, [1] * len(view.shape)),
         int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+        int(getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
         int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
         int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )

@@ -29,8 +29,17 @@ template <class Body> DEV void finish_ungrouped(const GroupParams<Body>& p, i64 
   }
 }
 
-// A table for up to 32 * PER_LANE - 1 groups. Tiles are numbered group by group, and within a group down the columns
-// of one band after another, so that those which run together share their loads in L2.
+// Numbers a group's tiles down the columns of one band after another, so that those which run together share their
+// loads in L2.
+template <class Body>
+DEV GroupTile tile_of_group(const GroupParams<Body>& p, int group, int start, int end, u32 rows_of_tiles, u32 index) {
+  const u32 band = index / p.across / p.band_rows * u32(p.band_rows.size);
+  const u32 band_rows = least(rows_of_tiles - band, u32(p.band_rows.size));
+  const u32 in_band = index - band * u32(p.across.size), down = band + in_band % band_rows;
+  return {group, start + int(down * u32(p.tile_rows.size)), end, in_band / band_rows};
+}
+
+// A table for up to 32 * PER_LANE - 1 groups. Tiles are numbered group by group.
 template <class Body, int PER_LANE> struct Groups {
   static constexpr int CAPACITY = 32 * PER_LANE;
   using Params = GroupParams<Body>;
@@ -49,16 +58,15 @@ template <class Body, int PER_LANE> struct Groups {
 
   DEV u32 count(const Params& p) const { return first_rows[CAPACITY - 1] * u32(p.across.size); }
 
+  DEV int start_of(const GroupTile& tile) const { return starts[tile.group]; }
+
   DEV GroupTile locate(const Params& p, u32 index) const {
     const u32 row_of_tiles = index / p.across;
     u32 group = 0;
 #pragma unroll
     for (u32 step = CAPACITY / 2; step; step /= 2) group += first_rows[group + step] <= row_of_tiles ? step : 0;
     const u32 within = index - first_rows[group] * u32(p.across.size);
-    const u32 band = (row_of_tiles - first_rows[group]) / p.band_rows * u32(p.band_rows.size);
-    const u32 band_rows = least(first_rows[group + 1] - first_rows[group] - band, u32(p.band_rows.size));
-    const u32 in_band = within - band * u32(p.across.size), down = band + in_band % band_rows;
-    return {int(group), starts[group] + int(down * u32(p.tile_rows.size)), starts[group + 1], in_band / band_rows};
+    return tile_of_group(p, group, starts[group], starts[group + 1], first_rows[group + 1] - first_rows[group], within);
   }
 
  private:
@@ -118,5 +126,19 @@ template <class Body, class Id> struct UnsortedGroups {
   DEV GroupTile locate(const Params& p, u32 index) const {
     const u32 place = index / p.across;
     return {groups[place], rows[place], rows[place] + 1, index % p.across};
+  }
+};
+
+// The same for a product that is not grouped, and has no offsets.
+template <class Body> struct OneGroup {
+  using Params = GroupParams<Body>;
+
+  static DEV u32 rows_of_tiles(const Params& p) { return u32(p.rows + p.tile_rows.size - 1) / p.tile_rows; }
+
+  DEV void prepare(const Params&) { __syncthreads(); }
+  DEV u32 count(const Params& p) const { return rows_of_tiles(p) * u32(p.across.size); }
+  DEV int start_of(const GroupTile&) const { return 0; }
+  DEV GroupTile locate(const Params& p, u32 index) const {
+    return tile_of_group(p, 0, 0, p.rows, rows_of_tiles(p), index);
   }
 };

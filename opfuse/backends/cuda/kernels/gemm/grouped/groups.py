@@ -42,6 +42,20 @@ class GroupedSchedulerParams(Struct):
     resident: int
 
 
+def one_group(problem: Problem, tile_rows: int, across: int) -> GroupParams:
+    """Returns the parameters of a product that is not grouped."""
+    return GroupParams(
+        offsets=Operand.of(None, 1),
+        groups=1,
+        rows=problem.domain[2],
+        tile_rows=Divisor.of(tile_rows),
+        band_rows=Divisor.of(max(_BAND_ROWS // tile_rows, 1)),
+        across=Divisor.of(across),
+        epilogue=EpilogueOperands.of(problem),
+        inputs_by_group=0,
+    )
+
+
 @dataclass(frozen=True)
 class Grouped:
     """A product whose outer batches are its groups. A and the outputs are broadcast along them."""
@@ -114,16 +128,8 @@ class Grouped:
         return instance("Groups", self.problem.body, self.table_bytes // 256)
 
     def params(self, tile_rows: int, across: int) -> GroupParams:
-        return GroupParams(
-            offsets=Operand.of(self.offsets, 1),
-            groups=self.groups,
-            rows=self.m,
-            tile_rows=Divisor.of(tile_rows),
-            band_rows=Divisor.of(max(_BAND_ROWS // tile_rows, 1)),
-            across=Divisor.of(across),
-            epilogue=EpilogueOperands.of(self.problem),
-            inputs_by_group=self.inputs_by_group,
-        )
+        whole, offsets = one_group(self.problem, tile_rows, across), Operand.of(self.offsets, 1)
+        return replace(whole, offsets=offsets, groups=self.groups, inputs_by_group=self.inputs_by_group)
 
     def scheduler(self, tiling: Tiling, sizes: Sizes, most_clusters: int) -> Scheduler:
         height, (_, across) = tiling.m * tiling.patch[0], tiling.patches(sizes)

@@ -186,13 +186,20 @@ template <class T, class Code, int HALF> DEV u32 byte_pair(u32 word) {
   else return pack<T>(field_value<Code, LOW, 8>(word), field_value<Code, LOW + 8, 8>(word));
 }
 
+// Moves the high field of a byte to the bottom of a word's upper half. Other bits lie above both fields.
+DEV u32 nibbles_apart(u32 byte) { return byte * 0x1001; }
+
+constexpr int ONE_BYTE = -1;  // in place of a SHIFT: the word is a byte, which holds both codes
+
 // Returns the FP4 codes at SHIFT of each half of a word, each with its exponent at the bottom of T's. So they are too
 // small by 2^14 in f16, and by 2^126 in bf16. The two codes of a byte share the work of parting them from their signs.
 template <class T, int SHIFT> DEV u32 fp4_bits(u32 word) {
   constexpr int UP = 4 - SHIFT % 8;
   if constexpr (is_same<T, f16>) {
-    const u32 codes = word >> SHIFT & 0x000f000f;
+    const u32 codes = (SHIFT == ONE_BYTE ? nibbles_apart(word) : word >> greatest(SHIFT, 0)) & 0x000f000f;
     return (codes << 12 | codes << 9) & 0x8e008e00;
+  } else if constexpr (SHIFT == ONE_BYTE) {
+    return (nibbles_apart(word) & 0x000f000f) * 0x1040 & 0x81c081c0;
   } else {
     return (SHIFT < 8 ? bit_select(0x88008800, word << 8, word << 2) : bit_select(0x88008800, word, word >> 6)) << UP &
            0x81c081c0;
@@ -202,11 +209,11 @@ template <class T, int SHIFT> DEV u32 fp4_pair(u32 word) {
   return multiply_pairs<T>(fp4_bits<T, SHIFT>(word), is_same<T, f16> ? 0x74007400 : 0x7e807e80);
 }
 
-// The same in bf16 times a pair of scales, in one product. That gives the same bits if is_fp4_scale_usual().
-template <int SHIFT> DEV u32 scaled_fp4_pair(u32 word, u32 scales) {
-  return multiply_pairs<bf16>(fp4_bits<bf16, SHIFT>(word), multiply_pairs<bf16>(scales, 0x7e807e80));
-}
+// A usual scale in bf16 has room for that 2^126, so a pair of codes takes one product, and gives the same bits.
 DEV bool is_fp4_scale_usual(f32 scale) { return fabsf(scale) < 3.5f; }
+DEV u32 raised_fp4_scales(u32 scales) { return multiply_pairs<bf16>(scales, 0x7e807e80); }
+DEV bool is_e8m0_usual(u32 code) { return code < 128; }
+DEV u32 raised_e8m0_pair(u32 code) { return (code + 126) * 0x00800080; }
 
 // Returns 2^(code - 127), or NaN for 255, whose bits would be infinity's.
 DEV f32 e8m0_value(u32 code) {

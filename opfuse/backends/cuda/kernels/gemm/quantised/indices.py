@@ -66,10 +66,16 @@ class Index:
         rest = Index(self.offset % divisor, tuple(each for each in self.unknowns if each.step % divisor))
         if rest.greatest < divisor:
             return quotient, rest
-        step = math.gcd(rest.step, divisor)  # an offset below this cannot carry the sum over a multiple of the divisor
-        aligned = Index(rest.offset - rest.offset % step, rest.unknowns)
+        steps = {math.gcd(each, divisor) for each in (rest.step, *(unknown.step for unknown in rest.unknowns))}
+        step = max(each for each in steps if rest._split(each)[1].greatest < each)
+        aligned, low = rest._split(step)  # the low part cannot carry the sum over a multiple of the divisor
         carry = Index.of(0, f"({aligned} / {divisor}u)", 1, aligned.greatest // divisor)
-        return quotient.plus(carry), Index.of(rest.offset % step, f"({aligned} % {divisor}u)", step, divisor - step)
+        return quotient.plus(carry), Index.of(0, f"({aligned} % {divisor}u)", step, divisor - step).plus(low)
+
+    def _split(self, step: int) -> tuple["Index", "Index"]:
+        """Returns the part that is known to be a multiple of `step`, and the rest."""
+        aligned = Index(self.offset - self.offset % step, tuple(x for x in self.unknowns if x.step % step == 0))
+        return aligned, Index(self.offset % step, tuple(x for x in self.unknowns if x.step % step))
 
 
 def fold(op: str, a: Index, b: Index) -> Index | None:

@@ -4,6 +4,7 @@ A patch is the few lines by few values of k that one thread decodes. What is lef
 the patch's fetches: the loads whose addresses need no other load, and so can be issued well ahead.
 """
 
+import operator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
@@ -25,6 +26,7 @@ class Field:
     shift: int
     bits: int
     element: Element
+    word_bits: int = 32  # above which the word is known to be 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +84,7 @@ class Patch:
 
     def __post_init__(self) -> None:
         self._tabulated = _tabulated(self.factor.nodes)
-        self._applied: dict[object, Term] = {}
+        self._applied: dict[tuple[object, ...], Term] = {}
 
     @cached_property
     def elements(self) -> list[list[Term]]:
@@ -119,13 +121,15 @@ class Patch:
         if number not in known:
             node, code = self.factor.nodes[number], self._tabulated.get(number) if at else None
             if code is not None and isinstance(bits := self._evaluate(code, at, known), Field):
-                entry = self._evaluate(number, {}, {code: replace(bits, word="threadIdx.x", shift=0)})
+                entry = self._evaluate(number, {}, {code: replace(bits, word="threadIdx.x", shift=0, word_bits=32)})
                 known[number] = Lookup(self.tables.setdefault(entry, len(self.tables)), entry, bits, node.element)
             elif node.op == "index":
                 known[number] = at[node.number]
+            elif node.op == "select" and (holds := _truth(self._evaluate(node.operands[0], at, known))) is not None:
+                known[number] = self._evaluate(node.operands[1 if holds else 2], at, known)  # as a concat picks a part
             else:
                 operands = [self._evaluate(each, at, known) for each in node.operands]
-                if (key := (number, bool(at), *operands)) not in self._applied:
+                if (key := (replace(node, operands=()), bool(at), *operands)) not in self._applied:
                     self._applied[key] = self._apply(node, operands, bool(at))
                 known[number] = self._applied[key]
         return known[number]
@@ -151,12 +155,14 @@ class Patch:
                     return self._fetched(tensor.number, indices)
                 self.late_loads.append(term)
             case "field", [Field() as word, Index() as position] if word.bits % node.number == 0:
-                position = position.divided(word.bits // node.number)[1]
-                shifted = f"({word.word} >> {position.base} * {node.number})" if position.base else word.word
-                return Field(shifted, word.shift + position.offset * node.number, node.number, node.element)
+                return self._field(word, position.divided(word.bits // node.number)[1], node.number, node.element)
             case _, [Index() as a, Index() as b] if node.element is I64:
                 return fold(node.op, a, b) or term
         return term
+
+    def _field(self, word: Field, position: Index, bits: int, element: Element) -> Field:
+        shifted = f"({word.word} >> {position.base} * {bits})" if position.base else word.word
+        return Field(shifted, word.shift + position.offset * bits, bits, element, word.word_bits)
 
     def _fetched(self, number: int, coordinates: list[Index]) -> Field:
         """Returns an input's element as a field of the widest aligned load that holds it."""
@@ -166,14 +172,34 @@ class Patch:
         is_inside = all(index.greatest < extent for index, extent in zip(coordinates, view.shape, strict=True))
         if is_inside and 1 in view.strides:
             axis = view.strides.index(1)
-            index, count = coordinates[axis], _widest(view, axis, coordinates[axis])
+            index, count = coordinates[axis], widest(view, axis, coordinates[axis])
             within = index.offset % count
             coordinates[axis] = replace(index, offset=index.offset - within)
         first = self.fetches.setdefault(Fetch(number, tuple(coordinates), count * size, is_inside), self.words)
         return Field(f"raw.words[{first + within * size // 4}]", within * size % 4 * 8, 8 * size, view.element)
 
 
-def _widest(view: View, axis: int, index: Index) -> int:
+def _number(term: Term) -> int | None:
+    match term:
+        case Index(number, ()):
+            return number
+        case Apply(Node("sub", of), (Index(first, ()), Index(second, ()))) if of is I64:
+            return first - second
+    return None
+
+
+def _truth(term: Term) -> bool | None:
+    """Returns the outcome of a comparison of known coordinates."""
+    if (
+        isinstance(term, Apply)
+        and term.node.op == "compare"
+        and None not in (numbers := [*map(_number, term.operands)])
+    ):
+        return bool(getattr(operator, term.node.options[0])(*numbers))
+    return None
+
+
+def widest(view: View, axis: int, index: Index) -> int:
     """Returns how many elements along the contiguous axis one load may take."""
     rows = view.permuted([*(other for other in range(len(view.shape)) if other != axis), axis])
     count = ALIGNMENT // view.element.size

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div, power_of_two
-from opfuse.backends.cuda.kernels.gemm.quantised import decoding, expansion, mma, promoting, wgmma
+from opfuse.backends.cuda.kernels.gemm.quantised import decoding, expansion, mixed_input, mma, promoting, wgmma
 from opfuse.backends.cuda.kernels.gemm.quantised.factor import Factor, factors_of
 from opfuse.backends.cuda.kernels.gemm.quantised.products import Config, Product, products_of, with_operands
 from opfuse.backends.cuda.kernels.gemm.quantised.repacking import repacked
@@ -76,8 +76,11 @@ def plan_quantised(plan: Plan, kernel: Kernel[GemmSpec], plan_plain: _PlanPlain)
     stored = _Stored(with_operands(kernel, {0: expansion.stored(plan, a)}), factors, plan_plain)
     may_decode = fits and a.element in (F16, BF16, F32) and a.k % 8 == 0
     if may_decode:
-        kinds: list[_Estimates] = [mma.estimates, wgmma.estimates, decoding.estimates, stored.estimates]
-        _launch_best(plan, products_of(plan, stored.kernel, factors), kinds)
+        products = products_of(plan, stored.kernel, factors)
+        kinds: list[_Estimates] = [mma.estimates, mixed_input.estimates]
+        if not kernel.spec.grouping or not any(mixed_input.estimates(plan, products)):  # these may add a launch
+            kinds += [wgmma.estimates, decoding.estimates, stored.estimates]
+        _launch_best(plan, products, kinds)
         return
     stored.launch(plan, [])
     if a.lines <= _FEW_ROWS and a.k:

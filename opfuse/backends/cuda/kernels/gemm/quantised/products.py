@@ -37,7 +37,7 @@ class FactorsOfB(Struct):
 
 
 class RowPicks(Struct):
-    """Which row of the stored A each row of a product is: `RowPicks` of transposed.cuh."""
+    """Which row of the stored A each row of a product is: `RowPicks` of row_picks.cuh."""
 
     rows: Annotated[Operand, "Operand<1>"]  # if they are gathered
     indices: int  # how many of them pick a row

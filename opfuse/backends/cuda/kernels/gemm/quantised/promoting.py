@@ -82,7 +82,10 @@ def _codes(plan: Plan, factor: Factor | None, stand_in: View) -> View:
     split = _split(factor)
     codes = split.codes
     stored = split.view or expanded(plan, codes)
-    rows = addressable(plan, plan.reshape(stored.permuted([*codes.line_axes, codes.k_axis]), (codes.lines, codes.k)))
+    stored = stored.permuted([*codes.line_axes, codes.k_axis])
+    if len(stored.shape) == 3 and (stack := stored.with_axis(1)).shape == stand_in.shape:
+        return addressable(plan, stack)  # its matrices may lie apart, as the experts' gates do
+    rows = addressable(plan, plan.reshape(stored, (codes.lines, codes.k)))
     strides = (*(lines * rows.strides[0] for lines in stand_in.strides[:3]), 1)
     return replace(rows, shape=stand_in.shape, strides=strides)
 

@@ -8,6 +8,7 @@
 #include "kernels/gemm/grouped/scheduler.cuh"
 #include "kernels/gemm/horizontal_fusion.cuh"
 #include "kernels/gemm/quantised/decoder.cuh"
+#include "kernels/gemm/quantised/row_picks.cuh"
 #include "kernels/gemm/scheduler.cuh"
 
 // An even number of neighbouring columns of B, in one or two patches. Those outside the matrix repeat its last.
@@ -77,23 +78,6 @@ template <class Decoder, int LINES_> struct DecodedLines {
     for (int i = 0; i < 4; ++i)
       registers[i] =
           bits_of(decoded[(line + i % 2) / Decoder::LINES][(line + i % 2) % Decoder::LINES][word + i / 2]) & kept;
-  }
-};
-
-struct RowPicks {
-#include "kernels/gemm/quantised/products.py:RowPicks"
-
-  // Turns a row of the product into one of the stored A. If it picks none, this gives row 0, and returns false.
-  // Index is the type of the list of rows, or void if they are in order.
-  template <class Index> DEV bool locate(int& row) const {
-    if constexpr (!is_same<Index, void>) {
-      const i64 index = *rows.address<Index>({row});
-      const bool exists = u64(index) < u64(indices);
-      row = exists ? u32(index) / repeats : 0;
-      return exists;
-    } else {
-      return true;
-    }
   }
 };
 
