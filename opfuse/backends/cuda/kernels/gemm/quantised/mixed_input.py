@@ -24,7 +24,7 @@ _ROW_STEP, _ROW_BYTES = 16, 2 * K_BLOCK
 _SUMS_BYTES = 4 * _ROW_STEP * 68
 _RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
 _MOST_STAGES = 8
-_MOST_STAGED_ROWS = 5  # in a usual group
+_MOST_MMA_LOOP_ROWS = 5  # in a usual group
 _LEAST_UNGROUPED_ROWS = 257  # fewer are one row of tiles for the wgmma main loop, which decodes in fewer instructions
 
 
@@ -159,10 +159,15 @@ def _suits(product: Product, device: DeviceInfo) -> bool:
 
 
 def _is_for_the_mma_loop(product: Product) -> bool:
-    """Whether that main loop is as fast: for one token, and for a few rows of narrow codes in its whole steps of K."""
-    is_narrow = all(b.stored_bytes < b.lines * b.k for b in product.b) and product.problem.k % 128 == 0
-    is_unsorted = product.grouped is not None and not product.grouped.is_sorted
-    return is_unsorted or (is_narrow and product.usual_rows <= _MOST_STAGED_ROWS)
+    """Whether that main loop is as fast: for one token, and for some groups of a few rows in its whole steps of K.
+
+    Those have narrow codes, or a K that allows only short spans. N counts too, since it is the K of a block's other
+    product, and the two must agree: a kernel keeps the share of L1 that the one before it left.
+    """
+    n, k = product.problem.domain[3], product.problem.k
+    is_narrow = all(b.stored_bytes < b.lines * b.k for b in product.b)
+    suits = k % 128 == 0 and (is_narrow or 128 in (n % 256, k % 256)) and product.usual_rows <= _MOST_MMA_LOOP_ROWS
+    return suits or (product.grouped is not None and not product.grouped.is_sorted)
 
 
 def _pipelined(shape: Shape, product: Product, device: DeviceInfo) -> MixedInput | None:
