@@ -16,7 +16,7 @@ from opfuse.dialects.kernel.gemm import GemmOp, GemmSpec, Part, PartSpec
 from opfuse.dialects.kernel.map import MapOp, MapSpec
 from opfuse.dialects.kernel.plugin import PluginKernelOp, PluginSpec
 from opfuse.dialects.kernel.ranking import SampleOp, SampleSpec, SortOp, SortSpec
-from opfuse.dialects.kernel.reduce import ReduceOp, ReduceSpec
+from opfuse.dialects.kernel.reduce import ReduceOp, ReduceSpec, Reduction
 from opfuse.dialects.kernel.region_ops import (
     SLOT_AXIS,
     ConvertOp,
@@ -33,6 +33,7 @@ from opfuse.dialects.kernel.region_ops import (
     YieldOp,
 )
 from opfuse.dialects.kernel.route import RouteOp, RouteSpec
+from opfuse.dialects.kernel.rows import RowsOp, RowsSpec
 from opfuse.dialects.kernel.scan import ScanOp, ScanSpec
 from opfuse.dialects.kernel.scatter_reduce import ScatterReduceOp, ScatterReduceSpec
 from opfuse.dialects.kernel.spec import KernelSpec
@@ -48,6 +49,7 @@ KERNEL_OPS: list[type[KernelOp]] = [
     AttentionOp,
     BlockMaskOp,
     ScanOp,
+    RowsOp,
     SortOp,
     CountingSortOp,
     RouteOp,

@@ -35,37 +35,16 @@ class ReduceSpec(DomainSpec, family="reduce"):
             raise VerifyException("expected 'axes' to ascend, from 0 or more")
 
 
-@irdl_op_definition
-class ReduceOp(DomainKernel):
-    """Runs its body along rows, which span `axes`; a `kernel.fold` in it reduces a row.
+class Reduction(DomainKernel):
+    """A kernel that runs its body along rows, which span `axes`.
 
     A result has an element for each point, as a softmax's does, or one for each row, as a sum's does.
     """
 
-    name = "kernel.reduce"
     axes = prop_def(ArrayAttr)
-    body = FusedRegionDef(ops=(IndexOp, LoadOp, FoldOp))
 
     def reduced_axes(self) -> list[int]:
         return sorted(normalize_axes(self.option("axes"), rank(self.results[0])))
-
-    def spec(self, shapes: Shapes) -> ReduceSpec:
-        axes = normalize_axes(self.option("axes"), len(self.domain(shapes)))
-        return ReduceSpec(
-            axes=tuple(sorted(axes)),
-            folds=len(folds_of(self.body)),
-            passes=len(fold_passes(self.body, online=True)),
-            folded=self.folded_inputs(),
-            per_row=tuple(filter(self.is_per_row, range(len(self.results)))),
-            loads=loads_of(self.body, len(self.domain(shapes))),
-            **self.domain_fields(),
-        )
-
-    def folded_inputs(self) -> tuple[int, ...]:
-        """Returns the numbers of the inputs that some fold reads at the point."""
-        sources = self.body.sources()
-        read = {source for fold in folds_of(self.body) for source in sources[fold.x]}
-        return tuple(held.index for x, held in self.body.inputs() if held in read and is_tensor(x) != is_tensor(held))
 
     def is_per_row(self, result: int) -> bool:
         shape = static_shape(self.results[result])
@@ -90,3 +69,29 @@ class ReduceOp(DomainKernel):
                 shape = static_shape(value)
                 axes.update(axis for axis, size in enumerate(shape, rank - len(shape)) if size != 1)
         return axes
+
+
+@irdl_op_definition
+class ReduceOp(Reduction):
+    """Runs its body along rows; a `kernel.fold` in it reduces a row."""
+
+    name = "kernel.reduce"
+    body = FusedRegionDef(ops=(IndexOp, LoadOp, FoldOp))
+
+    def spec(self, shapes: Shapes) -> ReduceSpec:
+        axes = normalize_axes(self.option("axes"), len(self.domain(shapes)))
+        return ReduceSpec(
+            axes=tuple(sorted(axes)),
+            folds=len(folds_of(self.body)),
+            passes=len(fold_passes(self.body, online=True)),
+            folded=self.folded_inputs(),
+            per_row=tuple(filter(self.is_per_row, range(len(self.results)))),
+            loads=loads_of(self.body, len(self.domain(shapes))),
+            **self.domain_fields(),
+        )
+
+    def folded_inputs(self) -> tuple[int, ...]:
+        """Returns the numbers of the inputs that some fold reads at the point."""
+        sources = self.body.sources()
+        read = {source for fold in folds_of(self.body) for source in sources[fold.x]}
+        return tuple(held.index for x, held in self.body.inputs() if held in read and is_tensor(x) != is_tensor(held))

@@ -108,7 +108,7 @@ class FoldOp(PointOp):
 
 
 class RowOp(PointOp):
-    """An op that works on x along the axis of the `kernel.scan` around it.
+    """An op that works on x along the axis of the `kernel.scan` or `kernel.rows` around it.
 
     A kind that starts with "arg" gives the index of the element that the kind without it picks.
     """
@@ -123,6 +123,11 @@ class RowOp(PointOp):
     @property
     def value_kind(self) -> str:
         return self.kind.data.removeprefix("arg")
+
+    @property
+    def work(self) -> tuple[object, ...]:
+        """What the op for a value and the op for its index have in common."""
+        return (self.x, self.value_kind, *sorted(self.properties))
 
 
 @irdl_op_definition

@@ -63,8 +63,7 @@ class ScanOp(DomainKernel):
     def row_ops(self) -> list[RowOp]:
         """Returns the op for the value, and then that for the index. With neither, the work of a map is left."""
         found = sorted((op for op in self.body.block.ops if isinstance(op, RowOp)), key=lambda op: op.gives_index)
-        works = {(op.x, op.value_kind, *sorted(op.properties)) for op in found}
-        if len(works) > 1 or len({op.gives_index for op in found}) < len(found):
+        if len({op.work for op in found}) > 1 or len({op.gives_index for op in found}) < len(found):
             raise VerifyException("expected one kernel.running or kernel.sorted in its region, and one for its index")
         return found
 

@@ -380,7 +380,7 @@ def _domain_kernel(op: kernel.DomainKernel, frame: _Frame, *operands: Array) -> 
     def broadcast_result(index: int, result: Array) -> Array:
         if op.body.scatter_target(index) is not None:
             return result
-        return np.broadcast_to(result, rows if isinstance(op, kernel.ReduceOp) and op.is_per_row(index) else domain)
+        return np.broadcast_to(result, rows if isinstance(op, kernel.Reduction) and op.is_per_row(index) else domain)
 
     inside = replace(frame, domain=domain, axes=axes, reverse=bool(op.option("reverse")))
     return tuple(broadcast_result(*pair) for pair in enumerate(_run_region(op.body, [], operands, inside)))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
@@ -116,8 +117,14 @@ def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
 
     A result of the producer that has other readers becomes an extra result.
     """
+    host = kernel_of(y if isinstance(out.op, kernel.MapOp) else out)
+    return merged_as(rewrite, out, y, type(host), **host.options())
+
+
+def merged_as(
+    rewrite: Rewrite, out: OpResult, y: OpResult, op_class: type[kernel.DomainKernel], **options: Any
+) -> Sequence[SSAValue]:
     reader, producer = kernel_of(out), kernel_of(y)
-    host = producer if isinstance(reader, kernel.MapOp) else reader
     dependents = absorb.dependents_between(producer, reader)
     keep = [result for result in producer.results if absorb.is_read_elsewhere(result, reader)]
     rewrite.shapes.visit(producer)  # so that no size is asked of its results
@@ -126,7 +133,7 @@ def merged(rewrite: Rewrite, out: OpResult, y: OpResult) -> Sequence[SSAValue]:
     at_point: dict[SSAValue, SSAValue] = dict(zip(producer.results, body.include(producer.body), strict=True))
     yielded = [*body.include(reader.body, known=at_point), *(at_point[result] for result in keep)]
     types = [result.type for result in (*reader.results, *keep)]
-    both = body.finish(type(host), yielded, types, reader.domain(rewrite.shapes), **host.options())
+    both = body.finish(op_class, yielded, types, reader.domain(rewrite.shapes), **options)
 
     for old, new in zip(keep, both.results[len(reader.results) :], strict=True):
         rewrite.redirect(old, new)

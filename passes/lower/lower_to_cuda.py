@@ -12,6 +12,7 @@ from opfuse.passes.attention.mask_operand import to_regions
 from opfuse.passes.experts.fuse_routing import FuseRouting
 from opfuse.passes.experts.skip_sort import mark_skippable_sorts
 from opfuse.passes.lower.lower_to_launch import expect_target, lower_to_launch
+from opfuse.passes.scan.fuse_rows import FuseRows
 from opfuse.text.module import functions
 
 
@@ -31,6 +32,7 @@ class LowerToCuda(ModulePass):
             to_regions(function)
         DeriveBlockMasks().apply(ctx, op)
         FuseRouting().apply(ctx, op)
+        FuseRows().apply(ctx, op)
         for function in functions(op):
             mark_skippable_sorts(function)
         lower_to_launch(op, CUDA_KERNELS, self.target)

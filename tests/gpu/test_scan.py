@@ -283,3 +283,43 @@ def test_every_kernel_keeps_the_index_of_a_running_maximum(gpu, type, axis, reve
     x = np.floor(x * 4).astype(x.dtype) if x.dtype.kind != "i" else x
     assert len(kernels_of(trace(lambda ops, x: ops.cummax(x, axis=axis), x))) == 1
     gpu.check(lambda ops, x: ops.cummax(x, axis=axis, reverse=reverse), x)
+
+
+ROW_CHAINS = {
+    "softmax, cumsum": lambda ops, x, axis: ops.cumsum(ops.softmax(x, axis=axis), axis=axis, exclusive=True),
+    "cumsum, sum": lambda ops, x, axis: (
+        y := ops.cumsum(ops.abs(x), axis=axis),
+        ops.reduce(y, kind="sum", axes=[axis]),
+    ),
+    "max, cummin": lambda ops, x, axis: ops.cummin(
+        ops.sub(x, ops.reduce(x, kind="max", axes=[axis], keepdims=True)), axis=axis
+    ),
+    "sort, cummax": lambda ops, x, axis: (*(y := ops.sort(x, axis=axis)), *ops.cummax(y[1], axis=axis)),
+}
+
+
+@pytest.mark.parametrize("chain", ROW_CHAINS)
+@pytest.mark.parametrize(
+    "type, axis",
+    [
+        ("50x6xf32", 1),
+        ("30001x37xbf16", 1),
+        ("40x64x3xf64", 1),
+        ("3x8191xf32", 1),
+        ("700x3000xbf16", 1),
+        ("90000x8xf16", 1),
+    ],
+)
+def test_reductions_and_scans_of_the_same_rows(gpu, chain, type, axis):
+    x = random(type)
+    gpu.check(lambda ops, x: ROW_CHAINS[chain](ops, x, axis), np.round(x * 8).astype(x.dtype))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_tiny_scans_of_any_layout(gpu, seed):
+    pick = python_random.Random(seed)
+    length, inner = pick.choice([1, 2, 7, 32, 286, 1024]), pick.choice([1, 1, 2, 30])
+    outer, element = max(pick.choice([1, 30000, 120000]) // (length * inner), 1), pick.choice(["i32", "i64", "i8"])
+    x, reverse = laid_out(random(f"{outer}x{length}x{inner}x{element}"), pick.choice(LAYOUTS)), pick.random() < 0.5
+    gpu.check(cumsum(axis=1, exclusive=pick.random() < 0.5, reverse=reverse), x)
+    gpu.check(lambda ops, x: ops.cummin(x, axis=1, reverse=reverse), x)

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from opfuse.backends.cuda.kernels.scatter import family
-from tests.programs import random, trace
+from tests.programs import ELEMENT, random, trace
 
 
-@pytest.fixture(params=["direct", "wide_rows", "shared", "binned", "block_sorted", "binned_rows", "sorted", "atomic"])
+@pytest.fixture(
+    params=["direct", "wide_rows", "narrow_rows", "shared", "binned", "block_sorted", "binned_rows", "sorted", "atomic"]
+)
 def strategy(request, monkeypatch):
     """Makes one strategy the choice wherever it applies."""
     strategies = family._strategies
@@ -120,3 +122,48 @@ def test_elements_in_any_layout_after_other_work(run, strategy):
     at = indices_for((5, 7, 3), 9)
     run.check(lambda ops, x, *others: scatter("sum", 2)(ops, ops.neg(x), *others), x, at, updates)
     run.check(scatter("max", 2), x, at, updates)
+
+
+@pytest.mark.parametrize("kind, element", [("sum", "i32"), ("min", "i64")])
+@pytest.mark.parametrize("strategy", ["shared"], indirect=True)
+def test_slices_of_integers_meet_by_atomics(gpu, strategy, kind, element):
+    x, updates = random(f"2x37x3x{element}"), random(f"2x30001x3x{element}", 1)
+    gpu.check(scatter(kind, 1), x, indices_for(updates.shape, 37), updates)
+
+
+@pytest.mark.parametrize("length, columns", [(1, 64), (40, 1001), (500, 24)])
+@pytest.mark.parametrize("strategy", ["wide_rows"], indirect=True)
+def test_few_rows_of_a_donated_argument(gpu, strategy, length, columns):
+    x, updates = random(f"2x900x{columns}xi32"), random(f"2x{length}x{columns}xi32", 1)
+    at = indices_for((2, length, 1), 900)
+    gpu.check_text(trace(scatter("sum", 1), x, at, updates, donate=[0]), x, at, updates)
+
+
+@pytest.mark.parametrize("element", ["bf16", "f16"])
+@pytest.mark.parametrize("strategy", ["binned_rows"], indirect=True)
+def test_a_frequent_row_of_16_bits_is_rounded_once(gpu, strategy, element):
+    """Its block takes the updates in many rounds. Each adds less than half a unit in the last place."""
+    at, x = indices_for((200000, 1), 5000), np.full((5000, 8), 1024, ELEMENT[element].dtype)
+    updates = np.full((200000, 8), 2**-14, x.dtype) * (8 if element == "bf16" else 1)
+    updates[np.flatnonzero(at == 2500)[0], 0] = np.inf
+    total = gpu.check(scatter("sum", 0), x, at, updates.astype(x.dtype))
+    assert total[2500, :2].tolist() == [np.inf, 1072 if element == "bf16" else 1030]
+
+
+@pytest.mark.parametrize(
+    "batches, rows, length, columns, kind, element",
+    [
+        (1, 13888, 1069, 1, "sum", "f32"),
+        (3, 7, 300, 5, "prod", "i64"),
+        (1, 70001, 16384, 3, "sum", "i32"),
+        (200, 5000, 40, 1, "max", "bf16"),
+        (1, 900, 3000, 64, "sum", "f64"),
+        (2, 1, 1, 1, "min", "i1"),
+    ],
+)
+@pytest.mark.parametrize("strategy", ["narrow_rows"], indirect=True)
+def test_short_rows_that_a_block_lists(gpu, strategy, batches, rows, length, columns, kind, element):
+    x, updates = random(f"{columns}x{rows}x{batches}x{element}").T, random(f"{batches}x{length}x{columns}x{element}", 1)
+    at = indices_for((batches, length, 1), rows)
+    gpu.check(scatter(kind, 1), x, at, updates)
+    gpu.check(lambda ops, x, *others: scatter(kind, 1)(ops, ops.max(x, x), *others), x, at, updates)

@@ -68,7 +68,7 @@ class BodyWriter(RegionWriter):
     def _coordinate(self, axis: int) -> str:
         """Returns the point's coordinate. Reductions and scans reorder the axes, with the row's own last."""
         op, count = self.region.op, rank(self.region.op.results[0])
-        if not self.given and not isinstance(op, kernel.ReduceOp):
+        if not self.given and not isinstance(op, kernel.Reduction):
             return f"coordinate<{axis}>(at)"
         along = sorted(normalize_axes(op.option("axes", [op.option("axis")]), count))
         order = [*([other for other in range(count) if other not in along] or [-1]), *along]

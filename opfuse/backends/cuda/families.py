@@ -11,6 +11,7 @@ _DEFERRED: dict[type[kernel.KernelSpec], str] = {
     kernel.AttentionSpec: "attention.family:ATTENTION",
     kernel.BlockMaskSpec: "attention.block_mask:BLOCK_MASK",
     kernel.ScanSpec: "scan.family:SCAN",
+    kernel.RowsSpec: "scan.resident_rows:ROWS",
     kernel.SortSpec: "ranking.family:SORT",
     kernel.SampleSpec: "ranking.family:SAMPLE",
     kernel.CountingSortSpec: "routing.family:COUNTING_SORT",

@@ -12,6 +12,8 @@ from opfuse.dialects import opf
 from opfuse.dialects.sizes import Dim, count
 from opfuse.dialects.values import element, static_shape
 from opfuse.frontends.torch import elementwise, indexing
+from opfuse.frontends.torch.nodes import example
+from opfuse.frontends.torch.strides import memory_order
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Operand, Unsupported
 from opfuse.support.elements import I1, I32, I64, Element, Kind
@@ -96,6 +98,8 @@ def _histc(call: Call, x: SSAValue, bins: int = 100, min: float = 0, max: float 
     """Counts the elements in each of `bins` equal parts of [min, max]. Equal bounds stand for x's own range."""
     ops, of = call.ops, call.opmath_element if element(x).kind is Kind.FLOAT else I64
     whole = x.owner.x if isinstance(x.owner, opf.CastOp) and element(x).bits >= 32 else x
+    if (order := memory_order(example(call.node.args[0]))) != sorted(order):  # flattening then needs no copy
+        x, whole = (ops("transpose", each, perm=order) for each in (x, whole))
     if element(whole).kind is Kind.INTEGER and (min, max) == (0, bins - 1) and 1 < bins <= _MAX_EXACT_BINS:
         whole = x if element(x).kind is Kind.INTEGER else whole  # each integer has a bin of its own
         return call.promoted(_counts(call, [bins], ops.reshape(whole, [count(call.shape_of(0))]), 0))

@@ -15,7 +15,7 @@ func.func @main(%x: tensor<?x?xbf16>) -> tensor<?x?xbf16> {
 // BOXES-NOT: launch
 
 // RUN: opfuse-opt %s --emit plan --input x=100x64 | filecheck %s --check-prefix=TINY
-// TINY:     launch scan_cumsum_rows
+// TINY:     variant ResidentRows<OneScan
 // TINY-NOT: launch
 
 // A transposed input is not copied first.
@@ -39,5 +39,5 @@ func.func @maximum(%x: tensor<?x?xf32>) -> (tensor<?x?xf32>, tensor<?x?xi64>) {
 // RUN: opfuse-opt %s --emit plan --entry maximum --input x=8x3000 | filecheck %s --check-prefix=ONCE
 // RUN: opfuse-opt %s --emit plan --entry maximum --input x=4096x4096 | filecheck %s --check-prefix=ONCE
 // ONCE:      launch scan
-// ONCE-NEXT: variant {{.*}}Indexed<Body
+// ONCE-NEXT: variant {{.*(Indexed|OneScan)}}<Body
 // ONCE-NOT:  launch

@@ -11,8 +11,11 @@ func.func @main(%x: tensor<?x?xf32> {opf.donate}, %at: tensor<?x1xi64>, %y: tens
 
 // RUN: opfuse-opt %s --emit plan --input x=1000x1 --input at=4000x1 --input y=4000x1 | filecheck %s --check-prefix=SMALL
 // SMALL:     memory scratch=0
-// SMALL:     launch scatter_reduce_shared grid=1
+// SMALL:     launch scatter_reduce_narrow_rows
 // SMALL-NOT: launch
+
+// RUN: opfuse-opt %s --emit plan --input x=1000x1 --input at=400000x1 --input y=400000x1 | filecheck %s --check-prefix=HISTOGRAM
+// HISTOGRAM-COUNT-2: launch scatter_reduce_shared
 
 // RUN: opfuse-opt %s --emit plan --input x=1000000x1 --input at=8000000x1 --input y=8000000x1 | filecheck %s --check-prefix=MANY
 // MANY:     launch scatter_reduce_bins

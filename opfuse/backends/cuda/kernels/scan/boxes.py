@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from operator import mul
 from typing import Annotated
@@ -19,8 +20,8 @@ _RESIDENT = 4  # blocks on a multiprocessor
 _LEAST_BYTES = 16 << 10  # of a tile
 _MIN_CHAINED_STRIPS = 88  # with fewer, a chained scan leaves the GPU idle
 _SIBLINGS = 4  # that a thread of the tree's look-back awaits
-_PREFETCH_BYTES = 8 << 20  # how far ahead the inputs are prefetched into L2, if a tile is one run and looks back
-_BYTES_PER_CYCLE = 2400  # at which the first wave's tiles start loading
+_PREFETCH_BYTES = 6 << 20  # how far ahead the inputs are prefetched into L2, if the tiles look back
+_BYTES_PER_CYCLE, _LOOKING_BYTES_PER_CYCLE = 2400, 2000  # at which the first wave's tiles start loading
 _MAX_CONSTANT_PITCH = 640  # a larger one follows the sizes too closely to be a template argument
 _MAX_CONSTANT_ROWS = 8
 
@@ -32,6 +33,7 @@ class TileBuffer(Struct):
     pitches: Annotated[Sequence[int], "i64[AXES]"]
     pieces: Divisor  # of 16 bytes in a run, at most
     period: Divisor  # runs this far apart are aligned alike, and go to one thread
+    share: int = 0  # of the operand for each block, if the blocks go through it in order
 
 
 class BoxParams(Struct):
@@ -88,6 +90,8 @@ def _staging(domain: Domain, box: Box, number: int, staged: Staged, start: int) 
     jobs = least * pieces * math.prod(tile[axis] for axis in across if axis != down)
     period = min(least * max(THREADS // jobs, 1), tile[down]) if across else 1
     buffer = TileBuffer(start=start, pitches=staged.pitches, pieces=Divisor.of(pieces), period=Divisor.of(period))
+    if view.permuted([len(tile) - 1, *range(len(tile) - 1)]).is_contiguous:
+        buffer = replace(buffer, share=view.distinct_bytes // math.prod(box.grid(view.shape)) // ALIGNMENT * ALIGNMENT)
     return instance("Staging", True, run, down, is_aligned, staged.owner, is_shifted, pitch), buffer
 
 
@@ -152,7 +156,7 @@ def plan_boxes(scan: Scanning) -> None:
             chunks=ceil_div(tile[-1], chunk_rows),
             chunk_rows=chunk_rows,
             first_wave=wave if strips * tiles > wave else 0,
-            stagger=used // _BYTES_PER_CYCLE,
+            stagger=used // (_LOOKING_BYTES_PER_CYCLE if carry == "TREE" else _BYTES_PER_CYCLE),
             prefetch_distance=_PREFETCH_BYTES // used if carry == "TREE" else 0,
             statuses=nodes,
             tile_status=status,

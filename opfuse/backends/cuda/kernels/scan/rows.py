@@ -67,21 +67,6 @@ def plan_rows(scan: Scanning, loads: Sequence[Load]) -> None:
     scan.launch("tiles", modes, (threads // 32, per_thread, resident), rows * tiles, threads, params)
 
 
-def _scalar_lanes(scan: Scanning) -> tuple[int, int]:
-    """Returns the lanes that share a small scan's row, and how many points each takes at a time."""
-    length, is_dense = scan.domain.shape[-1], scan.domain.traffic_along(-1) >= scan.domain.traffic_along(-2)
-    share = ceil_div(math.prod(scan.domain.shape), 256 * scan.plan.device.multiprocessors)  # for a GPU just filled
-    lanes = min(power_of_two(ceil_div(length, min(share if is_dense else 4 * share, 8))), 32)
-    return lanes, min(ceil_div(length, lanes), 8)
-
-
-def plan_scalar_rows(scan: Scanning) -> None:
-    (lanes, per_thread), domain = _scalar_lanes(scan), scan.domain
-    params = ScanParams(domain=domain.params(1), rows=math.prod(domain.shape[:-1]))
-    blocks = ceil_div(params.rows * lanes, _ROW_THREADS)
-    scan.launch("rows", domain.access_modes(1), (lanes, per_thread), blocks, _ROW_THREADS, params)
-
-
 def _tile(rows: int, vectors: int, most: int, multiprocessors: int) -> tuple[int, int]:
     """Returns a tile's threads, and the vectors of each.
 

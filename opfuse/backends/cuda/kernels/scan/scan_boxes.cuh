@@ -181,11 +181,16 @@ struct ScanBoxes {
       for_each(p.buffers[I].pieces, p.buffers[I].period, locate, visit);
     }
 
-    // Only a lone run is prefetched: many short ones take longer to ask for than that saves.
-    DEV void prefetch() const {
-      if constexpr (IS_HOPPER && !ACROSS)
+    // Many short runs take longer to ask for than that saves. But if the blocks go through the operand in order, each
+    // can prefetch an equal share of it.
+    DEV void prefetch(u32 block) const {
+      if constexpr (IS_HOPPER && !ACROSS) {
         if (const int shift = misalignment(u64(global)), whole = shift + bytes & -PIECE; threadIdx.x == 0 && whole)
           bulk_prefetch(global - shift, whole);
+      } else if constexpr (IS_HOPPER) {
+        if (const i64 share = p.buffers[I].share; threadIdx.x == 0 && share)
+          bulk_prefetch(reinterpret_cast<u8*>(u64(p.operands.all[I].data) + share * block & -PIECE), u32(share));
+      }
     }
 
     // A run's last piece is copied whole, unless it may pass the tensor's end.
@@ -381,7 +386,7 @@ struct ScanBoxes {
     if (const u32 later = blockIdx.x + u32(p.prefetch_distance);
         p.prefetch_distance && later < gridDim.x && later >= p.first_wave) {
       const Tile ahead(p, later);
-      for_each_staged<0, INPUTS>([&](auto i) { Runs<i>(p, ahead).prefetch(); });
+      for_each_staged<0, INPUTS>([&](auto i) { Runs<i>(p, ahead).prefetch(later); });
     }
     if (CARRY != Carry::NONE && threadIdx.x == 0)
       shared.epoch = acquire_epoch(p.tile_status, CARRY == Carry::CHAIN ? u32(p.grid[LAST].size) : 1);

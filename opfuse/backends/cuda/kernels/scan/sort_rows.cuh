@@ -53,12 +53,57 @@ template <class T, bool DESCENDING, bool INDEXED> struct SortItem {
   }
 };
 
+// One thread's ITEMS of a row that LANES threads sort. Every comparison puts the lesser item first, so the padding
+// after LENGTH stays at the end. Threads of different warps exchange items through `place`, in shared memory.
+template <class Items, int LANES, int ITEMS, int LENGTH> struct BitonicRow {
+  using Item = typename Items::Type;
+  Item items[ITEMS];
+
+  static DEV u32 position(int i) { return threadIdx.x % LANES * ITEMS + i; }
+
+  template <class Place> DEV void store(const Place& place) const {
+#pragma unroll
+    for (int i = 0; i < least(ITEMS, LENGTH); ++i) place.store(position(i), items[i]);
+  }
+
+  // Compares each item with the one whose position differs in the bits MASK, of which TOP is the highest.
+  template <int MASK, int TOP, class Place> DEV void exchange(const Place& place) {
+    if constexpr (TOP < ITEMS) {
+#pragma unroll
+      for (int i = 0; i < ITEMS; ++i)
+        if (const Item a = items[i], b = items[i ^ MASK]; !(i & TOP) && (i ^ MASK) < LENGTH)
+          items[i] = Items::pick(a, b, true), items[i ^ MASK] = Items::pick(b, a, false);
+    } else {
+      constexpr bool IS_FAR = TOP / ITEMS >= 32;
+      Item others[ITEMS];
+      if constexpr (IS_FAR) store(place), __syncthreads();
+#pragma unroll
+      for (int i = 0; i < ITEMS; ++i) {
+        if constexpr (IS_FAR) others[i] = place.load(position(i) ^ MASK);
+        else others[i] = Items::from_lane(items[i ^ MASK % ITEMS], MASK / ITEMS);
+      }
+      if constexpr (IS_FAR) __syncthreads();
+#pragma unroll
+      for (int i = 0; i < ITEMS; ++i) items[i] = Items::pick(items[i], others[i], !(position(0) & TOP));
+    }
+  }
+
+  template <int HALF = 1, int DISTANCE = HALF, class Place> DEV void sort(const Place& place) {
+    if constexpr (HALF < LANES * ITEMS) {
+      exchange<DISTANCE == HALF ? 2 * HALF - 1 : DISTANCE, DISTANCE>(place);
+      if constexpr (DISTANCE > 1) sort<HALF, DISTANCE / 2>(place);
+      else sort<2 * HALF>(place);
+    }
+  }
+};
+
 // The domain is [outer, LENGTH, inner], where each of the two may be several axes. A tile is whole matrices
 // [LENGTH, inner], or a STRIP of one's columns. LANES threads sort a row, with ITEMS each.
 template <class Body, int AXES, int RANK, class Modes, class Index, int VECTORS, int LENGTH, int LANES, int ITEMS,
           bool STRIP, bool INDEXED>
 struct SortRowsInTiles {
-  static constexpr int THREADS = 256, BLOCKS_PER_SM = 3, WIDTH = Modes::WIDTH, HELD = least(VECTORS, 16 / least(WIDTH + 1, 4));
+  static constexpr int THREADS = 256, BLOCKS_PER_SM = 3, WIDTH = Modes::WIDTH;
+  static constexpr int HELD = least(VECTORS, WIDTH == 1 ? 8 : 4);
   using Points = PointVector<Body, AXES, RANK, Signed<Index>, Modes>;
   using T = typename Body::Sorted;
   using Items = SortItem<T, Body::DESCENDING, INDEXED>;
@@ -77,7 +122,7 @@ struct SortRowsInTiles {
 
   struct Tile {
     Index start;
-    int points;   // or of a strip, its columns
+    int points;  // or of a strip, its columns
 
     DEV Tile(const Params& p) {
       if constexpr (STRIP) {
@@ -117,47 +162,14 @@ struct SortRowsInTiles {
     }
   }
 
-  // One thread's share of a row. Every comparison puts the lesser item first, so the padding stays at the end.
+  // Where a row lies in shared memory. The length is 0 for a spare row.
   struct Row {
     Shared& shared;
-    u32 first, step, length;  // in shared memory; the length is 0 for a spare row
-    Item items[ITEMS];
+    u32 first, step, length;
 
-    static DEV u32 position(int i) { return threadIdx.x % LANES * ITEMS + i; }
     DEV Item load(u32 position) const { return position < length ? shared.at(first + position * step) : Items::last(); }
-
-    DEV void store() const {
-#pragma unroll
-      for (int i = 0; i < least(ITEMS, LENGTH); ++i)
-        if (position(i) < length) shared.at(first + position(i) * step) = items[i];
-    }
-
-    // Compares each item with the one whose position differs in the bits MASK, of which TOP is the highest.
-    template <int MASK, int TOP> DEV void exchange() {
-      if constexpr (TOP < ITEMS) {
-#pragma unroll
-        for (int i = 0; i < ITEMS; ++i)
-          if (const Item a = items[i], b = items[i ^ MASK]; !(i & TOP) && (i ^ MASK) < LENGTH)
-            items[i] = Items::pick(a, b, true), items[i ^ MASK] = Items::pick(b, a, false);
-      } else {
-        constexpr bool IS_FAR = TOP / ITEMS >= 32;
-        Item others[ITEMS];
-        if constexpr (IS_FAR) store(), __syncthreads();
-#pragma unroll
-        for (int i = 0; i < ITEMS; ++i)
-          others[i] = IS_FAR ? load(position(i) ^ MASK) : Items::from_lane(items[i ^ MASK % ITEMS], MASK / ITEMS);
-        if constexpr (IS_FAR) __syncthreads();
-#pragma unroll
-        for (int i = 0; i < ITEMS; ++i) items[i] = Items::pick(items[i], others[i], !(position(0) & TOP));
-      }
-    }
-
-    template <int HALF = 1, int DISTANCE = HALF> DEV void sort() {
-      if constexpr (HALF < LANES * ITEMS) {
-        exchange<DISTANCE == HALF ? 2 * HALF - 1 : DISTANCE, DISTANCE>();
-        if constexpr (DISTANCE > 1) sort<HALF, DISTANCE / 2>();
-        else sort<2 * HALF>();
-      }
+    DEV void store(u32 position, Item item) const {
+      if (position < length) shared.at(first + position * step) = item;
     }
   };
 
@@ -180,13 +192,14 @@ struct SortRowsInTiles {
       const u32 number = first + threadIdx.x / LANES, step = u32(p.columns.size);
       u32 matrix = number;
       const u32 column = divide(matrix, p.columns);
-      Row row{shared, matrix * LENGTH * step + column, step, number < u32(p.rows) ? LENGTH : 0u};
+      const Row row{shared, matrix * LENGTH * step + column, step, number < u32(p.rows) ? LENGTH : 0u};
       if (LANES == 1 && !row.length) break;
+      BitonicRow<Items, LANES, ITEMS, LENGTH> own;
 #pragma unroll
       for (int i = 0; i < ITEMS; ++i)
-        row.items[i] = i < LENGTH ? Items::at(row.load(Row::position(i)), Row::position(i)) : Items::last();
-      row.sort();
-      row.store();
+        own.items[i] = i < LENGTH ? Items::at(row.load(own.position(i)), own.position(i)) : Items::last();
+      own.sort(row);
+      own.store(row);
     }
     __syncthreads();
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div
@@ -94,5 +94,27 @@ def tree_nodes(tiles: int, threads: int, columns: int, slots: int = 8) -> int:
 
 def prefetch_distance(domain: Domain, blocks: int, tile_points: int) -> int:
     """Returns how many blocks ahead to prefetch, or 0 if the scan is too small to gain from it."""
-    distance = _PREFETCH_BYTES // max(view.element.bytes_for(tile_points) for view in domain.views)
+    sizes = [view.element.bytes_for(tile_points) for view in domain.views]
+    inputs = zip(domain.pointwise, domain.views, sizes, strict=True)
+    read = sum(
+        size
+        for number, view, size in inputs
+        if number < domain.inputs and view.distinct_bytes == view.element.bytes_for(view.count)
+    )
+    distance = _PREFETCH_BYTES // max(read, *sizes)
     return distance if blocks > 2 * distance else 0
+
+
+def untransposed(plan: Plan, domain: Domain) -> Domain:
+    """Returns the domain with a copy in place of each large input that is transposed with respect to the results."""
+    last = max((axis for axis, size in enumerate(domain.shape) if size > 1), default=0)
+
+    def copied(number: int, view: View | int) -> View | int:
+        if number >= domain.inputs or number not in domain.pointwise or isinstance(view, int):
+            return view
+        is_whole = view.distinct_bytes == view.element.bytes_for(view.count)
+        return plan.contiguous_copy(view) if is_whole and abs(view.strides[last]) > 1 and 1 in view.strides else view
+
+    if not is_large(plan, domain):
+        return domain
+    return replace(domain, operands=tuple(copied(*each) for each in enumerate(domain.operands)))

@@ -10,7 +10,6 @@ from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor
 from opfuse.backends.cuda.kernels.scatter.problem import Scatter
 from opfuse.backends.cuda.params import Operand, Struct
-from opfuse.support.elements import Kind
 
 _THREADS = 256
 
@@ -27,7 +26,7 @@ class AtomicScatterParams(Struct):
 
 def atomic_nanoseconds(scatter: Scatter) -> float:
     of, (_, length, columns) = scatter.x.element, scatter.updates.shape
-    is_native = of.kind is Kind.INTEGER and of.size >= 4
+    is_native = scatter.has_atomics
     is_in_any_order = is_native if scatter.kind == "sum" else scatter.kind != "prod" and of.size >= 2
     if not is_in_any_order or not scatter.has_short_offsets or not scatter.out.is_contiguous:
         return math.inf

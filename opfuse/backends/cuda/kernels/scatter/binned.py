@@ -10,7 +10,7 @@ from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor
 from opfuse.backends.cuda.kernels.scatter.problem import Scatter
-from opfuse.backends.cuda.kernels.scatter.shared import most_cells
+from opfuse.backends.cuda.kernels.scatter.shared import enough_cells, most_cells
 from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.support.elements import I16, I32
 
@@ -18,6 +18,7 @@ _HEADER = "kernels/scatter/binned.cuh"
 _GRANULE = 32  # neighbouring destinations that share a bin
 _SMALL_CHUNK, _LARGE_CHUNK = (256, 4), (512, 16)  # threads, and updates for each
 _BIN_UPDATES = 10  # for each thread
+_LEAST_CHUNKS = 32  # in a batch, for each warp of a bin's block to have one
 _SMALL_BELOW = 4096  # updates for each multiprocessor
 
 
@@ -45,6 +46,10 @@ def prime_from(least: int) -> int:
     return next(n for n in count(max(least, 1)) if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
 
 
+def prime_up_to(most: int) -> int:
+    return next(n for n in range(max(most, 1), 0, -1) if prime_from(n) == n)
+
+
 def _bins(plan: Plan, scatter: Scatter) -> tuple[int, int]:
     """Returns the bins in a batch, and the threads of each."""
     (batches, rows, columns), updates = scatter.out.shape, scatter.updates.count // scatter.out.shape[0]
@@ -52,19 +57,20 @@ def _bins(plan: Plan, scatter: Scatter) -> tuple[int, int]:
     # In several waves, two blocks to a multiprocessor overlap their phases. Too many bins leave each too short a list.
     threads = 512 if batches * large_bins > plan.device.multiprocessors and large_bins <= 1024 else 1024
     least = ceil_div(granules, most_cells(plan, scatter, threads) // _GRANULE)
-    wanted = max((plan.device.multiprocessors * 1024 // threads - 8) // batches, updates // (_BIN_UPDATES * threads))
-    return prime_from(max(least, min(wanted, granules, 1000))), threads
+    wanted = max(plan.device.multiprocessors * 1024 // threads // batches, updates // (_BIN_UPDATES * threads))
+    return max(prime_from(least), prime_up_to(min(wanted, granules, 1000))), threads
 
 
-def chunk_shape(plan: Plan, updates: int, bins: int) -> tuple[int, int, int]:
+def chunk_shape(plan: Plan, updates: View, bins: int) -> tuple[int, int, int]:
     """Returns the threads that group a chunk, the updates of each, and the most bins that they can count."""
-    is_small = updates < _SMALL_BELOW * plan.device.multiprocessors and bins < 1024
+    is_few = updates.count // updates.shape[0] < _LEAST_CHUNKS * math.prod(_LARGE_CHUNK) and bins < 128
+    is_small = is_few or (updates.count < _SMALL_BELOW * plan.device.multiprocessors and bins < 1024)
     return (*_SMALL_CHUNK, 1023) if is_small else (*_LARGE_CHUNK, 4351)
 
 
 def binned_nanoseconds(plan: Plan, scatter: Scatter) -> float:
     batches, (bins, _) = scatter.out.shape[0], _bins(plan, scatter)
-    threads, per_thread, most_bins = chunk_shape(plan, scatter.updates.count, bins)
+    threads, per_thread, most_bins = chunk_shape(plan, scatter.updates, bins)
     padded = batches * threads * per_thread * ceil_div(scatter.updates.count // batches, threads * per_thread)
     if not scatter.has_short_offsets or padded >= 2**31 or bins > most_bins:
         return math.inf
@@ -77,7 +83,7 @@ def plan_bins(plan: Plan, scatter: Scatter, bins: int, by_rows: bool) -> BinnedP
     """Plans the launch that groups the updates by bin: single elements, or the numbers of whole rows."""
     indices, updates = scatter.distinct_indices, scatter.updates.sliced(2, slice(1 if by_rows else None))
     (batches, length, columns), rows = updates.shape, scatter.out.shape[1]
-    threads, per_thread, most_bins = chunk_shape(plan, updates.count, bins)
+    threads, per_thread, most_bins = chunk_shape(plan, updates, bins)
     chunk, term, together = threads * per_thread, I32 if by_rows else updates.element.compute, min(columns, _GRANULE)
     chunks = ceil_div(length * columns, chunk)
     params = BinnedParams(
@@ -115,7 +121,8 @@ def plan_binned(plan: Plan, scatter: Scatter) -> None:
     if not scatter.x.sliced(0, slice(1)).is_contiguous:
         scatter = replace(scatter, x=plan.copy(scatter.x, scatter.out))
     batches, (bins, threads) = scatter.out.shape[0], _bins(plan, scatter)
-    params, cells = plan_bins(plan, scatter, bins, False), most_cells(plan, scatter, threads)
+    params = plan_bins(plan, scatter, bins, False)
+    cells = enough_cells(plan, scatter, threads, params.bin_cells)
     busy_warps = ceil_div(params.chunks, min(ceil_div(params.chunks, threads // 32), 32))
     per_lane = 1.2 * scatter.updates.count / (batches * bins * 32 * min(busy_warps, threads // 32))
     batch = next((each for each in (1, 2, 4, 8) if per_lane <= each), 8 if scatter.x.element.size == 8 else 12)

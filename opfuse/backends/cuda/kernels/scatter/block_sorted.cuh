@@ -13,8 +13,9 @@ struct BinnedRowsParams {
 };
 
 // An Item is the number of a row among the block's and, in its low bits, the number of an update.
-template <class Spec, class Index, class Item, int WIDTH, int THREADS_, bool BINNED> struct BlockSortedScatter {
-  static constexpr int THREADS = THREADS_, BLOCKS_PER_SM = 512 / THREADS, UNROLL = 8, RANKED = 192, SHARED_BYTES = 0;
+template <class Spec, class Index, class Item, int WIDTH, int THREADS_, int RESIDENT, int DEPTH, bool BINNED>
+struct BlockSortedScatter {
+  static constexpr int THREADS = THREADS_, BLOCKS_PER_SM = RESIDENT, UNROLL = 8, RANKED = 128, SHARED_BYTES = 0;
   using T = typename Spec::T;
   using Stored = Packed<T, WIDTH>;
 
@@ -26,6 +27,7 @@ template <class Spec, class Index, class Item, int WIDTH, int THREADS_, bool BIN
     const T* updates;
     const T* x;
     T* out;
+    T* residuals = nullptr;
 
     DEV i32 key(u32 i) const { return i32(items[i] >> u32(p.number_bits)); }
     DEV u32 source(u32 i) const { return u32(items[i]) & (1u << u32(p.number_bits)) - 1; }
@@ -33,6 +35,7 @@ template <class Spec, class Index, class Item, int WIDTH, int THREADS_, bool BIN
     DEV bool is_carried(i32) const { return false; }
     DEV const T* old(i32 key) const { return x + key * p.parts.size * p.out.strides[1]; }
     DEV T* target(i32 key) const { return out + key * p.parts.size * p.out.strides[1]; }
+    DEV T* residual(i32 key) const { return BINNED && residuals ? residuals + (target(key) - out) : nullptr; }
     template <class Totals> DEV void carry(i32, const Totals&) const {}
   };
 
@@ -76,6 +79,55 @@ template <class Spec, class Index, class Item, int WIDTH, int THREADS_, bool BIN
       for (int i = 0; i < UNROLL; ++i)
         if (first + i * groups < rows) store_whole(own.target(first + i * groups), vectors[i]);
     }
+  }
+
+  static DEV void start_residuals(const BlockSortedParams& p, Sorted& own, u32 part, u32 group, bool exists) {
+    u32 groups = THREADS, rows = u32(p.out.sizes[1] + p.parts.size) - 1 - part;
+    divide(groups, p.lanes), divide(rows, p.parts);
+    own.residuals = static_cast<T*>(p.residuals) + (own.out - static_cast<T*>(p.out.data));
+#pragma unroll 1
+    for (u32 row = exists && group < groups ? group : rows; row < rows; row += groups)
+      store_whole(own.residual(row), Stored{});
+  }
+
+  // Sorts a few items for each thread by their leading bits, and then ranks those that share them. Returns false, and
+  // changes nothing, if many do.
+  static DEV bool sort_in_buckets(const BlockSortedParams& p, Item* items, u32 count) {
+    constexpr int HELD = 4, CROWDED = 48;
+    __shared__ u32 starts[THREADS + 1], warp_counts[THREADS / 32];
+    if (count > HELD * THREADS) return false;
+    starts[threadIdx.x] = 0;
+    __syncthreads();
+    Item own[HELD];
+    u32 places[HELD];
+    bool is_crowded = false;
+    const auto for_each = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < HELD; ++i)
+        if (i * THREADS + threadIdx.x < count) visit(i);
+    };
+    const auto bucket = [&](int i) { return starts + u32(own[i] >> u32(p.bucket_shift)); };
+    for_each([&](int i) {
+      own[i] = items[i * THREADS + threadIdx.x];
+      is_crowded |= (places[i] = atomicAdd(bucket(i), 1u)) >= CROWDED;
+    });
+    if (__syncthreads_or(is_crowded)) return false;
+    const u32 size = starts[threadIdx.x], through = warp_prefix_sum(size), lane = threadIdx.x % 32;
+    if (lane == 31) warp_counts[threadIdx.x / 32] = through;
+    __syncthreads();
+    starts[threadIdx.x] = through - size + __reduce_add_sync(ALL_LANES, lane < threadIdx.x / 32 ? warp_counts[lane] : 0);
+    if (threadIdx.x == 0) starts[THREADS] = count;
+    __syncthreads();
+    for_each([&](int i) { items[*bucket(i) + places[i]] = own[i]; });
+    __syncthreads();
+    for_each([&](int i) {
+      places[i] = *bucket(i);
+      for (u32 other = places[i]; other < bucket(i)[1]; ++other) places[i] += items[other] < own[i];
+    });
+    __syncthreads();
+    for_each([&](int i) { items[places[i]] = own[i]; });
+    __syncthreads();
+    return true;
   }
 
   // A bitonic sort, in the form whose every comparison puts the lesser item first, so that it needs no padding.
@@ -145,9 +197,10 @@ template <class Spec, class Index, class Item, int WIDTH, int THREADS_, bool BIN
       const u32 found = count;
       if (BINNED && found > u32(p.capacity)) {
         together = u32(p.capacity) / u32(bins->chunk);
+        if (is_half<T> && p.residuals) start_residuals(p, own, part, group, exists);
       } else {
-        sort(items, found);
-        SegmentedReduction<Spec, T, WIDTH, THREADS, 6>::reduce(own, found, p.lanes, exists);
+        if (found <= RANKED || !sort_in_buckets(p, items, found)) sort(items, found);
+        SegmentedReduction<Spec, T, WIDTH, THREADS, DEPTH>::reduce(own, found, p.lanes, exists);
         if (!BINNED || (done += together) >= chunks) return;
         own.x = out;
       }

@@ -8,17 +8,19 @@ from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor
-from opfuse.backends.cuda.kernels.scatter.binned import BinnedParams, plan_bins, prime_from
+from opfuse.backends.cuda.kernels.scatter.binned import BinnedParams, plan_bins, prime_up_to
 from opfuse.backends.cuda.kernels.scatter.problem import Scatter
 from opfuse.backends.cuda.kernels.scatter.segments import row_lanes, vector_width
 from opfuse.backends.cuda.params import Operand, Struct
 
-_STATIC_BYTES = 20 << 10  # of shared memory, at most
+_STATIC_BYTES = 22 << 10  # of shared memory, at most
 _CHUNK = 32  # updates that a thread walks, on average
 _CAPACITY = 8192  # updates that a block has room to sort, at least
 _MAX_BINNED = 1 << 18  # updates; one block takes all those of a row, so a frequent row among more would hold it up
 _MAX_PREFETCHED = 4 << 20  # bytes of updates
 _MAX_BINS = 4000
+_NARROW_BYTES = 8  # of a vector that leaves registers for twice the threads
+_MAX_RESIDUAL_BYTES = 64 << 20
 _MAX_SMALL = 1 << 17  # elements of an x whose rows the blocks copy even if they are not whole sectors
 
 
@@ -27,10 +29,12 @@ class BlockSortedParams(Struct):
     indices: Annotated[Operand, "Operand<3>"]
     updates: Annotated[Operand, "Operand<3>"]
     out: Annotated[Operand, "Operand<3>"]
+    residuals: Annotated[View | None, "void*"]  # like `out`, for a 16-bit sum that may take several rounds
     parts: Divisor  # of the destination's rows
     strips: Divisor  # of its columns
     lanes: Divisor  # threads side by side in a row
     number_bits: int  # of an update's number
+    bucket_shift: int  # leaves of an item a number below that of the threads
     prefetches: int  # pieces of 64 bytes in the updates, or 0 for no prefetch
     capacity: int  # of shared memory, in items
 
@@ -48,22 +52,38 @@ class _Shape:
     strips: int
     item_bytes: int
     capacity: int
+    resident: int  # blocks on a multiprocessor
+    depth: int  # updates that a thread loads at once
 
 
 def _shape(plan: Plan, scatter: Scatter, is_binned: bool) -> _Shape:
     (batches, length, columns), rows = scatter.updates.shape, scatter.out.shape[1]
-    vectors = columns // vector_width(scatter.updates, scatter.out)
-    threads, lanes = 256 if length <= 2048 or is_binned else 512, row_lanes(vectors)
+    vectors = columns // (width := vector_width(scatter.updates, scatter.out))
+    threads, lanes = 256 if length <= 2048 or is_binned else 512, row_lanes(vectors, scatter.x.element.bytes_for(width))
     strips, groups = ceil_div(vectors, lanes), threads // lanes
-    one_wave = max(plan.device.multiprocessors * 512 // threads // (batches * strips), 1)
+    is_narrow = scatter.x.element.bytes_for(width) <= _NARROW_BYTES and width <= 4
+    resident, depth = (1024 if is_narrow else 512) // threads, 4 if is_narrow or threads > 256 else 6
+    one_wave = max(plan.device.multiprocessors * resident // (batches * strips), 1)
     chunk = _CHUNK if is_binned else max(_CHUNK, length // threads)  # so that reading the indices is the lesser work
     work = max(length, rows // 4 * bool(scatter.copied_bytes))  # in updates: a row costs less to copy
     waves = ceil_div(work, min(groups * chunk, _CAPACITY // 8) * one_wave)
     parts = min(waves * one_wave, ceil_div(work, min(groups, 16)), rows)
-    parts = next(n for n in range(min(parts, _MAX_BINS) if is_binned else parts, 0, -1) if prime_from(n) == n)
+    parts = prime_up_to(min(parts, _MAX_BINS) if is_binned else parts)
     item_bytes = 4 if power_of_two(length) * ceil_div(rows, parts) <= 2**32 else 8
     capacity = _CAPACITY if is_binned else max(power_of_two(length), _CAPACITY)  # one block may get all
-    return _Shape(threads, lanes, parts, strips, item_bytes, capacity)
+    return _Shape(threads, lanes, parts, strips, item_bytes, capacity, resident, depth)
+
+
+def _rounds_between(scatter: Scatter, shape: _Shape) -> bool:
+    """Returns whether a block may take its updates in several rounds, after each of which it rounds its results."""
+    is_rounded = scatter.x.element.compute != scatter.x.element and scatter.kind in ("sum", "prod")
+    return is_rounded and scatter.sizes[1] > shape.capacity
+
+
+def _suits_residuals(scatter: Scatter) -> bool:
+    """Returns whether a 16-bit scatter may keep what each round loses. On long rows, a frequent one costs too much."""
+    x = scatter.out
+    return scatter.kind == "sum" and x.element.bytes_for(x.shape[2]) <= 128 and x.distinct_bytes <= _MAX_RESIDUAL_BYTES
 
 
 def block_sorted_nanoseconds(plan: Plan, scatter: Scatter, is_binned: bool) -> float:
@@ -71,13 +91,13 @@ def block_sorted_nanoseconds(plan: Plan, scatter: Scatter, is_binned: bool) -> f
     fits = shape.capacity * shape.item_bytes + _STATIC_BYTES <= plan.device.shared_bytes and rows < 2**30
     if not fits or scatter.distinct_indices.shape[2] > 1:
         return math.inf
-    rounds_sums = scatter.x.element.compute != scatter.x.element and scatter.kind in ("sum", "prod")  # between rounds
-    if is_binned and (rounds_sums or length > _MAX_BINNED or rows > shape.parts << 16 or not scatter.has_short_offsets):
+    is_too_many = length > _MAX_BINNED or rows > shape.parts << 16 or not scatter.has_short_offsets
+    if is_binned and (is_too_many or (_rounds_between(scatter, shape) and not _suits_residuals(scatter))):
         return math.inf
-    waves = ceil_div(batches * shape.parts * shape.strips * shape.threads, 512 * plan.device.multiprocessors)
+    waves = ceil_div(batches * shape.parts * shape.strips, shape.resident * plan.device.multiprocessors)
     vectors = scatter.updates.count / vector_width(scatter.updates, scatter.out)
     finding = 2000 + 1400 * waves if is_binned else 0.38 * waves * length
-    sorting = (0.06 if is_binned else 0.036) * batches * length * shape.strips
+    sorting = (0.045 if is_binned else 0.036) * batches * length * shape.strips
     reading = max(0.0078 * vectors * (not is_binned), scatter.updates.count * scatter.x.element.size / 2900)
     return 2500 + 1300 * waves + finding + sorting + reading + scatter.copied_bytes / 1400
 
@@ -90,6 +110,9 @@ def plan_block_sorted(plan: Plan, scatter: Scatter, is_binned: bool) -> None:
         x = plan.copy(x, scatter.out)
     bins = plan_bins(plan, scatter, shape.parts, True) if is_binned else None
     is_prefetched = scatter.updates.is_contiguous and scatter.updates.distinct_bytes <= _MAX_PREFETCHED
+    number_bits, key_bits = (
+        (size - 1).bit_length() for size in (scatter.sizes[1], ceil_div(scatter.rows, shape.parts))
+    )
     params = BlockSortedParams(
         x=x,
         indices=Operand.of(indices, 3),
@@ -98,7 +121,9 @@ def plan_block_sorted(plan: Plan, scatter: Scatter, is_binned: bool) -> None:
         parts=Divisor.of(shape.parts),
         strips=Divisor.of(shape.strips),
         lanes=Divisor.of(shape.lanes),
-        number_bits=(scatter.updates.shape[1] - 1).bit_length(),
+        number_bits=number_bits,
+        bucket_shift=max(number_bits + key_bits - (shape.threads - 1).bit_length(), 0),
+        residuals=plan.allocate(x.shape, x.element) if _rounds_between(scatter, shape) else None,
         capacity=shape.capacity,
         prefetches=scatter.updates.distinct_bytes // 64 * is_prefetched,
     )
@@ -107,7 +132,15 @@ def plan_block_sorted(plan: Plan, scatter: Scatter, is_binned: bool) -> None:
         "kernels/scatter/block_sorted.cuh",
         scatter.source,
         instance(
-            "BlockSortedScatter", "Spec", indices.element, f"u{8 * shape.item_bytes}", width, shape.threads, is_binned
+            "BlockSortedScatter",
+            "Spec",
+            indices.element,
+            f"u{8 * shape.item_bytes}",
+            width,
+            shape.threads,
+            shape.resident,
+            shape.depth,
+            is_binned,
         ),
         blocks=x.shape[0] * shape.parts * shape.strips,
         threads=shape.threads,

@@ -14,6 +14,7 @@ from opfuse.backends.cuda.kernels.scatter.atomic import atomic_nanoseconds, plan
 from opfuse.backends.cuda.kernels.scatter.binned import binned_nanoseconds, plan_binned
 from opfuse.backends.cuda.kernels.scatter.block_sorted import block_sorted_nanoseconds, plan_block_sorted
 from opfuse.backends.cuda.kernels.scatter.direct import direct_nanoseconds, plan_direct
+from opfuse.backends.cuda.kernels.scatter.narrow_rows import narrow_rows_nanoseconds, plan_narrow_rows
 from opfuse.backends.cuda.kernels.scatter.problem import Scatter
 from opfuse.backends.cuda.kernels.scatter.shared import best_shared_tiling, plan_in_shared
 from opfuse.backends.cuda.kernels.scatter.sorted import plan_sorted, sorted_nanoseconds
@@ -23,6 +24,7 @@ from opfuse.dialects.values import element
 
 _Strategy = Callable[[Plan, Scatter], None]
 _IN_ANY_LAYOUT = ("direct", "wide_rows")
+_SKEW = 1.1  # against strategies in which one block takes all of a frequent row, so that a near tie goes to the others
 _COPY_NANOSECONDS, _COPIED_PER_NANOSECOND = 1100, 1500  # of a launch, and in bytes
 
 
@@ -41,9 +43,13 @@ def _strategies(plan: Plan, scatter: Scatter) -> dict[str, tuple[float, _Strateg
 
     found: dict[str, tuple[float, _Strategy]] = {}
     found["sorted"] = sorted_nanoseconds(flat), plan_sorted
+    found["narrow_rows"] = narrow_rows_nanoseconds(plan, flat), plan_narrow_rows
     found["atomic"] = atomic_nanoseconds(flat), plan_atomic
     for name, is_binned in (("block_sorted", False), ("binned_rows", True)):
-        found[name] = block_sorted_nanoseconds(plan, flat, is_binned), partial(plan_block_sorted, is_binned=is_binned)
+        found[name] = (
+            _SKEW * block_sorted_nanoseconds(plan, flat, is_binned),
+            partial(plan_block_sorted, is_binned=is_binned),
+        )
     if flat.has_accumulator:
         nanoseconds, tiling = best_shared_tiling(plan, flat)
         found["shared"] = nanoseconds, partial(plan_in_shared, tiling=tiling)

@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 
 from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.views import View
+from opfuse.backends.cuda.kernels.scatter.segments import vector_width
 from opfuse.support.elements import Kind
+
+_MIN_ALIGNED, _MIN_ALIGNED_COLUMNS = 1 << 20, 16  # of updates that are worth a copy, to load them in vectors
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Scatter:
         return self.indices is not None and not any(self.indices.strides[self.axis + 1 :])
 
     def flattened(self, plan: Plan) -> "Scatter":
-        """Returns the scatter with three axes. That copies an operand whose strides do not allow it."""
+        """Returns the scatter with three axes. That copies an operand whose strides do not allow it, or wide loads."""
         assert self.indices is not None
         batches, _, columns = self.sizes
         x = self.x if self.x.reshaped([batches, self.rows, columns]) else plan.copy(self.x, self.out)
@@ -48,6 +51,9 @@ class Scatter:
             plan.reshape(view, [batches, view.shape[self.axis], columns])
             for view in (x, self.indices, self.updates, self.out)
         )
+        is_narrow = self.moves_rows and 4 * vector_width(updates, out) <= vector_width(out, out)
+        if is_narrow and columns >= _MIN_ALIGNED_COLUMNS and updates.count >= _MIN_ALIGNED:
+            updates = plan.contiguous_copy(updates)
         return replace(self, x=x, indices=indices, updates=updates, out=out, axis=1)
 
     def loads_early(self, plan: Plan) -> bool:
@@ -59,6 +65,11 @@ class Scatter:
         """Whether accumulators.cuh can combine the terms in any order. f64 is too wide for a fixed-point sum."""
         of = self.x.element
         return self.kind != "prod" and (self.kind != "sum" or of.kind is not Kind.FLOAT or of.bits <= 32)
+
+    @property
+    def has_atomics(self) -> bool:
+        """Whether one atomic instruction combines a term, with the same outcome in any order."""
+        return self.kind != "prod" and self.x.element.kind is Kind.INTEGER and self.x.element.size >= 4
 
     @property
     def passes(self) -> int:

@@ -3,7 +3,7 @@
 from opfuse.backends.base.plan import ceil_div
 from opfuse.backends.base.views import ALIGNMENT, View
 
-_MAX_LANES = 32
+_STRIP_BYTES, _MAX_LANES = 512, 128
 
 
 def vector_width(updates: View, out: View) -> int:
@@ -16,6 +16,6 @@ def vector_width(updates: View, out: View) -> int:
     return width
 
 
-def row_lanes(vectors: int) -> int:
+def row_lanes(vectors: int, vector_bytes: int) -> int:
     """Returns how many threads lie side by side in a row of this many vectors."""
-    return ceil_div(vectors, ceil_div(vectors, _MAX_LANES))
+    return ceil_div(vectors, ceil_div(vectors, min(_STRIP_BYTES // vector_bytes, _MAX_LANES)))

@@ -4,6 +4,7 @@
 #include "device/point.cuh"
 #include "device/shared_tiles.cuh"
 #include "kernels/scatter/accumulators.cuh"
+#include "kernels/scatter/atomic.cuh"
 
 struct SharedScatterParams {
 #include "kernels/scatter/shared.py:SharedScatterParams"
@@ -64,9 +65,9 @@ template <class Update, class Index, class Offset, int THREADS, bool LINE> struc
 
 // Each block accumulates its tile in shared memory, and combines that with x. If the updates have several slices, it
 // has no x, and stores partial results for another launch, whose updates they are. A tile is CONTIGUOUS if it is one
-// run of addresses, the same in x and `out`.
+// run of addresses, the same in x and `out`. Slices of integers instead meet in `out`, by ATOMIC operations.
 template <class Spec, class Update, class Index, class Offset, class Out, int THREADS_, int CELLS, int BATCH, bool LINE,
-          bool CONTIGUOUS>
+          bool CONTIGUOUS, bool ATOMIC>
 struct SharedScatter {
   static constexpr int THREADS = THREADS_, BLOCKS_PER_SM = 1024 / THREADS;
   using T = typename Spec::T;
@@ -94,7 +95,15 @@ struct SharedScatter {
     cells.template accumulate<BATCH>(int(p.bits), updates);
     if (p.loads_early) wait_for_previous_kernel();
 
-    if constexpr (CONTIGUOUS) {
+    if constexpr (ATOMIC) {
+#pragma unroll 1
+      for (u32 cell = threadIdx.x; cell < count; cell += THREADS) {
+        u32 at[3];
+        unravel<0, 3>(cell, p.cells, at);
+        if (const T total = cells.result(cell, 0); total != Spec::Fold::template identity<T>())
+          AtomicScatter<Spec, Index, 1>::combine(out + offset_in<Offset>(p.out, at), total);
+      }
+    } else if constexpr (CONTIGUOUS) {
       const auto locate = [&](int cell, const T*& source, Out*& target) {
         return source = x + cell, target = out + cell, true;
       };

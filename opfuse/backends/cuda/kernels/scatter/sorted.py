@@ -88,7 +88,7 @@ def plan_sorted(plan: Plan, scatter: Scatter) -> None:
         for view in (scatter.updates, scatter.out)
     )
     width = vector_width(updates, out)
-    lanes = row_lanes(columns // width)
+    lanes = row_lanes(columns // width, ALIGNMENT)
     groups, strips = _SEGMENT_THREADS // lanes, ceil_div(columns // width, lanes)
     while True:
         length = updates.shape[1]

@@ -7,9 +7,10 @@
 
 // The operands have RANK axes, and the indices pick along AXIS. SPLIT warps share a strip, each with PER_LANE indices
 // to a lane. LANES lanes lie side by side, with VECTORS each; the groups of them take the updates in turn.
-// An operand that is not ALIGNED is read an element at a time.
+// An operand that is not ALIGNED is read an element at a time. In place and with few updates, there is a warp for
+// each update instead, BY_UPDATE, and the first of a row's does the work.
 template <class Spec, class Index, int RANK, int AXIS, int WIDTH, int VECTORS, int DEPTH, int LANES, int SPLIT,
-          int PER_LANE, bool X_ALIGNED, bool UPDATES_ALIGNED>
+          int PER_LANE, bool X_ALIGNED, bool UPDATES_ALIGNED, bool BY_UPDATE>
 struct WideRowsScatter {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 2, WARPS = THREADS / 32, GROUPS = 32 / LANES;
   using T = typename Spec::T;
@@ -28,11 +29,13 @@ struct WideRowsScatter {
   }
 
   // Lists the updates of the row among this warp's share of the indices, and returns their count.
-  static DEV u32 find(const Params& p, const u32 (&corner)[RANK], u32 part, u16* list) {
+  // BY_UPDATE, `corner` has the number of an update along AXIS, and gets its row.
+  static DEV u32 find(const Params& p, u32 (&corner)[RANK], u32 part, u16* list) {
     const Index* indices = static_cast<const Index*>(p.indices.data);
 #pragma unroll
     for (int axis = 0; axis < AXIS; ++axis) indices += i32(corner[axis]) * i32(p.indices.strides[axis]);
     const u32 lane = threadIdx.x % 32, first = part * PER_LANE * 32 + lane;
+    const i64 row = BY_UPDATE ? i64(indices[i32(corner[AXIS]) * i32(p.indices.strides[AXIS])]) : corner[AXIS];
     i64 rows[PER_LANE];
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i)
@@ -40,12 +43,13 @@ struct WideRowsScatter {
     u32 count = 0;
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) {
-      const u32 found = __ballot_sync(ALL_LANES, rows[i] == i64(corner[AXIS]));
+      const u32 found = __ballot_sync(ALL_LANES, rows[i] == row);
       if (found >> lane & 1) list[count + __popc(found & (1u << lane) - 1)] = u16(first + 32 * i);
       count += __popc(found);
     }
     __syncwarp();
-    return count;
+    if (BY_UPDATE && (u64(row) >= u64(p.out.sizes[AXIS]) || list[0] != corner[AXIS])) return 0;
+    return corner[AXIS] = u32(row), count;
   }
 
   static DEV void run(const Params& p) {
@@ -58,6 +62,8 @@ struct WideRowsScatter {
     const u32 strip = divide(row, p.strips);
     unravel<0, AXIS + 1>(row, p.sizes, at);
 
+    const u32 own = at[AXIS];
+    if (BY_UPDATE) at[AXIS] = 0;
     bool exists[VECTORS], stores[VECTORS];
     i32 sources[VECTORS], olds[VECTORS], targets[VECTORS];
 #pragma unroll
@@ -79,8 +85,11 @@ struct WideRowsScatter {
     const bool is_old_last = p.loads_early || (SPLIT == 1 && p.in_place);
     if (!p.loads_early) wait_for_previous_kernel();
     if (!is_old_last) load_old();
+    at[AXIS] = own;
     const u32 count = find(p, at, part, lists[warp]);
     if (SPLIT == 1 && p.in_place && !count) return wait_for_previous_kernel();
+#pragma unroll
+    for (int v = 0; v < VECTORS * BY_UPDATE; ++v) olds[v] = targets[v] += i32(at[AXIS]) * i32(p.out.strides[AXIS]);
 
     C totals[VECTORS][WIDTH];
 #pragma unroll

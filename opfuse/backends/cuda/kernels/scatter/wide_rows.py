@@ -14,6 +14,7 @@ from opfuse.backends.cuda.params import Operand, Struct
 
 _WARPS = 8
 _MAX_PER_LANE = 16  # indices
+_MAX_SERIAL = 256  # vectors that a thread loads if one row takes all the updates
 _RESIDENT_WARPS = 24  # on a multiprocessor
 _LARGE_BYTES = 4 << 20  # of an operand that is worth a copy to align it
 
@@ -23,7 +24,7 @@ class WideRowsParams(Struct):
     indices: Annotated[Operand, "Operand<RANK>"]
     updates: Annotated[Operand, "Operand<RANK>"]
     out: Annotated[Operand, "Operand<RANK>"]
-    sizes: Annotated[Sequence[Divisor], "Divisor[RANK]"]  # of `out`
+    sizes: Annotated[Sequence[Divisor], "Divisor[RANK]"]  # of `out`, or of the updates
     columns: int
     strips: Divisor  # in a row
     all_strips: int
@@ -39,26 +40,42 @@ class _Shape:
     split: int
     strips: int
     warps: int
+    by_update: bool
 
 
 def _is_aligned(view: View, width: int) -> bool:
     return width == 1 or view.has_aligned_rows(view.element.bytes_for(width))
 
 
-def _shape(plan: Plan, scatter: Scatter) -> _Shape:
-    (batches, length, columns), out, wave = scatter.sizes, scatter.out, _RESIDENT_WARPS * plan.device.multiprocessors
-    rows = batches * scatter.rows
+def _width(out: View) -> int:
     width = math.gcd(min(ALIGNMENT // out.element.size, 8), out.shape[-1])
     while not _is_aligned(out, width):
         width //= 2
+    return width
+
+
+def _copies_first(scatter: Scatter) -> bool:
+    """Returns whether x is large, is mostly left alone, and gets too little of each warp for a fast copy."""
+    x, width = scatter.x, _width(scatter.out)
+    is_narrow = not _is_aligned(x, width) or x.element.bytes_for(width) < 4 or abs(x.strides[-1]) > 1
+    is_narrow |= scatter.sizes[1] > _MAX_SERIAL // 4
+    return x != scatter.out and x.distinct_bytes >= _LARGE_BYTES and scatter.sizes[1] < scatter.rows and is_narrow
+
+
+def _shape(plan: Plan, scatter: Scatter) -> _Shape:
+    (batches, length, columns), out, wave = scatter.sizes, scatter.out, _RESIDENT_WARPS * plan.device.multiprocessors
+    is_in_place = scatter.x == out or _copies_first(scatter)
+    by_update = is_in_place and length < scatter.rows and length <= _MAX_SERIAL
+    rows, width = batches * (length if by_update else scatter.rows), _width(out)
     lanes = min(power_of_two(columns // width), 32)
     most = min(32 // width // (2 if out.element.size == 8 else 1), 8, max(4 * scatter.rows // length, 8 // width))
+    most = min(most, max(_MAX_SERIAL // length, 4 // width, 1))
     vectors = min(max(rows * ceil_div(columns, lanes * width) // wave, 1), most, ceil_div(columns, lanes * width))
     vectors = power_of_two(vectors + 1) // 2
     strips = ceil_div(columns, vectors * lanes * width)
     spare = min(power_of_two(wave // (rows * strips) + 1) // 2, power_of_two(ceil_div(length, 64)))
-    split = min(max(spare, power_of_two(ceil_div(length, 16 * _MAX_PER_LANE))), _WARPS)
-    return _Shape(width, vectors, lanes, split, strips, rows * strips * split)
+    split = 1 if by_update else min(max(spare, power_of_two(ceil_div(length, _MAX_SERIAL))), _WARPS)
+    return _Shape(width, vectors, lanes, split, strips, rows * strips * split, by_update)
 
 
 def wide_rows_nanoseconds(plan: Plan, scatter: Scatter) -> float:
@@ -68,28 +85,27 @@ def wide_rows_nanoseconds(plan: Plan, scatter: Scatter) -> float:
     shape = _shape(plan, scatter)
     waves = shape.warps / (_RESIDENT_WARPS * plan.device.multiprocessors)
     trips = length / scatter.rows / (shape.split * 32 // shape.lanes * 8 // shape.vectors)
-    touched = scatter.copied_bytes or min(scatter.updates.count, scatter.out.count) * size
+    copied = scatter.copied_bytes * _copies_first(scatter)
+    touched = scatter.copied_bytes - copied or min(scatter.updates.count, scatter.out.count) * size
     moving = (2 * touched + scatter.updates.count * size) / 3200
-    waiting = max(waves, 1) * 450 * max(trips - 1, 0)
+    waiting, start = max(waves, 1) * 450 * max(trips - 1, 0), 1100 + copied / 1700
     if shape.split == 1:
-        return 1100 + max(moving, waves * (900 + 1.5 * length) + waiting)
-    return 1100 + moving + waiting + waves * (950 + 190 * shape.width * shape.vectors)
+        return start + max(moving, waves * (900 + 1.5 * length) + waiting)
+    return start + moving + waiting + waves * (950 + 190 * shape.width * shape.vectors)
 
 
 def plan_wide_rows(plan: Plan, scatter: Scatter) -> None:
+    if _copies_first(scatter):
+        scatter = replace(scatter, x=plan.copy(scatter.x, scatter.out))
     assert scatter.indices is not None
-    shape, (_, length, columns), x = _shape(plan, scatter), scatter.sizes, scatter.x
-    if x != scatter.out and x.distinct_bytes >= _LARGE_BYTES and length < scatter.rows:
-        is_narrow = not _is_aligned(x, shape.width) or x.element.bytes_for(shape.width) < 4
-        scatter = replace(scatter, x=plan.copy(x, scatter.out)) if is_narrow or abs(x.strides[-1]) > 1 else scatter
-    assert scatter.indices is not None
-    rank, per_lane = len(scatter.out.shape), power_of_two(ceil_div(length, 32 * shape.split))
+    shape, (_, length, columns), sizes = _shape(plan, scatter), scatter.sizes, scatter.out.shape
+    rank, per_lane = len(sizes), power_of_two(ceil_div(length, 32 * shape.split))
     x_at, indices, updates, out = (
         Operand.of(view, rank) for view in (scatter.x, scatter.indices, scatter.updates, scatter.out)
     )
-    depth = min(8 // shape.vectors, power_of_two(ceil_div(4 * length, scatter.rows)))
+    depth = min(8 // shape.vectors, power_of_two(max(ceil_div(4 * length, scatter.rows), length // 16)))
     threads = (shape.width, shape.vectors, depth, shape.lanes, shape.split, per_lane)
-    aligned = (_is_aligned(view, shape.width) for view in (scatter.x, scatter.updates))
+    aligned = (*(_is_aligned(view, shape.width) for view in (scatter.x, scatter.updates)), shape.by_update)
     plan.launch(
         f"{scatter.name}_wide_rows",
         "kernels/scatter/wide_rows.cuh",
@@ -102,7 +118,7 @@ def plan_wide_rows(plan: Plan, scatter: Scatter) -> None:
             indices=indices,
             updates=updates,
             out=out,
-            sizes=[*map(Divisor.of, scatter.out.shape)],
+            sizes=[*map(Divisor.of, scatter.updates.shape if shape.by_update else sizes)],
             columns=columns,
             strips=Divisor.of(shape.strips),
             all_strips=shape.warps // shape.split,
