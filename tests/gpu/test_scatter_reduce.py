@@ -9,9 +9,7 @@ from opfuse.backends.cuda.kernels.scatter import family
 from tests.programs import ELEMENT, random, trace
 
 
-@pytest.fixture(
-    params=["direct", "wide_rows", "narrow_rows", "shared", "binned", "block_sorted", "binned_rows", "sorted", "atomic"]
-)
+@pytest.fixture(params=["direct", "wide_rows", "shared", "binned", "block_sorted", "binned_rows", "sorted", "atomic"])
 def strategy(request, monkeypatch):
     """Makes one strategy the choice wherever it applies."""
     strategies = family._strategies
@@ -148,22 +146,3 @@ def test_a_frequent_row_of_16_bits_is_rounded_once(gpu, strategy, element):
     updates[np.flatnonzero(at == 2500)[0], 0] = np.inf
     total = gpu.check(scatter("sum", 0), x, at, updates.astype(x.dtype))
     assert total[2500, :2].tolist() == [np.inf, 1072 if element == "bf16" else 1030]
-
-
-@pytest.mark.parametrize(
-    "batches, rows, length, columns, kind, element",
-    [
-        (1, 13888, 1069, 1, "sum", "f32"),
-        (3, 7, 300, 5, "prod", "i64"),
-        (1, 70001, 16384, 3, "sum", "i32"),
-        (200, 5000, 40, 1, "max", "bf16"),
-        (1, 900, 3000, 64, "sum", "f64"),
-        (2, 1, 1, 1, "min", "i1"),
-    ],
-)
-@pytest.mark.parametrize("strategy", ["narrow_rows"], indirect=True)
-def test_short_rows_that_a_block_lists(gpu, strategy, batches, rows, length, columns, kind, element):
-    x, updates = random(f"{columns}x{rows}x{batches}x{element}").T, random(f"{batches}x{length}x{columns}x{element}", 1)
-    at = indices_for((batches, length, 1), rows)
-    gpu.check(scatter(kind, 1), x, at, updates)
-    gpu.check(lambda ops, x, *others: scatter(kind, 1)(ops, ops.max(x, x), *others), x, at, updates)

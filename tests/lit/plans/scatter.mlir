@@ -11,7 +11,7 @@ func.func @main(%x: tensor<?x?xf32> {opf.donate}, %at: tensor<?x1xi64>, %y: tens
 
 // RUN: opfuse-opt %s --emit plan --input x=1000x1 --input at=4000x1 --input y=4000x1 | filecheck %s --check-prefix=SMALL
 // SMALL:     memory scratch=0
-// SMALL:     launch scatter_reduce_narrow_rows
+// SMALL:     launch scatter_reduce_shared
 // SMALL-NOT: launch
 
 // RUN: opfuse-opt %s --emit plan --input x=1000x1 --input at=400000x1 --input y=400000x1 | filecheck %s --check-prefix=HISTOGRAM

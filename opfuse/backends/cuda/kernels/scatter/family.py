@@ -14,7 +14,6 @@ from opfuse.backends.cuda.kernels.scatter.atomic import atomic_nanoseconds, plan
 from opfuse.backends.cuda.kernels.scatter.binned import binned_nanoseconds, plan_binned
 from opfuse.backends.cuda.kernels.scatter.block_sorted import block_sorted_nanoseconds, plan_block_sorted
 from opfuse.backends.cuda.kernels.scatter.direct import direct_nanoseconds, plan_direct
-from opfuse.backends.cuda.kernels.scatter.narrow_rows import narrow_rows_nanoseconds, plan_narrow_rows
 from opfuse.backends.cuda.kernels.scatter.problem import Scatter
 from opfuse.backends.cuda.kernels.scatter.shared import best_shared_tiling, plan_in_shared
 from opfuse.backends.cuda.kernels.scatter.sorted import plan_sorted, sorted_nanoseconds
@@ -43,7 +42,6 @@ def _strategies(plan: Plan, scatter: Scatter) -> dict[str, tuple[float, _Strateg
 
     found: dict[str, tuple[float, _Strategy]] = {}
     found["sorted"] = sorted_nanoseconds(flat), plan_sorted
-    found["narrow_rows"] = narrow_rows_nanoseconds(plan, flat), plan_narrow_rows
     found["atomic"] = atomic_nanoseconds(flat), plan_atomic
     for name, is_binned in (("block_sorted", False), ("binned_rows", True)):
         found[name] = (
