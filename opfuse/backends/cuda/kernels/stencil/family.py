@@ -22,7 +22,6 @@ _TILE_BYTES = 128  # of accumulators in a thread
 _TILES_PER_MULTIPROCESSOR = 256  # tiles shrink until there are this many
 _MAX_ROWS = 8  # of a tile
 _MAX_UNROLLED_TAPS = 32
-_FEW_TAPS = 8
 _MAX_WEIGHTS = 64  # that a step holds in registers
 _MAX_PATCH = 64  # elements along one axis
 _GROUP_BYTES = 256  # a block takes this much of each pixel's channels, so that it covers many neighbouring pixels
@@ -141,11 +140,9 @@ def _shares(
     if has_short_rows and allowed and domain.shape[row] > 1 and not domain.is_vectorised(width):
         width = 1  # scalar stores fill their sectors only if neighbouring threads take neighbouring windows
     shares[last] = _share(shares[last].window, width)
-    taps = math.prod(each.size for each in windows.values())
-    is_small = taps <= _FEW_TAPS and domain.shape[last] < _LANES // 2
-    is_apart = row not in windows or (is_small and down.reach < down.stride and not weights)
+    is_apart = row not in windows or (domain.shape[last] < _LANES // 2 and down.reach < down.stride and not weights)
     if allowed and width == 1 and last in windows and is_apart and row not in stored:
-        length = math.prod(domain.shape[row + 1 :])
+        taps, length = math.prod(each.size for each in windows.values()), math.prod(domain.shape[row + 1 :])
         shares[row] = _spaced_rows(down, domain.shape[row], length, max(min(points, _MAX_ROWS, _MAX_PATCH // taps), 1))
     elif allowed:
         # Rows that share no elements crowd L1, unless their loads are wide.
