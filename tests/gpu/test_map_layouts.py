@@ -203,3 +203,11 @@ def test_short_odd_rows_from_a_transposed_input(run, type):
 def test_a_scale_for_each_odd_row(run, type):
     x = random(type)
     run.check(lambda ops, x, scales: ops.mul(x, scales), x, random(type, 1)[..., :1].copy())
+
+
+@pytest.mark.parametrize("element, lengths", [("bf16", (64, 24, 20)), ("i8", (8, 40, 16)), ("f32", (6, 2, 34))])
+def test_columns_of_narrow_chunks(run, element, lengths):
+    arguments = [random(f"2x45x{length}x{element}", length) for length in lengths]
+    arguments.append(random(f"{sum(lengths)}x{element}"))
+    assert launches(worked_parts, *arguments) == ["ColumnMap"]
+    run.check(worked_parts, *arguments)

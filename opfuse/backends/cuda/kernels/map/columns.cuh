@@ -12,13 +12,23 @@ template <int INPUT_, int FOLLOWED_, int LEADER_> struct ColumnLoad {
   static constexpr int INPUT = INPUT_, FOLLOWED = FOLLOWED_, LEADER = LEADER_;
 };
 
-// VARYING has a bit for each pointwise input that varies down a column.
-template <class Body, int AXES, int RANK, class Index, int AXIS, int POINTS, u32 VARYING, class Loads> struct ColumnMap {
+// VARYING has a bit for each pointwise input that varies down a column. A column may be WIDTH points wide, if those are
+// one aligned chunk of up to 8 bytes in every operand.
+template <class Body, int AXES, int RANK, class Index, int AXIS, int POINTS, int WIDTH, u32 VARYING, class Loads>
+struct ColumnMap {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 1, INPUTS = Body::Inputs::COUNT;
   using Coordinate = Signed<Index>;
   using Base = StridedPoint<Body, AXES, RANK, Coordinate, Coordinate>;
   template <int I> using In = typename Base::template In<I>;
-  template <class T> using InputWords = Word<T>[POINTS];
+  template <class T> using Chunk = Bits<Packed<T, WIDTH>>;
+  template <class T> using InputWords = Word<Chunk<T>>[POINTS];
+
+  template <class T> static DEV auto load_chunk(bool condition, const T* first) {
+    return load_if(condition, reinterpret_cast<const Chunk<T>*>(first));
+  }
+  template <class T> static DEV Compute<T> element_of(Word<Chunk<T>> chunk, int i = 0) {
+    return from_word<T>(chunk >> 8 * sizeof(T) * i);
+  }
 
   struct Params {
 #include "kernels/map/columns.py:ColumnParams"
@@ -31,7 +41,7 @@ template <class Body, int AXES, int RANK, class Index, int AXIS, int POINTS, u32
     Coordinate stride;
     u32 inside;       // all ones if it is, else 0: there are too few predicate registers
     bool has_source;  // whether it, or a load that it leads, is inside
-    Word<T> words[POINTS];
+    InputWords<T> words;
   };
 
   struct Column {
@@ -57,9 +67,9 @@ template <class Body, int AXES, int RANK, class Index, int AXIS, int POINTS, u32
     }
 
     template <int I> DEV auto read() {
-      Word<In<I>>& word = get<I>(column->inputs)[0];
-      if constexpr (!(VARYING >> I & 1)) word = load_if(true, element<In<I>>(this->operands->input(I)));
-      return from_word<In<I>>(word);
+      auto& word = get<I>(column->inputs)[0];
+      if constexpr (!(VARYING >> I & 1)) word = load_chunk(true, element<In<I>>(this->operands->input(I)));
+      return element_of<In<I>>(word);
     }
 
     template <int I, int N, class... Where> DEV auto load(Constant<N>, Where... where) {
@@ -71,14 +81,14 @@ template <class Body, int AXES, int RANK, class Index, int AXIS, int POINTS, u32
       own.inside = -u32(is_inside);
       if constexpr (is_shared<Load::LEADER>()) forget(own.inside);
       if constexpr (Load::FOLLOWED < 0) {
-        own.words[0] = load_if(is_inside, element);
+        own.words[0] = load_chunk(is_inside, element);
       } else {
         auto& leader = get<Load::LEADER>(column->gathered);
         leader.first_row = leader.has_source ? leader.first_row : element;
         leader.stride = leader.has_source ? leader.stride : Coordinate(operand.strides[Load::FOLLOWED]);
         leader.has_source |= is_inside;
       }
-      return from_word<In<I>>(own.words[0]);
+      return element_of<In<I>>(own.words[0]);
     }
 
     template <int I, class T> DEV void write(T) {}
@@ -86,14 +96,16 @@ template <class Body, int AXES, int RANK, class Index, int AXIS, int POINTS, u32
 
   struct Point : Base {
     const Column* column;
-    int number;
+    int number, across;
 
-    template <int I> DEV auto read() { return from_word<In<I>>(get<I>(column->inputs)[VARYING >> I & 1 ? number : 0]); }
+    template <int I> DEV auto read() {
+      return element_of<In<I>>(get<I>(column->inputs)[VARYING >> I & 1 ? number : 0], across);
+    }
 
     template <int I, int N, class... Where> DEV auto load(Constant<N>, Where...) {
       using Load = TypeAt<N, Loads>;
       const auto& leader = get<Load::LEADER>(column->gathered);
-      const Compute<In<I>> value = from_word<In<I>>(leader.words[Load::FOLLOWED < 0 ? 0 : number]);
+      const Compute<In<I>> value = element_of<In<I>>(leader.words[Load::FOLLOWED < 0 ? 0 : number], across);
       if constexpr (!is_shared<Load::LEADER>()) return value;
       else return from_bits<Compute<In<I>>>(bits_of(value) & i32(get<N>(column->gathered).inside));
     }
@@ -113,14 +125,14 @@ template <class Body, int AXES, int RANK, class Index, int AXIS, int POINTS, u32
         In<index>* first_row = head.template element<In<index>>(operand);
 #pragma unroll
         for (int i = 0; i < POINTS; ++i)
-          get<index>(column.inputs)[i] = load_if(true, column.at(i, first_row, operand.strides[AXIS]));
+          get<index>(column.inputs)[i] = load_chunk(true, column.at(i, first_row, operand.strides[AXIS]));
       }
     });
     static_for<Loads::COUNT>([&](auto number) {
       auto& own = get<number>(column.gathered);
       if constexpr (TypeAt<number, Loads>::FOLLOWED >= 0 && TypeAt<number, Loads>::LEADER == number)
 #pragma unroll
-        for (int i = 0; i < POINTS; ++i) own.words[i] = load_if(own.has_source, column.at(i, own.first_row, own.stride));
+        for (int i = 0; i < POINTS; ++i) own.words[i] = load_chunk(own.has_source, column.at(i, own.first_row, own.stride));
     });
   }
 
@@ -140,21 +152,29 @@ template <class Body, int AXES, int RANK, class Index, int AXIS, int POINTS, u32
     Head head = {{&p.operands}, &column};
 #pragma unroll
     for (int axis = 0; axis < AXES; ++axis) {
-      head.coordinates[axis] = axis == AXIS ? 0 : place[axis + (axis > AXIS)];
+      head.coordinates[axis] = axis == AXIS ? 0 : place[axis + (axis > AXIS)] * (axis == AXES - 1 ? WIDTH : 1);
       __builtin_assume(head.coordinates[axis] >= 0);
     }
     Body::apply(head);
     load(head, column);
 #pragma unroll
     for (int i = 0; i < POINTS; ++i) {
-      Point point = {head, &column, i};
-      point.coordinates[AXIS] = column.top + i * column.step;
-      Body::apply(point);
+      Point points[WIDTH];
+#pragma unroll
+      for (int j = 0; j < WIDTH; ++j) {
+        points[j] = {head, &column, i, j};
+        points[j].coordinates[AXIS] = column.top + i * column.step, points[j].coordinates[AXES - 1] += j;
+        Body::apply(points[j]);
+      }
       static_for<Body::Outputs::COUNT>([&](auto index) {
         using T = typename Base::template Out<index>;
         const Operand<RANK>& operand = p.operands.output(index);
         T* target = column.at(i, head.template element<T>(operand), operand.strides[AXIS]);
-        store_if(i >= borrowed, target, narrow<T>(get<index>(point.results)));
+        constexpr int I = index;
+        const auto results = Packed<T, WIDTH>::narrowed([&](int j) { return get<I>(points[j].results); });
+        Chunk<T> chunk;
+        memcpy(&chunk, &results, sizeof(chunk));
+        store_if(i >= borrowed, reinterpret_cast<Chunk<T>*>(target), chunk);
       });
     }
   }

@@ -34,38 +34,39 @@ class ColumnParams(Struct):
 
 @dataclass(frozen=True)
 class Columns:
-    """A thread takes `points` along `axis`, which are `step` apart."""
+    """A thread takes `points` along `axis`, which are `step` apart, and `width` along the last axis."""
 
     axis: int
     points: int
     step: int
+    width: int = 1
 
     @staticmethod
-    def of(domain: Domain, loads: Sequence[Load], most: int) -> "Columns | None":
+    def of(domain: Domain, loads: Sequence[Load], most: int, width: int = 1) -> "Columns | None":
         """Returns the best cut of at most so many points, or None if no outer axis is long and only selects rows."""
         last = max((axis for axis, size in enumerate(domain.shape) if size > 1), default=0)
         accesses = large_accesses(domain, loads)
         strays = [each for each in accesses if Tiling.of(domain.shape, [each]) or each.inner_first[0] < last]
         options = [
-            Columns(axis, points, step)
+            Columns(axis, points, step, width)
             for axis in reversed(range(last))
             if domain.shape[axis] >= _LEAST_ROWS
             and not domain.scatters
             and all(_coalesces(domain, each, axis) for each in strays)
             and all(_row_subscript(domain, load, axis) is not None for load in loads if varies(load, axis))
-            for points in range(2, min(most, _most_points(domain, loads, axis)) + 1)
+            for points in range(2, min(most // width, _most_points(domain, loads, axis, width)) + 1)
             for step in (1, 2, 4, 8, 16, 32)
             if points * step <= domain.shape[axis]
         ]
         return min(options, key=lambda each: each.cost(domain), default=None)
 
     def grid(self, domain: Domain) -> list[int]:
-        shape, axis = domain.shape, self.axis
+        shape, axis = (*domain.shape[:-1], domain.shape[-1] // self.width), self.axis
         return [*shape[:axis], ceil_div(shape[axis], self.points * self.step), self.step, *shape[axis + 1 :]]
 
     def cost(self, domain: Domain) -> float:
         """Weighs spare points and short columns against warps whose accesses start within a sector."""
-        run = self.step * math.prod(domain.shape[self.axis + 1 :])
+        run = self.step * math.prod(domain.shape[self.axis + 1 :]) // self.width
         broken = (1 - math.gcd(run, _LANES) / _LANES) * (0.2 + 8 / run)
         return math.prod(self.grid(domain)) * (self.points + _SETUP_POINTS) * (1 + broken)
 
@@ -117,10 +118,10 @@ def _groups(domain: Domain, loads: Sequence[Load], axis: int) -> list[list[int]]
     return groups
 
 
-def _most_points(domain: Domain, loads: Sequence[Load], axis: int) -> int:
+def _most_points(domain: Domain, loads: Sequence[Load], axis: int, width: int) -> int:
     read = [view for view in domain.input_views if view.strides[axis]]
     read += (tensor_of(domain, loads[first]) for first, *_ in _groups(domain, loads, axis))
-    words = sum(ceil_div(view.element.size, 4) for view in read)
+    words = sum(ceil_div(view.element.bytes_for(width), 4) for view in read)
     return max(min(_MAX_LOADED // max(words, 1), _MAX_POINTS), 2)
 
 
@@ -136,7 +137,7 @@ def plan_columns(
         instance("ColumnLoad", loads[number].input, -1 if own is None else own, leaders.get(number, number))
         for number, own in enumerate(followed)
     )
-    layout = (len(domain.shape), domain.rank, domain.index_type, axis, columns.points, varying)
+    layout = (len(domain.shape), domain.rank, domain.index_type, axis, columns.points, columns.width, varying)
     plan.launch(
         f"{name}_columns",
         "kernels/map/columns.cuh",

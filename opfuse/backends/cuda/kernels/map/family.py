@@ -12,7 +12,7 @@ from opfuse.backends.cuda.kernels.map.columns import Columns, plan_columns
 from opfuse.backends.cuda.kernels.map.interleaving import Interleaving, plan_interleaving
 from opfuse.backends.cuda.kernels.map.loads import with_long_rows
 from opfuse.backends.cuda.kernels.map.transposing import Matrices, plan_transposing
-from opfuse.backends.cuda.kernels.map.vectors import gathers_elements, most_points, plan_vectors
+from opfuse.backends.cuda.kernels.map.vectors import gathers_elements, most_points, narrow_chunks, plan_vectors
 from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.dialects.kernel import MapSpec
 from opfuse.dialects.kernel.loads import Load
@@ -35,9 +35,10 @@ def plan_points(plan: Plan, name: str, source: str, body: str, domain: Domain, l
     if not loads or not domain.shape:  # a load's subscripts name the axes
         domain = domain.merged(0, len(domain.shape))
     most = most_points(plan, domain)
+    width = narrow_chunks(domain, loads, most) or int(gathers_elements(domain, loads, most))
     if most >= _LEAST_BOXED and has_three_orders(domain) and (box := Box.of(domain)):
         plan_boxes(plan, name, source, body, domain, box)
-    elif gathers_elements(domain, loads, most) and (columns := Columns.of(domain, loads, most)):
+    elif width and (columns := Columns.of(domain, loads, most, width)):
         plan_columns(plan, name, source, body, domain, loads, columns)
     elif most >= _LEAST_TRANSPOSED and (cut := Interleaving.of(domain)):
         plan_interleaving(plan, name, source, body, domain, cut)

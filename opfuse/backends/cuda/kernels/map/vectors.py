@@ -28,6 +28,7 @@ BUSY_THREADS = 512  # on each multiprocessor
 _MIN_PEELED_VECTORS = 4  # in a row; shorter rows would be mostly edges
 _MIN_PEELED_POINTS = 256  # the same, for narrow elements
 _SHORT_RUN = 64  # points, of which peeling leaves many in partial vectors
+_LEAST_CHUNKED = 64  # points for each thread, from which instructions matter more than latency
 _MAX_SPACING = 32  # bytes between the elements of an input that skips some
 _L1_RATIO = 6  # of its bandwidth to that of memory
 _MAX_GATHERED_BYTES = 320  # of wide loads in one thread's registers
@@ -257,6 +258,22 @@ def gathers_elements(domain: Domain, loads: Sequence[Load], most: int) -> bool:
     )
     is_narrow = len(loads) > 4 and vectors.width <= 2 < _max_width(domain, loads, vectors.axis)
     return "STRIDED" in modes or "SPACED" in modes or shifts_many or is_narrow
+
+
+def narrow_chunks(domain: Domain, loads: Sequence[Load], most: int) -> int:
+    """Returns the greatest width at which all of a large concat's vectors are aligned, if they have at most 8 bytes.
+
+    Finding each part's vector then takes longer than moving it. Returns 0 for any other map.
+    """
+    if len(loads) < 2 or most < _LEAST_CHUNKED:
+        return 0
+    size = max(each.element.size for each in (*domain.views, *(tensor_of(domain, load) for load in loads)))
+    for width in (8, 4, 2):
+        vectors = Vectors(width, len(domain.shape) - 1)
+        modes = [vectors.mode(domain, view) for view in domain.views] + [vectors.load(domain, x)[0] for x in loads]
+        if domain.shape[-1] % width == 0 and set(modes) == {"CONTIGUOUS"}:
+            return width if width * size <= ALIGNMENT // 2 else 0
+    return 0
 
 
 def _per_thread(plan: Plan, domain: Domain, loads: Sequence[Load], vectors: Vectors, count: int) -> int:
