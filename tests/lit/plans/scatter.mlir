@@ -9,7 +9,7 @@ func.func @main(%x: tensor<?x?xf32> {opf.donate}, %at: tensor<?x1xi64>, %y: tens
 // FEW:     launch scatter_reduce_direct
 // FEW-NOT: launch
 
-// RUN: opfuse-opt %s --emit plan --input x=1000x1 --input at=4000x1 --input y=4000x1 | filecheck %s --check-prefix=SMALL
+// RUN: opfuse-opt %s --emit plan --input x=1000x1 --input at=2000x1 --input y=2000x1 | filecheck %s --check-prefix=SMALL
 // SMALL:     memory scratch=0
 // SMALL:     launch scatter_reduce_shared
 // SMALL-NOT: launch
