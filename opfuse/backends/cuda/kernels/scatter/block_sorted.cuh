@@ -27,7 +27,6 @@ struct BlockSortedScatter {
     const T* updates;
     const T* x;
     T* out;
-    T* residuals = nullptr;
 
     DEV i32 key(u32 i) const { return i32(items[i] >> u32(p.number_bits)); }
     DEV u32 source(u32 i) const { return u32(items[i]) & (1u << u32(p.number_bits)) - 1; }
@@ -35,7 +34,6 @@ struct BlockSortedScatter {
     DEV bool is_carried(i32) const { return false; }
     DEV const T* old(i32 key) const { return x + key * p.parts.size * p.out.strides[1]; }
     DEV T* target(i32 key) const { return out + key * p.parts.size * p.out.strides[1]; }
-    DEV T* residual(i32 key) const { return BINNED && residuals ? residuals + (target(key) - out) : nullptr; }
     template <class Totals> DEV void carry(i32, const Totals&) const {}
   };
 
@@ -79,15 +77,6 @@ struct BlockSortedScatter {
       for (int i = 0; i < UNROLL; ++i)
         if (first + i * groups < rows) store_whole(own.target(first + i * groups), vectors[i]);
     }
-  }
-
-  static DEV void start_residuals(const BlockSortedParams& p, Sorted& own, u32 part, u32 group, bool exists) {
-    u32 groups = THREADS, rows = u32(p.out.sizes[1] + p.parts.size) - 1 - part;
-    divide(groups, p.lanes), divide(rows, p.parts);
-    own.residuals = static_cast<T*>(p.residuals) + (own.out - static_cast<T*>(p.out.data));
-#pragma unroll 1
-    for (u32 row = exists && group < groups ? group : rows; row < rows; row += groups)
-      store_whole(own.residual(row), Stored{});
   }
 
   // Sorts a few items for each thread by their leading bits, and then ranks those that share them. Returns false, and
@@ -197,7 +186,6 @@ struct BlockSortedScatter {
       const u32 found = count;
       if (BINNED && found > u32(p.capacity)) {
         together = u32(p.capacity) / u32(bins->chunk);
-        if (is_half<T> && p.residuals) start_residuals(p, own, part, group, exists);
       } else {
         if (found <= RANKED || !sort_in_buckets(p, items, found)) sort(items, found);
         SegmentedReduction<Spec, T, WIDTH, THREADS, DEPTH>::reduce(own, found, p.lanes, exists);

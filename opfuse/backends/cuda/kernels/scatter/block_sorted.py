@@ -20,7 +20,6 @@ _MAX_BINNED = 1 << 18  # updates; one block takes all those of a row, so a frequ
 _MAX_PREFETCHED = 4 << 20  # bytes of updates
 _MAX_BINS = 4000
 _NARROW_BYTES = 8  # of a vector that leaves registers for twice the threads
-_MAX_RESIDUAL_BYTES = 64 << 20
 _MAX_SMALL = 1 << 17  # elements of an x whose rows the blocks copy even if they are not whole sectors
 
 
@@ -29,7 +28,6 @@ class BlockSortedParams(Struct):
     indices: Annotated[Operand, "Operand<3>"]
     updates: Annotated[Operand, "Operand<3>"]
     out: Annotated[Operand, "Operand<3>"]
-    residuals: Annotated[View | None, "void*"]  # like `out`, for a 16-bit sum that may take several rounds
     parts: Divisor  # of the destination's rows
     strips: Divisor  # of its columns
     lanes: Divisor  # threads side by side in a row
@@ -80,19 +78,13 @@ def _rounds_between(scatter: Scatter, shape: _Shape) -> bool:
     return is_rounded and scatter.sizes[1] > shape.capacity
 
 
-def _suits_residuals(scatter: Scatter) -> bool:
-    """Returns whether a 16-bit scatter may keep what each round loses. On long rows, a frequent one costs too much."""
-    x = scatter.out
-    return scatter.kind == "sum" and x.element.bytes_for(x.shape[2]) <= 128 and x.distinct_bytes <= _MAX_RESIDUAL_BYTES
-
-
 def block_sorted_nanoseconds(plan: Plan, scatter: Scatter, is_binned: bool) -> float:
     (batches, length, _), rows, shape = scatter.updates.shape, scatter.out.shape[1], _shape(plan, scatter, is_binned)
     fits = shape.capacity * shape.item_bytes + _STATIC_BYTES <= plan.device.shared_bytes and rows < 2**30
     if not fits or scatter.distinct_indices.shape[2] > 1:
         return math.inf
     is_too_many = length > _MAX_BINNED or rows > shape.parts << 16 or not scatter.has_short_offsets
-    if is_binned and (is_too_many or (_rounds_between(scatter, shape) and not _suits_residuals(scatter))):
+    if is_binned and (is_too_many or _rounds_between(scatter, shape)):
         return math.inf
     waves = ceil_div(batches * shape.parts * shape.strips, shape.resident * plan.device.multiprocessors)
     vectors = scatter.updates.count / vector_width(scatter.updates, scatter.out)
@@ -123,7 +115,6 @@ def plan_block_sorted(plan: Plan, scatter: Scatter, is_binned: bool) -> None:
         lanes=Divisor.of(shape.lanes),
         number_bits=number_bits,
         bucket_shift=max(number_bits + key_bits - (shape.threads - 1).bit_length(), 0),
-        residuals=plan.allocate(x.shape, x.element) if _rounds_between(scatter, shape) else None,
         capacity=shape.capacity,
         prefetches=scatter.updates.distinct_bytes // 64 * is_prefetched,
     )

@@ -8,8 +8,7 @@
 // starts adds their parts of it.
 //
 // For this thread's vector, the `Updates` give key(i), which is -1 for one to skip, term(source(i)), old(key) and
-// target(key). A run that is_carried(key) goes to carry(key, totals) instead. If a sum is finished several
-// times, residual(key) keeps what rounding it to 16 bits lost; otherwise that is null.
+// target(key). A run that is_carried(key) goes to carry(key, totals) instead.
 template <class Spec, class Update, int WIDTH, int THREADS, int DEPTH> struct SegmentedReduction {
   static constexpr int UNROLL = sizeof(Update) * WIDTH > 16 || sizeof(Update) == 1 ? 4 : DEPTH;
   using T = typename Spec::T;
@@ -42,22 +41,10 @@ template <class Spec, class Update, int WIDTH, int THREADS, int DEPTH> struct Se
     return updates.is_carried(key) ? Stored{} : *reinterpret_cast<const Stored*>(updates.old(key));
   }
 
-  template <class Updated> static DEV void finish(T* target, T* residual, Updated updated) {
-    const Stored lost = *reinterpret_cast<const Stored*>(residual);
-    const auto whole = [&](int i) { return op::add(updated(i), lost.widened(i)); };
-    const Stored rounded = Stored::narrowed(whole);
-    store_whole(target, rounded);
-    store_whole(residual, Stored::narrowed([&](int i) {
-                  const C difference = op::sub(whole(i), rounded.widened(i));
-                  return op::sub(difference, difference) == 0 ? difference : C();  // an infinity has none
-                }));
-  }
-
   template <class Updates>
   static DEV void finish(const Updates& updates, i32 key, const Stored& old, const Totals& totals) {
     const auto updated = [&](int i) { return Fold::combine(old.widened(i), totals.at[i]); };
     if (updates.is_carried(key)) updates.carry(key, totals);
-    else if (T* residual = is_half<T> ? updates.residual(key) : nullptr) finish(updates.target(key), residual, updated);
     else store_whole(updates.target(key), Stored::narrowed(updated));
   }
 

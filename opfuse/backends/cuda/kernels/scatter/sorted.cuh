@@ -52,7 +52,6 @@ template <class Spec, class Update, class Key, int WIDTH> struct SegmentedScatte
     DEV bool is_carried(i32 key) const { return key == head || key == tail; }
     DEV const T* old(i32 key) const { return target(key); }
     DEV T* target(i32 key) const { return out + key * p.out.strides[1]; }
-    DEV T* residual(i32) const { return nullptr; }
     DEV void carry(i32 key, const Totals& totals) const { carries[key == head ? 0 : p.vectors] = totals; }
   };
 
