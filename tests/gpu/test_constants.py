@@ -129,11 +129,11 @@ def test_a_call_cannot_give_a_constant():
 
 
 def test_a_weight_is_repacked_once_for_all_plans(stand_in):
-    text = trace(lambda ops, x, w: ops.matmul(x, w), "?x72xf16", "72x1001xf16")
-    program = opfuse.compile(text, target="sm_90a", constants={"w": random("72x1001xf16")})
+    text = trace(lambda ops, x, w: ops.matmul(x, w), "?x1024xf16", "1024x1001xf16")
+    program = opfuse.compile(text, target="sm_90a", constants={"w": random("1024x1001xf16")})
     counts = []
     for rows in (300, 300, 700):
-        program(stand_in.place(random(f"{rows}x72xf16")))
+        program(stand_in.place(random(f"{rows}x1024xf16")))
         counts.append(len(stand_in.launches))
     assert counts == [2, 3, 4]
 

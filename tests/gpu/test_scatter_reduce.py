@@ -138,8 +138,7 @@ def test_few_rows_of_a_donated_argument(gpu, strategy, length, columns):
 
 
 @pytest.mark.parametrize("element", ["bf16", "f16"])
-@pytest.mark.parametrize("strategy", ["binned_rows"], indirect=True)
-def test_a_frequent_row_of_16_bits_is_rounded_once(gpu, strategy, element):
+def test_a_frequent_row_of_16_bits_is_rounded_once(gpu, element):
     """Each 8,192 of its updates add less than half a unit in the last place."""
     at, x = indices_for((200000, 1), 5000), np.full((5000, 8), 1024, ELEMENT[element].dtype)
     updates = np.full((200000, 8), 2**-14, x.dtype) * (8 if element == "bf16" else 1)
