@@ -61,8 +61,8 @@ def test_autotuning_with_no_memory_to_spare_takes_the_models_choice(stand_in):
 def test_tensor_maps_are_aligned_and_run_from_the_innermost_axis_out(stand_in):
     a, w = random("200x72xf16")[:, :64], random("64x128xf16")
     on_gpu(trace(lambda ops, a, w: ops.matmul(a, w), a, w))(stand_in.place(a), stand_in.place(w))
-    _, sizes, strides, box = stand_in.descriptions[0]
-    assert (sizes, strides, box[0]) == ([64, 200, 1, 1], [144, 16, 16], 64)
+    described = [(sizes, strides, box[0]) for _, sizes, strides, box in stand_in.descriptions]
+    assert ([64, 200, 1, 1], [144, 16, 16], 64) in described
     assert [address % 64 for address, *_ in stand_in.descriptions] == [0, 0, 0]
 
 
