@@ -43,6 +43,8 @@ struct MixedInputGemm {
   static constexpr int TURN_BARRIER = 1 + CONSUMERS, VOTE_BARRIER = 1 + 2 * CONSUMERS;  // the epilogue's come first
   static constexpr bool HAS_SHORTCUT = First::HAS_SHORTCUT || Second::HAS_SHORTCUT;
   static constexpr bool GATHERS = !is_same<Index, void>, USES_WGMMA = First::IS_DEALT;
+  // As in Pipeline, every lane releases a buffer that sees ordinary loads and stores. A span always does.
+  static constexpr int STAGE_LANES = GATHERS && !USES_WGMMA ? 32 : 1;
 
   struct Params {
 #include "kernels/gemm/quantised/mixed_input.py:MixedInputParams"
@@ -282,9 +284,9 @@ struct MixedInputGemm {
 
     DEV void pass_turn() const { signal_threads(TURN_BARRIER + (number + 1) % CONSUMERS, 2 * WARPGROUP); }
 
-    static DEV void release(Barrier& empty) {
+    template <int LANES> static DEV void release(Barrier& empty) {
       __syncwarp();
-      if (threadIdx.x % 32 == 0) empty.arrive();
+      if (threadIdx.x % 32 < LANES) empty.arrive();
     }
 
     // A span is straight-line code, since each branch between two products delays the second.
@@ -293,7 +295,7 @@ struct MixedInputGemm {
         shared.full[state.stage].wait(state.parity);
         if constexpr (USES_WGMMA) multiply_by_wgmma<stage, IS_USUAL, N>(sums);
         else multiply_by_mma<stage, IS_USUAL, N>(sums);
-        release(shared.empty[state.stage]);
+        release<STAGE_LANES>(shared.empty[state.stage]);
         state.advance();
       });
     }
@@ -313,7 +315,7 @@ struct MixedInputGemm {
           shared.full[STAGES + span.stage].wait(span.parity);
           if (!HAS_SHORTCUT || is_usual()) Rows::dispatch(rows, [&](auto n) { multiply_span<true, n>(sums); });
           else if constexpr (HAS_SHORTCUT) multiply_span<false, ROWS>(sums);
-          release(shared.empty[STAGES + span.stage]);
+          release<32>(shared.empty[STAGES + span.stage]);
         }
         Epilogue::store(p.groups.epilogue, tile, number, sums, shared.epilogues[number]);
       }
@@ -329,7 +331,7 @@ struct MixedInputGemm {
     const int warpgroup = warpgroup_index();
     if (const int i = threadIdx.x; i < STAGES + SPANS) {
       shared.full[i].init(i < STAGES ? 1 + GATHERS * PRODUCERS : PRODUCERS);
-      shared.empty[i].init(4 * CONSUMERS);
+      shared.empty[i].init(4 * CONSUMERS * (i < STAGES ? STAGE_LANES : 32));
       fence_for_async_reads();
     }
     if (!GATHERS && threadIdx.x == 32) p.a.prefetch_descriptor();
