@@ -118,7 +118,7 @@ def test_both_factors_are_codes(gpu, name, codes_of_a, block, m, n, k):
 def test_tilings_of_fp8(hopper, monkeypatch, force, pattern, name, block):
     monkeypatch.setattr("opfuse.backends.cuda.kernels.gemm.configs._TRIED_WITH_MULTICAST", 1000)
     force(pattern)
-    m, n, k = (13, 200, 1424) if pattern.startswith(("16x", "64x")) else (2100, 2248, 400)
+    m, n, k = (13, 200, 1424) if pattern.startswith(("16x", "64x")) else (2100, 2248, 1040)
     check_linear(hopper, name, m, n, k, "f16", codes_of_a=E4M3, block=block)
 
 

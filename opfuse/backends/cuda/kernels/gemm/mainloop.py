@@ -68,6 +68,7 @@ def lay_out(plan: Plan, operands: Sequence[View]) -> tuple[list[View], bool]:
 def hopper(problem: Problem, tiling: Tiling, sizes: Sizes, shared_bytes: int) -> Component:
     """Returns Hopper's main loop, with as many stages as fit in `shared_bytes`."""
     stages = min(shared_bytes // tiling.stage_bytes, _MAX_STAGES)
+    assert sizes.b_is_k_major or tiling.n % 64 == 0, "a stage would wait for ever for part of a box"
     boxes_of_b = sizes.products + tiling.splits_head(problem.partner)
     # TMA is slow outside a tensor, so the box of a K-major operand with fewer rows than the tile is shorter.
     a_rows = min(tiling.m, sizes.m) if sizes.a_is_k_major else tiling.m
