@@ -64,7 +64,9 @@ def test_batches_smaller_than_a_tile(hopper, monkeypatch, tiling):
     hopper.check(layer, a, laid_out(random("300x328x40xbf16", 1, 0.05), "transposed"), bias, residual)
 
 
-@pytest.mark.parametrize("tiling", [PING_PONG, Tiling(64, 128, swaps=True), SPLIT, replace(LARGE_SPLITS[0], n=128)], ids=str)
+@pytest.mark.parametrize(
+    "tiling", [PING_PONG, Tiling(64, 128, swaps=True), SPLIT, replace(LARGE_SPLITS[0], n=128)], ids=str
+)
 def test_operands_that_are_not_k_major(hopper, monkeypatch, tiling):
     force_tiling(monkeypatch, replace(tiling, patch=(2, 1)))
     a, b, bias, residual = layer_arguments(400, 520, 328, "f16")
