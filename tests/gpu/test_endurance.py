@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from opfuse.backends.cuda.driver import keep_alive, workspace
+from opfuse.backends.cuda.driver import workspace
 from opfuse.backends.cuda.driver.discovery import load_cupy
 from tests.programs import random, trace
 
@@ -42,8 +42,6 @@ def test_memory_is_flat_over_10000_calls_at_changing_sizes(hopper):
     def held_after(sizes):
         for rows in sizes:
             program(x[:rows], w)
-        cupy.cuda.runtime.deviceSynchronize()  # a busy GPU may lag many calls behind
-        keep_alive.release_finished()
         gc.collect()
         return len(gc.get_objects()), cupy.get_default_memory_pool().used_bytes(), dict(workspace._workspaces)
 
