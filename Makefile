@@ -20,7 +20,7 @@ demo: $(VENV)/.installed
 
 # Many tests start a process, which is slow without cached bytecode.
 test: $(VENV)/.installed-torch
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

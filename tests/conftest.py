@@ -1,3 +1,4 @@
+import gc
 import os
 import zlib
 from collections import defaultdict
@@ -12,6 +13,7 @@ WEBGPU_CASES_PER_SAMPLE = 150
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # with torch and JAX loaded, collections would take a tenth of the time
     config.addinivalue_line("markers", "sampled: runs every other case, unless OPFUSE_TEST_EXAMPLES is set")
 
 

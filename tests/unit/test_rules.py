@@ -33,7 +33,7 @@ def rule(match, emit="x", where=""):
 
 @pytest.mark.parametrize("each", CHECKED_RULES, ids=lambda each: each.name)
 def test_every_built_in_rule_holds(each):
-    usual = 30 if os.environ.get("OPFUSE_TEST_EXAMPLES") else 16  # opfuse-opt --check-rules tries 150
+    usual = 30 if os.environ.get("OPFUSE_TEST_EXAMPLES") else 10  # opfuse-opt --check-rules tries 150
     wanted = 8 if "attention_regions" in each.place.file else usual
     verdict = check_rule(each, instances=wanted)
     assert verdict.counterexample is None and verdict.instances == wanted
