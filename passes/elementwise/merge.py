@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.donation import is_update_of_donation, readers, versions
+from opfuse.dialects.kernel.domain import is_one_instruction
 from opfuse.dialects.kernel.loads import loads_of
+from opfuse.dialects.kernel.ranges import Range, integer_ranges
 from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Dim, Shape, Size
 from opfuse.dialects.values import StaticShape, element, is_index, is_tensor, rank, static_shape, stretches
@@ -18,8 +20,10 @@ from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.rules.predicates import is_constant
 from opfuse.rules.rewrite import Rewrite, is_dead
 from opfuse.rules.vocabulary import builder, predicate
+from opfuse.support.elements import Kind
 
 MAX_GATHERED_OPS = 8  # a gather may repeat these ops, and a concat runs those of every part at every point
+_MAX_FORMULA_OPS = 24
 _MAX_REGATHERED_ROWS = 3
 SMALL_POINTS = 1 << 17
 _UNROLLED_LOADS = 9
@@ -150,11 +154,20 @@ def gathers_once(out: OpResult, y: OpResult) -> bool:
     return len(y.op.results) == len(list(y.uses)) == len(loads) == 1 and isinstance(loads[0], kernel.LoadOp)
 
 
+def is_position_formula(y: SSAValue) -> bool:
+    """Whether y is integers that a map computes from its coordinates in a few cheap steps, as an interpolation does."""
+    op = kernel_of(y)
+    steps = [each for each in op.body.block.ops if each.results and each.operands]
+    is_short = len(steps) <= _MAX_FORMULA_OPS and all(map(is_one_instruction, steps))
+    return is_short and element(y).kind is Kind.INTEGER and not any(map(is_tensor, op.operands))
+
+
 @predicate
 def gathers_a_formula(out: OpResult, y: OpResult) -> bool:
     """Whether the consumer only loads from a short producer that reads only constants, such as a pad's positions."""
     reader, producer = kernel_of(out), kernel_of(y)
     loads, is_short = _loads_of(reader, y), len(producer.body.block.ops) - 1 <= MAX_GATHERED_OPS
+    is_short = is_short or is_position_formula(y)
     is_only_loaded = loads and all(isinstance(each, kernel.LoadOp) for each in loads)
     fits = len(reader.body.block.ops) + len(loads) * len(producer.body.block.ops) <= absorb.MAX_REGION_OPS
     return bool(is_short and is_only_loaded and fits) and all(map(is_constant, filter(is_tensor, producer.operands)))
@@ -163,19 +176,29 @@ def gathers_a_formula(out: OpResult, y: OpResult) -> bool:
 @predicate
 def gathers_moved_data(out: OpResult, y: OpResult) -> bool:
     """Whether the producer only gathers and casts, for a few loads of one map, as in an interpolation."""
-    reader, producer = kernel_of(out), kernel_of(y)
-    loads, steps = _loads_of(reader, y), list(producer.body.block.ops)[:-1]
+    value = kernel_of(y).body.yielded[y.index]
+    while isinstance(value.owner, _CASTS):
+        value = value.owner.x
+    is_moved = isinstance(value.owner, kernel.LoadOp | Block)
+    steps = (each for each in kernel_of(y).body.block.ops if each.results and each.operands)
+    are_simple = all(isinstance(each, kernel.LoadOp) or is_one_instruction(each) for each in steps)
+    return is_moved and are_simple and count_gathers(out, y) > 0
+
+
+def count_gathers(out: OpResult, y: OpResult) -> int:
+    """Returns how often a map loads from y, if nothing else reads y and it has room to compute each. Else returns 0."""
+    reader, loads = kernel_of(out), _loads_of(kernel_of(out), y)
     is_only_loaded = len(y.op.results) == len(list(y.uses)) == 1 and all(isinstance(x, kernel.LoadOp) for x in loads)
-    only_moves = all(isinstance(each, (kernel.IndexOp, kernel.LoadOp, *_CASTS)) or not each.operands for each in steps)
-    fits = len(reader.body.block.ops) + len(loads) * _length(producer) <= absorb.MAX_REGION_OPS
-    return isinstance(reader, kernel.MapOp) and bool(loads) and is_only_loaded and only_moves and fits
+    fits = len(reader.body.block.ops) + len(loads) * _length(kernel_of(y)) <= absorb.MAX_REGION_OPS
+    return len(loads) if isinstance(reader, kernel.MapOp) and is_only_loaded and fits else 0
 
 
 @predicate
 def is_cheap(y: OpResult, out: OpResult) -> bool:
     """Whether the producer is short, or the consumer is known to be small or to have at most twice its points."""
     own, other = ([size or 0 for size in static_domain(kernel_of(each))] for each in (y, out))
-    return _length(kernel_of(y)) <= MAX_GATHERED_OPS or 0 < math.prod(other) <= max(2 * math.prod(own), SMALL_POINTS)
+    is_short = _length(kernel_of(y)) <= MAX_GATHERED_OPS or is_position_formula(y)
+    return is_short or 0 < math.prod(other) <= max(2 * math.prod(own), SMALL_POINTS)
 
 
 def _is_zero_outside(body: RegionBuilder, value: SSAValue, coordinate: SSAValue, size: Dim) -> bool:
@@ -189,7 +212,9 @@ def _is_zero_outside(body: RegionBuilder, value: SSAValue, coordinate: SSAValue,
     return any(a is coordinate and Size.of(b) == Size.of(size) for a, b in zip(load.coordinates, sizes, strict=True))
 
 
-def _computed_at(body: RegionBuilder, y: OpResult, at: Sequence[SSAValue], domain: Shape) -> SSAValue:
+def _computed_at(
+    body: RegionBuilder, y: OpResult, at: Sequence[SSAValue], ranges: Sequence[Range], domain: Shape
+) -> SSAValue:
     """Inlines a map's result at these coordinates, in a region over `domain`. Outside y it gives 0, as a load does."""
     producer = kernel_of(y)
     copies: dict[SSAValue, SSAValue] = {}
@@ -203,10 +228,12 @@ def _computed_at(body: RegionBuilder, y: OpResult, at: Sequence[SSAValue], domai
             body.block.add_op(inner.clone(copies))
     value = computed = copies[producer.body.yielded[y.index]]
     zero = body.constant(0, element(y))
-    for coordinate, size in zip(at, producer.domain(body.rewrite.shapes), strict=True):
+    for coordinate, reach, size in zip(at, ranges, producer.domain(body.rewrite.shapes), strict=True):
         index = coordinate.owner
         if isinstance(index, kernel.IndexOp) and Size.of(domain[index.option("axis")]) == Size.of(size):
             continue  # always in bounds
+        if reach.is_within(Range(0, (Size.of(size).constant or 0) - 1)):
+            continue
         if _is_zero_outside(body, computed, coordinate, size):
             continue
         is_low, is_high = (
@@ -223,9 +250,11 @@ def computed_where_gathered(rewrite: Rewrite, out: OpResult, y: OpResult) -> Seq
     rewrite.shapes.visit(producer)
     loads, body, domain = _loads_of(reader, y), RegionBuilder(rewrite), reader.domain(rewrite.shapes)
     copies: dict[SSAValue, SSAValue] = {held: body.input(value, held.type) for value, held in reader.body.inputs()}
+    ranges = integer_ranges(reader.body, [Size.of(size).constant or 2**62 for size in domain])
     for inner in list(reader.body.block.ops)[:-1]:
         if inner in loads:
-            copies[inner.results[0]] = _computed_at(body, y, [copies[each] for each in inner.operands[1:]], domain)
+            at = inner.operands[1:]
+            copies[inner.results[0]] = _computed_at(body, y, [copies[x] for x in at], [ranges[x] for x in at], domain)
         else:
             body.block.add_op(inner.clone(copies))
     yielded = [copies[value] for value in reader.body.yielded]
@@ -241,6 +270,13 @@ def ignores_shape(y: OpResult) -> bool:
         rank(value) == 0 or not stretches(static_shape(value), static_shape(y)) for value in op.body.pointwise_inputs()
     )
     return is_plain and fits and len(op.results) == 1
+
+
+@predicate
+def scatters_into(out: OpResult, x: SSAValue) -> bool:
+    """Whether x is the target of one of the kernel's scatters, which must be in memory."""
+    writer = kernel_of(out)
+    return any(writer.body.scatter_target(each.index) is x for each in writer.results)
 
 
 @builder

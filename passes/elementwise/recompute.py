@@ -18,7 +18,7 @@ from opfuse.dialects.values import StaticShape, element, is_tensor, rank, static
 from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS
 from opfuse.passes.common.dimensions import trace_sizes
 from opfuse.passes.common.region_builder import RegionBuilder
-from opfuse.passes.elementwise.merge import kernel_of, static_domain
+from opfuse.passes.elementwise.merge import count_gathers, is_position_formula, kernel_of, static_domain
 from opfuse.passes.elementwise.merge_rows import reduced_axes
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
@@ -250,6 +250,21 @@ def cost_of(op: kernel.DomainKernel) -> int:
     steps = (inner for inner in list(op.body.block.ops)[:-1] if inner.name != "arith.constant")
     costs = (1 if is_one_instruction(inner) else _OTHER_COST for inner in steps)
     return sum(costs) + len(op.body.pointwise_inputs())
+
+
+@predicate
+def gives_gathered_positions(view: OpResult, y: OpResult) -> bool:
+    """Whether y is a short formula of positions, and kernels only load from this view of it."""
+    are_loads = (isinstance(x, kernel.DomainKernel) and not _reads_at_the_point(x, view.op) for x in _readers(view.op))
+    return is_position_formula(y) and all(are_loads)
+
+
+@predicate
+def is_cheap_to_regather(out: OpResult, y: OpResult) -> bool:
+    """Whether computing y for each of a map's few loads of it, as in an interpolation, costs less than storing it."""
+    stored, points = (math.prod(size or 0 for size in static_domain(kernel_of(each))) for each in (y, out))
+    saved = 2 * LAUNCH_COST + 2 * BYTE_COST * element(y).bytes_for(stored)
+    return 0 < count_gathers(out, y) * cost_of(kernel_of(y)) * points <= saved
 
 
 @predicate

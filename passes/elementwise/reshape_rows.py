@@ -270,6 +270,37 @@ def mapped_unmerged(rewrite: Rewrite, out: OpResult, reshaped: OpResult, x: OpRe
 
 
 @predicate
+def merges_repeats(reshaped: SSAValue, spread: OpResult) -> bool:
+    """Whether the sizes are static, and the reshape only merges axes, among them a broadcast one with another."""
+    own, shape, targets = static_shape(spread.op.operands[0]), static_shape(spread), _merged_axes(spread, reshaped)
+    if targets is None or not all((*own, *shape, *static_shape(reshaped))):
+        return False
+    repeats = [size == 1 for size in (*[1] * (len(shape) - len(own)), *own)]
+    kinds = {(target, kind) for target, kind in zip(targets, repeats, strict=True) if target is not None}
+    return len(kinds) > len({target for target, _ in kinds})
+
+
+@builder
+def reading_repeats(rewrite: Rewrite, reshaped: OpResult, spread: OpResult) -> Sequence[SSAValue]:
+    """Returns the results of a copy of the matched op, which reads a map that gathers the reshaped broadcast."""
+    body, x = RegionBuilder(rewrite), spread.op.operands[0]
+    sizes, targets = [size or 0 for size in static_shape(spread)], _merged_axes(spread, reshaped) or []
+    own = body.coordinates(rank(reshaped))
+
+    def coordinate(axis: int) -> SSAValue:
+        if (target := targets[axis]) is None:
+            return body.constant(0, I64)
+        step = math.prod(sizes[later] for later in range(axis + 1, len(sizes)) if targets[later] == target)
+        position = body("div", own[target], step) if step > 1 else own[target]
+        return body("rem", position, sizes[axis]) if targets.index(target) < axis else position
+
+    value = body.load_broadcast(x, [coordinate(axis) for axis in range(len(sizes))])
+    domain = tuple(size or 0 for size in static_shape(reshaped))
+    gathered = body.finish(kernel.MapOp, [value], [reshaped.type], domain, location=reshaped.op.location)
+    return reading(rewrite, reshaped, gathered.results[0])
+
+
+@predicate
 def searches_all_of(out: OpResult, reshaped: SSAValue) -> bool:
     """Whether the reduction looks for a position among all the points of a vector."""
     reader = kernel_of(out)

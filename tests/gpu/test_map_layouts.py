@@ -8,6 +8,7 @@ from opfuse.backends.base.device_info import DeviceInfo
 from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.views import Layout
 from opfuse.backends.cuda.families import CUDA_KERNELS
+from opfuse.backends.cuda.kernels import domain
 from opfuse.backends.cuda.kernels.map import vectors
 from opfuse.text.module import functions
 from tests.programs import random, trace
@@ -15,8 +16,9 @@ from tests.programs import random, trace
 
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch):
-    """A small map would take a thread for each point."""
+    """A small map would take a thread for each point, and would not have its sizes built in."""
     monkeypatch.setattr(vectors, "BUSY_THREADS", 0)
+    monkeypatch.setattr(domain, "_LEAST_SPECIALISED", 0)
 
 
 def shifted(x, by):
@@ -29,6 +31,13 @@ def test_a_bias_on_rows_of_any_length(run, element):
     for shape in ("37x1023", "500x3", "5x1892"):
         x = random(f"{shape}x{element}")
         run.check(lambda ops, x, bias: ops.relu(ops.add(x, bias)), x, x[1], types=[f"?x?x{element}", f"?x{element}"])
+
+
+@pytest.mark.parametrize("element", ["i8", "bf16"])
+@pytest.mark.parametrize("length", [2, 3, 6, 7, 12, 20])
+def test_vectors_that_span_several_rows(run, element, length):
+    x, y = random(f"7x5x{length + 4}x{element}")[..., 4:], random(f"7x5x{length}x{element}", 1)
+    run.check(lambda ops, x, y, z, w: ops.sub(ops.add(x, y), ops.add(z, w)), x, y, y[0, 0].copy(), y[:, :1].copy())
 
 
 @pytest.mark.parametrize("element", ["i8", "f16"])

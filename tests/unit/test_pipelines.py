@@ -98,7 +98,7 @@ def test_the_fusing_rules():
         *("gather_in_product", "read_by_group", "unroll_gathered_rows"),
         *("reduction_in_view", "map_in_broadcast", "pick_from_rows", "slice_from_folds", "reduce_from_folds"),
         *("unroll_rows_of_one", "unroll_for_reader", "unroll_stencil", "unroll_short_stencil"),
-        *("short_sort_to_scan", "scan_in_transpose", "scan_rows_of_one"),
+        *("short_sort_to_scan", "scan_in_transpose", "scan_rows_of_one", "gather_repeat", "repeat_gathered_map"),
     }
 
 

@@ -46,6 +46,7 @@ class Variant:
     threads: int
     shared_bytes: int
     is_tuned: bool  # a fast path, in which a spill is a fault
+    built_in: tuple[int | None, ...] = ()  # if it is specialised: each parameter, or None for one that the launch gives
 
 
 class BufferReference(Protocol):
@@ -247,10 +248,17 @@ class Plan:
         shared_bytes: int = 0,
         cluster: int = 1,
         is_tuned: bool = False,
+        specialise: bool = False,
     ) -> None:
-        """Adds a launch to the last step, unless its grid is empty."""
+        """Adds a launch to the last step, unless its grid is empty.
+
+        `specialise` builds the integer parameters into the kernel, if the program has no other sizes. Each parameter
+        must then take 8 bytes.
+        """
         values, size = params.flatten()
-        variant = Variant(name, header, source, instance, size, threads, shared_bytes, is_tuned)
+        is_specialised = specialise and self.device.has_static_sizes
+        built_in = tuple(int(x) if isinstance(x, int) else None for x in values) if is_specialised else ()
+        variant = Variant(name, header, source, instance, size, threads, shared_bytes, is_tuned, built_in)
         numbers: dict[int, int] = {}
 
         def renumbered(value: Value) -> Value:

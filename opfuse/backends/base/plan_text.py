@@ -39,7 +39,9 @@ def plan_lines(plan: Plan, argument_names: Sequence[str]) -> Iterator[str]:
         for config, buffers in step.launches:
             variant = config.variant
             sizes = f"grid={config.blocks} cluster={config.cluster} threads={variant.threads}"
-            yield f"  launch {variant.name} {sizes} shared={variant.shared_bytes}"
+            yield f"  launch {variant.name} {sizes} shared={variant.shared_bytes}" + " specialised" * bool(
+                variant.built_in
+            )
             yield f"    variant {variant.instance}"
             yield f"    buffers {', '.join(names[number] for number in sorted(buffers))}"
     results = (

@@ -104,6 +104,7 @@ class Planner:
         only: Iterable[int] | None = None,
     ) -> "Planning":
         """Returns a plan that has the arguments alone. If `views` can supply some of theirs, `only` lists the rest."""
+        device = replace(device, has_static_sizes=not any(self.is_resizable))
         plan, given = Plan(device, self._library.copy, tuning), [*arguments, *self._constants]
         assert len(given) == len(self.parameters)
         plan.buffers, plan.unwritten = [None] * len(given), set(range(len(given)))

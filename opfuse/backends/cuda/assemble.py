@@ -33,11 +33,14 @@ def _add_header(name: str, texts: dict[str, str]) -> None:
 
 def _entry(variant: Variant, name: str) -> str:
     """Returns the variant's generated source and its entry point, with checks that the launch matches the kernel."""
+    kernel = variant.instance
+    if variant.built_in:
+        kernel = f"Specialised<{kernel}, {', '.join('GIVEN' if x is None else str(x) for x in variant.built_in)}>"
     lines = [
         f"// ---- {name} ----",
         f"namespace {name}_parts {{",
         variant.source,
-        f"using Kernel = {variant.instance};",
+        f"using Kernel = {kernel};",
     ]
     lines.append(f"static_assert(Kernel::THREADS == {variant.threads});")
     if variant.shared_bytes:
@@ -52,6 +55,8 @@ def assemble(variants: Iterable[Variant]) -> str:
     entries: dict[str, str] = {}
     for variant in dict.fromkeys(variants):
         _add_header(variant.header, headers)
+        if variant.built_in:
+            _add_header("device/specialised.cuh", headers)
         name = variant.name
         while name in entries:
             name = f"{variant.name}_{len(entries)}" if name == variant.name else f"{name}_"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import cast
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
@@ -16,6 +17,8 @@ from opfuse.dialects.shapes import Shapes
 from opfuse.dialects.sizes import Size
 from opfuse.dialects.values import element, is_index, rank, splat, static_shape
 from opfuse.support.elements import BF16, F16, F32, F64, I32, I64, Element, Kind
+
+_EXACT_OPS = ("abs", "neg", "relu", "rem")
 
 
 def instance(template: str, *arguments: object) -> str:
@@ -42,6 +45,16 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 def struct(name: str, op: Operation, members: Iterable[str]) -> str:
     return "\n".join([f"struct {name} {{{place_comment(op)}", *_indented(members), "};"])
+
+
+def _is_rounded(value: SSAValue) -> bool:
+    """Returns whether a float's own type holds it exactly: it is rounded or loaded, or an exact op on such values."""
+    if isinstance(value, BlockArgument):
+        return isinstance(value.block.parent_op(), kernel.MapOp)  # other kernels pass their accumulators in
+    op = cast(Operation, value.owner)
+    if isinstance(op, opf.TableOp) and op.ROW.name in _EXACT_OPS:
+        return all(map(_is_rounded, op.operands))
+    return is_rounding(op) or isinstance(op, kernel.LoadOp)
 
 
 class BodyWriter(RegionWriter):
@@ -123,7 +136,7 @@ class BodyWriter(RegionWriter):
             text = template.format(*operands, **{name: op.option(name, "none") for name in op.ROW.attributes})
             return f"i32({text})" if is_small else text
         if is_rounding(op):
-            return f"op::rounded<{of}>({operands[0]})"
+            return operands[0] if _is_rounded(op.operands[0]) else f"op::rounded<{of}>({operands[0]})"
         if isinstance(op, opf.CastOp | kernel.ConvertOp):
             of = I32 if self._is_small(op.result) else of
             return f"op::{'cast' if isinstance(op, opf.CastOp) else 'convert'}<{of}>({operands[0]})"

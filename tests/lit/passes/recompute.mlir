@@ -135,7 +135,7 @@ func.func @repeated(%x: !t) -> (tensor<8x6xf32>, tensor<24xf32>) {
   return %2, %4 : tensor<8x6xf32>, tensor<24xf32>
 }
 
-// A cast is computed at both gathers, and their positions at each point. An exponential is stored.
+// A cast is computed at both gathers, and their positions at each point. An exponential of any number of rows is stored.
 // CHECK-LABEL: @neighbouring_gathers
 // CHECK:       kernel.map
 // CHECK-COUNT-2: kernel.load
@@ -155,12 +155,65 @@ func.func @neighbouring_gathers(%x: tensor<4x6xf16>) -> tensor<4x9xf32> {
   %5 = opf.add %3, %4 : (tensor<4x9xf32>, tensor<4x9xf32>) -> tensor<4x9xf32>
   return %5 : tensor<4x9xf32>
 }
-func.func @costly_gathers(%x: !t, %left: tensor<9xi64>, %right: tensor<9xi64>) -> tensor<4x9xf32> {
+func.func @costly_gathers(%x: tensor<?x6xf32>, %left: tensor<9xi64>, %right: tensor<9xi64>) -> tensor<?x9xf32> {
+  %0 = opf.exp %x : (tensor<?x6xf32>) -> tensor<?x6xf32>
+  %1 = opf.take %0, %left {axis = 1} : (tensor<?x6xf32>, tensor<9xi64>) -> tensor<?x9xf32>
+  %2 = opf.take %0, %right {axis = 1} : (tensor<?x6xf32>, tensor<9xi64>) -> tensor<?x9xf32>
+  %3 = opf.add %1, %2 : (tensor<?x9xf32>, tensor<?x9xf32>) -> tensor<?x9xf32>
+  return %3 : tensor<?x9xf32>
+}
+
+// In a small tensor a launch costs more than the repeated work.
+// CHECK-LABEL: @few_costly_gathers
+// CHECK:       kernel.map
+// CHECK-COUNT-2: opf.exp
+// CHECK-NOT:   kernel.map
+func.func @few_costly_gathers(%x: !t, %left: tensor<9xi64>, %right: tensor<9xi64>) -> tensor<4x9xf32> {
   %0 = opf.exp %x : (!t) -> !t
   %1 = opf.take %0, %left {axis = 1} : (!t, tensor<9xi64>) -> tensor<4x9xf32>
   %2 = opf.take %0, %right {axis = 1} : (!t, tensor<9xi64>) -> tensor<4x9xf32>
   %3 = opf.add %1, %2 : (tensor<4x9xf32>, tensor<4x9xf32>) -> tensor<4x9xf32>
   return %3 : tensor<4x9xf32>
+}
+
+// A slice or a concat of a `repeat` gathers from the original. Axes that are merely broadcast stay a view.
+// CHECK-LABEL: @read_repeats
+// CHECK:       kernel.map {{.*}} -> tensor<4x17xf32>
+// CHECK:       opf.rem
+// CHECK:       kernel.map {{.*}} -> tensor<16x6xf32>
+// CHECK:       opf.div
+// CHECK-NOT:   kernel.map
+// CHECK:       opf.slice {{.*}} -> tensor<5x4x6xf32>
+func.func @read_repeats(%x: tensor<4x1x6xf32>, %y: !t) -> (tensor<4x17xf32>, tensor<16x6xf32>, tensor<5x4x6xf32>) {
+  %0 = opf.broadcast %x : (tensor<4x1x6xf32>) -> tensor<4x3x6xf32>
+  %1 = opf.reshape %0 : (tensor<4x3x6xf32>) -> tensor<4x18xf32>
+  %2 = opf.slice %1 {axis = 1, start = 1} : (tensor<4x18xf32>) -> tensor<4x17xf32>
+  %3 = opf.broadcast %x : (tensor<4x1x6xf32>) -> tensor<4x3x6xf32>
+  %4 = opf.reshape %3 : (tensor<4x3x6xf32>) -> tensor<12x6xf32>
+  %5 = opf.concat %4, %y {axis = 0} : (tensor<12x6xf32>, !t) -> tensor<16x6xf32>
+  %6 = opf.broadcast %y : (!t) -> tensor<2x3x4x6xf32>
+  %7 = opf.reshape %6 : (tensor<2x3x4x6xf32>) -> tensor<6x4x6xf32>
+  %8 = opf.slice %7 {axis = 0, start = 1} : (tensor<6x4x6xf32>) -> tensor<5x4x6xf32>
+  return %2, %5, %8 : tensor<4x17xf32>, tensor<16x6xf32>, tensor<5x4x6xf32>
+}
+
+// Positions that are too many for a table are computed by their gathers, through a reshape too.
+// CHECK-LABEL: @long_interpolation
+// CHECK:       kernel.map {{.*}} -> tensor<5000x2xf32>
+// CHECK-NOT:   kernel.map
+func.func @long_interpolation(%x: tensor<2501x2xf32>) -> tensor<5000x2xf32> {
+  %half = arith.constant dense<0.5> : tensor<f32>
+  %one = arith.constant dense<1> : tensor<i64>
+  %0 = opf.iota {axis = 0} : () -> tensor<5000x1xf32>
+  %1 = opf.mul %0, %half : (tensor<5000x1xf32>, tensor<f32>) -> tensor<5000x1xf32>
+  %2 = opf.cast %1 : (tensor<5000x1xf32>) -> tensor<5000x1xi64>
+  %3 = opf.add %2, %one : (tensor<5000x1xi64>, tensor<i64>) -> tensor<5000x1xi64>
+  %above = opf.reshape %2 : (tensor<5000x1xi64>) -> tensor<5000xi64>
+  %below = opf.reshape %3 : (tensor<5000x1xi64>) -> tensor<5000xi64>
+  %4 = opf.take %x, %above {axis = 0} : (tensor<2501x2xf32>, tensor<5000xi64>) -> tensor<5000x2xf32>
+  %5 = opf.take %x, %below {axis = 0} : (tensor<2501x2xf32>, tensor<5000xi64>) -> tensor<5000x2xf32>
+  %6 = opf.sub %4, %5 : (tensor<5000x2xf32>, tensor<5000x2xf32>) -> tensor<5000x2xf32>
+  return %6 : tensor<5000x2xf32>
 }
 
 // Windows of three gathered elements are unrolled, with their weights.

@@ -40,12 +40,15 @@ template <class T> DEV T rem(T a, T b) {
 
 __device__ __noinline__ f32 long_remainder(f32 a, f32 b) { return fmodf(a, b); }
 
-// fmod. If the quotient is under 2^20, an approximate one rounds to within 1 of it, and the fma is then exact.
+// fmod. The approximate quotient errs upwards, by less than 1 if it is under 2^20, and the fma is then exact.
 DEV f32 rem(f32 a, f32 b) {
-  const f32 dividend = fabsf(a), divisor = fabsf(b), quotient = __fdividef(dividend, divisor);
-  const f32 left = fmaf(-rintf(quotient), divisor, dividend);
-  if (!((quotient < 0x1p20f) & (divisor > 0x1p-126f) & (divisor < 0x1p126f))) return long_remainder(a, b);
-  return dividend < divisor ? a : copysignf(left < 0.f ? left + divisor : left, a);
+  const f32 dividend = fabsf(a), divisor = fabsf(b);
+  f32 reciprocal;  // of a subnormal it is infinite, which takes the slow path
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(divisor));
+  const f32 biased = __fmaf_rz(dividend, reciprocal * (1.f + 0x1p-21f), 0x1p23f);  // the fraction is dropped
+  const f32 left = fmaf(0x1p23f - biased, divisor, dividend);
+  if (!((biased < 0x1.2p23f) & (divisor < 0x1p125f))) return long_remainder(a, b);
+  return copysignf(left < 0.f ? left + divisor : left, a);
 }
 
 template <class T> DEV T pow(T base, T exponent) {

@@ -11,6 +11,7 @@ enum AccessMode {
   REVERSED,    // the same, with stride -1
   UNALIGNED,   // stride 1 at any alignment: see load_unaligned. Stores are scalar
   BROADCAST,   // stride 0: one element for all the points
+  GROUPED,     // in a flat vector, stride 1 and aligned within each group of points: one access for each group
   PER_ROW,     // stride 0 within each of the two rows that a flat vector spans
   TRANSPOSED,  // contiguous along the second-to-last axis: see transposing.cuh
   SPACED,      // for a `Load`: one scalar access for each point, at even steps
@@ -19,7 +20,7 @@ enum AccessMode {
 
 // The vector width, and the access mode of each input and then each output. RAGGED means that a vector may be partial.
 template <int WIDTH_, bool RAGGED_, AccessMode... EACH> struct AccessModes {
-  static constexpr int WIDTH = WIDTH_, AXIS_FROM_END = 0;
+  static constexpr int WIDTH = WIDTH_, AXIS_FROM_END = 0, LENGTH = 0, GROUP = 1;
   static constexpr bool RAGGED = RAGGED_, PEELED = false, FLAT = false, TILED = false;
   using Loads = Types<>;
   static DEV constexpr AccessMode at(int i) {
@@ -38,12 +39,12 @@ template <class Modes> struct Peeled : Modes {
 };
 // Vectors run on from the end of one row into the next, through the axes in the bit mask RUN. An operand is CONTIGUOUS
 // if it is so across those rows too. LENGTH is the size of the last axis, if that is short enough to be a constant,
-// or LONG if a vector spans two rows at most.
+// or LONG if a vector spans two rows at most. Rows and vectors both consist of whole GROUPs of points.
 constexpr int LONG = -1;
-template <class Modes, u32 RUN_ = ~0u, int LENGTH_ = 0> struct Flat : Modes {
+template <class Modes, u32 RUN_ = ~0u, int LENGTH_ = 0, int GROUP_ = 1> struct Flat : Modes {
   static constexpr bool FLAT = true;
   static constexpr u32 RUN = RUN_;
-  static constexpr int LENGTH = LENGTH_;
+  static constexpr int LENGTH = LENGTH_, GROUP = GROUP_;
 };
 
 // How a vector does one kernel.load. If it is CONTIGUOUS or UNALIGNED, the coordinate AXIS advances by 1 at each point
@@ -63,6 +64,9 @@ template <class Modes, class... Each> struct WithLoads : Modes {
 // loads whose values the Body does not use. Index may be i32 only if that holds every offset into the operands too.
 template <class Body, int AXES, int RANK, class Index, class Modes> struct PointVector {
   static constexpr int WIDTH = Modes::WIDTH, LAST = AXES - 1, ALONG = LAST - Modes::AXIS_FROM_END;
+  // Whether `rows_around` applies. It needs a bound on the rows' length, and a first point within a row of its own.
+  static constexpr bool KNOWS_ROWS = Modes::LENGTH == LONG || (Modes::LENGTH > 0 && !Modes::PEELED);
+  static constexpr int PERIOD = Modes::LENGTH > 0 ? Modes::LENGTH : WIDTH;
   using Offset = Either<is_same<Index, i32>, i32, i64>;
   using Base = StridedPoint<Body, AXES, RANK, Index, Offset>;
   template <class T> using Fragment = Packed<T, WIDTH>;
@@ -83,7 +87,8 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
     PointVector* gathering;  // see `gather`
     u32 known;               // a bit for each load that it leaves out
 
-    template <int I> DEV auto read() { return get<I>(vector->inputs).widened(number); }
+    // A broadcast is read at its first place, so that the compiler does the work on it alone only once.
+    template <int I> DEV auto read() { return get<I>(vector->inputs).widened(Modes::at(I) == BROADCAST ? 0 : number); }
     template <int I, class T> DEV void write(T value) { get<I>(this->results) = value, written[I] = true; }
 
     template <int I, int N, class... Where> DEV auto load(Constant<N>, Where... where) {
@@ -94,7 +99,7 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
         if constexpr (Load::MODE != TRANSPOSED)
           if (gathering && !(N < 32 && known >> N % 32 & 1))
             get<N>(gathering->gathered) = fetch<Load>(this->operands->input(I), where...);
-        return get<N>(vector->gathered).widened(number);
+        return get<N>(vector->gathered).widened(Load::MODE == BROADCAST ? 0 : number);
       }
     }
   };
@@ -110,12 +115,12 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
     for (int axis = 0; axis < AXES; ++axis) point.coordinates[axis] = coordinates[axis];
     if constexpr (!Modes::FLAT) {
       point.coordinates[ALONG] += i;
-    } else if constexpr (Modes::LENGTH == LONG) {
-      Index next[AXES];
-      const bool wraps = i >= step_down(next);
+    } else if constexpr (KNOWS_ROWS) {
+      Index own[AXES], next[AXES];
+      const bool wraps = rows_around(i, own, next);
 #pragma unroll
-      for (int axis = 0; axis < AXES; ++axis) point.coordinates[axis] = wraps ? next[axis] : coordinates[axis];
-      point.coordinates[LAST] += i;
+      for (int axis = 0; axis < AXES; ++axis) point.coordinates[axis] = wraps ? next[axis] : own[axis];
+      point.coordinates[LAST] += i % PERIOD;
     } else {
 #pragma unroll
       for (int steps = 0; steps < WIDTH - 1; ++steps)
@@ -141,14 +146,23 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
     }
   }
 
-  // Returns how many of a flat vector's points lie in its first row. `next` is the first point as the next row sees it.
-  DEV Index step_down(Index (&next)[AXES]) const {
-    const Index left = Index(sizes[LAST]) - coordinates[LAST];
+  // A flat vector's point i is i % PERIOD further along a row than `own` or, if this returns true, than `next`. Points of
+  // one PERIOD share those two, and points of one GROUP the outcome, so the compiler shares their work too.
+  DEV bool rows_around(int i, Index (&own)[AXES], Index (&next)[AXES]) const {
+    const Index length = Modes::LENGTH > 0 ? Modes::LENGTH : Index(sizes[LAST]);
 #pragma unroll
-    for (int axis = 0; axis < AXES; ++axis) next[axis] = axis < LAST ? coordinates[axis] : Index(sizes[LAST]) - 1;
-    advance(next);
-    next[LAST] -= left;
-    return left;
+    for (int axis = 0; axis < AXES; ++axis) next[axis] = coordinates[axis];
+#pragma unroll
+    for (int row = 0; row < ceil_div(WIDTH, PERIOD); ++row) {
+      if (row > i / PERIOD) break;
+#pragma unroll
+      for (int axis = 0; axis < LAST; ++axis) own[axis] = next[axis];
+      next[LAST] = length - 1;
+      advance(next);
+    }
+    own[LAST] = coordinates[LAST], next[LAST] = coordinates[LAST] - length;
+    const int within = i % PERIOD / Modes::GROUP * Modes::GROUP;
+    return within > 0 && within >= length - coordinates[LAST];
   }
 
   template <AccessMode MODE> static DEV Offset step(const Operand<RANK>& operand) {
@@ -160,13 +174,13 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
   template <AccessMode MODE, class T> DEV void locate(const Operand<RANK>& operand, T* (&addresses)[WIDTH]) const {
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) {
-      if constexpr (!Modes::FLAT || MODE != STRIDED) {
+      if constexpr (!Modes::FLAT || (MODE != STRIDED && MODE != GROUPED)) {
         addresses[i] = address<T, MODE>(operand) + i64(i) * step<MODE>(operand);
-      } else if constexpr (Modes::LENGTH == LONG) {
-        Index next[AXES];
-        const bool wraps = i >= step_down(next);
-        const Offset below = operand.template offset<Offset>(next), own = operand.template offset<Offset>(coordinates);
-        addresses[i] = static_cast<T*>(operand.data) + op::add(wraps ? below : own, op::mul<Offset>(i, operand.strides[LAST]));
+      } else if constexpr (KNOWS_ROWS) {
+        Index own[AXES], next[AXES];
+        const bool wraps = rows_around(i, own, next);
+        const Offset below = operand.template offset<Offset>(next), above = operand.template offset<Offset>(own);
+        addresses[i] = static_cast<T*>(operand.data) + (wraps ? below : above) + i % PERIOD * operand.strides[LAST];
       } else {
         addresses[i] = operand.template address<T, Offset>(point(i).coordinates);
       }
@@ -189,8 +203,9 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
       constexpr AccessMode MODE = Modes::at(index);
       using T = typename Base::template In<index>;
       if constexpr (MODE == PER_ROW) {
-        Index next[AXES];
-        const Index left = step_down(next);
+        Index first[AXES], next[AXES];
+        rows_around(0, first, next);
+        const Index left = -next[LAST];
         const Operand<RANK>& operand = operands->input(index);
         const T own = begin() < least<Index>(left, end()) ? *operand.template address<T, Offset>(coordinates) : T{};
         const T below = left < end() ? *operand.template address<T, Offset>(next) : T{};
@@ -202,6 +217,12 @@ template <class Body, int AXES, int RANK, class Index, class Modes> struct Point
         if ((MODE == CONTIGUOUS || MODE == REVERSED) && is_whole()) {
           const Fragment<T> whole = *reinterpret_cast<const Fragment<T>*>(sources[MODE == CONTIGUOUS ? 0 : WIDTH - 1]);
           fragment = MODE == CONTIGUOUS ? whole : Fragment<T>::of([&](int i) { return whole.at(WIDTH - 1 - i); });
+        } else if constexpr (MODE == GROUPED) {
+          Packed<T, Modes::GROUP> groups[WIDTH / Modes::GROUP] = {};
+#pragma unroll
+          for (int i = 0; i < WIDTH; i += Modes::GROUP)
+            if (has(i)) groups[i / Modes::GROUP] = *reinterpret_cast<const Packed<T, Modes::GROUP>*>(sources[i]);
+          fragment = Fragment<T>::of([&](int i) { return groups[i / Modes::GROUP].at(i % Modes::GROUP); });
         } else if (count > begin()) {
           fragment = Fragment<T>::of([&](int i) { return MODE == BROADCAST || has(i) ? *sources[i] : T{}; });
         }

@@ -13,6 +13,7 @@ from opfuse.backends.cuda.params import Operands, Struct
 from opfuse.dialects.kernel import DomainSpec
 
 _MAX_VECTOR_WIDTH = 8
+_LEAST_SPECIALISED = 1 << 17  # points
 _MAX_32_BIT = 2**31 - 2**16  # with room for the points past the end in the last block
 
 
@@ -66,6 +67,12 @@ class Domain(IterationSpace):
     @property
     def scatters(self) -> bool:
         return any(number not in self.pointwise for number in range(self.inputs, len(self.operands)))
+
+    @property
+    def is_worth_specialising(self) -> bool:
+        """Whether the kernel gains from a binary of its own. One that streams vectors has no arithmetic to save."""
+        streams = len(self.shape) == 1 and len(self.pointwise) == len(self.operands) and self.is_vectorised(1)
+        return not streams and math.prod(self.shape) >= _LEAST_SPECIALISED
 
     @property
     def index_type(self) -> str:

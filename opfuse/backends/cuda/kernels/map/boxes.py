@@ -107,4 +107,5 @@ def plan_boxes(plan: Plan, name: str, source: str, body: str, domain: Domain, bo
             grid=[Divisor.of(count) for count in grid],
             sizes=domain.shape,
         ),
+        specialise=domain.is_worth_specialising,
     )

@@ -151,4 +151,5 @@ def plan_columns(
             rows=domain.shape[axis],
             threads=math.prod(grid),
         ),
+        specialise=domain.is_worth_specialising,
     )

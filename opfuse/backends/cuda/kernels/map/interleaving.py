@@ -54,4 +54,5 @@ def plan_interleaving(plan: Plan, name: str, source: str, body: str, domain: Dom
         blocks=ceil_div(math.prod(domain.shape[:-1]), _ROWS),
         threads=_ROWS,
         params=MapParams.of(domain, cut.vectors),
+        specialise=domain.is_worth_specialising,
     )

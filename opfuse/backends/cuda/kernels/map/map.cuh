@@ -25,12 +25,13 @@ template <class Body, int AXES, int RANK, class Index, class Modes, int FIRST, i
       first -= shift % WIDTH;
       vector.skipped = int(greatest<Coordinate>(-first, 0));
     }
-    vector.count = number < Index(p.vectors) ? int(least<Coordinate>(Coordinate(p.run) - first, WIDTH)) : 0;
+    const int count = Modes::RAGGED ? int(least<Coordinate>(Coordinate(p.run) - first, WIDTH)) : WIDTH;
+    vector.count = number < Index(p.vectors) ? count : 0;
     at[FIRST] = first;
     if constexpr (Modes::FLAT) {
       unravel<FIRST, AXES>(Index(first + vector.begin()), p.divisors, at);
       at[AXES - 1] -= vector.begin();
-      if constexpr (!Modes::PEELED && Modes::LENGTH > 0 && WIDTH % greatest(Modes::LENGTH, 1) == 0) at[AXES - 1] = 0;
+      at[AXES - 1] &= Modes::GROUP == Modes::LENGTH && !Modes::PEELED ? 0 : -Modes::GROUP;  // for the compiler to know
     }
   }
 

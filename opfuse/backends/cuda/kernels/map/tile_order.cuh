@@ -15,7 +15,10 @@ struct TileOrder {
   template <class Index> DEV Index operator()(Index number) const {
     Index own_band = number;
     const Index within = divide(own_band, band), width = Index(columns);
-    const Divisor& height = heights[own_band >= Index(last_band)];
+    const bool is_last = own_band >= Index(last_band);
+    const Divisor &whole = heights[0], &last = heights[1];
+    const Divisor height = {is_last ? last.size : whole.size, is_last ? last.reciprocal : whole.reciprocal,
+                            is_last ? last.shift : whole.shift};
     const int bits = within < Index(height.size) * (width >> lane_bits << lane_bits) ? int(lane_bits) : 0;
     Index tile = within >> bits;
     const Index row = own_band * Index(heights[0].size) + divide(tile, height);

@@ -238,4 +238,5 @@ def plan_transposing(plan: Plan, name: str, source: str, body: str, matrices: Ma
             digit_sizes=[Divisor.of(size) for size, _ in digits],
             digit_strides=[stride for _, stride in digits],
         ),
+        specialise=domain.is_worth_specialising,
     )

@@ -23,7 +23,7 @@ from opfuse.backends.cuda.params import Operands, Struct
 from opfuse.dialects.kernel.loads import Load
 
 _THREADS = 256
-_MAX_WIDTH = 8
+_MAX_WIDTH, _MAX_BYTES_WIDTH = 8, 16  # the second if all operands have 8 bits
 BUSY_THREADS = 512  # on each multiprocessor
 _MIN_PEELED_VECTORS = 4  # in a row; shorter rows would be mostly edges
 _MIN_PEELED_POINTS = 256  # the same, for narrow elements
@@ -131,15 +131,19 @@ class Vectors:
     def source(self, domain: Domain, loads: Sequence[Load] = (), transposed: Sequence[View] = ()) -> str:
         """Returns the C++ `Modes`."""
         modes, spans_two_rows = ["INDIRECT"] * len(domain.operands), self.is_flat and domain.shape[-1] > self.width > 2
+        group = math.gcd(self.width, domain.shape[-1]) if self.is_flat and not self.peeled_to else 1
         for number, view in zip(domain.pointwise, domain.views, strict=True):
             modes[number] = "TRANSPOSED" if view in transposed else self.mode(domain, view)
             if spans_two_rows and modes[number] == "STRIDED" and number < domain.inputs and not view.strides[-1]:
                 modes[number] = "PER_ROW"
+            if group > 1 and modes[number] == "STRIDED" and number < domain.inputs:
+                modes[number] = "GROUPED" if view.has_aligned_rows(view.element.bytes_for(group)) else "STRIDED"
         source = instance("AccessModes", self.width, self.length(domain) % self.width != 0, *modes)
         if self.is_flat:
             *outer, last = self.run(domain)
             run = sum(1 << axis for axis in outer if domain.shape[axis] > 1) | 1 << last
-            source = instance("Flat", source, run, domain.shape[last] if domain.shape[last] <= self.width else "LONG")
+            length = domain.shape[last] if domain.shape[last] <= self.width else "LONG"
+            source = instance("Flat", source, run, length, group)
         elif from_end := len(domain.shape) - 1 - self.axis:
             source = instance("Along", source, from_end)
         if self.peeled_to:
@@ -161,7 +165,9 @@ def _max_width(domain: Domain, loads: Sequence[Load], axis: int) -> int:
         is_small = view in inputs and 8 * view.distinct_bytes <= view.element.bytes_for(points)
         return (1 + is_small) * ALIGNMENT // view.element.size
 
-    width = min([_MAX_WIDTH, *map(most, [*domain.views, *gathered])])
+    has_bytes = all(view.element.size == 1 for view in domain.operands if isinstance(view, View))
+    widest = _MAX_BYTES_WIDTH if has_bytes else _MAX_WIDTH
+    width = min([widest, *map(most, [*domain.views, *gathered])])
     while width > 1 and width * sum(sizes) > _MAX_GATHERED_BYTES:
         width //= 2
     return width
@@ -181,13 +187,13 @@ def _spaced_width(domain: Domain, loads: Sequence[Load]) -> int:
                 steps.append(tensor.element.bytes_for(abs(stride) * size) // domain.shape[last])
     spans = [step for step in steps if 0 < step <= _MAX_SPACING]
     moved = sum(view.element.size for view in domain.views if view.strides[last] == 1) + max(spans, default=0)
-    return max(power_of_two(_L1_RATIO * moved // sum(spans) + 1) // 2, 1) if spans else _MAX_WIDTH
+    return max(power_of_two(_L1_RATIO * moved // sum(spans) + 1) // 2, 1) if spans else ALIGNMENT
 
 
 def _scattered_width(domain: Domain) -> int:
     """Returns the greatest width at which a scatter's vectors lie within rows, so that each can be one store."""
     length = next((size for size in reversed(domain.shape) if size > 1), 1)
-    return math.gcd(_MAX_WIDTH, length) if domain.scatters and length < math.prod(domain.shape) else _MAX_WIDTH
+    return math.gcd(_MAX_WIDTH, length if length < math.prod(domain.shape) else 0) if domain.scatters else ALIGNMENT
 
 
 def most_points(plan: Plan, domain: Domain) -> int:
@@ -318,4 +324,5 @@ def plan_vectors(plan: Plan, name: str, source: str, body: str, domain: Domain, 
         blocks=ceil_div(count, _THREADS * per_thread),
         threads=_THREADS,
         params=MapParams.of(domain, vectors, tiles),
+        specialise=domain.is_worth_specialising,
     )

@@ -267,6 +267,7 @@ def _plan_windows(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
             prologue=Operands.of([*before, x], rank),
         ),
         is_tuned=not before,
+        specialise=domain.is_worth_specialising,
     )
 
 
