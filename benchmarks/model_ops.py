@@ -35,6 +35,13 @@ WINDOWS = {
         "F.conv2d(x, w, b, 16)", (64, 3, 224, 224), w=(768, 3, 16, 16), b=(768,)
     ),
     "1 x 1, 64 x 256 x 28 x 28": _on_image("F.conv2d(x, w).relu()", (64, 256, 28, 28), w=(128, 256, 1, 1)),
+    "1 x 1 to 128, 64 x 256 x 56 x 56 f32": Case(
+        "x = F.conv2d(x, w)",
+        {"x": Operand((64, 256, 56, 56), torch.float32), "w": Operand((128, 256, 1, 1), torch.float32)},
+    ),
+    "1 x 1 to 512 with stride 2, 64 x 256 x 56 x 56, channels last": _on_image(
+        "F.conv2d(x, w, None, 2)", (64, 256, 56, 56), _CHANNELS_LAST, w=(512, 256, 1, 1)
+    ),
     "max pooling 3 x 3, 64 x 64 x 112 x 112": _on_image("F.max_pool2d(x, 3, 2, 1)", (64, 64, 112, 112)),
     "adaptive average, 32 x 512 x 60 x 60 to 7 x 7": _on_image("F.adaptive_avg_pool2d(x, 7)", (32, 512, 60, 60)),
 }

@@ -144,6 +144,9 @@ class StandIn:
         ctypes.c_void_p.from_address(description.value).value = address.value
         return 0
 
+    def cuTensorMapEncodeIm2col(self, description, kind, rank, address, sizes, strides, _low, _high, *box_and_modes):
+        return self.cuTensorMapEncodeTiled(description, kind, rank, address, sizes, strides, box_and_modes[:2])
+
 
 def _clear_caches():
     for each in _CACHES:

@@ -84,5 +84,7 @@ class Convolution:
                 x = ops.transposed(x, [0, *range(2, rank(x), 2), *range(1, rank(x), 2)])
         depth = count((self.inputs, *window))
         weight = ops.transposed(ops.reshape(weight, [outputs, depth]), [1, 0])
+        if self.is_channels_last and max(window) == 1 and any(each.stride > 1 for each in self.windows):
+            return ops("matmul", x, weight)  # merging the axes of the pixels would copy them
         product = ops("matmul", ops.reshape(x, [count((batch, *places)), depth]), weight)
         return ops.reshape(product, [batch, *places, outputs])

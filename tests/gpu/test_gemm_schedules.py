@@ -101,6 +101,31 @@ def test_a_residual_that_tma_cannot_load(hopper, monkeypatch, layout):
     hopper.check(layer, a, b, bias, laid_out(residual, layout))
 
 
+@pytest.mark.parametrize(
+    "tiling", [PING_PONG, Tiling(128, 256, patch=(1, 2)), Tiling(64, 48, k_blocks=2), LARGE_SPLITS[0]], ids=str
+)
+def test_tf32_transposes_the_larger_operand_in_registers(hopper, monkeypatch, tiling):
+    """Small integers are exact in tf32."""
+    force_tiling(monkeypatch, tiling)
+    weight, images = (np.round(random(f"{shape}xf32", 1, 4)) for shape in ("264x204", "30x204x324"))
+    pairs = [(weight, images), (images.swapaxes(1, 2), weight.T)]
+    for a, b in pairs:
+        program = hopper.compile(trace(lambda ops, a, b: ops.matmul(a, b), a, b), tf32=True)
+        np.testing.assert_array_equal(hopper.call(program, a, b)[0], a @ b)
+
+
+@pytest.mark.parametrize(
+    "tiling", [PING_PONG, Tiling(192, 96, patch=(2, 2)), SPLIT, Tiling(128, 80, splits=2)], ids=str
+)
+def test_a_batch_with_gaps_is_one_tall_product(hopper, monkeypatch, tiling):
+    force_tiling(monkeypatch, tiling)
+    a, b, bias, residual = linear_arguments(13, 200, 328, batch="23x9x")
+    pixels = np.full((23, 19, 26, 328), np.nan, np.float32).astype(a.dtype)[:, 1::2, ::2]
+    pixels[...] = a
+    hopper.check(layer, pixels, b, bias, residual)
+    hopper.check_text(trace(layer, pixels, b, bias, residual, donate=[3]), pixels, b, bias, residual)
+
+
 def test_a_swapped_product_splits_k(hopper, monkeypatch):
     force_tiling(monkeypatch, Tiling(64, 72, k_blocks=2, swaps=True), splits=True)
     hopper.check(layer, *linear_arguments(301, 520, 1096))

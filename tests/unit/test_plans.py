@@ -80,6 +80,24 @@ def test_few_rows_stream_their_weights_on_nearly_every_multiprocessor(m, n):
     assert plan.launches[0].config.blocks > 0.8 * DeviceInfo().multiprocessors
 
 
+def _product(element, a, b, device):
+    """The variants for a product of these layouts."""
+    types = ("x".join(["?"] * len(each.shape) + [element]) for each in (a, b))
+    return planner(lambda ops, a, b: ops.matmul(a, b), *types).plan([a, b], device).variants
+
+
+def test_tf32_reads_images_with_their_channels_apart_in_place():
+    (gemm,) = _product("f32", contiguous((128, 256)), contiguous((64, 256, 3136)), DeviceInfo(tf32=True))
+    assert "TransposingMainloop" in gemm.instance
+
+
+def test_strided_pixels_are_one_tall_product():
+    pixels, weight = Layout((64, 7, 7, 256), (50176, 7168, 512, 1)), Layout((256, 512), (1, 256))
+    (gemm,) = _product("bf16", pixels, weight, DeviceInfo())
+    assert "Im2colOperand" in gemm.instance
+    assert [each.name for each in _product("bf16", pixels, weight, DeviceInfo("sm_80"))] == ["copy", "gemm_mma"]
+
+
 def test_a_small_result_of_a_long_contraction_is_split():
     assert [each.name.split("_")[1] for each in launched(planner(*PRODUCT), (64, 65536), (64, 65536))] == [
         "partial",

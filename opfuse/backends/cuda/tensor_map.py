@@ -15,6 +15,7 @@ class TensorMap:
     box: tuple[int, ...]
     tf32: bool = False
     swizzle: int = 128  # bytes, or 16 for none
+    is_im2col: bool = False  # the box is a run of rows that may go on into the next matrices
 
     @property
     def buffer(self) -> int:

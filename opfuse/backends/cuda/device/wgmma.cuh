@@ -136,6 +136,11 @@ template <bool K_MAJOR> struct Descriptor {
     else                                                                                             \
       WGMMA(N, "k16.f32.bf16.bf16", s5, "{%" #s0 ", %" #s1 ", %" #s2 ", %" #s3 "}, %" #s4 ", p, 1, 1, %" #s6, \
             "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(1), "n"(int(!B_K_MAJOR))); \
+  }                                                                                                  \
+  /* The same for tf32, whose B is K-major. */                                                       \
+  DEV void multiply_tf32_fragment(f32 (&d)[N / 2], const u32* a, u64 b, int adds) {                  \
+    WGMMA(N, "k8.f32.tf32.tf32", s5, "{%" #s0 ", %" #s1 ", %" #s2 ", %" #s3 "}, %" #s4 ", p, 1, 1",  \
+          "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));                      \
   }
 
 DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)

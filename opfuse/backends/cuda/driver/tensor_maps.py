@@ -1,11 +1,11 @@
-"""Encodes TMA descriptors with cuTensorMapEncodeTiled.
+"""Encodes TMA descriptors with cuTensorMapEncodeTiled and cuTensorMapEncodeIm2col.
 
-It is called through ctypes: a descriptor must be aligned to 64 bytes, and cuda-bindings aligns it only to 16.
+They are called through ctypes: a descriptor must be aligned to 64 bytes, and cuda-bindings aligns it only to 16.
 """
 
 import ctypes
 from collections.abc import Iterable
-from ctypes import c_uint32, c_uint64, c_void_p
+from ctypes import c_int32, c_uint32, c_uint64, c_void_p
 from functools import lru_cache
 from typing import Any
 
@@ -38,14 +38,19 @@ def encode(tensor_map: TensorMap, address: int) -> bytes:
     swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle > ALIGNMENT else "NONE"
     room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
     description = ctypes.addressof(room) + -ctypes.addressof(room) % TENSOR_MAP_BYTES
-    status = driver_library().cuTensorMapEncodeTiled(
+    if tensor_map.is_im2col:  # with no padding at either corner
+        corner, (*_, rows, columns) = _innermost_first(c_int32, [0, 0]), tensor_map.box
+        encoder, box = driver_library().cuTensorMapEncodeIm2col, [corner, corner, columns, rows]
+    else:
+        encoder, box = driver_library().cuTensorMapEncodeTiled, [_innermost_first(c_uint32, tensor_map.box)]
+    status = encoder(
         c_void_p(description),
         int(getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}")),
         len(view.shape),
         c_void_p(address),
         _innermost_first(c_uint64, view.shape),
         _innermost_first(c_uint64, (view.element.bytes_for(stride) or ALIGNMENT for stride in view.strides[:-1])),
-        _innermost_first(c_uint32, tensor_map.box),
+        *box,
         _innermost_first(c_uint32, [1] * len(view.shape)),
         int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
         int(getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),

@@ -109,6 +109,12 @@ def _product_of(factors: Sequence[View], decoded: Sequence[Decoded | None], of: 
     return _Product(a, weights, held_as(of), decoded)
 
 
+def _has_short_matrices_with_gaps(a: View, weights: Sequence[View]) -> bool:
+    """Whether a copy of A would make one tall matrix of a batch that otherwise leaves most of each tile empty."""
+    has_gaps = len(a.shape) > 2 and a.reshaped([math.prod(a.shape[:-1]), a.shape[-1]]) is None
+    return has_gaps and a.shape[-2] < 48 and all(len(b.shape) == 2 and b.shape[1] >= 32 for b in weights)
+
+
 def _splits(groups: int, wanted: int, k: int) -> int:
     return max(min(wanted // groups, k // _MIN_SPLIT_K), ceil_div(k, _MAX_SPLIT_K), 1)
 
@@ -310,6 +316,8 @@ def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
     step.flops, step.bytes = 0, decoded[0].stored_bytes if 0 in decoded else tensors[0].distinct_bytes
     if not decoded and _plan_slices_together(plan, kernel, sources):
         return
+    if not decoded and _has_short_matrices_with_gaps(tensors[0], [tensors[x] for part in spec.parts for x in part.b]):
+        tensors[0] = plan.contiguous_copy(tensors[0])
     for part, source in zip(spec.parts, sources, strict=False):
         domain, columns = _epilogue_domain(kernel, part)
         if 0 in domain.shape:

@@ -62,6 +62,8 @@ def fits(tiling: Tiling, sizes: Sizes) -> bool:
     if tiling.ping_pong and tiling.n > 128 and sizes.scatters:
         return False
     lacks_registers = tiling.m > 128 or (tiling.ping_pong and tiling.n > 128)
+    if (lacks_registers or tiling.defers) and sizes.transposes_a:
+        return False
     if lacks_registers and (sizes.direct_operands or sizes.mixings):
         return False
     return columns % (64 if tiling.defers or not sizes.b_is_k_major else 8 if tiling.swaps else 16) == 0

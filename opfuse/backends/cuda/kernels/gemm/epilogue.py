@@ -68,7 +68,7 @@ def direct_operands(problem: Problem, swaps: bool = False) -> int:
 
 def may_swap(problem: Problem) -> bool:
     """Whether the epilogue is as fast on the transposed product, where only TMA and broadcasts stay coalesced."""
-    if len(problem.b) > 1 or problem.head or problem.partner or problem.scattered:
+    if len(problem.b) > 1 or not problem.is_elementwise:
         return False
     return not direct_operands(problem.swapped(), swaps=True)
 

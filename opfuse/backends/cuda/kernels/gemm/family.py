@@ -18,9 +18,11 @@ from opfuse.backends.cuda.kernels.gemm.quantised.planning import is_quantised, p
 from opfuse.backends.cuda.kernels.gemm.source import epilogues_source
 from opfuse.backends.cuda.kernels.gemm.tensor_cores import joint_sizes, launch_ampere, launch_hopper, sizes_of
 from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling
+from opfuse.backends.cuda.tensor_map import TensorMap
 from opfuse.dialects.kernel import GemmSpec, ReduceSpec
 
 _MOST_TRANSPOSED_BYTES = 8 << 20  # of constant weights; the tiled kernels stream larger ones as fast in either layout
+_LEAST_IM2COL_BYTES = 128 << 10  # some drivers encode a smaller tensor wrongly
 
 
 def plan_gemm(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
@@ -44,11 +46,13 @@ def _plan_stored_factors(plan: Plan, kernel: Kernel[GemmSpec]) -> None:
     if config := few_rows.choose(plan, problems):
         few_rows.launch(plan, problems, config)
         return
-    suit_tensor_cores = all(_suits_tensor_cores(plan, problem) for problem in problems)
-    if not suit_tensor_cores or all(choice.beats_tensor_core_kernels(each, plan.device) for each in problems):
+    problems = _with_batches_in_rows(plan, problems)
+    if not _take_tensor_cores(plan, problems):
         choice.plan_products(plan, problems)
         return
 
+    if len(problems) == 1 and _is_better_transposed(plan, problems[0]):
+        problems = [problems[0].swapped()]
     laid_out = [_laid_out(plan, problem) for problem in problems]
     if len(laid_out) > 1 and (together := joint_sizes(plan, [sizes for _, sizes in laid_out])):
         _plan_tensor_cores(plan, [problem for problem, _ in laid_out], together)
@@ -91,9 +95,40 @@ def _with_constants_k_major(plan: Plan, problems: list[Problem], saves_launch: b
     return with_weights(plan.contiguous_copy) if few_rows.choose(plan, imagined, saves_launch) else problems
 
 
+def _with_batches_in_rows(plan: Plan, problems: list[Problem]) -> list[Problem]:
+    """Merges a batch that shares B into m, despite gaps in A, as the pixels of a strided convolution have.
+
+    TMA's im2col mode loads such an A. For the other kernels it is copied, if that fills their tiles much better.
+    """
+    tall = [merged for each in problems if (merged := each.with_batch_in_rows())]
+    if not tall or len(tall) < len(problems) or any(each.a != problems[0].a for each in problems):
+        return problems
+    a, (_, _, m, _) = problems[0].a, problems[0].domain
+    is_loadable = plan.device.is_hopper and TensorMap.can_address(a) and m > 1
+    if is_loadable and a.distinct_bytes >= _LEAST_IM2COL_BYTES and _take_tensor_cores(plan, tall):
+        return tall if m % 128 else problems
+    if ceil_div(m, 64) * 64 < 1.25 * m or sum(each.domain[3] for each in problems) < 32:
+        return problems
+    merged_a = plan.reshape(a, tall[0].a.shape)
+    return [replace(each, a=merged_a, unmerged_a=None) for each in tall]
+
+
+def _is_better_transposed(plan: Plan, problem: Problem) -> bool:
+    """Whether B is the larger operand, and would need a copy unless it took A's place."""
+    is_plain = len(problem.b) == 1 and problem.is_elementwise and not problem.unmerged_a
+    return (
+        is_plain and mainloop.suits_registers(plan, b := problem.b[0]) and b.distinct_bytes > problem.a.distinct_bytes
+    )
+
+
 def _count_work(plan: Plan, a: View, problems: Sequence[Problem]) -> None:
     plan.steps[-1].flops = sum(problem.flops for problem in problems)
     plan.steps[-1].bytes = a.distinct_bytes + sum(problem.own_bytes for problem in problems)
+
+
+def _take_tensor_cores(plan: Plan, problems: Sequence[Problem]) -> bool:
+    suit = all(_suits_tensor_cores(plan, problem) for problem in problems)
+    return suit and not all(choice.beats_tensor_core_kernels(each, plan.device) for each in problems)
 
 
 def _suits_tensor_cores(plan: Plan, problem: Problem) -> bool:
@@ -104,7 +139,9 @@ def _suits_tensor_cores(plan: Plan, problem: Problem) -> bool:
 
 def _laid_out(plan: Plan, problem: Problem) -> tuple[Problem, Sizes]:
     """Returns the problem with an A and a B that the main loop can load, and the sizes that its tiling depends on."""
-    ((a,), a_is_k_major), (b, b_is_k_major) = mainloop.lay_out(plan, [problem.a]), mainloop.lay_out(plan, problem.b)
+    is_read_in_place = mainloop.suits_registers(plan, problem.a) and not problem.mixing
+    (a,), a_is_k_major = ([problem.a], False) if is_read_in_place else mainloop.lay_out(plan, [problem.a])
+    b, b_is_k_major = mainloop.lay_out(plan, problem.b)
     problem = replace(problem, a=a, b=b)
     return problem, sizes_of(plan, problem, a_is_k_major, b_is_k_major)
 

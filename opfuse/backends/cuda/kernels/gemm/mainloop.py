@@ -1,6 +1,7 @@
 """The host side of the main loops in mainloop_sm90.cuh and mainloop_sm80.cuh."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 from opfuse.backends.base.plan import Plan, ceil_div
@@ -13,7 +14,7 @@ from opfuse.backends.cuda.kernels.gemm.tiles import K_BLOCK_BYTES, Sizes, Tiling
 from opfuse.backends.cuda.kernels.map.family import addressable
 from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.backends.cuda.tensor_map import TensorMap
-from opfuse.support.elements import BF16, F16, F32, I8, I32, Element
+from opfuse.support.elements import BF16, F16, F32, I8, I32
 
 _MAX_STAGES, _AMPERE_STAGES = 12, 3
 _PREFETCHED_BYTES = 32768  # of the weights, by each block
@@ -29,6 +30,8 @@ class HopperMainloopParams(Struct):
     b_batch_strides: Annotated[Sequence[int], "i64[2 * Tile::PRODUCTS]"]
     loaded_bytes: Annotated[Sequence[int], "i64[2]"]  # of A and of B, in a stage
     is_read_once: Annotated[Sequence[bool], "i64[2]"]
+    a_rows: Divisor  # the sizes of two axes of an im2col A
+    a_inner: Divisor
     is_short: bool
     prefetched_k: Annotated[Sequence[int], "i64[2]"]
     prefetchers: Annotated[Sequence[Divisor], "Divisor[2]"]  # the blocks that share that out
@@ -46,8 +49,11 @@ def can_multiply(problem: Problem, tf32: bool) -> bool:
     return a is b and ((a is I8 and accumulator is I32) or (is_float and accumulator is F32))
 
 
-def _tensor_cores_can_transpose(element: Element) -> bool:
-    return element.bits == 16
+def suits_registers(plan: Plan, operand: View) -> bool:
+    """Whether the operand is tf32 and MN-major, and needs no copy if it is A. A constant is better copied once."""
+    view = operand.unbroadcast(2)
+    is_mn_major = TensorMap.can_address(view.transposed()) and not TensorMap.can_address(view)
+    return plan.device.is_hopper and view.element is F32 and is_mn_major and not view.is_constant
 
 
 def lay_out(plan: Plan, operands: Sequence[View]) -> tuple[list[View], bool]:
@@ -56,7 +62,7 @@ def lay_out(plan: Plan, operands: Sequence[View]) -> tuple[list[View], bool]:
     Those that it cannot load are copied. A copy keeps the layout where it can, so that it reads memory in order.
     """
     first = operands[0]
-    may_be_mn_major = _tensor_cores_can_transpose(first.element) and first.strides[2] == 1
+    may_be_mn_major = first.element.bits == 16 and first.strides[2] == 1
     is_k_major = not may_be_mn_major or TensorMap.can_address(first.unbroadcast(2))
     placed = []
     for view in operands:
@@ -78,19 +84,25 @@ def hopper(problem: Problem, tiling: Tiling, sizes: Sizes, shared_bytes: int) ->
     block_k = 8 * K_BLOCK_BYTES // problem.a.element.bits
     is_short = sizes.k_bytes <= _SHORT_K_BLOCKS * K_BLOCK_BYTES and min(sizes.m, sizes.n) > 64
     prefetches = _prefetches(tiling, sizes, a_rows if tiling.swaps else b_rows, is_short)
+    a = problem.unmerged_a or problem.a
     params = HopperMainloopParams(
-        a=_tensor_map(problem.a, sizes.a_is_k_major, a_rows),
+        a=replace(_tensor_map(a, sizes.a_is_k_major, a_rows), is_im2col=bool(problem.unmerged_a)),
         b=[_tensor_map(view, sizes.b_is_k_major, b_rows // boxes_of_b) for view in problem.b],
         a_batch_strides=problem.a.strides[:2],
         b_batch_strides=[stride for view in problem.b for stride in view.strides[:2]],
         loaded_bytes=[rows * tiling.k_blocks * K_BLOCK_BYTES for rows in (a_rows, b_rows)],
         is_read_once=[tiling.swaps and is_read_once, not tiling.swaps and is_read_once],
+        a_rows=Divisor.of(a.shape[2]),
+        a_inner=Divisor.of(a.shape[1]),
         is_short=is_short,
         prefetched_k=[k_blocks * block_k for k_blocks, _ in prefetches],
         prefetchers=[Divisor.of(sharers) for _, sharers in prefetches],
     )
     name = instance("HopperMainloop", *_template_arguments(problem, tiling, sizes), tiling.k_blocks, stages)
-    return Component(name, params, stages * tiling.stage_bytes)
+    loop = Component(name, params, stages * tiling.stage_bytes)
+    if sizes.transposes_a:
+        return replace(loop, instance=instance("TransposingMainloop", name), header="kernels/gemm/mainloop_tf32.cuh")
+    return loop
 
 
 def _prefetches(tiling: Tiling, sizes: Sizes, weight_rows: int, is_short: bool) -> list[tuple[int, int]]:
@@ -112,9 +124,10 @@ def ampere(problem: Problem, tiling: Tiling, sizes: Sizes) -> Component:
 def _tensor_map(view: View, is_k_major: bool, rows: int) -> TensorMap:
     stored = (view if is_k_major else view.transposed()).unbroadcast(2)
     block_k = 8 * K_BLOCK_BYTES // view.element.bits
-    return TensorMap(stored, (1, 1, rows, block_k) if is_k_major else (1, 1, block_k, 64), view.element is F32)
+    return TensorMap(stored, (1, 1, rows, block_k) if is_k_major else (1, 1, block_k, block_k), view.element is F32)
 
 
 def _template_arguments(problem: Problem, tiling: Tiling, sizes: Sizes) -> list[str]:
     a = instance("GemmOperand", problem.a.element, sizes.a_is_k_major)
+    a = instance("Im2colOperand", problem.a.element) if problem.unmerged_a else a
     return [a, instance("GemmOperand", problem.b[0].element, sizes.b_is_k_major), problem.tile_shape(tiling)]

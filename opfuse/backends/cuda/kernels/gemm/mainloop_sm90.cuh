@@ -1,5 +1,6 @@
 // Hopper's GEMM main loop: two producer threads load A and B into a pipeline by TMA, and consumers multiply by wgmma.
 #pragma once
+#include "device/im2col.cuh"
 #include "device/wgmma.cuh"
 #include "kernels/gemm/pipeline_sm90.cuh"
 
@@ -41,15 +42,21 @@ template <class A, class B, class Tile_, int K_BLOCKS, int STAGES> struct Hopper
   static DEV void each_box(const Params& p, const GemmWorkTile& tile, int k, Step step) {
     constexpr bool K_MAJOR = IS_A ? A::K_MAJOR : B::K_MAJOR;
     constexpr int ROWS = IS_A ? Tile::M : Tile::N;
-    constexpr int BOXES = !K_MAJOR ? ROWS / 64 : IS_A ? 1 : Tile::PRODUCTS + Tile::SPLITS_HEAD;
+    constexpr int BOXES = !K_MAJOR ? ROWS / BLOCK_K : IS_A ? 1 : Tile::PRODUCTS + Tile::SPLITS_HEAD;
 #pragma unroll
     for (int box = 0; box < K_BLOCKS * BOXES; ++box) {
       const int row = box % BOXES * (ROWS / BOXES), product = IS_A ? 0 : row / Tile::COLUMNS;
       const int mn = IS_A ? tile.row + row : tile.column + Tile::matrix_column(row % Tile::COLUMNS);
       const int own_k = k + box / BOXES * BLOCK_K;
       const i64* batch_strides = IS_A ? p.a_batch_strides : p.b_batch_strides + 2 * product;
-      step(IS_A ? p.a : p.b[product], tile.tma_coordinates(batch_strides, K_MAJOR ? own_k : mn, K_MAJOR ? mn : own_k),
-           (IS_A ? 0 : A_BYTES) + box * (ROWS / BOXES) * SWIZZLE_BYTES);
+      const int offset = (IS_A ? 0 : A_BYTES) + box * (ROWS / BOXES) * SWIZZLE_BYTES;
+      if constexpr (IS_A && A::IM2COL) {
+        const u32 matrix = mn / p.a_rows;
+        step(Im2colMap{p.a}, int4{own_k, int(mn % p.a_rows), int(matrix % p.a_inner), int(matrix / p.a_inner)}, offset);
+      } else {
+        step(IS_A ? p.a : p.b[product], tile.tma_coordinates(batch_strides, K_MAJOR ? own_k : mn, K_MAJOR ? mn : own_k),
+             offset);
+      }
     }
   }
 
@@ -61,7 +68,7 @@ template <class A, class B, class Tile_, int K_BLOCKS, int STAGES> struct Hopper
     const int end = least(tile.k_begin + int(p.prefetched_k[!IS_A]), tile.k_end);
 #pragma unroll 1
     for (int k = tile.k_begin + place % sharers * STAGE_K; k < end; k += int(sharers.size) * STAGE_K)
-      each_box<IS_A>(p, tile, k, [](const TensorMap& map, int4 at, int) { map.prefetch_to_l2(at); });
+      each_box<IS_A>(p, tile, k, [](const auto& map, int4 at, int) { map.prefetch_to_l2(at); });
   }
 
   // Whether the main loop is so short that the epilogue's input should be prefetched too.
@@ -79,7 +86,7 @@ template <class A, class B, class Tile_, int K_BLOCKS, int STAGES> struct Hopper
       for (int k = tile.k_begin; k < tile.k_end; k += STAGE_K, pipeline.advance()) {
         Barrier& full = pipeline.acquire(bytes);
         if (route == MULTICAST && !sharers.takes_turn()) continue;
-        each_box<IS_A>(p, tile, k, [&](const TensorMap& map, int4 at, int offset) {
+        each_box<IS_A>(p, tile, k, [&](const auto& map, int4 at, int offset) {
           if (route == MULTICAST) map.multicast(pipeline.stage() + offset, full, at, sharers.mask);
           else if (route == STREAM) map.stream(pipeline.stage() + offset, full, at);
           else map.load(pipeline.stage() + offset, full, at);

@@ -49,6 +49,7 @@ class Problem:
     extras: Mapping[int, ExtraStrides] = field(default_factory=dict)
     folds: int = 0  # the number of sums that the epilogue takes over each head
     sequence: int = 1  # the rows after which `ExtraStrides.sequence` applies
+    unmerged_a: View | None = None  # A as a batch with gaps, if its matrices make up m. Then `a` only has the shape
 
     @property
     def domain(self) -> tuple[int, ...]:
@@ -90,6 +91,11 @@ class Problem:
         is_whole = self.folds or (self.partner and self.head % (2 * self.partner))
         return Mixing(self.partner, self.head if is_whole else 0) if self.partner or self.folds else None
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether the epilogue treats all points alike, so that the product may be reshaped or transposed."""
+        return not (self.head or self.partner or self.scattered)
+
     def tile_shape(self, tiling: Tiling) -> str:
         """Returns the C++ type that tells the scheduler, the main loop and the epilogue what a tile is."""
         schedule = tiling.ping_pong, tiling.decoders
@@ -100,6 +106,24 @@ class Problem:
         (b,) = self.b
         inputs, outputs = ([view.transposed() for view in views] for views in (self.inputs, self.outputs))
         return replace(self, a=b, b=[self.a], inputs=inputs, outputs=outputs)
+
+    def with_batch_in_rows(self) -> "Problem | None":
+        """Returns the same work as one tall product, if only the gaps between A's matrices keep the batch apart."""
+        outer, inner, m, _ = self.domain
+        if outer * inner == 1 or not self.is_elementwise or any(any(view.strides[:2]) for view in self.b):
+            return None
+        merged = merge_axes(self.operands, 0, 3)
+        if len(merged[0].shape) > 2:
+            return None
+        operands, rows = [view.broadcast((1, 1, *view.shape)) for view in merged], outer * inner * m
+        return replace(
+            self,
+            a=replace(self.a, shape=(1, 1, rows, self.k)),
+            b=[view.unbroadcast(2) for view in self.b],
+            inputs=operands[: len(self.inputs)],
+            outputs=operands[len(self.inputs) :],
+            unmerged_a=self.a,
+        )
 
 
 def problems_of(plan: Plan, kernel: Kernel[GemmSpec]) -> list[Problem]:

@@ -93,4 +93,6 @@ def without_epilogue(plan: Plan, problem: Problem, splits: int) -> Problem:
     stored = BF16 if is_whole else accumulator
     partials = [plan.allocate_aligned_rows((splits * outer, inner, m, n), stored) for _ in problem.b]
     body = instance("StorePartials", accumulator, len(problem.b), stored)
-    return Problem("gemm_partial", "", accumulator, problem.a, problem.b, [], partials, body)
+    return Problem(
+        "gemm_partial", "", accumulator, problem.a, problem.b, [], partials, body, unmerged_a=problem.unmerged_a
+    )

@@ -13,6 +13,7 @@ from opfuse.backends.cuda.kernels.gemm.component import Component
 from opfuse.backends.cuda.kernels.gemm.problem import Problem
 from opfuse.backends.cuda.kernels.gemm.tiles import Sizes, Tiling
 from opfuse.backends.cuda.params import Struct
+from opfuse.support.elements import F32
 
 _HOPPER_SHARED_BYTES = 232_448
 _BARRIER_BYTES = 384  # room for every component's barriers, and for padding
@@ -35,14 +36,16 @@ def sizes_of(plan: Plan, problem: Problem, a_is_k_major: bool, b_is_k_major: boo
     """Returns what the choice of the problem's tiling depends on."""
     outer, inner, m, n = problem.domain
     a, b = problem.a, problem.b
+    transposes_a = a.element is F32 and not a_is_k_major
     return Sizes(
         *(outer * inner, m, n, a.element.bytes_for(problem.k), len(b), a_is_k_major, b_is_k_major),
         straddles_lines=any(view.element.bytes_for(max(view.strides[2:])) % _CACHE_LINE_BYTES for view in (a, *b)),
         mixings=(problem.mixing,) if problem.mixing else (),
         may_defer=plan.device.is_hopper and epilogue.may_defer(problem),
-        may_swap=plan.device.is_hopper and epilogue.may_swap(problem),
+        may_swap=plan.device.is_hopper and epilogue.may_swap(problem) and not (transposes_a or problem.unmerged_a),
         direct_operands=epilogue.direct_operands(problem),
         scatters=bool(problem.scattered),
+        transposes_a=transposes_a,
     )
 
 

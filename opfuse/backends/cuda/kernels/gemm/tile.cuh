@@ -74,7 +74,12 @@ struct Patch {
 // The element type and layout of operand A or B.
 template <class Element_, bool K_MAJOR_> struct GemmOperand {
   using Element = Element_;
-  static constexpr bool K_MAJOR = K_MAJOR_;
+  static constexpr bool K_MAJOR = K_MAJOR_, IM2COL = false;
+};
+
+// An A whose rows are those of a whole batch of matrices, with gaps between them.
+template <class Element> struct Im2colOperand : GemmOperand<Element, true> {
+  static constexpr bool IM2COL = true;
 };
 
 // The type in which tensor cores accumulate products of T.

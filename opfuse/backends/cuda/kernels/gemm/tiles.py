@@ -45,6 +45,7 @@ class Sizes:
     has_epilogue: bool = True  # if not, a second launch runs it, and also sums any splits of K
     direct_operands: int = 0  # of the epilogue, which it accesses in global memory at best
     scatters: bool = False  # the epilogue holds a slot for each row
+    transposes_a: bool = False  # in registers, since it is tf32 and M-major
     column_step: int = 8  # a tile may start only at a multiple of this, or of its own width
 
     def swapped(self) -> "Sizes":
