@@ -128,6 +128,7 @@ def _kind(
 KINDS = {
     "f32, 2 x 2048, 16 heads of 128": _kind(2, 2048, 2048, 16, 128, f32=True),
     "f32, 2 x 1024, 8 heads of 256": _kind(2, 1024, 1024, 8, 256, f32=True),
+    "f32, 1 x 512, 12 heads of 128": _kind(1, 512, 512, 12, 128, f32=True),
     "f32 decode, 32 x 2048 keys, 16 heads of 128": _kind(32, 1, 2048, 16, 128, f32=True),
     "4 x 4096, 2 heads of 512": _kind(4, 4096, 4096, 2, 512),
     "2 x 4096, 16 heads of 192, values of 128": _kind(2, 4096, 4096, 16, 192, 128),
@@ -135,6 +136,7 @@ KINDS = {
     "4 x 2048, 8 heads of 72": _kind(4, 2048, 2048, 8, 72),
     "16 x 4096 queries on 77 keys, 10 heads of 64": _kind(16, 4096, 77, 10, 64),
     "4096 x 49, 3 heads of 32": _kind(4096, 49, 49, 3, 32),
+    "4096 x 8, 8 heads of 64": _kind(4096, 8, 8, 8, 64),
     "256 x 128, 12 heads of 64": _kind(256, 128, 128, 12, 64),
     "64 x 197, 12 heads of 64": _kind(64, 197, 197, 12, 64),
     "the same with a bias for each head": _kind(64, 197, 197, 12, 64, bias=Operand((1, 12, 197, 197))),

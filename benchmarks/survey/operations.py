@@ -142,6 +142,8 @@ def _attention(name: str, draw: Draw, x: Tensor) -> str:
     assert 8 <= size <= 576 and batch < 2**16 and heads <= 128 and x.numel() * keys < 2**35
     assert batch * heads * queries * keys < 2**29  # torch may store the scores
     k, v = (draw.like(x, batch, heads, keys, size) for _ in "kv")
+    is_misaligned = any(operand.margin % 8 for operand in draw.operands.values())
+    assert not (is_misaligned and x.dtype.itemsize == 4 and size % 4 == 0)  # torch 2.11's own kernel may fault
     option = "is_causal=True" if name == "causal" else ""
     if name == "biased":
         option = draw.like(x, draw.one(1, batch), draw.one(1, heads), draw.one(1, queries), keys)

@@ -134,3 +134,37 @@ def test_many_packed_rows_of_a_small_head(gpu, features):
 @pytest.mark.parametrize("features, element", [(93, "f32"), (400, "bf16")])
 def test_a_few_keys(gpu, features, element):
     attend(gpu, "attention", *qkv("90x5", "90x11", 4, 4, features, element), causal="bottom_right")
+
+
+@pytest.mark.parametrize(
+    "queries, keys, features, values, element, options",
+    [
+        (13, 13, 8, 8, "f32", {}),
+        (6, 6, 64, 64, "bf16", {"causal": "top_left"}),
+        (7, 3, 31, 10, "f16", {"causal": "bottom_right"}),
+        (1, 17, 20, 256, "bf16", {"causal": "bottom_right", "window": 5, "softcap": 2.0}),
+        (70, 1, 130, 6, "f32", {}),
+    ],
+)
+def test_many_sequences_of_few_keys(gpu, queries, keys, features, values, element, options):
+    q, k, v = qkv(f"701x{queries}", f"701x{keys}", 4, 2, features, element, values)
+    attend(gpu, "attention", q, k, v, **options)
+    attend(gpu, "attention", np.asfortranarray(q), k, np.broadcast_to(v[:1], v.shape), **options)
+
+
+@pytest.mark.parametrize("mask", ["701x1x1x6xi1", "2x5x6xbf16"])
+def test_few_keys_under_a_mask(gpu, mask):
+    attend(gpu, "attention", *qkv("701x5", "701x6", 2, 2, 32), random(mask))
+
+
+def test_few_keys_under_a_fill(gpu):
+    def modify(ops, scores, mask):
+        return ops.select(mask, scores, ops.constant(-1e4, "f16"))
+
+    q, k, v = (random("701x2x3x32xf16", seed) for seed in range(3))
+    check_fused(gpu, spelled(modify), q, k, v, random("701x1x3x3xi1"))  # one row in eight sees no key
+
+
+@pytest.mark.parametrize("groups, element", [(4, "f32"), (2, "bf16")])
+def test_a_bias_for_each_head_that_all_queries_share(gpu, groups, element):
+    attend(gpu, "attention", *qkv("2x300", "2x200", 4, groups, 64, element), random(f"2x4x1x200x{element}"))

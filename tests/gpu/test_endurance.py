@@ -46,8 +46,9 @@ def test_memory_is_flat_over_10000_calls_at_changing_sizes(hopper):
         return len(gc.get_objects()), cupy.get_default_memory_pool().used_bytes(), dict(workspace._workspaces)
 
     held_after(range(12_000, 0, -100))
-    objects, *on_device = held_after(range(1, 10_001, 2))  # the bounded caches are full by now
-    more_objects, *later_on_device = held_after(range(2, 10_001, 2))
+    # Plans differ in size, so both counts follow the same calls, which are enough to fill the bounded caches.
+    objects, *on_device = held_after(range(1, 10_001, 2))
+    more_objects, *later_on_device = held_after([*range(2, 10_001, 2), *range(1, 10_001, 2)])
     assert more_objects < objects + 2000 and later_on_device == on_device
 
 

@@ -53,7 +53,7 @@ func.func @main(%k: !keys, %v: !values) -> !values {
 // CHECK-LABEL: plan @main
 // CHECK:       buffer scratch0: 472800xbf16
 // CHECK:       launch copy
-// CHECK:       variant HopperAttention<Spec, 64, 64, 112, 4, 2, 2, false, true, InputModes<16, STAGED>,
+// CHECK:       variant HopperAttention<Spec, 64, 64, 112, 4, 2, 2, false, true, InputModes<16, false, STAGED>,
 !image = tensor<64x197x12x64xbf16>
 func.func @main(%x: !image, %bias: tensor<12x197x197xbf16>) -> !image {
   %0 = opf.attention %x, %x, %x, %bias : (!image, !image, !image, tensor<12x197x197xbf16>) -> !image
@@ -64,7 +64,7 @@ func.func @main(%x: !image, %bias: tensor<12x197x197xbf16>) -> !image {
 
 // CHECK-LABEL: plan @main
 // CHECK-NOT:   launch copy
-// CHECK:       variant HopperAttention<Spec, 64, 64, 112, 4, 2, 2, false, false, InputModes<16, BY_KEY>,
+// CHECK:       variant HopperAttention<Spec, 64, 64, 112, 4, 2, 2, false, false, InputModes<16, false, BY_KEY>,
 !image = tensor<64x197x12x64xbf16>
 func.func @main(%x: !image, %mask: tensor<64x1x1x197xi1>) -> !image {
   %0 = opf.attention %x, %x, %x, %mask : (!image, !image, !image, tensor<64x1x1x197xi1>) -> !image
@@ -76,7 +76,7 @@ func.func @main(%x: !image, %mask: tensor<64x1x1x197xi1>) -> !image {
 // A bias that is read once stays where it is, if its rows allow copies of 4 bytes or more.
 // CHECK-LABEL: plan @main
 // CHECK-NOT:   launch copy
-// CHECK:       variant HopperAttention<{{.*}} InputModes<8, STAGED>,
+// CHECK:       variant HopperAttention<{{.*}} InputModes<8, false, STAGED>,
 !audio = tensor<2x1500x16x64xbf16>
 func.func @main(%x: !audio, %bias: tensor<2x16x1500x1500xbf16>) -> !audio {
   %0 = opf.attention %x, %x, %x, %bias : (!audio, !audio, !audio, tensor<2x16x1500x1500xbf16>) -> !audio

@@ -12,6 +12,7 @@ from opfuse.backends.cuda.kernels.attention import operands
 from opfuse.backends.cuda.kernels.attention.problem import AttentionProblem, Problem
 from opfuse.backends.cuda.kernels.attention.schedule import AttentionSchedule, schedule, tile_bytes
 from opfuse.backends.cuda.params import Struct
+from opfuse.support.elements import F32
 
 _SUBTILE_BYTES = 128
 _MAX_SLICE_BYTES = 640  # of a row of V: the most that one warp has the registers to accumulate
@@ -81,6 +82,8 @@ def _sliced_tilings(plan: Plan, problem: Problem) -> list[Tiling]:
     """Returns the ways to divide a tile's rows and features among warps, the most rows first."""
     # A tile needs no more rows than a sequence has, or than an SM's share, where long keys are split among SMs.
     share = math.prod(problem.q.shape[:3]) * ceil_div(problem.max_keys, 256) / plan.device.multiprocessors
+    if problem.q.element is F32 and share <= 128:  # its products are slow enough to pay for half-size tiles sooner
+        share = min(share, 32)
     rows, row_bytes = min(problem.mean_queries * problem.group, share), problem.v.element.bytes_for(problem.v.shape[3])
     fewest = power_of_two(ceil_div(row_bytes, _MAX_SLICE_BYTES))
     while fewest < 4 and rows <= 32 // fewest and row_bytes >= 2 * fewest * _SUBTILE_BYTES:

@@ -37,9 +37,11 @@ enum InputMode {
   STAGED,    // the same, through shared memory
 };
 
-// The rows of staged inputs start and end on multiples of BYTES, so that is the size of each copy.
-template <int BYTES, InputMode... MODES> struct InputModes {
+// The rows of staged inputs start and end on multiples of BYTES, so that is the size of each copy. They are
+// CACHED in L1 if many rows copy the same few lines, for which they would otherwise queue at one slice of L2.
+template <int BYTES, bool CACHED, InputMode... MODES> struct InputModes {
   static constexpr int COPY_BYTES = BYTES;
+  static constexpr bool THROUGH_L1 = CACHED;
   static constexpr InputMode OF[] = {MODES..., BY_ROW};
   static constexpr bool ANY_STAGED = ((MODES == STAGED) || ...);
 };
@@ -97,7 +99,8 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
 #pragma unroll
           for (int key = 0; key < KEYS; key += 4 * PER_CHUNK)
             if (key + 4 * PER_CHUNK <= KEYS || key + first < KEYS)
-              copy_async_or_zeros<BYTES>(target + key * sizeof(Input<I>), source + key, query.exists && key < left);
+              copy_async_or_zeros<BYTES, Modes::THROUGH_L1>(target + key * sizeof(Input<I>), source + key,
+                                                            query.exists && key < left);
         }
       }
     });

@@ -1,11 +1,11 @@
-"""Plans the launch of kernel.attention: chooses the Hopper, Ampere or SIMT kernel."""
+"""Plans the launch of kernel.attention: chooses among its kernels."""
 
 import math
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div
 from opfuse.backends.cuda.codegen import instance
-from opfuse.backends.cuda.kernels.attention import ampere, hopper, short_decode
+from opfuse.backends.cuda.kernels.attention import ampere, few_keys, hopper, short_decode
 from opfuse.backends.cuda.kernels.attention.problem import Problem
 from opfuse.backends.cuda.kernels.attention.source import attention_source
 from opfuse.dialects.kernel.attention import AttentionSpec
@@ -24,6 +24,8 @@ def plan_attention(plan: Plan, kernel: Kernel[AttentionSpec]) -> None:
     elif problem.q.element is F64:
         plan.mark_slow("attention in f64 has no tensor-core kernel")
         _launch_simt(plan, problem)
+    elif few_keys.suits(plan, problem):
+        few_keys.launch(plan, problem)
     elif short_tiling := short_decode.choose_tiling(plan, problem):
         short_decode.launch(plan, problem, short_tiling)
     elif hopper_tiling := hopper.choose_tiling(plan, problem):

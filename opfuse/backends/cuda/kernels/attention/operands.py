@@ -8,6 +8,7 @@ from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.attention.problem import Problem
 
+_CACHED_BYTES = 16 << 10  # of a staged input that stays in what shared memory leaves of L1
 _MOST_USES = {ALIGNMENT: math.inf, 8: 12, 4: 3}  # of each element of a staged input, by the size of its copies
 
 
@@ -44,7 +45,13 @@ def input_modes(problem: Problem, staged: tuple[int, ...]) -> str:
         modes[position] = "STAGED" if position in staged else "BY_SCORE" if any(view.strides[1:3]) else "BY_KEY"
     in_place = (view for position, view in _per_key(problem).items() if position in set(staged) - {*problem.copies})
     widths = (_copy_bytes(problem, view) or ALIGNMENT for view in in_place)
-    return instance("InputModes", min(widths, default=ALIGNMENT), *modes.values())
+    is_cached = any(_is_hot(problem, _per_key(problem)[position]) for position in staged)
+    return instance("InputModes", min(widths, default=ALIGNMENT), is_cached, *modes.values())
+
+
+def _is_hot(problem: Problem, view: View) -> bool:
+    """Returns whether many rows read the same few lines of an input: all of a head's queries, or all of a small one."""
+    return (problem.mean_queries > 1 and not view.strides[1]) or view.distinct_bytes <= _CACHED_BYTES
 
 
 def has_whole_chunks(view: View, width: int = ALIGNMENT) -> bool:

@@ -36,6 +36,12 @@ def _heads_per_tile(problem: Problem, rows: int) -> int:
     return min(divisors, key=lambda heads: problem.tiles_per_sequence(rows // heads) / heads)
 
 
+def _merge_cost(problem: Problem, heads: int, keys: int) -> int:
+    """Returns the time of merging a tile's splits, in blocks of keys. A block in f32 takes many times as long."""
+    rows = int(min(problem.mean_queries * heads, 64))
+    return 2 if problem.q.element is F32 else 2 + rows // 16 * max(128 // keys, 1)
+
+
 def schedule(
     plan: Plan, problem: Problem, rows: int, keys: int, values: int, cap: int
 ) -> tuple[int, AttentionSchedule]:
@@ -57,7 +63,6 @@ def schedule(
     slots = min(max_items, _SLOTS_PER_BLOCK * blocks, _MAX_SLOTS) if may_split else 0
     has_equal_tiles = not (problem.spec.causal or problem.skips_blocks)
     l2_keys = 0 if has_equal_tiles else _L2_BUDGET // problem.k.element.bytes_for(features + problem.v.shape[3])
-    merged_rows = int(min(problem.mean_queries * heads, 64))
     return blocks, AttentionSchedule(
         tokens=tokens,
         heads=heads,
@@ -67,5 +72,5 @@ def schedule(
         partials=plan.allocate([slots, tokens * heads, values + 4], F32) if slots else None,
         slots=slots,
         slot_rows=tokens * heads,
-        merge_cost=2 + merged_rows // 16 * max(128 // keys, 1),
+        merge_cost=_merge_cost(problem, heads, keys),
     )

@@ -79,9 +79,10 @@ template <class Fold, class T> DEV T chained_prefix(Status<T>& status, u32 tile,
 // A decoupled look-back through a tree of fixed shape, for up to COLUMNS scans side by side. A node's last child
 // publishes the node's aggregate, and a tile adds up the earlier siblings of itself and of each of its ancestors.
 // The threads form groups, with one thread for each column in each group, and the groups share out the siblings.
-// THREADS is the whole block, or 32 for its first warp, and each awaits up to SLOTS siblings.
-template <class Fold, class T, int THREADS, int COLUMNS, int SLOTS = 8> struct TreeLookBack {
-  static constexpr int GROUPS = THREADS / COLUMNS, RADIX = least(greatest(GROUPS, 32), (SLOTS * GROUPS));
+// THREADS is the whole block, or 32 for its first warp, and each awaits up to SLOTS siblings. A node has CHILDREN
+// children if that allows, or more if there are more groups.
+template <class Fold, class T, int THREADS, int COLUMNS, int SLOTS = 8, int CHILDREN = 32> struct TreeLookBack {
+  static constexpr int GROUPS = THREADS / COLUMNS, RADIX = least(greatest(GROUPS, CHILDREN), (SLOTS * GROUPS));
   static constexpr int PER_THREAD = RADIX / GROUPS, PART = greatest(COLUMNS, 32);
   // Where registers allow, two levels share one trip to L2.
   static constexpr bool LOOKS_AHEAD = PER_THREAD == 1 || SLOTS <= 4;

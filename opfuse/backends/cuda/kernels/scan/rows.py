@@ -58,13 +58,16 @@ def plan_rows(scan: Scanning, loads: Sequence[Load]) -> None:
 
     threads, per_thread = _tile(rows, vectors, most, multiprocessors)
     tiles = ceil_div(vectors, threads * per_thread)
+    is_one_wave = rows * tiles * threads <= 512 * multiprocessors
+    # Each level of the look-back is a trip to L2, and a wide node needs registers.
+    radix = 128 if is_one_wave else 64 if scan.state_bytes == 4 else 32
     if tiles > 1:
-        nodes, ahead = tree_nodes(tiles, 32, 1), prefetch_distance(domain, rows * tiles, threads * per_thread * width)
+        nodes = tree_nodes(tiles, 32, 1, children=radix)
+        ahead = prefetch_distance(domain, rows * tiles, threads * per_thread * width)
         status = scan.tile_status(rows * nodes)
         params = replace(params, tiles=tiles, prefetch_distance=ahead, statuses=nodes, tile_status=status)
-    is_one_wave = rows * tiles * threads <= 512 * multiprocessors
     resident = scan.resident_threads("STRIDED" not in modes and not is_one_wave and not loads) // threads
-    scan.launch("tiles", modes, (threads // 32, per_thread, resident), rows * tiles, threads, params)
+    scan.launch("tiles", modes, (threads // 32, per_thread, resident, radix), rows * tiles, threads, params)
 
 
 def _tile(rows: int, vectors: int, most: int, multiprocessors: int) -> tuple[int, int]:
@@ -75,5 +78,5 @@ def _tile(rows: int, vectors: int, most: int, multiprocessors: int) -> tuple[int
     threads = _TILE_THREADS * (2 if 1 < vectors / (_TILE_THREADS * most) <= 2 else 1)
     if vectors <= threads * most:
         return threads, ceil_div(vectors, threads)
-    one_wave = power_of_two(ceil_div(rows * vectors, 2 * threads * multiprocessors))
+    one_wave = power_of_two(ceil_div(rows * vectors, threads * multiprocessors))
     return threads, min(max(one_wave, 2), most)

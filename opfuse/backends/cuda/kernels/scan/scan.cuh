@@ -140,14 +140,15 @@ template <class Body, int AXES, int RANK, class Modes, class Index, int LANES, i
 
 // For a few long rows: each block scans one tile, with decoupled look-back. It also prefetches the inputs of a later
 // block into L2, so that memory stays busy while tiles wait for their predecessors.
-template <class Body, int AXES, int RANK, class Modes, class Index, int WARPS, int VECTORS, int RESIDENT>
+template <class Body, int AXES, int RANK, class Modes, class Index, int WARPS, int VECTORS, int RESIDENT,
+          int RADIX>
 struct ScanTiles {
   static constexpr int THREADS = 32 * WARPS, BLOCKS_PER_SM = RESIDENT;
   using Params = ScanParams<Body, AXES, RANK>;
   using Segment = RowSegment<Body, AXES, RANK, Modes, Index, 32, VECTORS>;
   using Fold = typename Body::Fold;
   using T = typename Segment::T;
-  using Tree = TreeLookBack<Fold, T, 32, 1>;
+  using Tree = TreeLookBack<Fold, T, 32, 1, 4, RADIX>;
 
   // Whether registers are so few that the look-back needs those which hold addresses and `earlier`.
   static constexpr bool IS_TIGHT = THREADS * RESIDENT > 512;
@@ -164,10 +165,11 @@ struct ScanTiles {
     const int warp = threadIdx.x / 32;
     Segment segment{p};
     place(p, segment, blockIdx.x);
-    wait_for_previous_kernel();
-    segment.load();
+    prefetch_params(p);
     if (p.tiles > 1)
       Tree(p.tile_status, blockIdx.x / u32(p.tiles), p.statuses).prefetch(blockIdx.x % u32(p.tiles), u32(p.tiles));
+    wait_for_previous_kernel();
+    segment.load();
     const u32 epoch = p.tiles > 1 && threadIdx.x == 0 ? acquire_epoch(p.tile_status) : 0;
     const T own = segment.scan();
     if (threadIdx.x % 32 == 0) warp_totals[warp] = own;

@@ -85,11 +85,11 @@ def is_large(plan: Plan, domain: Domain) -> bool:
     return math.prod(domain.shape) >= _LARGE_POINTS * plan.device.multiprocessors
 
 
-def tree_nodes(tiles: int, threads: int, columns: int, slots: int = 8) -> int:
+def tree_nodes(tiles: int, threads: int, columns: int, slots: int = 8, children: int = 32) -> int:
     """Returns how many nodes `TreeLookBack` of look_back.cuh has over this many tiles."""
     groups = threads // columns
-    radix = min(max(groups, 32), slots * groups)
-    return tiles + tree_nodes(ceil_div(tiles, radix), threads, columns, slots) if tiles > 1 else 0
+    radix = min(max(groups, children), slots * groups)
+    return tiles + tree_nodes(ceil_div(tiles, radix), threads, columns, slots, children) if tiles > 1 else 0
 
 
 def prefetch_distance(domain: Domain, blocks: int, tile_points: int) -> int:
