@@ -140,6 +140,7 @@ KINDS = {
     "256 x 128, 12 heads of 64": _kind(256, 128, 128, 12, 64),
     "64 x 197, 12 heads of 64": _kind(64, 197, 197, 12, 64),
     "the same with a bias for each head": _kind(64, 197, 197, 12, 64, bias=Operand((1, 12, 197, 197))),
+    "4 x 1024, 16 heads of 64, a bias by head and key": _kind(4, 1024, 1024, 16, 64, bias=Operand((4, 16, 1, 1024))),
     "32 x 512, 12 heads of 64, a permuted bias plus padding": _kind(
         32, 512, 512, 12, 64, bias=Operand((1, 12, 512, 512), order=(0, 2, 3, 1)), padding=Operand((32, 1, 1, 512))
     ),

@@ -165,6 +165,6 @@ def test_few_keys_under_a_fill(gpu):
     check_fused(gpu, spelled(modify), q, k, v, random("701x1x3x3xi1"))  # one row in eight sees no key
 
 
-@pytest.mark.parametrize("groups, element", [(4, "f32"), (2, "bf16")])
+@pytest.mark.parametrize("groups, element", [(4, "f32"), (4, "bf16"), (2, "bf16")])
 def test_a_bias_for_each_head_that_all_queries_share(gpu, groups, element):
     attend(gpu, "attention", *qkv("2x300", "2x200", 4, groups, 64, element), random(f"2x4x1x200x{element}"))

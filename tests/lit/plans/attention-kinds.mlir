@@ -127,3 +127,18 @@ func.func @main(%q: !q, %k: !k, %starts: tensor<33xi32>) -> !q {
   %0 = opf.varlen_attention %q, %k, %k, %starts, %starts : (!q, !k, !k, tensor<33xi32>, tensor<33xi32>) -> !q
   return %0 : !q
 }
+
+// -----
+
+// A bias that all of a head's queries share is not staged, unless a tile has several heads. Then it goes through L1.
+// CHECK-LABEL: plan @main
+// CHECK:       variant HopperAttention<{{.*}} InputModes<16, false, BY_HEAD>,
+// CHECK:       variant HopperAttention<{{.*}} InputModes<16, true, STAGED>,
+!q = tensor<4x1024x16x64xbf16>
+!k = tensor<4x1024x4x64xbf16>
+!bias = tensor<4x16x1x1024xbf16>
+func.func @main(%x: !q, %k: !k, %bias: !bias) -> !q {
+  %0 = opf.attention %x, %x, %x, %bias : (!q, !q, !q, !bias) -> !q
+  %1 = opf.attention %0, %k, %k, %bias : (!q, !k, !k, !bias) -> !q
+  return %1 : !q
+}

@@ -32,8 +32,9 @@ template <class Spec> struct ThreadRows {
 // How a region's input is read. Those that differ between keys have neighbouring keys next to each other.
 enum InputMode {
   BY_ROW,    // it does not differ between keys, or is not read at the point
-  BY_KEY,    // it does not differ between the rows of a tile
-  BY_SCORE,  // it differs between both
+  BY_KEY,    // it does not differ between heads or queries
+  BY_HEAD,   // it does not differ between queries, and a tile has one head
+  BY_SCORE,  // it differs between the rows of a tile
   STAGED,    // the same, through shared memory
 };
 
@@ -112,6 +113,7 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
   struct RowStart : ScorePoint<Spec> {
     const u8* staged;  // the warp's staging memory
     int row, left;     // among the warp's 16; the keys from here to the sequence's end
+    int first_head;    // the tile's
     bool is_interior;
     const void* runs[Spec::RUNS + 1];
     f32 converted[Spec::RUNS + 1];
@@ -121,14 +123,15 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
       if constexpr (Modes::OF[I] == STAGED)
         return reinterpret_cast<const Input<I>*>(staged + staging_offset<I>() + row * PITCH<I>) +
                ThreadRows<Spec>::first_column();
-      constexpr bool HAS_ROWS = Modes::OF[I] != BY_KEY;
-      return this->inputs[I].template address<Input<I>>({at[BATCH], HAS_ROWS * at[HEAD_AXIS], HAS_ROWS * at[QUERY]}) +
+      constexpr bool HAS_ROWS = Modes::OF[I] != BY_KEY && Modes::OF[I] != BY_HEAD;
+      const int head = Modes::OF[I] == BY_HEAD ? first_head : HAS_ROWS * at[HEAD_AXIS];
+      return this->inputs[I].template address<Input<I>>({at[BATCH], head, HAS_ROWS * at[QUERY]}) +
              (Modes::OF[I] == BY_ROW ? 0 : at[KEY]);
     }
 
     template <int I> DEV auto read() {
       if constexpr (Modes::OF[I] == BY_ROW) return widen(*elements<I>());
-      if constexpr (Modes::OF[I] == BY_KEY || Modes::OF[I] == BY_SCORE)
+      if constexpr (Modes::OF[I] != BY_ROW && Modes::OF[I] != STAGED)
         is_interior &= (left > LAST_COLUMN) & (u64(elements<I>()) % sizeof(Pair<I>) == 0);
       return Compute<Input<I>>{};
     }
@@ -179,9 +182,9 @@ template <class Spec, int KEYS, class Modes> struct BlockScores {
   template <class Region, class Run>
   static DEV void with_points(const ThreadRows<Spec>& rows, int block, const u8* staging, Region region, Run run) {
     const int key = block * KEYS + rows.first_column(), left = rows.tile.sequence.keys.length - key;
-    const int upper = rows.lane() / 4;
-    RowStart starts[] = {{rows.point(rows.query_of(0), key), staging, upper, left, true},
-                         {rows.point(rows.query_of(1), key), staging, upper + 8, left, true}};
+    const int upper = rows.lane() / 4, head = rows.tile.first_head;
+    RowStart starts[] = {{rows.point(rows.query_of(0), key), staging, upper, left, head, true},
+                         {rows.point(rows.query_of(1), key), staging, upper + 8, left, head, true}};
     region(starts[0]), region(starts[1]);
     auto run_as = [&](auto is_interior) {
       auto point_of = [&](int row, int column) {

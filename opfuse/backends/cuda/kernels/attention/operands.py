@@ -18,11 +18,19 @@ def _per_key(problem: Problem) -> dict[int, View]:
     return {position: view for position, view in read if isinstance(view, View) and view.strides[3]}
 
 
+def _unstaged_mode(problem: Problem, view: View) -> str:
+    """Returns the `InputMode` of an input that differs between keys. With few queries, staging hides its latency."""
+    if not any(view.strides[1:3]):
+        return "BY_KEY"
+    return "BY_HEAD" if not view.strides[1] and problem.group == 1 and not problem.is_decode else "BY_SCORE"
+
+
 def stageable(problem: Problem) -> tuple[int, ...]:
     """Returns the positions of the inputs that differ between rows too, the widest first. See BlockScores."""
     if problem.spec.layout == "packed":  # a sequence's keys start anywhere in a row
         return ()
-    sizes = {position: view.element.size for position, view in _per_key(problem).items() if any(view.strides[1:3])}
+    inputs = _per_key(problem).items()
+    sizes = {position: view.element.size for position, view in inputs if _unstaged_mode(problem, view) == "BY_SCORE"}
     return tuple(sorted(sizes, key=lambda position: -sizes[position]))
 
 
@@ -42,7 +50,7 @@ def input_modes(problem: Problem, staged: tuple[int, ...]) -> str:
     """Returns the C++ `InputModes` of the regions' inputs."""
     modes = dict.fromkeys(problem.inputs, "BY_ROW")
     for position, view in _per_key(problem).items():
-        modes[position] = "STAGED" if position in staged else "BY_SCORE" if any(view.strides[1:3]) else "BY_KEY"
+        modes[position] = "STAGED" if position in staged else _unstaged_mode(problem, view)
     in_place = (view for position, view in _per_key(problem).items() if position in set(staged) - {*problem.copies})
     widths = (_copy_bytes(problem, view) or ALIGNMENT for view in in_place)
     is_cached = any(_is_hot(problem, _per_key(problem)[position]) for position in staged)
