@@ -182,13 +182,15 @@ def gathers_moved_data(out: OpResult, y: OpResult) -> bool:
     is_moved = isinstance(value.owner, kernel.LoadOp | Block)
     steps = (each for each in kernel_of(y).body.block.ops if each.results and each.operands)
     are_simple = all(isinstance(each, kernel.LoadOp) or is_one_instruction(each) for each in steps)
-    return is_moved and are_simple and count_gathers(out, y) > 0
+    return is_moved and are_simple and count_gathers(out, y, y) > 0
 
 
-def count_gathers(out: OpResult, y: OpResult) -> int:
-    """Returns how often a map loads from y, if nothing else reads y and it has room to compute each. Else returns 0."""
-    reader, loads = kernel_of(out), _loads_of(kernel_of(out), y)
-    is_only_loaded = len(y.op.results) == len(list(y.uses)) == 1 and all(isinstance(x, kernel.LoadOp) for x in loads)
+def count_gathers(out: OpResult, x: SSAValue, y: SSAValue) -> int:
+    """Returns how often a map loads from x, which is y or a view of it, or 0 unless it alone can compute x."""
+    reader, loads = kernel_of(out), _loads_of(kernel_of(out), x)
+    is_only_loaded = len(kernel_of(y).results) == len(list(x.uses)) == 1 and all(
+        isinstance(each, kernel.LoadOp) for each in loads
+    )
     fits = len(reader.body.block.ops) + len(loads) * _length(kernel_of(y)) <= absorb.MAX_REGION_OPS
     return len(loads) if isinstance(reader, kernel.MapOp) and is_only_loaded and fits else 0
 

@@ -85,11 +85,15 @@ def is_cut_for_one_kernel(y: OpResult) -> bool:
     length, (reader, *others) = static_shape(y)[cuts[0].axis_of(y)], _readers(ends[0]) or [y.op]
     if not length or others or any(_readers(each) != [reader] for each in ends):
         return False
-    if not all(_reads_at_the_point(reader, each) for each in ends) or not isinstance(reader, kernel.DomainKernel):
+    if not isinstance(reader, kernel.DomainKernel):
+        return False
+    parts = [each.results[0] for each in ends]
+    is_pointwise = all(_reads_at_the_point(reader, x) for x in ends) and static_domain(reader) == static_shape(parts[0])
+    if not is_pointwise and not all(count_gathers(reader.results[0], each, y) == 1 for each in parts):
         return False
     inputs = len(reader.operands) + len(cuts) * (len(y.op.operands) - 1)
     ops = len(reader.body.block.ops) + len(cuts) * len(kernel_of(y).body.block.ops)
-    fits = inputs <= MAX_INPUTS and ops <= MAX_REGION_OPS and static_domain(reader) == static_shape(ends[0].results[0])
+    fits = inputs <= MAX_INPUTS and ops <= MAX_REGION_OPS
     return fits and sum(len(range(length)[each.as_slice(())]) for each in cuts) <= length
 
 
@@ -264,7 +268,7 @@ def is_cheap_to_regather(out: OpResult, y: OpResult) -> bool:
     """Whether computing y for each of a map's few loads of it, as in an interpolation, costs less than storing it."""
     stored, points = (math.prod(size or 0 for size in static_domain(kernel_of(each))) for each in (y, out))
     saved = 2 * LAUNCH_COST + 2 * BYTE_COST * element(y).bytes_for(stored)
-    return 0 < count_gathers(out, y) * cost_of(kernel_of(y)) * points <= saved
+    return 0 < count_gathers(out, y, y) * cost_of(kernel_of(y)) * points <= saved
 
 
 @predicate

@@ -13,7 +13,14 @@ from opfuse.dialects.values import element, is_tensor, rank, static_shape, stret
 from opfuse.passes.common import absorb
 from opfuse.passes.common.dimensions import traced_shapes
 from opfuse.passes.common.region_builder import RegionBuilder
-from opfuse.passes.elementwise.merge import can_hold, ignores_shape, kernel_of, reads_its_target, static_domain
+from opfuse.passes.elementwise.merge import (
+    can_hold,
+    count_gathers,
+    ignores_shape,
+    kernel_of,
+    reads_its_target,
+    static_domain,
+)
 from opfuse.passes.elementwise.merge_rows import reduced_axes
 from opfuse.passes.elementwise.recompute import BYTE_COST, LAUNCH_COST
 from opfuse.rules.rewrite import Rewrite
@@ -307,6 +314,15 @@ def searches_all_of(out: OpResult, reshaped: SSAValue) -> bool:
     searches = any(fold.option("kind") in SEARCHES for fold in folds_of(reader.body))
     is_whole = rank(reshaped) == 1 and static_domain(reader) == static_shape(reshaped)
     return searches and is_whole and not _loads(out, reshaped)
+
+
+@predicate
+def gathers_from_all_of(out: OpResult, reshaped: OpResult) -> bool:
+    """Whether a map loads once from a vector, at no more points than that has."""
+    points, length = math.prod(size or math.inf for size in static_domain(kernel_of(out))), static_shape(reshaped)
+    return (
+        len(length) == 1 and count_gathers(out, reshaped, reshaped.op.operands[0]) == 1 and points <= (length[0] or 0)
+    )
 
 
 def _broadcast_inputs(y: OpResult) -> list[SSAValue]:
