@@ -18,7 +18,7 @@ from opfuse.support.elements import BY_TYPE, I64, Element, Kind
 Operand = SSAValue | float | Size
 Translator = Callable[..., Any]
 _Translator = TypeVar("_Translator", bound=Translator)
-_LARGE_WINDOW = 128  # elements
+_LARGE_WINDOW, _LONG_RUN = 128, 32  # elements
 
 
 class Unsupported(Exception):
@@ -119,7 +119,13 @@ class Builder(Rewrite):
     ) -> SSAValue:
         """Inserts that op or, for large windows that tile x, a reduction, in which many threads share a window."""
         x, sizes = operands[0], {each.axis: each.size for each in windows}
-        is_plain = len(operands) == 1 and kind != "argmax" and math.prod(sizes.values()) >= _LARGE_WINDOW
+        run = 1  # of a window's elements that lie together
+        for axis, size in reversed(list(enumerate(static_shape(x)))):
+            run *= sizes.get(axis, 1)
+            if sizes.get(axis, 1) != size:
+                break
+        is_large = math.prod(sizes.values()) >= _LARGE_WINDOW or run >= _LONG_RUN
+        is_plain = len(operands) == 1 and kind != "argmax" and is_large
         if is_plain and all(each.tiles(static_shape(x)[each.axis]) for each in windows):
             split = [(size // sizes.get(axis, 1), sizes.get(axis, 1)) for axis, size in enumerate(self.shapes[x])]
             tiles = self.reshape(x, [size for pair in split for size in pair])

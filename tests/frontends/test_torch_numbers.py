@@ -106,6 +106,27 @@ def test_rounding_sees_eagers_value(compiler, dtype):
     assert_equal(compiler(function)(x, y), function(x, y))
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
+def test_a_remainder_by_a_power_of_two_is_never_negative(compiler, dtype):
+    def function(x):
+        return x % 1, x % 4, x % 64, x % 6, x % -4
+
+    x = torch.arange(-128, 128).to(compiler.device, dtype)
+    assert_equal(compiler(function)(x), function(x))
+
+
+@pytest.mark.parametrize("order", [(3, 2, 1, 0), (2, 3, 1, 0)])
+def test_small_windows_of_a_permuted_tensor_are_slices(compiler, monkeypatch, order):
+    def function(x):
+        return F.max_pool2d(x, 2), F.avg_pool2d(x, (1, 3), (2, 4)), F.max_pool1d(x[:, 0], 2, 5, dilation=3)
+
+    monkeypatch.setattr("opfuse.frontends.torch.pooling._SMALL", 0)
+    x = torch.randint(-9, 9, (3, 2, 7, 13)).mul(3.0).to(compiler.device, torch.bfloat16)
+    x = x.permute(order).contiguous().permute(sorted(order, key=order.__getitem__))
+    assert_equal(compiler(function)(x), function(x))
+    assert not any("kernel.stencil" in str(program.module) for program in compiler.programs)
+
+
 @halves
 def test_a_mean_and_a_variance_are_rounded_once(compiler, dtype):
     def function(x):
@@ -162,6 +183,7 @@ LAYOUTS = {
     "one channel": (lambda x: x.clone(memory_format=torch.channels_last), lambda: torch.randn(2, 1, 4, 5)),
     "no elements": (lambda x: x.new_empty_strided((0, 3), (1, 7)), lambda: torch.randn(3)),
     "roll": (lambda x: x.roll(1, 2), channels_last(2, 3, 4, 5)),
+    "roll of a transpose": (lambda x: x.roll(-7, 1) + x.roll(5, -1), lambda: torch.randn(5, 3).T),
     "roll on two axes": (lambda x: x.roll((1, -2), (1, 3)), channels_last(2, 3, 4, 5)),
     "channel shuffle": (lambda x: F.channel_shuffle(x, 2), channels_last(2, 4, 3, 5)),
     "logic": (lambda x: x[:, :1].logical_and(x[0].mT), lambda: torch.randn(4, 4, 4)),

@@ -173,3 +173,23 @@ def test_a_remainder_is_exact(run, spread):
     is_normal = (np.abs(expected := np.fmod(a, b)) >= 2.0**-100) | (expected == 0) & (np.abs(b) >= 2.0**-100)
     (result,) = run.call(run.compile(trace(lambda ops, a, b: ops.rem(a, b), a, b)), a, b)
     assert np.array_equal(result[is_normal].view(np.int32), expected[is_normal].view(np.int32))
+
+
+@pytest.mark.parametrize("divisor", [3, -10, 49, 2**20 - 1])
+def test_a_division_by_a_constant_is_correctly_rounded(run, divisor):
+    if run.target == "webgpu":
+        pytest.skip("WGSL's division is not correctly rounded")
+    generator = np.random.default_rng(0)
+    x = (generator.normal(size=1 << 14) * 2.0 ** generator.integers(-105, 125, 1 << 14)).astype(np.float32)
+    x[:4] = 0, -0.0, np.inf, -np.inf
+    (result,) = run.call(run.compile(trace(lambda ops, x: ops.div(x, ops.constant(divisor, "f32")), x)), x)
+    assert np.array_equal(result.view(np.int32), (x / np.float32(divisor)).view(np.int32))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.int32])
+def test_integer_division_of_extremes(run, dtype):
+    """Every pair of 8-bit numbers, and as many of wider ones."""
+    info = np.iinfo(dtype)
+    values = np.r_[info.min : info.min + 64, -64:64, info.max - 63 : info.max + 1] if info.min else np.arange(256)
+    a, b = (each.astype(dtype) for each in np.meshgrid(values, values))
+    run.check(lambda ops, a, b: (ops.div(a, b), ops.rem(a, b)), a, b)

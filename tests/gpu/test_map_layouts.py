@@ -9,7 +9,7 @@ from opfuse.backends.base.planner import Planner
 from opfuse.backends.base.views import Layout
 from opfuse.backends.cuda.families import CUDA_KERNELS
 from opfuse.backends.cuda.kernels import domain
-from opfuse.backends.cuda.kernels.map import vectors
+from opfuse.backends.cuda.kernels.map import family, vectors
 from opfuse.text.module import functions
 from tests.programs import random, trace
 
@@ -220,3 +220,52 @@ def test_columns_of_narrow_chunks(run, element, lengths):
     arguments.append(random(f"{sum(lengths)}x{element}"))
     assert launches(worked_parts, *arguments) == ["ColumnMap"]
     run.check(worked_parts, *arguments)
+
+
+@pytest.mark.parametrize("type", ["72x300xf16", "67x131xf32"])
+def test_transposed_loads_with_a_step(run, type):
+    def body(ops, x):
+        odd = ops.add(ops.mul(ops.iota(type="70xi64", axis=0), ops.constant(2, "i64")), ops.constant(-3, "i64"))
+        return ops.take(x, odd, axis=1)
+
+    x = stored_in(random(type), [1, 0])
+    assert launches(body, x) == ["SharedTranspose"]
+    run.check(body, x)
+
+
+@pytest.mark.parametrize("type", ["70x201xbf16", "66x130xf32"])
+def test_four_transposed_inputs(run, type):
+    def body(ops, a, b, c, d):
+        return ops.sub(ops.sub(a, b), ops.mul(c, d))
+
+    x, y, z = (stored_in(random(type, seed), [1, 0]) for seed in range(3))
+    run.check(body, x, y, z, x)
+
+
+@pytest.mark.parametrize("type, order", [("9x40x40xf32", [0, 2, 1]), ("300x7xi64", [1, 0])])
+def test_boxes_where_tiles_would_be_empty(run, type, order):
+    arguments = stored_in(random(type), order), random(type, 1)
+    assert launches(lambda ops, x, y: ops.div(x, y), *arguments) == ["BoxMap"]
+    run.check(lambda ops, x, y: ops.div(x, y), *arguments)
+
+
+def test_a_repeated_permuted_input_is_copied_first(run, monkeypatch):
+    monkeypatch.setattr(family, "_LEAST_REORDERED", 0)
+    arguments = random("5x40x9xbf16"), stored_in(random("40x9xbf16", 1), [1, 0])[::-1]
+    assert len(launches(lambda ops, x, y: ops.sub(x, y), *arguments)) == 2
+    run.check(lambda ops, x, y: ops.sub(x, y), *arguments)
+
+
+def test_data_that_pick_from_long_rows_keep_a_block_in_one():
+    def body(ops, x, ids):
+        return ops.take(x, ids, axis=1)
+
+    assert launches(body, random("16x2048xbf16"), np.zeros(1024, np.int64)) == ["Map"]
+    assert launches(body, random("16x512xbf16"), np.zeros(1024, np.int64)) == ["ColumnMap"]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_scatter_merges_its_short_axes(run, axis):
+    x, ids = random("6x6x12x2xbf16"), np.array([4, 9, 0, -1, 2])
+    updates = random("6x6x12x2xbf16", 1).take(range(5), axis)
+    run.check(lambda ops, x, ids, updates: ops.put(x, ids, updates, axis=axis), x, ids, updates)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from opfuse.backends.cuda.kernels import domain
 from opfuse.backends.cuda.kernels.stencil import family
 from tests.programs import kernels_of, random, trace
 
@@ -26,6 +27,7 @@ POOLS = {
 def large_tiles(monkeypatch):
     """Gives small tensors the tiles and the orders of large ones."""
     monkeypatch.setattr(family, "_LEAST_PERMUTED", 0)
+    monkeypatch.setattr(domain, "_LEAST_SPECIALISED", 0)
     monkeypatch.setattr(family, "_TILES_PER_MULTIPROCESSOR", 2**-20)
 
 
@@ -54,11 +56,16 @@ def test_pooling_with_ties_and_values_that_are_not_finite(run, kind):
     run.check(lambda ops, x: ops.reduce_window(x, kind=kind, **attributes), x)
 
 
-@pytest.mark.parametrize("size, stride, before", [(2, 2, 0), (4, 4, 4), (3, 1, 0), (5, 2, 2), (40, 8, 8)])
+@pytest.mark.parametrize("size, stride, before", [(2, 2, 0), (4, 4, 4), (3, 1, 0), (3, 2, 1), (5, 2, 2), (40, 8, 8)])
 @pytest.mark.parametrize("kind, of", [("max", "bf16"), ("argmax", "f32"), ("sum", "f16")])
 def test_aligned_windows_along_the_last_axis(run, kind, of, size, stride, before):
     attributes = {"axes": [1, 2], "window": [2, size], "strides": [2, stride], "padding": [1, 0, before, 3]}
     run.check(lambda ops, x: ops.reduce_window(ops.neg(x), kind=kind, **attributes), random(f"3x5x72x{of}"))
+
+
+@pytest.mark.parametrize("type", ["3x70x16xbf16", "5x2x4xf32", "2x66x10xf16"])
+def test_windows_that_tile_short_rows(run, type):
+    run.check(lambda ops, x: ops.reduce_window(x, kind="max", axes=[1, 2], window=[2, 2], strides=[2, 2]), random(type))
 
 
 def test_a_wider_sum_does_not_overflow(run):

@@ -34,6 +34,12 @@ class Kernel(Generic[Spec]):
         return [operand for operand in self.inputs if isinstance(operand, View)]
 
 
+class Given(NamedTuple):
+    """A parameter that a specialised kernel still takes from its launch. Equal ones share the first's position."""
+
+    position: int
+
+
 @dataclass(frozen=True)
 class Variant:
     """One instantiation of a kernel template: the unit that is compiled and cached."""
@@ -46,7 +52,7 @@ class Variant:
     threads: int
     shared_bytes: int
     is_tuned: bool  # a fast path, in which a spill is a fault
-    built_in: tuple[int | None, ...] = ()  # if it is specialised: each parameter, or None for one that the launch gives
+    built_in: tuple[int | Given, ...] = ()  # each parameter, if it is specialised
 
 
 class BufferReference(Protocol):
@@ -257,7 +263,11 @@ class Plan:
         """
         values, size = params.flatten()
         is_specialised = specialise and self.device.has_static_sizes
-        built_in = tuple(int(x) if isinstance(x, int) else None for x in values) if is_specialised else ()
+        built_in = (
+            tuple(int(x) if isinstance(x, int) else _given(values, at) for at, x in enumerate(values))
+            if is_specialised
+            else ()
+        )
         variant = Variant(name, header, source, instance, size, threads, shared_bytes, is_tuned, built_in)
         numbers: dict[int, int] = {}
 
@@ -290,6 +300,11 @@ class Plan:
         )
         self.preparations += preparations
         self.is_behind_kernel |= part.is_behind_kernel
+
+
+def _given(values: Sequence[Value], position: int) -> Given:
+    """Returns the first parameter with the same view, so that the compiler can share the loads from both."""
+    return Given(values.index(values[position]) if isinstance(values[position], View) else position)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -6,7 +6,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-from opfuse.backends.base.plan import Variant
+from opfuse.backends.base.plan import Given, Variant
 from opfuse.backends.cuda.params import Struct
 
 _INCLUDE = re.compile(r'^#include "([\w/]+\.cuh)"\n', re.MULTILINE)
@@ -35,7 +35,8 @@ def _entry(variant: Variant, name: str) -> str:
     """Returns the variant's generated source and its entry point, with checks that the launch matches the kernel."""
     kernel = variant.instance
     if variant.built_in:
-        kernel = f"Specialised<{kernel}, {', '.join('GIVEN' if x is None else str(x) for x in variant.built_in)}>"
+        words = (f"GIVEN + {each.position}" if isinstance(each, Given) else str(each) for each in variant.built_in)
+        kernel = f"Specialised<{kernel}, {', '.join(words)}>"
     lines = [
         f"// ---- {name} ----",
         f"namespace {name}_parts {{",

@@ -57,6 +57,17 @@ def _is_rounded(value: SSAValue) -> bool:
     return is_rounding(op) or isinstance(op, kernel.LoadOp)
 
 
+def _is_constant(value: SSAValue) -> bool:
+    return splat(value.owner.x if isinstance(value.owner, opf.CastOp) else value) is not None
+
+
+def _divides_by_constant(op: opf.TableOp) -> bool:
+    """Returns whether `op::div_by_constant` can do the op. A power of two needs only a product."""
+    is_division = op.ROW.name == "div" and element(op.result).compute is F32
+    divisor = abs(splat(op.operands[1]) or 0) if is_division else 0
+    return 1 < divisor < 2**20 and divisor == int(divisor) and int(divisor).bit_count() > 1
+
+
 class BodyWriter(RegionWriter):
     """Writes a region as the members of a C++ `Body`, which reach the operands through point.cuh."""
 
@@ -130,8 +141,11 @@ class BodyWriter(RegionWriter):
         of, operands = element(op.results[0]), [self.names[operand] for operand in op.operands]
         if isinstance(op, opf.TableOp):
             template = (may_approximate(op) and op.ROW.cuda_half) or op.ROW.cuda
+            if template == op.ROW.cuda and _divides_by_constant(op):
+                template = "op::div_by_constant({0}, {1})"
             is_small = self._is_small(op.result)
-            if is_small and op.ROW.name in ("div", "rem") and all(map(self._is_small, op.operands)):
+            is_narrow = of.kind is Kind.INTEGER and of.size < 4 and _is_constant(op.operands[-1])  # a product, in i32
+            if op.ROW.name in ("div", "rem") and (is_narrow or (is_small and all(map(self._is_small, op.operands)))):
                 operands = [f"i32({operand})" for operand in operands]
             text = template.format(*operands, **{name: op.option(name, "none") for name in op.ROW.attributes})
             return f"i32({text})" if is_small else text

@@ -1,6 +1,6 @@
 """The decompositions that reduce other ATen ops to those that opfuse translates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -28,6 +28,16 @@ _ALSO_DECOMPOSED = (
     aten._native_batch_norm_legit_functional,
     aten._native_batch_norm_legit,  # a functional graph may not hold it
 )
+
+
+def _roll(x: torch.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> torch.Tensor:
+    """Swaps two slices of a permuted tensor, since those can be transposed in tiles, which a gather cannot."""
+    is_plain = len(shifts) == len(dims) == 1 and all(isinstance(each, int) for each in (*shifts, *x.shape))
+    if not is_plain or not x.numel() or memory_order(x)[-1:] in ([], [x.ndim - 1]):
+        return decomposition_table[aten.roll.default](x, shifts, dims)
+    return torch.cat(x.tensor_split([-shifts[0] % x.shape[dims[0]]], dims[0])[::-1], dims[0])
+
+
 _OWN: dict[Any, Decomposition] = {
     aten.bincount.default: bincount,
     aten.convolution.default: split_off_bias,
@@ -52,6 +62,7 @@ def decompositions(for_export: bool = False) -> dict[Any, Decomposition]:
 def _decompositions(for_export: bool, plugins_ops: frozenset[str]) -> dict[Any, Decomposition]:
     composites = torch.export.default_decompositions().materialize() if for_export else {}
     table = {**_core_decompositions(), **composites, **get_decompositions(_ALSO_DECOMPOSED), **_LOGICAL}
+    table[aten.roll.default] = _roll
     return _OWN | {
         op: decompose if for_export or not _is_safe_to_run(op) else partial(_decompose_in_eager_order, op, decompose)
         for op, decompose in table.items()

@@ -156,6 +156,9 @@ translates("floor_divide")(partial(divide, rounding_mode="floor"))
 
 @translates("remainder")
 def _remainder(call: Call, a: Operand, b: Operand) -> SSAValue:
+    is_whole = call.element.kind is Kind.INTEGER
+    if is_whole and isinstance(b, int) and b > 0 and b.bit_count() == 1 and call.element.can_hold(b):
+        return call.ops("and", call.promoted(a), b - 1)
     a, b = call.promoted(a), call.promoted(b)
     remainder = call.ops("rem", a, b)
     return call.ops("select", _was_rounded_up(call, remainder, b), call.ops("add", remainder, b), remainder)

@@ -3,27 +3,58 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.ir import BlockArgument, SSAValue
 
 from opfuse.dialects.opf.windows import Window
 from opfuse.dialects.sizes import Dim, count
 from opfuse.dialects.values import rank, tensor_type
+from opfuse.frontends.torch.movement import sliced
+from opfuse.frontends.torch.nodes import example
 from opfuse.frontends.torch.scatters import identity_of
+from opfuse.frontends.torch.strides import memory_order
 from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Operand
 from opfuse.support.elements import I32, I64, Element
 
 _FEW_TAPS = 32  # in a window, which `unroll_gathered_rows` then unrolls
+_FEW_SLICES = 4
 _SMALL = 1 << 19  # elements, up to which a launch costs more than scalar gathers do
+
+
+def _suits_slices(call: Call, x: SSAValue, windows: Sequence[Window]) -> bool:
+    """Returns whether a large, permuted x has small windows that do not overlap, and is an input if they span axes."""
+    sliding, size = [each for each in windows if each.size > 1], count(call.shape_of(0))
+    are_apart = all(each.reach < each.stride and not each.before and not each.after for each in windows)
+    are_small = 1 < math.prod(each.size for each in windows) <= _FEW_SLICES
+    if not are_apart or not are_small or not isinstance(size, int) or size <= _SMALL:
+        return False
+    innermost = next(axis for axis in reversed(memory_order(example(call.node.args[0]))) if call.shape_of(0)[axis] != 1)
+    return innermost < sliding[0].axis and (len(sliding) == 1 or isinstance(x, BlockArgument))
+
+
+def _combined_taps(call: Call, x: SSAValue, windows: Sequence[Window], kind: str, of: Element | None) -> SSAValue:
+    """Combines a strided slice for each tap. One map can transpose those, where a stencil's results need a copy."""
+    terms = [x]
+    for window in windows:
+        last = (call.shape[window.axis] - 1) * window.stride
+        taps = range(0, window.reach + 1, window.dilation)
+        if window.size > 1 or window.stride > 1:
+            terms = [
+                sliced(call, each, window.axis, tap, tap + last + 1, window.stride) for each in terms for tap in taps
+            ]
+    terms, name = [call.ops.tensor(each, of) if of else each for each in terms], "add" if kind == "sum" else kind
+    return reduce(lambda a, b: call.ops(name, a, b), terms)
 
 
 def _slide(call: Call, x: SSAValue, windows: Sequence[Window], kind: str, of: Element | None = None) -> SSAValue:
     """Returns an `opf.reduce_window` in x's memory order. A sum may have the wider element type `of`."""
     ops, shape, is_channels_last = call.ops, call.shape, windows[0].axis == 2 and call.is_channels_last(x)
+    if not is_channels_last and kind != "argmax" and _suits_slices(call, x, windows):
+        return _combined_taps(call, x, windows, kind, of)
     if is_channels_last:
         x, shape = ops.to_channels_last(x), (shape[0], *shape[2:], shape[1])
         windows = [replace(each, axis=each.axis - 1) for each in windows]

@@ -28,14 +28,35 @@ template <class T> DEV T abs(T x) {
   else return x < 0 ? neg(x) : x;
 }
 
+// b, or 1 where the machine's division would fail. With no branch around them, a quotient and a remainder share one.
+template <class T> DEV T safe_divisor(T b) { return (b == 0) | (b == -1) ? T(1) : b; }
+
 template <class T> DEV T div(T a, T b) {
-  if constexpr (is_float<T>) return a / b;
-  else return b == 0 ? T(0) : b == -1 ? neg(a) : T(a / b);
+  if constexpr (is_float<T>) {
+    return a / b;
+  } else if constexpr (sizeof(T) < 4) {  // the half keeps the quotient further from an integer than its error
+    const f32 dividend = i32(a), quotient = __fdividef(dividend + copysignf(0.5f, dividend), i32(b));
+    return b == 0 ? T(0) : T(__float2int_rz(quotient));
+  } else {
+    const T quotient = a / safe_divisor(b);
+    return b == 0 ? T(0) : b == -1 ? neg(a) : quotient;
+  }
+}
+
+// a / b for a constant, whole b under 2^20 in magnitude, by Markstein's correction of a product with its reciprocal. That is
+// correctly rounded unless it is subnormal, and then within one unit. CUDA's own division calls a slow routine for a zero.
+DEV f32 div_by_constant(f32 a, f32 b) {
+  const bool is_tiny = fabsf(a) < 0x1p-60f;  // the remainder would underflow
+  const f32 dividend = is_tiny ? a * 0x1p100f : a, reciprocal = 1.f / b;
+  const f32 estimate = __fmul_rn(dividend, reciprocal), remainder = fmaf(-estimate, b, dividend);
+  const f32 quotient = fabsf(remainder) > 0.f ? fmaf(remainder, reciprocal, estimate) : estimate;
+  return is_tiny ? __fmul_rn(quotient, 0x1p-100f) : quotient;
 }
 
 template <class T> DEV T rem(T a, T b) {
   if constexpr (is_float<T>) return fmod(a, b);
-  else return b == 0 || b == -1 ? T(0) : T(a % b);
+  else if constexpr (sizeof(T) < 4) return b == 0 ? T(0) : sub(a, mul(div(a, b), b));
+  else return a % safe_divisor(b);
 }
 
 __device__ __noinline__ f32 long_remainder(f32 a, f32 b) { return fmodf(a, b); }

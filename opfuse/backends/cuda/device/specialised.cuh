@@ -3,7 +3,7 @@
 #pragma once
 #include "device/core.cuh"
 
-// Stands for a word of the parameters that only the launch knows, such as an address.
+// GIVEN + i stands for word i of the parameters as the launch gives it, such as an address.
 constexpr i64 GIVEN = 1ll << 63;
 
 // WORDS are the Kernel's parameters, 8 bytes at a time. The Kernel gets a local copy, which the compiler resolves as long
@@ -13,7 +13,8 @@ template <class Kernel, i64... WORDS> struct Specialised : Kernel {
   static_assert(sizeof(Params) == 8 * sizeof...(WORDS));
 
   template <i64 WORD> static DEV void set(Params& p, const Params& given, int i) {
-    if constexpr (WORD == GIVEN) memcpy(reinterpret_cast<void**>(&p) + i, reinterpret_cast<void* const*>(&given) + i, 8);
+    if constexpr (WORD < GIVEN + i64(sizeof...(WORDS)))
+      memcpy(reinterpret_cast<void**>(&p) + i, reinterpret_cast<void* const*>(&given) + (WORD - GIVEN), 8);
     else reinterpret_cast<i64*>(&p)[i] = WORD;
   }
 

@@ -49,11 +49,12 @@ template <class Modes, u32 RUN_ = ~0u, int LENGTH_ = 0, int GROUP_ = 1> struct F
 
 // How a vector does one kernel.load. If it is CONTIGUOUS or UNALIGNED, the coordinate AXIS advances by 1 at each point
 // and no other varies. In flat vectors it advances at each row, whose points the coordinate INNER numbers. If it is
-// SPACED, it advances by INNER at each point. If it is TRANSPOSED, the coordinate INNER advances by 1 at each row.
-template <class Element, AccessMode MODE_, int AXIS_ = 0, int INNER_ = -1> struct Load {
+// SPACED, it advances by INNER at each point. If it is TRANSPOSED, the coordinate INNER advances by 1 at each row,
+// and AXIS by STEP at each point.
+template <class Element, AccessMode MODE_, int AXIS_ = 0, int INNER_ = -1, int STEP_ = 1> struct Load {
   using T = Element;
   static constexpr AccessMode MODE = MODE_;
-  static constexpr int AXIS = AXIS_, INNER = INNER_;
+  static constexpr int AXIS = AXIS_, INNER = INNER_, STEP = STEP_;
 };
 // The Load of each kernel.load in the region. Without this they are all STRIDED.
 template <class Modes, class... Each> struct WithLoads : Modes {

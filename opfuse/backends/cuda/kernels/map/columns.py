@@ -20,7 +20,7 @@ _MAX_POINTS = 8
 _LONGEST_TRANSPOSED = 64  # row, of which a block holds enough to use a transposed input's sectors
 _LINE_BYTES = 128
 _MAX_LOADED = 48  # elements in a thread's registers
-_LINES_PER_BYTE = 5  # that L1 serves a warp while memory moves a byte for each of its threads
+_LINES_PER_BYTE = 10  # that L1 serves a warp while memory moves a byte for each of its threads
 _SETUP_POINTS = 3  # a thread's work on its column, in that of points
 
 
@@ -74,7 +74,7 @@ class Columns:
 def _coalesces(domain: Domain, access: Access, axis: int) -> bool:
     """Returns whether a block uses whole sectors of an operand that is in another order, and a warp few cache lines."""
     inner, size = domain.shape[axis + 1 :], access.view.element.size
-    if access.inner_first[0] < axis or (access.inner_first[0] == axis and math.prod(inner) > _LONGEST_TRANSPOSED):
+    if access.inner_first[0] < axis or math.prod(domain.shape[access.inner_first[0] + 1 :]) > _LONGEST_TRANSPOSED:
         return False
     span = size * sum(step * (length - 1) for step, length in zip(access.steps[axis + 1 :], inner, strict=True))
     columns = access.count // math.prod(domain.shape[each] for each in range(axis + 1) if access.steps[each])

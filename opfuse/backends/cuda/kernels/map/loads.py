@@ -8,6 +8,8 @@ from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.kernels.domain import Domain
 from opfuse.dialects.kernel.loads import Load, Subscript
 
+_MANY_PICKS, _LONG_ROW_BYTES = 1024, 2048
+
 
 def tensor_of(domain: Domain, load: Load) -> View:
     tensor = domain.operands[load.input]
@@ -59,6 +61,17 @@ def flat_axes(domain: Domain, load: Load, first: int) -> tuple[int, int] | None:
         (outer, inner)
         if is_whole_row and outer != inner and (tensor.shape[outer] == 1 or tensor.strides[outer] == length)
         else None
+    )
+
+
+def picks_from_long_rows(domain: Domain, loads: Sequence[Load]) -> bool:
+    """Returns whether data pick many elements of each long row. Only a block that stays in a row finds them in L1."""
+    last = len(domain.shape) - 1
+    return domain.shape[last] >= _MANY_PICKS and any(
+        each.is_data and last in each.axes and tensor.element.bytes_for(size) >= _LONG_ROW_BYTES and stride == 1
+        for load in loads
+        for tensor in [tensor_of(domain, load)]
+        for each, size, stride in zip(load.subscripts, tensor.shape, tensor.strides, strict=True)
     )
 
 

@@ -152,13 +152,14 @@ struct SharedTranspose {
     const Coordinate rows = operand.sizes[Load::INNER], columns = operand.sizes[Load::AXIS];
     T* source;
     const bool exists = operand.template locate<Coordinate, Load::AXIS, Load::INNER>(source, where...);
-    if (!(exists & (top > -ROWS) & (top < rows) & (left > -COLUMNS) & (left < columns + HALO))) return false;
+    if (!(exists & (top > -ROWS) & (top < rows) & (left > -COLUMNS * Load::STEP) & (left < columns + HALO * Load::STEP)))
+      return false;
     const int row = threadIdx.x % LANES * RUN;
     const Coordinate down = Coordinate(top) + row, stride = operand.strides[Load::AXIS];
     Run runs[PER_THREAD];
 #pragma unroll
     for (int i = 0; i < PER_THREAD; ++i) {
-      const Coordinate column = Coordinate(left) - HALO + int(threadIdx.x / LANES) + i * STEP;
+      const Coordinate column = Coordinate(left) + (int(threadIdx.x / LANES) + i * STEP - HALO) * Load::STEP;
       runs[i] = {};
       if (Index(down) < Index(rows) && Index(column) < Index(columns))
         runs[i] = load_whole<Run>(source + (column * stride + down));

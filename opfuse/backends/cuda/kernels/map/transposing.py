@@ -10,7 +10,15 @@ from opfuse.backends.base.plan import Plan, ceil_div
 from opfuse.backends.base.views import ALIGNMENT, View, merge_axes
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor, Domain, DomainParams
-from opfuse.backends.cuda.kernels.map.loads import followed_axis, is_aligned, is_contiguous, permuted_loads, tensor_of
+from opfuse.backends.cuda.kernels.map.loads import (
+    followed_axis,
+    is_aligned,
+    is_contiguous,
+    permuted_loads,
+    stepped_axis,
+    tensor_of,
+    varies,
+)
 from opfuse.backends.cuda.kernels.map.tiling import SECTOR_BYTES, large_accesses
 from opfuse.backends.cuda.kernels.map.vectors import Vectors
 from opfuse.backends.cuda.params import Struct
@@ -21,13 +29,18 @@ _THREADS_SIDE = 16  # a block that transposes in registers is a square of thread
 # Tile rows that go column by column, so that reads and writes both stay near each other in memory.
 _REGISTER_BAND, _SHARED_BAND = 32, 8
 _MIN_POINTS = 1024  # in an aligned matrix; a smaller one would leave most of a tile empty
-_MIN_REGISTER_BYTES = 8  # of a vector; below this, shared memory is faster
+_COSTLY = 1  # costly ops at each point, from which a transpose in registers has too few threads
+_LEAST_SHARE = 5  # a part of a concat with this many times fewer elements than the whole is not worth tiles
+_LEAST_FILL = 0.45  # of the tiles
+_FEW_TILES = 8  # for each multiprocessor; fewer are halved, so that each finishes sooner
+_MIN_REGISTER_BYTES = 16  # of a vector; below this, shared memory is faster
 _MIN_COLUMNS = 16  # with fewer, a warp's scalar loads touch few enough cache lines
 _TILE_SIDE = 64  # of a square tile in shared memory
 _TILE_POINTS = _TILE_SIDE**2
 _MIN_SPLIT_RUN = 128  # bytes, if its first and last sectors are partial
 _LONG_COLUMNS = 256
 _STAGED_BYTES = 16  # of shared memory for each point of a tile
+_SHARED_BYTES = 48 << 10
 _RUN_COST = 12  # of starting a run of elements in memory, in elements
 
 
@@ -60,7 +73,8 @@ class Matrices:
         last, index_type = max(axis for axis, size in enumerate(domain.shape) if size > 1), domain.index_type
         for access in large_accesses(domain, loads):
             axis = access.inner_first[0]
-            if access.is_output or access.steps[axis] != 1 or access.steps[last] <= 1:
+            is_minor = len(loads) > 1 and _LEAST_SHARE * access.count < math.prod(domain.shape)
+            if access.is_output or access.steps[axis] != 1 or access.steps[last] <= 1 or is_minor:
                 continue
             merged, digits = _with_long_columns(domain, access.view, axis) if not loads else (domain, [])
             end = len(merged.shape) - 1 if digits else last
@@ -85,7 +99,9 @@ class Matrices:
         loads = [
             load
             for load in self.loads
-            if is_contiguous(domain, load, last - 1) and followed_axis(load, last) is not None
+            if is_contiguous(domain, load, last - 1)
+            and varies(load, last)
+            and (stepped_axis(load, last) or (0, 0))[1] > 0
         ]
         return views, sorted(loads, key=lambda load: -tensor_of(domain, load).count)
 
@@ -126,8 +142,11 @@ def _aligned_width(width: int, transposed: Sequence[View]) -> int:
 def _register_width(domain: Domain, transposed: Sequence[View]) -> int | None:
     """Returns the width for a transpose in registers, or None where shared memory is faster.
 
-    It is where accesses would be narrow or tiles empty, and for a lone input of 16 or 32 bits that fills its tiles.
+    It is where accesses would be narrow or tiles empty, for a lone input of 16 or 32 bits that fills its tiles, and
+    for costly work, which needs more threads.
     """
+    if domain.costly_ops >= _COSTLY:
+        return None
     if domain.inputs == 1 and transposed[0].element.size in (2, 4) and min(domain.shape[-2:]) >= _TILE_SIDE:
         return None
     widest = min(domain.max_vector_width(), 8 if domain.inputs <= 2 else 4 if domain.inputs <= 6 else 2)
@@ -148,6 +167,12 @@ def _shared_tile(rows: int, columns: int, points: int) -> tuple[int, int]:
     return min(((1 << log, points >> log) for log in range(1, 9) if points >> log >= 16), key=cost)
 
 
+def _tile_bytes(rows: int, columns: int, size: int) -> int:
+    """Returns a bound on the size of `SharedTranspose::Tile`."""
+    spread = max(32 // rows, 1) * max(4 // size, 1)
+    return (1 + rows) * (ceil_div(columns, spread) + 1) * spread * size
+
+
 def _shared_modes(matrices: Matrices, vectors: Vectors, transposed: Sequence[View], staged: Sequence[Load]) -> str:
     domain, axes = matrices.domain, len(matrices.domain.shape)
 
@@ -161,12 +186,10 @@ def _shared_modes(matrices: Matrices, vectors: Vectors, transposed: Sequence[Vie
         return own if not flat or (own == "CONTIGUOUS" and is_flat(view)) else "STRIDED"
 
     def load_mode(load: Load) -> Sequence[object]:
-        is_staged = any(load is each for each in staged)
-        return (
-            ("TRANSPOSED", *(followed_axis(load, axes - n) for n in (1, 2)))
-            if is_staged
-            else vectors.load(domain, load)
-        )
+        if not any(load is each for each in staged):
+            return vectors.load(domain, load)
+        column, step = stepped_axis(load, axes - 1) or (0, 0)
+        return "TRANSPOSED", column, followed_axis(load, axes - 2), *[step] * (step > 1)
 
     flat = vectors.peeled_to is not None and is_flat(vectors.peeled_to) and not matrices.loads
     modes = dict(zip(domain.pointwise, map(mode, domain.views), strict=True))
@@ -179,7 +202,7 @@ def _shared_modes(matrices: Matrices, vectors: Vectors, transposed: Sequence[Vie
     return instance("WithLoads", source, *loads) if loads else source
 
 
-def _shared_kernel(matrices: Matrices, body: str) -> tuple[str, Vectors, int, int]:
+def _shared_kernel(plan: Plan, matrices: Matrices, body: str) -> tuple[str, Vectors, int, int]:
     """Returns the kernel that transposes in shared memory, its vectors, and the rows and columns of its tile."""
     domain, (transposed, staged) = matrices.domain, matrices.transposed()
     axes, lead, loaded = len(domain.shape), domain.views[-1], [tensor_of(domain, load) for load in matrices.loads]
@@ -195,19 +218,42 @@ def _shared_kernel(matrices: Matrices, body: str) -> tuple[str, Vectors, int, in
         *loaded,
     ]
     size = sum(view.element.size for view in read)
-    points = max(_TILE_POINTS // (1 if size <= 4 else 2 if size <= _STAGED_BYTES else 4), _THREADS * vectors.width)
+    if size > _STAGED_BYTES:  # staged loads take no registers
+        size = max(size - min(sum(tensor_of(domain, x).element.size for x in staged), _STAGED_BYTES), _STAGED_BYTES)
+    are_many = math.prod(domain.shape) >= _FEW_TILES * plan.device.multiprocessors * _TILE_POINTS
+    halvings = 0 if size <= 4 and are_many else 1 if size <= _STAGED_BYTES else 2
+    points = max(_TILE_POINTS >> halvings, _THREADS * vectors.width)
     rows, columns = _shared_tile(domain.shape[-2], vectors.grid(domain)[-1] * vectors.width, points)
 
-    transposed = transposed[:2]
-    room = _STAGED_BYTES - sum(view.element.size for view in transposed)
-    sizes = accumulate(tensor_of(domain, load).element.size for load in staged)
-    staged = [load for load, size in zip(staged, sizes, strict=True) if size <= room]
+    # The inputs are staged first, and then the loads, as far as they fit.
+    sizes = [each.element.size for each in (*transposed, *(tensor_of(domain, load) for load in staged))]
+    tiles = (_tile_bytes(rows, columns + vectors.width * bool(vectors.peeled_to), each) for each in sizes)
+    totals = zip(accumulate(sizes), accumulate(tiles), strict=True)
+    count = sum(each <= _STAGED_BYTES and in_all <= _SHARED_BYTES for each, in_all in totals)
+    transposed, staged = transposed[:count], staged[: max(count - len(transposed), 0)]
     run = min(_aligned_width(math.gcd(vectors.width, domain.shape[-2]), transposed), rows)
     while run > 1 and not all(is_aligned(domain, load, axes - 2, run) for load in staged):
         run //= 2
     layout = (axes, domain.rank, matrices.index_type, _shared_modes(matrices, vectors, transposed, staged))
     kernel = instance("SharedTranspose", body, *layout, rows, columns, run, len(matrices.digits) or 1)
     return kernel, vectors, rows, columns
+
+
+def fits_badly(plan: Plan, matrices: Matrices) -> bool:
+    """Returns whether tiles would be mostly empty, or would move a large operand an element at a time."""
+    domain, (transposed, _) = matrices.domain, matrices.transposed()
+    if matrices.loads or matrices.digits:
+        return False
+    rows, columns = domain.shape[-2:]
+    width = _register_width(domain, transposed)
+    height, length = (_THREADS_SIDE * width,) * 2 if width else _shared_kernel(plan, matrices, "")[2:]
+    is_empty = rows * columns < _LEAST_FILL * ceil_div(rows, height) * height * ceil_div(columns, length) * length
+    if is_empty or width:
+        return is_empty
+    reads_halves = transposed[0].element.size == 2 and _aligned_width(2, transposed) == 1
+    has_short_runs = reads_halves and _MIN_COLUMNS <= rows < _TILE_SIDE // 2
+    is_reversed = any(each.view.strides[-1] == -1 for each in large_accesses(domain))
+    return has_short_runs or (is_reversed and columns % domain.max_vector_width() != 0)
 
 
 def plan_transposing(plan: Plan, name: str, source: str, body: str, matrices: Matrices) -> None:
@@ -217,7 +263,7 @@ def plan_transposing(plan: Plan, name: str, source: str, body: str, matrices: Ma
         vectors, rows, columns = Vectors(width, axes - 1), _THREADS_SIDE * width, _THREADS_SIDE * width
         kernel, band = instance("RegisterTranspose", body, axes, domain.access_modes(width, transposed)), _REGISTER_BAND
     else:
-        (kernel, vectors, rows, columns), band = _shared_kernel(matrices, body), _SHARED_BAND
+        (kernel, vectors, rows, columns), band = _shared_kernel(plan, matrices, body), _SHARED_BAND
     tile_rows = ceil_div(domain.shape[-2], rows)
     bands, (*shifts, shift) = ceil_div(tile_rows, band), vectors.shifts(domain)
     tile_columns = ceil_div(vectors.grid(domain)[-1] * vectors.width, columns)

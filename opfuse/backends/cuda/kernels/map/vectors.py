@@ -28,6 +28,7 @@ BUSY_THREADS = 512  # on each multiprocessor
 _MIN_PEELED_VECTORS = 4  # in a row; shorter rows would be mostly edges
 _MIN_PEELED_POINTS = 256  # the same, for narrow elements
 _SHORT_RUN = 64  # points, of which peeling leaves many in partial vectors
+_MOST_UNSHIFTED = 16  # points for each thread, up to which shifting vectors takes longer than scalar loads
 _LEAST_CHUNKED = 64  # points for each thread, from which instructions matter more than latency
 _MAX_SPACING = 32  # bytes between the elements of an input that skips some
 _L1_RATIO = 6  # of its bandwidth to that of memory
@@ -217,7 +218,7 @@ def _choose(domain: Domain, loads: Sequence[Load], first: int, most: int) -> Vec
         fits = (length % width == 0 or is_one_row) and vectors.mode(domain, lead) in ("CONTIGUOUS", "REVERSED")
         if fits and (width == widest or vectors.is_aligned(domain, loads)):
             return vectors
-    return _choose_for_odd_rows(domain, loads, lead, range(first, last), most)
+    return _choose_for_odd_rows(domain, loads, lead, range(first, last), min(most, _MAX_WIDTH))
 
 
 def _choose_for_odd_rows(domain: Domain, loads: Sequence[Load], lead: View, outer_axes: range, most: int) -> Vectors:
@@ -259,7 +260,7 @@ def gathers_elements(domain: Domain, loads: Sequence[Load], most: int) -> bool:
     modes = [vectors.load(domain, load)[0] for load in loads]
     if len(loads) == 1 and all(view.element.size == 1 for view in domain.views):  # scalar stores would cost more
         return False
-    shifts_many = modes.count("UNALIGNED") > 2 or (
+    shifts_many = modes.count("UNALIGNED") > (2 if most > _MOST_UNSHIFTED else 0) or (
         vectors.peeled_to is not None and vectors.length(domain) < _SHORT_RUN
     )
     is_narrow = len(loads) > 4 and vectors.width <= 2 < _max_width(domain, loads, vectors.axis)
@@ -290,7 +291,8 @@ def _per_thread(plan: Plan, domain: Domain, loads: Sequence[Load], vectors: Vect
     # An unaligned load is waited for at once, so only more threads put more of them in flight.
     waits = size < 4 and not vectors.is_aligned(domain, loads)
     # A scatter of single elements is bound by each multiprocessor's stores, and many blocks spread them more evenly.
-    scatters_elements = domain.scatters and vectors.width <= 2
+    scatters_rows = loads and not any(varies(load, vectors.axis) for load in loads)
+    scatters_elements = domain.scatters and vectors.width <= 2 and not scatters_rows
     if count <= 4 * _THREADS * plan.device.multiprocessors or waits or vectors.is_flat or scatters_elements:
         return 1
     if len(domain.operands) > 4:

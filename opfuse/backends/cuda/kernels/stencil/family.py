@@ -27,6 +27,7 @@ _MAX_PATCH = 64  # elements along one axis
 _GROUP_BYTES = 256  # a block takes this much of each pixel's channels, so that it covers many neighbouring pixels
 _LEAST_PERMUTED = 1 << 16  # elements; the layout of fewer does not matter
 _LEAST_COPIED_BYTES = 2 << 20
+_MOST_UNCOPIED_OVERLAP = 4  # windows over an element
 _WORTH_A_COPY = 1 << 20  # multiplications, from which the weights are first made contiguous along the channels
 
 
@@ -95,12 +96,16 @@ def _rows(length: int, most: int) -> int:
 def _spaced_rows(window: Window, rows: int, length: int, most: int) -> _Share:
     """Returns a share of windows that do not overlap, with which a warp's threads take rows that follow one another."""
     widest = power_of_two(ceil_div(2 * _LANES, length))
-    options = (
-        replace(_share(window, tile), spacing=max(widest >> i, 1)) for tile in range(1, most + 1) for i in range(3)
-    )
+    spacings = [1 << log for log in reversed(range(widest.bit_length()))]
+    options = (replace(_share(window, tile), spacing=each) for tile in range(1, most + 1) for each in spacings)
     return min(
         options, key=lambda each: each.threads(rows) * (each.tile + 2) * (1 + _LANES / 8 / each.spacing / length)
     )
+
+
+def _stores_vectors(domain: Domain, width: int) -> bool:
+    """Returns whether the results take wide stores. An input that needs scalar loads is not worth a narrower tile."""
+    return replace(domain, pointwise=domain.pointwise[domain.inputs :]).is_vectorised(width)
 
 
 def _width(x: View, domain: Domain, across: Window | None, down: Window, most: int) -> int:
@@ -110,7 +115,7 @@ def _width(x: View, domain: Domain, across: Window | None, down: Window, most: i
         width = power_of_two(width // across.stride // min(down.size, 2))
         if across.stride >= across.size > 1 and down.size > 1 and _load_width(x, _share(across, width)) == 1:
             return 1  # the windows share no loads, and the tile's rows keep enough of them in flight
-        return width if domain.is_vectorised(width) else min(width, 4)
+        return width if _stores_vectors(domain, width) else min(width, 4)
     width = min(width, 4) if down.stride == 1 else width  # overlapping windows gain more from a longer run of pixels
     while width > 1 and (x.shape[-1] % width or not x.has_aligned_rows(x.element.bytes_for(width))):
         width //= 2
@@ -126,24 +131,27 @@ def _shares(
     """
     *outer, last = range(len(x.shape))
     shares = [_Share(windows.get(axis, Window(axis))) for axis in range(last + 1)]
-    has_short_rows = last in windows and domain.shape[last] < _SHORT_ROW and len(windows) <= 2
+    shares_nothing = not weights and all(each.reach < each.stride for each in windows.values())
+    has_short_rows = last in windows and domain.shape[last] < _SHORT_ROW and (len(windows) <= 2 or shares_nothing)
     allowed = [
         axis for axis in outer if axis in windows or not weights or (has_short_rows and not weights.strides[axis])
     ]
     stored = [axis for axis in outer if domain.views[-1].strides[axis] == 1]  # lanes step along it, not a tile's rows
-    ranks = [(axis not in stored, shares[axis].window.size > 1, domain.shape[axis] > 1, axis) for axis in allowed]
+    ranks = [(axis not in stored, domain.shape[axis] > 1, shares[axis].window.size > 1, axis) for axis in allowed]
     row = max(ranks)[-1] if ranks else 0
     fills_the_gpu = int(math.prod(domain.shape) / (_TILES_PER_MULTIPROCESSOR * plan.device.multiprocessors))
     points = max(min(_TILE_BYTES // max(x.element.size, 4), fills_the_gpu), 1)
 
     width, down = _width(x, domain, windows.get(last), shares[row].window, points), shares[row].window
-    if has_short_rows and allowed and domain.shape[row] > 1 and not domain.is_vectorised(width):
+    if has_short_rows and allowed and domain.shape[row] > 1 and not _stores_vectors(domain, width):
         width = 1  # scalar stores fill their sectors only if neighbouring threads take neighbouring windows
     shares[last] = _share(shares[last].window, width)
-    is_apart = row not in windows or (domain.shape[last] < _LANES // 2 and down.reach < down.stride and not weights)
-    if allowed and width == 1 and last in windows and is_apart and row not in stored:
-        taps, length = math.prod(each.size for each in windows.values()), math.prod(domain.shape[row + 1 :])
-        shares[row] = _spaced_rows(down, domain.shape[row], length, max(min(points, _MAX_ROWS, _MAX_PATCH // taps), 1))
+    across = shares[last].threads(domain.shape[last])
+    is_apart = row not in windows or (across < _LANES // 2 and down.reach < down.stride and not weights)
+    if allowed and (width == 1 or across < _LANES // 2) and last in windows and is_apart and row not in stored:
+        taps, length = math.prod(each.size for each in windows.values()), math.prod(domain.shape[row + 1 : -1]) * across
+        most = max(min(points // width, _MAX_ROWS, _MAX_PATCH // taps), 1)
+        shares[row] = _spaced_rows(down, domain.shape[row], length, most)
     elif allowed:
         # Rows that share no elements crowd L1, unless their loads are wide.
         is_crowded = last in windows and (x.element.size < 4 if down.size == 1 else down.stride >= max(down.size, 3))
@@ -155,9 +163,9 @@ def _shares(
 
 
 def _load_width(x: View, share: _Share) -> int:
-    """Returns how many elements a load may take, if a window slides along the last axis: each patch must be aligned."""
+    """Returns how many elements a load may take, if a window slides along the last axis: patches must align alike."""
     window, width = share.window, ALIGNMENT // x.element.size
-    starts = (share.tile * window.stride, window.before, share.taps if share.taps < window.size else 0, x.shape[-1])
+    starts = (share.tile * window.stride, share.taps if share.taps < window.size else 0, x.shape[-1])
     is_dense = window.dilation == 1 and window.size >= window.stride and window.size > 1
     width = math.gcd(width, *starts) if is_dense else 1
     while width > 1 and not (x.strides[-1] == 1 and x.has_aligned_rows(x.element.bytes_for(width))):
@@ -174,8 +182,8 @@ def _grid(shape: Sequence[int], shares: Sequence[_Share], most_in_group: int) ->
 
 def _reach(view: View, shares: Sequence[_Share]) -> int:
     """Returns a bound on the coordinates and offsets that a thread computes for the view, padding included."""
-    windows = (share.window for share in shares)
-    margins = (each.before + each.after + each.reach + each.stride * _MAX_PATCH * _MAX_ROWS for each in windows)
+    pairs = ((share.window, share.tile * share.spacing) for share in shares)
+    margins = (x.before + x.after + x.reach + x.stride * tile + ALIGNMENT * (x.size > 1) for x, tile in pairs)
     axes = zip(view.shape, view.strides, margins, strict=True)
     return sum((size + margin) * max(abs(stride), 1) for size, stride, margin in axes)
 
@@ -196,10 +204,15 @@ def _order(x: View, result: View, numbered: Iterable[int]) -> tuple[list[int], T
 
 
 def plan_stencil(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
-    """Large results that lie across x are stored in x's order and then copied, which beats scalar stores."""
+    """Large results that lie across x are stored in x's order and then copied, where that beats scalar stores.
+
+    It does for narrow results, and for windows that overlap much, which share their loads only in x's order.
+    """
     x, result = kernel.tensors()[0], kernel.outputs[0]
     numbered = [window.axis for window in kernel.spec.windows if kernel.spec.numbers_taps]
-    if result.distinct_bytes < _LEAST_COPIED_BYTES or _order(x, result, numbered)[1] is None:
+    overlap = math.prod(window.size / window.stride for window in kernel.spec.windows)
+    gains = result.element.size < 4 or overlap > _MOST_UNCOPIED_OVERLAP
+    if not gains or result.distinct_bytes < _LEAST_COPIED_BYTES or _order(x, result, numbered)[1] is None:
         _plan_windows(plan, kernel)
         return
     order = Access(x, tuple(map(abs, x.strides))).in_order(range(len(x.shape)))
@@ -245,14 +258,15 @@ def _plan_windows(plan: Plan, kernel: Kernel[StencilSpec]) -> None:
         math.prod(grid) + _THREADS, *(_reach(view, shares) for view in (x, weights, *before) if view is not None)
     )
     x_width = width if has_channels else _load_width(x, shares[-1])
-    layout = ("i32" if reach < 2**31 else "i64", modes, x_width)
+    layout = ("i32" if reach < 2**31 else "i64", modes, x_width, x.strides[-1] == 1, mode)
+    lead = -shares[-1].window.before % x_width
     sliding = sum(any(view.strides[axis] for axis in windows) << number for number, view in enumerate(before))
     plan.launch(
         kernel.name,
         "kernels/stencil/stencil.cuh",
         kernel.source,
         instance(
-            "Stencil", "Body", "Prologue", sliding, instance("Types", *shares), row, *layout, x.strides[-1] == 1, mode
+            "Stencil", "Body", "Prologue", sliding, instance("Types", *shares), row, *layout, *[lead] * bool(lead)
         ),
         blocks=ceil_div(math.prod(grid), _THREADS),
         threads=_THREADS,

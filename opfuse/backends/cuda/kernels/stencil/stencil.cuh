@@ -45,10 +45,11 @@ struct NoPrologue {
 };
 
 // The tile spans two of the `Axes`: ROW and the last. A load takes X_WIDTH elements of the last, which are all in
-// bounds or all out. WEIGHTS says how the weights vary along a tile's row. SLIDING has a bit for each of the prologue's
+// bounds or all out. To be aligned, the loads start LEAD elements before the patch.
+// WEIGHTS says how the weights vary along a tile's row. SLIDING has a bit for each of the prologue's
 // inputs that varies within a window.
 template <class Body, class Prologue, u32 SLIDING, class Axes, int ROW, class Index, class Modes, int X_WIDTH,
-          bool X_IS_DENSE, AccessMode WEIGHTS>
+          bool X_IS_DENSE, AccessMode WEIGHTS, int LEAD = 0>
 struct Stencil {
   static constexpr int THREADS = 128, BLOCKS_PER_SM = 4, AXES = Axes::COUNT, LAST = AXES - 1;
   using T = typename Body::T;
@@ -157,18 +158,18 @@ struct Stencil {
     const bool row_is_inside = step.is_inside && is_within<ROW>(p, step.at[ROW] + Rows::distance(row));
     const T* first = step.x + Rows::distance(row) * Index(p.x.strides[ROW]);
     const Index stride = X_IS_DENSE ? 1 : Index(p.x.strides[LAST]);
-    constexpr int LOADED = ceil_div(Columns::PATCH, X_WIDTH) * X_WIDTH;
+    constexpr int LOADED = ceil_div(LEAD + Columns::PATCH, X_WIDTH) * X_WIDTH;
     constexpr bool ARE_CHANNELS = X_WIDTH > 1 && Columns::WINDOW == 1 && Columns::STRIDE == 1 && Columns::TILE == X_WIDTH;
     Term terms[LOADED];
     bool is_inside[LOADED];
 #pragma unroll
-    for (int i = 0; i < Columns::PATCH; i += X_WIDTH) {
+    for (int i = -LEAD; i < Columns::PATCH; i += X_WIDTH) {
       const bool exists = row_is_inside && (ARE_CHANNELS || is_within<LAST>(p, step.at[LAST] + i));
       auto loaded = step.padding;
       if (exists) loaded = *reinterpret_cast<const Packed<T, X_WIDTH>*>(first + i * stride);
 #pragma unroll
       for (int j = 0; j < X_WIDTH; ++j)
-        terms[i + j] = prepared(p, step, row, i + j, loaded.widened(j), exists), is_inside[i + j] = exists;
+        if (i + j >= 0) terms[i + j] = prepared(p, step, row, i + j, loaded.widened(j), exists), is_inside[i + j] = exists;
     }
 #pragma unroll
     for (int own = 0; own < Rows::TILE; ++own) {
