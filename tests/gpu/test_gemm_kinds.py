@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from opfuse.backends.cuda.kernels.gemm import choice, direct, emulated, tiled
+from opfuse.backends.cuda.kernels.gemm import choice, direct, emulated, strided, tiled
 from tests.gpu.test_gemm import gated, laid_out, layer, layer_arguments
 from tests.gpu.test_projections import check_one_gemm, projection, qkv
 from tests.programs import random, trace
@@ -66,6 +66,13 @@ def test_the_tiled_kernel_stages_a_narrow_or_transposed_residual(gpu, monkeypatc
     monkeypatch.setattr(choice, "beats_tensor_core_kernels", lambda *_: True)
     a, b, bias, residual = layer_arguments(*sizes, element, "3x")
     gpu.check(layer, a, b, bias, laid_out(residual, layout))
+
+
+@pytest.mark.parametrize("element, sizes", [("bf16", (113, 83, 147)), ("f32", (70, 33, 40)), ("f16", (3, 131, 333))])
+def test_kernels_that_are_built_for_their_sizes(gpu, monkeypatch, element, sizes):
+    monkeypatch.setattr(choice, "beats_tensor_core_kernels", lambda *_: True)
+    monkeypatch.setattr(strided, "_LEAST_SPECIALISED_BYTES", 0)
+    gpu.check(layer, *layer_arguments(*sizes, element, "200x"))
 
 
 def test_two_products(hopper, monkeypatch, kind):

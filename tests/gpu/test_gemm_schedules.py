@@ -90,8 +90,9 @@ def test_other_epilogues(hopper, monkeypatch, tiling):
 def test_rows_of_an_odd_length(hopper, monkeypatch, tiling):
     force_tiling(monkeypatch, tiling)
     m, n = many_tiles(tiling)
-    arguments = linear_arguments(m, n - 1, 136 if tiling.in_cluster else 72)
-    hopper.check_text(trace(layer, *arguments, donate=[3]), *arguments)
+    for short in (1, 2):
+        arguments = linear_arguments(m, n - short, 136 if tiling.in_cluster else 72)
+        hopper.check_text(trace(layer, *arguments, donate=[3]), *arguments)
 
 
 @pytest.mark.parametrize("layout", ["transposed", "offset", "stepped", "reversed"])
@@ -105,11 +106,10 @@ def test_a_residual_that_tma_cannot_load(hopper, monkeypatch, layout):
     "tiling", [PING_PONG, Tiling(128, 256, patch=(1, 2)), Tiling(64, 48, k_blocks=2), LARGE_SPLITS[0]], ids=str
 )
 def test_tf32_transposes_the_larger_operand_in_registers(hopper, monkeypatch, tiling):
-    """Small integers are exact in tf32."""
+    """Small integers are exact in tf32. Images of 49 pixels are first copied to aligned rows."""
     force_tiling(monkeypatch, tiling)
     weight, images = (np.round(random(f"{shape}xf32", 1, 4)) for shape in ("264x204", "30x204x324"))
-    pairs = [(weight, images), (images.swapaxes(1, 2), weight.T)]
-    for a, b in pairs:
+    for a, b in [(weight, images), (images.swapaxes(1, 2), weight.T), (weight, images[..., 1:50])]:
         program = hopper.compile(trace(lambda ops, a, b: ops.matmul(a, b), a, b), tf32=True)
         np.testing.assert_array_equal(hopper.call(program, a, b)[0], a @ b)
 
@@ -152,6 +152,12 @@ def test_two_products_may_each_use_only_some_of_their_columns(hopper, monkeypatc
     force_tiling(monkeypatch, replace(FEW_ROWS, width=22))
     gate, up = (laid_out(random("328x3000xbf16", seed, 0.05), "transposed") for seed in (1, 2))
     hopper.check(gated, random("5x328xbf16"), gate, up)
+
+
+def test_rope_on_two_heads_of_96_in_a_tile_of_64_rows(hopper, monkeypatch):
+    force_tiling(monkeypatch, Tiling(64, 192))
+    arguments = projection(300, 96, heads=(7, 3, 3), hidden=328)
+    check_one_gemm(hopper, qkv(arguments, theta=1e4), arguments)
 
 
 def test_separate_products_each_multicast_in_their_own_clusters(hopper, monkeypatch):

@@ -16,7 +16,7 @@ from opfuse.frontends.torch.table import Call, translates
 from opfuse.passes.importing.builder import Unsupported
 from opfuse.passes.importing.convolution import Convolution
 
-_LARGE = 1 << 29  # multiplications, from which true f32 would be much slower than cuDNN's TF32
+_LARGE = 1 << 25  # multiplications, from which true f32 would be slower than cuDNN's TF32
 _FEWEST_CHANNELS = 32  # with fewer, cuDNN may not use tensor cores
 
 

@@ -22,9 +22,9 @@ def beats_tensor_core_kernels(problem: Problem, device: DeviceInfo) -> bool:
     loads_a, loads_b = _is_loadable(problem.a), all(map(_is_loadable, problem.b))
     if problem.a.element.kind is Kind.FLOAT and ((m <= 32 and not loads_b) or (n <= 32 and not loads_a)):
         return True  # the larger operand is read only once
-    if n <= 4 or max(m, n) <= 8 or m * n * k <= 64**3 or (problem.a.element.size == 2 and k < 16):
+    if n <= 4 or max(m, n) <= 8 or m * n * k <= 64**3 or (problem.a.element.size == 2 and k < (32 if n <= 256 else 16)):
         return True
-    if problem.a.element.size != 2 or (loads_a and loads_b and n % 2 == 0):
+    if problem.a.element.size != 2 or (loads_a and loads_b and n % 8 == 0):
         return False
     if not device.is_hopper or min(m, n) <= 32 or problem.mixing:
         return m * n * k <= 256**3 and not (loads_a and loads_b)
@@ -40,7 +40,7 @@ def _nanoseconds_if_odd(problem: Problem, device: DeviceInfo) -> float:
     copied = [view.distinct_bytes for view in (problem.a, *problem.b) if not (_is_loadable(view) or view.is_constant)]
     direct_inputs = sum(all(view.strides[2:]) and not TensorMap.can_address(view) for view in problem.inputs)
     blocks = outer * inner * ceil_div(m, 64) * ceil_div(n, 64)  # of 64 x 64
-    for_a_block = 260 + 69 * ceil_div(problem.k, 64) * len(problem.b) + 340 * (n % 2) + 420 * direct_inputs
+    for_a_block = 260 + 69 * ceil_div(problem.k, 64) * len(problem.b) + 340 * (n % 8 > 0) + 420 * direct_inputs
     return 2500 + 1500 * len(copied) + sum(copied) / 1100 + blocks * for_a_block / device.multiprocessors
 
 
@@ -54,6 +54,8 @@ def estimates(problem: Problem, device: DeviceInfo) -> dict[Config, float]:
     """Returns the configs that can run the problem, each with its estimated time in nanoseconds."""
     if direct.suits(problem):
         return dict(direct.estimates(problem, device))
+    if problem.k <= 16:  # the emulated GEMM would pad it to 64
+        return dict(tiled.estimates(problem, device))
     return {**dict(tiled.estimates(problem, device)), **dict(emulated.estimates([problem], device))}
 
 

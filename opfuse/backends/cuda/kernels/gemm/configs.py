@@ -27,15 +27,17 @@ CANDIDATES = (
     *_tiles(128, 192, 128, ping_pong=True),
     *_tiles(128, 160, 112, ping_pong=True, swaps=True),
     *_tiles(256, 136, 112, swaps=True),
-    *_tiles(192, 176, 144, 112, 96, 72, 32, swaps=True),
+    *_tiles(192, 176, 144, 112, 96, 80, 72, 32, swaps=True),
     *_tiles(128, 208, 200, *range(176, 48, -8), 32, swaps=True),
-    *_tiles(64, 144, 80, 72, swaps=True),
+    *_tiles(64, 144, 112, 96, 88, 80, 72, swaps=True),
     *_tiles(128, 192, 128, 96, 64, in_cluster=True),
     *_tiles(128, 144, 112, 80, swaps=True, in_cluster=True),
     *(tiling for m in (64, 32, 16) for tiling in _tiles(m, 128, 64, 32, in_cluster=True)),
     *(Tiling(m, 256, in_cluster=each) for m in (64, 32, 16) for each in (False, True)),  # for a norm on heads of 256
+    Tiling(64, 192),  # for rope on heads of 96
 )
 _PATCHES = ((2, 1), (1, 2), (2, 2), (3, 1), (1, 3), (4, 1), (1, 4))
+_LARGE_PATCHES = ((3, 2), (2, 3), (4, 2), (2, 4), (5, 1), (1, 5))  # only the fit for many rows has measured these
 _PORTABLE_CLUSTER = 8
 _MOST_FINE_TILES = 24  # side by side; with more, a coarser width fills the waves about as well
 _LEAST_SHARED_K_BYTES = 768  # with less, A and B are too small a part of the traffic for multicast
@@ -56,6 +58,8 @@ def fits(tiling: Tiling, sizes: Sizes) -> bool:
     if not all(tiling.can_mix(mixing, sizes.b_is_k_major) for mixing in sizes.mixings):
         return False
     if tiling.m <= 64 and tiling.n == 256 and not any(mixing.whole_head == 256 for mixing in sizes.mixings):
+        return False
+    if (tiling.m, tiling.n) == (64, 192) and not any(mixing.partner % 32 == 16 for mixing in sizes.mixings):
         return False
     if tiling.ping_pong and any(mixing.whole_head for mixing in sizes.mixings):  # it spills, and gains nothing
         return False
@@ -117,10 +121,11 @@ def _widths(tiling: Tiling, sizes: Sizes, multiprocessors: int) -> Iterator[Tili
         yield replace(tiling, width=width)
 
 
-def _with_multicast(tiling: Tiling, sizes: Sizes, device: DeviceInfo) -> Iterator[Tiling]:
+def _with_multicast(tiling: Tiling, sizes: Sizes, device: DeviceInfo, is_large: bool) -> Iterator[Tiling]:
     down, across = tiling.patches(sizes)
     most = min(device.max_cluster, _PORTABLE_CLUSTER) // tiling.cluster
-    for rows, columns in _PATCHES if tiling.m >= 64 and sizes.k_bytes >= _LEAST_SHARED_K_BYTES else ():
+    patches = _PATCHES + _LARGE_PATCHES * is_large
+    for rows, columns in patches if tiling.m >= 64 and sizes.k_bytes >= _LEAST_SHARED_K_BYTES else ():
         if rows <= down and columns <= across and rows * columns <= most:
             yield from _widths(replace(tiling, patch=(rows, columns), width=0), sizes, device.multiprocessors)
 
@@ -142,8 +147,9 @@ def ranked(
         times.update((each, model(each, both[each.swaps], device.multiprocessors)) for each in tilings)
         return sorted(times, key=times.__getitem__)
 
-    suitable = (one for one in candidates if _is_snug(one, sizes) and fits(one, sizes))
+    is_large = model is nanoseconds and sizes.has_many_rows
+    suitable = (replace(one, shares_larger=is_large) for one in candidates if _is_snug(one, sizes) and fits(one, sizes))
     splits = (each for one in suitable for each in with_splits(one, both[one.swaps], device))
     alone = estimate(each for one in splits for each in _widths(one, both[one.swaps], device.multiprocessors))
     best = alone[:_TRIED_WITH_MULTICAST]
-    return estimate(each for one in best for each in _with_multicast(one, both[one.swaps], device))
+    return estimate(each for one in best for each in _with_multicast(one, both[one.swaps], device, is_large))

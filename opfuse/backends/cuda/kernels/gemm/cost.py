@@ -23,10 +23,12 @@ class Fit:
     shared_memory: float = 0  # for each row that wgmma reads
     tma: tuple[float, float] = (0.932, 2.6)  # for each row that a block requests; if it straddles cache lines
     l2: float = 0.153  # for each row that a GPC receives
+    pair: float = 0  # for each row of `_rows_for_a_pair`
     whole_l2: tuple[float, float] = (0, 0)  # for each row that any block requests; if splits of K share fewer
     latency: float = 0  # of a load, which the stages in flight share
     power: float = 0.114  # for each row that a block receives
     throttling: float = 0.355  # the part of the time that falls when multiprocessors idle
+    lockstep: float = 0  # the part by which the time grows when both operands are multicast
 
     # For a tile's epilogue.
     column: float = 7.92  # of a slab
@@ -36,6 +38,7 @@ class Fit:
     cluster_sum: tuple[float, float, float] = (460, 73.9, 204)  # once; for each fragment; for each split's part of one
     reduce_scatter: tuple[float, float] = (300, 0.2)  # once; for each sum that a block sends
     ping_pong: tuple[float, float] = (0.416, 1.31)  # the multiple of it that counts between tiles, and after the last
+    single_buffer: float = 0  # of ping-pong, for each k-block that K lacks to hide the next input's load
     deferred: tuple[float, float] = (0.546, 1.31)
 
     # For the launch.
@@ -51,31 +54,34 @@ class Fit:
 
 STREAMING = Fit()
 _MANY_ROWS = Fit(
-    tensor_cores=1.22,
-    issue=54.3,
-    shared_memory=0.434,
+    tensor_cores=1.19,
+    issue=68.3,
+    shared_memory=0.48,
     tma=(0.21, 2.2),
-    l2=0.142,
-    whole_l2=(0.00654, 0.00726),
-    latency=1150,
-    power=0.0701,
-    throttling=0.38,
-    column=3.86,
-    partial_box=239,
-    swapping=30,
-    partial_sums=16.9,
-    cluster_sum=(118, 259, 119),
-    reduce_scatter=(44, 0.169),
-    ping_pong=(0.15, 1.37),
-    deferred=(0.6, 1.39),
-    start=1090,
-    bytes_of_a_point=4.25,
-    bandwidth=4660,
-    contention=0.00182,
-    idling=0.278,
-    multicast=381,
-    block_of_a_cluster=58.5,
-    second_launch=(400, 1 / 4695),
+    l2=0.125,
+    pair=0.323,
+    whole_l2=(0.00508, 0.0093),
+    latency=1160,
+    power=0.0538,
+    throttling=0.21,
+    lockstep=0.039,
+    column=4.32,
+    partial_box=366,
+    swapping=27,
+    partial_sums=19,
+    cluster_sum=(117, 277, 167),
+    reduce_scatter=(43, 0.2),
+    ping_pong=(0.15, 1.88),
+    single_buffer=29,
+    deferred=(0.54, 1.89),
+    start=644,
+    bytes_of_a_point=1.8,
+    bandwidth=5690,
+    contention=0.00411,
+    idling=0.314,
+    multicast=460,
+    block_of_a_cluster=67,
+    second_launch=(514, 1 / 5180),
 )
 _BLOCKS_IN_A_GPC = 15.2
 
@@ -96,7 +102,7 @@ def _rows_for_a_gpc(tiling: Tiling, sizes: Sizes, rows_of_a: int, rows_of_b: int
     A GPC gets a random sample of the clusters that run together, or of pairs of neighbouring blocks.
     """
     down, across = tiling.patches(sizes)
-    band = tiling.band(down, across)
+    band = tiling.band(sizes)
     patches = max(blocks / tiling.patch_blocks / tiling.splits, 1)
     wide = min(max(patches / band, 1), across)
     tall, matrices = max(patches / wide, 1), max(patches / (down * across), 1)
@@ -105,6 +111,14 @@ def _rows_for_a_gpc(tiling: Tiling, sizes: Sizes, rows_of_a: int, rows_of_b: int
     of_a = _distinct(tall * outside, clusters / (min(pair, wide) if band == 1 else 1))
     of_b = _distinct(wide * matrices * outside, clusters / min(pair, band))
     return inside * (of_a * tiling.patch[0] * rows_of_a + of_b * tiling.patch[1] * rows_of_b)
+
+
+def _rows_for_a_pair(tiling: Tiling, sizes: Sizes) -> float:
+    """Returns half the distinct rows that two neighbouring blocks load. They share a TPC, and its path to L2."""
+    of_a, of_b, requested = _rows(tiling, sizes)
+    if tiling.cluster > 1:
+        return requested
+    return of_a / 2 + of_b if tiling.band(sizes) == 1 and tiling.patches(sizes)[1] > 1 else of_a + of_b / 2
 
 
 def _stages(tiling: Tiling, sizes: Sizes) -> int:
@@ -128,6 +142,7 @@ def _k_block(tiling: Tiling, sizes: Sizes, blocks: int, room: int, fit: Fit) -> 
     )
     tma = fit.tma[sizes.straddles_lines] * requested
     l2 = fit.l2 * _rows_for_a_gpc(tiling, sizes, rows_of_a, rows_of_b, blocks, room)
+    l2 += fit.pair * _rows_for_a_pair(tiling, sizes) * blocks / room
     whole_l2 = fit.whole_l2[tiling.splits > 1] * requested * blocks
     latency = fit.latency / ((_stages(tiling, sizes) - 1) * tiling.k_blocks)
     return overlapped(6, *wgmma, tma, l2, whole_l2, latency) + fit.power * (rows_of_a + rows_of_b)
@@ -152,17 +167,20 @@ def epilogue_nanoseconds(tiling: Tiling, sizes: Sizes, fit: Fit = STREAMING) -> 
 
 def nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int, fit: Fit | None = None) -> float:
     """Returns the estimated run time, less a part that is the same for every config."""
-    fit = fit or (_MANY_ROWS if min(sizes.m, sizes.n) > 64 and not sizes.mixings else STREAMING)
+    fit = fit or (_MANY_ROWS if sizes.has_many_rows else STREAMING)
     tiles, room = tiling.tiles(sizes), resident_clusters(tiling.cluster, multiprocessors) * tiling.cluster
     waves = ceil_div(tiles, room)
     throttle = 1 - fit.throttling * (1 - tiles / waves / multiprocessors)
     k_blocks = tiling.k_tiles(sizes) * tiling.k_blocks
     mainloop = k_blocks * _k_block(tiling, sizes, min(tiles, room), room, fit) * throttle
+    mainloop *= 1 + fit.lockstep * (min(tiling.patch) > 1)
     epilogue = epilogue_nanoseconds(tiling, sizes, fit)
     if any(mixing.whole_head for mixing in sizes.mixings):  # for a norm and rope, a cluster adds its splits thrice
         epilogue *= 2.5 if tiling.in_cluster else 1.8
     exposed, last = fit.ping_pong if tiling.ping_pong else fit.deferred if tiling.defers else (1, 1)
     busy = fit.start + waves * mainloop + (waves - 1) * exposed * epilogue
+    if tiling.ping_pong and tiling.n > 128:
+        busy += fit.single_buffer * (waves - 1) * max(16 - k_blocks, 0)
 
     points, idle = sizes.batch * sizes.m * sizes.n, multiprocessors - 1 - (tiles - 1) % room
     moved = sizes.batch * (sizes.m + sizes.n * sizes.products) * sizes.k_bytes + fit.bytes_of_a_point * points

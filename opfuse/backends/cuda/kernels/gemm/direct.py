@@ -14,6 +14,7 @@ from opfuse.backends.cuda.kernels.gemm.strided import (
     Layout,
     StridedParams,
     is_k_major,
+    is_worth_specialising,
     overlapped,
     split_counts,
     vector_epilogue,
@@ -48,6 +49,10 @@ class Direct:
     def launch(self, plan: Plan, problem: Problem) -> None:
         shape = self.m, self.n, self.depth, self.unroll, self.side, self.lanes, self.spacing
         tiles, threads = self.tiles(problem), max(self.side * self.lanes, 128)
+        b = self.layouts(problem)[1]
+        has_odd_rows = (
+            b.element.bytes_for(b.width) < 4 and problem.b[0].strides[2] == 1
+        )  # specialised, those are slower
         plan.launch(
             f"{problem.name}_direct_{self.m}x{self.n}",
             "kernels/gemm/gemm_direct.cuh",
@@ -57,6 +62,7 @@ class Direct:
             threads=threads,
             params=StridedParams.of(problem, tiles, self.splits, self.depth * self.lanes, goes_down=False),
             is_tuned=True,
+            specialise=is_worth_specialising(problem) and not has_odd_rows,
         )
 
 

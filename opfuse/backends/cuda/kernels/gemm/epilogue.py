@@ -168,10 +168,10 @@ def _can_stage(problem: Problem, operand: int) -> bool:
 
 
 def _has_odd_rows(problem: Problem, operand: int) -> bool:
-    """Whether a 16-bit output is a matrix with contiguous rows, which pairs of elements do not tile."""
+    """Whether a 16-bit output is a matrix with contiguous rows, which are of an odd length or not aligned."""
     view = problem.operands[operand]
     is_plain = problem.is_matrix(operand) and _tma_can_stage(view.element) and view.strides[3] == 1
-    return is_plain and _global_access(problem, operand) == "GLOBAL_STRIDED"
+    return is_plain and (_global_access(problem, operand) == "GLOBAL_STRIDED" or not view.has_aligned_rows())
 
 
 def _lists(problem: Problem, accesses: Sequence[str]) -> list[str]:

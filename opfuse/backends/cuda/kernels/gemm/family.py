@@ -114,7 +114,7 @@ def _with_batches_in_rows(plan: Plan, problems: list[Problem]) -> list[Problem]:
 
 
 def _is_better_transposed(plan: Plan, problem: Problem) -> bool:
-    """Whether B is the larger operand, and would need a copy unless it took A's place."""
+    """Whether B is the larger operand, and would have to be transposed unless it took A's place."""
     is_plain = len(problem.b) == 1 and problem.is_elementwise and not problem.unmerged_a
     return (
         is_plain and mainloop.suits_registers(plan, b := problem.b[0]) and b.distinct_bytes > problem.a.distinct_bytes
@@ -139,8 +139,8 @@ def _suits_tensor_cores(plan: Plan, problem: Problem) -> bool:
 
 def _laid_out(plan: Plan, problem: Problem) -> tuple[Problem, Sizes]:
     """Returns the problem with an A and a B that the main loop can load, and the sizes that its tiling depends on."""
-    is_read_in_place = mainloop.suits_registers(plan, problem.a) and not problem.mixing
-    (a,), a_is_k_major = ([problem.a], False) if is_read_in_place else mainloop.lay_out(plan, [problem.a])
+    in_registers = mainloop.suits_registers(plan, problem.a) and not problem.mixing
+    (a,), a_is_k_major = mainloop.lay_out(plan, [problem.a], in_registers)
     b, b_is_k_major = mainloop.lay_out(plan, problem.b)
     problem = replace(problem, a=a, b=b)
     return problem, sizes_of(plan, problem, a_is_k_major, b_is_k_major)

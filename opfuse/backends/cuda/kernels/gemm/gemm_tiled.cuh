@@ -56,6 +56,8 @@ struct TiledGemm {
     PaddedTileLoader<B, COLUMNS, DEPTH, THREADS> b(p.b[0], tile, tile.column);
     PaddedTileLoader<B, COLUMNS, DEPTH, THREADS> second_b(p.b[PRODUCTS - 1], tile, tile.column);
     const int k_range = int(tile.k_end - tile.k_begin), k_tiles = ceil_div(k_range, DEPTH);
+    // A warp whose piece lies outside the matrix only loads. With one stage, finding that out costs more than it saves.
+    const bool is_outside = STAGES > 1 && (tile.row + row >= p.m() || tile.column + column % COLUMNS >= p.n());
     int k_to_load = k_range, filling = 0, reading = 0;
     const auto load_stage = [&] {
       if (k_to_load > 0) {
@@ -77,7 +79,7 @@ struct TiledGemm {
       wait_for_copies<AHEAD - 1>();
       __syncthreads();
       if constexpr (STAGES > 1) load_stage();
-      const int first = slice * (DEPTH / SLICES), left = k_range - k_tile * DEPTH - first;
+      const int first = slice * (DEPTH / SLICES), left = is_outside ? 0 : k_range - k_tile * DEPTH - first;
       const auto step = [&](int k) {
         warp.multiply(shared.stages[reading].a, row, shared.stages[reading].b, column, first + k);
       };

@@ -50,19 +50,19 @@ def can_multiply(problem: Problem, tf32: bool) -> bool:
 
 
 def suits_registers(plan: Plan, operand: View) -> bool:
-    """Whether the operand is tf32 and MN-major, and needs no copy if it is A. A constant is better copied once."""
+    """Whether the operand is tf32 and MN-major, and may stay so if it is A. A constant is better transposed once."""
     view = operand.unbroadcast(2)
-    is_mn_major = TensorMap.can_address(view.transposed()) and not TensorMap.can_address(view)
+    is_mn_major = view.strides[2] == 1 and not TensorMap.can_address(view)
     return plan.device.is_hopper and view.element is F32 and is_mn_major and not view.is_constant
 
 
-def lay_out(plan: Plan, operands: Sequence[View]) -> tuple[list[View], bool]:
+def lay_out(plan: Plan, operands: Sequence[View], in_registers: bool = False) -> tuple[list[View], bool]:
     """Returns the operands in one layout that the main loop can load, and whether that layout is K-major.
 
     Those that it cannot load are copied. A copy keeps the layout where it can, so that it reads memory in order.
     """
     first = operands[0]
-    may_be_mn_major = first.element.bits == 16 and first.strides[2] == 1
+    may_be_mn_major = (first.element.bits == 16 or in_registers) and first.strides[2] == 1
     is_k_major = not may_be_mn_major or TensorMap.can_address(first.unbroadcast(2))
     placed = []
     for view in operands:

@@ -122,7 +122,7 @@ def _scheduler(
 ) -> Scheduler:
     outer, inner, m, n = problem.domain
     down, across = tiling.patches(sizes.of_part(n))
-    band_rows = tiling.band(down, across)
+    band_rows = tiling.band(sizes.of_part(n))
     last_row, last_column = last_starts(problem, tiling, sizes) if uses_tma else (_ANYWHERE, _ANYWHERE)
     params = SchedulerParams(
         patch=Patch.of(*tiling.patch),

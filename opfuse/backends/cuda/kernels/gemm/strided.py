@@ -14,6 +14,7 @@ from opfuse.backends.cuda.params import Operand, Struct
 from opfuse.support.elements import Element
 
 _WIDTHS = (16, 8, 4, 2, 1)
+_LEAST_SPECIALISED_BYTES = 1 << 20
 
 
 class StridedParams(Struct):
@@ -86,6 +87,11 @@ def vector_epilogue(problem: Problem, columns: int) -> str:
     width = vector_width(problem, columns)
     contiguous = sum(_is_contiguous(problem, operand, width) << operand for operand in range(len(problem.operands)))
     return instance("EpilogueVector", problem.body, width, contiguous)
+
+
+def is_worth_specialising(problem: Problem) -> bool:
+    """Whether the product is large enough for a binary of its own. Narrow loads spend most on addresses."""
+    return problem.a.distinct_bytes + problem.own_bytes >= _LEAST_SPECIALISED_BYTES
 
 
 def split_counts(k: int, step: int, tiles: int, room: int) -> list[int]:

@@ -13,6 +13,7 @@ from opfuse.backends.cuda.kernels.gemm.strided import (
     Layout,
     StridedParams,
     is_k_major,
+    is_worth_specialising,
     overlapped,
     split_counts,
     vector_epilogue,
@@ -20,7 +21,7 @@ from opfuse.backends.cuda.kernels.gemm.strided import (
 )
 from opfuse.support.elements import BF16, F16, F32, F64
 
-_SHAPES = [(m, n) for m in (128, 64, 32, 16) for n in (128, 64, 32, 16) if m * n <= 64 * 64]
+_SHAPES = [(m, n) for m in (128, 64, 32, 16) for n in (128, 64, 32, 16) if m * n <= 128 * 64]
 _CACHED_BYTES = 64 << 10
 _RESERVED_BYTES = 1024  # of shared memory, which CUDA takes for each block
 
@@ -99,6 +100,7 @@ class Tiled:
             shared_bytes=max(self.shared_bytes(problem), self._claimed_bytes(problem, plan.device)),
             params=StridedParams.of(problem, self.tiles(problem), self.splits, self.depth, goes_down),
             is_tuned=True,
+            specialise=is_worth_specialising(problem),
         )
 
 
@@ -132,6 +134,8 @@ def _shapes(problem: Problem, device: DeviceInfo) -> Iterator[Tiled]:
     line = 128 // max(problem.a.element.size, 2 if warp == "HalfWarp" else 4)  # elements in a cache line
     for m, n in _SHAPES:
         if m >= 2 * max(rows, 16) or n >= 2 * max(columns * len(problem.b), 16):
+            continue
+        if m * n > 64 * 64 and warp != "HalfWarp":  # arithmetic limits the others, not their loads
             continue
         if k <= 2 * line:
             yield Tiled(warp, m, n, max(power_of_two(k), 16), stages=1)
@@ -175,4 +179,8 @@ def _nanoseconds(
     busy = max(ceil_div(tiles, config.resident * multiprocessors) * wave, 1.2 * tiles)  # or the rate of block launches
     lines = tiles // config.splits * (min(config.m, problem.domain[2]) + min(config.n, problem.domain[3]))
     memory = max(moved / 4200, problem.a.element.bytes_for(lines * problem.k) / 7500)  # or L2
-    return overlapped(busy, memory) + reduction.nanoseconds(problem, config.splits)
+    has_short_runs = any(  # a tile takes a single sector of each longer line
+        not layout.is_k_major and layout.element.bytes_for(rows) <= 32 and rows < size
+        for layout, rows, size in zip(layouts, (config.m, config.n), problem.domain[2:], strict=True)
+    )
+    return overlapped(busy, memory * (1.25 if has_short_runs else 1)) + reduction.nanoseconds(problem, config.splits)

@@ -7,6 +7,7 @@ from opfuse.backends.base.plan import ceil_div
 
 K_BLOCK_BYTES = 128  # of K in a k-block, which is the width of the swizzle
 _BAND_ROWS = 2048
+_LOPSIDED = 1.3  # the ratio of a patch's sides from which it matters which operand its neighbour shares
 
 # The multiprocessors that each GPC of an H100 or H200 offers to clusters. The other 8 only take clusters of two.
 _GPC_SIZES, _MULTIPROCESSORS = (18, 18, 16, 16, 16, 16, 16, 8), 132
@@ -48,6 +49,11 @@ class Sizes:
     transposes_a: bool = False  # in registers, since it is tf32 and M-major
     column_step: int = 8  # a tile may start only at a multiple of this, or of its own width
 
+    @property
+    def has_many_rows(self) -> bool:
+        """Whether L2 and the tensor cores are likely limits, and the epilogue leaves the choice of tiles free."""
+        return min(self.m, self.n) > 64 and not self.mixings
+
     def swapped(self) -> "Sizes":
         return replace(self, m=self.n, n=self.m, a_is_k_major=self.b_is_k_major, b_is_k_major=self.a_is_k_major)
 
@@ -71,6 +77,7 @@ class Tiling:
     splits: int = 1
     patch: tuple[int, int] = (1, 1)  # the rows and columns of tiles that share their loads by multicast
     width: int = 0  # the columns that a tile of up to 64 rows uses, if not all
+    shares_larger: bool = False  # in a single wave, neighbouring patches share the larger of their operands
 
     @property
     def slabs(self) -> int:
@@ -119,9 +126,13 @@ class Tiling:
         across = sum(ceil_div(n, columns) for n in sizes.parts) or ceil_div(sizes.n, columns)
         return ceil_div(sizes.m, self.m * self.patch[0]), across
 
-    def band(self, down: int, across: int) -> int:
+    def band(self, sizes: Sizes) -> int:
         """Returns the rows of patches that are numbered down before across. Neighbours then share the most loads."""
-        rows = min(down, max(_BAND_ROWS // (self.m * self.patch[0]), 1))
+        (down, across), height, width = self.patches(sizes), self.m * self.patch[0], self.n * self.patch[1]
+        rows = min(down, max(_BAND_ROWS // height, 1))
+        is_one_wave = sizes.batch * down * across * self.patch_blocks <= _MULTIPROCESSORS
+        if self.shares_larger and is_one_wave and max(height / width, width / height) > _LOPSIDED:
+            return 1 if height > width else rows
         return 1 if across < rows else rows
 
     def tiles(self, sizes: Sizes) -> int:
