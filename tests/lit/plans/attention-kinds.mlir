@@ -1,6 +1,6 @@
 // The kernel and its tiles follow from the type, the head sizes, the lengths and the mask.
 // HopperAttention's arguments: head sizes of Q and V, keys, stages of KV and Q, consumers, shares the SM,
-// prescaled, the bytes of a staging copy, and how each input of the regions is read.
+// prescaled, the bytes of a staging copy, whether it goes through L1, and how each input of the regions is read.
 // AmpereAttention's arguments: head sizes of Q and V, keys, warps, fragments, slices.
 
 // RUN: opfuse-opt %s --split-input-file --emit plan | filecheck %s
@@ -141,4 +141,15 @@ func.func @main(%x: !q, %k: !k, %bias: !bias) -> !q {
   %0 = opf.attention %x, %x, %x, %bias : (!q, !q, !q, !bias) -> !q
   %1 = opf.attention %0, %k, %k, %bias : (!q, !k, !k, !bias) -> !q
   return %1 : !q
+}
+
+// -----
+
+// A bias that the heads share still differs between a tile's rows.
+// CHECK-LABEL: plan @main
+// CHECK:       variant HopperAttention<{{.*}} InputModes<16, false, STAGED>,
+!q = tensor<4x1024x16x64xbf16>
+func.func @main(%x: !q, %bias: tensor<1024x1024xbf16>) -> !q {
+  %0 = opf.attention %x, %x, %x, %bias : (!q, !q, !q, tensor<1024x1024xbf16>) -> !q
+  return %0 : !q
 }

@@ -7,6 +7,7 @@ from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.attention.problem import Problem
+from opfuse.dialects.kernel.attention import QUERY
 
 _CACHED_BYTES = 16 << 10  # of a staged input that stays in what shared memory leaves of L1
 _MOST_USES = {ALIGNMENT: math.inf, 8: 12, 4: 3}  # of each element of a staged input, by the size of its copies
@@ -22,7 +23,7 @@ def _unstaged_mode(problem: Problem, view: View) -> str:
     """Returns the `InputMode` of an input that differs between keys. With few queries, staging hides its latency."""
     if not any(view.strides[1:3]):
         return "BY_KEY"
-    return "BY_HEAD" if not view.strides[1] and problem.group == 1 and not problem.is_decode else "BY_SCORE"
+    return "BY_HEAD" if not view.strides[QUERY] and problem.group == 1 and not problem.is_decode else "BY_SCORE"
 
 
 def stageable(problem: Problem) -> tuple[int, ...]:
@@ -59,7 +60,7 @@ def input_modes(problem: Problem, staged: tuple[int, ...]) -> str:
 
 def _is_hot(problem: Problem, view: View) -> bool:
     """Returns whether many rows read the same few lines of an input: all of a head's queries, or all of a small one."""
-    return (problem.mean_queries > 1 and not view.strides[1]) or view.distinct_bytes <= _CACHED_BYTES
+    return (problem.mean_queries > 1 and not view.strides[QUERY]) or view.distinct_bytes <= _CACHED_BYTES
 
 
 def has_whole_chunks(view: View, width: int = ALIGNMENT) -> bool:
