@@ -1,9 +1,11 @@
 """The fuse-elementwise pass."""
 
+from dataclasses import replace
+
 from xdsl.dialects import func
 from xdsl.ir import BlockArgument, OpResult, SSAValue
 
-from opfuse.dialects import opf
+from opfuse.dialects import kernel, opf
 from opfuse.dialects.values import rank
 from opfuse.passes.common.absorb import MAX_INPUTS
 from opfuse.passes.common.base import RulePass
@@ -24,6 +26,8 @@ from opfuse.passes.elementwise.expansions import expand
 from opfuse.passes.gemm import through_reshape  # noqa: F401 (for the rules)
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
+
+_LAST_RESORT = "unroll_between_kernels"
 
 
 @builder
@@ -65,6 +69,10 @@ class FuseElementwise(RulePass):
 
     def run(self, function: func.FuncOp) -> None:
         _separate_counters(function)
-        super().run(function)
+        usual = replace(self, skip=(*self.skip, _LAST_RESORT))
+        RulePass.run(usual, function)
         while resolve_dimensions(function):
+            RulePass.run(usual, function)
+        reductions = (op for op in function.body.block.ops if isinstance(op, kernel.ReduceOp))
+        if any(unroll.may_merge_as_a_map(op.results[0]) for op in reductions):
             super().run(function)

@@ -250,10 +250,12 @@ def reduced_in_view(rewrite: Rewrite, view: OpResult, x: SSAValue, y: OpResult) 
     return result if x is y else rewrite.reshape(result, rewrite.result_shape(), view.type)
 
 
+def cost_of_ops(ops: Sequence[Operation]) -> int:
+    return sum(1 if is_one_instruction(op) else _OTHER_COST for op in ops if op.name != "arith.constant")
+
+
 def cost_of(op: kernel.DomainKernel) -> int:
-    steps = (inner for inner in list(op.body.block.ops)[:-1] if inner.name != "arith.constant")
-    costs = (1 if is_one_instruction(inner) else _OTHER_COST for inner in steps)
-    return sum(costs) + len(op.body.pointwise_inputs())
+    return cost_of_ops(list(op.body.block.ops)[:-1]) + len(op.body.pointwise_inputs())
 
 
 @predicate

@@ -1,11 +1,11 @@
 """Unrolls a reduction of short rows, such as an adaptive pooling's windows, into a kernel.map."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import product
 
-from xdsl.ir import BlockArgument, OpResult, SSAValue
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.kernel.affine import affine_forms
@@ -15,7 +15,7 @@ from opfuse.dialects.values import element, is_index, is_tensor, rank, static_sh
 from opfuse.passes.common.absorb import MAX_INPUTS, MAX_REGION_OPS
 from opfuse.passes.common.region_builder import RegionBuilder
 from opfuse.passes.elementwise.merge import kernel_of, static_domain
-from opfuse.passes.elementwise.recompute import axes_through
+from opfuse.passes.elementwise.recompute import BYTE_COST, LAUNCH_COST, axes_through, cost_of_ops
 from opfuse.rules.predicates import is_constant
 from opfuse.rules.rewrite import Rewrite
 from opfuse.rules.vocabulary import builder, predicate
@@ -24,7 +24,7 @@ from opfuse.support.elements import I64, Kind
 MAX_UNROLLED_POINTS = 32  # of a row
 _MAX_MERGED_POINTS = 8  # the same, where only a merge with the next kernel gains from it
 _MAX_LOADS = 160  # in an unrolled region; NVRTC instantiates templates to a depth of 200
-_MAX_INTERLEAVED = 1 << 20  # points in all, if the rows are contiguous: a map reads those an element at a time
+_MAX_INTERLEAVED = 1 << 20  # points in the longest of those rows, if contiguous: a map reads those an element at a time
 COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 _LOGICAL = {"max": "or", "min": "and"}
 
@@ -68,11 +68,43 @@ def merges_once_unrolled(out: OpResult, x: SSAValue, y: OpResult) -> bool:
     if not 0 < length <= _MAX_MERGED_POINTS or len(op.results) > 1 or not _is_plain(op) or axes_through(x, y) is None:
         return False
     is_interleaved = all(size == 1 for size in sizes[op.reduced_axes()[-1] + 1 :])
-    if is_interleaved and math.prod(size or math.inf for size in sizes) > _MAX_INTERLEAVED:
+    if (
+        is_interleaved
+        and length == _MAX_MERGED_POINTS
+        and math.prod(size or math.inf for size in sizes) > _MAX_INTERLEAVED
+    ):
         return False
     inputs = len(reader.operands) + length * len(op.operands)
     steps = len(reader.body.block.ops) + length * len(op.body.block.ops)
     return reads_once(reader, x) and inputs <= MAX_INPUTS and steps <= MAX_REGION_OPS
+
+
+def _next_kernels(x: SSAValue) -> Iterator[Operation]:
+    """Yields the maps, reductions and scans that read x or a view of it, and the views that may have to be copied."""
+    for reader in (use.operation for use in x.uses):
+        if isinstance(reader, kernel.DomainKernel | opf.BroadcastOp | opf.SliceOp):
+            yield reader
+        if isinstance(reader, opf.ViewOp):
+            yield from _next_kernels(reader.results[0])
+
+
+@predicate
+def may_merge_as_a_map(out: OpResult) -> bool:
+    """Whether the rows are very short, and a kernel that did not take in the reduction reads its only result.
+
+    If that has an element for each point, each repeats its row's folds. That must cost less than storing the result.
+    """
+    op = out.op
+    assert isinstance(op, kernel.ReduceOp)
+    length, points = _row_length(op), math.prod(size or math.inf for size in static_domain(op))
+    if not 1 < length < _MAX_MERGED_POINTS or len(op.results) > 1 or not all(map(_combiner, folds_of(op.body))):
+        return False
+    sources = op.body.sources()
+    repeated = [each for each in op.body.block.ops if each.results and sources[each.results[0]]]
+    if not any(_next_kernels(out)) or length * len(repeated) > MAX_REGION_OPS // 2:
+        return False
+    cost = length * (cost_of_ops(repeated) + len(op.operands))
+    return op.is_per_row(0) or cost <= 2 * BYTE_COST * element(out).size + LAUNCH_COST / points
 
 
 @predicate
@@ -106,24 +138,30 @@ def may_grow(out: SSAValue) -> bool:
 
 @builder
 def unrolled(rewrite: Rewrite, out: OpResult) -> Sequence[SSAValue]:
-    """Returns the results of a map that has a copy of each op for each point of the row on which it depends."""
+    """Returns the results of a map that has a copy of each op for each point of the row on which it depends.
+
+    Its points are the rows, unless the results have an element for each of the reduction's own points.
+    """
     op, body = out.op, RegionBuilder(rewrite)
     assert isinstance(op, kernel.ReduceOp)
     domain, axes, sizes = op.domain(rewrite.shapes), op.reduced_axes(), static_domain(op)
     forms, tensors = affine_forms(op.body, len(domain)), {held: value for value, held in op.body.inputs()}
-    kept = [axis for axis in range(len(domain)) if axis not in axes]
+    kept = [axis for axis in range(len(domain)) if axis not in axes or not op.is_per_row(0)]
     own = dict(zip(kept, body.coordinates(len(kept)), strict=True))
-    copies = dict[tuple[SSAValue, tuple[int, ...]], SSAValue]()
+    copies = dict[tuple[SSAValue, tuple[int | None, ...]], SSAValue]()
 
-    is_sliced = _row_length(op) * len(op.operands) <= MAX_INPUTS  # a view is cheaper to read than a gather is
+    later = max((len(each.operands) for each in _next_kernels(out)), default=0) + len(op.operands) * (
+        not op.is_per_row(0)
+    )
+    is_sliced = _row_length(op) * len(op.operands) + later <= MAX_INPUTS  # a view is cheaper to read than a gather is
     sources = op.body.sources()
 
     def coordinate(axis: int, point: dict[int, int]) -> SSAValue:
-        return body.constant(point.get(axis, 0), I64) if axis in axes else own[axis]
+        return own[axis] if axis in own and axis not in point else body.constant(point.get(axis, 0), I64)
 
     def at(value: SSAValue, point: dict[int, int]) -> SSAValue:
         varying = {axis for source in sources[value] for axis in forms[source].steps}
-        key = value, tuple(point.get(axis, 0) for axis in axes if axis in varying)
+        key = value, tuple(point.get(axis) for axis in axes if axis in varying)
         if key not in copies:
             copies[key] = compute(value, point)
         return copies[key]
@@ -133,7 +171,7 @@ def unrolled(rewrite: Rewrite, out: OpResult) -> Sequence[SSAValue]:
             x = tensors[value]
             if is_tensor(value) or is_index(value) or not rank(x):
                 return body.input(x, value.type)
-            if set(axes) & set(forms[value].steps) and not is_sliced:
+            if set(point) & set(forms[value].steps) and not is_sliced:
                 return body.load_broadcast(x, [coordinate(axis, point) for axis in range(len(domain))])
             x = _sliced(rewrite, x, point, len(domain))
             shape = (1,) * (len(domain) - rank(x)) + rewrite.shapes[x]
@@ -154,7 +192,7 @@ def unrolled(rewrite: Rewrite, out: OpResult) -> Sequence[SSAValue]:
     yielded = [at(value, {}) for value in op.body.yielded]
     types = [tensor_type([static_shape(x)[axis] for axis in kept], element(x)) for x in op.results]
     mapped = body.finish(kernel.MapOp, yielded, types, tuple(domain[axis] for axis in kept), location=op.location)
-    rows = [1 if axis in axes else size for axis, size in enumerate(domain)]
+    rows = [size if axis in kept else 1 for axis, size in enumerate(domain)]
     return [rewrite.reshape(new, rows, old.type) for new, old in zip(mapped.results, op.results, strict=True)]
 
 

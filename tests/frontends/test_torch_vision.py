@@ -56,6 +56,12 @@ def test_one_program_serves_images_of_any_size(compiler, layout):
 
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
+def test_a_group_norm_with_one_channel_in_each_group(compiler, layout):
+    x, weight = layout(torch.randn(2, 3, 4, 5, device=compiler.device)), torch.randn(3, device=compiler.device)
+    check(compiler, lambda x, w: (F.group_norm(x, 3, w, -w), F.group_norm(x[:, :, 0], 3, w).softmax(-1)), x, weight)
+
+
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
 def test_large_windows_that_tile_the_image_are_a_reduction(compiler, layout):
     x = layout(torch.randn(2, 3, 16, 24, device=compiler.device).half())
     check(compiler, lambda x: F.avg_pool2d(x, (16, 8)) + F.adaptive_max_pool2d(x, 1), x)

@@ -95,7 +95,7 @@ def test_the_fusing_rules():
         *("map_after_split", "reduce_before_reshape", "gather_from_rows", "map_in_view", "repeat_broadcast_map"),
         *("hoist_to_stencil", "map_before_reshape", "map_in_prologue", "map_in_search"),
         *("slice_weight", "cut_returned_heads", "grow_transposed_heads", "cast_in_epilogue", "repeat_map_in_epilogue"),
-        *("gather_in_product", "read_by_group", "unroll_gathered_rows"),
+        *("gather_in_product", "read_by_group", "unroll_gathered_rows", "unroll_between_kernels"),
         *("reduction_in_view", "map_in_broadcast", "pick_from_rows", "slice_from_folds", "reduce_from_folds"),
         *("unroll_rows_of_one", "unroll_for_reader", "unroll_stencil", "unroll_short_stencil"),
         *("short_sort_to_scan", "scan_in_transpose", "scan_rows_of_one", "gather_repeat", "repeat_gathered_map"),

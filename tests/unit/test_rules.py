@@ -22,7 +22,7 @@ CHECKED_ELSEWHERE = (
     *("quantised", "cast_in_epilogue", "route_experts", "read_by_group", "raise_reduce_window", "select_slice_update"),
     *("norm_in_epilogue", "head_sum_in", "rotate_half_in", "grow_transposed_heads", "cut_returned_heads"),
     *("repeat_map_in_epilogue", "drop_empty_part", "map_before_reshape", "unroll_gathered", "tabulate_positions"),
-    *("short_dots_to_sum", "reduce_from_folds", "unroll_short_stencil"),
+    *("short_dots_to_sum", "reduce_from_folds", "unroll_short_stencil", "unroll_between_kernels"),
 )
 CHECKED_RULES = [x for x in built_in_rules() if not any(word in x.place.file + x.name for word in CHECKED_ELSEWHERE)]
 

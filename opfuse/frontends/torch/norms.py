@@ -20,11 +20,13 @@ def _group_norm(
         x, axis, joined = ops.to_channels_last(x), len(places) + 1, [batch, *places, channels]
     else:
         axis, joined = 1, list(call.shape)
+    if split[1] == 1 and places:  # with no new axis, the kernel can merge with another reduction of its rows
+        split = split[:1]
     x = ops.tensor(ops.reshape(x, [*joined[:axis], *split, *joined[axis + 1 :]]), of)
 
     def mean_of(y: SSAValue) -> SSAValue:
         total = ops("reduce", y, kind="sum", axes=[each for each in range(1, rank(y)) if each != axis], keepdims=True)
-        return ops("div", total, count((split[1], pixels)))
+        return ops("div", total, count((*split[1:], pixels)))
 
     centred = ops("sub", x, mean := mean_of(x))
     scale = ops("rsqrt", ops("add", mean_of(ops("mul", centred, centred)), eps))

@@ -97,15 +97,15 @@ func.func @after_merged_axes(%x: tensor<?x2x3x5xf32>, %scale: tensor<6x1xf32>) -
   return %3 : tensor<?x6x5xf32>
 }
 
-// Not merged: the scale has no shape that broadcasts along rows of 6.
+// Not merged: the scale has no shape that broadcasts along rows of 12.
 // CHECK-LABEL: @after_a_split_axis
 // CHECK: kernel.reduce
 // CHECK: kernel.map
-func.func @after_a_split_axis(%x: tensor<4x6xf32>, %scale: tensor<3xf32>) -> tensor<4x2x3xf32> {
-  %0 = opf.softmax %x {axis = 1} : (tensor<4x6xf32>) -> tensor<4x6xf32>
-  %1 = opf.reshape %0 : (tensor<4x6xf32>) -> tensor<4x2x3xf32>
-  %2 = opf.mul %1, %scale : (tensor<4x2x3xf32>, tensor<3xf32>) -> tensor<4x2x3xf32>
-  return %2 : tensor<4x2x3xf32>
+func.func @after_a_split_axis(%x: tensor<4x12xf32>, %scale: tensor<3xf32>) -> tensor<4x4x3xf32> {
+  %0 = opf.softmax %x {axis = 1} : (tensor<4x12xf32>) -> tensor<4x12xf32>
+  %1 = opf.reshape %0 : (tensor<4x12xf32>) -> tensor<4x4x3xf32>
+  %2 = opf.mul %1, %scale : (tensor<4x4x3xf32>, tensor<3xf32>) -> tensor<4x4x3xf32>
+  return %2 : tensor<4x4x3xf32>
 }
 
 // The cast is repeated in every row. The exp would cost too much.

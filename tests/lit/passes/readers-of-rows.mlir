@@ -22,14 +22,14 @@ func.func @readers_of_large_rows(%x: !large, %y: !large, %z: !large, %row: tenso
   return %1, %3, %5 : tensor<8192x127xf32>, tensor<8193x128xf32>, tensor<128xf32>
 }
 
-// It is stored if it is small, or if its rows are so short that their folds would take as much room.
+// It is stored if it is small, or if its rows are so short that their folds would take much room.
 // CHECK-LABEL: @stored_rows
 // CHECK:       kernel.reduce %x {{.*}} -> tensor<64x128xf32>
-// CHECK:       kernel.reduce %y {{.*}} -> tensor<262144x4xf32>
-func.func @stored_rows(%x: tensor<64x128xf32>, %y: tensor<262144x4xf32>) -> (tensor<128xf32>, tensor<4xf32>) {
+// CHECK:       kernel.reduce %y {{.*}} -> tensor<131072x8xf32>
+func.func @stored_rows(%x: tensor<64x128xf32>, %y: tensor<131072x8xf32>) -> (tensor<128xf32>, tensor<8xf32>) {
   %0 = opf.softmax %x {axis = 1} : (tensor<64x128xf32>) -> tensor<64x128xf32>
   %1 = opf.reduce %0 {kind = "sum", axes = [0]} : (tensor<64x128xf32>) -> tensor<128xf32>
-  %2 = opf.softmax %y {axis = 1} : (tensor<262144x4xf32>) -> tensor<262144x4xf32>
-  %3 = opf.reduce %2 {kind = "sum", axes = [0]} : (tensor<262144x4xf32>) -> tensor<4xf32>
-  return %1, %3 : tensor<128xf32>, tensor<4xf32>
+  %2 = opf.softmax %y {axis = 1} : (tensor<131072x8xf32>) -> tensor<131072x8xf32>
+  %3 = opf.reduce %2 {kind = "sum", axes = [0]} : (tensor<131072x8xf32>) -> tensor<8xf32>
+  return %1, %3 : tensor<128xf32>, tensor<8xf32>
 }
