@@ -172,3 +172,75 @@ def test_many_weights_on_a_long_row(run):
         return ops.add(ops.mul(ops.rms_norm(x, a, eps=1e-5), b), c)
 
     run.check(body, random("300x16384xf32"), *(random("16384xf32", seed) for seed in (1, 2, 3)))
+
+
+@pytest.mark.parametrize("shape, start", [("70001x18xbf16", 3), ("3x20000x7xf32", 2), ("90000x20xi8", 1)])
+def test_short_sliced_rows_do_not_see_the_gaps(run, shape, start):
+    padded = random(shape)
+    padded[..., :start] = -128
+    x, axis = padded[..., start:], padded.ndim - 1
+    run.check(lambda ops, x: [ops.reduce(x, kind=kind, axes=[axis]) for kind in ("min", "argmin")], x)
+    if x.dtype != np.int8:
+        run.check(lambda ops, x, w: ops.rms_norm(x, w, eps=1e-5), x, x.reshape(-1, x.shape[-1])[0].copy())
+
+
+@pytest.mark.parametrize("shape, axis", [("5001x4", 1), ("33x9001", 1), ("40x1003", 0)])
+def test_an_input_that_only_the_results_of_rows_read(run, shape, axis):
+    x = random(f"{shape}xf32")
+    y = random(f"{x.shape[1 - axis]}xf32", 1)
+    run.check(lambda ops, x, y: ops.mul(ops.reduce(x, kind="max", axes=[axis]), y), x, y)
+
+
+def test_a_quotient_is_correctly_rounded_unless_it_is_subnormal(hopper):
+    bits = np.random.default_rng(0).integers(1 << 32, size=(2, 4096, 256), dtype=np.uint32)
+    (a, b), limits = bits.view(np.float32), np.finfo(np.float32)
+    special = np.float32([0, 1, 3, np.inf, np.nan, limits.max, limits.tiny, limits.smallest_subnormal])
+    a[0], b[0] = (each.ravel() for each in np.meshgrid(*[np.concatenate([special, -special])] * 2))
+
+    def body(ops, a, b):
+        return (quotient := ops.div(a, b)), ops.reduce(quotient, kind="max", axes=[1])
+
+    text = trace(body, a, b)
+    assert kernels_of(text) == ["reduce"]
+    result, _ = hopper.call(hopper.compile(text), a, b)
+    with np.errstate(all="ignore"):
+        exact = a / b
+    np.testing.assert_allclose(result, exact, rtol=0, atol=limits.smallest_subnormal)
+    assert (np.signbit(result) == np.signbit(exact))[~np.isnan(exact)].all()
+
+
+@pytest.mark.parametrize(
+    "type, order",
+    [("512x640x2xf16", [1, 2, 0]), ("301x403x3xf32", [2, 1, 0]), ("64x2000x7x2xbf16", [2, 1, 3, 0])],
+)
+def test_very_short_rows_whose_results_are_transposed(hopper, type, order):
+    x, axis = random(type).transpose(order).copy().transpose(np.argsort(order)), len(order) - 1
+    y = random(f"{x.shape[-2]}x1xf32", 1)
+
+    def body(ops, x, y):
+        _, mean, variance = statistics(ops, x, [axis])
+        return ops.mul(mean, y), variance, ops.reduce(x, kind="argmax", axes=[axis], keepdims=True)
+
+    hopper.check(body, with_special_rows(x, [axis]), y)
+
+
+def test_a_transposed_softmax_of_pairs(hopper):
+    x = random("2x2x4256x127xbf16").transpose(3, 2, 1, 0)
+    hopper.check(lambda ops, x: ops.softmax(x, axis=3), x)
+
+
+@pytest.mark.parametrize("divisor", [3, -10, 745, 0.1, 2**20 - 1])
+def test_a_quotient_by_a_constant_is_correctly_rounded_unless_it_is_tiny(hopper, divisor):
+    x = np.random.default_rng(0).integers(1 << 32, size=(4096, 256), dtype=np.uint32).view(np.float32)
+    x[0, :4] = 0.0, -0.0, np.inf, -np.inf
+
+    def body(ops, x):
+        return (quotient := ops.div(x, ops.constant(divisor, "f32"))), ops.reduce(quotient, kind="max", axes=[1])
+
+    result, _ = hopper.call(hopper.compile(trace(body, x)), x)
+    with np.errstate(all="ignore"):
+        exact = x / np.float32(divisor)
+    is_tiny = np.abs(exact) < 2.0**-100
+    np.testing.assert_array_equal(result[~is_tiny], exact[~is_tiny])
+    assert (np.abs(result[is_tiny] - exact[is_tiny]) <= np.spacing(np.abs(exact[is_tiny]))).all()
+    assert (np.signbit(result) == np.signbit(exact))[is_tiny].all()

@@ -40,7 +40,7 @@ def _entry(variant: Variant, name: str) -> str:
     lines = [
         f"// ---- {name} ----",
         f"namespace {name}_parts {{",
-        variant.source,
+        _INCLUDE.sub("", variant.source),
         f"using Kernel = {kernel};",
     ]
     lines.append(f"static_assert(Kernel::THREADS == {variant.threads});")
@@ -55,7 +55,8 @@ def assemble(variants: Iterable[Variant]) -> str:
     headers: dict[str, str] = {}
     entries: dict[str, str] = {}
     for variant in dict.fromkeys(variants):
-        _add_header(variant.header, headers)
+        for header in (variant.header, *_INCLUDE.findall(variant.source)):
+            _add_header(header, headers)
         if variant.built_in:
             _add_header("device/specialised.cuh", headers)
         name = variant.name

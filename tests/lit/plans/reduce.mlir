@@ -1,5 +1,5 @@
-// The schedules of a reduction. After the access modes come the staged operands, the threads of a block and
-// of a row, the rows and the vectors that a thread holds, and whether those stay in registers.
+// The schedules of a reduction. After the access modes come the staged operands and their gap, the threads
+// of a block and of a row, the rows and the vectors that a thread holds, and whether those stay in registers.
 
 func.func @softmax(%x: tensor<?x?x?xbf16>) -> tensor<?x?x?xbf16> {
   %0 = opf.softmax %x {axis = 1} : (tensor<?x?x?xbf16>) -> tensor<?x?x?xbf16>
@@ -23,16 +23,34 @@ func.func @transposed(%x: tensor<?x?xf32>) -> tensor<?x?xf32> {
   return %1 : tensor<?x?xf32>
 }
 
+func.func @sliced(%x: tensor<?x?xbf16>) -> tensor<?xbf16> {
+  %0 = opf.slice %x {axis = 1, start = 3} : (tensor<?x?xbf16>) -> tensor<?x?xbf16>
+  %1 = opf.reduce %0 {kind = "min", axes = [1]} : (tensor<?x?xbf16>) -> tensor<?xbf16>
+  return %1 : tensor<?xbf16>
+}
+
+func.func @reversed(%x: tensor<?x?x?xf32>) -> tensor<?x?xf32> {
+  %0 = opf.transpose %x {perm = [2, 1, 0]} : (tensor<?x?x?xf32>) -> tensor<?x?x?xf32>
+  %1 = opf.reduce %0 {kind = "sum", axes = [1]} : (tensor<?x?x?xf32>) -> tensor<?x?xf32>
+  return %1 : tensor<?x?xf32>
+}
+
+func.func @outermost(%x: tensor<?x?x?xbf16>) -> tensor<?x?x?xbf16> {
+  %0 = opf.transpose %x {perm = [2, 1, 0]} : (tensor<?x?x?xbf16>) -> tensor<?x?x?xbf16>
+  %1 = opf.softmax %0 {axis = 2} : (tensor<?x?x?xbf16>) -> tensor<?x?x?xbf16>
+  return %1 : tensor<?x?x?xbf16>
+}
+
 // A long row of an odd length is peeled, and stays in the registers of a cluster.
 // RUN: opfuse-opt %s --emit plan --entry softmax --input x=4096x50257x1 | filecheck %s --check-prefix=LONG
 // LONG:      memory scratch=0 workspace=0
 // LONG:      launch reduce_softmax {{.*}} cluster={{[2-8]}}
-// LONG-NEXT:   variant {{.*}} Peeled<AccessModes<8, true, CONTIGUOUS, CONTIGUOUS>>, 0, {{(\d+, ){4}true}}
+// LONG-NEXT:   variant {{.*}} Peeled<AccessModes<8, true, CONTIGUOUS, CONTIGUOUS>>, 0, 0, {{(\d+, ){4}true}}
 // LONG-NOT:  launch
 
 // RUN: opfuse-opt %s -p 'to-cuda{target=sm_80}' --emit plan --entry softmax --input x=4096x128256x1 \
 // RUN:   | filecheck %s --check-prefix=AMPERE
-// AMPERE:     variant {{.*}}>, 0, {{(\d+, ){4}false, 1,}}
+// AMPERE:     variant {{.*}}>, 0, 0, {{(\d+, ){4}false, 1,}}
 
 // The maximum and the sum share a pass.
 // RUN: opfuse-opt %s --emit plan --entry softmax --input x=1x100000000x1 | filecheck %s --check-prefix=HUGE
@@ -43,10 +61,10 @@ func.func @transposed(%x: tensor<?x?xf32>) -> tensor<?x?xf32> {
 // HUGE:     launch reduce_softmax_write
 
 // RUN: opfuse-opt %s --emit plan --entry softmax --input x=1000000x7x1 | filecheck %s --check-prefix=SHORT
-// SHORT: variant {{.*}} AccessModes<1, false, CONTIGUOUS, CONTIGUOUS>, 3, 128, 1, 4, 7, true
+// SHORT: variant {{.*}} AccessModes<1, false, CONTIGUOUS, CONTIGUOUS>, 3, 0, 128, 1, {{\d}}, 7, true
 
 // RUN: opfuse-opt %s --emit plan --entry softmax --input x=32x256x4096 | filecheck %s --check-prefix=COLUMNS
-// COLUMNS:     variant {{.*}} Along<AccessModes<4, false, CONTIGUOUS, CONTIGUOUS>, 1>, 0, {{(\d+, ){4}true}}
+// COLUMNS:     variant {{.*}} Along<AccessModes<4, false, CONTIGUOUS, CONTIGUOUS>, 1>, 0, 0, {{(\d+, ){4}true}}
 // COLUMNS-NOT: launch
 
 // Runs of 49 are too short, so each of their places is summed as a column.
@@ -71,3 +89,19 @@ func.func @transposed(%x: tensor<?x?xf32>) -> tensor<?x?xf32> {
 // LAYOUT:      launch reduce_softmax
 // LAYOUT-NEXT:   variant {{.*}} Peeled<AccessModes<4, true, CONTIGUOUS, CONTIGUOUS>>, 0,
 // LAYOUT:      launch copy
+
+// Short sliced rows are staged with the gaps between them.
+// RUN: opfuse-opt %s --emit plan --entry sliced --input x=1500000x18 | filecheck %s --check-prefix=SLICED
+// SLICED: variant {{.*}} AccessModes<1, false, CONTIGUOUS, BROADCAST>, 1, 4,
+
+// A sum of two terms whose results are transposed runs as a map. One of more terms does not.
+// RUN: opfuse-opt %s --emit plan --entry reversed --input x=1024x2x4096 | filecheck %s --check-prefix=PAIRS
+// PAIRS: variant {{.*}}Transpose<UnrolledRows<Body, 2,
+// RUN: opfuse-opt %s --emit plan --entry reversed --input x=1024x20x4096 | filecheck %s --check-prefix=MORE
+// MORE: variant Reduce<
+
+// Rows that fill their sectors in the results come in the input's order. Shorter ones come in tiles.
+// RUN: opfuse-opt %s --emit plan --entry outermost --input x=16x64x1024 | filecheck %s --check-prefix=SECTORS
+// SECTORS: variant Reduce<Body, 2, 3, 3, i32, AccessModes<
+// RUN: opfuse-opt %s --emit plan --entry outermost --input x=8x64x1024 | filecheck %s --check-prefix=TILES
+// TILES: variant Reduce<Body, 2, 3, 3, i32, Tiled<

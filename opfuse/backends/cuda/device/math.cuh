@@ -200,6 +200,20 @@ DEV f32 gelu_tanh(f32 x) {
 
 namespace op {
 
+// a / b, correctly rounded unless it is subnormal, and then within one unit. CUDA's own division branches, so that no two
+// overlap, and calls a slow routine for a zero. This takes the same Newton steps on operands that are scaled into range.
+// Half of the work depends on b alone, and so is shared by the divisions of a row.
+DEV f32 branchless_div(f32 a, f32 b) {
+  const u32 exponent = least(bits_of(b) & 0x7f800000, 252u << 23);
+  const f32 scale = copysignf(from_bits<f32>((253u << 23) - exponent), b), divisor = b * (2.f * scale);
+  const f32 estimate = approx::reciprocal(divisor);
+  const f32 reciprocal = fmaf(estimate, fminf(fmaf(-divisor, estimate, 1.f), 1.f), estimate);  // 0 and inf stay
+  const bool is_tiny = fabsf(a) < from_bits<f32>(exponent) * 0x1p-64f;  // the remainder would underflow
+  const f32 dividend = (is_tiny ? a * 0x1p64f : a) * scale;
+  const f32 half = dividend * reciprocal, refined = fmaf(-fmaf(divisor, half, -dividend), reciprocal, half);
+  return (refined == refined ? refined : half) * (is_tiny ? 0x1p-63f : 2.f);
+}
+
 // The same form with a minimax fit, whose relative error is 3e-7 in the whole tail. erfc takes three times as long.
 DEV f32 gelu_none(f32 x) {
   constexpr f32 COEFFICIENTS[] = {-0.156161889f, 0.204562262f, -0.0520386249f, 0.127693981f,

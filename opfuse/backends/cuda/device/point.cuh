@@ -142,7 +142,7 @@ template <class Body, int AXES, int RANK, class Index, class Offset = i64> struc
   Values<typename Body::Outputs> results;
   void* targets[Body::Outputs::COUNT] = {};
 
-  template <int I> DEV auto read() { return widen(*operands->input(I).template address<In<I>>(coordinates)); }
+  template <int I> DEV auto read() { return widen(*operands->input(I).template address<In<I>, Offset>(coordinates)); }
   template <int I> DEV i64 scalar() { return i64(operands->input(I).data); }
 
   template <int I, class... Where> DEV auto load(int, Where... where) {
@@ -151,7 +151,7 @@ template <class Body, int AXES, int RANK, class Index, class Offset = i64> struc
 
   template <int I> DEV void write(Compute<Out<I>> value) {
     get<I>(results) = value;
-    targets[I] = operands->output(I).template address<Out<I>>(coordinates);
+    targets[I] = operands->output(I).template address<Out<I>, Offset>(coordinates);
   }
 
   template <int I, class... Where> DEV void scatter(Compute<Out<I>> value, Where... where) {

@@ -174,7 +174,7 @@ def _max_width(domain: Domain, loads: Sequence[Load], axis: int) -> int:
     return width
 
 
-def _spaced_width(domain: Domain, loads: Sequence[Load]) -> int:
+def spaced_width(domain: Domain, loads: Sequence[Load]) -> int:
     """Returns the greatest width at which L1 keeps up with inputs that skip a few elements, as `x[..., ::2]` does.
 
     Each of a vector's scalar loads spreads a warp over as many cache lines as a wide load of the whole would.
@@ -308,7 +308,7 @@ def plan_vectors(plan: Plan, name: str, source: str, body: str, domain: Domain, 
         if tiling := Tiling.of(domain.shape, (each for each in large_accesses(domain, loads) if not each.is_output)):
             order = tiling.order(len(domain.shape))
             domain, loads = domain.permuted(order), permuted_loads(loads, order)
-        widest = most if tiling else min(most, _spaced_width(domain, loads))
+        widest = most if tiling else min(most, spaced_width(domain, loads))
         widest = min(widest, _scattered_width(domain))
         vectors = _choose(domain, loads, len(tiling.row_axes) if tiling else 0, widest)
     grid = vectors.grid(domain)

@@ -64,21 +64,28 @@ template <class Fold, class State_, int INDEX> struct Plain {
 };
 
 // Argmax or argmin: the position of the first NaN or, if there is none, of the first extreme value.
-template <class Extreme, class T, int INDEX> struct Search {
-  using State = typename Position<Extreme>::template State<T>;
+template <class Extreme, class T, class Index, int INDEX> struct Search {
+  struct State {
+    T value;
+    Index position;
+  };
   static constexpr bool COMMUTES = true;
 
-  static DEV State identity() { return Position<Extreme>::template identity<State>(); }
-  static DEV State combine(State a, State b) { return Position<Extreme>::combine(a, b); }
+  static DEV State identity() { return {Extreme::template identity<T>(), highest<Index>()}; }
+  static DEV bool is_best(T x, T best) { return (x == best) | (x != x); }
+  static DEV Index claim(State state, T best) { return is_best(state.value, best) ? state.position : highest<Index>(); }
+
+  static DEV State combine(State a, State b) {
+    const T best = Extreme::combine(a.value, b.value);
+    return {best, least(claim(a, best), claim(b, best))};
+  }
 
   // A thread's batches come in ascending order, so only a strictly better one counts.
   template <class Terms> static DEV void add(State& state, Terms terms) {
     const auto batch = terms(Constant<INDEX>{});
     const T best = Extreme::combine(state.value, batch.template fold<Extreme>());
-    if (best == state.value || state.value != state.value) return;
-    const int offset =
-        best == best ? batch.find([&](T x) { return x == best; }) : batch.find([](T x) { return x != x; });
-    state = {best, batch.first + offset};
+    if (is_best(state.value, best)) return;
+    state = {best, Index(batch.first) + batch.find([&](T x) { return is_best(x, best); })};
   }
 
   // If nothing was better than the identity, all the elements are equal.

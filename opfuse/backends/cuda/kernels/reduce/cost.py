@@ -28,6 +28,9 @@ _ISSUES_PER_US = 110_000  # for each multiprocessor
 _PER_THREAD = 31
 _PER_DIVISION = 20  # for each row, with the work on the coordinate that it gives
 _PER_VECTOR = 7.6
+_PER_EDGE = 40  # for each vector of a peeled row that may be partial
+_SHORT_PEELED_VECTORS = 512  # in a longer row, few threads have such a vector
+_PER_STAGING = 60
 _PER_POINT = 1.4  # for each fold, and for the results
 _PER_SHUFFLE = 2.6
 _PER_BARRIER = 27
@@ -106,16 +109,22 @@ def _instructions(problem: Problem, schedule: Schedule, batches: int, reads: int
         per_point *= _CROWDED
     combining = problem.folds * (_PER_SHUFFLE * shuffles + _PER_BARRIER * barriers)
     placing = _PER_THREAD + _PER_DIVISION * problem.divisions * schedule.depth
+    if problem.is_peeled and problem.vectors <= _SHORT_PEELED_VECTORS:
+        placing += _PER_EDGE * schedule.depth * min(schedule.vectors, 3)
+    if problem.staged_bytes:
+        return placing + _PER_STAGING + held * (1 + per_point) + combining
     return placing + batches * held * (_PER_VECTOR + per_point * problem.width) + combining
 
 
 def _is_tiny(problem: Problem) -> bool:
     """Returns whether a row is so few, narrow vectors that one thread's stores to its sector cost little."""
-    return problem.vectors <= _TINY_ROW_VECTORS and problem.vector_bytes <= _RUN_BYTES // 2 and not problem.staged_bytes
+    return problem.vectors <= _TINY_ROW_VECTORS and problem.vector_bytes <= _RUN_BYTES // 2
 
 
 def _coalescing(problem: Problem, schedule: Schedule) -> float:
     """Returns the factor by which a warp's short runs of adjacent bytes slow memory down."""
+    if problem.staged_bytes:
+        return 1
     if problem.columns:
         lanes = min(schedule.threads // schedule.row_threads, 32)
         run = lanes if lanes < problem.adjacent else problem.adjacent * 32 // lanes
@@ -124,5 +133,5 @@ def _coalescing(problem: Problem, schedule: Schedule) -> float:
     ):
         return 1 + (problem.vectors / schedule.row_threads / _L1_RATIO) ** 2  # a thread's next loads hit in L1
     else:
-        run = schedule.row_threads if schedule.row_threads < problem.adjacent and not problem.staged_bytes else 32
+        run = schedule.row_threads if schedule.row_threads < problem.adjacent else 32
     return 1 + (_RUN_BYTES / (run * problem.vector_bytes)) ** 2

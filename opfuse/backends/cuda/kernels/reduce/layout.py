@@ -6,18 +6,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from opfuse.backends.base.plan import Kernel
-from opfuse.backends.base.views import ALIGNMENT, View
+from opfuse.backends.base.plan import Kernel, ceil_div
+from opfuse.backends.base.views import ALIGNMENT, View, merge_axes
 from opfuse.backends.cuda.kernels.domain import Domain
 from opfuse.backends.cuda.kernels.map.loads import is_contiguous, loads_as_rows, permuted_loads, tensor_of
 from opfuse.backends.cuda.kernels.map.tiling import SECTOR_BYTES, Access, Tiling, lanes_for, large_accesses
-from opfuse.backends.cuda.kernels.map.vectors import Vectors
+from opfuse.backends.cuda.kernels.map.vectors import Vectors, spaced_width
 from opfuse.dialects.kernel import ReduceSpec
 from opfuse.dialects.kernel.loads import Load
 
 MAX_WIDTH = 8
 _MAX_COLUMNS_WITH_FOLDS = 4  # a thread has states for each column of its vector
 _LONGEST_STAGED = 256
+_LONGEST_SHORT = 32
 _LEAST_TILED_POINTS = 1 << 16
 _LARGE_BYTES = 1 << 20  # for a smaller operand, a launch or a barrier costs more than poor accesses do
 _LONGEST_SHARING = 1024  # row, of which a block holds several, so that they share their sectors in L1
@@ -33,6 +34,7 @@ class RowLayout:
     cut: Vectors
     loads: tuple[Load, ...] = ()  # the region's, with their axes numbered as in `domain`
     staged: tuple[int, ...] = ()  # the operands that pass through shared memory
+    gap: int = 0  # the elements between two rows of the staged inputs
     pieces: int = 1  # how many neighbouring rows of `domain` make one row of the reduction
     tiling: Tiling | None = None  # of the rows, if operands are contiguous along different kept axes
 
@@ -52,26 +54,48 @@ class RowLayout:
         return math.prod(self.sizes[: self.outer])
 
     @property
+    def length(self) -> int:
+        """The number of points in a row."""
+        return math.prod(self.domain.shape[self.outer :])
+
+    @property
     def vectors(self) -> int:
         """The number of vectors along a row."""
         return math.prod(self.sizes[self.outer :])
 
     @property
     def adjacent(self) -> int:
-        """How many vectors lie side by side in the largest operand, though another may keep their axes from merging."""
+        """How many vectors lie side by side in the largest operand, with no gap as large as a sector."""
         axis, sizes, lead = self.cut.axis, self.sizes, largest_of(self.domain)
         count, span = sizes[axis], self.domain.shape[axis] * lead.strides[axis]
         for outer in reversed(range(axis if self.columns else 0)):
-            if sizes[outer] > 1 and (not span or lead.strides[outer] != span):
-                break
-            count, span = count * sizes[outer], span * sizes[outer]
+            if sizes[outer] > 1:
+                if not span or not 0 <= (lead.strides[outer] - span) * lead.element.size < SECTOR_BYTES:
+                    break
+                count, span = count * sizes[outer], lead.strides[outer] * sizes[outer]
         return count
 
     @property
+    def most_gap(self) -> int:
+        """The gap, rounded up so that few variants serve all sizes."""
+        return ceil_div(self.gap, 4) * 4
+
+    @property
+    def staged_bytes(self) -> int:
+        """The shared memory for each point."""
+        domain, length = self.domain, max(self.domain.shape[-1], 1)
+        views = dict(zip(domain.pointwise, domain.views, strict=True))
+        rows = (views[each].element.bytes_for(length + self.most_gap * (each < domain.inputs)) for each in self.staged)
+        return ceil_div(sum(rows), length)
+
+    @property
     def tile_lanes(self) -> int:
-        """The columns of a tile of the `tiling`."""
-        points = self.cut.width if self.columns else math.prod(self.domain.shape[self.outer :])
-        return lanes_for(largest_of(self.domain).element.bytes_for(points), strays_are_stored=True)
+        """The columns of a tile of the `tiling`, which fill a sector of the operand that runs along them."""
+        steps = (
+            each.steps[self.outer - 1] * each.view.element.size for each in large_accesses(self.domain, self.loads)
+        )
+        step = min(filter(None, steps), default=SECTOR_BYTES)
+        return lanes_for(step * (self.cut.width if self.columns else 1), strays_are_stored=True)
 
 
 def largest_of(domain: Domain) -> View:
@@ -100,7 +124,7 @@ def out_of_order(domain: Domain) -> tuple[list[int], set[int]]:
 def rows_of(kernel: Kernel[ReduceSpec]) -> list[RowLayout]:
     """Returns the kernel's domain as rows, with scalar accesses that follow the largest operand.
 
-    If another as large lies across that one, there is a second layout that follows it.
+    If another as large lies across that one, or the rows are short, there is a second layout along the other axis.
     """
     given = Domain.of(kernel)
     domain, outer = given.as_rows(kernel.spec.axes)
@@ -115,7 +139,8 @@ def rows_of(kernel: Kernel[ReduceSpec]) -> list[RowLayout]:
         across, along = (not is_contiguous(domain, gathered, axis) for axis in (outer - 1, last))
     axis, other = (outer - 1, last) if across < along else (last, outer - 1)
     is_crossed = any(each.steps[other] == 1 and each.count == largest.count for each in large_accesses(domain))
-    return [replace(rows, cut=Vectors(1, each)) for each in (axis, other)[: 1 + is_crossed]]
+    is_short = 1 < rows.length <= _LONGEST_SHORT and domain.shape[other] > 1
+    return [replace(rows, cut=Vectors(1, each)) for each in (axis, other)[: 1 + (is_crossed or is_short)]]
 
 
 def _permuted(rows: RowLayout, order: Sequence[int]) -> RowLayout:
@@ -135,7 +160,8 @@ def _in_memory_order(rows: RowLayout) -> RowLayout:
     rows = replace(rows, domain=domain, outer=outer)
     if math.prod(shape) < _LEAST_TILED_POINTS:
         return rows
-    tiling = Tiling.of(domain.shape[:outer], large_accesses(domain, rows.loads))
+    sharing = (each for each in large_accesses(domain, rows.loads) if _has_neighbouring_rows(each, outer))
+    tiling = Tiling.of(domain.shape[:outer], sharing)  # rows that fill sectors can come in any order
     return replace(_permuted(rows, tiling.order(len(domain.shape))), tiling=tiling) if tiling else rows
 
 
@@ -180,6 +206,7 @@ def vectorised(rows: RowLayout, spec: ReduceSpec, most: int) -> RowLayout:
     peeled_to = None if rows.columns else next(iter(inputs), None)
     most = min(_MAX_COLUMNS_WITH_FOLDS, most) if rows.columns and spec.folds > 1 else most
     width = min(ALIGNMENT // max(view.element.size for view in (*dense, *gathered)), most)
+    width = min(width, spaced_width(domain, ())) if axis == len(domain.shape) - 1 else width
     mixed = Vectors(width, axis)
     while width > 1:
         cuts = [Vectors(width, axis)] if domain.shape[axis] % width == 0 else []
@@ -196,20 +223,32 @@ def vectorised(rows: RowLayout, spec: ReduceSpec, most: int) -> RowLayout:
 
 
 def staged(layout: RowLayout) -> RowLayout | None:
-    """Returns the layout in which dense operands pass through shared memory, if rows are short and odd."""
+    """Returns the layout in which compact operands pass through shared memory, if rows are short and vectors narrow."""
     domain, length, cut, lead = layout.domain, layout.domain.shape[-1], layout.cut, largest_of(layout.domain)
     is_wide = not cut.peeled_to and (cut.width == length or lead.element.bytes_for(cut.width) >= 8)
     is_one_axis = not layout.columns and len(domain.shape) == layout.outer + 1
     if not is_one_axis or layout.tiling or is_wide or not 1 < length <= _LONGEST_STAGED:
         return None
-    dense = {
+    pitch = max(next(filter(None, map(_pitch, (lead, *domain.input_views))), 0), length)
+    pitch = pitch if lead.element.bytes_for(pitch - length) <= 2 * SECTOR_BYTES else length
+    compact = {
         number: view
         for number, view in zip(domain.pointwise, domain.views, strict=True)
-        if view.is_contiguous and (view.misalignment + view.offset * view.element.size) % ALIGNMENT == 0
+        if (_pitch(view) == pitch if number < domain.inputs else _is_dense_and_aligned(view))
         if view.element.size < 8  # a wider element is stored by an instruction that knows only global memory
     }
-    if not dense or (lead not in dense.values() and lead.strides[-2] != 1) or lead.distinct_bytes < _LARGE_BYTES:
+    serves_lead = lead in compact.values() or 0 < lead.strides[-2] * lead.element.size < SECTOR_BYTES
+    if not compact or not serves_lead or lead.distinct_bytes < _LARGE_BYTES:
         return None
-    if (size := sum(view.element.size for view in dense.values())) > 16 or size * length > 1536:
-        return None
-    return replace(layout, cut=Vectors(1, layout.outer), staged=tuple(dense))
+    found = replace(layout, cut=Vectors(1, layout.outer), staged=tuple(compact), gap=pitch - length)
+    return found if found.staged_bytes <= 16 and found.staged_bytes * length <= 1536 else None
+
+
+def _pitch(view: View) -> int:
+    """Returns the stride from each contiguous row to the next, or 0 if there is no one stride."""
+    (rows,) = merge_axes([view], 0, len(view.shape) - 1)
+    return rows.strides[0] if len(rows.shape) == 2 and rows.strides[1] == 1 else 0
+
+
+def _is_dense_and_aligned(view: View) -> bool:
+    return view.is_contiguous and (view.misalignment + view.offset * view.element.size) % ALIGNMENT == 0

@@ -13,19 +13,19 @@ constexpr int ALL_PASSES = -1;
 //
 // With ALL_PASSES, a block or a cluster does the whole work. Otherwise the rows are split between `splits` blocks, and
 // a launch does one PASS and leaves its states to CombineSplits; the launch after the last pass writes the points.
-template <class Body, int OUTER, int AXES, int RANK, class Index, class Modes, u32 STAGED, int THREADS_,
+template <class Body, int OUTER, int AXES, int RANK, class Index, class Modes, u32 STAGED, int GAP, int THREADS_,
           int ROW_THREADS, int DEPTH, int VECTORS, bool RESIDENT, int CLUSTER, int BLOCKS_PER_SM_, int PASS>
 struct Reduce {
   static constexpr int THREADS = THREADS_, BLOCKS_PER_SM = BLOCKS_PER_SM_;
   static constexpr bool COLUMNS = Modes::AXIS_FROM_END > 0;
   static constexpr int ACROSS = COLUMNS ? Modes::WIDTH : 1, ALONG = Modes::WIDTH / ACROSS, OWN = DEPTH * ACROSS;
   static constexpr int AXIS = AXES - 1 - Modes::AXIS_FROM_END, STEP = ROW_THREADS * CLUSTER, BATCH = VECTORS * STEP;
+  static constexpr int REGISTERS = 65536 / (THREADS * BLOCKS_PER_SM);
   static constexpr bool IS_CROWDED = RESIDENT && DEPTH * VECTORS * Modes::WIDTH > 32;  // registers are short
-  static constexpr bool LOADS_LATE = RESIDENT && DEPTH * VECTORS > 2;  // the inputs that no fold reads, such as weights
   static constexpr bool HAS_INNER_ENDS = Modes::PEELED && AXES - OUTER > 1;  // any vector of a row may be partial
   using Passes = Either<RESIDENT, typename Body::Passes, typename Body::OnlinePasses>;
   using Threads = RowThreads<THREADS, ROW_THREADS, OWN, COLUMNS, CLUSTER, Passes::COUNT>;
-  using Staging = StagedRows<Body, AXES, STAGED, THREADS, Threads::ROWS, BATCH>;
+  using Staging = StagedRows<Body, AXES, STAGED, THREADS, Threads::ROWS, BATCH, GAP>;
   using Vector = RowVector<Body, AXES, RANK, Index, Modes>;
   using Totals = typename Body::Totals;
 
@@ -38,6 +38,7 @@ struct Reduce {
   const u32 splits = PASS == ALL_PASSES ? 1 : p.splits, split = blockIdx.x % splits;
   const Index thread = blockIdx.x % CLUSTER * ROW_THREADS + Threads::thread();  // among those that share a batch
   Vector vectors[DEPTH][VECTORS];
+  Vector starts[DEPTH];  // of the rows, with the inputs that only their own results read
   Totals totals[OWN];
   typename Body::Row rows[OWN];
 
@@ -48,7 +49,9 @@ struct Reduce {
   DEV bool has_row(int depth) const { return Threads::SLOTS * DEPTH == 1 || row(depth) < Index(p.rows); }
 
   // A thread that has no row repeats the last one, so that only its stores need a check.
-  DEV Index row_to_read(int depth) const { return has_row(depth) ? row(depth) : Index(p.rows) - 1; }
+  DEV Index row_to_read(int depth) const {
+    return Threads::SLOTS * DEPTH == 1 ? row(depth) : min(row(depth), Index(p.rows) - 1);
+  }
   DEV Index own_row(int own) const { return row_to_read(own / ACROSS) * ACROSS + own % ACROSS; }
 
   // Returns the row of the reduction of which the thread's own is a piece.
@@ -156,11 +159,12 @@ struct Reduce {
     }
   }
 
-  // Streaming goes backwards, since the cache is likeliest to hold what the last pass read last. Late inputs come a few
-  // vectors at a time if the registers cannot hold them all.
+  // Streaming goes backwards, since the cache is likeliest to hold what the last pass read last. If registers are short, the
+  // inputs that no fold reads, such as weights, are loaded only now, and perhaps a few vectors at a time.
   DEV void write_points() {
     update_rows();
-    constexpr int FREE = 65536 / (THREADS * BLOCKS_PER_SM) - DEPTH * VECTORS * registers(Body::FOLDED_INPUTS) - 8;
+    constexpr bool LOADS_LATE = RESIDENT && DEPTH * VECTORS > 2 && DEPTH * VECTORS * registers(~0u) > REGISTERS / 3;
+    constexpr int FREE = REGISTERS - DEPTH * VECTORS * registers(Body::FOLDED_INPUTS) - 8;
     constexpr int LATE = registers(~Body::FOLDED_INPUTS);
     constexpr int AT_ONCE = LOADS_LATE && LATE * VECTORS > FREE + 16 ? greatest(FREE / greatest(LATE, 1), 1) : VECTORS;
 #pragma unroll
@@ -193,27 +197,29 @@ struct Reduce {
     }
   }
 
-  DEV void write_rows() const {
+  // These loads come before the folds, so that no thread waits for memory twice.
+  DEV void load_starts() {
 #pragma unroll
     for (int depth = 0; depth < DEPTH; ++depth) {
-      if (thread != 0 || !has_row(depth)) continue;
-      Vector start;
-      place(start, depth, 0, true);
-      if constexpr (COLUMNS) {
-        const auto write = [&](auto& at) { Body::write_row(at, totals[depth * ACROSS + at.number]); };
-        start.load();
-        start.gather(write);
-        start.finish(write);
-      } else {
-        typename Vector::Base at = start.point(0);
-        Body::write_row(at, totals[depth]);
-        at.store();
-      }
+      place(starts[depth], depth, 0, true);
+      starts[depth].Vector::Points::load();
+    }
+  }
+
+  DEV void write_rows() {
+#pragma unroll
+    for (int depth = 0; depth < DEPTH; ++depth) {
+      if (thread != starts[depth].template zero_after<Body::ROW_INPUTS, ACROSS>() || !has_row(depth)) continue;
+      const auto write = [&](auto& at) { Body::write_row(at, totals[depth * ACROSS + at.number]); };
+      starts[depth].gather(write);
+      if constexpr (COLUMNS) starts[depth].finish(write);
+      else starts[depth].finish_first(write);
     }
   }
 
   DEV void all_passes() {
-    if constexpr (STAGED != 0) Staging::fetch(p.operands, p.rows, p.length);
+    if constexpr (Body::WRITES_ROWS) load_starts();
+    if constexpr (STAGED != 0) Staging::fetch(p.operands, p.rows, p.length, p.gap);
     if constexpr (RESIDENT) load<false>(0);
     static_for<Passes::COUNT>([&](auto number) { fold<number>(); });
     if constexpr (Body::WRITES_ROWS) write_rows();
@@ -230,10 +236,13 @@ struct Reduce {
   }
 
   static DEV void run(const Params& p) {
+    if constexpr (PASS == ALL_PASSES && sizeof(Index) == 4)  // with built-in sizes, `has_row` may then always hold
+      __builtin_assume(blockIdx.x < u32(ceil_div<i64>(p.rows, Threads::SLOTS * DEPTH)) * CLUSTER);
+    __builtin_assume(threadIdx.x < THREADS);
     Threads::start();
     prefetch_params(p);
     wait_for_previous_kernel();
-    if constexpr (STAGED != 0) Reduce{p, Staging::redirected(p.operands, p.length)}.all_passes();
+    if constexpr (STAGED != 0) Reduce{p, Staging::redirected(p.operands, p.length, p.gap)}.all_passes();
     else if constexpr (PASS == ALL_PASSES) Reduce{p, p.operands}.all_passes();
     else Reduce{p, p.operands}.one_pass();
   }

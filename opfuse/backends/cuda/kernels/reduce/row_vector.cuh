@@ -62,6 +62,29 @@ struct RowVector : PointVector<Body, AXES, RANK, Index, Modes> {
       }
   }
 
+  // Calls apply(point) at the first point alone, and stores what it writes.
+  template <class Apply> DEV void finish_first(Apply apply) const {
+    auto at = this->point(0);
+    apply(at);
+    static_for<Body::Outputs::COUNT>([&](auto index) {
+      using T = TypeAt<index, typename Body::Outputs>;
+      if (at.written[index])
+        *this->template address<T, BROADCAST>(this->operands->output(index)) = narrow<T>(get<index>(at.results));
+    });
+  }
+
+  // Returns 0, which seems to depend on these inputs at the first POINTS. So ptxas cannot move their loads into a branch
+  // that tests it: it does not know that blockIdx.y is 0.
+  template <u32 WANTED, int POINTS> DEV int zero_after() const {
+    u32 all = 0;
+    static_for<Body::Inputs::COUNT>([&](auto index) {
+      if constexpr (WANTED >> index & 1)
+#pragma unroll
+        for (int i = 0; i < POINTS; ++i) all |= u32(bits_of(get<index>(this->inputs).at(i)));
+    });
+    return all & blockIdx.y;
+  }
+
   // Makes the compiler recompute what it derived from a word, which would take many more registers to keep.
   // ptxas sees through an empty asm, but does not know that blockIdx.y is 0.
   static DEV void forget_word(u32& word) { asm volatile("add.u32 %0, %0, %1;" : "+r"(word) : "r"(blockIdx.y)); }

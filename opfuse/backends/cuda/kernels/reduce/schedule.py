@@ -9,6 +9,7 @@ from opfuse.backends.base.plan import ceil_div, power_of_two
 _THREADS = 256
 _HELD_BYTES = 128  # of a thread's inputs: half of the 64 registers that it has at full occupancy
 _MOST_HELD = 16  # vectors; more would take long to compile
+_MOST_SCALARS = 32
 _MOST_STAGED = 28  # elements for each thread
 _SHARED_BYTES = 48 << 10
 _STATE_BYTES = 16  # the most that one fold needs
@@ -44,6 +45,7 @@ class Problem:
     passes: int  # that the folds take if the row streams
     writes_points: bool
     must_split: bool
+    is_peeled: bool = False
     costly_ops: int = 0  # at each point
     crossed: tuple[Crossed, ...] = ()
     divisions: int = 0  # that find a row's coordinates from its number
@@ -90,7 +92,7 @@ def candidates(problem: Problem, device: DeviceInfo) -> list[Schedule]:
         most = max(min(_HELD_BYTES // problem.staged_bytes, _MOST_STAGED), 8)
         if problem.costly_ops > 1:  # each element has its own copy of such ops, for each fold
             most = min(most, max(4, ceil_div(problem.vectors, 8)))
-        return [_staged(problem, most)]
+        return list(dict.fromkeys(_staged(problem, min(most, each)) for each in (most, 16, 8)))
     found = [*_resident(problem, device), *_streamed(problem, device)]
     return [each for each in found if each.shared_bytes(problem) < _SHARED_BYTES]
 
@@ -101,6 +103,11 @@ def _powers_of_two(least: int, most: int) -> list[int]:
 
 def _most_held(problem: Problem) -> int:
     return max(min(_HELD_BYTES // max(problem.held_bytes, 1), _MOST_HELD), 1)
+
+
+def _most_depth(problem: Problem) -> int:
+    """Returns how many rows a thread may take. Costly ops have branches, and so gain nothing from more."""
+    return 2 if problem.costly_ops > 1 else 4
 
 
 def _blocks(problem: Problem) -> Iterator[tuple[int, int]]:
@@ -122,10 +129,12 @@ def _resident(problem: Problem, device: DeviceInfo) -> Iterator[Schedule]:
             held = ceil_div(vectors, row_threads * cluster)
             # Below a whole block, more threads serve a row better than the last of the registers do.
             room = most - (most >= 8 and row_threads < _THREADS and not problem.columns)
+            if row_threads == 1 and problem.width == 1:  # a thread with a whole row has nothing to exchange
+                room = max(room, _MOST_SCALARS if problem.held_bytes <= 4 else 0)
             if held <= room and (row_threads * cluster < 2 * vectors or (problem.columns and cluster == 1)):
                 is_one_warp = row_threads <= (1 if problem.columns else 32)
                 deepest = max(min(most // 2, 32 // problem.width) // held, 1) if is_one_warp else 1
-                for depth in {1, _powers_of_two(1, min(deepest, 8))[-1]}:
+                for depth in _powers_of_two(1, min(deepest, _most_depth(problem))):
                     yield Schedule(threads, row_threads, held, depth, is_resident=True, cluster=cluster)
 
 
@@ -150,5 +159,5 @@ def _staged(problem: Problem, most: int) -> Schedule:
     """A thread takes at most so many elements. A block has a multiple of 16 rows, so that they start aligned."""
     row_threads = power_of_two(ceil_div(problem.vectors, most))
     held = ceil_div(problem.vectors, row_threads)
-    depth = _powers_of_two(1, min(most // held, 4))[-1]
+    depth = _powers_of_two(1, min(most // held, _most_depth(problem)))[-1]
     return Schedule(max(_THREADS // 2, 16 * row_threads), row_threads, held, depth, is_resident=True)

@@ -1,20 +1,25 @@
 """Writes the region of a kernel.reduce as a C++ `Body`."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from opfuse.backends.base.places import place_comment
-from opfuse.backends.cuda.codegen import BodyWriter, flags, instance, struct
+from opfuse.backends.base.region_writer import is_rounding
+from opfuse.backends.cuda.codegen import BodyWriter, flags, instance, literal, struct
 from opfuse.dialects import kernel, opf
 from opfuse.dialects.kernel.fold_passes import OnlinePair, fold_passes, folds_of, needed_folds
 from opfuse.dialects.kernel.loads import load_ops
 from opfuse.dialects.opf.layers import SEARCHES
-from opfuse.dialects.values import element, is_index
-from opfuse.support.elements import F32
+from opfuse.dialects.shapes import Shapes
+from opfuse.dialects.sizes import Size
+from opfuse.dialects.values import element, is_index, is_tensor, splat
+from opfuse.support.elements import F32, I32, I64
 
 _MAX_EARLY_LOADS = 32  # each has a bit of a mask
+_MAX_32_BIT_ROW = 1 << 30  # with room for the positions of spare points
 _TOTALS, _ROW = "const Totals& totals", "const Row& row"
 
 
@@ -42,7 +47,13 @@ class _ReduceWriter(BodyWriter):
         self.of_row = [value for value in self.values if value in uniform & read]
 
     def expression(self, op: Operation) -> str:
-        return f"approx::exp({self.names[op.operands[0]]})" if op in self.fast_exps else super().expression(op)
+        operands = [self.names[operand] for operand in op.operands]
+        if op in self.fast_exps:
+            return f"approx::exp({operands[0]})"
+        is_decisive = any(is_rounding(use.operation) for use in op.results[0].uses)  # so it needs every bit
+        if op.name == "opf.div" and element(op.results[0]) is F32 and not is_decisive:
+            return _division(op, *operands)
+        return super().expression(op)
 
     def members(self) -> list[str]:
         rows = [number for number in self.results if self.op.is_per_row(number)]
@@ -54,6 +65,7 @@ class _ReduceWriter(BodyWriter):
             f"using Passes = {self._passes(fold_passes(self.region, online=False), is_long=False)};",
             f"using OnlinePasses = {self._passes(self.online, is_long=True)};",
             f"static constexpr u32 FOLDED_INPUTS = {sum(1 << number for number in self.op.folded_inputs()):#b};",
+            f"static constexpr u32 ROW_INPUTS = {sum(1 << each.index for each in self._read_for(rows)):#b};",
             *flags(WRITES_ROWS=rows, WRITES_POINTS=points),
         ]
         setters = (f"get<{number}>(row) = {self.names[value]};" for number, value in enumerate(self.of_row))
@@ -70,6 +82,12 @@ class _ReduceWriter(BodyWriter):
         for fold in self.folds:
             lines += self._value("term", _ROW, fold, fold.x)
         return lines + _function("void write_point(", _ROW, self._stores(points))
+
+    def _read_for(self, results: Sequence[int]) -> list[BlockArgument]:
+        """Returns the inputs that these results read at the point, other than through a fold."""
+        sources = self.region.sources()
+        read = {each for number in results for each in sources[self.region.yielded[number]]}
+        return [held for x, held in self.region.inputs() if held in read and is_tensor(x) and not is_tensor(held)]
 
     def _early_gathers(self) -> list[str]:
         """Returns a function that does the loads which the folds share, so that a resident row is gathered once."""
@@ -100,13 +118,33 @@ class _ReduceWriter(BodyWriter):
             return instance(f"fold::Online{fold.kind.title()}", element(fold.first.x).compute, *numbers)
         kind, term, number = fold.option("kind"), element(fold.x).compute, self.folds.index(fold)
         if kind in SEARCHES:
-            return instance("fold::Search", f"fold::{kind.removeprefix('arg').title()}", term, number)
+            domain = self.op.domain(Shapes())
+            length = math.prod(Size.of(domain[axis]).constant or math.inf for axis in self.op.reduced_axes())
+            position = I32 if length <= _MAX_32_BIT_ROW else I64
+            return instance("fold::Search", f"fold::{kind.removeprefix('arg').title()}", term, position, number)
         state = f"Total<{term}>" if kind == "prod" or (kind == "sum" and is_long) else term
         return instance("fold::Plain", f"fold::{kind.title()}", state, number)
 
     def _value(self, name: str, known: str, fold: kernel.FoldOp, value: SSAValue) -> list[str]:
         lines = [*self.statements([value]), f"return {self.names[value]};{place_comment(fold)}"]
         return _function(f"auto {name}(Constant<{self.folds.index(fold)}>, ", known, lines)
+
+
+def _division(op: Operation, dividend: str, divisor: str) -> str:
+    """Returns an f32 quotient with no branch. It is correctly rounded above 2^-100, and within a unit below that.
+
+    A constant's reciprocal is split into two floats of one sign. Their sum errs by 2^-47, and no quotient by a number
+    of 20 significant bits comes that close to a tie.
+    """
+    constant = splat(op.operands[1])
+    if constant is None or not 2**-60 < abs(constant) < 2**60 or math.frexp(constant)[0] * 2**20 % 1:
+        return f"op::branchless_div({dividend}, {divisor})"
+    fraction, exponent = math.frexp(1 / constant)
+    high = math.ldexp(math.trunc(fraction * 2**24), exponent - 24)
+    low = 1 / constant - high
+    if not low:
+        return f"op::div({dividend}, {divisor})"
+    return f"fmaf({dividend}, {literal(high, F32)}, {dividend} * {literal(low, F32)})"
 
 
 def _function(head: str, known: str, lines: Sequence[str]) -> list[str]:
