@@ -23,7 +23,9 @@ def _unstaged_mode(problem: Problem, view: View) -> str:
     """Returns the `InputMode` of an input that differs between keys. With few queries, staging hides its latency."""
     if not any(view.strides[1:3]):
         return "BY_KEY"
-    return "BY_HEAD" if not view.strides[QUERY] and problem.group == 1 and not problem.is_decode else "BY_SCORE"
+    is_shared = not view.strides[QUERY] and problem.group == 1
+    has_registers = problem.v.shape[3] <= 128
+    return "BY_HEAD" if is_shared and has_registers and not problem.is_decode else "BY_SCORE"
 
 
 def stageable(problem: Problem) -> tuple[int, ...]:
