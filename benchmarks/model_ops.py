@@ -16,9 +16,31 @@ def _on_image(
     return Case(f"x = {code}", {"x": Operand(shape, order=order), **weights})
 
 
-def _index_add(rows: int, count: int, *columns: int, dtype: torch.dtype = torch.float32) -> Case:
-    operands = {"x": Operand((rows, *columns), dtype), "y": Operand((count, *columns), dtype)}
-    return Case("x = x.index_add(0, at, y)", operands | {"at": Operand((count,), torch.int64, bound=rows)})
+class _OneFrequent(Operand):
+    """Indices of which a tenth are the same."""
+
+    def make(self, device: str = "cuda") -> torch.Tensor:
+        return torch.where(torch.rand(self.shape, device=device) < 0.1, 7, super().make(device))
+
+
+class _Zipf(Operand):
+    """Indices among which n is about as frequent as 1 / n."""
+
+    def make(self, device: str = "cuda") -> torch.Tensor:
+        return (self.bound ** torch.rand(self.shape, device=device)).long() - 1
+
+
+def _index_add(
+    rows: int,
+    count: int,
+    *columns: int,
+    dtype: torch.dtype = torch.float32,
+    margin: int = 0,
+    indices: type[Operand] = Operand,
+    method: str = "index_add",
+) -> Case:
+    operands = {"x": Operand((rows, *columns), dtype), "y": Operand((count, *columns), dtype, margin=margin)}
+    return Case(f"x = x.{method}(0, at, y)", operands | {"at": indices((count,), torch.int64, bound=rows)})
 
 
 _WIDE = "F.conv2d(x, w, b, padding=3, groups=96)"
@@ -48,6 +70,14 @@ WINDOWS = {
 SCATTERS = {
     "32768 rows of 2048 into 4096, bf16": _index_add(4096, 32768, 2048, dtype=torch.bfloat16),
     "2^20 rows of 64 into 100000": _index_add(100_000, 2**20, 64),
+    "the same, a tenth to one row": _index_add(100_000, 2**20, 64, indices=_OneFrequent),
+    "131072 rows of 64 into 100000, a tenth to one": _index_add(100_000, 2**17, 64, indices=_OneFrequent),
+    "77888 misaligned rows of 76 into 13792, f16": _index_add(13792, 77888, 76, dtype=torch.float16, margin=1),
+    "those, a tenth to one row": _index_add(13792, 77888, 76, dtype=torch.float16, margin=1, indices=_OneFrequent),
+    "1500000 rows of 6 into 460000": _index_add(460_000, 1_500_000, 6),
+    "10000 rows of 32 into 10^6, in place": _index_add(10**6, 10_000, 32, method="index_add_"),
+    "12000 numbers into 75000": _index_add(75_000, 12_000),
+    "those, by Zipf's law": _index_add(75_000, 12_000, indices=_Zipf),
     "2^23 numbers into 1000": _index_add(1000, 2**23),
     "2^23 numbers into 2^20": _index_add(2**20, 2**23),
     "histc of 2^24 numbers, 256 bins": Case("x = x.histc(256, -3, 3)", {"x": Operand((2**24,), torch.float32)}),

@@ -19,6 +19,7 @@ def strategy(request, monkeypatch):
         return {request.param: found[request.param]} if np.isfinite(found[request.param][0]) else found
 
     monkeypatch.setattr(family, "_strategies", preferring)
+    return request.param
 
 
 def scatter(kind, axis):
@@ -145,3 +146,52 @@ def test_a_frequent_row_of_16_bits_is_rounded_once(gpu, element):
     updates[np.flatnonzero(at == 2500)[0], 0] = np.inf
     total = gpu.check(scatter("sum", 0), x, at, updates.astype(x.dtype))
     assert total[2500, :2].tolist() == [np.inf, 1072 if element == "bf16" else 1030]
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("strategy", ["block_sorted", "binned_rows"], indirect=True)
+def test_sorted_lists_of_any_length(gpu, strategy, seed):
+    """A frequent row makes a list outgrow shared memory, and millions of rows take several digits, or 64-bit items."""
+    pick = python_random.Random(seed)
+    batches, rows = [(1, 1), (3, 700), (1, 20011), (1, 3000017), (2, 150000), (1, 40000003)][seed % 6]
+    length = pick.choice([1, 300, 5000, 16000] if strategy == "block_sorted" and rows < 2**25 else [16000])
+    length = pick.choice([5000, 70001]) if strategy == "binned_rows" else length
+    columns = pick.choice([1, 6, 33, 76, 300] if rows < 2**17 else [1, 3] if rows < 2**25 else [1])
+    kind, element = ("sum", pick.choice(["i32", "i16", "i64"])) if rows < 2**25 else ("max", "i8")
+    x, margin = random(f"{batches}x{rows}x{columns}x{element}"), pick.choice([0, 1, 2])
+    updates = random(f"{batches}x{length}x{columns + margin}x{element}", 1)[..., margin:]
+    at = indices_for((batches, length, 1), rows)
+    gpu.check_text(trace(scatter(kind, 1), x, at, updates, donate=[0] * (seed < 6)), x, at, updates)
+
+
+@pytest.mark.parametrize("strategy", ["block_sorted", "binned_rows"], indirect=True)
+@pytest.mark.parametrize("rows", [50, 100000])
+def test_rows_have_the_same_bits_on_every_run(gpu, strategy, rows):
+    program = gpu.compile(trace(scatter("sum", 0), "?x?xf32", "?x1xi64", "?x?xf32"))
+    arguments = random(f"{rows}x12xf32"), indices_for((16000, 1), rows), random("16000x12xf32") ** 5
+    assert len({gpu.call(program, *arguments)[0].tobytes() for _ in range(5)}) == 1
+
+
+@pytest.mark.parametrize("strategy", ["shared", "binned"], indirect=True)
+@pytest.mark.parametrize("batches, rows, length", [(1, 75001, 11000), (3, 20001, 3000), (130, 8689, 900), (999, 63, 7)])
+@pytest.mark.parametrize("element, margin", [("i16", 0), ("i16", 1), ("i64", 0)])
+def test_elements_of_odd_rows(gpu, strategy, batches, rows, length, element, margin):
+    x = random(f"{batches * rows + margin}x{element}")[margin:].reshape(batches, rows)
+    gpu.check(scatter("sum", 1), x, indices_for((batches, length), rows), random(f"{batches}x{length}x{element}", 1))
+
+
+@pytest.mark.parametrize("strategy", ["binned_rows"], indirect=True)
+@pytest.mark.parametrize(
+    "kind, batches, rows, columns, element",
+    [("sum", 1, 7, 33, "i32"), ("sum", 2, 5000, 3, "i16"), ("max", 1, 3000000, 2, "bf16"), ("min", 1, 900, 8, "f64")],
+)
+def test_frequent_rows_are_spread_over_the_blocks(gpu, strategy, kind, batches, rows, columns, element):
+    """Row n is drawn about as often as 1 / n."""
+    at = (rows ** np.random.default_rng(0).uniform(-0.1, 1.1, (batches, 270001, 1))).astype(np.int64) - 1
+    x, updates = random(f"{batches}x{rows}x{columns}x{element}"), random(f"{batches}x270001x{columns}x{element}", 1)
+    gpu.check_text(trace(scatter(kind, 1), x, at, updates, donate=[0] * (rows > 5000)), x, at, updates)
+
+
+def test_large_transposed_updates(gpu):
+    x, updates = random("3x130x4100xi32"), random("4100x2x130xi32", 1).transpose(1, 2, 0)
+    gpu.check(scatter("sum", 0), x, np.array([2, 2]).reshape(2, 1, 1), updates)

@@ -40,3 +40,11 @@ def test_the_bins_of_a_scatter_hold_64_bit_terms():
 
     text = trace(body, "4000000xf64", "8000000xi64", "8000000xf64")
     assert build(text, "sm_90a") == ["scatter_reduce_binned"]
+
+
+def test_a_large_scatter_of_odd_rows_is_clean():
+    def body(ops, x, at, updates):
+        return ops.scatter_reduce(x, at, updates, kind="sum", axis=0)
+
+    text = trace(body, "100000x75xf16", "1000000x1xi64", "1000000x75xf16")
+    assert build(text, "sm_90a") == ["scatter_reduce_row_bins", "scatter_reduce_block_sorted"]

@@ -9,7 +9,7 @@ func.func @main(%x: tensor<?x?xf32> {opf.donate}, %at: tensor<?x1xi64>, %y: tens
 // FEW:     launch scatter_reduce_direct
 // FEW-NOT: launch
 
-// RUN: opfuse-opt %s --emit plan --input x=1000x1 --input at=2000x1 --input y=2000x1 | filecheck %s --check-prefix=SMALL
+// RUN: opfuse-opt %s --emit plan --input x=1000x1 --input at=4000x1 --input y=4000x1 | filecheck %s --check-prefix=SMALL
 // SMALL:     memory scratch=0
 // SMALL:     launch scatter_reduce_shared
 // SMALL-NOT: launch
@@ -29,15 +29,23 @@ func.func @main(%x: tensor<?x?xf32> {opf.donate}, %at: tensor<?x1xi64>, %y: tens
 // ROWS-NOT: launch
 
 // RUN: opfuse-opt %s --emit plan --input x=50000x64 --input at=50000x1 --input y=50000x64 | filecheck %s --check-prefix=MORE
-// MORE:     launch scatter_reduce_bins
+// MORE:     launch scatter_reduce_row_bins
 // MORE:     launch scatter_reduce_block_sorted
 // MORE-NOT: launch
 
+// Two more launches, which spread frequent rows over the blocks, cost a large scatter little.
 // RUN: opfuse-opt %s --emit plan --input x=100000x64 --input at=1000000x1 --input y=1000000x64 | filecheck %s --check-prefix=MOST
-// MOST:     launch scatter_reduce_keys
-// MOST-NOT: launch copy
-// MOST:     launch scatter_reduce_segments
-// MOST-NOT: launch copy
+// MOST:     launch scatter_reduce_frequent_rows
+// MOST:     launch scatter_reduce_row_bins
+// MOST:     launch scatter_reduce_block_sorted
+// MOST:     launch scatter_reduce_spare_rows
+// MOST-NOT: launch
+
+// RUN: opfuse-opt %s --emit plan --input x=100000x64 --input at=5000000x1 --input y=5000000x64 | filecheck %s --check-prefix=HUGE
+// HUGE:     launch scatter_reduce_keys
+// HUGE-NOT: launch copy
+// HUGE:     launch scatter_reduce_segments
+// HUGE-NOT: launch copy
 
 // Any order gives the same sum of integers.
 func.func @count(%x: tensor<100000xi32> {opf.donate}, %at: tensor<50000xi64>, %y: tensor<50000xi32>) -> tensor<100000xi32> {

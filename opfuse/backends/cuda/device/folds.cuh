@@ -70,6 +70,12 @@ using Argmin = Position<Min>;
 
 }  // namespace fold
 
+// Returns the Fold's identity, such that combining with it keeps even the sign of a zero.
+template <class Fold, class T> DEV T neutral() {
+  if constexpr (is_same<Fold, fold::Sum> && is_float<T>) return -T(0);
+  else return Fold::template identity<T>();
+}
+
 // A butterfly all-reduce over each group of LANES adjacent lanes. Every lane of a group gets the same bits.
 template <class Fold, int LANES, class State> DEV State across_lanes(State state) {
 #pragma unroll

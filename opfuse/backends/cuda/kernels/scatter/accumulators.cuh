@@ -2,6 +2,7 @@
 // run. Each destination has a peak, which takes the maximum of its terms' peaks, or a sum, or both. Both start at 0.
 #pragma once
 #include "device/folds.cuh"
+#include "device/packed.cuh"
 
 template <class T> using Word = Either<sizeof(T) == 8, u64, u32>;
 
@@ -73,14 +74,6 @@ template <class Fold, class T>
 using AccumulatorFor = Either<is_same<Fold, fold::Sum>, Either<is_float<T>, FixedPointSum, IntegerSum<T>>,
                               Extreme<T, is_same<Fold, fold::Min>>>;
 
-// Shared memory has no 64-bit atomic addition, only a loop of compare-and-swap. This adds each half, with the carry.
-DEV void add_in_shared(u32& sum, u32 term) { atomicAdd(&sum, term); }
-DEV void add_in_shared(u64& sum, u64 term) {
-  u32* halves = reinterpret_cast<u32*>(&sum);
-  const u32 low = u32(term), high = u32(term >> 32) + (atomicAdd(halves, low) > ~low);
-  if (high) atomicAdd(halves + 1, high);
-}
-
 constexpr u32 NO_CELL = ~0u;
 
 template <class C, int COUNT> struct UpdateBatch {
@@ -91,26 +84,49 @@ template <class C, int COUNT> struct UpdateBatch {
 // The accumulators of up to CELLS destinations, in shared memory. All of a block's THREADS call each function.
 template <class Fold, class T, int CELLS, int THREADS> struct alignas(16) Accumulators {
   using A = AccumulatorFor<Fold, Compute<T>>;
-  typename A::Sum sums[A::HAS_SUM ? CELLS : 4];
+  using Sum = typename A::Sum;
+  static constexpr int HALVES = sizeof(Sum) / 4;
+  u32 sums[HALVES][A::HAS_SUM ? CELLS : 4];  // shared memory has no 64-bit atomic addition
   typename A::Peak peaks[A::HAS_PEAK ? CELLS : 4];
 
   template <class Word> static DEV void clear(Word* words, u32 count) {
     using Zeros = Vector<Word, 16 / sizeof(Word)>;
-    for (u32 i = threadIdx.x; i * sizeof(Zeros) < count * sizeof(Word); i += THREADS)
-      reinterpret_cast<Zeros*>(words)[i] = {};
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i * u32(16 / sizeof(Word)) < count; i += THREADS) reinterpret_cast<Zeros*>(words)[i] = {};
   }
 
   DEV void clear(u32 count) {
-    if constexpr (A::HAS_SUM) clear(sums, count);
-    if constexpr (A::HAS_PEAK) clear(peaks, count);
+    if constexpr (A::HAS_SUM) clear(sums[0], count);
+    if constexpr (A::HAS_SUM && HALVES == 2) clear(sums[1], count);
+    if constexpr (A::HAS_PEAK) clear(peaks, ceil_div(count, 4u) * 4);
     __syncthreads();
   }
 
   DEV typename A::Peak peak(u32 cell) const { return A::HAS_PEAK ? peaks[cell] : 0; }
+
+  // Gives the results of COUNT cells, from a multiple of that on.
+  template <int COUNT> DEV void results(u32 first, int bits, Compute<T> (&totals)[COUNT]) const {
+    Packed<typename A::Peak, COUNT> own_peaks = {};
+    Packed<u32, COUNT> halves[2] = {};
+    if constexpr (A::HAS_PEAK) own_peaks = *reinterpret_cast<const decltype(own_peaks)*>(peaks + first);
+#pragma unroll
+    for (int half = 0; half < HALVES * A::HAS_SUM; ++half)
+      halves[half] = *reinterpret_cast<const Packed<u32, COUNT>*>(sums[half] + first);
+    const auto sum = [&](int i) { return Sum(u64(halves[1].at(i)) << 32 | halves[0].at(i)); };
+    if constexpr (is_same<A, FixedPointSum>) {
+      bool are_ordinary = true;
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i)
+        are_ordinary &= A::is_ordinary(own_peaks.at(i)), totals[i] = A::ordinary_result(own_peaks.at(i), sum(i), bits);
+      if (__builtin_expect(are_ordinary, true)) return;
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) totals[i] = A::result(own_peaks.at(i), sum(i), bits);
+  }
+
   DEV Compute<T> result(u32 cell, int bits) const {
-    if constexpr (is_same<A, FixedPointSum>)
-      if (__builtin_expect(A::is_ordinary(peaks[cell]), true)) return A::ordinary_result(peaks[cell], sums[cell], bits);
-    return A::result(peak(cell), A::HAS_SUM ? sums[cell] : 0, bits);
+    Compute<T> total[1];
+    return results(cell, bits, total), total[0];
   }
 
   // Takes in all the `updates`, whose next(batch) fills a batch of this thread's, or returns false if none is left.
@@ -145,16 +161,19 @@ template <class Fold, class T, int CELLS, int THREADS> struct alignas(16) Accumu
   template <int COUNT> DEV void add(const UpdateBatch<Compute<T>, COUNT>& batch, int bits) {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i)
-      if (const u32 cell = batch.cells[i]; cell != NO_CELL)
-        add_in_shared(sums[cell], A::sum_of(batch.terms[i], peak(cell), bits));
+      if (const u32 cell = batch.cells[i]; cell != NO_CELL) {
+        const Sum term = A::sum_of(batch.terms[i], peak(cell), bits);
+        const u32 low = u32(term), carry = atomicAdd(&sums[0][cell], low) > ~low;
+        if constexpr (HALVES == 2)
+          if (const u32 high = u32(term >> 32) + carry) atomicAdd(&sums[1][cell], high);
+      }
   }
 
   // Combines the first `count` cells with x, if there is one, and stores them. locate(cell, source, target) returns
-  // whether the cell has a destination, and gives its addresses. The threads start `skipped` places before cell 0.
-  template <int UNROLL, class Out, class Locate>
-  DEV void store(u32 count, int skipped, int bits, bool has_x, Locate locate) const {
+  // whether the cell has a destination, and gives its addresses.
+  template <int UNROLL, class Out, class Locate> DEV void store(u32 count, int bits, bool has_x, Locate locate) const {
 #pragma unroll 1
-    for (int first = int(threadIdx.x) - skipped; first < int(count); first += UNROLL * THREADS) {
+    for (int first = threadIdx.x; first < int(count); first += UNROLL * THREADS) {
       const T* source;
       Out* targets[UNROLL];
       T old[UNROLL] = {};

@@ -2,6 +2,7 @@
 #pragma once
 #include "device/folds.cuh"
 #include "device/point.cuh"
+#include "kernels/scatter/prefetch.cuh"
 
 template <class Spec, class Index, int UNROLL> struct AtomicScatter {
   static constexpr int THREADS = 256, BLOCKS_PER_SM = 4;
@@ -43,6 +44,7 @@ template <class Spec, class Index, int UNROLL> struct AtomicScatter {
 
   static DEV void run(const Params& p) {
     prefetch_params(p);
+    p.prefetch.start();
     u64 rows[UNROLL];
     T terms[UNROLL];
     u32 at[UNROLL][3];

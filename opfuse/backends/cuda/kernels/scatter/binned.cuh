@@ -5,22 +5,30 @@
 #include "device/point.cuh"
 #include "device/shared_tiles.cuh"
 #include "kernels/scatter/accumulators.cuh"
+#include "kernels/scatter/counting_sort.cuh"
+#include "kernels/scatter/prefetch.cuh"
+#include "kernels/scatter/runs.cuh"
 
 template <class C> struct BinnedParams {
 #include "kernels/scatter/binned.py:BinnedParams"
 };
 
-// With ROWS, a destination is a whole row, and a term is the number of its update: see block_sorted.cuh.
-template <class Spec, class Index, int THREADS_, int PER_THREAD, int MOST_BINS, bool ROWS> struct BinUpdates {
-  static constexpr int THREADS = THREADS_, BLOCKS_PER_SM = sizeof(typename Spec::T) == 8 && !ROWS ? 1 : 1024 / THREADS;
+// Returns by how many cells a batch's are shifted, so that their vectors are aligned in `out`.
+template <class T, class C> DEV u32 cells_skipped(const BinnedParams<C>& p, u32 batch) {
+  return (u32(u64(p.out) / sizeof(T)) + batch * u32(p.rows) * u32(p.columns.size)) % RUN_WIDTH;
+}
+
+// A thread takes PER_THREAD updates, and counts those of EACH bins.
+template <class Spec, class Index, int THREADS_, int PER_THREAD, int EACH> struct BinUpdates {
+  static constexpr int THREADS = THREADS_, BLOCKS_PER_SM = sizeof(typename Spec::T) == 8 ? 1 : 1024 / THREADS;
   static constexpr int CHUNK = THREADS * PER_THREAD, SLOTS = CHUNK / 8;
-  static constexpr u32 NONE = ~0u, GRANULE = ROWS ? 1 : 32;
-  using T = Either<ROWS, i32, typename Spec::T>;
+  static constexpr u32 NONE = ~0u, GRANULE = 32;
+  using T = typename Spec::T;
   using C = Compute<T>;
   using Params = BinnedParams<C>;
 
   struct Shared {
-    u32 counts[MOST_BINS + 1];  // of each bin; later, its next free place
+    u32 counts[EACH * THREADS];  // of each bin; later, its next free place
     u32 warp_counts[THREADS / 32];
     union {
       struct {
@@ -51,7 +59,7 @@ template <class Spec, class Index, int THREADS_, int PER_THREAD, int MOST_BINS, 
       for (int i = 0; i < PER_THREAD; ++i) {
         locate(i, at);
         const u64 row = i64(*p.indices.template address<Index, i32>(at));
-        const u32 cell = u32(row) * columns + at[2];
+        const u32 cell = u32(row) * columns + at[2] + cells_skipped<T>(p, batch);
         u32 granule = cell / GRANULE;
         const u32 bin = divide(granule, p.bins);
         const bool exists = row < u64(p.rows) && first + i * THREADS < count;
@@ -59,8 +67,7 @@ template <class Spec, class Index, int THREADS_, int PER_THREAD, int MOST_BINS, 
       }
       forget(first);
 #pragma unroll
-      for (int i = 0; i < PER_THREAD; ++i)
-        locate(i, at), terms[i] = ROWS ? C(at[1]) : widen(*p.updates.template address<T, i32>(at));
+      for (int i = 0; i < PER_THREAD; ++i) locate(i, at), terms[i] = widen(*p.updates.template address<T, i32>(at));
     }
 
     template <class Visit> DEV void for_each(Visit visit) {
@@ -103,47 +110,50 @@ template <class Spec, class Index, int THREADS_, int PER_THREAD, int MOST_BINS, 
     __syncthreads();
   }
 
-  // Turns the counts into the bins' first places, and stores those, with the total after them.
-  static DEV void place_bins(const Params& p, Shared& shared) {
-    const u32 ends = u32(p.bins.size) + 1, each = ceil_div<u32>(ends, THREADS);
-    const u32 first = threadIdx.x * each, last = least(first + each, ends), warp = threadIdx.x / 32,
-              lane = threadIdx.x % 32;
+  // Turns the counts into the bins' first places.
+  static DEV void place_bins(Shared& shared) {
+    const u32 first = threadIdx.x * EACH;
     u32 own = 0;
-    for (u32 bin = first; bin < last; ++bin) own += shared.counts[bin];
-    const u32 through = warp_prefix_sum(own);
-    if (lane == 31) shared.warp_counts[warp] = through;
-    __syncthreads();
-    u32 place = through - own + __reduce_add_sync(ALL_LANES, lane < warp ? shared.warp_counts[lane] : 0);
-    for (u32 bin = first; bin < last; ++bin) {
-      const u32 count = shared.counts[bin];
-      p.starts[i64(blockIdx.x) * ends + bin] = shared.counts[bin] = place, place += count;
+#pragma unroll
+    for (int i = 0; i < EACH; ++i) own += shared.counts[first + i];
+    u32 place = block_prefix_sum(own, shared.warp_counts).before;
+#pragma unroll
+    for (int i = 0; i < EACH; ++i) {
+      const u32 count = shared.counts[first + i];
+      shared.counts[first + i] = place, place += count;
     }
     __syncthreads();
   }
 
   static DEV void run(const Params& p) {
     prefetch_params(p);
+    p.prefetch.start();
     Shared& shared = dynamic_shared<Shared>();
     const u32 bins = u32(p.bins.size);
-    for (u32 bin = threadIdx.x; bin <= bins; bin += THREADS) shared.counts[bin] = 0;
+#pragma unroll
+    for (int i = 0; i < EACH; ++i) shared.counts[i * THREADS + threadIdx.x] = 0;
     __syncthreads();
     wait_for_previous_kernel();
     Updates own(p, blockIdx.x / u32(p.chunks), blockIdx.x % u32(p.chunks));
     bool is_skewed = false;
     own.for_each([&](int i) { is_skewed |= atomicAdd(&shared.counts[own.keys[i] >> 16], 1u) >= u32(p.crowded); });
-    if constexpr (ROWS) __syncthreads();
-    else if (__syncthreads_or(is_skewed)) merge_frequent(p, shared, own);
-    place_bins(p, shared);
+    if (__builtin_expect(__syncthreads_or(is_skewed), false)) merge_frequent(p, shared, own);
+    place_bins(shared);
     own.for_each([&](int i) {
       const u32 place = atomicAdd(&shared.counts[own.keys[i] >> 16], 1u);
       shared.grouped.terms[place / 4].at[place % 4] = own.terms[i];
       shared.grouped.cells[place / 4].at[place % 4] = u16(own.keys[i]);
     });
     __syncthreads();
+    // These are whole sectors, since L2 would fetch the rest of any other.
+#pragma unroll
+    for (int i = 0; i < EACH; ++i)
+      if (const u32 bin = i * THREADS + threadIdx.x; bin < u32(p.ends_stride))
+        p.ends[blockIdx.x * p.ends_stride + bin] = shared.counts[bin];
     const auto store = [&](auto* target, const auto* grouped) {
       using Piece = Vector<u32, 4>;
       constexpr u32 COUNT = sizeof(Piece) / sizeof(*target);
-      for (u32 i = threadIdx.x; i * COUNT < shared.counts[bins]; i += THREADS)
+      for (u32 i = threadIdx.x; i / 2 * 2 * COUNT < shared.counts[bins]; i += THREADS)
         store_whole(target + i64(blockIdx.x) * CHUNK + i * COUNT, reinterpret_cast<const Piece*>(grouped)[i]);
     };
     store(p.terms, shared.grouped.terms), store(p.cells, shared.grouped.cells);
@@ -167,9 +177,9 @@ template <class C, int THREADS> struct UpdatesOfBin {
     const u32 lane = threadIdx.x % 32;
     for (; done >= total; chunk += THREADS / 32 * together) {
       if (chunk >= end_chunk) return false;
-      const u16* starts = p.starts + (chunk + lane) * (p.bins.size + 1) + bin;
+      const u16* ends = p.ends + (chunk + lane) * p.ends_stride + bin;
       const bool exists = lane < together && chunk + lane < end_chunk;
-      const u32 start = exists ? starts[0] : 0, count = exists ? starts[1] - start : 0;
+      const u32 start = exists && bin ? ends[-1] : 0, count = exists ? ends[0] - start : 0;
       end = warp_prefix_sum(count), offset = (chunk + lane) * u32(p.chunk) + start - (end - count);
       done = 0, total = shuffle(end, 31);
     }
@@ -186,7 +196,7 @@ template <class C, int THREADS> struct UpdatesOfBin {
   }
 };
 
-template <class Spec, int THREADS_, int CELLS, int BATCH> struct BinnedScatter {
+template <class Spec, int THREADS_, int CELLS, int BATCH, int HELD, bool ALIGNED> struct BinnedScatter {
   static constexpr int THREADS = THREADS_, BLOCKS_PER_SM = 1024 / THREADS;
   using T = typename Spec::T;
   using Params = BinnedParams<Compute<T>>;
@@ -195,24 +205,27 @@ template <class Spec, int THREADS_, int CELLS, int BATCH> struct BinnedScatter {
 
   static DEV void run(const Params& p) {
     prefetch_params(p);
+    p.prefetch.start();
     Cells& cells = dynamic_shared<Cells>();
     u32 batch = blockIdx.x;
-    const u32 bin = divide(batch, p.bins), size = u32(p.rows * p.columns.size), count = u32(p.bin_cells);
-    const T* x = static_cast<const T*>(p.x) + batch * p.x_stride;
-    T* out = static_cast<T*>(p.out) + i64(batch) * size;
-    const auto locate = [&](u32 cell, const T*& source, T*& target) {
-      const u32 number = (cell / 32 * u32(p.bins.size) + bin) * 32 + cell % 32;
-      return source = x + number, target = out + number, number < size;
-    };
-    cells.clear(count);
-    wait_for_previous_kernel();
-#pragma unroll 1
-    for (u32 cell = threadIdx.x * (32 / sizeof(T)); cell < count; cell += THREADS * (32 / sizeof(T))) {
-      const T* source;
-      if (T* target; locate(cell, source, target)) prefetch_to_l2(source);
-    }
+    const u32 bin = divide(batch, p.bins), size = u32(p.rows * p.columns.size), skipped = cells_skipped<T>(p, batch);
+    const auto position = [&](u32 cell) { return (cell / 32 * u32(p.bins.size) + bin) * 32 + cell % 32; };
+    CellRuns<typename Spec::Fold, T, THREADS, HELD, ALIGNED, decltype(position)> runs = {
+        static_cast<const T*>(p.x) + batch * p.x_stride - skipped,
+        static_cast<T*>(p.out) + i64(batch) * size - skipped,
+        u32(p.bin_cells),
+        skipped,
+        skipped + size,
+        position};
     const UpdatesOfBin<Compute<T>, THREADS> updates(p, bin, batch * u32(p.chunks), u32(p.chunks));
+    constexpr bool HOLDS_X = BATCH <= 4 && sizeof(T) < 8;  // while the updates take their registers
+    if (HOLDS_X && p.loads_early) runs.load();
+    cells.clear(runs.cells);
+    wait_for_previous_kernel();
+    if (HOLDS_X && !p.loads_early) runs.load();
+    runs.prefetch(HOLDS_X * HELD);
     cells.template accumulate<BATCH>(int(p.bits), updates);
-    cells.template store<4, T>(count, 0, int(p.bits), true, locate);
+    if (!HOLDS_X) runs.load();
+    runs.store(cells, int(p.bits));
   }
 };

@@ -3,6 +3,7 @@
 #pragma once
 #include "device/folds.cuh"
 #include "device/point.cuh"
+#include "kernels/scatter/prefetch.cuh"
 
 // The operands have RANK axes, and the indices pick along AXIS.
 // A thread loads UNROLL updates at once, for each of CELLS elements.
@@ -18,6 +19,7 @@ template <class Spec, class Index, int RANK, int AXIS, int LANES, int UNROLL, in
 
   static DEV void run(const Params& p) {
     prefetch_params(p);
+    p.prefetch.start();
     const u32 first = blockIdx.x * (THREADS / LANES * CELLS) + threadIdx.x / LANES, lane = threadIdx.x % LANES;
     const auto cell = [&](int c) { return first + c * (THREADS / LANES); };
     C totals[CELLS];
@@ -33,10 +35,7 @@ template <class Spec, class Index, int RANK, int AXIS, int LANES, int UNROLL, in
     };
     if (!p.loads_early) load_old();
 #pragma unroll
-    for (int c = 0; c < CELLS; ++c) {
-      totals[c] = Fold::template identity<C>();
-      if constexpr (is_same<Fold, fold::Sum> && is_float<C>) totals[c] = -totals[c];  // -0 keeps the sign of any term
-    }
+    for (int c = 0; c < CELLS; ++c) totals[c] = neutral<Fold, C>();
     const u32 length = u32(p.updates.sizes[AXIS]);
 #pragma unroll 1
     for (u32 row = lane; row < length; row += UNROLL * LANES) {

@@ -6,6 +6,7 @@ from typing import Annotated
 from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor
+from opfuse.backends.cuda.kernels.scatter.prefetch import Prefetch, plan_prefetch
 from opfuse.backends.cuda.kernels.scatter.problem import Scatter
 from opfuse.backends.cuda.params import Operand, Struct
 
@@ -20,6 +21,7 @@ class DirectScatterParams(Struct):
     out: Annotated[Operand, "Operand<RANK>"]
     sizes: Annotated[Sequence[Divisor], "Divisor[RANK]"]  # of `out`
     cells: int
+    prefetch: Prefetch
     loads_early: bool  # the indices and the updates, before the previous kernel ends
 
 
@@ -34,7 +36,7 @@ def direct_nanoseconds(scatter: Scatter) -> float:
         return float("inf")
     _, rows, columns = scatter.sizes
     coalescing = 2.3 if columns > 1 and _lanes(scatter) == 32 else 1  # a warp then reads down a column
-    return 1000 + coalescing * max(400 * steps, cells * (0.0012 + 0.0023 * rows))
+    return 900 + coalescing * (400 * (steps - 1) + 0.0012 * cells * rows) + scatter.out.distinct_bytes / 2000
 
 
 def plan_direct(plan: Plan, scatter: Scatter) -> None:
@@ -61,6 +63,10 @@ def plan_direct(plan: Plan, scatter: Scatter) -> None:
             out=out,
             sizes=[*map(Divisor.of, scatter.out.shape)],
             cells=scatter.out.count,
+            prefetch=plan_prefetch(
+                plan, blocks, scatter.indices, scatter.updates, None if scatter.x == scatter.out else scatter.x
+            ),
             loads_early=scatter.loads_early(plan) and blocks <= 4 * plan.device.multiprocessors,
         ),
+        specialise=True,
     )

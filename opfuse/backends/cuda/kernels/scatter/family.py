@@ -3,12 +3,13 @@
 Each gives the same bits on every run: atomics never add floats, and the other sums have a fixed order.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 from opfuse.backends.base.family import Family
 from opfuse.backends.base.plan import Kernel, Plan
-from opfuse.backends.base.views import merge_axes
+from opfuse.backends.base.views import View, merge_axes
 from opfuse.backends.cuda.codegen import struct
 from opfuse.backends.cuda.kernels.scatter.atomic import atomic_nanoseconds, plan_atomic
 from opfuse.backends.cuda.kernels.scatter.binned import binned_nanoseconds, plan_binned
@@ -24,6 +25,7 @@ from opfuse.dialects.values import element
 _Strategy = Callable[[Plan, Scatter], None]
 _IN_ANY_LAYOUT = ("direct", "wide_rows")
 _SKEW = 1.1  # against strategies in which one block takes all of a frequent row, so that a near tie goes to the others
+_LARGE_BYTES, _FAR_APART = 4 << 20, 2048  # of updates that are worth a transposing copy
 _COPY_NANOSECONDS, _COPIED_PER_NANOSECOND = 1100, 1500  # of a launch, and in bytes
 
 
@@ -58,12 +60,22 @@ def _strategies(plan: Plan, scatter: Scatter) -> dict[str, tuple[float, _Strateg
     return found
 
 
+def _is_read_across(updates: View, axis: int) -> bool:
+    """Returns whether the updates are large, and the elements of a sector are far apart in the order of the result."""
+    axes = [each for each, stride in enumerate(updates.strides) if stride]
+    inner = min(axes, key=lambda each: abs(updates.strides[each]), default=axis)
+    is_far = inner > axis and math.prod(updates.shape[inner + 1 :]) >= _FAR_APART
+    return is_far and updates.distinct_bytes == updates.element.bytes_for(updates.count) >= _LARGE_BYTES
+
+
 def plan_scatter(plan: Plan, kernel: Kernel[ScatterReduceSpec]) -> None:
     (x, indices, updates), (out,), axis = kernel.tensors(), kernel.outputs, kernel.spec.axis
     if not updates.count:
         if x != out:
             plan.copy(x, out)
         return
+    if _is_read_across(updates, axis):
+        updates = plan.contiguous_copy(updates)
     views = merge_axes([x, indices.broadcast(updates.shape), updates, out], axis + 1, len(x.shape))
     columns = len(views[0].shape) - axis - 1
     x, indices, updates, out = merge_axes(views, 0, axis)

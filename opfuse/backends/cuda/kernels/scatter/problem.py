@@ -5,10 +5,14 @@ from dataclasses import dataclass, replace
 
 from opfuse.backends.base.plan import Plan
 from opfuse.backends.base.views import View
-from opfuse.backends.cuda.kernels.scatter.segments import vector_width
 from opfuse.support.elements import Kind
 
-_MIN_ALIGNED, _MIN_ALIGNED_COLUMNS = 1 << 20, 16  # of updates that are worth a copy, to load them in vectors
+MAX_MARKED = 64  # indices for each thread
+
+
+def marked_per_thread(length: int, threads: int) -> int:
+    """Returns how many indices each thread of a block has marks for, of the counts that marks.cuh can unroll."""
+    return next(count for count in (2, 4, 6, 8, 12, 16, 24, 32, 48, MAX_MARKED) if count * threads >= length)
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Scatter:
         return self.indices is not None and not any(self.indices.strides[self.axis + 1 :])
 
     def flattened(self, plan: Plan) -> "Scatter":
-        """Returns the scatter with three axes. That copies an operand whose strides do not allow it, or wide loads."""
+        """Returns the scatter with three axes. That copies an operand whose strides do not allow it."""
         assert self.indices is not None
         batches, _, columns = self.sizes
         x = self.x if self.x.reshaped([batches, self.rows, columns]) else plan.copy(self.x, self.out)
@@ -51,9 +55,6 @@ class Scatter:
             plan.reshape(view, [batches, view.shape[self.axis], columns])
             for view in (x, self.indices, self.updates, self.out)
         )
-        is_narrow = self.moves_rows and 4 * vector_width(updates, out) <= vector_width(out, out)
-        if is_narrow and columns >= _MIN_ALIGNED_COLUMNS and updates.count >= _MIN_ALIGNED:
-            updates = plan.contiguous_copy(updates)
         return replace(self, x=x, indices=indices, updates=updates, out=out, axis=1)
 
     def loads_early(self, plan: Plan) -> bool:

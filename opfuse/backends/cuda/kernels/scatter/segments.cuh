@@ -9,8 +9,8 @@
 //
 // For this thread's vector, the `Updates` give key(i), which is -1 for one to skip, term(source(i)), old(key) and
 // target(key). A run that is_carried(key) goes to carry(key, totals) instead.
-template <class Spec, class Update, int WIDTH, int THREADS, int DEPTH> struct SegmentedReduction {
-  static constexpr int UNROLL = sizeof(Update) * WIDTH > 16 || sizeof(Update) == 1 ? 4 : DEPTH;
+template <class Spec, class Update, int WIDTH, int THREADS> struct SegmentedReduction {
+  static constexpr int UNROLL = sizeof(Update) * WIDTH > 16 || sizeof(Update) == 1 ? 4 : 8;
   using T = typename Spec::T;
   using C = Compute<T>;
   using Fold = typename Spec::Fold;

@@ -5,6 +5,9 @@
 #include "device/shared_tiles.cuh"
 #include "kernels/scatter/accumulators.cuh"
 #include "kernels/scatter/atomic.cuh"
+#include "kernels/scatter/marks.cuh"
+#include "kernels/scatter/prefetch.cuh"
+#include "kernels/scatter/runs.cuh"
 
 struct SharedScatterParams {
 #include "kernels/scatter/shared.py:SharedScatterParams"
@@ -24,7 +27,7 @@ template <class Update, class Index, class Offset, int THREADS, bool LINE> struc
   const Index* indices;  // null if they are all 0
   const Update* updates;
   i64 first_row;
-  u32 rows, extents[3], count, done = 0;
+  u32 rows, extents[3], count, done = 0, first_cell = 0;
 
   DEV TileUpdates(const SharedScatterParams& p, const u32 (&place)[4]) : p(p) {
     const i64 corner[] = {place[BATCHES] * p.tile[0].size, place[SLICES] * p.tile[1].size,
@@ -50,7 +53,7 @@ template <class Update, class Index, class Offset, int THREADS, bool LINE> struc
       const bool exists = number < count && (LINE || (at[1] < extents[1] && at[2] < extents[2]));
       index[i] = !exists ? Index(-1) : indices ? indices[offset_in<Offset>(p.indices, at)] : 0;
       value[i] = exists ? updates[offset_in<Offset>(p.updates, at)] : Update{};
-      batch.cells[i] = exists ? at[0] * u32(p.cells[1].size * p.cells[2].size) + at[2] : NO_CELL;
+      batch.cells[i] = exists ? at[0] * u32(p.cells[1].size * p.cells[2].size) + at[2] + first_cell : NO_CELL;
     }
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
@@ -63,11 +66,37 @@ template <class Update, class Index, class Offset, int THREADS, bool LINE> struc
   }
 };
 
+// The same for a LINE of which few updates fall in the block's range. It first finds those by their indices alone.
+template <class Tile, class Index, class Found> struct UpdatesInRange : Tile {
+  Found found;
+
+  DEV IndexLine<Index> line() const {
+    return {reinterpret_cast<const u8*>(this->indices), u32(this->p.indices.strides[1] * sizeof(Index)), this->count};
+  }
+
+  DEV void find() {
+    found.find(line(), [&](u64 row) { return (row >> 32 == 0) & (u32(row) - u32(this->first_row) < this->rows); });
+  }
+
+  template <class C, int COUNT> DEV bool next(UpdateBatch<C, COUNT>& batch) {
+    if (!found.bits) return false;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const bool exists = found.bits;
+      const u32 number = found.take(), cell = u32(line()[number]) - u32(this->first_row) + this->first_cell;
+      batch.cells[i] = exists ? cell : NO_CELL;
+      batch.terms[i] = widen(this->updates[i32(number) * i32(this->p.updates.strides[1])]);
+    }
+    return true;
+  }
+};
+
 // Each block accumulates its tile in shared memory, and combines that with x. If the updates have several slices, it
-// has no x, and stores partial results for another launch, whose updates they are. A tile is CONTIGUOUS if it is one
-// run of addresses, the same in x and `out`. Slices of integers instead meet in `out`, by ATOMIC operations.
+// has no x, and stores partial results for another launch, whose updates they are. Slices of integers instead meet in
+// `out`, by ATOMIC operations. If a tile is one run of addresses, the same in x and `out`, HELD and ALIGNED are as in
+// CellRuns; otherwise HELD is 0. A thread marks SCANNED indices as in UpdatesInRange, or none.
 template <class Spec, class Update, class Index, class Offset, class Out, int THREADS_, int CELLS, int BATCH, bool LINE,
-          bool CONTIGUOUS, bool ATOMIC>
+          int SCANNED, int HELD, bool ALIGNED, bool ATOMIC>
 struct SharedScatter {
   static constexpr int THREADS = THREADS_, BLOCKS_PER_SM = 1024 / THREADS;
   using T = typename Spec::T;
@@ -77,23 +106,31 @@ struct SharedScatter {
 
   static DEV void run(const Params& p) {
     prefetch_params(p);
+    p.prefetch.start();
     Cells& cells = dynamic_shared<Cells>();
     u32 place[4];
     unravel<0, 4>(u32(blockIdx.x), p.grid, place);
-    const TileUpdates<Update, Index, Offset, THREADS, LINE> updates(p, place);
+    using Tile = TileUpdates<Update, Index, Offset, THREADS, LINE>;
+    Either<SCANNED == 0, Tile, UpdatesInRange<Tile, Index, Marks<THREADS, SCANNED>>> updates{Tile(p, place)};
     const i64 corner[] = {place[BATCHES] * p.cells[0].size, updates.first_row, place[STRIPS] * p.cells[2].size};
-    const u32 count = updates.extents[0] * (CONTIGUOUS ? updates.rows : u32(p.cells[1].size)) * u32(p.cells[2].size);
     const T* x = p.x.template address<T, Offset>(corner);
     Out* out = p.out.template address<Out, Offset>(corner) + place[SLICES] * p.slice_stride;
+    const u32 skipped = updates.first_cell = HELD ? u64(out) / sizeof(T) % RUN_WIDTH : 0;
+    const u32 count =
+        skipped + updates.extents[0] * (HELD ? updates.rows : u32(p.cells[1].size)) * u32(p.cells[2].size);
+    const auto position = [](u32 cell) { return cell; };
+    CellRuns<typename Spec::Fold, T, THREADS, greatest(HELD, 1), ALIGNED, decltype(position)> runs = {
+        x - skipped, reinterpret_cast<T*>(out) - skipped, count, skipped, count, position};
     cells.clear(count);
     if (!p.loads_early) wait_for_previous_kernel();
-    if constexpr (CONTIGUOUS) {
-#pragma unroll 1
-      for (u32 cell = threadIdx.x * (32 / sizeof(T)); cell < count; cell += THREADS * (32 / sizeof(T)))
-        prefetch_to_l2(x + cell);
-    }
+    const bool holds_x =
+        (HELD * sizeof(T) <= 8 || (BATCH <= 4 && SCANNED <= 8)) && !p.loads_early;  // beside the updates
+    if (HELD && holds_x) runs.load();
+    if (HELD && !p.loads_early) runs.prefetch(holds_x * HELD);
+    if constexpr (SCANNED > 0) updates.find();
     cells.template accumulate<BATCH>(int(p.bits), updates);
     if (p.loads_early) wait_for_previous_kernel();
+    if (HELD && !holds_x) runs.load();
 
     if constexpr (ATOMIC) {
 #pragma unroll 1
@@ -103,13 +140,10 @@ struct SharedScatter {
         if (const T total = cells.result(cell, 0); total != Spec::Fold::template identity<T>())
           AtomicScatter<Spec, Index, 1>::combine(out + offset_in<Offset>(p.out, at), total);
       }
-    } else if constexpr (CONTIGUOUS) {
-      const auto locate = [&](int cell, const T*& source, Out*& target) {
-        return source = x + cell, target = out + cell, true;
-      };
-      cells.template store<8, Out>(count, u64(out) / sizeof(Out) % 32, int(p.bits), true, locate);
+    } else if constexpr (HELD > 0) {
+      runs.store(cells, int(p.bits));
     } else {
-      cells.template store<4, Out>(count, 0, int(p.bits), p.x.data, [&](u32 cell, const T*& source, Out*& target) {
+      cells.template store<4, Out>(count, int(p.bits), p.x.data, [&](u32 cell, const T*& source, Out*& target) {
         u32 at[3];
         unravel<0, 3>(cell, p.cells, at);
         source = x + offset_in<Offset>(p.x, at), target = out + offset_in<Offset>(p.out, at);

@@ -29,7 +29,7 @@ template <class Spec, class Update, class Key, int WIDTH> struct SegmentedScatte
   static constexpr int THREADS = 128, BLOCKS_PER_SM = 4;
   using T = typename Spec::T;
   using C = Compute<T>;
-  using Runs = SegmentedReduction<Spec, Update, WIDTH, THREADS, 8>;
+  using Runs = SegmentedReduction<Spec, Update, WIDTH, THREADS>;
   using Totals = typename Runs::Totals;
 
   struct Params {

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 from opfuse.backends.base.plan import Kernel, Plan, ceil_div
@@ -20,6 +21,7 @@ _HEADER = "kernels/scatter/sorted.cuh"
 _KEY_THREADS, _SEGMENT_THREADS = 256, 128
 _NARROW = 8  # columns, below which the sort takes most of the time
 _MANY_KEYS = 1 << 19  # from which longer chunks pay, by leaving fewer carries
+_MIN_ALIGNED, _MIN_ALIGNED_COLUMNS = 1 << 20, 16  # of updates that are worth a copy, to load them in vectors
 _CHUNK = 32  # keys that a thread walks
 
 
@@ -76,6 +78,11 @@ def _plan_keys(plan: Plan, scatter: Scatter, indices: View) -> tuple[View, View]
 def plan_sorted(plan: Plan, scatter: Scatter) -> None:
     """Where the indices vary along the columns, each element becomes a row of its own."""
     indices = scatter.distinct_indices
+    is_narrow = scatter.moves_rows and 4 * vector_width(scatter.updates, scatter.out) <= vector_width(
+        *[scatter.out] * 2
+    )
+    if is_narrow and scatter.sizes[2] >= _MIN_ALIGNED_COLUMNS and scatter.updates.count >= _MIN_ALIGNED:
+        scatter = replace(scatter, updates=plan.contiguous_copy(scatter.updates))
     if scatter.out.shape[2] // indices.shape[2] < _NARROW and not scatter.has_accumulator:
         plan.mark_slow("a scatter that multiplies, or that adds f64, sorts an index for every few elements")
     order: View | None

@@ -4,6 +4,7 @@
 #include "device/folds.cuh"
 #include "device/packed.cuh"
 #include "device/point.cuh"
+#include "kernels/scatter/prefetch.cuh"
 
 // The operands have RANK axes, and the indices pick along AXIS. SPLIT warps share a strip, each with PER_LANE indices
 // to a lane. LANES lanes lie side by side, with VECTORS each; the groups of them take the updates in turn.
@@ -56,6 +57,7 @@ struct WideRowsScatter {
     __shared__ u16 lists[WARPS][32 * PER_LANE];
     __shared__ C partials[SPLIT > 1 ? WARPS : 1][VECTORS * WIDTH][LANES];
     prefetch_params(p);
+    p.prefetch.start();
     const u32 warp = threadIdx.x / 32, lane = threadIdx.x % LANES, group = threadIdx.x % 32 / LANES;
     const u32 number = blockIdx.x * (WARPS / SPLIT) + warp / SPLIT, part = warp % SPLIT;
     u32 row = least(number, u32(p.all_strips) - 1), at[RANK];
@@ -93,10 +95,7 @@ struct WideRowsScatter {
 
     C totals[VECTORS][WIDTH];
 #pragma unroll
-    for (int i = 0; i < VECTORS * WIDTH; ++i) {
-      C& total = totals[i / WIDTH][i % WIDTH] = Fold::template identity<C>();
-      if constexpr (is_same<Fold, fold::Sum> && is_float<C>) total = -total;  // -0 keeps the sign of any term
-    }
+    for (int i = 0; i < VECTORS * WIDTH; ++i) totals[i / WIDTH][i % WIDTH] = neutral<Fold, C>();
     if (is_old_last && !p.loads_early) load_old();
 #pragma unroll 1
     for (u32 first = group; first < count; first += DEPTH * GROUPS) {

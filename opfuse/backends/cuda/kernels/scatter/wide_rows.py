@@ -9,6 +9,7 @@ from opfuse.backends.base.plan import Plan, ceil_div, power_of_two
 from opfuse.backends.base.views import ALIGNMENT, View
 from opfuse.backends.cuda.codegen import instance
 from opfuse.backends.cuda.kernels.domain import Divisor
+from opfuse.backends.cuda.kernels.scatter.prefetch import Prefetch, plan_prefetch
 from opfuse.backends.cuda.kernels.scatter.problem import Scatter
 from opfuse.backends.cuda.params import Operand, Struct
 
@@ -29,6 +30,7 @@ class WideRowsParams(Struct):
     strips: Divisor  # in a row
     all_strips: int
     in_place: bool
+    prefetch: Prefetch
     loads_early: bool  # the indices and the updates, before the previous kernel ends
 
 
@@ -88,6 +90,7 @@ def wide_rows_nanoseconds(plan: Plan, scatter: Scatter) -> float:
     copied = scatter.copied_bytes * _copies_first(scatter)
     touched = scatter.copied_bytes - copied or min(scatter.updates.count, scatter.out.count) * size
     moving = (2 * touched + scatter.updates.count * size) / 3200
+    moving += 0.005 * scatter.updates.count * (abs(scatter.updates.strides[-1]) > 1)  # a sector for each element
     waiting, start = max(waves, 1) * 450 * max(trips - 1, 0), 1100 + copied / 1700
     if shape.split == 1:
         return start + max(moving, waves * (900 + 1.5 * length) + waiting)
@@ -123,6 +126,14 @@ def plan_wide_rows(plan: Plan, scatter: Scatter) -> None:
             strips=Divisor.of(shape.strips),
             all_strips=shape.warps // shape.split,
             in_place=scatter.x == scatter.out,
+            prefetch=plan_prefetch(
+                plan,
+                ceil_div(shape.warps, _WARPS),
+                scatter.indices,
+                scatter.updates,
+                None if scatter.x == scatter.out else scatter.x,
+            ),
             loads_early=scatter.loads_early(plan) and shape.warps <= _RESIDENT_WARPS * plan.device.multiprocessors,
         ),
+        specialise=True,
     )
