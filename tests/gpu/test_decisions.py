@@ -180,12 +180,10 @@ def test_a_division_by_a_constant_is_correctly_rounded(run, divisor):
     if run.target == "webgpu":
         pytest.skip("WGSL's division is not correctly rounded")
     generator = np.random.default_rng(0)
-    x = (generator.normal(size=1 << 14) * 2.0 ** generator.integers(-105, 125, 1 << 14)).astype(np.float32)
+    x = (generator.normal(size=1 << 14) * 2.0 ** generator.integers(-140, 125, 1 << 14)).astype(np.float32)
     x[:4] = 0, -0.0, np.inf, -np.inf
     (result,) = run.call(run.compile(trace(lambda ops, x: ops.div(x, ops.constant(divisor, "f32")), x)), x)
-    expected = x / np.float32(divisor)
-    is_subnormal = (expected != 0) & (np.abs(expected) < 2.0**-126)  # these may be off by one unit
-    assert (np.abs(result.view(np.int32).astype(np.int64) - expected.view(np.int32)) <= is_subnormal).all()
+    assert (result.view(np.int32) == (x / np.float32(divisor)).view(np.int32)).all()
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.int32])

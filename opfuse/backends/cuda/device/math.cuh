@@ -43,14 +43,14 @@ template <class T> DEV T div(T a, T b) {
   }
 }
 
-// a / b for a constant, whole b under 2^20 in magnitude, by Markstein's correction of a product with its reciprocal. That is
-// correctly rounded unless it is subnormal, and then within one unit. CUDA's own division calls a slow routine for a zero.
+__device__ __noinline__ f32 long_division(f32 a, f32 b) { return a / b; }
+
+// a / b for a constant, whole b under 2^20 in magnitude, by Markstein's correction of a product with its reciprocal.
+// That is correctly rounded, as is CUDA's own division, which calls a slow routine for a zero.
 DEV f32 div_by_constant(f32 a, f32 b) {
-  const bool is_tiny = fabsf(a) < 0x1p-60f;  // the remainder would underflow
-  const f32 dividend = is_tiny ? a * 0x1p100f : a, reciprocal = 1.f / b;
-  const f32 estimate = __fmul_rn(dividend, reciprocal), remainder = fmaf(-estimate, b, dividend);
-  const f32 quotient = fabsf(remainder) > 0.f ? fmaf(remainder, reciprocal, estimate) : estimate;
-  return is_tiny ? __fmul_rn(quotient, 0x1p-100f) : quotient;
+  if ((fabsf(a) < 0x1p-60f) & (a != 0.f)) return long_division(a, b);  // the remainder may underflow
+  const f32 reciprocal = 1.f / b, estimate = __fmul_rn(a, reciprocal), remainder = fmaf(-estimate, b, a);
+  return fabsf(remainder) > 0.f ? fmaf(remainder, reciprocal, estimate) : estimate;
 }
 
 template <class T> DEV T rem(T a, T b) {

@@ -109,7 +109,7 @@ def _instructions(problem: Problem, schedule: Schedule, batches: int, reads: int
         per_point *= _CROWDED
     combining = problem.folds * (_PER_SHUFFLE * shuffles + _PER_BARRIER * barriers)
     placing = _PER_THREAD + _PER_DIVISION * problem.divisions * schedule.depth
-    if problem.is_peeled and problem.vectors <= _SHORT_PEELED_VECTORS:
+    if problem.is_peeled and (problem.vectors <= _SHORT_PEELED_VECTORS or not problem.writes_points):
         placing += _PER_EDGE * schedule.depth * min(schedule.vectors, 3)
     if problem.staged_bytes:
         return placing + _PER_STAGING + held * (1 + per_point) + combining
