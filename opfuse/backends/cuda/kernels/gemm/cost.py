@@ -38,6 +38,7 @@ class Fit:
     cluster_sum: tuple[float, float, float] = (460, 73.9, 204)  # once; for each fragment; for each split's part of one
     reduce_scatter: tuple[float, float] = (300, 0.2)  # once; for each sum that a block sends
     ping_pong: tuple[float, float] = (0.416, 1.31)  # the multiple of it that counts between tiles, and after the last
+    exposed_stores: float = 0  # without ping-pong, for each k-block that K lacks to hide a wave's stores
     single_buffer: float = 0  # of ping-pong, for each k-block that K lacks to hide the next input's load
     deferred: tuple[float, float] = (0.546, 1.31)
 
@@ -72,6 +73,7 @@ _MANY_ROWS = Fit(
     cluster_sum=(117, 277, 167),
     reduce_scatter=(43, 0.2),
     ping_pong=(0.15, 1.88),
+    exposed_stores=100,
     single_buffer=29,
     deferred=(0.54, 1.89),
     start=644,
@@ -181,6 +183,8 @@ def nanoseconds(tiling: Tiling, sizes: Sizes, multiprocessors: int, fit: Fit | N
     busy = fit.start + waves * mainloop + (waves - 1) * exposed * epilogue
     if tiling.ping_pong and tiling.n > 128:
         busy += fit.single_buffer * (waves - 1) * max(16 - k_blocks, 0)
+    elif not tiling.ping_pong:
+        busy += fit.exposed_stores * (waves - 1) * max(9 - k_blocks, 0)
 
     points, idle = sizes.batch * sizes.m * sizes.n, multiprocessors - 1 - (tiles - 1) % room
     moved = sizes.batch * (sizes.m + sizes.n * sizes.products) * sizes.k_bytes + fit.bytes_of_a_point * points

@@ -56,8 +56,10 @@ struct TiledGemm {
     PaddedTileLoader<B, COLUMNS, DEPTH, THREADS> b(p.b[0], tile, tile.column);
     PaddedTileLoader<B, COLUMNS, DEPTH, THREADS> second_b(p.b[PRODUCTS - 1], tile, tile.column);
     const int k_range = int(tile.k_end - tile.k_begin), k_tiles = ceil_div(k_range, DEPTH);
-    // A warp whose piece lies outside the matrix only loads. With one stage, finding that out costs more than it saves.
-    const bool is_outside = STAGES > 1 && (tile.row + row >= p.m() || tile.column + column % COLUMNS >= p.n());
+    // A warp whose piece lies outside the matrix only loads. With one stage or in f64, finding that out costs more
+    // than it saves.
+    constexpr bool SKIPS = STAGES > 1 && !is_same<Accumulator, f64>;
+    const bool is_outside = SKIPS && (tile.row + row >= p.m() || tile.column + column % COLUMNS >= p.n());
     int k_to_load = k_range, filling = 0, reading = 0;
     const auto load_stage = [&] {
       if (k_to_load > 0) {
