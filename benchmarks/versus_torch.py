@@ -114,10 +114,19 @@ def _time(case: Case, contenders: dict[str, Callable[..., Any]]) -> dict[str, ob
 
 @torch.no_grad()
 def _work(cases: Sequence[Case], with_inductor: bool, all_compiled: Any, card: Any) -> list[dict[str, object]]:
-    """Returns a row for each case. One that fails gets a speed of 0, and its error as a note."""
+    """Returns a row for each case. One that fails gets a speed of 0, and its error as a note.
+
+    If eager torch fails, the case has no reference, and its row is empty.
+    """
     rows: list[dict[str, object]] = [{SPEED: 0.0, "note": ""} for _ in cases]
     compiled = []
     for case, row in zip(cases, rows, strict=True):
+        try:
+            case.function()(*case.inputs())
+        except RuntimeError as error:
+            warnings.warn(f"left out {case}, since eager torch fails: {error}", stacklevel=1)
+            row.clear()
+            continue
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
@@ -138,7 +147,7 @@ def _work(cases: Sequence[Case], with_inductor: bool, all_compiled: Any, card: A
 
 
 def time_cases(cases: dict[str, Case], with_inductor: bool = True, processes: int = 0) -> list[dict[str, object]]:
-    """Returns a table's row for each named case, in order."""
+    """Returns a table's row for each named case that eager torch can run, in order."""
     processes, context = min(processes or os.cpu_count() or 1, len(cases)), get_context("spawn")
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the pool has the cores
     with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
@@ -146,7 +155,8 @@ def time_cases(cases: dict[str, Case], with_inductor: bool = True, processes: in
         shares = [pool.submit(_work, list(cases.values())[first::processes], *shared) for first in range(processes)]
         rows = [shares[number % processes].result()[number // processes] for number in range(len(cases))]
     columns = ("opfuse", "eager", "torch.compile", SPEED, "note")
-    return [{"case": name, **{key: row.get(key, "") for key in columns}} for name, row in zip(cases, rows, strict=True)]
+    named = zip(cases, rows, strict=True)
+    return [{"case": name, **{key: row.get(key, "") for key in columns}} for name, row in named if row]
 
 
 def summary(rows: Sequence[dict[str, object]]) -> list[dict[str, object]]:

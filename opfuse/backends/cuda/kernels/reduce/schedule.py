@@ -106,8 +106,11 @@ def _most_held(problem: Problem) -> int:
 
 
 def _most_depth(problem: Problem) -> int:
-    """Returns how many rows a thread may take. Costly ops have branches, and so gain nothing from more."""
-    return 2 if problem.costly_ops > 1 else 4
+    """Returns how many rows a thread may take.
+
+    Costly ops have branches, and so gain nothing from more, unless rows are so short that starting blocks is the limit.
+    """
+    return 2 if problem.costly_ops > 1 and problem.vectors * problem.width > 2 else 4
 
 
 def _blocks(problem: Problem) -> Iterator[tuple[int, int]]:

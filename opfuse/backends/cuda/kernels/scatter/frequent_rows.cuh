@@ -25,7 +25,7 @@ struct FrequentRows {
   // Returns the spare row that takes this update, or -1.
   DEV i32 spare_row(u64 row, u32 number) const {
     const FrequentRow found = table[slot_of(u32(row))];
-    return found.row == row && found.count ? found.first + __umulhi(number * GOLDEN, found.count) : -1;
+    return found.row == row && found.count ? i32(found.first + __umulhi(number * GOLDEN, found.count)) : -1;
   }
 };
 

@@ -3,8 +3,8 @@
 #pragma once
 #include "device/threads.cuh"
 
-struct Span {
-#include "kernels/scatter/prefetch.py:Span"
+struct PrefetchedBytes {
+#include "kernels/scatter/prefetch.py:PrefetchedBytes"
 };
 
 struct Prefetch {

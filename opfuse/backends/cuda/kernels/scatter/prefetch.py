@@ -12,14 +12,14 @@ _MAX_BYTES = 16 << 20  # of all the spans: a third of L2
 _PIECE = 512  # bytes
 
 
-class Span(Struct):
+class PrefetchedBytes(Struct):
     data: Annotated[View | None, "const u8*"]
     bytes: int
     share: int  # of a block, in bytes
 
 
 class Prefetch(Struct):
-    spans: Annotated[Sequence[Span], "Span[3]"]
+    spans: Annotated[Sequence[PrefetchedBytes], "PrefetchedBytes[3]"]
     blocks: int  # that take a share
 
 
@@ -40,6 +40,8 @@ def plan_prefetch(plan: Plan, blocks: int, *views: View | None) -> Prefetch:
             continue
         whole = _aligned_bytes(view)
         if 0 < whole.count <= min(left, 2 * view.distinct_bytes):
-            spans.append(Span(data=whole, bytes=whole.count, share=ceil_div(whole.count, _PIECE * blocks) * _PIECE))
+            spans.append(
+                PrefetchedBytes(data=whole, bytes=whole.count, share=ceil_div(whole.count, _PIECE * blocks) * _PIECE)
+            )
             left -= whole.count
-    return Prefetch(spans=spans + [Span(data=None, bytes=0, share=0)] * (3 - len(spans)), blocks=blocks)
+    return Prefetch(spans=spans + [PrefetchedBytes(data=None, bytes=0, share=0)] * (3 - len(spans)), blocks=blocks)
