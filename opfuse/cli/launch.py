@@ -1,5 +1,7 @@
 """Starts a command. It installs the Ctrl-C handler first, since importing the command is slow."""
 
+import atexit
+import gc
 import os
 import signal
 import threading
@@ -11,6 +13,7 @@ from typing import NoReturn
 from opfuse.support.files import abandon_writes
 
 _INTERRUPTED = 128 + signal.SIGINT
+_YOUNG_OBJECTS = 200_000  # between collections
 
 
 def launch(module: str, arguments: Sequence[str] | None) -> int:
@@ -18,6 +21,9 @@ def launch(module: str, arguments: Sequence[str] | None) -> int:
 
     Without `arguments`, the process is the command: it reads `sys.argv`, and Ctrl-C ends it.
     """
+    if arguments is None:  # most objects live until the exit, and collecting among them takes a sixth of a short run
+        gc.set_threshold(_YOUNG_OBJECTS)
+        atexit.register(gc.freeze)
     is_main_thread = threading.current_thread() is threading.main_thread()
     owns_signals = (
         arguments is None and is_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -66,6 +66,7 @@ def test_a_window_of_two_is_not_a_scan(run, padding):
 @pytest.mark.parametrize("heads, groups, element", [(3, 3, "f32"), (6, 3, "bf16"), (4, 1, "f32")])
 @pytest.mark.parametrize("batch, queries", [(2, 7), (1, 1)])
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.sampled
 def test_dot_product_attention_is_one_kernel(run, causal, batch, queries, heads, groups, element):
     q, k = f"{batch}x{queries}x{heads}x16x{element}", f"{batch}x9x{groups}x16x{element}"
     kernels = check(run, lambda q, k, v: nn.dot_product_attention(q, k, v, is_causal=causal), q, k, k)
@@ -101,6 +102,7 @@ def test_hand_written_attention(run):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("OPFUSE_TEST_EXAMPLES", 12))))
+@pytest.mark.sampled
 def test_attention_by_einsum_with_its_axes_in_any_order(run, seed):
     pick = Random(seed)
     sizes = {axis: pick.choice([1, 2, 2, 3]) for axis in "bhgstde"}

@@ -35,6 +35,7 @@ def operands(device, dtype):
 
 
 @pytest.mark.parametrize("dtype, dynamic", [(torch.bfloat16, False), (torch.float32, True)])
+@pytest.mark.sampled
 def test_every_form_is_one_attention_in_its_own_type(compiler, dtype, dynamic):
     given = operands(compiler.device, dtype)
     results, expected = compiler(every_form, dynamic)(*given), every_form(*given)

@@ -1,6 +1,7 @@
 """NVRTC needs no GPU, so every example's kernels are built here, and the tuned ones must come out clean."""
 
 import importlib.util
+import os
 import struct
 from itertools import cycle, product
 from pathlib import Path
@@ -27,6 +28,7 @@ from tests.reversed_scheduler import reverse_the_tiles
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs the cuda12 or cuda13 extra")
 EXAMPLES = sorted((ROOT / "examples").rglob("*.mlir"))
+AMPERE_EXAMPLES = EXAMPLES if os.environ.get("OPFUSE_TEST_EXAMPLES") else EXAMPLES[::2]
 
 
 def build(text, target, **machine):
@@ -41,7 +43,8 @@ def build(text, target, **machine):
 
 @pytest.mark.parametrize(
     "path, target",
-    [*product(EXAMPLES, TARGETS), *zip(CASES, cycle(TARGETS))],  # the GPU tests run each case on both
+    # The GPU tests run each case on both targets.
+    [*product(EXAMPLES, ["sm_90a"]), *product(AMPERE_EXAMPLES, ["sm_80"]), *zip(CASES, cycle(TARGETS))],
     ids=lambda each: getattr(each, "stem", each),
 )
 def test_it_builds_with_no_spill_and_no_serialised_wgmma(path, target):
